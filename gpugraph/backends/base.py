@@ -1,0 +1,310 @@
+"""The kernel interface that every backend implements.
+
+Arrays have NumPy's `shape`, `strides` and `dtype`; everything else goes through the backend.
+Callers have checked shapes and dtypes. Inputs may have any strides (zero and negative too) and
+may be empty. No kernel writes to an input.
+
+Images are NCHW by shape. Convolution and pooling results lie channels-last in memory, elementwise
+results follow `layout.order_like`, and all others are in C order. A kernel that takes `out`
+stores there and returns it; `out` overlaps no input and has the layout just described, except
+that `copy` and `fill` take any.
+"""
+
+from __future__ import annotations
+
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import Any, Literal, NamedTuple, TypeVar, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpugraph.backends import layout
+from gpugraph.backends.formula import Formula, Scalar
+from gpugraph.backends.layout import DType, Index, Layout, Order, Shape
+
+#: A NumPy array, a CuPy array, or the emulator's stand-in for one.
+Array = Any
+Pair = tuple[int, int]
+Reduction = Literal["sum", "mean", "prod", "max", "min"]
+T = TypeVar("T")
+
+
+class Window(NamedTuple):
+    """How a convolution or pooling window moves over an image; pairs are (height, width)."""
+
+    size: Pair
+    stride: Pair = (1, 1)
+    before: Pair = (0, 0)
+    after: Pair = (0, 0)
+    dilation: Pair = (1, 1)
+
+    def positions(self, image: Sequence[int]) -> Pair:
+        """The output's height and width for an image of the given height and width."""
+        height, width = (
+            (n + before + after - dilation * (size - 1) - 1) // stride + 1
+            for n, size, stride, before, after, dilation in zip(image, *self, strict=True)
+        )
+        return height, width
+
+
+class Epilogue(NamedTuple):
+    """`activation(product + bias + residual, *parameters)`, applied before a product is stored."""
+
+    bias: Array | None = None  # one value per output channel or column
+    residual: Array | None = None  # the result's shape
+    activation: str | None = None  # one of formula.ACTIVATIONS
+    parameters: tuple[float, ...] = ()
+
+
+NO_EPILOGUE = Epilogue()
+
+
+class Fold(NamedTuple):
+    """A batch norm to fold into the weight and bias that come before it.
+
+    `split` reads the weight, in C order, as [groups, outer, channels per group, inner], which
+    covers convolutions, transposed convolutions and dense layers. The other arrays are 1-D.
+    """
+
+    weight: Array
+    split: tuple[int, int, int, int]
+    bias: Array | None
+    scale: Array
+    offset: Array
+    mean: Array
+    variance: Array
+    epsilon: float
+
+
+class Call(NamedTuple):
+    """One kernel call of a plan: `getattr(backend, kernel)(*args, out=out)`."""
+
+    kernel: str
+    args: tuple[Any, ...]
+    out: Array
+
+
+class Backend(ABC):
+    """The kernels and the memory of one device."""
+
+    def __init__(self) -> None:
+        self._frozen: dict[int, dict[Hashable, Any]] = {}
+
+    # Memory
+
+    @abstractmethod
+    def empty(self, shape: Shape, dtype: DType, order: Order | None = None) -> Array: ...
+
+    @abstractmethod
+    def from_host(self, x: NDArray[Any]) -> Array:
+        """A C-ordered copy of `x`, complete enough that the caller may change `x` at once."""
+
+    @abstractmethod
+    def to_host(self, x: Array) -> NDArray[Any]:
+        """A new C-ordered NumPy array."""
+
+    @abstractmethod
+    def share(self, foreign: Any) -> Array | None:
+        """An array over the memory of a DLPack or CuPy object; None if that is elsewhere."""
+
+    @abstractmethod
+    def view(self, base: Array, where: Layout) -> Array:
+        """An array over the memory of `base`, which it keeps alive."""
+
+    @abstractmethod
+    def synchronize(self) -> None:
+        """Wait for all work, and raise any error that a kernel has flagged."""
+
+    def freeze(self, x: Array) -> Array:
+        """Promise that `x` never changes, so that kernels may keep packed forms of it."""
+        if id(x) not in self._frozen:
+            self._frozen[id(x)] = {}
+            weakref.finalize(x, self._frozen.pop, id(x), None).atexit = False
+        return x
+
+    def is_frozen(self, x: Array) -> bool:
+        return id(x) in self._frozen
+
+    def derived(self, x: Array, key: Hashable, build: Callable[[], T]) -> T:
+        """`build()`, kept as long as `x` lives if `x` is frozen. It must not refer to `x`."""
+        forms = self._frozen.get(id(x))
+        if forms is None:
+            return build()
+        if key not in forms:
+            forms[key] = build()
+        return cast(T, forms[key])
+
+    # Views and data movement
+
+    def reshape(self, x: Array, shape: Shape) -> Array:
+        if (where := layout.reshaped(x, shape)) is not None:
+            return self.view(x, where)
+        return self.view(self.copy(x), layout.dense(shape, x.dtype))
+
+    def transpose(self, x: Array, axes: Order) -> Array:
+        return self.view(x, layout.transposed(x, axes))
+
+    def broadcast_to(self, x: Array, shape: Shape) -> Array:
+        return self.view(x, layout.broadcast(x, shape))
+
+    def slice(self, x: Array, index: Index) -> Array:
+        return self.view(x, layout.sliced(x, index))
+
+    @abstractmethod
+    def copy(self, x: Array, *, out: Array | None = None) -> Array:
+        """The elements of `x` in `out`, which has its shape and dtype, or in a C-ordered array."""
+
+    @abstractmethod
+    def fill(self, value: Scalar, *, out: Array) -> Array: ...
+
+    def full(self, shape: Shape, value: Scalar, dtype: DType) -> Array:
+        return self.fill(value, out=self.empty(shape, dtype))
+
+    def unslice(self, x: Array, shape: Shape, index: Index, *, out: Array | None = None) -> Array:
+        """Zeros of the given shape with `x` at `index`."""
+        out = self.empty(shape, x.dtype) if out is None else out
+        self.copy(x, out=self.slice(self.fill(0, out=out), index))
+        return out
+
+    def concat(self, parts: Sequence[Array], axis: int, *, out: Array | None = None) -> Array:
+        """The result lies in the order of the first part."""
+        first = parts[0]
+        if out is None:
+            length = sum(part.shape[axis] for part in parts)
+            shape = (*first.shape[:axis], length, *first.shape[axis + 1 :])
+            out = self.empty(shape, first.dtype, layout.order_like(first.shape, [first]))
+        index, start = [range(n) for n in out.shape], 0
+        for part in parts:
+            index[axis] = range(start, start + part.shape[axis])
+            self.copy(part, out=self.slice(out, tuple(index)))
+            start += part.shape[axis]
+        return out
+
+    @abstractmethod
+    def gather(self, x: Array, index: Array, what: str, *, out: Array | None = None) -> Array:
+        """`out[a, k, b] = x[a, index[a, k], b]`, for an int32 or int64 index.
+
+        An index outside the axis, negative ones included, is an OutOfRangeError that starts with
+        `what`. A device may raise it late, from the next `to_host` or `synchronize`.
+        """
+
+    @abstractmethod
+    def scatter_add(
+        self, updates: Array, index: Array, length: int, what: str, *, out: Array | None = None
+    ) -> Array:
+        """Zeros with `out[a, index[a, k], b] += updates[a, k, b]`; `length` is the middle axis."""
+
+    # Arithmetic
+
+    @abstractmethod
+    def fused(
+        self, operands: Sequence[Array | Scalar], formula: Formula, *, out: Array | None = None
+    ) -> Array:
+        """Evaluate a formula. `cpu/functions.py` defines what each function means."""
+
+    def elementwise(self, function: str, arity: int) -> Callable[..., Array]:
+        """A callable for one function of positional operands. Callers keep it."""
+        formula = Formula.single(function, arity)
+        return lambda *operands: self.fused(operands, formula)
+
+    @abstractmethod
+    def reduce(self, x: Array, how: Reduction, axes: Shape, *, out: Array | None = None) -> Array:
+        """Reduce the sorted `axes` to length 1, keeping the dtype. NaN propagates."""
+
+    @abstractmethod
+    def argmax(self, x: Array, smallest: bool, *, out: Array | None = None) -> Array:
+        """The int64 position of the first extreme (or NaN) on the last axis, kept at length 1."""
+
+    @abstractmethod
+    def argsort(self, x: Array, descending: bool, *, out: Array | None = None) -> Array:
+        """The int64 order of the last axis. Ties keep their order; NaN counts as the largest."""
+
+    @abstractmethod
+    def uniform(self, shape: Shape, seed: int, stream: int) -> Array:
+        """Float32 numbers in [0, 1), the same on every backend; `seed` and `stream` are uint64."""
+
+    @abstractmethod
+    def matmul(
+        self, a: Array, b: Array, epilogue: Epilogue = NO_EPILOGUE, *, out: Array | None = None
+    ) -> Array:
+        """[m, k] by [k, n], or [batch, m, k] by [batch, k, n], of floats."""
+
+    @abstractmethod
+    def conv2d(
+        self,
+        x: Array,
+        weight: Array,
+        window: Window,
+        groups: int,
+        epilogue: Epilogue = NO_EPILOGUE,
+        *,
+        out: Array | None = None,
+    ) -> Array:
+        """The weight is [out channels, in channels / groups, height, width]."""
+
+    @abstractmethod
+    def conv2d_data_grad(
+        self,
+        dy: Array,
+        weight: Array,
+        window: Window,
+        groups: int,
+        image: Pair,
+        *,
+        out: Array | None = None,
+    ) -> Array:
+        """The gradient of `conv2d` for an input of size `image`: a transposed convolution."""
+
+    @abstractmethod
+    def conv2d_weight_grad(self, x: Array, dy: Array, window: Window, groups: int) -> Array:
+        """The gradient of `conv2d` for its weight, in any dense order."""
+
+    @abstractmethod
+    def max_pool(self, x: Array, window: Window, *, out: Array | None = None) -> Array:
+        """Padding counts as minus infinity. Pooling windows are never dilated."""
+
+    @abstractmethod
+    def max_pool_pick(self, x: Array, values: Array, window: Window) -> Array:
+        """For each window, the element of `values` where `x` has its first maximum (or NaN)."""
+
+    @abstractmethod
+    def max_pool_grad(self, x: Array, dy: Array, window: Window) -> Array:
+        """The transpose of `max_pool_pick` in `values`."""
+
+    @abstractmethod
+    def avg_pool(
+        self, x: Array, window: Window, exclusive: bool, *, out: Array | None = None
+    ) -> Array:
+        """Divide by the window's size or, if `exclusive`, by its part inside the image."""
+
+    @abstractmethod
+    def avg_pool_grad(self, dy: Array, window: Window, exclusive: bool, image: Pair) -> Array: ...
+
+    @abstractmethod
+    def fold_batch_norms(self, folds: Sequence[Fold]) -> list[tuple[Array, Array]]:
+        """A new weight and bias for each fold. The factors are computed in float64."""
+
+    # Replay
+
+    def plan(self, calls: Sequence[Call]) -> Callable[[], None]:
+        """A callable that makes these calls in order, on the same arrays, as cheaply as it can.
+
+        The calls may be run while planning: their inputs hold valid data. Arguments that are not
+        frozen change between replays.
+        """
+        steps = [partial(getattr(self, c.kernel), *c.args, out=c.out) for c in calls]
+
+        def replay() -> None:
+            for step in steps:
+                step()
+
+        return replay
+
+
+def zero_dimensional(value: Scalar, dtype: DType) -> NDArray[Any]:
+    """A scalar operand in a step's dtype, by C's rules: floats truncate and integers wrap."""
+    with np.errstate(all="ignore"):
+        return np.asarray(value).astype(dtype)

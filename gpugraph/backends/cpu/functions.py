@@ -1,0 +1,98 @@
+"""What each elementwise function means, in NumPy: the reference for every other backend."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpugraph.backends.formula import DTYPES
+
+Values = NDArray[Any]
+
+
+def _divide(x: Values, y: Values) -> Any:
+    """Integers round toward zero, as in C; dividing one by zero gives zero."""
+    return x / y if x.dtype.kind == "f" else (x - np.fmod(x, y)) // y
+
+
+def _power(x: Values, y: Values) -> Any:
+    """Integers go through float64, so that a negative exponent gives a truncated fraction."""
+    if x.dtype.kind == "f":
+        return np.power(x, y)
+    return np.rint(np.power(x, np.abs(y), dtype=np.float64) * ((y >= 0) | (abs(x) == 1))).astype(
+        x.dtype
+    )
+
+
+def _round(x: Values) -> Any:
+    """Halves round away from zero."""
+    whole = np.trunc(x)
+    return np.where(abs(x - whole) >= 0.5, whole + np.sign(x), whole)
+
+
+def _sigmoid(x: Values) -> Any:
+    return 1 / (1 + np.exp(-x))
+
+
+def _hard_swish(x: Values, threshold: Values, scale: Values, offset: Values) -> Any:
+    return x * np.minimum(np.maximum(x + offset, 0), threshold) / scale
+
+
+def _cast_to(dtype: np.dtype[Any]) -> Callable[[Values], Any]:
+    return lambda x: x.astype(dtype)
+
+
+_erf = np.frompyfunc(math.erf, 1, 1)
+
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    # Any number type
+    "add": np.add,
+    "subtract": np.subtract,
+    "multiply": np.multiply,
+    "divide": _divide,
+    "remainder": np.remainder,
+    "power": _power,
+    "maximum": np.maximum,
+    "minimum": np.minimum,
+    "negative": np.negative,
+    "abs": np.abs,
+    "sign": np.sign,
+    "multiply_add": lambda x, y, z: x * y + z,
+    "relu": lambda x: np.maximum(x, 0),
+    "clip": lambda x, low, high: np.minimum(np.maximum(x, low), high),
+    # Floats
+    "exp": np.exp,
+    "log": np.log,
+    "log1p": np.log1p,
+    "sqrt": np.sqrt,
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "sin": np.sin,
+    "cos": np.cos,
+    "tanh": np.tanh,
+    "erf": lambda x: _erf(x).astype(x.dtype),
+    "floor": np.floor,
+    "ceil": np.ceil,
+    "round": _round,
+    "sigmoid": _sigmoid,
+    "leaky_relu": lambda x, slope: np.where(x > 0, x, x * slope),
+    "swish": lambda x, beta: x * _sigmoid(x * beta),
+    "hard_swish": _hard_swish,
+    # Booleans
+    "logical_and": np.logical_and,
+    "logical_or": np.logical_or,
+    "logical_xor": np.logical_xor,
+    "logical_not": np.logical_not,
+    # Any type
+    "equal": np.equal,
+    "not_equal": np.not_equal,
+    "less": np.less,
+    "less_equal": np.less_equal,
+    "greater": np.greater,
+    "greater_equal": np.greater_equal,
+    "where": np.where,
+    **{f"to_{dtype.name}": _cast_to(dtype) for dtype in DTYPES},
+}

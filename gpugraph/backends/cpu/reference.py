@@ -1,0 +1,273 @@
+"""Every kernel in NumPy: the reference for the other backends, and the CPU's fallback."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+from numpy.typing import NDArray
+
+from gpugraph.backends import layout
+from gpugraph.backends.base import (
+    NO_EPILOGUE,
+    Array,
+    Backend,
+    Epilogue,
+    Fold,
+    Pair,
+    Reduction,
+    Window,
+    zero_dimensional,
+)
+from gpugraph.backends.cpu import windows
+from gpugraph.backends.cpu.functions import FUNCTIONS
+from gpugraph.backends.formula import Formula, Scalar
+from gpugraph.backends.layout import CHANNELS_LAST, DType, Layout, Order, Shape
+from gpugraph.errors import OutOfRangeError
+
+_DLPACK_HOST = (1, 3)  # plain and CUDA-pinned host memory
+_REDUCERS = {
+    "sum": np.add,
+    "mean": np.add,
+    "prod": np.multiply,
+    "max": np.maximum,
+    "min": np.minimum,
+}
+
+
+def _quiet() -> np.errstate:
+    """Kernels return infinity and NaN without comment, as they do on a GPU."""
+    return np.errstate(all="ignore")
+
+
+def _wide(x: Array) -> Array:
+    """Sums of float16 are accumulated in float32."""
+    return x.astype(np.float32) if x.dtype == np.float16 else x
+
+
+def _nhwc(x: Array) -> Array:
+    return _wide(x).transpose(CHANNELS_LAST)
+
+
+def _check_range(index: Array, length: int, what: str) -> None:
+    if index.size and (index.min() < 0 or index.max() >= length):
+        bad = index[(index < 0) | (index >= length)][0]
+        raise OutOfRangeError(f"{what} must lie in [0, {length}), but holds {bad}")
+
+
+class NumpyBackend(Backend):
+    def empty(self, shape: Shape, dtype: DType, order: Order | None = None) -> Array:
+        if order is None:
+            return np.empty(shape, dtype)
+        inverse = sorted(range(len(order)), key=order.__getitem__)
+        return np.empty([shape[axis] for axis in order], dtype).transpose(inverse)
+
+    def from_host(self, x: NDArray[Any]) -> Array:
+        return np.array(x, order="C")
+
+    def to_host(self, x: Array) -> NDArray[Any]:
+        return np.array(x, order="C")
+
+    def share(self, foreign: Any) -> Array | None:
+        if hasattr(foreign, "__dlpack_device__") and foreign.__dlpack_device__()[0] in _DLPACK_HOST:
+            return np.from_dlpack(foreign)
+        return None
+
+    def view(self, base: Array, where: Layout) -> Array:
+        if 0 in where.shape:
+            return np.empty(where.shape, where.dtype)
+        first = as_strided(base, (2,), (where.offset,))[1:]
+        element = as_strided(first, (where.dtype.itemsize,), (base.itemsize,)).view(np.uint8)
+        typed = element[: where.dtype.itemsize].view(where.dtype)
+        return as_strided(typed, where.shape, where.strides)
+
+    def synchronize(self) -> None:
+        pass
+
+    def reshape(self, x: Array, shape: Shape) -> Array:
+        return x.reshape(shape)
+
+    def transpose(self, x: Array, axes: Order) -> Array:
+        return x.transpose(axes)
+
+    def broadcast_to(self, x: Array, shape: Shape) -> Array:
+        return np.broadcast_to(x, shape)
+
+    def slice(self, x: Array, index: layout.Index) -> Array:
+        return x[
+            tuple(
+                slice(r.start, r.stop if r.stop >= 0 else None, r.step) if r else slice(0, 0)
+                for r in index
+            )
+        ]
+
+    def copy(self, x: Array, *, out: Array | None = None) -> Array:
+        if out is None:
+            return np.array(x, order="C")
+        np.copyto(out, x)
+        return out
+
+    def fill(self, value: Scalar, *, out: Array) -> Array:
+        out[...] = zero_dimensional(value, out.dtype)
+        return out
+
+    def _store(
+        self, result: Array, dtype: DType, out: Array | None, order: Order | None = None
+    ) -> Array:
+        """`result` in the promised dtype and layout, copied only if it is not there yet."""
+        if out is None:
+            if result.dtype == dtype and layout.is_dense(result, order):
+                return result
+            out = self.empty(result.shape, dtype, order)
+        with _quiet():
+            np.copyto(out, result, casting="unsafe")
+        return out
+
+    def gather(self, x: Array, index: Array, what: str, *, out: Array | None = None) -> Array:
+        _check_range(index, x.shape[1], what)
+        return self._store(x[np.arange(len(x))[:, None], index], x.dtype, out)
+
+    def scatter_add(
+        self, updates: Array, index: Array, length: int, what: str, *, out: Array | None = None
+    ) -> Array:
+        _check_range(index, length, what)
+        wide = _wide(updates)
+        total = np.zeros((len(updates), length, updates.shape[2]), wide.dtype)
+        with _quiet():
+            np.add.at(total, (np.arange(len(updates))[:, None], index), wide)
+        return self._store(total, updates.dtype, out)
+
+    def fused(
+        self, operands: Sequence[Array | Scalar], formula: Formula, *, out: Array | None = None
+    ) -> Array:
+        arrays = [x for x in operands if isinstance(x, np.ndarray)]
+        dtypes = formula.dtypes([x.dtype if isinstance(x, np.ndarray) else None for x in operands])
+        values: list[Any] = list(operands)
+        with _quiet():
+            for (function, args), (working, result) in zip(formula.steps, dtypes, strict=True):
+                given = [
+                    v if isinstance(v, np.ndarray) else zero_dimensional(v, working)
+                    for v in map(values.__getitem__, args)
+                ]
+                values.append(np.asarray(FUNCTIONS[function](*given), result))
+        last = values[-1]
+        return self._store(last, last.dtype, out, layout.order_like(last.shape, arrays))
+
+    def reduce(self, x: Array, how: Reduction, axes: Shape, *, out: Array | None = None) -> Array:
+        # NumPy sums pairwise only along the fastest axis, so float32 needs a wider total.
+        sums_floats = how in ("sum", "mean") and x.dtype.kind == "f"
+        with _quiet():
+            total = _REDUCERS[how].reduce(
+                x, axes, np.float64 if sums_floats else None, keepdims=True
+            )
+            if how == "mean":
+                count = zero_dimensional(x.size // max(total.size, 1), total.dtype)
+                total = FUNCTIONS["divide"](total, count)
+        return self._store(total, x.dtype, out)
+
+    def argmax(self, x: Array, smallest: bool, *, out: Array | None = None) -> Array:
+        found = (x.argmin if smallest else x.argmax)(-1, keepdims=True)
+        return self._store(found, np.dtype(np.int64), out)
+
+    def argsort(self, x: Array, descending: bool, *, out: Array | None = None) -> Array:
+        if descending:
+            order = x.shape[-1] - 1 - np.argsort(x[..., ::-1], kind="stable")[..., ::-1]
+        else:
+            order = np.argsort(x, kind="stable")
+        return self._store(order, np.dtype(np.int64), out)
+
+    def uniform(self, shape: Shape, seed: int, stream: int) -> Array:
+        bits = np.random.Philox(key=np.array([seed, stream], np.uint64))
+        return np.random.Generator(bits).random(shape, np.float32)
+
+    def _finish(self, product: Array, epilogue: Epilogue, bias_shape: Shape) -> Array:
+        if epilogue.bias is not None:
+            product += epilogue.bias.reshape(bias_shape)
+        if epilogue.residual is not None:
+            product += epilogue.residual
+        if epilogue.activation is None:
+            return product
+        parameters = (zero_dimensional(p, product.dtype) for p in epilogue.parameters)
+        return FUNCTIONS[epilogue.activation](product, *parameters)
+
+    def matmul(
+        self, a: Array, b: Array, epilogue: Epilogue = NO_EPILOGUE, *, out: Array | None = None
+    ) -> Array:
+        with _quiet():
+            product = self._finish(_wide(a) @ _wide(b), epilogue, (b.shape[-1],))
+        return self._store(product, a.dtype, out)
+
+    def _window(
+        self,
+        kernel: Callable[..., Array],
+        images: Sequence[Array],
+        settings: Sequence[Any],
+        out: Array | None = None,
+        epilogue: Epilogue = NO_EPILOGUE,
+    ) -> Array:
+        with _quiet():
+            result = kernel(*map(_nhwc, images), *settings).transpose(0, 3, 1, 2)
+            result = self._finish(result, epilogue, (result.shape[1], 1, 1))
+        return self._store(result, images[0].dtype, out, CHANNELS_LAST)
+
+    def conv2d(
+        self,
+        x: Array,
+        weight: Array,
+        window: Window,
+        groups: int,
+        epilogue: Epilogue = NO_EPILOGUE,
+        *,
+        out: Array | None = None,
+    ) -> Array:
+        return self._window(windows.conv2d, (x, weight), (window, groups), out, epilogue)
+
+    def conv2d_data_grad(
+        self,
+        dy: Array,
+        weight: Array,
+        window: Window,
+        groups: int,
+        image: Pair,
+        *,
+        out: Array | None = None,
+    ) -> Array:
+        return self._window(windows.conv2d_data_grad, (dy, weight), (window, groups, image), out)
+
+    def conv2d_weight_grad(self, x: Array, dy: Array, window: Window, groups: int) -> Array:
+        return self._window(windows.conv2d_weight_grad, (x, dy), (window, groups))
+
+    def max_pool(self, x: Array, window: Window, *, out: Array | None = None) -> Array:
+        return self._window(windows.max_pool, (x,), (window,), out)
+
+    def max_pool_pick(self, x: Array, values: Array, window: Window) -> Array:
+        return self._window(windows.max_pool_pick, (x, values), (window,))
+
+    def max_pool_grad(self, x: Array, dy: Array, window: Window) -> Array:
+        return self._window(windows.max_pool_grad, (x, dy), (window,))
+
+    def avg_pool(
+        self, x: Array, window: Window, exclusive: bool, *, out: Array | None = None
+    ) -> Array:
+        return self._window(windows.avg_pool, (x,), (window, exclusive), out)
+
+    def avg_pool_grad(self, dy: Array, window: Window, exclusive: bool, image: Pair) -> Array:
+        return self._window(windows.avg_pool_grad, (dy,), (window, exclusive, image))
+
+    def fold_batch_norms(self, folds: Sequence[Fold]) -> list[tuple[Array, Array]]:
+        with _quiet():
+            return [self._fold(fold) for fold in folds]
+
+    def _fold(self, fold: Fold) -> tuple[Array, Array]:
+        dtype = fold.weight.dtype
+        factor = fold.scale / np.sqrt(fold.variance.astype(np.float64) + fold.epsilon)
+        shift = -fold.mean.astype(np.float64)
+        if fold.bias is not None:
+            shift += fold.bias
+        groups, _, channels, _ = fold.split
+        wide = _wide(fold.weight).reshape(fold.split)
+        weight = wide * factor.astype(wide.dtype).reshape(groups, 1, channels, 1)
+        bias = shift * factor + fold.offset
+        return self._store(weight.reshape(fold.weight.shape), dtype, None), bias.astype(dtype)

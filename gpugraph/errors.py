@@ -1,0 +1,53 @@
+"""The errors and warnings that gpugraph raises on purpose."""
+
+
+class Error(Exception):
+    """Base class of every error that gpugraph raises for bad input or a missing resource."""
+
+
+class ShapeError(Error, ValueError):
+    """A tensor's shape does not fit the operator or program."""
+
+
+class DTypeError(Error, TypeError, ValueError):
+    """A tensor's element type does not fit the operator or program."""
+
+
+class PlaceError(Error, ValueError):
+    """A tensor is not on the place where it is needed."""
+
+
+class ArgumentError(Error, ValueError):
+    """An argument has a value that the function cannot use."""
+
+
+class ArgumentTypeError(Error, TypeError):
+    """An argument is the wrong kind of object."""
+
+
+class OutOfRangeError(Error, IndexError, ValueError):
+    """An index or a label lies outside its axis."""
+
+
+class ModeError(Error, RuntimeError):
+    """A call needs a mode that is not on, such as dygraph mode."""
+
+
+class DeviceError(Error, RuntimeError):
+    """The GPU, its driver, CuPy or a compiler is missing or failed."""
+
+
+class WeightsError(Error, ValueError):
+    """Weights cannot be found, read or fitted to a model."""
+
+
+class DownloadError(WeightsError):
+    """Weights cannot be fetched from the model hub."""
+
+
+class TraceWarning(UserWarning):
+    """A traced program may not repeat what the Python code does on other inputs."""
+
+
+class PerformanceWarning(UserWarning):
+    """Results are right, but come from a slower path than they could."""
