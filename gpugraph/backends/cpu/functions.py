@@ -73,7 +73,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "sin": np.sin,
     "cos": np.cos,
     "tanh": np.tanh,
-    "erf": lambda x: _erf(x).astype(x.dtype),
+    "erf": lambda x: np.asarray(_erf(x), x.dtype),
     "floor": np.floor,
     "ceil": np.ceil,
     "round": _round,

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
 from gpugraph.backends import layout
@@ -57,6 +56,21 @@ def _check_range(index: Array, length: int, what: str) -> None:
         raise OutOfRangeError(f"{what} must lie in [0, {length}), but holds {bad}")
 
 
+class _Memory:
+    """Describes part of an array's memory to NumPy, and keeps that array alive."""
+
+    def __init__(self, base: Array, where: Layout) -> None:
+        address, read_only = base.__array_interface__["data"]
+        self.base = base
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (address + where.offset, read_only),
+            "shape": where.shape,
+            "strides": where.strides,
+            "typestr": where.dtype.str,
+        }
+
+
 class NumpyBackend(Backend):
     def empty(self, shape: Shape, dtype: DType, order: Order | None = None) -> Array:
         if order is None:
@@ -78,10 +92,7 @@ class NumpyBackend(Backend):
     def view(self, base: Array, where: Layout) -> Array:
         if 0 in where.shape:
             return np.empty(where.shape, where.dtype)
-        first = as_strided(base, (2,), (where.offset,))[1:]
-        element = as_strided(first, (where.dtype.itemsize,), (base.itemsize,)).view(np.uint8)
-        typed = element[: where.dtype.itemsize].view(where.dtype)
-        return as_strided(typed, where.shape, where.strides)
+        return np.asarray(_Memory(base, where))
 
     def synchronize(self) -> None:
         pass
@@ -96,12 +107,12 @@ class NumpyBackend(Backend):
         return np.broadcast_to(x, shape)
 
     def slice(self, x: Array, index: layout.Index) -> Array:
-        return x[
-            tuple(
-                slice(r.start, r.stop if r.stop >= 0 else None, r.step) if r else slice(0, 0)
-                for r in index
-            )
-        ]
+        slices = (
+            slice(r.start, r.stop if r.stop >= 0 else None, r.step) if r else slice(0, 0)
+            for r in index
+        )
+        # The ellipsis keeps an array of no axes from becoming a scalar.
+        return x[(*slices, ...)]
 
     def copy(self, x: Array, *, out: Array | None = None) -> Array:
         if out is None:
@@ -165,7 +176,7 @@ class NumpyBackend(Backend):
             if how == "mean":
                 count = zero_dimensional(x.size // max(total.size, 1), total.dtype)
                 total = FUNCTIONS["divide"](total, count)
-        return self._store(total, x.dtype, out)
+        return self._store(np.asarray(total), x.dtype, out)
 
     def argmax(self, x: Array, smallest: bool, *, out: Array | None = None) -> Array:
         found = (x.argmin if smallest else x.argmax)(-1, keepdims=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -53,12 +54,12 @@ def conv2d(x: Values, weight: Values, window: Window, groups: int) -> Values:
     shape = (len(x), *window.positions(x.shape[1:3]), len(weight))
     if groups == len(weight) == x.shape[3]:
         total = np.zeros(shape, x.dtype)
-        filters = np.ascontiguousarray(weight.reshape(groups, -1).T)
+        filters = np.ascontiguousarray(weight.reshape(groups, prod(window.size)).T)
         for tap, row in zip(_taps(_padded(x, window), window), filters, strict=True):
             total += tap * row
         return total
-    filters = weight.reshape(groups, len(weight) // groups, -1).transpose(0, 2, 1)
-    product: Values = _columns(x, window, groups) @ filters
+    filters = weight.reshape(groups, len(weight) // groups, prod(weight.shape[1:]))
+    product: Values = _columns(x, window, groups) @ filters.transpose(0, 2, 1)
     return product.transpose(1, 0, 2).reshape(shape)
 
 
@@ -67,7 +68,7 @@ def conv2d_data_grad(
 ) -> Values:
     per_group = weight.shape[3]
     shape = (*dy.shape[:3], groups * per_group)
-    filters = weight.reshape(groups, len(weight) // groups, -1, per_group)
+    filters = weight.reshape(groups, len(weight) // groups, prod(window.size), per_group)
     rows = _by_group(dy, groups)
     product = np.multiply if rows.shape[2] == 1 else np.matmul
     parts = (

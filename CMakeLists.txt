@@ -1,0 +1,63 @@
+# Builds the CPU kernels. If this fails, pyproject.toml has the package installed without them.
+cmake_minimum_required(VERSION 3.20)
+project(gpugraph LANGUAGES CXX)
+
+option(GPUGRAPH_EMULATE_AVX512 "Build the AVX-512 tiling from AVX2 instructions, to test it" OFF)
+set(GPUGRAPH_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
+
+if(MSVC OR NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
+  message(FATAL_ERROR "The CPU kernels need the vector extensions of GCC or Clang")
+endif()
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module NumPy)
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+set(source gpugraph/backends/cpu/native)
+# The kernels say where they fuse a multiply and an add, and rely on IEEE rules elsewhere.
+set(options -Wall -Wextra -fno-fast-math -ffp-contract=off)
+if(GPUGRAPH_SANITIZE)
+  add_compile_options(-fsanitize=${GPUGRAPH_SANITIZE} -fno-sanitize-recover=all -g1)
+  add_link_options(-fsanitize=${GPUGRAPH_SANITIZE})
+endif()
+
+nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN gpugraph
+  ${source}/arrays.cpp
+  ${source}/copy.cpp
+  ${source}/elementwise.cpp
+  ${source}/module.cpp
+  ${source}/products.cpp
+  ${source}/queue.cpp
+  ${source}/reductions.cpp
+  ${source}/threads.cpp)
+target_compile_options(_native PRIVATE ${options})
+target_link_libraries(_native PRIVATE Python::NumPy Threads::Threads)
+
+function(add_kernels level lanes)
+  add_library(${level} OBJECT ${source}/simd/kernels.cpp)
+  target_compile_definitions(${level} PRIVATE GPUGRAPH_LEVEL=${level} GPUGRAPH_LANES=${lanes})
+  target_compile_options(${level} PRIVATE ${options} ${ARGN})
+  target_link_libraries(_native PRIVATE ${level})
+endfunction()
+
+add_kernels(baseline 4)
+include(CheckCXXSymbolExists)
+check_cxx_symbol_exists(__x86_64__ "" GPUGRAPH_X86)
+if(GPUGRAPH_X86)
+  target_compile_definitions(_native PRIVATE GPUGRAPH_X86)
+  add_kernels(avx2 8 -mavx2 -mfma)
+  if(GPUGRAPH_EMULATE_AVX512)
+    target_compile_definitions(_native PRIVATE GPUGRAPH_EMULATE_AVX512)
+    add_kernels(avx512 16 -mavx2 -mfma -Wno-psabi)
+  else()
+    # GCC 12 warns about its own AVX-512 header.
+    add_kernels(avx512 16 -mavx512f -mavx2 -mfma $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+  endif()
+endif()
+
+install(TARGETS _native LIBRARY DESTINATION gpugraph/backends/cpu)

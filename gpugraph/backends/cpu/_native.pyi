@@ -1,0 +1,93 @@
+"""The compiled kernels of native/. Unless said otherwise, arrays are float32 and not empty.
+
+Images are NCHW by shape with adjacent channels. An epilogue's bias is dense, and its residual has
+the result's strides. Weights are [groups, outputs per group, height, width, inputs per group].
+"""
+
+import enum
+from collections.abc import Callable, Sequence
+
+from gpugraph.backends.base import Array, Epilogue, Window
+from gpugraph.backends.formula import Scalar
+from gpugraph.backends.layout import DType, Order, Shape
+
+INTERFACE: int
+MAX_RANK: int
+MAX_OPERANDS: int
+MAX_DEPTH: int
+THIN_ROWS: int
+FUNCTIONS: list[str]
+
+def levels() -> list[str]:
+    """The SIMD levels that this processor runs, the widest first."""
+
+def set_thread_count(count: int, /) -> None: ...
+def empty(shape: Shape, dtype: DType, order: Order, /) -> Array:
+    """A dense array, on a cache line if it is large. An empty order is C order."""
+
+def takes(*arrays: Array | None) -> bool:
+    """Whether each is None, or float32, aligned and not empty."""
+
+class Pooling(enum.Enum):
+    MAX = 0
+    AVERAGE = 1
+    EXCLUSIVE_AVERAGE = 2
+
+class Program:
+    """A formula. `kinds` has "f" (float32), "b" (bool) or "s" (scalar) for each operand."""
+
+    def __init__(
+        self, steps: Sequence[tuple[str, Sequence[int]]], kinds: str, boolean_result: bool, /
+    ) -> None: ...
+
+class Queue:
+    """Runs each call at once or, if it records, at every `replay`."""
+
+    def __init__(self, level: str, records: bool, /) -> None: ...
+    @property
+    def lanes(self) -> int: ...
+    def copy(self, x: Array, out: Array, /) -> None:
+        """For any dtype and strides."""
+
+    def pack(self, weights: Array, packed: Array, /) -> None:
+        """`packed` has a row for each group, with room for whole vectors of outputs."""
+
+    def conv(self, x: Array, packed: Array, w: Window, e: Epilogue, out: Array, /) -> None:
+        """The shape of `out` takes the place of the window's trailing padding."""
+
+    def winograd_pack(self, weights: Array, tile: int, packed: Array, /) -> None: ...
+    def winograd(
+        self,
+        x: Array,
+        packed: Array,
+        tile: int,
+        weights: Array,
+        w: Window,
+        e: Epilogue,
+        out: Array,
+        /,
+    ) -> None: ...
+    def depthwise(self, x: Array, taps: Array, w: Window, e: Epilogue, out: Array, /) -> None:
+        """`taps` is [height, width, channels]."""
+
+    def depthwise_grad(self, x: Array, dy: Array, w: Window, out: Array, /) -> None: ...
+    def matmul(self, a: Array, packed: Array, e: Epilogue, out: Array, /) -> None:
+        """Batched; `packed` may have one row for the whole batch."""
+
+    def thin_matmul(self, a: Array, b: Array, e: Epilogue, out: Array, /) -> None: ...
+    def pool(self, x: Array, w: Window, how: Pooling, out: Array, /) -> None: ...
+    def sum(self, x: Array, divisor: float, out: Array, /) -> None:
+        """Over axes 0 and 2 of a C-ordered array with four axes."""
+
+    def fused(
+        self, program: Program, operands: tuple[Array | Scalar, ...], out: Array | None, /
+    ) -> Array | None:
+        """None if the program does not take these operands."""
+
+    def eager(
+        self, programs: Sequence[Program], fallback: Callable[..., Array], /
+    ) -> Callable[..., Array]:
+        """A function that runs the first program to take its operands, or else `fallback`."""
+
+    def replay(self) -> None: ...
+    def __len__(self) -> int: ...

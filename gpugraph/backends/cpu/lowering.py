@@ -1,0 +1,196 @@
+"""Turns kernel calls into native ones, first copying operands into the layouts those need.
+
+A method returns None, having queued nothing, for arguments that only NumPy takes.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Hashable, Sequence
+
+import numpy as np
+
+from gpugraph.backends import layout
+from gpugraph.backends.base import (
+    NO_EPILOGUE,
+    Array,
+    Backend,
+    Epilogue,
+    Reduction,
+    Window,
+    zero_dimensional,
+)
+from gpugraph.backends.cpu._native import MAX_RANK, THIN_ROWS, Pooling, Queue, empty, takes
+from gpugraph.backends.cpu.programs import FLOAT32, program_for
+from gpugraph.backends.formula import Formula, Scalar
+from gpugraph.backends.layout import CHANNELS_LAST, Index, Order, Shape
+
+
+def floats(shape: Shape, order: Order = ()) -> Array:
+    return empty(shape, FLOAT32, order)
+
+
+def adjacent(x: Array, axis: int) -> bool:
+    return bool(x.shape[axis] == 1 or x.strides[axis] == x.itemsize)
+
+
+def takes_epilogue(epilogue: Epilogue) -> bool:
+    """A clamp in registers would not spread a limit that is NaN."""
+    return takes(epilogue.bias, epilogue.residual) and not any(map(math.isnan, epilogue.parameters))
+
+
+def packed_weights(queue: Queue, weights: Array) -> Array:
+    """Panels of weights given as [groups, outputs, height, width, inputs]."""
+    groups, outputs, *depth = weights.shape
+    packed = floats((groups, (outputs + -outputs % queue.lanes) * math.prod(depth)))
+    queue.pack(weights, packed)
+    return packed
+
+
+class Lowering:
+    """The kernels other than convolution. `immediate` runs what is needed only once."""
+
+    def __init__(self, backend: Backend, queue: Queue, immediate: Queue) -> None:
+        self.backend = backend
+        self.queue = queue
+        self.immediate = immediate
+
+    def _copied(self, x: Array, order: Order = ()) -> Array:
+        result = floats(x.shape, order)
+        self.queue.copy(x, result)
+        return result
+
+    def _image(self, x: Array) -> Array:
+        return x if adjacent(x, 1) else self._copied(x, CHANNELS_LAST)
+
+    def _prepared(self, weight: Array, key: Hashable, build: Callable[[Queue], Array]) -> Array:
+        """A form of a weight, made once if it is frozen and before every use otherwise."""
+        if self.backend.is_frozen(weight):
+            return self.backend.derived(
+                weight, (self.queue.lanes, key), lambda: build(self.immediate)
+            )
+        return build(self.queue)
+
+    def _epilogue(self, epilogue: Epilogue, out: Array) -> Epilogue:
+        bias, residual, activation, parameters = epilogue
+        if bias is not None and not bias.flags.c_contiguous:
+            bias = self._copied(bias)
+        if residual is not None and not _lie_alike(residual, out):
+            residual = self._copied(residual, layout.order_of(out))
+        return Epilogue(bias, residual, activation, parameters)
+
+    def copy(self, x: Array, *, out: Array | None = None) -> Array | None:
+        if x.ndim > MAX_RANK:
+            return None
+        out = empty(x.shape, x.dtype, ()) if out is None else out
+        if out.shape != x.shape or out.dtype != x.dtype or x.dtype.kind not in "biuf":
+            return None
+        self.queue.copy(x, out)
+        return out
+
+    def fill(self, value: Scalar, *, out: Array) -> Array | None:
+        return self.copy(np.broadcast_to(zero_dimensional(value, out.dtype), out.shape), out=out)
+
+    def unslice(self, x: Array, shape: Shape, index: Index, *, out: Array) -> Array | None:
+        if self.fill(0, out=out) is None:
+            return None
+        self.queue.copy(x, self.backend.slice(out, index))
+        return out
+
+    def concat(self, parts: Sequence[Array], axis: int, *, out: Array) -> Array | None:
+        if out.ndim > MAX_RANK or any(part.dtype != out.dtype for part in parts):
+            return None
+        ends = list(itertools.accumulate(part.shape[axis] for part in parts))
+        for part, target in zip(parts, np.split(out, ends[:-1], axis), strict=True):
+            self.queue.copy(part, target)
+        return out
+
+    def fused(
+        self, operands: Sequence[Array | Scalar], formula: Formula, *, out: Array | None = None
+    ) -> Array | None:
+        program = program_for(formula, operands)
+        return None if program is None else self.queue.fused(program, tuple(operands), out)
+
+    def reduce(
+        self, x: Array, how: Reduction, axes: Shape, *, out: Array | None = None
+    ) -> Array | None:
+        if how not in ("sum", "mean") or not takes(x, out):
+            return None
+        if out is None:
+            out = floats(tuple(1 if axis in axes else n for axis, n in enumerate(x.shape)))
+        order = layout.order_of(x)
+        shape = _alternating(x.shape, order, axes)
+        if shape is None or not layout.is_dense(x, order):
+            order = (
+                *(axis for axis in order if axis not in axes),
+                *(a for a in order if a in axes),
+            )
+            x, shape = self._copied(x, order), (1, out.size, x.size // out.size, 1)
+        total = out if layout.is_dense(out, order) else floats(out.shape, order)
+        divisor = x.size // out.size if how == "mean" else 1
+        self.queue.sum(x.transpose(order).reshape(shape), divisor, total.transpose(order))
+        if total is not out:
+            self.queue.copy(total, out)
+        return out
+
+    def matmul(
+        self, a: Array, b: Array, epilogue: Epilogue = NO_EPILOGUE, *, out: Array | None = None
+    ) -> Array | None:
+        if not takes(a, b, out) or not (epilogue is NO_EPILOGUE or takes_epilogue(epilogue)):
+            return None
+        out = floats((*a.shape[:-1], b.shape[-1])) if out is None else out
+        if epilogue is not NO_EPILOGUE:
+            epilogue = self._epilogue(epilogue, out)
+        if not adjacent(a, -1):
+            a = self._copied(a)
+        matrices, result = b, out
+        if a.ndim == 2:
+            a, matrices, result = a[None], b[None], out[None]
+            if epilogue.residual is not None:
+                epilogue = epilogue._replace(residual=epilogue.residual[None])
+
+        thin = a.shape[1] <= THIN_ROWS and (adjacent(b, -1) or adjacent(b, -2))
+        if thin and not self.backend.is_frozen(b):
+            self.queue.thin_matmul(a, matrices, epilogue, result)
+            return out
+        distinct = matrices if matrices.strides[0] else matrices[:1]
+        weights = distinct.transpose(0, 2, 1)[:, :, None, None]
+        packed = self._prepared(b, "matmul", lambda queue: packed_weights(queue, weights))
+        self.queue.matmul(a, packed, epilogue, result)
+        return out
+
+    def _pool(self, x: Array, window: Window, how: Pooling, out: Array | None) -> Array | None:
+        if out is None:
+            out = floats((*x.shape[:2], *window.positions(x.shape[2:])), CHANNELS_LAST)
+        if not takes(x, out):
+            return None
+        self.queue.pool(self._image(x), window, how, out)
+        return out
+
+    def max_pool(self, x: Array, window: Window, *, out: Array | None = None) -> Array | None:
+        return self._pool(x, window, Pooling.MAX, out)
+
+    def avg_pool(
+        self, x: Array, window: Window, exclusive: bool, *, out: Array | None = None
+    ) -> Array | None:
+        how = Pooling.EXCLUSIVE_AVERAGE if exclusive else Pooling.AVERAGE
+        return self._pool(x, window, how, out)
+
+
+def _lie_alike(x: Array, y: Array) -> bool:
+    return all(n == 1 or s == t for n, s, t in zip(x.shape, x.strides, y.strides, strict=True))
+
+
+def _alternating(shape: Shape, order: Order, axes: Shape) -> Shape | None:
+    """The axes, in this order, merged to (reduced, kept, reduced, kept) if they can be."""
+    merged, at = [1, 1, 1, 1], 3
+    for axis in reversed(order):
+        if shape[axis] == 1:
+            continue
+        if (axis in axes) == bool(at % 2):
+            at -= 1
+        if at < 0:
+            return None
+        merged[at] *= shape[axis]
+    return tuple(merged)

@@ -1,0 +1,59 @@
+// NumPy arrays as the kernels see them. NumPy's own C interface is used because going through
+// DLPack or the buffer protocol would cost more than a small kernel does.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#define NPY_NO_DEPRECATED_API NPY_1_7_API_VERSION
+#define PY_ARRAY_UNIQUE_SYMBOL gpugraph_numpy_api
+#ifndef GPUGRAPH_IMPORTS_NUMPY
+#define NO_IMPORT_ARRAY
+#endif
+#include <numpy/arrayobject.h>
+#if NPY_ABI_VERSION < 0x02000000
+#define PyDataType_ELSIZE(dtype) ((dtype)->elsize)
+#endif
+
+#include <string>
+#include <vector>
+
+#include "tasks.h"
+
+namespace gpugraph {
+
+namespace nb = nanobind;
+
+// The array, if it is one of this element type that kernels can read in place; otherwise null.
+inline PyArrayObject* array_of(PyObject* object, int type) {
+  if (!PyArray_Check(object)) return nullptr;
+  auto* array = reinterpret_cast<PyArrayObject*>(object);
+  const bool usable = PyArray_TYPE(array) == type && PyArray_ISALIGNED(array) &&
+                      PyArray_ISNOTSWAPPED(array) && PyArray_NDIM(array) <= kMaxRank;
+  return usable ? array : nullptr;
+}
+
+// A dense array with these strides. A large one starts on a cache line.
+nb::object new_array(PyArray_Descr* dtype, int rank, const Int* shape, const Int* strides);
+
+// A formula of formula.py, for operands that are float32 arrays, boolean arrays or scalars.
+struct Program {
+  std::vector<Step> steps;
+  std::string kinds;  // 'f', 'b' or 's' for each operand
+  bool boolean;       // whether the result is
+
+  // Fills in `formula` and returns the result, allocated unless `out` is an array. Returns an
+  // empty object if the operands are not of the right kinds or do not broadcast.
+  nb::object bind(PyObject* const* operands, size_t count, nb::handle out, Formula& formula) const;
+};
+
+// Throws for a name that has no vector form.
+Function function_named(const std::string& name);
+
+// Runs a bound formula, without the GIL unless it is tiny.
+void evaluate(const Kernels& kernels, Formula& formula);
+
+// A function of positional operands that runs the first program to accept them, or `fallback`.
+nb::object eager_function(const Kernels& kernels, std::vector<Program> programs,
+                          nb::object fallback);
+
+}  // namespace gpugraph

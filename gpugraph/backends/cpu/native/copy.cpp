@@ -1,0 +1,130 @@
+// Copies between any two layouts. They wait on memory, so baseline instructions are enough.
+
+#include <cstring>
+
+#include "axes.h"
+#include "tasks.h"
+#include "threads.h"
+
+namespace gpugraph {
+namespace {
+
+constexpr Int kBlockElements = 4096, kTransposedColumns = 64, kTaskElements = 16384;
+
+// Rows and columns of a block, and their strides in bytes on each side.
+struct Block {
+  const char* from;
+  char* to;
+  Int rows, columns, from_row, from_column, to_row, to_column;
+};
+
+template <class T>
+void copy_elements(const Block block) {
+  constexpr Int kSize = sizeof(T);
+  for (Int r = 0; r < block.rows; ++r) {
+    const char* from = block.from + r * block.from_row;
+    char* to = block.to + r * block.to_row;
+    if (block.to_column == kSize && block.from_column == kSize) {
+      std::memcpy(to, from, block.columns * kSize);
+    } else if (block.to_column == kSize && block.from_column == 0) {
+      T value;
+      std::memcpy(&value, from, kSize);
+      for (Int j = 0; j < block.columns; ++j) std::memcpy(to + j * kSize, &value, kSize);
+    } else {
+      for (Int j = 0; j < block.columns; ++j) {
+        std::memcpy(to + j * block.to_column, from + j * block.from_column, kSize);
+      }
+    }
+  }
+}
+
+// Short rows are better walked the other way.
+template <class T>
+void copy_block(const Block& b) {
+  const bool flip = b.columns < 8 && b.rows > b.columns;
+  copy_elements<T>(flip ? Block{b.from, b.to, b.columns, b.rows, b.from_column, b.from_row,
+                                b.to_column, b.to_row}
+                        : b);
+}
+
+// Four-byte elements, adjacent down the source's rows and along the target's columns.
+void transpose_block(const Block& block) {
+  typedef std::uint32_t Four __attribute__((vector_size(16)));
+  const Block b = block;
+  const Int rows = b.rows / 4 * 4, columns = b.columns / 4 * 4;
+  for (Int r = 0; r < rows; r += 4) {
+    for (Int j = 0; j < columns; j += 4) {
+      Four in[4];
+      for (int i = 0; i < 4; ++i) std::memcpy(&in[i], b.from + r * 4 + (j + i) * b.from_column, 16);
+      for (int i = 0; i < 4; ++i) {
+        const Four out{in[0][i], in[1][i], in[2][i], in[3][i]};
+        std::memcpy(b.to + (r + i) * b.to_row + j * 4, &out, 16);
+      }
+    }
+  }
+  auto copy_edge = [&](Int r, Int j, Int height, Int width) {
+    if (height == 0 || width == 0) return;
+    copy_block<std::uint32_t>({b.from + r * 4 + j * b.from_column, b.to + r * b.to_row + j * 4,
+                               height, width, 4, b.from_column, b.to_row, 4});
+  };
+  copy_edge(0, columns, rows, b.columns - columns);
+  copy_edge(rows, 0, b.rows - rows, b.columns);
+}
+
+}  // namespace
+
+Task copy_task(const Strided& source, const Strided& target) {
+  if (target.size() == 0) return [] {};
+  Strided from = source, to = target;
+  Int* strides[] = {to.strides, from.strides};
+  to.rank = simplify_axes(to.rank, to.shape, strides, 2);
+  const int row = to.rank - 2, column = to.rank - 1;
+
+  // In a transposition, blocks span the fastest axis of each side.
+  bool transposes = false;
+  for (int axis = row; axis >= 0 && !transposes; --axis) {
+    const Int stride = std::abs(from.strides[axis]);
+    if (stride == to.itemsize && stride < std::abs(from.strides[column])) {
+      for (Int* values : {to.shape, to.strides, from.strides}) std::swap(values[axis], values[row]);
+      transposes = true;
+    }
+  }
+  auto copy = to.itemsize == 1   ? copy_block<std::uint8_t>
+              : to.itemsize == 2 ? copy_block<std::uint16_t>
+              : to.itemsize == 4 ? copy_block<std::uint32_t>
+                                 : copy_block<std::uint64_t>;
+  if (transposes && to.itemsize == 4 && from.strides[row] == 4 && to.strides[column] == 4) {
+    copy = transpose_block;
+  }
+
+  const Int columns = smaller(to.shape[column], transposes ? kTransposedColumns : kTaskElements);
+  const Int rows = smaller(to.shape[row], round_up(ceil_div(kBlockElements, columns), 4));
+  const Int across = ceil_div(to.shape[column], columns), down = ceil_div(to.shape[row], rows);
+  const Int blocks = to.size() / (to.shape[row] * to.shape[column]) * down * across;
+  const Int per_task = ceil_div(kTaskElements, rows * columns);
+  const Loop loop{ceil_div(blocks, per_task), to.size() / (transposes ? 1 : 2), 0};
+
+  return [=] {
+    parallel_for(loop, [&](Int task, Worker&) {
+      for (Int index = task * per_task; index < smaller((task + 1) * per_task, blocks); ++index) {
+        const Int j = index % across * columns, r = index / across % down * rows;
+        Block block{from.data + r * from.strides[row] + j * from.strides[column],
+                    to.data + r * to.strides[row] + j * to.strides[column],
+                    smaller(rows, to.shape[row] - r),
+                    smaller(columns, to.shape[column] - j),
+                    from.strides[row],
+                    from.strides[column],
+                    to.strides[row],
+                    to.strides[column]};
+        Int rest = index / across / down;
+        for (int axis = row - 1; axis >= 0; rest /= to.shape[axis--]) {
+          block.from += rest % to.shape[axis] * from.strides[axis];
+          block.to += rest % to.shape[axis] * to.strides[axis];
+        }
+        copy(block);
+      }
+    });
+  };
+}
+
+}  // namespace gpugraph

@@ -1,0 +1,179 @@
+// What the SIMD kernels are given. simd/kernels.cpp is compiled once per instruction set, so this
+// header holds plain data only: the linker could keep a wider copy of any shared inline function.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace gpugraph {
+
+// Sizes and strides. Strides count floats unless they say otherwise.
+using Int = std::ptrdiff_t;
+
+constexpr float kInfinity = __builtin_inff();
+constexpr Int kLine = 16;        // floats in a cache line
+constexpr Int kTileRows = 6;     // pixels in a register tile
+constexpr Int kMaxDepth = 1024;  // products summed in one pass over a tile
+constexpr Int kThinRows = 4;     // most rows of a matmul that reads its weights unpacked
+constexpr Int kThinColumns = 256;
+constexpr int kMaxRank = 8;
+constexpr int kMaxOperands = 24;
+
+static constexpr Int smaller(Int a, Int b) { return a < b ? a : b; }
+static constexpr Int larger(Int a, Int b) { return a > b ? a : b; }
+static constexpr Int ceil_div(Int a, Int b) { return (a + b - 1) / b; }
+static constexpr Int round_up(Int a, Int b) { return ceil_div(a, b) * b; }
+
+// The elementwise functions of functions.py that have a vector form. Booleans are 0 and 1.
+// clang-format off
+#define GPUGRAPH_FUNCTIONS(X) \
+  X(to_float32) X(add) X(subtract) X(multiply) X(divide) X(maximum) X(minimum) X(negative) \
+  X(abs) X(sign) X(multiply_add) X(relu) X(clip) X(exp) X(log) X(sqrt) X(rsqrt) X(tanh) X(erf) \
+  X(floor) X(ceil) X(round) X(sigmoid) X(leaky_relu) X(swish) X(hard_swish) X(logical_and) \
+  X(logical_or) X(logical_xor) X(logical_not) X(equal) X(not_equal) X(less) X(less_equal) \
+  X(greater) X(greater_equal) X(where) X(to_bool)
+// clang-format on
+
+enum class Function {
+#define X(name) name,
+  GPUGRAPH_FUNCTIONS(X)
+#undef X
+};
+
+// One thread's state during one parallel loop.
+struct Worker {
+  float* scratch;
+  Int memo;  // what the scratch memory holds from the previous task; -1 at first
+};
+
+// Channels are adjacent in memory.
+struct Image {
+  float* data;
+  Int batch, height, width, channels;
+  Int batch_stride, row_stride, pixel_stride;
+};
+
+// The output's shape says how far the window goes, so only the leading padding matters. It may
+// be negative.
+struct Window {
+  Int height, width, stride_y, stride_x, top, left, dilation_y, dilation_x;
+};
+
+// Adds the bias and the residual, clamps, then applies the activation (to_float32 does nothing).
+struct Epilogue {
+  const float* bias;
+  const float* residual;  // laid out like the output
+  float low, high;
+  Function activation;
+  float parameters[3];
+};
+
+// A convolution, or a matmul as one of size 1x1 whose groups are the batch. A task is a slab of
+// pixels by a block of weight panels.
+struct Conv {
+  Image x, y;  // the first group
+  Window window;
+  Epilogue epilogue;
+  const float* weights;  // [panel][tap][input][panel width], the last panel in whole vectors
+  Int x_group, y_group, weights_group, bias_group;
+  Int slab, slabs, block, blocks;
+};
+
+// A 3x3 convolution of stride 1 over square output tiles. Here a slab counts tiles, and the
+// weights have one tap for each element of a transformed tile.
+struct Winograd {
+  Conv conv;
+  Int tile;        // 2 or 4
+  int* nonfinite;  // set if a sum was infinite or NaN
+};
+
+// Transformed tiles lie as [element][tile][channel]. An odd number of lines per element keeps the
+// elements of a tile from falling into one set of the cache.
+static constexpr Int plane_size(Int tiles, Int channels) {
+  return round_up(tiles * channels, 2 * kLine) + kLine;
+}
+
+// Weights as [output][3][3][input] with any strides. A task transforms one panel.
+struct WinogradWeights {
+  const float* from;
+  float* to;
+  Int tile, outputs, inputs, strides[4];
+};
+
+// A task is one row of the output.
+struct Depthwise {
+  Image x, y;
+  Window window;
+  Epilogue epilogue;
+  const float* weights;  // [tap][channel]
+};
+
+// A task sums `rows` rows of `dy` into its own [tap][channel] block of `sums`.
+struct DepthwiseGrad {
+  Image x, dy;
+  Window window;
+  float* sums;
+  Int rows;
+};
+
+// A task is kThinColumns columns of one batch. `a` and `y` have adjacent columns, and one of
+// b_row and b_column is 1.
+struct ThinMatmul {
+  const float *a, *b;
+  float* y;
+  Epilogue epilogue;
+  Int rows, depth, columns;
+  Int a_batch, a_row, b_batch, b_row, b_column, y_batch, y_row;
+};
+
+enum class Pooling { max, average, exclusive_average };
+
+// A task is one row of the output.
+struct Pool {
+  Image x, y;
+  Window window;
+  Pooling how;
+};
+
+// Values are numbered: the operands, then the steps' results.
+struct Step {
+  Function function;
+  int args[4];
+};
+
+// Array operands have strides in bytes.
+struct Operand {
+  char* data;  // null for a scalar
+  float scalar;
+  bool boolean;
+  Int strides[kMaxRank];
+};
+
+// The last two axes are cut into blocks of block_rows by block_columns, which stay in the
+// first-level cache from step to step. `result` is dense.
+struct Formula {
+  const Step* steps;
+  int step_count, arity, rank;
+  Int shape[kMaxRank];
+  Int block_rows, block_columns;
+  Operand result, operands[kMaxOperands];
+};
+
+struct Kernels {
+  const char* name;
+  Int lanes, panel;  // floats in a vector, and in a row of a weight panel
+  void (*conv)(const Conv&, Int task, Worker&);
+  void (*winograd)(const Winograd&, Int task, Worker&);
+  void (*winograd_weights)(const WinogradWeights&, Int task);
+  void (*depthwise)(const Depthwise&, Int task, Worker&);
+  void (*depthwise_grad)(const DepthwiseGrad&, Int task);
+  void (*thin_matmul)(const ThinMatmul&, Int task);
+  void (*pool)(const Pool&, Int task);
+  void (*formula)(const Formula&, Int first_block, Int end_block, Worker&);
+  double (*sum)(const float* x, Int count);
+  void (*add_rows)(const float* x, Int rows, Int stride, Int columns, double* totals);
+};
+
+extern const Kernels baseline_kernels, avx2_kernels, avx512_kernels;
+
+}  // namespace gpugraph

@@ -1,0 +1,150 @@
+// The Python module. Change kInterface, here and in extension.py, whenever _native.pyi changes.
+
+#define GPUGRAPH_IMPORTS_NUMPY
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+#include <stdexcept>
+
+#include "queue.h"
+#include "threads.h"
+
+namespace gpugraph {
+namespace {
+
+constexpr int kInterface = 1;
+
+// The kernels that this processor can run, the widest first.
+std::vector<const Kernels*> usable_kernels() {
+  std::vector<const Kernels*> found;
+#ifdef GPUGRAPH_X86
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+#ifdef GPUGRAPH_EMULATE_AVX512
+  const bool avx512 = avx2;
+#else
+  const bool avx512 = avx2 && __builtin_cpu_supports("avx512f");
+#endif
+  if (avx512) found.push_back(&avx512_kernels);
+  if (avx2) found.push_back(&avx2_kernels);
+#endif
+  found.push_back(&baseline_kernels);
+  return found;
+}
+
+std::vector<std::string> levels() {
+  std::vector<std::string> names;
+  for (const Kernels* kernels : usable_kernels()) names.push_back(kernels->name);
+  return names;
+}
+
+const Kernels& kernels_named(const std::string& level) {
+  for (const Kernels* kernels : usable_kernels()) {
+    if (level == kernels->name) return *kernels;
+  }
+  throw std::invalid_argument("this processor cannot run the " + level + " kernels");
+}
+
+using NamedStep = std::pair<std::string, std::vector<int>>;
+
+void make_program(Program* self, const std::vector<NamedStep>& named, const std::string& kinds,
+                  bool boolean) {
+  if (named.empty() || kinds.empty() || kinds.size() > kMaxOperands) {
+    throw std::invalid_argument("a formula needs steps, and not too many operands");
+  }
+  std::vector<Step> steps;
+  for (const auto& [name, args] : named) {
+    const int known = int(kinds.size() + steps.size());
+    if (args.size() > 4 ||
+        std::any_of(args.begin(), args.end(), [&](int a) { return a < 0 || a >= known; })) {
+      throw std::invalid_argument("a step of a formula reads a value that does not exist");
+    }
+    Step& step = steps.emplace_back(Step{function_named(name), {}});
+    std::copy(args.begin(), args.end(), step.args);
+  }
+  new (self) Program{std::move(steps), kinds, boolean};
+}
+
+nb::object empty(const std::vector<Int>& shape, nb::handle dtype, const std::vector<int>& order) {
+  const int rank = int(shape.size());
+  std::vector<int> axes(rank);
+  for (int axis = 0; axis < rank; ++axis) axes[axis] = axis;
+  if (!PyArray_DescrCheck(dtype.ptr()) ||
+      !(order.empty() ||
+        std::is_permutation(order.begin(), order.end(), axes.begin(), axes.end()))) {
+    throw std::invalid_argument("an array needs a dtype, and an order of its own axes");
+  }
+  auto* descr = reinterpret_cast<PyArray_Descr*>(dtype.ptr());
+  std::vector<Int> strides(rank);
+  std::size_t step = PyDataType_ELSIZE(descr);
+  for (int i = rank - 1; i >= 0; --i) {
+    const int axis = order.empty() ? i : order[i];
+    strides[axis] = Int(step);
+    step *= larger(shape[axis], 1);
+  }
+  return new_array(descr, rank, shape.data(), strides.data());
+}
+
+bool takes(nb::args arrays) {
+  for (nb::handle object : arrays) {
+    if (object.is_none()) continue;
+    PyArrayObject* array = array_of(object.ptr(), NPY_FLOAT);
+    if (!array || PyArray_SIZE(array) == 0) return false;
+  }
+  return true;
+}
+
+}  // namespace
+}  // namespace gpugraph
+
+NB_MODULE(_native, m) {
+  using namespace gpugraph;
+  if (_import_array() < 0) throw nb::python_error();
+  // Backends and their queues live until the process ends.
+  nb::set_leak_warnings(false);
+
+  m.attr("INTERFACE") = kInterface;
+  m.attr("MAX_RANK") = kMaxRank;
+  m.attr("MAX_OPERANDS") = kMaxOperands;
+  m.attr("MAX_DEPTH") = kMaxDepth;
+  m.attr("THIN_ROWS") = kThinRows;
+#define X(name) #name,
+  m.attr("FUNCTIONS") = std::vector<std::string>{GPUGRAPH_FUNCTIONS(X)};
+#undef X
+
+  m.def("levels", levels);
+  m.def("set_thread_count", set_thread_count);
+  m.def("empty", empty);
+  m.def("takes", takes);
+
+  nb::enum_<Pooling>(m, "Pooling")
+      .value("MAX", Pooling::max)
+      .value("AVERAGE", Pooling::average)
+      .value("EXCLUSIVE_AVERAGE", Pooling::exclusive_average);
+
+  nb::class_<Program>(m, "Program").def("__init__", make_program);
+
+  nb::class_<Queue>(m, "Queue")
+      .def("__init__", [](Queue* self, const std::string& level,
+                          bool records) { new (self) Queue(kernels_named(level), records); })
+      .def_prop_ro("lanes", [](const Queue& queue) { return queue.kernels.lanes; })
+      .def("copy", &Queue::copy)
+      .def("pack", &Queue::pack)
+      .def("conv", &Queue::conv)
+      .def("winograd_pack", &Queue::winograd_pack)
+      .def("winograd", &Queue::winograd)
+      .def("depthwise", &Queue::depthwise)
+      .def("depthwise_grad", &Queue::depthwise_grad)
+      .def("matmul", &Queue::matmul)
+      .def("thin_matmul", &Queue::thin_matmul)
+      .def("pool", &Queue::pool)
+      .def("sum", &Queue::sum)
+      .def("fused", &Queue::fused, nb::arg(), nb::arg(), nb::arg().none())
+      .def("eager",
+           [](const Queue& queue, std::vector<Program> programs, nb::object fallback) {
+             return eager_function(queue.kernels, std::move(programs), std::move(fallback));
+           })
+      .def("replay", &Queue::replay)
+      .def("__len__", &Queue::size);
+}

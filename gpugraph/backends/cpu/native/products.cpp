@@ -1,0 +1,191 @@
+// Packs weights, and cuts convolutions and matmuls into tasks that fit the second-level cache.
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+#include <vector>
+
+#include "tasks.h"
+#include "threads.h"
+
+namespace gpugraph {
+namespace {
+
+constexpr Int kTasksPerThread = 8;
+constexpr Int kPointerFloats = 2;
+
+// Floats in a core's second-level cache.
+Int cache_floats() {
+  static const Int floats = [] {
+    Int bytes = 0;
+#ifdef _SC_LEVEL2_CACHE_SIZE
+    bytes = sysconf(_SC_LEVEL2_CACHE_SIZE);
+#endif
+    return std::clamp<Int>(bytes > 0 ? bytes : 512 << 10, 256 << 10, 2 << 20) / 4;
+  }();
+  return floats;
+}
+
+// The size, in whole units, of the fewest near-equal pieces that are no larger than about `most`.
+Int even_piece(Int total, Int most, Int unit = 1) {
+  return round_up(ceil_div(total, ceil_div(total, larger(most, 1))), unit);
+}
+
+// Sets the slab and block sizes, shrinking them until every thread has several tasks.
+void cut(Conv& conv, Int rows, Int panels, Int groups, Int cycles, Int least_slab,
+         auto prefer_blocks) {
+  const int threads = threads_for(cycles);
+  while (true) {
+    conv.slab = even_piece(rows, conv.slab, kTileRows);
+    conv.block = even_piece(panels, conv.block);
+    conv.slabs = ceil_div(rows, conv.slab);
+    conv.blocks = ceil_div(panels, conv.block);
+    if (threads == 1 || groups * conv.slabs * conv.blocks >= kTasksPerThread * threads) return;
+    const bool slab_can_shrink = conv.slab >= 2 * least_slab;
+    if (conv.block > 1 && (prefer_blocks() || !slab_can_shrink)) {
+      conv.block = ceil_div(conv.block, 2);
+    } else if (slab_can_shrink) {
+      conv.slab /= 2;
+    } else {
+      return;
+    }
+  }
+}
+
+}  // namespace
+
+Int packed_size(const Kernels& kernels, const Strided& weights) {
+  const Int* shape = weights.shape;
+  return round_up(shape[1], kernels.lanes) * shape[2] * shape[3] * shape[4];
+}
+
+Task pack_task(const Kernels& kernels, const Strided& weights, float* packed) {
+  const Int *shape = weights.shape, *strides = weights.strides;
+  const Int groups = shape[0], outputs = shape[1], depth = shape[2] * shape[3] * shape[4];
+  const Int group_size = packed_size(kernels, weights);
+
+  // Copies `panels` panels of `columns` columns each, from output `first` on.
+  auto copy_panels = [&](Int first, Int panels, Int columns) -> Task {
+    if (panels * columns == 0) return [] {};
+    const Int row = 4 * round_up(columns, kernels.lanes);
+    const Strided from{
+        weights.data + first * strides[1],
+        4,
+        6,
+        {groups, panels, shape[2], shape[3], shape[4], columns},
+        {strides[0], columns * strides[1], strides[2], strides[3], strides[4], strides[1]}};
+    const Strided to{
+        reinterpret_cast<char*>(packed + first * depth),
+        4,
+        6,
+        {groups, panels, shape[2], shape[3], shape[4], columns},
+        {4 * group_size, depth * row, shape[3] * shape[4] * row, shape[4] * row, row, 4}};
+    return copy_task(from, to);
+  };
+  const Int rest = outputs % kernels.panel, whole = outputs - rest;
+  const Int zeroed = rest % kernels.lanes ? group_size - whole * depth : 0;
+  return [=, wide = copy_panels(0, whole / kernels.panel, kernels.panel),
+          narrow = copy_panels(whole, 1, rest)] {
+    for (Int g = 0; zeroed && g < groups; ++g) {
+      std::fill_n(packed + g * group_size + whole * depth, zeroed, 0.0f);
+    }
+    wide();
+    narrow();
+  };
+}
+
+// A block of weights stays in the cache while a slab of pixels streams past it, and leaves room
+// for the next block to be prefetched.
+Task conv_task(const Kernels& kernels, Conv conv, Int groups) {
+  const Int pixels = conv.y.batch * conv.y.height * conv.y.width;
+  const Int depth = conv.window.height * conv.window.width * conv.x.channels;
+  const Int panels = ceil_div(conv.y.channels, kernels.panel);
+  const Int cycles = groups * pixels * (depth + 8) * ceil_div(conv.y.channels, kernels.lanes) / 2;
+
+  conv.block = cache_floats() / 4 / (smaller(depth, kMaxDepth) * kernels.panel);
+  conv.slab = std::clamp<Int>(cache_floats() / 4 / conv.x.channels, 60, 240);
+  cut(conv, pixels, panels, groups, cycles, 2 * kTileRows,
+      [&] { return conv.block * kernels.panel > conv.slab; });
+  return [&kernels, conv, loop = Loop{groups * conv.slabs * conv.blocks, cycles, 0}] {
+    parallel_for(loop, [&](Int task, Worker& worker) { kernels.conv(conv, task, worker); });
+  };
+}
+
+Task winograd_pack_task(const Kernels& kernels, const Strided& weights, Int tile, float* packed) {
+  WinogradWeights job{weights.floats(), packed, tile, weights.shape[1], weights.shape[4], {}};
+  for (int axis = 0; axis < 4; ++axis) job.strides[axis] = weights.float_stride(axis + 1);
+  return [&kernels, job, loop = Loop{ceil_div(job.outputs, kernels.panel), weights.size() * 2, 0}] {
+    parallel_for(loop, [&](Int task, Worker&) { kernels.winograd_weights(job, task); });
+  };
+}
+
+// A thread transforms a slab of tiles once and keeps it for all the blocks that it takes.
+Task winograd_task(const Kernels& kernels, Conv conv, Int tile, const Strided& weights) {
+  const Conv direct = conv;
+  const Int elements = (tile + 2) * (tile + 2), inputs = conv.x.channels;
+  const Int tiles = conv.y.batch * ceil_div(conv.y.height, tile) * ceil_div(conv.y.width, tile);
+  const Int cycles = tiles * elements * inputs * conv.y.channels / kernels.lanes / 2;
+
+  conv.block = 64 / kernels.panel;
+  conv.slab = std::clamp<Int>(cache_floats() / 2 / (elements * inputs), 18, 48);
+  cut(conv, tiles, ceil_div(conv.y.channels, kernels.panel), 1, cycles, 3 * kTileRows,
+      [] { return false; });
+  const Int scratch = elements * (plane_size(conv.slab, inputs) +
+                                  plane_size(conv.slab, conv.block * kernels.panel));
+
+  return [=, &kernels] {
+    int nonfinite = 0;
+    const Winograd job{conv, tile, &nonfinite};
+    parallel_for({conv.slabs * conv.blocks, cycles, scratch},
+                 [&](Int task, Worker& worker) { kernels.winograd(job, task, worker); });
+    if (!nonfinite) return;
+    // The transforms smear a NaN over its tile and turn infinity into NaN. Only the direct sum
+    // puts them where they belong.
+    Buffer buffer;
+    float* packed = buffer.reserve(packed_size(kernels, weights));
+    pack_task(kernels, weights, packed)();
+    Conv again = direct;
+    again.weights = packed;
+    conv_task(kernels, again, 1)();
+  };
+}
+
+Task depthwise_task(const Kernels& kernels, const Depthwise& job) {
+  const Int rows = job.y.batch * job.y.height, taps = job.window.height * job.window.width;
+  const Loop loop{rows, rows * job.y.width * ceil_div(job.y.channels, kernels.lanes) * taps,
+                  round_up(job.y.channels, kLine) + taps * 8 * kPointerFloats};
+  return [&kernels, job, loop] {
+    parallel_for(loop, [&](Int task, Worker& worker) { kernels.depthwise(job, task, worker); });
+  };
+}
+
+Task depthwise_grad_task(const Kernels& kernels, DepthwiseGrad shape, float* out) {
+  const Int rows = shape.dy.batch * shape.dy.height, channels = shape.dy.channels;
+  const Int taps = shape.window.height * shape.window.width;
+  shape.rows = larger(ceil_div(rows, 64), ceil_div(64, shape.dy.width));
+  const Loop loop{ceil_div(rows, shape.rows),
+                  rows * shape.dy.width * ceil_div(channels, kernels.lanes) * taps, 0};
+  return [=, &kernels] {
+    Buffer buffer;
+    DepthwiseGrad job = shape;
+    job.sums = buffer.reserve(loop.tasks * taps * channels);
+    parallel_for(loop, [&](Int task, Worker&) { kernels.depthwise_grad(job, task); });
+    std::vector<double> totals(taps * channels);
+    kernels.add_rows(job.sums, loop.tasks, taps * channels, taps * channels, totals.data());
+    for (Int c = 0; c < channels; ++c) {
+      for (Int tap = 0; tap < taps; ++tap) out[c * taps + tap] = float(totals[tap * channels + c]);
+    }
+  };
+}
+
+Task thin_matmul_task(const Kernels& kernels, const ThinMatmul& job, Int batch) {
+  const Loop loop{batch * ceil_div(job.columns, kThinColumns),
+                  batch * job.rows * job.depth * job.columns / 4, 0};
+  return [&kernels, job, loop] {
+    parallel_for(loop, [&](Int task, Worker&) { kernels.thin_matmul(job, task); });
+  };
+}
+
+}  // namespace gpugraph

@@ -1,0 +1,42 @@
+// Kernel calls on NumPy arrays, run at once or recorded for replay. _native.pyi describes them.
+#pragma once
+
+#include "arrays.h"
+
+namespace gpugraph {
+
+class Queue {
+ public:
+  using Object = nb::handle;
+
+  Queue(const Kernels& kernels, bool records) : kernels(kernels), records(records) {}
+
+  void copy(Object x, Object out);
+  void pack(Object weights, Object packed);
+  void conv(Object x, Object packed, Object window, Object epilogue, Object out);
+  void winograd_pack(Object weights, Int tile, Object packed);
+  void winograd(Object x, Object packed, Int tile, Object weights, Object window, Object epilogue,
+                Object out);
+  void depthwise(Object x, Object weights, Object window, Object epilogue, Object out);
+  void depthwise_grad(Object x, Object dy, Object window, Object out);
+  void matmul(Object a, Object packed, Object epilogue, Object out);
+  void thin_matmul(Object a, Object b, Object epilogue, Object out);
+  void pool(Object x, Object window, Pooling how, Object out);
+  void sum(Object x, double divisor, Object out);
+  nb::object fused(const Program& program, nb::tuple operands, Object out);
+
+  void replay() const;
+  size_t size() const { return tasks_.size(); }
+
+  const Kernels& kernels;
+  const bool records;
+
+ private:
+  // A recorded task keeps alive the objects whose memory it uses.
+  void submit(Task task, std::initializer_list<Object> used);
+
+  std::vector<Task> tasks_;
+  std::vector<nb::object> kept_;
+};
+
+}  // namespace gpugraph

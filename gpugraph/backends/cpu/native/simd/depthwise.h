@@ -1,0 +1,163 @@
+// Depthwise convolution: vectors run along the channels, and a tile is a few pixels of one row.
+#pragma once
+
+#include "epilogue.h"
+
+namespace gpugraph {
+namespace {
+
+// A tile reads `lines` runs of pixels through `table`. With Width > 1 a line is a row of the
+// window, and each pixel loaded serves up to Width outputs; otherwise a line is a single tap.
+// `Narrow` is for fewer channels than a vector holds.
+template <int Width, int Stride, int Pixels, bool Narrow>
+NOINLINE void depthwise_tile(const Depthwise& job, const float* const* table, Int lines,
+                             Int offset) {
+  constexpr int kSpan = (Pixels - 1) * Stride + Width;
+  const Int channels = job.y.channels, count = Narrow ? channels : kLanes;
+  const Int pixel_stride = job.y.pixel_stride;
+  const Epilogue& epilogue = job.epilogue;
+  for (Int next = 0; next < channels; next += kLanes) {
+    const Int c = smaller(next, channels - count);  // the last vector overlaps the one before it
+    Vec sums[Pixels];
+    const Vec bias = epilogue.bias ? load(epilogue.bias + c, count) : Vec{};
+  UNROLL for (int p = 0; p < Pixels; ++p) sums[p] = bias;
+
+    const float* weights = job.weights + c;
+    for (const float* const* line = table; line != table + lines * kSpan; line += kSpan) {
+      Vec w[Width];
+      UNROLL for (int j = 0; j < Width; ++j, weights += channels) w[j] = load(weights, count);
+      UNROLL for (int i = 0; i < kSpan; ++i) {
+        const Vec x = load(line[i] + c, count);
+        UNROLL for (int j = 0; j < Width; ++j) {
+          const int p = (i - j) / Stride;
+          if (i >= j && (i - j) % Stride == 0 && p < Pixels) sums[p] = fma(x, w[j], sums[p]);
+        }
+      }
+    }
+
+    if (epilogue.residual) {
+      const float* residual = epilogue.residual + offset + c;
+      UNROLL for (int p = 0; p < Pixels; ++p) sums[p] += load(residual + p * pixel_stride, count);
+    }
+    float* y = job.y.data + offset + c;
+    const Vec low = splat(epilogue.low), high = splat(epilogue.high);
+    UNROLL for (int p = 0; p < Pixels; ++p) {
+      store(y + p * pixel_stride, at_most(at_least(sums[p], low), high), count);
+    }
+  }
+}
+
+template <int Width, int Stride, int Pixels, bool Narrow = false>
+void depthwise_tiles(const Depthwise& job, Int n, Int row, const float* zeros,
+                     const float** table) {
+  constexpr int kSpan = (Pixels - 1) * Stride + Width;
+  const Image x = job.x, &y = job.y;
+  const Window window = job.window;
+  const Int lines_per_row = window.width / Width;
+  const Int step = Width > 1 ? 1 : window.stride_x;
+  for (Int next = 0; next < y.width; next += Pixels) {
+    const Int first = smaller(next, y.width - Pixels);  // the last tile may overlap too
+    const float** line = table;
+    for (Int i = 0; i < window.height; ++i) {
+      const Int top = row * window.stride_y - window.top + i * window.dilation_y;
+      for (Int j = 0; j < lines_per_row; ++j, line += kSpan) {
+        const Int left = first * window.stride_x - window.left + j * window.dilation_x;
+        if (!inside(top, x.height)) {
+          UNROLL for (int k = 0; k < kSpan; ++k) line[k] = zeros;
+        } else if (left >= 0 && left + (kSpan - 1) * step < x.width) {
+          const float* start = pixel(x, n, top, left);
+          UNROLL for (int k = 0; k < kSpan; ++k) line[k] = start + k * step * x.pixel_stride;
+        } else {
+          for (int k = 0; k < kSpan; ++k) {
+            line[k] = inside(left + k * step, x.width) ? pixel(x, n, top, left + k * step) : zeros;
+          }
+        }
+      }
+    }
+    depthwise_tile<Width, Stride, Pixels, Narrow>(job, table, window.height * lines_per_row,
+                                                  pixel(y, n, row, first) - y.data);
+  }
+}
+
+template <int Width, int Stride>
+void depthwise_row(const Depthwise& job, Int n, Int row, const float* zeros, const float** table) {
+  const Int width = job.y.width;
+  if (width >= 8 && round_up(width, 8) <= round_up(width, 7)) {
+    depthwise_tiles<Width, Stride, 8>(job, n, row, zeros, table);
+  } else if (width >= 7) {
+    depthwise_tiles<Width, Stride, 7>(job, n, row, zeros, table);
+  } else if (width >= 3) {
+    depthwise_tiles<1, 1, 3>(job, n, row, zeros, table);
+  } else {
+    depthwise_tiles<1, 1, 1>(job, n, row, zeros, table);
+  }
+}
+
+// The scratch memory holds a pixel of zeros, then 8 pointers for each tap.
+void depthwise(const Depthwise& job, Int task, Worker& worker) {
+  const Image& y = job.y;
+  const Window& window = job.window;
+  const Int n = task / y.height, row = task % y.height;
+  float* zeros = worker.scratch;
+  auto table = reinterpret_cast<const float**>(zeros + round_up(y.channels, kLine));
+  if (worker.memo < 0) __builtin_memset(zeros, 0, y.channels * sizeof(float));
+  worker.memo = 0;
+
+  auto is = [&](Int width, Int stride) {
+    return window.width == width && window.stride_x == stride && window.dilation_x == 1;
+  };
+  if (y.channels < kLanes && y.width >= 4) {
+    depthwise_tiles<1, 1, 4, true>(job, n, row, zeros, table);
+  } else if (y.channels < kLanes) {
+    depthwise_tiles<1, 1, 1, true>(job, n, row, zeros, table);
+  } else if (is(3, 1)) {
+    depthwise_row<3, 1>(job, n, row, zeros, table);
+  } else if (is(3, 2)) {
+    depthwise_row<3, 2>(job, n, row, zeros, table);
+  } else if (is(5, 1)) {
+    depthwise_row<5, 1>(job, n, row, zeros, table);
+  } else {
+    depthwise_row<1, 1>(job, n, row, zeros, table);
+  }
+  for (Int x = 0; job.epilogue.activation != Function::to_float32 && x < y.width; ++x) {
+    activate(job.epilogue, pixel(y, n, row, x), y.channels);
+  }
+}
+
+void depthwise_grad(const DepthwiseGrad& job, Int task) {
+  const Image &x = job.x, &dy = job.dy;
+  const Window& window = job.window;
+  const Int channels = dy.channels, taps = window.height * window.width;
+  const Int x_step = window.stride_x * x.pixel_stride, dy_step = dy.pixel_stride;
+  float* sums = job.sums + task * taps * channels;
+  __builtin_memset(sums, 0, taps * channels * sizeof(float));
+
+  const Int end_row = smaller((task + 1) * job.rows, dy.batch * dy.height);
+  for (Int index = task * job.rows; index < end_row; ++index) {
+    const Int n = index / dy.height, row = index % dy.height;
+    for (Int tap = 0; tap < taps; ++tap) {
+      const Int top = row * window.stride_y - window.top + tap / window.width * window.dilation_y;
+      const Int left = tap % window.width * window.dilation_x - window.left;
+      const Int first = left < 0 ? ceil_div(-left, window.stride_x) : 0;
+      const Int end = smaller(dy.width, ceil_div(larger(x.width - left, 0), window.stride_x));
+      if (!inside(top, x.height) || first >= end) continue;
+      const float* inputs = pixel(x, n, top, left + first * window.stride_x);
+      const float* grads = pixel(dy, n, row, first);
+      for (Int c = 0; c < channels; c += kLanes) {
+        const Int count = channels - c;
+        auto add = [&](Int p, Vec sum) {
+          return fma(load(inputs + p * x_step + c, count), load(grads + p * dy_step + c, count), sum);
+        };
+        Vec even{}, odd{};
+        Int p = 0;
+        for (; p + 2 <= end - first; p += 2) even = add(p, even), odd = add(p + 1, odd);
+        if (p < end - first) even = add(p, even);
+        float* total = sums + tap * channels + c;
+        store(total, load(total, count) + (even + odd), count);
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace gpugraph

@@ -1,0 +1,151 @@
+// The interpreter of elementwise formulas. Each step is one vector loop over a block.
+#pragma once
+
+#include "functions.h"
+
+namespace gpugraph {
+namespace {
+
+template <class... Vecs>
+constexpr int arity_of(Vec (*)(Vecs...)) {
+  return sizeof...(Vecs);
+}
+
+template <auto function>
+INLINE Vec call(const float* a, const float* b, const float* c, const float* d, Int i, Int count) {
+  constexpr int arity = arity_of(function);
+  if constexpr (arity == 1) {
+    return function(load(a + i, count));
+  } else if constexpr (arity == 2) {
+    return function(load(a + i, count), load(b + i, count));
+  } else if constexpr (arity == 3) {
+    return function(load(a + i, count), load(b + i, count), load(c + i, count));
+  } else {
+    return function(load(a + i, count), load(b + i, count), load(c + i, count), load(d + i, count));
+  }
+}
+
+template <auto function>
+void apply(const float* const* args, float* y, Int count) {
+  const float *a = args[0], *b = args[1], *c = args[2], *d = args[3];
+  Int i = 0;
+  for (; i + kLanes <= count; i += kLanes) store(y + i, call<function>(a, b, c, d, i, kLanes));
+  if (i < count) store(y + i, call<function>(a, b, c, d, i, count - i), count - i);
+}
+
+constexpr void (*kLoops[])(const float* const*, float*, Int) = {
+#define X(name) apply<math::name>,
+    GPUGRAPH_FUNCTIONS(X)
+#undef X
+};
+
+// May write up to a vector past the end.
+INLINE void fill(float* to, float value, Int count) {
+  for (Int i = 0; i < count; i += kLanes) store(to + i, splat(value));
+}
+
+// Copies a block of an operand into dense floats.
+void gather(const char* from, bool boolean, Int row_stride, Int stride, Int rows, Int columns,
+            float* __restrict to) {
+  for (Int r = 0; r < rows; ++r, to += columns) {
+    const char* row = from + r * row_stride;
+    if (boolean && stride == 1) {
+      for (Int j = 0; j < columns; ++j) to[j] = row[j] != 0;
+    } else if (boolean) {
+      for (Int j = 0; j < columns; ++j) to[j] = row[j * stride] != 0;
+    } else if (stride == 0) {
+      fill(to, *reinterpret_cast<const float*>(row), columns);
+    } else if (stride == sizeof(float)) {
+      const float* floats = reinterpret_cast<const float*>(row);
+      for (Int j = 0; j < columns; j += kLanes) store(to + j, load(floats + j, columns - j));
+    } else {
+      for (Int j = 0; j < columns; ++j) to[j] = *reinterpret_cast<const float*>(row + j * stride);
+    }
+  }
+}
+
+// The scratch memory holds a padded block for every value.
+void evaluate(const Formula& formula, Int first_block, Int end_block, Worker& worker) {
+  const int arity = formula.arity, row_axis = formula.rank - 2, column_axis = formula.rank - 1;
+  const Int height = formula.shape[row_axis], width = formula.shape[column_axis];
+  const Int capacity = round_up(formula.block_rows * formula.block_columns, kLine) + kLine;
+  auto buffer = [&](int value) { return worker.scratch + value * capacity; };
+
+  // A broadcast operand is gathered again only when the block needs another part of it.
+  const float* sources[kMaxOperands];
+  const char* gathered_from[kMaxOperands];
+  Int gathered_rows = 0, gathered_columns = 0;
+  for (int i = 0; i < arity; ++i) {
+    sources[i] = buffer(i);
+    if (!formula.operands[i].data && worker.memo < 0) {
+      fill(buffer(i), formula.operands[i].scalar, capacity - kLine);
+    }
+  }
+  worker.memo = 0;
+
+  Int steps[kMaxRank], index[kMaxRank];
+  for (int axis = column_axis; axis >= 0; --axis) {
+    steps[axis] = axis == column_axis ? formula.block_columns
+                  : axis == row_axis  ? formula.block_rows
+                                      : 1;
+    index[axis] = 0;
+  }
+  for (Int axis = column_axis, rest = first_block; rest; --axis) {
+    const Int blocks = ceil_div(formula.shape[axis], steps[axis]);
+    index[axis] = rest % blocks * steps[axis];
+    rest /= blocks;
+  }
+  auto address = [&](const Operand& operand) {
+    Int offset = 0;
+    for (int axis = 0; axis < formula.rank; ++axis) offset += index[axis] * operand.strides[axis];
+    return operand.data + offset;
+  };
+
+  for (Int block = first_block; block < end_block; ++block) {
+    const Int rows = smaller(formula.block_rows, height - index[row_axis]);
+    const Int columns = smaller(formula.block_columns, width - index[column_axis]);
+    const Int count = rows * columns;
+    if (rows != gathered_rows || columns != gathered_columns) {
+      for (int i = 0; i < arity; ++i) gathered_from[i] = nullptr;
+      gathered_rows = rows, gathered_columns = columns;
+    }
+    for (int i = 0; i < arity; ++i) {
+      const Operand& operand = formula.operands[i];
+      if (!operand.data) continue;
+      const char* from = address(operand);
+      const Int row_stride = operand.strides[row_axis], stride = operand.strides[column_axis];
+      if (!operand.boolean && stride == 4 && (rows == 1 || row_stride == 4 * columns)) {
+        sources[i] = reinterpret_cast<const float*>(from);
+      } else if (from != gathered_from[i]) {
+        gather(from, operand.boolean, row_stride, stride, rows, columns, buffer(i));
+        sources[i] = buffer(i);
+        gathered_from[i] = from;
+      }
+    }
+
+    char* result = address(formula.result);
+    const int last = formula.step_count - 1;
+    for (int s = 0; s <= last; ++s) {
+      const Step& step = formula.steps[s];
+      const float* args[4];
+  UNROLL for (int a = 0; a < 4; ++a) {
+        args[a] = step.args[a] < arity ? sources[step.args[a]] : buffer(step.args[a]);
+      }
+      const bool direct = s == last && !formula.result.boolean;
+      float* y = direct ? reinterpret_cast<float*>(result) : buffer(arity + s);
+      kLoops[int(step.function)](args, y, count);
+    }
+    if (formula.result.boolean) {
+      const float* __restrict truths = buffer(arity + last);
+      for (Int i = 0; i < count; ++i) result[i] = truths[i] != 0;
+    }
+
+    for (int axis = column_axis; axis >= 0; --axis) {
+      if ((index[axis] += steps[axis]) < formula.shape[axis]) break;
+      index[axis] = 0;
+    }
+  }
+}
+
+}  // namespace
+}  // namespace gpugraph

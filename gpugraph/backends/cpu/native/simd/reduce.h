@@ -1,0 +1,89 @@
+// Pooling, and sums with double-precision totals.
+#pragma once
+
+#include "functions.h"
+
+namespace gpugraph {
+namespace {
+
+// `count` lanes of each of `Vectors` vectors, over a window that has been cut to the image.
+template <bool Max, int Vectors>
+INLINE void pool_channels(const Image& x, const float* corner, Int height, Int width, float divisor,
+                          float* y, Int count) {
+  Vec totals[Vectors];
+  UNROLL for (int v = 0; v < Vectors; ++v) totals[v] = splat(Max ? -kInfinity : 0);
+  for (Int i = 0; i < height; ++i) {
+    // Summing each row apart keeps the rounding small in a window as large as the image.
+    Vec sums[Vectors] = {};
+    for (Int j = 0; j < width; ++j) {
+      const float* from = corner + i * x.row_stride + j * x.pixel_stride;
+      UNROLL for (int v = 0; v < Vectors; ++v) {
+        const Vec value = load(from + v * kLanes, count);
+        Max ? totals[v] = math::maximum(totals[v], value) : sums[v] += value;
+      }
+    }
+    UNROLL for (int v = 0; v < (Max ? 0 : Vectors); ++v) totals[v] += sums[v];
+  }
+  UNROLL for (int v = 0; v < Vectors; ++v) {
+    store(y + v * kLanes, Max ? totals[v] : totals[v] / divisor, count);
+  }
+}
+
+template <bool Max>
+void pool_row(const Pool& job, Int n, Int row) {
+  const Image x = job.x;
+  const Window& window = job.window;
+  const Int top = row * window.stride_y - window.top, first_row = larger(top, 0);
+  const Int height = larger(smaller(top + window.height, x.height) - first_row, 0);
+  for (Int column = 0; column < job.y.width; ++column) {
+    const Int left = column * window.stride_x - window.left, first_column = larger(left, 0);
+    const Int width = larger(smaller(left + window.width, x.width) - first_column, 0);
+    const float divisor =
+        float(job.how == Pooling::average ? window.height * window.width : height * width);
+    const float* corner = height && width ? pixel(x, n, first_row, first_column) : x.data;
+    float* y = pixel(job.y, n, row, column);
+    Int c = 0;
+    for (; c + 4 * kLanes <= x.channels; c += 4 * kLanes) {
+      pool_channels<Max, 4>(x, corner + c, height, width, divisor, y + c, kLanes);
+    }
+    for (; c < x.channels; c += kLanes) {
+      pool_channels<Max, 1>(x, corner + c, height, width, divisor, y + c, x.channels - c);
+    }
+  }
+}
+
+void pool(const Pool& job, Int task) {
+  const Int n = task / job.y.height, row = task % job.y.height;
+  job.how == Pooling::max ? pool_row<true>(job, n, row) : pool_row<false>(job, n, row);
+}
+
+// The compiler vectorises the plain loops of the two sums below.
+
+double sum(const float* x, Int count) {
+  constexpr Int kWays = 2 * kLanes;
+  double total = 0;
+  Int i = 0;
+  if (count >= kWays) {
+    double totals[kWays] = {};
+    for (; i + kWays <= count; i += kWays) {
+      ROLLED for (Int j = 0; j < kWays; ++j) totals[j] += x[i + j];
+    }
+    for (double part : totals) total += part;
+  }
+  for (; i < count; ++i) total += x[i];
+  return total;
+}
+
+void add_rows(const float* x, Int rows, Int stride, Int columns, double* __restrict totals) {
+  Int r = 0;
+  for (; r + 4 <= rows; r += 4) {
+    const float *a = x + r * stride, *b = a + stride, *c = b + stride, *d = c + stride;
+    for (Int j = 0; j < columns; ++j) totals[j] += (double(a[j]) + b[j]) + (double(c[j]) + d[j]);
+  }
+  for (; r < rows; ++r) {
+    for (Int j = 0; j < columns; ++j) totals[j] += x[r * stride + j];
+  }
+}
+
+}  // namespace
+}  // namespace gpugraph

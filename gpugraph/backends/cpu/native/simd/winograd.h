@@ -1,0 +1,220 @@
+// Winograd's F(2x2, 3x3) and F(4x4, 3x3): 4 and 2.25 products per output instead of 9.
+#pragma once
+
+#include "conv.h"
+
+namespace gpugraph {
+namespace {
+
+template <int Tile>
+struct Transform;
+
+// Evaluates at 0, 1, -1 and infinity.
+template <>
+struct Transform<2> {
+  static INLINE void input(const Vec* d, Vec* v) {
+    v[0] = d[0] - d[2];
+    v[1] = d[2] + d[1];
+    v[2] = d[2] - d[1];
+    v[3] = d[3] - d[1];
+  }
+  static INLINE void weight(const Vec* g, Vec* u) {
+    u[0] = g[0];
+    u[1] = (g[0] + g[2] + g[1]) * 0.5f;
+    u[2] = (g[0] + g[2] - g[1]) * 0.5f;
+    u[3] = g[2];
+  }
+  static INLINE void output(const Vec* m, Vec* y) {
+    y[0] = m[0] + m[1] + m[2];
+    y[1] = m[1] - m[2] + m[3];
+  }
+};
+
+// Evaluates at 0, a, -a, b, -b and infinity. These points round several times less than the
+// textbook's 1 and 2.
+template <>
+struct Transform<4> {
+  static constexpr float a = 0.625f, b = 1.5f, a2 = a * a, b2 = b * b;
+
+  static INLINE void input(const Vec* d, Vec* v) {
+    Vec even_a = fma(d[2], -b2, d[4]), odd_a = fma(d[1], -b2, d[3]);
+    Vec even_b = fma(d[2], -a2, d[4]), odd_b = fma(d[1], -a2, d[3]);
+    v[0] = fma(fma(d[0], -b2, d[2]), -a2, even_a);
+    v[1] = fma(odd_a, a, even_a);
+    v[2] = fma(odd_a, -a, even_a);
+    v[3] = fma(odd_b, b, even_b);
+    v[4] = fma(odd_b, -b, even_b);
+    v[5] = fma(odd_a, -a2, fma(d[3], -b2, d[5]));
+  }
+  static INLINE void weight(const Vec* g, Vec* u) {
+    constexpr float scale_a = 1 / (2.0 * a2 * (a2 - b2)), scale_b = 1 / (2.0 * b2 * (b2 - a2));
+    Vec even_a = fma(g[2], a2, g[0]), even_b = fma(g[2], b2, g[0]);
+    u[0] = g[0] * (1 / (a2 * b2));
+    u[1] = fma(g[1], a, even_a) * scale_a;
+    u[2] = fma(g[1], -a, even_a) * scale_a;
+    u[3] = fma(g[1], b, even_b) * scale_b;
+    u[4] = fma(g[1], -b, even_b) * scale_b;
+    u[5] = g[2];
+  }
+  static INLINE void output(const Vec* m, Vec* y) {
+    Vec sum_a = m[1] + m[2], gap_a = m[1] - m[2], sum_b = m[3] + m[4], gap_b = m[3] - m[4];
+    y[0] = m[0] + sum_a + sum_b;
+    y[1] = fma(gap_a, a, gap_b * b);
+    y[2] = fma(sum_a, a2, sum_b * b2);
+    y[3] = fma(gap_a, a2 * a, fma(gap_b, b2 * b, m[5]));
+  }
+};
+
+// Applies a one-dimensional transform down the columns of a square, then along its rows.
+template <int From, int To, void (*transform)(const Vec*, Vec*), class Read, class Write>
+INLINE void transform_square(Read read, Write write) {
+  Vec half[To][From], line[From], result[To];
+  for (int j = 0; j < From; ++j) {
+  UNROLL for (int i = 0; i < From; ++i) line[i] = read(i, j);
+    transform(line, result);
+    UNROLL for (int i = 0; i < To; ++i) half[i][j] = result[i];
+  }
+  for (int i = 0; i < To; ++i) {
+    transform(half[i], result);
+    UNROLL for (int j = 0; j < To; ++j) write(i, j, result[j]);
+  }
+}
+
+template <int Tile>
+void transform_weights(const WinogradWeights& job, Int panel) {
+  constexpr int kSide = Tile + 2;
+  const Int first = panel * kPanel, width = smaller(kPanel, job.outputs - first);
+  const Int* strides = job.strides;
+  float* to = job.to + first * kSide * kSide * job.inputs;
+  for (Int c = 0; c < job.inputs; ++c) {
+    float taps[9][kPanel];
+    for (Int o = 0; o < width; ++o) {
+      const float* from = job.from + (first + o) * strides[0] + c * strides[3];
+      UNROLL for (int t = 0; t < 9; ++t) taps[t][o] = from[t / 3 * strides[1] + t % 3 * strides[2]];
+    }
+    for (Int o = 0; o < width; o += kLanes) {
+      transform_square<3, kSide, Transform<Tile>::weight>(
+          [&](int i, int j) { return load(taps[i * 3 + j] + o); },
+          [&](int i, int j, Vec u) {
+            store(to + ((i * kSide + j) * job.inputs + c) * width + o, u);
+          });
+    }
+  }
+}
+
+template <int Tile>
+NOINLINE void transform_input(const Conv& conv, Position at, float* to, Int plane) {
+  constexpr int kSide = Tile + 2;
+  const Image& x = conv.x;
+  const float* from[kSide][kSide];
+  for (int i = 0; i < kSide; ++i) {
+    for (int j = 0; j < kSide; ++j) {
+      const Int row = at.y * Tile + i - conv.window.top, column = at.x * Tile + j - conv.window.left;
+      const bool real = inside(row, x.height) && inside(column, x.width);
+      from[i][j] = real ? pixel(x, at.n, row, column) : kZeros;
+    }
+  }
+  for (Int c = 0; c < x.channels; c += kLanes) {
+    transform_square<kSide, kSide, Transform<Tile>::input>(
+        [&](int i, int j) { return load(from[i][j] + c); },
+        [&](int i, int j, Vec v) { store(to + (i * kSide + j) * plane + c, v); });
+  }
+}
+
+// Returns zeros if every sum was finite.
+template <int Tile>
+NOINLINE Vec transform_output(const Conv& conv, Position at, const float* from, Int plane,
+                              Int column, Int columns) {
+  constexpr int kSide = Tile + 2;
+  const Image y = conv.y;
+  const Epilogue epilogue = conv.epilogue;
+  const Int height = smaller(Tile, y.height - at.y * Tile);
+  const Int width = smaller(Tile, y.width - at.x * Tile);
+  const Int corner = pixel(y, at.n, at.y * Tile, at.x * Tile) - y.data + column;
+  Bits flaws{};
+  for (Int c = 0; c < columns; c += kLanes) {
+    transform_square<kSide, Tile, Transform<Tile>::output>(
+        [&](int i, int j) { return load(from + (i * kSide + j) * plane + c); },
+        [&](int i, int j, Vec sum) {
+          if (i >= height || j >= width) return;
+          flaws |= Bits(sum - sum);
+          const Int offset = corner + i * y.row_stride + j * y.pixel_stride + c;
+          store(y.data + offset, finish(epilogue, sum, column + c, offset, kLanes));
+        });
+  }
+  for (Int i = 0; epilogue.activation != Function::to_float32 && i < height; ++i) {
+    for (Int j = 0; j < width; ++j) {
+      activate(epilogue, y.data + corner + i * y.row_stride + j * y.pixel_stride, columns);
+    }
+  }
+  return Vec(flaws);
+}
+
+// Both channel counts are whole vectors, and the inputs number at most kMaxDepth.
+template <int Tile>
+void convolve_tiles(const Winograd& job, Int task, Worker& worker) {
+  constexpr Int kElements = (Tile + 2) * (Tile + 2);
+  const Conv& conv = job.conv;
+  const Int down = ceil_div(conv.y.height, Tile), across = ceil_div(conv.y.width, Tile);
+  const Int slab = task / conv.blocks, first = slab * conv.slab;
+  const Int tiles = smaller(conv.slab, conv.y.batch * down * across - first);
+  const Int inputs = conv.x.channels, column = task % conv.blocks * conv.block * kPanel;
+  const Int columns = smaller(conv.block * kPanel, conv.y.channels - column);
+  const Int input_plane = plane_size(tiles, inputs), product_plane = plane_size(tiles, columns);
+  float* transformed = worker.scratch;
+  float* products = transformed + kElements * input_plane;
+
+  if (worker.memo != slab) {
+    Position at(first, down, across);
+    for (Int t = 0; t < tiles; ++t, at.advance(down, across)) {
+      transform_input<Tile>(conv, at, transformed + t * inputs, input_plane);
+    }
+    worker.memo = slab;
+  }
+
+  const float* table[kTileRows];
+  Strip strip{};
+  strip.rows = table;
+  strip.segments = 1;
+  strip.length = inputs;
+  strip.depth = kElements * inputs;
+  strip.weights = conv.weights + column * strip.depth;
+  strip.columns = columns;
+  strip.low = -kInfinity, strip.high = kInfinity;
+  const EvenStrips strips(tiles);
+  const Int next_block = (column + columns < conv.y.channels ? columns : -column) * strip.depth;
+  for (Int element = 0; element < kElements; ++element) {
+    strip.start = element * inputs;
+    strip.y = products + element * product_plane;
+    const Int distance =
+        element + 1 < kElements ? inputs * kPanel : next_block - strip.start * kPanel;
+    const Prefetch prefetch(distance, inputs, strips.count);
+    for (Int index = 0, t = 0; index < strips.count; ++index) {
+      const Int rows = strips.rows(index);
+      for (Int r = 0; r < rows; ++r, ++t) {
+        table[r] = transformed + element * input_plane + t * inputs;
+        strip.offsets[r] = t * columns;
+      }
+      prefetch.assign(strip, index);
+      multiply(strip, rows);
+    }
+  }
+
+  Vec flaws{};
+  Position at(first, down, across);
+  for (Int t = 0; t < tiles; ++t, at.advance(down, across)) {
+    flaws += transform_output<Tile>(conv, at, products + t * columns, product_plane, column, columns);
+  }
+  if (sum_lanes(flaws) != 0) __atomic_store_n(job.nonfinite, 1, __ATOMIC_RELAXED);
+}
+
+void winograd(const Winograd& job, Int task, Worker& worker) {
+  job.tile == 2 ? convolve_tiles<2>(job, task, worker) : convolve_tiles<4>(job, task, worker);
+}
+
+void winograd_weights(const WinogradWeights& job, Int panel) {
+  job.tile == 2 ? transform_weights<2>(job, panel) : transform_weights<4>(job, panel);
+}
+
+}  // namespace
+}  // namespace gpugraph

@@ -1,0 +1,60 @@
+// Kernel calls that are ready to run: cut into pieces for the caches and the threads, and free of
+// Python. The pieces never change the order of a sum, so results do not depend on the thread count.
+#pragma once
+
+#include <functional>
+
+#include "kernels.h"
+
+namespace gpugraph {
+
+using Task = std::function<void()>;
+
+// An array of any type, with strides in bytes.
+struct Strided {
+  char* data;
+  Int itemsize;
+  int rank;
+  Int shape[kMaxRank], strides[kMaxRank];
+
+  float* floats() const { return reinterpret_cast<float*>(data); }
+  Int float_stride(int axis) const { return strides[axis] / Int(sizeof(float)); }
+  Int size() const {
+    Int count = 1;
+    for (int axis = 0; axis < rank; ++axis) count *= shape[axis];
+    return count;
+  }
+};
+
+// copy.cpp
+
+Task copy_task(const Strided& from, const Strided& to);
+
+// products.cpp
+
+// Packs weights of shape [groups, outputs, height, width, inputs] for Conv. Each group takes
+// packed_size floats.
+Task pack_task(const Kernels&, const Strided& weights, float* packed);
+Int packed_size(const Kernels&, const Strided& weights);
+Task conv_task(const Kernels&, Conv conv, Int groups);
+Task winograd_pack_task(const Kernels&, const Strided& weights, Int tile, float* packed);
+// `weights` are the untransformed ones, shaped as for pack_task.
+Task winograd_task(const Kernels&, Conv conv, Int tile, const Strided& weights);
+Task depthwise_task(const Kernels&, const Depthwise&);
+// `out` is [channel][tap].
+Task depthwise_grad_task(const Kernels&, DepthwiseGrad, float* out);
+Task thin_matmul_task(const Kernels&, const ThinMatmul&, Int batch);
+
+// reductions.cpp
+
+Task pool_task(const Kernels&, const Pool&);
+// Sums axes 0 and 2 of a dense array of rank 4 and divides.
+Task sum_task(const Kernels&, const Strided& x, double divisor, float* out);
+
+// elementwise.cpp
+
+// `formula` comes with the result's shape and with strides for each of its axes.
+void prepare_formula(Formula& formula);
+void run_formula(const Kernels&, const Formula& formula);
+
+}  // namespace gpugraph

@@ -1,0 +1,165 @@
+"""Native convolution and matmul at every SIMD level."""
+
+import math
+
+import numpy as np
+import pytest
+
+from gpugraph.backends.base import Epilogue, Window
+from gpugraph.backends.formula import ACTIVATIONS as FUSABLE
+from gpugraph.backends.layout import CHANNELS_LAST
+from tests.backends.cpu.support import (
+    ACTIVATIONS,
+    REFERENCE,
+    assert_close,
+    check,
+    normal,
+    operand,
+    pick,
+    random_epilogue,
+    random_window,
+)
+
+SAME = Window((3, 3), before=(1, 1), after=(1, 1))
+
+
+def check_convolution(backend, rng, window, image, groups, inputs, outputs, batch=2):
+    x = operand(rng, (batch, groups * inputs, *image))
+    scale = 1 / math.sqrt(inputs * math.prod(window.size))
+    weight = operand(rng, (groups * outputs, inputs, *window.size), scale)
+    if rng.integers(2):
+        backend.freeze(weight)
+    dy = operand(rng, (batch, len(weight), *window.positions(image)))
+    epilogue = random_epilogue(rng, dy.shape, len(weight))
+    check(backend, "conv2d", x, weight, window, groups, epilogue, order=CHANNELS_LAST)
+    check(backend, "conv2d_data_grad", dy, weight, window, groups, image, order=CHANNELS_LAST)
+    check(backend, "conv2d_weight_grad", x, dy, window, groups)
+
+
+@pytest.fixture(params=[2, 4])
+def winograd(request, native, monkeypatch):
+    """A backend that uses one tile size for every convolution it is given."""
+    monkeypatch.setattr(
+        "gpugraph.backends.cpu.convolution.winograd_tile", lambda *args: request.param
+    )
+    return native
+
+
+def test_every_activation_is_covered():
+    assert set(ACTIVATIONS) == {None, *FUSABLE}
+
+
+def test_random_convolutions(native, rng):
+    for _ in range(70):
+        inputs, outputs = pick(rng, (1, 3, 7, 16, 21)), pick(rng, (1, 5, 8, 16, 24, 48, 67, 96))
+        groups = pick(rng, (1, 1, 2, 3))
+        check_convolution(native, rng, *random_window(rng), groups, inputs, outputs)
+
+
+def test_random_depthwise_convolutions(native, rng):
+    for _ in range(60):
+        check_convolution(native, rng, *random_window(rng), pick(rng, (2, 7, 16, 19, 40)), 1, 1)
+
+
+@pytest.mark.parametrize(("size", "stride"), [(3, 1), (3, 2), (5, 1), (5, 2)])
+def test_common_depthwise_windows_at_every_width(native, rng, size, stride):
+    window = Window((size, size), (stride, stride), (size // 2,) * 2, (size // 2,) * 2)
+    for width in (1, 2, 3, 6, 7, 8, 9, 14, 15, 16, 23):
+        check_convolution(native, rng, window, (3, width * stride), 20, 1, 1, batch=1)
+
+
+@pytest.mark.parametrize(
+    ("window", "image", "inputs", "outputs"),
+    [
+        (Window((1, 1)), (9, 9), 2100, 83),  # several passes over the channels
+        (Window((3, 3), (2, 2), (1, 1), (1, 1)), (7, 7), 300, 150),  # and over the taps
+        (Window((9, 9), before=(4, 4), after=(4, 4)), (6, 6), 9, 9),  # more taps than a pass holds
+        (Window((7, 7), (2, 2), (3, 3), (3, 3)), (61, 61), 3, 64),  # a stem, in several slabs
+        (SAME, (44, 44), 136, 8),  # a weight gradient in several steps
+        (SAME, (14, 14), 64, 64),  # whichever algorithm is chosen
+    ],
+)
+def test_large_convolutions(native, rng, window, image, inputs, outputs):
+    check_convolution(native, rng, window, image, 1, inputs, outputs)
+
+
+def test_winograd(winograd, rng):
+    for _ in range(10):
+        window, _ = random_window(rng)
+        window = Window((3, 3), before=window.before, after=window.after)
+        image = pick(rng, (3, 7, 14, 26)), pick(rng, (3, 4, 9, 21))
+        inputs, outputs = pick(rng, (16, 48, 80)), pick(rng, (16, 80, 144))
+        check_convolution(winograd, rng, window, image, 1, inputs, outputs)
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf, 2e38])
+def test_winograd_keeps_extreme_values_in_their_place(winograd, rng, value):
+    x, weight = normal(rng, (1, 16, 12, 12)), normal(rng, (16, 16, 3, 3), 0.1)
+    x[0, 3, 5, 6] = value
+    epilogue = Epilogue(activation="relu")
+    actual = winograd.conv2d(x, weight, SAME, 1, epilogue)
+    expected = REFERENCE.conv2d(x, weight, SAME, 1, epilogue)
+    assert_close(actual, expected)
+    if not np.isfinite(value):
+        assert_close(actual[:, :, :4], expected[:, :, :4])
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize(("groups", "inputs", "outputs"), [(1, 9, 67), (19, 1, 1)])
+def test_nan_and_infinity_pass_the_epilogue(native, rng, activation, groups, inputs, outputs):
+    x = normal(rng, (1, groups * inputs, 9, 9))
+    x[0, 0, 1, 1], x[0, -1, 7, 1], x[0, 2, 4, 7] = np.nan, np.inf, -np.inf
+    weight = normal(rng, (groups * outputs, inputs, 3, 3), 0.1)
+    epilogue = Epilogue(None, None, activation, ACTIVATIONS[activation])
+    result = check(native, "conv2d", x, weight, SAME, groups, epilogue, order=CHANNELS_LAST)
+    assert np.isnan(result[0, 0, 1, 1])
+
+
+def test_a_limit_that_is_nan_spreads(native, rng):
+    epilogue = Epilogue(activation="clip", parameters=(0.0, math.nan))
+    assert np.isnan(native.matmul(normal(rng, (7, 3)), normal(rng, (3, 16)), epilogue)).all()
+
+
+def test_random_matmuls(native, rng):
+    for _ in range(150):
+        batch = pick(rng, ((), (), (1,), (3,)))
+        m, k = pick(rng, (1, 1, 2, 4, 5, 13, 70)), pick(rng, (1, 2, 9, 64, 131, 1100))
+        n = pick(rng, (1, 3, 16, 24, 64, 77, 300))
+        a, b = operand(rng, (*batch, m, k)), operand(rng, (*batch, k, n), k**-0.5)
+        if batch and rng.integers(3) == 0:
+            b = np.broadcast_to(b[:1], b.shape)
+        if rng.integers(5) == 0:
+            a = np.broadcast_to(a[..., :1, :], a.shape)
+        if rng.integers(3) == 0:
+            native.freeze(b)
+        check(native, "matmul", a, b, random_epilogue(rng, (*batch, m, n), n))
+
+
+@pytest.mark.parametrize("rows", [1, 6])
+def test_long_products_stay_accurate(native, rows):
+    a, b = np.full((rows, 100_000), 0.1, np.float32), np.ones((100_000, 2), np.float32)
+    check(native, "matmul", a, b, tolerance=2e-5)
+
+
+def test_only_frozen_weights_are_remembered(native, rng):
+    x, weight = normal(rng, (1, 8, 5, 5)), normal(rng, (8, 8, 3, 3))
+    first = native.conv2d(x, weight, SAME, 1)
+    weight *= 2
+    np.testing.assert_array_equal(native.conv2d(x, native.freeze(weight), SAME, 1), 2 * first)
+    weight *= 2  # breaks the promise, which shows that the packed form is reused
+    np.testing.assert_array_equal(native.conv2d(x, weight, SAME, 1), 2 * first)
+
+
+def test_empty_and_foreign_operands_go_to_numpy(native, rng):
+    bias = normal(rng, (4,))
+    result = native.matmul(normal(rng, (3, 0)), normal(rng, (0, 4)), Epilogue(bias))
+    np.testing.assert_array_equal(result, np.tile(bias, (3, 1)))
+    weight = normal(rng, (4, 2, 3, 3))
+    assert native.conv2d(normal(rng, (0, 2, 5, 5)), weight, SAME, 1).shape == (0, 4, 5, 5)
+
+    unaligned = np.zeros(4 * 36 + 1, np.uint8)[1:].view(np.float32).reshape(6, 6)
+    unaligned[...] = np.arange(6)
+    for a in (unaligned, unaligned.astype(np.float64), unaligned.astype(np.float16)):
+        product = native.matmul(a, a)
+        assert product.dtype == a.dtype
+        np.testing.assert_array_equal(product, np.tile(15 * np.arange(6), (6, 1)))
