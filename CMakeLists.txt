@@ -42,6 +42,10 @@ function(add_kernels level lanes)
   add_library(${level} OBJECT ${source}/simd/kernels.cpp)
   target_compile_definitions(${level} PRIVATE GPUGRAPH_LEVEL=${level} GPUGRAPH_LANES=${lanes})
   target_compile_options(${level} PRIVATE ${options} ${ARGN})
+  # A tile uses every register, so it spills if GCC reorders it before allocating them.
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+    target_compile_options(${level} PRIVATE -fno-tree-ter -fno-schedule-insns)
+  endif()
   target_link_libraries(_native PRIVATE ${level})
 endfunction()
 

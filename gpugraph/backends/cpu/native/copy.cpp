@@ -47,10 +47,30 @@ void copy_block(const Block& b) {
                         : b);
 }
 
+typedef std::uint32_t Four __attribute__((vector_size(16)));
+
+// Three planes into one, as for a colour image. Each pixel is stored with a fourth element, which
+// the next pixel overwrites.
+void interleave_three(const Block b) {
+  Int r = 0;
+  for (; r + 4 < b.rows; r += 4) {
+    Four in[3];
+    for (int i = 0; i < 3; ++i) std::memcpy(&in[i], b.from + r * 4 + i * b.from_column, 16);
+    const Four pairs[2] = {{in[0][0], in[1][0], in[0][1], in[1][1]},
+                           {in[0][2], in[1][2], in[0][3], in[1][3]}};
+    for (int i = 0; i < 4; ++i) {
+      const Four pixel{pairs[i / 2][i % 2 * 2], pairs[i / 2][i % 2 * 2 + 1], in[2][i], in[2][i]};
+      std::memcpy(b.to + (r + i) * 12, &pixel, 16);
+    }
+  }
+  copy_elements<std::uint32_t>(
+      {b.from + r * 4, b.to + r * 12, b.rows - r, 3, 4, b.from_column, 12, 4});
+}
+
 // Four-byte elements, adjacent down the source's rows and along the target's columns.
 void transpose_block(const Block& block) {
-  typedef std::uint32_t Four __attribute__((vector_size(16)));
   const Block b = block;
+  if (b.columns == 3 && b.to_row == 12) return interleave_three(b);
   const Int rows = b.rows / 4 * 4, columns = b.columns / 4 * 4;
   for (Int r = 0; r < rows; r += 4) {
     for (Int j = 0; j < columns; j += 4) {

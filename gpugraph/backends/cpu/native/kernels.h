@@ -100,12 +100,13 @@ struct WinogradWeights {
   Int tile, outputs, inputs, strides[4];
 };
 
-// A task is one row of the output.
+// A task is a band of output rows, which is a single row if the window's rows are dilated.
 struct Depthwise {
   Image x, y;
   Window window;
   Epilogue epilogue;
   const float* weights;  // [tap][channel]
+  Int band;
 };
 
 // A task sums `rows` rows of `dy` into its own [tap][channel] block of `sums`.

@@ -3,8 +3,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <cstdlib>
-#include <cstring>
 #include <vector>
 
 #include "tasks.h"
@@ -54,6 +52,21 @@ void cut(Conv& conv, Int rows, Int panels, Int groups, Int cycles, Int least_sla
   }
 }
 
+// Turns the images of a 1x1 convolution into single rows, if their pixels are evenly spaced.
+void flatten(Conv& conv) {
+  const Window& w = conv.window;
+  Image &x = conv.x, &y = conv.y;
+  auto even = [](const Image& image) {
+    return image.height > 1 && image.row_stride == image.width * image.pixel_stride;
+  };
+  if (w.height * w.width * w.stride_y * w.stride_x != 1 || w.top || w.left ||
+      x.height != y.height || x.width != y.width || !even(x) || !even(y)) {
+    return;
+  }
+  x.width = y.width = x.height * x.width;
+  x.height = y.height = 1;
+}
+
 }  // namespace
 
 Int packed_size(const Kernels& kernels, const Strided& weights) {
@@ -99,6 +112,7 @@ Task pack_task(const Kernels& kernels, const Strided& weights, float* packed) {
 // A block of weights stays in the cache while a slab of pixels streams past it, and leaves room
 // for the next block to be prefetched.
 Task conv_task(const Kernels& kernels, Conv conv, Int groups) {
+  flatten(conv);
   const Int pixels = conv.y.batch * conv.y.height * conv.y.width;
   const Int depth = conv.window.height * conv.window.width * conv.x.channels;
   const Int panels = ceil_div(conv.y.channels, kernels.panel);
@@ -152,10 +166,19 @@ Task winograd_task(const Kernels& kernels, Conv conv, Int tile, const Strided& w
   };
 }
 
-Task depthwise_task(const Kernels& kernels, const Depthwise& job) {
-  const Int rows = job.y.batch * job.y.height, taps = job.window.height * job.window.width;
-  const Loop loop{rows, rows * job.y.width * ceil_div(job.y.channels, kernels.lanes) * taps,
-                  round_up(job.y.channels, kLine) + taps * 8 * kPointerFloats};
+Task depthwise_task(const Kernels& kernels, Depthwise job) {
+  const Image& y = job.y;
+  const Window& window = job.window;
+  const Int rows = y.batch * y.height, taps = window.height * window.width;
+  const Int cycles = rows * y.width * ceil_div(y.channels, kernels.lanes) * taps;
+  const int threads = threads_for(cycles);
+  const bool rows_overlap = window.dilation_y == 1 && window.stride_y < window.height;
+  const Int tallest = threads == 1 ? 8 : smaller(8, rows / (kTasksPerThread / 2 * threads));
+  job.band = rows_overlap ? even_piece(y.height, tallest) : 1;
+
+  const Int pointers = ((job.band - 1) * window.stride_y + window.height) * window.width * 8;
+  const Loop loop{y.batch * ceil_div(y.height, job.band), cycles,
+                  round_up(y.channels, kLine) + pointers * kPointerFloats};
   return [&kernels, job, loop] {
     parallel_for(loop, [&](Int task, Worker& worker) { kernels.depthwise(job, task, worker); });
   };

@@ -199,7 +199,7 @@ void Queue::depthwise(Object x, Object weights, Object window, Object epilogue, 
   const Conv conv = conv_of(x, window, epilogue, out);
   require(conv.x.channels == conv.y.channels, "equal channels");
   const Int size = conv.window.height * conv.window.width * conv.y.channels;
-  const Depthwise job{conv.x, conv.y, conv.window, conv.epilogue, dense_floats(weights, size)};
+  const Depthwise job{conv.x, conv.y, conv.window, conv.epilogue, dense_floats(weights, size), 0};
   submit(depthwise_task(kernels, job), {x, weights, epilogue, out});
 }
 

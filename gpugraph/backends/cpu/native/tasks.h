@@ -40,7 +40,7 @@ Task conv_task(const Kernels&, Conv conv, Int groups);
 Task winograd_pack_task(const Kernels&, const Strided& weights, Int tile, float* packed);
 // `weights` are the untransformed ones, shaped as for pack_task.
 Task winograd_task(const Kernels&, Conv conv, Int tile, const Strided& weights);
-Task depthwise_task(const Kernels&, const Depthwise&);
+Task depthwise_task(const Kernels&, Depthwise);
 // `out` is [channel][tap].
 Task depthwise_grad_task(const Kernels&, DepthwiseGrad, float* out);
 Task thin_matmul_task(const Kernels&, const ThinMatmul&, Int batch);

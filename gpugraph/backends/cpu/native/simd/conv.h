@@ -28,10 +28,10 @@ struct Pass {
 };
 
 // One pass over a slab of pixels. `strip` holds what is the same for all of them.
-void convolve_pass(const Conv& conv, const Image& x, const Pass& pass, Strip& strip, Int first,
+void convolve_pass(const Conv& conv, const Image x, const Pass pass, Strip& strip, Int first,
                    Int pixels, Int prefetch_distance, bool last) {
-  const Window& window = conv.window;
-  const Image& y = conv.y;
+  const Window window = conv.window;
+  const Image y = conv.y;
   Int down[kMaxSegments], across[kMaxSegments], shift[kMaxSegments];
   for (Int t = 0; t < pass.taps; ++t) {
     down[t] = (pass.tap + t) / window.width * window.dilation_y;
@@ -39,35 +39,47 @@ void convolve_pass(const Conv& conv, const Image& x, const Pass& pass, Strip& st
     shift[t] = down[t] * x.row_stride + across[t] * x.pixel_stride + pass.channel;
   }
   const Int reach_y = (window.height - 1) * window.dilation_y;
-  const Int reach_x = (window.width - 1) * window.dilation_x;
+  const Int reach_x = (window.width - 1) * window.dilation_x + (kTileRows - 1) * window.stride_x;
+  const Int step = window.stride_x * x.pixel_stride;
 
   const float* table[kMaxSegments * kTileRows];
   strip.rows = table;
   strip.segments = pass.taps;
   strip.length = pass.channels;
 
+  const bool activates = last && conv.epilogue.activation != Function::to_float32;
   const EvenStrips strips(pixels);
   Prefetch prefetch(prefetch_distance, pass.taps * pass.channels, strips.count);
   Position at(first, y.height, y.width);
   for (Int index = 0; index < strips.count; ++index) {
     const Int rows = strips.rows(index);
-    for (Int r = 0; r < rows; ++r, at.advance(y.height, y.width)) {
+    for (Int r = 0; r < rows;) {
       const Int top = at.y * window.stride_y - window.top;
       const Int left = at.x * window.stride_x - window.left;
       const Int corner = at.n * x.batch_stride + top * x.row_stride + left * x.pixel_stride;
-      if (top >= 0 && left >= 0 && top + reach_y < x.height && left + reach_x < x.width) {
-        for (Int t = 0; t < pass.taps; ++t) table[t * kTileRows + r] = x.data + (corner + shift[t]);
+      const Int offset = pixel(y, at.n, at.y, at.x) - y.data;
+      // Most strips lie within one row and clear of the padding.
+      if (r == 0 && at.x + kTileRows <= y.width && top >= 0 && left >= 0 &&
+          top + reach_y < x.height && left + reach_x < x.width) {
+        for (Int t = 0; t < pass.taps; ++t) {
+          const float* from = x.data + (corner + shift[t]);
+  UNROLL for (Int i = 0; i < kTileRows; ++i) table[t * kTileRows + i] = from + i * step;
+        }
+        UNROLL for (Int i = 0; i < kTileRows; ++i) strip.offsets[i] = offset + i * y.pixel_stride;
+        at.x += rows - 1;
+        r = rows;
       } else {
         for (Int t = 0; t < pass.taps; ++t) {
           const bool real = inside(top + down[t], x.height) && inside(left + across[t], x.width);
           table[t * kTileRows + r] = real ? x.data + (corner + shift[t]) : kZeros;
         }
+        strip.offsets[r++] = offset;
       }
-      strip.offsets[r] = pixel(y, at.n, at.y, at.x) - y.data;
+      at.advance(y.height, y.width);
     }
     prefetch.assign(strip, index);
     multiply(strip, rows);
-    for (Int r = 0; last && r < rows; ++r) {
+    for (Int r = 0; activates && r < rows; ++r) {
       activate(conv.epilogue, strip.y + strip.offsets[r], strip.columns);
     }
   }

@@ -6,17 +6,29 @@
 namespace gpugraph {
 namespace {
 
+// Channels that go down a band together. The pixels that its rows share stay in the first cache.
+constexpr Int kBandChannels = 128;
+
+// The rows of one image that a task computes.
+struct Band {
+  Int n, top, rows;
+  const float* zeros;
+  const float** table;
+};
+
 // A tile reads `lines` runs of pixels through `table`. With Width > 1 a line is a row of the
 // window, and each pixel loaded serves up to Width outputs; otherwise a line is a single tap.
 // `Narrow` is for fewer channels than a vector holds.
 template <int Width, int Stride, int Pixels, bool Narrow>
-NOINLINE void depthwise_tile(const Depthwise& job, const float* const* table, Int lines,
-                             Int offset) {
+NOINLINE void depthwise_tile(const Depthwise& job, const float* const* table, Int lines, Int offset,
+                             Int first_channel) {
   constexpr int kSpan = (Pixels - 1) * Stride + Width;
   const Int channels = job.y.channels, count = Narrow ? channels : kLanes;
   const Int pixel_stride = job.y.pixel_stride;
-  const Epilogue& epilogue = job.epilogue;
-  for (Int next = 0; next < channels; next += kLanes) {
+  const Epilogue epilogue = job.epilogue;
+  const Vec low = splat(epilogue.low), high = splat(epilogue.high);
+  const Int end = smaller(first_channel + kBandChannels, channels);
+  for (Int next = first_channel; next < end; next += kLanes) {
     const Int c = smaller(next, channels - count);  // the last vector overlaps the one before it
     Vec sums[Pixels];
     const Vec bias = epilogue.bias ? load(epilogue.bias + c, count) : Vec{};
@@ -27,7 +39,7 @@ NOINLINE void depthwise_tile(const Depthwise& job, const float* const* table, In
       Vec w[Width];
       UNROLL for (int j = 0; j < Width; ++j, weights += channels) w[j] = load(weights, count);
       UNROLL for (int i = 0; i < kSpan; ++i) {
-        const Vec x = load(line[i] + c, count);
+        const Vec x = in_register(load(line[i] + c, count));
         UNROLL for (int j = 0; j < Width; ++j) {
           const int p = (i - j) / Stride;
           if (i >= j && (i - j) % Stride == 0 && p < Pixels) sums[p] = fma(x, w[j], sums[p]);
@@ -40,7 +52,6 @@ NOINLINE void depthwise_tile(const Depthwise& job, const float* const* table, In
       UNROLL for (int p = 0; p < Pixels; ++p) sums[p] += load(residual + p * pixel_stride, count);
     }
     float* y = job.y.data + offset + c;
-    const Vec low = splat(epilogue.low), high = splat(epilogue.high);
     UNROLL for (int p = 0; p < Pixels; ++p) {
       store(y + p * pixel_stride, at_most(at_least(sums[p], low), high), count);
     }
@@ -48,8 +59,7 @@ NOINLINE void depthwise_tile(const Depthwise& job, const float* const* table, In
 }
 
 template <int Width, int Stride, int Pixels, bool Narrow = false>
-void depthwise_tiles(const Depthwise& job, Int n, Int row, const float* zeros,
-                     const float** table) {
+void depthwise_tiles(const Depthwise& job, const Band band) {
   constexpr int kSpan = (Pixels - 1) * Stride + Width;
   const Image x = job.x, &y = job.y;
   const Window window = job.window;
@@ -57,49 +67,56 @@ void depthwise_tiles(const Depthwise& job, Int n, Int row, const float* zeros,
   const Int step = Width > 1 ? 1 : window.stride_x;
   for (Int next = 0; next < y.width; next += Pixels) {
     const Int first = smaller(next, y.width - Pixels);  // the last tile may overlap too
-    const float** line = table;
-    for (Int i = 0; i < window.height; ++i) {
-      const Int top = row * window.stride_y - window.top + i * window.dilation_y;
+    const float** line = band.table;
+    for (Int i = 0; i < (band.rows - 1) * window.stride_y + window.height; ++i) {
+      const Int top = band.top * window.stride_y - window.top + i * window.dilation_y;
       for (Int j = 0; j < lines_per_row; ++j, line += kSpan) {
         const Int left = first * window.stride_x - window.left + j * window.dilation_x;
         if (!inside(top, x.height)) {
-          UNROLL for (int k = 0; k < kSpan; ++k) line[k] = zeros;
+          UNROLL for (int k = 0; k < kSpan; ++k) line[k] = band.zeros;
         } else if (left >= 0 && left + (kSpan - 1) * step < x.width) {
-          const float* start = pixel(x, n, top, left);
+          const float* start = pixel(x, band.n, top, left);
           UNROLL for (int k = 0; k < kSpan; ++k) line[k] = start + k * step * x.pixel_stride;
         } else {
           for (int k = 0; k < kSpan; ++k) {
-            line[k] = inside(left + k * step, x.width) ? pixel(x, n, top, left + k * step) : zeros;
+            const Int column = left + k * step;
+            line[k] = inside(column, x.width) ? pixel(x, band.n, top, column) : band.zeros;
           }
         }
       }
     }
-    depthwise_tile<Width, Stride, Pixels, Narrow>(job, table, window.height * lines_per_row,
-                                                  pixel(y, n, row, first) - y.data);
+    for (Int channel = 0; channel < y.channels; channel += kBandChannels) {
+      for (Int r = 0; r < band.rows; ++r) {
+        depthwise_tile<Width, Stride, Pixels, Narrow>(
+            job, band.table + r * window.stride_y * lines_per_row * kSpan,
+            window.height * lines_per_row, pixel(y, band.n, band.top + r, first) - y.data, channel);
+      }
+    }
   }
 }
 
 template <int Width, int Stride>
-void depthwise_row(const Depthwise& job, Int n, Int row, const float* zeros, const float** table) {
+void depthwise_band(const Depthwise& job, const Band& band) {
   const Int width = job.y.width;
   if (width >= 8 && round_up(width, 8) <= round_up(width, 7)) {
-    depthwise_tiles<Width, Stride, 8>(job, n, row, zeros, table);
+    depthwise_tiles<Width, Stride, 8>(job, band);
   } else if (width >= 7) {
-    depthwise_tiles<Width, Stride, 7>(job, n, row, zeros, table);
+    depthwise_tiles<Width, Stride, 7>(job, band);
   } else if (width >= 3) {
-    depthwise_tiles<1, 1, 3>(job, n, row, zeros, table);
+    depthwise_tiles<1, 1, 3>(job, band);
   } else {
-    depthwise_tiles<1, 1, 1>(job, n, row, zeros, table);
+    depthwise_tiles<1, 1, 1>(job, band);
   }
 }
 
-// The scratch memory holds a pixel of zeros, then 8 pointers for each tap.
+// The scratch memory holds a pixel of zeros, then 8 pointers for each tap of each row read.
 void depthwise(const Depthwise& job, Int task, Worker& worker) {
   const Image& y = job.y;
   const Window& window = job.window;
-  const Int n = task / y.height, row = task % y.height;
+  const Int bands = ceil_div(y.height, job.band), top = task % bands * job.band;
   float* zeros = worker.scratch;
   auto table = reinterpret_cast<const float**>(zeros + round_up(y.channels, kLine));
+  const Band band{task / bands, top, smaller(job.band, y.height - top), zeros, table};
   if (worker.memo < 0) __builtin_memset(zeros, 0, y.channels * sizeof(float));
   worker.memo = 0;
 
@@ -107,20 +124,25 @@ void depthwise(const Depthwise& job, Int task, Worker& worker) {
     return window.width == width && window.stride_x == stride && window.dilation_x == 1;
   };
   if (y.channels < kLanes && y.width >= 4) {
-    depthwise_tiles<1, 1, 4, true>(job, n, row, zeros, table);
+    depthwise_tiles<1, 1, 4, true>(job, band);
   } else if (y.channels < kLanes) {
-    depthwise_tiles<1, 1, 1, true>(job, n, row, zeros, table);
+    depthwise_tiles<1, 1, 1, true>(job, band);
   } else if (is(3, 1)) {
-    depthwise_row<3, 1>(job, n, row, zeros, table);
+    depthwise_band<3, 1>(job, band);
   } else if (is(3, 2)) {
-    depthwise_row<3, 2>(job, n, row, zeros, table);
+    depthwise_band<3, 2>(job, band);
   } else if (is(5, 1)) {
-    depthwise_row<5, 1>(job, n, row, zeros, table);
+    depthwise_band<5, 1>(job, band);
   } else {
-    depthwise_row<1, 1>(job, n, row, zeros, table);
+    depthwise_band<1, 1>(job, band);
   }
-  for (Int x = 0; job.epilogue.activation != Function::to_float32 && x < y.width; ++x) {
-    activate(job.epilogue, pixel(y, n, row, x), y.channels);
+  if (job.epilogue.activation == Function::to_float32) return;
+  for (Int row = top; row < top + band.rows; ++row) {
+    if (y.pixel_stride == y.channels) {
+      activate(job.epilogue, pixel(y, band.n, row, 0), y.width * y.channels);
+    } else {
+      for (Int x = 0; x < y.width; ++x) activate(job.epilogue, pixel(y, band.n, row, x), y.channels);
+    }
   }
 }
 

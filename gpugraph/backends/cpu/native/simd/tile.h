@@ -71,6 +71,14 @@ NOINLINE void multiply_panels(const Strip& strip, Int first, Int end) {
     std::uintptr_t upcoming = reinterpret_cast<std::uintptr_t>(weights) + strip.ahead;
     const Int pace = strip.pace, length = strip.length;
 
+    if (strip.residual) {
+      UNROLL for (int r = 0; r < Rows; ++r) {
+        UNROLL for (Int at = 0; at < kWidth; at += kLine) {
+          __builtin_prefetch(strip.residual + column + strip.offsets[r] + at);
+        }
+      }
+    }
+
     Vec sums[Rows][Vectors];
     if (const float* bias = strip.bias) {
       for_each_sum(sums, [&](Vec& sum, int, Int at) { sum = load(bias + column + at); });

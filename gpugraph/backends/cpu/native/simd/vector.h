@@ -81,6 +81,14 @@ INLINE void store(float* to, Vec x, Int count) {
   count >= kLanes ? store(to, x) : store_part(to, x, count);
 }
 
+// Keeps the compiler from loading `x` again for each of its uses.
+INLINE Vec in_register(Vec x) {
+#if defined(X86)
+  asm("" : "+v"(x));
+#endif
+  return x;
+}
+
 // a * b + c, rounded once where the processor can.
 INLINE Vec fma(Vec a, Vec b, Vec c) {
 #if defined(X86) && GPUGRAPH_LANES > 4
