@@ -1,0 +1,124 @@
+"""The CUDA backend: the kernels of `cuda/`, on a GPU through CuPy or on the emulator.
+
+Importing this package loads neither CuPy nor NVRTC.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from gpugraph.backends.base import Backend
+from gpugraph.backends.cuda import cache, cupy_device, nvrtc
+from gpugraph.backends.cuda.backend import CudaBackend
+from gpugraph.backends.cuda.device import Device
+from gpugraph.backends.cuda.emulator import compiler
+from gpugraph.backends.cuda.emulator.array import EmulatedArray
+from gpugraph.backends.cuda.emulator.device import DEVICE_COUNT, EmulatedDevice
+from gpugraph.backends.cuda.kernel import source_folder
+from gpugraph.backends.layout import Shape
+from gpugraph.errors import DeviceError
+
+__all__ = [
+    "describe",
+    "device_count",
+    "emulating",
+    "foreign_to_host",
+    "open_backend",
+    "pinned_empty",
+]
+
+_backends: dict[tuple[int, bool], Backend] = {}
+_opening = threading.Lock()
+
+
+def emulating() -> bool:
+    """Whether `GPUGRAPH_CUDA` asks for the emulator."""
+    return os.environ.get("GPUGRAPH_CUDA") == "emulate"
+
+
+def _check_mode() -> None:
+    if (mode := os.environ.get("GPUGRAPH_CUDA", "")) not in ("", "emulate"):
+        raise DeviceError(
+            f"GPUGRAPH_CUDA is {mode!r}. Leave it unset to use a GPU, or set it to 'emulate' to "
+            "run the CUDA kernels on the CPU."
+        )
+
+
+def open_backend(device_id: int) -> Backend:
+    """The backend of one device, or a DeviceError that says what is missing."""
+    _check_mode()
+    emulated = emulating()
+    if (backend := _backends.get((device_id, emulated))) is not None:
+        return backend
+    with _opening:
+        if (device_id, emulated) not in _backends:
+            device: Device = (EmulatedDevice if emulated else cupy_device.CupyDevice)(device_id)
+            if emulated and not any(was_emulated for _, was_emulated in _backends):
+                print(
+                    "gpugraph: GPUGRAPH_CUDA=emulate, so CUDA kernels run slowly on the CPU.",
+                    file=sys.stderr,
+                )
+            _backends[device_id, emulated] = CudaBackend(device)
+        return _backends[device_id, emulated]
+
+
+def device_count() -> int:
+    """How many devices `open_backend` can open; 0 if anything that it needs is missing."""
+    if emulating():
+        return DEVICE_COUNT
+    try:
+        _check_mode()
+        count = cupy_device.count_devices()
+        nvrtc.version()
+    except DeviceError:
+        return 0
+    return count
+
+
+def describe() -> dict[str, str]:
+    """What was found, or else the problem and its cure, under a label for each part."""
+
+    def mode() -> str:
+        _check_mode()
+        return "emulated on the CPU (GPUGRAPH_CUDA=emulate)" if emulating() else "GPU"
+
+    probes: dict[str, Callable[[], object]] = {
+        "CUDA mode": mode,
+        "CuPy": cupy_device.cupy_version,
+        "Driver": cupy_device.driver_version,
+        "NVRTC": lambda: "{}.{}".format(*nvrtc.version()),
+        "GPUs": lambda: "; ".join(cupy_device.device_names()),
+        "Kernel folder": source_folder,
+        "Cache folder": lambda: cache.folder() or "none: there is no home folder",
+        "C++ compiler": lambda: compiler.find().version,
+    }
+    facts = {}
+    for label, probe in probes.items():
+        try:
+            facts[label] = str(probe())
+        except Exception as error:  # a report on a broken installation must still come out
+            facts[label] = str(error)
+    return facts
+
+
+def pinned_empty(shape: Shape, dtype: DTypeLike) -> NDArray[Any]:
+    """Page-locked host memory, which a GPU reads without staging; plain under the emulator."""
+    _check_mode()
+    if emulating():
+        return np.empty(shape, dtype)
+    return cupy_device.pinned_empty(shape, np.dtype(dtype))
+
+
+def foreign_to_host(obj: Any) -> NDArray[Any]:
+    """A host copy of a CuPy array, `__cuda_array_interface__` object or GPU DLPack tensor."""
+    emulated = obj if isinstance(obj, EmulatedArray) else EmulatedArray.behind(obj)
+    if emulated is not None:
+        return np.array(emulated.host_view(), order="C")
+    return cupy_device.foreign_to_host(obj)

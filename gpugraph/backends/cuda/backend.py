@@ -1,0 +1,116 @@
+"""The Backend interface, with each kernel handed to the module of its family."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+from gpugraph.backends.base import NO_EPILOGUE, Array, Epilogue, Fold, Pair, Reduction, Window
+from gpugraph.backends.cuda import (
+    convolution,
+    elementwise,
+    folding,
+    gemm,
+    indexing,
+    pooling,
+    reductions,
+)
+from gpugraph.backends.cuda.geometry import FLOAT32, ceil_div, index_type
+from gpugraph.backends.cuda.kernel import Launch, kernel
+from gpugraph.backends.cuda.launcher import Launcher
+from gpugraph.backends.formula import Formula, Scalar
+from gpugraph.backends.layout import Shape
+
+
+def _plan_uniform(count: int) -> Launch:
+    return kernel("random", Index=index_type(count)).over(ceil_div(count, 8), count=count)
+
+
+class CudaBackend(Launcher):
+    def copy(self, x: Array, *, out: Array | None = None) -> Array:
+        return elementwise.copy(self, x, out)
+
+    def fill(self, value: Scalar, *, out: Array) -> Array:
+        return elementwise.fill(self, value, out)
+
+    def gather(self, x: Array, index: Array, what: str, *, out: Array | None = None) -> Array:
+        return indexing.gather(self, x, index, what, out)
+
+    def scatter_add(
+        self, updates: Array, index: Array, length: int, what: str, *, out: Array | None = None
+    ) -> Array:
+        return indexing.scatter_add(self, updates, index, length, what, out)
+
+    def fused(
+        self, operands: Sequence[Array | Scalar], formula: Formula, *, out: Array | None = None
+    ) -> Array:
+        return elementwise.fused(self, operands, formula, out)
+
+    def elementwise(self, function: str, arity: int) -> Callable[..., Array]:
+        return elementwise.single(self, function, arity)
+
+    def reduce(self, x: Array, how: Reduction, axes: Shape, *, out: Array | None = None) -> Array:
+        return reductions.reduce(self, x, how, axes, out)
+
+    def argmax(self, x: Array, smallest: bool, *, out: Array | None = None) -> Array:
+        return reductions.argmax(self, x, smallest, out)
+
+    def argsort(self, x: Array, descending: bool, *, out: Array | None = None) -> Array:
+        return indexing.argsort(self, x, descending, out)
+
+    def uniform(self, shape: Shape, seed: int, stream: int) -> Array:
+        out = self.empty(shape, FLOAT32)
+        self.run(self.planned(_plan_uniform, math.prod(shape)), [out], [seed, stream])
+        return out
+
+    def matmul(
+        self, a: Array, b: Array, epilogue: Epilogue = NO_EPILOGUE, *, out: Array | None = None
+    ) -> Array:
+        return gemm.matmul(self, a, b, epilogue, out)
+
+    def conv2d(
+        self,
+        x: Array,
+        weight: Array,
+        window: Window,
+        groups: int,
+        epilogue: Epilogue = NO_EPILOGUE,
+        *,
+        out: Array | None = None,
+    ) -> Array:
+        return convolution.conv2d(self, x, weight, window, groups, epilogue, out)
+
+    def conv2d_data_grad(
+        self,
+        dy: Array,
+        weight: Array,
+        window: Window,
+        groups: int,
+        image: Pair,
+        *,
+        out: Array | None = None,
+    ) -> Array:
+        return convolution.data_grad(self, dy, weight, window, groups, image, out)
+
+    def conv2d_weight_grad(self, x: Array, dy: Array, window: Window, groups: int) -> Array:
+        return convolution.weight_grad(self, x, dy, window, groups)
+
+    def max_pool(self, x: Array, window: Window, *, out: Array | None = None) -> Array:
+        return pooling.max_pool(self, x, window, out)
+
+    def max_pool_pick(self, x: Array, values: Array, window: Window) -> Array:
+        return pooling.max_pool_pick(self, x, values, window)
+
+    def max_pool_grad(self, x: Array, dy: Array, window: Window) -> Array:
+        return pooling.max_pool_grad(self, x, dy, window)
+
+    def avg_pool(
+        self, x: Array, window: Window, exclusive: bool, *, out: Array | None = None
+    ) -> Array:
+        return pooling.avg_pool(self, x, window, exclusive, out)
+
+    def avg_pool_grad(self, dy: Array, window: Window, exclusive: bool, image: Pair) -> Array:
+        return pooling.avg_pool_grad(self, dy, window, exclusive, image)
+
+    def fold_batch_norms(self, folds: Sequence[Fold]) -> list[tuple[Array, Array]]:
+        return folding.fold_batch_norms(self, folds)

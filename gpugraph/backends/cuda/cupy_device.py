@@ -1,0 +1,315 @@
+"""A real GPU. Only this module touches CuPy, for memory, streams, graphs and launches."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpugraph.backends.base import Array
+from gpugraph.backends.cuda import nvrtc
+from gpugraph.backends.cuda.device import Command, Device, byte_range, read_interface
+from gpugraph.backends.cuda.kernel import Kernel
+from gpugraph.backends.layout import DType, Layout, Shape, byte_size
+from gpugraph.errors import ArgumentTypeError, DeviceError, Error
+
+_INSUFFICIENT_DRIVER, _NO_DEVICE = 35, 100
+_DLPACK_GPU = (2, 13)  # device and managed memory
+_ON_GPU = (2, 3)  # the same two, as cudaMemoryType
+#: Larger uploads wait for their copy, rather than lock as much host memory again.
+_STAGING_LIMIT = 4 << 20
+
+_started = False
+_forked = False
+
+
+def _after_fork() -> None:
+    global _forked
+    _forked = _started
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+def _check_process() -> None:
+    if _forked:
+        raise DeviceError(
+            "CUDA cannot be used in a process forked after its parent used it. Start processes "
+            'with multiprocessing.get_context("spawn").'
+        )
+
+
+@cache
+def _cupy() -> Any:
+    try:
+        return importlib.import_module("cupy")
+    except Exception as error:  # a broken installation fails in many ways
+        absent = isinstance(error, ModuleNotFoundError) and error.name == "cupy"
+        problem = "is not installed" if absent else f"fails to import ({str(error).strip()})"
+        raise DeviceError(f"CUDAPlace needs CuPy, which {problem}. {nvrtc.INSTALL}") from error
+
+
+def _dotted(version: int) -> str:
+    return f"{version // 1000}.{version % 1000 // 10}"
+
+
+def cupy_version() -> str:
+    return str(_cupy().__version__)
+
+
+def driver_version() -> str:
+    if not (version := _cupy().cuda.runtime.driverGetVersion()):
+        raise DeviceError(
+            "No NVIDIA driver was found. Install one (in Docker, pass `--gpus all`), or use "
+            "CPUPlace."
+        )
+    return f"CUDA {_dotted(version)}"
+
+
+def count_devices() -> int:
+    """At least 1, or a DeviceError that says why not."""
+    global _started
+    _check_process()
+    runtime = _cupy().cuda.runtime
+    try:
+        count = int(runtime.getDeviceCount())
+    except RuntimeError as error:
+        status = getattr(error, "status", None)
+        if status == _INSUFFICIENT_DRIVER:
+            raise DeviceError(
+                f"The NVIDIA driver, for {driver_version()}, is too old for this build of CuPy. "
+                "Update the driver, or install CuPy for its CUDA version (cupy-cuda12x for 12)."
+            ) from error
+        if status != _NO_DEVICE:
+            raise DeviceError(f"CUDA does not start: {error}") from error
+        count = 0
+    if not count:
+        raise DeviceError("The NVIDIA driver finds no GPU. Check CUDA_VISIBLE_DEVICES.")
+    _started = True
+    return count
+
+
+def device_names() -> Iterator[str]:
+    for device_id in range(count_devices()):
+        facts = _cupy().cuda.runtime.getDeviceProperties(device_id)
+        yield (
+            f"{device_id}: {facts['name'].decode()}, sm_{facts['major']}{facts['minor']}, "
+            f"{facts['totalGlobalMem'] / 2**30:.0f} GiB"
+        )
+
+
+def _pinned(shape: Shape, dtype: DType) -> NDArray[Any]:
+    size = byte_size(shape, dtype)
+    return np.ndarray(shape, dtype, _cupy().cuda.alloc_pinned_memory(max(size, 1)))
+
+
+def pinned_empty(shape: Shape, dtype: DType) -> NDArray[Any]:
+    count_devices()
+    try:
+        return _pinned(shape, dtype)
+    except RuntimeError as error:
+        raise DeviceError(f"Cannot lock {byte_size(shape, dtype):,} bytes: {error}") from error
+
+
+def _import(foreign: Any, only_from: int | None = None) -> Array | None:
+    """A CuPy array over a GPU array's memory, safe to use on its device's current stream."""
+    cupy = _cupy()
+    if isinstance(foreign, cupy.ndarray):
+        return foreign.view() if only_from in (None, foreign.data.device_id) else None
+    # DLPack comes first: it orders the streams without making the host wait.
+    if hasattr(foreign, "__dlpack_device__"):
+        kind, device_id = foreign.__dlpack_device__()
+        if kind not in _DLPACK_GPU or only_from not in (None, device_id):
+            return None
+        with cupy.cuda.Device(device_id):
+            return cupy.from_dlpack(foreign)
+    interface = getattr(foreign, "__cuda_array_interface__", None)
+    if interface is None or interface.get("mask") is not None:
+        return None
+    where = read_interface(interface)
+    if 0 in where.shape:
+        with cupy.cuda.Device(only_from):
+            return cupy.ndarray(where.shape, where.dtype)
+    found = cupy.cuda.runtime.pointerGetAttributes(where.offset)
+    read_only = interface["data"][1]
+    if found.type not in _ON_GPU or only_from not in (None, None if read_only else found.device):
+        return None
+    span = byte_range(where)
+    with cupy.cuda.Device(found.device):
+        if (stream := interface.get("stream")) is not None:
+            cupy.cuda.runtime.streamSynchronize(stream)
+        memory = cupy.cuda.UnownedMemory(span.start, len(span), foreign, found.device)
+        pointer = cupy.cuda.MemoryPointer(memory, where.offset - span.start)
+        return cupy.ndarray(where.shape, where.dtype, pointer, where.strides)
+
+
+def foreign_to_host(foreign: Any) -> NDArray[Any]:
+    count_devices()
+    if (x := _import(foreign)) is None:
+        raise ArgumentTypeError(f"expected an array on a GPU, got {type(foreign).__name__}")
+    # Copy the bytes that the array spans, which takes no kernel and so serves every dtype.
+    cuda = _cupy().cuda
+    span = byte_range(Layout(x.shape, x.strides, x.dtype))
+    if not span:
+        return np.empty(x.shape, x.dtype)
+    raw = np.empty(len(span), np.uint8)
+    with cuda.Device(x.data.device_id):
+        _copy(raw.ctypes.data, x.data.ptr + span.start, len(span)).synchronize()
+    return np.asarray(np.ndarray(x.shape, x.dtype, raw, -span.start, x.strides), order="C")
+
+
+def _copy(target: int, source: int, size: int) -> Any:
+    """Queue a copy on the current stream, and return that stream."""
+    cuda = _cupy().cuda
+    stream = cuda.get_current_stream()
+    if size:
+        cuda.runtime.memcpyAsync(target, source, size, cuda.runtime.memcpyDefault, stream.ptr)
+    return stream
+
+
+class CupyDevice(Device):
+    def __init__(self, device_id: int) -> None:
+        if not 0 <= device_id < (count := count_devices()):
+            raise DeviceError(
+                f"There is no GPU {device_id}: this machine shows {count}, numbered from 0."
+            )
+        cupy = _cupy()
+        self.id, self.array_type = device_id, cupy.ndarray
+        self._cuda, self._ndarray = cupy.cuda, cupy.ndarray
+        self._current_id = cupy.cuda.runtime.getDevice
+        facts = cupy.cuda.runtime.getDeviceProperties(device_id)
+        self.processors = facts["multiProcessorCount"]
+        self._target = nvrtc.target_for(facts["major"] * 10 + facts["minor"])
+        self._functions: dict[Kernel, tuple[Any, tuple[int], DType]] = {}
+        self._staged: deque[tuple[Any, NDArray[Any]]] = deque()  # buffers still being read
+        self._staging = threading.Lock()
+
+    @contextmanager
+    def _current(self) -> Iterator[None]:
+        """Make this the thread's device for a while, and report CUDA's errors as our own."""
+        _check_process()
+        try:
+            with self._cuda.Device(self.id):
+                yield
+        except Error:
+            raise
+        except RuntimeError as error:
+            raise DeviceError(f"GPU {self.id} failed: {error}") from error
+
+    def allocate(self, where: Layout, size: int) -> Array:
+        try:
+            if not _forked and self._current_id() == self.id:
+                return self._ndarray(
+                    where.shape, where.dtype, self._cuda.alloc(size), where.strides
+                )
+        except (MemoryError, RuntimeError):
+            pass  # the careful way tries again, and explains
+        with self._current():
+            return self._ndarray(where.shape, where.dtype, self._memory(size), where.strides)
+
+    def _memory(self, size: int) -> Any:
+        pool = _cupy().get_default_memory_pool()
+        try:
+            return self._cuda.alloc(size)
+        except MemoryError:
+            pool.free_all_blocks()
+        try:
+            return self._cuda.alloc(size)
+        except MemoryError:
+            free, total = self._cuda.runtime.memGetInfo()
+            raise DeviceError(
+                f"GPU {self.id} is out of memory: {size / 2**20:,.0f} MiB were asked for, arrays "
+                f"hold {pool.used_bytes() / 2**20:,.0f} MiB, and {free / 2**20:,.0f} of "
+                f"{total / 2**20:,.0f} MiB are free. Use a smaller batch, or drop some tensors."
+            ) from None
+
+    def view(self, base: Array, where: Layout) -> Array:
+        pointer = base.data + where.offset if where.offset and base.data.ptr else base.data
+        return self._ndarray(where.shape, where.dtype, pointer, where.strides)
+
+    def upload(self, source: NDArray[Any], target: Array) -> None:
+        with self._current():
+            if source.nbytes > _STAGING_LIMIT:
+                dense = np.ascontiguousarray(source, target.dtype)
+                _copy(target.data.ptr, dense.ctypes.data, dense.nbytes).synchronize()
+                return
+            with self._staging:
+                while self._staged and self._staged[0][0].done:
+                    self._staged.popleft()
+            staged = _pinned(source.shape, target.dtype)
+            staged[...] = source
+            stream = _copy(target.data.ptr, staged.ctypes.data, staged.nbytes)
+            self._staged.append((stream.record(self._cuda.Event(disable_timing=True)), staged))
+
+    def download(self, source: Array, target: NDArray[Any]) -> None:
+        with self._current():
+            _copy(target.ctypes.data, source.data.ptr, target.nbytes).synchronize()
+
+    def mailbox(self, words: int) -> tuple[NDArray[np.int64], Array]:
+        with self._current():
+            host = _pinned((words,), np.dtype(np.int64))
+            host[...] = 0
+            # Under unified addressing, locked memory has the same address on every device.
+            memory = self._cuda.UnownedMemory(host.ctypes.data, host.nbytes, host, self.id)
+            return host, self._ndarray(host.shape, host.dtype, self._cuda.MemoryPointer(memory, 0))
+
+    def share(self, foreign: Any) -> Array | None:
+        _check_process()
+        return _import(foreign, only_from=self.id)
+
+    def _load(self, kernel: Kernel) -> tuple[Any, tuple[int], DType]:
+        if kernel not in self._functions:
+            module = self._cuda.Module()
+            module.load(nvrtc.cubin(kernel, self._target))
+            # CuPy passes a NumPy array of one element by value.
+            by_value = np.dtype([("arguments", np.uint8, kernel.signature.size)])
+            loaded = module.get_function(kernel.name), (kernel.threads,), by_value
+            self._functions.setdefault(kernel, loaded)
+        return self._functions[kernel]
+
+    def _enqueue(self, command: Command, stream: Any = None) -> None:
+        function, block, by_value = self._load(command.kernel)
+        function((command.blocks,), block, (np.frombuffer(command.arguments, by_value),), 0, stream)
+
+    def launch(self, kernel: Kernel, blocks: int, arguments: bytes) -> None:
+        loaded = self._functions.get(kernel)
+        try:
+            if loaded and not _forked and self._current_id() == self.id:
+                function, block, by_value = loaded
+                function((blocks,), block, (np.frombuffer(arguments, by_value),))
+                return
+        except RuntimeError as error:
+            raise DeviceError(f"GPU {self.id} failed: {error}") from error
+        with self._current():
+            self._enqueue(Command(kernel, blocks, arguments))
+
+    def synchronize(self) -> None:
+        with self._current():
+            self._cuda.runtime.deviceSynchronize()
+
+    def capture(self, commands: Sequence[Command]) -> Callable[[], None]:
+        if not commands:
+            return self.one_by_one(commands)
+        with self._current():
+            stream = self._cuda.Stream(non_blocking=True)
+            stream.begin_capture()
+            try:
+                for command in commands:
+                    self._enqueue(command, stream)
+            finally:
+                graph = stream.end_capture()
+
+        def replay() -> None:
+            with self._current():
+                graph.launch()
+
+        return replay

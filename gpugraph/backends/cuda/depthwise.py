@@ -1,0 +1,150 @@
+"""Convolutions with one filter per channel, which would leave a product's tiles almost empty."""
+
+from __future__ import annotations
+
+import math
+
+from gpugraph.backends.base import NO_EPILOGUE, Array, Epilogue, Window
+from gpugraph.backends.cuda import epilogue as epilogues
+from gpugraph.backends.cuda.geometry import (
+    aligned,
+    ceil_div,
+    index_type,
+    placed,
+    require_int,
+    wide,
+)
+from gpugraph.backends.cuda.kernel import Launch, kernel
+from gpugraph.backends.cuda.launcher import Launcher
+from gpugraph.backends.layout import CHANNELS_LAST, Layout, Order, Shape
+
+_TAPS_FIRST: Order = (1, 2, 3, 0)
+_THREADS = 128
+#: Threads per multiprocessor below which a thread should rather do less.
+_BUSY = 512
+
+
+def serves(weight: Shape, window: Window, groups: int) -> bool:
+    """A row of the window must fit in registers."""
+    small = max(window.size) <= 11 and window.size[1] * window.dilation[1] <= 128
+    return groups > 1 and weight[:2] == (groups, 1) and small
+
+
+def _width(out: Layout) -> int:
+    return 4 if out.shape[1] % 4 == 0 and aligned(out, 4) else 1
+
+
+def _bind(
+    kind: str,
+    source: Layout,
+    grid: Layout,
+    window: Window,
+    parts: int,
+    *,
+    run: int = 1,
+    chunk: int = 0,
+    activation: str = epilogues.NO_ACTIVATION,
+) -> Launch:
+    """`grid` has the pixels that threads move over, and each of `parts` has a thread per pack."""
+    batch, channels, rows, columns = grid.shape
+    require_int("conv", "height and width", *source.shape[2:], rows, columns)
+    packs = channels // _width(grid)
+    return kernel(
+        "depthwise",
+        _THREADS,
+        Index=index_type(source, grid, parts * channels * math.prod(window.size) if chunk else 0),
+        PASS=kind,
+        WIDTH=_width(grid),
+        RUN=run,
+        TAPS_Y=window.size[0],
+        TAPS_X=window.size[1],
+        STRIDE_Y=window.stride[0],
+        STRIDE_X=window.stride[1],
+        GAP_Y=window.dilation[0],
+        GAP_X=window.dilation[1],
+        **epilogues.settings(source.dtype, activation),
+    ).over(
+        parts * packs,
+        count=parts * packs,
+        pixels=batch * rows * columns,
+        packs=packs,
+        columns=ceil_div(columns, run),
+        rows=rows,
+        height=source.shape[2],
+        width=source.shape[3],
+        out_width=columns,
+        top=window.before[0],
+        left=window.before[1],
+        chunk=chunk,
+    )
+
+
+def _plan_forward(
+    x: Layout, out: Layout, window: Window, activation: str, processors: int
+) -> Launch:
+    batch, _, rows, columns = out.shape
+    shares_loads = window.dilation[1] == 1 and window.stride[1] <= 2 and x.dtype.itemsize <= 4
+    plenty = math.prod(out.shape) // _width(out) >= 4 * processors * _BUSY
+    run = 4 if shares_loads and plenty else 1
+    parts = batch * rows * ceil_div(columns, run)
+    return _bind("forward", x, out, window, parts, run=run, activation=activation)
+
+
+def _convolve(
+    gpu: Launcher, x: Array, taps: Array, window: Window, epilogue: Epilogue, out: Array
+) -> Array:
+    x = gpu.packed(x, CHANNELS_LAST)
+    bias, residual, parameters = epilogues.arguments(gpu, epilogue, CHANNELS_LAST)
+    key = placed(x), placed(out), window, epilogues.activation(epilogue), gpu.device.processors
+    gpu.run(gpu.planned(_plan_forward, *key), [x, taps, bias, residual, None, out], parameters)
+    return out
+
+
+def forward(
+    gpu: Launcher, x: Array, weight: Array, window: Window, epilogue: Epilogue, out: Array
+) -> Array:
+    return _convolve(gpu, x, gpu.packed(weight, _TAPS_FIRST), window, epilogue, out)
+
+
+def _flipped(gpu: Launcher, weight: Array) -> Array:
+    channels, one, down, across = map(range, weight.shape)
+    backwards = gpu.slice(weight, (channels, one, down[::-1], across[::-1]))
+    return gpu.copy(backwards, out=gpu.empty(weight.shape, weight.dtype, _TAPS_FIRST))
+
+
+def _plan_data_grad(dy: Layout, out: Layout, window: Window) -> Launch:
+    return _bind("data_grad", dy, out, window, out.shape[0] * out.shape[2] * out.shape[3])
+
+
+def data_grad(gpu: Launcher, dy: Array, weight: Array, window: Window, out: Array) -> Array:
+    if window.stride == (1, 1):  # then it is a convolution with the taps reversed
+        top, left = (
+            dilation * (size - 1) - before
+            for size, _, before, _, dilation in zip(*window, strict=True)
+        )
+        taps = gpu.derived(weight, "flipped", lambda: _flipped(gpu, weight))
+        return _convolve(gpu, dy, taps, window._replace(before=(top, left)), NO_EPILOGUE, out)
+    dy, taps = gpu.packed(dy, CHANNELS_LAST), gpu.packed(weight, _TAPS_FIRST)
+    launch = gpu.planned(_plan_data_grad, placed(dy), placed(out), window)
+    gpu.run(launch, [dy, taps, None, None, None, out], epilogues.NO_PARAMETERS)
+    return out
+
+
+def _plan_weight_grad(x: Layout, dy: Layout, window: Window, processors: int) -> tuple[Launch, int]:
+    pixels = dy.shape[0] * dy.shape[2] * dy.shape[3]
+    bands = 1 if math.prod(window.size) <= 9 else window.size[0]  # as the kernel cuts the window
+    work = pixels * bands * (dy.shape[1] // _width(dy))
+    chunk = min(max(work // (2 * processors * _BUSY), 8), 256)
+    chunks = ceil_div(pixels, chunk)
+    return _bind("weight_grad", x, dy, window, chunks * bands, chunk=chunk), chunks
+
+
+def weight_grad(gpu: Launcher, x: Array, dy: Array, window: Window) -> Array:
+    x, dy = gpu.packed(x, CHANNELS_LAST), gpu.packed(dy, CHANNELS_LAST)
+    key = placed(x), placed(dy), window, gpu.device.processors
+    launch, chunks = gpu.planned(_plan_weight_grad, *key)
+    shape = (*window.size, x.shape[1])
+    partials = gpu.empty((chunks, *shape), wide(x.dtype))
+    gpu.run(launch, [x, dy, None, None, partials, None], epilogues.NO_PARAMETERS)
+    total = gpu.reduce(partials, "sum", (0,), out=gpu.empty((1, *shape), x.dtype))
+    return gpu.transpose(total, (3, 0, 1, 2))

@@ -1,0 +1,203 @@
+"""The part of the CUDA backend that computes nothing: memory, launches and their replay."""
+
+from __future__ import annotations
+
+import threading
+import warnings
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import lru_cache
+from typing import Any, NamedTuple, TypeVar, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpugraph.backends import layout
+from gpugraph.backends.base import Array, Backend, Call
+from gpugraph.backends.cuda.device import Command, Device, kernels_can_read
+from gpugraph.backends.cuda.kernel import Launch
+from gpugraph.backends.formula import Scalar
+from gpugraph.backends.layout import DType, Layout, Order, Shape
+from gpugraph.errors import (
+    DeviceError,
+    DTypeError,
+    OutOfRangeError,
+    PerformanceWarning,
+    PlaceError,
+)
+
+T = TypeVar("T")
+
+
+@lru_cache(4096)
+def _dense(shape: Shape, dtype: DType, order: Order | None) -> tuple[Layout, int]:
+    dtype = np.dtype(dtype)
+    return layout.dense(shape, dtype, order), layout.byte_size(shape, dtype)
+
+
+class Recording(NamedTuple):
+    commands: list[Command]
+    arrays: list[object]  # all that the commands point to, or the pool would hand it out again
+
+
+class Replay:
+    """A recorded plan. It owns the temporaries of its launches."""
+
+    def __init__(self, launcher: Launcher, recording: Recording, start: Callable[[], None]):
+        self.recording = recording
+        self._launcher, self._start = launcher, start
+
+    def __call__(self) -> None:
+        self._launcher.launches += len(self.recording.commands)
+        self._start()
+
+
+class Launcher(Backend):
+    def __init__(self, device: Device) -> None:
+        super().__init__()
+        self.device = device
+        #: How many kernels have been launched, alone or in a replay.
+        self.launches = 0
+        self._plans = lru_cache(4096)(lambda planner, *key: planner(*key))
+        self._recordings: dict[int, Recording] = {}  # by thread
+        # gather.cu's Complaint, and the subjects that its first word numbers from 1.
+        self._complaint, self.complaint = device.mailbox(3)
+        self._subjects: list[str] = []
+
+    # Memory
+
+    def empty(self, shape: Shape, dtype: DType, order: Order | None = None) -> Array:
+        return self.device.allocate(*_dense(tuple(shape), dtype, order))
+
+    def from_host(self, x: NDArray[Any]) -> Array:
+        out = self.empty(x.shape, x.dtype.newbyteorder("="))
+        if x.size:
+            self.device.upload(x, out)
+        return out
+
+    def to_host(self, x: Array) -> NDArray[Any]:
+        out = np.empty(x.shape, x.dtype)
+        self.address(x)
+        self.device.download(x if layout.is_dense(x) else self.copy(x), out)
+        self._raise_complaint()
+        return out
+
+    def share(self, foreign: Any) -> Array | None:
+        shared = self.device.share(foreign)
+        return shared if shared is not None and kernels_can_read(shared) else None
+
+    def view(self, base: Array, where: Layout) -> Array:
+        return self.device.view(base, where)
+
+    def reshape(self, x: Array, shape: Shape) -> Array:
+        where = self.planned(_reshaped, x.shape, x.strides, x.dtype, tuple(shape))
+        if where is None:
+            return self.device.view(self.copy(x), layout.dense(shape, x.dtype))
+        return self.device.view(x, where)
+
+    def packed(self, x: Array, order: Order | None = None) -> Array:
+        """`x`, dense in the given order and aligned. A copy of a frozen array is made only once."""
+        if x.data.ptr & 15 == 0 and layout.is_dense(x, order):
+            return x
+        return self.derived(
+            x, ("packed", order), lambda: self.copy(x, out=self.empty(x.shape, x.dtype, order))
+        )
+
+    def synchronize(self) -> None:
+        self.device.synchronize()
+        self._raise_complaint()
+
+    # Indices out of range
+
+    def subject(self, what: str) -> int:
+        """The number by which a kernel says that an index of `what` is out of range."""
+        if what not in self._subjects:
+            self._subjects.append(what)
+        return self._subjects.index(what) + 1
+
+    def _raise_complaint(self) -> None:
+        if self._complaint[0]:
+            subject, index, length = self._complaint.tolist()
+            self._complaint[0] = 0
+            raise OutOfRangeError(
+                f"{self._subjects[subject - 1]} must lie in [0, {length}), but holds {index}"
+            )
+
+    # Launches
+
+    def planned(self, planner: Callable[..., T], *key: Hashable) -> T:
+        """`planner(*key)`, remembered: tiles, grids and fixed arguments depend only on shapes."""
+        return cast(T, self._plans(planner, *key))
+
+    def address(self, x: Array) -> int:
+        if not isinstance(x, self.device.array_type):
+            raise PlaceError(f"expected an array on GPU {self.device.id}, got {type(x).__name__}")
+        data = cast(Array, x).data
+        if data.device_id != self.device.id and data.ptr:
+            raise PlaceError(f"expected an array on GPU {self.device.id}, not GPU {data.device_id}")
+        return cast(int, data.ptr)
+
+    def run(
+        self, launch: Launch, arrays: Sequence[Array | None], scalars: Sequence[Scalar] = ()
+    ) -> None:
+        """Launch with one array, or None, for each pointer of the kernel."""
+        addresses = []
+        for x, field in zip(arrays, launch.pointers, strict=True):
+            if x is None:
+                addresses.append(0)
+                continue
+            addresses.append(self.address(x))
+            if x.dtype is not field.dtype and field.dtype is not None and x.dtype != field.dtype:
+                raise DTypeError(
+                    f"{launch.kernel.family}: {field.name} must be {field.dtype}, got {x.dtype}"
+                )
+        self.submit(launch, launch.arguments(addresses, scalars), arrays)
+
+    def submit(self, launch: Launch, arguments: bytes, arrays: object) -> None:
+        """Launch with checked arguments, which point into `arrays`."""
+        if not launch.blocks:
+            return
+        self.device.launch(launch.kernel, launch.blocks, arguments)
+        self.launches += 1
+        if self._recordings and (recording := self._recordings.get(threading.get_ident())):
+            recording.commands.append(Command(launch.kernel, launch.blocks, arguments))
+            recording.arrays.append(arrays)
+
+    # Replay
+
+    @contextmanager
+    def _recording_to(self, recording: Recording | None) -> Iterator[None]:
+        thread = threading.get_ident()
+        outer = self._recordings.pop(thread, None)
+        if recording is not None:
+            self._recordings[thread] = recording
+        try:
+            yield
+        finally:
+            self._recordings.pop(thread, None)
+            if outer is not None:
+                self._recordings[thread] = outer
+
+    def derived(self, x: Array, key: Hashable, build: Callable[[], T]) -> T:
+        if not (self._recordings and self.is_frozen(x)):
+            return super().derived(x, key, build)
+        with self._recording_to(None):  # what is made once is no part of a replay
+            return super().derived(x, key, build)
+
+    def plan(self, calls: Sequence[Call]) -> Replay:
+        recording = Recording([], [])
+        with self._recording_to(recording):
+            for call in calls:
+                getattr(self, call.kernel)(*call.args, out=call.out)
+        self.device.synchronize()  # a replay may come on another stream
+        try:
+            start = self.device.capture(recording.commands)
+        except DeviceError as error:
+            message = f"No CUDA Graph could be captured, so kernels launch one by one: {error}"
+            warnings.warn(message, PerformanceWarning, stacklevel=2)
+            start = self.device.one_by_one(recording.commands)
+        return Replay(self, recording, start)
+
+
+def _reshaped(old: Shape, strides: Shape, dtype: DType, new: Shape) -> Layout | None:
+    return layout.reshaped(Layout(old, strides, dtype), new)

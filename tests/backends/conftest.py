@@ -1,0 +1,23 @@
+import numpy as np
+import pytest
+
+from gpugraph.backends import cuda
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """The CUDA backend: on a real GPU if there is one, else on the emulator."""
+    if cuda.device_count() == 0:
+        monkeypatch.setenv("GPUGRAPH_CUDA", "emulate")
+    return cuda.open_backend(0)
+
+
+@pytest.fixture
+def backend(gpu):
+    """The backend that the kernel tests compare with the NumPy reference."""
+    return gpu
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
