@@ -40,9 +40,8 @@ class NativeBackend(NumpyBackend):
         return super().fused(operands, formula, out=out) if result is None else result
 
     def elementwise(self, function: str, arity: int) -> Callable[..., Array]:
-        formula, in_numpy = Formula.single(function, arity), super().fused
         return self._queue.eager(
-            programs_for(function, arity), lambda *operands: in_numpy(operands, formula)
+            programs_for(function, arity), super().elementwise(function, arity)
         )
 
     def reduce(self, x: Array, how: Reduction, axes: Shape, *, out: Array | None = None) -> Array:

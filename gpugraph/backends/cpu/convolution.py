@@ -15,7 +15,7 @@ from gpugraph.backends.layout import CHANNELS_LAST, Layout
 #: With fewer input channels than this, a row of the window is read as one run of floats.
 _FEW_CHANNELS = 8
 #: Floats of unfolded input that a weight gradient holds at a time.
-_UNFOLDED_FLOATS = 1 << 22
+_UNFOLDED_FLOATS = 1 << 19
 #: Cycles to transform a vector of channels of one Winograd tile, by the tile's size.
 _TRANSFORM_CYCLES = {2: 50, 4: 150}
 _MEMORY_FLOATS_PER_CYCLE = 1.5
@@ -192,7 +192,8 @@ class FullLowering(Lowering):
             self.queue.depthwise_grad(self._image(x), self._image(dy), window, out)
             return out
 
-        padded = self._padded(x, window, ())
+        once = window == Window((1, 1), window.stride)  # whether no pixel is read twice
+        padded = x if once else self._padded(x, window, ())
         image, channel, row, column = padded.strides
         (down, across), (gap_down, gap_across) = window.stride, window.dilation
         shape = (channels, *window.size, batch, rows, columns)

@@ -150,6 +150,13 @@ class Lowering:
             if epilogue.residual is not None:
                 epilogue = epilogue._replace(residual=epilogue.residual[None])
 
+        if result.shape[2] == 1 and result.shape[1] > THIN_ROWS and epilogue is NO_EPILOGUE:
+            # A single column would use one lane of each vector; transposed, it is a single row.
+            row = matrices if adjacent(matrices, 1) else self._copied(matrices)
+            self.queue.thin_matmul(
+                row.swapaxes(1, 2), a.swapaxes(1, 2), epilogue, result.swapaxes(1, 2)
+            )
+            return out
         thin = a.shape[1] <= THIN_ROWS and (adjacent(b, -1) or adjacent(b, -2))
         if thin and not self.backend.is_frozen(b):
             self.queue.thin_matmul(a, matrices, epilogue, result)

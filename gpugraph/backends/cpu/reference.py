@@ -166,6 +166,19 @@ class NumpyBackend(Backend):
         last = values[-1]
         return self._store(last, last.dtype, out, layout.order_like(last.shape, arrays))
 
+    def elementwise(self, function: str, arity: int) -> Callable[..., Array]:
+        formula, ufunc = Formula.single(function, arity), FUNCTIONS[function]
+
+        def apply(*operands: Array | Scalar) -> Array:
+            # On C-ordered arrays, a ufunc needs no help to get the dtype and the layout right.
+            for x in operands:
+                if type(x) is not np.ndarray or not x.ndim or not x.flags.c_contiguous:
+                    return self.fused(operands, formula)
+            with _quiet():
+                return ufunc(*operands, order="C")
+
+        return apply if isinstance(ufunc, np.ufunc) else super().elementwise(function, arity)
+
     def reduce(self, x: Array, how: Reduction, axes: Shape, *, out: Array | None = None) -> Array:
         # NumPy sums pairwise only along the fastest axis, so float32 needs a wider total.
         sums_floats = how in ("sum", "mean") and x.dtype.kind == "f"

@@ -2,6 +2,8 @@
 
 import gc
 import multiprocessing
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -94,6 +96,28 @@ def test_concurrent_callers_get_the_same_results(native):
 
     with ThreadPoolExecutor(4) as callers:
         assert len(set().union(*callers.map(work, range(4)))) == 1
+
+
+def test_the_process_exits_while_daemon_threads_compute():
+    script = """
+import threading
+import numpy as np
+from gpugraph.backends import cpu
+
+backend, a, running = cpu.open_backend(), np.ones((99, 99), np.float32), threading.Semaphore(0)
+
+def work():
+    while True:
+        backend.matmul(a, a)
+        running.release()
+
+for _ in range(3):
+    threading.Thread(target=work, daemon=True).start()
+for _ in range(50):
+    running.acquire()
+"""
+    run = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=60)
+    assert run.returncode == 0, run.stderr
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")

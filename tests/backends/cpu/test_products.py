@@ -135,6 +135,11 @@ def test_random_matmuls(native, rng):
         check(native, "matmul", a, b, random_epilogue(rng, (*batch, m, n), n))
 
 
+def test_matrix_by_vector(native, rng):
+    for batch in [(), (3,)] * 6:
+        check(native, "matmul", operand(rng, (*batch, 300, 45)), operand(rng, (*batch, 45, 1)))
+
+
 @pytest.mark.parametrize("rows", [1, 6])
 def test_long_products_stay_accurate(native, rows):
     a, b = np.full((rows, 100_000), 0.1, np.float32), np.ones((100_000, 2), np.float32)

@@ -197,8 +197,7 @@ void evaluate(const Kernels& kernels, Formula& formula) {
   Int elements = 1;
   for (int axis = 0; axis < formula.rank; ++axis) elements *= formula.shape[axis];
   if (elements <= kElementsUnderGil) return run_formula(kernels, formula);
-  nb::gil_scoped_release released;
-  run_formula(kernels, formula);
+  without_gil([&] { run_formula(kernels, formula); });
 }
 
 nb::object eager_function(const Kernels& kernels, std::vector<Program> programs,

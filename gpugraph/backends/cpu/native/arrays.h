@@ -14,6 +14,9 @@
 #define PyDataType_ELSIZE(dtype) ((dtype)->elsize)
 #endif
 
+#include <unistd.h>
+
+#include <exception>
 #include <string>
 #include <vector>
 
@@ -30,6 +33,25 @@ inline PyArrayObject* array_of(PyObject* object, int type) {
   const bool usable = PyArray_TYPE(array) == type && PyArray_ISALIGNED(array) &&
                       PyArray_ISNOTSWAPPED(array) && PyArray_NDIM(array) <= kMaxRank;
   return usable ? array : nullptr;
+}
+
+// Runs `work` while other Python threads go on.
+template <class Work>
+void without_gil(const Work& work) {
+  PyThreadState* state = PyEval_SaveThread();
+  std::exception_ptr error;
+  try {
+    work();
+  } catch (...) {
+    error = std::current_exception();
+  }
+  try {
+    PyEval_RestoreThread(state);
+  } catch (...) {
+    // Python ends a daemon thread at exit by unwinding it, which would abort the process here.
+    while (true) pause();
+  }
+  if (error) std::rethrow_exception(error);
 }
 
 // A dense array with these strides. A large one starts on a cache line.

@@ -24,7 +24,9 @@ void copy_elements(const Block block) {
   for (Int r = 0; r < block.rows; ++r) {
     const char* from = block.from + r * block.from_row;
     char* to = block.to + r * block.to_row;
-    if (block.to_column == kSize && block.from_column == kSize) {
+    if (block.to_column == kSize && block.from_column == kSize && block.columns * kSize == 64) {
+      std::memcpy(to, from, 64);  // a row of a weight panel, too short to be worth a call
+    } else if (block.to_column == kSize && block.from_column == kSize) {
       std::memcpy(to, from, block.columns * kSize);
     } else if (block.to_column == kSize && block.from_column == 0) {
       T value;
@@ -49,20 +51,35 @@ void copy_block(const Block& b) {
 
 typedef std::uint32_t Four __attribute__((vector_size(16)));
 
+#ifdef __clang__
+#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, Four{__VA_ARGS__})
+#endif
+
+// Transposes four runs of four elements. The last run starts `last` bytes after the first.
+inline void transpose_four(const char* from, Int from_step, Int last, char* to, Int to_step) {
+  auto read = [&](Int offset) {
+    Four run;
+    std::memcpy(&run, from + offset, sizeof run);
+    return run;
+  };
+  auto write = [&](Int index, Four run) { std::memcpy(to + index * to_step, &run, sizeof run); };
+  const Four a = read(0), b = read(from_step), c = read(2 * from_step), d = read(last);
+  const Four low_ab = SHUFFLE(a, b, 0, 4, 1, 5), high_ab = SHUFFLE(a, b, 2, 6, 3, 7);
+  const Four low_cd = SHUFFLE(c, d, 0, 4, 1, 5), high_cd = SHUFFLE(c, d, 2, 6, 3, 7);
+  write(0, SHUFFLE(low_ab, low_cd, 0, 1, 4, 5));
+  write(1, SHUFFLE(low_ab, low_cd, 2, 3, 6, 7));
+  write(2, SHUFFLE(high_ab, high_cd, 0, 1, 4, 5));
+  write(3, SHUFFLE(high_ab, high_cd, 2, 3, 6, 7));
+}
+
 // Three planes into one, as for a colour image. Each pixel is stored with a fourth element, which
 // the next pixel overwrites.
 void interleave_three(const Block b) {
   Int r = 0;
-  for (; r + 4 < b.rows; r += 4) {
-    Four in[3];
-    for (int i = 0; i < 3; ++i) std::memcpy(&in[i], b.from + r * 4 + i * b.from_column, 16);
-    const Four pairs[2] = {{in[0][0], in[1][0], in[0][1], in[1][1]},
-                           {in[0][2], in[1][2], in[0][3], in[1][3]}};
-    for (int i = 0; i < 4; ++i) {
-      const Four pixel{pairs[i / 2][i % 2 * 2], pairs[i / 2][i % 2 * 2 + 1], in[2][i], in[2][i]};
-      std::memcpy(b.to + (r + i) * 12, &pixel, 16);
-    }
-  }
+  for (; r + 4 < b.rows; r += 4)
+    transpose_four(b.from + r * 4, b.from_column, 0, b.to + r * 12, 12);
   copy_elements<std::uint32_t>(
       {b.from + r * 4, b.to + r * 12, b.rows - r, 3, 4, b.from_column, 12, 4});
 }
@@ -74,12 +91,8 @@ void transpose_block(const Block& block) {
   const Int rows = b.rows / 4 * 4, columns = b.columns / 4 * 4;
   for (Int r = 0; r < rows; r += 4) {
     for (Int j = 0; j < columns; j += 4) {
-      Four in[4];
-      for (int i = 0; i < 4; ++i) std::memcpy(&in[i], b.from + r * 4 + (j + i) * b.from_column, 16);
-      for (int i = 0; i < 4; ++i) {
-        const Four out{in[0][i], in[1][i], in[2][i], in[3][i]};
-        std::memcpy(b.to + (r + i) * b.to_row + j * 4, &out, 16);
-      }
+      transpose_four(b.from + r * 4 + j * b.from_column, b.from_column, 3 * b.from_column,
+                     b.to + r * b.to_row + j * 4, b.to_row);
     }
   }
   auto copy_edge = [&](Int r, Int j, Int height, Int width) {

@@ -140,14 +140,14 @@ void Queue::submit(Task task, std::initializer_list<Object> used) {
     for (Object object : used) kept_.push_back(nb::borrow(object));
     tasks_.push_back(std::move(task));
   } else {
-    nb::gil_scoped_release released;
-    task();
+    without_gil(task);
   }
 }
 
 void Queue::replay() const {
-  nb::gil_scoped_release released;
-  for (const Task& task : tasks_) task();
+  without_gil([&] {
+    for (const Task& task : tasks_) task();
+  });
 }
 
 void Queue::copy(Object x, Object out) {

@@ -35,7 +35,7 @@ NOINLINE void depthwise_tile(const Depthwise& job, const float* const* table, In
   UNROLL for (int p = 0; p < Pixels; ++p) sums[p] = bias;
 
     const float* weights = job.weights + c;
-    for (const float* const* line = table; line != table + lines * kSpan; line += kSpan) {
+    auto add_line = [&](const float* const* line) __attribute__((always_inline)) {
       Vec w[Width];
       UNROLL for (int j = 0; j < Width; ++j, weights += channels) w[j] = load(weights, count);
       UNROLL for (int i = 0; i < kSpan; ++i) {
@@ -45,6 +45,11 @@ NOINLINE void depthwise_tile(const Depthwise& job, const float* const* table, In
           if (i >= j && (i - j) % Stride == 0 && p < Pixels) sums[p] = fma(x, w[j], sums[p]);
         }
       }
+    };
+    if (Width == 3 && lines == 3) {
+      UNROLL for (int l = 0; l < 3; ++l) add_line(table + l * kSpan);
+    } else {
+      for (Int l = 0; l < lines; ++l) add_line(table + l * kSpan);
     }
 
     if (epilogue.residual) {
