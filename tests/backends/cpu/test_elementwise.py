@@ -40,15 +40,12 @@ def test_every_function_on_special_values(native):
     for name in NATIVE:
         arity = arity_of(name)
         operands = list(np.array(list(itertools.product(SPECIAL, repeat=arity))).T)
-        if name == "multiply_add":  # whose product overflows only if it is rounded
-            operands = [np.where(x == SPECIAL[-1], np.float32(2), x) for x in operands]
         formula = Formula.single(name, arity)
         expected = REFERENCE.fused(operands, formula)
         with numpy_forbidden("fused"):
             actual = native.elementwise(name, arity)(*operands)
         assert actual.dtype == expected.dtype
-        slack = 1e-7 if name == "multiply_add" else 1e-44
-        np.testing.assert_allclose(actual, expected, rtol=4e-7, atol=slack, err_msg=name)
+        np.testing.assert_allclose(actual, expected, rtol=4e-7, atol=1e-44, err_msg=name)
 
 
 @pytest.mark.parametrize("name", ["exp", "log", "tanh", "erf", "sigmoid", "rsqrt"])

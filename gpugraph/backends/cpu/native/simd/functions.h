@@ -44,7 +44,7 @@ INLINE Vec minimum(Vec x, Vec y) { return y == y ? at_most(x, y) : y; }
 INLINE Vec negative(Vec x) { return -x; }
 INLINE Vec abs(Vec x) { return Vec(Bits(x) & ~kSignBit); }
 INLINE Vec sign(Vec x) { return x == x ? truth(x > 0) - truth(x < 0) : x; }
-INLINE Vec multiply_add(Vec x, Vec y, Vec z) { return fma(x, y, z); }
+INLINE Vec multiply_add(Vec x, Vec y, Vec z) { return x * y + z; }  // rounds twice, as NumPy does
 INLINE Vec relu(Vec x) { return at_least(x, Vec{}); }
 INLINE Vec clip(Vec x, Vec low, Vec high) { return minimum(maximum(x, low), high); }
 INLINE Vec sqrt(Vec x) { return square_root(x); }
