@@ -29,15 +29,24 @@ class OutOfRangeError(Error, IndexError, ValueError):
     """An index or a label lies outside its axis."""
 
 
-class ModeError(Error, RuntimeError):
+# Paddle asserts in the next two cases, and scripts may catch that.
+class ZeroCopyError(Error, ValueError, AssertionError):
+    """Memory that was asked to be shared cannot be."""
+
+
+class ModeError(Error, RuntimeError, AssertionError):
     """A call needs a mode that is not on, such as dygraph mode."""
+
+
+class GradientError(Error, RuntimeError):
+    """A gradient cannot be computed from what was recorded."""
 
 
 class DeviceError(Error, RuntimeError):
     """The GPU, its driver, CuPy or a compiler is missing or failed."""
 
 
-class WeightsError(Error, ValueError):
+class WeightsError(Error, ValueError, RuntimeError):
     """Weights cannot be found, read or fitted to a model."""
 
 

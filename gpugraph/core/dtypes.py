@@ -1,0 +1,75 @@
+"""Paddle's element types, and their NumPy equivalents."""
+
+from __future__ import annotations
+
+import enum
+from typing import Any
+
+import numpy as np
+
+from gpugraph.backends.layout import DType
+from gpugraph.errors import DTypeError
+
+
+class VarType(enum.IntEnum):
+    """The numbers are those of Paddle's files."""
+
+    BOOL = 0
+    INT16 = 1
+    INT32 = 2
+    INT64 = 3
+    FP16 = 4
+    FP32 = 5
+    FP64 = 6
+    LOD_TENSOR = 7
+    UINT8 = 20
+    INT8 = 21
+
+    def __repr__(self) -> str:
+        return f"VarType.{self.name}"
+
+    __str__ = __repr__
+
+    def __format__(self, spec: str) -> str:
+        return format(str(self), spec)
+
+
+FLOAT16, FLOAT32, FLOAT64 = np.dtype("float16"), np.dtype("float32"), np.dtype("float64")
+INT32, INT64 = np.dtype("int32"), np.dtype("int64")
+
+VAR_TYPES: dict[DType, VarType] = {
+    np.dtype("bool"): VarType.BOOL,
+    np.dtype("int8"): VarType.INT8,
+    np.dtype("uint8"): VarType.UINT8,
+    np.dtype("int16"): VarType.INT16,
+    INT32: VarType.INT32,
+    INT64: VarType.INT64,
+    FLOAT16: VarType.FP16,
+    FLOAT32: VarType.FP32,
+    FLOAT64: VarType.FP64,
+}
+_BY_NUMBER: dict[int, DType] = {number: dtype for dtype, number in VAR_TYPES.items()}
+
+
+def numpy_dtype(dtype: Any) -> DType:
+    """From a VarType, its number, or anything that NumPy takes for a dtype."""
+    try:
+        if isinstance(dtype, int):
+            return _BY_NUMBER[dtype]
+        if dtype is not None:
+            return _BY_NUMBER[VAR_TYPES[np.dtype(dtype)]]
+    except (KeyError, TypeError):
+        pass
+    known = ", ".join(d.name for d in VAR_TYPES)
+    raise DTypeError(f"dtype {dtype} is not supported; use one of {known}")
+
+
+def var_type(dtype: Any) -> VarType:
+    return VAR_TYPES[numpy_dtype(dtype)]
+
+
+def conversion_advice(actual: DType, wanted: DType) -> str:
+    """How to get from one dtype to another, for the end of an error message."""
+    if actual == FLOAT64 and wanted == FLOAT32:
+        return "NumPy makes float64 by default, so convert it with .astype('float32')"
+    return f"convert it with .astype('{wanted.name}')"

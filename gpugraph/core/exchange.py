@@ -1,0 +1,80 @@
+"""Brings NumPy, CuPy and DLPack arrays onto a place, sharing their memory where that is safe."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpugraph.backends import cuda
+from gpugraph.backends.base import Array
+from gpugraph.core.dtypes import FLOAT16, numpy_dtype
+from gpugraph.core.places import CPUPlace, Place
+from gpugraph.errors import ArgumentTypeError, ZeroCopyError
+
+
+def is_array(value: object) -> bool:
+    kind = type(value)
+    return (
+        isinstance(value, np.ndarray)
+        or hasattr(kind, "__dlpack__")
+        or hasattr(value, "__cuda_array_interface__")
+    )
+
+
+def _obstacle(x: NDArray[Any], place: Place) -> str | None:
+    """Why a NumPy array's memory cannot be shared."""
+    if not isinstance(place, CPUPlace):
+        return f"zero_copy mode can only be used with CPUPlace, not {place}"
+    for flaw, present in (
+        ("not contiguous", not x.flags.c_contiguous),
+        ("read-only", not x.flags.writeable),
+        ("byte-swapped", not x.dtype.isnative),
+        ("misaligned", not x.flags.aligned),
+    ):
+        if present:
+            return f"zero_copy=True cannot share an array that is {flaw}"
+    return None
+
+
+def _from_numpy(x: NDArray[Any], place: Place, zero_copy: bool | None) -> tuple[Array, bool]:
+    obstacle = _obstacle(x, place)
+    if zero_copy and obstacle:
+        raise ZeroCopyError(f"{obstacle}; leave zero_copy out to copy it")
+    if not x.dtype.isnative:
+        x = x.astype(x.dtype.newbyteorder("="))
+    # Paddle 1.x passes float16 around as uint16 bits. The view also keeps a later change to the
+    # caller's `shape` or `dtype` from reaching the tensor.
+    x = np.asarray(x).view(FLOAT16 if x.dtype == np.uint16 else numpy_dtype(x.dtype))
+    if obstacle or (zero_copy is not None and not zero_copy):
+        return place._upload(x), False
+    return x, True
+
+
+def _to_host(foreign: Any) -> NDArray[Any]:
+    host = CPUPlace()._backend.share(foreign)
+    return np.asarray(cuda.foreign_to_host(foreign) if host is None else host)
+
+
+def import_array(value: Any, place: Place, zero_copy: bool | None) -> tuple[Array, bool]:
+    """An array on `place`, and whether `value` shares its memory."""
+    if isinstance(value, np.ndarray):
+        return _from_numpy(value, place, zero_copy)
+    if not is_array(value):
+        raise ArgumentTypeError(
+            f"expected a NumPy, CuPy or DLPack array or a Tensor, got {type(value).__name__}; "
+            "wrap lists and numbers in numpy.array"
+        )
+    array = place._backend.share(value)
+    if array is None:
+        if zero_copy:
+            raise ZeroCopyError(
+                f"zero_copy=True cannot share memory that is not on {place}; "
+                "leave zero_copy out to copy it"
+            )
+        return _from_numpy(_to_host(value), place, False)
+    numpy_dtype(array.dtype)
+    if zero_copy is None or zero_copy:
+        return array, True
+    return place._backend.copy(array), False

@@ -1,0 +1,174 @@
+"""The modes of the calling thread: its place, and whether gradients and operators are recorded."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar, cast, overload
+
+from gpugraph.core.names import UniqueNameGenerator
+from gpugraph.core.places import Place, default_place
+from gpugraph.errors import ArgumentTypeError, ModeError
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class _State(threading.local):
+    #: The guard's place; None outside dygraph mode.
+    place: Place | None = None
+    #: Whether the tape records.
+    recording = True
+    #: The graph.tracer.Tracer of a running trace, and whether it is listening.
+    tracer: Any = None
+    tracing = False
+    #: Whether every layer counts as being in eval, whatever its own flag says.
+    inference = False
+    #: Whether all layers on the call stack are training; None outside any layer.
+    stack_training: bool | None = None
+    #: Whether `train()` was called more recently than `eval()`.
+    last_training = True
+    #: What `disable_dygraph` restores.
+    before_enable: dict[str, Any] | None = None
+
+    def __init__(self) -> None:
+        self.names = UniqueNameGenerator()
+
+
+state = _State()
+
+
+def _swap(changes: dict[str, Any]) -> dict[str, Any]:
+    before = {name: getattr(state, name) for name in changes}
+    vars(state).update(changes)
+    return before
+
+
+@contextmanager
+def switched(**changes: Any) -> Iterator[None]:
+    """Change some modes until the block ends, however it ends."""
+    before = _swap(changes)
+    try:
+        yield
+    finally:
+        _swap(before)
+
+
+def outside_guard(what: str) -> ModeError:
+    return ModeError(
+        f"{what} works only in dygraph mode: call it inside `with guard():`, "
+        "or after `enable_dygraph()`, in this thread"
+    )
+
+
+def current_place(what: str) -> Place:
+    if state.place is None:
+        raise outside_guard(what)
+    return state.place
+
+
+def _fresh_guard(place: Place | None) -> dict[str, Any]:
+    if place is None:
+        place = default_place()
+    elif not isinstance(place, Place):
+        raise ArgumentTypeError(f"guard takes a place such as CUDAPlace(0), not {place!r}")
+    return {
+        "place": place,
+        "names": UniqueNameGenerator(),
+        "last_training": True,
+        "before_enable": None,
+    }
+
+
+@contextmanager
+def guard(place: Place | None = None) -> Iterator[None]:
+    """Run the block in dygraph mode on `place`: by default the GPU if one works, else the CPU."""
+    with switched(**_fresh_guard(place)):
+        yield
+
+
+def enable_dygraph(place: Place | None = None) -> None:
+    """Enter dygraph mode until `disable_dygraph`. Calling it again can only change the place."""
+    if state.before_enable is None:
+        state.before_enable = _swap(_fresh_guard(place))
+    elif place is not None:
+        state.place = _fresh_guard(place)["place"]
+
+
+def disable_dygraph() -> None:
+    """Undo `enable_dygraph`."""
+    if state.before_enable is not None:
+        _swap(state.before_enable)
+
+
+def in_dygraph_mode() -> bool:
+    """Whether this thread is inside a guard."""
+    return state.place is not None
+
+
+def _wrapped_in(function: F, **changes: Any) -> F:
+    """`function`, run with the modes changed. A generator has them only while it runs."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with switched(**changes):
+            return function(*args, **kwargs)
+
+    @functools.wraps(function)
+    def generate(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
+        inner = function(*args, **kwargs)
+        resume, value = inner.send, None
+        # Blocks that the generator leaves open across a yield stay with the generator.
+        own = changes
+        while True:
+            callers = _swap(own)
+            try:
+                item = resume(value)
+            except StopIteration as stop:
+                return stop.value
+            finally:
+                own = _swap(callers)
+            try:
+                resume, value = inner.send, (yield item)
+            except BaseException as error:
+                resume, value = inner.throw, error
+
+    return cast(F, generate if inspect.isgeneratorfunction(function) else call)
+
+
+class _NoGrad:
+    def __init__(self) -> None:
+        self._before: dict[int, list[bool]] = {}
+
+    def __enter__(self) -> None:
+        self._before.setdefault(threading.get_ident(), []).append(state.recording)
+        state.recording = False
+
+    def __exit__(self, *error: object) -> None:
+        state.recording = self._before[threading.get_ident()].pop()
+
+    def __call__(self, function: F) -> F:
+        return _wrapped_in(function, recording=False)
+
+
+@overload
+def no_grad(func: None = None) -> _NoGrad: ...
+@overload
+def no_grad(func: F) -> F: ...
+def no_grad(func: F | None = None) -> F | _NoGrad:
+    """Record no gradients: in a `with` block, a function or a generator."""
+    return _NoGrad() if func is None else _NoGrad()(func)
+
+
+def switch_to_static_graph(func: F) -> F:
+    """Decorate a function so that it runs outside dygraph mode."""
+    return _wrapped_in(func, place=None)
+
+
+@contextmanager
+def program_desc_tracing_guard(enable: bool) -> Iterator[None]:
+    """Inside `trace`, switch the recording of operators off or back on."""
+    with switched(tracing=enable):
+        yield

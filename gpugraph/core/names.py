@@ -1,0 +1,19 @@
+"""Generated names, such as `conv2d_0.w_0`."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+
+class UniqueNameGenerator:
+    """Numbers each key from 0, and knows which parameter names are taken."""
+
+    def __init__(self, prefix: str | None = None) -> None:
+        self.prefix = prefix or ""
+        self.ids: defaultdict[str, int] = defaultdict(int)
+        self.parameters: set[str] = set()
+
+    def __call__(self, key: str) -> str:
+        number = self.ids[key]
+        self.ids[key] += 1
+        return f"{self.prefix}{key}_{number}"

@@ -1,0 +1,109 @@
+"""Where tensors live. Equal places are one object, so that `is` compares them."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, TypeVar
+
+from numpy.typing import NDArray
+
+from gpugraph.backends import cpu, cuda
+from gpugraph.backends.base import Array, Backend
+from gpugraph.backends.layout import Shape
+from gpugraph.core import random
+from gpugraph.errors import ArgumentError, ArgumentTypeError
+
+
+class Place:
+    """Base class of the places."""
+
+    _backend: Backend
+
+    @cached_property
+    def _kernels(self) -> dict[str, Callable[..., Array]]:
+        """Each primitive's kernel, bound at its first use here."""
+        return {}
+
+    def _upload(self, x: NDArray[Any]) -> Array:
+        return self._backend.from_host(x)
+
+    def _draw(self, shape: Shape, seed: int | None) -> Array:
+        return self._backend.uniform(shape, *random.next_key(seed))
+
+    def _equals(self, other: Place) -> bool:
+        return self is other
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), ()
+
+    def __repr__(self) -> str:
+        return type(self).__name__
+
+
+P = TypeVar("P", bound=Place)
+_PLACES: dict[tuple[type[Place], Backend], Any] = {}
+
+
+def _interned(kind: type[P], backend: Backend) -> P:
+    fresh = object.__new__(kind)
+    fresh._backend = backend
+    place: P = _PLACES.setdefault((kind, backend), fresh)
+    return place
+
+
+class CPUPlace(Place):
+    """Host memory; tensors are NumPy arrays."""
+
+    def __new__(cls) -> CPUPlace:
+        return _interned(cls, cpu.open_backend())
+
+
+class CUDAPlace(Place):
+    """One GPU; tensors are CuPy arrays. Raises DeviceError at once if the GPU cannot be used."""
+
+    _id: int
+
+    def __new__(cls, id: int) -> CUDAPlace:
+        try:
+            number = operator.index(id)
+        except TypeError:
+            raise ArgumentTypeError(f"CUDAPlace takes a device number, not {id!r}") from None
+        if number < 0:
+            raise ArgumentError(f"CUDAPlace({number}): device numbers start at 0")
+        place = _interned(cls, cuda.open_backend(number))
+        place._id = number
+        return place
+
+    def get_device_id(self) -> int:
+        return self._id
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CUDAPlace, (self._id,)
+
+    def __repr__(self) -> str:
+        return f"CUDAPlace({self._id})"
+
+
+class CUDAPinnedPlace(Place):
+    """Page-locked host memory, which a GPU reads faster. Operators here run on the CPU."""
+
+    def __new__(cls) -> CUDAPinnedPlace:
+        cuda.open_backend(0)
+        return _interned(cls, cpu.open_backend())
+
+    def _upload(self, x: NDArray[Any]) -> Array:
+        pinned = cuda.pinned_empty(x.shape, x.dtype)
+        pinned[...] = x
+        return pinned
+
+
+def gpu_count() -> int:
+    """How many CUDAPlaces there are, emulated ones included."""
+    return cuda.device_count()
+
+
+def default_place() -> Place:
+    """The first GPU if one works, else the CPU."""
+    return CUDAPlace(0) if gpu_count() else CPUPlace()

@@ -1,0 +1,46 @@
+"""The one random stream of the process. Every place draws the same numbers from it."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+import os
+
+from gpugraph.errors import ArgumentTypeError
+
+_BITS = 2**64
+
+
+class _Stream:
+    def __init__(self) -> None:
+        self.restart(None)
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._diverge)
+
+    def restart(self, seed: int | None) -> None:
+        self.seeded = seed is not None
+        self.seed = int.from_bytes(os.urandom(8), "little") if seed is None else seed % _BITS
+        # Draw 0 is kept for operators that are given a seed of their own.
+        self.draws = itertools.count(1)
+
+    def _diverge(self) -> None:
+        if not self.seeded:
+            self.restart(None)
+
+
+_stream = _Stream()
+
+
+def seed(n: int) -> None:
+    """Seed initializers, dropout and the random operators, on every place."""
+    try:
+        _stream.restart(operator.index(n))
+    except TypeError:
+        raise ArgumentTypeError(f"seed takes an integer, not {n!r}") from None
+
+
+def next_key(own_seed: int | None) -> tuple[int, int]:
+    """The key for one draw. An operator with its own seed draws the same numbers every time."""
+    if own_seed is not None:
+        return operator.index(own_seed) % _BITS, 0
+    return _stream.seed, next(_stream.draws)

@@ -1,0 +1,98 @@
+"""The record that gradients are computed from, and the walk back over it.
+
+A tensor points to its node and a node to the nodes of its inputs, never the other way, so a
+graph is freed with its outputs without help from the cycle collector.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+from gpugraph.backends.layout import Shape
+from gpugraph.errors import GradientError
+
+#: An input's node, the rule that carries a gradient to it, and what the rule saved.
+Edge = tuple["Node", Any, Sequence[Any]]
+
+_tick = itertools.count().__next__
+
+
+class Node:
+    """A value that gradients flow to. A leaf has no edges; `edges` is None once they are freed."""
+
+    __slots__ = ("edges", "grad", "shape", "stopped", "time")
+
+    def __init__(self, shape: Shape, edges: Sequence[Edge] = ()) -> None:
+        self.shape = shape
+        self.edges: Sequence[Edge] | None = edges
+        self.time = _tick()
+        self.stopped = False
+        self.grad: Any = None
+
+
+def _history(roots: Collection[Node], barriers: Collection[Node]) -> list[Node]:
+    """Every node that gradients reach from `roots`, oldest first."""
+    seen, stack = set(roots), list(roots)
+    while stack:
+        for parent, _, _ in stack.pop().edges or ():
+            if parent not in seen and not parent.stopped and parent not in barriers:
+                seen.add(parent)
+                stack.append(parent)
+    return sorted(seen, key=lambda node: node.time)
+
+
+def _leading_to(history: list[Node], targets: Collection[Node]) -> list[Node]:
+    """The part of a history that lies between `targets` and its roots."""
+    oldest = min(node.time for node in targets)
+    kept: dict[Node, None] = {}
+    for node in history:
+        if node.edges is None:
+            # What a freed node was made from is unknown, unless it is older than every target.
+            leads = node.time > oldest
+        else:
+            leads = any(parent in kept for parent, _, _ in node.edges)
+        if leads or node in targets:
+            kept[node] = None
+    return list(kept)
+
+
+def walk(
+    seeds: dict[Node, Any],
+    carry: Callable[[Node, Edge, Any], Any],
+    add: Callable[[Any, Any], Any],
+    *,
+    retain: bool,
+    targets: Collection[Node] | None = None,
+    barriers: Collection[Node] = (),
+) -> Iterator[tuple[Node, Any]]:
+    """Yield each node with its whole gradient, newest first.
+
+    `carry(node, edge, gradient)` gives an input's share. With `targets`, only what leads to them
+    is visited. Unless `retain`, saved values are freed as soon as they have been used.
+    """
+    history = _history(seeds, barriers)
+    if targets is not None:
+        history = _leading_to(history, targets)
+    if any(n.edges is None and not (targets and n in targets) for n in history):
+        raise GradientError(
+            "an earlier backward() or grad() has freed part of this graph: pass "
+            "retain_graph=True to it, or detach() the value that both use"
+        )
+    wanted = set(history)
+    pending = dict(seeds)
+    while history:
+        node = history.pop()
+        wanted.remove(node)
+        gradient = pending.pop(node, None)
+        if gradient is None:
+            continue
+        yield node, gradient
+        edges = [edge for edge in node.edges or () if edge[0] in wanted]
+        for edge in edges:
+            share = carry(node, edge, gradient)
+            earlier = pending.get(edge[0])
+            pending[edge[0]] = share if earlier is None else add(earlier, share)
+        if edges and not retain:
+            node.edges = None

@@ -1,0 +1,381 @@
+"""The Tensor: an array on a place, and its node on the tape.
+
+No kernel writes to a tensor's array. `set_value` and the optimizers give the tensor a new one, so
+views, saved values, traced programs and packed weights can all hold an array without copying it.
+The exception is memory shared with code outside gpugraph, which `_shared` marks.
+"""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpugraph.backends.base import Array
+from gpugraph.backends.layout import DType, Shape
+from gpugraph.core.dtypes import VAR_TYPES, VarType, conversion_advice
+from gpugraph.core.exchange import import_array
+from gpugraph.core.modes import current_place, state
+from gpugraph.core.places import CUDAPlace, Place
+from gpugraph.core.tape import Node
+from gpugraph.errors import ArgumentTypeError, DTypeError, ShapeError
+
+#: Stands for a gradient of zeros until somebody needs it.
+_CLEARED = object()
+_numbers = itertools.count()
+
+
+class Revision:
+    """Changes whenever any tensor or layer is modified, so that caches can skip their checks."""
+
+    current: ClassVar[object] = object()
+
+    @staticmethod
+    def advance() -> None:
+        Revision.current = object()
+
+
+class Variable:
+    """Base class of tensors and of the variables of a Program."""
+
+    __slots__ = ()
+
+
+class Tensor(Variable):
+    """An n-dimensional array on a place: Paddle's `VarBase`. Make one with `to_variable`."""
+
+    # The slots after `_shared` stay unset until they are used, which keeps operators cheap.
+    __slots__ = (  # noqa: RUF023
+        "_data",
+        "_place",
+        "_node",
+        "_shared",
+        "_parked",
+        "_name",
+        "_persistable",
+        "__weakref__",
+    )
+    _data: Array
+    _place: Place
+    #: None while gradients are stopped; `_parked` then keeps any node that the tensor had.
+    _node: Node | None
+    _parked: Node | None
+    _shared: bool
+
+    __array_priority__ = 100  # so that `numpy_scalar * tensor` is a Tensor
+
+    def __init__(
+        self,
+        value: Any,
+        place: Place | None = None,
+        persistable: bool = False,
+        zero_copy: bool | None = None,
+        name: str | None = None,
+    ) -> None:
+        self._place = place or current_place("Tensor")
+        self._data, self._shared = import_array(value, self._place, zero_copy)
+        self._node = None
+        self._name = name
+        self._persistable = persistable
+
+    # Description
+
+    @property
+    def _shape(self) -> Shape:
+        shape: Shape = self._data.shape
+        return shape
+
+    @property
+    def _dtype(self) -> DType:
+        dtype: DType = self._data.dtype
+        return dtype
+
+    @property
+    def shape(self) -> list[int]:
+        if state.tracer is None:
+            return list(self._data.shape)
+        sizes: list[int] = state.tracer.sizes(self)
+        return sizes
+
+    @property
+    def dtype(self) -> VarType:
+        return VAR_TYPES[self._dtype]
+
+    @property
+    def place(self) -> Place:
+        return self._place
+
+    @property
+    def name(self) -> str:
+        name = getattr(self, "_name", None)
+        if not name:
+            name = self._name = f"generated_var_{next(_numbers)}"
+        return name
+
+    @name.setter
+    def name(self, name: str) -> None:
+        self._name = name
+
+    @property
+    def persistable(self) -> bool:
+        return getattr(self, "_persistable", False)
+
+    @persistable.setter
+    def persistable(self, persistable: bool) -> None:
+        self._persistable = persistable
+
+    def __len__(self) -> int:
+        if not self._shape:
+            raise ArgumentTypeError("a tensor of shape [] has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (self[i] for i in range(len(self)))
+
+    def __repr__(self) -> str:
+        values = np.array2string(self._host(), separator=", ", prefix="  ")
+        return (
+            f"{type(self).__name__}(name={self.name!r}, shape={list(self._shape)}, "
+            f"dtype={self._dtype.name}, place={self._place}, "
+            f"stop_gradient={self.stop_gradient},\n  {values})"
+        )
+
+    # Gradients
+
+    @property
+    def stop_gradient(self) -> bool:
+        return self._node is None
+
+    @stop_gradient.setter
+    def stop_gradient(self, stop: bool) -> None:
+        node = self._any_node()
+        if node is None and not stop:
+            node = Node(self._shape)
+        if node is not None:
+            node.stopped = bool(stop) or self._dtype.kind != "f"
+        self._node, self._parked = (None, node) if stop else (node, None)
+
+    def _any_node(self) -> Node | None:
+        return self._node or getattr(self, "_parked", None)
+
+    def _grad_ivar(self) -> Tensor | None:
+        """The gradient as a Tensor, under Paddle's name for it."""
+        node = self._any_node()
+        if node is None:
+            return None
+        if node.grad is _CLEARED:
+            node.grad = wrap(self._place._backend.full(self._shape, 0, self._dtype), self._place)
+        grad: Tensor | None = node.grad
+        return grad
+
+    def gradient(self) -> NDArray[Any] | None:
+        """A copy of what the last `backward` that reached this tensor left, or None."""
+        grad = self._grad_ivar()
+        return None if grad is None else grad.numpy()
+
+    def clear_gradient(self) -> None:
+        """Set the gradient to zeros, if there is one."""
+        node = self._any_node()
+        if node is not None and node.grad is not None:
+            node.grad = _CLEARED
+
+    # Values
+
+    def _host(self) -> NDArray[Any]:
+        return self._place._backend.to_host(self._data)
+
+    def _note_read(self) -> None:
+        if state.tracer is not None:
+            state.tracer.note_read(self)
+
+    def numpy(self) -> NDArray[Any]:
+        """A copy of the values, on the host."""
+        self._note_read()
+        return self._host()
+
+    def _value_on(self, place: Place) -> Array:
+        """The present values as an array on `place` that nobody will change."""
+        if place is not self._place:
+            return place._upload(self._host())
+        return place._backend.copy(self._data) if self._shared else self._data
+
+    def _assign(self, array: Array) -> None:
+        """Take on new values of the same shape and dtype."""
+        Revision.advance()
+        if self._shared and getattr(getattr(self._data, "flags", None), "writeable", True):
+            self._place._backend.copy(array, out=self._data)
+        else:
+            self._data, self._shared = array, False
+
+    def _fitting(self, value: Any, what: str) -> Array:
+        """`value` as an array that `_assign` can take."""
+        if isinstance(value, Tensor):
+            array = value._value_on(self._place)
+        else:
+            array, _ = import_array(value, self._place, False)
+        if array.shape != self._shape:
+            raise ShapeError(f"{what}: expected shape {list(self._shape)}, got {list(array.shape)}")
+        if array.dtype != self._dtype:
+            raise DTypeError(
+                f"{what}: expected {self._dtype}, got {array.dtype}; "
+                + conversion_advice(array.dtype, self._dtype)
+            )
+        return array
+
+    def set_value(self, value: Any) -> None:
+        """Replace the values by those of an array or Tensor of the same shape and dtype."""
+        array = self._fitting(value, f"set_value of {self.name}")
+        if state.tracer is not None:
+            state.tracer.note_write(self, value)
+        self._assign(array)
+
+    def _become(self, result: Tensor) -> None:
+        """Serve as the output of the operator that made `result`."""
+        if self.persistable or self._shared:
+            self.set_value(result)
+        else:
+            if state.tracer is not None:
+                state.tracer.note_write(self, result)
+            self._place = result._place
+            self._assign(result._data)
+        if not self.persistable:
+            self._node, self._parked = result._node, None
+
+    def _item(self, kind: str) -> Any:
+        if math.prod(self._shape) != 1:
+            raise ShapeError(
+                f"only a tensor of one element converts to {kind}; "
+                f"this one has shape {list(self._shape)}"
+            )
+        return self.numpy().item()
+
+    def __float__(self) -> float:
+        return float(self._item("float"))
+
+    def __int__(self) -> int:
+        return int(self._item("int"))
+
+    def __index__(self) -> int:
+        if self._dtype.kind == "f":
+            raise DTypeError(f"a {self._dtype} tensor cannot serve as an index or a size")
+        return int(self)
+
+    def __bool__(self) -> bool:
+        # Paddle counts negative numbers as false.
+        return bool(self._item("bool") > 0)
+
+    # Export
+
+    def _exported(self) -> Array:
+        """The array, for code that may write to it."""
+        self._note_read()
+        if not self._shared:
+            # Others may hold the present array, relying on it never to change.
+            self._data, self._shared = self._place._backend.copy(self._data), True
+            Revision.advance()
+        return self._data
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        if copy is not False:
+            return np.asarray(self.numpy(), dtype)
+        if isinstance(self._place, CUDAPlace) or (dtype is not None and dtype != self._dtype):
+            raise ValueError(f"this {self._dtype} tensor on {self._place} would need a copy")
+        return np.asarray(self._exported()).view()
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self._exported().__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        device: tuple[int, int] = self._data.__dlpack_device__()
+        return device
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        if not isinstance(self._place, CUDAPlace):
+            raise AttributeError(f"a tensor on {self._place} has no __cuda_array_interface__")
+        interface: dict[str, Any] = self._exported().__cuda_array_interface__
+        return interface
+
+    # Copies keep the values and settings, but no gradient and no history.
+
+    def _settings(self) -> dict[str, Any]:
+        own = {"name": self.name, "persistable": self.persistable}
+        return {**own, "stop_gradient": self.stop_gradient, **getattr(self, "__dict__", {})}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle, (type(self), self.numpy(), self._place, self._settings())
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        self._note_read()
+        settings = copy.deepcopy(self._settings(), memo)
+        return _rebuild(type(self), self._value_on(self._place), self._place, settings)
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    if TYPE_CHECKING:  # ops/methods.py adds these, with the other arithmetic and comparisons.
+        __add__: ClassVar[Callable[[Tensor, Tensor | float], Tensor]]
+        __sub__: ClassVar[Callable[[Tensor, Tensor | float], Tensor]]
+        __mul__: ClassVar[Callable[[Tensor, Tensor | float], Tensor]]
+        __getitem__: ClassVar[Callable[[Tensor, Any], Tensor]]
+
+
+class Parameter(Tensor):
+    """A tensor that a Layer owns and an optimizer updates."""
+
+    trainable: bool
+    optimize_attr: dict[str, Any]
+    regularizer: Any
+    do_model_average: bool
+
+    def _assign(self, array: Array) -> None:
+        super()._assign(array)
+        if not self._shared:
+            self._place._backend.freeze(array)
+
+
+def wrap(array: Array, place: Place, kind: type[Tensor] = Tensor) -> Tensor:
+    """A tensor over an array that nobody will change."""
+    tensor = object.__new__(kind)
+    tensor._data = array
+    tensor._place = place
+    tensor._node = None
+    tensor._shared = False
+    return tensor
+
+
+def _rebuild(kind: type[Tensor], array: Array, place: Place, settings: dict[str, Any]) -> Tensor:
+    tensor = wrap(place._backend.freeze(array), place, kind)
+    for name, value in settings.items():
+        setattr(tensor, name, value)
+    return tensor
+
+
+def _unpickle(
+    kind: type[Tensor], values: NDArray[Any], place: Place, settings: dict[str, Any]
+) -> Tensor:
+    return _rebuild(kind, place._upload(values), place, settings)
+
+
+def new_parameter(initial: Tensor, name: str, **settings: Any) -> Parameter:
+    settings.update(name=name, persistable=True, stop_gradient=False)
+    parameter = _rebuild(Parameter, initial._value_on(initial._place), initial._place, settings)
+    assert isinstance(parameter, Parameter)
+    return parameter
+
+
+def to_variable(value: Any, name: str | None = None, zero_copy: bool | None = None) -> Tensor:
+    """A Tensor on the guard's place, from a NumPy, CuPy or DLPack array.
+
+    Memory that is already on the place is shared, unless `zero_copy` is False or a NumPy array is
+    strided, read-only or byte-swapped. `zero_copy=True` raises rather than copy.
+    """
+    place = current_place("to_variable")
+    if isinstance(value, Tensor):
+        return value
+    return Tensor(value, place, zero_copy=zero_copy, name=name)
