@@ -1,0 +1,159 @@
+"""`backward` and `grad`: the tape's walk, carried out in primitives."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from gpugraph.backends.layout import Shape
+from gpugraph.core import tape
+from gpugraph.core.dtypes import conversion_advice
+from gpugraph.core.modes import current_place, state, switched
+from gpugraph.core.tape import Edge, Node
+from gpugraph.core.tensor import Tensor, wrap
+from gpugraph.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    DTypeError,
+    GradientError,
+    ModeError,
+    PlaceError,
+    ShapeError,
+)
+from gpugraph.ops import primitives as P
+from gpugraph.ops.primitives.declare import Saved, SavedOutput
+
+Tensors = Tensor | Sequence[Tensor]
+
+
+def _fit(g: Tensor, shape: Shape) -> Tensor:
+    """Sum a gradient over the axes along which its input was broadcast."""
+    padded = (1,) * (len(g._shape) - len(shape)) + shape
+    axes = tuple(i for i, n in enumerate(padded) if n == 1 and g._shape[i] != 1)
+    return P.reshape(P.reduce(g, "sum", axes), shape)
+
+
+def _carry(node: Node, edge: Edge, g: Tensor) -> Tensor:
+    parent, rule, saved = edge
+    args = []
+    for item in saved:
+        if isinstance(item, Saved):
+            tensor = wrap(item.array, g._place)
+            tensor._node = node if isinstance(item, SavedOutput) else item.node
+            item = tensor
+        args.append(item)
+    share: Tensor = rule(g, *args)
+    return share if share._data.shape == parent.shape else _fit(share, parent.shape)
+
+
+def _walk(what: str, seeds: dict[Node, Tensor], **options: Any) -> Iterator[tuple[Node, Tensor]]:
+    current_place(what)
+    if state.tracer is not None and state.tracing:
+        raise ModeError(f"{what} cannot be traced: a Program holds forward operators only")
+    return tape.walk(seeds, _carry, P.add, **options)
+
+
+def _ones_like(x: Tensor) -> Tensor:
+    return P.full(x._place, x._shape, 1, x._dtype)
+
+
+def backward(
+    self: Tensor,
+    backward_strategy: object = None,
+    retain_graph: bool = False,
+    *,
+    accumulate: bool = False,
+) -> None:
+    """Compute the gradient of this tensor's sum for everything it was computed from.
+
+    Earlier gradients are overwritten, or added to if `accumulate`. The graph is freed unless
+    `retain_graph`. Sums always run in a fixed order, so `backward_strategy` changes nothing.
+    """
+    current_place("backward")
+    root = self._node
+    if root is None or root.stopped:
+        return
+    if root.edges is None:
+        warnings.warn(
+            "backward() did nothing: an earlier call without retain_graph=True freed this graph",
+            stacklevel=2,
+        )
+        return
+    with switched(recording=False):
+        for node, g in _walk("backward", {root: _ones_like(self)}, retain=retain_graph):
+            adding = accumulate and isinstance(node.grad, Tensor)
+            node.grad = P.add(node.grad, g) if adding else wrap(g._data, g._place)
+
+
+def _listed(name: str, value: Any, *, optional: bool = False) -> list[Any]:
+    items = list(value) if isinstance(value, list | tuple | set) else [value]
+    for item in items:
+        if not (isinstance(item, Tensor) or (optional and item is None)):
+            raise ArgumentTypeError(f"grad: {name} must be Tensors, got {type(item).__name__}")
+    if not items and not optional:
+        raise ArgumentError(f"grad: {name} is empty")
+    return items
+
+
+def _seed(index: int, output: Tensor, given: Tensor | None) -> Tensor:
+    if given is None:
+        return _ones_like(output)
+    name = f"grad: grad_outputs[{index}]"
+    if given._place is not output._place:
+        raise PlaceError(f"{name} is on {given._place}, expected {output._place} like its output")
+    if given._shape != output._shape:
+        raise ShapeError(f"{name} has shape {given.shape}, expected {output.shape} like its output")
+    if given._dtype != output._dtype:
+        advice = conversion_advice(given._dtype, output._dtype)
+        raise DTypeError(f"{name} is {given._dtype}, expected {output._dtype}; {advice}")
+    return P.identity(given)
+
+
+def grad(
+    outputs: Tensors,
+    inputs: Tensors,
+    grad_outputs: Tensor | Sequence[Tensor | None] | None = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+    only_inputs: bool = True,
+    allow_unused: bool = False,
+    no_grad_vars: Tensors | None = None,
+    backward_strategy: object = None,
+) -> list[Tensor | None]:
+    """The gradients of the sum of `outputs` for `inputs`, leaving every `gradient()` as it is.
+
+    With `create_graph` the results can be differentiated in turn.
+    """
+    ends, starts = _listed("outputs", outputs), _listed("inputs", inputs)
+    given = [] if grad_outputs is None else _listed("grad_outputs", grad_outputs, optional=True)
+    if given and len(given) != len(ends):
+        raise ArgumentError(f"grad: got {len(given)} grad_outputs for {len(ends)} outputs")
+    if not only_inputs:
+        raise ArgumentError("grad: only_inputs=False is not supported; use backward()")
+    for index, x in enumerate(starts):
+        if x._node is None:
+            raise GradientError(
+                f"grad: inputs[{index}] has no gradient; set its stop_gradient to False "
+                "before computing the outputs"
+            )
+    targets = {x._node for x in starts}
+    barriers = {
+        x._node for x in _listed("no_grad_vars", no_grad_vars, optional=True) if x is not None
+    }
+    retain = create_graph if retain_graph is None else retain_graph
+    with switched(recording=create_graph):
+        seeds: dict[Node, Tensor] = {}
+        for index, y in enumerate(ends):
+            if y._node is not None:
+                g = _seed(index, y, given[index] if given else None)
+                seeds[y._node] = P.add(seeds[y._node], g) if y._node in seeds else g
+        walk = _walk("grad", seeds, retain=retain, targets=targets, barriers=barriers - targets)
+        found = {node: P.identity(g) for node, g in walk if node in targets}
+    for index, x in enumerate(starts):
+        if x._node not in found and not allow_unused:
+            raise GradientError(
+                f"grad: the outputs do not depend on inputs[{index}]; "
+                "pass allow_unused=True to get None for it"
+            )
+    return [found.get(x._node) for x in starts]

@@ -1,0 +1,125 @@
+"""Operators that select elements by position."""
+
+from __future__ import annotations
+
+import builtins
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from gpugraph.core.dtypes import numpy_dtype
+from gpugraph.core.tensor import Tensor
+from gpugraph.errors import ArgumentError, OutOfRangeError, ShapeError
+from gpugraph.ops import checks
+from gpugraph.ops import primitives as P
+from gpugraph.ops.operator import operator
+
+
+def _sliced(
+    x: Tensor,
+    axes: Sequence[int],
+    starts: Sequence[int],
+    ends: Sequence[int],
+    steps: Sequence[int],
+    dropped: Sequence[int],
+) -> Tensor:
+    if not len(axes) == len(starts) == len(ends) == len(steps):
+        raise ArgumentError(f"expected one start, end and stride for each of axes {list(axes)}")
+    if 0 in steps:
+        raise ArgumentError("a stride cannot be 0")
+    rank = len(x._shape)
+    dropped = checks.axes(dropped, rank)
+    index = [range(n) for n in x._shape]
+    for axis, start, end, step in zip(checks.axes(axes, rank), starts, ends, steps, strict=True):
+        length = x._shape[axis]
+        if axis not in dropped:
+            index[axis] = index[axis][builtins.slice(start, end, step)]
+        elif -length <= start < length:
+            index[axis] = range(start % length, start % length + 1)
+        else:
+            raise OutOfRangeError(f"index {start} is outside axis {axis}, of length {length}")
+    out = P.slice(x, tuple(index))
+    if not dropped:
+        return out
+    return P.reshape(out, tuple(n for i, n in enumerate(out._shape) if i not in dropped) or (1,))
+
+
+@operator("slice", "Input")
+def slice(
+    x: Tensor,
+    *,
+    axes: Sequence[int],
+    starts: Sequence[int] = (),
+    ends: Sequence[int] = (),
+    decrease_axis: Sequence[int] = (),
+) -> Tensor:
+    return _sliced(x, axes, starts, ends, [1] * len(axes), decrease_axis)
+
+
+@operator("strided_slice", "Input")
+def strided_slice(
+    x: Tensor,
+    *,
+    axes: Sequence[int],
+    starts: Sequence[int] = (),
+    ends: Sequence[int] = (),
+    strides: Sequence[int] = (),
+    decrease_axis: Sequence[int] = (),
+) -> Tensor:
+    return _sliced(x, axes, starts, ends, strides, decrease_axis)
+
+
+def _rows(x: Tensor, index: Tensor, what: str) -> Tensor:
+    """The rows of `x` at `index`, as [1, index size, row size]."""
+    table = P.reshape(x, (1, x._shape[0], math.prod(x._shape[1:])))
+    return P.gather(table, P.reshape(index, (1, math.prod(index._shape))), what)
+
+
+@operator("gather", "X Index")
+def gather(x: Tensor, index: Tensor) -> Tensor:
+    checks.rank("X", x, 1, None, "at least one axis")
+    checks.indices("Index", index)
+    if not index._shape or index._shape[1:] not in ((), (1,)):
+        raise ShapeError(f"Index has shape {list(index._shape)}, expected [n] or [n, 1]")
+    return P.reshape(_rows(x, index, "gather: Index"), (index._shape[0], *x._shape[1:]))
+
+
+@operator("lookup_table_v2", "W Ids")
+def lookup_table_v2(table: Tensor, ids: Tensor, *, padding_idx: int = -1) -> Tensor:
+    checks.rank("W", table, 2, 2, "[vocabulary, width]")
+    checks.indices("Ids", ids)
+    out = P.reshape(_rows(table, ids, "lookup_table_v2: Ids"), (*ids._shape, table._shape[1]))
+    if padding_idx == -1:
+        return out
+    return P.where(P.equal(P.reshape(ids, (*ids._shape, 1)), padding_idx), 0, out)
+
+
+def _one_hot(x: Tensor, depth: int, dtype: int, lenient: bool, what: str) -> Tensor:
+    checks.indices("X", x)
+    (depth,) = checks.sizes("depth", [depth], 1)
+    count = math.prod(x._shape)
+    column = P.reshape(x, (count, 1))
+    if lenient:
+        classes = P.constant(x._place, np.arange(depth, dtype=x._dtype))
+        return P.cast(P.equal(column, classes), numpy_dtype(dtype))
+    return P.scatter_add(
+        P.full(x._place, (count, 1, 1), 1, numpy_dtype(dtype)), column, depth, what
+    )
+
+
+@operator("one_hot")
+def one_hot(
+    x: Tensor, *, depth: int = -1, dtype: int = 5, allow_out_of_range: bool = False
+) -> Tensor:
+    checks.shape("X", x, (*x._shape[:-1], 1), "(fluid.one_hot takes any shape)")
+    out = _one_hot(x, depth, dtype, allow_out_of_range, "one_hot: X")
+    return P.reshape(out, (*x._shape[:-1], out._shape[1]))
+
+
+@operator("one_hot_v2")
+def one_hot_v2(
+    x: Tensor, *, depth: int = -1, dtype: int = 5, allow_out_of_range: bool = False
+) -> Tensor:
+    out = _one_hot(x, depth, dtype, allow_out_of_range, "one_hot_v2: X")
+    return P.reshape(out, (*x._shape, out._shape[1]))

@@ -1,0 +1,183 @@
+"""Gives Tensor its arithmetic, comparisons, indexing and `backward`, all as operators."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from gpugraph.core.dtypes import var_type
+from gpugraph.core.modes import switched
+from gpugraph.core.tensor import Tensor
+from gpugraph.errors import ArgumentTypeError, DTypeError, OutOfRangeError
+from gpugraph.ops import autograd, binary, creation, indexing, shapes, unary
+
+#: Stands for an open end of a slice, so that a traced slice fits any length.
+_FAR = 2**31 - 1
+
+Method = Callable[[Tensor, Any], Any]
+
+
+def _number(value: Any, symbol: str) -> float | None:
+    """`value` as a Python number, or None if it is not one."""
+    if isinstance(value, np.generic | np.ndarray):
+        if value.ndim:
+            raise ArgumentTypeError(
+                f"cannot use {symbol} on a Tensor and a NumPy array; convert it with to_variable"
+            )
+        value = value.item()
+    return value if isinstance(value, int | float) else None
+
+
+def _is_fraction_for(x: Tensor, number: float) -> bool:
+    return x._data.dtype.kind != "f" and isinstance(number, float) and not number.is_integer()
+
+
+def _constant_like(x: Tensor, number: float) -> Tensor:
+    return creation.fill_constant(shape=[1] if x._shape else [], dtype=x.dtype, value=number)
+
+
+def _arithmetic(
+    symbol: str,
+    operator: Callable[..., Tensor],
+    with_number: Callable[[Tensor, float], Tensor | None] | None = None,
+    reflected: bool = False,
+) -> Method:
+    def method(self: Tensor, other: Any) -> Any:
+        if not isinstance(other, Tensor):
+            number = _number(other, symbol)
+            if number is None:
+                return NotImplemented
+            if _is_fraction_for(self, number):
+                raise DTypeError(
+                    f"cannot use {symbol} on a tensor of {self._dtype} and {number}; "
+                    "convert the tensor with .astype('float32')"
+                )
+            if with_number is not None and (out := with_number(self, number)) is not None:
+                return out
+            other = _constant_like(self, number)
+        return operator(other, self) if reflected else operator(self, other)
+
+    return method
+
+
+def _comparison(symbol: str, operator: Callable[..., Tensor]) -> Method:
+    def method(self: Tensor, other: Any) -> Any:
+        if not isinstance(other, Tensor):
+            number = _number(other, symbol)
+            if number is None:
+                return NotImplemented
+            # The number may not survive conversion to a narrow or integer type.
+            if _is_fraction_for(self, number):
+                self = astype(self, "float64")
+            elif self._dtype.kind != "f" and self._dtype.itemsize < 8:
+                self = astype(self, "int64")
+            other = _constant_like(self, number)
+        return operator(self, other)
+
+    return method
+
+
+def _divided(x: Tensor, number: float) -> Tensor | None:
+    return unary.scale(x, scale=1 / number) if x._dtype.kind == "f" and number != 0 else None
+
+
+def astype(self: Tensor, dtype: Any) -> Tensor:
+    """The values converted to another element type."""
+    return unary.cast(self, in_dtype=self.dtype, out_dtype=var_type(dtype))
+
+
+def detach(self: Tensor) -> Tensor:
+    """The same values, cut off from the gradients of this tensor."""
+    with switched(recording=False, place=self._place):
+        return unary.assign(self)
+
+
+def _position(value: Any) -> int:
+    if isinstance(value, int) and not isinstance(value, bool):
+        return value
+    if isinstance(value, np.integer) or (isinstance(value, Tensor) and value._shape in ((), (1,))):
+        return value.__index__()
+    raise ArgumentTypeError(
+        f"a Tensor is indexed by integers, slices, None and ..., not {type(value).__name__}; "
+        "use layers.gather to pick rows"
+    )
+
+
+def _getitem(self: Tensor, key: Any) -> Tensor:
+    items = list(key) if isinstance(key, tuple) else [key]
+    rank = len(self._shape)
+    spare = rank - sum(item is not None and item is not Ellipsis for item in items)
+    if spare < 0 or sum(item is Ellipsis for item in items) > 1:
+        raise OutOfRangeError(f"too many indices for a tensor of shape {list(self._shape)}")
+    axes, starts, ends, strides = [], [], [], []
+    dropped: list[int] = []
+    added: list[int] = []
+    axis = 0
+    for item in items:
+        if item is None:
+            added.append(axis - len(dropped) + len(added))
+            continue
+        if item is Ellipsis:
+            axis += spare
+            continue
+        if isinstance(item, slice):
+            step = 1 if item.step is None else _position(item.step)
+            first, last = (0, _FAR) if step > 0 else (-1, -_FAR)
+            starts.append(first if item.start is None else _position(item.start))
+            ends.append(last if item.stop is None else _position(item.stop))
+        else:
+            step, start = 1, _position(item)
+            starts.append(start)
+            ends.append(_FAR if start == -1 else start + 1)
+            dropped.append(axis)
+        axes.append(axis)
+        strides.append(step)
+        axis += 1
+    if not axes:
+        out = unary.assign(self)
+    elif all(step == 1 for step in strides):
+        out = indexing.slice(self, axes=axes, starts=starts, ends=ends, decrease_axis=dropped)
+    else:
+        out = indexing.strided_slice(
+            self, axes=axes, starts=starts, ends=ends, strides=strides, decrease_axis=dropped
+        )
+    if dropped and len(dropped) == rank:
+        added = added[:-1]  # a single element has shape [1] already
+    return shapes.unsqueeze2(out, axes=added) if added else out
+
+
+_add = _arithmetic("+", binary.elementwise_add, lambda x, n: unary.scale(x, bias=n))
+_multiply = _arithmetic("*", binary.elementwise_mul, lambda x, n: unary.scale(x, scale=n))
+
+_METHODS: dict[str, Callable[..., Any]] = {
+    "__add__": _add,
+    "__radd__": _add,
+    "__mul__": _multiply,
+    "__rmul__": _multiply,
+    "__sub__": _arithmetic("-", binary.elementwise_sub, lambda x, n: unary.scale(x, bias=-n)),
+    "__rsub__": _arithmetic(
+        "-", binary.elementwise_sub, lambda x, n: unary.scale(x, scale=-1, bias=n), reflected=True
+    ),
+    "__truediv__": _arithmetic("/", binary.elementwise_div, _divided),
+    "__rtruediv__": _arithmetic("/", binary.elementwise_div, reflected=True),
+    "__pow__": _arithmetic("**", binary.elementwise_pow, lambda x, n: unary.pow(x, factor=n)),
+    "__rpow__": _arithmetic("**", binary.elementwise_pow, reflected=True),
+    "__floordiv__": _arithmetic("//", binary.elementwise_floordiv),
+    "__mod__": _arithmetic("%", binary.elementwise_mod),
+    "__neg__": lambda self: unary.scale(self, scale=-1),
+    "__eq__": _comparison("==", binary.equal),
+    "__ne__": _comparison("!=", binary.not_equal),
+    "__lt__": _comparison("<", binary.less_than),
+    "__le__": _comparison("<=", binary.less_equal),
+    "__gt__": _comparison(">", binary.greater_than),
+    "__ge__": _comparison(">=", binary.greater_equal),
+    "__getitem__": _getitem,
+    "astype": astype,
+    "detach": detach,
+    "backward": autograd.backward,
+}
+
+for _name, _method in _METHODS.items():
+    setattr(Tensor, _name, _method)

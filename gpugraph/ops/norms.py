@@ -1,0 +1,129 @@
+"""Normalisation: batch norm, layer norm and softmax."""
+
+from __future__ import annotations
+
+import math
+
+from gpugraph.backends.layout import Shape
+from gpugraph.core.dtypes import FLOAT16, FLOAT32
+from gpugraph.core.tensor import Tensor
+from gpugraph.errors import ShapeError
+from gpugraph.ops import checks
+from gpugraph.ops import primitives as P
+from gpugraph.ops.operator import operator
+
+#: Paddle's floor on a logit below the largest, which keeps log(softmax(x)) finite.
+_LOWEST_LOGIT = -64.0
+
+
+def widened(x: Tensor) -> Tensor:
+    """Statistics of float16 are computed in float32."""
+    return P.cast(x, FLOAT32) if x._dtype == FLOAT16 else x
+
+
+def channel_axis(rank: int, data_layout: str) -> int:
+    checks.one_of("data_layout", data_layout, "NCHW", "NHWC", "AnyLayout")
+    return rank - 1 if data_layout == "NHWC" else 1
+
+
+def uses_batch_statistics(is_test: bool, use_global_stats: bool, trainable: bool) -> bool:
+    return not (use_global_stats or (is_test and not trainable))
+
+
+def _centred(x: Tensor, axes: Shape) -> tuple[Tensor, Tensor, Tensor]:
+    """`x` less its mean, the mean, and the biased variance."""
+    mean = P.reduce(x, "mean", axes)
+    centred = P.subtract(x, mean)
+    return centred, mean, P.reduce(P.multiply(centred, centred), "mean", axes)
+
+
+@operator(
+    "batch_norm",
+    "X Scale Bias Mean Variance",
+    "Y MeanOut? VarianceOut?",
+    updates={"MeanOut": "Mean", "VarianceOut": "Variance"},
+)
+def batch_norm(
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    *,
+    is_test: bool = False,
+    momentum: float = 0.9,
+    epsilon: float = 1e-5,
+    data_layout: str = "NCHW",
+    use_global_stats: bool = False,
+    trainable_statistics: bool = False,
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    checks.rank("X", x, 2, None, "a batch axis and a channel axis")
+    wide = widened(x)
+    rank = len(x._shape)
+    axis = channel_axis(rank, data_layout)
+    channels = x._shape[axis]
+    for name, vector in (("Scale", scale), ("Bias", bias), ("Mean", mean), ("Variance", variance)):
+        checks.same_dtype("X", wide, name, vector)
+        if vector._shape != (channels,):
+            raise ShapeError(
+                f"X of shape {list(x._shape)} has {channels} channels on axis {axis}, but {name} "
+                f"has shape {list(vector._shape)}; change num_channels or data_layout"
+            )
+    spread = (channels, *[1] * (rank - axis - 1))
+    mean, variance = P.detach(mean), P.detach(variance)
+
+    if not uses_batch_statistics(is_test, use_global_stats, trainable_statistics):
+        factor = P.multiply(scale, P.rsqrt(P.add(variance, epsilon)))
+        shift = P.subtract(bias, P.multiply(mean, factor))
+        y = P.multiply_add(wide, P.reshape(factor, spread), P.reshape(shift, spread))
+        return P.cast(y, x._dtype), None, None
+    if math.prod(x._shape) <= channels:
+        # One value per channel has no spread; Paddle passes it through.
+        return P.identity(x), P.detach(mean), P.detach(variance)
+
+    centred, batch_mean, batch_variance = _centred(wide, tuple(i for i in range(rank) if i != axis))
+    factor = P.multiply(P.reshape(scale, spread), P.rsqrt(P.add(batch_variance, epsilon)))
+    y = P.multiply_add(centred, factor, P.reshape(bias, spread))
+
+    def moved(running: Tensor, seen: Tensor) -> Tensor:
+        seen = P.reshape(P.detach(seen), (channels,))
+        return P.multiply_add(running, momentum, P.multiply(seen, 1 - momentum))
+
+    return P.cast(y, x._dtype), moved(mean, batch_mean), moved(variance, batch_variance)
+
+
+@operator("layer_norm", "X Scale? Bias?", "Y")
+def layer_norm(
+    x: Tensor,
+    scale: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    epsilon: float = 1e-5,
+    begin_norm_axis: int = 1,
+) -> Tensor:
+    checks.floats("X", x)
+    start = checks.axis(begin_norm_axis, len(x._shape))
+    tail = x._shape[start:]
+    centred, _, variance = _centred(widened(x), tuple(range(start, len(x._shape))))
+    y = P.multiply(centred, P.rsqrt(P.add(variance, epsilon)))
+    for name, vector, apply in (("Scale", scale, P.multiply), ("Bias", bias, P.add)):
+        if vector is not None:
+            checks.same_dtype("X", y, name, widened(vector))
+            checks.shape(name, vector, (math.prod(tail),), f"for X of shape {list(x._shape)}")
+            y = apply(y, P.reshape(widened(vector), tail))
+    return P.cast(y, x._dtype)
+
+
+def below_largest(x: Tensor, axis: int) -> Tensor:
+    """`x` less its maximum along `axis`, which a softmax does not depend on."""
+    if x._shape[axis] == 0:
+        raise ShapeError(f"axis {axis} of shape {list(x._shape)} is empty")
+    return P.subtract(x, P.reduce(P.detach(x), "max", (axis,)))
+
+
+@operator("softmax")
+def softmax(x: Tensor, *, axis: int = -1) -> Tensor:
+    checks.floats("X", x)
+    axis = checks.axis(axis, len(x._shape))
+    powers = P.floored_exp(below_largest(widened(x), axis), _LOWEST_LOGIT)
+    return P.cast(P.divide(powers, P.reduce(powers, "sum", (axis,))), x._dtype)

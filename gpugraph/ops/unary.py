@@ -1,0 +1,142 @@
+"""Operators that map each element of one tensor: activations, scaling and casts."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from gpugraph.core.dtypes import numpy_dtype
+from gpugraph.core.tensor import Tensor
+from gpugraph.errors import ArgumentError
+from gpugraph.ops import checks
+from gpugraph.ops import primitives as P
+from gpugraph.ops.operator import operator
+
+
+def _plain(
+    type: str,
+    function: Callable[[Tensor], Tensor],
+    check: Callable[[str, Tensor], None] = checks.floats,
+) -> Callable[[Tensor], Tensor]:
+    @operator(type)
+    def formula(x: Tensor) -> Tensor:
+        check("X", x)
+        return function(x)
+
+    return formula
+
+
+def soft_plus(x: Tensor) -> Tensor:
+    """log(1 + exp(x)) without overflow, in a form whose derivatives are also right at 0."""
+    positive = P.greater(x, 0)
+    return P.add(P.where(positive, x, 0), P.log1p(P.exp(P.where(positive, P.negative(x), x))))
+
+
+abs = _plain("abs", P.abs, checks.numbers)
+sign = _plain("sign", P.sign, checks.numbers)
+square = _plain("square", lambda x: P.multiply(x, x), checks.numbers)
+logical_not = _plain("logical_not", P.logical_not, checks.booleans)
+ceil = _plain("ceil", P.ceil)
+cos = _plain("cos", P.cos)
+erf = _plain("erf", P.erf)
+exp = _plain("exp", P.exp)
+floor = _plain("floor", P.floor)
+log = _plain("log", P.log)
+logsigmoid = _plain("logsigmoid", lambda x: P.negative(soft_plus(P.negative(x))))
+reciprocal = _plain("reciprocal", lambda x: P.divide(1, x))
+relu = _plain("relu", P.relu)
+round = _plain("round", P.round)
+rsqrt = _plain("rsqrt", P.rsqrt)
+sigmoid = _plain("sigmoid", P.sigmoid)
+sin = _plain("sin", P.sin)
+softplus = _plain("softplus", soft_plus)
+softsign = _plain("softsign", lambda x: P.divide(x, P.add(P.abs(x), 1)))
+sqrt = _plain("sqrt", P.sqrt)
+tanh = _plain("tanh", P.tanh)
+
+
+@operator("relu6")
+def relu6(x: Tensor, *, threshold: float = 6.0) -> Tensor:
+    checks.floats("X", x)
+    return P.clip(x, 0, threshold)
+
+
+@operator("leaky_relu")
+def leaky_relu(x: Tensor, *, alpha: float = 0.02) -> Tensor:
+    checks.floats("X", x)
+    return P.leaky_relu(x, alpha)
+
+
+@operator("elu")
+def elu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    checks.floats("X", x)
+    positive = P.greater(x, 0)
+    return P.where(positive, x, P.multiply_add(P.exp(P.where(positive, 0, x)), alpha, -alpha))
+
+
+@operator("gelu")
+def gelu(x: Tensor, *, approximate: bool = False) -> Tensor:
+    checks.floats("X", x)
+    if approximate:
+        root = math.sqrt(2 / math.pi)
+        curve = P.tanh(P.multiply(x, P.multiply_add(P.multiply(x, x), 0.044715 * root, root)))
+    else:
+        curve = P.erf(P.multiply(x, math.sqrt(0.5)))
+    return P.multiply(x, P.multiply_add(curve, 0.5, 0.5))
+
+
+@operator("hard_sigmoid")
+def hard_sigmoid(x: Tensor, *, slope: float = 0.2, offset: float = 0.5) -> Tensor:
+    checks.floats("X", x)
+    return P.clip(P.add(P.multiply(x, slope), offset), 0, 1)
+
+
+@operator("hard_swish")
+def hard_swish(
+    x: Tensor, *, threshold: float = 6.0, scale: float = 6.0, offset: float = 3.0
+) -> Tensor:
+    checks.floats("X", x)
+    return P.hard_swish(x, threshold, scale, offset)
+
+
+@operator("swish")
+def swish(x: Tensor, *, beta: float = 1.0) -> Tensor:
+    checks.floats("X", x)
+    return P.swish(x, beta)
+
+
+@operator("pow")
+def pow(x: Tensor, *, factor: float = 1.0) -> Tensor:
+    checks.numbers("X", x)
+    return P.multiply(x, x) if factor == 2 else P.power(x, factor)
+
+
+@operator("clip")
+def clip(x: Tensor, *, min: float, max: float) -> Tensor:
+    checks.numbers("X", x)
+    if min > max:
+        raise ArgumentError(f"min is {min}, expected at most max, which is {max}")
+    return P.clip(x, min, max)
+
+
+@operator("scale")
+def scale(
+    x: Tensor, *, scale: float = 1.0, bias: float = 0.0, bias_after_scale: bool = True
+) -> Tensor:
+    checks.numbers("X", x)
+    if bias == 0:
+        return P.identity(x) if scale == 1 else P.multiply(x, scale)
+    if scale == 1:
+        return P.add(x, bias)
+    return P.multiply_add(x, scale, bias) if bias_after_scale else P.multiply(P.add(x, bias), scale)
+
+
+@operator("cast")
+def cast(x: Tensor, *, in_dtype: int, out_dtype: int) -> Tensor:
+    dtype = numpy_dtype(out_dtype)
+    return P.identity(x) if dtype == x._dtype else P.cast(x, dtype)
+
+
+@operator("assign")
+def assign(x: Tensor) -> Tensor:
+    return P.identity(x)
