@@ -1,0 +1,1 @@
+"""Programs, tracing, and the passes that fold, fuse and plan them. Nothing here knows a device."""

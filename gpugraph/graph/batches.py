@@ -1,0 +1,152 @@
+"""Frees a trace from its batch size, or finds where it is baked in.
+
+The recorded operators are run again, without data, at another batch size. That shows which
+lengths follow the batch, and so how a `reshape` by `x.shape[0]` can be written without it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from gpugraph.backends.layout import Shape
+from gpugraph.core.dtypes import numpy_dtype
+from gpugraph.core.modes import switched
+from gpugraph.core.tensor import wrap
+from gpugraph.errors import Error
+from gpugraph.graph.program import Op, Var, run_op
+from gpugraph.graph.recorder import RecordingPlace
+from gpugraph.graph.sizes import (
+    Assumption,
+    Dim,
+    Expression,
+    Line,
+    Size,
+    dims,
+    evaluate,
+    plain,
+    sizes_in,
+)
+
+
+@dataclass
+class Probe:
+    """What a run at another batch size found."""
+
+    #: Each variable's shape there, as far as the run came.
+    shapes: dict[str, Shape]
+    ops: list[Op] = field(default_factory=list)
+    assumptions: list[Assumption] = field(default_factory=list)
+    #: The lines that bake the batch size in.
+    baked: list[Line] = field(default_factory=list)
+    complete: bool = True
+
+    def moves(self, expression: Expression, value: int) -> bool:
+        """Whether the expression is known to follow the batch size."""
+        if not all(dim.variable in self.shapes for dim in dims(expression)):
+            return False
+        try:
+            return evaluate(expression, self.shapes) != value
+        except ZeroDivisionError:
+            return True
+
+    def assume(self, assumption: Assumption) -> None:
+        self.assumptions.append(assumption)
+        if self.moves(assumption.expression, assumption.value):
+            self.baked.append(assumption.line)
+
+
+def _freed_shape(shape: Sequence[Any], x: Var, probe: Probe) -> list[Any]:
+    """A reshape's target, with 0 and -1 in place of sizes that they can stand for."""
+    freed = list(shape)
+    for axis, size in enumerate(shape[: len(x.shape)]):
+        if type(size) is not Size or size.value != x.shape[axis]:
+            continue
+        own = Dim(x.name, axis)
+        if size.expression == own or (
+            probe.moves(size.expression, size.value)
+            and x.name in probe.shapes
+            and not probe.moves(size.expression, evaluate(own, probe.shapes))
+        ):
+            freed[axis] = 0
+    left = [axis for axis, size in enumerate(freed) if type(size) is Size]
+    moving = [axis for axis in left if probe.moves(freed[axis].expression, freed[axis].value)]
+    if left and -1 not in plain(freed):
+        freed[(moving or left)[0]] = -1
+    return freed
+
+
+def _has_literal_batch(op: Op, variables: Mapping[str, Var], probe: Probe) -> bool:
+    """Whether a reshape keeps the batch axis by naming its traced length."""
+    x = variables[op.input("X")[0]]
+    first = list(op.attrs["shape"][:1])
+    return bool(first) and first == list(x.shape[:1]) and probe.moves(Dim(x.name, 0), first[0])
+
+
+def _probe(
+    steps: Sequence[tuple[Op, Line]],
+    variables: Mapping[str, Var],
+    feeds: Mapping[str, Shape],
+    varying: set[str],
+) -> Probe:
+    place = RecordingPlace()
+    probe = Probe({v.name: v.shape for v in variables.values() if v.persistable} | dict(feeds))
+    values = {
+        name: wrap(place.given(shape, numpy_dtype(variables[name].dtype)), place)
+        for name, shape in probe.shapes.items()
+    }
+    for op, line in steps:
+        attrs = dict(op.attrs)
+        if op.type == "reshape2":
+            attrs["shape"] = _freed_shape(attrs["shape"], variables[op.input("X")[0]], probe)
+        for attribute in attrs.values():
+            for size in sizes_in(attribute):
+                probe.assume(Assumption(size.expression, size.value, line))
+        op = replace(op, attrs={name: plain(value) for name, value in attrs.items()})
+        probe.ops.append(op)
+        if not probe.complete:
+            continue
+        if op.type == "reshape2" and _has_literal_batch(op, variables, probe):
+            probe.baked.append(line)
+        try:
+            with switched(place=place, tracer=None):
+                run_op(op, values)
+            probe.shapes.update((name, values[name]._shape) for name in op.output_arg_names)
+        except (Error, ValueError):
+            probe.complete = False
+            # Two inputs may clash only because the guess at their batch axes was wrong.
+            inputs = op.input_arg_names
+            if not probe.baked and (len(inputs) < 2 or not varying.issuperset(inputs)):
+                probe.baked.append(line)
+    return probe
+
+
+def _with_other_batch(shape: Shape, batch: int) -> Shape:
+    if batch not in shape:
+        return shape
+    axis = shape.index(batch)
+    # A multiple keeps whatever divided the traced batch dividing this one.
+    return (*shape[:axis], 3 * max(batch, 1), *shape[axis + 1 :])
+
+
+def probe_batch(
+    steps: Sequence[tuple[Op, Line]],
+    variables: Mapping[str, Var],
+    feeds: Sequence[str],
+    varying: set[str],
+) -> Probe:
+    """`varying` names the variables that depend on the feeds.
+
+    The batch size is the first length of the first feed. Other feeds are taken to have it on their
+    first axis of that length, unless the operators then fail and do not otherwise.
+    """
+    traced = {name: variables[name].shape for name in feeds}
+    batch = next((shape[0] for shape in traced.values() if shape), -1)
+    moved = {name: _with_other_batch(shape, batch) for name, shape in traced.items()}
+    probe = _probe(steps, variables, moved, varying)
+    if not probe.complete and len(feeds) > 1:
+        alone = _probe(steps, variables, traced | {feeds[0]: moved[feeds[0]]}, varying)
+        if alone.complete:
+            return alone
+    return probe

@@ -1,0 +1,258 @@
+"""Folds batch norms into the convolution or dense layer before them."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from gpugraph.backends.base import Fold
+from gpugraph.backends.layout import Shape
+from gpugraph.core.modes import state
+from gpugraph.core.places import CPUPlace, Place
+from gpugraph.core.tensor import Tensor, wrap
+from gpugraph.errors import ArgumentTypeError
+from gpugraph.graph.program import Op, Program, Var
+from gpugraph.ops import primitives as P
+from gpugraph.ops.binary import aligned_shape
+from gpugraph.ops.norms import channel_axis, uses_batch_statistics, widened
+
+_CONVOLUTIONS = ("conv2d", "depthwise_conv2d")
+_TRANSPOSED = ("conv2d_transpose", "depthwise_conv2d_transpose")
+_DENSE = ("matmul", "mul")
+_STATISTICS = ("Scale", "Bias", "Mean", "Variance")
+
+
+@dataclass(frozen=True)
+class Folded:
+    """A batch norm, named by its scale, that went into `weight` of an operator of type `into`."""
+
+    batch_norm: str
+    into: str
+    weight: str
+    #: The name of the folded weight: a new constant where the old one has other readers.
+    new_weight: str
+
+    def __str__(self) -> str:
+        text = f"{self.batch_norm}: folded into {self.into} {self.weight}"
+        if self.new_weight == self.weight:
+            return text
+        return f"{text}, which is shared, as the new constant {self.new_weight}"
+
+
+@dataclass(frozen=True)
+class Left:
+    """A batch norm, named by its scale, that stays in the program."""
+
+    batch_norm: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.batch_norm}: left, because {self.reason}"
+
+
+@dataclass(frozen=True, repr=False)
+class FoldReport:
+    """What `fuse_bn` did with each batch norm."""
+
+    folded: list[Folded] = field(default_factory=list)
+    left: list[Left] = field(default_factory=list)
+
+    def __repr__(self) -> str:
+        head = f"{len(self.folded)} batch norms folded, {len(self.left)} left"
+        return "\n  ".join([head, *map(str, self.folded), *map(str, self.left)])
+
+
+class _Unfoldable(Exception):
+    """Carries the reason, worded to follow "left, because"."""
+
+
+@dataclass
+class _Match:
+    """`norm(product(x, weight) + biases)`, where nothing else sees the values in between."""
+
+    norm: Op
+    product: Op
+    adds: list[Op]
+    weight_slot: str
+    split: tuple[int, int, int, int]
+    biases: list[str]
+    axis: int
+
+    @property
+    def weight(self) -> str:
+        return self.product.input(self.weight_slot)[0]
+
+
+class _Matcher:
+    """Holds every condition under which a fold leaves the results as they are."""
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.vars = program.global_block().vars
+        self.readers = Counter(name for op in program.ops for name in op.input_arg_names)
+        self.producers = {name: op for op in program.ops for name in op.output_arg_names}
+
+    def _is_constant(self, name: str) -> bool:
+        return name in self.program._weights and name not in self.producers
+
+    def _private_producer(self, name: str) -> Op:
+        if name not in self.producers:
+            raise _Unfoldable(f"its input {name} does not come from a convolution or dense layer")
+        if name in self.program._fetches:
+            raise _Unfoldable(f"the value {name} before it is also fetched as an output")
+        if self.readers[name] > 1:
+            raise _Unfoldable(f"the value {name} before it has a second reader")
+        return self.producers[name]
+
+    def _bias_of(self, add: Op, rank: int, axis: int) -> tuple[str, str]:
+        """The constant that `add` adds to each channel, and its other input."""
+        (x,), (y,) = add.input("X"), add.input("Y")
+        bias, other = (y, x) if self._is_constant(y) else (x, y)
+        if not self._is_constant(bias):
+            raise _Unfoldable("it follows a sum of two computed values")
+        shape = aligned_shape(self.vars[bias].shape, rank, add.attr("axis"))
+        if shape is None or any(n != 1 for i, n in enumerate(shape) if i != axis):
+            raise _Unfoldable(f"the constant {bias} added before it is not one value per channel")
+        if self.vars[other].shape != self.vars[add.output("Out")[0]].shape:
+            raise _Unfoldable(f"adding {bias} before it changes the shape")
+        return bias, other
+
+    def _weight_of(self, product: Op, rank: int) -> tuple[str, tuple[int, int, int, int], int]:
+        """The weight's slot, its split around the channels, and the output's channel axis."""
+        if product.type not in _CONVOLUTIONS + _TRANSPOSED + _DENSE:
+            raise _Unfoldable(f"it follows {product.type}, not a convolution or dense layer")
+        slot = "Y" if product.type in _DENSE else "Filter"
+        (name,) = product.input(slot)
+        if not self._is_constant(name):
+            raise _Unfoldable(
+                f"the weight {name} of the {product.type} before it is not a constant"
+            )
+        shape: Shape = self.vars[name].shape
+        if product.type in _DENSE:
+            if len(shape) != 2:
+                raise _Unfoldable(f"the weight {name} before it is not a matrix")
+            transposed = product.type == "matmul" and product.attr("transpose_Y")
+            return slot, (1, 1, shape[0], shape[1]) if transposed else (1, *shape, 1), rank - 1
+        axis = channel_axis(rank, product.attr("data_format"))
+        if product.type in _CONVOLUTIONS:
+            return slot, (1, 1, shape[0], math.prod(shape[1:])), axis
+        groups = product.attr("groups")
+        return slot, (groups, shape[0] // groups, shape[1], math.prod(shape[2:])), axis
+
+    def match(self, norm: Op) -> _Match:
+        modes = (norm.attr(n) for n in ("is_test", "use_global_stats", "trainable_statistics"))
+        if uses_batch_statistics(*modes):
+            raise _Unfoldable("it is in training mode; call eval() before tracing")
+        for slot in _STATISTICS:
+            if not self._is_constant(name := norm.input(slot)[0]):
+                raise _Unfoldable(f"its {slot.lower()} {name} changes while the program runs")
+        (name,) = norm.input("X")
+        rank = len(self.vars[name].shape)
+        axis = channel_axis(rank, norm.attr("data_layout"))
+        adds, biases = [], []
+        while (op := self._private_producer(name)).type == "elementwise_add":
+            bias, name = self._bias_of(op, rank, axis)
+            adds.append(op)
+            biases.append(bias)
+        slot, split, product_axis = self._weight_of(op, rank)
+        if product_axis != axis:
+            raise _Unfoldable(
+                f"it normalises axis {axis}, but the {op.type} before it has its channels on "
+                f"axis {product_axis}"
+            )
+        return _Match(norm, op, adds, slot, split, biases, axis)
+
+
+def _fold_of(match: _Match, weights: dict[str, Tensor]) -> Fold:
+    statistics = [weights[match.norm.input(slot)[0]]._data for slot in _STATISTICS]
+    total = None
+    for name in match.biases:
+        bias = widened(weights[name])
+        bias = P.broadcast_to(P.reshape(bias, (math.prod(bias._shape),)), statistics[0].shape)
+        total = bias if total is None else P.add(total, bias)
+    scale, offset, mean, variance = statistics
+    return Fold(
+        widened(weights[match.weight])._data,
+        match.split,
+        None if total is None else total._data,
+        scale,
+        offset,
+        mean,
+        variance,
+        match.norm.attr("epsilon"),
+    )
+
+
+def _rewrite(
+    program: Program, matches: list[_Match], matcher: _Matcher, place: Place
+) -> tuple[Program, list[Folded]]:
+    weights = {name: wrap(array, place) for name, array in program._weights_on(place).items()}
+    results = place._backend.fold_batch_norms([_fold_of(match, weights) for match in matches])
+    variables = dict(matcher.vars)
+    replacements: dict[Op, Op] = {}
+    aliases: dict[str, str] = {}
+    folded = []
+
+    def store(stem: str, array: Any, like: Var, reuse: bool = False) -> str:
+        name, number = stem, 0
+        while name in variables and not reuse:
+            name, number = f"{stem}.folded_{number}", number + 1
+        variables[name] = replace(like, name=name, shape=array.shape)
+        weights[name] = P.cast(wrap(array, place), weights[like.name]._dtype)
+        return name
+
+    for match, (weight, bias) in zip(matches, results, strict=True):
+        norm, product, old = match.norm, match.product, variables[match.weight]
+        bias_name = store(norm.input("Bias")[0], bias, old)
+        new_weight = store(old.name, weight, old, reuse=matcher.readers[old.name] == 1)
+        (raw,) = product.output_arg_names
+        replacements[product] = replace(
+            product, inputs={**product.inputs, match.weight_slot: [new_weight]}
+        )
+        replacements[norm] = Op(
+            "elementwise_add",
+            {"X": [raw], "Y": [bias_name]},
+            {"Out": norm.output("Y")},
+            {"axis": match.axis},
+        )
+        aliases.update((add.output("Out")[0], raw) for add in match.adds)
+        folded.append(Folded(norm.input("Scale")[0], product.type, old.name, new_weight))
+
+    # The old bias additions now have no reader, and drop out.
+    rewritten = Program._assemble(
+        [replacements.get(op, op) for op in program.ops],
+        variables.values(),
+        weights,
+        program._feeds,
+        program._fetches,
+        [assumption.renamed(aliases) for assumption in program._assumptions],
+    )
+    return rewritten, folded
+
+
+def fuse_bn(program: Program) -> tuple[Program, FoldReport]:
+    """A program that gives the same results with fewer batch norms, and a report on each.
+
+    The arithmetic runs on the guard's place, or else the CPU. `program` is not changed.
+    """
+    if not isinstance(program, Program):
+        raise ArgumentTypeError(
+            f"fuse_bn takes a Program, got {type(program).__name__}; make one with trace"
+        )
+    place = state.place or CPUPlace()
+    folded: list[Folded] = []
+    # A second round is needed only where one batch norm follows another.
+    while True:
+        matcher, matches, left = _Matcher(program), [], []
+        for op in program.ops:
+            if op.type == "batch_norm":
+                try:
+                    matches.append(matcher.match(op))
+                except _Unfoldable as reason:
+                    left.append(Left(op.input("Scale")[0], str(reason)))
+        if not matches:
+            return program, FoldReport(folded, left)
+        program, more = _rewrite(program, matches, matcher, place)
+        folded += more

@@ -1,0 +1,154 @@
+"""Merges primitives, so that fewer values are written to memory."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from gpugraph.backends.base import NO_EPILOGUE, Backend, Epilogue
+from gpugraph.backends.formula import ACTIVATIONS, Formula, Step
+from gpugraph.graph.recorder import CONSTANT, INPUT, Value, constant
+
+#: Per kernel that takes an epilogue: its arguments before it, and its result's channel axis.
+_PRODUCTS = {"conv2d": (4, 1), "matmul": (2, -1)}
+# Longer chains save little more, and take long to compile.
+_MOST_STEPS, _MOST_OPERANDS = 16, 12
+
+
+def live(values: Sequence[Value], outputs: Sequence[Value]) -> list[Value]:
+    """The inputs, and the values that the outputs depend on, in their order."""
+    needed = set(outputs)
+    for value in reversed(values):
+        if value in needed:
+            needed.update(value.operands)
+    return [value for value in values if value in needed or value.kernel == INPUT]
+
+
+def _per_channel(x: Value, like: Value, axis: int) -> bool:
+    shape = (1,) * (len(like.shape) - len(x.shape)) + x.shape
+    return x.kernel == CONSTANT and math.prod(shape) == shape[axis] == like.shape[axis]
+
+
+class _Epilogues:
+    """Moves a bias, a residual and an activation, in that order, into the product before them."""
+
+    def __init__(self, values: Sequence[Value], outputs: Sequence[Value], backend: Backend) -> None:
+        self.backend = backend
+        self.uses = Counter([*outputs, *(x for value in values for x in value.operands)])
+        self.result: list[Value] = []
+        for value in values:
+            if value.kernel == "fused" and len(value.args[1].steps) == 1:
+                self._absorb(value)
+            self.result.append(value)
+
+    def _product_behind(self, x: Any, reader: Value) -> Value | None:
+        """The product that `x` is, or whose rows it regroups, if only `reader` uses it."""
+        if not isinstance(x, Value) or x.shape != reader.shape or self.uses[x] > 1:
+            return None
+        if x.kernel == "reshape":
+            inner: Value = x.args[0]
+            if inner.kernel == "matmul" and inner.shape[-1:] == x.shape[-1:]:
+                return inner if self.uses[inner] == 1 else None
+        return x if x.kernel in _PRODUCTS else None
+
+    def _reshaped(self, x: Value, like: Value) -> Value:
+        if x.shape == like.shape:
+            return x
+        if x.kernel == CONSTANT:
+            return constant(self.backend.freeze(self.backend.reshape(x.array, like.shape)))
+        self.result.append(Value(like.shape, x.dtype, "reshape", (x, like.shape)))
+        return self.result[-1]
+
+    def _extended(
+        self, product: Value, reader: Value, function: str, others: list[Any]
+    ) -> Epilogue | None:
+        count, axis = _PRODUCTS[product.kernel]
+        so_far: Epilogue = product.args[count] if len(product.args) > count else NO_EPILOGUE
+        if so_far.activation is not None:
+            return None
+        if function in ACTIVATIONS and not any(isinstance(x, Value) for x in others):
+            return so_far._replace(activation=function, parameters=tuple(map(float, others)))
+        if function != "add" or not isinstance(other := others[0], Value):
+            return None
+        if so_far.bias is None and _per_channel(other, reader, axis):
+            flat = self.backend.reshape(other.array, (reader.shape[axis],))
+            return so_far._replace(bias=constant(self.backend.freeze(self.backend.copy(flat))))
+        if so_far.residual is None and other.shape == reader.shape:
+            return so_far._replace(residual=self._reshaped(other, product))
+        return None
+
+    def _absorb(self, value: Value) -> None:
+        """Make `value` the product itself, which then runs late enough to have its residual."""
+        operands, formula = value.args
+        function = formula.steps[0].function
+        for position in range(2 if function == "add" else 1):
+            product = self._product_behind(operands[position], value)
+            others = operands[:position] + operands[position + 1 :]
+            epilogue = product and self._extended(product, value, function, others)
+            if product is None or epilogue is None:
+                continue
+            args = (*product.args[: _PRODUCTS[product.kernel][0]], epilogue)
+            if product.shape == value.shape:
+                value.kernel, value.args = product.kernel, args
+            else:
+                merged = Value(product.shape, product.dtype, product.kernel, args)
+                self.result.append(merged)
+                self.uses[merged] = 1
+                value.kernel, value.args = "reshape", (merged, value.shape)
+            return
+
+
+def _merged(chain: Sequence[Value]) -> tuple[list[Any], Formula]:
+    """The operands and formula of elementwise values, given in order; the last is the result."""
+    inside = set(chain)
+    operands: list[Any] = []
+    slots: dict[Any, int] = {}
+
+    def key(x: Any) -> Any:
+        return x if isinstance(x, Value) else repr(x)  # tells 0.0 from -0.0, and 1 from 1.0
+
+    for value in chain:
+        for x in value.args[0]:
+            if key(x) not in slots and key(x) not in inside:
+                slots[key(x)] = len(operands)
+                operands.append(x)
+    steps: list[Step] = []
+    for value in chain:
+        numbers = [slots[key(x)] for x in value.args[0]]
+        for function, args in value.args[1].steps:
+            numbers.append(len(operands) + len(steps))
+            steps.append(Step(function, tuple(numbers[a] for a in args)))
+        slots[value] = numbers[-1]
+    return operands, Formula(len(operands), tuple(steps))
+
+
+def _fuse_chains(values: Sequence[Value], outputs: Sequence[Value]) -> None:
+    """Inline each elementwise value into the one chain that reads it, unless that repeats work."""
+    readers: dict[Value, list[Value]] = defaultdict(list)
+    for value in values:
+        for x in value.operands:
+            readers[x].append(value)
+    roots: dict[Value, Value] = {}
+    chains: dict[Value, list[Value]] = {}
+    for value in reversed(values):
+        if value.kernel != "fused":
+            continue
+        root, *others = {roots.get(reader) for reader in readers[value]} or {None}
+        if root is not None and not others and value not in outputs and value.shape == root.shape:
+            _, formula = _merged([value, *chains[root]])
+            if formula.arity <= _MOST_OPERANDS and len(formula.steps) <= _MOST_STEPS:
+                roots[value] = root
+                chains[root].insert(0, value)
+                continue
+        roots[value], chains[value] = value, [value]
+    for root, chain in chains.items():
+        root.args = _merged(chain)
+
+
+def fuse(values: Sequence[Value], outputs: Sequence[Value], backend: Backend) -> list[Value]:
+    """Rewrite the values in place, and return those that remain, in order."""
+    values = live(_Epilogues(live(values, outputs), outputs, backend).result, outputs)
+    _fuse_chains(values, outputs)
+    return live(values, outputs)

@@ -1,0 +1,172 @@
+"""Lays fused primitives out in one arena, reusing memory as values fall out of use."""
+
+from __future__ import annotations
+
+import bisect
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpugraph.backends import layout
+from gpugraph.backends.base import Array, Backend, Call
+from gpugraph.backends.layout import CHANNELS_LAST, Layout, Order
+from gpugraph.graph.recorder import CONSTANT, INPUT, RANDOM, Value, substituted
+
+_ALIGNMENT = 256
+_WINDOWS = frozenset({"conv2d", "conv2d_data_grad", "max_pool", "avg_pool"})
+_VIEWS = {
+    "reshape": layout.reshaped,
+    "transpose": layout.transposed,
+    "broadcast_to": layout.broadcast,
+    "slice": layout.sliced,
+}
+
+
+@dataclass(eq=False)
+class _Buffer:
+    """Memory that is in use from call `first` to call `last`."""
+
+    size: int
+    first: int
+    last: int
+    start: int = 0
+
+
+class _Home(NamedTuple):
+    buffer: _Buffer
+    where: Layout
+
+
+class Arena(NamedTuple):
+    calls: list[Call]
+    #: The arrays of the inputs, the random numbers and the outputs.
+    arrays: dict[Value, Array]
+    size: int
+
+
+class _Free:
+    """Best-fit allocation from the gaps of a region that grows when none fits."""
+
+    def __init__(self) -> None:
+        self.gaps: list[tuple[int, int]] = []
+        self.end = 0
+
+    def take(self, size: int) -> int:
+        fitting = [gap for gap in self.gaps if gap[1] - gap[0] >= size]
+        if fitting:
+            start, stop = min(fitting, key=lambda gap: gap[1] - gap[0])
+            self.gaps.remove((start, stop))
+            self.give(start + size, stop)
+            return start
+        start = self.gaps.pop()[0] if self.gaps and self.gaps[-1][1] == self.end else self.end
+        self.end = start + size
+        return start
+
+    def give(self, start: int, stop: int) -> None:
+        if start == stop:
+            return
+        at = bisect.bisect(self.gaps, (start, stop))
+        if at < len(self.gaps) and self.gaps[at][0] == stop:
+            stop = self.gaps.pop(at)[1]
+        if at and self.gaps[at - 1][1] == start:
+            at -= 1
+            start = self.gaps.pop(at)[0]
+        self.gaps.insert(at, (start, stop))
+
+
+def _place_buffers(buffers: Sequence[_Buffer]) -> int:
+    """Give each buffer its start, and return the arena's size."""
+    starting, ending = defaultdict(list), defaultdict(list)
+    for buffer in buffers:
+        starting[buffer.first].append(buffer)
+        ending[buffer.last].append(buffer)
+    free = _Free()
+    for time in sorted({*starting, *ending}):
+        for buffer in starting[time]:
+            buffer.start = free.take(buffer.size)
+        for buffer in ending[time]:
+            free.give(buffer.start, buffer.start + buffer.size)
+    return free.end
+
+
+class _Planner:
+    def __init__(self, values: Sequence[Value]) -> None:
+        self.homes: dict[Value, _Home] = {}
+        self.buffers: list[_Buffer] = []
+        self.calls: list[Value] = []
+        self.images = {value.args[0] for value in values if value.kernel in _WINDOWS}
+        for value in values:
+            if value.kernel in _VIEWS:
+                self._view(value)
+            elif value.kernel in (INPUT, RANDOM):
+                self._allocate(value, first=-1)
+            else:
+                self._compute(value)
+
+    def _strided(self, x: Value) -> layout.Strided:
+        return x.array if x.kernel == CONSTANT else self.homes[x].where
+
+    def _order(self, value: Value) -> Order | None:
+        if value.kernel in _WINDOWS or (value.kernel == INPUT and value in self.images):
+            return CHANNELS_LAST
+        if value.kernel == "fused":
+            return layout.order_like(value.shape, [self._strided(x) for x in value.operands])
+        if value.kernel == "concat":
+            first = value.operands[0]
+            return layout.order_like(first.shape, [self._strided(first)])
+        return None
+
+    def _allocate(self, value: Value, first: int) -> None:
+        size = -(-layout.byte_size(value.shape, value.dtype) // _ALIGNMENT) * _ALIGNMENT
+        self.buffers.append(_Buffer(size, first, first))
+        where = layout.dense(value.shape, value.dtype, self._order(value))
+        self.homes[value] = _Home(self.buffers[-1], where)
+
+    def keep(self, x: Value, until: int) -> None:
+        if x.kernel != CONSTANT:
+            self.homes[x].buffer.last = max(self.homes[x].buffer.last, until)
+
+    def _compute(self, value: Value) -> None:
+        self._allocate(value, first=len(self.calls))
+        for x in value.operands:
+            self.keep(x, len(self.calls))
+        self.calls.append(value)
+
+    def _view(self, value: Value) -> None:
+        x, argument = value.args
+        view: Any = _VIEWS[value.kernel]
+        where = view(self.homes[x].where, argument)
+        if where is None:
+            x = Value(x.shape, x.dtype, "copy", (x,))
+            self._compute(x)
+            where = view(self.homes[x].where, argument)
+        buffer, base = self.homes[x]
+        self.homes[value] = _Home(buffer, where._replace(offset=base.offset + where.offset))
+
+
+def lay_out(values: Sequence[Value], outputs: Sequence[Value], backend: Backend) -> Arena:
+    """The calls that compute `values`, over views of one new array."""
+    planner = _Planner(values)
+    # Inputs stay intact, so that a backend can run the calls more than once while it plans.
+    ends = [*(value for value in values if value.kernel in (INPUT, RANDOM)), *outputs]
+    for value in ends:
+        planner.keep(value, len(planner.calls))
+    size = _place_buffers(planner.buffers)
+    memory = backend.empty((size + _ALIGNMENT,), np.dtype(np.uint8))
+    # NumPy aligns less strictly than a cache line; devices align enough.
+    skip = -memory.ctypes.data % _ALIGNMENT if isinstance(memory, np.ndarray) else 0
+
+    def array(x: Value) -> Array:
+        if x.kernel == CONSTANT:
+            return x.array
+        buffer, where = planner.homes[x]
+        return backend.view(memory, where._replace(offset=skip + buffer.start + where.offset))
+
+    calls = [
+        Call(value.kernel, tuple(substituted(arg, array) for arg in value.args), array(value))
+        for value in planner.calls
+    ]
+    return Arena(calls, {value: array(value) for value in ends}, size)

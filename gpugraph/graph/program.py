@@ -1,0 +1,298 @@
+"""A Program: Paddle operators over named variables, with the weights that they read."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from gpugraph.backends.layout import DType, Shape
+from gpugraph.core import random
+from gpugraph.core.dtypes import VarType, conversion_advice, numpy_dtype
+from gpugraph.core.exchange import import_array, is_array
+from gpugraph.core.modes import state, switched
+from gpugraph.core.places import CPUPlace, Place
+from gpugraph.core.tensor import Tensor, Variable, wrap
+from gpugraph.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
+from gpugraph.graph.sizes import Assumption
+from gpugraph.ops.operator import OPERATORS, members
+
+
+@dataclass(frozen=True)
+class Var(Variable):
+    """A value of a program. -1 in `shape` marks a length that follows the batch size."""
+
+    name: str
+    shape: Shape
+    dtype: VarType
+    persistable: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    """One use of an operator, with the variable names in each of its slots."""
+
+    type: str
+    inputs: Mapping[str, Sequence[str]]
+    outputs: Mapping[str, Sequence[str]]
+    attrs: Mapping[str, Any] = field(default_factory=dict)
+
+    def input(self, slot: str) -> list[str]:
+        return list(self.inputs.get(slot, ()))
+
+    def output(self, slot: str) -> list[str]:
+        return list(self.outputs.get(slot, ()))
+
+    @property
+    def input_names(self) -> list[str]:
+        return list(self.inputs)
+
+    @property
+    def output_names(self) -> list[str]:
+        return list(self.outputs)
+
+    @property
+    def input_arg_names(self) -> list[str]:
+        return [name for names in self.inputs.values() for name in names]
+
+    @property
+    def output_arg_names(self) -> list[str]:
+        return [name for names in self.outputs.values() for name in names]
+
+    @property
+    def attr_names(self) -> list[str]:
+        return list(self.all_attrs())
+
+    def all_attrs(self) -> dict[str, Any]:
+        attrs = {**OPERATORS[self.type].defaults, **self.attrs}
+        return {k: list(v) if isinstance(v, list | tuple) else v for k, v in attrs.items()}
+
+    def has_attr(self, name: str) -> bool:
+        return name in self.all_attrs()
+
+    def attr(self, name: str) -> Any:
+        return self.all_attrs()[name]
+
+    def __str__(self) -> str:
+        attrs = [f"{name}={value!r}" for name, value in self.attrs.items()]
+        arguments = ", ".join(self.input_arg_names + attrs)
+        return f"{', '.join(self.output_arg_names)} = {self.type}({arguments})"
+
+
+def run_op(op: Op, values: dict[str, Tensor]) -> None:
+    """Run `op` in the current mode, reading and extending `values`."""
+    declared = OPERATORS[op.type]
+    inputs: list[Any] = []
+    for slot in declared.inputs:
+        tensors = [values[name] for name in op.inputs.get(slot.name, ())]
+        inputs.append(tensors if slot.many else next(iter(tensors), None))
+    for slot, result in declared.results(declared.call(*inputs, **op.attrs)):
+        values.update(zip(op.outputs.get(slot.name, ()), members(slot, result), strict=False))
+
+
+@dataclass(frozen=True)
+class Block:
+    ops: list[Op]
+    vars: dict[str, Var]
+    idx: int = 0
+
+    def has_var(self, name: str) -> bool:
+        return name in self.vars
+
+    def var(self, name: str) -> Var:
+        if name not in self.vars:
+            raise ArgumentError(f"the program has no variable {name!r}")
+        return self.vars[name]
+
+    def all_parameters(self) -> list[Var]:
+        return [var for var in self.vars.values() if var.persistable]
+
+
+def leaves(nested: Any) -> Iterator[Any]:
+    """What nested lists, tuples and dicts hold, in order."""
+    if isinstance(nested, list | tuple | dict):
+        for item in nested.values() if isinstance(nested, dict) else nested:
+            yield from leaves(item)
+    else:
+        yield nested
+
+
+def on_place(value: Any, place: Place) -> Tensor:
+    """An input to a program, as a tensor on `place`."""
+    if isinstance(value, Tensor):
+        if value._place is place:
+            return value
+        value._note_read()
+        return wrap(value._value_on(place), place)
+    if not is_array(value):
+        raise ArgumentTypeError(
+            f"an input must be a Tensor or an array, got {type(value).__name__}"
+        )
+    tensor = wrap(None, place)
+    tensor._data, tensor._shared = import_array(value, place, None)
+    return tensor
+
+
+def one_or_list(outputs: list[Tensor]) -> Tensor | list[Tensor]:
+    return outputs[0] if len(outputs) == 1 else outputs
+
+
+class Program:
+    """A graph with its weights. It belongs to no device, and running it never changes it."""
+
+    def __init__(self) -> None:
+        self.blocks = [Block([], {})]
+        self._feeds: list[str] = []
+        self._fetches: list[str] = []
+        self._weights: dict[str, Tensor] = {}
+        self._assumptions: list[Assumption] = []
+        self._copies: dict[Place, dict[str, Any]] = {}
+        self._random_seed = 0
+
+    @classmethod
+    def _assemble(
+        cls,
+        ops: Sequence[Op],
+        variables: Iterable[Var],
+        weights: Mapping[str, Tensor],
+        feeds: Sequence[str],
+        fetches: Sequence[str],
+        assumptions: Sequence[Assumption],
+    ) -> Program:
+        """A program of those operators, variables and weights that the fetches need."""
+        needed = set(fetches).union(*(a.variables for a in assumptions))
+        kept: list[Op] = []
+        for op in reversed(ops):
+            if needed.intersection(op.output_arg_names):
+                kept.append(op)
+                needed.update(op.input_arg_names)
+        needed.update(feeds, *(op.output_arg_names for op in kept))
+        program = cls()
+        program.blocks = [Block(kept[::-1], {v.name: v for v in variables if v.name in needed})]
+        program._feeds, program._fetches = list(feeds), list(fetches)
+        program._weights = {name: w for name, w in weights.items() if name in needed}
+        program._assumptions = list(assumptions)
+        return program
+
+    @property
+    def feed_names(self) -> list[str]:
+        return list(self._feeds)
+
+    @property
+    def fetch_names(self) -> list[str]:
+        return list(self._fetches)
+
+    @property
+    def ops(self) -> list[Op]:
+        return self.global_block().ops
+
+    @property
+    def num_blocks(self) -> int:
+        return len(self.blocks)
+
+    def global_block(self) -> Block:
+        return self.blocks[0]
+
+    def block(self, index: int) -> Block:
+        return self.blocks[index]
+
+    def list_vars(self) -> list[Var]:
+        return list(self.global_block().vars.values())
+
+    def all_parameters(self) -> list[Var]:
+        return self.global_block().all_parameters()
+
+    @property
+    def random_seed(self) -> int:
+        """Setting it to anything but 0 calls `gpugraph.seed`."""
+        return self._random_seed
+
+    @random_seed.setter
+    def random_seed(self, seed: int) -> None:
+        if seed != 0:
+            random.seed(seed)
+        self._random_seed = seed
+
+    def __repr__(self) -> str:
+        return (
+            f"Program(feeds={self._feeds}, fetches={self._fetches}, "
+            f"{len(self.ops)} operators, {len(self._weights)} weights)"
+        )
+
+    def __str__(self) -> str:
+        return "\n  ".join([repr(self), *map(str, self.ops)])
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Weights go by way of the host, so that a pickle opens on a machine with no GPU."""
+        weights = {name: on_place(w, CPUPlace()) for name, w in self._weights.items()}
+        return {**vars(self), "_weights": weights, "_copies": {}}
+
+    def _weights_on(self, place: Place) -> dict[str, Any]:
+        """The weights as frozen arrays, copied to `place` at most once."""
+        if place not in self._copies:
+            freeze = place._backend.freeze
+            self._copies[place] = {n: freeze(w._value_on(place)) for n, w in self._weights.items()}
+        return self._copies[place]
+
+    def _check_feeds(self, feeds: Sequence[tuple[Shape, DType]]) -> None:
+        if len(feeds) != len(self._feeds):
+            raise ArgumentError(
+                f"the program takes {len(self._feeds)} inputs, {self._feeds}, but got {len(feeds)}"
+            )
+        for name, (shape, dtype) in zip(self._feeds, feeds, strict=True):
+            var = self.global_block().vars[name]
+            wanted = numpy_dtype(var.dtype)
+            if dtype != wanted:
+                advice = conversion_advice(dtype, wanted)
+                raise DTypeError(f"input {name!r} is {dtype}, expected {wanted}; {advice}")
+            if len(shape) != len(var.shape):
+                raise ShapeError(
+                    f"input {name!r} has shape {list(shape)}, expected {len(var.shape)} axes "
+                    f"like {list(var.shape)}; reshape it"
+                )
+
+    @cached_property
+    def _schedule(self) -> tuple[dict[int, list[Assumption]], dict[int, list[str]]]:
+        """What can be checked before each operator, and what can be freed after it."""
+        born = {name: i + 1 for i, op in enumerate(self.ops) for name in op.output_arg_names}
+        checks, frees = defaultdict(list), defaultdict(list)
+        for assumption in self._assumptions:
+            checks[max(born.get(name, 0) for name in assumption.variables)].append(assumption)
+        last = {
+            name: i
+            for i, op in enumerate(self.ops)
+            for name in op.input_arg_names + op.output_arg_names
+        }
+        for name, i in last.items():
+            if name not in self._fetches:
+                frees[i].append(name)
+        return dict(checks), dict(frees)
+
+    def _run(
+        self, place: Place, feeds: Sequence[Tensor], weights: Mapping[str, Any]
+    ) -> list[Tensor]:
+        values = {name: wrap(array, place) for name, array in weights.items()}
+        values.update(zip(self._feeds, feeds, strict=True))
+        shapes = {name: feed._shape for name, feed in zip(self._feeds, feeds, strict=True)}
+        checks, frees = self._schedule
+        with switched(place=place):
+            for i, op in enumerate([*self.ops, None]):
+                for assumption in checks.get(i, ()):
+                    assumption.check(shapes)
+                if op is None:
+                    break
+                run_op(op, values)
+                if checks:
+                    shapes.update((name, values[name]._shape) for name in op.output_arg_names)
+                for name in frees.get(i, ()):
+                    del values[name]
+        return [values[name] for name in self._fetches]
+
+    def __call__(self, *inputs: Any) -> Tensor | list[Tensor]:
+        """Run on tensors or arrays in feed order, on the guard's place or else the CPU."""
+        place = state.place or CPUPlace()
+        feeds = [on_place(value, place) for value in leaves(inputs)]
+        self._check_feeds([(x._shape, x._dtype) for x in feeds])
+        return one_or_list(self._run(place, feeds, self._weights_on(place)))

@@ -1,0 +1,211 @@
+"""Sizes that Python reads from a traced tensor, and what a program assumes about them.
+
+While tracing, `x.shape` holds `Size` objects, which act as integers but remember where they came
+from. One that Python turns into a plain number is baked into the graph; the program then checks
+at every run that it still holds, rather than return a wrong result.
+"""
+
+from __future__ import annotations
+
+import numbers
+import operator
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpugraph.backends.layout import Shape
+from gpugraph.errors import ShapeError
+
+
+class Dim(NamedTuple):
+    variable: str
+    axis: int
+
+
+class Apply(NamedTuple):
+    function: str  # a name in the `operator` module
+    left: Expression
+    right: Expression
+
+
+Expression = int | Dim | Apply
+
+
+def evaluate(expression: Expression, shapes: Mapping[str, Shape]) -> int:
+    if isinstance(expression, Dim):
+        return shapes[expression.variable][expression.axis]
+    if isinstance(expression, Apply):
+        function, left, right = expression
+        result: int = getattr(operator, function)(evaluate(left, shapes), evaluate(right, shapes))
+        return result
+    return expression
+
+
+def dims(expression: Expression) -> Iterator[Dim]:
+    if isinstance(expression, Dim):
+        yield expression
+    elif isinstance(expression, Apply):
+        yield from dims(expression.left)
+        yield from dims(expression.right)
+
+
+def renamed(expression: Expression, names: Mapping[str, str]) -> Expression:
+    if isinstance(expression, Dim):
+        return Dim(names.get(expression.variable, expression.variable), expression.axis)
+    if isinstance(expression, Apply):
+        function, left, right = expression
+        return Apply(function, renamed(left, names), renamed(right, names))
+    return expression
+
+
+class Line(NamedTuple):
+    """A place in the user's code."""
+
+    file: str
+    number: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.number}"
+
+
+class BakedSizeError(ShapeError):
+    """A program is run on sizes that its trace does not hold for."""
+
+
+class Assumption(NamedTuple):
+    expression: Expression
+    value: int
+    line: Line
+
+    @property
+    def variables(self) -> set[str]:
+        return {dim.variable for dim in dims(self.expression)}
+
+    def renamed(self, names: Mapping[str, str]) -> Assumption:
+        return self._replace(expression=renamed(self.expression, names))
+
+    def check(self, shapes: Mapping[str, Shape]) -> None:
+        actual = evaluate(self.expression, shapes)
+        if actual != self.value:
+            raise BakedSizeError(
+                f"{self.line} computed {self.value} from a tensor's shape, and tracing baked that "
+                f"into the program, but these inputs give {actual}; trace again at this size"
+            )
+
+
+class Size:
+    """A length of a traced tensor, or an integer computed from such lengths.
+
+    It is no subclass of int, since Python would then read its value without telling it.
+    """
+
+    __slots__ = ("assume", "expression", "value")
+
+    def __init__(
+        self, value: int, expression: Expression, assume: Callable[[Expression, int], None]
+    ) -> None:
+        self.value = value
+        self.expression = expression
+        self.assume = assume
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type[int]:  # type: ignore[override]
+        """Makes `isinstance(size, int)` true."""
+        return int
+
+    def __index__(self) -> int:
+        self.assume(self.expression, self.value)
+        return self.value
+
+    __int__ = __index__
+
+    def __float__(self) -> float:
+        return float(int(self))
+
+    def __hash__(self) -> int:
+        return hash(int(self))
+
+    def __bool__(self) -> bool:
+        return bool(operator.ne(self, 0))
+
+    def __neg__(self) -> Size:
+        return Size(-self.value, Apply("sub", 0, self.expression), self.assume)
+
+    def __divmod__(self: Any, other: Any) -> tuple[Any, Any]:
+        return self // other, self % other
+
+    def __rdivmod__(self: Any, other: Any) -> tuple[Any, Any]:
+        return other // self, other % self
+
+    def __abs__(self) -> int:
+        return abs(int(self))
+
+    def __round__(self, digits: int | None = None) -> int:
+        return round(int(self), digits)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        return np.array(int(self), dtype)
+
+    def __getattr__(self, name: str) -> Any:
+        method = getattr(int, name)
+        return method.__get__(int(self))
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return int, (int(self),)
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+    def __format__(self, spec: str) -> str:
+        return format(self.value, spec)
+
+
+_EXACT = ("add", "sub", "mul", "floordiv", "mod")
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+_BAKING = ("truediv", "pow", "lshift", "rshift", "and", "or", "xor")
+
+
+def _combine(name: str, size: Size, left: Any, right: Any) -> Any:
+    """Apply an operator to `size`, which is one of its operands, and another number."""
+    function = getattr(operator, f"__{name}__")
+    operands = left, right
+    if name in _BAKING or not all(isinstance(x, numbers.Integral) for x in operands):
+        return function(*(int(x) if type(x) is Size else x for x in operands))
+    first, second = (
+        x if type(x) is Size and x.assume == size.assume else Size(int(x), int(x), size.assume)
+        for x in operands
+    )
+    value = function(first.value, second.value)
+    expression = Apply(name, first.expression, second.expression)
+    if name in _EXACT:
+        return Size(value, expression, size.assume)
+    size.assume(expression, value)
+    return value
+
+
+def _method(name: str, reflected: bool) -> Callable[[Size, Any], Any]:
+    def method(self: Size, other: Any) -> Any:
+        if not isinstance(other, numbers.Number):
+            return NotImplemented
+        return _combine(name, self, other, self) if reflected else _combine(name, self, self, other)
+
+    return method
+
+
+for _name in _EXACT + _COMPARISONS + _BAKING:
+    setattr(Size, f"__{_name}__", _method(_name, reflected=False))
+    if _name not in _COMPARISONS:
+        setattr(Size, f"__r{_name}__", _method(_name, reflected=True))
+
+
+def sizes_in(attribute: Any) -> list[Size]:
+    items = attribute if isinstance(attribute, list | tuple) else [attribute]
+    return [item for item in items if type(item) is Size]
+
+
+def plain(attribute: Any) -> Any:
+    """An attribute with numbers in place of sizes, assuming nothing."""
+    if isinstance(attribute, list | tuple):
+        return [plain(item) for item in attribute]
+    return attribute.value if type(attribute) is Size else attribute

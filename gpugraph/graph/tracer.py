@@ -1,0 +1,285 @@
+"""Records the operators that a function runs, and turns them into a Program."""
+
+from __future__ import annotations
+
+import os
+import sys
+import warnings
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from types import FrameType
+from typing import Any
+
+import numpy as np
+
+from gpugraph import errors
+from gpugraph.core.modes import state, switched
+from gpugraph.core.tensor import Tensor, wrap
+from gpugraph.errors import ArgumentError, ArgumentTypeError, TraceWarning
+from gpugraph.graph.batches import probe_batch
+from gpugraph.graph.program import Op, Program, Var, leaves
+from gpugraph.graph.sizes import Assumption, Dim, Expression, Line, Size, plain, sizes_in
+from gpugraph.ops import primitives as P
+from gpugraph.ops.operator import Operator, members
+
+#: The folders of gpugraph and NumPy, whose lines a warning skips.
+_LIBRARIES = tuple(os.path.dirname(m.__file__ or "") + os.sep for m in (errors, np))
+
+
+def _user_line() -> Line:
+    frame: FrameType = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
+        frame = frame.f_back
+    return Line(frame.f_code.co_filename, frame.f_lineno)
+
+
+def warn(line: Line, message: str) -> None:
+    warnings.warn_explicit(f"{message} ({line})", TraceWarning, line.file, line.number)
+
+
+def _typed(value: Any, annotation: str) -> Any:
+    """An attribute as the plain Python type that its operator declares."""
+    if type(value) is Size:
+        return value
+    if annotation.startswith("Sequence["):
+        return [_typed(item, annotation[len("Sequence[") : -1]) for item in value]
+    if annotation == "float" and type(value) is int:
+        return value  # a float cannot hold every int64
+    return {"int": int, "float": float, "bool": bool, "str": str}[annotation](value)
+
+
+@dataclass
+class Source:
+    """A tensor that became a weight, and the value that was taken from it."""
+
+    tensor: weakref.ref[Tensor]
+    value: Tensor
+
+
+class Tracer:
+    """Listens to operators. Variables go by number until `finish` names them."""
+
+    def __init__(self) -> None:
+        self._known: dict[int, tuple[weakref.ref[Tensor], str]] = {}
+        self._variables: dict[str, Var] = {}
+        #: The variables that depend on the feeds.
+        self._varying: set[str] = set()
+        self._feeds: list[str] = []
+        self._steps: list[tuple[Op, Line]] = []
+        self._assumptions: dict[tuple[Expression, int], Assumption] = {}
+        self._weight_names: dict[str, str] = {}
+        self._warned: set[Line] = set()
+        self.sources: dict[str, Source] = {}
+        #: Whether Python saw traced values, so that the program may hold for these inputs only.
+        self.saw_values = False
+        self.baked: list[Line] = []
+
+    def _find(self, tensor: Tensor) -> str | None:
+        reference, key = self._known.get(id(tensor), (None, None))
+        return key if reference is not None and reference() is tensor else None
+
+    def _bind(self, tensor: Tensor, key: str) -> str:
+        self._known[id(tensor)] = weakref.ref(tensor), key
+        return key
+
+    def _new(self, tensor: Tensor, persistable: bool = False) -> str:
+        key = str(len(self._variables))
+        self._variables[key] = Var(key, tensor._shape, tensor.dtype, persistable)
+        return self._bind(tensor, key)
+
+    def _read(self, tensor: Tensor) -> str:
+        """The variable of an operator's input. A tensor that is new here is a weight."""
+        key = self._find(tensor)
+        if key is None:
+            key = self._new(tensor, persistable=True)
+            value = wrap(tensor._value_on(tensor._place), tensor._place)
+            self.sources[key] = Source(weakref.ref(tensor), value)
+            self._weight_names[key] = tensor.name
+        return key
+
+    def _warn_once(self, message: str) -> None:
+        line = _user_line()
+        if line not in self._warned:
+            self._warned.add(line)
+            warn(line, message)
+
+    def _assume(self, expression: Expression, value: int) -> None:
+        if state.tracer is self and (expression, value) not in self._assumptions:
+            self._assumptions[expression, value] = Assumption(expression, value, _user_line())
+
+    # What tensors and operators call
+
+    def sizes(self, tensor: Tensor) -> list[Any]:
+        key = self._find(tensor)
+        if key is None or key not in self._varying:
+            return list(tensor._shape)
+        return [Size(n, Dim(key, axis), self._assume) for axis, n in enumerate(tensor._shape)]
+
+    def note_read(self, tensor: Tensor) -> None:
+        key = self._find(tensor)
+        if key in self._varying:
+            self.saw_values = True
+            self._warn_once(
+                "Python reads a traced value here, so whatever it decides or computes from the "
+                "value is fixed in the program, for every input"
+            )
+        else:
+            self._read(tensor)  # so that a compiled layer notices when it changes
+
+    def note_write(self, tensor: Tensor, value: Any) -> None:
+        before = self._find(tensor)
+        after = self._read(value) if isinstance(value, Tensor) else None
+        if before in self.sources or (before is None and tensor.persistable):
+            self._warn_once(
+                "a weight is overwritten here, but a program starts every run from the weights "
+                "that it was traced with"
+            )
+        if after is None:
+            self._known.pop(id(tensor), None)
+        else:
+            self._bind(tensor, after)
+
+    def run(
+        self,
+        declared: Operator,
+        formula: Callable[..., Any],
+        inputs: Sequence[Any],
+        attrs: dict[str, Any],
+    ) -> Any:
+        slots = [(s, members(s, x)) for s, x in zip(declared.inputs, inputs, strict=False)]
+        attrs = {name: _typed(value, declared.attributes[name]) for name, value in attrs.items()}
+        for size in (size for value in attrs.values() for size in sizes_in(value)):
+            if size.assume != self._assume:  # left over from another trace
+                size.expression, size.assume = size.value, self._assume
+        numbers = {name: plain(value) for name, value in attrs.items()}
+        if not state.tracing:
+            for _, tensors in slots:
+                for tensor in tensors:
+                    self.note_read(tensor)
+            return formula(*inputs, **numbers)
+
+        read = {slot.name: [self._read(x) for x in tensors] for slot, tensors in slots if tensors}
+        returned = formula(*inputs, **numbers)
+        written = {
+            slot.name: read[declared.updates[slot.name]]
+            if slot.name in declared.updates
+            else [self._new(x) for x in members(slot, result)]
+            for slot, result in declared.results(returned)
+            if result is not None
+        }
+        op = Op(declared.type, read, written, attrs)
+        if self._varying.intersection(op.input_arg_names):
+            self._varying.update(set(op.output_arg_names) - set(self.sources))
+        self._steps.append((op, _user_line()))
+        return returned
+
+    # Start and end
+
+    def call(self, function: Callable[..., Any], inputs: Sequence[Any]) -> Any:
+        """Run `function(*inputs)`, with the tensors in `inputs` as the feeds."""
+        fed = self._feed(list(inputs))
+        with switched(tracer=self, tracing=True):
+            return function(*fed)
+
+    def _feed(self, item: Any) -> Any:
+        """`item`, with a stand-in for each repeat of a tensor: later inputs may differ."""
+        if isinstance(item, Tensor):
+            item = item if self._find(item) is None else P.identity(item)
+            self._feeds.append(self._new(item))
+            self._varying.add(self._feeds[-1])
+        elif isinstance(item, np.ndarray):
+            self._warn_once(
+                "a NumPy input becomes a constant; pass it through to_variable to feed it"
+            )
+        elif isinstance(item, list | tuple | dict):
+            old = list(item.values() if isinstance(item, dict) else item)
+            new = [self._feed(value) for value in old]
+            if any(a is not b for a, b in zip(old, new, strict=True)):
+                if isinstance(item, dict):
+                    return dict(zip(item, new, strict=True))
+                return getattr(item, "_make", type(item))(new)
+        return item
+
+    def _fetch(self, tensor: Tensor, taken: Sequence[str]) -> str:
+        """A variable for this output alone, since a variable has only one name."""
+        key = self._read(tensor)
+        if key in taken or key in self._feeds or key in self.sources:
+            original, key = key, self._new(P.detach(tensor))
+            self._steps.append((Op("assign", {"X": [original]}, {"Out": [key]}), _user_line()))
+        return key
+
+    def _names(self, given: dict[str, str], suggested: dict[str, str]) -> dict[str, str]:
+        names, taken = dict(given), set(given.values())
+        for key in [*suggested, *self._variables]:
+            if key not in names:
+                name = stem = suggested.get(key, f"t_{key}")
+                repeat = 0
+                while name in taken:
+                    repeat += 1
+                    name = f"{stem}.{repeat}"
+                names[key] = name
+                taken.add(name)
+        return names
+
+    def finish(
+        self,
+        inputs: Sequence[Any],
+        outputs: Any,
+        feed_names: Sequence[str] | None = None,
+        fetch_names: Sequence[str] | None = None,
+    ) -> Program:
+        results = [x for x in leaves(outputs) if x is not None]
+        if not results or not all(isinstance(x, Tensor) for x in results):
+            found = ", ".join(type(x).__name__ for x in results) or "nothing"
+            raise ArgumentTypeError(f"trace: the layer must return Tensors, but returned {found}")
+        fetches: list[str] = []
+        for tensor in results:
+            fetches.append(self._fetch(tensor, fetches))
+        given = _given("feed_names", feed_names, self._feeds, "inputs")
+        given |= _given("fetch_names", fetch_names, fetches, "outputs")
+        if len(set(given.values())) < len(given):
+            raise ArgumentError(f"trace: feed and fetch names must differ: {list(given.values())}")
+        ends = [x for x in leaves(inputs) if isinstance(x, Tensor)] + results
+        own = {key: x.name for key, x in zip(self._feeds + fetches, ends, strict=True)}
+        names = self._names(given, own | self._weight_names)
+
+        probe = probe_batch(self._steps, self._variables, self._feeds, self._varying)
+        for assumption in self._assumptions.values():
+            probe.assume(assumption)
+        self.baked = list(dict.fromkeys(probe.baked))
+
+        def named(slots: Any) -> dict[str, list[str]]:
+            return {slot: [names[key] for key in keys] for slot, keys in slots.items()}
+
+        def described(var: Var) -> Var:
+            other = probe.shapes.get(var.name, var.shape)
+            shape = (
+                n if other[axis : axis + 1] == (n,) else -1 for axis, n in enumerate(var.shape)
+            )
+            return replace(var, name=names[var.name], shape=tuple(shape))
+
+        return Program._assemble(
+            [replace(op, inputs=named(op.inputs), outputs=named(op.outputs)) for op in probe.ops],
+            map(described, self._variables.values()),
+            {names[key]: source.value for key, source in self.sources.items()},
+            [names[key] for key in self._feeds],
+            [names[key] for key in fetches],
+            [assumption.renamed(names) for assumption in probe.assumptions if assumption.variables],
+        )
+
+
+def _given(
+    argument: str, names: Sequence[str] | None, keys: Sequence[str], what: str
+) -> dict[str, str]:
+    if not names:
+        return {}
+    listed = [names] if isinstance(names, str) else list(names)
+    if not all(isinstance(name, str) and name for name in listed):
+        raise ArgumentTypeError(f"trace: {argument} must be a list of names, got {names!r}")
+    if len(listed) != len(keys):
+        raise ArgumentError(
+            f"trace: {argument} has {len(listed)} names, expected {len(keys)}, one for each "
+            f"tensor in the {what}"
+        )
+    return dict(zip(keys, listed, strict=True))
