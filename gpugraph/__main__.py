@@ -1,0 +1,5 @@
+import sys
+
+from gpugraph.cli import main
+
+sys.exit(main())

@@ -1,0 +1,104 @@
+"""Report the CPU kernels, GPU, driver and packages that were found, and check each place."""
+
+from __future__ import annotations
+
+import platform
+from collections.abc import Callable, Mapping
+from functools import partial
+from importlib import metadata
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import gpugraph as gg
+from gpugraph.backends import cpu, cuda
+from gpugraph.core.places import Place
+from gpugraph.errors import DeviceError
+from gpugraph.fluid.dygraph import BatchNorm, Conv2D, Linear, Pool2D, Sequential
+
+_TOLERANCE = 1e-4
+_LONG = 60
+
+
+def _section(title: str, facts: Mapping[str, str]) -> None:
+    print(title)
+    first_with: dict[str, str] = {}
+    for name, fact in facts.items():
+        # One missing part is often the answer to several questions.
+        earlier = first_with.setdefault(fact, name) if len(fact) > _LONG else name
+        print(f"  {name:18}{fact if earlier == name else f'see {earlier}'}")
+
+
+def _version(package: str, cure: str = "") -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return f"not installed{cure}"
+
+
+def _results(place: Place, dtype: str) -> list[NDArray[Any]]:
+    """A small network's compiled output, eager output, and a gradient."""
+    numbers = np.random.default_rng(0)
+    with gg.guard(place):
+        network = Sequential(
+            Conv2D(3, 18, 3, padding=1, dtype=dtype),
+            BatchNorm(18, "relu", dtype=dtype),
+            Conv2D(18, 18, 3, stride=2, groups=18, dtype=dtype),
+            Pool2D(2),
+            Linear(4, 5, dtype=dtype),
+        )
+        for name, parameter in network.named_parameters():
+            low = 0.5 if name.endswith("_variance") else -1
+            parameter.set_value(numbers.uniform(low, 1, parameter.shape).astype(dtype))
+        network.eval()
+        x = gg.to_variable(numbers.normal(size=(2, 3, 9, 11)).astype(dtype))
+        out = network(x)
+        out.backward()
+        compiled: Any = gg.compile(network)(x)
+        return [compiled.numpy(), out.numpy(), network[0].weight.gradient()]
+
+
+def _check(open_place: Callable[[], Place]) -> tuple[bool, str]:
+    """Float64 on the CPU, which NumPy computes, is the reference."""
+    try:
+        pairs = zip(
+            _results(open_place(), "float32"), _results(gg.CPUPlace(), "float64"), strict=True
+        )
+    except DeviceError as error:
+        return False, f"FAILED: {error}"
+    worst = np.max([np.abs(got - want).max() / np.abs(want).max() for got, want in pairs])
+    if worst <= _TOLERANCE:
+        return True, f"ok, within {worst:.0e} of float64"
+    return False, f"FAILED: off by {worst:.0e}; please report this, with the lines above"
+
+
+def _why_no_gpu() -> str:
+    try:
+        gg.CUDAPlace(0)
+    except DeviceError as error:
+        return f"not available: {error}"
+    return "not available"
+
+
+def run() -> int:
+    hub = "; pretrained weights need: pip install huggingface_hub"
+    _section(
+        f"gpugraph {gg.__version__}",
+        {
+            "Python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
+            "NumPy": np.__version__,
+            "safetensors": _version("safetensors"),
+            "huggingface_hub": _version("huggingface_hub", hub),
+            "Pillow": _version("pillow", "; reading pictures needs: pip install pillow"),
+        },
+    )
+    _section("CPU", cpu.describe())
+    _section("CUDA", cuda.describe())
+    checks = {"CPUPlace": _check(gg.CPUPlace)}
+    for number in range(cuda.device_count()):
+        checks[f"CUDAPlace({number})"] = _check(partial(gg.CUDAPlace, number))
+    if len(checks) == 1:
+        checks["CUDAPlace"] = True, _why_no_gpu()
+    _section("Self-check", {name: text for name, (_, text) in checks.items()})
+    return 0 if all(passed for passed, _ in checks.values()) else 1

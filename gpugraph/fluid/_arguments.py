@@ -1,0 +1,106 @@
+"""Turns the loose arguments of Paddle's functions into operator attributes."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from gpugraph.core.tensor import Tensor
+from gpugraph.errors import ArgumentError, ArgumentTypeError
+from gpugraph.ops import norms, unary
+from gpugraph.ops.operator import OPERATORS
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_ACTIVATIONS = {
+    name: declared.call
+    for name, declared in OPERATORS.items()
+    if declared.formula.__module__ == unary.__name__
+    and len(declared.defaults) == len(declared.attributes)
+} | {"softmax": norms.softmax}
+
+
+def integer(value: Any) -> int:
+    # Integers pass untouched, since one from a traced shape knows where it came from.
+    if isinstance(value, int):
+        return value
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise ArgumentTypeError(f"expected an integer, got {value!r}") from None
+
+
+def integers(values: Any) -> list[int]:
+    """From one integer, a sequence of integers or one-element tensors, or a tensor of them."""
+    if isinstance(values, Tensor):
+        values = values.numpy()
+    if isinstance(values, np.ndarray):
+        values = values.ravel().tolist()
+    if isinstance(values, int) or not isinstance(values, Iterable):
+        values = [values]
+    return [integer(value) for value in values]
+
+
+def number(value: Any) -> float:
+    """A Python number; integers stay exact."""
+    if isinstance(value, int):
+        return value
+    if isinstance(value, np.integer):
+        return int(value)
+    try:
+        return float(value)
+    except TypeError:
+        raise ArgumentTypeError(f"expected a number, got {value!r}") from None
+
+
+def pair(name: str, value: Any) -> list[int]:
+    """A height and a width, from both or from one number."""
+    values = integers(value)
+    if len(values) not in (1, 2):
+        raise ArgumentError(f"{name} is {value!r}, expected one integer or two")
+    return values * (2 // len(values))
+
+
+def padding(value: Any, data_format: str = "NCHW") -> dict[str, Any]:
+    """The padding attributes from a number, two, four, a pair per axis, "SAME" or "VALID"."""
+    if isinstance(value, str):
+        return {"paddings": [0, 0], "padding_algorithm": value.upper()}
+    if isinstance(value, list | tuple) and len(value) == 4:
+        if not isinstance(value[0], list | tuple):
+            return {"paddings": integers(value)}
+        first = 1 if data_format == "NHWC" else 2
+        if any(any(value[axis]) for axis in (0, 3 if first == 1 else 1)):
+            raise ArgumentError(f"padding is {value!r}, but only height and width can be padded")
+        return {"paddings": integers([*value[first], *value[first + 1]])}
+    return {"paddings": pair("padding", value)}
+
+
+def check_activation(act: str | None) -> None:
+    if act is not None and act not in _ACTIVATIONS:
+        raise ArgumentError(f"act is {act!r}, expected one of {', '.join(sorted(_ACTIVATIONS))}")
+
+
+def activate(x: Tensor, act: str | None) -> Tensor:
+    if act is None:
+        return x
+    check_activation(act)
+    out: Tensor = _ACTIVATIONS[act](x)
+    return out
+
+
+def stored(result: Tensor, target: Tensor | None) -> Tensor:
+    """`result`, put into the tensor that the caller gave for it, if any."""
+    if target is None:
+        return result
+    target._become(result)
+    return target
+
+
+def named(function: F, name: str, doc: str) -> F:
+    """Give a function that a factory made its public name."""
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = doc
+    return function

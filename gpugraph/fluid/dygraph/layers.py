@@ -1,0 +1,288 @@
+"""Layer, the base class of networks."""
+
+from __future__ import annotations
+
+import itertools
+import re
+import warnings
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from gpugraph.core.dtypes import VarType
+from gpugraph.core.modes import state
+from gpugraph.core.tensor import Parameter, Revision
+from gpugraph.errors import ArgumentError, ArgumentTypeError, Error, WeightsError
+from gpugraph.fluid.initializer import Initializer
+from gpugraph.fluid.param_attr import Attr, _create_parameter
+
+__all__ = ["Layer"]
+
+#: Where Paddle puts the underscores when it turns `Conv2DTranspose` into `conv2d_transpose`.
+_WORD_STARTS = re.compile(r"(?<=.)(?=[A-Z][a-z])|(?<=[a-z])(?=[A-Z])")
+_MOST_PROBLEMS_SHOWN = 10
+_hook_numbers = itertools.count()
+
+
+class HookRemoveHelper:
+    """Returned when a hook is registered; `remove()` takes the hook off again."""
+
+    def __init__(self, layer: Layer, hooks: dict[int, Any], hook: Callable[..., Any]) -> None:
+        self._layer, self._hooks, self._number = layer, hooks, next(_hook_numbers)
+        hooks[self._number] = hook
+        layer._changed()
+
+    def remove(self) -> None:
+        self._hooks.pop(self._number, None)
+        self._layer._changed()
+
+
+def _joined(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix else name
+
+
+class Layer:
+    """Subclass it, make parameters and sublayers in `__init__`, and compute in `forward`."""
+
+    _parameters: OrderedDict[str, Parameter | None]
+    _sub_layers: OrderedDict[str, Layer | None]
+    #: Replaced at every change to the layer, so that a compiled form can tell that it is stale.
+    _version: object
+
+    def __init__(self, name_scope: str | None = None, dtype: Any = VarType.FP32) -> None:
+        if name_scope is None:
+            name_scope = _WORD_STARTS.sub("_", type(self).__name__).lower()
+        vars(self).update(_parameters=OrderedDict(), _sub_layers=OrderedDict(), _training=True)
+        self._full_name = state.names(name_scope)
+        self._dtype = dtype
+        self._forward_pre_hooks: dict[int, Callable[..., Any]] = {}
+        self._forward_post_hooks: dict[int, Callable[..., Any]] = {}
+
+    def full_name(self) -> str:
+        """The layer's generated name, such as `conv2d_0`."""
+        return self._full_name
+
+    def forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} has no forward method")
+
+    def __call__(self, *inputs: Any, **kwargs: Any) -> Any:
+        outer = state.stack_training
+        state.stack_training = outer is not False and self.training
+        try:
+            for hook in list(self._forward_pre_hooks.values()):
+                changed = hook(self, inputs)
+                if changed is not None:
+                    inputs = changed if isinstance(changed, tuple) else (changed,)
+            outputs = self.forward(*inputs, **kwargs)
+            for hook in list(self._forward_post_hooks.values()):
+                changed = hook(self, inputs, outputs)
+                if changed is not None:
+                    outputs = changed
+            return outputs
+        finally:
+            state.stack_training = outer
+
+    def register_forward_pre_hook(self, hook: Callable[..., Any]) -> HookRemoveHelper:
+        """Call `hook(layer, inputs)` before `forward`; what it returns replaces the inputs."""
+        return HookRemoveHelper(self, self._forward_pre_hooks, hook)
+
+    def register_forward_post_hook(self, hook: Callable[..., Any]) -> HookRemoveHelper:
+        """Call `hook(layer, inputs, outputs)` after `forward`; it may return other outputs."""
+        return HookRemoveHelper(self, self._forward_post_hooks, hook)
+
+    # Training and inference
+
+    @property
+    def training(self) -> bool:
+        return self._training and not state.inference
+
+    @training.setter
+    def training(self, training: bool) -> None:
+        vars(self)["_training"] = training
+
+    def train(self) -> None:
+        """Put this layer and its sublayers in training mode."""
+        self.training = True
+        for layer in self._children():
+            layer.train()
+        state.last_training = True
+
+    def eval(self) -> None:
+        """Put this layer and its sublayers in inference mode. Gradients are still recorded."""
+        self.training = False
+        for layer in self._children():
+            layer.eval()
+        state.last_training = False
+
+    # Parameters and sublayers
+
+    def create_parameter(
+        self,
+        shape: Sequence[int],
+        attr: Attr = None,
+        dtype: Any = "float32",
+        is_bias: bool = False,
+        default_initializer: Initializer | None = None,
+    ) -> Any:
+        """A new Parameter, or None if `attr` is False. Assign it to an attribute to keep it."""
+        return _create_parameter(self._full_name, shape, attr, dtype, is_bias, default_initializer)
+
+    def add_parameter(self, name: str, parameter: Parameter | None) -> Parameter | None:
+        if not isinstance(parameter, Parameter | None):
+            raise ArgumentTypeError(f"{name} must be a Parameter, got {type(parameter).__name__}")
+        self._register("_parameters", name, parameter)
+        return parameter
+
+    def add_sublayer(self, name: str, sublayer: Layer | None) -> Any:
+        if not isinstance(sublayer, Layer | None):
+            raise ArgumentTypeError(f"{name} must be a Layer, got {type(sublayer).__name__}")
+        self._register("_sub_layers", name, sublayer)
+        return sublayer
+
+    def _changed(self) -> None:
+        vars(self)["_version"] = object()
+        Revision.advance()
+
+    def _register(self, table: str, name: str, value: Any) -> None:
+        if table not in vars(self):
+            raise ArgumentError(f"{type(self).__name__} must call super().__init__() first")
+        vars(self)[table][name] = value
+        self._changed()
+
+    def __getattr__(self, name: str) -> Any:
+        own = vars(self)
+        for table in ("_parameters", "_sub_layers"):
+            if name in own.get(table, ()):
+                return own[table][name]
+        if name in ("_training", "_full_name", "_parameters", "_sub_layers"):
+            raise AttributeError(f"{type(self).__name__} must call super().__init__() first")
+        return object.__getattribute__(self, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        own = vars(self)
+        parameters, layers = own.get("_parameters", {}), own.get("_sub_layers", {})
+        if isinstance(value, Parameter) or name in parameters:
+            self.add_parameter(name, value)
+            own.pop(name, None)
+            layers.pop(name, None)
+        elif isinstance(value, Layer) or name in layers:
+            self.add_sublayer(name, value)
+            own.pop(name, None)
+        else:
+            object.__setattr__(self, name, value)
+            if name != "training":
+                self._changed()
+
+    def __delattr__(self, name: str) -> None:
+        if name in self._parameters:
+            del self._parameters[name]
+        elif name in self._sub_layers:
+            del self._sub_layers[name]
+        else:
+            object.__delattr__(self, name)
+        self._changed()
+
+    def _children(self) -> list[Layer]:
+        return [layer for layer in self._sub_layers.values() if layer is not None]
+
+    def named_sublayers(
+        self,
+        prefix: str = "",
+        include_sublayers: bool = True,
+        include_self: bool = False,
+        layers_set: set[Layer] | None = None,
+    ) -> Iterator[tuple[str, Layer]]:
+        """Each layer below this one, once, with its dotted path."""
+        seen = set() if layers_set is None else layers_set
+        if self in seen:
+            return
+        seen.add(self)
+        if include_self:
+            yield prefix, self
+        for name, layer in self._sub_layers.items() if include_sublayers else ():
+            if layer is not None:
+                yield from layer.named_sublayers(_joined(prefix, name), True, True, seen)
+
+    def sublayers(self, include_sublayers: bool = True) -> list[Layer]:
+        return [layer for _, layer in self.named_sublayers("", include_sublayers)]
+
+    def named_parameters(
+        self, prefix: str = "", include_sublayers: bool = True
+    ) -> Iterator[tuple[str, Parameter]]:
+        """Each parameter once, with its dotted path; batch-norm statistics are among them."""
+        seen: set[int] = set()
+        for path, layer in self.named_sublayers(prefix, include_sublayers, include_self=True):
+            for name, parameter in layer._parameters.items():
+                if parameter is not None and id(parameter) not in seen:
+                    seen.add(id(parameter))
+                    yield _joined(path, name), parameter
+
+    def parameters(self, include_sublayers: bool = True) -> list[Parameter]:
+        return [parameter for _, parameter in self.named_parameters("", include_sublayers)]
+
+    def clear_gradients(self) -> None:
+        """Set the gradients of the trainable parameters to zeros."""
+        for parameter in self.parameters():
+            if parameter.trainable:
+                parameter.clear_gradient()
+
+    # Weights
+
+    def state_dict(
+        self,
+        destination: dict[str, Parameter] | None = None,
+        include_sublayers: bool = True,
+        structured_name_prefix: str = "",
+    ) -> dict[str, Parameter]:
+        """The parameters themselves, by dotted path. A shared one appears under each path."""
+        found = OrderedDict() if destination is None else destination
+        for name, parameter in self._parameters.items():
+            if parameter is not None:
+                found[structured_name_prefix + name] = parameter
+        for name, layer in self._sub_layers.items() if include_sublayers else ():
+            if layer is not None:
+                layer.state_dict(found, True, f"{structured_name_prefix}{name}.")
+        return found
+
+    def set_dict(
+        self,
+        stat_dict: Mapping[str, Any],
+        include_sublayers: bool = True,
+        use_structured_name: bool = True,
+    ) -> None:
+        """Set every parameter from arrays or tensors, by path or else by parameter name.
+
+        If any is missing or does not fit, nothing is changed and the error lists them.
+        """
+        own = self.state_dict(include_sublayers=include_sublayers)
+        targets = [(path if use_structured_name else p.name, p) for path, p in own.items()]
+        arrays, problems = [], []
+        for key, parameter in targets:
+            if key not in stat_dict:
+                problems.append(f"{key} is missing")
+                continue
+            try:
+                arrays.append(parameter._fitting(stat_dict[key], key))
+            except Error as error:
+                problems.append(str(error))
+        if problems:
+            raise WeightsError("set_dict changed nothing:\n  " + _some("\n  ", problems))
+        for (_, parameter), array in zip(targets, arrays, strict=True):
+            parameter._assign(array)
+        used = {key for key, _ in targets}
+        if include_sublayers and (unused := [key for key in stat_dict if key not in used]):
+            warnings.warn(f"set_dict did not use {_some(', ', unused)}", stacklevel=2)
+
+    load_dict = set_dict
+
+    def __repr__(self) -> str:
+        shapes = [f"{n}={list(p._shape)}" for n, p in self._parameters.items() if p is not None]
+        head = f"{type(self).__name__}({', '.join(shapes)})"
+        children = (f"\n{name}: {layer!r}" for name, layer in self._sub_layers.items())
+        return head + "".join(children).replace("\n", "\n  ")
+
+
+def _some(separator: str, items: Sequence[str]) -> str:
+    rest = len(items) - _MOST_PROBLEMS_SHOWN
+    more = [f"and {rest} more"] if rest > 0 else []
+    return separator.join([*map(str, items[:_MOST_PROBLEMS_SHOWN]), *more])

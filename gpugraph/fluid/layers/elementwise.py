@@ -1,0 +1,254 @@
+"""Arithmetic, comparisons, logic and activations."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from gpugraph.core.tensor import Tensor
+from gpugraph.fluid._arguments import activate, named, number, stored
+from gpugraph.ops import binary, methods, unary
+
+__all__ = [
+    "abs",
+    "cast",
+    "ceil",
+    "clip",
+    "cos",
+    "elementwise_add",
+    "elementwise_div",
+    "elementwise_floordiv",
+    "elementwise_max",
+    "elementwise_min",
+    "elementwise_mod",
+    "elementwise_mul",
+    "elementwise_pow",
+    "elementwise_sub",
+    "elu",
+    "equal",
+    "erf",
+    "exp",
+    "floor",
+    "gelu",
+    "greater_equal",
+    "greater_than",
+    "hard_sigmoid",
+    "hard_swish",
+    "leaky_relu",
+    "less_equal",
+    "less_than",
+    "log",
+    "logical_and",
+    "logical_not",
+    "logical_or",
+    "logical_xor",
+    "logsigmoid",
+    "not_equal",
+    "pow",
+    "reciprocal",
+    "relu",
+    "relu6",
+    "round",
+    "rsqrt",
+    "scale",
+    "sigmoid",
+    "sign",
+    "sin",
+    "softplus",
+    "softsign",
+    "sqrt",
+    "square",
+    "sum",
+    "sums",
+    "swish",
+    "tanh",
+]
+
+
+def _arithmetic(name: str, meaning: str) -> Callable[..., Tensor]:
+    operator = getattr(binary, name)
+
+    def function(
+        x: Tensor, y: Tensor, axis: int = -1, act: str | None = None, name: str | None = None
+    ) -> Tensor:
+        return activate(operator(x, y, axis=axis), act)
+
+    return named(function, name, f"`{meaning}`, with the lower rank aligned from `axis`.")
+
+
+def _comparison(name: str, symbol: str) -> Callable[..., Tensor]:
+    operator = getattr(binary, name)
+
+    def function(x: Tensor, y: Tensor, cond: Tensor | None = None) -> Tensor:
+        return stored(operator(x, y), cond)
+
+    return named(function, name, f"`x {symbol} y`, as booleans.")
+
+
+def _logical(name: str) -> Callable[..., Tensor]:
+    operator = getattr(binary, name)
+
+    def function(
+        x: Tensor, y: Tensor, out: Tensor | None = None, name: str | None = None
+    ) -> Tensor:
+        return stored(operator(x, y), out)
+
+    return named(function, name, f"`x {name.removeprefix('logical_')} y`, of booleans.")
+
+
+def _unary(name: str, meaning: str) -> Callable[..., Tensor]:
+    operator: Callable[[Tensor], Tensor] = getattr(unary, name)
+
+    def function(x: Tensor, name: str | None = None) -> Tensor:
+        return operator(x)
+
+    return named(function, name, f"{meaning}, for each element.")
+
+
+elementwise_add = _arithmetic("elementwise_add", "x + y")
+elementwise_sub = _arithmetic("elementwise_sub", "x - y")
+elementwise_mul = _arithmetic("elementwise_mul", "x * y")
+elementwise_div = _arithmetic("elementwise_div", "x / y")
+elementwise_pow = _arithmetic("elementwise_pow", "x ** y")
+elementwise_max = _arithmetic("elementwise_max", "max(x, y)")
+elementwise_min = _arithmetic("elementwise_min", "min(x, y)")
+elementwise_mod = _arithmetic("elementwise_mod", "x % y")
+elementwise_floordiv = _arithmetic("elementwise_floordiv", "x // y")
+
+equal = _comparison("equal", "==")
+not_equal = _comparison("not_equal", "!=")
+less_equal = _comparison("less_equal", "<=")
+greater_than = _comparison("greater_than", ">")
+greater_equal = _comparison("greater_equal", ">=")
+
+logical_and = _logical("logical_and")
+logical_or = _logical("logical_or")
+logical_xor = _logical("logical_xor")
+
+abs = _unary("abs", "The absolute value")
+ceil = _unary("ceil", "The next whole number up")
+cos = _unary("cos", "The cosine")
+erf = _unary("erf", "The error function")
+exp = _unary("exp", "The exponential")
+floor = _unary("floor", "The next whole number down")
+log = _unary("log", "The natural logarithm")
+logsigmoid = _unary("logsigmoid", "`log(sigmoid(x))`")
+reciprocal = _unary("reciprocal", "`1 / x`")
+relu = _unary("relu", "`max(x, 0)`")
+round = _unary("round", "The nearest whole number, halves away from 0")
+rsqrt = _unary("rsqrt", "`1 / sqrt(x)`")
+sigmoid = _unary("sigmoid", "`1 / (1 + exp(-x))`")
+sign = _unary("sign", "-1, 0 or 1")
+sin = _unary("sin", "The sine")
+softplus = _unary("softplus", "`log(1 + exp(x))`")
+softsign = _unary("softsign", "`x / (1 + abs(x))`")
+sqrt = _unary("sqrt", "The square root")
+square = _unary("square", "`x * x`")
+tanh = _unary("tanh", "The hyperbolic tangent")
+
+
+def less_than(
+    x: Tensor, y: Tensor, force_cpu: bool | None = None, cond: Tensor | None = None
+) -> Tensor:
+    """`x < y`, as booleans."""
+    return stored(binary.less_than(x, y), cond)
+
+
+def logical_not(x: Tensor, out: Tensor | None = None, name: str | None = None) -> Tensor:
+    """`not x`, of booleans."""
+    return stored(unary.logical_not(x), out)
+
+
+def relu6(x: Tensor, threshold: float = 6.0, name: str | None = None) -> Tensor:
+    """`x`, clipped to between 0 and `threshold`."""
+    return unary.relu6(x, threshold=number(threshold))
+
+
+def leaky_relu(x: Tensor, alpha: float = 0.02, name: str | None = None) -> Tensor:
+    """`x` where it is positive, else `alpha * x`."""
+    return unary.leaky_relu(x, alpha=number(alpha))
+
+
+def elu(x: Tensor, alpha: float = 1.0, name: str | None = None) -> Tensor:
+    """`x` where it is positive, else `alpha * (exp(x) - 1)`."""
+    return unary.elu(x, alpha=number(alpha))
+
+
+def gelu(x: Tensor, approximate: bool = False) -> Tensor:
+    """`x` times the normal distribution function of `x`, or its approximation by tanh."""
+    return unary.gelu(x, approximate=approximate)
+
+
+def hard_sigmoid(
+    x: Tensor, slope: float = 0.2, offset: float = 0.5, name: str | None = None
+) -> Tensor:
+    """`slope * x + offset`, clipped to between 0 and 1."""
+    return unary.hard_sigmoid(x, slope=number(slope), offset=number(offset))
+
+
+def hard_swish(
+    x: Tensor,
+    threshold: float = 6.0,
+    scale: float = 6.0,
+    offset: float = 3.0,
+    name: str | None = None,
+) -> Tensor:
+    """`x * clip(x + offset, 0, threshold) / scale`."""
+    return unary.hard_swish(
+        x, threshold=number(threshold), scale=number(scale), offset=number(offset)
+    )
+
+
+def swish(x: Tensor, beta: float = 1.0, name: str | None = None) -> Tensor:
+    """`x * sigmoid(beta * x)`."""
+    return unary.swish(x, beta=number(beta))
+
+
+def pow(x: Tensor, factor: float | Tensor = 1.0, name: str | None = None) -> Tensor:
+    """`x ** factor`. No gradient flows to `factor`."""
+    if isinstance(factor, Tensor):
+        return binary.elementwise_pow(x, _setting(factor, x))
+    return unary.pow(x, factor=number(factor))
+
+
+def clip(x: Tensor, min: float, max: float, name: str | None = None) -> Tensor:
+    """`x`, clipped to between `min` and `max`."""
+    return unary.clip(x, min=number(min), max=number(max))
+
+
+def scale(
+    x: Tensor,
+    scale: float | Tensor = 1.0,
+    bias: float = 0.0,
+    bias_after_scale: bool = True,
+    act: str | None = None,
+    name: str | None = None,
+) -> Tensor:
+    """`scale * x + bias`, or `scale * (x + bias)`. No gradient flows to `scale`."""
+    bias = number(bias)
+    if not isinstance(scale, Tensor):
+        out = unary.scale(x, scale=number(scale), bias=bias, bias_after_scale=bias_after_scale)
+    elif bias_after_scale:
+        out = unary.scale(binary.elementwise_mul(x, _setting(scale, x)), bias=bias)
+    else:
+        out = binary.elementwise_mul(unary.scale(x, bias=bias), _setting(scale, x))
+    return activate(out, act)
+
+
+def _setting(value: Tensor, like: Tensor) -> Tensor:
+    return methods.astype(methods.detach(value), like.dtype)
+
+
+def cast(x: Tensor, dtype: Any) -> Tensor:
+    """`x` in another element type."""
+    return methods.astype(x, dtype)
+
+
+def sums(input: Tensor | Sequence[Tensor], out: Tensor | None = None) -> Tensor:
+    """The sum of tensors of one shape."""
+    return stored(binary.sum([input] if isinstance(input, Tensor) else list(input)), out)
+
+
+def sum(x: Tensor | Sequence[Tensor]) -> Tensor:
+    """The sum of tensors of one shape. `reduce_sum` adds up the elements of one."""
+    return sums(x)

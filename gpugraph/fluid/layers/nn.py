@@ -1,0 +1,119 @@
+"""Matrix products, softmax, pooling and dropout."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from gpugraph.core.modes import state
+from gpugraph.core.tensor import Tensor
+from gpugraph.errors import ArgumentError
+from gpugraph.fluid._arguments import number, padding, pair
+from gpugraph.ops import convolution, creation, linear, methods, norms, unary
+
+__all__ = ["adaptive_pool2d", "dropout", "log_softmax", "matmul", "mul", "pool2d", "softmax"]
+
+
+def matmul(
+    x: Tensor,
+    y: Tensor,
+    transpose_x: bool = False,
+    transpose_y: bool = False,
+    alpha: float = 1.0,
+    name: str | None = None,
+) -> Tensor:
+    """`alpha` times the matrix product over the last two axes."""
+    return linear.matmul(
+        x, y, transpose_X=transpose_x, transpose_Y=transpose_y, alpha=number(alpha)
+    )
+
+
+def mul(
+    x: Tensor, y: Tensor, x_num_col_dims: int = 1, y_num_col_dims: int = 1, name: str | None = None
+) -> Tensor:
+    """The matrix product, after flattening each input to a matrix at the given axis."""
+    return linear.mul(x, y, x_num_col_dims=x_num_col_dims, y_num_col_dims=y_num_col_dims)
+
+
+def softmax(
+    input: Tensor, use_cudnn: bool = False, name: str | None = None, axis: int = -1
+) -> Tensor:
+    """Probabilities along `axis`."""
+    return norms.softmax(input, axis=axis)
+
+
+def log_softmax(
+    input: Tensor, axis: int | None = None, dtype: Any = None, name: str | None = None
+) -> Tensor:
+    """The logarithm of `softmax`, by default along the last axis."""
+    x = input if dtype is None else methods.astype(input, dtype)
+    return unary.log(norms.softmax(x, axis=-1 if axis is None else axis))
+
+
+def pool2d(
+    input: Tensor,
+    pool_size: Any = -1,
+    pool_type: str = "max",
+    pool_stride: Any = 1,
+    pool_padding: Any = 0,
+    global_pooling: bool = False,
+    use_cudnn: bool = True,
+    ceil_mode: bool = False,
+    name: str | None = None,
+    exclusive: bool = True,
+    data_format: str = "NCHW",
+) -> Tensor:
+    """The maximum or mean of each window. An `exclusive` mean leaves the padding out."""
+    return convolution.pool2d(
+        input,
+        pooling_type=pool_type,
+        ksize=[1, 1] if global_pooling else pair("pool_size", pool_size),
+        strides=pair("pool_stride", pool_stride),
+        global_pooling=global_pooling,
+        ceil_mode=ceil_mode,
+        exclusive=exclusive,
+        data_format=data_format,
+        **padding(pool_padding, data_format),
+    )
+
+
+def adaptive_pool2d(
+    input: Tensor,
+    pool_size: Any,
+    pool_type: str = "max",
+    require_index: bool = False,
+    name: str | None = None,
+) -> Tensor:
+    """Pooling whose result has the height and width `pool_size`."""
+    if require_index:
+        raise ArgumentError("adaptive_pool2d: require_index is not supported")
+    size = pair("pool_size", pool_size)
+    return convolution.pool2d(input, pooling_type=pool_type, ksize=size, adaptive=True)
+
+
+def _dropout(x: Tensor, p: float, is_test: bool, seed: int | None, implementation: str) -> Tensor:
+    return creation.dropout(
+        x,
+        dropout_prob=number(p),
+        is_test=is_test,
+        fix_seed=bool(seed),
+        seed=seed or 0,
+        dropout_implementation=implementation,
+    )
+
+
+def dropout(
+    x: Tensor,
+    dropout_prob: float,
+    is_test: bool = False,
+    seed: int | None = None,
+    name: str | None = None,
+    dropout_implementation: str = "downgrade_in_infer",
+) -> Tensor:
+    """Zero elements at random; by default, inference scales by the share kept instead.
+
+    It is in inference mode with `is_test`, under `no_grad`, or inside any layer that is in eval.
+    Outside any layer it follows the last `train()` or `eval()`.
+    """
+    training = state.last_training if state.stack_training is None else state.stack_training
+    inference = is_test or not training or not state.recording
+    return _dropout(x, dropout_prob, inference, seed, dropout_implementation)

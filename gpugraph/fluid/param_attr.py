@@ -1,0 +1,96 @@
+"""The settings of a parameter, and the making of one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from gpugraph.core.dtypes import numpy_dtype, var_type
+from gpugraph.core.modes import current_place, state, switched
+from gpugraph.core.tensor import Parameter, new_parameter
+from gpugraph.errors import ArgumentError, ArgumentTypeError, DTypeError
+from gpugraph.fluid.initializer import Constant, Initializer, Xavier
+from gpugraph.fluid.regularizer import WeightDecayRegularizer
+from gpugraph.ops import checks
+
+__all__ = ["ParamAttr"]
+
+
+@dataclass
+class ParamAttr:
+    """A parameter's name, first values, share of the learning rate, and weight decay."""
+
+    name: str | None = None
+    initializer: Initializer | None = None
+    learning_rate: float = 1.0
+    regularizer: WeightDecayRegularizer | None = None
+    trainable: bool = True
+    do_model_average: bool = True
+
+    def __post_init__(self) -> None:
+        if self.name == "":
+            raise ArgumentError("ParamAttr: name cannot be empty; pass None to generate one")
+        for field, kind in (
+            ("name", str),
+            ("initializer", Initializer),
+            ("regularizer", WeightDecayRegularizer),
+        ):
+            value = getattr(self, field)
+            if value is not None and not isinstance(value, kind):
+                raise ArgumentTypeError(
+                    f"ParamAttr: {field} must be a {kind.__name__} or None, got {value!r}"
+                )
+
+
+#: Wherever a ParamAttr goes, its name, initializer or regularizer may; False means no parameter.
+Attr = ParamAttr | str | Initializer | WeightDecayRegularizer | bool | None
+
+
+def _as_attr(attr: Any) -> ParamAttr:
+    if isinstance(attr, ParamAttr):
+        return attr
+    if attr is None or attr is True or isinstance(attr, str):
+        return ParamAttr(name=attr if isinstance(attr, str) and attr else None)
+    if isinstance(attr, Initializer):
+        return ParamAttr(initializer=attr)
+    if isinstance(attr, WeightDecayRegularizer):
+        return ParamAttr(regularizer=attr)
+    raise ArgumentTypeError(f"expected a ParamAttr, a name or an initializer, got {attr!r}")
+
+
+def _create_parameter(
+    owner: str,
+    shape: Sequence[int],
+    attr: Attr,
+    dtype: Any,
+    is_bias: bool,
+    default_initializer: Initializer | None,
+) -> Parameter | None:
+    current_place(f"creating the parameters of {owner}")
+    if attr is False:
+        return None
+    settings = _as_attr(attr)
+    sizes = checks.sizes(f"the shape of a parameter of {owner}", shape, 1)
+    initializer = settings.initializer or default_initializer
+    if initializer is None:
+        if numpy_dtype(dtype).kind != "f":
+            raise DTypeError(f"a parameter of {numpy_dtype(dtype)} needs an initializer")
+        initializer = Constant(0.0) if is_bias else Xavier()
+    name = settings.name or state.names(f"{owner}.{'b' if is_bias else 'w'}")
+    if name in state.names.parameters:
+        raise ArgumentError(
+            f"the parameter name {name!r} is taken; to share weights, share the layer or parameter"
+        )
+    # A parameter made during a trace is a weight of the program, not a step of it.
+    with switched(tracer=None):
+        initial = initializer._make(sizes, var_type(dtype))
+    state.names.parameters.add(name)
+    return new_parameter(
+        initial,
+        name,
+        trainable=settings.trainable,
+        optimize_attr={"learning_rate": settings.learning_rate},
+        regularizer=settings.regularizer,
+        do_model_average=settings.do_model_average,
+    )
