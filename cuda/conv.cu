@@ -177,4 +177,7 @@ struct DataGrad {
   }
 };
 
-KERNEL __launch_bounds__(THREADS, RESIDENT) NAME(const Args args) { multiply<PASS>(args); }
+KERNEL __launch_bounds__(THREADS, RESIDENT) NAME(const Args args) {
+  await_earlier_kernels();
+  multiply<PASS>(args);
+}

@@ -3,7 +3,7 @@
 //
 // PASS                    forward, data_grad or weight_grad
 // WIDTH                   channels per thread
-// RUN                     neighbouring pixels per thread in `forward`, which share their loads
+// RUN                     pixels of a row that a thread takes together, to share their loads
 // TAPS_Y, STRIDE_Y, GAP_Y the window's size, stride and dilation; likewise for X
 #include "index.cuh"
 #include "epilogue.cuh"
@@ -16,8 +16,8 @@ struct Args {
   Number* partials;
   Value* out;
   Number p0, p1, p2;
-  Index count, pixels;
-  Divisor packs, columns, rows;
+  Index count, runs;
+  Divisor packs, columns, rows;  // `columns` counts runs
   int height, width;  // of `source`
   int out_width, top, left, chunk;
 };
@@ -41,31 +41,44 @@ INLINE void add_product(Numbers& sums, const Numbers& x, const Numbers& y) {
   for (int i = 0; i < WIDTH; ++i) sums[i] = mad(x[i], y[i], sums[i]);
 }
 
-// `columns` counts runs of pixels here.
+// The part of an image row that the windows of a run cover. Loads that no tap uses compile away.
+struct Line {
+  static constexpr int SPAN = (RUN - 1) * STRIDE_X + (TAPS_X - 1) * GAP_X + 1;
+  Numbers items[SPAN];
+
+  INLINE Line(const Args& a, Index image, int row, int r, int first, Index channel) {
+    const int y = row * STRIDE_Y - a.top + r * GAP_Y, x = first * STRIDE_X - a.left;
+#pragma unroll
+    for (int i = 0; i < SPAN; ++i) items[i] = read(a, image, y, x + i, channel);
+  }
+
+  INLINE const Numbers& under(int i, int s) const { return items[i * STRIDE_X + s * GAP_X]; }
+};
+
+INLINE Index run_start(const Args& a, Index image, int row, int first, Index channel) {
+  return ((image * a.rows.value + row) * a.out_width + first) * channels(a) + channel;
+}
+
 INLINE void forward(const Args& a, Index image, Index channel) {
   const int first = a.columns.peel(image) * RUN, row = a.rows.peel(image);
-  constexpr int SPAN = (RUN - 1) * STRIDE_X + (TAPS_X - 1) * GAP_X + 1;
   Numbers sums[RUN] = {};
 #pragma unroll(TAPS_Y <= 3 ? TAPS_Y : 1)
   for (int r = 0; r < TAPS_Y; ++r) {
-    const int y = row * STRIDE_Y - a.top + r * GAP_Y;
-    Numbers line[SPAN];  // the compiler drops the loads that no tap uses
-#pragma unroll
-    for (int i = 0; i < SPAN; ++i) line[i] = read(a, image, y, first * STRIDE_X - a.left + i, channel);
+    const Line line(a, image, row, r, first, channel);
 #pragma unroll
     for (int s = 0; s < TAPS_X; ++s) {
       const Numbers weight = tap(a, r, s, channel);
 #pragma unroll
-      for (int i = 0; i < RUN; ++i) add_product(sums[i], line[i * STRIDE_X + s * GAP_X], weight);
+      for (int i = 0; i < RUN; ++i) add_product(sums[i], line.under(i, s), weight);
     }
   }
-  const Index start = ((image * a.rows.value + row) * a.out_width + first) * channels(a) + channel;
+  const Index start = run_start(a, image, row, first, channel), step = channels(a);
 #pragma unroll
   for (int i = 0; i < RUN; ++i)
-    if (first + i < a.out_width) add_bias_and_residual(a, sums[i], channel, start + i * channels(a));
+    if (first + i < a.out_width) add_bias_and_residual(a, sums[i], channel, start + i * step);
 #pragma unroll
   for (int i = 0; i < RUN; ++i)
-    if (first + i < a.out_width) activate_and_store(a, sums[i], start + i * channels(a));
+    if (first + i < a.out_width) activate_and_store(a, sums[i], start + i * step);
 }
 
 INLINE void data_grad(const Args& a, Index pixel, Index channel) {
@@ -86,28 +99,34 @@ INLINE void data_grad(const Args& a, Index pixel, Index channel) {
   store(a.out + (pixel * channels(a) + channel), convert_all<Value>(sums));
 }
 
-// A thread sums `chunk` pixels for a band of the window's rows; a reduction then adds the chunks.
+// A thread sums `chunk` runs for one row of the window; a reduction then adds the chunks.
 INLINE void weight_grad(const Args& a, Index part, Index channel) {
-  constexpr int BAND = TAPS_Y * TAPS_X <= 9 ? TAPS_Y : 1, BANDS = TAPS_Y / BAND;
-  const int first_r = part % BANDS * BAND;
-  const Index begin = part / BANDS * a.chunk, end = lesser(begin + a.chunk, a.pixels);
-  Numbers sums[BAND * TAPS_X] = {};
-  for (Index pixel = begin; pixel < end; ++pixel) {
-    Index image = pixel;
-    const int x = int(a.columns.peel(image)) * STRIDE_X - a.left;
-    const int y = int(a.rows.peel(image)) * STRIDE_Y - a.top + first_r * GAP_Y;
-    const Numbers dy = load_wide<WIDTH>(a.factor + (pixel * channels(a) + channel));
+  const int r = part % TAPS_Y;
+  const Index begin = part / TAPS_Y * a.chunk, end = lesser(begin + a.chunk, a.runs);
+  Numbers sums[TAPS_X] = {};
+  for (Index run = begin; run < end; ++run) {
+    Index image = run;
+    const int first = a.columns.peel(image) * RUN, row = a.rows.peel(image);
+    const Value* dy = a.factor + run_start(a, image, row, first, channel);
+    const int last = lesser(RUN, a.out_width - first) - 1;
+    Numbers factors[RUN];
 #pragma unroll
-    for (int i = 0; i < BAND * TAPS_X; ++i)
-      add_product(sums[i], read(a, image, y + i / TAPS_X * GAP_Y, x + i % TAPS_X * GAP_X, channel),
-                  dy);
+    for (int i = 0; i < RUN; ++i) factors[i] = load_wide<WIDTH>(dy + lesser(i, last) * channels(a));
+    const Line line(a, image, row, r, first, channel);
+#pragma unroll
+    for (int i = 0; i < RUN; ++i) {
+#pragma unroll
+      for (int s = 0; s < TAPS_X; ++s)
+        if (i <= last) add_product(sums[s], line.under(i, s), factors[i]);
+    }
   }
 #pragma unroll
-  for (int i = 0; i < BAND * TAPS_X; ++i)
-    store(a.partials + ((part * BAND * TAPS_X + i) * channels(a) + channel), sums[i]);
+  for (int s = 0; s < TAPS_X; ++s)
+    store(a.partials + ((part * TAPS_X + s) * channels(a) + channel), sums[s]);
 }
 
 KERNEL __launch_bounds__(THREADS) NAME(const Args a) {
+  await_earlier_kernels();
   Index rest = thread_number();
   if (rest >= a.count) return;
   const Index channel = a.packs.peel(rest) * WIDTH;

@@ -38,6 +38,7 @@ template <int N> INLINE void evaluate(const Args& a, Index first) {
 }
 
 KERNEL __launch_bounds__(THREADS) NAME(const Args a) {
+  await_earlier_kernels();
   const Index thread = thread_number(), packs = a.count / WIDTH;
   if (thread < packs) {
     evaluate<WIDTH>(a, thread * WIDTH);

@@ -54,6 +54,7 @@ template <class T> INLINE void fold_bias(const Fold& fold, i64 block) {
 
 INLINE i64 source_offset(const Fold& fold, i64 i) {
   i64 offset = 0;
+#pragma unroll 1
   for (int axis = 0; axis < 4 && i > 0; ++axis) {
     const i64 size = fold.sizes[axis];
     offset += (i < size ? i : i % size) * fold.strides[axis];
@@ -63,43 +64,48 @@ INLINE i64 source_offset(const Fold& fold, i64 i) {
 }
 
 template <class T> INLINE void fold_weight(const Fold& fold, i64 block, Factors& factors) {
-  const i64 start = block * CHUNK, group_runs = fold.outer * fold.channels;
-  const int length = lesser(i64(CHUNK), fold.groups * group_runs * fold.inner - start);
-  const i64 first_run = start / fold.inner;
-  // The host keeps `inner` below 2^31, so positions from the first run's start fit in 32 bits.
-  const u32 inner = fold.inner, lead = start - first_run * fold.inner;
+  // The host keeps the number of runs and their length below 2^30.
+  const u32 inner = fold.inner, channels = fold.channels, group_runs = fold.outer * channels;
+  const i64 start = block * CHUNK;
+  const int length = lesser(i64(CHUNK), fold.groups * group_runs * inner - start);
+  const u32 first_run = start / inner, lead = start - i64(first_run) * inner;
+  const T* weight = static_cast<const T*>(fold.weight);
+  T* out = static_cast<T*>(fold.new_weight) + start;
+
+  // The weights are on their way while the factors are computed; float64 would not fit registers.
+  const bool packed = sizeof(T) <= 4 && fold.packed;
+  constexpr int STEPS = CHUNK / (4 * THREADS);
+  Pack<T, 4> packs[STEPS] = {};
+#pragma unroll
+  for (int step = 0; step < STEPS; ++step) {
+    const int i = (step * THREADS + threadIdx.x) * 4;
+    if (packed && i < length) packs[step] = load<4>(weight + start + i);
+  }
+
   const int runs = (lead + length - 1) / inner + 1;
+#pragma unroll 1
   for (int i = threadIdx.x; i < runs; i += THREADS) {
-    const i64 run = first_run + i;
-    factors.of_run[i] = fold.factor(run / group_runs * fold.channels + run % fold.channels);
+    const u32 run = first_run + i;
+    factors.of_run[i] = fold.factor(run / group_runs * channels + run % channels);
   }
   __syncthreads();
 
-  const T* weight = static_cast<const T*>(fold.weight);
-  T* out = static_cast<T*>(fold.new_weight) + start;
-  if (!fold.packed) {
-    for (int i = threadIdx.x; i < length; i += THREADS) {
-      const Wide<T> factor = factors.of_run[(lead + i) / inner];
-      out[i] = convert<T>(widen(weight[source_offset(fold, start + i)]) * factor);
+  const auto scaled = [&](T value, int i) {
+    return convert<T>(widen(value) * Wide<T>(factors.of_run[(lead + i) / inner]));
+  };
+  if (packed) {
+#pragma unroll
+    for (int step = 0; step < STEPS; ++step) {
+      const int i = (step * THREADS + threadIdx.x) * 4;
+      if (i >= length) continue;
+#pragma unroll
+      for (int j = 0; j < 4; ++j) packs[step][j] = scaled(packs[step][j], i);
+      store(out + i, packs[step]);
     }
-    return;
-  }
-
-  constexpr int STEPS = CHUNK / (4 * THREADS);
-  Pack<Wide<T>, 4> values[STEPS];
-#pragma unroll
-  for (int step = 0; step < STEPS; ++step) {
-    const int i = (step * THREADS + threadIdx.x) * 4;
-    if (i < length) values[step] = load_wide<4>(weight + start + i);
-  }
-#pragma unroll
-  for (int step = 0; step < STEPS; ++step) {
-    const int i = (step * THREADS + threadIdx.x) * 4;
-    if (i >= length) continue;
-    const Wide<T> factor = factors.of_run[(lead + i) / inner];
-#pragma unroll
-    for (int j = 0; j < 4; ++j) values[step][j] *= factor;
-    store(out + i, convert_all<T>(values[step]));
+  } else {
+#pragma unroll 1
+    for (int i = threadIdx.x; i < length; i += THREADS)
+      out[i] = scaled(weight[source_offset(fold, start + i)], i);
   }
 }
 
@@ -109,7 +115,8 @@ template <class T> INLINE void fold_part(const Fold& fold, Factors& factors) {
   else fold_bias<T>(fold, block - fold.weight_blocks);
 }
 
-KERNEL __launch_bounds__(THREADS) NAME(const Args a) {
+KERNEL __launch_bounds__(THREADS, 3) NAME(const Args a) {
+  await_earlier_kernels();
   SHARED(Factors, factors);
   int low = 0, high = a.count - 1;
   while (low < high) {

@@ -58,6 +58,7 @@ struct Picks {
 };
 
 KERNEL __launch_bounds__(THREADS) NAME(const Args a) {
+  await_earlier_kernels();
   Index outer = thread_number();
   if (outer >= a.count) return;
   const Index b = a.packs.peel(outer) * WIDTH, k = a.picks.peel(outer), count = a.picks.value;

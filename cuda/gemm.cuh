@@ -7,12 +7,13 @@
 //
 // TILE_M, TILE_N, TILE_K    the tile of a block
 // OWN_M, OWN_N              the sums of a thread, in multiples of 4
+// RESIDENT                  blocks per multiprocessor that the registers must leave room for
 // A_ALONG_K, B_ALONG_K      whether neighbouring threads load along the depth or across lines
 // A_WIDTH, B_WIDTH          elements per load in that direction: 4 or 1
 // OUT_WIDTH                 elements per store: 4 or 1
 //
-// With several `splits`, each block sums a part of the depth into `partials`; split_sum.cu then
-// adds the parts in order and applies the epilogue.
+// With several `splits`, each block sums a part of the depth into `partials`; a second launch
+// adds the parts in a fixed order and applies the epilogue.
 #pragma once
 #include "index.cuh"
 #include "epilogue.cuh"

@@ -12,6 +12,14 @@ template <class To, class From> INLINE To* aligned_cast(From* pointer) {
   return reinterpret_cast<To*>(pointer);
 }
 
+// From sm_90, a kernel in a graph may start before the one ahead of it has finished, which hides
+// the time to launch it. So this is every kernel's first statement.
+INLINE void await_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
 // Kernels are compiled without contraction, so that a fused chain rounds as its separate steps
 // do. Sums of products ask for the fused instruction here.
 INLINE float mad(float a, float b, float c) { return fmaf(a, b, c); }

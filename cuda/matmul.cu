@@ -28,4 +28,7 @@ struct Matmul {
   INLINE Index row(int i) const { return (first_row + i) * n; }
 };
 
-KERNEL __launch_bounds__(THREADS, RESIDENT) NAME(const Args args) { multiply<Matmul>(args); }
+KERNEL __launch_bounds__(THREADS, RESIDENT) NAME(const Args args) {
+  await_earlier_kernels();
+  multiply<Matmul>(args);
+}

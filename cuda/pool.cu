@@ -86,7 +86,6 @@ INLINE void pool(const Args& a, const Pixel& at, Index target) {
       }
     }
   }
-  if (MODE == WINNERS) return store(a.winners + target, winners);
 #pragma unroll
   for (int i = 0; i < WIDTH; ++i) {
     if (MODE == AVERAGE) result[i] /= divisor(a, at.row, at.column);
@@ -96,7 +95,8 @@ INLINE void pool(const Args& a, const Pixel& at, Index target) {
       result[i] = winners[i] < 0 ? Number(0) : widen(a.other[source + i * a.other_strides[1]]);
     }
   }
-  store(a.out + target, convert_all<Value>(result));
+  if (MODE == WINNERS) store(a.winners + target, winners);
+  else store(a.out + target, convert_all<Value>(result));
 }
 
 INLINE void spread(const Args& a, const Pixel& at, Index target) {
@@ -121,7 +121,8 @@ INLINE void spread(const Args& a, const Pixel& at, Index target) {
   store(a.out + target, convert_all<Value>(total));
 }
 
-KERNEL __launch_bounds__(THREADS) NAME(const Args a) {
+KERNEL __launch_bounds__(THREADS, sizeof(Number) == 8 ? 2 : 4) NAME(const Args a) {
+  await_earlier_kernels();
   const Index thread = thread_number();
   if (thread >= a.count) return;
   Pixel at;

@@ -3,7 +3,8 @@
 // Each .cu file holds one kernel, whose only parameter is its `struct Args`. The host reads that
 // struct as the kernel's signature, so it keeps to plain declarations: pointers first, then the
 // scalars that change with each call, then those fixed by the shapes. The settings that a file
-// lists at its top are declared by the host, between this prelude and the file.
+// lists at its top are declared by the host, between this prelude and the file, as are the kernel's
+// NAME and its THREADS per block.
 #pragma once
 
 using i8 = signed char;

@@ -10,6 +10,7 @@ struct Args {
 INLINE float unit(u32 bits) { return float(bits >> 8) * (1.0f / (1 << 24)); }
 
 KERNEL __launch_bounds__(THREADS) NAME(const Args a) {
+  await_earlier_kernels();
   const Index thread = thread_number(), first = thread * 8;
   if (first >= a.count) return;
 

@@ -103,6 +103,7 @@ INLINE void accumulate(const Args& a, Index base, Index position, Total (&totals
 }
 
 KERNEL __launch_bounds__(THREADS) NAME(const Args a) {
+  await_earlier_kernels();
   SHARED(Board, board);
   const int thread = threadIdx.x, team = 1 << a.team_bits, teams = THREADS >> a.team_bits;
   const int member = ROWS ? thread & (team - 1) : thread / teams;

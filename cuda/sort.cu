@@ -29,7 +29,8 @@ struct Row {
   }
 };
 
-KERNEL __launch_bounds__(THREADS) NAME(const Args a) {
+KERNEL __launch_bounds__(THREADS, 4) NAME(const Args a) {
+  await_earlier_kernels();
   Index line = thread_number();
   if (line >= a.count) return;
   const Index i = a.length.peel(line), length = a.length.value;

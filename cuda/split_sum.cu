@@ -16,6 +16,7 @@ struct Args {
 };
 
 KERNEL __launch_bounds__(THREADS) NAME(const Args a) {
+  await_earlier_kernels();
   const Index offset = thread_number() * WIDTH;
   if (offset >= a.out_size) return;
   constexpr int IN_FLIGHT = 8;
@@ -23,15 +24,12 @@ KERNEL __launch_bounds__(THREADS) NAME(const Args a) {
   for (int first = 0; first < a.splits; first += IN_FLIGHT) {
     Pack<Number, WIDTH> parts[IN_FLIGHT];
 #pragma unroll
-    for (int j = 0; j < IN_FLIGHT; ++j) {
-      parts[j] = splat<WIDTH>(Number(0));
-      if (first + j < a.splits)
-        parts[j] = load<WIDTH>(a.partials + ((first + j) * a.out_size + offset));
-    }
+    for (int j = 0; j < IN_FLIGHT; ++j)  // without a branch, so that the loads overlap
+      parts[j] = load<WIDTH>(a.partials + (lesser(first + j, a.splits - 1) * a.out_size + offset));
 #pragma unroll
     for (int j = 0; j < IN_FLIGHT; ++j) {
 #pragma unroll
-      for (int i = 0; i < WIDTH; ++i) sums[i] += parts[j][i];
+      for (int i = 0; i < WIDTH; ++i) sums[i] += first + j < a.splits ? parts[j][i] : 0;
     }
   }
   Index row = offset;

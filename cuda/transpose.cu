@@ -20,6 +20,7 @@ struct Tile {
 };
 
 KERNEL __launch_bounds__(THREADS) NAME(const Args a) {
+  await_earlier_kernels();
   SHARED(Tile, tile);
   constexpr int LINES = THREADS / TILE;
   Index block = blockIdx.x, offsets[2];

@@ -26,7 +26,9 @@ NUMERIC = {
 EXACT_ON_FLOATS = {**NUMERIC, "floor": 1, "ceil": 1, "round": 1, "sqrt": 1, "leaky_relu": 2}
 ROUNDED = {
     **dict.fromkeys(["exp", "log", "log1p", "rsqrt", "sin", "cos", "tanh", "erf", "sigmoid"], 1),
-    **{"power": 2, "swish": 2, "hard_swish": 4},
+    "power": 2,
+    "swish": 2,
+    "hard_swish": 4,
 }
 LOGICAL = {"logical_not": 1, **dict.fromkeys(["logical_and", "logical_or", "logical_xor"], 2)}
 SPECIAL = [0.0, -0.0, 1, -1, 0.5, -1.5, 2.5, 2, 0.3, -7.1, 6, np.inf, -np.inf, np.nan]

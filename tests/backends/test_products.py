@@ -106,3 +106,6 @@ def test_nan_reaches_only_the_windows_that_cover_it(backend, rng, groups):
     x[0, 7, 6, 8], x[1, 0, 0, 0] = np.nan, np.inf
     weight = sample(rng, (8, 8 // groups, 3, 3))
     check(backend, "conv2d", x, weight, SAME, groups, Epilogue(activation="relu"))
+    check(backend, "conv2d_data_grad", x, weight, SAME, groups, (7, 9))
+    dy = sample(rng, x.shape)
+    check(backend, "conv2d_weight_grad", x, dy, SAME, groups, takes_out=False, same_layout=False)

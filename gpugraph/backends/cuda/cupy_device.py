@@ -8,6 +8,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from ctypes import addressof, c_char_p
 from functools import cache
 from typing import Any
 
@@ -178,7 +179,8 @@ def _copy(target: int, source: int, size: int) -> Any:
 
 class CupyDevice(Device):
     def __init__(self, device_id: int) -> None:
-        if not 0 <= device_id < (count := count_devices()):
+        count = count_devices()
+        if not 0 <= device_id < count:
             raise DeviceError(
                 f"There is no GPU {device_id}: this machine shows {count}, numbered from 0."
             )
@@ -186,10 +188,15 @@ class CupyDevice(Device):
         self.id, self.array_type = device_id, cupy.ndarray
         self._cuda, self._ndarray = cupy.cuda, cupy.ndarray
         self._current_id = cupy.cuda.runtime.getDevice
+        self._current_stream = cupy.cuda.get_current_stream
+        self._launch_kernel = cupy.cuda.driver.launchKernel
         facts = cupy.cuda.runtime.getDeviceProperties(device_id)
         self.processors = facts["multiProcessorCount"]
         self._target = nvrtc.target_for(facts["major"] * 10 + facts["minor"])
-        self._functions: dict[Kernel, tuple[Any, tuple[int], DType]] = {}
+        self._overlaps = self._target >= 90 and cupy.cuda.runtime.driverGetVersion() >= 12030
+        self._functions: dict[Kernel, Any] = {}
+        # CUDA refuses to wait for a whole device while any thread captures a graph on it.
+        self._capturing = threading.Lock()
         self._staged: deque[tuple[Any, NDArray[Any]]] = deque()  # buffers still being read
         self._staging = threading.Lock()
 
@@ -199,6 +206,7 @@ class CupyDevice(Device):
         _check_process()
         try:
             with self._cuda.Device(self.id):
+                self._cuda.runtime.setDevice(self.id)  # a new thread gets its context here
                 yield
         except Error:
             raise
@@ -266,45 +274,61 @@ class CupyDevice(Device):
         _check_process()
         return _import(foreign, only_from=self.id)
 
-    def _load(self, kernel: Kernel) -> tuple[Any, tuple[int], DType]:
+    def _function(self, kernel: Kernel) -> Any:
         if kernel not in self._functions:
             module = self._cuda.Module()
             module.load(nvrtc.cubin(kernel, self._target))
-            # CuPy passes a NumPy array of one element by value.
-            by_value = np.dtype([("arguments", np.uint8, kernel.signature.size)])
-            loaded = module.get_function(kernel.name), (kernel.threads,), by_value
-            self._functions.setdefault(kernel, loaded)
+            self._functions.setdefault(kernel, module.get_function(kernel.name))
         return self._functions[kernel]
 
-    def _enqueue(self, command: Command, stream: Any = None) -> None:
-        function, block, by_value = self._load(command.kernel)
-        function((command.blocks,), block, (np.frombuffer(command.arguments, by_value),), 0, stream)
+    def _enqueue(self, function: int, blocks: int, threads: int, arguments: bytes) -> None:
+        # The driver takes a list of pointers to parameters, and there is one parameter.
+        parameters = c_char_p(arguments)
+        stream = self._current_stream(self.id).ptr
+        self._launch_kernel(
+            function, blocks, 1, 1, threads, 1, 1, 0, stream, addressof(parameters), 0
+        )
 
     def launch(self, kernel: Kernel, blocks: int, arguments: bytes) -> None:
-        loaded = self._functions.get(kernel)
         try:
-            if loaded and not _forked and self._current_id() == self.id:
-                function, block, by_value = loaded
-                function((blocks,), block, (np.frombuffer(arguments, by_value),))
-                return
-        except RuntimeError as error:
-            raise DeviceError(f"GPU {self.id} failed: {error}") from error
+            if not _forked and self._current_id() == self.id:
+                return self._enqueue(self._functions[kernel].ptr, blocks, kernel.threads, arguments)
+        except (KeyError, RuntimeError):
+            pass  # the first use, or a thread without a context; nothing has been queued
         with self._current():
-            self._enqueue(Command(kernel, blocks, arguments))
+            self._enqueue(self._function(kernel).ptr, blocks, kernel.threads, arguments)
 
     def synchronize(self) -> None:
-        with self._current():
+        with self._current(), self._capturing:
             self._cuda.runtime.deviceSynchronize()
+
+    def _enqueue_overlapping(
+        self, function: int, blocks: int, threads: int, arguments: bytes
+    ) -> None:
+        """A launch that may begin early: see `await_earlier_kernels` in intrinsics.cuh."""
+        driver = importlib.import_module("cuda.bindings.driver")  # CuPy has no launch attributes
+        early = driver.CUlaunchAttribute()
+        early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        early.value.programmaticStreamSerializationAllowed = 1
+        config = driver.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+        config.hStream = driver.CUstream(self._current_stream(self.id).ptr)
+        config.attrs, config.numAttrs = [early], 1
+        parameters = c_char_p(arguments)
+        (status,) = driver.cuLaunchKernelEx(config, function, addressof(parameters), 0)
+        if status:
+            raise DeviceError(f"GPU {self.id} failed: {status.name}")
 
     def capture(self, commands: Sequence[Command]) -> Callable[[], None]:
         if not commands:
             return self.one_by_one(commands)
-        with self._current():
-            stream = self._cuda.Stream(non_blocking=True)
+        enqueue = self._enqueue_overlapping if self._overlaps else self._enqueue
+        with self._current(), self._capturing, self._cuda.Stream(non_blocking=True) as stream:
             stream.begin_capture()
             try:
-                for command in commands:
-                    self._enqueue(command, stream)
+                for kernel, blocks, arguments in commands:
+                    enqueue(self._function(kernel).ptr, blocks, kernel.threads, arguments)
             finally:
                 graph = stream.end_capture()
 

@@ -34,6 +34,12 @@ def _width(out: Layout) -> int:
     return 4 if out.shape[1] % 4 == 0 and aligned(out, 4) else 1
 
 
+def _run(x: Layout, window: Window) -> int:
+    """Several pixels, where their windows overlap and still fit in registers."""
+    overlap = window.dilation[1] == 1 and window.stride[1] <= 2
+    return 4 if overlap and window.size[1] <= 7 and x.dtype.itemsize <= 4 else 1
+
+
 def _bind(
     kind: str,
     source: Layout,
@@ -66,7 +72,7 @@ def _bind(
     ).over(
         parts * packs,
         count=parts * packs,
-        pixels=batch * rows * columns,
+        runs=batch * rows * ceil_div(columns, run),
         packs=packs,
         columns=ceil_div(columns, run),
         rows=rows,
@@ -83,9 +89,8 @@ def _plan_forward(
     x: Layout, out: Layout, window: Window, activation: str, processors: int
 ) -> Launch:
     batch, _, rows, columns = out.shape
-    shares_loads = window.dilation[1] == 1 and window.stride[1] <= 2 and x.dtype.itemsize <= 4
     plenty = math.prod(out.shape) // _width(out) >= 4 * processors * _BUSY
-    run = 4 if shares_loads and plenty else 1
+    run = _run(x, window) if plenty else 1
     parts = batch * rows * ceil_div(columns, run)
     return _bind("forward", x, out, window, parts, run=run, activation=activation)
 
@@ -131,12 +136,13 @@ def data_grad(gpu: Launcher, dy: Array, weight: Array, window: Window, out: Arra
 
 
 def _plan_weight_grad(x: Layout, dy: Layout, window: Window, processors: int) -> tuple[Launch, int]:
-    pixels = dy.shape[0] * dy.shape[2] * dy.shape[3]
-    bands = 1 if math.prod(window.size) <= 9 else window.size[0]  # as the kernel cuts the window
-    work = pixels * bands * (dy.shape[1] // _width(dy))
-    chunk = min(max(work // (2 * processors * _BUSY), 8), 256)
-    chunks = ceil_div(pixels, chunk)
-    return _bind("weight_grad", x, dy, window, chunks * bands, chunk=chunk), chunks
+    batch, channels, rows, columns = dy.shape
+    run, window_rows = _run(x, window), window.size[0]
+    runs = batch * rows * ceil_div(columns, run)
+    work = runs * window_rows * channels // _width(dy)
+    chunk = min(max(work // (2 * processors * _BUSY), 8 // run), 256)
+    chunks = ceil_div(runs, chunk)
+    return _bind("weight_grad", x, dy, window, chunks * window_rows, run=run, chunk=chunk), chunks
 
 
 def weight_grad(gpu: Launcher, x: Array, dy: Array, window: Window) -> Array:

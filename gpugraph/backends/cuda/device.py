@@ -29,7 +29,7 @@ class Device(ABC):
     """
 
     id: int
-    array_type: type
+    array_type: Any
     #: The number of multiprocessors, by which kernels are tiled and split.
     processors: int
 

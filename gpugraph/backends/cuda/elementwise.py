@@ -119,7 +119,7 @@ def single(gpu: Launcher, function: str, arity: int) -> Callable[..., Array]:
     """`fused` for one function, with as little Python as possible once its shapes are known."""
     formula = Formula.single(function, arity)
     plans: dict[tuple[Any, ...], Plan] = {}
-    array_type: Any = gpu.device.array_type
+    array_type = gpu.device.array_type
     allocate, submit = gpu.device.allocate, gpu.submit
 
     def call(*operands: Any) -> Array:

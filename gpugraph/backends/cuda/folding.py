@@ -41,7 +41,9 @@ def fold_batch_norms(gpu: Launcher, folds: Sequence[Fold]) -> list[tuple[Array, 
     blocks = 0
     for fold in folds:
         groups, outer, channels, inner = fold.split
-        require_int("folding a batch norm", "the weights per channel", inner)
+        require_int(
+            "folding a batch norm", "each side of the weight", groups * outer * channels, inner
+        )
         weight = fold.weight if len(fold.weight.shape) <= _AXES else gpu.packed(fold.weight)
         new_weight = gpu.empty(weight.shape, weight.dtype)
         new_bias = gpu.empty((groups * channels,), weight.dtype)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from gpugraph.backends.base import Array, Epilogue
 from gpugraph.backends.cuda import epilogue as epilogues
 from gpugraph.backends.cuda import tiling
 from gpugraph.backends.cuda.geometry import (
+    INT32,
     aligned,
     ceil_div,
     index_type,
@@ -21,7 +23,7 @@ from gpugraph.backends.cuda.geometry import (
 from gpugraph.backends.cuda.kernel import THREADS, Launch, kernel
 from gpugraph.backends.cuda.launcher import Launcher
 from gpugraph.backends.cuda.signature import Fixed, Setting
-from gpugraph.backends.layout import Layout, Order, byte_size, transposed
+from gpugraph.backends.layout import Layout, Order, dense, transposed
 
 
 class Access(NamedTuple):
@@ -53,13 +55,22 @@ class Plan(NamedTuple):
     finish: Launch | None = None
 
 
+def _resident(product: Product, tile: tiling.Tile) -> int:
+    """Variants that keep more indices would spill at the tile's usual share of registers."""
+    if not product.a.packed:
+        return 1
+    if not product.b.packed or product.settings.get("STRIDED"):
+        return max(tile.resident * 3 // 4, 1)
+    return tile.resident
+
+
 def plan(product: Product, out: Layout, activation: str, processors: int) -> Plan:
     m, n, k = product.m, product.n, product.k
     require_int(product.family, "each side of the product", m, n, k)
     tile, splits = tiling.choose(out.dtype, product.batches, m, n, k, processors)
     split_depth = max(ceil_div(k, splits * tile.k), 1) * tile.k
     splits = max(ceil_div(k, split_depth), 1)
-    out_size = byte_size(out.shape, out.dtype) // out.dtype.itemsize
+    out_size = math.prod(out.shape)
     index = index_type(*product.extents, out_size * splits)
     out_width = 4 if n % 4 == 0 and aligned(out, 4) else 1
     row_tiles, column_tiles = ceil_div(m, tile.m), ceil_div(n, tile.n)
@@ -73,7 +84,7 @@ def plan(product: Product, out: Layout, activation: str, processors: int) -> Pla
             TILE_K=tile.k,
             OWN_M=tile.own_m,
             OWN_N=tile.own_n,
-            RESIDENT=tile.resident,
+            RESIDENT=_resident(product, tile) if index == INT32 else 1,
             A_ALONG_K=product.a.along_k,
             A_WIDTH=4 if product.a.packed else 1,
             B_ALONG_K=product.b.along_k,
@@ -104,6 +115,10 @@ def plan(product: Product, out: Layout, activation: str, processors: int) -> Pla
     return Plan(multiply, splits, finish)
 
 
+def _does_nothing(epilogue: Epilogue) -> bool:
+    return all(part is None for part in (epilogue.bias, epilogue.residual, epilogue.activation))
+
+
 def run(
     gpu: Launcher,
     plan: Plan,
@@ -119,7 +134,10 @@ def run(
     else:
         partials = gpu.empty((plan.splits, *out.shape), wide(out.dtype))
         gpu.run(plan.multiply, [a, b, None, None, partials, None], parameters)
-        gpu.run(plan.finish, [bias, residual, partials, out], parameters)
+        if plan.splits > tiling.FEW_SPLITS and _does_nothing(epilogue):
+            gpu.reduce(partials, "sum", (0,), out=gpu.view(out, dense((1, *out.shape), out.dtype)))
+        else:
+            gpu.run(plan.finish, [bias, residual, partials, out], parameters)
     return out
 
 

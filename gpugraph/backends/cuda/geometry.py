@@ -23,7 +23,8 @@ NARROW_LIMIT = 2**30
 
 def placed(x: Array) -> Layout:
     """All that a launch depends on. The offset is the distance from a 16-byte boundary."""
-    return Layout(x.shape, x.strides, x.dtype, x.data.ptr & 15)
+    # Twice as fast as Layout(...), and every call pays for it once per array.
+    return tuple.__new__(Layout, (x.shape, x.strides, x.dtype, x.data.ptr & 15))
 
 
 def wide(dtype: DType) -> DType:

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -127,15 +127,18 @@ class Launcher(Backend):
 
     def planned(self, planner: Callable[..., T], *key: Hashable) -> T:
         """`planner(*key)`, remembered: tiles, grids and fixed arguments depend only on shapes."""
-        return cast(T, self._plans(planner, *key))
+        plan: T = self._plans(planner, *key)
+        return plan
 
     def address(self, x: Array) -> int:
-        if not isinstance(x, self.device.array_type):
-            raise PlaceError(f"expected an array on GPU {self.device.id}, got {type(x).__name__}")
-        data = cast(Array, x).data
-        if data.device_id != self.device.id and data.ptr:
-            raise PlaceError(f"expected an array on GPU {self.device.id}, not GPU {data.device_id}")
-        return cast(int, data.ptr)
+        device = self.device
+        if not isinstance(x, device.array_type):
+            raise PlaceError(f"expected an array on GPU {device.id}, got {type(x).__name__}")
+        data = x.data
+        address: int = data.ptr
+        if data.device_id != device.id and address:
+            raise PlaceError(f"expected an array on GPU {device.id}, not GPU {data.device_id}")
+        return address
 
     def run(
         self, launch: Launch, arrays: Sequence[Array | None], scalars: Sequence[Scalar] = ()

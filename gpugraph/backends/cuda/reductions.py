@@ -96,8 +96,12 @@ def _first_pass(x: Layout, axes: Shape, out: Layout, processors: int) -> Pass:
     width = 4 if first == 1 and fast.sizes[0] % 4 == 0 and aligned(x, 4, others) else 1
 
     loads = length // width if rows else length
-    team = min(power_of_two(ceil_div(loads, 4)), THREADS)
-    if not rows:
+    # With work for everyone, fewer threads per output spend less time on joining their totals.
+    crowded = outputs * loads >= 16 * processors * _BLOCKS_PER_PROCESSOR * THREADS
+    team = min(power_of_two(ceil_div(loads, 16 if crowded else 4)), THREADS)
+    if rows:
+        team = max(team, min(power_of_two(loads), 8))  # but whole cache lines at a time
+    else:
         # Neighbouring threads must keep reading neighbouring outputs.
         plenty = outputs // width >= processors * _BLOCKS_PER_PROCESSOR * THREADS
         team = 1 if plenty else min(team, THREADS // min(power_of_two(outputs // width), 16))

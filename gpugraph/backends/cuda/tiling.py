@@ -1,4 +1,8 @@
-"""The choice of a tile and a number of splits for a product, by a model of its time."""
+"""The choice of a tile and a number of splits for a product, by a model of its time.
+
+The model was fitted to timings of every tile on the layers of ResNet-50 and MobileNetV2, forward
+and backward at batches of 1, 8 and 64, on an H200. Times are in nanoseconds.
+"""
 
 from __future__ import annotations
 
@@ -23,36 +27,50 @@ class Tile(NamedTuple):
         return self.m // self.own_m * (self.n // self.own_n)
 
 
+class Cost(NamedTuple):
+    per_depth: float  # for one block on a busy multiprocessor
+    stall: float  # the latency that a set of resident blocks fails to hide, in blocks
+
+
 class Choice(NamedTuple):
     tile: Tile
     splits: int
 
 
-#: Each tile with the share of the peak rate that it reaches.
 TILES = {
-    Tile(128, 128, 8, 8, 8, 2): 0.7,
-    Tile(128, 64, 16, 8, 8, 3): 0.65,
-    Tile(64, 64, 16, 8, 4, 4): 0.55,
-    Tile(32, 32, 16, 4, 4, 8): 0.35,
+    Tile(128, 64, 16, 8, 8, 3): Cost(41.6, 0.46),
+    Tile(64, 128, 16, 8, 8, 3): Cost(42.0, 0.44),
+    Tile(64, 64, 16, 8, 4, 4): Cost(23.5, 0.52),
+    Tile(128, 32, 16, 8, 4, 4): Cost(24.5, 0.47),
+    Tile(32, 32, 32, 4, 4, 8): Cost(7.2, 2.1),
 }
 #: For float16 and float64.
 GENERAL_TILE = Tile(64, 64, 16, 4, 4, 1)
+_GENERAL = {GENERAL_TILE: Cost(50, 0.1)}
 
-
-def _time(choice: Choice, batches: int, m: int, n: int, k: int, processors: int) -> float:
-    tile, splits = choice
-    blocks = ceil_div(batches * ceil_div(m, tile.m) * ceil_div(n, tile.n) * splits, processors)
-    depth = ceil_div(k, splits * tile.k) * tile.k + 24
-    busy = max(blocks, 256 / tile.threads) * tile.m * tile.n * depth / 128 / TILES.get(tile, 0.5)
-    return busy + (splits > 1) * (4000 + splits * batches * m * n / 200)
+#: Up to this many splits are added by one thread each, and more by a reduction.
+FEW_SPLITS = 32
+#: Starting and finishing a block takes as long as this much depth.
+_OVERHEAD_DEPTH = 15
+_SUM_START, _SUM_PER_ELEMENT, _SUM_PER_SPLIT = 850, 0.00042, 118
 
 
 def choose(dtype: DType, batches: int, m: int, n: int, k: int, processors: int) -> Choice:
-    tiles = list(TILES) if dtype == FLOAT32 else [GENERAL_TILE]
-    choices = [
-        Choice(tile, splits)
-        for tile in tiles
-        for splits in (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256)
-        if splits == 1 or k // splits >= 32
-    ]
-    return min(choices, key=lambda choice: _time(choice, batches, m, n, k, processors))
+    times = {}
+    for tile, cost in (TILES if dtype == FLOAT32 else _GENERAL).items():
+        tiles = max(batches * ceil_div(m, tile.m) * ceil_div(n, tile.n), 1)
+        # Splitting pays where it fills the multiprocessors evenly.
+        options = {1, *(processors * halves // 2 // tiles for halves in (1, 2, 4, 6, 8, 12, 16))}
+        if processors < tiles < 6 * processors:
+            options |= {2, 3}
+        for wanted in sorted(options - {0}):
+            depth = max(ceil_div(k, wanted * tile.k), 1) * tile.k
+            splits = max(ceil_div(k, depth), 1)
+            blocks = ceil_div(tiles * splits, processors)
+            load = blocks + cost.stall * ceil_div(blocks, tile.resident)
+            time = (depth + _OVERHEAD_DEPTH) * cost.per_depth * load
+            if splits > 1:
+                time += _SUM_START + _SUM_PER_SPLIT * min(splits, FEW_SPLITS)
+                time += _SUM_PER_ELEMENT * splits * batches * m * n
+            times[Choice(tile, splits)] = time
+    return min(times, key=times.__getitem__)

@@ -49,10 +49,11 @@ template <class T> T shuffle(unsigned mask, T value, int lane, int site) {
 
 #define __syncthreads() emulator::state->barrier(__LINE__)
 #define __syncwarp() emulator::shuffle(~0u, 0, -1, __LINE__)
+#define OWN_LANE int(emulator::state->thread % 32)
 #define __shfl_sync(mask, x, lane) emulator::shuffle(mask, x, (lane) % 32, __LINE__)
-#define __shfl_xor_sync(mask, x, bits) emulator::shuffle(mask, x, threadIdx.x % 32 ^ (bits), __LINE__)
-#define __shfl_up_sync(mask, x, by) emulator::shuffle(mask, x, threadIdx.x % 32 - (by), __LINE__)
-#define __shfl_down_sync(mask, x, by) emulator::shuffle(mask, x, threadIdx.x % 32 + (by), __LINE__)
+#define __shfl_xor_sync(mask, x, bits) emulator::shuffle(mask, x, OWN_LANE ^ (bits), __LINE__)
+#define __shfl_up_sync(mask, x, by) emulator::shuffle(mask, x, OWN_LANE - (by), __LINE__)
+#define __shfl_down_sync(mask, x, by) emulator::shuffle(mask, x, OWN_LANE + (by), __LINE__)
 
 inline void __threadfence_system() {}
 
@@ -89,6 +90,8 @@ template <class To, class From> __forceinline__ To* aligned_cast(From* pointer) 
     emulator::state->fault = "an access is misaligned";
   return reinterpret_cast<To*>(address - address % alignof(To));
 }
+
+inline void await_earlier_kernels() {}
 
 template <class T> __forceinline__ T mad(T a, T b, T c) { return a * b + c; }
 

@@ -1,0 +1,23 @@
+import pytest
+
+from gpugraph.backends import cuda
+from gpugraph.backends.cuda.backend import CudaBackend
+
+
+@pytest.fixture
+def fresh(gpu):
+    """A backend that has planned nothing yet, for tests that change how it plans."""
+    return CudaBackend(gpu.device)
+
+
+@pytest.fixture
+def emulated(monkeypatch):
+    monkeypatch.setenv("GPUGRAPH_CUDA", "emulate")
+    return cuda.open_backend(0)
+
+
+@pytest.fixture
+def real_gpu():
+    if cuda.emulating() or cuda.device_count() == 0:
+        pytest.skip("needs a GPU")
+    return cuda.open_backend(0)

@@ -1,0 +1,111 @@
+"""The kernels under the real compiler, which needs no GPU."""
+
+import re
+
+import pytest
+
+from gpugraph.backends.cuda import geometry, nvrtc, tiling
+from gpugraph.backends.cuda.kernel import Kernel, source_folder
+from gpugraph.errors import DeviceError
+from tests.backends.cuda import variants
+from tests.backends.cuda.variants import DOUBLE, FLOAT, HALF, collect
+
+pytest.importorskip("cuda.bindings.nvrtc")
+
+TARGETS = (75, 80, 90, 120)
+
+
+def force(monkeypatch, tile, splits=1):
+    monkeypatch.setattr(tiling, "choose", lambda *_: tiling.Choice(tile, splits))
+
+
+def check_builds(kernels, target):
+    for kernel in kernels:
+        built = nvrtc.compile_kernel(kernel, target, "--ptxas-options=-v")
+        assert built.cubin.startswith(b"\x7fELF")
+        assert "warning" not in built.log, built.log
+        # One parameter, of the declared size. The source asserts the offsets of its fields.
+        parameters = re.search(rf"\.entry {kernel.name}\((.*?)\)", built.ptx, re.DOTALL)[1]
+        assert re.findall(r"\.param .*\[(\d+)\]", parameters) == [str(kernel.signature.size)]
+        if target >= 90:
+            assert re.search(r"griddepcontrol\.wait|\b(ld|st)\.(?!param)", built.ptx)[0][0] == "g"
+        spills = re.findall(r"(\d+) bytes spill", built.log)
+        assert set(spills) == {"0"}, (kernel, built.log)
+        # CUDA's own sine and cosine keep a table on the stack for huge arguments.
+        if "fn::sin" not in kernel.settings.get("FORMULA", ""):
+            assert set(re.findall(r"(\d+) bytes stack", built.log)) == {"0"}, (kernel, built.log)
+
+
+def test_one_kernel_of_each_file_builds(monkeypatch):
+    force(monkeypatch, tiling.GENERAL_TILE, splits=2)
+    kernels = collect(variants.elementwise)
+    for work in (variants.reductions, variants.pooling, variants.depthwise, variants.products):
+        kernels += collect(work, FLOAT)
+    by_family = {kernel.family: kernel for kernel in kernels}
+    assert set(by_family) == {path.stem for path in source_folder().glob("*.cu")}
+    check_builds(by_family.values(), 90)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", TARGETS)
+def test_simple_kernels_build_without_spills(target):
+    check_builds(collect(variants.elementwise), target)
+    for work in (variants.reductions, variants.pooling, variants.depthwise):
+        check_builds({k for dtype in (HALF, FLOAT, DOUBLE) for k in collect(work, dtype)}, target)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("tile", tiling.TILES, ids=lambda tile: f"{tile.m}x{tile.n}x{tile.k}")
+def test_every_tile_builds_without_spills(monkeypatch, tile, target):
+    force(monkeypatch, tile)
+    check_builds(collect(variants.products, FLOAT), target)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", TARGETS)
+def test_unusual_products_build_without_spills(monkeypatch, target):
+    force(monkeypatch, tiling.GENERAL_TILE, splits=2)
+    for dtype in (HALF, DOUBLE):
+        check_builds(collect(variants.ragged_products, dtype), target)
+
+
+@pytest.mark.slow
+def test_wide_indices_build(monkeypatch):
+    monkeypatch.setattr(geometry, "NARROW_LIMIT", 0)
+    for work in (variants.reductions, variants.pooling, variants.depthwise, variants.products):
+        check_builds(collect(work, FLOAT), 90)
+
+
+@pytest.mark.parametrize("dtype", [HALF, FLOAT, DOUBLE], ids=str)
+def test_dense_elementwise_kernels_move_16_bytes_at_a_time(dtype):
+    (kernel,) = collect(lambda gpu: gpu.elementwise("relu", 1)(gpu.empty((64,), dtype)))
+    ptx = nvrtc.compile_kernel(kernel, 90).ptx
+    for access in ("ld", "st"):
+        found = re.findall(rf"\b{access}\.global\S*?\.v(\d)\.[a-z](\d+)", ptx)
+        assert 128 in {int(count) * int(bits) for count, bits in found}
+
+
+def test_a_misread_signature_does_not_compile():
+    text = "struct Args { float* out; int a;\nint b; };\nKERNEL NAME(const Args a) {}"
+    assert nvrtc.compile_kernel(Kernel("probe", text, 32, {}), 80).cubin
+    misread = Kernel("probe", "#define int short\n" + text, 32, {})
+    with pytest.raises(DeviceError, match="Args was misread"):
+        nvrtc.compile_kernel(misread, 80)
+
+
+def test_the_target_follows_the_gpu():
+    assert [nvrtc.target_for(n) for n in (75, 86, 99)] == [75, 86, 90]
+    with pytest.raises(DeviceError, match=r"sm_35.*older CUDA"):
+        nvrtc.target_for(35)
+    with pytest.raises(DeviceError, match=r"sm_990.*newer CUDA"):
+        nvrtc.target_for(990)
+
+
+def test_machine_code_is_cached_by_source_and_target(monkeypatch, tmp_path):
+    monkeypatch.setenv("GPUGRAPH_CACHE_DIR", str(tmp_path))
+    first, second = collect(variants.reductions, FLOAT)[:2]
+    built = {nvrtc.cubin(first, 80), nvrtc.cubin(first, 90), nvrtc.cubin(second, 80)}
+    assert len(built) == 3
+    monkeypatch.delattr(nvrtc, "compile_kernel")
+    assert nvrtc.cubin(first, 90) in built

@@ -1,0 +1,123 @@
+"""The kernels that the backend asks for when it is given every kind of work."""
+
+import itertools
+
+import numpy as np
+
+from gpugraph.backends.base import Epilogue, Fold, Window
+from gpugraph.backends.cpu.functions import FUNCTIONS
+from gpugraph.backends.cuda.backend import CudaBackend
+from gpugraph.backends.cuda.emulator.device import EmulatedDevice
+from gpugraph.backends.formula import DTYPES, Formula, Step
+from gpugraph.backends.layout import CHANNELS_LAST
+
+HALF, FLOAT, DOUBLE, LONG = map(np.dtype, ("float16", "float32", "float64", "int64"))
+SAME = Window((3, 3), (1, 1), (1, 1), (1, 1))
+HALVING = Window((3, 3), (2, 2), (1, 1), (1, 1))
+ARITIES = {
+    **dict.fromkeys(["add", "subtract", "multiply", "divide", "remainder", "power"], 2),
+    **dict.fromkeys(["maximum", "minimum", "leaky_relu", "swish"], 2),
+    "multiply_add": 3,
+    "clip": 3,
+    "hard_swish": 4,
+}
+ON_INTEGERS = list(itertools.takewhile(lambda name: name != "exp", FUNCTIONS))
+ON_FLOATS = list(itertools.takewhile(lambda name: name != "logical_and", FUNCTIONS))
+
+
+class Collector(EmulatedDevice):
+    """Notes each kernel, and runs none."""
+
+    def __init__(self):
+        self.id = 0
+        self.kernels = {}
+
+    def launch(self, kernel, blocks, arguments):
+        self.kernels[kernel] = None
+
+
+def collect(work, *args):
+    device = Collector()
+    work(CudaBackend(device), *args)
+    return list(device.kernels)
+
+
+def chain(functions):
+    """Each function applied to the result before it, with operand 1 for its other arguments."""
+    steps = [
+        Step(name, (i + 1 if i else 0, *[1] * (ARITIES.get(name, 1) - 1)))
+        for i, name in enumerate(functions)
+    ]
+    return Formula(2, tuple(steps))
+
+
+def elementwise(gpu):
+    for dtype in DTYPES:
+        x = gpu.empty((8, 32), dtype)
+        if dtype.kind == "b":
+            steps = [
+                Step("logical_xor", (0, 1)),
+                Step("logical_not", (2,)),
+                Step("where", (3, 0, 1)),
+            ]
+            gpu.fused([x, x], Formula(2, tuple(steps)))
+        else:
+            gpu.fused([x, x], chain(ON_FLOATS if dtype == FLOAT else ON_INTEGERS))
+    gpu.fused([x, x], chain(ON_FLOATS))
+    x = gpu.empty((32, 32), FLOAT)
+    gpu.fused([x, gpu.empty((32,), FLOAT)], chain(["add"]))
+    gpu.fused([gpu.transpose(x, (1, 0)), x], Formula.single("less_equal", 2))
+    gpu.fused([x, 0], chain([f"to_{dtype.name}" for dtype in reversed(DTYPES)]))
+    gpu.copy(gpu.transpose(x, (1, 0)))
+    gpu.fill(1, out=gpu.empty((9,), HALF))
+    gpu.uniform((9,), 1, 2)
+
+
+def reductions(gpu, dtype):
+    x = gpu.empty((4, 16, 40, 40), dtype, CHANNELS_LAST)
+    gpu.reduce(x, "mean", (0, 2, 3))
+    gpu.reduce(x, "max", (1,))
+    gpu.reduce(x, "prod", (0, 3))
+    gpu.argmax(gpu.empty((2, 50000), dtype), True)
+    rows, index = gpu.empty((2, 9, 8), dtype), gpu.empty((2, 9), LONG)
+    gpu.argsort(rows, False)
+    gpu.gather(rows, index, "index")
+    gpu.scatter_add(rows, index, 5, "index")
+
+
+def pooling(gpu, dtype):
+    x = gpu.empty((2, 8, 9, 9), dtype, CHANNELS_LAST)
+    dy = gpu.max_pool(x, HALVING)
+    gpu.max_pool_pick(x, x, HALVING)
+    gpu.max_pool_grad(x, dy, HALVING)
+    gpu.avg_pool(x, HALVING, True)
+    gpu.avg_pool_grad(dy, HALVING, True, (9, 9))
+    vector = gpu.empty((8,), dtype)
+    gpu.fold_batch_norms([Fold(x, (1, 2, 8, 81), *[vector] * 5, 1e-5)])
+
+
+def convolve(gpu, dtype, channels, window, groups=1, order=CHANNELS_LAST, size=8):
+    x = gpu.empty((2, channels, size, size), dtype, order)
+    weight = gpu.empty((16, channels // groups, *window.size), dtype, CHANNELS_LAST)
+    dy = gpu.conv2d(x, weight, window, groups, Epilogue(activation="relu"))
+    gpu.conv2d_data_grad(dy, weight, window, groups, (size, size))
+    gpu.conv2d_weight_grad(x, dy, window, groups)
+
+
+def depthwise(gpu, dtype):
+    convolve(gpu, dtype, 16, SAME, 16, size=64)
+    convolve(gpu, dtype, 16, Window((5, 5), (2, 2)), 16)
+
+
+def products(gpu, dtype):
+    """What networks use: windows with and without a stride, pointwise, and RGB input."""
+    convolve(gpu, dtype, 16, SAME)
+    convolve(gpu, dtype, 16, HALVING)
+    convolve(gpu, dtype, 16, Window((1, 1)))
+    convolve(gpu, dtype, 3, HALVING, order=None)
+
+
+def ragged_products(gpu, dtype):
+    convolve(gpu, dtype, 5, SAME)
+    a = gpu.empty((7, 7), dtype)
+    gpu.matmul(a, a, Epilogue(activation="hard_swish", parameters=(6, 6, 3)))
