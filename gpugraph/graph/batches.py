@@ -77,11 +77,12 @@ def _freed_shape(shape: Sequence[Any], x: Var, probe: Probe) -> list[Any]:
     return freed
 
 
-def _has_literal_batch(op: Op, variables: Mapping[str, Var], probe: Probe) -> bool:
+def _has_literal_batch(shape: Sequence[Any], x: Var, probe: Probe) -> bool:
     """Whether a reshape keeps the batch axis by naming its traced length."""
-    x = variables[op.input("X")[0]]
-    first = list(op.attrs["shape"][:1])
-    return bool(first) and first == list(x.shape[:1]) and probe.moves(Dim(x.name, 0), first[0])
+    if not shape or any(probe.moves(size.expression, size.value) for size in sizes_in(shape)):
+        return False
+    first = plain(shape[0])
+    return x.shape[:1] == (first,) and probe.moves(Dim(x.name, 0), first)
 
 
 def _probe(
@@ -99,7 +100,10 @@ def _probe(
     for op, line in steps:
         attrs = dict(op.attrs)
         if op.type == "reshape2":
-            attrs["shape"] = _freed_shape(attrs["shape"], variables[op.input("X")[0]], probe)
+            x = variables[op.input("X")[0]]
+            if _has_literal_batch(attrs["shape"], x, probe):
+                probe.baked.append(line)
+            attrs["shape"] = _freed_shape(attrs["shape"], x, probe)
         for attribute in attrs.values():
             for size in sizes_in(attribute):
                 probe.assume(Assumption(size.expression, size.value, line))
@@ -107,8 +111,6 @@ def _probe(
         probe.ops.append(op)
         if not probe.complete:
             continue
-        if op.type == "reshape2" and _has_literal_batch(op, variables, probe):
-            probe.baked.append(line)
         try:
             with switched(place=place, tracer=None):
                 run_op(op, values)

@@ -18,8 +18,6 @@ from gpugraph.ops import primitives as P
 from gpugraph.ops.binary import aligned_shape
 from gpugraph.ops.norms import channel_axis, uses_batch_statistics, widened
 
-_CONVOLUTIONS = ("conv2d", "depthwise_conv2d")
-_TRANSPOSED = ("conv2d_transpose", "depthwise_conv2d_transpose")
 _DENSE = ("matmul", "mul")
 _STATISTICS = ("Scale", "Bias", "Mean", "Variance")
 
@@ -106,22 +104,19 @@ class _Matcher:
             raise _Unfoldable(f"the value {name} before it has a second reader")
         return self.producers[name]
 
-    def _bias_of(self, add: Op, rank: int, axis: int) -> tuple[str, str]:
-        """The constant that `add` adds to each channel, and its other input."""
+    def _addends(self, add: Op) -> tuple[str, str]:
+        """The constant input of a sum, and the other one."""
         (x,), (y,) = add.input("X"), add.input("Y")
         bias, other = (y, x) if self._is_constant(y) else (x, y)
         if not self._is_constant(bias):
             raise _Unfoldable("it follows a sum of two computed values")
-        shape = aligned_shape(self.vars[bias].shape, rank, add.attr("axis"))
-        if shape is None or any(n != 1 for i, n in enumerate(shape) if i != axis):
-            raise _Unfoldable(f"the constant {bias} added before it is not one value per channel")
         if self.vars[other].shape != self.vars[add.output("Out")[0]].shape:
             raise _Unfoldable(f"adding {bias} before it changes the shape")
         return bias, other
 
     def _weight_of(self, product: Op, rank: int) -> tuple[str, tuple[int, int, int, int], int]:
         """The weight's slot, its split around the channels, and the output's channel axis."""
-        if product.type not in _CONVOLUTIONS + _TRANSPOSED + _DENSE:
+        if product.type not in ("conv2d", "conv2d_transpose", *_DENSE):
             raise _Unfoldable(f"it follows {product.type}, not a convolution or dense layer")
         slot = "Y" if product.type in _DENSE else "Filter"
         (name,) = product.input(slot)
@@ -136,7 +131,7 @@ class _Matcher:
             transposed = product.type == "matmul" and product.attr("transpose_Y")
             return slot, (1, 1, shape[0], shape[1]) if transposed else (1, *shape, 1), rank - 1
         axis = channel_axis(rank, product.attr("data_format"))
-        if product.type in _CONVOLUTIONS:
+        if product.type == "conv2d":
             return slot, (1, 1, shape[0], math.prod(shape[1:])), axis
         groups = product.attr("groups")
         return slot, (groups, shape[0] // groups, shape[1], math.prod(shape[2:])), axis
@@ -153,7 +148,7 @@ class _Matcher:
         axis = channel_axis(rank, norm.attr("data_layout"))
         adds, biases = [], []
         while (op := self._private_producer(name)).type == "elementwise_add":
-            bias, name = self._bias_of(op, rank, axis)
+            bias, name = self._addends(op)
             adds.append(op)
             biases.append(bias)
         slot, split, product_axis = self._weight_of(op, rank)
@@ -162,6 +157,10 @@ class _Matcher:
                 f"it normalises axis {axis}, but the {op.type} before it has its channels on "
                 f"axis {product_axis}"
             )
+        for add, bias in zip(adds, biases, strict=True):
+            shape = aligned_shape(self.vars[bias].shape, rank, add.attr("axis"))
+            if shape is None or any(n != 1 for i, n in enumerate(shape) if i != axis):
+                raise _Unfoldable(f"the constant {bias} before it is not one value per channel")
         return _Match(norm, op, adds, slot, split, biases, axis)
 
 

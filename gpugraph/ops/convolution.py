@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 
 from gpugraph.backends.base import Pair, Window
@@ -98,63 +98,51 @@ def _check_filter(x: Tensor, weight: Tensor, groups: int, transposed: bool) -> N
         )
 
 
-def _convolution(type: str) -> Callable[..., Tensor]:
-    @operator(type, "Input Filter", "Output")
-    def formula(
-        x: Tensor,
-        weight: Tensor,
-        *,
-        strides: Sequence[int] = (1, 1),
-        paddings: Sequence[int] = (0, 0),
-        dilations: Sequence[int] = (1, 1),
-        groups: int = 1,
-        padding_algorithm: str = "EXPLICIT",
-        data_format: str = "NCHW",
-    ) -> Tensor:
-        x = _channels_first("Input", x, data_format)
-        _check_filter(x, weight, groups, transposed=False)
-        settings = tuple(strides), tuple(paddings), tuple(dilations), padding_algorithm
-        window = _sliding(x._shape[2:], weight._shape[2:], *settings)
-        return _restored(P.conv2d(x, weight, window, groups), data_format)
-
-    return formula
+@operator("conv2d", "Input Filter", "Output")
+def conv2d(
+    x: Tensor,
+    weight: Tensor,
+    *,
+    strides: Sequence[int] = (1, 1),
+    paddings: Sequence[int] = (0, 0),
+    dilations: Sequence[int] = (1, 1),
+    groups: int = 1,
+    padding_algorithm: str = "EXPLICIT",
+    data_format: str = "NCHW",
+) -> Tensor:
+    x = _channels_first("Input", x, data_format)
+    _check_filter(x, weight, groups, transposed=False)
+    settings = tuple(strides), tuple(paddings), tuple(dilations), padding_algorithm
+    window = _sliding(x._shape[2:], weight._shape[2:], *settings)
+    return _restored(P.conv2d(x, weight, window, groups), data_format)
 
 
-def _transposed_convolution(type: str) -> Callable[..., Tensor]:
-    @operator(type, "Input Filter", "Output")
-    def formula(
-        x: Tensor,
-        weight: Tensor,
-        *,
-        output_size: Sequence[int] = (),
-        strides: Sequence[int] = (1, 1),
-        paddings: Sequence[int] = (0, 0),
-        dilations: Sequence[int] = (1, 1),
-        groups: int = 1,
-        padding_algorithm: str = "EXPLICIT",
-        data_format: str = "NCHW",
-    ) -> Tensor:
-        x = _channels_first("Input", x, data_format)
-        _check_filter(x, weight, groups, transposed=True)
-        settings = tuple(strides), tuple(paddings), tuple(dilations), padding_algorithm
-        window = _window(x._shape[2:], weight._shape[2:], *settings)
-        least = [
-            (n - 1) * stride - before - after + dilation * (k - 1) + 1
-            for n, k, stride, before, after, dilation in zip(x._shape[2:], *window, strict=True)
-        ]
-        image = _pair("output_size", output_size or least)
-        if window.positions(image) != x._shape[2:]:
-            most = [n + stride - 1 for n, stride in zip(least, window.stride, strict=True)]
-            raise ShapeError(f"output_size is {list(image)}, expected {least} to {most}")
-        return _restored(P.conv2d_data_grad(x, weight, window, groups, image), data_format)
-
-    return formula
-
-
-conv2d = _convolution("conv2d")
-depthwise_conv2d = _convolution("depthwise_conv2d")
-conv2d_transpose = _transposed_convolution("conv2d_transpose")
-depthwise_conv2d_transpose = _transposed_convolution("depthwise_conv2d_transpose")
+@operator("conv2d_transpose", "Input Filter", "Output")
+def conv2d_transpose(
+    x: Tensor,
+    weight: Tensor,
+    *,
+    output_size: Sequence[int] = (),
+    strides: Sequence[int] = (1, 1),
+    paddings: Sequence[int] = (0, 0),
+    dilations: Sequence[int] = (1, 1),
+    groups: int = 1,
+    padding_algorithm: str = "EXPLICIT",
+    data_format: str = "NCHW",
+) -> Tensor:
+    x = _channels_first("Input", x, data_format)
+    _check_filter(x, weight, groups, transposed=True)
+    settings = tuple(strides), tuple(paddings), tuple(dilations), padding_algorithm
+    window = _window(x._shape[2:], weight._shape[2:], *settings)
+    least = [
+        (n - 1) * stride - before - after + dilation * (k - 1) + 1
+        for n, k, stride, before, after, dilation in zip(x._shape[2:], *window, strict=True)
+    ]
+    image = _pair("output_size", output_size or least)
+    if window.positions(image) != x._shape[2:]:
+        most = [n + stride - 1 for n, stride in zip(least, window.stride, strict=True)]
+        raise ShapeError(f"output_size is {list(image)}, expected {least} to {most}")
+    return _restored(P.conv2d_data_grad(x, weight, window, groups, image), data_format)
 
 
 def _pool(x: Tensor, kind: str, window: Window, exclusive: bool = True) -> Tensor:

@@ -114,6 +114,8 @@ def _getitem(self: Tensor, key: Any) -> Tensor:
     axes, starts, ends, strides = [], [], [], []
     dropped: list[int] = []
     added: list[int] = []
+    # Once a slice has a step, Paddle keeps the axes that integers pick from.
+    stepped = any(isinstance(item, slice) and item.step not in (None, 1) for item in items)
     axis = 0
     for item in items:
         if item is None:
@@ -131,13 +133,15 @@ def _getitem(self: Tensor, key: Any) -> Tensor:
             step, start = 1, _position(item)
             starts.append(start)
             ends.append(_FAR if start == -1 else start + 1)
+            if stepped:
+                added.append(axis - len(dropped) + len(added))
             dropped.append(axis)
         axes.append(axis)
         strides.append(step)
         axis += 1
     if not axes:
         out = unary.assign(self)
-    elif all(step == 1 for step in strides):
+    elif not stepped:
         out = indexing.slice(self, axes=axes, starts=starts, ends=ends, decrease_axis=dropped)
     else:
         out = indexing.strided_slice(

@@ -78,8 +78,9 @@ def batch_norm(
         y = P.multiply_add(wide, P.reshape(factor, spread), P.reshape(shift, spread))
         return P.cast(y, x._dtype), None, None
     if math.prod(x._shape) <= channels:
-        # One value per channel has no spread; Paddle passes it through.
-        return P.identity(x), P.detach(mean), P.detach(variance)
+        # One value per channel has no spread; Paddle passes it through, with zero gradients.
+        y = P.multiply_add(P.reshape(P.add(scale, bias), spread), 0, wide)
+        return P.cast(y, x._dtype), P.detach(mean), P.detach(variance)
 
     centred, batch_mean, batch_variance = _centred(wide, tuple(i for i in range(rank) if i != axis))
     factor = P.multiply(P.reshape(scale, spread), P.rsqrt(P.add(batch_variance, epsilon)))

@@ -103,7 +103,7 @@ def top_k(x: Tensor, *, k: int = 1) -> tuple[Tensor, Tensor]:
         best = P.argmax(x, False)
     else:
         best = P.slice(P.argsort(x, True), P.along(x._shape, len(x._shape) - 1, range(k)))
-    return pick(x, best, "top_k: order"), best
+    return pick(P.detach(x), best, "top_k: order"), best
 
 
 @operator("accuracy", "Out Indices Label", "Accuracy Correct Total")

@@ -72,7 +72,7 @@ def argsort(
 
 
 def topk(input: Tensor, k: int | Tensor, name: str | None = None) -> tuple[Tensor, Tensor]:
-    """The `k` largest values along the last axis, and their positions."""
+    """The `k` largest values along the last axis, and their positions. No gradient flows."""
     return reductions.top_k(input, k=integer(k))
 
 
