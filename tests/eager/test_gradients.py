@@ -1,0 +1,143 @@
+import gc
+import weakref
+
+import numpy as np
+import pytest
+
+import gpugraph as gg
+from gpugraph import errors, fluid
+from gpugraph.fluid import layers
+from gpugraph.fluid.dygraph import Linear, grad
+from tests.support import variable
+
+
+def test_backward_sums_over_paths_and_fills_intermediates(place):
+    x = variable([1, 2])
+    square = x * x
+    (square * 3 + square + x).backward()
+    assert x.gradient().tolist() == [9, 17]
+    assert square.gradient().tolist() == [4, 4]
+
+
+def test_backward_overwrites_unless_asked_to_accumulate(place):
+    x = variable([1, 2])
+    (x * 2).backward()
+    (x * 3).backward()
+    assert x.gradient().tolist() == [3, 3]
+    (x * 4).backward(accumulate=True)
+    assert x.gradient().tolist() == [7, 7]
+    x.clear_gradient()
+    assert x.gradient().tolist() == [0, 0]
+
+
+def test_stop_gradient_counts_before_and_after_the_forward_pass(on_cpu):
+    x = variable([1, 2])
+    early, late = x * 10, x * 100
+    early.stop_gradient = True
+    total = x + early + late + x.detach()
+    late.stop_gradient = True
+    total.backward()
+    assert x.gradient().tolist() == [1, 1]
+
+
+def test_eval_does_not_stop_recording(on_cpu):
+    layer = Linear(2, 1)
+    layer.eval()
+    layer(variable([[1, 2]])).backward()
+    assert layer.weight.gradient().tolist() == [[1], [2]]
+
+
+def test_a_freed_graph_is_refused_and_a_retained_one_is_not(on_cpu):
+    x = variable([1, 2])
+    shared = x * x
+    first = shared * 2
+    first.backward(retain_graph=True)
+    first.backward()
+    with pytest.raises(errors.GradientError, match="retain_graph=True"):
+        (shared * 3 + x).backward()
+    with pytest.warns(UserWarning, match="did nothing"):
+        first.backward()
+    assert x.gradient().tolist() == [4, 8]
+
+
+def test_gradients_use_the_values_of_the_forward_pass(place):
+    x, w = variable([1, 2]), layers.create_parameter([2], "float32")
+    w.set_value(np.array([3, 4], np.float32))
+    y = x * w
+    w.set_value(np.zeros(2, np.float32))
+    y.backward()
+    assert x.gradient().tolist() == [3, 4]
+
+
+@pytest.mark.parametrize("run_backward", [False, True])
+def test_saved_values_are_freed_without_the_cycle_collector(on_cpu, run_backward):
+    gc.disable()
+    try:
+        hidden = layers.tanh(variable([1, 2]))
+        saved = weakref.ref(hidden._data)
+        out = hidden * hidden
+        del hidden
+        assert saved() is not None
+        if run_backward:
+            out.backward()
+        else:
+            del out
+        assert saved() is None
+    finally:
+        gc.enable()
+
+
+def test_a_long_chain_needs_no_recursion(on_cpu):
+    x = variable([1])
+    for differentiate in (True, False):
+        y = x
+        for _ in range(30000):
+            y = y + x
+        if differentiate:
+            y.backward()
+        del y
+    assert x.gradient().tolist() == [30001]
+
+
+def test_grad_to_third_order(place):
+    x = variable([1, 2])
+    y = x**4
+    for expected in ([4, 32], [12, 48], [24, 48]):
+        (y,) = grad(y, x, create_graph=True)
+        assert y.numpy().tolist() == expected
+    assert x.gradient() is None
+
+
+def test_a_gradient_penalty_trains_the_weights(place):
+    layer, x = Linear(2, 1), variable([[1, 2]])
+    (slope,) = grad(layer(x), x, create_graph=True)
+    layers.reduce_sum(slope * slope).backward()
+    np.testing.assert_allclose(layer.weight.gradient(), 2 * layer.weight.numpy())
+
+
+def test_the_options_of_grad(on_cpu):
+    x, unused = variable([1, 2]), variable([0])
+    blocked = x * 100
+    outputs = [x * 2 + blocked, x * 3]
+    weights = [gg.to_variable(np.array([1, 10], np.float32)), None]
+    found, nothing = grad(
+        outputs, [x, unused], weights, retain_graph=True, allow_unused=True, no_grad_vars=blocked
+    )
+    assert (found.numpy().tolist(), found.stop_gradient, nothing) == ([5, 23], True, None)
+    with pytest.raises(errors.GradientError, match=r"do not depend on inputs\[0\]"):
+        grad(outputs, unused)
+    with pytest.raises(errors.GradientError, match="stop_gradient"):
+        grad(outputs, weights[0])
+    with pytest.raises(errors.ShapeError, match=r"grad_outputs\[0\] has shape \[1\]"):
+        grad(outputs[0], x, unused)
+
+
+def test_momentum_moves_a_parameter_whose_gradient_was_cleared(place):
+    w = layers.create_parameter([1], "float32", is_bias=True)
+    optimizer = fluid.optimizer.Momentum(1.0, 0.5, [w, w])
+    loss = w * 2
+    loss.backward()
+    for expected in (-2, -3):
+        optimizer.minimize(loss)
+        optimizer.clear_gradients()
+        assert w.numpy().tolist() == [expected]

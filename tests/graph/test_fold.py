@@ -1,0 +1,212 @@
+"""Every fold is compared with the unfolded network in float64."""
+
+import numpy as np
+import pytest
+
+import gpugraph as gg
+from gpugraph.fluid import layers
+from gpugraph.fluid.dygraph import BatchNorm, Conv2D, Conv2DTranspose, Linear, Sequential
+from tests.support import Net, as_trained, assert_close, normal, op_types
+
+IMAGE, ROWS = (4, 4, 4), (4,)
+
+
+class Parts:
+    """Builds the pieces of a case in one dtype."""
+
+    def __init__(self, dtype):
+        self.dtype = dtype
+
+    def conv(self, filters=4, **options):
+        return Conv2D(4, filters, 3, padding=1, dtype=self.dtype, **options)
+
+    def up(self, filters=4, **options):
+        return Conv2DTranspose(4, filters, 3, stride=2, dtype=self.dtype, **options)
+
+    def dense(self, outputs=4, **options):
+        return Linear(4, outputs, dtype=self.dtype, **options)
+
+    def norm(self, channels=4, **options):
+        return BatchNorm(channels, dtype=self.dtype, **options)
+
+    def constant(self, *shape):
+        return layers.create_parameter(shape, self.dtype)
+
+    def net(self, forward, **more):
+        return Net(forward, conv=self.conv(), norm=self.norm(), **more)
+
+
+def with_bias(make, shape, axis, swap=False):
+    def forward(net, x):
+        operands = (net.conv(x), net.c)[:: -1 if swap else 1]
+        return net.norm(layers.elementwise_add(*operands, axis=axis))
+
+    return make.net(forward, c=make.constant(*shape))
+
+
+def second_reader(net, x):
+    y = net.conv(x)
+    return net.norm(y) + y
+
+
+def fetched(net, x):
+    y = net.conv(x)
+    return net.norm(y), y
+
+
+def size_of_a_removed_value(net, x):
+    y = net.conv(x)
+    return net.norm(y) / y.shape[1]
+
+
+FOLDED = {
+    "bias": (lambda m: Sequential(m.conv(6), m.norm(6, act="relu")), IMAGE, 1),
+    "no bias": (lambda m: Sequential(m.conv(bias_attr=False), m.norm()), IMAGE, 1),
+    "groups": (lambda m: Sequential(m.conv(6, groups=2), m.norm(6)), IMAGE, 1),
+    "depthwise": (lambda m: Sequential(m.conv(8, groups=4), m.norm(8)), IMAGE, 1),
+    "transposed": (lambda m: Sequential(m.up(3), m.norm(3)), IMAGE, 1),
+    "transposed groups": (lambda m: Sequential(m.up(6, groups=2), m.norm(6)), IMAGE, 1),
+    "transposed depthwise": (lambda m: Sequential(m.up(groups=4), m.norm()), IMAGE, 1),
+    "dense": (lambda m: Sequential(m.dense(5), m.norm(5)), ROWS, 1),
+    "dense sequence": (lambda m: Sequential(m.dense(), m.norm(data_layout="NHWC")), (4, 4), 1),
+    "own epsilons": (
+        lambda m: Sequential(m.conv(), m.norm(epsilon=0.5), m.conv(), m.norm(epsilon=1e-3)),
+        IMAGE,
+        2,
+    ),
+    "two in a row": (lambda m: Sequential(m.conv(), m.norm(), m.norm()), IMAGE, 2),
+    "second bias": (lambda m: with_bias(m, (4,), 1), IMAGE, 1),
+    "shaped bias first": (lambda m: with_bias(m, (1, 4, 1, 1), -1, swap=True), IMAGE, 1),
+    "one number": (lambda m: with_bias(m, (1,), -1), IMAGE, 1),
+    "flipped matrix": (
+        lambda m: m.net(
+            lambda net, x: net.norm(layers.matmul(x, net.w, transpose_y=True, alpha=0.5)),
+            w=m.constant(4, 4),
+        ),
+        ROWS,
+        1,
+    ),
+    "mul": (
+        lambda m: m.net(lambda net, x: net.norm(layers.mul(x, net.w)), w=m.constant(64, 4)),
+        IMAGE,
+        1,
+    ),
+    "shared weights": (
+        lambda m: m.net(lambda net, x: net.other(net.conv(net.norm(net.conv(x)))), other=m.norm()),
+        IMAGE,
+        2,
+    ),
+    "weights also used bare": (
+        lambda m: m.net(lambda net, x: net.conv(net.norm(net.conv(x)))),
+        IMAGE,
+        1,
+    ),
+    "weights also fetched": (
+        lambda m: m.net(lambda net, x: (net.norm(net.conv(x)), net.conv.weight, net.norm.bias)),
+        IMAGE,
+        1,
+    ),
+    "shared norm": (
+        lambda m: m.net(lambda net, x: net.norm(net.other(net.norm(net.conv(x)))), other=m.conv()),
+        IMAGE,
+        2,
+    ),
+    "size of a removed value": (lambda m: m.net(size_of_a_removed_value), IMAGE, 1),
+}
+
+LEFT = {
+    "second reader": (lambda m: m.net(second_reader), IMAGE, "second reader"),
+    "fetched": (lambda m: m.net(fetched), IMAGE, "fetched"),
+    "activation between": (
+        lambda m: Sequential(m.conv(act="relu"), m.norm()),
+        IMAGE,
+        "follows relu",
+    ),
+    "on the input": (lambda m: m.norm(), IMAGE, "does not come from a convolution"),
+    "residual": (lambda m: m.net(lambda net, x: net.norm(net.conv(x) + x)), IMAGE, "sum of two"),
+    "bias across the width": (lambda m: with_bias(m, (4,), -1), IMAGE, "one value per channel"),
+    "other axis": (lambda m: Sequential(m.conv(), m.norm(data_layout="NHWC")), IMAGE, "axis 3"),
+    "dense on the other axis": (lambda m: Sequential(m.dense(), m.norm()), (4, 4), "axis 1"),
+    "computed weight": (
+        lambda m: m.net(
+            lambda net, x: net.norm(layers.matmul(x, layers.tanh(net.w))), w=m.constant(4, 4)
+        ),
+        ROWS,
+        "not a constant",
+    ),
+    "batch statistics in eval": (
+        lambda m: Sequential(m.conv(), m.norm(trainable_statistics=True)),
+        IMAGE,
+        "training mode",
+    ),
+}
+
+
+def listed(outputs):
+    return outputs if isinstance(outputs, list | tuple) else [outputs]
+
+
+def fold_and_compare(build, shape):
+    model = as_trained(build(Parts("float32")))
+    weights = {name: p.numpy().astype(np.float64) for name, p in model.state_dict().items()}
+    x = normal(3, *shape, seed=1)
+    with gg.guard(gg.CPUPlace()):
+        reference = as_trained(build(Parts("float64")))
+        reference.set_dict(weights)
+        expected = listed(reference(gg.to_variable(x.astype(np.float64))))
+    _, program = gg.trace(model, [gg.to_variable(normal(2, *shape))])
+    before = str(program)
+    fused, report = gg.fuse_bn(program)
+    assert str(program) == before
+    assert (fused.feed_names, fused.fetch_names) == (program.feed_names, program.fetch_names)
+    assert op_types(fused).count("batch_norm") == len(report.left)
+    for run in (fused, program, gg.compile(program)):
+        for found, wanted in zip(listed(run(x)), expected, strict=True):
+            assert_close(found, wanted)
+    return report
+
+
+@pytest.mark.parametrize(("build", "shape", "count"), FOLDED.values(), ids=FOLDED)
+def test_folds(place, build, shape, count):
+    report = fold_and_compare(build, shape)
+    assert (len(report.folded), report.left) == (count, [])
+
+
+@pytest.mark.parametrize(("build", "shape", "reason"), LEFT.values(), ids=LEFT)
+def test_leaves(place, build, shape, reason):
+    report = fold_and_compare(build, shape)
+    assert report.folded == []
+    assert reason in str(report.left[0])
+
+
+def test_training_mode_is_left(place):
+    x = gg.to_variable(normal(3, *IMAGE))
+    out, program = gg.trace(Sequential(Conv2D(4, 4, 1), BatchNorm(4)), [x])
+    fused, report = gg.fuse_bn(program)
+    assert "batch_norm_0.w_0: left, because it is in training mode" in str(report)
+    assert_close(fused(x), out)
+
+
+def test_the_report_says_when_weights_are_shared(on_cpu):
+    shared, plain = (fold_and_compare(*FOLDED[name][:2]) for name in ("shared weights", "bias"))
+    assert all("is shared, as the new constant" in str(fold) for fold in shared.folded)
+    assert plain.folded[0].new_weight == plain.folded[0].weight
+
+
+def test_a_whole_model_folds_in_one_launch_on_the_device(cuda):
+    with gg.guard(cuda):
+        make = Parts("float32")
+        model = Sequential(*(part for _ in range(5) for part in (make.conv(), make.norm())))
+        _, program = gg.trace(as_trained(model), [gg.to_variable(normal(1, *IMAGE))])
+        before = cuda._backend.launches
+        fused, report = gg.fuse_bn(program)
+    assert (len(report.folded), cuda._backend.launches - before) == (5, 1)
+    assert all(weight.place is cuda for weight in fused._weights.values())
+
+
+def test_float16_weights_fold_with_float32_statistics(place):
+    x = gg.to_variable(normal(2, *IMAGE, dtype="float16"))
+    out, program = gg.trace(as_trained(Sequential(Parts("float16").conv(), BatchNorm(4))), [x])
+    fused, report = gg.fuse_bn(program)
+    assert (len(report.folded), fused(x).dtype) == (1, out.dtype)
+    assert_close(fused(x).numpy().astype(float), out.numpy().astype(float), 3e-3)

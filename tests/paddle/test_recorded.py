@@ -1,0 +1,75 @@
+"""Layers, training and declarations against what Paddle 1.8.5 gave."""
+
+import os
+import subprocess
+
+import numpy as np
+import pytest
+
+from gpugraph import fluid
+from gpugraph.ops.operator import OPERATORS
+from tests.paddle import recordings, scenarios
+from tests.paddle.record import RECORDED, signature
+from tests.support import assert_close
+
+
+@pytest.mark.parametrize("optimizer", scenarios.optimizers(fluid))
+def test_training_follows_paddle(place, optimizer):
+    expected = recordings.arrays("training", optimizer)
+    actual = scenarios.train(fluid, optimizer)
+    assert actual.keys() == expected.keys()
+    np.testing.assert_allclose(actual["losses"], expected["losses"], rtol=2e-5)
+    for name in expected:
+        assert_close(actual[name], expected[name], 1e-4)
+
+
+def test_names_and_first_values_are_paddles(place):
+    expected = recordings.facts("layers")
+    actual = scenarios.describe(scenarios.zoo(fluid))
+    for key in ("layers", "parameters", "state"):
+        assert actual[key] == expected[key]
+    for name, percentiles in expected["percentiles"].items():
+        # Two draws of a few thousand numbers differ by up to 4% of their range.
+        spread = percentiles[-1] - percentiles[0]
+        np.testing.assert_allclose(actual["percentiles"][name], percentiles, atol=0.06 * spread)
+
+
+@pytest.mark.parametrize("declared", OPERATORS.values(), ids=lambda declared: declared.type)
+def test_declaration_is_part_of_paddles(declared):
+    paddle = recordings.facts("operators")[declared.type]
+    assert {s.name: s.many for s in declared.inputs}.items() <= paddle["inputs"].items()
+    assert {s.name: s.many for s in declared.outputs}.items() <= paddle["outputs"].items()
+    for name in declared.attributes:
+        default = declared.defaults.get(name)
+        default = list(default) if isinstance(default, tuple) else default
+        assert default == pytest.approx(paddle["attributes"][name]), name
+
+
+def test_signatures_are_paddles():
+    recorded, compared = recordings.facts("signatures"), 0
+    # Paddle's has a diagonal option, which nothing here takes.
+    shorter = {"initializer.Uniform", "initializer.UniformInitializer"}
+    for path, expected in recorded.items():
+        module, name = path.split(".")
+        if hasattr(getattr(fluid, module), name):
+            actual = signature(getattr(getattr(fluid, module), name))
+            if path in shorter:
+                expected = expected[: len(actual)]
+            # Ours may add arguments at the end, such as `name`.
+            assert actual[: len(expected)] == expected, path
+            compared += 1
+    assert compared > 120
+
+
+@pytest.mark.slow
+@pytest.mark.skipif("PADDLE_PYTHON" not in os.environ, reason="needs a Python with Paddle 1.8.5")
+def test_recordings_are_what_paddle_gives(tmp_path):
+    command = [os.environ["PADDLE_PYTHON"], "-m", "tests.paddle.record", str(tmp_path)]
+    subprocess.run(command, check=True, cwd=RECORDED.parents[2])
+    for path in RECORDED.glob("*.npz"):
+        with np.load(path) as stored, np.load(tmp_path / path.name) as fresh:
+            assert sorted(stored) == sorted(fresh)
+            for name in stored:
+                assert_close(stored[name], fresh[name], 1e-4)
+    for name in ("operators.json", "signatures.json"):
+        assert (tmp_path / name).read_text() == (RECORDED / name).read_text()
