@@ -1,0 +1,45 @@
+# Every target sets up what it needs in $(VENV).
+PYTHON ?= python3
+VENV ?= .venv
+# The extra that brings CuPy: cuda12 where there is a GPU. `make demo CUDA=` leaves it out.
+CUDA ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep GPU),cuda12)
+
+BIN := $(VENV)/bin
+PYTEST := OMP_NUM_THREADS=2 $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
+SOURCES := pyproject.toml CMakeLists.txt $(shell find gpugraph/backends/cpu/native -type f)
+comma := ,
+# The stamp file of an install with one extra, and with CuPy if it is wanted.
+with = $(VENV)/installed-$(1)$(if $(CUDA),+$(CUDA))
+
+.PHONY: demo test test-slow lint bench clean
+
+demo: $(call with,hub)
+	$(BIN)/gpugraph demo
+
+test: $(call with,dev)
+	$(PYTEST) -m "not slow"
+
+# Packaging, and the recordings against real Paddle if PADDLE_PYTHON names a Python that has 1.8.5.
+test-slow: $(call with,dev)
+	$(BIN)/pytest -m slow
+
+lint: $(call with,dev)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(call with,bench)
+	mkdir -p bench/results
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE \
+		$(BIN)/pytest bench --benchmark-json bench/results/latest.json
+
+clean:
+	rm -rf $(VENV) bench/results
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/installed-%: $(SOURCES) | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[$(subst +,$(comma),$*)]" $(PINS)
+	touch $@

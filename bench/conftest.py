@@ -1,0 +1,60 @@
+"""Times gpugraph and its peers in alternating blocks, and prints the ratios."""
+
+import statistics
+import time
+
+import pytest
+
+BLOCKS = 10
+#: Long enough for the thread pool of whoever ran last to stop spinning.
+SETTLE_SECONDS = 0.2
+BLOCK_SECONDS = 0.4
+
+_rows = []
+
+
+def _seconds(run):
+    start = time.perf_counter()
+    run()
+    return time.perf_counter() - start
+
+
+def _settle(run):
+    time.sleep(SETTLE_SECONDS)
+    run()
+
+
+@pytest.fixture
+def race(benchmark, request):
+    """`race(ours, {name: peer})` benchmarks `ours`, in blocks between those of its peers."""
+
+    def measure(ours, peers):
+        for run in (ours, *peers.values()):
+            run()
+        per_block = max(3, min(200, int(BLOCK_SECONDS / _seconds(ours))))
+        times = {name: [] for name in peers}
+        rounds = iter(range(BLOCKS * per_block))
+
+        def between_blocks():
+            if next(rounds) % per_block == 0:
+                for name, peer in peers.items():
+                    _settle(peer)
+                    times[name] += [_seconds(peer) for _ in range(per_block)]
+                _settle(ours)
+
+        benchmark.pedantic(ours, setup=between_blocks, rounds=BLOCKS * per_block)
+        own = benchmark.stats.stats.median
+        for name, seconds in times.items():
+            median = statistics.median(seconds)
+            benchmark.extra_info[name] = {"median": median, "ratio": own / median}
+            _rows.append((request.node.name.removeprefix("test_"), own, name, median))
+
+    return measure
+
+
+def pytest_terminal_summary(terminalreporter):
+    terminalreporter.section("median times, and ours over the peer's")
+    for case, own, peer, theirs in _rows:
+        terminalreporter.write_line(
+            f"{case:44}{own * 1e3:9.3f} ms  {peer:22}{theirs * 1e3:9.3f} ms {own / theirs:6.2f}"
+        )
