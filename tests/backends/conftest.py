@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from gpugraph.backends import cuda
+from gpugraph.backends import cpu, cuda
 
 
 @pytest.fixture
@@ -12,10 +12,10 @@ def gpu(monkeypatch):
     return cuda.open_backend(0)
 
 
-@pytest.fixture
-def backend(gpu):
-    """The backend that the kernel tests compare with the NumPy reference."""
-    return gpu
+@pytest.fixture(params=["cpu", "cuda"])
+def backend(request):
+    """Each backend that the kernel tests compare with the NumPy reference."""
+    return cpu.open_backend() if request.param == "cpu" else request.getfixturevalue("gpu")
 
 
 @pytest.fixture
