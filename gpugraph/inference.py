@@ -118,7 +118,7 @@ class _CompiledLayer(CompiledModel):
         self._revision: object = None
 
     def _layer_versions(self) -> list[object]:
-        return [layer._version for layer in (self._layer, *self._layer.sublayers())]
+        return [layer._gpugraph_version for layer in (self._layer, *self._layer.sublayers())]
 
     def _is_stale(self) -> bool:
         for reference, values in self._exposed.values():

@@ -11,7 +11,7 @@ from gpugraph.backends import cuda
 from gpugraph.backends.base import Array
 from gpugraph.core.dtypes import FLOAT16, numpy_dtype
 from gpugraph.core.places import CPUPlace, Place
-from gpugraph.errors import ArgumentTypeError, ZeroCopyError
+from gpugraph.errors import ArgumentError, ArgumentTypeError, Error, ZeroCopyError
 
 
 def is_array(value: object) -> bool:
@@ -66,6 +66,17 @@ def import_array(value: Any, place: Place, zero_copy: bool | None) -> tuple[Arra
             f"expected a NumPy, CuPy or DLPack array or a Tensor, got {type(value).__name__}; "
             "wrap lists and numbers in numpy.array"
         )
+    try:
+        return _from_foreign(value, place, zero_copy)
+    except Error:
+        raise
+    except (BufferError, RuntimeError) as error:
+        raise ArgumentError(
+            f"cannot take this {type(value).__name__} by DLPack: {error}"
+        ) from error
+
+
+def _from_foreign(value: Any, place: Place, zero_copy: bool | None) -> tuple[Array, bool]:
     array = place._backend.share(value)
     if array is None:
         if zero_copy:

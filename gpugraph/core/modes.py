@@ -77,6 +77,8 @@ def _fresh_guard(place: Place | None) -> dict[str, Any]:
     return {
         "place": place,
         "names": UniqueNameGenerator(),
+        # Inherited, but restored at the end in case a suspended generator left it changed.
+        "recording": state.recording,
         "last_training": True,
         "before_enable": None,
     }

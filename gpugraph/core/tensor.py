@@ -236,12 +236,13 @@ class Tensor(Variable):
 
     def _become(self, result: Tensor) -> None:
         """Serve as the output of the operator that made `result`."""
-        if self.persistable or self._shared:
+        fits = (self._shape, self._dtype) == (result._shape, result._dtype)
+        if self.persistable or (self._shared and fits):
             self.set_value(result)
         else:
             if state.tracer is not None:
                 state.tracer.note_write(self, result)
-            self._place = result._place
+            self._place, self._shared = result._place, False
             self._assign(result._data)
         if not self.persistable:
             self._node, self._parked = result._node, None

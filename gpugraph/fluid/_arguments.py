@@ -58,7 +58,10 @@ def number(value: Any) -> float:
 
 def pair(name: str, value: Any) -> list[int]:
     """A height and a width, from both or from one number."""
-    values = integers(value)
+    try:
+        values = integers(value)
+    except ArgumentTypeError:
+        raise ArgumentTypeError(f"{name} is {value!r}, expected one integer or two") from None
     if len(values) not in (1, 2):
         raise ArgumentError(f"{name} is {value!r}, expected one integer or two")
     return values * (2 // len(values))

@@ -4,6 +4,7 @@ from gpugraph.core.dtypes import VarType as _VarType
 from gpugraph.core.places import CPUPlace, CUDAPinnedPlace, CUDAPlace
 from gpugraph.core.places import gpu_count as get_cuda_device_count
 from gpugraph.core.tensor import Tensor as VarBase
+from gpugraph.ops.autograd import BackwardStrategy
 
 __all__ = [
     "BackwardStrategy",
@@ -21,12 +22,6 @@ class VarDesc:
     """Holds `VarType`, the enumeration of element types."""
 
     VarType = _VarType
-
-
-class BackwardStrategy:
-    """Accepted by `backward`. Gradients are always summed in a fixed order."""
-
-    sort_sum_gradient = False
 
 
 def is_compiled_with_cuda() -> bool:

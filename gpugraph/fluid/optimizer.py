@@ -6,7 +6,7 @@ import math
 import numbers
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
 from gpugraph.backends.formula import Formula, Step
 from gpugraph.core.modes import current_place, state, switched
@@ -65,15 +65,17 @@ def _number(optimizer: object, name: str, value: Any) -> float:
 
 
 def _parameters(optimizer: object, given: Iterable[Parameter]) -> list[Parameter]:
-    """Each parameter once, so that one which is listed twice still takes one step."""
-    unique = {id(parameter): parameter for parameter in given}
-    for parameter in unique.values():
+    """A list is kept, not copied: as in Paddle, what the caller adds to it later is trained."""
+    listed: Any = given
+    if not isinstance(given, list):
+        listed = list(given) if isinstance(given, Iterable) else [given]
+    for parameter in listed:
         if not isinstance(parameter, Parameter):
             raise ArgumentTypeError(
                 f"{type(optimizer).__name__}: parameter_list must hold parameters, "
                 f"got {type(parameter).__name__}; pass layer.parameters()"
             )
-    return list(unique.values())
+    return cast(list[Parameter], listed)
 
 
 class Optimizer(ABC):
@@ -139,7 +141,8 @@ class Optimizer(ABC):
         """
         if not isinstance(loss, Tensor):
             raise ArgumentTypeError(f"minimize: loss must be a Tensor, got {type(loss).__name__}")
-        pairs = ((p, p._grad_ivar()) for p in self._parameter_list if p.trainable)
+        once = {id(p): p for p in self._parameter_list if p.trainable}
+        pairs = ((p, p._grad_ivar()) for p in once.values())
         return [(parameter, grad) for parameter, grad in pairs if grad is not None]
 
     def apply_gradients(self, params_grads: Sequence[tuple[Parameter, Tensor]]) -> list[Any]:

@@ -21,7 +21,8 @@ Weights = dict[str, NDArray[Any]]
 #: What `pretrained=True` loads: only weights that the tests compare with float64.
 _TESTED = {"resnet18": "timm/resnet18.a1_in1k", "resnet50": "timm/resnet50.a1_in1k"}
 _FILE = "model.safetensors"
-_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.safetensors)")
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_FILE_SUFFIXES = (".safetensors", ".pdparams", ".npz", ".pth", ".pt", ".bin")
 _STATISTICS = {"running_mean": "_mean", "running_var": "_variance"}
 
 
@@ -42,6 +43,12 @@ def download(repository: str, filename: str) -> Path:
         ) from error
 
 
+def _is_hub_name(text: str) -> bool:
+    return bool(_HUB_NAME.fullmatch(text)) and not (
+        text.endswith(_FILE_SUFFIXES) or Path(text).exists()
+    )
+
+
 def _locate(model: str, pretrained: Pretrained) -> Path:
     if pretrained is True:
         if model not in _TESTED:
@@ -57,7 +64,7 @@ def _locate(model: str, pretrained: Pretrained) -> Path:
     path = Path(pretrained).expanduser()
     if path.is_dir():
         path /= _FILE
-    elif isinstance(pretrained, str) and _HUB_NAME.fullmatch(pretrained) and not path.exists():
+    elif isinstance(pretrained, str) and _is_hub_name(pretrained):
         return download(pretrained, _FILE)
     if not path.is_file():
         raise WeightsError(f"there is no weight file at {path}")

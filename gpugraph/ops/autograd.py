@@ -27,6 +27,12 @@ from gpugraph.ops.primitives.declare import Saved, SavedOutput
 Tensors = Tensor | Sequence[Tensor]
 
 
+class BackwardStrategy:
+    """Accepted by `backward` and `grad`. Gradients are always summed in a fixed order."""
+
+    sort_sum_gradient = False
+
+
 def _fit(g: Tensor, shape: Shape) -> Tensor:
     """Sum a gradient over the axes along which its input was broadcast."""
     padded = (1,) * (len(g._shape) - len(shape)) + shape
@@ -60,7 +66,7 @@ def _ones_like(x: Tensor) -> Tensor:
 
 def backward(
     self: Tensor,
-    backward_strategy: object = None,
+    backward_strategy: BackwardStrategy | None = None,
     retain_graph: bool = False,
     *,
     accumulate: bool = False,
@@ -68,17 +74,23 @@ def backward(
     """Compute the gradient of this tensor's sum for everything it was computed from.
 
     Earlier gradients are overwritten, or added to if `accumulate`. The graph is freed unless
-    `retain_graph`. Sums always run in a fixed order, so `backward_strategy` changes nothing.
+    `retain_graph`.
     """
     current_place("backward")
-    root = self._node
-    if root is None or root.stopped:
-        return
-    if root.edges is None:
-        warnings.warn(
-            "backward() did nothing: an earlier call without retain_graph=True freed this graph",
-            stacklevel=2,
+    if not isinstance(backward_strategy, BackwardStrategy | None):
+        raise ArgumentTypeError(
+            f"backward: the first argument is a BackwardStrategy, not {type(backward_strategy).__name__}; "
+            "to weight the gradient, multiply this tensor or use grad(grad_outputs=...)"
         )
+    root = self._node
+    if root is None or root.stopped or root.edges is None:
+        freed = root is not None and root.edges is None
+        why = (
+            "an earlier call without retain_graph=True freed this graph"
+            if freed
+            else "no gradients were recorded for this tensor; check no_grad and stop_gradient"
+        )
+        warnings.warn(f"backward() did nothing: {why}", stacklevel=2)
         return
     with switched(recording=False):
         for node, g in _walk("backward", {root: _ones_like(self)}, retain=retain_graph):
@@ -119,7 +131,7 @@ def grad(
     only_inputs: bool = True,
     allow_unused: bool = False,
     no_grad_vars: Tensors | None = None,
-    backward_strategy: object = None,
+    backward_strategy: BackwardStrategy | None = None,
 ) -> list[Tensor | None]:
     """The gradients of the sum of `outputs` for `inputs`, leaving every `gradient()` as it is.
 

@@ -61,6 +61,14 @@ def _integers(name: str, x: Tensor) -> None:
         raise DTypeError(f"{name} is {x._dtype}, expected integers; use floor(x / y) for floats")
 
 
+def _divisible(name: str, x: Tensor) -> None:
+    """Paddle refuses narrow integers too; dividing uint8 pixels by 255 would give zeros."""
+    if x._data.dtype.kind != "f" and x._data.dtype.itemsize < 4:
+        raise DTypeError(
+            f"{name} is {x._dtype}, expected floats, int32 or int64; convert it with .astype('float32')"
+        )
+
+
 def _modulo(x: Tensor, y: Tensor) -> Tensor:
     """In Paddle 1.8 the result has the divisor's sign for floats, the dividend's for integers."""
     if x._dtype.kind == "f":
@@ -71,7 +79,7 @@ def _modulo(x: Tensor, y: Tensor) -> Tensor:
 elementwise_add = _binary("elementwise_add", P.add)
 elementwise_sub = _binary("elementwise_sub", P.subtract)
 elementwise_mul = _binary("elementwise_mul", P.multiply)
-elementwise_div = _binary("elementwise_div", P.divide)
+elementwise_div = _binary("elementwise_div", P.divide, _divisible)
 elementwise_pow = _binary("elementwise_pow", P.power)
 elementwise_max = _binary("elementwise_max", P.maximum)
 elementwise_min = _binary("elementwise_min", P.minimum)

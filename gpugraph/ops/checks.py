@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from numbers import Integral
 from operator import index
 from typing import Any
 
 from gpugraph.backends.layout import Shape
 from gpugraph.core.dtypes import FLOAT64, INT32, INT64, conversion_advice
 from gpugraph.core.tensor import Tensor
-from gpugraph.errors import ArgumentError, DTypeError, ShapeError
+from gpugraph.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
 
 
 def floats(name: str, x: Tensor) -> None:
@@ -35,10 +36,11 @@ def indices(name: str, x: Tensor) -> None:
 
 
 def same_dtype(name: str, x: Tensor, other_name: str, other: Tensor) -> None:
-    """`x` is blamed, unless the other is NumPy's default type and so the likelier accident."""
+    """`x` is blamed, unless it holds floats and the other is the likelier accident."""
     if x._data.dtype == other._data.dtype:
         return
-    if other._dtype == FLOAT64 and x._dtype.kind == "f" and not other.persistable:
+    numpy_default = other._dtype == FLOAT64 and not other.persistable
+    if x._dtype.kind == "f" and (other._dtype.kind != "f" or numpy_default):
         name, x, other_name, other = other_name, other, name, x
     raise DTypeError(
         f"{name} is {x._dtype}, expected {other._dtype} like {other_name}; "
@@ -60,6 +62,8 @@ def rank(name: str, x: Tensor, lowest: int, highest: int | None, meaning: str) -
 
 def axis(value: int, rank: int) -> int:
     """The axis counted from the front."""
+    if not isinstance(value, Integral):
+        raise ArgumentTypeError(f"axis is {value!r}, expected an integer")
     if not -rank <= value < rank:
         raise ShapeError(f"axis {value} is out of range, expected {-rank} to {rank - 1}")
     return index(value) % rank
@@ -73,7 +77,10 @@ def axes(values: Sequence[int], rank: int) -> list[int]:
 
 
 def sizes(name: str, values: Sequence[int], lowest: int = 0) -> Shape:
-    result = tuple(map(index, values))
+    try:
+        result = tuple(map(index, values))
+    except TypeError:
+        raise ArgumentTypeError(f"{name} is {values!r}, expected integers") from None
     if any(n < lowest for n in result):
         raise ArgumentError(f"{name} is {list(result)}, expected numbers of at least {lowest}")
     return result

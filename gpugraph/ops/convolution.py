@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import lru_cache
 
+import numpy as np
+
 from gpugraph.backends.base import Pair, Window
 from gpugraph.backends.layout import CHANNELS_LAST, Shape
 from gpugraph.core.tensor import Tensor
@@ -146,7 +148,15 @@ def conv2d_transpose(
 
 
 def _pool(x: Tensor, kind: str, window: Window, exclusive: bool = True) -> Tensor:
-    return P.max_pool(x, window) if kind == "max" else P.avg_pool(x, window, exclusive)
+    if kind == "avg":
+        return P.avg_pool(x, window, exclusive)
+    out = P.max_pool(x, window)
+    if any(
+        max(pads) >= k for k, *pads in zip(window.size, window.before, window.after, strict=True)
+    ):
+        # For a window that lies wholly in the padding, Paddle gives the lowest finite number.
+        return P.maximum(out, float(np.finfo(x._dtype).min))
+    return out
 
 
 def _pool_whole(x: Tensor, kind: str) -> Tensor:

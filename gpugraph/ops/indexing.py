@@ -34,7 +34,8 @@ def _sliced(
     for axis, start, end, step in zip(checks.axes(axes, rank), starts, ends, steps, strict=True):
         length = x._shape[axis]
         if axis not in dropped:
-            index[axis] = index[axis][builtins.slice(start, end, step)]
+            stop = None if step < 0 and end == -1 else end  # Paddle's way to include position 0
+            index[axis] = index[axis][builtins.slice(start, stop, step)]
         elif -length <= start < length:
             index[axis] = range(start % length, start % length + 1)
         else:

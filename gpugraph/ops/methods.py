@@ -10,11 +10,12 @@ import numpy as np
 from gpugraph.core.dtypes import var_type
 from gpugraph.core.modes import switched
 from gpugraph.core.tensor import Tensor
-from gpugraph.errors import ArgumentTypeError, DTypeError, OutOfRangeError
+from gpugraph.errors import ArgumentError, ArgumentTypeError, DTypeError, OutOfRangeError
 from gpugraph.ops import autograd, binary, creation, indexing, shapes, unary
 
 #: Stands for an open end of a slice, so that a traced slice fits any length.
 _FAR = 2**31 - 1
+_DIVISIONS = ("/", "//", "%")
 
 Method = Callable[[Tensor, Any], Any]
 
@@ -22,7 +23,7 @@ Method = Callable[[Tensor, Any], Any]
 def _number(value: Any, symbol: str) -> float | None:
     """`value` as a Python number, or None if it is not one."""
     if isinstance(value, np.generic | np.ndarray):
-        if value.ndim:
+        if value.size != 1:
             raise ArgumentTypeError(
                 f"cannot use {symbol} on a Tensor and a NumPy array; convert it with to_variable"
             )
@@ -30,8 +31,13 @@ def _number(value: Any, symbol: str) -> float | None:
     return value if isinstance(value, int | float) else None
 
 
-def _is_fraction_for(x: Tensor, number: float) -> bool:
-    return x._data.dtype.kind != "f" and isinstance(number, float) and not number.is_integer()
+def _holds(x: Tensor, number: float) -> bool:
+    """Whether the tensor's type can stand for the number: floats may round, integers may not."""
+    dtype = x._data.dtype
+    if dtype.kind == "f":
+        return True
+    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return low <= number <= high and number % 1 == 0
 
 
 def _constant_like(x: Tensor, number: float) -> Tensor:
@@ -49,11 +55,13 @@ def _arithmetic(
             number = _number(other, symbol)
             if number is None:
                 return NotImplemented
-            if _is_fraction_for(self, number):
+            if not _holds(self, number):
                 raise DTypeError(
                     f"cannot use {symbol} on a tensor of {self._dtype} and {number}; "
                     "convert the tensor with .astype('float32')"
                 )
+            if symbol in _DIVISIONS and not reflected and self._dtype.kind != "f" and number == 0:
+                raise ArgumentError(f"cannot use {symbol} to divide integers by zero")
             if with_number is not None and (out := with_number(self, number)) is not None:
                 return out
             other = _constant_like(self, number)
@@ -68,11 +76,8 @@ def _comparison(symbol: str, operator: Callable[..., Tensor]) -> Method:
             number = _number(other, symbol)
             if number is None:
                 return NotImplemented
-            # The number may not survive conversion to a narrow or integer type.
-            if _is_fraction_for(self, number):
+            if not _holds(self, number):
                 self = astype(self, "float64")
-            elif self._dtype.kind != "f" and self._dtype.itemsize < 8:
-                self = astype(self, "int64")
             other = _constant_like(self, number)
         return operator(self, other)
 
@@ -128,7 +133,9 @@ def _getitem(self: Tensor, key: Any) -> Tensor:
             step = 1 if item.step is None else _position(item.step)
             first, last = (0, _FAR) if step > 0 else (-1, -_FAR)
             starts.append(first if item.start is None else _position(item.start))
-            ends.append(last if item.stop is None else _position(item.stop))
+            stop = last if item.stop is None else _position(item.stop)
+            # Going backwards, the operator reads -1 as the start of the axis; Python, as its end.
+            ends.append(_FAR if step < 0 and stop == -1 else stop)
         else:
             step, start = 1, _position(item)
             starts.append(start)

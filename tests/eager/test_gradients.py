@@ -141,3 +141,25 @@ def test_momentum_moves_a_parameter_whose_gradient_was_cleared(place):
         optimizer.minimize(loss)
         optimizer.clear_gradients()
         assert w.numpy().tolist() == [expected]
+
+
+def test_a_reused_input_buffer_does_not_change_the_gradients(on_cpu):
+    layer, buffer = Linear(2, 1), np.array([[1, 2]], np.float32)
+    out = layer(gg.to_variable(buffer))
+    buffer.fill(0)
+    out.backward()
+    assert layer.weight.gradient().tolist() == [[1], [2]]
+
+
+def test_backward_without_a_graph_warns(on_cpu):
+    with gg.no_grad(), pytest.warns(UserWarning, match="check no_grad"):
+        (variable([1]) * 2).backward()
+
+
+def test_an_optimizer_trains_what_is_added_to_its_list_later(on_cpu):
+    parameters = []
+    optimizer = fluid.optimizer.SGD(1.0, parameters)
+    parameters.append(w := layers.create_parameter([1], "float32", is_bias=True))
+    w.backward()
+    optimizer.minimize(w)
+    assert float(w) == -1

@@ -98,3 +98,11 @@ def test_the_top_names_are_those_of_fluid():
         assert getattr(gg, name) is getattr(fluid.dygraph, name)
     assert (gg.trace, gg.Tensor) == (fluid.dygraph.jit.trace, fluid.core.VarBase)
     assert (gg.CPUPlace, gg.CUDAPlace) == (fluid.CPUPlace, fluid.CUDAPlace)
+
+
+def test_subclasses_may_use_any_private_name(on_cpu):
+    names = {"_changed": False, "_children": [1], "_version": 2, "_training": "yes"}
+    net = Net(None, **names, dense=Linear(1, 1))
+    net.eval()
+    assert {name: getattr(net, name) for name in names} == names
+    assert not net.dense.training

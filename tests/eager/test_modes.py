@@ -119,6 +119,14 @@ def test_no_grad_holds_in_a_generator_but_not_between_its_items(on_cpu):
     assert recording()
 
 
+def test_a_guard_keeps_no_grad_but_leaks_none(on_cpu):
+    with gg.no_grad(), gg.guard(gg.CPUPlace()):
+        assert not recording()
+    with gg.guard(gg.CPUPlace()):
+        gg.no_grad().__enter__()
+    assert recording()
+
+
 def test_switch_to_static_graph(on_cpu):
     assert base.switch_to_static_graph(fluid.in_dygraph_mode)() is False
     with pytest.raises(ZeroDivisionError):

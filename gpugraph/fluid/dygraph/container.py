@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from gpugraph.core.tensor import Parameter
-from gpugraph.fluid.dygraph.layers import Layer
+from gpugraph.fluid.dygraph.layers import Layer, _children
 
 __all__ = ["LayerList", "ParameterList", "Sequential"]
 
@@ -26,7 +26,9 @@ class Sequential(Layer):
             return str(name)
         return list(self._sub_layers)[name]
 
-    def __getitem__(self, name: int | str) -> Any:
+    def __getitem__(self, name: int | str | slice) -> Any:
+        if isinstance(name, slice):
+            return Sequential(*_children(self)[name])
         return self._sub_layers[self._key(name)]
 
     def __setitem__(self, name: int | str, layer: Layer) -> None:
@@ -39,10 +41,10 @@ class Sequential(Layer):
         return len(self._sub_layers)
 
     def __iter__(self) -> Iterator[Layer]:
-        return iter(self._children())
+        return iter(_children(self))
 
     def forward(self, input: Any) -> Any:
-        for layer in self._children():
+        for layer in _children(self):
             input = layer(input)
         return input
 
@@ -59,14 +61,14 @@ class LayerList(Layer):
         self.extend(layers)
 
     def __getitem__(self, idx: int | slice) -> Any:
-        found = self._children()[idx]
+        found = _children(self)[idx]
         return LayerList(found) if isinstance(found, list) else found
 
     def __setitem__(self, idx: int, sublayer: Layer) -> None:
         self.add_sublayer(str(range(len(self))[idx]), sublayer)
 
     def __delitem__(self, idx: int | slice) -> None:
-        layers = self._children()
+        layers = _children(self)
         del layers[idx]
         self._renumber(layers)
 
@@ -74,7 +76,7 @@ class LayerList(Layer):
         return len(self._sub_layers)
 
     def __iter__(self) -> Iterator[Layer]:
-        return iter(self._children())
+        return iter(_children(self))
 
     def append(self, sublayer: Layer) -> LayerList:
         self.add_sublayer(str(len(self)), sublayer)

@@ -30,15 +30,31 @@ class HookRemoveHelper:
     def __init__(self, layer: Layer, hooks: dict[int, Any], hook: Callable[..., Any]) -> None:
         self._layer, self._hooks, self._number = layer, hooks, next(_hook_numbers)
         hooks[self._number] = hook
-        layer._changed()
+        _changed(layer)
 
     def remove(self) -> None:
         self._hooks.pop(self._number, None)
-        self._layer._changed()
+        _changed(self._layer)
 
 
 def _joined(prefix: str, name: str) -> str:
     return f"{prefix}.{name}" if prefix else name
+
+
+def _changed(layer: Layer) -> None:
+    vars(layer)["_gpugraph_version"] = object()
+    Revision.advance()
+
+
+def _register(layer: Layer, table: str, name: str, value: Any) -> None:
+    if table not in vars(layer):
+        raise ArgumentError(f"{type(layer).__name__} must call super().__init__() first")
+    vars(layer)[table][name] = value
+    _changed(layer)
+
+
+def _children(layer: Layer) -> list[Layer]:
+    return [child for child in layer._sub_layers.values() if child is not None]
 
 
 class Layer:
@@ -46,13 +62,17 @@ class Layer:
 
     _parameters: OrderedDict[str, Parameter | None]
     _sub_layers: OrderedDict[str, Layer | None]
+    # Subclasses use private names freely, so those that Paddle lacks start with `_gpugraph`.
+    _gpugraph_training: bool
     #: Replaced at every change to the layer, so that a compiled form can tell that it is stale.
-    _version: object
+    _gpugraph_version: object
 
     def __init__(self, name_scope: str | None = None, dtype: Any = VarType.FP32) -> None:
         if name_scope is None:
             name_scope = _WORD_STARTS.sub("_", type(self).__name__).lower()
-        vars(self).update(_parameters=OrderedDict(), _sub_layers=OrderedDict(), _training=True)
+        vars(self).update(
+            _parameters=OrderedDict(), _sub_layers=OrderedDict(), _gpugraph_training=True
+        )
         self._full_name = state.names(name_scope)
         self._dtype = dtype
         self._forward_pre_hooks: dict[int, Callable[..., Any]] = {}
@@ -94,23 +114,23 @@ class Layer:
 
     @property
     def training(self) -> bool:
-        return self._training and not state.inference
+        return self._gpugraph_training and not state.inference
 
     @training.setter
     def training(self, training: bool) -> None:
-        vars(self)["_training"] = training
+        vars(self)["_gpugraph_training"] = training
 
     def train(self) -> None:
         """Put this layer and its sublayers in training mode."""
         self.training = True
-        for layer in self._children():
+        for layer in _children(self):
             layer.train()
         state.last_training = True
 
     def eval(self) -> None:
         """Put this layer and its sublayers in inference mode. Gradients are still recorded."""
         self.training = False
-        for layer in self._children():
+        for layer in _children(self):
             layer.eval()
         state.last_training = False
 
@@ -130,31 +150,21 @@ class Layer:
     def add_parameter(self, name: str, parameter: Parameter | None) -> Parameter | None:
         if not isinstance(parameter, Parameter | None):
             raise ArgumentTypeError(f"{name} must be a Parameter, got {type(parameter).__name__}")
-        self._register("_parameters", name, parameter)
+        _register(self, "_parameters", name, parameter)
         return parameter
 
     def add_sublayer(self, name: str, sublayer: Layer | None) -> Any:
         if not isinstance(sublayer, Layer | None):
             raise ArgumentTypeError(f"{name} must be a Layer, got {type(sublayer).__name__}")
-        self._register("_sub_layers", name, sublayer)
+        _register(self, "_sub_layers", name, sublayer)
         return sublayer
-
-    def _changed(self) -> None:
-        vars(self)["_version"] = object()
-        Revision.advance()
-
-    def _register(self, table: str, name: str, value: Any) -> None:
-        if table not in vars(self):
-            raise ArgumentError(f"{type(self).__name__} must call super().__init__() first")
-        vars(self)[table][name] = value
-        self._changed()
 
     def __getattr__(self, name: str) -> Any:
         own = vars(self)
         for table in ("_parameters", "_sub_layers"):
             if name in own.get(table, ()):
                 return own[table][name]
-        if name in ("_training", "_full_name", "_parameters", "_sub_layers"):
+        if name in ("_gpugraph_training", "_full_name", "_parameters", "_sub_layers"):
             raise AttributeError(f"{type(self).__name__} must call super().__init__() first")
         return object.__getattribute__(self, name)
 
@@ -171,7 +181,7 @@ class Layer:
         else:
             object.__setattr__(self, name, value)
             if name != "training":
-                self._changed()
+                _changed(self)
 
     def __delattr__(self, name: str) -> None:
         if name in self._parameters:
@@ -180,10 +190,7 @@ class Layer:
             del self._sub_layers[name]
         else:
             object.__delattr__(self, name)
-        self._changed()
-
-    def _children(self) -> list[Layer]:
-        return [layer for layer in self._sub_layers.values() if layer is not None]
+        _changed(self)
 
     def named_sublayers(
         self,

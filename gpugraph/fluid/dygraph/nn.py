@@ -74,7 +74,8 @@ def _window_attributes(
 ) -> dict[str, Any]:
     groups = 1 if groups is None else groups
     for name, count in channels.items():
-        if groups < 1 or count % groups:
+        checks.sizes(f"{name} with groups", [count, groups], 1)
+        if count % groups:
             raise ArgumentError(f"{name} is {count}, expected a multiple of groups, {groups}")
     return {
         "strides": pair("stride", stride),

@@ -56,7 +56,7 @@ def create_parameter(
     default_initializer: Initializer | None = None,
 ) -> Parameter | None:
     """A parameter that belongs to no layer."""
-    owner = state.names("create_parameter")
+    owner = name or state.names("create_parameter")
     settings = name if attr is None else attr
     return _create_parameter(owner, shape, settings, dtype, is_bias, default_initializer)
 

@@ -66,7 +66,11 @@ def _saver(need: str, names: Sequence[str]) -> Callable[[Sequence[Any], Array], 
 
     def save(args: Sequence[Any], result: Array) -> Any:
         value = args[position]
-        return Saved(value._data, value._node) if isinstance(value, Tensor) else value
+        return (
+            Saved(value._value_on(value._place), value._node)
+            if isinstance(value, Tensor)
+            else value
+        )
 
     return save
 

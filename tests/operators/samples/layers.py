@@ -143,6 +143,11 @@ SAMPLES = [
         pool_type="avg",
         pool_padding=[0, 1, 2, 1],
     ),
+    Sample(
+        "pool2d with empty windows",
+        lambda F, x: F.layers.pool2d(x, 2, "max", 2, 1, ceil_mode=True) * 1e-38,
+        real(N, 2, 5, 5, constant=True),
+    ),
     function("pool2d", real(N, 5, 6, 2), case="channels last", pool_size=2, data_format="NHWC"),
 ]
 

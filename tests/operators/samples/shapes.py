@@ -20,6 +20,9 @@ SAMPLES = [
     function("unstack", CUBE, axis=1),
     function("slice", CUBE, axes=[1, 2], starts=[1, -4], ends=[100, -1]),
     function("strided_slice", CUBE, axes=[1, 2], starts=[3, 0], ends=[0, 6], strides=[-2, 2]),
+    function(
+        "strided_slice", CUBE, case="to the start", axes=[2], starts=[4], ends=[-1], strides=[-1]
+    ),
     function("gather", real(5, 2, 3), exactly([4, 0, 2], "int32")),
     function("gather", real(5, 4), whole(0, 2, N, 1), case="repeats", overwrite=False),
     function("one_hot", whole(0, 5, N, 2, 1), depth=5),
