@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 import threading
+import warnings
+from abc import ABC, abstractmethod
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
 from gpugraph.core.dtypes import FLOAT32, numpy_dtype
+from gpugraph.core.exchange import is_array
 from gpugraph.core.modes import state, switched
 from gpugraph.core.places import CPUPlace, Place
 from gpugraph.core.tensor import Revision, Tensor, wrap
-from gpugraph.errors import ArgumentError, ArgumentTypeError
+from gpugraph.errors import ArgumentError, ArgumentTypeError, PerformanceWarning
+from gpugraph.fluid.dygraph._snapshot import Snapshot
 from gpugraph.fluid.dygraph.layers import Layer
 from gpugraph.graph.executable import Executable
 from gpugraph.graph.fold import fuse_bn
-from gpugraph.graph.program import Program, leaves, on_place, one_or_list
+from gpugraph.graph.nesting import leaves, mapped
+from gpugraph.graph.program import Program, on_place, one_or_list
 from gpugraph.graph.sizes import BakedSizeError
 from gpugraph.graph.tracer import Tracer
 from gpugraph.ops.primitives.declare import Spec
@@ -26,99 +31,123 @@ from gpugraph.ops.primitives.declare import Spec
 _MOST_SHAPES = 8
 
 
-class CompiledModel:
+def _remember(cache: OrderedDict[Any, Any], key: Hashable, value: Any) -> None:
+    cache[key] = value
+    cache.move_to_end(key)
+    if len(cache) > _MOST_SHAPES:
+        cache.popitem(last=False)
+
+
+class CompiledModel(ABC):
     """What `compile` returns. It keeps its place, needs no guard, and records no gradients."""
 
-    def __init__(self, place: Place) -> None:
+    def __init__(self, source: Any, place: Place) -> None:
         self.place = place
-        self._executables: OrderedDict[Any, Executable] = OrderedDict()
+        self._source = source
+        self._executables: OrderedDict[Hashable, Executable] = OrderedDict()
         self._lock = threading.RLock()
 
-    def _specialise(self, inputs: Sequence[Any], feeds: list[Tensor], form: Any) -> Executable:
-        raise NotImplementedError
+    @abstractmethod
+    def _feeds(self, inputs: Sequence[Any]) -> tuple[list[Any], Hashable]:
+        """The arrays among the inputs, and whatever else about them needs its own executable."""
 
-    def _refresh(self) -> None:
-        """Drop whatever was built from weights that have changed since."""
+    @abstractmethod
+    def _specialise(
+        self, inputs: Sequence[Any], feeds: list[Spec], form: Hashable
+    ) -> Executable: ...
 
-    def _form(self, inputs: Sequence[Any]) -> Any:
-        """Whatever about the inputs, apart from their shapes, needs its own executable."""
+    def _drop_stale(self) -> None:  # noqa: B027
+        """Forget whatever was built from weights that have changed since."""
 
     def __call__(self, *inputs: Any) -> Tensor | list[Tensor]:
         """Run on tensors or arrays in feed order. Returns one new Tensor, or a list of them."""
         place = self.place
-        feeds = [on_place(value, place) for value in leaves(inputs)]
         if state.tracer is not None:
-            for feed in feeds:
-                feed._note_read()
-        form = self._form(inputs)
-        key = form, *((x._data.shape, x._data.dtype) for x in feeds)
+            # A trace has to see the operators.
+            with switched(inference=True, recording=False):
+                outputs = self._source(*mapped(inputs, lambda x: _as_tensor(x, place)))
+            return one_or_list([x for x in leaves(outputs) if x is not None])
+        given, form = self._feeds(inputs)
+        arrays = [on_place(value, place)._data for value in given]
+        specs = [Spec(x.shape, x.dtype) for x in arrays]
+        key = form, *specs
         with self._lock:
-            self._refresh()
+            self._drop_stale()
             executable = self._executables.get(key)
             if executable is None:
-                with switched(place=place, recording=False, tracer=None):
-                    executable = self._executables[key] = self._specialise(inputs, feeds, form)
-                if len(self._executables) > _MOST_SHAPES:
-                    self._executables.popitem(last=False)
-            self._executables.move_to_end(key)
-        return one_or_list([wrap(out, place) for out in executable([x._data for x in feeds])])
+                with switched(place=place, recording=False):
+                    executable = self._specialise(inputs, specs, form)
+            _remember(self._executables, key, executable)
+        return one_or_list([wrap(out, place) for out in executable(arrays)])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._source, self.place)
 
     def __repr__(self) -> str:
         return f"CompiledModel(place={self.place}, {len(self._executables)} input shapes seen)"
 
 
-def _specs(feeds: Sequence[Tensor]) -> list[Spec]:
-    return [Spec(x._shape, x._dtype) for x in feeds]
-
-
 class _CompiledProgram(CompiledModel):
-    def __init__(self, program: Program, place: Place) -> None:
-        super().__init__(place)
-        self._program, _ = fuse_bn(program)
+    _source: Program
 
-    def _specialise(self, inputs: Sequence[Any], feeds: list[Tensor], form: Any) -> Executable:
-        return Executable(self._program, self.place, _specs(feeds))
+    def _feeds(self, inputs: Sequence[Any]) -> tuple[list[Any], Hashable]:
+        return self._source._in_feed_order(inputs), None
+
+    def _specialise(self, inputs: Sequence[Any], feeds: list[Spec], form: Hashable) -> Executable:
+        return Executable(self._source, self.place, feeds)
 
 
-def _nested_like(nested: Any, items: Any) -> Any:
-    """`nested`, with its leaves taken from the iterator `items`."""
+def _is_feed(value: Any) -> bool:
+    return isinstance(value, Tensor) or is_array(value)
+
+
+def _as_tensor(value: Any, place: Place) -> Any:
+    return on_place(value, place) if _is_feed(value) else value
+
+
+def _form(nested: Any) -> Hashable:
+    """The nesting of some inputs, with the values of those that are not arrays."""
     if isinstance(nested, dict):
-        return {key: _nested_like(value, items) for key, value in nested.items()}
+        return dict, *((key, _form(value)) for key, value in nested.items())
     if isinstance(nested, list | tuple):
-        rebuild = getattr(nested, "_make", type(nested))
-        return rebuild([_nested_like(value, items) for value in nested])
-    return next(items)
+        return type(nested), *map(_form, nested)
+    if _is_feed(nested):
+        return Tensor
+    if nested is None or isinstance(nested, int | float | str | np.generic):
+        return type(nested).__name__, repr(nested)
+    raise ArgumentTypeError(
+        "a compiled layer takes tensors, arrays, numbers, strings and None, in lists, tuples "
+        f"and dicts, but got {type(nested).__name__}"
+    )
 
 
-def _structure(nested: Any) -> Any:
-    if isinstance(nested, dict):
-        return dict, *((key, _structure(value)) for key, value in nested.items())
-    if isinstance(nested, list | tuple):
-        return type(nested), *map(_structure, nested)
-    return None
+def _home(layer: Layer) -> Place | None:
+    return next((parameter._place for parameter in layer.parameters()), None)
 
 
 class _CompiledLayer(CompiledModel):
     """Traces on demand, and again whenever the layer or a tensor that it read has changed."""
 
-    def __init__(self, layer: Layer, place: Place) -> None:
-        super().__init__(place)
-        self._layer = layer
+    _source: Layer
+
+    def __init__(self, source: Layer, place: Place) -> None:
+        super().__init__(source, place)
+        self._was_unsettled = False
         self._forget()
 
     def _forget(self) -> None:
         self._executables.clear()
         #: The latest folded trace for each form of the inputs, to be tried on new shapes.
-        self._programs: dict[Any, Program] = {}
+        self._programs: OrderedDict[Hashable, Program] = OrderedDict()
         #: By id, each tensor that a trace read, with the array that it had.
         self._seen: dict[int, tuple[Any, Any]] = {}
-        #: Those that share memory with outside code, with a host copy of their values.
+        #: Those that share memory with outside code, with a host copy of their values instead.
         self._exposed: dict[int, tuple[Any, Any]] = {}
-        self._versions: list[object] = []
+        self._versions: list[object] | None = None
         self._revision: object = None
 
     def _layer_versions(self) -> list[object]:
-        return [layer._gpugraph_version for layer in (self._layer, *self._layer.sublayers())]
+        return [layer._gpugraph_version for layer in (self._source, *self._source.sublayers())]
 
     def _is_stale(self) -> bool:
         for reference, values in self._exposed.values():
@@ -133,35 +162,55 @@ class _CompiledLayer(CompiledModel):
             for reference, array in self._seen.values()
         )
 
-    def _refresh(self) -> None:
+    def _drop_stale(self) -> None:
         if self._is_stale():
             self._forget()
 
-    def _form(self, inputs: Sequence[Any]) -> Any:
-        return _structure(inputs)
+    def _feeds(self, inputs: Sequence[Any]) -> tuple[list[Any], Hashable]:
+        return [x for x in leaves(inputs) if _is_feed(x)], _form(inputs)
 
-    def _specialise(self, inputs: Sequence[Any], feeds: list[Tensor], form: Any) -> Executable:
-        kind = form, *((len(x._shape), x._dtype) for x in feeds)
+    def _trace(self, inputs: Sequence[Any]) -> tuple[Program, Tracer]:
+        home = _home(self._source) or self.place
+
+        def stand_in(value: Any) -> Any:
+            """A new tensor, since an input may also be one that the layer holds."""
+            return wrap(on_place(value, home)._value_on(home), home) if _is_feed(value) else value
+
+        tracer, snapshot, arguments = Tracer(), Snapshot(self._source), mapped(inputs, stand_in)
+        with switched(place=home, inference=True):
+            program = tracer.finish(arguments, tracer.call(self._source, arguments))
+        for source in tracer.sources.values():
+            if (tensor := source.tensor()) is None:
+                continue
+            if tensor._shared:
+                self._exposed[id(tensor)] = source.tensor, source.value._host()
+            else:
+                self._seen[id(tensor)] = source.tensor, source.value._data
+        # A layer that changed itself may act differently next time, so it counts as stale.
+        changes = snapshot.changes(tracer)
+        if changes and self._was_unsettled:
+            warnings.warn(
+                f"forward keeps changing {changes[0].attribute}, so the compiled layer is traced "
+                "again at every call; pass such state in and out instead",
+                PerformanceWarning,
+                stacklevel=4,
+            )
+        self._was_unsettled = bool(changes)
+        self._versions, self._revision = None if changes else self._layer_versions(), None
+        return program, tracer
+
+    def _specialise(self, inputs: Sequence[Any], feeds: list[Spec], form: Hashable) -> Executable:
+        kind = form, *((len(shape), dtype) for shape, dtype in feeds)
         if kind in self._programs:
             try:
-                return Executable(self._programs[kind], self.place, _specs(feeds))
+                return Executable(self._programs[kind], self.place, feeds)
             except BakedSizeError:
                 pass
-        tracer = Tracer()
-        # Stand-ins, since an input may also be a tensor that the layer holds.
-        arguments = _nested_like(inputs, (wrap(x._value_on(self.place), self.place) for x in feeds))
-        with switched(inference=True):
-            outputs = tracer.call(self._layer, arguments)
-        program, _ = fuse_bn(tracer.finish(arguments, outputs))
-        for source in tracer.sources.values():
-            if (tensor := source.tensor()) is not None:
-                self._seen.setdefault(id(tensor), (source.tensor, tensor._data))
-                if tensor._shared:
-                    self._exposed[id(tensor)] = source.tensor, source.value._host()
-        self._versions = self._layer_versions()
-        if not tracer.saw_values:
-            self._programs[kind] = program
-        return Executable(program, self.place, _specs(feeds))
+        program, tracer = self._trace(inputs)
+        program, _ = fuse_bn(program)
+        if tracer.saw_all_uses:
+            _remember(self._programs, kind, program)
+        return Executable(program, self.place, feeds)
 
 
 def compile(layer_or_program: Layer | Program, dtype: Any = "float32") -> CompiledModel:
@@ -177,10 +226,11 @@ def compile(layer_or_program: Layer | Program, dtype: Any = "float32") -> Compil
     if not supported:
         raise ArgumentError(f"compile: dtype is {dtype!r}, but only 'float32' is supported")
     if isinstance(layer_or_program, Program):
-        return _CompiledProgram(layer_or_program, state.place or CPUPlace())
+        return _CompiledProgram(fuse_bn(layer_or_program)[0], state.place or CPUPlace())
     if isinstance(layer_or_program, Layer):
-        home = next((p._place for p in layer_or_program.parameters()), None)
-        return _CompiledLayer(layer_or_program, state.place or home or CPUPlace())
+        return _CompiledLayer(
+            layer_or_program, state.place or _home(layer_or_program) or CPUPlace()
+        )
     raise ArgumentTypeError(
         f"compile takes a Layer or a Program, got {type(layer_or_program).__name__}"
     )

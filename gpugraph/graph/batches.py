@@ -6,6 +6,7 @@ lengths follow the batch, and so how a `reshape` by `x.shape[0]` can be written 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -18,12 +19,13 @@ from gpugraph.errors import Error
 from gpugraph.graph.program import Op, Var, run_op
 from gpugraph.graph.recorder import RecordingPlace
 from gpugraph.graph.sizes import (
+    Apply,
     Assumption,
     Dim,
     Expression,
     Line,
+    Listener,
     Size,
-    dims,
     evaluate,
     plain,
     sizes_in,
@@ -42,47 +44,63 @@ class Probe:
     baked: list[Line] = field(default_factory=list)
     complete: bool = True
 
-    def moves(self, expression: Expression, value: int) -> bool:
-        """Whether the expression is known to follow the batch size."""
-        if not all(dim.variable in self.shapes for dim in dims(expression)):
-            return False
+    def value(self, expression: Expression) -> int | None:
+        """The expression's value at the other batch size, if the run came that far."""
         try:
-            return evaluate(expression, self.shapes) != value
-        except ZeroDivisionError:
-            return True
+            return evaluate(expression, self.shapes)
+        except (KeyError, IndexError, ZeroDivisionError):
+            return None
+
+    def moves(self, traced: Size | Assumption) -> bool:
+        """Whether it is known to follow the batch size."""
+        return self.value(traced.expression) not in (None, traced.value)
 
     def assume(self, assumption: Assumption) -> None:
         self.assumptions.append(assumption)
-        if self.moves(assumption.expression, assumption.value):
+        if self.moves(assumption):
             self.baked.append(assumption.line)
 
 
-def _freed_shape(shape: Sequence[Any], x: Var, probe: Probe) -> list[Any]:
+def _remainder(shape: Sequence[Any], x: Var, listener: Listener) -> Any:
+    """What the -1 in a reshape's target stands for."""
+    own: list[Any] = [Size(n, Dim(x.name, axis), listener) for axis, n in enumerate(x.shape)]
+    given = [own[i] if plain(n) == 0 else n for i, n in enumerate(shape) if plain(n) != -1]
+    return math.prod(own) // math.prod(given)
+
+
+def _freed_shape(shape: Sequence[Any], x: Var, line: Line, probe: Probe) -> list[Any]:
     """A reshape's target, with 0 and -1 in place of sizes that they can stand for."""
     freed = list(shape)
     for axis, size in enumerate(shape[: len(x.shape)]):
         if type(size) is not Size or size.value != x.shape[axis]:
             continue
         own = Dim(x.name, axis)
-        if size.expression == own or (
-            probe.moves(size.expression, size.value)
-            and x.name in probe.shapes
-            and not probe.moves(size.expression, evaluate(own, probe.shapes))
-        ):
+        equal = Apply("eq", size.expression, own)
+        if size.expression == own:
+            freed[axis] = 0
+        elif probe.moves(size) and probe.value(equal):
+            # Equal at two batch sizes, but perhaps not at other image sizes or lengths.
+            probe.assumptions.append(Assumption(equal, True, line))
             freed[axis] = 0
     left = [axis for axis, size in enumerate(freed) if type(size) is Size]
-    moving = [axis for axis in left if probe.moves(freed[axis].expression, freed[axis].value)]
-    if left and -1 not in plain(freed):
-        freed[(moving or left)[0]] = -1
+    moving = [axis for axis in left if probe.moves(freed[axis])]
+    if -1 not in (numbers := plain(freed)):
+        if left:
+            freed[(moving or left)[0]] = -1
+    elif len(moving) == 1 and 0 not in x.shape:
+        # The -1 may be of more use on the batch axis than where it is.
+        rest = _remainder(freed, x, freed[moving[0]].listener)
+        if type(rest) is Size and probe.value(rest.expression) == rest.value:
+            freed[numbers.index(-1)], freed[moving[0]] = rest, -1
     return freed
 
 
 def _has_literal_batch(shape: Sequence[Any], x: Var, probe: Probe) -> bool:
     """Whether a reshape keeps the batch axis by naming its traced length."""
-    if not shape or any(probe.moves(size.expression, size.value) for size in sizes_in(shape)):
+    if not shape or any(probe.moves(size) for size in sizes_in(shape)):
         return False
     first = plain(shape[0])
-    return x.shape[:1] == (first,) and probe.moves(Dim(x.name, 0), first)
+    return x.shape[:1] == (first,) and probe.value(Dim(x.name, 0)) not in (None, first)
 
 
 def _probe(
@@ -103,7 +121,7 @@ def _probe(
             x = variables[op.input("X")[0]]
             if _has_literal_batch(attrs["shape"], x, probe):
                 probe.baked.append(line)
-            attrs["shape"] = _freed_shape(attrs["shape"], x, probe)
+            attrs["shape"] = _freed_shape(attrs["shape"], x, line, probe)
         for attribute in attrs.values():
             for size in sizes_in(attribute):
                 probe.assume(Assumption(size.expression, size.value, line))

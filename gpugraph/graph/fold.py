@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from gpugraph.backends.base import Fold
 from gpugraph.backends.layout import Shape
+from gpugraph.core.dtypes import FLOAT16
 from gpugraph.core.modes import state
 from gpugraph.core.places import CPUPlace, Place
 from gpugraph.core.tensor import Tensor, wrap
@@ -82,6 +83,12 @@ class _Match:
     def weight(self) -> str:
         return self.product.input(self.weight_slot)[0]
 
+    @property
+    def recipe(self) -> Hashable:
+        """Equal for matches that fold to the same weight and bias, as in an unrolled loop."""
+        statistics = *(self.norm.input(slot)[0] for slot in _STATISTICS), self.norm.attr("epsilon")
+        return self.weight, self.split, tuple(self.biases), statistics
+
 
 class _Matcher:
     """Holds every condition under which a fold leaves the results as they are."""
@@ -89,6 +96,7 @@ class _Matcher:
     def __init__(self, program: Program) -> None:
         self.program = program
         self.vars = program.global_block().vars
+        self.fetches = set(program._fetches)
         self.readers = Counter(name for op in program.ops for name in op.input_arg_names)
         self.producers = {name: op for op in program.ops for name in op.output_arg_names}
 
@@ -98,7 +106,7 @@ class _Matcher:
     def _private_producer(self, name: str) -> Op:
         if name not in self.producers:
             raise _Unfoldable(f"its input {name} does not come from a convolution or dense layer")
-        if name in self.program._fetches:
+        if name in self.fetches:
             raise _Unfoldable(f"the value {name} before it is also fetched as an output")
         if self.readers[name] > 1:
             raise _Unfoldable(f"the value {name} before it has a second reader")
@@ -184,28 +192,54 @@ def _fold_of(match: _Match, weights: dict[str, Tensor]) -> Fold:
     )
 
 
+def _compute(
+    matches: list[_Match], weights: dict[str, Tensor], place: Place
+) -> dict[Hashable, tuple[Tensor, Tensor]]:
+    """The folded weight and bias for each recipe whose values fit their dtype."""
+    distinct = {match.recipe: match for match in matches}
+    results = place._backend.fold_batch_norms([_fold_of(m, weights) for m in distinct.values()])
+    computed = {}
+    for (recipe, match), arrays in zip(distinct.items(), results, strict=True):
+        dtype = weights[match.weight]._dtype
+        weight, bias = (P.cast(wrap(array, place), dtype) for array in arrays)
+        if dtype != FLOAT16 or (_is_finite(weight) and _is_finite(bias)):
+            computed[recipe] = weight, bias
+    return computed
+
+
+def _is_finite(x: Tensor) -> bool:
+    return math.isfinite(P.reduce(P.abs(x), "max", tuple(range(len(x._shape))))._host().item())
+
+
 def _rewrite(
-    program: Program, matches: list[_Match], matcher: _Matcher, place: Place
+    program: Program,
+    matches: list[_Match],
+    computed: dict[Hashable, tuple[Tensor, Tensor]],
+    weights: dict[str, Tensor],
 ) -> tuple[Program, list[Folded]]:
-    weights = {name: wrap(array, place) for name, array in program._weights_on(place).items()}
-    results = place._backend.fold_batch_norms([_fold_of(match, weights) for match in matches])
-    variables = dict(matcher.vars)
+    variables = dict(program.global_block().vars)
+    readers = Counter(name for op in program.ops for name in op.input_arg_names)
     replacements: dict[Op, Op] = {}
     aliases: dict[str, str] = {}
+    stored: dict[Hashable, tuple[str, str]] = {}
     folded = []
 
-    def store(stem: str, array: Any, like: Var, reuse: bool = False) -> str:
+    def store(stem: str, tensor: Tensor, reuse: bool = False) -> str:
         name, number = stem, 0
         while name in variables and not reuse:
             name, number = f"{stem}.folded_{number}", number + 1
-        variables[name] = replace(like, name=name, shape=array.shape)
-        weights[name] = P.cast(wrap(array, place), weights[like.name]._dtype)
+        variables[name], weights[name] = Var(name, tensor._shape, tensor.dtype, True), tensor
         return name
 
-    for match, (weight, bias) in zip(matches, results, strict=True):
-        norm, product, old = match.norm, match.product, variables[match.weight]
-        bias_name = store(norm.input("Bias")[0], bias, old)
-        new_weight = store(old.name, weight, old, reuse=matcher.readers[old.name] == 1)
+    for match in matches:
+        norm, product = match.norm, match.product
+        if match.recipe not in stored:
+            weight, bias = computed[match.recipe]
+            stored[match.recipe] = (
+                store(match.weight, weight, reuse=readers[match.weight] == 1),
+                store(norm.input("Bias")[0], bias),
+            )
+        new_weight, bias_name = stored[match.recipe]
         (raw,) = product.output_arg_names
         replacements[product] = replace(
             product, inputs={**product.inputs, match.weight_slot: [new_weight]}
@@ -217,7 +251,7 @@ def _rewrite(
             {"axis": match.axis},
         )
         aliases.update((add.output("Out")[0], raw) for add in match.adds)
-        folded.append(Folded(norm.input("Scale")[0], product.type, old.name, new_weight))
+        folded.append(Folded(norm.input("Scale")[0], product.type, match.weight, new_weight))
 
     # The old bias additions now have no reader, and drop out.
     rewritten = Program._assemble(
@@ -251,7 +285,13 @@ def fuse_bn(program: Program) -> tuple[Program, FoldReport]:
                     matches.append(matcher.match(op))
                 except _Unfoldable as reason:
                     left.append(Left(op.input("Scale")[0], str(reason)))
+        if matches:
+            weights = {name: wrap(x, place) for name, x in program._weights_on(place).items()}
+            computed = _compute(matches, weights, place)
+            too_large = [match.norm for match in matches if match.recipe not in computed]
+            left += [Left(op.input("Scale")[0], "float16 cannot hold the fold") for op in too_large]
+            matches = [match for match in matches if match.recipe in computed]
         if not matches:
             return program, FoldReport(folded, left)
-        program, more = _rewrite(program, matches, matcher, place)
+        program, more = _rewrite(program, matches, computed, weights)
         folded += more

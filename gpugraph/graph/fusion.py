@@ -130,13 +130,14 @@ def _fuse_chains(values: Sequence[Value], outputs: Sequence[Value]) -> None:
     for value in values:
         for x in value.operands:
             readers[x].append(value)
+    kept = set(outputs)
     roots: dict[Value, Value] = {}
     chains: dict[Value, list[Value]] = {}
     for value in reversed(values):
         if value.kernel != "fused":
             continue
         root, *others = {roots.get(reader) for reader in readers[value]} or {None}
-        if root is not None and not others and value not in outputs and value.shape == root.shape:
+        if root is not None and not others and value not in kept and value.shape == root.shape:
             _, formula = _merged([value, *chains[root]])
             if formula.arity <= _MOST_OPERANDS and len(formula.steps) <= _MOST_STEPS:
                 roots[value] = root

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -16,6 +16,7 @@ from gpugraph.core.modes import state, switched
 from gpugraph.core.places import CPUPlace, Place
 from gpugraph.core.tensor import Tensor, Variable, wrap
 from gpugraph.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
+from gpugraph.graph.nesting import Keys, keyed_leaves
 from gpugraph.graph.sizes import Assumption
 from gpugraph.ops.operator import OPERATORS, members
 
@@ -110,15 +111,6 @@ class Block:
         return [var for var in self.vars.values() if var.persistable]
 
 
-def leaves(nested: Any) -> Iterator[Any]:
-    """What nested lists, tuples and dicts hold, in order."""
-    if isinstance(nested, list | tuple | dict):
-        for item in nested.values() if isinstance(nested, dict) else nested:
-            yield from leaves(item)
-    else:
-        yield nested
-
-
 def on_place(value: Any, place: Place) -> Tensor:
     """An input to a program, as a tensor on `place`."""
     if isinstance(value, Tensor):
@@ -144,7 +136,8 @@ class Program:
 
     def __init__(self) -> None:
         self.blocks = [Block([], {})]
-        self._feeds: list[str] = []
+        #: Each feed, with the dict keys that it was traced under.
+        self._feeds: dict[str, Keys] = {}
         self._fetches: list[str] = []
         self._weights: dict[str, Tensor] = {}
         self._assumptions: list[Assumption] = []
@@ -157,7 +150,7 @@ class Program:
         ops: Sequence[Op],
         variables: Iterable[Var],
         weights: Mapping[str, Tensor],
-        feeds: Sequence[str],
+        feeds: Mapping[str, Keys],
         fetches: Sequence[str],
         assumptions: Sequence[Assumption],
     ) -> Program:
@@ -171,7 +164,7 @@ class Program:
         needed.update(feeds, *(op.output_arg_names for op in kept))
         program = cls()
         program.blocks = [Block(kept[::-1], {v.name: v for v in variables if v.name in needed})]
-        program._feeds, program._fetches = list(feeds), list(fetches)
+        program._feeds, program._fetches = dict(feeds), list(fetches)
         program._weights = {name: w for name, w in weights.items() if name in needed}
         program._assumptions = list(assumptions)
         return program
@@ -217,7 +210,7 @@ class Program:
 
     def __repr__(self) -> str:
         return (
-            f"Program(feeds={self._feeds}, fetches={self._fetches}, "
+            f"Program(feeds={self.feed_names}, fetches={self._fetches}, "
             f"{len(self.ops)} operators, {len(self._weights)} weights)"
         )
 
@@ -236,11 +229,30 @@ class Program:
             self._copies[place] = {n: freeze(w._value_on(place)) for n, w in self._weights.items()}
         return self._copies[place]
 
-    def _check_feeds(self, feeds: Sequence[tuple[Shape, DType]]) -> None:
-        if len(feeds) != len(self._feeds):
+    def _in_feed_order(self, inputs: Sequence[Any]) -> list[Any]:
+        """The leaves of the inputs. Those in dicts go by their traced keys, or by feed name."""
+        given = list(keyed_leaves(inputs))
+        if len(given) != len(self._feeds):
             raise ArgumentError(
-                f"the program takes {len(self._feeds)} inputs, {self._feeds}, but got {len(feeds)}"
+                f"the program takes {len(self._feeds)} inputs, {self.feed_names}, not {len(given)}"
             )
+        if not any(keys for keys, _ in given):
+            return [value for _, value in given]
+        by_keys = defaultdict(list)
+        for keys, value in given:
+            by_keys[keys].append(value)
+        ordered = []
+        for name, keys in self._feeds.items():
+            candidates = by_keys[keys] or by_keys[(name,)]
+            if not candidates:
+                raise ArgumentError(
+                    f"no dict among the inputs has the key of input {name!r}; "
+                    f"pass them in the order {self.feed_names}"
+                )
+            ordered.append(candidates.pop(0))
+        return ordered
+
+    def _check_feeds(self, feeds: Sequence[tuple[Shape, DType]]) -> None:
         for name, (shape, dtype) in zip(self._feeds, feeds, strict=True):
             var = self.global_block().vars[name]
             wanted = numpy_dtype(var.dtype)
@@ -265,9 +277,8 @@ class Program:
             for i, op in enumerate(self.ops)
             for name in op.input_arg_names + op.output_arg_names
         }
-        for name, i in last.items():
-            if name not in self._fetches:
-                frees[i].append(name)
+        for name in last.keys() - self._fetches:
+            frees[last[name]].append(name)
         return dict(checks), dict(frees)
 
     def _run(
@@ -275,7 +286,8 @@ class Program:
     ) -> list[Tensor]:
         values = {name: wrap(array, place) for name, array in weights.items()}
         values.update(zip(self._feeds, feeds, strict=True))
-        shapes = {name: feed._shape for name, feed in zip(self._feeds, feeds, strict=True)}
+        # Through `shape`, so that a trace around this run takes over the assumptions.
+        shapes = {name: tuple(values[name].shape) for name in self._feeds}
         checks, frees = self._schedule
         with switched(place=place):
             for i, op in enumerate([*self.ops, None]):
@@ -285,7 +297,7 @@ class Program:
                     break
                 run_op(op, values)
                 if checks:
-                    shapes.update((name, values[name]._shape) for name in op.output_arg_names)
+                    shapes.update((name, tuple(values[name].shape)) for name in op.output_arg_names)
                 for name in frees.get(i, ()):
                     del values[name]
         return [values[name] for name in self._fetches]
@@ -293,6 +305,6 @@ class Program:
     def __call__(self, *inputs: Any) -> Tensor | list[Tensor]:
         """Run on tensors or arrays in feed order, on the guard's place or else the CPU."""
         place = state.place or CPUPlace()
-        feeds = [on_place(value, place) for value in leaves(inputs)]
+        feeds = [on_place(value, place) for value in self._in_feed_order(inputs)]
         self._check_feeds([(x._shape, x._dtype) for x in feeds])
         return one_or_list(self._run(place, feeds, self._weights_on(place)))

@@ -10,7 +10,7 @@ from __future__ import annotations
 import numbers
 import operator
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -87,11 +87,18 @@ class Assumption(NamedTuple):
 
     def check(self, shapes: Mapping[str, Shape]) -> None:
         actual = evaluate(self.expression, shapes)
-        if actual != self.value:
-            raise BakedSizeError(
-                f"{self.line} computed {self.value} from a tensor's shape, and tracing baked that "
-                f"into the program, but these inputs give {actual}; trace again at this size"
-            )
+        if actual == self.value:
+            return
+        if isinstance(self.value, bool):
+            fact = "a comparison of sizes that comes out the other way for these inputs"
+        else:
+            fact = f"{self.value}, computed from a tensor's shape, where these inputs give {actual}"
+        raise BakedSizeError(f"{self.line} baked into the program {fact}; trace again at this size")
+
+
+class Listener(Protocol):
+    def assume(self, expression: Expression, value: int) -> None: ...
+    def note_text(self) -> None: ...
 
 
 class Size:
@@ -100,14 +107,15 @@ class Size:
     It is no subclass of int, since Python would then read its value without telling it.
     """
 
-    __slots__ = ("assume", "expression", "value")
+    __slots__ = ("depth", "expression", "listener", "value")
 
     def __init__(
-        self, value: int, expression: Expression, assume: Callable[[Expression, int], None]
+        self, value: int, expression: Expression, listener: Listener, depth: int = 0
     ) -> None:
         self.value = value
         self.expression = expression
-        self.assume = assume
+        self.listener = listener
+        self.depth = depth
 
     @property  # type: ignore[misc]
     def __class__(self) -> type[int]:  # type: ignore[override]
@@ -115,10 +123,10 @@ class Size:
         return int
 
     def __index__(self) -> int:
-        self.assume(self.expression, self.value)
+        self.listener.assume(self.expression, self.value)
         return self.value
 
-    __int__ = __index__
+    __int__ = __trunc__ = __floor__ = __ceil__ = __index__
 
     def __float__(self) -> float:
         return float(int(self))
@@ -129,8 +137,14 @@ class Size:
     def __bool__(self) -> bool:
         return bool(operator.ne(self, 0))
 
-    def __neg__(self) -> Size:
-        return Size(-self.value, Apply("sub", 0, self.expression), self.assume)
+    def __pos__(self) -> Size:
+        return self
+
+    def __neg__(self: Any) -> Any:
+        return 0 - self
+
+    def __invert__(self: Any) -> Any:
+        return -1 - self
 
     def __divmod__(self: Any, other: Any) -> tuple[Any, Any]:
         return self // other, self % other
@@ -147,6 +161,12 @@ class Size:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         return np.array(int(self), dtype)
 
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        """As a Python int, unlike an array, it leaves the dtype of other operands alone."""
+        return getattr(ufunc, method)(
+            *(int(x) if type(x) is Size else x for x in inputs), **options
+        )
+
     def __getattr__(self, name: str) -> Any:
         method = getattr(int, name)
         return method.__get__(int(self))
@@ -155,12 +175,16 @@ class Size:
         return int, (int(self),)
 
     def __repr__(self) -> str:
-        return repr(self.value)
+        return format(self)
 
     def __format__(self, spec: str) -> str:
+        # Printing a shape should not bake it in, though the text could also steer the code.
+        self.listener.note_text()
         return format(self.value, spec)
 
 
+#: The most operations in an expression; a longer one is baked.
+_DEEPEST = 64
 _EXACT = ("add", "sub", "mul", "floordiv", "mod")
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _BAKING = ("truediv", "pow", "lshift", "rshift", "and", "or", "xor")
@@ -170,17 +194,19 @@ def _combine(name: str, size: Size, left: Any, right: Any) -> Any:
     """Apply an operator to `size`, which is one of its operands, and another number."""
     function = getattr(operator, f"__{name}__")
     operands = left, right
-    if name in _BAKING or not all(isinstance(x, numbers.Integral) for x in operands):
+    exact = all(isinstance(x, numbers.Integral) for x in operands)
+    if name in _BAKING or not exact or size.depth >= _DEEPEST:
         return function(*(int(x) if type(x) is Size else x for x in operands))
+    listener = size.listener
     first, second = (
-        x if type(x) is Size and x.assume == size.assume else Size(int(x), int(x), size.assume)
+        x if type(x) is Size and x.listener is listener else Size(int(x), int(x), listener)
         for x in operands
     )
     value = function(first.value, second.value)
     expression = Apply(name, first.expression, second.expression)
     if name in _EXACT:
-        return Size(value, expression, size.assume)
-    size.assume(expression, value)
+        return Size(value, expression, listener, first.depth + second.depth + 1)
+    listener.assume(expression, value)
     return value
 
 

@@ -6,7 +6,7 @@ import os
 import sys
 import warnings
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
 from types import FrameType
 from typing import Any
@@ -18,7 +18,8 @@ from gpugraph.core.modes import state, switched
 from gpugraph.core.tensor import Tensor, wrap
 from gpugraph.errors import ArgumentError, ArgumentTypeError, TraceWarning
 from gpugraph.graph.batches import probe_batch
-from gpugraph.graph.program import Op, Program, Var, leaves
+from gpugraph.graph.nesting import keyed_leaves, leaves, mapped
+from gpugraph.graph.program import Op, Program, Var
 from gpugraph.graph.sizes import Assumption, Dim, Expression, Line, Size, plain, sizes_in
 from gpugraph.ops import primitives as P
 from gpugraph.ops.operator import Operator, members
@@ -63,7 +64,7 @@ class Tracer:
     def __init__(self) -> None:
         self._known: dict[int, tuple[weakref.ref[Tensor], str]] = {}
         self._variables: dict[str, Var] = {}
-        #: The variables that depend on the feeds.
+        #: The variables that depend on the feeds or on random numbers.
         self._varying: set[str] = set()
         self._feeds: list[str] = []
         self._steps: list[tuple[Op, Line]] = []
@@ -71,8 +72,8 @@ class Tracer:
         self._weight_names: dict[str, str] = {}
         self._warned: set[Line] = set()
         self.sources: dict[str, Source] = {}
-        #: Whether Python saw traced values, so that the program may hold for these inputs only.
-        self.saw_values = False
+        #: False once Python may have used a value or size in a way that the program cannot check.
+        self.saw_all_uses = True
         self.baked: list[Line] = []
 
     def _find(self, tensor: Tensor) -> str | None:
@@ -91,12 +92,17 @@ class Tracer:
     def _read(self, tensor: Tensor) -> str:
         """The variable of an operator's input. A tensor that is new here is a weight."""
         key = self._find(tensor)
-        if key is None:
+        if key is None or (tensor._shared and self._was_overwritten(tensor, key)):
             key = self._new(tensor, persistable=True)
             value = wrap(tensor._value_on(tensor._place), tensor._place)
             self.sources[key] = Source(weakref.ref(tensor), value)
             self._weight_names[key] = tensor.name
         return key
+
+    def _was_overwritten(self, tensor: Tensor, key: str) -> bool:
+        """Whether outside code has changed a weight's memory since it was last read."""
+        source = self.sources.get(key)
+        return source is not None and source.value._host().tobytes() != tensor._host().tobytes()
 
     def _warn_once(self, message: str) -> None:
         line = _user_line()
@@ -104,22 +110,28 @@ class Tracer:
             self._warned.add(line)
             warn(line, message)
 
-    def _assume(self, expression: Expression, value: int) -> None:
+    def has_seen(self, tensor: Tensor) -> bool:
+        return self._find(tensor) is not None
+
+    # What sizes, tensors and operators call
+
+    def assume(self, expression: Expression, value: int) -> None:
         if state.tracer is self and (expression, value) not in self._assumptions:
             self._assumptions[expression, value] = Assumption(expression, value, _user_line())
 
-    # What tensors and operators call
+    def note_text(self) -> None:
+        self.saw_all_uses = False
 
     def sizes(self, tensor: Tensor) -> list[Any]:
         key = self._find(tensor)
         if key is None or key not in self._varying:
             return list(tensor._shape)
-        return [Size(n, Dim(key, axis), self._assume) for axis, n in enumerate(tensor._shape)]
+        return [Size(n, Dim(key, axis), self) for axis, n in enumerate(tensor._shape)]
 
     def note_read(self, tensor: Tensor) -> None:
         key = self._find(tensor)
         if key in self._varying:
-            self.saw_values = True
+            self.saw_all_uses = False
             self._warn_once(
                 "Python reads a traced value here, so whatever it decides or computes from the "
                 "value is fixed in the program, for every input"
@@ -150,8 +162,8 @@ class Tracer:
         slots = [(s, members(s, x)) for s, x in zip(declared.inputs, inputs, strict=False)]
         attrs = {name: _typed(value, declared.attributes[name]) for name, value in attrs.items()}
         for size in (size for value in attrs.values() for size in sizes_in(value)):
-            if size.assume != self._assume:  # left over from another trace
-                size.expression, size.assume = size.value, self._assume
+            if size.listener is not self:  # left over from another trace
+                size.expression, size.listener = size.value, self
         numbers = {name: plain(value) for name, value in attrs.items()}
         if not state.tracing:
             for _, tensors in slots:
@@ -169,8 +181,8 @@ class Tracer:
             if result is not None
         }
         op = Op(declared.type, read, written, attrs)
-        if self._varying.intersection(op.input_arg_names):
-            self._varying.update(set(op.output_arg_names) - set(self.sources))
+        if "seed" in declared.attributes or self._varying.intersection(op.input_arg_names):
+            self._varying.update(key for key in op.output_arg_names if key not in self.sources)
         self._steps.append((op, _user_line()))
         return returned
 
@@ -178,12 +190,12 @@ class Tracer:
 
     def call(self, function: Callable[..., Any], inputs: Sequence[Any]) -> Any:
         """Run `function(*inputs)`, with the tensors in `inputs` as the feeds."""
-        fed = self._feed(list(inputs))
+        fed = mapped(inputs, self._feed)
         with switched(tracer=self, tracing=True):
             return function(*fed)
 
     def _feed(self, item: Any) -> Any:
-        """`item`, with a stand-in for each repeat of a tensor: later inputs may differ."""
+        """`item`, or a stand-in if it is a tensor given twice: later inputs may differ."""
         if isinstance(item, Tensor):
             item = item if self._find(item) is None else P.identity(item)
             self._feeds.append(self._new(item))
@@ -192,16 +204,9 @@ class Tracer:
             self._warn_once(
                 "a NumPy input becomes a constant; pass it through to_variable to feed it"
             )
-        elif isinstance(item, list | tuple | dict):
-            old = list(item.values() if isinstance(item, dict) else item)
-            new = [self._feed(value) for value in old]
-            if any(a is not b for a, b in zip(old, new, strict=True)):
-                if isinstance(item, dict):
-                    return dict(zip(item, new, strict=True))
-                return getattr(item, "_make", type(item))(new)
         return item
 
-    def _fetch(self, tensor: Tensor, taken: Sequence[str]) -> str:
+    def _fetch(self, tensor: Tensor, taken: Container[str]) -> str:
         """A variable for this output alone, since a variable has only one name."""
         key = self._read(tensor)
         if key in taken or key in self._feeds or key in self.sources:
@@ -233,14 +238,16 @@ class Tracer:
         if not results or not all(isinstance(x, Tensor) for x in results):
             found = ", ".join(type(x).__name__ for x in results) or "nothing"
             raise ArgumentTypeError(f"trace: the layer must return Tensors, but returned {found}")
-        fetches: list[str] = []
+        taken: dict[str, None] = {}
         for tensor in results:
-            fetches.append(self._fetch(tensor, fetches))
+            taken[self._fetch(tensor, taken)] = None
+        fetches = list(taken)
         given = _given("feed_names", feed_names, self._feeds, "inputs")
         given |= _given("fetch_names", fetch_names, fetches, "outputs")
         if len(set(given.values())) < len(given):
             raise ArgumentError(f"trace: feed and fetch names must differ: {list(given.values())}")
-        ends = [x for x in leaves(inputs) if isinstance(x, Tensor)] + results
+        fed = [(keys, x) for keys, x in keyed_leaves(inputs) if isinstance(x, Tensor)]
+        ends = [x for _, x in fed] + results
         own = {key: x.name for key, x in zip(self._feeds + fetches, ends, strict=True)}
         names = self._names(given, own | self._weight_names)
 
@@ -263,7 +270,7 @@ class Tracer:
             [replace(op, inputs=named(op.inputs), outputs=named(op.outputs)) for op in probe.ops],
             map(described, self._variables.values()),
             {names[key]: source.value for key, source in self.sources.items()},
-            [names[key] for key in self._feeds],
+            {names[key]: keys for key, (keys, _) in zip(self._feeds, fed, strict=True)},
             [names[key] for key in fetches],
             [assumption.renamed(names) for assumption in probe.assumptions if assumption.variables],
         )

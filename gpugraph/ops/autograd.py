@@ -79,7 +79,7 @@ def backward(
     current_place("backward")
     if not isinstance(backward_strategy, BackwardStrategy | None):
         raise ArgumentTypeError(
-            f"backward: the first argument is a BackwardStrategy, not {type(backward_strategy).__name__}; "
+            f"backward: the first argument is a BackwardStrategy, not {type(backward_strategy)}; "
             "to weight the gradient, multiply this tensor or use grad(grad_outputs=...)"
         )
     root = self._node

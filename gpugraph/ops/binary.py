@@ -65,7 +65,7 @@ def _divisible(name: str, x: Tensor) -> None:
     """Paddle refuses narrow integers too; dividing uint8 pixels by 255 would give zeros."""
     if x._data.dtype.kind != "f" and x._data.dtype.itemsize < 4:
         raise DTypeError(
-            f"{name} is {x._dtype}, expected floats, int32 or int64; convert it with .astype('float32')"
+            f"{name} is {x._dtype}, expected floats, int32 or int64; use .astype('float32')"
         )
 
 

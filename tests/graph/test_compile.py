@@ -1,3 +1,4 @@
+import copy
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -187,6 +188,54 @@ def test_it_traces_again_only_when_it_must(on_cpu):
     averaged = gg.compile(Net(lambda net, x: x / x.shape[0]))
     for batch in (2, 3, 2):
         assert_close(averaged(normal(batch, 3)), normal(batch, 3) / batch)
+
+
+def test_state_in_attributes_is_followed(on_cpu):
+    def accumulate(net, x):
+        net.total = x if net.total is None else net.total + x
+        return net.total
+
+    fast, x = gg.compile(Net(accumulate, total=None)), np.ones(1, np.float32)
+    with pytest.warns(errors.PerformanceWarning, match="keeps changing Net.total"):
+        assert [float(fast(x)) for _ in range(4)] == [1, 2, 3, 4]
+
+
+def test_a_cache_or_a_kept_result_settles(on_cpu):
+    calls = []
+
+    def forward(net, x):
+        calls.append(None)
+        if net.first is None:
+            net.first = x * 1
+        net.kept, net.width = x * 2, x.shape[0]
+        return x - net.first
+
+    fast = gg.compile(Net(forward, first=None))
+    assert [float(fast(np.full(1, n, np.float32))) for n in (5, 6, 7, 8)] == [0, 1, 2, 3]
+    assert len(calls) == 2
+
+
+def test_fixed_inputs_and_sizes_as_text_specialise_it(on_cpu):
+    def forward(net, x, mask, factor):
+        return x * factor * {"2": 1, "3": 10}[str(x.shape[0])] if mask is None else x * mask
+
+    fast = gg.compile(Net(forward))
+    assert_close(fast(normal(2), None, 2), normal(2) * 2)
+    assert_close(fast(normal(2), None, 3), normal(2) * 3)
+    assert_close(fast(normal(3), None, 3), normal(3) * 30)
+    assert_close(fast(normal(2), normal(2), 3), normal(2) ** 2)
+
+
+def test_a_layer_compiles_for_another_place_and_can_be_copied(cuda):
+    x = normal(2, 2, 5, 5)
+    with gg.guard(gg.CPUPlace()):
+        model = small()
+        expected = model(gg.to_variable(x))
+    with gg.guard(cuda):
+        fast = gg.compile(model)
+    assert fast(x).place is cuda
+    assert_close(fast(x), expected)
+    assert_close(copy.deepcopy(fast)(x), expected)
 
 
 def test_a_layer_in_training_compiles_as_in_eval_and_stays_as_it_is(on_cpu):

@@ -210,3 +210,24 @@ def test_float16_weights_fold_with_float32_statistics(place):
     fused, report = gg.fuse_bn(program)
     assert (len(report.folded), fused(x).dtype) == (1, out.dtype)
     assert_close(fused(x).numpy().astype(float), out.numpy().astype(float), 3e-3)
+
+
+def test_a_fold_that_would_overflow_float16_is_left(place):
+    model = Sequential(Conv2D(1, 1, 1, dtype="float16"), BatchNorm(1))
+    model[0].weight.set_value(np.full((1, 1, 1, 1), 300, np.float16))
+    model[1]._variance.set_value(np.zeros(1, np.float32))
+    model.eval()
+    x = gg.to_variable(np.array([[[[0, 1e-3]]]], np.float16))
+    out, program = gg.trace(model, [x])
+    fused, report = gg.fuse_bn(program)
+    assert "float16" in report.left[0].reason
+    assert_close(fused(x), out)
+
+
+def test_a_loop_shares_one_folded_weight(on_cpu):
+    step = Sequential(Conv2D(4, 4, 1), BatchNorm(4))
+    x = gg.to_variable(normal(1, *IMAGE))
+    out, program = gg.trace(as_trained(Sequential(*[step] * 5)), [x])
+    fused, report = gg.fuse_bn(program)
+    assert (len(report.folded), len(fused.all_parameters())) == (5, 2)
+    assert_close(fused(x), out)

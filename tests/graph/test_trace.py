@@ -90,6 +90,9 @@ SIZE_PROOF = {
     "another tensor's batch": lambda net, x: layers.reshape(x[:, 0], [x.shape[0], 2, -1]),
     "merged": lambda net, x: layers.reshape(x, [x.shape[0] * x.shape[1], 4, x.shape[3]]),
     "batch in the middle": lambda net, x: layers.reshape(x, [3, x.shape[0], 16]),
+    "unmerged": lambda net, x: layers.reshape(layers.reshape(x, [-1, 16]), [x.shape[0], 3, -1]),
+    "float32 table": lambda net, x: x + gg.to_variable(np.arange(4, dtype="float32") / x.shape[3]),
+    "long sum": lambda net, x: x / sum(+x.shape[1] for _ in range(1500)),
     "checked": lambda net, x: x * (2 if x.shape[0] == (x + 1).shape[0] else 3),
     "channel count": lambda net, x: x / x.shape[1] + x.shape[2] ** -0.5,
     "detached": lambda net, x: x.detach() * x,
@@ -150,7 +153,7 @@ def test_a_baked_image_size_is_checked_too(on_cpu):
     net = Net(lambda net, x: layers.pool2d(x, x.shape[2], "avg"))
     _, program = gg.trace(net, [tensor(1, 2, 4, 4)])
     assert program(normal(3, 2, 4, 4)).shape == [3, 2, 1, 1]
-    with pytest.raises(errors.ShapeError, match=r"computed 4 .* give 6"):
+    with pytest.raises(errors.ShapeError, match=r"4, computed .* give 6"):
         program(normal(1, 2, 6, 6))
 
 
@@ -175,6 +178,7 @@ def untraced(x):
         lambda net, x: x * float(layers.mean(x)),
         lambda net, x: x * 2 if layers.mean(x) > 0 else x * 3,
         lambda net, x: x + float(np.asarray(x).max()),
+        lambda net, x: x * 2 if layers.uniform_random([1]) > 0 else x * 3,
     ],
 )
 def test_reading_a_traced_value_warns(on_cpu, forward):
@@ -199,6 +203,59 @@ def test_overwriting_a_weight_warns(on_cpu):
 
     with pytest.warns(errors.TraceWarning, match="a weight is overwritten"):
         gg.trace(Net(forward, dense=Linear(3, 3)), [tensor(2, 3)])
+
+
+def test_state_in_an_attribute_warns_and_sizes_there_become_integers(on_cpu):
+    def forward(net, x):
+        net.total, net.size = net.total + x, x.shape[1:]
+        return net.total
+
+    net = Net(forward, total=tensor(1, 3))
+    with pytest.warns(errors.TraceWarning, match="reads and replaces Net.total"):
+        gg.trace(net, [tensor(2, 3)])
+    assert type(net.size[0]) is int
+
+
+def test_sizes_that_were_equal_by_chance_are_checked(on_cpu):
+    def forward(net, x):
+        return layers.softmax(layers.reshape(layers.reshape(x, [-1, 1]), [x.shape[0], -1]))
+
+    _, program = gg.trace(Net(forward), [tensor(2, 1)])
+    assert program(normal(5, 1)).shape == [5, 1]
+    with pytest.raises(errors.ShapeError, match="comparison of sizes"):
+        program(normal(2, 2))
+
+
+@pytest.mark.parametrize("prepare", [lambda program: program, gg.compile])
+def test_a_program_inside_a_trace_passes_on_what_it_assumes(on_cpu, prepare):
+    inner = prepare(gg.trace(Net(lambda net, x: x / x.shape[1]), [tensor(1, 2)])[1])
+    _, outer = gg.trace(Net(lambda net, x: inner(x) + 1), [tensor(1, 2)])
+    assert_close(outer(normal(3, 2)), normal(3, 2) / 2 + 1)
+    with pytest.raises(errors.ShapeError, match="trace again"):
+        outer(normal(1, 6))
+
+
+def test_inputs_in_dicts_go_by_key(on_cpu):
+    net = Net(lambda net, named: named["a"] - named["b"])
+    _, program = gg.trace(net, [{"a": tensor(2), "b": tensor(2)}], ["first", "second"])
+    a, b = normal(2), normal(2, seed=1)
+    for run in (program, gg.compile(program)):
+        assert_close(run({"b": b, "a": a}), a - b)
+        assert_close(run({"second": b, "first": a}), a - b)
+        with pytest.raises(errors.ArgumentError, match="key of input 'second'"):
+            run({"a": a, "c": b})
+
+
+def test_a_buffer_that_is_refilled_during_the_trace(on_cpu):
+    def forward(net, x):
+        buffer = np.zeros(1, np.float32)
+        shared = gg.to_variable(buffer)
+        for step in range(3):
+            buffer[:] = step
+            x = x + shared
+        return x
+
+    assert_close(gg.trace(Net(forward), [tensor(2)])[1](normal(2)), normal(2) + 3)
 
 
 def test_bad_arguments(on_cpu):

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 from gpugraph.core.modes import current_place, state
-from gpugraph.errors import ArgumentTypeError, ModeError
+from gpugraph.errors import ArgumentTypeError, ModeError, TraceWarning
+from gpugraph.fluid.dygraph._snapshot import Snapshot
 from gpugraph.fluid.dygraph.layers import Layer
 from gpugraph.graph.program import Program
 from gpugraph.graph.tracer import Tracer, warn
@@ -32,7 +34,7 @@ def trace(
     if state.tracer is not None:
         raise ModeError("trace cannot be called while another trace is running")
     arguments = list(inputs) if isinstance(inputs, list | tuple) else [inputs]
-    tracer = Tracer()
+    tracer, snapshot = Tracer(), Snapshot(layer)
     outputs = tracer.call(layer, arguments)
     program = tracer.finish(arguments, outputs, feed_names, fetch_names)
     for line in tracer.baked:
@@ -41,4 +43,12 @@ def trace(
             "the batch size is baked into the program here, so it holds for this batch size "
             "only; write 0 or -1 for it in reshape, or use fill_constant_batch_size_like",
         )
+    for attribute, carries_state in snapshot.changes(tracer):
+        if carries_state:
+            warnings.warn(
+                f"forward reads and replaces {attribute}, but a program starts every run from "
+                "the value that it was traced with; pass such state in and out instead",
+                TraceWarning,
+                stacklevel=2,
+            )
     return outputs, program
