@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
+from gpugraph.backends.formula import Formula, Step
 from gpugraph.backends.layout import Shape
 from gpugraph.core.dtypes import FLOAT16, FLOAT32
 from gpugraph.core.tensor import Tensor
@@ -11,9 +13,25 @@ from gpugraph.errors import ShapeError
 from gpugraph.ops import checks
 from gpugraph.ops import primitives as P
 from gpugraph.ops.operator import operator
+from gpugraph.ops.primitives.declare import chain
 
 #: Paddle's floor on a logit below the largest, which keeps log(softmax(x)) finite.
 _LOWEST_LOGIT = -64.0
+
+# Running statistics take no gradient. At small batches these few launches are most of the cost.
+_factor: Callable[..., Tensor] = chain(
+    "norm_factor",
+    "scale variance epsilon",
+    Formula(3, (Step("add", (1, 2)), Step("rsqrt", (3,)), Step("multiply", (0, 4)))),
+    scale=lambda g, variance, epsilon: _factor(g, variance, epsilon),
+)
+_shift = chain(
+    "norm_shift",
+    "bias mean factor",
+    Formula(3, (Step("multiply", (1, 2)), Step("subtract", (0, 3)))),
+    bias=lambda g: g,
+    factor=lambda g, mean: P.negative(P.multiply(g, mean)),
+)
 
 
 def widened(x: Tensor) -> Tensor:
@@ -73,8 +91,8 @@ def batch_norm(
     mean, variance = P.detach(mean), P.detach(variance)
 
     if not uses_batch_statistics(is_test, use_global_stats, trainable_statistics):
-        factor = P.multiply(scale, P.rsqrt(P.add(variance, epsilon)))
-        shift = P.subtract(bias, P.multiply(mean, factor))
+        factor = _factor(scale, variance, epsilon)
+        shift = _shift(bias, mean, factor)
         y = P.multiply_add(wide, P.reshape(factor, spread), P.reshape(shift, spread))
         return P.cast(y, x._dtype), None, None
     if math.prod(x._shape) <= channels:
