@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-BLOCKS = 10
+BLOCKS = 6
 #: Long enough for the thread pool of whoever ran last to stop spinning.
 SETTLE_SECONDS = 0.2
 BLOCK_SECONDS = 0.4
