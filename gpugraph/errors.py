@@ -50,6 +50,18 @@ class WeightsError(Error, ValueError, RuntimeError):
     """Weights cannot be found, read or fitted to a model."""
 
 
+class FormatError(Error, ValueError):
+    """A file is damaged, unsafe, or not of the kind that was asked for."""
+
+
+class MissingFileError(Error, FileNotFoundError, ValueError):
+    """A file or folder does not exist."""
+
+
+class UnsupportedOperatorError(Error, NotImplementedError):
+    """A program uses operators that gpugraph, or the format being written, lacks."""
+
+
 class DownloadError(WeightsError):
     """Weights cannot be fetched from the model hub."""
 

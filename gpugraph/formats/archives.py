@@ -1,0 +1,119 @@
+"""Opens a model that came as a tar or zip file, or inside one folder too many."""
+
+from __future__ import annotations
+
+import lzma
+import stat
+import tarfile
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
+
+from gpugraph.errors import Error, FormatError
+from gpugraph.formats.files import PathLike, entries, existing, head, inside, printable
+
+#: An archive may unpack to this many times its size, or to `ALWAYS_ALLOWED` bytes.
+MOST_EXPANSION, ALWAYS_ALLOWED = 100, 256 << 20
+MOST_MEMBERS = 100_000
+_COMPRESSED = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ")
+
+#: A name, a size, and the data.
+Member = tuple[str, int, IO[bytes]]
+
+
+def _kind(path: Path) -> str | None:
+    start = head(path) if path.is_file() else b""
+    if start.startswith(b"PK\x03\x04"):
+        # NumPy's archives are weight files in their own right.
+        name = start[30 : 30 + int.from_bytes(start[26:28], "little")]
+        return None if name.endswith(b".npy") else "zip"
+    return "tar" if start.startswith(_COMPRESSED) or start[257:262] == b"ustar" else None
+
+
+def _zip_members(path: Path) -> Iterator[Member]:
+    with zipfile.ZipFile(path) as archive:
+        for info in archive.infolist():
+            if stat.S_ISLNK(info.external_attr >> 16):
+                raise FormatError(f"{path}: '{printable(info.filename)}' is a link, not a file")
+            if not info.is_dir():
+                with archive.open(info) as data:
+                    yield info.filename, info.file_size, data
+
+
+def _tar_members(path: Path) -> Iterator[Member]:
+    with tarfile.open(path) as archive:
+        for info in archive:
+            if info.isdir():
+                continue
+            data = archive.extractfile(info) if info.isfile() else None
+            if data is None:
+                raise FormatError(
+                    f"{path}: '{printable(info.name)}' is a link or device, not a file"
+                )
+            yield info.name, info.size, data
+        # A compressed stream checks its sum only at the end.
+        archive.fileobj.read(1 << 20)
+
+
+def _unpack(path: Path, members: Iterator[Member], folder: Path) -> None:
+    room = max(MOST_EXPANSION * path.stat().st_size, ALWAYS_ALLOWED)
+    for count, (name, size, data) in enumerate(members, 1):
+        room -= size
+        if room < 0 or count > MOST_MEMBERS:
+            raise FormatError(
+                f"{path} unpacks to more than {MOST_EXPANSION} times its size or {MOST_MEMBERS} "
+                "files; if you trust it, unpack it yourself"
+            )
+        target = inside(folder, name)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with target.open("wb") as file:
+            while chunk := data.read(1 << 20):
+                file.write(chunk)
+
+
+def _unwrapped(path: Path) -> Path:
+    while path.is_dir() and len(found := entries(path)) == 1 and found[0].is_dir():
+        if found[0].is_symlink():
+            return found[0]
+        path = found[0]
+    return path
+
+
+@contextmanager
+def located(path: PathLike) -> Iterator[Path]:
+    """The file or folder that `path` stands for; an archive is unpacked until the block ends.
+
+    Errors that are raised in the block name the archive, not its temporary copy.
+    """
+    given = existing(path)
+    kind = _kind(given)
+    if kind is None:
+        yield _unwrapped(given)
+        return
+    with tempfile.TemporaryDirectory(prefix="gpugraph-") as folder:
+        try:
+            try:
+                _unpack(
+                    given, (_zip_members if kind == "zip" else _tar_members)(given), Path(folder)
+                )
+            except Error:
+                raise
+            except (
+                tarfile.TarError,
+                zipfile.BadZipFile,
+                zlib.error,
+                lzma.LZMAError,
+                EOFError,
+                OSError,
+                RuntimeError,
+                ValueError,
+            ) as error:
+                raise FormatError(f"{given}: cannot unpack this {kind} archive: {error}") from error
+            yield _unwrapped(Path(folder))
+        except Error as error:
+            error.args = (str(error).replace(folder, str(given)),)
+            raise
