@@ -1,0 +1,235 @@
+"""ProgramDesc, the protobuf message in which Paddle 1.x and 2.x store a program."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from gpugraph.core.dtypes import VAR_TYPES, VarType
+from gpugraph.errors import FormatError
+from gpugraph.formats.description import Description
+from gpugraph.formats.files import printable
+from gpugraph.formats.messages import Schema
+from gpugraph.graph.program import Op, Var
+
+_SCHEMA = Schema(
+    "program_desc",
+    {
+        "ProgramDesc": "1 blocks BlockDesc*; 4 version Version; 5 op_version_map OpVersionMap",
+        "Version": "1 version i64",
+        "OpVersionMap": "1 pair OpVersionPair*",
+        "OpVersionPair": "1 op_name string!; 2 op_version Version!",
+        "BlockDesc": "1 idx i32!; 2 parent_idx i32!; 3 vars VarDesc*; 4 ops OpDesc*",
+        "VarDesc": "1 name string!; 2 type VarType!; 3 persistable bool",
+        "VarType": "1 type i32!; 3 lod_tensor LoDTensorDesc",
+        "LoDTensorDesc": "1 tensor TensorDesc!; 2 lod_level i32",
+        "TensorDesc": "1 data_type i32!; 2 dims i64*",
+        "OpDesc": "1 inputs Slot*; 2 outputs Slot*; 3 type string!; 4 attrs Attr*",
+        "Slot": "1 parameter string!; 2 arguments string*",
+        # Texts are bytes here: a call stack holds its author's paths, in any encoding.
+        "Attr": (
+            "1 name string!; 2 type i32!; 3 i i32; 4 f float; 5 s bytes; 6 ints i32*; "
+            "7 floats float*; 8 strings bytes*; 10 b bool; 11 bools bool*; 12 block_idx i32; "
+            "13 l i64; 14 blocks_idx i32*; 15 longs i64*; 16 float64s double*; "
+            "17 var_name string; 18 vars_name string*; 19 float64 double; 20 scalar Scalar; "
+            "21 scalars Scalar*"
+        ),
+        "Scalar": "1 type i32!; 2 b bool; 3 i i64; 4 r double; 5 c Complex",
+        "Complex": "1 r double!; 2 i double!",
+    },
+)
+#: The field that holds an attribute's value, by the number of its type.
+_FIELDS = (
+    *("i", "f", "s", "ints", "floats", "strings", "b", "bools", "block_idx", "l", "blocks_idx"),
+    *("longs", "float64s", "var_name", "vars_name", "float64", "scalar", "scalars"),
+)
+_BOOKKEEPING = frozenset({"op_role", "op_role_var", "op_namescope", "op_device", "op_callstack"})
+_TENSOR, _SELECTED_ROWS, _FEED, _FETCH, _BFLOAT16 = 7, 8, 9, 10, 22
+#: bfloat16 weights are read as float32, which holds them exactly.
+_DTYPES = {int(kind): kind for kind in VAR_TYPES.values()} | {_BFLOAT16: VarType.FP32}
+#: The bits of `op_role` for gradients, optimizers, communication and schedules.
+_TRAINING_ROLES = 0xFF
+_START = re.compile(rb"\x0a[\x80-\xff]{0,4}[\x00-\x7f]\x08\x00\x10")
+
+
+class Long(int):
+    """An attribute that Paddle declares as int64, and does not take as int32."""
+
+
+class Longs(list[int]):
+    """Likewise, a list."""
+
+
+class Floats(list[float]):
+    """A list of floats, even while it is empty."""
+
+
+def recognises(start: bytes) -> bool:
+    """Whether a file that starts so has a first block."""
+    return _START.match(start) is not None
+
+
+def _item(value: Any) -> Any:
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    if isinstance(value, int | float | str):
+        return value
+    by_type = {1: value.b, 2: value.i, 4: complex(value.c.r, value.c.i)}
+    return by_type.get(value.type, value.r)
+
+
+def _value(attr: Any, field: str) -> Any:
+    value = getattr(attr, field)
+    return [_item(item) for item in value] if hasattr(value, "extend") else _item(value)
+
+
+def _op(message: Any, name: object) -> Op:
+    inputs, outputs = (
+        {slot.parameter: list(slot.arguments) for slot in slots if slot.arguments}
+        for slots in (message.inputs, message.outputs)
+    )
+    attrs = {}
+    for attr in message.attrs:
+        if attr.name in _BOOKKEEPING:
+            continue
+        if not 0 <= attr.type < len(_FIELDS):
+            raise FormatError(
+                f"{name}: attribute '{printable(attr.name)}' of {printable(message.type)} has "
+                f"the unknown type {attr.type}"
+            )
+        field = _FIELDS[attr.type]
+        value = _value(attr, field)
+        if field.startswith("var"):
+            # An attribute that a variable supplies is an input in all but name.
+            inputs[attr.name] = value if isinstance(value, list) else [value]
+        else:
+            attrs[attr.name] = value
+    return Op(message.type, inputs, outputs, attrs)
+
+
+def _variables(blocks: Sequence[Any], name: object) -> dict[str, Var]:
+    fed = {a for op in blocks[0].ops if op.type == "feed" for s in op.outputs for a in s.arguments}
+    found: dict[str, Var] = {}
+    for index, block in enumerate(blocks):
+        for var in block.vars:
+            subject = f"{name}: variable '{printable(var.name)}'"
+            if var.type.type == _SELECTED_ROWS and var.persistable:
+                raise FormatError(f"{subject} is stored as SelectedRows, which is not supported")
+            if var.type.type != _TENSOR or (index and not var.persistable):
+                continue
+            tensor = var.type.lod_tensor.tensor
+            number = tensor.data_type if var.type.HasField("lod_tensor") else VarType.FP32
+            if number not in _DTYPES and (var.persistable or var.name in fed):
+                raise FormatError(f"{subject} has the unsupported element type {number}")
+            shape = tuple(max(n, -1) for n in tensor.dims)
+            dtype = _DTYPES.get(number, VarType.FP32)
+            found.setdefault(var.name, Var(var.name, shape, dtype, var.persistable))
+    return found
+
+
+def _ends(ops: Sequence[Op], kind: str, name: object) -> list[str]:
+    """The variables that are fed or fetched, in the order of their columns."""
+    columns = {}
+    for op in (op for op in ops if op.type == kind):
+        names, column = op.output("Out") if kind == "feed" else op.input("X"), op.attrs.get("col")
+        if len(names) != 1 or type(column) is not int or column in columns:
+            raise FormatError(f"{name}: a {kind} operator lacks a variable or a column of its own")
+        columns[column] = names[0]
+    return [columns[column] for column in sorted(columns)]
+
+
+def _forward(messages: Sequence[Any]) -> list[Any]:
+    return [
+        op
+        for op in messages
+        if not any(attr.name == "op_role" and attr.i & _TRAINING_ROLES for attr in op.attrs)
+    ]
+
+
+def _with_open_ends(description: Description) -> Description:
+    """Feed what nothing computes, fetch what nothing uses, and switch to test mode."""
+    ops = [
+        replace(op, attrs={**op.attrs, "is_test": True}) if "is_test" in op.attrs else op
+        for op in description.ops
+    ]
+    read = dict.fromkeys(name for op in ops for name in op.input_arg_names)
+    written = {name for op in ops for name in op.output_arg_names}
+    stored = set(description.stored)
+    last = [op for op in ops if all(n not in read or n in stored for n in op.output_arg_names)]
+    return replace(
+        description,
+        ops=ops,
+        vars={n: var for n, var in description.vars.items() if n in read or n in written},
+        feeds=description.feeds or [n for n in read if n not in written and n not in stored],
+        fetches=[
+            name
+            for op in last
+            for slot in ("Out", "Output", "Y", "Loss", "Accuracy")
+            for name in op.output(slot)
+            if name not in stored
+        ],
+    )
+
+
+def parse(data: bytes, name: object, forward_only: bool = False) -> Description:
+    """`forward_only` makes a training program, which has no fetches, one for inference."""
+    program = _SCHEMA.parse("ProgramDesc", data, name)
+    if not program.blocks:
+        raise FormatError(f"{name} is not a Paddle program: it has no block")
+    messages = program.blocks[0].ops
+    ops = [_op(op, name) for op in (_forward(messages) if forward_only else messages)]
+    description = Description(
+        "ProgramDesc",
+        program.version.version,
+        [op for op in ops if op.type not in ("feed", "fetch")],
+        _variables(program.blocks, name),
+        _ends(ops, "feed", name),
+        _ends(ops, "fetch", name),
+    )
+    return _with_open_ends(description) if forward_only else description
+
+
+def _attribute(name: str, value: Any) -> Any:
+    fields: dict[type, str] = {bool: "b", int: "i", float: "f", str: "s"}
+    fields |= {Long: "l", Longs: "longs", Floats: "floats", list: "ints"}
+    field = fields[type(value)]
+    value = value.encode() if field == "s" else value
+    return _SCHEMA.Attr(name=name, type=_FIELDS.index(field), **{field: value})
+
+
+def _op_message(op: Op) -> Any:
+    inputs, outputs = (
+        [_SCHEMA.Slot(parameter=slot, arguments=slots[slot]) for slot in sorted(slots)]
+        for slots in (op.inputs, op.outputs)
+    )
+    attrs = [_attribute(name, value) for name, value in op.attrs.items()]
+    return _SCHEMA.OpDesc(type=op.type, inputs=inputs, outputs=outputs, attrs=attrs)
+
+
+def serialize(description: Description, op_versions: Mapping[str, int] | None = None) -> bytes:
+    """The Python type of each attribute decides its type in the file."""
+    program = _SCHEMA.ProgramDesc(version=_SCHEMA.Version(version=description.version))
+    for op_type, version in (op_versions or {}).items():
+        pair = program.op_version_map.pair.add(op_name=op_type)
+        pair.op_version.version = version
+    block = program.blocks.add(idx=0, parent_idx=-1)
+    for name, kind in (("feed", _FEED), ("fetch", _FETCH)):
+        block.vars.add(name=name, type=_SCHEMA.VarType(type=kind), persistable=True)
+    for var in description.vars.values():
+        message = block.vars.add(name=var.name, persistable=var.persistable)
+        message.type.type = _TENSOR
+        message.type.lod_tensor.tensor.data_type = int(var.dtype)
+        message.type.lod_tensor.tensor.dims.extend(var.shape)
+    feeds = (
+        Op("feed", {"X": ["feed"]}, {"Out": [name]}, {"col": column})
+        for column, name in enumerate(description.feeds)
+    )
+    fetches = (
+        Op("fetch", {"X": [name]}, {"Out": ["fetch"]}, {"col": column})
+        for column, name in enumerate(description.fetches)
+    )
+    block.ops.extend(map(_op_message, [*feeds, *description.ops, *fetches]))
+    data: bytes = program.SerializeToString()
+    return data
