@@ -333,6 +333,11 @@ class Parameter(Tensor):
     optimize_attr: dict[str, Any]
     regularizer: Any
     do_model_average: bool
+    # Generated names differ in a rebuilt model. These two let an optimizer find its saved state.
+    #: The variable name that the values had in the file they were loaded from.
+    _stored_name: str | None = None
+    #: The path from the outermost layer that has listed this parameter.
+    _structured_name: str | None = None
 
     def _assign(self, array: Array) -> None:
         super()._assign(array)

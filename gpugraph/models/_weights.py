@@ -12,8 +12,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpugraph.errors import ArgumentTypeError, DownloadError, WeightsError
+from gpugraph.errors import ArgumentTypeError, DownloadError, FormatError, WeightsError
 from gpugraph.fluid.dygraph import Layer
+from gpugraph.fluid.dygraph._matching import match, stored_name
+from gpugraph.formats.checkpoints import StateDict
+from gpugraph.formats.files import printable
+from gpugraph.formats.weights import Contents, completed, contents
+from gpugraph.weights import group_for
 
 Pretrained = bool | str | os.PathLike[str] | None
 Weights = dict[str, NDArray[Any]]
@@ -22,7 +27,7 @@ Weights = dict[str, NDArray[Any]]
 _TESTED = {"resnet18": "timm/resnet18.a1_in1k", "resnet50": "timm/resnet50.a1_in1k"}
 _FILE = "model.safetensors"
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_FILE_SUFFIXES = (".safetensors", ".pdparams", ".npz", ".pth", ".pt", ".bin")
+_FILE_SUFFIXES = (".safetensors", ".pdparams", ".npz", ".pth", ".pt", ".bin", ".tar", ".gz", ".zip")
 _STATISTICS = {"running_mean": "_mean", "running_var": "_variance"}
 
 
@@ -44,9 +49,7 @@ def download(repository: str, filename: str) -> Path:
 
 
 def _is_hub_name(text: str) -> bool:
-    return bool(_HUB_NAME.fullmatch(text)) and not (
-        text.endswith(_FILE_SUFFIXES) or Path(text).exists()
-    )
+    return bool(_HUB_NAME.fullmatch(text)) and not text.endswith(_FILE_SUFFIXES)
 
 
 def _locate(model: str, pretrained: Pretrained) -> Path:
@@ -54,31 +57,26 @@ def _locate(model: str, pretrained: Pretrained) -> Path:
         if model not in _TESTED:
             raise WeightsError(
                 f"{model} has no tested weights, so pretrained=True is not offered; pass a "
-                f"safetensors file or a hub name, or use {' or '.join(_TESTED)}"
+                f"weight file or a hub name, or use {' or '.join(_TESTED)}"
             )
         return download(_TESTED[model], _FILE)
     if not isinstance(pretrained, str | os.PathLike):
         raise ArgumentTypeError(
             f"pretrained must be True, a path or a hub name, not {pretrained!r}"
         )
-    path = Path(pretrained).expanduser()
-    if path.is_dir():
-        path /= _FILE
-    elif isinstance(pretrained, str) and _is_hub_name(pretrained):
-        return download(pretrained, _FILE)
-    if not path.is_file():
+    path = completed(pretrained)
+    if not path.exists():
+        if isinstance(pretrained, str) and _is_hub_name(pretrained):
+            return download(pretrained, _FILE)
         raise WeightsError(f"there is no weight file at {path}")
     return path
 
 
-def _read(path: Path) -> Weights:
-    from safetensors import SafetensorError
-    from safetensors.numpy import load_file
-
+def _read(path: Path) -> Contents:
     try:
-        return load_file(path)
-    except (SafetensorError, OSError, TypeError, AttributeError) as error:
-        raise WeightsError(f"cannot read {path} as safetensors: {error}") from None
+        return contents(path)
+    except FormatError as error:
+        raise WeightsError(f"cannot read the weights: {error}") from None
 
 
 def _in_our_names(weights: Weights, head: str) -> Weights:
@@ -89,7 +87,8 @@ def _in_our_names(weights: Weights, head: str) -> Weights:
         path, _, name = key.rpartition(".")
         if name != "num_batches_tracked":
             array = array.T if from_pytorch and key == f"{head}.weight" else array
-            renamed[f"{path}.{_STATISTICS.get(name, name)}"] = array.astype(np.float32, copy=False)
+            key = f"{path}.{_STATISTICS[name]}" if name in _STATISTICS else key
+            renamed[key] = array.astype(np.float32, copy=False)
     return renamed
 
 
@@ -98,13 +97,21 @@ def build(model: str, make: Callable[[], Layer], head: str, pretrained: Pretrain
     if pretrained is None or pretrained is False:
         return make()
     path = _locate(model, pretrained)
-    weights = _in_our_names(_read(path), head)
+    found = _read(path)
     layer = make()
     own = layer.state_dict()
-    if extra := [key for key in weights if key not in own]:
+    arrays, names = found.within(group_for(own, found, path))
+    arrays = _in_our_names(arrays, head)
+    keys = match(own, arrays, names, by_path=True, by_variable=True)
+    table = {name: stored_name(name, key, names) for name, key in keys.items()}
+    weights = StateDict(
+        {name: arrays[key] for name, key in keys.items()},
+        names={name: variable for name, variable in table.items() if variable},
+    )
+    if extra := sorted(arrays.keys() - keys.values()):
         raise WeightsError(
-            f"{path} does not hold {model} weights in timm's or torchvision's names: "
-            f"{len(extra)} of its tensors, such as {extra[0]}, have no place in it"
+            f"{path} does not hold {model} weights in Paddle's, timm's or torchvision's names: "
+            f"{len(extra)} of its tensors, such as {printable(extra[0])}, have no place in it"
         )
     bias = f"{head}.bias"
     if bias in weights and weights[bias].shape != own[bias]._shape:

@@ -9,18 +9,24 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from gpugraph.core.dtypes import VarType
 from gpugraph.core.modes import state
 from gpugraph.core.tensor import Parameter, Revision
 from gpugraph.errors import ArgumentError, ArgumentTypeError, Error, WeightsError
+from gpugraph.fluid.dygraph._matching import match, stored_name
 from gpugraph.fluid.initializer import Initializer
 from gpugraph.fluid.param_attr import Attr, _create_parameter
+from gpugraph.formats.checkpoints import NAME_TABLE, StateDict
+from gpugraph.formats.files import printable
+from gpugraph.formats.streams import widened
 
 __all__ = ["Layer"]
 
 #: Where Paddle puts the underscores when it turns `Conv2DTranspose` into `conv2d_transpose`.
 _WORD_STARTS = re.compile(r"(?<=.)(?=[A-Z][a-z])|(?<=[a-z])(?=[A-Z])")
-_MOST_PROBLEMS_SHOWN = 10
+_MOST_KEYS_SHOWN = 10
 _hook_numbers = itertools.count()
 
 
@@ -55,6 +61,12 @@ def _register(layer: Layer, table: str, name: str, value: Any) -> None:
 
 def _children(layer: Layer) -> list[Layer]:
     return [child for child in layer._sub_layers.values() if child is not None]
+
+
+def _note_path(parameter: Parameter, path: str) -> None:
+    """Keep the deepest path, which is the one from the outermost layer."""
+    if path.count(".") >= (parameter._structured_name or "").count("."):
+        parameter._structured_name = path
 
 
 class Layer:
@@ -218,11 +230,12 @@ class Layer:
     ) -> Iterator[tuple[str, Parameter]]:
         """Each parameter once, with its dotted path; batch-norm statistics are among them."""
         seen: set[int] = set()
-        for path, layer in self.named_sublayers(prefix, include_sublayers, include_self=True):
+        for path, layer in self.named_sublayers("", include_sublayers, include_self=True):
             for name, parameter in layer._parameters.items():
                 if parameter is not None and id(parameter) not in seen:
                     seen.add(id(parameter))
-                    yield _joined(path, name), parameter
+                    _note_path(parameter, _joined(path, name))
+                    yield _joined(prefix, _joined(path, name)), parameter
 
     def parameters(self, include_sublayers: bool = True) -> list[Parameter]:
         return [parameter for _, parameter in self.named_parameters("", include_sublayers)]
@@ -242,7 +255,9 @@ class Layer:
         structured_name_prefix: str = "",
     ) -> dict[str, Parameter]:
         """The parameters themselves, by dotted path. A shared one appears under each path."""
-        found = OrderedDict() if destination is None else destination
+        found = StateDict() if destination is None else destination
+        if destination is None:
+            Layer.parameters(self, include_sublayers)  # tells each its path
         for name, parameter in self._parameters.items():
             if parameter is not None:
                 found[structured_name_prefix + name] = parameter
@@ -259,26 +274,41 @@ class Layer:
     ) -> None:
         """Set every parameter from arrays or tensors, by path or else by parameter name.
 
+        A loaded checkpoint that has only parameter names is matched by those.
         If any is missing or does not fit, nothing is changed and the error lists them.
         """
         own = self.state_dict(include_sublayers=include_sublayers)
-        targets = [(path if use_structured_name else p.name, p) for path, p in own.items()]
-        arrays, problems = [], []
-        for key, parameter in targets:
-            if key not in stat_dict:
-                problems.append(f"{key} is missing")
+        loaded = isinstance(stat_dict, StateDict)
+        names = stat_dict.get(NAME_TABLE) or getattr(stat_dict, "names", None) or {}
+        # The checkpoints of Paddle 1.6 and of static programs have only variable names.
+        by_variable = not use_structured_name or (loaded and not names)
+        keys = match(own, stat_dict, names, use_structured_name, by_variable)
+        arrays, problems = {}, []
+        for path, parameter in own.items():
+            if path not in keys:
+                problems.append(f"{path if use_structured_name else parameter.name} is missing")
                 continue
+            value = stat_dict[keys[path]]
+            # uint16 stands for bfloat16 in files, but 1.x scripts use it to pass float16.
+            bits = isinstance(value, np.ndarray) and value.dtype == np.uint16
+            if bits and (loaded or parameter._dtype != np.float16):
+                value = widened(value)
             try:
-                arrays.append(parameter._fitting(stat_dict[key], key))
+                arrays[path] = parameter._fitting(value, keys[path])
             except Error as error:
                 problems.append(str(error))
         if problems:
-            raise WeightsError("set_dict changed nothing:\n  " + _some("\n  ", problems))
-        for (_, parameter), array in zip(targets, arrays, strict=True):
+            raise WeightsError("set_dict changed nothing:\n  " + "\n  ".join(problems))
+        for path, array in arrays.items():
+            value, parameter = stat_dict[keys[path]], own[path]
             parameter._assign(array)
-        used = {key for key, _ in targets}
+            if isinstance(value, Parameter):
+                parameter._stored_name = value.name
+            elif loaded or names or keys[path] != path:
+                parameter._stored_name = stored_name(path, keys[path], names)
+        used = {*keys.values(), NAME_TABLE}
         if include_sublayers and (unused := [key for key in stat_dict if key not in used]):
-            warnings.warn(f"set_dict did not use {_some(', ', unused)}", stacklevel=2)
+            warnings.warn(f"set_dict did not use {_some(unused)}", stacklevel=2)
 
     load_dict = set_dict
 
@@ -289,7 +319,7 @@ class Layer:
         return head + "".join(children).replace("\n", "\n  ")
 
 
-def _some(separator: str, items: Sequence[str]) -> str:
-    rest = len(items) - _MOST_PROBLEMS_SHOWN
+def _some(keys: Sequence[object]) -> str:
+    rest = len(keys) - _MOST_KEYS_SHOWN
     more = [f"and {rest} more"] if rest > 0 else []
-    return separator.join([*map(str, items[:_MOST_PROBLEMS_SHOWN]), *more])
+    return printable(", ".join([*map(str, keys[:_MOST_KEYS_SHOWN]), *more]))
