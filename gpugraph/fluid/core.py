@@ -4,6 +4,7 @@ from gpugraph.core.dtypes import VarType as _VarType
 from gpugraph.core.places import CPUPlace, CUDAPinnedPlace, CUDAPlace
 from gpugraph.core.places import gpu_count as get_cuda_device_count
 from gpugraph.core.tensor import Tensor as VarBase
+from gpugraph.fluid.executor import LoDTensor, Scope
 from gpugraph.ops.autograd import BackwardStrategy
 
 __all__ = [
@@ -11,6 +12,8 @@ __all__ = [
     "CPUPlace",
     "CUDAPinnedPlace",
     "CUDAPlace",
+    "LoDTensor",
+    "Scope",
     "VarBase",
     "VarDesc",
     "get_cuda_device_count",

@@ -2,8 +2,9 @@
 
 from gpugraph.core.dtypes import var_type as convert_np_dtype_to_dtype_
 from gpugraph.core.modes import in_dygraph_mode
-from gpugraph.core.tensor import Parameter, Variable
-from gpugraph.graph.program import Program
+from gpugraph.core.tensor import Parameter as _Parameter
+from gpugraph.core.tensor import Variable
+from gpugraph.graph.program import Program, Var
 
 __all__ = [
     "Parameter",
@@ -16,6 +17,15 @@ __all__ = [
 ]
 
 _main, _startup = Program(), Program()
+
+
+class _Weights(type):
+    def __instancecheck__(cls, value: object) -> bool:
+        return isinstance(value, _Parameter) or (isinstance(value, Var) and value.persistable)
+
+
+class Parameter(Variable, metaclass=_Weights):
+    """For `isinstance`: a Layer's parameters, and the stored variables of a Program."""
 
 
 def default_main_program() -> Program:

@@ -139,6 +139,10 @@ class ModelFiles:
             )
         return (fitting or candidates)[0]
 
+    def has_separate_files(self) -> bool:
+        """Whether a file for each stored variable lies beside the program."""
+        return all(map(self._has_own_file, self.runnable.stored))
+
     def _has_own_file(self, name: str) -> bool:
         try:
             return inside(self.model.parent, name).is_file()

@@ -1,19 +1,27 @@
-"""Tracing a Layer into a Program."""
+"""Tracing a Layer into a Program, saving it for inference, and loading it back as a Layer."""
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
-from gpugraph.core.modes import current_place, state
-from gpugraph.errors import ArgumentTypeError, ModeError, TraceWarning
-from gpugraph.fluid.dygraph._snapshot import Snapshot
+from gpugraph.core.exchange import is_array
+from gpugraph.core.modes import current_place, no_grad, state, switched
+from gpugraph.core.places import CPUPlace, Place
+from gpugraph.core.tensor import Parameter, Tensor, new_parameter, wrap
+from gpugraph.errors import ArgumentError, ArgumentTypeError
+from gpugraph.fluid.dygraph._tracing import Trace, for_inference, numbered, record
 from gpugraph.fluid.dygraph.layers import Layer
-from gpugraph.graph.program import Program
-from gpugraph.graph.tracer import Tracer, warn
+from gpugraph.fluid.executor import Executor
+from gpugraph.formats import pickles
+from gpugraph.formats.exporters import export
+from gpugraph.formats.files import PathLike, as_path, writing
+from gpugraph.formats.programs import load_program
+from gpugraph.graph.nesting import mapped
+from gpugraph.graph.program import Program, on_place, one_or_list
 
-__all__ = ["trace"]
+__all__ = ["TracedLayer", "TranslatedLayer", "load", "save", "trace"]
 
 
 def trace(
@@ -28,27 +36,171 @@ def trace(
     feeds and fetches. The program keeps the weights as they are now. Python's own control flow is
     not recorded: a TraceWarning names each line that may not hold for other inputs.
     """
-    current_place("trace")
-    if not isinstance(layer, Layer):
-        raise ArgumentTypeError(f"trace: layer must be a Layer, got {type(layer).__name__}")
-    if state.tracer is not None:
-        raise ModeError("trace cannot be called while another trace is running")
-    arguments = list(inputs) if isinstance(inputs, list | tuple) else [inputs]
-    tracer, snapshot = Tracer(), Snapshot(layer)
-    outputs = tracer.call(layer, arguments)
-    program = tracer.finish(arguments, outputs, feed_names, fetch_names)
-    for line in tracer.baked:
-        warn(
-            line,
-            "the batch size is baked into the program here, so it holds for this batch size "
-            "only; write 0 or -1 for it in reshape, or use fill_constant_batch_size_like",
-        )
-    for attribute, carries_state in snapshot.changes(tracer):
-        if carries_state:
-            warnings.warn(
-                f"forward reads and replaces {attribute}, but a program starts every run from "
-                "the value that it was traced with; pass such state in and out instead",
-                TraceWarning,
-                stacklevel=2,
-            )
+    outputs, program, _ = record(layer, inputs, lambda *_: (feed_names, fetch_names))
     return outputs, program
+
+
+def _picked(argument: str, names: list[str], indices: Sequence[int] | None) -> list[str]:
+    if indices is None:
+        return names
+    if not isinstance(indices, list | tuple) or not all(isinstance(i, int) for i in indices):
+        raise ArgumentTypeError(f"{argument} must be a list of positions, got {indices!r}")
+    if not all(-len(names) <= i < len(names) for i in indices):
+        raise ArgumentError(f"{argument} is {list(indices)}, expected positions in {names}")
+    return [names[i] for i in indices]
+
+
+class TracedLayer:
+    """A trace that follows its layer's parameters as they change. Make one with `trace`."""
+
+    def __init__(self, traced: Trace) -> None:
+        self._program, self._parameters = traced.program, traced.parameters
+        self._executor = Executor(current_place("TracedLayer"))
+
+    @staticmethod
+    def trace(layer: Layer, inputs: Any) -> tuple[Any, TracedLayer]:
+        """Run `layer(*inputs)`, and return its outputs with a TracedLayer."""
+        traced = record(layer, inputs, numbered)
+        return traced.outputs, TracedLayer(traced)
+
+    @property
+    def program(self) -> Program:
+        """The program, with the parameters as they are now."""
+        old = self._program
+        changed = {
+            name: wrap(parameter._value_on(parameter._place), parameter._place)
+            for name, parameter in self._parameters.items()
+            if parameter._data is not old._weights[name]._data
+        }
+        if changed:
+            self._program = Program._assemble(
+                old.ops,
+                old.list_vars(),
+                old._weights | changed,
+                old._feeds,
+                old.fetch_names,
+                old._assumptions,
+            )
+        return self._program
+
+    def set_strategy(self, build_strategy: Any = None, exec_strategy: Any = None) -> None:
+        """Does nothing; `gpugraph.compile(traced.program)` is the way to run faster."""
+
+    def __call__(self, inputs: Sequence[Any]) -> list[Any]:
+        """Run on a list of tensors or arrays, and return a list of NumPy arrays."""
+        if not isinstance(inputs, list | tuple):
+            raise ArgumentTypeError(f"inputs must be a list, got {type(inputs).__name__}")
+        program = self.program
+        feed = dict(zip(program.feed_names, program._in_feed_order(inputs), strict=True))
+        return self._executor.run(program, feed, program.fetch_names)
+
+    def save_inference_model(
+        self,
+        dirname: PathLike,
+        feed: Sequence[int] | None = None,
+        fetch: Sequence[int] | None = None,
+    ) -> None:
+        """Write `__model__` and a file per weight, with batch norm and dropout in test mode.
+
+        `feed` and `fetch` pick inputs and outputs by position.
+        """
+        whole = self.program
+        feeds = _picked("feed", whole.feed_names, feed)
+        program = for_inference(whole, feeds, _picked("fetch", whole.fetch_names, fetch))
+        needed = program.global_block().vars
+        if missing := [n for n in whole.feed_names if n in needed and n not in feeds]:
+            raise ArgumentError(f"feed leaves out {missing}, which the fetches need")
+        export(program).write_separately(as_path(dirname))
+
+
+@contextmanager
+def _evaluating(layer: Layer) -> Iterator[None]:
+    modes = [(part, part._gpugraph_training) for part in (layer, *layer.sublayers())]
+    try:
+        for part, _ in modes:
+            vars(part)["_gpugraph_training"] = False
+        yield
+    finally:
+        for part, training in modes:
+            vars(part)["_gpugraph_training"] = training
+
+
+def _place_of(layer: Layer) -> Place:
+    return state.place or next((p._place for p in layer.parameters()), CPUPlace())
+
+
+def save(layer: Layer, folder: PathLike, input_spec: Any) -> None:
+    """Trace `layer` in eval mode on the example tensors or arrays of `input_spec`, and save it.
+
+    The folder gets `__model__`, `__variables__` and `__variables.info__`. `load` runs it, and
+    `load_dygraph` reads the layer's whole state from it.
+    """
+    if not isinstance(layer, Layer):
+        raise ArgumentTypeError(f"jit.save: layer must be a Layer, got {type(layer).__name__}")
+    if input_spec is None:
+        raise ArgumentError("jit.save: input_spec must hold an example of each input")
+    target, place = as_path(folder), _place_of(layer)
+
+    def example(x: Any) -> Any:
+        return on_place(x, place) if isinstance(x, Tensor) or is_array(x) else x
+
+    with switched(place=place), no_grad(), _evaluating(layer):
+        traced = record(layer, mapped(input_spec, example), numbered)
+    exported = export(traced.program)
+    variables = {id(p): name for name, p in traced.parameters.items() if name in exported.arrays}
+    info: dict[str, dict[str, Any]] = {name: {"stop_gradient": True} for name in exported.arrays}
+    extra = {}
+    for key, parameter in layer.state_dict().items():
+        # A parameter that the trace did not use, or that has a second key, is stored all the same.
+        name = variables.pop(id(parameter), None)
+        if name is None:
+            name = parameter.name
+            while name in info or name in exported.description.vars:
+                name += "_"
+            extra[name] = parameter._host()
+        info[name] = {
+            "structured_name": key,
+            "stop_gradient": parameter.stop_gradient,
+            "trainable": parameter.trainable,
+        }
+    files = (target / name for name in ("__variables__", "__variables.info__", "__model__"))
+    with writing(*files) as (values, side, model):
+        exported.with_stored(extra).write(model, values)
+        pickles.dump(info, side)
+
+
+class TranslatedLayer(Layer):
+    """A loaded program as a Layer, for inference. Its parameters go by their variable names."""
+
+    def __init__(self, program: Program) -> None:
+        super().__init__()
+        self._program = program
+        place = state.place or CPUPlace()
+        for name, weight in program._weights.items():
+            parameter = new_parameter(
+                on_place(weight, place),
+                name,
+                trainable=False,
+                optimize_attr={"learning_rate": 1.0},
+                regularizer=None,
+                do_model_average=False,
+            )
+            parameter.stop_gradient = True
+            self.add_parameter(name, parameter)
+        vars(self)["_gpugraph_training"] = False
+
+    def forward(self, *inputs: Any) -> Any:
+        program, place = self._program, _place_of(self)
+        feeds = [on_place(value, place) for value in program._in_feed_order(inputs)]
+        program._check_feeds([(x._shape, x._dtype) for x in feeds])
+        weights = {}
+        for name, parameter in self._parameters.items():
+            assert isinstance(parameter, Parameter)
+            parameter._note_read()  # so that a compiled form notices a change
+            weights[name] = parameter._value_on(place)
+        return one_or_list(program._run(place, feeds, weights))
+
+
+def load(folder: PathLike) -> TranslatedLayer:
+    """Load what `save` wrote, or any other inference model, as a Layer."""
+    return TranslatedLayer(load_program(folder))

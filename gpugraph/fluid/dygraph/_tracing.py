@@ -1,0 +1,75 @@
+"""Traces a Layer, for `trace`, `TracedLayer` and `jit.save`."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from gpugraph.core.modes import current_place, state
+from gpugraph.core.tensor import Parameter, Tensor
+from gpugraph.errors import ArgumentTypeError, ModeError, TraceWarning
+from gpugraph.fluid.dygraph._snapshot import Snapshot
+from gpugraph.fluid.dygraph.layers import Layer
+from gpugraph.graph.nesting import leaves
+from gpugraph.graph.program import Op, Program
+from gpugraph.graph.tracer import Tracer, warn
+
+Names = Sequence[str] | None
+
+
+class Trace(NamedTuple):
+    outputs: Any
+    program: Program
+    #: The parameters that the program's weights were taken from, by variable name.
+    parameters: dict[str, Parameter]
+
+
+def numbered(inputs: Any, outputs: Any) -> tuple[Names, Names]:
+    """The names that Paddle's TracedLayer gives."""
+    feeds, fetches = (sum(isinstance(x, Tensor) for x in leaves(y)) for y in (inputs, outputs))
+    return [f"feed_{i}" for i in range(feeds)], [f"fetch_{i}" for i in range(fetches)]
+
+
+def record(layer: Layer, inputs: Any, names: Callable[[Any, Any], tuple[Names, Names]]) -> Trace:
+    """`names(inputs, outputs)` gives the names of the feeds and of the fetches."""
+    current_place("trace")
+    if not isinstance(layer, Layer):
+        raise ArgumentTypeError(f"trace: layer must be a Layer, got {type(layer).__name__}")
+    if state.tracer is not None:
+        raise ModeError("trace cannot be called while another trace is running")
+    arguments = list(inputs) if isinstance(inputs, list | tuple) else [inputs]
+    tracer, snapshot = Tracer(), Snapshot(layer)
+    outputs = tracer.call(layer, arguments)
+    program = tracer.finish(arguments, outputs, *names(arguments, outputs))
+    for line in tracer.baked:
+        warn(
+            line,
+            "the batch size is baked into the program here, so it holds for this batch size "
+            "only; write 0 or -1 for it in reshape, or use fill_constant_batch_size_like",
+        )
+    for attribute, carries_state in snapshot.changes(tracer):
+        if carries_state:
+            warnings.warn(
+                f"forward reads and replaces {attribute}, but a program starts every run from "
+                "the value that it was traced with; pass such state in and out instead",
+                TraceWarning,
+                stacklevel=3,
+            )
+    origins = {id(source.value): source.tensor() for source in tracer.sources.values()}
+    taken = {name: origins.get(id(weight)) for name, weight in program._weights.items()}
+    return Trace(outputs, program, {n: p for n, p in taken.items() if isinstance(p, Parameter)})
+
+
+def _in_test_mode(op: Op) -> Op:
+    return replace(op, attrs={**op.attrs, "is_test": True}) if op.has_attr("is_test") else op
+
+
+def for_inference(program: Program, feeds: Sequence[str], fetches: Sequence[str]) -> Program:
+    """The part of `program` that computes `fetches`, with every operator in test mode."""
+    ops = [_in_test_mode(op) for op in program.ops]
+    keys = {name: program._feeds[name] for name in feeds}
+    return Program._assemble(
+        ops, program.list_vars(), program._weights, keys, fetches, program._assumptions
+    )

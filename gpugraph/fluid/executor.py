@@ -1,0 +1,255 @@
+"""Runs programs the way that static Paddle does: feeds by name, and weights from a scope."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpugraph.core.modes import no_grad, switched
+from gpugraph.core.places import CPUPlace, Place, default_place
+from gpugraph.core.tensor import Tensor, wrap
+from gpugraph.errors import ArgumentError, ArgumentTypeError, WeightsError
+from gpugraph.fluid.framework import default_main_program
+from gpugraph.formats.files import printable
+from gpugraph.graph.program import Program, Var, on_place
+
+__all__ = ["Executor", "LoDTensor", "Scope", "global_scope", "scope_guard"]
+
+#: For each program that was bound to a scope, the names of the weights that scopes supply.
+_SCOPED: weakref.WeakKeyDictionary[Program, frozenset[str]] = weakref.WeakKeyDictionary()
+
+
+def _checked_place(what: str, place: Any) -> Place:
+    if not isinstance(place, Place):
+        raise ArgumentTypeError(f"{what}: place must be a CPUPlace or a CUDAPlace, got {place!r}")
+    return place
+
+
+class LoDTensor:
+    """A holder of values, as in a scope. `numpy.array(tensor)` reads them."""
+
+    def __init__(self) -> None:
+        self._tensor: Tensor | None = None
+        self._copies: dict[Place, Any] = {}
+        #: The programs that have this as a weight, with its name there.
+        self._followers: weakref.WeakKeyDictionary[Program, str] = weakref.WeakKeyDictionary()
+
+    def set(self, array: Any, place: Place, zero_copy: bool = False) -> None:
+        """Take a copy of `array`, whatever `zero_copy` says."""
+        given = on_place(_unwrapped(array), _checked_place("set", place))
+        self._hold(wrap(given._value_on(place), place))
+
+    def shape(self) -> list[int]:
+        return [0] if self._tensor is None else list(self._tensor._shape)
+
+    def lod(self) -> list[list[int]]:
+        """Always empty: no operator here reads levels of detail."""
+        return []
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        return np.asarray(self._value()._host(), dtype)
+
+    def __repr__(self) -> str:
+        return f"LoDTensor(shape={self.shape()})"
+
+    def _value(self) -> Tensor:
+        if self._tensor is None:
+            raise ArgumentError("the LoDTensor has no value; give it one with set(array, place)")
+        return self._tensor
+
+    def _hold(self, tensor: Tensor) -> None:
+        self._tensor, self._copies = tensor, {}
+        for program, name in self._followers.items():
+            program._weights, program._copies = {**program._weights, name: tensor}, {}
+
+    def _on(self, place: Place) -> Any:
+        if place not in self._copies:
+            self._copies[place] = place._backend.freeze(self._value()._value_on(place))
+        return self._copies[place]
+
+
+def _unwrapped(value: Any) -> Any:
+    return value._value() if isinstance(value, LoDTensor) else value
+
+
+class ScopeVariable:
+    def __init__(self) -> None:
+        self._tensor = LoDTensor()
+
+    def get_tensor(self) -> LoDTensor:
+        return self._tensor
+
+
+class Scope:
+    """Values by name. A name that a scope lacks is looked for in the scope that made it."""
+
+    def __init__(self) -> None:
+        self._variables: dict[str, ScopeVariable] = {}
+        self._parent: Scope | None = None
+        self._bound: weakref.WeakSet[Program] = weakref.WeakSet()
+
+    def var(self, name: str) -> ScopeVariable:
+        """This scope's variable of that name, made if need be."""
+        return self._variables.setdefault(name, ScopeVariable())
+
+    def find_var(self, name: str) -> ScopeVariable | None:
+        found = self._variables.get(name)
+        return self._parent.find_var(name) if found is None and self._parent else found
+
+    def new_scope(self) -> Scope:
+        child = Scope()
+        child._parent = self
+        return child
+
+    def _holder(self, name: str) -> LoDTensor | None:
+        """The variable's tensor, if it has a value."""
+        variable = self.find_var(name)
+        tensor = variable and variable.get_tensor()
+        return tensor if tensor and tensor._tensor is not None else None
+
+    def _bind(self, program: Program, names: Iterable[str] | None = None) -> None:
+        """Put the program's weights here, unless they are, and make it follow changes to them."""
+        if program in self._bound:
+            return
+        self._bound.add(program)
+        # Once scopes supply its weights, what this one already holds takes precedence.
+        known = program in _SCOPED
+        scoped = frozenset(program._weights if names is None else names)
+        for name in _SCOPED.setdefault(program, scoped):
+            held = self._holder(name) if known else None
+            holder = held or self.var(name).get_tensor()
+            holder._followers[program] = name
+            holder._hold(held._value() if held else program._weights[name])
+
+
+_global = Scope()
+_current: ContextVar[Scope] = ContextVar("scope", default=_global)
+
+
+def global_scope() -> Scope:
+    """The scope of the innermost `scope_guard`, or else the process's own."""
+    return _current.get()
+
+
+@contextmanager
+def scope_guard(scope: Scope) -> Iterator[None]:
+    """Make `scope` the one that `global_scope` returns, in this thread, until the block ends."""
+    if not isinstance(scope, Scope):
+        raise ArgumentTypeError(f"scope_guard takes a Scope, got {type(scope).__name__}")
+    token = _current.set(scope)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def _fetch_names(program: Program, fetch_list: Any) -> list[str]:
+    items = fetch_list if isinstance(fetch_list, list | tuple) else [fetch_list]
+    names: list[str] = []
+    for item in [] if fetch_list is None else items:
+        if isinstance(item, list | tuple):
+            names += _fetch_names(program, item)
+        elif isinstance(item, Var | str):
+            name = item if isinstance(item, str) else item.name
+            names.append(program.global_block().var(name).name)
+        else:
+            raise ArgumentTypeError(
+                f"fetch_list takes a program's variables or their names, got {type(item).__name__}"
+            )
+    return names
+
+
+def _part(program: Program, fed: Iterable[str], fetches: list[str]) -> Program:
+    """What computes `fetches` from the variables that are fed, without its weights."""
+    given, block = list(fed), program.global_block()
+    if unknown := [name for name in given if name not in program._feeds]:
+        raise ArgumentError(f"the program has no input {unknown}; it takes {program.feed_names}")
+    part = Program._assemble(
+        block.ops,
+        block.vars.values(),
+        {},
+        dict.fromkeys(given, ()),
+        fetches,
+        program._assumptions,
+    )
+    used = set(fetches).union(
+        *(op.input_arg_names for op in part.ops), *(a.variables for a in part._assumptions)
+    )
+    if missing := [name for name in program._feeds if name in used and name not in given]:
+        raise ArgumentError(f"feed lacks {missing}; the program takes {program.feed_names}")
+    return part
+
+
+class Executor:
+    """Runs programs on `place`, by default the GPU if one works."""
+
+    def __init__(self, place: Place | None = None) -> None:
+        self.place = default_place() if place is None else _checked_place("Executor", place)
+        #: For each program, its parts by what is fed and fetched.
+        self._parts: weakref.WeakKeyDictionary[Program, dict[Any, Program]]
+        self._parts = weakref.WeakKeyDictionary()
+
+    def run(
+        self,
+        program: Program | None = None,
+        feed: Mapping[str, Any] | None = None,
+        fetch_list: Any = None,
+        feed_var_name: str = "feed",
+        fetch_var_name: str = "fetch",
+        scope: Scope | None = None,
+        return_numpy: bool = True,
+        use_program_cache: bool = False,
+        return_merged: bool = True,
+        use_prune: bool = False,
+    ) -> list[Any]:
+        """The values of `fetch_list`, which may name any of the program's variables.
+
+        A program runs on its own weights until a function of `fluid.io` binds it to a scope.
+        """
+        program = default_main_program() if program is None else program
+        if not isinstance(program, Program):
+            raise ArgumentTypeError(f"run: program must be a Program, got {type(program).__name__}")
+        feed = {} if feed is None else feed
+        if not isinstance(feed, Mapping):
+            raise ArgumentTypeError(f"run: feed must be a dict by name, got {type(feed).__name__}")
+        fetches = _fetch_names(program, fetch_list)
+        parts, key = self._parts.setdefault(program, {}), (tuple(feed), tuple(fetches))
+        if key not in parts:
+            parts[key] = _part(program, feed, fetches)
+        part, place = parts[key], self.place
+        with switched(tracer=None), no_grad():
+            feeds = [on_place(_unwrapped(value), place) for value in feed.values()]
+            part._check_feeds([(x._shape, x._dtype) for x in feeds])
+            weights = self._weights(program, part, scope or global_scope())
+            results = part._run(place, feeds, weights)
+        if return_numpy:
+            return [result._host() for result in results]
+        holders = [LoDTensor() for _ in results]
+        for holder, result in zip(holders, results, strict=True):
+            holder.set(result, CPUPlace())
+        return holders
+
+    def _weights(self, program: Program, part: Program, scope: Scope) -> dict[str, Any]:
+        if program not in _SCOPED:
+            return program._weights_on(self.place)
+        weights = {}
+        for name in filter(part.global_block().has_var, program._weights):
+            if name not in _SCOPED[program]:
+                weights[name] = program._weights[name]._value_on(self.place)
+            elif holder := scope._holder(name):
+                weights[name] = holder._on(self.place)
+            else:
+                raise WeightsError(
+                    f"the scope has no value for '{printable(name)}'; run the program in the scope "
+                    "that its weights were loaded into"
+                )
+        return weights
+
+    def close(self) -> None:
+        self._parts.clear()

@@ -1,0 +1,149 @@
+"""Writes a Program as an inference model that computes the same in Paddle."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from numpy.typing import NDArray
+
+from gpugraph.core.dtypes import var_type
+from gpugraph.errors import ArgumentError, TraceWarning, UnsupportedOperatorError
+from gpugraph.formats import program_desc, streams
+from gpugraph.formats.description import Description
+from gpugraph.formats.exporters.builder import Builder, Inexpressible
+from gpugraph.formats.exporters.guards import guarded
+from gpugraph.formats.exporters.operators import finished, with_kernel
+from gpugraph.formats.exporters.rewrites import REWRITES, trains
+from gpugraph.formats.files import PathLike, as_path, inside, printable, writing
+from gpugraph.graph.program import Op, Program, Var
+
+_CLASSIC_VERSION, _MODERN_VERSION = 1008005, 2006002
+
+
+@dataclass(frozen=True)
+class Export:
+    """A program in the target's terms. Nothing about it can fail any more, but the disk."""
+
+    description: Description
+    arrays: dict[str, NDArray[Any]]
+
+    def with_stored(self, arrays: Mapping[str, NDArray[Any]]) -> Export:
+        """With further stored variables, which no operator reads."""
+        added = {n: Var(n, a.shape, var_type(a.dtype), True) for n, a in arrays.items()}
+        description = replace(self.description, vars=self.description.vars | added)
+        return Export(description, {**self.arrays, **arrays})
+
+    def write(self, model: BinaryIO, parameters: BinaryIO | None) -> None:
+        model.write(program_desc.serialize(self.description))
+        for name in self.description.stored if parameters else ():
+            streams.write_tensor(parameters, self.arrays[name])
+
+    def write_separately(self, folder: Path) -> None:
+        """`__model__`, and a file for each stored variable."""
+        if "__model__" in self.arrays:
+            raise ArgumentError("a weight named __model__ cannot have a file of its own")
+        targets = {name: inside(folder, name) for name in [*self.arrays, "__model__"]}
+        folder.mkdir(parents=True, exist_ok=True)
+        # There may be more files than can be open at once, so they are gathered in a folder.
+        with tempfile.TemporaryDirectory(prefix=".", dir=folder) as drafts:
+            for number, name in enumerate(targets):
+                with writing(Path(drafts, str(number))) as (file,):
+                    if name in self.arrays:
+                        streams.write_tensor(file, self.arrays[name])
+                    else:
+                        self.write(file, None)
+            for target in targets.values():
+                target.parent.mkdir(parents=True, exist_ok=True)
+                if target.is_dir():
+                    raise IsADirectoryError(f"cannot write {target}: it is a folder")
+            for number, target in enumerate(targets.values()):
+                os.replace(Path(drafts, str(number)), target)
+
+
+def _rewritten(b: Builder, op: Op) -> None:
+    if op.type not in REWRITES or not REWRITES[op.type](b, op):
+        b.add(op)
+
+
+def _refusal(modern: bool, problems: list[str]) -> UnsupportedOperatorError:
+    lines = "\n  ".join(dict.fromkeys(problems))
+    return UnsupportedOperatorError(
+        f"cannot save this program for Paddle {'2' if modern else '1.8'}, and nothing was "
+        f"written:\n  {lines}"
+    )
+
+
+def export(program: Program, modern: bool = False) -> Export:
+    """`modern` targets Paddle 2 and 3 rather than 1.8."""
+    if not program.fetch_names:
+        raise ArgumentError("cannot save a program that has no outputs")
+    problems = [
+        f"the variable name '{name}' is reserved"
+        for name in ("feed", "fetch")
+        if program.global_block().has_var(name)
+    ]
+    try:
+        program = guarded(program)
+    except Inexpressible as error:
+        problems.append(str(error))
+    variables = program.global_block().vars
+    b = Builder(program, {name: variables[name].shape for name in program.feed_names}, modern)
+    b.ops = list(program.ops)
+    passes: list[Callable[[Builder, Op], None]] = [
+        _rewritten,
+        with_kernel,
+        lambda b, op: b.ops.extend(finished(b, op)),
+    ]
+    for step in passes:
+        ops, b.ops = b.ops, []
+        for op in ops:
+            try:
+                step(b, op)
+            except Inexpressible as error:
+                problems.append(f"{printable(op.type)}: {error}")
+    if problems:
+        raise _refusal(modern, problems)
+    if training := sorted({op.type for op in program.ops if trains(op)}):
+        warnings.warn(
+            f"the program is saved with {' and '.join(training)} in training mode; call eval() "
+            "before tracing a layer for inference",
+            TraceWarning,
+            stacklevel=3,
+        )
+    used = {*program.feed_names, *program.fetch_names}
+    used.update(name for op in b.ops for name in op.input_arg_names + op.output_arg_names)
+    description = Description(
+        "ProgramDesc",
+        _MODERN_VERSION if modern else _CLASSIC_VERSION,
+        b.ops,
+        {name: var for name, var in b.vars.items() if name in used},
+        program.feed_names,
+        program.fetch_names,
+    )
+    return Export(description, {name: b.arrays[name] for name in description.stored})
+
+
+def save(self: Program, path: PathLike) -> None:
+    """Write Paddle 1.8's `__model__` and `__params__` into the folder `path`, making it if need be.
+
+    A path that ends in `.pdmodel` gets Paddle 2's program, with a `.pdiparams` beside it.
+    Whatever the target cannot compute is listed in an error, and then nothing is written.
+    """
+    target = as_path(path)
+    modern = target.suffix == ".pdmodel"
+    exported = export(self, modern)
+    if modern:
+        paths = target.with_suffix(".pdiparams"), target
+    else:
+        paths = target / "__params__", target / "__model__"
+    with writing(*paths) as (parameters, model):
+        exported.write(model, parameters)
+
+
+Program.save = save  # type: ignore[attr-defined]

@@ -1,0 +1,158 @@
+"""Gives each of our operators the kernel types, side outputs and attributes that Paddle wants."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from gpugraph.core.dtypes import VarType, numpy_dtype
+from gpugraph.formats.exporters.builder import Builder, Inexpressible
+from gpugraph.formats.program_desc import Floats, Long, Longs
+from gpugraph.graph.program import Op
+from gpugraph.ops.operator import OPERATORS
+
+_NARROW = (VarType.BOOL, VarType.INT8, VarType.UINT8, VarType.INT16)
+_INTEGERS = (*_NARROW, VarType.INT32, VarType.INT64)
+#: Operators that Paddle 1.8 has for bool. Apart from `cast`, none has every narrow integer.
+_TAKE_BOOL = frozenset(
+    {"logical_and", "logical_or", "logical_xor", "logical_not", "reduce_all", "reduce_any"}
+    | {"assign", "expand", "fill_any_like", "fill_constant", "fill_constant_batch_size_like"}
+)
+#: Operators that we have for integers, and Paddle 1.8 only for floats.
+_ONLY_FLOATS = frozenset({"clip", "sign", "top_k", "lookup_table_v2"})
+#: Outputs that Paddle insists on and we do not compute.
+_SIDE_OUTPUTS = {
+    "batch_norm": ("SavedMean", "SavedVariance"),
+    "dropout": ("Mask",),
+    "layer_norm": ("Mean", "Variance"),
+    **dict.fromkeys(("reshape2", "flatten2", "squeeze2", "unsqueeze2", "transpose2"), ("XShape",)),
+}
+_INT64_ATTRIBUTES = frozenset(
+    {("lookup_table_v2", "padding_idx"), ("arg_max", "axis"), ("arg_min", "axis")}
+    | {(type, "shape") for type in ("fill_constant", "uniform_random", "gaussian_random")}
+)
+#: Operators whose single value has no axis in Paddle 2, where ours has one.
+_SCALAR_RESULTS = ("reduce_", "mean", "slice", "matmul", "accuracy")
+
+
+def _widened(b: Builder, op: Op) -> bool:
+    """Compute in a type that the target has a kernel for, if it lacks this one."""
+    made = op.type.startswith("fill_constant")
+    sources = op.output_arg_names if made else op.input_arg_names
+    if not sources:
+        return False
+    dtype = b.dtype(sources[0])
+    if op.type == "cast":
+        if dtype in (VarType.INT8, VarType.INT16) and not b.modern:
+            raise Inexpressible(f"Paddle 1.8 cannot compute with {numpy_dtype(dtype)}")
+        return False
+    if op.type in _ONLY_FLOATS and dtype in _INTEGERS:
+        wide = VarType.FP64
+    elif dtype in _NARROW and not (dtype == VarType.BOOL and op.type in _TAKE_BOOL):
+        wide = VarType.INT32
+    else:
+        return False
+    inputs = {
+        slot: [b.cast(n, wide) if b.dtype(n) == dtype and slot != "Ids" else n for n in names]
+        for slot, names in op.inputs.items()
+    }
+    twins = {
+        name: b.like(name, wide)
+        for slot, names in op.outputs.items()
+        for name in names
+        if b.dtype(name) == dtype and slot != "Indices" and not _compares(op)
+    }
+    outputs = {slot: [twins.get(n, n) for n in names] for slot, names in op.outputs.items()}
+    b.add(Op(op.type, inputs, outputs, {**op.attrs, "dtype": int(wide)} if made else op.attrs))
+    for name, twin in twins.items():
+        b.cast(twin, dtype, out=name)
+    return True
+
+
+def _compares(op: Op) -> bool:
+    return op.type.endswith(("equal", "_than"))
+
+
+def with_kernel(b: Builder, op: Op) -> None:
+    if not _widened(b, op):
+        b.add(op)
+
+
+def _typed(op: Op, name: str, value: Any) -> Any:
+    kind, long = OPERATORS[op.type].attributes[name], (op.type, name) in _INT64_ATTRIBUTES
+    if kind == "Sequence[float]":
+        return Floats(map(float, value))
+    if kind in ("int", "Sequence[int]"):
+        numbers = [int(n) for n in ([value] if kind == "int" else value)]
+        if not long and not all(-(2**31) <= n < 2**31 for n in numbers):
+            raise Inexpressible(f"{name} is {value}, which does not fit an int32")
+        if kind == "int":
+            return Long(value) if long else int(value)
+        return Longs(numbers) if long else numbers
+    return {"float": float, "bool": bool, "str": str}[kind](value)
+
+
+def _attributes(b: Builder, op: Op) -> dict[str, Any]:
+    attrs = {name: _typed(op, name, value) for name, value in op.attrs.items()}
+    if op.type.startswith("fill_constant"):
+        # As text the value keeps every digit, but Paddle 1.8 cannot parse infinities.
+        value, whole = op.attr("value"), op.attr("dtype") in _INTEGERS
+        exact = math.isfinite(value) and float(np.float32(min(abs(value), 3e38))) != abs(value)
+        attrs["str_value"] = repr(int(value) if whole else float(value)) if exact else ""
+    elif op.type in ("slice", "strided_slice"):
+        attrs["infer_flags"] = [1] * len(attrs["axes"])
+    elif op.type in ("conv2d", "conv2d_transpose", "pool2d", "softmax"):
+        attrs["use_cudnn"] = True
+    elif op.type in ("clip", "pow", "pad") and b.dtype(op.output_arg_names[0]) != VarType.FP32:
+        for name, value in op.attrs.items():
+            if type(value) is int and float(np.float32(value)) != value:
+                raise Inexpressible(f"{name} is {value}, which a float32 attribute cannot hold")
+    if attrs.get("data_format") == "AnyLayout":
+        attrs["data_format"] = "NCHW"
+    if attrs.get("data_layout") == "AnyLayout":
+        attrs["data_layout"] = "NCHW"
+    return attrs
+
+
+def _outputs(b: Builder, op: Op) -> dict[str, list[str]]:
+    outputs = {slot: list(names) for slot, names in op.outputs.items()}
+    result = op.output_arg_names[0]
+    if op.type == "batch_norm":
+        outputs |= {"MeanOut": op.input("Mean"), "VarianceOut": op.input("Variance")}
+    for slot in OPERATORS[op.type].outputs:
+        if not outputs.get(slot.name):
+            dtype = VarType.INT64 if slot.name == "Indices" else b.dtype(result)
+            outputs[slot.name] = [b.like(result, dtype)]
+    x = next(iter(op.input("X")), result)
+    for name in _SIDE_OUTPUTS.get(op.type, ()):
+        shape = {"XShape": (0, *b.shape(x)), "Mask": b.shape(x)}.get(name, (-1,))
+        dtype = VarType.UINT8 if name == "Mask" else b.dtype(x)
+        outputs.setdefault(name, [b.fresh("unused", shape, dtype)])
+    return outputs
+
+
+def _modern(b: Builder, op: Op) -> list[Op]:
+    """The same in the operators of Paddle 2."""
+    ops = [op]
+    if op.type.startswith(_SCALAR_RESULTS):
+        outputs = dict(op.outputs)
+        for slot, (name, *_) in op.outputs.items():
+            if b.shape(name) == (1,) and not op.attrs.get("keep_dim"):
+                outputs[slot] = [b.fresh("tmp", (), b.dtype(name))]
+                ops += finished(
+                    b, Op("reshape2", {"X": outputs[slot]}, {"Out": [name]}, {"shape": [1]})
+                )
+        ops[0] = replace(op, outputs=outputs)
+    return ops
+
+
+def finished(b: Builder, op: Op) -> list[Op]:
+    """`op` as the file states it."""
+    for name in op.output_arg_names:
+        if 0 in b.shape(name) and not b.modern:
+            raise Inexpressible("Paddle 1.8 has no empty tensors")
+    op = Op(op.type, op.inputs, _outputs(b, op), _attributes(b, op))
+    return _modern(b, op) if b.modern else [op]
