@@ -1,16 +1,19 @@
 """A GPU-accelerated dygraph runtime for Paddle 1.x code and weights."""
 
-from gpugraph import errors, fluid, models
+from gpugraph import errors, fluid, models, pretrained, v2
 from gpugraph.backends.cpu import set_num_threads
 from gpugraph.core.modes import guard, no_grad
 from gpugraph.core.places import CPUPlace, CUDAPinnedPlace, CUDAPlace
 from gpugraph.core.random import seed
 from gpugraph.core.tensor import Tensor, to_variable
+from gpugraph.fluid.dygraph.checkpoint import load_dygraph, save_dygraph
 from gpugraph.fluid.dygraph.jit import trace
 from gpugraph.fluid.dygraph.layers import Layer
+from gpugraph.formats.programs import load_program
 from gpugraph.graph.fold import fuse_bn
 from gpugraph.graph.program import Program
 from gpugraph.inference import compile
+from gpugraph.weights import load_weights, read_weights
 
 __version__ = "0.1.0"
 
@@ -26,10 +29,17 @@ __all__ = [
     "fluid",
     "fuse_bn",
     "guard",
+    "load_dygraph",
+    "load_program",
+    "load_weights",
     "models",
     "no_grad",
+    "pretrained",
+    "read_weights",
+    "save_dygraph",
     "seed",
     "set_num_threads",
     "to_variable",
     "trace",
+    "v2",
 ]

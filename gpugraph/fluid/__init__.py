@@ -3,8 +3,10 @@
 from gpugraph.fluid import (
     core,
     dygraph,
+    executor,
     framework,
     initializer,
+    io,
     layers,
     optimizer,
     param_attr,
@@ -13,6 +15,7 @@ from gpugraph.fluid import (
 )
 from gpugraph.fluid.core import CPUPlace, CUDAPinnedPlace, CUDAPlace, is_compiled_with_cuda
 from gpugraph.fluid.dygraph.base import disable_dygraph, enable_dygraph
+from gpugraph.fluid.dygraph.checkpoint import load_dygraph, save_dygraph
 from gpugraph.fluid.dygraph.layers import Layer
 from gpugraph.fluid.dygraph.nn import (
     BatchNorm,
@@ -24,6 +27,7 @@ from gpugraph.fluid.dygraph.nn import (
     Linear,
     Pool2D,
 )
+from gpugraph.fluid.executor import Executor, LoDTensor, Scope, global_scope, scope_guard
 from gpugraph.fluid.framework import (
     Program,
     Variable,
@@ -32,7 +36,11 @@ from gpugraph.fluid.framework import (
     in_dygraph_mode,
 )
 from gpugraph.fluid.input import one_hot
+from gpugraph.fluid.io import load, load_program_state, set_program_state
 from gpugraph.fluid.param_attr import ParamAttr
+
+#: Under this name Paddle has the holder of values in a scope, not the dygraph tensor.
+Tensor = LoDTensor
 
 __all__ = [
     "BatchNorm",
@@ -43,12 +51,16 @@ __all__ = [
     "Conv2DTranspose",
     "Dropout",
     "Embedding",
+    "Executor",
     "Layer",
     "LayerNorm",
     "Linear",
+    "LoDTensor",
     "ParamAttr",
     "Pool2D",
     "Program",
+    "Scope",
+    "Tensor",
     "Variable",
     "core",
     "default_main_program",
@@ -56,14 +68,23 @@ __all__ = [
     "disable_dygraph",
     "dygraph",
     "enable_dygraph",
+    "executor",
     "framework",
+    "global_scope",
     "in_dygraph_mode",
     "initializer",
+    "io",
     "is_compiled_with_cuda",
     "layers",
+    "load",
+    "load_dygraph",
+    "load_program_state",
     "one_hot",
     "optimizer",
     "param_attr",
     "regularizer",
+    "save_dygraph",
+    "scope_guard",
+    "set_program_state",
     "unique_name",
 ]

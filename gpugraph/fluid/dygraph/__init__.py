@@ -1,7 +1,15 @@
 """`paddle.fluid.dygraph`: modes, layers and tracing."""
 
 from gpugraph.fluid.core import BackwardStrategy
-from gpugraph.fluid.dygraph import base, container, jit, layers, nn
+from gpugraph.fluid.dygraph import (
+    base,
+    checkpoint,
+    container,
+    jit,
+    layers,
+    learning_rate_scheduler,
+    nn,
+)
 from gpugraph.fluid.dygraph.base import (
     disable_dygraph,
     enable_dygraph,
@@ -11,9 +19,11 @@ from gpugraph.fluid.dygraph.base import (
     no_grad,
     to_variable,
 )
+from gpugraph.fluid.dygraph.checkpoint import load_dygraph, save_dygraph
 from gpugraph.fluid.dygraph.container import LayerList, ParameterList, Sequential
-from gpugraph.fluid.dygraph.jit import trace
+from gpugraph.fluid.dygraph.jit import TracedLayer, trace
 from gpugraph.fluid.dygraph.layers import Layer
+from gpugraph.fluid.dygraph.learning_rate_scheduler import LearningRateDecay, PiecewiseDecay
 from gpugraph.fluid.dygraph.nn import (
     BatchNorm,
     Conv2D,
@@ -35,11 +45,15 @@ __all__ = [
     "Layer",
     "LayerList",
     "LayerNorm",
+    "LearningRateDecay",
     "Linear",
     "ParameterList",
+    "PiecewiseDecay",
     "Pool2D",
     "Sequential",
+    "TracedLayer",
     "base",
+    "checkpoint",
     "container",
     "disable_dygraph",
     "enable_dygraph",
@@ -48,8 +62,11 @@ __all__ = [
     "guard",
     "jit",
     "layers",
+    "learning_rate_scheduler",
+    "load_dygraph",
     "nn",
     "no_grad",
+    "save_dygraph",
     "to_variable",
     "trace",
 ]
