@@ -10,16 +10,18 @@ from dataclasses import dataclass, field, replace
 from gpugraph.backends.base import Fold
 from gpugraph.backends.layout import Shape
 from gpugraph.core.dtypes import FLOAT16
-from gpugraph.core.modes import state
+from gpugraph.core.modes import state, switched
 from gpugraph.core.places import CPUPlace, Place
 from gpugraph.core.tensor import Tensor, wrap
 from gpugraph.errors import ArgumentTypeError
-from gpugraph.graph.program import Op, Program, Var
+from gpugraph.graph.program import Op, Program, Var, run_op
+from gpugraph.graph.recorder import RecordingPlace
 from gpugraph.ops import primitives as P
 from gpugraph.ops.binary import aligned_shape
 from gpugraph.ops.norms import channel_axis, uses_batch_statistics, widened
 
 _DENSE = ("matmul", "mul")
+_RESHAPES = ("reshape2", "unsqueeze2", "squeeze2", "assign")
 _STATISTICS = ("Scale", "Bias", "Mean", "Variance")
 
 
@@ -103,6 +105,22 @@ class _Matcher:
     def _is_constant(self, name: str) -> bool:
         return name in self.program._weights and name not in self.producers
 
+    def _reshaped_constant(self, name: str) -> tuple[str, Shape] | None:
+        """The weight whose values `name` holds, and their shape. Paddle 2 reshapes its biases."""
+        place, steps = RecordingPlace(), []
+        while not self._is_constant(name):
+            op = self.producers.get(name)
+            if op is None or op.type not in _RESHAPES or len(op.input_arg_names) != 1:
+                return None
+            steps.append(op)
+            (name,) = op.input_arg_names
+        weight = self.program._weights[name]
+        values = {name: wrap(place.given(weight._shape, weight._dtype), place)}
+        with switched(place=place, tracer=None):
+            for op in reversed(steps):
+                run_op(op, values)
+        return name, [*values.values()][-1]._shape
+
     def _private_producer(self, name: str) -> Op:
         if name not in self.producers:
             raise _Unfoldable(f"its input {name} does not come from a convolution or dense layer")
@@ -112,15 +130,15 @@ class _Matcher:
             raise _Unfoldable(f"the value {name} before it has a second reader")
         return self.producers[name]
 
-    def _addends(self, add: Op) -> tuple[str, str]:
-        """The constant input of a sum, and the other one."""
+    def _addends(self, add: Op) -> tuple[str, Shape, str]:
+        """The weight that a sum adds, the shape that it has there, and the other input."""
         (x,), (y,) = add.input("X"), add.input("Y")
-        bias, other = (y, x) if self._is_constant(y) else (x, y)
-        if not self._is_constant(bias):
-            raise _Unfoldable("it follows a sum of two computed values")
-        if self.vars[other].shape != self.vars[add.output("Out")[0]].shape:
-            raise _Unfoldable(f"adding {bias} before it changes the shape")
-        return bias, other
+        for name, other in ((y, x), (x, y)):
+            if found := self._reshaped_constant(name):
+                if len(self.vars[other].shape) != len(self.vars[add.output("Out")[0]].shape):
+                    raise _Unfoldable(f"adding {found[0]} before it changes the shape")
+                return *found, other
+        raise _Unfoldable("it follows a sum of two computed values")
 
     def _weight_of(self, product: Op, rank: int) -> tuple[str, tuple[int, int, int, int], int]:
         """The weight's slot, its split around the channels, and the output's channel axis."""
@@ -139,9 +157,11 @@ class _Matcher:
             transposed = product.type == "matmul" and product.attr("transpose_Y")
             return slot, (1, 1, shape[0], shape[1]) if transposed else (1, *shape, 1), rank - 1
         axis = channel_axis(rank, product.attr("data_format"))
+        groups = product.attr("groups")
+        if len(shape) != 4 or groups < 1 or shape[0] % groups:
+            raise _Unfoldable(f"the weight {name} before it is not a filter for {groups} groups")
         if product.type == "conv2d":
             return slot, (1, 1, shape[0], math.prod(shape[1:])), axis
-        groups = product.attr("groups")
         return slot, (groups, shape[0] // groups, shape[1], math.prod(shape[2:])), axis
 
     def match(self, norm: Op) -> _Match:
@@ -154,21 +174,28 @@ class _Matcher:
         (name,) = norm.input("X")
         rank = len(self.vars[name].shape)
         axis = channel_axis(rank, norm.attr("data_layout"))
-        adds, biases = [], []
+        adds, biases, shapes = [], [], []
         while (op := self._private_producer(name)).type == "elementwise_add":
-            bias, name = self._addends(op)
+            bias, stored, name = self._addends(op)
             adds.append(op)
             biases.append(bias)
+            shapes.append(stored)
         slot, split, product_axis = self._weight_of(op, rank)
         if product_axis != axis:
             raise _Unfoldable(
                 f"it normalises axis {axis}, but the {op.type} before it has its channels on "
                 f"axis {product_axis}"
             )
-        for add, bias in zip(adds, biases, strict=True):
-            shape = aligned_shape(self.vars[bias].shape, rank, add.attr("axis"))
+        channels = split[0] * split[2]
+        for add, bias, stored in zip(adds, biases, shapes, strict=True):
+            shape = aligned_shape(stored, rank, add.attr("axis"))
+            if shape is not None and shape[axis] not in (1, channels):
+                raise _Unfoldable(f"adding {bias} before it changes the shape")
             if shape is None or any(n != 1 for i, n in enumerate(shape) if i != axis):
                 raise _Unfoldable(f"the constant {bias} before it is not one value per channel")
+        for name in (norm.input(slot)[0] for slot in _STATISTICS):
+            if self.vars[name].shape != (channels,):
+                raise _Unfoldable(f"{name} does not have one value for each of {channels} channels")
         return _Match(norm, op, adds, slot, split, biases, axis)
 
 

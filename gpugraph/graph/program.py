@@ -15,7 +15,7 @@ from gpugraph.core.exchange import import_array, is_array
 from gpugraph.core.modes import state, switched
 from gpugraph.core.places import CPUPlace, Place
 from gpugraph.core.tensor import Tensor, Variable, wrap
-from gpugraph.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
+from gpugraph.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError, WeightsError
 from gpugraph.graph.nesting import Keys, keyed_leaves
 from gpugraph.graph.sizes import Assumption
 from gpugraph.ops.operator import OPERATORS, members
@@ -23,7 +23,7 @@ from gpugraph.ops.operator import OPERATORS, members
 
 @dataclass(frozen=True)
 class Var(Variable):
-    """A value of a program. -1 in `shape` marks a length that follows the batch size."""
+    """A value of a program. -1 in `shape` marks a length that follows the inputs' shapes."""
 
     name: str
     shape: Shape
@@ -88,7 +88,9 @@ def run_op(op: Op, values: dict[str, Tensor]) -> None:
     inputs: list[Any] = []
     for slot in declared.inputs:
         tensors = [values[name] for name in op.inputs.get(slot.name, ())]
-        inputs.append(tensors if slot.many else next(iter(tensors), None))
+        inputs.append(None if not tensors else tensors if slot.many else tensors[0])
+    while inputs and inputs[-1] is None and declared.inputs[len(inputs) - 1].optional:
+        inputs.pop()
     for slot, result in declared.results(declared.call(*inputs, **op.attrs)):
         values.update(zip(op.outputs.get(slot.name, ()), members(slot, result), strict=False))
 
@@ -222,9 +224,26 @@ class Program:
         weights = {name: on_place(w, CPUPlace()) for name, w in self._weights.items()}
         return {**vars(self), "_weights": weights, "_copies": {}}
 
+    def _require(self, weights: Mapping[str, Tensor]) -> None:
+        missing = [var.name for var in self.all_parameters() if var.name not in weights]
+        if missing:
+            raise WeightsError(f"the program has no value for {', '.join(map(repr, missing))}")
+
+    def _with_weights(self, weights: Mapping[str, Tensor]) -> Program:
+        """The same graph, with those of `weights` that it reads in place of its own."""
+        stored = {var.name for var in self.all_parameters()}
+        chosen = self._weights | {name: w for name, w in weights.items() if name in stored}
+        self._require(chosen)
+        variables = dict(self.global_block().vars)
+        variables.update((name, Var(name, w._shape, w.dtype, True)) for name, w in chosen.items())
+        return Program._assemble(
+            self.ops, variables.values(), chosen, self._feeds, self._fetches, self._assumptions
+        )
+
     def _weights_on(self, place: Place) -> dict[str, Any]:
         """The weights as frozen arrays, copied to `place` at most once."""
         if place not in self._copies:
+            self._require(self._weights)
             freeze = place._backend.freeze
             self._copies[place] = {n: freeze(w._value_on(place)) for n, w in self._weights.items()}
         return self._copies[place]

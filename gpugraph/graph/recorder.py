@@ -13,11 +13,13 @@ from gpugraph.backends.base import Array, Backend, Epilogue
 from gpugraph.backends.formula import Formula, Scalar
 from gpugraph.backends.layout import DType, Shape
 from gpugraph.core.dtypes import FLOAT32
-from gpugraph.core.places import Place
+from gpugraph.core.places import CPUPlace, Place
+from gpugraph.errors import Error
 from gpugraph.ops.primitives.declare import SHAPE_RULES
 
 #: Kernels that are no backend call: a value given at each run, or known beforehand.
 INPUT, RANDOM, CONSTANT = "input", "random", "constant"
+_UNKNOWN = "the size of its result depends on the values of the inputs"
 
 
 @dataclass(eq=False)
@@ -62,6 +64,25 @@ def constant(array: Array) -> Value:
     return Value(array.shape, array.dtype, CONSTANT, (array,))
 
 
+class UnknownValueError(Error):
+    """A formula asked for values that exist only once the program runs."""
+
+
+def _evaluated(value: Value, recorded: list[Value], backend: Backend) -> Array:
+    needed, pending = {value}, [value]
+    while pending:
+        fresh = set(pending.pop().operands) - needed
+        needed |= fresh
+        pending += fresh
+    if any(x.kernel in (INPUT, RANDOM) for x in needed):
+        raise UnknownValueError(_UNKNOWN)
+    arrays: dict[Value, Array] = {}
+    for x in filter(needed.__contains__, recorded):
+        args = [substituted(arg, arrays.__getitem__) for arg in x.args]
+        arrays[x] = getattr(backend, x.kernel)(*args)
+    return arrays[value]
+
+
 class Recorder:
     """Stands in for a backend. Given a real one, it works out at once whatever is constant."""
 
@@ -94,6 +115,15 @@ class Recorder:
 
     def from_host(self, values: NDArray[Any]) -> Value:
         return self.add(Value(values.shape, values.dtype, "from_host", (values,)))
+
+    def to_host(self, value: Value) -> NDArray[Any]:
+        """The values of whatever follows from constants and shapes alone."""
+        if self._real is None:
+            backend = CPUPlace()._backend
+            return backend.to_host(_evaluated(value, self.values, backend))
+        if value.kernel != CONSTANT:
+            raise UnknownValueError(_UNKNOWN)
+        return self._real.to_host(value.array)
 
 
 class RecordingPlace(Place):

@@ -4,6 +4,8 @@ from gpugraph.ops import (
     binary,
     convolution,
     creation,
+    detection,
+    images,
     indexing,
     linear,
     losses,
@@ -11,6 +13,7 @@ from gpugraph.ops import (
     norms,
     reductions,
     shapes,
+    suppression,
     unary,
 )
 
@@ -18,6 +21,8 @@ __all__ = [
     "binary",
     "convolution",
     "creation",
+    "detection",
+    "images",
     "indexing",
     "linear",
     "losses",
@@ -25,5 +30,6 @@ __all__ = [
     "norms",
     "reductions",
     "shapes",
+    "suppression",
     "unary",
 ]

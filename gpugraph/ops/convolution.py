@@ -23,7 +23,7 @@ def _pair(name: str, values: Sequence[int], lowest: int = 1) -> Pair:
     return height, width
 
 
-def _channels_first(name: str, x: Tensor, data_format: str) -> Tensor:
+def channels_first(name: str, x: Tensor, data_format: str) -> Tensor:
     checks.one_of("data_format", data_format, "NCHW", "NHWC", "AnyLayout")
     last = data_format == "NHWC"
     axes = "height, width, channels" if last else "channels, height, width"
@@ -32,7 +32,7 @@ def _channels_first(name: str, x: Tensor, data_format: str) -> Tensor:
     return P.transpose(x, (0, 3, 1, 2)) if last else x
 
 
-def _restored(x: Tensor, data_format: str) -> Tensor:
+def restored(x: Tensor, data_format: str) -> Tensor:
     return P.transpose(x, CHANNELS_LAST) if data_format == "NHWC" else x
 
 
@@ -112,11 +112,11 @@ def conv2d(
     padding_algorithm: str = "EXPLICIT",
     data_format: str = "NCHW",
 ) -> Tensor:
-    x = _channels_first("Input", x, data_format)
+    x = channels_first("Input", x, data_format)
     _check_filter(x, weight, groups, transposed=False)
     settings = tuple(strides), tuple(paddings), tuple(dilations), padding_algorithm
     window = _sliding(x._shape[2:], weight._shape[2:], *settings)
-    return _restored(P.conv2d(x, weight, window, groups), data_format)
+    return restored(P.conv2d(x, weight, window, groups), data_format)
 
 
 @operator("conv2d_transpose", "Input Filter", "Output")
@@ -132,7 +132,7 @@ def conv2d_transpose(
     padding_algorithm: str = "EXPLICIT",
     data_format: str = "NCHW",
 ) -> Tensor:
-    x = _channels_first("Input", x, data_format)
+    x = channels_first("Input", x, data_format)
     _check_filter(x, weight, groups, transposed=True)
     settings = tuple(strides), tuple(paddings), tuple(dilations), padding_algorithm
     window = _window(x._shape[2:], weight._shape[2:], *settings)
@@ -144,7 +144,7 @@ def conv2d_transpose(
     if window.positions(image) != x._shape[2:]:
         most = [n + stride - 1 for n, stride in zip(least, window.stride, strict=True)]
         raise ShapeError(f"output_size is {list(image)}, expected {least} to {most}")
-    return _restored(P.conv2d_data_grad(x, weight, window, groups, image), data_format)
+    return restored(P.conv2d_data_grad(x, weight, window, groups, image), data_format)
 
 
 def _pool(x: Tensor, kind: str, window: Window, exclusive: bool = True) -> Tensor:
@@ -200,7 +200,7 @@ def pool2d(
     data_format: str = "NCHW",
 ) -> Tensor:
     checks.one_of("pool_type", pooling_type, "max", "avg")
-    x = _channels_first("X", x, data_format)
+    x = channels_first("X", x, data_format)
     if global_pooling:
         out = _pool_whole(x, pooling_type)
     elif adaptive:
@@ -208,4 +208,4 @@ def pool2d(
     else:
         settings = tuple(ksize), tuple(strides), tuple(paddings), (1, 1), padding_algorithm
         out = _pool(x, pooling_type, _sliding(x._shape[2:], *settings, ceil_mode), exclusive)
-    return _restored(out, data_format)
+    return restored(out, data_format)

@@ -5,17 +5,22 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from gpugraph.backends.layout import DType, Shape
-from gpugraph.core.dtypes import FLOAT32, FLOAT64, numpy_dtype
+from gpugraph.core.dtypes import FLOAT32, FLOAT64, INT32, INT64, numpy_dtype
 from gpugraph.core.modes import current_place
 from gpugraph.core.tensor import Tensor
-from gpugraph.errors import ArgumentError, DTypeError
+from gpugraph.errors import ArgumentError, DTypeError, ShapeError
 from gpugraph.ops import checks
 from gpugraph.ops import primitives as P
-from gpugraph.ops.operator import operator
+from gpugraph.ops.operator import numbers_in, operator
 
 
-@operator("fill_constant", "")
+_SHAPE = {"ShapeTensorList*": "shape", "ShapeTensor": "shape"}
+
+
+@operator("fill_constant", "", overrides={**_SHAPE, "ValueTensor": "value"})
 def fill_constant(*, shape: Sequence[int] = (), dtype: int = 5, value: float = 0.0) -> Tensor:
     place = current_place("fill_constant")
     return P.full(place, checks.sizes("shape", shape), value, numpy_dtype(dtype))
@@ -42,6 +47,35 @@ def fill_any_like(x: Tensor, *, value: float = 0.0) -> Tensor:
     return P.full(x._place, x._shape, value, x._dtype)
 
 
+@operator("assign_value", "")
+def assign_value(
+    *,
+    shape: Sequence[int],
+    dtype: int,
+    fp32_values: Sequence[float] = (),
+    int32_values: Sequence[int] = (),
+    int64_values: Sequence[int] = (),
+) -> Tensor:
+    kind, sizes = numpy_dtype(dtype), checks.sizes("shape", shape)
+    values = {FLOAT32: fp32_values, INT32: int32_values, INT64: int64_values}.get(kind, ())
+    if len(values) != math.prod(sizes):
+        raise ShapeError(f"{len(values)} values of {kind} do not fit shape {list(sizes)}")
+    return P.constant(current_place("assign_value"), np.array(values).astype(kind).reshape(sizes))
+
+
+@operator("range", "Start End Step")
+def arange(start: Tensor, end: Tensor, step: Tensor) -> Tensor:
+    checks.numbers("Start", start)
+    bounds = {"Start": start, "End": end, "Step": step}
+    first, last, stride = (numbers_in(name, [x], 1)[0] for name, x in bounds.items())
+    if stride == 0 or not math.isfinite(last - first + stride):
+        raise ArgumentError(f"cannot count from {first} to {last} in steps of {stride}")
+    # Paddle divides in the tensors' own type, which decides whether the last step fits.
+    kind = start._dtype.type if start._dtype.kind == "f" else float
+    count = max(math.ceil(kind(last - first) / kind(stride)), 0)
+    return P.constant(start._place, (first + stride * np.arange(count)).astype(start._dtype))
+
+
 def _draw(shape: Shape, seed: int, dtype: DType) -> Tensor:
     """Uniform numbers in [0, 1), in a type wide enough to compute `dtype` from."""
     if dtype.kind != "f":
@@ -50,7 +84,7 @@ def _draw(shape: Shape, seed: int, dtype: DType) -> Tensor:
     return P.cast(numbers, FLOAT64 if dtype == FLOAT64 else FLOAT32)
 
 
-@operator("uniform_random", "")
+@operator("uniform_random", "", overrides=_SHAPE)
 def uniform_random(
     *, shape: Sequence[int] = (), min: float = -1.0, max: float = 1.0, seed: int = 0, dtype: int = 5
 ) -> Tensor:
@@ -59,7 +93,7 @@ def uniform_random(
     return P.cast(P.multiply_add(numbers, max - min, min), kind)
 
 
-@operator("gaussian_random", "")
+@operator("gaussian_random", "", overrides=_SHAPE)
 def gaussian_random(
     *, shape: Sequence[int] = (), mean: float = 0.0, std: float = 1.0, seed: int = 0, dtype: int = 5
 ) -> Tensor:

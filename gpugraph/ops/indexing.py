@@ -5,12 +5,13 @@ from __future__ import annotations
 import builtins
 import math
 from collections.abc import Sequence
+from numbers import Integral
 
 import numpy as np
 
 from gpugraph.core.dtypes import numpy_dtype
 from gpugraph.core.tensor import Tensor
-from gpugraph.errors import ArgumentError, OutOfRangeError, ShapeError
+from gpugraph.errors import ArgumentError, ArgumentTypeError, OutOfRangeError, ShapeError
 from gpugraph.ops import checks
 from gpugraph.ops import primitives as P
 from gpugraph.ops.operator import operator
@@ -28,6 +29,8 @@ def _sliced(
         raise ArgumentError(f"expected one start, end and stride for each of axes {list(axes)}")
     if 0 in steps:
         raise ArgumentError("a stride cannot be 0")
+    if not all(isinstance(n, Integral) for n in (*starts, *ends, *steps)):
+        raise ArgumentTypeError(f"the bounds are {list(starts)} to {list(ends)}, expected integers")
     rank = len(x._shape)
     dropped = checks.axes(dropped, rank)
     index = [range(n) for n in x._shape]
@@ -46,7 +49,16 @@ def _sliced(
     return P.reshape(out, tuple(n for i, n in enumerate(out._shape) if i not in dropped) or (1,))
 
 
-@operator("slice", "Input")
+_BOUNDS = {
+    "StartsTensorList*": "starts",
+    "StartsTensor": "starts",
+    "EndsTensorList*": "ends",
+    "EndsTensor": "ends",
+}
+_STRIDES = {"StridesTensorList*": "strides", "StridesTensor": "strides"}
+
+
+@operator("slice", "Input", overrides=_BOUNDS)
 def slice(
     x: Tensor,
     *,
@@ -58,7 +70,7 @@ def slice(
     return _sliced(x, axes, starts, ends, [1] * len(axes), decrease_axis)
 
 
-@operator("strided_slice", "Input")
+@operator("strided_slice", "Input", overrides=_BOUNDS | _STRIDES)
 def strided_slice(
     x: Tensor,
     *,
@@ -86,6 +98,34 @@ def gather(x: Tensor, index: Tensor) -> Tensor:
     return P.reshape(_rows(x, index, "gather: Index"), (index._shape[0], *x._shape[1:]))
 
 
+@operator("gather_nd", "X Index")
+def gather_nd(x: Tensor, index: Tensor) -> Tensor:
+    """The last axis of `index` holds positions on the first axes of `x`."""
+    checks.indices("Index", index)
+    checks.rank("Index", index, 1, None, "at least one axis")
+    *outer, depth = index._shape
+    if not 0 < depth <= len(x._shape):
+        raise ShapeError(f"Index has {depth} coordinates, expected 1 to {len(x._shape)}")
+    lengths, inner, last = x._shape[:depth], x._shape[depth:], (len(outer),)
+    strides = np.array([math.prod(lengths[i + 1 :]) for i in range(depth)], index._dtype)
+    limits = P.constant(x._place, np.array(lengths, index._dtype))
+    inside = P.logical_and(P.greater_equal(index, 0), P.less(index, limits))
+    rows = P.reduce(P.multiply(index, P.constant(x._place, strides)), "sum", last)
+    # A coordinate outside its axis must not land in another row.
+    rows = P.where(P.reduce(inside, "min", last), rows, -1)
+    table = P.reshape(x, (math.prod(lengths), *inner))
+    return P.reshape(_rows(table, rows, "gather_nd: Index"), (*outer, *inner))
+
+
+@operator("where", "Condition X Y")
+def where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    checks.booleans("Condition", condition)
+    checks.same_dtype("Y", y, "X", x)
+    checks.shape("Condition", condition, x._shape, "like X")
+    checks.shape("Y", y, x._shape, "like X")
+    return P.where(condition, x, y)
+
+
 @operator("lookup_table_v2", "W Ids")
 def lookup_table_v2(table: Tensor, ids: Tensor, *, padding_idx: int = -1) -> Tensor:
     checks.rank("W", table, 2, 2, "[vocabulary, width]")
@@ -109,7 +149,7 @@ def _one_hot(x: Tensor, depth: int, dtype: int, lenient: bool, what: str) -> Ten
     )
 
 
-@operator("one_hot")
+@operator("one_hot", overrides={"depth_tensor": "depth"})
 def one_hot(
     x: Tensor, *, depth: int = -1, dtype: int = 5, allow_out_of_range: bool = False
 ) -> Tensor:
@@ -118,7 +158,7 @@ def one_hot(
     return P.reshape(out, (*x._shape[:-1], out._shape[1]))
 
 
-@operator("one_hot_v2")
+@operator("one_hot_v2", overrides={"depth_tensor": "depth"})
 def one_hot_v2(
     x: Tensor, *, depth: int = -1, dtype: int = 5, allow_out_of_range: bool = False
 ) -> Tensor:

@@ -1,4 +1,4 @@
-"""Normalisation: batch norm, layer norm and softmax."""
+"""Normalisation: by batch, layer, group and instance, and softmax."""
 
 from __future__ import annotations
 
@@ -131,6 +131,66 @@ def layer_norm(
             checks.shape(name, vector, (math.prod(tail),), f"for X of shape {list(x._shape)}")
             y = apply(y, P.reshape(widened(vector), tail))
     return P.cast(y, x._dtype)
+
+
+def per_channel(name: str, vector: Tensor, x: Tensor, axis: int) -> Tensor:
+    """`vector`, shaped to broadcast along `axis` of `x`."""
+    checks.same_dtype("X", x, name, vector)
+    checks.shape(name, vector, (x._shape[axis],), f"for the channels of X, {list(x._shape)}")
+    return P.reshape(vector, (x._shape[axis], *[1] * (len(x._shape) - axis - 1)))
+
+
+@operator("affine_channel", "X Scale Bias")
+def affine_channel(
+    x: Tensor, scale: Tensor, bias: Tensor, *, data_layout: str = "AnyLayout"
+) -> Tensor:
+    checks.floats("X", x)
+    checks.rank("X", x, 2, None, "a batch axis and a channel axis")
+    checks.one_of("data_layout", data_layout, "NCHW", "NHWC", "AnyLayout")
+    # Unlike Paddle's other operators, this one takes AnyLayout for channels last.
+    axis = 1 if data_layout == "NCHW" else len(x._shape) - 1
+    factor, shift = per_channel("Scale", scale, x, axis), per_channel("Bias", bias, x, axis)
+    return P.multiply_add(x, factor, shift)
+
+
+def _normalised_in_groups(
+    x: Tensor, scale: Tensor | None, bias: Tensor | None, axis: int, groups: int, epsilon: float
+) -> Tensor:
+    checks.floats("X", x)
+    shape = x._shape
+    if groups < 1 or shape[axis] % groups:
+        raise ShapeError(f"groups is {groups}, expected a divisor of {shape[axis]} channels")
+    inner = shape[axis] // groups * math.prod(shape[axis + 1 :])
+    grouped = P.reshape(widened(x), (shape[0], math.prod(shape[1:axis]), groups, inner))
+    centred, _, variance = _centred(grouped, (1, 3))
+    y = P.reshape(P.multiply(centred, P.rsqrt(P.add(variance, epsilon))), shape)
+    for name, vector, apply in (("Scale", scale, P.multiply), ("Bias", bias, P.add)):
+        if vector is not None:
+            y = apply(y, per_channel(name, widened(vector), y, axis))
+    return P.cast(y, x._dtype)
+
+
+@operator("group_norm", "X Scale? Bias?", "Y")
+def group_norm(
+    x: Tensor,
+    scale: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    groups: int,
+    epsilon: float = 1e-5,
+    data_layout: str = "NCHW",
+) -> Tensor:
+    checks.rank("X", x, 2, None, "a batch axis and a channel axis")
+    axis = channel_axis(len(x._shape), data_layout)
+    return _normalised_in_groups(x, scale, bias, axis, groups, epsilon)
+
+
+@operator("instance_norm", "X Scale? Bias?", "Y")
+def instance_norm(
+    x: Tensor, scale: Tensor | None = None, bias: Tensor | None = None, *, epsilon: float = 1e-5
+) -> Tensor:
+    checks.rank("X", x, 2, None, "a batch axis and a channel axis")
+    return _normalised_in_groups(x, scale, bias, 1, x._shape[1], epsilon)
 
 
 def below_largest(x: Tensor, axis: int) -> Tensor:

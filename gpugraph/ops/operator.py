@@ -2,8 +2,11 @@
 
 The formula's positional parameters are the input slots in order; its keyword-only parameters are
 the attributes, with their types and defaults. A slot ending in `*` holds a list, and one ending
-in `?` may be None. A formula returns new tensors, one value per output slot, and never reads a
-tensor's values, since it also runs on arrays without data.
+in `?` may be None. A formula returns new tensors, one value per output slot. It also runs on
+arrays without data, so it reads a tensor's values only where they decide the size of its result.
+
+Paddle lets some attributes be given as tensors, in slots such as `ShapeTensor`. Those slots follow
+the formula's own, and the formula sees their values as the attribute.
 """
 
 from __future__ import annotations
@@ -16,7 +19,7 @@ from typing import Any, TypeVar, cast
 from gpugraph.core.modes import outside_guard, state
 from gpugraph.core.places import Place
 from gpugraph.core.tensor import Tensor
-from gpugraph.errors import ArgumentTypeError, Error, PlaceError
+from gpugraph.errors import ArgumentTypeError, Error, PlaceError, ShapeError
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -38,6 +41,8 @@ class Operator:
     defaults: dict[str, Any]
     #: Output slots that, when they are not None, replace the value of an input slot.
     updates: dict[str, str]
+    #: Input slots whose values replace an attribute. Of two for one attribute, the later wins.
+    overrides: dict[str, str]
     formula: Callable[..., Any]
     call: Callable[..., Any]
 
@@ -55,7 +60,15 @@ def _slots(text: str) -> tuple[Slot, ...]:
 
 def members(slot: Slot, value: Any) -> Sequence[Any]:
     """A slot's value as a list."""
-    return value if slot.many else [] if value is None else [value]
+    return [] if value is None else value if slot.many else [value]
+
+
+def numbers_in(name: str, tensors: Sequence[Tensor], count: int | None = None) -> list[Any]:
+    """The values of some small tensors, in one flat list."""
+    found = [number for x in tensors for number in x._host().ravel().tolist()]
+    if count is not None and len(found) != count:
+        raise ShapeError(f"{name} has {len(found)} elements, expected {count}")
+    return found
 
 
 def _check_inputs(declared: Operator, inputs: Sequence[Any], place: Place | None) -> None:
@@ -93,12 +106,34 @@ def _applying_updates(
     return run
 
 
+def _applying_overrides(declared: Operator, run: Callable[..., Any]) -> Callable[..., Any]:
+    own = len(declared.inputs) - len(declared.overrides)
+
+    def overridden(*inputs: Any, **attrs: Any) -> Any:
+        for slot, value in zip(declared.inputs[own:], inputs[own:], strict=False):
+            if tensors := members(slot, value):
+                name = declared.overrides[slot.name]
+                if declared.attributes[name].startswith("Sequence"):
+                    attrs[name] = numbers_in(slot.name, tensors)
+                else:
+                    (attrs[name],) = numbers_in(slot.name, tensors, 1)
+        return run(*inputs[:own], **attrs)
+
+    return overridden
+
+
 def operator(
-    type: str, inputs: str = "X", outputs: str = "Out", updates: dict[str, str] | None = None
+    type: str,
+    inputs: str = "X",
+    outputs: str = "Out",
+    updates: dict[str, str] | None = None,
+    overrides: dict[str, str] | None = None,
 ) -> Callable[[F], F]:
     """Declare an operator. The result checks its inputs, runs the formula, and can be traced."""
     ins, outs = _slots(inputs), _slots(outputs)
-    has_lists = any(slot.many for slot in ins)
+    own, has_lists = len(ins), any(slot.many for slot in ins)
+    replaced = {slot.rstrip("*"): name for slot, name in (overrides or {}).items()}
+    ins += _slots(" ".join(f"{slot}?" for slot in overrides or ()))
 
     def declare(formula: F) -> F:
         pairs = [
@@ -117,10 +152,11 @@ def operator(
                     if not isinstance(x, Tensor) or x._place is not place:
                         _check_inputs(declared, inputs, place)
                         break
+            chosen = run if len(inputs) <= own else overridden
             try:
                 if state.tracer is None:
-                    return run(*inputs, **attrs)
-                return state.tracer.run(declared, run, inputs, attrs)
+                    return chosen(*inputs, **attrs)
+                return state.tracer.run(declared, chosen, inputs, attrs)
             except Error as error:
                 if not str(error).startswith(f"{type}:"):
                     error.args = (f"{type}: {error}",)
@@ -135,9 +171,11 @@ def operator(
             {name: formula.__annotations__[name] for name in names},
             formula.__kwdefaults__ or {},
             updates or {},
+            replaced,
             formula,
             call,
         )
+        overridden = _applying_overrides(declared, run)
         return cast(F, call)
 
     return declare

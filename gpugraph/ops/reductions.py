@@ -54,6 +54,24 @@ def mean(x: Tensor) -> Tensor:
     return P.reshape(P.reduce(x, "mean", tuple(range(len(x._shape)))), (1,))
 
 
+@operator("cumsum")
+def cumsum(x: Tensor, *, axis: int = -1, exclusive: bool = False, reverse: bool = False) -> Tensor:
+    """Each round adds the sums from twice as far back as the round before."""
+    checks.numbers("X", x)
+    axis = checks.axis(axis, len(x._shape))
+    length = x._shape[axis]
+
+    def shifted(x: Tensor, by: int) -> Tensor:
+        front, back = (P.along(x._shape, axis, range(i, i + length - by)) for i in (0, by))
+        source, target = (back, front) if reverse else (front, back)
+        return P.unslice(P.slice(x, source), x._shape, target)
+
+    total, reach = shifted(x, 1) if exclusive and length else P.identity(x), 1
+    while reach < length:
+        total, reach = P.add(total, shifted(total, reach)), 2 * reach
+    return total
+
+
 def swap_with_last(x: Tensor, axis: int) -> Tensor:
     order = list(range(len(x._shape)))
     if axis == order[-1]:
@@ -94,7 +112,7 @@ def argsort(x: Tensor, *, axis: int = -1, descending: bool = False) -> tuple[Ten
     return swap_with_last(pick(rows, order, "argsort: order"), axis), swap_with_last(order, axis)
 
 
-@operator("top_k", outputs="Out Indices")
+@operator("top_k", outputs="Out Indices", overrides={"K": "k"})
 def top_k(x: Tensor, *, k: int = 1) -> tuple[Tensor, Tensor]:
     checks.rank("X", x, 1, None, "at least one axis")
     if not 1 <= k <= x._shape[-1]:

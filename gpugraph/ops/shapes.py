@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from gpugraph.backends.formula import BOOL
 from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError, ShapeError
@@ -13,7 +15,7 @@ from gpugraph.ops import primitives as P
 from gpugraph.ops.operator import operator
 
 
-@operator("reshape2")
+@operator("reshape2", overrides={"Shape": "shape", "ShapeTensor*": "shape"})
 def reshape2(x: Tensor, *, shape: Sequence[int] = ()) -> Tensor:
     """0 copies the input's size on that axis, and one -1 takes what is left."""
     wanted = checks.sizes("shape", shape, -1)
@@ -68,17 +70,39 @@ def transpose2(x: Tensor, *, axis: Sequence[int]) -> Tensor:
     return P.transpose(x, tuple(checks.axes(axis, rank)))
 
 
-@operator("expand")
+@operator(
+    "expand", overrides={"expand_times_tensor*": "expand_times", "ExpandTimes": "expand_times"}
+)
 def expand(x: Tensor, *, expand_times: Sequence[int] = ()) -> Tensor:
     times = checks.sizes("expand_times", expand_times, 1)
     if len(times) != len(x._shape):
         raise ShapeError(
             f"expand_times is {list(times)}, expected one number per axis of {list(x._shape)}"
         )
+    return _repeated(x, times)
+
+
+def _repeated(x: Tensor, times: Sequence[int]) -> Tensor:
     pairs = list(zip(times, x._shape, strict=True))
     spread = P.reshape(x, tuple(size for _, n in pairs for size in (1, n)))
     spread = P.broadcast_to(spread, tuple(size for pair in pairs for size in pair))
     return P.reshape(spread, tuple(t * n for t, n in pairs))
+
+
+@operator("expand_as", "X target_tensor")
+def expand_as(x: Tensor, target: Tensor) -> Tensor:
+    pairs = list(zip(x._shape, target._shape, strict=False))
+    if len(x._shape) != len(target._shape) or any(n == 0 or m % n for n, m in pairs):
+        raise ShapeError(
+            f"target_tensor has shape {list(target._shape)}, expected a multiple of X's "
+            f"{list(x._shape)} on each axis"
+        )
+    return _repeated(x, [m // n for n, m in pairs])
+
+
+@operator("shape", "Input")
+def shape_of(x: Tensor) -> Tensor:
+    return P.constant(x._place, np.array(x._shape, np.int32))
 
 
 @operator("pad")
@@ -88,13 +112,18 @@ def pad(x: Tensor, *, paddings: Sequence[int], pad_value: float = 0.0) -> Tensor
         raise ShapeError(
             f"paddings is {list(widths)}, expected two numbers per axis of {list(x._shape)}"
         )
+    return padded(x, widths, pad_value)
+
+
+def padded(x: Tensor, widths: Sequence[int], value: float = 0.0) -> Tensor:
+    """`widths` has the numbers of elements to put before and after each axis in turn."""
     axes = list(zip(widths[::2], x._shape, widths[1::2], strict=True))
     shape = tuple(before + n + after for before, n, after in axes)
     index = tuple(range(before, before + n) for before, n, _ in axes)
     out = P.unslice(x, shape, index)
-    if pad_value == 0:
+    if value == 0:
         return out
-    return P.where(P.unslice(P.full(x._place, x._shape, True, BOOL), shape, index), out, pad_value)
+    return P.where(P.unslice(P.full(x._place, x._shape, True, BOOL), shape, index), out, value)
 
 
 def _join(xs: Sequence[Tensor], axis: int) -> Tensor:
@@ -132,7 +161,7 @@ def _pieces(x: Tensor, axis: int, lengths: Sequence[int]) -> list[Tensor]:
     return pieces
 
 
-@operator("split", outputs="Out*")
+@operator("split", outputs="Out*", overrides={"SectionsTensorList*": "sections"})
 def split(x: Tensor, *, sections: Sequence[int] = (), num: int = 0, axis: int = 0) -> list[Tensor]:
     axis = checks.axis(axis, len(x._shape))
     total = x._shape[axis]

@@ -105,13 +105,22 @@ def swish(x: Tensor, *, beta: float = 1.0) -> Tensor:
     return P.swish(x, beta)
 
 
-@operator("pow")
+@operator("mish")
+def mish(x: Tensor, *, threshold: float = 20.0) -> Tensor:
+    checks.floats("X", x)
+    soft = soft_plus(x)
+    if threshold > 0:
+        soft = P.where(P.greater(x, threshold), x, soft)
+    return P.multiply(x, P.tanh(soft))
+
+
+@operator("pow", overrides={"FactorTensor": "factor"})
 def pow(x: Tensor, *, factor: float = 1.0) -> Tensor:
     checks.numbers("X", x)
     return P.multiply(x, x) if factor == 2 else P.power(x, factor)
 
 
-@operator("clip")
+@operator("clip", overrides={"Min": "min", "Max": "max"})
 def clip(x: Tensor, *, min: float, max: float) -> Tensor:
     checks.numbers("X", x)
     if min > max:
@@ -119,7 +128,7 @@ def clip(x: Tensor, *, min: float, max: float) -> Tensor:
     return P.clip(x, min, max)
 
 
-@operator("scale")
+@operator("scale", overrides={"ScaleTensor": "scale"})
 def scale(
     x: Tensor, *, scale: float = 1.0, bias: float = 0.0, bias_after_scale: bool = True
 ) -> Tensor:

@@ -1,0 +1,246 @@
+"""Adapters for constants, activations, products and reductions."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from gpugraph.core.dtypes import VarType
+from gpugraph.formats.importers.builder import Builder, Computed, Unsupported, Value, element_type
+from gpugraph.formats.importers.node import Node, Result, adapter, front_axis, renamed
+
+renamed("softmax", "softmax", "data_format")
+renamed("share_data", "assign")
+renamed("memcpy", "assign", "dst_place_type")
+renamed("fill_zeros_like", "fill_any_like")
+renamed("silu", "swish")
+renamed("bmm", "matmul")
+
+
+# Constants
+
+
+@adapter("fill_constant", "fill_constant_batch_size_like")
+def _fill(g: Builder, n: Node) -> Result:
+    # The text is exact where the float32 attribute is not.
+    if text := n.get("str_value", "str", ""):
+        try:
+            n.attrs["value"] = int(text) if text.lstrip("-").isdigit() else float(text)
+        except ValueError:
+            raise Unsupported(f"str_value is {text[:40]!r}, expected a number") from None
+    n.attrs["shape"] = n.sizes("shape", "ShapeTensorList", "ShapeTensor") or [1]
+    return n.direct(g, n.type)
+
+
+@adapter("fill_any_like")
+def _fill_like(g: Builder, n: Node) -> Result:
+    dtype = n.get("dtype", "int", -1)
+    x = n.input() if dtype < 0 else g.cast(n.input(), element_type(dtype))
+    value = n.attrs.pop("value", 0.0)
+    if not isinstance(value, Computed):
+        return g.op("fill_any_like", x, value=value)
+    return g.op("elementwise_add", g.op("fill_any_like", x), g.cast(value.values[0], x.dtype))
+
+
+@adapter("assign_value")
+def _assign_value(g: Builder, n: Node) -> Result:
+    dtype, values = element_type(n.get("dtype", "int")), []
+    for kind in ("", "bool_", "int32_", "int64_", "fp32_", "fp64_"):
+        values += n.get(f"{kind}values", "Sequence[float]", [])
+    shape = n.get("shape", "Sequence[int]", [len(values)]) or [1]
+    if math.prod(shape) != len(values):
+        raise Unsupported(f"{len(values)} values for shape {shape}")
+    if dtype == VarType.FP64:
+        # Paddle 1.8 has no list of doubles.
+        return g.op("reshape2", g.joined([g.number(v, dtype) for v in values]), shape=shape)
+    lists = {VarType.INT32: "int32_values", VarType.INT64: "int64_values"}
+    held = dtype if dtype in lists else VarType.FP32
+    attrs = {"shape": shape, "dtype": int(held), lists.get(held, "fp32_values"): values}
+    return g.cast(g.op("assign_value", **attrs), dtype)
+
+
+@adapter("range")
+def _range(g: Builder, n: Node) -> Result:
+    bounds = [n.input(slot) for slot in ("Start", "End", "Step")]
+    dtype = n.get("dtype", "int", int(bounds[0].dtype))
+    return g.op("range", *(g.cast(bound, element_type(dtype)) for bound in bounds))
+
+
+@adapter("cast")
+def _cast(g: Builder, n: Node) -> Result:
+    dtype = element_type(n.get("out_dtype", "int"))
+    n.ignore("in_dtype")
+    return n.direct(g, "cast", in_dtype=int(n.peek().dtype), out_dtype=int(dtype))
+
+
+# Elementwise functions
+
+
+@adapter("brelu")
+def _brelu(g: Builder, n: Node) -> Result:
+    low, high = n.get("t_min", "float", 0.0), n.get("t_max", "float", 24.0)
+    return g.op("clip", n.input(), min=low, max=high)
+
+
+@adapter("softplus")
+def _softplus(g: Builder, n: Node) -> Result:
+    beta, threshold = n.get("beta", "float", 1.0), n.get("threshold", "float", 20.0)
+    x = n.input()
+    if beta == 0:
+        raise Unsupported("beta=0")
+    scaled = x if beta == 1 else g.op("scale", x, scale=beta)
+    out = g.op("softplus", scaled)
+    out = out if beta == 1 else g.op("scale", out, scale=1 / beta)
+    if threshold >= 20:  # from there on the curve is the line, in float32
+        return out
+    return g.op("where", g.op("greater_than", scaled, g.number(threshold, x.dtype)), x, out)
+
+
+@adapter("log_softmax")
+def _log_softmax(g: Builder, n: Node) -> Result:
+    x = n.input()
+    along: dict[str, Any] = {"dim": [n.axis("axis", x.rank, -1)], "keep_dim": True}
+    shifted = g.op("elementwise_sub", x, g.op("reduce_max", x, **along))
+    total = g.op("reduce_sum", g.op("exp", shifted), **along)
+    return g.op("elementwise_sub", shifted, g.op("log", total))
+
+
+@adapter("dropout")
+def _dropout(g: Builder, n: Node) -> Result:
+    if n.attrs.get("is_test"):
+        n.ignore("Seed")
+    return n.direct(g, "dropout")
+
+
+@adapter("elementwise_mod", "elementwise_floordiv")
+def _integer_division(g: Builder, n: Node) -> Result:
+    """Ours round toward zero. Paddle 2.0 changed that for remainders, and 2.6 for quotients."""
+    quotient = n.type == "elementwise_floordiv"
+    x, y, axis = n.input(), n.input("Y"), n.get("axis", "int", -1)
+    if quotient and x.is_float:
+        if n.release < (2, 6):
+            raise Unsupported("its inputs are floats")
+        return g.op("floor", g.op("elementwise_div", x, y, axis=axis))
+    if n.release < ((2, 6) if quotient else (2, 0)) or x.is_float:
+        return g.op(n.type, x, y, axis=axis)
+    rest = g.op("elementwise_add", g.op("elementwise_mod", x, y, axis=axis), y, axis=-1)
+    rest = g.op("elementwise_mod", rest, y)
+    if axis != -1 and x.rank != y.rank:
+        raise Unsupported(f"axis={axis}")
+    return g.op(n.type, g.op("elementwise_sub", x, rest), y) if quotient else rest
+
+
+@adapter("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not")
+def _bitwise(g: Builder, n: Node) -> Result:
+    if n.peek().dtype != VarType.BOOL:
+        raise Unsupported("its inputs are integers")
+    return n.direct(g, n.type.replace("bitwise", "logical"))
+
+
+# Products
+
+
+@adapter("matmul_v2")
+def _matmul(g: Builder, n: Node) -> Result:
+    x, y = n.input(), n.input("Y")
+    flip_x, flip_y = n.get("trans_x", "bool", False), n.get("trans_y", "bool", False)
+    return g.op(
+        "matmul", x, y, transpose_X=flip_x and x.rank > 1, transpose_Y=flip_y and y.rank > 1
+    )
+
+
+@adapter("fc")
+def _fc(g: Builder, n: Node) -> Result:
+    columns = n.get("in_num_col_dims", "int", 1)
+    out = g.op("mul", n.input("Input"), n.input("W"), x_num_col_dims=columns)
+    for bias in n.many("Bias"):
+        out = g.op("elementwise_add", out, bias)
+    if n.attrs.get("activation_type") == "relu":
+        n.ignore("activation_type")
+        return g.op("relu", out)
+    return out
+
+
+# Reductions
+
+
+@adapter(*(f"reduce_{how}" for how in ("sum", "mean", "prod", "max", "min", "all", "any")))
+def _reduce(g: Builder, n: Node) -> Result:
+    x, dtype = n.input(), n.get("out_dtype", "int", -1)
+    n.ignore("in_dtype")
+    if dtype >= 0:
+        x = g.cast(x, element_type(dtype))
+    elif n.type == "reduce_sum" and n.release >= (2, 0) and x.dtype == VarType.BOOL:
+        x = g.cast(x, VarType.INT64)
+    elif n.type == "reduce_sum" and n.release >= (3, 0) and x.dtype == VarType.INT32:
+        x = g.cast(x, VarType.INT64)
+    axes = n.get("dim", "Sequence[int]", [0])
+    whole = n.get("reduce_all", "bool", False) or not axes
+    keep = n.get("keep_dim", "bool", False)
+    return g.op(n.type, x, dim=axes or [0], keep_dim=keep, reduce_all=whole)
+
+
+def _flattened_if_asked(g: Builder, n: Node) -> Value:
+    if not n.get("flatten", "bool", False):
+        return n.input()
+    n.attrs["axis"] = 0
+    return g.op("reshape2", n.input(), shape=[-1])
+
+
+@adapter("arg_max", "arg_min")
+def _arg_extreme(g: Builder, n: Node) -> Result:
+    rank, x = n.peek().rank, _flattened_if_asked(g, n)
+    keep, dtype = n.get("keepdims", "bool", False), n.get("dtype", "int", -1)
+    out = g.op(n.type, x, axis=n.get("axis", "int"), keepdims=keep)
+    if keep and rank != x.rank:
+        out = g.op("reshape2", out, shape=[1] * rank)
+    return out if dtype < 0 else g.cast(out, element_type(dtype))
+
+
+@adapter("cumsum")
+def _cumsum(g: Builder, n: Node) -> Result:
+    n.inputs["X"] = [_flattened_if_asked(g, n)]
+    return n.direct(g, "cumsum")
+
+
+@adapter("argsort")
+def _argsort(g: Builder, n: Node) -> Result:
+    n.ignore("stable")  # ours always is
+    return n.direct(g, "argsort")
+
+
+@adapter("top_k_v2")
+def _top_k(g: Builder, n: Node) -> Result:
+    x = n.input()
+    axis, last = n.axis("axis", x.rank, -1), x.rank - 1
+    n.ignore("sorted")
+    n.override("k", "K")
+    largest, rows = n.get("largest", "bool", True), g.swapped(x, axis, last)
+    rows = rows if largest else g.op("scale", rows, scale=-1.0)
+    best, index = g.results("top_k", rows, k=n.attrs.pop("k", 1))
+    best = best if largest else g.op("scale", best, scale=-1.0)
+    return {"Out": g.swapped(best, axis, last), "Indices": g.swapped(index, axis, last)}
+
+
+@adapter("p_norm")
+def _p_norm(g: Builder, n: Node) -> Result:
+    x, order = g.op("abs", n.input()), n.get("porder", "float", 2.0)
+    n.ignore("epsilon")  # only its gradient uses it
+    along = {
+        "dim": [front_axis(n.get("axis", "int", -1), x.rank)],
+        "keep_dim": n.get("keepdim", "bool", False),
+        "reduce_all": n.get("asvector", "bool", False),
+    }
+    if order == 0:
+        return g.op("reduce_sum", g.op("sign", x), **along)
+    if math.isinf(order):
+        return g.op("reduce_max" if order > 0 else "reduce_min", x, **along)
+    return g.op("pow", g.op("reduce_sum", g.op("pow", x, factor=order), **along), factor=1 / order)
+
+
+@adapter("norm")
+def _l2_normalize(g: Builder, n: Node) -> Result:
+    x = n.input()
+    total = g.op("reduce_sum", g.op("square", x), dim=[n.axis("axis", x.rank)], keep_dim=True)
+    norm = g.op("sqrt", g.op("scale", total, bias=n.get("epsilon", "float", 1e-10)))
+    return {"Out": g.op("elementwise_div", x, norm), "Norm": norm}

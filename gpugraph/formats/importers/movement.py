@@ -1,0 +1,205 @@
+"""Adapters for operators that reshape, repeat and select."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from gpugraph.core.dtypes import VarType
+from gpugraph.formats.importers.builder import INT32_MAX, Builder, Computed, Unsupported, Value
+from gpugraph.formats.importers.node import Node, Result, adapter, front_axis, renamed
+
+renamed("transpose", "transpose2", "data_format")
+renamed("transpose2", "transpose2", "data_format")
+renamed("flatten", "flatten2")
+
+
+@adapter("reshape", "reshape2")
+def _reshape(g: Builder, n: Node) -> Result:
+    return g.op("reshape2", n.input(), shape=n.sizes("shape", "Shape", "ShapeTensor") or [1])
+
+
+@adapter("shape")
+def _shape(g: Builder, n: Node) -> Result:
+    x, dtype = n.input("Input"), n.get("dtype", "int", int(VarType.INT32))
+    if x.scalar:
+        raise Unsupported("its input has no axes")
+    return g.cast(g.op("shape", x), dtype)
+
+
+@adapter("size")
+def _size(g: Builder, n: Node) -> Result:
+    return g.op("reduce_prod", g.cast(g.op("shape", n.input("Input")), VarType.INT64))
+
+
+@adapter("flatten_contiguous_range")
+def _flatten(g: Builder, n: Node) -> Result:
+    x = n.input()
+    first, last = n.axis("start_axis", x.rank, 1), n.axis("stop_axis", x.rank, 1)
+    if last < first:
+        raise Unsupported("stop_axis comes before start_axis")
+    if last == x.rank - 1:
+        return g.op("reshape2", x, shape=[0] * first + [-1])
+    rest = [g.length(x, axis) for axis in range(last + 1, x.rank)]
+    return g.op("reshape2", x, shape=g.sizes([*[0] * first, -1, *rest]))
+
+
+@adapter("squeeze", "squeeze2")
+def _squeeze(g: Builder, n: Node) -> Result:
+    x, axes = n.input(), n.get("axes", "Sequence[int]", [])
+    if axes and n.release >= (2, 0):
+        # From Paddle 2 on, an axis of another length than 1 is left alone.
+        axes = [axis for axis in axes if x.shape[front_axis(axis, x.rank)] in (1, -1)]
+        if not axes:
+            return x
+    if axes and len(set(axes)) == x.rank:
+        return g.op("reshape2", x, shape=[1])
+    return g.op("squeeze2", x, axes=axes)
+
+
+@adapter("unsqueeze", "unsqueeze2")
+def _unsqueeze(g: Builder, n: Node) -> Result:
+    n.override("axes", "AxesTensor", "AxesTensorList")
+    x, axes = n.input(), n.get("axes", "Sequence[int]", [])
+    if x.scalar:
+        return g.op("reshape2", x, shape=[1] * max(len(axes), 1))
+    return g.op("unsqueeze2", x, axes=axes)
+
+
+@adapter("concat", "split")
+def _along_axis(g: Builder, n: Node) -> Result:
+    n.override("axis", "AxisTensor")
+    return n.direct(g, n.type)
+
+
+@adapter("stack")
+def _stack(g: Builder, n: Node) -> Result:
+    if not any(x.scalar for x in n.inputs.get("X", ())):
+        return n.direct(g, "stack")
+    n.ignore("axis")
+    return g.joined(n.many("X"))
+
+
+@adapter("unbind", "unstack")
+def _unbind(g: Builder, n: Node) -> Result:
+    count = len(n.outputs.get("Y") or n.outputs.get("Out", ()))
+    attrs = {"axis": n.get("axis", "int", 0), "num": n.get("num", "int", 0) or count}
+    return g.emit("unstack", {"X": n.many("X")}, attrs, count)["Y"]
+
+
+@adapter("slice", "strided_slice")
+def _slice(g: Builder, n: Node) -> Result:
+    bounds = {}
+    for name in ("starts", "ends", "strides")[: 2 if n.type == "slice" else 3]:
+        slot = f"{name.title()}Tensor"
+        bounds[name] = given = n.sizes(name, f"{slot}List", slot)
+        if isinstance(given, list):
+            bounds[name] = [min(max(bound, -INT32_MAX), INT32_MAX) for bound in given]
+    return n.direct(g, n.type, **bounds)
+
+
+# Repeating
+
+
+def _count(sizes: Any) -> int:
+    if not isinstance(sizes, Computed):
+        return len(sizes)
+    count = len(sizes.values) if len(sizes.values) > 1 else math.prod(sizes.values[0].shape)
+    if not 0 < count <= 9:
+        raise Unsupported("the number of axes is computed while the program runs")
+    return count
+
+
+def _vector(g: Builder, sizes: Any, rank: int, filler: int) -> Value:
+    """The sizes as one int32 variable, with `filler` put in front up to `rank` elements."""
+    front = [filler] * (rank - _count(sizes))
+    if isinstance(sizes, Computed):
+        parts = [*map(g.number, front), *(g.cast(x, VarType.INT32) for x in sizes.values)]
+        return g.joined(parts)
+    return g.op("assign_value", shape=[rank], dtype=2, int32_values=front + sizes)
+
+
+def _expanded(g: Builder, x: Value, times: Value) -> Value:
+    times.shape = (x.rank,)
+    return g.op("expand", x, expand_times=Computed([times]))
+
+
+@adapter("tile")
+def _tile(g: Builder, n: Node) -> Result:
+    times = n.sizes("repeat_times", "repeat_times_tensor", "RepeatTimes")
+    x = g.raised(n.input(), _count(times))
+    if isinstance(times, Computed):
+        return _expanded(g, x, _vector(g, times, x.rank, 1))
+    return g.op("expand", x, expand_times=[1] * (x.rank - len(times)) + times)
+
+
+def _broadcast(g: Builder, x: Value, shape: Any) -> Value:
+    """A negative length in `shape` keeps that of `x`."""
+    x = g.raised(x, _count(shape))
+    times = g.op("elementwise_floordiv", _vector(g, shape, x.rank, -1), g.op("shape", x))
+    return _expanded(g, x, g.op("elementwise_max", times, g.number(1)))
+
+
+@adapter("expand_v2")
+def _expand(g: Builder, n: Node) -> Result:
+    return _broadcast(g, n.input(), n.sizes("shape", "expand_shapes_tensor", "Shape"))
+
+
+@adapter("expand_as_v2")
+def _expand_as(g: Builder, n: Node) -> Result:
+    shape, targets = n.sizes("target_shape"), n.many("Y") or n.many("target_tensor")
+    if not targets:
+        return _broadcast(g, n.input(), shape)
+    return g.op("expand_as", g.raised(n.input(), targets[0].rank), targets[0])
+
+
+@adapter("meshgrid")
+def _meshgrid(g: Builder, n: Node) -> Result:
+    vectors, grids = n.many("X"), []
+    lengths = [g.length(x, 0) for x in vectors]
+    for i, x in enumerate(vectors):
+        line = g.op("reshape2", x, shape=[-1 if j == i else 1 for j in range(len(vectors))])
+        times = g.sizes([1 if j == i else length for j, length in enumerate(lengths)])
+        grids.append(g.op("expand", line, expand_times=times))
+    return grids
+
+
+# Selecting
+
+
+@adapter("gather", "index_select")
+def _gather(g: Builder, n: Node) -> Result:
+    x, index = n.input(), n.input("Index")
+    n.override("axis", "Axis")
+    axis = n.axis("axis" if n.type == "gather" else "dim", x.rank, 0)
+    out = g.taken(x, index, axis)
+    return g.op("squeeze2", out, axes=[axis]) if index.scalar and x.rank > 1 else out
+
+
+@adapter("lookup_table")
+def _lookup_table(g: Builder, n: Node) -> Result:
+    n.inputs["Ids"] = [g.op("squeeze2", n.input("Ids"), axes=[-1])]
+    return n.direct(g, "lookup_table_v2")
+
+
+@adapter("flip", "reverse")
+def _flip(g: Builder, n: Node) -> Result:
+    x = n.input()
+    axes = [front_axis(axis, x.rank) for axis in n.get("axis", "Sequence[int]")]
+    back, front = [-1] * len(axes), [-INT32_MAX] * len(axes)
+    return g.op("strided_slice", x, axes=axes, starts=back, ends=front, strides=back)
+
+
+@adapter("roll")
+def _roll(g: Builder, n: Node) -> Result:
+    n.override("shifts", "ShiftsTensor")
+    x, shifts = n.input(), n.get("shifts", "Sequence[int]")
+    axes = n.get("axis", "Sequence[int]", [])
+    if len(axes) != len(shifts):
+        raise Unsupported("it does not name one axis for each shift")
+    for axis, shift in zip(axes, shifts, strict=True):
+        length = g.length(x, axis := front_axis(axis, x.rank))
+        start = g.op("elementwise_mod", g.number(-shift), length)
+        index = g.op("elementwise_add", g.counting(length), g.op("sum", [start, length]))
+        x = g.taken(x, g.op("elementwise_mod", index, length), axis)
+    return x

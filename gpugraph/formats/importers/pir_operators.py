@@ -1,0 +1,165 @@
+"""Gives PIR's operators the types, slots and attributes that they have in a ProgramDesc."""
+
+from __future__ import annotations
+
+import reprlib
+from typing import Any, NamedTuple
+
+from gpugraph.core.dtypes import VAR_TYPES, VarType
+from gpugraph.formats.importers.builder import Unsupported
+from gpugraph.graph.program import Op
+
+
+class _Row(NamedTuple):
+    type: str
+    #: In order. `@name` is an attribute that PIR passes as a value, and `-` is not read.
+    inputs: str = "X"
+    outputs: str = "Out"
+    #: Attributes to rename, as `theirs:ours`.
+    attrs: str = ""
+    #: Attributes that the PIR type implies.
+    implied: tuple[tuple[str, Any], ...] = ()
+
+
+_UNARY = """abs assign bitwise_not ceil cos elu erf exp floor gelu log log_softmax logical_not
+    logsigmoid pixel_shuffle channel_shuffle reciprocal relu relu6 round rsqrt sigmoid sign silu
+    sin softmax softplus softsign sqrt square swish tanh flip unbind p_norm"""
+_BINARY = """bitwise_and bitwise_or bitwise_xor bmm equal greater_equal greater_than less_equal
+    less_than logical_and logical_or logical_xor not_equal"""
+_ELEMENTWISE = {
+    "add": "add",
+    "subtract": "sub",
+    "multiply": "mul",
+    "divide": "div",
+    "maximum": "max",
+    "minimum": "min",
+    "remainder": "mod",
+    "floor_divide": "floordiv",
+    "elementwise_pow": "pow",
+}
+_LAYOUT = "data_format:data_layout"
+_STATISTICS = "X Mean Variance Scale Bias", "Y MeanOut VarianceOut SavedMean SavedVariance Reserve"
+
+_ROWS = {
+    **{name: _Row(name) for name in _UNARY.split()},
+    **{name: _Row(name, "X Y") for name in _BINARY.split()},
+    **{name: _Row(f"elementwise_{how}", "X Y") for name, how in _ELEMENTWISE.items()},
+    **{
+        how: _Row(f"reduce_{how}", "X @dim", attrs="axis:dim keepdim:keep_dim dtype:out_dtype")
+        for how in ("sum", "mean", "prod", "max", "min", "all", "any")
+    },
+    **{name: _Row(name, "Input Filter", "Output") for name in ("conv2d", "depthwise_conv2d")},
+    **{
+        name: _Row(name, "Input Filter @output_size", "Output")
+        for name in ("conv2d_transpose", "depthwise_conv2d_transpose")
+    },
+    **{
+        name: _Row(f"{name}_v2", "X OutSize SizeTensor Scale", attrs=_LAYOUT)
+        for name in ("nearest_interp", "bilinear_interp")
+    },
+    # Constants
+    "full": _Row("fill_constant", ""),
+    "full_with_tensor": _Row("fill_constant", "@value @shape"),
+    "full_like": _Row("fill_any_like", "X @value"),
+    "full_int_array": _Row("assign_value", "", attrs="value:values"),
+    "full_batch_size_like": _Row("fill_constant_batch_size_like", "Input"),
+    "assign_value": _Row("assign_value", "-"),
+    "arange": _Row("range", "Start End Step"),
+    "shape": _Row("shape", "Input"),
+    "shape64": _Row("shape", "Input", implied=(("dtype", int(VarType.INT64)),)),
+    "numel": _Row("size", "Input"),
+    # Arithmetic
+    "add_n": _Row("sum"),
+    "cast": _Row("cast", attrs="dtype:out_dtype"),
+    "clip": _Row("clip", "X @min @max"),
+    "dropout": _Row(
+        "dropout", "X Seed @dropout_prob", "Out Mask", "mode:dropout_implementation p:dropout_prob"
+    ),
+    "hardsigmoid": _Row("hard_sigmoid"),
+    "hardswish": _Row("hard_swish"),
+    "hardtanh": _Row("brelu"),
+    "leaky_relu": _Row("leaky_relu", attrs="negative_slope:alpha"),
+    "matmul": _Row("matmul_v2", "X Y", attrs="transpose_x:trans_x transpose_y:trans_y"),
+    "mish": _Row("mish", attrs="lambda:threshold"),
+    "pow": _Row("pow", attrs="y:factor"),
+    "prelu": _Row("prelu", "X Alpha"),
+    "scale": _Row("scale", "X @scale"),
+    "share_data": _Row("assign"),
+    "argmax": _Row("arg_max", "X @axis"),
+    "argmin": _Row("arg_min", "X @axis"),
+    "argsort": _Row("argsort", outputs="Out Indices"),
+    "cumsum": _Row("cumsum", "X @axis"),
+    "topk": _Row("top_k_v2", "X @k", "Out Indices"),
+    # Movement
+    "concat": _Row("concat", "X @axis"),
+    "embedding": _Row("lookup_table_v2", "Ids W", attrs="sparse:is_sparse"),
+    "expand": _Row("expand_v2", "X @shape"),
+    "expand_as": _Row("expand_as_v2", "X Y"),
+    "flatten": _Row("flatten_contiguous_range", outputs="Out XShape"),
+    "gather": _Row("gather", "X Index @axis"),
+    "gather_nd": _Row("gather_nd", "X Index"),
+    "index_select": _Row("index_select", "X Index", attrs="axis:dim"),
+    "meshgrid": _Row("meshgrid"),
+    "one_hot": _Row("one_hot_v2", "X @depth"),
+    "pad": _Row("pad", "X @pad_value"),
+    "pad3d": _Row("pad3d", "X @paddings", attrs="pad_value:value"),
+    "reshape": _Row("reshape2", "X @shape", "Out XShape"),
+    "roll": _Row("roll", "X @shifts"),
+    "slice": _Row("slice", "Input @starts @ends"),
+    "split": _Row("split", "X @sections @axis"),
+    "split_with_num": _Row("split", "X @axis"),
+    "squeeze": _Row("squeeze2", "X @axes", "Out XShape"),
+    "stack": _Row("stack", outputs="Y"),
+    "strided_slice": _Row("strided_slice", "Input @starts @ends @strides"),
+    "tile": _Row("tile", "X @repeat_times"),
+    "transpose": _Row("transpose2", attrs="perm:axis"),
+    "unsqueeze": _Row("unsqueeze2", "X @axes", "Out XShape"),
+    "unstack": _Row("unstack", outputs="Y"),
+    "where": _Row("where", "Condition X Y"),
+    # Layers
+    "affine_channel": _Row("affine_channel", "X Scale Bias"),
+    "batch_norm": _Row("batch_norm", *_STATISTICS, _LAYOUT),
+    "sync_batch_norm": _Row("batch_norm", *_STATISTICS, _LAYOUT),
+    "group_norm": _Row("group_norm", "X Scale Bias", "Y Mean Variance", _LAYOUT),
+    "instance_norm": _Row("instance_norm", "X Scale Bias", "Y SavedMean SavedVariance"),
+    "layer_norm": _Row("layer_norm", "X Scale Bias", "Y Mean Variance"),
+    "pool2d": _Row("pool2d", "X @ksize"),
+    "max_pool2d_with_index": _Row("max_pool2d_with_index", "X", "Out Mask", "kernel_size:ksize"),
+    # Detection
+    "box_coder": _Row("box_coder", "PriorBox PriorBoxVar TargetBox", "OutputBox"),
+    "matrix_nms": _Row("matrix_nms", "BBoxes Scores", "Out Index RoisNum"),
+    "multiclass_nms3": _Row("multiclass_nms3", "BBoxes Scores RoisNum", "Out Index NmsRoisNum"),
+    "prior_box": _Row("prior_box", "Input Image", "Boxes Variances"),
+    "yolo_box": _Row("yolo_box", "X ImgSize", "Boxes Scores"),
+}
+_DTYPES = {dtype.name: int(number) for dtype, number in VAR_TYPES.items()}
+
+
+def _dtype_number(name: Any) -> int:
+    if isinstance(name, str) and name.startswith("Undefined"):
+        return -1
+    if not isinstance(name, str) or name not in _DTYPES:
+        raise Unsupported(f"element type {reprlib.repr(name)}")
+    return _DTYPES[name]
+
+
+def named(op: Op) -> tuple[Op, dict[str, list[str]]]:
+    """`op` as in a ProgramDesc, and the variables that stand for some of its attributes."""
+    # An operator that works in place also has a result, and later operators read that.
+    row = _ROWS.get(op.type.removesuffix("_"))
+    if row is None:
+        raise Unsupported
+    slots, results = row.inputs.split(), row.outputs.split()
+    if len(op.inputs) > len(slots) or len(op.outputs) > len(results):
+        raise Unsupported(f"{len(op.inputs)} inputs and {len(op.outputs)} outputs")
+    renames = dict(pair.split(":") for pair in row.attrs.split())
+    attrs = dict(row.implied)
+    for name, value in op.attrs.items():
+        attrs[renames.get(name, name)] = _dtype_number(value) if name == "dtype" else value
+    given = {
+        slot: list(names) for slot, names in zip(slots, op.inputs.values(), strict=False) if names
+    }
+    inputs = {slot: names for slot, names in given.items() if slot[0] not in "@-"}
+    outputs = dict(zip(results, op.outputs.values(), strict=False))
+    as_attributes = {slot[1:]: names for slot, names in given.items() if slot[0] == "@"}
+    return Op(row.type, inputs, outputs, attrs), as_attributes

@@ -1,0 +1,64 @@
+"""The rank and element type of each operator's result, which a file need not state."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from gpugraph.core.dtypes import VarType, var_type
+
+#: More axes than any tensor has.
+HIGHEST = 32
+
+Rule = Callable[[Sequence[int], Mapping[str, Any]], int]
+_COMPARISONS = ("equal", "not_equal", "less_than", "less_equal", "greater_than", "greater_equal")
+
+
+def _reduced(ranks: Sequence[int], attrs: Mapping[str, Any]) -> int:
+    if attrs["keep_dim"]:
+        return ranks[0]
+    return 1 if attrs["reduce_all"] else max(ranks[0] - len(attrs["dim"]), 1)
+
+
+def _each(types: str, rule: Rule) -> dict[str, Rule]:
+    return dict.fromkeys(types.split(), rule)
+
+
+#: Any other result has the highest rank among the inputs.
+_RULES = {
+    **_each("shape range mean accuracy", lambda r, a: 1),
+    **_each("flatten2 multiclass_nms multiclass_nms2 matrix_nms", lambda r, a: 2),
+    **_each("yolo_box box_coder", lambda r, a: 3),
+    **_each("stack one_hot_v2", lambda r, a: r[0] + 1),
+    **_each("gather prelu", lambda r, a: r[0]),
+    **_each("arg_max arg_min", lambda r, a: r[0] - (not a["keepdims"])),
+    **_each("slice strided_slice", lambda r, a: max(r[0] - len(a["decrease_axis"]), 1)),
+    "unstack": lambda r, a: r[0] - 1,
+    "unsqueeze2": lambda r, a: r[0] + len(a["axes"]),
+    "squeeze2": lambda r, a: r[0] - len(a["axes"]),
+    "lookup_table_v2": lambda r, a: r[1] + 1,
+    "mul": lambda r, a: a["x_num_col_dims"] + r[1] - a["y_num_col_dims"],
+    "matmul": lambda r, a: max(max(r) - (min(r) == 1), 1),
+}
+
+
+def rank(type: str, ranks: Sequence[int], attrs: Mapping[str, Any]) -> int:
+    if "shape" in attrs:
+        found = len(attrs["shape"])
+    elif type.startswith("reduce_"):
+        found = _reduced(ranks, attrs)
+    else:
+        found = _RULES[type](ranks, attrs) if type in _RULES else max(ranks)
+    return min(found, HIGHEST)
+
+
+def dtype(type: str, slot: str, dtypes: Sequence[VarType], attrs: Mapping[str, Any]) -> VarType:
+    if type in _COMPARISONS:
+        return VarType.BOOL
+    if type in ("arg_max", "arg_min") or slot == "Indices":
+        return VarType.INT64
+    if type == "shape" or slot in ("Index", "Correct", "Total"):
+        return VarType.INT32
+    if "dtype" in attrs or "out_dtype" in attrs:
+        return var_type(attrs.get("dtype", attrs.get("out_dtype")))
+    return dtypes[type == "where"]

@@ -1,0 +1,230 @@
+"""Walks a file's operators through their adapters, and names the variables of the result."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from numpy.typing import NDArray
+
+from gpugraph.core.dtypes import VAR_TYPES, VarType
+from gpugraph.core.places import CPUPlace
+from gpugraph.core.tensor import Tensor, wrap
+from gpugraph.errors import Error, FormatError, UnsupportedOperatorError, WeightsError
+from gpugraph.formats.description import Description
+from gpugraph.formats.importers import pir_operators
+from gpugraph.formats.importers.builder import Builder, Unsupported, Value
+from gpugraph.formats.importers.node import ADAPTERS, Node, Result, computed
+from gpugraph.graph.program import Op, Program, Var
+from gpugraph.ops.operator import OPERATORS
+
+#: The first release with tensors that have no axes.
+_SCALARS_SINCE = (2, 5)
+_MAIN_OUTPUTS = ("Out", "Y", "Output")
+
+
+@dataclass(frozen=True)
+class _Absent:
+    """An output, such as `XShape`, that we do not compute. It matters only if it is read."""
+
+    type: str
+    slot: str
+
+
+class _Translation:
+    def __init__(self, description: Description) -> None:
+        self.description, self.g = description, Builder()
+        #: What each of the file's names stands for at this point: a file may reuse them.
+        self.current: dict[str, Value | _Absent] = {}
+        self.feeds: dict[str, Value] = {}
+        self.stored: dict[str, Value] = {}
+        self.unsupported: set[str] = set()
+        self.unwritten: dict[str, None] = {}
+
+        # Development builds state no version, nor do files too old to use what has changed since.
+        version = 3_000_000 if description.format == "PIR" else description.version or 2_006_000
+        self.release = divmod(version // 1000, 1000)
+        written = {name for op in description.ops for name in op.output_arg_names}
+        self.has_scalars = self.release >= _SCALARS_SINCE and any(
+            var.shape and not var.persistable for var in map(self._declared, written)
+        )
+        for name in description.feeds:
+            if name not in description.vars:
+                self.unwritten[name] = None
+            self._start(name, self.feeds)
+        for op in description.ops:
+            self._translate(op)
+        self.fetches = [self._fetched(name) for name in description.fetches]
+
+    def _declared(self, name: str) -> Var:
+        return self.description.vars.get(name) or Var(name, (), VarType.FP32)
+
+    def _start(self, name: str, group: dict[str, Value]) -> None:
+        var = self._declared(name)
+        self.current[name] = group[name] = Value(var.shape, var.dtype, name)
+        if self.has_scalars and not var.shape:
+            self.current[name] = vector = self.g.op("reshape2", group[name], shape=[1])
+            vector.scalar = True
+
+    def _read(self, name: str) -> Value:
+        var = self._declared(name)
+        if name not in self.current and var.persistable:
+            self._start(name, self.stored)
+        value = self.current.get(name)
+        if isinstance(value, Value):
+            return value
+        if value is None:
+            self.unwritten[name] = None
+        else:
+            self.unsupported.add(f"{value.type} (output {value.slot})")
+        return Value(var.shape, var.dtype)
+
+    def _fetched(self, name: str) -> Value:
+        value = self._read(name)
+        if value.scalar:
+            value = self.g.op("reshape2", value, shape=[])
+        return value
+
+    def _node(self, op: Op, as_attributes: Mapping[str, list[str]]) -> Node:
+        attrs = dict(op.attrs)
+        for name, variables in as_attributes.items():
+            attrs[name] = computed([self._read(variable) for variable in variables])
+        return Node(
+            op.type,
+            {slot: [self._read(name) for name in names] for slot, names in op.inputs.items()},
+            attrs,
+            {slot: [self._declared(n).shape for n in names] for slot, names in op.outputs.items()},
+            self.release,
+        )
+
+    def _translate(self, written: Op) -> None:
+        try:
+            op, as_attributes = written, {}  # type: Op, dict[str, list[str]]
+            if self.description.format == "PIR":
+                op, as_attributes = pir_operators.named(written)
+            if op.type not in ADAPTERS and op.type not in OPERATORS:
+                raise Unsupported
+            node = self._node(op, as_attributes)
+            scalars = any(x.scalar for values in node.inputs.values() for x in values)
+            first = len(self.g.steps)
+            adapt = ADAPTERS.get(op.type)
+            result = adapt(self.g, node) if adapt else node.direct(self.g, op.type)
+            node.finish()
+            self._bind(op, result, first, scalars)
+        except (Unsupported, Error) as reason:
+            self.unsupported.add(f"{written.type} ({reason})" if reason.args else written.type)
+            for name in written.output_arg_names:
+                var = self._declared(name)
+                self.current[name] = Value(var.shape or (1,), var.dtype)
+
+    def _bind(self, op: Op, result: Result, first_step: int, has_scalar_input: bool) -> None:
+        if not isinstance(result, Mapping):
+            result = {next((s for s in _MAIN_OUTPUTS if op.output(s)), "Out"): result}
+        new = {x for step in self.g.steps[first_step:] for xs in step.outputs.values() for x in xs}
+        for slot, names in op.outputs.items():
+            if slot not in result:
+                # Batch norm names its statistics as outputs even where it leaves them alone.
+                kept = op.input(slot.removesuffix("Out"))
+                self.current.update((n, _Absent(op.type, slot)) for n in names if n not in kept)
+                continue
+            values = [given] if isinstance(given := result[slot], Value) else given
+            if names and len(names) != len(values):
+                raise Unsupported(f"output {slot} has {len(names)} variables")
+            for name, value in zip(names, values, strict=False):
+                if name in self.stored:
+                    raise Unsupported("it changes a stored variable from run to run")
+                own = value if value in new else self.g.op("assign", value)
+                self.current[name] = self._described(own, self._declared(name), has_scalar_input)
+
+    def _described(self, value: Value, var: Var, has_scalar_input: bool) -> Value:
+        """`value`, with what the file says about it."""
+        scalar = self.has_scalars and not var.shape and value.rank <= 1
+        if value.rank == 0 and (scalar or var.shape == (1,)):
+            value = self.g.op("reshape2", value, shape=[1])
+        if has_scalar_input and len(var.shape) == value.rank - 1 and not scalar:
+            raise Unsupported("an input has no axes")
+        value.shape, value.scalar = (1,) if scalar else var.shape or value.shape, scalar
+        return value
+
+    def _name_variables(self) -> None:
+        """The last value that a file gives a name keeps it, unless a feed or weight has it."""
+        taken = {*self.feeds, *self.stored}
+        reserved = taken | self.current.keys()
+
+        def unused(stem: str) -> str:
+            name, number = stem, 0
+            while name in reserved:
+                name, number = f"{stem}.{number}", number + 1
+            reserved.add(name)
+            return name
+
+        for i, name in enumerate(self.description.fetches):
+            value = self.fetches[i]
+            if value.name == name:
+                continue
+            if value.name is not None:
+                self.fetches[i] = value = self.g.op("assign", value)
+            value.name = unused(name) if name in taken else name
+            taken.add(name)
+        for name, latest in self.current.items():
+            if isinstance(latest, Value) and latest.name is None and name not in taken:
+                latest.name = name
+        for i, step in enumerate(self.g.steps):
+            for value in (x for values in step.outputs.values() for x in values):
+                value.name = value.name or unused(f"{step.type}_{i}.imported")
+
+    def program(self) -> Program:
+        self._name_variables()
+
+        def names(slots: dict[str, list[Value]]) -> dict[str, list[str]]:
+            return {slot: [str(x.name) for x in values] for slot, values in slots.items()}
+
+        steps = self.g.steps
+        made = [x for step in steps for values in step.outputs.values() for x in values]
+        variables = [Var(name, x.shape, x.dtype, True) for name, x in self.stored.items()]
+        variables += [Var(str(x.name), x.shape, x.dtype) for x in (*self.feeds.values(), *made)]
+        ops = [Op(step.type, names(step.inputs), names(step.outputs), step.attrs) for step in steps]
+        feeds = dict.fromkeys(self.feeds, ())
+        return Program._assemble(ops, variables, {}, feeds, [str(x.name) for x in self.fetches], [])
+
+
+def unsupported(description: Description) -> list[str]:
+    """The operators that we cannot run; where only some use of one is beyond us, which."""
+    return sorted(_Translation(description).unsupported)
+
+
+def _weights(program: Program, arrays: Mapping[str, NDArray[Any]]) -> dict[str, Tensor]:
+    place, weights, problems = CPUPlace(), {}, []
+    for var in program.all_parameters():
+        array = arrays.get(var.name)
+        if array is None:
+            problems.append(f"{var.name!r} is missing")
+        elif array.dtype not in VAR_TYPES:
+            problems.append(f"{var.name!r} is {array.dtype}, which no operator takes")
+        elif var.shape and not (
+            len(var.shape) == array.ndim
+            and all(n in (-1, m) for n, m in zip(var.shape, array.shape, strict=True))
+        ):
+            problems.append(f"{var.name!r} has shape {list(array.shape)}, not {list(var.shape)}")
+        else:
+            weights[var.name] = wrap(place._backend.from_host(array), place)
+    if problems:
+        raise WeightsError(f"the weights do not fit the program: {'; '.join(problems)}")
+    return weights
+
+
+def build(description: Description, arrays: Mapping[str, NDArray[Any]] | None) -> Program:
+    """The program in our operators. Without `arrays`, its weights are to be bound later."""
+    translation = _Translation(description)
+    if found := sorted(translation.unsupported):
+        # The types come from the file, and may hold anything.
+        listed = "; ".join(text if text.isprintable() else repr(text) for text in found)
+        raise UnsupportedOperatorError(f"the program uses unsupported operators: {listed}")
+    if translation.unwritten:
+        listed = ", ".join(map(repr, translation.unwritten))
+        raise FormatError(f"the program reads variables that nothing gives a value: {listed}")
+    if len(translation.feeds) < len(description.feeds):
+        raise FormatError(f"the program names an input twice: {description.feeds}")
+    program = translation.program()
+    return program if arrays is None else program._with_weights(_weights(program, arrays))

@@ -1,0 +1,135 @@
+"""Export small programs that use the operators of Paddle 2 and 3, with Paddle's results.
+
+Run by Paddle 2 or 3: `python export_operators.py FOLDER [NAME ...]`. Each case gets a folder with
+`model.*` and `results.npz`, which has inputs `x0`, `x1` and outputs `y0_0`, `y0_1`, ...
+"""
+
+import os
+import sys
+
+import numpy as np
+import paddle
+import paddle.nn.functional as F
+from paddle import nn
+from paddle.vision import ops
+
+SHAPES = [(1, 4, 6, 8), (3, 4, 10, 6)]
+
+
+def activations(m, x):
+    return [
+        *(F.relu6(4 * x), F.hardswish(4 * x), F.hardsigmoid(4 * x), F.silu(x), F.swish(x)),
+        *(F.mish(x), F.leaky_relu(x, 0.1), F.gelu(x), F.gelu(x, True), F.elu(x, 0.5)),
+        *(F.softplus(x, 2.0, 3.0), F.hardtanh(x, -0.5, 1.0), F.log_softmax(8 * x, 1)),
+        *(F.softmax(x, 1), F.log_sigmoid(x), m.prelu(x), m.one_prelu(x), x.clip(-0.5), x**2),
+        F.dropout(x, 0.25, training=False, mode="downscale_in_infer"),
+    ]
+
+
+def arithmetic(m, x):
+    row, flat = x.mean([0, 1, 2]), x.flatten(2)
+    return [
+        *(x - row, x / (row.abs() + 1), paddle.maximum(x, row), x * x.mean(), 1 - x, x.sum()),
+        *(x.max(1), x.min([2, 3], keepdim=True), x.sum(-1), x.argmax(1), x.argmax()),
+        *(paddle.where(x > row, x, row * x), (x > 0).astype("float32"), (x > 0).sum(1)),
+        *(paddle.matmul(flat, flat, transpose_y=True), paddle.bmm(flat, flat.transpose([0, 2, 1]))),
+        *(F.normalize(x, axis=1), paddle.add_n([x, x]), paddle.cumsum(x, 2)),
+        *(*paddle.topk(x, 2, axis=1), *paddle.topk(x, 3, largest=False), paddle.argsort(x, 2)),
+        (x * 5).astype("int64") // paddle.full([1], 3, "int64"),
+        (x * 5).astype("int64") % paddle.full([1], 3, "int64"),
+    ]
+
+
+def shapes(m, x):
+    size = paddle.shape(x)
+    n, h, w = size[0], size[2], size[3]
+    index = paddle.arange(0, h, 2)
+    return [
+        *(x.reshape([n, 2, 2, h * w]), x.flatten(1, 2), x.unsqueeze([0, 3]), x[:, :1].squeeze(1)),
+        *(x.squeeze(1), x[:, 1], x[:, :, 1 : h - 1], x[:, :, ::2, 1::2], x[0, 0, 0, 0]),
+        *(*paddle.split(x, [1, -1], 1), *paddle.chunk(x, 2, 3), *paddle.unbind(x, 1)),
+        *(paddle.stack([x, x], 1), paddle.concat([x, x], -1), paddle.tile(x, [2, 1])),
+        *(x[:, :1].expand([n, 3, -1, -1]), x[:, :1].expand_as(x), paddle.full([n, w], 2.5)),
+        *(paddle.gather(x, index, axis=2), paddle.index_select(x, index, axis=2), index),
+        *(paddle.flip(x, [2]), paddle.roll(x, [1, -2], [2, 3]), paddle.ones_like(x, "int32")),
+        *(paddle.to_tensor([1.5, 2.5]) * x.mean(), paddle.stack([n, h]).astype("float32")),
+        *paddle.meshgrid(paddle.arange(h), paddle.arange(w)),
+    ]
+
+
+def images(m, x):
+    size = paddle.shape(x)
+    return [
+        *(F.interpolate(x, scale_factor=s, mode=k) for s in (2, 1.7) for k in MODES),
+        *(F.interpolate(x, [7, 5], mode=k, align_mode=1) for k in MODES),
+        F.interpolate(x, [9, 5], mode="bilinear", align_corners=True),
+        F.interpolate(x[:, :, ::2], size[2:], mode="bilinear"),
+        F.interpolate(x, [size[3], size[2] + 1]),
+        *(F.pad(x, [1, 2, 0, 3], mode, 0.5) for mode in ("constant", "reflect", "replicate")),
+        *(F.pixel_shuffle(x, 2), F.channel_shuffle(x, 2), F.adaptive_avg_pool2d(x, 3)),
+        *(F.max_pool2d(x, 3, 2, 1, ceil_mode=True), F.avg_pool2d(x, 3, 2, 1, exclusive=False)),
+        F.avg_pool2d(x, 3, 2, 1, ceil_mode=True, exclusive=False),
+        *(F.adaptive_max_pool2d(x, 1), F.pad(x, [0, 0, 1, 0, 0, 2, 3, 0])),
+    ]
+
+
+MODES = ("nearest", "bilinear")
+
+
+def layers(m, x):
+    tokens = x.flatten(2).transpose([0, 2, 1])
+    return [
+        *(m.norm(m.conv(x)), m.depthwise(x), m.up(x), m.depthwise_up(x), m.group(x)),
+        *(m.instance(x), m.encoder(tokens), m.embedding(x.argmax(1)), m.dense(x.mean([2, 3]))),
+    ]
+
+
+def detection(m, x):
+    size = paddle.full([paddle.shape(x)[0], 2], 64, "int32")
+    priors, variances = ops.prior_box(x, m.up(x), [2.0], [4.0], [2.0], flip=True)
+    priors, variances = priors.reshape([-1, 4]), variances.reshape([-1, 4])
+    offsets = m.offsets(x).transpose([0, 2, 3, 1]).reshape([0, -1, 4])
+    return [
+        *ops.yolo_box(m.head(x), size, [10, 13, 16, 30], 3, 0.4, 8, scale_x_y=1.1),
+        ops.box_coder(priors, variances, offsets, "decode_center_size"),
+    ]
+
+
+CASES = {f.__name__: f for f in (activations, arithmetic, shapes, images, layers, detection)}
+
+
+class Net(nn.Layer):
+    def __init__(self, case):
+        super().__init__()
+        self.case = case
+        self.prelu, self.one_prelu = nn.PReLU(4), nn.PReLU()
+        self.conv, self.norm = nn.Conv2D(4, 6, 3, 2, "SAME"), nn.BatchNorm2D(6)
+        self.depthwise, self.up = nn.Conv2D(4, 4, 3, groups=4), nn.Conv2DTranspose(4, 2, 3, 2, 1, 1)
+        self.depthwise_up = nn.Conv2DTranspose(4, 4, 2, 2, groups=4)
+        self.group, self.instance = nn.GroupNorm(2, 4), nn.InstanceNorm2D(4)
+        self.encoder, self.embedding = nn.TransformerEncoderLayer(4, 2, 8), nn.Embedding(4, 3)
+        self.dense = nn.Sequential(nn.Linear(4, 5), nn.BatchNorm1D(5))
+        self.head, self.offsets = nn.Conv2D(4, 16, 1), nn.Conv2D(4, 16, 1)
+
+    def forward(self, x):
+        return CASES[self.case](self, x)
+
+
+def export(name, folder):
+    random, model, results = np.random.RandomState(0), Net(name), {}
+    for key, tensor in model.state_dict().items():
+        low = 0.5 if key.endswith("_variance") else -1.0
+        tensor.set_value(random.uniform(low, 1.0, tensor.shape).astype("float32"))
+    model.eval()
+    for index, shape in enumerate(SHAPES):
+        x = results[f"x{index}"] = random.randn(*shape).astype("float32")
+        for column, y in enumerate(model(paddle.to_tensor(x))):
+            results[f"y{index}_{column}"] = y.numpy()
+    spec = paddle.static.InputSpec([None, 4, None, None], "float32", "x")
+    paddle.jit.save(model, os.path.join(folder, name, "model"), [spec])
+    np.savez(os.path.join(folder, name, "results.npz"), **results)
+
+
+if __name__ == "__main__":
+    for name in sys.argv[2:] or CASES:
+        export(name, sys.argv[1])

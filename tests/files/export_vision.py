@@ -1,0 +1,69 @@
+"""Export seeded classifiers of `paddle.vision.models`, with Paddle's results.
+
+Run by Paddle 2 or 3: `python export_vision.py FOLDER [NAME ...]`. Each model gets a folder
+with `model.*` and `results.npz`, which has inputs `x0`, `x1` and outputs `y0`, `y1`.
+"""
+
+import os
+import sys
+
+import numpy as np
+import paddle
+from paddle.vision import models
+
+# The constructor, its arguments, and the sides of the two inputs.
+MODELS = {
+    "resnet": (models.resnet18, {}, (64, 75)),
+    "mobilenet_v1": (models.mobilenet_v1, {"scale": 0.25}, (64, 75)),
+    "mobilenet_v2": (models.mobilenet_v2, {"scale": 0.25}, (64, 75)),
+    "mobilenet_v3": (models.mobilenet_v3_small, {"scale": 0.5}, (64, 75)),
+    "shufflenet": (models.shufflenet_v2_x0_25, {}, (64, 64)),
+    "densenet": (models.densenet121, {}, (64, 75)),
+    "inception": (models.inception_v3, {}, (107, 120)),
+}
+
+
+def calibrate(model, images, random):
+    """Give each batch norm a random affine map and statistics near those of its input, so
+    that the outputs depend on the images however deep the network is."""
+
+    def before(norm, inputs):
+        x = inputs[0].numpy()
+        size = x.shape[1]
+        for tensor, value in [
+            (norm.weight, random.uniform(0.5, 1.0, size)),
+            (norm.bias, random.uniform(0.0, 0.5, size)),
+            (norm._mean, x.mean((0, 2, 3)) * random.uniform(0.9, 1.1, size)),
+            (norm._variance, (x.var((0, 2, 3)) + 0.01) * random.uniform(1.0, 1.5, size)),
+        ]:
+            tensor.set_value(value.astype("float32"))
+
+    norms = [layer for layer in model.sublayers() if hasattr(layer, "_variance")]
+    hooks = [norm.register_forward_pre_hook(before) for norm in norms]
+    model(paddle.to_tensor(images))
+    for hook in hooks:
+        hook.remove()
+
+
+def export(name, folder):
+    build, arguments, sides = MODELS[name]
+    paddle.seed(0)
+    random = np.random.RandomState(0)
+    model = build(num_classes=10, **arguments)
+    model.eval()
+    results = {}
+    with paddle.no_grad():
+        calibrate(model, random.randn(4, 3, sides[0], sides[0]).astype("float32"), random)
+        for index, side in enumerate(sides):
+            x = random.randn(index + 1, 3, side, side).astype("float32")
+            results[f"x{index}"], results[f"y{index}"] = x, model(paddle.to_tensor(x)).numpy()
+    # ShuffleNet's reshapes can be exported only for a known image size.
+    side = sides[0] if sides[0] == sides[1] else None
+    image = paddle.static.InputSpec([None, 3, side, side], "float32", "image")
+    paddle.jit.save(model, os.path.join(folder, name, "model"), [image])
+    np.savez(os.path.join(folder, name, "results.npz"), **results)
+
+
+if __name__ == "__main__":
+    for name in sys.argv[2:] or MODELS:
+        export(name, sys.argv[1])
