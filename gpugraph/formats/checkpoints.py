@@ -159,9 +159,10 @@ def read(path: PathLike, kind: str = "params") -> StateDict:
         return StateDict(_with_arrays(state), kind, getattr(state, "names", None))
 
 
-def write(file: BinaryIO, state: Mapping[str, Any], names: Mapping[str, str]) -> None:
+def write(file: BinaryIO, state: Mapping[str, Any], names: Mapping[str, str] | None) -> None:
     """Only an array that protocol 2 cannot hold is split, since Paddle 1.8 does not join them."""
-    stored, split = {}, {}
+    stored: dict[str, Any] = {}
+    split = {}
     for key, value in state.items():
         if isinstance(value, np.ndarray) and value.nbytes > pickles.LARGEST_ARRAY:
             flat, step = value.reshape(-1), pickles.LARGEST_ARRAY // 2 // value.itemsize
@@ -171,5 +172,6 @@ def write(file: BinaryIO, state: Mapping[str, Any], names: Mapping[str, str]) ->
             stored.update(slices)
         else:
             stored[key] = value
-    stored[NAME_TABLE] = names
+    if names is not None:
+        stored[NAME_TABLE] = names
     pickles.dump(stored | ({_SPLIT_TABLE: split} if split else {}), file)

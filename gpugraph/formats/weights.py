@@ -25,9 +25,11 @@ JIT_INFO, JIT_VARIABLES = "__variables.info__", "__variables__"
 #: What a path may lack, being the prefix that was given to Paddle.
 _OMITTED = (".pdparams", ".pdmodel", ".json", ".pdiparams", ".pdopt")
 #: Files that lie beside weights. Any other that is not text must be a tensor.
-_STRAY_SUFFIXES = frozenset(
-    [".csv", ".gz", ".htm", ".html", ".info", ".jpeg", ".jpg", ".json", ".log", ".md", ".npy", ".npz", ".pdf", ".pdmodel", ".pdopt", ".pkl", ".png", ".py", ".pyc", ".sh", ".tar", ".tgz", ".txt", ".xml", ".yaml", ".yml", ".zip"]
-)
+_STRAY_SUFFIXES = {
+    *(".csv", ".htm", ".html", ".json", ".log", ".md", ".txt", ".xml", ".yaml", ".yml"),
+    *(".gz", ".jpeg", ".jpg", ".pdf", ".png", ".py", ".pyc", ".sh", ".tar", ".tgz", ".zip"),
+    *(".info", ".npy", ".npz", ".pdmodel", ".pdopt", ".pkl"),
+}
 _STRAY_NAMES = frozenset({"SUCCESS", "_SUCCESS", "success", "__model__", JIT_INFO})
 
 
@@ -341,9 +343,7 @@ def write_weights(path: PathLike, arrays: Mapping[str, NDArray[Any]]) -> None:
             raise DTypeError(f"cannot store '{printable(name)}': {array.dtype} is not a number")
     with files.writing(target) as (file,):
         if target.suffix == ".pdparams":
-            # Paddle 2.x makes tensors of the arrays that the table names.
-            known = getattr(arrays, "names", None) or {}
-            checkpoints.write(file, values, {name: known.get(name, name) for name in values})
+            checkpoints.write(file, values, None)
         elif target.suffix == ".npz":
             interchange.write_npz(file, values)
         else:
