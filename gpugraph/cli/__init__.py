@@ -3,16 +3,27 @@
 from __future__ import annotations
 
 import argparse
+import io
+import math
+import os
 import re
 import sys
+import textwrap
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import gpugraph
-from gpugraph.cli import _demo, _doctor
+from gpugraph.cli import _convert, _demo, _doctor, _fuse_bn, _infer, _inspect
+from gpugraph.cli._paths import Source
+from gpugraph.cli._running import GivenShape
 from gpugraph.core.places import CPUPlace, CUDAPlace, Place, default_place
 from gpugraph.errors import Error
+from gpugraph.formats.files import printable
+
+Parser = argparse.ArgumentParser
+Runner = Callable[[argparse.Namespace], int]
 
 
 def _place_name(text: str) -> str:
@@ -27,60 +38,179 @@ def _place(name: str | None) -> Place:
     return CPUPlace() if name == "cpu" else CUDAPlace(int(name.partition(":")[2] or 0))
 
 
-def _parser() -> argparse.ArgumentParser:
+def _shape(text: str) -> GivenShape:
+    name, _, lengths = text.rpartition("=")
+    if not re.fullmatch(r"[1-9]\d*([,x] ?[1-9]\d*)*", lengths):
+        raise argparse.ArgumentTypeError(
+            f"expected positive lengths, as in 1,3,224,224 or image=1,3,224,224, got {text!r}"
+        )
+    return name or None, tuple(map(int, re.split("[,x]", lengths)))
+
+
+def _small_number(text: str) -> float:
+    with suppress(ValueError):
+        if 0 <= (number := float(text)) < math.inf:
+            return number
+    raise argparse.ArgumentTypeError(f"expected a number that is not negative, got {text!r}")
+
+
+def _add_traceback(parser: Parser) -> None:
     # Accepted before or after the command's name; the later default must not undo the earlier.
-    common = argparse.ArgumentParser(add_help=False)
-    common.add_argument(
+    parser.add_argument(
         "--traceback",
         action="store_true",
         default=argparse.SUPPRESS,
         help="show where an error arose",
     )
-    parser = argparse.ArgumentParser("gpugraph", description=gpugraph.__doc__, parents=[common])
-    parser.add_argument("--version", action="version", version=f"gpugraph {gpugraph.__version__}")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    demo = commands.add_parser(
-        "demo",
-        parents=[common],
-        help="classify a picture with ResNet-50: eager, folded and compiled",
-        description=_demo.__doc__,
-        epilog="example: gpugraph demo photo.jpg --place cuda:0",
-    )
-    demo.add_argument("image", nargs="?", metavar="IMAGE", help="a picture (default: a cat)")
-    demo.add_argument(
+
+def _add_place(parser: Parser) -> None:
+    parser.add_argument(
         "--place", type=_place_name, help="cpu or cuda:N (default: the GPU if one works)"
     )
-    demo.set_defaults(run=lambda args: _demo.run(args.image, _place(args.place)))
 
-    doctor = commands.add_parser(
-        "doctor",
-        parents=[common],
-        help="report what was found on this machine, and check it",
-        description=_doctor.__doc__,
+
+def _add_source(parser: Parser, metavar: str) -> None:
+    parser.add_argument("source", metavar=metavar, help="a file, folder, tar or zip archive")
+    for kind, what in (("model", "program"), ("params", "parameter")):
+        parser.add_argument(
+            f"--{kind}-filename",
+            metavar="NAME",
+            help=f"the {what} file, in a folder that has several",
+        )
+
+
+def _source(args: argparse.Namespace) -> Source:
+    return Source(args.source, args.model_filename, args.params_filename)
+
+
+def _demo_arguments(parser: Parser) -> Runner:
+    parser.add_argument("image", nargs="?", metavar="IMAGE", help="a picture (default: a cat)")
+    _add_place(parser)
+    return lambda args: _demo.run(args.image, _place(args.place))
+
+
+def _inspect_arguments(parser: Parser) -> Runner:
+    _add_source(parser, "PATH")
+    parser.add_argument("--json", action="store_true", help="print one JSON object, not tables")
+    return lambda args: _inspect.run(_source(args), args.json)
+
+
+def _convert_arguments(parser: Parser) -> Runner:
+    parser.add_argument("source", metavar="SRC", help="a file, folder, tar or zip archive")
+    parser.add_argument("destination", metavar="DST", help="a .pdparams, .safetensors or .npz file")
+    return lambda args: _convert.run(args.source, args.destination)
+
+
+def _fuse_bn_arguments(parser: Parser) -> Runner:
+    _add_source(parser, "SRC")
+    parser.add_argument(
+        "destination",
+        metavar="DST",
+        help="a folder; or a .pdmodel for a model, a .pdparams, .safetensors or .npz for weights",
     )
-    doctor.set_defaults(run=lambda args: _doctor.run())
+    inputs = parser.add_mutually_exclusive_group()
+    inputs.add_argument("--inputs", metavar="IN.npz", help="arrays to compare on, by input name")
+    inputs.add_argument(
+        "--shape",
+        type=_shape,
+        action="append",
+        default=[],
+        metavar="[NAME=]N,C,H,W",
+        help="the shape of a seeded input; repeat it for several",
+    )
+    parser.add_argument(
+        "--tolerance",
+        type=_small_number,
+        default=1e-4,
+        help="the largest change allowed, relative for values above 1 (default: 1e-4)",
+    )
+    parser.add_argument(
+        "--epsilon", type=_small_number, help="for weights without a program (default: 1e-5)"
+    )
+    _add_place(parser)
+    return lambda args: _fuse_bn.run(
+        _source(args),
+        args.destination,
+        _fuse_bn.Options(_place(args.place), args.inputs, args.shape, args.tolerance, args.epsilon),
+    )
+
+
+def _infer_arguments(parser: Parser) -> Runner:
+    _add_source(parser, "MODEL")
+    parser.add_argument("--inputs", required=True, metavar="IN.npz", help="arrays by input name")
+    parser.add_argument("--outputs", required=True, metavar="OUT.npz", help="the file to write")
+    _add_place(parser)
+    return lambda args: _infer.run(_source(args), args.inputs, args.outputs, _place(args.place))
+
+
+def _doctor_arguments(parser: Parser) -> Runner:
+    return lambda args: _doctor.run()
+
+
+#: Each command's name, summary and module, and the function that declares its arguments.
+_COMMANDS = (
+    ("demo", "classify a picture: eager, folded and compiled", _demo, _demo_arguments),
+    ("inspect", "show a file's format, tensors and operators", _inspect, _inspect_arguments),
+    ("convert", "write weights in another format", _convert, _convert_arguments),
+    ("fuse-bn", "fold batch norms, and check the result", _fuse_bn, _fuse_bn_arguments),
+    ("infer", "run an inference model on arrays in a file", _infer, _infer_arguments),
+    ("doctor", "report what was found on this machine, and check it", _doctor, _doctor_arguments),
+)
+
+
+def _parser() -> Parser:
+    parser = Parser(
+        "gpugraph",
+        description=gpugraph.__doc__,
+        epilog="`gpugraph COMMAND --help` has a command's options and examples.",
+    )
+    _add_traceback(parser)
+    parser.add_argument("--version", action="version", version=f"gpugraph {gpugraph.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary, module, declare in _COMMANDS:
+        command = commands.add_parser(
+            name,
+            help=summary,
+            description=module.__doc__,
+            epilog="examples:\n" + textwrap.indent(module.EXAMPLES, "  "),
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+        command.set_defaults(run=declare(command))
+        _add_traceback(command)
     return parser
 
 
+def _complain(kind: str, message: object) -> None:
+    text = "\n".join(map(printable, str(message).split("\n")))
+    print(f"gpugraph: {kind}: {text}", file=sys.stderr)
+
+
 def _show_warning(message: Warning | str, *where: Any, **more: Any) -> None:
-    print(f"gpugraph: warning: {message}", file=sys.stderr)
+    _complain("warning", message)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status: 1 for an error, 2 for wrong usage."""
     args = _parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A name from a file may have letters that the terminal's encoding lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
             status: int = args.run(args)
+        sys.stdout.flush()
     except KeyboardInterrupt:
         return 130
+    except BrokenPipeError:
+        # The reader, such as `head`, has had enough. Python would flush to it again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except Exception as error:
         if "traceback" in args:
             raise
         known = isinstance(error, Error | OSError)
-        text = error if known else f"{error!r}; run with --traceback to see where"
-        print(f"gpugraph: error: {text}", file=sys.stderr)
+        _complain("error", error if known else f"{error!r}; run with --traceback to see where")
         return 1
     return status

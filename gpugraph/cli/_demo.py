@@ -18,6 +18,11 @@ from gpugraph.core.places import Place
 from gpugraph.errors import DownloadError
 from gpugraph.models._weights import download
 
+EXAMPLES = """\
+gpugraph demo
+gpugraph demo photo.jpg --place cuda:0
+"""
+
 _SHOWN = 5
 _MOST_RUNS, _MOST_SECONDS = 50, 1.0
 

@@ -17,6 +17,8 @@ from gpugraph.core.places import Place
 from gpugraph.errors import DeviceError
 from gpugraph.fluid.dygraph import BatchNorm, Conv2D, Linear, Pool2D, Sequential
 
+EXAMPLES = "gpugraph doctor\n"
+
 _TOLERANCE = 1e-4
 _LONG = 60
 

@@ -1,0 +1,135 @@
+"""Fold the batch norms of a model, or of a PaddleX weight folder, and check the result.
+
+A model is run before and after, on seeded inputs unless --inputs is given. In weights that come
+without a program, each scale and offset is rewritten for `affine_channel`, the mean and variance
+are dropped, and the new values are compared with float64. If the check fails, nothing is written.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpugraph.cli import _fuse_weights
+from gpugraph.cli._paths import WEIGHT_SUFFIXES, Source, merged_file, require_other
+from gpugraph.cli._running import GivenShape, outputs_of, read_inputs, seeded_inputs
+from gpugraph.cli._terminal import counted, progress, say, table
+from gpugraph.core.modes import guard
+from gpugraph.core.places import Place
+from gpugraph.errors import ArgumentError, ShapeError, WeightsError
+from gpugraph.formats.archives import located
+from gpugraph.formats.files import as_path
+from gpugraph.formats.v2 import merged
+from gpugraph.formats.weights import completed
+from gpugraph.graph.fold import fuse_bn
+from gpugraph.graph.program import Program
+
+EXAMPLES = """\
+gpugraph fuse-bn exported/ fused/                       writes __model__ and __params__
+gpugraph fuse-bn det_infer.tar fused/det.pdmodel        writes the pair of Paddle 2.x
+gpugraph fuse-bn rec_infer/ fused/ --shape 1,3,48,320
+gpugraph fuse-bn exported/ fused/ --inputs in.npz --place cuda:0
+gpugraph fuse-bn ResNet50_pretrained/ ResNet50_affine/
+"""
+
+
+@dataclass(frozen=True)
+class Options:
+    place: Place
+    inputs: str | None
+    shapes: Sequence[GivenShape]
+    tolerance: float
+    epsilon: float | None
+
+
+def _change(before: NDArray[Any], after: NDArray[Any]) -> float:
+    """The largest difference, over the largest magnitude if that is above 1."""
+    if before.shape != after.shape:
+        return math.inf
+    if before.dtype.kind != "f":
+        return 0.0 if np.array_equal(before, after) else math.inf
+    finite = np.isfinite(before)
+    if not np.array_equal(before[~finite], after[~finite]) or np.isnan(after).any():
+        return math.inf
+    wide = before[finite].astype(np.float64)
+    return float(np.abs(wide - after[finite]).max(initial=0) / np.abs(wide).max(initial=1))
+
+
+def _reference(
+    program: Program, inputs: list[NDArray[Any]], options: Options
+) -> list[NDArray[Any]]:
+    try:
+        outputs = outputs_of(program, inputs, options.place)
+    except ShapeError as error:
+        if options.inputs:
+            raise
+        raise ShapeError(
+            f"the model does not run on seeded inputs of shape {[list(x.shape) for x in inputs]} "
+            f"({error}); give others with --shape or --inputs"
+        ) from error
+    for name, x in zip(program.fetch_names, outputs, strict=True):
+        if np.isnan(x).any():
+            raise WeightsError(
+                f"nothing was written: output {name} has NaN before folding, so the fold cannot "
+                "be checked; give real inputs with --inputs"
+            )
+    return outputs
+
+
+def _fuse_model(program: Program, destination: str, options: Options) -> None:
+    if options.epsilon is not None:
+        raise ArgumentError("--epsilon is for weights alone: a model states its own")
+    if as_path(destination).suffix in (*WEIGHT_SUFFIXES, ".onnx"):
+        raise ArgumentError(f"cannot write a model as {destination}; name a folder or a .pdmodel")
+    if options.inputs:
+        inputs = read_inputs(options.inputs, program)
+    else:
+        inputs = seeded_inputs(program, options.shapes)
+    with progress(4) as step:
+        step("Running the original")
+        before = _reference(program, inputs, options)
+        step("Folding")
+        with guard(options.place):
+            fused, report = fuse_bn(program)
+        step("Running the result")
+        after = outputs_of(fused, inputs, options.place)
+        changes = list(zip(program.fetch_names, map(_change, before, after), strict=True))
+        if wrong := [f"{name} by {x:.1e}" for name, x in changes if x > options.tolerance]:
+            raise WeightsError(
+                f"nothing was written: the outputs differ after folding, {', '.join(wrong)}, "
+                f"where {options.tolerance:g} is allowed"
+            )
+        step("Writing")
+        fused.save(destination)
+    say(f"{counted(len(report.folded), 'batch norm')} folded, {len(report.left)} left")
+    table(("Folded", "Into", "Weight"), ((f.batch_norm, f.into, f.weight) for f in report.folded))
+    table(("Left", "Because"), ((left.batch_norm, left.reason) for left in report.left))
+    shapes = zip(program.feed_names, inputs, strict=True)
+    origin = options.inputs or "seeded"
+    table(("Input", "Shape", "Values"), ((name, list(x.shape), origin) for name, x in shapes))
+    table(("Output", "Largest change"), ((name, f"{x:.1e}") for name, x in changes))
+
+
+def run(source: Source, destination: str, options: Options) -> int:
+    require_other(source.path, destination)
+    with located(completed(source.path)) as found:
+        files = source.model_files(found)
+        # The program that `fluid.save` leaves beside a checkpoint has no outputs to compare.
+        if files and files.description.fetches:
+            program: Program | None = source._replace(path=str(found)).program()
+        else:
+            program = merged.load(file) if (file := merged_file(found)) else None
+        if program is not None:
+            _fuse_model(program, destination, options)
+        elif options.inputs or options.shapes:
+            raise ArgumentError(f"{source.path} has no program that --inputs or --shape could feed")
+        else:
+            _fuse_weights.run(found, destination, options.place, options.epsilon, options.tolerance)
+    say()
+    say(f"Checked on {options.place} within {options.tolerance:g}, and wrote {destination}")
+    return 0

@@ -1,0 +1,119 @@
+"""`fuse-bn` for weights that come without a program: batch norms become scales and offsets."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from gpugraph.cli._paths import WEIGHT_SUFFIXES
+from gpugraph.cli._terminal import counted, progress, say, table
+from gpugraph.core.places import Place
+from gpugraph.errors import ArgumentError, WeightsError
+from gpugraph.formats import streams
+from gpugraph.formats.files import as_path, inside, writing
+from gpugraph.formats.weights import read_weights, write_weights
+from gpugraph.pretrained import _affine
+from gpugraph.pretrained._affine import Arrays, Norm
+from gpugraph.pretrained._sources import PDPARAMS
+
+
+def _norms(arrays: Arrays) -> tuple[list[Norm], dict[str, str]]:
+    """The batch norms that can be folded, and why each other one cannot."""
+    norms, left = [], {}
+    for scale, offset in _affine.pairs_among(list(arrays)):
+        norm = _affine.norm_of(scale, offset, arrays)
+        if norm is None:
+            if scale.endswith("scale"):
+                left[scale] = "it has no mean and variance"
+        elif reason := _affine.misfit(norm, arrays, arrays[scale].shape):
+            left[scale] = reason
+        else:
+            norms.append(norm)
+    return norms, left
+
+
+def _error(norm: Norm, old: Arrays, new: Arrays, epsilon: float) -> float:
+    """The largest difference from float64, relative for values above 1; NaN if any is."""
+    scale, offset, mean, variance = (old[name].astype(np.float64) for name in norm)
+    with np.errstate(all="ignore"):
+        gain = scale / np.sqrt(variance + epsilon)
+        wanted = np.stack([gain, offset - mean * gain])
+        found = np.stack([new[norm.scale], new[norm.offset]])
+        return float(np.max(np.abs(found - wanted) / np.maximum(np.abs(wanted), 1)))
+
+
+def _write_streams(folder: Path, arrays: Arrays) -> None:
+    """One file per tensor. All are complete before the first is moved into `folder`."""
+    folder = folder.resolve()
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    beside = folder if folder.is_dir() else folder.parent
+    with (
+        tempfile.TemporaryDirectory(prefix=".", suffix=".tmp", dir=beside) as scratch,
+        progress(len(arrays)) as step,
+    ):
+        draft = Path(scratch, "draft")
+        for name, array in arrays.items():
+            step("Writing")
+            with writing(draft / inside(folder, name).relative_to(folder)) as (file,):
+                streams.write_tensor(file, array)
+        if not folder.exists():
+            draft.rename(folder)
+            return
+        for name in arrays:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            os.replace(draft / name, folder / name)
+
+
+def _write(target: Path, arrays: Arrays, dropped: list[str], saved_model: bool) -> None:
+    if target.suffix in WEIGHT_SUFFIXES:
+        write_weights(target, arrays)
+    elif target.is_file() or target.suffix in (".pdmodel", ".onnx"):
+        raise ArgumentError(
+            f"cannot write weights alone as {target}; name a folder, or a file that ends in one "
+            f"of {', '.join(WEIGHT_SUFFIXES)}"
+        )
+    elif saved_model:
+        write_weights(target / PDPARAMS, arrays)
+    # A loader would fold old statistics a second time, or prefer the old model to our files.
+    elif stale := [name for name in (PDPARAMS, *dropped) if inside(target, name).exists()]:
+        raise ArgumentError(
+            f"nothing was written: {target} holds {stale[0]} of other weights; name a new folder"
+        )
+    else:
+        _write_streams(target, arrays)
+
+
+def run(
+    source: Path, destination: str, place: Place, epsilon: float | None, tolerance: float
+) -> None:
+    epsilon = _affine.EPSILON if epsilon is None else epsilon
+    saved_model = (source / PDPARAMS).is_file()
+    with progress(2) as step:
+        step("Reading")
+        arrays = read_weights(source / PDPARAMS if saved_model else source)
+        step("Folding")
+        norms, left = _norms(arrays)
+        if not norms:
+            raise WeightsError(
+                f"nothing was written: {source} has no program, and no batch norm with its scale, "
+                "offset, mean and variance"
+            )
+        new = _affine.affine_form(norms, arrays, epsilon, place)
+    errors = {norm.scale: _error(norm, arrays, new, epsilon) for norm in norms}
+    if wrong := [f"{name} by {x:.1e}" for name, x in errors.items() if not x <= tolerance]:
+        raise WeightsError(
+            f"nothing was written: the folded values differ from float64, {', '.join(wrong)}, "
+            f"where {tolerance:g} is allowed; nan means a negative variance or a damaged value"
+        )
+    dropped = [name for norm in norms for name in (norm.mean, norm.variance)]
+    kept = {name: new.get(name, x) for name, x in arrays.items() if name not in dropped}
+    _write(as_path(destination), kept, dropped, saved_model)
+    say(f"{counted(len(norms), 'batch norm')} folded, {len(left)} left")
+    table(
+        ("Folded", "Channels", "Error"),
+        ((name, arrays[name].size, f"{x:.1e}") for name, x in errors.items()),
+    )
+    table(("Left", "Because"), left.items())

@@ -1,0 +1,52 @@
+"""The files that a command is given."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import NamedTuple
+
+from gpugraph.errors import ArgumentError
+from gpugraph.formats import programs
+from gpugraph.formats.files import as_path, entries
+from gpugraph.formats.v2 import merged
+from gpugraph.formats.weights import completed
+from gpugraph.graph.program import Program
+
+WEIGHT_SUFFIXES = (".pdparams", ".safetensors", ".npz")
+
+
+class Source(NamedTuple):
+    """A model or weights, with the names of its files where the folder leaves a choice."""
+
+    path: str
+    model_filename: str | None = None
+    params_filename: str | None = None
+
+    def program(self) -> Program:
+        return programs.load_program(*self)
+
+    def model_files(self, found: Path) -> programs.ModelFiles | None:
+        return programs.find(found, self.model_filename, self.params_filename)
+
+
+def merged_file(found: Path) -> Path | None:
+    """The merged model of Paddle v2 that is `found`, or the only one in it."""
+    files = [p for p in (entries(found) if found.is_dir() else [found]) if merged.is_merged(p)]
+    return files[0] if len(files) == 1 else None
+
+
+def weight_file(destination: str) -> Path:
+    """The path of a file to write, checked before any work is done."""
+    path = as_path(destination)
+    if path.suffix not in WEIGHT_SUFFIXES:
+        cause = "ONNX is not supported" if path.suffix == ".onnx" else "unknown suffix"
+        raise ArgumentError(
+            f"cannot write {path}: {cause}; end the name in one of {', '.join(WEIGHT_SUFFIXES)}"
+        )
+    return path
+
+
+def require_other(source: str, destination: str) -> None:
+    read, written = completed(source), as_path(destination)
+    if read.exists() and written.exists() and read.samefile(written):
+        raise ArgumentError(f"{destination} would be overwritten by its own result; name another")

@@ -1,0 +1,278 @@
+"""What `inspect`, `convert`, `fuse-bn` and `infer` show, check and refuse."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import gpugraph as gg
+from gpugraph import fluid, pretrained
+from gpugraph.cli import _fuse_bn, main
+from gpugraph.fluid.dygraph import BatchNorm, Conv2D, Linear, Sequential
+from gpugraph.formats import streams
+from gpugraph.formats.programs import load_program
+from gpugraph.formats.weights import read_weights, write_weights
+from gpugraph.pretrained import _affine
+from tests.files.commands import GOLDEN, assert_outputs, contents, fails, succeeds
+from tests.support import as_trained, normal, op_types
+
+MODEL, PADDLEX = GOLDEN / "inference" / "v18_combined", GOLDEN / "paddlex"
+FEEDS = f"{MODEL}.feeds.npz"
+CPU = "--place", "cpu"
+
+
+@pytest.fixture(params=["cpu", "cuda:0"])
+def where(request):
+    if request.param != "cpu":
+        request.getfixturevalue("cuda")
+    return "--place", request.param
+
+
+@pytest.fixture
+def weights(tmp_path):
+    return shutil.copytree(PADDLEX / "weights", tmp_path / "weights")
+
+
+def save(layer, x, path):
+    gg.trace(layer, [gg.to_variable(x)], feed_names=["x"])[1].save(path)
+    return path
+
+
+@pytest.mark.parametrize("command", ["inspect", "convert", "fuse-bn", "infer", "demo", "doctor"])
+def test_help_has_examples(command, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main([command, "--help"])
+    assert f"examples:\n  gpugraph {command}" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ["--shape", "1,-1"],
+        ["--shape", "x="],
+        ["--tolerance", "nan"],
+        ["--epsilon", "-1"],
+        ["--shape", "1", "--inputs", "x"],
+    ],
+)
+def test_wrong_usage(options):
+    with pytest.raises(SystemExit, match="2"):
+        main(["fuse-bn", "a", "b", *options])
+
+
+def test_inspect_shows_tables():
+    lines = [line.split() for line in succeeds("inspect", MODEL).splitlines()]
+    assert lines[0][-1] == "1.8.5"
+    assert ["image", "float32", "[-1,", "3,", "16,", "16]"] in lines
+    assert ["conv1_weights", "float32", "[8,", "3,", "3,", "3]", "216"] in lines
+    assert ["batch_norm", "5"] in lines
+    assert lines[-1][-2:] == ["all", "supported"]
+
+
+def test_unsupported_operators_are_listed_by_inspect_and_stop_the_others(tmp_path):
+    model = shutil.copytree(MODEL, tmp_path / "model")
+    data = (model / "__model__").read_bytes()
+    for old, new in ((b"\x1a\x06pool2d", b"\x1a\x06pool9d"), (b"\x1a\x04relu", b"\x1a\x04\x1b[2J")):
+        data = data.replace(old, new)
+    (model / "__model__").write_bytes(data)
+    assert len(json.loads(succeeds("inspect", model, "--json"))["unsupported_operators"]) == 2
+    for text in (
+        succeeds("inspect", model),
+        fails("infer", model, "--inputs", FEEDS, "--outputs", tmp_path / "out.npz", *CPU),
+        fails("fuse-bn", model, tmp_path / "out", *CPU),
+    ):
+        assert "pool9d" in text
+        assert "\\x1b[2J" in text
+        assert "\x1b" not in text
+    succeeds("convert", model, tmp_path / "weights.npz")
+    assert sorted(os.listdir(tmp_path)) == ["model", "weights.npz"]
+
+
+def test_names_are_text_and_columns_stay_aligned(tmp_path):
+    names = ["[red]a[/]", "\x1b]0;title\x07", "two\nlines", "权重"]
+    write_weights(tmp_path / "w.pdparams", dict.fromkeys(names, np.ones(2, "int8")))
+    rows = [row for row in succeeds("inspect", tmp_path / "w.pdparams").split("\n") if "[2]" in row]
+    assert [row.split()[0] for row in rows] == [
+        names[0],
+        r"\x1b]0;title\x07",
+        r"two\nlines",
+        "权重",
+    ]
+    assert [row.index("int8") for row in rows] == [18, 18, 18, 16]
+    listed = json.loads(succeeds("inspect", tmp_path / "w.pdparams", "--json"))["tensors"]
+    assert [tensor["name"] for tensor in listed] == names
+
+
+def test_inspect_reads_no_tensor_data(on_cpu, tmp_path, monkeypatch):
+    path = save(Linear(1024, 2048), normal(1, 1024), tmp_path / "model")
+    monkeypatch.delattr(streams, "fill")
+    succeeds("inspect", path)
+    tracemalloc.start()
+    try:
+        facts = json.loads(succeeds("inspect", path, "--json"))
+        assert tracemalloc.get_traced_memory()[1] < 1 << 20
+    finally:
+        tracemalloc.stop()
+    assert facts["values"] == 1025 * 2048
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
+def test_a_terminal_gets_a_bar_and_an_ascii_one_gets_escapes(tmp_path):
+    reader, terminal = os.openpty()
+    command = [sys.executable, "-m", "gpugraph", "convert", MODEL, tmp_path / "é.npz"]
+    environment = {**os.environ, "PYTHONIOENCODING": "ascii"}
+    with open(reader, "rb", buffering=0) as screen, open(terminal, "wb") as stderr:
+        assert b"\\xe9.npz" in subprocess.check_output(command, stderr=stderr, env=environment)
+        os.write(terminal, b"end")
+        shown = b""
+        while not shown.endswith(b"end"):
+            shown += screen.read(4096)
+    assert b"Reading" in shown
+    assert b"1/2" in shown
+
+
+@pytest.mark.parametrize(("name", "cause"), [("m.onnx", "ONNX is not"), ("m.h5", ".safetensors")])
+def test_convert_refuses_other_suffixes(tmp_path, name, cause):
+    assert cause in fails("convert", MODEL, tmp_path / name)
+    assert not os.listdir(tmp_path)
+
+
+def test_no_command_overwrites_its_source(tmp_path, weights):
+    feeds = shutil.copy(FEEDS, tmp_path / "in.npz")
+    before = contents(tmp_path)
+    for arguments in (
+        ["convert", feeds, feeds],
+        ["infer", MODEL, "--inputs", feeds, "--outputs", feeds, *CPU],
+        ["fuse-bn", weights, weights / ".." / "weights", *CPU],
+    ):
+        assert "overwritten" in fails(*arguments)
+    assert contents(tmp_path) == before
+
+
+def test_infer_and_fuse_bn_on_each_place(tmp_path, where):
+    assert "5 batch norms folded, 0 left" in succeeds("fuse-bn", MODEL, tmp_path / "fused", *where)
+    assert "batch_norm" not in op_types(load_program(tmp_path / "fused"))
+    out = tmp_path / "new" / "out.npz"
+    shown = succeeds("infer", tmp_path / "fused", "--inputs", FEEDS, "--outputs", out, *where)
+    assert ("CUDAPlace(0)" in shown) == (where != CPU)
+    assert_outputs(out, f"{MODEL}.expected.npz")
+
+
+@pytest.mark.parametrize(
+    ("arrays", "cause"),
+    [
+        ({"x": normal(1, 3, 16, 16)}, "lacks the inputs ['image']; it holds ['x']"),
+        ({"image": np.ones((1, 3, 16, 16))}, "float64"),
+        ({"image": normal(3, 16, 16)}, "expected 4 axes"),
+        ({"image": normal(1, 4, 16, 16)}, "channels"),
+        ({"image": np.array([None])}, "in.npz"),
+    ],
+)
+def test_wrong_inputs_leave_the_old_outputs(tmp_path, arrays, cause):
+    np.savez(tmp_path / "in.npz", **arrays)
+    (tmp_path / "out.npz").write_bytes(b"old")
+    files = "--inputs", tmp_path / "in.npz", "--outputs", tmp_path / "out.npz"
+    assert cause in fails("infer", MODEL, *files, *CPU)
+    assert (tmp_path / "out.npz").read_bytes() == b"old"
+
+
+def test_inputs_to_compare_on(tmp_path):
+    fuse = "fuse-bn", MODEL, tmp_path / "fused", *CPU
+    assert "--shape or --inputs" in fails(*fuse, "--shape", "1,5,16,16")
+    assert "takes ['image']" in fails(*fuse, "--shape", "x=1,3,16,16")
+    two = GOLDEN / "inference" / "v18_two_inputs"
+    assert "NAME=SHAPE" in fails("fuse-bn", two, tmp_path / "fused", "--shape", "1,6", *CPU)
+    assert "a model states its own" in fails(*fuse, "--epsilon", "0.1")
+    assert "name a folder" in fails("fuse-bn", MODEL, tmp_path / "m.npz", *CPU)
+    np.savez(tmp_path / "nan.npz", image=np.full((1, 3, 16, 16), np.inf, "float32"))
+    assert "NaN before folding" in fails(*fuse, "--inputs", tmp_path / "nan.npz")
+    assert os.listdir(tmp_path) == ["nan.npz"]
+    assert "[3, 3, 20, 24]" in succeeds(*fuse, "--shape", "image=3x3x20x24")
+    assert "[2, 3, 16, 16]" in succeeds(*fuse, "--inputs", FEEDS)
+
+
+def test_a_fold_that_loses_precision_is_not_written(on_cpu, tmp_path):
+    # Beside such a bias float32 drops the convolution's result, and the folded model does not.
+    layer = as_trained(Sequential(Conv2D(3, 4, 3), BatchNorm(4)))
+    for parameter in (layer[0].bias, layer[1]._mean):
+        parameter.set_value(np.full(4, 1e7, "float32"))
+    model = save(layer, normal(1, 3, 8, 8), tmp_path / "model")
+    old = shutil.copytree(MODEL, tmp_path / "old")
+    for target in (old, tmp_path / "new"):
+        assert "outputs differ after folding" in fails("fuse-bn", model, target, *CPU)
+    assert contents(old) == contents(MODEL)
+    assert not (tmp_path / "new").exists()
+    succeeds("fuse-bn", model, tmp_path / "new", "--tolerance", "10", *CPU)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "change"),
+    [
+        ([0.5, 0.0], [0.5, 0.25], 0.25),
+        ([8.0, -np.inf], [6.0, -np.inf], 0.25),
+        ([1.0], [np.nan], np.inf),
+        ([np.inf], [1.0], np.inf),
+        ([1.0], [1.0, 1.0], np.inf),
+        ([10**6], [10**6 + 1], np.inf),
+        ([], [], 0),
+    ],
+)
+def test_how_outputs_are_compared(before, after, change):
+    assert _fuse_bn._change(np.array(before), np.array(after)) == change
+
+
+@pytest.mark.parametrize(
+    ("source", "target"), [("weights", "a/b"), ("saved", "c"), ("weights", "w.safetensors")]
+)
+def test_fused_weights_give_what_paddle_gives(tmp_path, source, target, where):
+    for _ in range(2):
+        shown = succeeds("fuse-bn", PADDLEX / source, tmp_path / target, *where)
+    assert "5 batch norms folded, 0 left" in shown
+    assert (tmp_path / target / "model.pdparams").exists() == (source == "saved")
+    assert set(read_weights(tmp_path / target)) == set(np.load(PADDLEX / "affine.values.npz"))
+    assert not list(tmp_path.rglob(".*"))
+    with fluid.scope_guard(fluid.Scope()):
+        exe = fluid.Executor(gg.CPUPlace())
+        program, _, fetches = fluid.io.load_inference_model(PADDLEX / "affine", exe)
+        pretrained.load_pretrain_weights(exe, program, tmp_path / target, fuse_bn=True)
+        outputs = exe.run(program, dict(np.load(PADDLEX / "affine.feeds.npz")), fetches)
+    np.savez(tmp_path / "out.npz", out0=outputs[0], out1=outputs[1])
+    assert_outputs(tmp_path / "out.npz", PADDLEX / "affine.expected_fused.npz")
+
+
+def test_weights_that_cannot_all_be_folded(tmp_path, weights):
+    (weights / "bn_conv1_mean").unlink()
+    shown = succeeds("fuse-bn", weights, tmp_path / "out", "--epsilon", "0.5", *CPU)
+    assert "4 batch norms folded, 1 left" in shown
+    old, new = read_weights(weights), read_weights(tmp_path / "out")
+    for name in ("bn_conv1_scale", "bn_conv1_offset", "bn_conv1_variance"):
+        np.testing.assert_array_equal(new[name], old[name])
+    gain = old["bn_res2a_branch1_scale"] / np.sqrt(old["bn_res2a_branch1_variance"] + 0.5)
+    np.testing.assert_allclose(new["bn_res2a_branch1_scale"], gain, rtol=1e-6)
+    assert "no batch norm" in fails("fuse-bn", tmp_path / "out", tmp_path / "twice", *CPU)
+
+
+def test_weights_are_not_written_unless_all_is_well(tmp_path, weights, monkeypatch):
+    before = contents(tmp_path)
+    fuse = "fuse-bn", PADDLEX / "weights", tmp_path / "out", *CPU
+    assert "of other weights" in fails("fuse-bn", PADDLEX / "weights", weights, *CPU)
+    assert "no program" in fails(*fuse, "--shape", "1,3,8,8")
+
+    def full_disk(file, array):
+        if array.ndim == 2:
+            raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(streams, "write_tensor", full_disk)
+    assert "No space left" in fails(*fuse)
+    right = _affine.affine_form
+    monkeypatch.setattr(
+        _affine, "affine_form", lambda *given: {k: x * 1.001 for k, x in right(*given).items()}
+    )
+    assert "differ from float64" in fails(*fuse)
+    assert contents(tmp_path) == before
+    assert os.listdir(tmp_path) == ["weights"]
