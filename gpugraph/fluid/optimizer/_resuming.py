@@ -1,0 +1,233 @@
+"""Finds which parameter each part of a saved optimizer state belongs to.
+
+Paddle keys the state by generated variable names. In a rebuilt model those may be other names, or
+the same names on other parameters, so a parameter's own name is the last evidence to be used.
+"""
+
+from __future__ import annotations
+
+import numbers
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpugraph.core.tensor import Parameter, Tensor
+from gpugraph.errors import WeightsError
+from gpugraph.formats.checkpoints import StateDict
+from gpugraph.formats.files import printable
+
+#: A variable name, and the number that ends its keys.
+Owner = tuple[str, int]
+Claims = dict[Parameter, Owner]
+Slots = dict[str, NDArray[Any]]
+
+_NOT_SLOTS = re.compile(r"LR_Scheduler|global_step|StructuredToParameterName@@|learning_rate_\d+")
+
+
+class OwnState(StateDict):
+    """A state that an optimizer of this process gave out. It knows its parameters by `id`."""
+
+    owners: dict[int, Owner]
+
+
+def state_dtype(parameter: Parameter) -> np.dtype[Any]:
+    return np.promote_types(parameter._dtype, np.float32)
+
+
+def numbered(parameters: Sequence[Parameter]) -> Iterator[tuple[Parameter, int]]:
+    """Each parameter, with how many before it have its name."""
+    seen: Counter[str] = Counter()
+    for parameter in parameters:
+        yield parameter, seen[parameter.name]
+        seen[parameter.name] += 1
+
+
+def note_step(parameter: Parameter) -> None:
+    """Once trained, a parameter may be saved anew, so the name in its old file proves less."""
+    if parameter._stored_name is not None:
+        vars(parameter).update(_former_name=parameter._stored_name, _stored_name=None)
+
+
+def refuse(optimizer: str, problems: Sequence[str]) -> None:
+    if problems:
+        lines = "".join(f"\n  {printable(problem)}" for problem in problems)
+        raise WeightsError(f"the saved state does not fit this {optimizer}:{lines}")
+
+
+def _array(value: object) -> NDArray[Any] | None:
+    """A copy of a stored tensor. Paddle 2 nests one as the pair of its name and its values."""
+    if isinstance(value, tuple) and len(value) == 2:
+        value = value[1]
+    if isinstance(value, Tensor):
+        return value.numpy()
+    return np.array(value) if isinstance(value, np.ndarray | np.generic) else None
+
+
+def schedule_state(
+    saved: Mapping[str, Any], wanted: Mapping[str, Any], problems: list[str]
+) -> dict[str, Any]:
+    """The schedule's state in Paddle 1.8's terms. What it lacks of `wanted` joins `problems`."""
+    stated = saved.get("LR_Scheduler")
+    found = dict(stated) if isinstance(stated, Mapping) else {}
+    # Before 1.8 there is only `global_step`; Paddle 2 and 3 count the steps in `last_epoch`.
+    step = saved.get("global_step", found.get("step_num", found.get("last_epoch")))
+    if (array := _array(step)) is not None and array.size == 1:
+        step = array.item()
+    if isinstance(step, numbers.Real):
+        found["step_num"] = step
+    else:
+        found.pop("step_num", None)
+    problems += [f"LR_Scheduler: the schedule's {k} is missing" for k in wanted if k not in found]
+    return found
+
+
+class SavedState:
+    """A copy of a state dict's accumulators, by the variable that they belonged to."""
+
+    def __init__(
+        self,
+        saved: Mapping[str, Any],
+        slots: Sequence[str],
+        powers: Sequence[str],
+        name: str | None,
+    ) -> None:
+        self._slots = slots
+        self._table: Mapping[str, str] = getattr(saved, "names", None) or {}
+        self._owners: Mapping[int, Owner] = getattr(saved, "owners", {})
+        self._groups: dict[Owner, Slots] = {}
+        self._infix = f"_{name}_" if name else "_"
+        #: What is wrong whichever parameters the state is for.
+        self.problems: list[str] = []
+        every = [*slots, *powers]
+        pattern = re.compile(rf"(.+){re.escape(self._infix)}({'|'.join(every)})_(\d{{1,9}})", re.S)
+        for key, value in saved.items():
+            if _NOT_SLOTS.fullmatch(str(key)) or (isinstance(value, Mapping) and not value):
+                continue
+            parts, array = pattern.fullmatch(str(key)), _array(value)
+            if parts is None or not every:
+                self.problems.append(f"{key}: this optimizer has no such accumulator")
+            elif array is None or array.dtype.kind != "f":
+                found = type(value).__name__ if array is None else array.dtype
+                self.problems.append(f"{key}: expected an array of floats, got {found}")
+            else:
+                self._groups.setdefault((parts[1], int(parts[3])), {})[parts[2]] = array
+                if parts[2] in powers and not (array.size == 1 and 0 <= array.item() < 1):
+                    self.problems.append(f"{key}: expected one number in [0, 1)")
+        for owner, group in self._groups.items():
+            keys = [self._key(owner, slot) for slot in every if slot not in group]
+            self.problems += [f"{key}: missing" for key in keys if key not in saved]
+
+    def _key(self, owner: Owner, slot: str) -> str:
+        return f"{owner[0]}{self._infix}{slot}_{owner[1]}"
+
+    def _claims(self, names: Mapping[Parameter, str | None]) -> Claims:
+        """The state under each name. Copies of a layer share names, and are numbered in order."""
+        saved, bearers = defaultdict(list), defaultdict(list)
+        for name, number in self._groups:
+            saved[name].append(number)
+        for parameter, known_as in names.items():
+            if known_as in saved:
+                bearers[known_as].append(parameter)
+        claims = {}
+        for name, group in bearers.items():
+            found = saved[name]
+            if len(group) == len(found) == 1:
+                claims[group[0]] = name, found[0]
+            elif len({p.name for p in group}) == 1 and max(found) < len(group):
+                claims.update({p: (name, n) for n, p in enumerate(group) if n in found})
+            elif sorted(found) == list(range(len(group))):
+                claims.update({p: (name, n) for n, p in enumerate(group)})
+        return claims
+
+    def _readings(self, parameters: Sequence[Parameter]) -> dict[str, Claims]:
+        """What each kind of evidence says, the strongest first."""
+        listed = {p: self._table.get(p._structured_name or "") for p in parameters}
+        stored = {p: p._stored_name or vars(p).get("_former_name") for p in parameters}
+        same = {p: self._owners[id(p)] for p in parameters if id(p) in self._owners}
+        same = {p: o for p, o in same.items() if o[0] == p.name and o in self._groups}
+        # The table describes the model that was saved, so it speaks for all parameters or none.
+        stateful = {name for name, _ in self._groups}
+        whole = all(listed[p] or stored[p] not in stateful for p in parameters)
+        own = {p: p.name for p in parameters if (listed[p] or p._stored_name or p.name) == p.name}
+        return {
+            "identity": same if len(same) == len(self._groups) else {},
+            "table": self._claims(listed) if whole else {},
+            "file": self._claims(stored),
+            "name": self._claims(own),
+        }
+
+    def _mismatches(self, claims: Claims) -> list[str]:
+        problems = []
+        for parameter, owner in claims.items():
+            for slot, array in self._groups[owner].items():
+                if slot in self._slots and (
+                    array.shape != parameter._shape
+                    or array.dtype not in (parameter._dtype, state_dtype(parameter))
+                ):
+                    problems.append(
+                        f"{self._key(owner, slot)}: is {array.dtype} {list(array.shape)}, but "
+                        f"{_label(parameter)} is {parameter._dtype} {list(parameter._shape)}"
+                    )
+        return problems
+
+    def _choose(self, parameters: Sequence[Parameter]) -> tuple[Claims, list[str]]:
+        """The best reading, and what is wrong with it."""
+        readings = self._readings(parameters)
+        sound = {kind: c for kind, c in readings.items() if not self._mismatches(c)}
+        for kind, claims in sound.items():
+            if len(claims) < len(self._groups):
+                continue
+            rival = sound.get("name", {})
+            trained = any(p._stored_name is None for p in claims)
+            if kind == "file" and trained and len(rival) == len(claims) and rival != claims:
+                return claims, [f"the names in the state fit the parameters in two ways; {_CURE}"]
+            return claims, []
+        # Other state may be left over if fewer parameters are trained now, but only on evidence.
+        for kind in ("table", "file"):
+            if (claims := sound.get(kind, {})) and all(
+                p in claims for p in parameters if p.trainable
+            ):
+                return claims, []
+        claims = max(readings.values(), key=len)
+        problems = self._mismatches(claims)
+        if left := sorted(set(self._groups) - set(claims.values())):
+            names = ", ".join(name for name, _ in left)
+            problems.append(f"no parameter is known to be {names}; {_CURE}")
+        return claims, problems
+
+    def misfits(self, parameters: Sequence[Parameter]) -> list[str]:
+        """The mismatches that loading the model afterwards could not mend."""
+        kinds = [
+            {
+                (a.shape, np.promote_types(a.dtype, np.float32))
+                for s, a in g.items()
+                if s in self._slots
+            }
+            for g in self._groups.values()
+        ]
+        saved = Counter(kind for group in kinds for kind in group)
+        held = Counter((p._shape, state_dtype(p)) for p in parameters)
+        trained = Counter((p._shape, state_dtype(p)) for p in parameters if p.trainable)
+        possible = all(len(group) == 1 for group in kinds) and (saved <= held or trained <= saved)
+        return [] if possible else self._choose(parameters)[1]
+
+    def match(
+        self, parameters: Sequence[Parameter], stepping: Sequence[Parameter]
+    ) -> tuple[dict[Parameter, Slots], list[str]]:
+        """Each parameter's accumulators, and the mismatches. Those in `stepping` must have some."""
+        claims, problems = self._choose(parameters)
+        if self._groups:
+            problems += [f"{_label(p)} has no saved state" for p in stepping if p not in claims]
+        return {p: self._groups[owner] for p, owner in claims.items()}, problems
+
+
+_CURE = "load the model from the same checkpoint, with the dict that load_dygraph returns"
+
+
+def _label(parameter: Parameter) -> str:
+    path = parameter._structured_name
+    return f"{path} ({parameter.name})" if path else parameter.name
