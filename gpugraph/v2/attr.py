@@ -107,6 +107,9 @@ class ExtraLayerAttribute:
         )
 
 
-Extra = ExtraAttr = ExtraLayerAttribute
-Hook = HookAttr = HookAttribute
-Param = ParamAttr = ParameterAttribute
+Extra = ExtraLayerAttribute
+ExtraAttr = ExtraLayerAttribute
+Hook = HookAttribute
+HookAttr = HookAttribute
+Param = ParameterAttribute
+ParamAttr = ParameterAttribute

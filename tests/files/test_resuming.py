@@ -178,6 +178,16 @@ def test_every_mismatch_is_listed_and_nothing_changes(on_cpu):
     np.testing.assert_equal(values(optimizer), before)
 
 
+def test_a_parameter_that_was_stepped_must_have_state(on_cpu):
+    model = D.Linear(6, 3)
+    optimizer = momentum(model)
+    step(model, optimizer, "optimizers/momentum")
+    state = optimizer.state_dict()
+    del state["linear_0.b_0_velocity_0"]
+    with pytest.raises(WeightsError, match=r"b_0\)? has no saved state"):
+        optimizer.set_dict(state)
+
+
 def test_a_schedule_needs_its_position(on_cpu):
     optimizer, state = adam(Net()), load_dygraph(GOLDEN / ADAM)[1]
     del state["LR_Scheduler"]

@@ -106,7 +106,8 @@ def test_the_published_tar_is_merged_run_and_written_again(public, tmp_path):
     net = layer.fc(layer.data("x", v2.data_type.dense_vector(13)), 1, A.Linear())
     parameters, again = v2.Parameters.from_tar(tar), io.BytesIO()
     parameters.to_tar(again)
-    assert again.getvalue() == (raw := tar.read_bytes())
+    raw = tar.read_bytes()
+    assert again.getvalue() == raw
     configs = v2.Topology(net).proto().parameters
     assert [c.SerializeToString() for c in configs] == [raw[1536:][:48], raw[3584:][:51]]
 

@@ -139,7 +139,8 @@ class Optimizer(ABC):
                 f"set_dict needs an optimizer's state dict, got {type(state_dict).__name__}"
             )
         saved = _resuming.SavedState(state_dict, self._slots, self._power_slots, self._name)
-        problems = saved.problems + saved.misfits(self._distinct())
+        stepped = {parameter for _, parameter in self._accumulators}
+        problems = saved.problems + saved.misfits(self._distinct(), stepped)
         schedule = self._learning_rate
         if isinstance(schedule, LearningRateDecay):
             position = _resuming.schedule_state(state_dict, schedule.state_dict(), problems)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import numbers
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -126,11 +126,12 @@ class SavedState:
 
     def _claims(self, names: Mapping[Parameter, str | None]) -> Claims:
         """The state under each name. Copies of a layer share names, and are numbered in order."""
-        saved, bearers = defaultdict(list), defaultdict(list)
+        saved: dict[str, list[int]] = defaultdict(list)
+        bearers: dict[str, list[Parameter]] = defaultdict(list)
         for name, number in self._groups:
             saved[name].append(number)
         for parameter, known_as in names.items():
-            if known_as in saved:
+            if known_as is not None and known_as in saved:
                 bearers[known_as].append(parameter)
         claims = {}
         for name, group in bearers.items():
@@ -199,8 +200,11 @@ class SavedState:
             problems.append(f"no parameter is known to be {names}; {_CURE}")
         return claims, problems
 
-    def misfits(self, parameters: Sequence[Parameter]) -> list[str]:
-        """The mismatches that loading the model afterwards could not mend."""
+    def misfits(self, parameters: Sequence[Parameter], stepped: Collection[Parameter]) -> list[str]:
+        """The mismatches that loading the model afterwards could not mend.
+
+        A parameter may lack state because it never had a gradient, but not one of `stepped`.
+        """
         kinds = [
             {
                 (a.shape, np.promote_types(a.dtype, np.float32))
@@ -213,7 +217,9 @@ class SavedState:
         held = Counter((p._shape, state_dtype(p)) for p in parameters)
         trained = Counter((p._shape, state_dtype(p)) for p in parameters if p.trainable)
         possible = all(len(group) == 1 for group in kinds) and (saved <= held or trained <= saved)
-        return [] if possible else self._choose(parameters)[1]
+        if possible and Counter((p._shape, state_dtype(p)) for p in stepped) <= saved:
+            return []
+        return self.match(parameters, [p for p in parameters if p.trainable])[1]
 
     def match(
         self, parameters: Sequence[Parameter], stepping: Sequence[Parameter]

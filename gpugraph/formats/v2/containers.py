@@ -22,7 +22,7 @@ def _files(folder: Path) -> Iterator[Path]:
 
 def unpacked_tar(folder: Path) -> dict[str, tars.Stored]:
     """The parameters of a tar that was unpacked to `folder`; empty if that is something else."""
-    if not any(p.name.endswith(tars.SUFFIX) for p in entries(folder)):
+    if not any(p.suffix == tars.SUFFIX and p.with_suffix("").is_file() for p in entries(folder)):
         return {}
     paths = {p.relative_to(folder).as_posix(): p for p in _files(folder)}
     # A stray file may be empty or a web page, which `reading` would refuse.

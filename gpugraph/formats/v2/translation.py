@@ -202,19 +202,18 @@ def _pool(graph: _Graph, layer: Any, inputs: list[_Value]) -> _Value:
     ]
     if not roundings:
         raise _Damaged(f"states the output {out}, which its window does not give")
-    padded = "incl-pad" in conf.pool_type or (
-        conf.HasField("exclude_mode") and not conf.exclude_mode
-    )
+    x, kind = graph.view(inputs[0], (conf.channels, *image)), _POOLS[conf.pool_type]
+    ceil, excluding = roundings[0], conf.exclude_mode or not conf.HasField("exclude_mode")
+    if kind == "avg" and ("incl-pad" in conf.pool_type or not excluding):
+        # v2 divides by the whole window even where it overhangs the padding, and Paddle does not.
+        axes = list(zip(image, out, size, strides, paddings, strict=True))
+        padded = [max((m - 1) * stride + k, n + p) for n, m, k, stride, p in axes]
+        widths = [w for (n, *_, p), m in zip(axes, padded, strict=True) for w in (p, m - n - p)]
+        x = graph.emit("pad", {"X": x.name}, (conf.channels, *padded), paddings=[0] * 4 + widths)
+        paddings, ceil = [0, 0], False
+    attrs = {"ksize": size, "strides": strides, "paddings": paddings, "ceil_mode": ceil}
     return graph.emit(
-        "pool2d",
-        {"X": graph.view(inputs[0], (conf.channels, *image)).name},
-        (conf.channels, *out),
-        pooling_type=_POOLS[conf.pool_type],
-        ksize=size,
-        strides=strides,
-        paddings=paddings,
-        ceil_mode=roundings[0],
-        exclusive=not padded,
+        "pool2d", {"X": x.name}, (conf.channels, *out), None, pooling_type=kind, **attrs
     )
 
 
@@ -232,7 +231,7 @@ def _standardized(graph: _Graph, x: _Value, epsilon: float) -> _Value:
 
 def _batch_norm(graph: _Graph, layer: Any, inputs: list[_Value]) -> _Value:
     x, channels = inputs[0], layer.inputs[0].image_conf.channels
-    if len(inputs) != 3 or not channels or not layer.epsilon >= 0:
+    if len(inputs) != 3 or not channels or not 0 <= layer.epsilon <= _MOST:
         raise _Damaged("needs three inputs, a number of channels and an epsilon")
     if x.shape[0] != channels:
         x = graph.view(x, (channels,) if channels == x.size else (channels, x.size // channels, 1))
@@ -247,8 +246,10 @@ def _batch_norm(graph: _Graph, layer: Any, inputs: list[_Value]) -> _Value:
         slots["Bias"] = graph.constant(f"_{layer.name}.wbias", np.zeros(channels, np.float32))
     slots["Mean"] = graph.weight(mean, (channels,))
     spread = np.maximum(graph.parameter(variance, (channels,)), 0)
-    slots["Variance"] = graph.constant(variance, spread)
-    return graph.emit("batch_norm", slots, x.shape, is_test=True, epsilon=layer.epsilon)
+    # Paddle refuses an epsilon above 1e-3, so a larger one moves into the variance.
+    epsilon = layer.epsilon if layer.epsilon <= 1e-3 else 1e-5
+    slots["Variance"] = graph.constant(variance, spread + np.float32(layer.epsilon - epsilon))
+    return graph.emit("batch_norm", slots, x.shape, is_test=True, epsilon=epsilon)
 
 
 def _addto(graph: _Graph, layer: Any, inputs: list[_Value]) -> _Value:
