@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
@@ -13,7 +15,8 @@ from gpugraph.formats.files import Reader
 from gpugraph.formats.streams import fill
 
 #: Small enough for the decoder's temporaries to stay in the cache.
-_CHUNK = 1 << 16
+_CHUNK = 1 << 17
+_SMALL, _BLOCK, _ALIGNMENT = 1 << 16, 32 << 20, 64
 
 
 @dataclass(eq=False)
@@ -75,23 +78,29 @@ class Span:
         # A byte from 0x80 up is C2 or C3, then a tail. Python's codec branches on every byte,
         # which is slow for the noise that weights are.
         window = np.zeros(min(_CHUNK, self.size) + 1, np.uint8)  # [0] is the byte before a chunk
+        scratch, flags = np.empty_like(window), np.empty((2, len(window)), bool)
         done = 0
         damaged = self.reader.error("the data of an array is damaged, or does not fit its shape")
         for start in range(0, self.size, _CHUNK):
-            chunk = window[: min(_CHUNK, self.size - start) + 1]
-            before, now = chunk[:-1], chunk[1:]
-            fill(self.reader, now, "an array")
-            leads = (chunk & 0xFE) == 0xC2
-            kept = np.flatnonzero(~leads[1:])
-            tails = (now & 0xC0) == 0x80
-            if done + len(kept) > len(target) or (
-                (tails != leads[:-1]).any() or ((now >= 0xC0) != leads[1:]).any()
-            ):
+            end = min(_CHUNK, self.size - start) + 1
+            chunk, work, (leads, flag) = window[:end], scratch[:end], flags[:, :end]
+            fill(self.reader, chunk[1:], "an array")
+            np.greater_equal(chunk, 0xC2, out=leads)
+            # As signed numbers, tails and the unused C0 and C1 lie below C2.
+            np.less(chunk.view(np.int8), -0x3E, out=flag)
+            misplaced = np.not_equal(flag[1:], leads[:-1], out=flag[1:]).any()
+            if misplaced or chunk.max() > 0xC3 or np.subtract(chunk, 0xC0, out=work).min() < 2:
                 raise damaged
-            values = now | (before == 0xC3).view(np.uint8) * np.uint8(0x40)
+            kept = np.logical_not(leads[1:], out=flag[1:]).nonzero()[0]
+            if done + len(kept) > len(target):
+                raise damaged
+            after_c3 = np.equal(chunk[:-1], 0xC3, out=flag[1:]).view(np.uint8)
+            values = np.multiply(after_c3, 0x40, out=work[1:])
+            values |= chunk[1:]
             values.take(kept, out=target[done : done + len(kept)], mode="wrap")
             done += len(kept)
-            window[0] = now[-1]
+            window[0] = chunk[-1]
+            del kept  # so that the next one takes its memory, not fresh pages
         if done != len(target) or window[0] >= 0xC0:
             raise damaged
 
@@ -105,6 +114,12 @@ class StoredArray:
     fortran: bool
     #: The data, in pieces, with the number of bytes that each stands for.
     parts: list[tuple[Span, int]]
+    #: Where the data will go, if that was settled beforehand.
+    memory: NDArray[np.uint8] | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.stored_dtype.itemsize
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -112,9 +127,32 @@ class StoredArray:
 
     @cached_property
     def array(self) -> NDArray[Any]:
-        array = np.empty(self.shape, self.dtype, "F" if self.fortran else "C")
+        order: Literal["C", "F"] = "F" if self.fortran else "C"
+        array: NDArray[Any] = np.ndarray(self.shape, self.dtype, self.memory, order=order)
         target, start = array.reshape(-1, order="A").view(np.uint8), 0
         for span, count in self.parts:
             span.copy_to(target[start : start + count])
             start += count
         return array if self.stored_dtype.isnative else array.byteswap(inplace=True)
+
+
+def _share_block(arrays: list[StoredArray]) -> None:
+    block, start = np.empty(sum(x.nbytes + _ALIGNMENT for x in arrays), np.uint8), 0
+    for array in arrays:
+        array.memory = block[start : start + array.nbytes]
+        start += array.nbytes + -array.nbytes % _ALIGNMENT
+
+
+def reserve(arrays: Iterable[StoredArray]) -> None:
+    """Give arrays of middling size their memory in blocks of some 32 MiB.
+
+    Much of a load's time goes to page faults, and NumPy asks for huge pages only for large blocks.
+    """
+    group, size = [], 0
+    for array in dict.fromkeys(arrays):
+        if _SMALL <= array.nbytes < _BLOCK:
+            group.append(array)
+            size += array.nbytes
+        if size >= _BLOCK:
+            _share_block(group)
+            group, size = [], 0

@@ -25,7 +25,7 @@ from tests.files.stored import (
 )
 from tests.support import as_trained, normal
 
-LAYOUTS = ("checkpoint", "checkpoint_binary", "fluid_save")
+LAYOUTS = ("checkpoint", "checkpoint_binary")
 CHECKPOINTS = [path for path, case in CASES.items() if case["layout"] in LAYOUTS]
 NETS = [path for path, case in CASES.items() if case["content"].startswith(("Net;", "Net,"))]
 
@@ -46,6 +46,14 @@ def test_golden_checkpoints_load_and_survive_saving(case, tmp_path):
         assert NAME_TABLE not in (optimizer or {})
         if CASES[case]["layout"] == "checkpoint" and "name_table" in CASES[case]:
             assert parameters.names == optimizer.names == CASES[case]["name_table"]
+
+
+def test_a_static_programs_checkpoint():
+    case = "checkpoints/v18_static"
+    parameters, optimizer = load_dygraph(GOLDEN / case)
+    assert_same(parameters | optimizer, recorded(case))
+    assert_same(gg.read_weights(GOLDEN / case), parameters)
+    assert_same(gg.read_weights(GOLDEN / f"{case}.pdopt"), optimizer)
 
 
 @pytest.mark.parametrize("built_before", [0, 2])

@@ -63,10 +63,7 @@ def array_of(shape, data):
 def test_we_and_python_read_each_other(value, protocol):
     assert_equal(pickles.loads(pickle.dumps(value, protocol), "theirs"), value)
     assert_equal(pickles.loads(dumped(value), "ours"), value)
-    assert_equal(pickle.loads(dumped(value).replace(b"numpy.core", NUMPY_CORE)), value)
-
-
-NUMPY_CORE = np.zeros(0).__reduce__()[0].__module__.rpartition(".")[0].encode()
+    assert_equal(pickle.loads(dumped(value)), value)
 
 
 @pytest.mark.parametrize("protocol", [0, 2, 4])
@@ -129,7 +126,9 @@ def test_a_refused_module_is_not_imported(data):
     assert "this" not in sys.modules
 
 
-@pytest.mark.parametrize("pair", [b"\xc4\x80", b"\xc3a", b"a\x80", b"\xc1\x80", b"\xc3\xc3"])
+@pytest.mark.parametrize(
+    "pair", [b"\xc4\x80", b"\xc3a", b"a\x80", b"\xc1\x80", b"\xc2\xc0", b"\xc3\xc3"]
+)
 def test_encoded_data_is_checked(pair):
     data = dumped(np.full(500, 0xFF, "u1"))
     middle = data.index(b"\xc3\xbf") + 400

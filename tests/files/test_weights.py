@@ -13,6 +13,7 @@ import gpugraph as gg
 from gpugraph import errors
 from gpugraph.fluid.dygraph import Linear, Sequential
 from gpugraph.fluid.dygraph.checkpoint import load_dygraph, save_dygraph
+from gpugraph.formats import pickled_arrays
 from gpugraph.formats.weights import describe, write_weights
 from gpugraph.weights import load_weights, read_weights
 from tests.files.stored import (
@@ -27,7 +28,7 @@ from tests.files.stored import (
 from tests.support import as_trained, normal
 
 SUFFIXES = [".pdparams", ".safetensors", ".npz"]
-APART = ("checkpoint_nested", "tensors_combined", "selected_rows")
+APART = ("fluid_save", "checkpoint_nested", "tensors_combined", "selected_rows")
 ARRAYS = {
     "卷积 1/weight": normal(3, 4).T,
     "file": np.arange(3, dtype="int8"),
@@ -181,6 +182,16 @@ def test_data_goes_straight_into_its_array(protocol, tmp_path):
             assert tracemalloc.get_traced_memory()[1] < share * arrays["w"].nbytes
         finally:
             tracemalloc.stop()
+
+
+def test_arrays_that_share_a_block_of_memory_stay_apart(tmp_path, monkeypatch):
+    monkeypatch.setattr(pickled_arrays, "_BLOCK", 300_000)
+    arrays = {f"w{i}": normal(131, 127 + i, seed=i).T for i in range(12)}
+    arrays = {"odd": np.ones(70_001, "int8"), **arrays}
+    (tmp_path / "w.pdparams").write_bytes(pickle.dumps(arrays, 4))
+    for found in (read_weights(tmp_path), load_dygraph(tmp_path / "w")[0]):
+        assert_same(found, arrays)
+        assert all(x.flags.aligned and x.flags.writeable for x in found.values())
 
 
 SAMPLES = [
