@@ -8,8 +8,10 @@ are dropped, and the new values are compared with float64. If the check fails, n
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -28,6 +30,7 @@ from gpugraph.formats.v2 import merged
 from gpugraph.formats.weights import completed
 from gpugraph.graph.fold import fuse_bn
 from gpugraph.graph.program import Program
+from gpugraph.pretrained._affine import EPSILON
 
 EXAMPLES = """\
 gpugraph fuse-bn exported/ fused/                       writes __model__ and __params__
@@ -78,6 +81,9 @@ def _reference(
                 f"nothing was written: output {name} has NaN before folding, so the fold cannot "
                 "be checked; give real inputs with --inputs"
             )
+    if not any(x.any() for x in outputs):
+        advice = "the outputs are empty or zero, so the check shows little; try other --inputs"
+        warnings.warn(advice, stacklevel=1)
     return outputs
 
 
@@ -117,7 +123,8 @@ def _fuse_model(program: Program, destination: str, options: Options) -> None:
 
 def run(source: Source, destination: str, options: Options) -> int:
     require_other(source.path, destination)
-    with located(completed(source.path)) as found:
+    path = completed(source.path)
+    with located(path) as found:
         files = source.model_files(found)
         # The program that `fluid.save` leaves beside a checkpoint has no outputs to compare.
         if files and files.description.fetches:
@@ -129,7 +136,9 @@ def run(source: Source, destination: str, options: Options) -> int:
         elif options.inputs or options.shapes:
             raise ArgumentError(f"{source.path} has no program that --inputs or --shape could feed")
         else:
-            _fuse_weights.run(found, destination, options.place, options.epsilon, options.tolerance)
+            epsilon = EPSILON if options.epsilon is None else options.epsilon
+            scope = found.relative_to(path) if found.is_relative_to(path) else Path()
+            _fuse_weights.run(found, scope, destination, options.place, epsilon, options.tolerance)
     say()
     say(f"Checked on {options.place} within {options.tolerance:g}, and wrote {destination}")
     return 0

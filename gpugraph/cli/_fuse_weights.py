@@ -87,9 +87,9 @@ def _write(target: Path, arrays: Arrays, dropped: list[str], saved_model: bool) 
 
 
 def run(
-    source: Path, destination: str, place: Place, epsilon: float | None, tolerance: float
+    source: Path, scope: Path, destination: str, place: Place, epsilon: float, tolerance: float
 ) -> None:
-    epsilon = _affine.EPSILON if epsilon is None else epsilon
+    """`scope` holds the folders that were found around `source`, and held nothing else."""
     saved_model = (source / PDPARAMS).is_file()
     with progress(2) as step:
         step("Reading")
@@ -110,7 +110,11 @@ def run(
         )
     dropped = [name for norm in norms for name in (norm.mean, norm.variance)]
     kept = {name: new.get(name, x) for name, x in arrays.items() if name not in dropped}
-    _write(as_path(destination), kept, dropped, saved_model)
+    target = as_path(destination)
+    # Where names are paths, those folders may be the start of every name, so they stay.
+    if not saved_model and target.suffix not in WEIGHT_SUFFIXES and all("/" in n for n in kept):
+        target /= scope
+    _write(target, kept, dropped, saved_model)
     say(f"{counted(len(norms), 'batch norm')} folded, {len(left)} left")
     table(
         ("Folded", "Channels", "Error"),

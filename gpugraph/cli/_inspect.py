@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import warnings
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,7 +13,7 @@ from typing import Any
 from gpugraph.cli._paths import Source, merged_file
 from gpugraph.cli._terminal import counted, progress, say, table
 from gpugraph.core.dtypes import VAR_TYPES
-from gpugraph.errors import UnsupportedOperatorError
+from gpugraph.errors import MissingFileError, UnsupportedOperatorError
 from gpugraph.formats import importers
 from gpugraph.formats.archives import located
 from gpugraph.formats.description import Description
@@ -79,8 +80,15 @@ def _facts(source: Source) -> Facts:
     with located(completed(source.path)) as found:
         if files := source.model_files(found):
             description = files.description
-            program = _program_facts(description, importers.unsupported(description))
-            return {"format": description.format, **program, **_tensor_facts(files.tensors())}
+            program = _program_facts(description, importers.unsupported(files.runnable))
+            try:
+                tensors = files.tensors()
+            except MissingFileError:
+                if found != files.model or source.params_filename:
+                    raise
+                warnings.warn(f"the parameters of {found} are missing", stacklevel=1)
+                tensors = {}
+            return {"format": description.format, **program, **_tensor_facts(tensors)}
         file = merged_file(found)
         name, tensors = describe(file or found)
         program = _merged_facts(file) if file else _program_facts(_NO_PROGRAM, [])

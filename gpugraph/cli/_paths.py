@@ -48,5 +48,11 @@ def weight_file(destination: str) -> Path:
 
 def require_other(source: str, destination: str) -> None:
     read, written = completed(source), as_path(destination)
-    if read.exists() and written.exists() and read.samefile(written):
-        raise ArgumentError(f"{destination} would be overwritten by its own result; name another")
+    pairs = [(read, written)]
+    # A folder stands for the model in it, on either side.
+    if written.suffix in (".pdmodel", ".pdparams"):
+        pairs.append((read / written.name, written))
+    if read.name in ("__model__", "__params__", "model.pdparams"):
+        pairs.append((read, written / read.name))
+    if any(a.exists() and b.exists() and a.samefile(b) for a, b in pairs):
+        raise ArgumentError(f"{source} would be overwritten by its own result; name another path")

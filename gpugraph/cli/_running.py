@@ -41,6 +41,12 @@ def _default_shape(var: Var) -> Shape:
     return tuple(n if n >= 0 else free if axis else 1 for axis, n in enumerate(var.shape))
 
 
+def _about_the_image(name: str, size: Shape) -> Shape:
+    """What Paddle's detectors take beside an image. With noise there they would find no box."""
+    known = {"im_shape": size, "im_size": size, "im_info": (*size, 1), "scale_factor": (1, 1)}
+    return known.get(name, ())
+
+
 def seeded_inputs(program: Program, shapes: Sequence[GivenShape]) -> list[NDArray[Any]]:
     """Normal floats, and integers of 0 and 1, which index any table."""
     names = program.feed_names
@@ -51,13 +57,19 @@ def seeded_inputs(program: Program, shapes: Sequence[GivenShape]) -> list[NDArra
         if name is not None and name not in names:
             raise ArgumentError(f"--shape names the input {name!r}, but the model takes {names}")
         given[name or names[0]] = shape
+    variables = [program.global_block().var(name) for name in names]
+    chosen = [given.get(var.name, _default_shape(var)) for var in variables]
+    image = next((shape[2:] for shape in chosen if len(shape) == 4), ())
     numbers = np.random.default_rng(0)
     inputs = []
-    for var in map(program.global_block().var, names):
-        shape, dtype = given.get(var.name, _default_shape(var)), numpy_dtype(var.dtype)
-        values = (
-            numbers.normal(size=shape) if dtype.kind == "f" else numbers.integers(2, size=shape)
-        )
+    for var, shape in zip(variables, chosen, strict=True):
+        dtype, known = numpy_dtype(var.dtype), _about_the_image(var.name, image)
+        if image and shape[1:] == (len(known),):
+            values = np.tile(known, (shape[0], 1))
+        elif dtype.kind == "f":
+            values = numbers.normal(size=shape)
+        else:
+            values = numbers.integers(2, size=shape)
         inputs.append(np.asarray(values, dtype))
     return inputs
 

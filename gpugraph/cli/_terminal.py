@@ -22,7 +22,7 @@ def say(text: str = "") -> None:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Print aligned columns after an empty line, counts to the right; nothing if there is no row."""
+    """Print aligned columns after an empty line, counts to the right; without rows, nothing."""
     body = list(rows)
     if not body:
         return

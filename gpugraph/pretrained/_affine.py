@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Container, Iterator, Mapping, Sequence
+from string import ascii_letters
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,10 +42,9 @@ class Norm(NamedTuple):
 
 def _stems(scale: str, offset: str) -> Iterator[str]:
     yield from (scale.removesuffix(end) for end, _ in _AFFINE if scale.endswith(end))
-    # Any other pair of last words; a number among them could be that of another layer.
-    shared = os.path.commonprefix([scale, offset])
-    stem = shared[: max(map(shared.rfind, "_./")) + 1]
-    if stem and (scale.removeprefix(stem) + offset.removeprefix(stem)).isalpha():
+    # Any other last words, if they are all that the two names differ in.
+    stem = scale.rstrip(ascii_letters)
+    if stem.endswith(("_", ".", "/")) and stem == offset.rstrip(ascii_letters):
         yield stem
 
 

@@ -1,4 +1,4 @@
-"""Loads pretrained weights over a program's own, in the current scope, all at once or not at all."""
+"""Loads pretrained weights over a program's own in the current scope, all or nothing."""
 
 from __future__ import annotations
 

@@ -12,14 +12,14 @@ import pytest
 
 import gpugraph as gg
 from gpugraph import fluid, pretrained
-from gpugraph.cli import _fuse_bn, main
+from gpugraph.cli import _fuse_bn, _running, main
 from gpugraph.fluid.dygraph import BatchNorm, Conv2D, Linear, Sequential
 from gpugraph.formats import streams
 from gpugraph.formats.programs import load_program
 from gpugraph.formats.weights import read_weights, write_weights
 from gpugraph.pretrained import _affine
 from tests.files.commands import GOLDEN, assert_outputs, contents, fails, succeeds
-from tests.support import as_trained, normal, op_types
+from tests.support import Net, as_trained, normal, op_types
 
 MODEL, PADDLEX = GOLDEN / "inference" / "v18_combined", GOLDEN / "paddlex"
 FEEDS = f"{MODEL}.feeds.npz"
@@ -144,8 +144,11 @@ def test_convert_refuses_other_suffixes(tmp_path, name, cause):
 
 def test_no_command_overwrites_its_source(tmp_path, weights):
     feeds = shutil.copy(FEEDS, tmp_path / "in.npz")
+    saved = shutil.copytree(PADDLEX / "saved", tmp_path / "saved")
     before = contents(tmp_path)
     for arguments in (
+        ["fuse-bn", saved, saved / "model.pdparams", *CPU],
+        ["fuse-bn", saved / "model.pdparams", saved, *CPU],
         ["convert", feeds, feeds],
         ["infer", MODEL, "--inputs", feeds, "--outputs", feeds, *CPU],
         ["fuse-bn", weights, weights / ".." / "weights", *CPU],
@@ -276,3 +279,35 @@ def test_weights_are_not_written_unless_all_is_well(tmp_path, weights, monkeypat
     assert "differ from float64" in fails(*fuse)
     assert contents(tmp_path) == before
     assert os.listdir(tmp_path) == ["weights"]
+
+
+def test_a_scope_that_all_names_share_survives(tmp_path):
+    names = [f"net/{bn}/{part}" for bn in "ab" for part in ("gamma", "beta", "mean", "var")]
+    for path in (tmp_path / "in" / name for name in names):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("wb") as file:
+            streams.write_tensor(file, np.ones(2, "float32"))
+    succeeds("fuse-bn", tmp_path / "in", tmp_path / "out", *CPU)
+    assert {p.as_posix() for p in contents(tmp_path / "out")} == {*names[:2], *names[4:6]}
+
+
+def test_a_detector_is_told_the_size_of_its_image(on_cpu):
+    feeds = {"im_shape": normal(1, 2), "image": normal(1, 3, 8, 6), "scale_factor": normal(1, 2)}
+    layer = Net(lambda net, *inputs: [x * 2 for x in inputs])
+    _, program = gg.trace(layer, list(map(gg.to_variable, feeds.values())), feed_names=list(feeds))
+    size, _, factor = _running.seeded_inputs(program, [("image", (1, 3, 64, 32))])
+    assert (size.tolist(), factor.tolist()) == ([[64, 32]], [[1, 1]])
+
+
+def test_inspect_takes_a_program_without_its_parameters(tmp_path):
+    program = shutil.copy(MODEL / "__model__", tmp_path)
+    facts = json.loads(succeeds("inspect", program, "--json"))
+    assert (facts["operators"]["batch_norm"], facts["tensors"]) == (5, [])
+    assert "no parameters" in fails("inspect", tmp_path)
+
+
+def test_convert_keeps_the_name_table(tmp_path):
+    source = GOLDEN / "checkpoints" / "v33_adam.pdparams"
+    succeeds("convert", source, tmp_path / "w.pdparams")
+    state, _ = gg.load_dygraph(tmp_path / "w", keep_name_table=True)
+    assert state["StructuredToParameterName@@"]["bn1._mean"] == "batch_norm2d_0.w_1"

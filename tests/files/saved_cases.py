@@ -1,0 +1,78 @@
+"""Programs to save: every operator sample, and the cases in which Paddle differs from us."""
+
+import warnings
+
+import numpy as np
+
+import gpugraph as gg
+from gpugraph import fluid
+from gpugraph.fluid import layers as L
+from gpugraph.fluid.dygraph import BatchNorm, Conv2D, Linear
+from tests.operators.samples import FAMILIES
+from tests.operators.samples.record import N, Sample, exactly, function, real, whole
+from tests.support import Net, as_trained
+
+DIFFERENCES = [
+    function("leaky_relu", real(N, 4), case="steep", alpha=3.0),
+    function("leaky_relu", real(N, 4), case="folding", alpha=-0.5),
+    function("elu", real(N, 4), case="steep", alpha=2.5),
+    function("swish", real(N, 4), case="with beta", beta=2.0),
+    function("round", exactly([0.5, 1.5, 2.5, -0.5, -2.5, 0.49999997] * 3), case="of halves"),
+    function("reduce_sum", real(N, 4), case="listing all", dim=[0, -1]),
+    function("reduce_max", real(N, 4, 2), case="listing all", dim=[0, 1, 2], keep_dim=True),
+    function("matmul", real(N, 1, 2, 3), real(4, 3, 5), case="broadcasting"),
+    function("elementwise_mod", whole(-9, 9, N, 6), exactly([4, -4] * 3, "int64"), case="signs"),
+    function("elementwise_floordiv", whole(-9, 9, N, 2), exactly([4, -4], "int64"), case="signs"),
+    function("softmax_with_cross_entropy", real(N, 4, scale=200), whole(0, 4, N, 1), case="huge"),
+    function("topk", exactly([[3, 9, 1, 7]], "int64"), case="of integers", k=2),
+    function("transpose", whole(0, 255, N, 4, dtype="uint8"), case="of bytes", perm=[1, 0]),
+    *(
+        function(name, exactly([7, -5, 3], dtype), whole(1, 5, N, 3, dtype=dtype), case="X smaller")
+        for name, dtype in (("elementwise_pow", "float32"), ("elementwise_mod", "int64"))
+    ),
+    function("elementwise_floordiv", exactly([[7, -5]], "int64"), whole(1, 5, N, 2), case="X less"),
+    function("elementwise_pow", exactly([[2, 3]]), real(N, 2), case="X broadcast"),
+    function("less_than", exactly([0.0]), real(N, 2), case="X smaller"),
+    function("less_than", exactly([[0.0, 0.5]]), real(N, 2), case="X broadcast"),
+    Sample("logic broadcast", lambda f, x, y: L.logical_and(x > 0, y > 0), real(4), real(N, 4)),
+    Sample("reshape of bools", lambda f, x: L.reshape(x > 0, [-1, 2]), real(N, 4)),
+    Sample("infinity", lambda f, x: x + L.fill_constant([1], "float32", -np.inf), real(N, 2)),
+    Sample(
+        "large constant", lambda f, x: x + L.fill_constant([1], "int64", 2**50 + 1), whole(0, 9, N)
+    ),
+    Sample("large bias", lambda f, x: x + (2**40 + 1), whole(0, 9, N)),
+    Sample("every other, backward", lambda f, x: x[:, ::-2], real(N, 6)),
+    Sample("backward from past the end", lambda f, x: x[:, 99:1:-3], real(N, 9)),
+    Sample("backward to before the start", lambda f, x: x[:, -2:-99:-1], real(N, 5)),
+    Sample("steps and picks", lambda f, x: x[..., -1, None, 1::2], real(N, 3, 6)),
+    Sample("last element", lambda f, x: x[-1, -1], real(N, 3)),
+]
+SAMPLES = [sample for family in FAMILIES.values() for sample in family] + DIFFERENCES
+
+
+def traced(sample):
+    net = Net(lambda net, *tensors: sample.outputs(fluid, tensors))
+    return gg.trace(net, sample.tensors(fluid, sample.arrays()))[1]
+
+
+def save_quietly(program, path):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*in training mode")
+        program.save(path)
+
+
+def results(program, inputs):
+    outputs = program(*inputs)
+    return [out.numpy() for out in (outputs if isinstance(outputs, list) else [outputs])]
+
+
+def classifier():
+    """Takes [n, 3, h, w], and returns probabilities and logits."""
+
+    def forward(net, x):
+        y = L.pool2d(net.norm(net.conv(x)), pool_type="avg", global_pooling=True)
+        logits = net.head(L.dropout(L.reshape(y, [x.shape[0], -1]), 0.25))
+        return L.softmax(logits), logits
+
+    parts = {"conv": Conv2D(3, 8, 3), "norm": BatchNorm(8, act="relu"), "head": Linear(8, 5)}
+    return as_trained(Net(forward, **parts))
