@@ -55,8 +55,12 @@ def _tar_members(path: Path) -> Iterator[Member]:
                     f"{path}: '{printable(info.name)}' is a link or device, not a file"
                 )
             yield info.name, info.size, data
-        # A compressed stream checks its sum only at the end.
-        archive.fileobj.read(1 << 20)
+        # tarfile takes a cut or damaged header for the end. What follows must be whole blocks of
+        # zeros, or nothing, as Paddle v2 writes; reading it also checks a compressed stream's sum.
+        archive.fileobj.seek(archive.offset)
+        rest = archive.fileobj.read(1 << 20)
+        if rest.strip(b"\0") or len(rest) % tarfile.BLOCKSIZE:
+            raise FormatError(f"{path}: the archive is truncated or damaged after its last file")
 
 
 def _unpack(path: Path, members: Iterator[Member], folder: Path) -> None:
