@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from gpugraph.cli._paths import require_other, weight_file
 from gpugraph.cli._terminal import byte_size, counted, progress, say
-from gpugraph.formats.checkpoints import StateDict
+from gpugraph.formats import checkpoints
+from gpugraph.formats.files import writing
 from gpugraph.formats.weights import contents, write_weights
 
 EXAMPLES = """\
@@ -20,9 +21,14 @@ def run(source: str, destination: str) -> int:
     with progress(2) as step:
         step("Reading")
         found = contents(source)
-        # With its name table a checkpoint still fits its optimizer's state.
-        arrays = StateDict(found.arrays, names=found.names)
+        arrays = found.arrays
+        names = {key: name for key, name in found.names.items() if key in arrays}
         step("Writing")
-        write_weights(target, arrays)
+        if names and target.suffix == ".pdparams":
+            # With its name table a checkpoint still fits its optimizer's state.
+            with writing(target) as (file,):
+                checkpoints.write(file, arrays, names)
+        else:
+            write_weights(target, arrays)
     say(f"Wrote {counted(len(arrays), 'tensor')} to {target} ({byte_size(target.stat().st_size)})")
     return 0

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import gpugraph as gg
-from gpugraph import fluid, pretrained
+from gpugraph import fluid, pretrained, v2
 from gpugraph.cli import _fuse_bn, _running, main
 from gpugraph.fluid.dygraph import BatchNorm, Conv2D, Linear, Sequential
 from gpugraph.formats import streams
@@ -311,3 +311,28 @@ def test_convert_keeps_the_name_table(tmp_path):
     succeeds("convert", source, tmp_path / "w.pdparams")
     state, _ = gg.load_dygraph(tmp_path / "w", keep_name_table=True)
     assert state["StructuredToParameterName@@"]["bn1._mean"] == "batch_norm2d_0.w_1"
+
+
+def test_a_merged_model_of_paddle_v2(tmp_path):
+    image = v2.layer.data("image", v2.data_type.dense_vector(3 * 8 * 8))
+    conv = v2.layer.img_conv(image, 3, 4, num_channels=3, act=v2.activation.Linear())
+    net = v2.layer.fc(v2.layer.batch_norm(conv), 10)
+    v2.parameters.create(net).to_tar(tmp_path / "params.tar")
+    (tmp_path / "v2").mkdir()
+    model = tmp_path / "v2" / "model.paddle"
+    v2.merge_v2_model(net, tmp_path / "params.tar", model)
+    x = normal(2, 192)
+    np.savez(tmp_path / "in.npz", image=x)
+    np.savez(tmp_path / "wanted.npz", out0=load_program(model)(x).numpy())
+    files = "--inputs", tmp_path / "in.npz", "--outputs", tmp_path / "out.npz"
+    for source in (model, shutil.make_archive(tmp_path / "v2", "zip", tmp_path, "v2")):
+        facts = json.loads(succeeds("inspect", source, "--json"))
+        assert facts["operators"] == {"data": 1, "exconv": 1, "batch_norm": 1, "fc": 1}
+        assert facts["inputs"] == [{"name": "image", "dtype": "float32", "shape": [-1, 192]}]
+        assert "1 batch norm folded" in succeeds("fuse-bn", source, tmp_path / "fused", *CPU)
+        for runnable in (source, tmp_path / "fused"):
+            succeeds("infer", runnable, *files, *CPU)
+            assert_outputs(tmp_path / "out.npz", tmp_path / "wanted.npz")
+    model.write_bytes(model.read_bytes().replace(b"\x12\x06exconv", b"\x12\x06maxout"))
+    (unsupported,) = json.loads(succeeds("inspect", model, "--json"))["unsupported_operators"]
+    assert "maxout" in unsupported
