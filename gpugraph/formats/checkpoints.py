@@ -11,7 +11,7 @@ import numpy as np
 
 from gpugraph.formats import pickles, streams
 from gpugraph.formats.files import PathLike, Reader, printable, reading
-from gpugraph.formats.pickled_arrays import StoredArray, reserve
+from gpugraph.formats.pickled_arrays import StoredArray
 from gpugraph.formats.streams import TensorInfo
 
 NAME_TABLE = "StructuredToParameterName@@"
@@ -132,14 +132,6 @@ def parse(reader: Reader) -> Any:
     return _normalized(reader, pickles.parse(reader))
 
 
-def _stored_arrays(value: Any) -> Iterator[StoredArray]:
-    if isinstance(value, StoredArray):
-        yield value
-    elif isinstance(value, dict | list | tuple):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _stored_arrays(item)
-
-
 def _with_arrays(value: Any) -> Any:
     if isinstance(value, dict):
         value.update({key: _with_arrays(item) for key, item in value.items()})
@@ -164,7 +156,6 @@ def read(path: PathLike, kind: str = "params") -> StateDict:
         state = parse(reader)
         if not isinstance(state, dict):
             raise reader.error("the pickle holds no dict; read_weights lists the arrays in it")
-        reserve(_stored_arrays(state))
         return StateDict(_with_arrays(state), kind, getattr(state, "names", None))
 
 

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable
+import mmap
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
@@ -16,7 +15,15 @@ from gpugraph.formats.streams import fill
 
 #: Small enough for the decoder's temporaries to stay in the cache.
 _CHUNK = 1 << 17
-_SMALL, _BLOCK, _ALIGNMENT = 1 << 16, 32 << 20, 64
+_LEAST_MAPPED = 1 << 17
+
+
+def _memory(size: int) -> mmap.mmap | None:
+    """Pages that are all there at once, where that is offered: faults are much of a load's time."""
+    populate = getattr(mmap, "MAP_POPULATE", 0)
+    if not populate or size < _LEAST_MAPPED:
+        return None
+    return mmap.mmap(-1, size, mmap.MAP_PRIVATE | populate)
 
 
 @dataclass(eq=False)
@@ -114,12 +121,6 @@ class StoredArray:
     fortran: bool
     #: The data, in pieces, with the number of bytes that each stands for.
     parts: list[tuple[Span, int]]
-    #: Where the data will go, if that was settled beforehand.
-    memory: NDArray[np.uint8] | None = None
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.stored_dtype.itemsize
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -128,31 +129,10 @@ class StoredArray:
     @cached_property
     def array(self) -> NDArray[Any]:
         order: Literal["C", "F"] = "F" if self.fortran else "C"
-        array: NDArray[Any] = np.ndarray(self.shape, self.dtype, self.memory, order=order)
+        memory = _memory(sum(count for _, count in self.parts))
+        array: NDArray[Any] = np.ndarray(self.shape, self.dtype, memory, order=order)
         target, start = array.reshape(-1, order="A").view(np.uint8), 0
         for span, count in self.parts:
             span.copy_to(target[start : start + count])
             start += count
         return array if self.stored_dtype.isnative else array.byteswap(inplace=True)
-
-
-def _share_block(arrays: list[StoredArray]) -> None:
-    block, start = np.empty(sum(x.nbytes + _ALIGNMENT for x in arrays), np.uint8), 0
-    for array in arrays:
-        array.memory = block[start : start + array.nbytes]
-        start += array.nbytes + -array.nbytes % _ALIGNMENT
-
-
-def reserve(arrays: Iterable[StoredArray]) -> None:
-    """Give arrays of middling size their memory in blocks of some 32 MiB.
-
-    Much of a load's time goes to page faults, and NumPy asks for huge pages only for large blocks.
-    """
-    group, size = [], 0
-    for array in dict.fromkeys(arrays):
-        if _SMALL <= array.nbytes < _BLOCK:
-            group.append(array)
-            size += array.nbytes
-        if size >= _BLOCK:
-            _share_block(group)
-            group, size = [], 0

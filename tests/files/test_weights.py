@@ -13,7 +13,6 @@ import gpugraph as gg
 from gpugraph import errors
 from gpugraph.fluid.dygraph import Linear, Sequential
 from gpugraph.fluid.dygraph.checkpoint import load_dygraph, save_dygraph
-from gpugraph.formats import pickled_arrays
 from gpugraph.formats.weights import describe, write_weights
 from gpugraph.weights import load_weights, read_weights
 from tests.files.stored import (
@@ -172,7 +171,8 @@ def test_models_take_checkpoints(on_cpu, tmp_path):
 
 
 @pytest.mark.parametrize("protocol", [2, 4])
-def test_data_goes_straight_into_its_array(protocol, tmp_path):
+def test_data_goes_straight_into_its_array(protocol, tmp_path, monkeypatch):
+    monkeypatch.delattr("mmap.MAP_POPULATE", raising=False)  # tracemalloc sees no mappings
     arrays, path = {"w": normal(2000, 1000)}, tmp_path / "w.pdparams"
     path.write_bytes(pickle.dumps(arrays, protocol))
     for read, share in ((load_dygraph, 1.3), (read_weights, 1.3), (describe, 0.05)):
@@ -182,16 +182,6 @@ def test_data_goes_straight_into_its_array(protocol, tmp_path):
             assert tracemalloc.get_traced_memory()[1] < share * arrays["w"].nbytes
         finally:
             tracemalloc.stop()
-
-
-def test_arrays_that_share_a_block_of_memory_stay_apart(tmp_path, monkeypatch):
-    monkeypatch.setattr(pickled_arrays, "_BLOCK", 300_000)
-    arrays = {f"w{i}": normal(131, 127 + i, seed=i).T for i in range(12)}
-    arrays = {"odd": np.ones(70_001, "int8"), **arrays}
-    (tmp_path / "w.pdparams").write_bytes(pickle.dumps(arrays, 4))
-    for found in (read_weights(tmp_path), load_dygraph(tmp_path / "w")[0]):
-        assert_same(found, arrays)
-        assert all(x.flags.aligned and x.flags.writeable for x in found.values())
 
 
 SAMPLES = [
