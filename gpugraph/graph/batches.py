@@ -117,7 +117,7 @@ def _probe(
     }
     for op, line in steps:
         attrs = dict(op.attrs)
-        if op.type == "reshape2":
+        if op.type == "reshape2" and len(op.input_arg_names) == 1:
             x = variables[op.input("X")[0]]
             if _has_literal_batch(attrs["shape"], x, probe):
                 probe.baked.append(line)

@@ -11,20 +11,53 @@ from gpugraph.core.places import Place
 from gpugraph.core.tensor import wrap
 from gpugraph.graph.fusion import fuse
 from gpugraph.graph.memory import lay_out
-from gpugraph.graph.program import Program
-from gpugraph.graph.recorder import RANDOM, RecordingPlace, constant
+from gpugraph.graph.program import Op, Program
+from gpugraph.graph.recorder import RANDOM, RecordingPlace, UnknownValueError, constant
 from gpugraph.ops.primitives.declare import Spec
 
 
+def _split(program: Program, unplanned: set[Op]) -> tuple[Program, Program]:
+    """The part that does not depend on the `unplanned` operators, and the rest, which it feeds."""
+    early, late, made_late = [], [], set[str]()
+    for op in program.ops:
+        if op in unplanned or made_late.intersection(op.input_arg_names):
+            late.append(op)
+            made_late.update(set(op.output_arg_names) - program._weights.keys())
+        else:
+            early.append(op)
+    checked_late = [a for a in program._assumptions if made_late.intersection(a.variables)]
+    checked_early = [a for a in program._assumptions if a not in checked_late]
+    wanted = [name for op in late for name in op.input_arg_names] + program._fetches
+    wanted += [name for assumption in checked_late for name in assumption.variables]
+    passed = [n for n in dict.fromkeys(wanted) if n not in made_late and n not in program._weights]
+    shared = program.list_vars(), program._weights
+    return (
+        Program._assemble(early, *shared, program._feeds, passed, checked_early),
+        Program._assemble(late, *shared, dict.fromkeys(passed, ()), program._fetches, checked_late),
+    )
+
+
 class Executable:
+    """An operator whose result's size depends on values cannot be planned. It runs after the
+    plan, one operator at a time, along with all that depends on it."""
+
     def __init__(self, program: Program, place: Place, feeds: Sequence[Spec]) -> None:
         program._check_feeds(feeds)
         backend = place._backend
-        recording = RecordingPlace(backend)
-        inputs = [recording.given(*feed) for feed in feeds]
-        weights = {name: constant(array) for name, array in program._weights_on(place).items()}
-        with switched(tracer=None):
-            fetched = program._run(recording, [wrap(x, recording) for x in inputs], weights)
+        self._weights = program._weights_on(place)
+        self._rest: Program | None = None
+        weights = {name: constant(array) for name, array in self._weights.items()}
+        planned, unplanned = program, set[Op]()
+        while True:
+            recording = RecordingPlace(backend)
+            inputs = [recording.given(*feed) for feed in feeds]
+            try:
+                with switched(tracer=None):
+                    fetched = planned._run(recording, [wrap(x, recording) for x in inputs], weights)
+                break
+            except UnknownValueError as error:
+                unplanned.add(error.op)
+                planned, self._rest = _split(program, unplanned)
         outputs = [tensor._data for tensor in fetched]
         values = fuse(recording.recorder.values, outputs, backend)
 
@@ -49,4 +82,9 @@ class Executable:
             if self._replay is None:
                 self._replay = backend.plan(self.arena.calls)
             self._replay()
-            return [backend.copy(array) for array in self._outputs]
+            outputs = [backend.copy(array) for array in self._outputs]
+        if self._rest is None:
+            return outputs
+        with switched(tracer=None, recording=False):
+            passed = [wrap(array, self._place) for array in outputs]
+            return [out._data for out in self._rest._run(self._place, passed, self._weights)]

@@ -17,6 +17,7 @@ from gpugraph.core.places import CPUPlace, Place
 from gpugraph.core.tensor import Tensor, Variable, wrap
 from gpugraph.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError, WeightsError
 from gpugraph.graph.nesting import Keys, keyed_leaves
+from gpugraph.graph.recorder import UnknownValueError
 from gpugraph.graph.sizes import Assumption
 from gpugraph.ops.operator import OPERATORS, members
 
@@ -91,7 +92,12 @@ def run_op(op: Op, values: dict[str, Tensor]) -> None:
         inputs.append(None if not tensors else tensors if slot.many else tensors[0])
     while inputs and inputs[-1] is None and declared.inputs[len(inputs) - 1].optional:
         inputs.pop()
-    for slot, result in declared.results(declared.call(*inputs, **op.attrs)):
+    try:
+        returned = declared.call(*inputs, **op.attrs)
+    except UnknownValueError as error:
+        error.op = op
+        raise
+    for slot, result in declared.results(returned):
         values.update(zip(op.outputs.get(slot.name, ()), members(slot, result), strict=False))
 
 

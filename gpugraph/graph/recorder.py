@@ -67,6 +67,9 @@ def constant(array: Array) -> Value:
 class UnknownValueError(Error):
     """A formula asked for values that exist only once the program runs."""
 
+    #: The operator that asked, once `run_op` has seen the error.
+    op: Any = None
+
 
 def _evaluated(value: Value, recorded: list[Value], backend: Backend) -> Array:
     needed, pending = {value}, [value]

@@ -61,7 +61,7 @@ def _window(
 
 
 @lru_cache(maxsize=4096)
-def _sliding(
+def sliding(
     image: Shape,
     size: Shape,
     strides: Shape,
@@ -86,7 +86,7 @@ def _sliding(
     return window._replace(after=(extended[0], extended[1]))
 
 
-def _check_filter(x: Tensor, weight: Tensor, groups: int, transposed: bool) -> None:
+def check_filter(x: Tensor, weight: Tensor, groups: int, transposed: bool) -> None:
     checks.same_dtype("Input", x, "Filter", weight)
     checks.rank("Filter", weight, 4, 4, "four axes")
     if groups < 1 or weight._shape[0] % groups:
@@ -113,9 +113,9 @@ def conv2d(
     data_format: str = "NCHW",
 ) -> Tensor:
     x = channels_first("Input", x, data_format)
-    _check_filter(x, weight, groups, transposed=False)
+    check_filter(x, weight, groups, transposed=False)
     settings = tuple(strides), tuple(paddings), tuple(dilations), padding_algorithm
-    window = _sliding(x._shape[2:], weight._shape[2:], *settings)
+    window = sliding(x._shape[2:], weight._shape[2:], *settings)
     return restored(P.conv2d(x, weight, window, groups), data_format)
 
 
@@ -133,7 +133,7 @@ def conv2d_transpose(
     data_format: str = "NCHW",
 ) -> Tensor:
     x = channels_first("Input", x, data_format)
-    _check_filter(x, weight, groups, transposed=True)
+    check_filter(x, weight, groups, transposed=True)
     settings = tuple(strides), tuple(paddings), tuple(dilations), padding_algorithm
     window = _window(x._shape[2:], weight._shape[2:], *settings)
     least = [
@@ -207,5 +207,5 @@ def pool2d(
         out = _pool_adaptive(x, pooling_type, _pair("pool_size", ksize))
     else:
         settings = tuple(ksize), tuple(strides), tuple(paddings), (1, 1), padding_algorithm
-        out = _pool(x, pooling_type, _sliding(x._shape[2:], *settings, ceil_mode), exclusive)
+        out = _pool(x, pooling_type, sliding(x._shape[2:], *settings, ceil_mode), exclusive)
     return restored(out, data_format)

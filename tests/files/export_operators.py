@@ -77,10 +77,13 @@ MODES = ("nearest", "bilinear")
 
 
 def layers(m, x):
+    grid = m.up(x).transpose([0, 2, 3, 1])
     tokens = x.flatten(2).transpose([0, 2, 1])
     return [
         *(m.norm(m.conv(x)), m.depthwise(x), m.up(x), m.depthwise_up(x), m.group(x)),
         *(m.instance(x), m.encoder(tokens), m.embedding(x.argmax(1)), m.dense(x.mean([2, 3]))),
+        *(m.deformable(x, m.offsets(x)[:, :2], mask) for mask in (None, x[:, :1])),
+        *(F.grid_sample(x, grid, align_corners=corners) for corners in (True, False)),
     ]
 
 
@@ -95,7 +98,32 @@ def detection(m, x):
     ]
 
 
-CASES = {f.__name__: f for f in (activations, arithmetic, shapes, images, layers, detection)}
+def suppression(m, x):
+    corners = F.sigmoid(x).flatten(2).transpose([0, 2, 1])
+    boxes = paddle.concat([corners[:, :, :2], corners[:, :, :2] + corners[:, :, 2:]], 2)
+    scores = F.softmax(x.flatten(2), 1)
+    rows, counts = ops.matrix_nms(boxes, scores, 0.3, 0.2, 20, 10)[:2]
+    return [rows, counts, 2 * rows[:, 1:], *multiclass_nms(boxes, scores)]
+
+
+def multiclass_nms(boxes, scores):
+    """Paddle has no function for it; PaddleDetection calls the operator like this."""
+    attrs = {"score_threshold": 0.3, "nms_top_k": 20, "keep_top_k": 10, "nms_threshold": 0.4}
+    attrs |= {"normalized": True, "nms_eta": 1.0, "background_label": -1}
+    if paddle.framework.in_dynamic_or_pir_mode():
+        return paddle._C_ops.multiclass_nms3(boxes, scores, None, *attrs.values())
+    helper = paddle.base.layer_helper.LayerHelper("multiclass_nms3")
+    types = {"Out": "float32", "Index": "int32", "NmsRoisNum": "int32"}
+    outputs = {slot: helper.create_variable_for_type_inference(t) for slot, t in types.items()}
+    inputs = {"BBoxes": boxes, "Scores": scores}
+    helper.append_op(type="multiclass_nms3", inputs=inputs, outputs=outputs, attrs=attrs)
+    return list(outputs.values())
+
+
+CASES = {
+    case.__name__: case
+    for case in (activations, arithmetic, shapes, images, layers, detection, suppression)
+}
 
 
 class Net(nn.Layer):
@@ -110,6 +138,7 @@ class Net(nn.Layer):
         self.encoder, self.embedding = nn.TransformerEncoderLayer(4, 2, 8), nn.Embedding(4, 3)
         self.dense = nn.Sequential(nn.Linear(4, 5), nn.BatchNorm1D(5))
         self.head, self.offsets = nn.Conv2D(4, 16, 1), nn.Conv2D(4, 16, 1)
+        self.deformable = ops.DeformConv2D(4, 3, 1)
 
     def forward(self, x):
         return CASES[self.case](self, x)

@@ -44,6 +44,7 @@ __all__ = [
     "logical_xor",
     "logsigmoid",
     "not_equal",
+    "mish",
     "pow",
     "reciprocal",
     "relu",
@@ -184,6 +185,11 @@ def hard_sigmoid(
 ) -> Tensor:
     """`slope * x + offset`, clipped to between 0 and 1."""
     return unary.hard_sigmoid(x, slope=number(slope), offset=number(offset))
+
+
+def mish(x: Tensor, threshold: float = 20, name: str | None = None) -> Tensor:
+    """`x * tanh(softplus(x))`; above `threshold`, `softplus(x)` is taken to be `x`."""
+    return unary.mish(x, threshold=number(threshold))
 
 
 def hard_swish(

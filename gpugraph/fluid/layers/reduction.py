@@ -13,6 +13,7 @@ __all__ = [
     "argmax",
     "argmin",
     "argsort",
+    "cumsum",
     "mean",
     "reduce_all",
     "reduce_any",
@@ -62,6 +63,14 @@ def argmax(x: Tensor, axis: int = 0) -> Tensor:
 def argmin(x: Tensor, axis: int = 0) -> Tensor:
     """The int64 position of the first minimum along `axis`."""
     return reductions.arg_min(x, axis=axis)
+
+
+def cumsum(
+    x: Tensor, axis: int | None = None, exclusive: bool | None = None, reverse: bool | None = None
+) -> Tensor:
+    """Running sums, by default along the last axis. `exclusive` leaves each element's own out."""
+    axis = -1 if axis is None else axis
+    return reductions.cumsum(x, axis=axis, exclusive=bool(exclusive), reverse=bool(reverse))
 
 
 def argsort(

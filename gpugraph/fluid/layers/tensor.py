@@ -13,23 +13,27 @@ from gpugraph.core.tensor import Parameter, Tensor, to_variable
 from gpugraph.fluid._arguments import activate, integer, integers, number, stored
 from gpugraph.fluid.initializer import Initializer
 from gpugraph.fluid.param_attr import Attr, _create_parameter
-from gpugraph.ops import checks, creation, indexing, shapes, unary
+from gpugraph.ops import checks, creation, indexing, methods, shapes, unary
 
 __all__ = [
     "assign",
     "concat",
     "create_parameter",
     "expand",
+    "expand_as",
     "fill_constant",
     "fill_constant_batch_size_like",
     "flatten",
     "gather",
+    "gather_nd",
     "gaussian_random",
     "one_hot",
     "ones",
     "ones_like",
     "pad",
+    "range",
     "reshape",
+    "shape",
     "slice",
     "split",
     "squeeze",
@@ -150,6 +154,32 @@ def reshape(
     As in Paddle's dygraph mode, `actual_shape` and `inplace` have no effect.
     """
     return activate(shapes.reshape2(x, shape=integers(shape)), act)
+
+
+def shape(input: Tensor) -> Tensor:
+    """The lengths of the axes as an int32 tensor."""
+    return shapes.shape_of(input)
+
+
+def range(start: float | Tensor, end: float | Tensor, step: float | Tensor, dtype: Any) -> Tensor:
+    """The numbers from `start` up to, but without, `end`."""
+
+    def bound(value: float | Tensor) -> Tensor:
+        if isinstance(value, Tensor):
+            return methods.astype(value, dtype)
+        return fill_constant([1], dtype, value)
+
+    return creation.arange(bound(start), bound(end), bound(step))
+
+
+def expand_as(x: Tensor, target_tensor: Tensor, name: str | None = None) -> Tensor:
+    """`x` repeated along each axis to the shape of `target_tensor`."""
+    return shapes.expand_as(x, target_tensor)
+
+
+def gather_nd(input: Tensor, index: Tensor, name: str | None = None) -> Tensor:
+    """The parts of `input` at the coordinates that the last axis of `index` holds."""
+    return indexing.gather_nd(input, index)
 
 
 def flatten(x: Tensor, axis: int = 1, name: str | None = None) -> Tensor:

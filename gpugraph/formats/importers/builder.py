@@ -88,11 +88,21 @@ class Builder:
         if not slots:
             raise Unsupported(f"{name} is computed while the program runs")
         values = given.values
-        # Paddle 1.8 reads sizes as int32. Bounds of slices may be int64, and need to be.
-        if "int" in declared.attributes[name] and "slice" not in declared.type:
+        if "slice" in declared.type:
+            values = [self._clamped(value) for value in values]
+        if "int" in declared.attributes[name]:  # Paddle 1.8 reads sizes as int32
             values = [self.cast(value, VarType.INT32) for value in values]
         slot = next((s for s in slots if s.many == (len(values) > 1)), slots[0])
         return {slot.name: values if slot.many or len(values) == 1 else [self.joined(values)]}
+
+    def _clamped(self, bound: Value) -> Value:
+        """A slice that runs to the end may say so with the largest int64."""
+        if bound.dtype != VarType.INT64:
+            return bound
+        out = self.op("elementwise_min", bound, self.number(INT32_MAX, bound.dtype))
+        out = self.op("elementwise_max", out, self.number(-INT32_MAX, bound.dtype))
+        out.shape = bound.shape
+        return out
 
     def emit(
         self, type: str, inputs: dict[str, list[Value]], attrs: dict[str, Any], count: int = 1
@@ -122,6 +132,8 @@ class Builder:
         operands = [x for slot in declared.inputs for x in inputs.get(slot.name, ())]
         settings = declared.defaults | checked
         shape = (-1,) * ranks.rank(type, [x.rank for x in operands], settings)
+        if settings.get("reduce_all"):
+            shape = (1,) * len(shape)
         outputs = {}
         for slot in declared.outputs:
             if not slot.optional:

@@ -12,7 +12,7 @@ from gpugraph.graph.program import Op
 
 class _Row(NamedTuple):
     type: str
-    #: In order. `@name` is an attribute that PIR passes as a value, and `-` is not read.
+    #: In order. A name in lower case is an attribute that PIR passes as a value, and `-` is not read.
     inputs: str = "X"
     outputs: str = "Out"
     #: Attributes to rename, as `theirs:ours`.
@@ -45,12 +45,12 @@ _ROWS = {
     **{name: _Row(name, "X Y") for name in _BINARY.split()},
     **{name: _Row(f"elementwise_{how}", "X Y") for name, how in _ELEMENTWISE.items()},
     **{
-        how: _Row(f"reduce_{how}", "X @dim", attrs="axis:dim keepdim:keep_dim dtype:out_dtype")
+        how: _Row(f"reduce_{how}", "X dim", attrs="axis:dim keepdim:keep_dim dtype:out_dtype")
         for how in ("sum", "mean", "prod", "max", "min", "all", "any")
     },
     **{name: _Row(name, "Input Filter", "Output") for name in ("conv2d", "depthwise_conv2d")},
     **{
-        name: _Row(name, "Input Filter @output_size", "Output")
+        name: _Row(name, "Input Filter output_size", "Output")
         for name in ("conv2d_transpose", "depthwise_conv2d_transpose")
     },
     **{
@@ -59,8 +59,8 @@ _ROWS = {
     },
     # Constants
     "full": _Row("fill_constant", ""),
-    "full_with_tensor": _Row("fill_constant", "@value @shape"),
-    "full_like": _Row("fill_any_like", "X @value"),
+    "full_with_tensor": _Row("fill_constant", "value shape"),
+    "full_like": _Row("fill_any_like", "X value"),
     "full_int_array": _Row("assign_value", "", attrs="value:values"),
     "full_batch_size_like": _Row("fill_constant_batch_size_like", "Input"),
     "assign_value": _Row("assign_value", "-"),
@@ -71,9 +71,9 @@ _ROWS = {
     # Arithmetic
     "add_n": _Row("sum"),
     "cast": _Row("cast", attrs="dtype:out_dtype"),
-    "clip": _Row("clip", "X @min @max"),
+    "clip": _Row("clip", "X min max"),
     "dropout": _Row(
-        "dropout", "X Seed @dropout_prob", "Out Mask", "mode:dropout_implementation p:dropout_prob"
+        "dropout", "X Seed dropout_prob", "Out Mask", "mode:dropout_implementation p:dropout_prob"
     ),
     "hardsigmoid": _Row("hard_sigmoid"),
     "hardswish": _Row("hard_swish"),
@@ -83,47 +83,49 @@ _ROWS = {
     "mish": _Row("mish", attrs="lambda:threshold"),
     "pow": _Row("pow", attrs="y:factor"),
     "prelu": _Row("prelu", "X Alpha"),
-    "scale": _Row("scale", "X @scale"),
+    "scale": _Row("scale", "X scale"),
     "share_data": _Row("assign"),
-    "argmax": _Row("arg_max", "X @axis"),
-    "argmin": _Row("arg_min", "X @axis"),
+    "argmax": _Row("arg_max", "X axis"),
+    "argmin": _Row("arg_min", "X axis"),
     "argsort": _Row("argsort", outputs="Out Indices"),
-    "cumsum": _Row("cumsum", "X @axis"),
-    "topk": _Row("top_k_v2", "X @k", "Out Indices"),
+    "cumsum": _Row("cumsum", "X axis"),
+    "topk": _Row("top_k_v2", "X k", "Out Indices"),
     # Movement
-    "concat": _Row("concat", "X @axis"),
+    "concat": _Row("concat", "X axis"),
     "embedding": _Row("lookup_table_v2", "Ids W", attrs="sparse:is_sparse"),
-    "expand": _Row("expand_v2", "X @shape"),
+    "expand": _Row("expand_v2", "X shape"),
     "expand_as": _Row("expand_as_v2", "X Y"),
     "flatten": _Row("flatten_contiguous_range", outputs="Out XShape"),
-    "gather": _Row("gather", "X Index @axis"),
+    "gather": _Row("gather", "X Index axis"),
     "gather_nd": _Row("gather_nd", "X Index"),
     "index_select": _Row("index_select", "X Index", attrs="axis:dim"),
     "meshgrid": _Row("meshgrid"),
-    "one_hot": _Row("one_hot_v2", "X @depth"),
-    "pad": _Row("pad", "X @pad_value"),
-    "pad3d": _Row("pad3d", "X @paddings", attrs="pad_value:value"),
-    "reshape": _Row("reshape2", "X @shape", "Out XShape"),
-    "roll": _Row("roll", "X @shifts"),
-    "slice": _Row("slice", "Input @starts @ends"),
-    "split": _Row("split", "X @sections @axis"),
-    "split_with_num": _Row("split", "X @axis"),
-    "squeeze": _Row("squeeze2", "X @axes", "Out XShape"),
+    "one_hot": _Row("one_hot_v2", "X depth"),
+    "pad": _Row("pad", "X pad_value"),
+    "pad3d": _Row("pad3d", "X paddings", attrs="pad_value:value"),
+    "reshape": _Row("reshape2", "X shape", "Out XShape"),
+    "roll": _Row("roll", "X shifts"),
+    "slice": _Row("slice", "Input starts ends"),
+    "split": _Row("split", "X sections axis"),
+    "split_with_num": _Row("split", "X axis"),
+    "squeeze": _Row("squeeze2", "X axes", "Out XShape"),
     "stack": _Row("stack", outputs="Y"),
-    "strided_slice": _Row("strided_slice", "Input @starts @ends @strides"),
-    "tile": _Row("tile", "X @repeat_times"),
+    "strided_slice": _Row("strided_slice", "Input starts ends strides"),
+    "tile": _Row("tile", "X repeat_times"),
     "transpose": _Row("transpose2", attrs="perm:axis"),
-    "unsqueeze": _Row("unsqueeze2", "X @axes", "Out XShape"),
+    "unsqueeze": _Row("unsqueeze2", "X axes", "Out XShape"),
     "unstack": _Row("unstack", outputs="Y"),
     "where": _Row("where", "Condition X Y"),
     # Layers
     "affine_channel": _Row("affine_channel", "X Scale Bias"),
     "batch_norm": _Row("batch_norm", *_STATISTICS, _LAYOUT),
     "sync_batch_norm": _Row("batch_norm", *_STATISTICS, _LAYOUT),
+    "deformable_conv": _Row("deformable_conv", "Input Offset Filter Mask", "Output"),
+    "grid_sample": _Row("grid_sampler", "X Grid", "Output"),
     "group_norm": _Row("group_norm", "X Scale Bias", "Y Mean Variance", _LAYOUT),
     "instance_norm": _Row("instance_norm", "X Scale Bias", "Y SavedMean SavedVariance"),
     "layer_norm": _Row("layer_norm", "X Scale Bias", "Y Mean Variance"),
-    "pool2d": _Row("pool2d", "X @ksize"),
+    "pool2d": _Row("pool2d", "X ksize"),
     "max_pool2d_with_index": _Row("max_pool2d_with_index", "X", "Out Mask", "kernel_size:ksize"),
     # Detection
     "box_coder": _Row("box_coder", "PriorBox PriorBoxVar TargetBox", "OutputBox"),
@@ -143,8 +145,8 @@ def _dtype_number(name: Any) -> int:
     return _DTYPES[name]
 
 
-def named(op: Op) -> tuple[Op, dict[str, list[str]]]:
-    """`op` as in a ProgramDesc, and the variables that stand for some of its attributes."""
+def named(op: Op) -> Op:
+    """`op` as in a ProgramDesc."""
     # An operator that works in place also has a result, and later operators read that.
     row = _ROWS.get(op.type.removesuffix("_"))
     if row is None:
@@ -156,10 +158,6 @@ def named(op: Op) -> tuple[Op, dict[str, list[str]]]:
     attrs = dict(row.implied)
     for name, value in op.attrs.items():
         attrs[renames.get(name, name)] = _dtype_number(value) if name == "dtype" else value
-    given = {
-        slot: list(names) for slot, names in zip(slots, op.inputs.values(), strict=False) if names
-    }
-    inputs = {slot: names for slot, names in given.items() if slot[0] not in "@-"}
-    outputs = dict(zip(results, op.outputs.values(), strict=False))
-    as_attributes = {slot[1:]: names for slot, names in given.items() if slot[0] == "@"}
-    return Op(row.type, inputs, outputs, attrs), as_attributes
+    given = zip(slots, op.inputs.values(), strict=False)
+    inputs = {slot: names for slot, names in given if names and slot != "-"}
+    return Op(row.type, inputs, dict(zip(results, op.outputs.values(), strict=False)), attrs)

@@ -86,13 +86,18 @@ class _Translation:
             value = self.g.op("reshape2", value, shape=[])
         return value
 
-    def _node(self, op: Op, as_attributes: Mapping[str, list[str]]) -> Node:
-        attrs = dict(op.attrs)
-        for name, variables in as_attributes.items():
-            attrs[name] = computed([self._read(variable) for variable in variables])
+    def _node(self, op: Op) -> Node:
+        attrs, inputs = dict(op.attrs), {}
+        for slot, names in op.inputs.items():
+            values = [self._read(name) for name in names]
+            # An attribute that variables supply comes as an input under its own name.
+            if values and slot.islower() and not slot.endswith("_tensor"):
+                attrs[slot] = computed(values)
+            else:
+                inputs[slot] = values
         return Node(
             op.type,
-            {slot: [self._read(name) for name in names] for slot, names in op.inputs.items()},
+            inputs,
             attrs,
             {slot: [self._declared(n).shape for n in names] for slot, names in op.outputs.items()},
             self.release,
@@ -100,12 +105,10 @@ class _Translation:
 
     def _translate(self, written: Op) -> None:
         try:
-            op, as_attributes = written, {}  # type: Op, dict[str, list[str]]
-            if self.description.format == "PIR":
-                op, as_attributes = pir_operators.named(written)
+            op = pir_operators.named(written) if self.description.format == "PIR" else written
             if op.type not in ADAPTERS and op.type not in OPERATORS:
                 raise Unsupported
-            node = self._node(op, as_attributes)
+            node = self._node(op)
             scalars = any(x.scalar for values in node.inputs.values() for x in values)
             first = len(self.g.steps)
             adapt = ADAPTERS.get(op.type)

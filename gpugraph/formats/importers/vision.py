@@ -5,13 +5,15 @@ from __future__ import annotations
 import math
 
 from gpugraph.core.dtypes import VarType
-from gpugraph.formats.importers.builder import Builder, Computed, Unsupported, Value
+from gpugraph.formats.importers.builder import INT32_MAX, Builder, Computed, Unsupported, Value
 from gpugraph.formats.importers.node import Node, Result, adapter, renamed
 
 renamed("depthwise_conv2d", "conv2d")
 renamed("sync_batch_norm", "batch_norm")
 renamed("nearest_interp", "nearest_interp", "out_d")
 renamed("bilinear_interp", "bilinear_interp", "out_d")
+
+_EVERY_OTHER_CHANNEL = {"axes": [1], "starts": [0], "ends": [INT32_MAX], "strides": [2]}
 
 
 def _four_sides(paddings: list[int]) -> list[int]:
@@ -67,6 +69,12 @@ def _channels_first(g: Builder, n: Node, type: str, **attrs: int) -> Result:
     n.inputs["X"] = [g.op("transpose2", x, axis=[0, x.rank - 1, *axes]) if last else x]
     (out,) = n.direct(g, type, **attrs)["Out"]
     return g.op("transpose2", out, axis=[0, *(a + 1 for a in axes), 1]) if last else out
+
+
+@adapter("affine_channel")
+def _affine_channel(g: Builder, n: Node) -> Result:
+    layout = n.get("data_layout", "str", "AnyLayout")
+    return n.direct(g, "affine_channel", data_layout="NHWC" if layout == "AnyLayout" else layout)
 
 
 @adapter("prelu", "pixel_shuffle")
@@ -170,6 +178,30 @@ def _interpolate(g: Builder, n: Node) -> Result:
     return x
 
 
+@adapter("grid_sampler")
+def _grid_sample(g: Builder, n: Node) -> Result:
+    for name, only in (("mode", "bilinear"), ("padding_mode", "zeros")):
+        if n.attrs.get(name) == only:
+            n.ignore(name)
+    x, grid = n.input(), n.input("Grid")
+    if x.rank != 4:
+        raise Unsupported(f"its input has {x.rank} axes")
+    if not n.get("align_corners", "bool", True):
+        # Then -1 and 1 are the image's edges, which lie inside the centres of a border of zeros.
+        sizes = g.cast(g.joined([g.length(x, 3), g.length(x, 2)]), grid.dtype)
+        shrink = g.op("elementwise_div", sizes, g.op("scale", sizes, bias=1.0))
+        x, grid = g.op("pad2d", x, paddings=[1] * 4), g.op("elementwise_mul", grid, shrink)
+    return g.op("grid_sampler", x, grid)
+
+
+@adapter("deformable_conv", "deformable_conv_v1")
+def _deformable_conv(g: Builder, n: Node) -> Result:
+    if not n.inputs.get("Mask"):
+        half = g.op("strided_slice", n.peek("Offset"), **_EVERY_OTHER_CHANNEL)
+        n.inputs["Mask"] = [g.op("fill_any_like", half, value=1.0)]
+    return n.direct(g, "deformable_conv")
+
+
 # Detection
 
 
@@ -186,6 +218,7 @@ def _suppress(g: Builder, n: Node) -> Result:
     results = n.direct(g, "matrix_nms" if n.type == "matrix_nms" else "multiclass_nms2")
     # The count for each image follows from the places of the boxes in the batch.
     images = g.op("elementwise_floordiv", results["Index"][0], g.length(boxes, 1))
-    hits = g.op("equal", images, g.raised(g.counting(g.length(boxes, 0)), 2))
+    gaps = g.op("elementwise_sub", images, g.raised(g.counting(g.length(boxes, 0)), 2))
+    hits = g.op("equal", gaps, g.number(0))
     counts = [g.op("reduce_sum", g.cast(hits, VarType.INT32), dim=[0])]
     return {**results, "NmsRoisNum": counts, "RoisNum": counts}

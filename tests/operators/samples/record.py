@@ -1,5 +1,6 @@
 """What a sample consists of, and how either framework runs one."""
 
+import importlib
 import zlib
 
 import numpy as np
@@ -109,3 +110,17 @@ def function(name, *inputs, case="", smooth=True, paddle_gradient=True, **argume
         smooth=smooth,
         paddle_gradient=paddle_gradient,
     )
+
+
+def operator(fluid, type, inputs, outputs=("Out",), unused=(), **attrs):
+    """Run an operator that has no function in dygraph mode. Paddle also fills `unused` slots."""
+    inputs = {slot: x if isinstance(x, list) else [x] for slot, x in inputs.items()}
+    if fluid.__name__.startswith("paddle"):
+        made = {slot: [fluid.framework._varbase_creator()] for slot in (*outputs, *unused)}
+        fluid.framework._dygraph_tracer().trace_op(type, inputs, made, attrs)
+        return [made[slot][0] for slot in outputs]
+    graph = importlib.import_module("gpugraph.graph.program")
+    names = {slot: [slot + str(i) for i in range(len(xs))] for slot, xs in inputs.items()}
+    values = {slot + str(i): x for slot, xs in inputs.items() for i, x in enumerate(xs)}
+    graph.run_op(graph.Op(type, names, {slot: [slot] for slot in outputs}, attrs), values)
+    return [values[slot] for slot in outputs]

@@ -1,0 +1,108 @@
+"""Published models, and those that Paddle 2 and 3 export, against Paddle's own results."""
+
+import functools
+import os
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import gpugraph as gg
+from gpugraph.formats.programs import load_program
+from tests.support import assert_close, normal, op_types
+
+pytestmark = pytest.mark.slow
+
+HERE = Path(__file__).parent
+PADDLES = ["PADDLE2_PYTHON", "PADDLE3_PYTHON"]
+#: The batch norms that cannot fold: DenseNet's come after a concatenation or pooling.
+VISION = dict.fromkeys(("resnet", "mobilenet_v1", "mobilenet_v2", "mobilenet_v3"), 0)
+VISION |= {"shufflenet": 0, "inception": 0, "densenet": 62}
+CASES = ["activations", "arithmetic", "shapes", "images", "layers", "detection", "suppression"]
+OCR = {
+    "ch_PP-OCRv4_det_infer": [(1, 3, 96, 128), (2, 3, 64, 32)],
+    "ch_PP-OCRv4_rec_infer": [(1, 3, 48, 320), (2, 3, 48, 100)],
+    "ch_ppocr_mobile_v2_cls_infer": [(1, 3, 48, 192), (3, 3, 48, 100)],
+}
+
+
+def setting(name):
+    if name not in os.environ:
+        pytest.skip(f"needs {name}")
+    return os.environ[name]
+
+
+@pytest.fixture(scope="module")
+def exported(tmp_path_factory):
+    """The folder that a script fills when one of the Paddles runs it."""
+
+    @functools.cache
+    def export(script, paddle):
+        folder = tmp_path_factory.mktemp("exported")
+        subprocess.run([setting(paddle), HERE / script, folder], check=True, capture_output=True)
+        return folder
+
+    return export
+
+
+def check(program, results, compare):
+    """As loaded, folded and compiled, at both input shapes."""
+    with np.load(results) as arrays:
+        for run in (program, gg.fuse_bn(program)[0], gg.compile(program)):
+            for index in "01":
+                outputs = run(arrays[f"x{index}"])
+                outputs = outputs if isinstance(outputs, list) else [outputs]
+                names = [name for name in arrays if name.startswith(f"y{index}")]
+                for out, name in zip(outputs, names, strict=True):
+                    assert out.numpy().dtype == arrays[name].dtype, name
+                    compare(out.numpy(), arrays[name])
+
+
+@pytest.mark.parametrize("name", VISION)
+@pytest.mark.parametrize("paddle", PADDLES)
+def test_classifier(exported, paddle, name):
+    folder = exported("export_vision.py", paddle) / name
+    program = load_program(folder)
+    assert op_types(gg.fuse_bn(program)[0]).count("batch_norm") == VISION[name]
+    check(program, folder / "results.npz", functools.partial(assert_close, tolerance=1e-4))
+
+
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("paddle", PADDLES)
+def test_operators(exported, place, paddle, name):
+    folder = exported("export_operators.py", paddle) / name
+    check(load_program(folder), folder / "results.npz", assert_close)
+
+
+def page(shape, seed):
+    """Dark strokes on a light ground, in which the detector finds some text."""
+    strokes = normal(shape[0], 1, shape[2] // 2, shape[3] // 2, seed=seed) > 0.3
+    lines = (np.arange(shape[2]) % 32 >= 8)[:, None] & (np.arange(shape[2]) % 32 < 24)[:, None]
+    ink = strokes.repeat(2, 2).repeat(2, 3) & lines
+    return (np.where(ink, -1, 1) + 0.05 * normal(*shape, seed=seed)).astype("float32")
+
+
+@pytest.fixture(scope="module")
+def ocr(tmp_path_factory):
+    """By name, each PP-OCR model's folder and Paddle's results."""
+    found, arguments = {}, []
+    for name, shapes in OCR.items():
+        folder = next(Path(setting("GPUGRAPH_PPOCR")).rglob(name))
+        results = tmp_path_factory.mktemp("ocr") / "results.npz"
+        np.savez(results, **{f"x{i}": page(shape, i) for i, shape in enumerate(shapes)})
+        found[name] = folder, results
+        arguments += [folder / "inference", results]
+    command = [setting("PADDLE2_PYTHON"), HERE / "run_inference.py", *arguments]
+    subprocess.run(command, check=True, capture_output=True)
+    return found
+
+
+@pytest.mark.parametrize("name", OCR)
+def test_pp_ocr(ocr, name):
+    folder, results = ocr[name]
+    program = load_program(folder)
+    assert gg.fuse_bn(program)[1].left == []
+    with np.load(results) as arrays:
+        assert np.ptp(arrays["y0"]) > 0.1
+    check(program, results, functools.partial(np.testing.assert_allclose, rtol=0, atol=1e-3))
