@@ -210,7 +210,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception as error:
         if "traceback" in args:
             raise
-        known = isinstance(error, Error | OSError)
-        _complain("error", error if known else f"{error!r}; run with --traceback to see where")
+        known = isinstance(error, Error | OSError | MemoryError)
+        _complain(
+            "error", (known and str(error)) or f"{error!r}; run with --traceback to see where"
+        )
         return 1
     return status

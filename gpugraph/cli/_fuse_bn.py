@@ -68,7 +68,7 @@ def _reference(
 ) -> list[NDArray[Any]]:
     try:
         outputs = outputs_of(program, inputs, options.place)
-    except ShapeError as error:
+    except (ShapeError, MemoryError) as error:
         if options.inputs:
             raise
         raise ShapeError(

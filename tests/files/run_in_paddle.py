@@ -47,9 +47,24 @@ def in_predictor(folder, feeds):
     return [predictor.get_output_handle(n).copy_to_cpu() for n in predictor.get_output_names()]
 
 
+def in_fluid_predictor(folder, feeds):
+    from paddle.fluid import core
+
+    config = core.AnalysisConfig(str(folder / "__model__"), str(folder / "__params__"))
+    config.disable_gpu()
+    config.disable_glog_info()
+    config.switch_use_feed_fetch_ops(False)
+    predictor = core.create_paddle_predictor(config)
+    for name, array in feeds.items():
+        predictor.get_input_tensor(name).copy_from_cpu(array)
+    predictor.zero_copy_run()
+    return [predictor.get_output_tensor(n).copy_to_cpu() for n in predictor.get_output_names()]
+
+
 def main(how, root):
     classic = paddle.__version__.startswith("1.")
-    run = in_predictor if how == "predictor" else in_fluid if classic else in_static
+    executor, predictor = (in_fluid, in_fluid_predictor) if classic else (in_static, in_predictor)
+    run = predictor if how == "predictor" else executor
     for folder in sorted(Path(root).iterdir()):
         print("running", folder.name, file=sys.stderr, flush=True)
         try:

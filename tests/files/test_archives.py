@@ -146,7 +146,7 @@ def test_damage_to_a_compressed_archive_never_changes_the_data(tmp_path, kind, w
     assert found in (None, MEMBERS)
 
 
-@pytest.mark.parametrize("length", [600, 1536 + 1024 + 512 + 100])
+@pytest.mark.parametrize("length", [600, 1536 + 100, 1536 + 1024 + 512 + 100])
 def test_a_tar_that_is_cut_short_is_refused(tmp_path, length):
     path = pack(tmp_path / "m.tar", "tar", MEMBERS)
     path.write_bytes(path.read_bytes()[:length])
