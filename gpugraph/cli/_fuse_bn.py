@@ -24,6 +24,7 @@ from gpugraph.cli._terminal import counted, progress, say, table
 from gpugraph.core.modes import guard
 from gpugraph.core.places import Place
 from gpugraph.errors import ArgumentError, ShapeError, WeightsError
+from gpugraph.formats import exporters
 from gpugraph.formats.archives import located
 from gpugraph.formats.files import as_path
 from gpugraph.formats.v2 import merged
@@ -111,7 +112,7 @@ def _fuse_model(program: Program, destination: str, options: Options) -> None:
                 f"where {options.tolerance:g} is allowed"
             )
         step("Writing")
-        fused.save(destination)
+        exporters.save(fused, destination)
     say(f"{counted(len(report.folded), 'batch norm')} folded, {len(report.left)} left")
     table(("Folded", "Into", "Weight"), ((f.batch_norm, f.into, f.weight) for f in report.folded))
     table(("Left", "Because"), ((left.batch_norm, left.reason) for left in report.left))
