@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,10 +17,8 @@ from gpugraph.graph.program import Op, Var
 _SCHEMA = Schema(
     "program_desc",
     {
-        "ProgramDesc": "1 blocks BlockDesc*; 4 version Version; 5 op_version_map OpVersionMap",
+        "ProgramDesc": "1 blocks BlockDesc*; 4 version Version",
         "Version": "1 version i64",
-        "OpVersionMap": "1 pair OpVersionPair*",
-        "OpVersionPair": "1 op_name string!; 2 op_version Version!",
         "BlockDesc": "1 idx i32!; 2 parent_idx i32!; 3 vars VarDesc*; 4 ops OpDesc*",
         "VarDesc": "1 name string!; 2 type VarType!; 3 persistable bool",
         "VarType": "1 type i32!; 3 lod_tensor LoDTensorDesc",
@@ -208,12 +206,9 @@ def _op_message(op: Op) -> Any:
     return _SCHEMA.OpDesc(type=op.type, inputs=inputs, outputs=outputs, attrs=attrs)
 
 
-def serialize(description: Description, op_versions: Mapping[str, int] | None = None) -> bytes:
+def serialize(description: Description) -> bytes:
     """The Python type of each attribute decides its type in the file."""
     program = _SCHEMA.ProgramDesc(version=_SCHEMA.Version(version=description.version))
-    for op_type, version in (op_versions or {}).items():
-        pair = program.op_version_map.pair.add(op_name=op_type)
-        pair.op_version.version = version
     block = program.blocks.add(idx=0, parent_idx=-1)
     for name, kind in (("feed", _FEED), ("fetch", _FETCH)):
         block.vars.add(name=name, type=_SCHEMA.VarType(type=kind), persistable=True)

@@ -131,6 +131,8 @@ class ModelFiles:
         if present and present != names and not (usual or (fitting and self._fits(fitting[0]))):
             return folder  # which then names the files that it lacks
         if not candidates:
+            for name in names:
+                inside(folder, name)
             for path in others:
                 if "param" in path.name:
                     refuse_placeholder(path)

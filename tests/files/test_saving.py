@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import gpugraph as gg
-from gpugraph.errors import ArgumentError, ShapeError, TraceWarning, UnsupportedOperatorError
+from gpugraph.errors import ArgumentError, Error, ShapeError, TraceWarning, UnsupportedOperatorError
 from gpugraph.fluid import layers as L
 from gpugraph.fluid.dygraph import Linear, jit
 from gpugraph.fluid.dygraph.checkpoint import load_dygraph
@@ -35,16 +35,17 @@ def saved(forward, path, *shapes):
     return load_program(path)
 
 
-@targets
-def test_every_sample_loads_back(on_cpu, tmp_path, target):
+def test_every_sample_loads_back(on_cpu, tmp_path):
     failures = {}
     for sample in SAMPLES:
         program, inputs = traced(sample), sample.arrays(batch=5)
-        try:
-            save_quietly(program, tmp_path / target)
-            assert_same(results(load_program(tmp_path / target), inputs), results(program, inputs))
-        except Exception as error:
-            failures[sample.name] = repr(error)[:300]
+        expected = results(program, inputs)
+        for path in (tmp_path / "classic", tmp_path / "m.pdmodel"):
+            try:
+                save_quietly(program, path)
+                assert_same(results(load_program(path), inputs), expected)
+            except (Error, AssertionError) as error:
+                failures[sample.name, path.name] = str(error)[:300]
     assert failures == {}
 
 

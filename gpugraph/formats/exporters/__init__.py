@@ -10,14 +10,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import numpy as np
 from numpy.typing import NDArray
 
-from gpugraph.core.dtypes import var_type
+from gpugraph.core.dtypes import VarType, var_type
 from gpugraph.errors import ArgumentError, TraceWarning, UnsupportedOperatorError
 from gpugraph.formats import program_desc, streams
 from gpugraph.formats.description import Description
 from gpugraph.formats.exporters.builder import Builder, Inexpressible
 from gpugraph.formats.exporters.guards import guarded
+from gpugraph.formats.exporters.modern import modernised
 from gpugraph.formats.exporters.operators import finished, with_kernel
 from gpugraph.formats.exporters.rewrites import REWRITES, trains
 from gpugraph.formats.files import PathLike, as_path, inside, printable, writing
@@ -41,8 +43,9 @@ class Export:
 
     def write(self, model: BinaryIO, parameters: BinaryIO | None) -> None:
         model.write(program_desc.serialize(self.description))
-        for name in self.description.stored if parameters else ():
-            streams.write_tensor(parameters, self.arrays[name])
+        if parameters is not None:
+            for name in self.description.stored:
+                streams.write_tensor(parameters, self.arrays[name])
 
     def write_separately(self, folder: Path) -> None:
         """`__model__`, and a file for each stored variable."""
@@ -69,6 +72,11 @@ class Export:
 def _rewritten(b: Builder, op: Op) -> None:
     if op.type not in REWRITES or not REWRITES[op.type](b, op):
         b.add(op)
+
+
+def _stated(b: Builder, op: Op) -> None:
+    op = finished(b, op)
+    b.ops += modernised(b, op) if b.modern else [op]
 
 
 def _refusal(modern: bool, problems: list[str]) -> UnsupportedOperatorError:
@@ -98,7 +106,7 @@ def export(program: Program, modern: bool = False) -> Export:
     passes: list[Callable[[Builder, Op], None]] = [
         _rewritten,
         with_kernel,
-        lambda b, op: b.ops.extend(finished(b, op)),
+        _stated,
     ]
     for step in passes:
         ops, b.ops = b.ops, []
@@ -126,7 +134,11 @@ def export(program: Program, modern: bool = False) -> Export:
         program.feed_names,
         program.fetch_names,
     )
-    return Export(description, {name: b.arrays[name] for name in description.stored})
+    exported = Export(description, {name: b.arrays[name] for name in description.stored})
+    if exported.arrays:
+        return exported
+    # Paddle 1.8 refuses a combined file without a tensor.
+    return exported.with_stored({b.fresh("unused", (1,), VarType.FP32): np.zeros(1, "float32")})
 
 
 def save(self: Program, path: PathLike) -> None:

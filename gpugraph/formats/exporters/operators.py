@@ -10,6 +10,7 @@ import numpy as np
 
 from gpugraph.core.dtypes import VarType, numpy_dtype
 from gpugraph.formats.exporters.builder import Builder, Inexpressible
+from gpugraph.formats.exporters.rewrites import adaptive_maximum
 from gpugraph.formats.program_desc import Floats, Long, Longs
 from gpugraph.graph.program import Op
 from gpugraph.ops.operator import OPERATORS
@@ -23,25 +24,32 @@ _TAKE_BOOL = frozenset(
 )
 #: Operators that we have for integers, and Paddle 1.8 only for floats.
 _ONLY_FLOATS = frozenset({"clip", "sign", "top_k", "lookup_table_v2"})
+#: Slots that Paddle 1.8 reads as int32.
+_SIZES = frozenset(
+    {"Shape", "ShapeTensor", "ExpandTimes", "expand_times_tensor", "SectionsTensorList", "K"}
+    | {"OutSize", "SizeTensor", "Paddings", "depth_tensor"}
+)
 #: Outputs that Paddle insists on and we do not compute.
 _SIDE_OUTPUTS = {
     "batch_norm": ("SavedMean", "SavedVariance"),
     "dropout": ("Mask",),
+    "group_norm": ("Mean", "Variance"),
+    "instance_norm": ("SavedMean", "SavedVariance"),
+    "lrn": ("MidOut",),
     "layer_norm": ("Mean", "Variance"),
     **dict.fromkeys(("reshape2", "flatten2", "squeeze2", "unsqueeze2", "transpose2"), ("XShape",)),
 }
 _INT64_ATTRIBUTES = frozenset(
     {("lookup_table_v2", "padding_idx"), ("arg_max", "axis"), ("arg_min", "axis")}
+    | {("assign_value", "int64_values")}
     | {(type, "shape") for type in ("fill_constant", "uniform_random", "gaussian_random")}
 )
-#: Operators whose single value has no axis in Paddle 2, where ours has one.
-_SCALAR_RESULTS = ("reduce_", "mean", "slice", "matmul", "accuracy")
 
 
 def _widened(b: Builder, op: Op) -> bool:
     """Compute in a type that the target has a kernel for, if it lacks this one."""
     made = op.type.startswith("fill_constant")
-    sources = op.output_arg_names if made else op.input_arg_names
+    sources = op.output_arg_names if made else op.input("X") or op.input_arg_names
     if not sources:
         return False
     dtype = b.dtype(sources[0])
@@ -55,8 +63,9 @@ def _widened(b: Builder, op: Op) -> bool:
         wide = VarType.INT32
     else:
         return False
+    kept = ("Ids", "K", "Condition")
     inputs = {
-        slot: [b.cast(n, wide) if b.dtype(n) == dtype and slot != "Ids" else n for n in names]
+        slot: [b.cast(n, wide) if b.dtype(n) == dtype and slot not in kept else n for n in names]
         for slot, names in op.inputs.items()
     }
     twins = {
@@ -77,6 +86,14 @@ def _compares(op: Op) -> bool:
 
 
 def with_kernel(b: Builder, op: Op) -> None:
+    inputs = {
+        slot: [
+            b.cast(n, VarType.INT32) if slot in _SIZES and b.dtype(n) == VarType.INT64 else n
+            for n in names
+        ]
+        for slot, names in op.inputs.items()
+    }
+    op = replace(op, inputs=inputs)
     if not _widened(b, op):
         b.add(op)
 
@@ -101,10 +118,12 @@ def _attributes(b: Builder, op: Op) -> dict[str, Any]:
         # As text the value keeps every digit, but Paddle 1.8 cannot parse infinities.
         value, whole = op.attr("value"), op.attr("dtype") in _INTEGERS
         exact = math.isfinite(value) and float(np.float32(min(abs(value), 3e38))) != abs(value)
+        if whole and b.modern and float(value) != value:
+            raise Inexpressible(f"Paddle 2 would round the value {value}")
         attrs["str_value"] = repr(int(value) if whole else float(value)) if exact else ""
     elif op.type in ("slice", "strided_slice"):
-        attrs["infer_flags"] = [1] * len(attrs["axes"])
-    elif op.type in ("conv2d", "conv2d_transpose", "pool2d", "softmax"):
+        attrs["infer_flags"] = [-1 if len(op.input_arg_names) > 1 else 1] * len(attrs["axes"])
+    elif op.type in ("conv2d", "conv2d_transpose"):
         attrs["use_cudnn"] = True
     elif op.type in ("clip", "pow", "pad") and b.dtype(op.output_arg_names[0]) != VarType.FP32:
         for name, value in op.attrs.items():
@@ -128,31 +147,26 @@ def _outputs(b: Builder, op: Op) -> dict[str, list[str]]:
             outputs[slot.name] = [b.like(result, dtype)]
     x = next(iter(op.input("X")), result)
     for name in _SIDE_OUTPUTS.get(op.type, ()):
-        shape = {"XShape": (0, *b.shape(x)), "Mask": b.shape(x)}.get(name, (-1,))
+        shape = {"XShape": (0, *b.shape(x)), "Mask": b.shape(x), "MidOut": b.shape(x)}.get(
+            name, (-1,)
+        )
         dtype = VarType.UINT8 if name == "Mask" else b.dtype(x)
         outputs.setdefault(name, [b.fresh("unused", shape, dtype)])
     return outputs
 
 
-def _modern(b: Builder, op: Op) -> list[Op]:
-    """The same in the operators of Paddle 2."""
-    ops = [op]
-    if op.type.startswith(_SCALAR_RESULTS):
-        outputs = dict(op.outputs)
-        for slot, (name, *_) in op.outputs.items():
-            if b.shape(name) == (1,) and not op.attrs.get("keep_dim"):
-                outputs[slot] = [b.fresh("tmp", (), b.dtype(name))]
-                ops += finished(
-                    b, Op("reshape2", {"X": outputs[slot]}, {"Out": [name]}, {"shape": [1]})
-                )
-        ops[0] = replace(op, outputs=outputs)
-    return ops
+def _indexed_pool(b: Builder, op: Op) -> Op:
+    """Paddle's `pool2d` ignores `adaptive` when it takes maxima."""
+    (out,) = op.output("Out")
+    attrs = {name: op.attrs[name] for name in ("ksize", "global_pooling", "adaptive")}
+    attrs |= {"strides": [1, 1], "paddings": [0, 0]}
+    outputs = {"Out": [out], "Mask": [b.like(out, VarType.INT32)]}
+    return Op("max_pool2d_with_index", op.inputs, outputs, attrs)
 
 
-def finished(b: Builder, op: Op) -> list[Op]:
+def finished(b: Builder, op: Op) -> Op:
     """`op` as the file states it."""
-    for name in op.output_arg_names:
-        if 0 in b.shape(name) and not b.modern:
-            raise Inexpressible("Paddle 1.8 has no empty tensors")
+    if not b.modern and any(0 in b.shape(name) for name in op.output_arg_names):
+        raise Inexpressible("Paddle 1.8 has no empty tensors")
     op = Op(op.type, op.inputs, _outputs(b, op), _attributes(b, op))
-    return _modern(b, op) if b.modern else [op]
+    return _indexed_pool(b, op) if adaptive_maximum(op) else op

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from contextlib import suppress
 
 from gpugraph.backends.layout import Shape
 from gpugraph.core.dtypes import numpy_dtype
@@ -11,7 +10,7 @@ from gpugraph.core.modes import switched
 from gpugraph.core.tensor import Tensor, wrap
 from gpugraph.errors import Error
 from gpugraph.graph.program import Op, Program, run_op
-from gpugraph.graph.recorder import RecordingPlace
+from gpugraph.graph.recorder import RecordingPlace, UnknownValueError
 
 #: Pairs of a batch size and a length for other free axes, tried until two fit the program.
 _SIZES = ((2, 320), (3, 640), (12, 48), (24, 96), (1, 224), (1, 32))
@@ -28,14 +27,18 @@ class Probe:
             name: wrap(place.given(shape, numpy_dtype(variables[name].dtype)), place)
             for name, shape in given.items()
         }
+        #: False if an operator refused these sizes.
+        self.fits = True
         for op in program.ops:
             self.run(op)
-        self.complete = all(name in self.values for name in program.fetch_names)
 
     def run(self, op: Op) -> None:
         if all(name in self.values for name in op.input_arg_names):
-            with suppress(Error, ValueError), switched(place=self._place, tracer=None):
-                run_op(op, self.values)
+            try:
+                with switched(place=self._place, tracer=None):
+                    run_op(op, self.values)
+            except (Error, ValueError) as error:
+                self.fits &= isinstance(error, UnknownValueError)
 
 
 def filled(shape: Shape, batch: int, length: int) -> Shape:
@@ -49,7 +52,7 @@ def probes(program: Program, feeds: Mapping[str, Shape]) -> list[Probe]:
         if any(batch == other for other, _ in found):
             continue
         probe = Probe(program, {name: filled(s, batch, length) for name, s in feeds.items()})
-        if probe.complete:
+        if probe.fits:
             found[batch, length] = probe
         if len(found) == 2:
             return list(found.values())

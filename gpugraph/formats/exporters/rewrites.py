@@ -5,19 +5,18 @@ A rewrite returns False to leave its operator as it is.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
 
 from gpugraph.core.dtypes import VarType
 from gpugraph.formats.exporters.builder import Builder, Inexpressible
 from gpugraph.graph.program import Op
-from gpugraph.ops.binary import aligned_shape
 from gpugraph.ops.norms import channel_axis, uses_batch_statistics
 
 Rewrite = Callable[[Builder, Op], bool]
 REWRITES: dict[str, Rewrite] = {}
-_END = 2**31 - 1
+#: A position past the end of any axis.
+END = 2**31 - 1
 _FLOATS = (VarType.FP16, VarType.FP32, VarType.FP64)
 
 
@@ -79,6 +78,20 @@ def _round(b: Builder, op: Op) -> bool:
     return True
 
 
+def _broadcast(b: Builder, x: str, other: str, axis: int = -1) -> str:
+    return b.emit("elementwise_add", x, b.emit("fill_any_like", other, value=0.0), axis=axis)
+
+
+@_rewrite("logical_and", "logical_or", "logical_xor")
+def _logical(b: Builder, op: Op) -> bool:
+    """They do not broadcast in Paddle 1.8."""
+    (x,), (y,) = op.input("X"), op.input("Y")
+    if b.modern or b.shape(x) == b.shape(y):
+        return False
+    b.add(replace(op, inputs={"X": [_broadcast(b, x, y)], "Y": [_broadcast(b, y, x)]}))
+    return True
+
+
 @_rewrite(
     *(f"elementwise_{name}" for name in ("add", "sub", "mul", "div", "pow", "max", "min")),
     *("elementwise_mod", "elementwise_floordiv", "equal", "not_equal", "less_than"),
@@ -87,30 +100,29 @@ def _round(b: Builder, op: Op) -> bool:
 def _binary(b: Builder, op: Op) -> bool:
     (x,), (y,), (out,) = op.input("X"), op.input("Y"), op.output("Out")
     axis, rank = op.attr("axis"), max(b.rank(x), b.rank(y))
-    small = x if b.rank(x) < b.rank(y) else y
+    swapped = b.rank(x) < b.rank(y)
+    small = x if swapped else y
     if axis != -1 and axis + b.rank(small) > rank:
         # Only lengths of 1 may hang over the end.
-        kept = b.emit("reshape2", small, shape=[0] * (rank - axis))
-        x, y = (kept, y) if small == x else (x, kept)
-    elif b.modern and axis != -1 and not op.type.startswith("elementwise_"):
-        # Paddle 2 has no axis in comparisons.
-        shape = aligned_shape(b.shape(small), rank, axis) or ()
-        padded = (
-            b.emit(
-                "unsqueeze2", small, axes=[*range(axis), *range(axis + b.rank(small), len(shape))]
-            )
-            if b.rank(small) < rank
-            else small
-        )
-        x, y, axis = (padded, y, -1) if small == x else (x, padded, -1)
+        small = b.emit("reshape2", small, shape=[0] * (rank - axis))
+    compares = not op.type.startswith("elementwise_")
+    if b.rank(small) < rank and (swapped or (compares and axis != -1)):
+        # Paddle 1.8 may exchange the operands if X has fewer axes; 2 has no axis in comparisons.
+        start = rank - b.rank(small) if axis == -1 else axis
+        added = [*range(start), *range(start + b.rank(small), rank)]
+        small = b.emit("unsqueeze2", small, axes=added)
+    x, y = (small, y) if swapped else (x, small)
+    axis = -1 if b.rank(small) == rank else axis
+    if compares and not b.modern and b.shape(x) != b.shape(out):
+        # In Paddle 1.8 the result has the shape of X.
+        x = _broadcast(b, x, y, axis)
     if b.modern and b.dtype(x) not in _FLOATS and op.type.endswith(("_mod", "_floordiv")):
         # Paddle 2 rounds these down, and only its plain division toward zero.
         if op.type == "elementwise_floordiv":
             b.emit("elementwise_div", x, y, out=out, axis=axis)
-            return True
-        quotient = b.emit("elementwise_div", x, y, axis=axis)
-        taken = b.emit("elementwise_mul", quotient, y, axis=axis if b.rank(y) < rank else -1)
-        b.emit("elementwise_sub", x, taken, out=out, axis=axis if b.rank(x) < rank else -1)
+        else:
+            quotient = b.emit("elementwise_div", x, y, axis=axis)
+            b.emit("elementwise_sub", x, b.emit("elementwise_mul", quotient, y, axis=axis), out=out)
     else:
         b.emit(op.type, x, y, out=out, axis=axis)
     return True
@@ -129,14 +141,36 @@ def _reduction(b: Builder, op: Op) -> bool:
 
 
 def _clamped(position: int) -> int:
-    return max(-_END, min(position, _END))
+    return max(-END, min(position, END))
+
+
+def _computed_slice(b: Builder, op: Op) -> bool:
+    """A slice whose bounds are tensors."""
+    (x,), (out,) = op.input("Input"), op.output("Out")
+    axes = [axis % b.rank(x) for axis in op.attr("axes")]
+    steps = op.attr("strides") if op.type == "strided_slice" else [1] * len(axes)
+    dropped = op.attr("decrease_axis")
+    if any(slot.startswith("Strides") for slot in op.inputs) or min(steps) < 1:
+        raise Inexpressible("its bounds are computed, and its strides are not fixed and positive")
+    if dropped and max(steps) > 1:
+        raise Inexpressible("its bounds are computed, and it both steps and drops axes")
+    attrs = {"axes": axes, "decrease_axis": dropped}
+    for name in ("starts", "ends"):
+        computed = any(slot.startswith(name.title()) for slot in op.inputs)
+        attrs[name] = [-1] * len(axes) if computed else list(map(_clamped, op.attr(name)))
+    cut = out if max(steps) == 1 else b.fresh("tmp", (-1,) * b.rank(x), b.dtype(x))
+    b.add(Op("slice", op.inputs, {"Out": [cut]}, attrs))
+    if cut != out:
+        bounds = {"starts": [0] * len(axes), "ends": [END // 2] * len(axes)}
+        b.emit("strided_slice", cut, out=out, axes=axes, strides=steps, **bounds)
+    return True
 
 
 @_rewrite("slice", "strided_slice")
 def _slice(b: Builder, op: Op) -> bool:
     """Paddle's strided slices clamp and count wrongly, so they get only whole axes to step over."""
     if len(op.input_arg_names) > 1:
-        return False
+        return _computed_slice(b, op)
     x, out = _ends(op)
     rank = b.rank(x)
     axes = [axis % rank for axis in op.attr("axes")]
@@ -145,21 +179,21 @@ def _slice(b: Builder, op: Op) -> bool:
     starts, ends, backward, stepped = [], [], [], {}
     for axis, start, end, step in zip(axes, op.attr("starts"), op.attr("ends"), steps, strict=True):
         if axis in dropped:
-            end, step = (start + 1) or _END, 1
+            end, step = (start + 1) or END, 1
         elif step < 0:
             backward.append(axis)
-            start, end, step = -1 - start, _END if end == -1 else -1 - end, -step
+            start, end, step = -1 - start, END if end == -1 else -1 - end, -step
         starts.append(_clamped(start))
         ends.append(_clamped(end))
         if step > 1:
             stepped[axis] = step
     for axis in backward:
-        x = b.emit("strided_slice", x, axes=[axis], starts=[-1], ends=[-_END], strides=[-1])
+        x = b.emit("strided_slice", x, axes=[axis], starts=[-1], ends=[-END], strides=[-1])
     for axis, step in stepped.items():
         at = axes.index(axis)
         x = b.emit("slice", x, axes=[axis], starts=[starts[at]], ends=[ends[at]])
-        x = b.emit("strided_slice", x, axes=[axis], starts=[0], ends=[_END // 2], strides=[step])
-        starts[at], ends[at] = 0, _END
+        x = b.emit("strided_slice", x, axes=[axis], starts=[0], ends=[END // 2], strides=[step])
+        starts[at], ends[at] = 0, END
     if axes:
         b.emit("slice", x, out=out, axes=axes, starts=starts, ends=ends, decrease_axis=dropped)
     else:
@@ -171,7 +205,7 @@ def _spread_like(b: Builder, x: str, other: str) -> str:
     """`x`, with its batch axes broadcast against those of `other`."""
     rank = b.rank(other)
     corner = b.emit("slice", other, axes=[rank - 2, rank - 1], starts=[0, 0], ends=[1, 1])
-    return b.emit("elementwise_add", x, b.emit("fill_any_like", corner, value=0.0))
+    return _broadcast(b, x, corner)
 
 
 @_rewrite("matmul")
@@ -210,12 +244,103 @@ def _softmax_loss(b: Builder, op: Op) -> bool:
         counted = b.compare("not_equal", label, op.attr("ignore_index"))
         order = [*range(axis), *range(axis + 1, rank), axis]
         column = b.emit("transpose2", b.emit("elementwise_mul", label, counted), axis=order)
-        hot = b.cast(b.emit("one_hot", column, depth=classes), dtype)
+        hot = b.emit(
+            "one_hot_v2", b.emit("reshape2", column, shape=[0] * (rank - 1) or [1]), depth=classes
+        )
+        hot = b.cast(hot if rank > 1 else b.emit("reshape2", hot, shape=[classes]), dtype)
         hot = b.emit("transpose2", hot, axis=[order.index(i) for i in range(rank)])
         weights = b.emit("elementwise_mul", hot, b.cast(counted, dtype))
     for out in op.output("Loss"):
         reduced("reduce_sum", b.emit("elementwise_mul", weights, surprise), out)
     return True
+
+
+@_rewrite("one_hot", "one_hot_v2")
+def _one_hot(b: Builder, op: Op) -> bool:
+    """Paddle 2 has only the second, in float32, and strict about the range."""
+    if not b.modern:
+        return False
+    if op.input("depth_tensor"):
+        raise Inexpressible("its depth is computed")
+    x, out = _ends(op)
+    depth, lenient = op.attr("depth"), op.attr("allow_out_of_range")
+    if lenient:
+        inside = b.emit(
+            "elementwise_mul", b.compare("greater_equal", x, 0), b.compare("less_than", x, depth)
+        )
+        x = b.emit("elementwise_mul", x, inside)
+    hot = b.emit("one_hot_v2", x, depth=depth)
+    if lenient:
+        hot = b.emit("elementwise_mul", hot, b.cast(inside, VarType.FP32), axis=0)
+    if op.type == "one_hot":
+        hot = b.emit("squeeze2", hot, axes=[b.rank(x) - 1])
+    b.cast(hot, b.dtype(out), out=out)
+    return True
+
+
+@_rewrite("nearest_interp", "bilinear_interp")
+def _resize(b: Builder, op: Op) -> bool:
+    """Given a scale, Paddle 2 steps by it, and not by the ratio of the sizes that it leads to."""
+    if not b.modern or op.input("OutSize") or op.input("SizeTensor"):
+        return False
+    if not op.input("Scale") and (op.attr("scale") <= 0 or op.attr("scale") % 1 == 0):
+        return False
+    (x,), first = op.input("X"), 1 if op.attr("data_layout") == "NHWC" else 2
+    shape = b.emit("shape", x, out=b.fresh("tmp", (4,), VarType.INT32))
+    old = b.cast(b.emit("slice", shape, axes=[0], starts=[first], ends=[first + 2]), VarType.FP32)
+    scale = op.input("Scale") or b.emit(
+        "fill_constant", shape=[1], dtype=int(VarType.FP32), value=op.attr("scale")
+    )
+    size = b.cast(b.emit("elementwise_mul", old, scale), VarType.INT32)
+    b.add(replace(op, inputs={"X": [x], "OutSize": [size]}))
+    return True
+
+
+@_rewrite("expand_as")
+def _expand_as(b: Builder, op: Op) -> bool:
+    """Paddle 2 lacks it."""
+    if not b.modern:
+        return False
+    (x,), (target,) = op.input("X"), op.input("target_tensor")
+    new, old = (
+        b.emit("shape", name, out=b.fresh("tmp", (b.rank(x),), VarType.INT32))
+        for name in (target, x)
+    )
+    times = b.emit("elementwise_div", new, old)
+    b.add(Op("expand", {"X": [x], "ExpandTimes": [times]}, op.outputs))
+    return True
+
+
+@_rewrite("reshape2")
+def _scalar(b: Builder, op: Op) -> bool:
+    """Paddle 1.8 cannot reshape to no axes, so there a scalar keeps one."""
+    if b.modern or op.attr("shape") or len(op.input_arg_names) > 1:
+        return False
+    (out,) = op.output("Out")
+    b.vars[out] = replace(b.vars[out], shape=(1,))
+    return _with(b, op, shape=[1])
+
+
+@_rewrite("split")
+def _split(b: Builder, op: Op) -> bool:
+    """Paddle 2 leaves negative axes to its Python side."""
+    return _with(b, op, axis=op.attr("axis") % b.rank(op.input("X")[0]))
+
+
+@_rewrite("pool2d")
+def _pool(b: Builder, op: Op) -> bool:
+    """The operator that takes adaptive maxima in Paddle has no channels-last form."""
+    if not (adaptive_maximum(op) and op.attr("data_format") == "NHWC"):
+        return False
+    x, out = _ends(op)
+    first = b.emit("transpose2", x, axis=[0, 3, 1, 2])
+    pooled = b.emit("pool2d", first, **{**op.attrs, "data_format": "NCHW"})
+    b.emit("transpose2", pooled, out=out, axis=[0, 2, 3, 1])
+    return True
+
+
+def adaptive_maximum(op: Op) -> bool:
+    return bool(op.type == "pool2d" and op.attr("adaptive") and op.attr("pooling_type") == "max")
 
 
 def trains(op: Op) -> bool:
@@ -234,15 +359,17 @@ def _batch_norm(b: Builder, op: Op) -> bool:
     (x,), (out,) = op.input("X"), op.output("Y")
     axis = channel_axis(b.rank(x), op.attr("data_layout"))
     others = [i for i in range(b.rank(x)) if i != axis]
-    if math.prod(b.shape(x)[i] for i in others) == 1:
-        b.emit("assign", x, out=out)
-        return True
     centred = b.emit("elementwise_sub", x, b.emit("reduce_mean", x, dim=others), axis=axis)
     variance = b.emit("reduce_mean", b.emit("square", centred), dim=others)
     deviation = b.emit("sqrt", b.scale(variance, bias=op.attr("epsilon")))
     factor = b.emit("elementwise_div", op.input("Scale"), deviation)
     scaled = b.emit("elementwise_mul", centred, factor, axis=axis)
-    b.emit("elementwise_add", scaled, op.input("Bias"), out=out, axis=axis)
+    y = b.emit("elementwise_add", scaled, op.input("Bias"), axis=axis)
+    # A single value per channel passes through unchanged.
+    count = b.emit("reduce_sum", b.emit("fill_any_like", x, value=1.0), dim=others)
+    single = b.compare("equal", count, 1)
+    change = b.emit("elementwise_mul", b.emit("elementwise_sub", x, y), single, axis=axis)
+    b.emit("elementwise_add", y, change, out=out)
     return True
 
 
@@ -262,7 +389,8 @@ def _integer_scale(b: Builder, op: Op) -> bool:
     """A float32 attribute cannot hold a large integer."""
     x, out = _ends(op)
     steps = [("elementwise_mul", op.attr("scale")), ("elementwise_add", op.attr("bias"))]
-    if b.dtype(x) in _FLOATS or all(abs(value) <= 2**24 for _, value in steps):
+    small = all(abs(value) <= 2**24 for _, value in steps)
+    if small or b.dtype(x) in _FLOATS or op.input("ScaleTensor"):
         return False
     for last, (type, value) in enumerate(steps if op.attr("bias_after_scale") else steps[::-1]):
         number = b.emit("fill_constant", shape=[1], dtype=int(b.dtype(x)), value=value)

@@ -1,0 +1,80 @@
+"""Turns finished operators of Paddle 1.8 into those of Paddle 2, where the two differ."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from gpugraph.core.dtypes import VarType
+from gpugraph.formats.exporters.builder import Builder, Inexpressible
+from gpugraph.formats.exporters.operators import finished
+from gpugraph.formats.exporters.rewrites import END
+from gpugraph.formats.program_desc import Floats
+from gpugraph.graph.program import Op
+
+#: Operators whose single value has no axis in Paddle 2, where ours has one.
+_SCALAR_RESULTS = ("reduce_", "mean", "slice", "matmul", "accuracy")
+
+
+def _reshaping(b: Builder, type: str, x: str, out: str, **attrs: list[int]) -> Op:
+    return finished(b, Op(type, {"X": [x]}, {"Out": [out]}, attrs))
+
+
+def _pad(b: Builder, op: Op) -> list[Op]:
+    """As a volume of depth 1."""
+    if op.input("Paddings"):
+        raise Inexpressible("its paddings are computed")
+    (x,), (out,), last = op.input("X"), op.output("Out"), op.attrs["data_format"] == "NHWC"
+    axis, (top, bottom, left, right) = 1 if last else 2, op.attrs["paddings"]
+    volume, padded = (
+        b.fresh("tmp", (*b.shape(name)[:axis], 1, *b.shape(name)[axis:]), b.dtype(x))
+        for name in (x, out)
+    )
+    attrs = {
+        "paddings": [left, right, top, bottom, 0, 0],
+        "mode": op.attrs["mode"].replace("edge", "replicate"),
+        "value": op.attrs["pad_value"],
+        "data_format": "NDHWC" if last else "NCDHW",
+    }
+    return [
+        _reshaping(b, "unsqueeze2", x, volume, axes=[axis]),
+        Op("pad3d", {"X": [volume]}, {"Out": [padded]}, attrs),
+        _reshaping(b, "squeeze2", padded, out, axes=[axis]),
+    ]
+
+
+def _resize(op: Op) -> Op:
+    sized = op.input("OutSize") or op.input("SizeTensor") or op.attrs["scale"] <= 0
+    scale = Floats([] if sized else [op.attrs["scale"]] * 2)
+    inputs = {slot: names for slot, names in op.inputs.items() if slot != "Scale"}
+    type = f"{op.attrs['interp_method']}_interp_v2"
+    return Op(type, inputs, op.outputs, {**op.attrs, "scale": scale, "out_d": -1})
+
+
+def _with_an_axis(b: Builder, op: Op) -> list[Op]:
+    outputs, after = dict(op.outputs), []
+    for slot, (name, *_) in op.outputs.items():
+        if b.shape(name) == (1,):
+            outputs[slot] = [scalar := b.fresh("tmp", (), b.dtype(name))]
+            after.append(_reshaping(b, "reshape2", scalar, name, shape=[1]))
+    return [replace(op, outputs=outputs), *after]
+
+
+def modernised(b: Builder, op: Op) -> list[Op]:
+    if op.type == "pad2d":
+        return _pad(b, op)
+    if op.type.endswith("_interp"):
+        return [_resize(op)]
+    if op.type == "conv2d_transpose":
+        # `paddle.jit.load` does not fill in this default.
+        return [replace(op, attrs={**op.attrs, "output_padding": []})]
+    if op.type == "multiclass_nms2":
+        counts = {"NmsRoisNum": [b.fresh("unused", (-1,), VarType.INT32)]}
+        return [replace(op, type="multiclass_nms3", outputs={**op.outputs, **counts})]
+    if op.type == "strided_slice" and (op.attrs["ends"], op.attrs["strides"]) == ([-END], [-1]):
+        # Paddle 2 and 3 share no way to say "up to the start".
+        return [Op("flip", {"X": op.input("Input")}, op.outputs, {"axis": op.attrs["axes"]})]
+    if op.type == "reduce_sum" and b.dtype(op.input("X")[0]) == VarType.INT32:
+        op = replace(op, attrs={**op.attrs, "out_dtype": int(VarType.INT32)})
+    if op.type.startswith(_SCALAR_RESULTS) and not op.attrs.get("keep_dim"):
+        return _with_an_axis(b, op)
+    return [op]
