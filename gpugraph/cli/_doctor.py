@@ -90,7 +90,7 @@ def run() -> int:
         {
             "Python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
             "NumPy": np.__version__,
-            "safetensors": _version("safetensors"),
+            "protobuf": _version("protobuf"),
             "huggingface_hub": _version("huggingface_hub", hub),
             "Pillow": _version("pillow", "; reading pictures needs: pip install pillow"),
         },

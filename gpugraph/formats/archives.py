@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import lzma
+import re
 import stat
 import tarfile
 import tempfile
@@ -20,6 +21,7 @@ from gpugraph.formats.files import PathLike, entries, existing, head, inside, pr
 MOST_EXPANSION, ALWAYS_ALLOWED = 100, 256 << 20
 MOST_MEMBERS = 100_000
 _COMPRESSED = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ")
+_NOTE = re.compile(r"readme|licen[cs]e|.*\.(md|txt|ya?ml|log)", re.IGNORECASE)
 
 #: A name, a size, and the data.
 Member = tuple[str, int, IO[bytes]]
@@ -46,7 +48,9 @@ def _zip_members(path: Path) -> Iterator[Member]:
 
 def _tar_members(path: Path) -> Iterator[Member]:
     with tarfile.open(path) as archive:
+        last = ""
         for info in archive:
+            last = info.name
             if info.isdir():
                 continue
             data = archive.extractfile(info) if info.isfile() else None
@@ -55,11 +59,12 @@ def _tar_members(path: Path) -> Iterator[Member]:
                     f"{path}: '{printable(info.name)}' is a link or device, not a file"
                 )
             yield info.name, info.size, data
-        # tarfile takes a cut or damaged header for the end. What follows must be whole blocks of
-        # zeros, or nothing, as Paddle v2 writes; reading it also checks a compressed stream's sum.
+        # tarfile takes a cut or damaged header for the end. Whole blocks of zeros must follow,
+        # except in Paddle v2's files; reading it also checks a compressed stream's sum.
         archive.fileobj.seek(archive.offset)
         rest = archive.fileobj.read(1 << 20)
-        if rest.strip(b"\0") or len(rest) % tarfile.BLOCKSIZE:
+        closed = rest or last.endswith(".protobuf")
+        if not closed or rest.strip(b"\0") or len(rest) % tarfile.BLOCKSIZE:
             raise FormatError(f"{path}: the archive is truncated or damaged after its last file")
 
 
@@ -79,8 +84,12 @@ def _unpack(path: Path, members: Iterator[Member], folder: Path) -> None:
                 file.write(chunk)
 
 
+def _without_notes(folder: Path) -> list[Path]:
+    return [p for p in entries(folder) if p.is_dir() or not _NOTE.fullmatch(p.name)]
+
+
 def _unwrapped(path: Path) -> Path:
-    while path.is_dir() and len(found := entries(path)) == 1 and found[0].is_dir():
+    while path.is_dir() and len(found := _without_notes(path)) == 1 and found[0].is_dir():
         if found[0].is_symlink():
             return found[0]
         path = found[0]
@@ -116,7 +125,8 @@ def located(path: PathLike) -> Iterator[Path]:
                 RuntimeError,
                 ValueError,
             ) as error:
-                raise FormatError(f"{given}: cannot unpack this {kind} archive: {error}") from error
+                cause = str(error).partition("\n")[0].rstrip(":")
+                raise FormatError(f"{given}: cannot unpack this {kind} archive: {cause}") from error
             yield _unwrapped(Path(folder))
         except Error as error:
             error.args = (str(error).replace(folder, str(given)),)

@@ -24,13 +24,14 @@ __all__ = ["describe", "read_weights", "write_weights"]
 JIT_INFO, JIT_VARIABLES = "__variables.info__", "__variables__"
 #: What a path may lack, being the prefix that was given to Paddle.
 _OMITTED = (".pdparams", ".pdmodel", ".json", ".pdiparams", ".pdopt")
+_MODEL_FILES = ("__model__", ".pdmodel", ".pdiparams", ".pdparams")
 #: Files that lie beside weights. Any other that is not text must be a tensor.
 _STRAY_SUFFIXES = {
     *(".csv", ".htm", ".html", ".json", ".log", ".md", ".txt", ".xml", ".yaml", ".yml"),
     *(".gz", ".jpeg", ".jpg", ".pdf", ".png", ".py", ".pyc", ".sh", ".tar", ".tgz", ".zip"),
     *(".info", ".npy", ".npz", ".pdmodel", ".pdopt", ".pkl"),
 }
-_STRAY_NAMES = frozenset({"SUCCESS", "_SUCCESS", "success", "__model__", JIT_INFO})
+_STRAY_NAMES = ("SUCCESS", "_SUCCESS", "success", "__model__", JIT_INFO, "vdlrecords.", "events.")
 
 
 @dataclass
@@ -257,18 +258,21 @@ def _walk(folder: Path) -> Iterator[Path]:
 
 
 def _is_stray(path: Path) -> bool:
-    if path.suffix.lower() in _STRAY_SUFFIXES or path.name in _STRAY_NAMES:
+    if path.suffix.lower() in _STRAY_SUFFIXES or path.name.startswith(_STRAY_NAMES):
         return not streams.is_stream(path)
     with files.reading(path) as reader:  # names a placeholder that stands for a tensor
-        return b"\0" not in reader.file.read(512)
+        is_text = b"\0" not in reader.file.read(512)
+    if is_text and not path.name.isupper():
+        # Unlike README or LICENSE, it may be an error message that was saved as a tensor.
+        warnings.warn(f"{printable(str(path))} holds text, not a tensor: skipped", stacklevel=2)
+    return is_text
 
 
 def _stream_folder(folder: Path, paths: list[Path], data: bool) -> Iterator[Entry]:
     for path in paths:
-        if not _is_stray(path):
-            with files.reading(path) as reader:
-                yield _first_tensor(reader, path.relative_to(folder).as_posix(), data)
-                reader.finish()
+        with files.reading(path) as reader:
+            yield _first_tensor(reader, path.relative_to(folder).as_posix(), data)
+            reader.finish()
 
 
 def only_file(folder: Path, suffix: str) -> Path | None:
@@ -289,6 +293,10 @@ def _folder(folder: Path, data: bool) -> Contents:
     if path := only_file(folder, ".safetensors"):
         return _file(path, data)
     paths = list(_walk(folder))
+    models = sorted({p.parent for p in paths if p.name.endswith(_MODEL_FILES)})
+    if len(models) > 1:
+        names = ", ".join(printable(str(model.relative_to(folder))) for model in models)
+        raise FormatError(f"{folder} holds several models; name one of {names}")
     if len(paths) > 1 and not any(map(streams.is_stream, paths)) and (found := _v2(folder, data)):
         return found
     kept = [path for path in paths if not _is_stray(path)]

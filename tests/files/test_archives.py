@@ -63,6 +63,11 @@ def test_what_a_desktop_adds_does_not_hide_the_enclosing_folder(tmp_path):
     assert unpacked(pack(tmp_path / "m.zip", "zip", members)) == {"a": b"1"}
 
 
+def test_notes_do_not_hide_the_enclosing_folder(tmp_path):
+    members = {"m/a": b"1", "README.md": b"2", "LICENSE": b"3", "model.yml": b"4"}
+    assert unpacked(pack(tmp_path / "m.zip", "zip", members)) == {"a": b"1"}
+
+
 def test_an_npz_is_a_weight_file(tmp_path):
     np.savez(tmp_path / "w.npz", w=np.ones(2))
     assert unpacked(tmp_path / "w.npz") is None
@@ -146,7 +151,7 @@ def test_damage_to_a_compressed_archive_never_changes_the_data(tmp_path, kind, w
     assert found in (None, MEMBERS)
 
 
-@pytest.mark.parametrize("length", [600, 1536 + 100, 1536 + 1024 + 512 + 100])
+@pytest.mark.parametrize("length", [600, 1536, 1536 + 100, 1536 + 1024 + 512 + 100])
 def test_a_tar_that_is_cut_short_is_refused(tmp_path, length):
     path = pack(tmp_path / "m.tar", "tar", MEMBERS)
     path.write_bytes(path.read_bytes()[:length])

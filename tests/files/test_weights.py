@@ -221,3 +221,20 @@ def test_damage_gives_our_own_error(sample, tmp_path):
         except errors.FormatError:
             continue
         assert sum(x.nbytes for x in arrays.values()) <= 2 * len(whole)
+
+
+def test_text_in_place_of_a_tensor_is_named_and_logs_are_passed_over(tmp_path):
+    folder = shutil.copytree(GOLDEN / "paddlex" / "weights", tmp_path / "weights")
+    (folder / "fc_weights").write_text("Not Found")
+    (folder / "vdlrecords.1.bin").write_bytes(b"\1\0\0\7")
+    with pytest.warns(UserWarning, match="fc_weights holds text"):
+        assert len(gg.read_weights(folder)) == 26
+
+
+def test_a_folder_of_several_models_lists_them(tmp_path):
+    for name in ("v26_resnet", "v33_resnet"):
+        shutil.copytree(GOLDEN / "inference" / name, tmp_path / name)
+    with pytest.raises(
+        errors.FormatError, match="several models; name one of v26_resnet, v33_resnet"
+    ):
+        gg.read_weights(tmp_path)
