@@ -217,9 +217,10 @@ def serialize(description: Description) -> bytes:
         message.type.type = _TENSOR
         message.type.lod_tensor.tensor.data_type = int(var.dtype)
         message.type.lod_tensor.tensor.dims.extend(var.shape)
+    # Last first, as Paddle writes them: `paddle.jit.load` goes by this order, not by the columns.
     feeds = (
         Op("feed", {"X": ["feed"]}, {"Out": [name]}, {"col": column})
-        for column, name in enumerate(description.feeds)
+        for column, name in reversed(list(enumerate(description.feeds)))
     )
     fetches = (
         Op("fetch", {"X": [name]}, {"Out": ["fetch"]}, {"col": column})

@@ -1,4 +1,4 @@
-"""Runs saved models in real Paddle: `python run_in_paddle.py executor|predictor FOLDER`.
+"""Runs saved models in real Paddle: `python run_in_paddle.py executor|predictor|layer FOLDER`.
 
 Each subfolder holds a model and `feeds.npz`, and gets `results.npz` or `error.txt`. This keeps to
 the syntax of Python 3.7, as Paddle 1.8 needs.
@@ -47,24 +47,15 @@ def in_predictor(folder, feeds):
     return [predictor.get_output_handle(n).copy_to_cpu() for n in predictor.get_output_names()]
 
 
-def in_fluid_predictor(folder, feeds):
-    from paddle.fluid import core
-
-    config = core.AnalysisConfig(str(folder / "__model__"), str(folder / "__params__"))
-    config.disable_gpu()
-    config.disable_glog_info()
-    config.switch_use_feed_fetch_ops(False)
-    predictor = core.create_paddle_predictor(config)
-    for name, array in feeds.items():
-        predictor.get_input_tensor(name).copy_from_cpu(array)
-    predictor.zero_copy_run()
-    return [predictor.get_output_tensor(n).copy_to_cpu() for n in predictor.get_output_names()]
+def in_layer(folder, feeds):
+    outputs = paddle.jit.load(str(folder / "m"))(*map(paddle.to_tensor, feeds.values()))
+    return [out.numpy() for out in (outputs if isinstance(outputs, (list, tuple)) else [outputs])]
 
 
 def main(how, root):
     classic = paddle.__version__.startswith("1.")
-    executor, predictor = (in_fluid, in_fluid_predictor) if classic else (in_static, in_predictor)
-    run = predictor if how == "predictor" else executor
+    executor = in_fluid if classic else in_static
+    run = {"executor": executor, "predictor": in_predictor, "layer": in_layer}[how]
     for folder in sorted(Path(root).iterdir()):
         print("running", folder.name, file=sys.stderr, flush=True)
         try:

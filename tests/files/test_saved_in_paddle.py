@@ -105,6 +105,16 @@ def test_paddle_gives_our_results(on_cpu, tmp_path, version):
     assert batch.failures() == {}
 
 
+def test_paddle_2_loads_a_saved_program_as_a_layer(on_cpu, tmp_path):
+    batch = Batch(tmp_path, "2.6.2")
+    batch.how = "layer"
+    add_layers(batch)
+    for sample in SAMPLES:
+        if sample.name.startswith(("elementwise_sub", "Conv2DTranspose", "round")):
+            batch.add(sample.name, traced(sample), sample.arrays(batch=5))
+    assert batch.failures() == {}
+
+
 @pytest.mark.parametrize("version", TARGETS)
 def test_paddle_runs_folded_ocr_models(on_cpu, tmp_path, version):
     batch = Batch(tmp_path, version)

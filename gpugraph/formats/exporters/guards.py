@@ -86,7 +86,7 @@ def _batch_size(program: Program, assumptions: list[Assumption]) -> int:
         except ZeroDivisionError:
             return False
 
-    fitting = list(filter(holds, _BATCH_SIZES))
+    fitting: list[int] = list(filter(holds, _BATCH_SIZES))
     if len(fitting) == len(_BATCH_SIZES):
         return -1
     if len(fitting) != 1:

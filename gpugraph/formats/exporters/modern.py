@@ -10,9 +10,16 @@ from gpugraph.formats.exporters.operators import finished
 from gpugraph.formats.exporters.rewrites import END
 from gpugraph.formats.program_desc import Floats
 from gpugraph.graph.program import Op
+from gpugraph.ops.operator import OPERATORS
 
 #: Operators whose single value has no axis in Paddle 2, where ours has one.
 _SCALAR_RESULTS = ("reduce_", "mean", "slice", "matmul", "accuracy")
+#: Defaults that `paddle.jit.load` does not fill in.
+_DEFAULTS: dict[str, dict[str, object]] = {
+    "cast": {"use_mkldnn": False},
+    "conv2d_transpose": {"output_padding": []},
+    "pixel_shuffle": {"data_format": "NCHW"},
+}
 
 
 def _reshaping(b: Builder, type: str, x: str, out: str, **attrs: list[int]) -> Op:
@@ -64,9 +71,12 @@ def modernised(b: Builder, op: Op) -> list[Op]:
         return _pad(b, op)
     if op.type.endswith("_interp"):
         return [_resize(op)]
-    if op.type == "conv2d_transpose":
-        # `paddle.jit.load` does not fill in this default.
-        return [replace(op, attrs={**op.attrs, "output_padding": []})]
+    if op.type in ("expand", "layer_norm"):
+        # `paddle.jit.load` looks up their unused slots.
+        unused: dict[str, list[str]] = {slot.name: [] for slot in OPERATORS[op.type].inputs}
+        return [replace(op, inputs={**unused, **op.inputs})]
+    if op.type in _DEFAULTS:
+        return [replace(op, attrs={**op.attrs, **_DEFAULTS[op.type]})]
     if op.type == "multiclass_nms2":
         counts = {"NmsRoisNum": [b.fresh("unused", (-1,), VarType.INT32)]}
         return [replace(op, type="multiclass_nms3", outputs={**op.outputs, **counts})]
