@@ -98,7 +98,10 @@ def run_op(op: Op, values: dict[str, Tensor]) -> None:
         error.op = op
         raise
     for slot, result in declared.results(returned):
-        values.update(zip(op.outputs.get(slot.name, ()), members(slot, result), strict=False))
+        names, results = op.outputs.get(slot.name, ()), members(slot, result)
+        if slot.many and len(names) != len(results):
+            raise ShapeError(f"{op.type}: it gives {len(results)} parts, expected {len(names)}")
+        values.update(zip(names, results, strict=False))
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,6 @@ from gpugraph.ops import checks
 from gpugraph.ops import primitives as P
 from gpugraph.ops.operator import numbers_in, operator
 
-
 _SHAPE = {"ShapeTensorList*": "shape", "ShapeTensor": "shape"}
 
 

@@ -98,6 +98,16 @@ def detection(m, x):
     ]
 
 
+def edges(m, x):
+    """Where the releases disagree with each other, and so with our operators."""
+    return [
+        *(paddle.round(paddle.floor(4 * x) / 2), x[:, :, 3:-1:-1].sum(2), x[:, ::-1, 3:0:-2]),
+        *(F.avg_pool2d(x, [9, 2], [4, 2], pad, exclusive=False) for pad in (0, 1)),
+        F.interpolate(x, scale_factor=0.2, mode="bilinear"),
+        *(paddle.tril(x), paddle.triu(x, 1), F.selu(x), F.tanhshrink(x)),
+    ]
+
+
 def suppression(m, x):
     corners = F.sigmoid(x).flatten(2).transpose([0, 2, 1])
     boxes = paddle.concat([corners[:, :, :2], corners[:, :, :2] + corners[:, :, 2:]], 2)
@@ -122,7 +132,7 @@ def multiclass_nms(boxes, scores):
 
 CASES = {
     case.__name__: case
-    for case in (activations, arithmetic, shapes, images, layers, detection, suppression)
+    for case in (activations, arithmetic, shapes, images, layers, detection, edges, suppression)
 }
 
 

@@ -204,6 +204,25 @@ def test_pir_keeps_names_and_types():
         }
 
 
+def test_pir_shows_later_readers_what_was_written_in_place():
+    tensor = {"#": "0.t_dtensor", "D": [{"#": "0.t_f32"}, list(X.shape), "NCHW", [], 0]}
+
+    def step(kind, inputs, result, **attrs):
+        tagged = [{"N": name, "AT": {"#": "0.a", "D": value}} for name, value in attrs.items()]
+        operands = [{"%": number} for number in inputs]
+        return {"#": kind, "I": operands, "O": [{"%": result, "TT": tensor}], "A": tagged}
+
+    tree = json.loads(PIR)
+    tree["program"]["regions"][0]["blocks"][0]["ops"] = [
+        step("1.data", [], 1, name="x"),
+        step("1.sin", [1], 2),
+        step("1.relu_", [2], 3),
+        step("1.fetch", [2], 4, name="x", col=0),
+    ]
+    program = importers.build(pir.parse(json.dumps(tree).encode(), "model.json"), {})
+    assert_close(program(X).numpy(), np.maximum(np.sin(X), 0))
+
+
 @pytest.mark.parametrize(
     ("data", "cause"),
     [

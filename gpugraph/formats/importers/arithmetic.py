@@ -29,7 +29,11 @@ def _fill(g: Builder, n: Node) -> Result:
         except ValueError:
             raise Unsupported(f"str_value is {text[:40]!r}, expected a number") from None
     n.attrs["shape"] = n.sizes("shape", "ShapeTensorList", "ShapeTensor") or [1]
-    return n.direct(g, n.type)
+    results = n.direct(g, n.type)
+    value = g.steps[-1].attrs.get("value", 0)
+    if not results["Out"][0].is_float and not abs(value) <= 2**63:
+        raise Unsupported(f"value is {value}, expected an integer")
+    return results
 
 
 @adapter("fill_any_like")
@@ -80,6 +84,29 @@ def _cast(g: Builder, n: Node) -> Result:
 def _brelu(g: Builder, n: Node) -> Result:
     low, high = n.get("t_min", "float", 0.0), n.get("t_max", "float", 24.0)
     return g.op("clip", n.input(), min=low, max=high)
+
+
+@adapter("tanh_shrink")
+def _tanh_shrink(g: Builder, n: Node) -> Result:
+    return g.op("elementwise_sub", n.peek(), g.op("tanh", n.input()))
+
+
+@adapter("selu")
+def _selu(g: Builder, n: Node) -> Result:
+    curve = g.op("elu", n.input(), alpha=n.get("alpha", "float", 1.6732632))
+    return g.op("scale", curve, scale=n.get("scale", "float", 1.050701))
+
+
+@adapter("round")
+def _round(g: Builder, n: Node) -> Result:
+    """Paddle 3 rounds halves to the even number, where ours go away from zero."""
+    x = n.input()
+    away = g.op("round", x)
+    if n.release < (3, 0):
+        return away
+    tie = g.op("equal", g.op("abs", g.op("elementwise_sub", x, away)), g.number(0.5, x.dtype))
+    even = g.op("scale", g.op("round", g.op("scale", x, scale=0.5)), scale=2.0)
+    return g.op("where", tie, even, away)
 
 
 @adapter("softplus")
@@ -163,6 +190,9 @@ def _fc(g: Builder, n: Node) -> Result:
 
 # Reductions
 
+#: The releases from which sums of these types are int64.
+_SUMS_IN_INT64 = {VarType.BOOL: (2, 0), VarType.INT32: (3, 0)}
+
 
 @adapter(*(f"reduce_{how}" for how in ("sum", "mean", "prod", "max", "min", "all", "any")))
 def _reduce(g: Builder, n: Node) -> Result:
@@ -170,9 +200,7 @@ def _reduce(g: Builder, n: Node) -> Result:
     n.ignore("in_dtype")
     if dtype >= 0:
         x = g.cast(x, element_type(dtype))
-    elif n.type == "reduce_sum" and n.release >= (2, 0) and x.dtype == VarType.BOOL:
-        x = g.cast(x, VarType.INT64)
-    elif n.type == "reduce_sum" and n.release >= (3, 0) and x.dtype == VarType.INT32:
+    elif n.type == "reduce_sum" and n.release >= _SUMS_IN_INT64.get(x.dtype, (math.inf,)):
         x = g.cast(x, VarType.INT64)
     axes = n.get("dim", "Sequence[int]", [0])
     whole = n.get("reduce_all", "bool", False) or not axes

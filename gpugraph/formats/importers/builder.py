@@ -47,6 +47,11 @@ class Computed:
 
     values: list[Value]
 
+    @property
+    def count(self) -> int:
+        """The number of elements; negative if the file does not tell."""
+        return len(self.values) if len(self.values) > 1 else math.prod(self.values[0].shape)
+
 
 @dataclass(frozen=True)
 class Step:
@@ -69,7 +74,7 @@ def typed(name: str, value: Any, annotation: str) -> Any:
         if isinstance(value, str):
             return value
     elif isinstance(value, int | float):
-        if annotation == "float":
+        if annotation == "float" and (isinstance(value, float) or -(2**63) <= value < 2**63):
             return int(value) if isinstance(value, bool) else value
         if annotation == "bool" and value in (0, 1):
             return bool(value)
@@ -108,17 +113,15 @@ class Builder:
         self, type: str, inputs: dict[str, list[Value]], attrs: dict[str, Any], count: int = 1
     ) -> dict[str, list[Value]]:
         """Add an operator. An output slot that holds a list gets `count` variables."""
-        declared, checked = OPERATORS[type], {}
+        declared = OPERATORS[type]
+        checked: dict[str, Any] = {}
         inputs = {slot: values for slot, values in inputs.items() if values}
         for name, value in attrs.items():
             annotation = declared.attributes[name]
             if isinstance(value, Computed):
                 inputs |= self._overriding(declared, name, value)
                 if annotation.startswith("Sequence"):
-                    length = (
-                        len(value.values) if len(value.values) > 1 else value.values[0].shape[0]
-                    )
-                    checked[name] = [-1] * min(length, ranks.HIGHEST)
+                    checked[name] = [-1] * min(value.count, ranks.HIGHEST)
                 elif name not in declared.defaults:
                     checked[name] = 0.0
             else:

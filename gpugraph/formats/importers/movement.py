@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 from gpugraph.core.dtypes import VarType
+from gpugraph.formats.importers import ranks
 from gpugraph.formats.importers.builder import INT32_MAX, Builder, Computed, Unsupported, Value
 from gpugraph.formats.importers.node import Node, Result, adapter, front_axis, renamed
 
@@ -95,6 +95,14 @@ def _slice(g: Builder, n: Node) -> Result:
         bounds[name] = given = n.sizes(name, f"{slot}List", slot)
         if isinstance(given, list):
             bounds[name] = [min(max(bound, -INT32_MAX), INT32_MAX) for bound in given]
+    if n.type == "strided_slice" and n.release >= (3, 0) and isinstance(bounds["ends"], list):
+        # Until then, a backward slice that ended at -1 ran to the start.
+        steps = bounds["strides"]
+        if -1 in bounds["ends"] and isinstance(steps, Computed):
+            raise Unsupported("strides is computed while the program runs")
+        if isinstance(steps, list) and len(steps) == len(bounds["ends"]):
+            pairs = zip(bounds["ends"], steps, strict=True)
+            bounds["ends"] = [INT32_MAX if end == -1 and step < 0 else end for end, step in pairs]
     return n.direct(g, n.type, **bounds)
 
 
@@ -104,10 +112,9 @@ def _slice(g: Builder, n: Node) -> Result:
 def _count(sizes: Any) -> int:
     if not isinstance(sizes, Computed):
         return len(sizes)
-    count = len(sizes.values) if len(sizes.values) > 1 else math.prod(sizes.values[0].shape)
-    if not 0 < count <= 9:
+    if not 0 < sizes.count <= ranks.HIGHEST:
         raise Unsupported("the number of axes is computed while the program runs")
-    return count
+    return sizes.count
 
 
 def _vector(g: Builder, sizes: Any, rank: int, filler: int) -> Value:
@@ -180,6 +187,16 @@ def _gather(g: Builder, n: Node) -> Result:
 def _lookup_table(g: Builder, n: Node) -> Result:
     n.inputs["Ids"] = [g.op("squeeze2", n.input("Ids"), axes=[-1])]
     return n.direct(g, "lookup_table_v2")
+
+
+@adapter("tril_triu")
+def _triangle(g: Builder, n: Node) -> Result:
+    x = n.input()
+    rows, columns = (g.counting(g.length(x, front_axis(axis, x.rank))) for axis in (-2, -1))
+    offsets = g.op("elementwise_sub", g.raised(columns, 2), g.op("unsqueeze2", rows, axes=[1]))
+    side = "less_equal" if n.get("lower", "bool") else "greater_equal"
+    kept = g.op(side, offsets, g.number(n.get("diagonal", "int", 0)))
+    return g.op("where", g.op("expand_as", g.raised(kept, x.rank), x), x, g.op("fill_any_like", x))
 
 
 @adapter("flip", "reverse")

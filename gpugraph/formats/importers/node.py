@@ -27,11 +27,12 @@ _IMMATERIAL = re.compile(
     | [Ss]cale_(in|in_eltwise|weights|x|y|out) | with_quant_attr | skip_quant | quantization_type
     | (out|\w+\d)_threshold | (activation_|weight_)bits | bit_length | fuse_brelu_threshold
     | [xy]_data_format | is_sparse | is_distributed | remote_prefetch | trainer_id | overwrite
-    | grad_inplace | numeric_stable_mode""",
+    | @\w+@ | entry | table_class | grad_inplace | numeric_stable_mode""",
     re.VERBOSE,
 )
-#: Other attributes do nothing while they are zero or empty, or else have these values.
+#: Other attributes do nothing while they have these values or, if not listed, are zero or empty.
 _NEUTRAL = {"in_dtype": -1, "out_dtype": -1, "dtype": -1, "head_number": 1, "diag_val": 1.0}
+_NEUTRAL |= {"use_softmax": True}
 
 
 def adapter(*types: str) -> Callable[[Adapter], Adapter]:
@@ -114,7 +115,8 @@ class Node:
         left += [
             f"{name}={'a variable' if isinstance(value, Computed) else reprlib.repr(value)}"
             for name, value in self.attrs.items()
-            if value and value != _NEUTRAL.get(name) and not _IMMATERIAL.fullmatch(name)
+            if (value != _NEUTRAL[name] if name in _NEUTRAL else value)
+            and not _IMMATERIAL.fullmatch(name)
         ]
         if left:
             raise Unsupported(", ".join(left))

@@ -122,7 +122,10 @@ class _Reader:
         if kind in ("1.data", "1.feed") and len(results) == 1:
             self.feeds += self._result(results[0], _field(attrs, "name", str))
         elif kind == "1.fetch" and len(flat) == len(results) == 1:
-            (name,) = self._declare(_field(attrs, "name", str), _field(results[0], "TT", dict))
+            name = _field(attrs, "name", str)
+            if name in self.vars:  # Paddle may give an output the name of an input
+                name = f"{name}.{len(self.fetches)}"
+            self._declare(name, _field(results[0], "TT", dict))
             self.ops.append(Op("assign", {"0": flat}, {"0": [name]}))
             self.fetches.append((_field(attrs, "col", int), name))
         elif kind == "0.combine" and len(results) == 1:
@@ -136,6 +139,12 @@ class _Reader:
             slots = {str(i): names for i, names in enumerate(inputs)}
             outputs = {str(i): self._result(result) for i, result in enumerate(results)}
             self.ops.append(Op(kind.removeprefix("1."), slots, outputs, attrs))
+            # Whoever reads the input of an operator that works in place sees the result. Batch
+            # norm is marked so for its statistics, and a reshape leaves the old shape alone.
+            if kind.endswith("_") and "batch_norm" not in kind and inputs and results:
+                old, new = ([self.vars[n].shape for n in x] for x in (inputs[0], outputs["0"]))
+                if old == new:
+                    self._define(op["I"][0], outputs["0"])
 
 
 def parse(data: bytes, name: object) -> Description:

@@ -12,7 +12,7 @@ from gpugraph.graph.program import Op
 
 class _Row(NamedTuple):
     type: str
-    #: In order. A name in lower case is an attribute that PIR passes as a value, and `-` is not read.
+    #: In order. One in lower case is an attribute that PIR passes as a value; `-` is not read.
     inputs: str = "X"
     outputs: str = "Out"
     #: Attributes to rename, as `theirs:ours`.
@@ -23,7 +23,7 @@ class _Row(NamedTuple):
 
 _UNARY = """abs assign bitwise_not ceil cos elu erf exp floor gelu log log_softmax logical_not
     logsigmoid pixel_shuffle channel_shuffle reciprocal relu relu6 round rsqrt sigmoid sign silu
-    sin softmax softplus softsign sqrt square swish tanh flip unbind p_norm"""
+    sin softmax softplus softsign sqrt square swish tanh flip unbind p_norm selu tanh_shrink"""
 _BINARY = """bitwise_and bitwise_or bitwise_xor bmm equal greater_equal greater_than less_equal
     less_than logical_and logical_or logical_xor not_equal"""
 _ELEMENTWISE = {
@@ -113,6 +113,8 @@ _ROWS = {
     "strided_slice": _Row("strided_slice", "Input starts ends strides"),
     "tile": _Row("tile", "X repeat_times"),
     "transpose": _Row("transpose2", attrs="perm:axis"),
+    "tril": _Row("tril_triu", implied=(("lower", True),)),
+    "triu": _Row("tril_triu", implied=(("lower", False),)),
     "unsqueeze": _Row("unsqueeze2", "X axes", "Out XShape"),
     "unstack": _Row("unstack", outputs="Y"),
     "where": _Row("where", "Condition X Y"),
@@ -147,7 +149,6 @@ def _dtype_number(name: Any) -> int:
 
 def named(op: Op) -> Op:
     """`op` as in a ProgramDesc."""
-    # An operator that works in place also has a result, and later operators read that.
     row = _ROWS.get(op.type.removesuffix("_"))
     if row is None:
         raise Unsupported

@@ -25,7 +25,7 @@ def _each(types: str, rule: Rule) -> dict[str, Rule]:
 
 
 #: Any other result has the highest rank among the inputs.
-_RULES = {
+_RULES: dict[str, Rule] = {
     **_each("shape range mean accuracy", lambda r, a: 1),
     **_each("flatten2 multiclass_nms multiclass_nms2 matrix_nms", lambda r, a: 2),
     **_each("yolo_box box_coder", lambda r, a: 3),

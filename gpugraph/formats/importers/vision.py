@@ -43,14 +43,17 @@ def _pool(g: Builder, n: Node) -> Result:
     attrs = n.attrs
     sliding = not attrs.get("adaptive") and not attrs.get("global_pooling")
     inclusive = attrs.get("pooling_type") == "avg" and not attrs.get("exclusive", True)
-    if n.release >= (2, 0) and sliding and inclusive and attrs.get("ceil_mode"):
-        # From Paddle 2 on, a mean counts the padding, but not what overhangs it.
-        if attrs.get("padding_algorithm", "EXPLICIT") != "EXPLICIT":
+    if n.release >= (2, 0) and sliding and inclusive:
+        # From Paddle 2 on, a mean counts the padding, but not where a window overhangs that.
+        algorithm = attrs.get("padding_algorithm", "EXPLICIT")
+        if algorithm == "SAME" and attrs.get("ceil_mode"):
             raise Unsupported("ceil_mode with this padding")
-        sides = _four_sides(n.get("paddings", "Sequence[int]", [0, 0]))
-        layout = attrs.get("data_format", "NCHW")
-        n.inputs["X"] = [g.op("pad2d", n.input(), paddings=sides, data_format=layout)]
-        attrs["exclusive"] = True
+        if algorithm != "SAME" and attrs.get("strides", [1, 1]) != [1, 1]:
+            sides = _four_sides(n.get("paddings", "Sequence[int]", [0, 0]))
+            if any(sides) and algorithm != "VALID":
+                layout = attrs.get("data_format", "NCHW")
+                n.inputs["X"] = [g.op("pad2d", n.input(), paddings=sides, data_format=layout)]
+            attrs["exclusive"] = True
     return n.direct(g, "pool2d")
 
 
@@ -127,6 +130,9 @@ def _resampled(g: Builder, x: Value, axis: int, scale: float, linear: bool, cent
     steps = g.cast(g.counting(_scaled_length(g, x, axis, scale)), VarType.FP32)
     if linear and centred:
         source = g.op("relu", g.op("scale", steps, scale=1 / scale, bias=0.5 / scale - 0.5))
+        # A lone pixel is taken from the start, not from the centre.
+        several = g.op("sign", g.op("reduce_max", steps, reduce_all=True))
+        source = g.op("elementwise_mul", source, several)
     else:
         source = g.op("scale", steps, scale=1 / scale)
     last, low = g.op("scale", g.length(x, axis), bias=-1.0), g.op("floor", source)
