@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from gpugraph.core.modes import state
 from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError
 from gpugraph.fluid._arguments import activate, integer, integers, number
+from gpugraph.fluid.initializer import Constant
+from gpugraph.fluid.param_attr import Attr, _create_parameter
 from gpugraph.ops import checks, images, norms, sampling
 
 __all__ = [
@@ -17,6 +20,7 @@ __all__ = [
     "lrn",
     "pad2d",
     "pixel_shuffle",
+    "prelu",
     "resize_bilinear",
     "resize_nearest",
     "shuffle_channel",
@@ -124,6 +128,17 @@ def affine_channel(
     """`x * scale + bias`, with one scale and bias per channel."""
     layout = "NHWC" if data_layout == "AnyLayout" else data_layout
     return activate(norms.affine_channel(x, scale, bias, data_layout=layout), act)
+
+
+def prelu(x: Tensor, mode: str, param_attr: Attr = None, name: str | None = None) -> Tensor:
+    """A leaky ReLU whose slopes are a new parameter: one in "all", per "channel" or "element"."""
+    checks.one_of("mode", mode, "all", "channel", "element")
+    shape = {"all": [1], "channel": [1, *x._shape[1:2], 1, 1], "element": [1, *x._shape[1:]]}[mode]
+    owner = name or state.names("prelu")
+    slopes = _create_parameter(owner, shape, param_attr, x.dtype, False, Constant(0.25))
+    if slopes is None:
+        raise ArgumentError("prelu: param_attr cannot be False")
+    return images.prelu(x, slopes, mode=mode)
 
 
 def lrn(

@@ -147,6 +147,12 @@ def _broadcast(g: Builder, x: Value, shape: Any) -> Value:
     return _expanded(g, x, g.op("elementwise_max", times, g.number(1)))
 
 
+def _shape_of(g: Builder, x: Value) -> Computed:
+    sizes = g.op("shape", x)
+    sizes.shape = (x.rank,)
+    return Computed([sizes])
+
+
 @adapter("expand_v2")
 def _expand(g: Builder, n: Node) -> Result:
     return _broadcast(g, n.input(), n.sizes("shape", "expand_shapes_tensor", "Shape"))
@@ -155,9 +161,7 @@ def _expand(g: Builder, n: Node) -> Result:
 @adapter("expand_as_v2")
 def _expand_as(g: Builder, n: Node) -> Result:
     shape, targets = n.sizes("target_shape"), n.many("Y") or n.many("target_tensor")
-    if not targets:
-        return _broadcast(g, n.input(), shape)
-    return g.op("expand_as", g.raised(n.input(), targets[0].rank), targets[0])
+    return _broadcast(g, n.input(), _shape_of(g, targets[0]) if targets else shape)
 
 
 @adapter("meshgrid")
@@ -196,7 +200,7 @@ def _triangle(g: Builder, n: Node) -> Result:
     offsets = g.op("elementwise_sub", g.raised(columns, 2), g.op("unsqueeze2", rows, axes=[1]))
     side = "less_equal" if n.get("lower", "bool") else "greater_equal"
     kept = g.op(side, offsets, g.number(n.get("diagonal", "int", 0)))
-    return g.op("where", g.op("expand_as", g.raised(kept, x.rank), x), x, g.op("fill_any_like", x))
+    return g.op("where", _broadcast(g, kept, _shape_of(g, x)), x, g.op("fill_any_like", x))
 
 
 @adapter("flip", "reverse")

@@ -98,6 +98,7 @@ SAMPLES = [
     function("mish", real(N, 7, scale=4.0)),
     function("cumsum", real(N, 7)),
     function("cumsum", IMAGE, case="back", axis=2, exclusive=True, reverse=True),
+    function("prelu", IMAGE, mode="channel"),
     prelu("all", 1),
     prelu("channel", 1, 4, 1, 1),
     prelu("element", 1, 4, 5, 6),
