@@ -51,7 +51,8 @@ def test_signatures_are_paddles():
     shorter = {"initializer.Uniform", "initializer.UniformInitializer"}
     for path, expected in recorded.items():
         module, name = path.split(".")
-        if hasattr(getattr(fluid, module), name):
+        # Only `TracedLayer.trace` makes one; Paddle's constructor takes its own internals.
+        if hasattr(getattr(fluid, module), name) and name != "TracedLayer":
             actual = signature(getattr(getattr(fluid, module), name))
             if path in shorter:
                 expected = expected[: len(actual)]
