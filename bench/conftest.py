@@ -19,6 +19,11 @@ def _seconds(run):
     return time.perf_counter() - start
 
 
+def _calls_per_block(run):
+    run()
+    return max(3, min(200, int(BLOCK_SECONDS / _seconds(run))))
+
+
 def _settle(run):
     time.sleep(SETTLE_SECONDS)
     run()
@@ -29,9 +34,8 @@ def race(benchmark, request):
     """`race(ours, {name: peer})` benchmarks `ours`, in blocks between those of its peers."""
 
     def measure(ours, peers):
-        for run in (ours, *peers.values()):
-            run()
-        per_block = max(3, min(200, int(BLOCK_SECONDS / _seconds(ours))))
+        per_block = _calls_per_block(ours)
+        peer_calls = {name: _calls_per_block(peer) for name, peer in peers.items()}
         times = {name: [] for name in peers}
         rounds = iter(range(BLOCKS * per_block))
 
@@ -39,7 +43,7 @@ def race(benchmark, request):
             if next(rounds) % per_block == 0:
                 for name, peer in peers.items():
                     _settle(peer)
-                    times[name] += [_seconds(peer) for _ in range(per_block)]
+                    times[name] += [_seconds(peer) for _ in range(peer_calls[name])]
                 _settle(ours)
 
         benchmark.pedantic(ours, setup=between_blocks, rounds=BLOCKS * per_block)

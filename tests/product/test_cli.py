@@ -62,7 +62,7 @@ def test_pictures_of_any_mode_and_size(tmp_path, mode):
     [
         (["demo", "missing.jpg"], "cannot read missing.jpg as a picture: No such file"),
         (["demo", __file__], "as a picture"),
-        (["demo", "--place", "cuda:99"], "CUDAPlace|CuPy|driver"),
+        (["demo", "--place", "cuda:99"], "no GPU 99|CuPy|driver"),
     ],
 )
 def test_errors_are_one_line(arguments, message, capsys):
