@@ -27,6 +27,8 @@ from gpugraph.backends.layout import CHANNELS_LAST, DType, Layout, Order, Shape
 from gpugraph.errors import OutOfRangeError
 
 _DLPACK_HOST = (1, 3)  # plain and CUDA-pinned host memory
+# These releases mark every import read-only, though their DLPack only carries writable memory.
+_IMPORTS_READ_ONLY = np.lib.NumpyVersion(np.__version__) < "2.1.0"
 _REDUCERS = {
     "sum": np.add,
     "mean": np.add,
@@ -59,12 +61,12 @@ def _check_range(index: Array, length: int, what: str) -> None:
 class _Memory:
     """Describes part of an array's memory to NumPy, and keeps that array alive."""
 
-    def __init__(self, base: Array, where: Layout) -> None:
+    def __init__(self, base: Array, where: Layout, writable: bool = False) -> None:
         address, read_only = base.__array_interface__["data"]
         self.base = base
         self.__array_interface__ = {
             "version": 3,
-            "data": (address + where.offset, read_only),
+            "data": (address + where.offset, read_only and not writable),
             "shape": where.shape,
             "strides": where.strides,
             "typestr": where.dtype.str,
@@ -85,9 +87,14 @@ class NumpyBackend(Backend):
         return np.array(x, order="C")
 
     def share(self, foreign: Any) -> Array | None:
-        if hasattr(foreign, "__dlpack_device__") and foreign.__dlpack_device__()[0] in _DLPACK_HOST:
-            return np.from_dlpack(foreign)
-        return None
+        device = foreign.__dlpack_device__()[0] if hasattr(foreign, "__dlpack_device__") else None
+        if device not in _DLPACK_HOST:
+            return None
+        array = np.from_dlpack(foreign)
+        if _IMPORTS_READ_ONLY and array.size:
+            whole = Layout(array.shape, array.strides, array.dtype)
+            return np.asarray(_Memory(array, whole, writable=True))
+        return array
 
     def view(self, base: Array, where: Layout) -> Array:
         if 0 in where.shape:
