@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from os import PathLike
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from gpugraph.backends.layout import DType, Shape
 from gpugraph.core import random
@@ -218,6 +219,9 @@ class Program:
         if seed != 0:
             random.seed(seed)
         self._random_seed = seed
+
+    if TYPE_CHECKING:  # formats/exporters adds it
+        save: ClassVar[Callable[[Program, str | PathLike[str]], None]]
 
     def __repr__(self) -> str:
         return (

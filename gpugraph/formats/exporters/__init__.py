@@ -158,4 +158,4 @@ def save(self: Program, path: PathLike) -> None:
         exported.write(model, parameters)
 
 
-Program.save = save  # type: ignore[attr-defined]
+Program.save = save

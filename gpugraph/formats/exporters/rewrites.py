@@ -5,6 +5,7 @@ A rewrite returns False to leave its operator as it is.
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -327,9 +328,48 @@ def _split(b: Builder, op: Op) -> bool:
     return _with(b, op, axis=op.attr("axis") % b.rank(op.input("X")[0]))
 
 
+def _inclusive_mean(b: Builder, op: Op) -> bool:
+    """Paddle 2 does not count what overhangs the padding, so that is padded beforehand."""
+    x, out = _ends(op)
+    attrs, layout = op.all_attrs(), op.attr("data_format")
+    if attrs["padding_algorithm"] == "SAME":
+        if attrs["ceil_mode"]:
+            raise Inexpressible("an inclusive mean with ceil_mode and SAME padding")
+        return False
+    given = [0, 0] if attrs["padding_algorithm"] == "VALID" else attrs["paddings"]
+    sides = given if len(given) == 4 else [given[0], given[0], given[1], given[1]]
+    image = b.shape(x)[1:3] if layout == "NHWC" else b.shape(x)[2:]
+    padded = list(sides)
+    for axis, (n, k, stride) in enumerate(
+        zip(image, attrs["ksize"], attrs["strides"], strict=True)
+    ):
+        before, after = sides[2 * axis : 2 * axis + 2]
+        after += (stride - 1) * attrs["ceil_mode"]
+        padded[2 * axis + 1] = after if n < 0 else max(after, k - n - before)
+    if padded == sides:
+        return False
+    attrs |= {"paddings": [0, 0], "ceil_mode": False}
+    b.emit("pool2d", b.emit("pad2d", x, paddings=padded, data_format=layout), out=out, **attrs)
+    return True
+
+
+@_rewrite("yolo_box")
+def _yolo_box(b: Builder, op: Op) -> bool:
+    """Paddle 1.8 takes the grid to be square."""
+    height, width = b.shape(op.input("X")[0])[2:]
+    if not b.modern and min(height, width) < 0:
+        warnings.warn("in Paddle 1.8, yolo_box will be right for square images only", stacklevel=5)
+    elif not b.modern and height != width:
+        raise Inexpressible(f"its grid is {height} by {width}, but Paddle 1.8 needs a square one")
+    return False
+
+
 @_rewrite("pool2d")
 def _pool(b: Builder, op: Op) -> bool:
-    """The operator that takes adaptive maxima in Paddle has no channels-last form."""
+    sliding = not (op.attr("adaptive") or op.attr("global_pooling"))
+    if b.modern and sliding and op.attr("pooling_type") == "avg" and not op.attr("exclusive"):
+        return _inclusive_mean(b, op)
+    # The operator that takes adaptive maxima in Paddle has no channels-last form.
     if not (adaptive_maximum(op) and op.attr("data_format") == "NHWC"):
         return False
     x, out = _ends(op)

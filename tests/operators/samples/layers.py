@@ -148,6 +148,26 @@ SAMPLES = [
         lambda F, x: F.layers.pool2d(x, 2, "max", 2, 1, ceil_mode=True) * 1e-38,
         real(N, 2, 5, 5, constant=True),
     ),
+    function(
+        "pool2d",
+        IMAGE,
+        case="inclusive ceil",
+        pool_size=3,
+        pool_type="avg",
+        pool_stride=3,
+        pool_padding=1,
+        ceil_mode=True,
+        exclusive=False,
+    ),
+    function(
+        "pool2d",
+        real(N, 2, 2, 4),
+        case="inclusive overhang",
+        pool_size=3,
+        pool_type="avg",
+        pool_stride=2,
+        exclusive=False,
+    ),
     function("pool2d", real(N, 5, 6, 2), case="channels last", pool_size=2, data_format="NHWC"),
 ]
 
