@@ -8,7 +8,7 @@ import pytest
 BLOCKS = 6
 #: Long enough for the thread pool of whoever ran last to stop spinning.
 SETTLE_SECONDS = 0.2
-BLOCK_SECONDS = 0.4
+BLOCK_SECONDS = 0.25
 
 _rows = []
 
