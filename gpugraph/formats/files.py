@@ -1,4 +1,4 @@
-"""Finds files as people have them, reads them within bounds, and writes them whole or not at all."""
+"""Finds files as people have them, reads within bounds, and writes whole files or none."""
 
 from __future__ import annotations
 
