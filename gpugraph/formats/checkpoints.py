@@ -11,7 +11,7 @@ import numpy as np
 
 from gpugraph.formats import pickles, streams
 from gpugraph.formats.files import PathLike, Reader, printable, reading
-from gpugraph.formats.pickled_arrays import StoredArray
+from gpugraph.formats.pickled_arrays import StoredArray, read_ahead
 from gpugraph.formats.streams import TensorInfo
 
 NAME_TABLE = "StructuredToParameterName@@"
@@ -132,6 +132,14 @@ def parse(reader: Reader) -> Any:
     return _normalized(reader, pickles.parse(reader))
 
 
+def _stored_in(value: Any) -> Iterator[StoredArray]:
+    if isinstance(value, StoredArray):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _stored_in(item)
+
+
 def _with_arrays(value: Any) -> Any:
     if isinstance(value, dict):
         value.update({key: _with_arrays(item) for key, item in value.items()})
@@ -156,6 +164,7 @@ def read(path: PathLike, kind: str = "params") -> StateDict:
         state = parse(reader)
         if not isinstance(state, dict):
             raise reader.error("the pickle holds no dict; read_weights lists the arrays in it")
+        read_ahead(_stored_in(state))
         return StateDict(_with_arrays(state), kind, getattr(state, "names", None))
 
 

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import io
 import mmap
+import os
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
@@ -16,6 +20,7 @@ from gpugraph.formats.streams import fill
 #: Small enough for the decoder's temporaries to stay in the cache.
 _CHUNK = 1 << 17
 _LEAST_MAPPED = 1 << 17
+_MOST_READERS = 4
 
 
 def _memory(size: int) -> mmap.mmap | None:
@@ -24,6 +29,23 @@ def _memory(size: int) -> mmap.mmap | None:
     if not populate or size < _LEAST_MAPPED:
         return None
     return mmap.mmap(-1, size, mmap.MAP_PRIVATE | populate)
+
+
+def _is_shareable(reader: Reader) -> bool:
+    """Whether several threads can read the file at once."""
+    return hasattr(os, "preadv") and isinstance(reader.file, io.BufferedReader)
+
+
+def _fill_from(reader: Reader, offset: int, target: NDArray[np.uint8]) -> None:
+    if not _is_shareable(reader):
+        reader.file.seek(offset)
+        fill(reader, target, "an array")
+        return
+    while len(target):  # one call reads at most 2 GB
+        count = os.preadv(reader.file.fileno(), [target.data], offset)
+        if not count:
+            raise reader.error("the file is truncated in an array")
+        target, offset = target[count:], offset + count
 
 
 @dataclass(eq=False)
@@ -75,11 +97,10 @@ class Span:
         if self.data is not None:
             target[:] = np.frombuffer(self.data, np.uint8)
             return
-        self.reader.file.seek(self.offset)
         if self.kind == "encoded":
             self._decode_to(target)
         else:
-            fill(self.reader, target, "an array")
+            _fill_from(self.reader, self.offset, target)
 
     def _decode_to(self, target: NDArray[np.uint8]) -> None:
         # A byte from 0x80 up is C2 or C3, then a tail. Python's codec branches on every byte,
@@ -91,7 +112,7 @@ class Span:
         for start in range(0, self.size, _CHUNK):
             end = min(_CHUNK, self.size - start) + 1
             chunk, work, (leads, flag) = window[:end], scratch[:end], flags[:, :end]
-            fill(self.reader, chunk[1:], "an array")
+            _fill_from(self.reader, self.offset + start, chunk[1:])
             np.greater_equal(chunk, 0xC2, out=leads)
             # As signed numbers, tails and the unused C0 and C1 lie below C2.
             np.less(chunk.view(np.int8), -0x3E, out=flag)
@@ -126,13 +147,33 @@ class StoredArray:
     def dtype(self) -> np.dtype[Any]:
         return self.stored_dtype.newbyteorder("=")
 
+    @property
+    def size(self) -> int:
+        return sum(count for _, count in self.parts)
+
     @cached_property
     def array(self) -> NDArray[Any]:
+        return self.read()
+
+    def read(self) -> NDArray[Any]:
         order: Literal["C", "F"] = "F" if self.fortran else "C"
-        memory = _memory(sum(count for _, count in self.parts))
+        memory = _memory(self.size)
         array: NDArray[Any] = np.ndarray(self.shape, self.dtype, memory, order=order)
         target, start = array.reshape(-1, order="A").view(np.uint8), 0
         for span, count in self.parts:
             span.copy_to(target[start : start + count])
             start += count
         return array if self.stored_dtype.isnative else array.byteswap(inplace=True)
+
+
+def read_ahead(arrays: Iterable[StoredArray]) -> None:
+    """Read the large arrays in several threads, which share the cost of taking fresh memory."""
+    large = [
+        x
+        for x in dict.fromkeys(arrays)
+        if x.size >= _LEAST_MAPPED and _is_shareable(x.parts[0][0].reader)
+    ]
+    if len(large) > 1:
+        with ThreadPoolExecutor(min(_MOST_READERS, os.cpu_count() or 1)) as pool:
+            for stored, array in zip(large, pool.map(StoredArray.read, large), strict=True):
+                stored.array = array

@@ -16,7 +16,7 @@ from gpugraph.formats import checkpoints, files, interchange, pickles, streams
 from gpugraph.formats.archives import located
 from gpugraph.formats.files import PathLike, Reader, printable
 from gpugraph.formats.interchange import Entry
-from gpugraph.formats.pickled_arrays import StoredArray
+from gpugraph.formats.pickled_arrays import StoredArray, read_ahead
 from gpugraph.formats.streams import TensorInfo
 
 __all__ = ["describe", "read_weights", "write_weights"]
@@ -82,6 +82,8 @@ def _pickle(reader: Reader, stem: str, data: bool) -> Contents:
     state = checkpoints.parse(reader)
     nodes = list(_nodes(reader, state, stem if isinstance(state, StoredArray) else ""))
     values: dict[StoredArray, NDArray[Any]] = {}
+    if data:
+        read_ahead(node for _, node in nodes if isinstance(node, StoredArray))
 
     def entry(name: str, stored: StoredArray) -> Entry:
         bits = stored.dtype == np.uint16
