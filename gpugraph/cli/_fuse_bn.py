@@ -23,7 +23,7 @@ from gpugraph.cli._running import GivenShape, outputs_of, read_inputs, seeded_in
 from gpugraph.cli._terminal import counted, progress, say, table
 from gpugraph.core.modes import guard
 from gpugraph.core.places import Place
-from gpugraph.errors import ArgumentError, ShapeError, WeightsError
+from gpugraph.errors import ArgumentError, OutOfRangeError, ShapeError, WeightsError
 from gpugraph.formats import exporters
 from gpugraph.formats.archives import located
 from gpugraph.formats.files import as_path
@@ -69,7 +69,7 @@ def _reference(
 ) -> list[NDArray[Any]]:
     try:
         outputs = outputs_of(program, inputs, options.place)
-    except (ShapeError, MemoryError) as error:
+    except (ShapeError, OutOfRangeError, MemoryError) as error:
         if options.inputs:
             raise
         raise ShapeError(

@@ -15,6 +15,7 @@ from gpugraph.core.modes import no_grad, switched
 from gpugraph.core.places import CPUPlace, Place, default_place
 from gpugraph.core.tensor import Tensor, wrap
 from gpugraph.errors import ArgumentError, ArgumentTypeError, WeightsError
+from gpugraph.fluid._detections import row_offsets, suppression_behind
 from gpugraph.fluid.framework import default_main_program
 from gpugraph.formats.files import printable
 from gpugraph.graph.program import Program, Var, on_place
@@ -36,6 +37,7 @@ class LoDTensor:
 
     def __init__(self) -> None:
         self._tensor: Tensor | None = None
+        self._offsets: list[int] = []
         self._copies: dict[Place, Any] = {}
         #: The programs that have this as a weight, with its name there.
         self._followers: weakref.WeakKeyDictionary[Program, str] = weakref.WeakKeyDictionary()
@@ -49,8 +51,12 @@ class LoDTensor:
         return [0] if self._tensor is None else list(self._tensor._shape)
 
     def lod(self) -> list[list[int]]:
-        """Always empty: no operator here reads levels of detail."""
-        return []
+        """Empty, except for fetched detections: there, the offsets of each image's rows."""
+        return [list(self._offsets)] if self._offsets else []
+
+    def recursive_sequence_lengths(self) -> list[list[int]]:
+        """`lod` as lengths."""
+        return [np.diff(level).tolist() for level in self.lod()]
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         return np.asarray(self._value()._host(), dtype)
@@ -64,7 +70,7 @@ class LoDTensor:
         return self._tensor
 
     def _hold(self, tensor: Tensor) -> None:
-        self._tensor, self._copies = tensor, {}
+        self._tensor, self._offsets, self._copies = tensor, [], {}
         for program, name in self._followers.items():
             program._weights, program._copies = {**program._weights, name: tensor}, {}
 
@@ -218,7 +224,9 @@ class Executor:
         feed = {} if feed is None else feed
         if not isinstance(feed, Mapping):
             raise ArgumentTypeError(f"run: feed must be a dict by name, got {type(feed).__name__}")
-        fetches = _fetch_names(program, fetch_list)
+        wanted = _fetch_names(program, fetch_list)
+        sources = [] if return_numpy else [suppression_behind(program, name) for name in wanted]
+        fetches = wanted + [name for op in sources if op for name in op.input_arg_names]
         parts, key = self._parts.setdefault(program, {}), (tuple(feed), tuple(fetches))
         if key not in parts:
             parts[key] = _part(program, feed, fetches)
@@ -230,9 +238,12 @@ class Executor:
             results = part._run(place, feeds, weights)
         if return_numpy:
             return [result._host() for result in results]
-        holders = [LoDTensor() for _ in results]
-        for holder, result in zip(holders, results, strict=True):
+        holders = [LoDTensor() for _ in wanted]
+        for holder, result, source in zip(holders, results, sources, strict=False):
             holder.set(result, CPUPlace())
+            if source is not None:
+                with switched(place=place, tracer=None):
+                    holder._offsets = row_offsets(source, dict(zip(fetches, results, strict=True)))
         return holders
 
     def _weights(self, program: Program, part: Program, scope: Scope) -> dict[str, Any]:

@@ -245,3 +245,43 @@ def test_paddle_takes_our_steps_and_resumes_from_our_files(tmp_path):
         assert set(theirs) == set(ours)
         for key, array in ours.items():
             np.testing.assert_allclose(array, theirs[key], 1e-4, 1e-6, err_msg=f"{file} {key}")
+
+
+def test_noam_decay_is_paddles():
+    recorded = [0.04811252, 0.09622505, 0.14433756, 0.125, 0.1118034]
+    with gg.guard(gg.CPUPlace()):
+        schedule = L.noam_decay(64, 3, 2.0)
+        rates = [float(schedule()) for _ in range(5)]
+    np.testing.assert_allclose(rates, recorded, rtol=1e-6)
+
+
+LAMB_IN_PADDLE = """
+import sys, paddle
+model = paddle.nn.Linear(4, 3)
+optimizer = paddle.optimizer.Lamb(0.05, parameters=model.parameters())
+for step in range(5):
+    if step == 2:
+        paddle.save(model.state_dict(), sys.argv[1] + "/run.pdparams")
+        paddle.save(optimizer.state_dict(), sys.argv[1] + "/run.pdopt")
+    ((model(paddle.eye(4)) - 1) ** 2).mean().backward()
+    optimizer.step()
+    optimizer.clear_grad()
+paddle.save(model.state_dict(), sys.argv[1] + "/end.pdparams")
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("variable", ["PADDLE2_PYTHON", "PADDLE3_PYTHON"])
+def test_lamb_goes_on_as_the_newer_paddles_do(on_cpu, variable, tmp_path):
+    python = os.environ.get(variable) or pytest.skip(f"{variable} is not set")
+    subprocess.run([python, "-c", LAMB_IN_PADDLE, tmp_path], check=True)
+    model = D.Linear(4, 3)
+    optimizer = O.Lamb(0.05, parameter_list=model.parameters())
+    for target, state in zip((model, optimizer), load_dygraph(tmp_path / "run"), strict=True):
+        target.set_dict(state)
+    for _ in range(3):
+        loss = L.mean((model(gg.to_variable(np.eye(4, dtype="float32"))) - 1) ** 2)
+        loss.backward()
+        optimizer.minimize(loss)
+    for name, expected in gg.read_weights(tmp_path / "end.pdparams").items():
+        np.testing.assert_allclose(model.state_dict()[name].numpy(), expected, atol=1e-5)

@@ -11,6 +11,7 @@ from gpugraph.errors import ArgumentError, DTypeError, WeightsError
 from gpugraph.fluid import io
 from gpugraph.fluid.executor import Executor, LoDTensor, Scope, global_scope, scope_guard
 from gpugraph.formats.programs import load_program
+from tests.support import Net
 
 GOLDEN = Path(__file__).parents[1] / "golden"
 SEPARATE, COMBINED = "inference/v18_per_var", "inference/v18_combined"
@@ -145,3 +146,28 @@ def test_a_failed_load_lists_every_mismatch_and_sets_nothing(executor):
     with pytest.raises(WeightsError, match="conv1_weights is missing"):
         io.load_persistables(executor, GOLDEN / "inference/v18_traced", program)
     check(executor, program, SEPARATE)
+
+
+@pytest.mark.parametrize(
+    ("scores", "lod"),
+    [
+        ([[0, 0], [0.9, 0.8], [0.7, 0]], [[0, 0, 2, 3]]),
+        ([[0.9, 0], [0, 0], [0, 0]], [[0, 1, 1, 1]]),
+        ([[0, 0], [0, 0], [0, 0]], [[0, 1]]),
+    ],
+)
+def test_fetched_detections_say_which_image_they_belong_to(place, scores, lod):
+    """The offsets are those of Paddle 1.8.5."""
+
+    def detect(net, boxes, scores):
+        rows = fluid.layers.multiclass_nms(boxes, scores, 0.5, 9, 9, background_label=-1)
+        return fluid.layers.scale(rows)
+
+    feed = {
+        "boxes": np.tile(np.float32([[0, 0, 1, 1], [2, 2, 3, 3]]), (3, 1, 1)),
+        "scores": np.float32(scores)[:, None],
+    }
+    _, program = gg.trace(Net(detect), [*map(gg.to_variable, feed.values())], list(feed), ["rows"])
+    (rows,) = fluid.Executor(place).run(program, feed, ["rows"], return_numpy=False)
+    assert rows.lod() == lod
+    assert sum(rows.recursive_sequence_lengths()[0]) == len(np.array(rows))

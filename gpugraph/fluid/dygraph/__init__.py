@@ -23,7 +23,11 @@ from gpugraph.fluid.dygraph.checkpoint import load_dygraph, save_dygraph
 from gpugraph.fluid.dygraph.container import LayerList, ParameterList, Sequential
 from gpugraph.fluid.dygraph.jit import TracedLayer, trace
 from gpugraph.fluid.dygraph.layers import Layer
-from gpugraph.fluid.dygraph.learning_rate_scheduler import LearningRateDecay, PiecewiseDecay
+from gpugraph.fluid.dygraph.learning_rate_scheduler import (
+    LearningRateDecay,
+    NoamDecay,
+    PiecewiseDecay,
+)
 from gpugraph.fluid.dygraph.nn import (
     BatchNorm,
     Conv2D,
@@ -47,6 +51,7 @@ __all__ = [
     "LayerNorm",
     "LearningRateDecay",
     "Linear",
+    "NoamDecay",
     "ParameterList",
     "PiecewiseDecay",
     "Pool2D",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError, WeightsError
 from gpugraph.ops import primitives as P
 
-__all__ = ["LearningRateDecay", "PiecewiseDecay"]
+__all__ = ["LearningRateDecay", "NoamDecay", "PiecewiseDecay"]
 
 
 class LearningRateDecay:
@@ -84,3 +85,24 @@ class PiecewiseDecay(LearningRateDecay):
             if self.step_num < boundary:
                 return float(value)
         return float(self.values[-1])
+
+
+class NoamDecay(LearningRateDecay):
+    """Rises linearly for `warmup_steps`, and then falls with the root of the step."""
+
+    def __init__(
+        self,
+        d_model: int,
+        warmup_steps: int,
+        begin: int = 1,
+        step: int = 1,
+        dtype: str = "float32",
+        learning_rate: float = 1.0,
+    ) -> None:
+        super().__init__(begin, step, dtype)
+        self.d_model, self.warmup_steps, self.learning_rate = d_model, warmup_steps, learning_rate
+
+    def step(self) -> float:
+        warmed = min(self.step_num / self.warmup_steps, 1)
+        peak = self.learning_rate / math.sqrt(self.d_model * max(self.step_num, self.warmup_steps))
+        return warmed * peak

@@ -96,7 +96,7 @@ class AdamaxOptimizer(Optimizer):
 class LambOptimizer(AdamOptimizer):
     """Adam's direction plus weight decay, scaled to each parameter's norm.
 
-    As in Paddle 1.8, there is no bias correction.
+    As in Paddle 1.8, there is no bias correction, unless a state of Paddle 2 or 3 is resumed.
     """
 
     def __init__(
@@ -120,11 +120,19 @@ class LambOptimizer(AdamOptimizer):
 
     def _updated(self, parameter: Parameter, value: Tensor, grad: Tensor, rate: float) -> Tensor:
         first, second = self._moments(parameter, grad)
-        # Paddle saves the powers, but neither uses nor advances them.
-        for slot, beta in zip(self._power_slots, (self._beta1, self._beta2), strict=True):
+        betas = dict(zip(self._power_slots, (self._beta1, self._beta2), strict=True))
+        stored = [
             self._powers.setdefault((slot, parameter), value._dtype.type(beta))
+            for slot, beta in betas.items()
+        ]
+        epsilon, rescale = self._epsilon, 1.0
+        # Paddle 1.8 saves the powers but never advances them, so others are from a later release.
+        if not math.isclose(stored[0], self._beta1, rel_tol=1e-6):
+            power1, power2 = (self._next_power(s, parameter, value, b) for s, b in betas.items())
+            root = math.sqrt(1 - power2)
+            epsilon, rescale = epsilon * root, root / (1 - power1)
         decay = 0.0 if self._excluded and self._excluded(parameter) else self._weight_decay
-        step = scaled_step(P.multiply(value, decay), first, second, self._epsilon, 1.0)
+        step = scaled_step(P.multiply(value, decay), first, second, epsilon, rescale)
         size, length = _norm(value), _norm(step)
         usable = P.greater(P.minimum(size, length), 0)
         trust = P.divide(P.where(usable, size, 1), P.where(usable, length, 1))
