@@ -292,6 +292,30 @@ def _rewrite(
     return rewritten, folded
 
 
+def _with_fills_stored(program: Program) -> Program:
+    """Makes weights of the ones and zeros that stand in for a batch norm's scale and bias."""
+    norms = [op for op in program.ops if op.type == "batch_norm"]
+    wanted = {name for op in norms for name in op.input("Scale") + op.input("Bias")}
+    fills = [
+        op
+        for op in program.ops
+        if op.type == "fill_any_like"
+        and op.output("Out")[0] in wanted
+        and op.input("X")[0] in program._weights
+    ]
+    if not fills:
+        return program
+    variables, weights = dict(program.global_block().vars), dict(program._weights)
+    for op in fills:
+        (name,), like = op.output("Out"), weights[op.input("X")[0]]
+        weights[name] = P.full(like._place, like._shape, op.attr("value"), like._dtype)
+        variables[name] = Var(name, like._shape, like.dtype, True)
+    ops = [op for op in program.ops if op not in fills]
+    return Program._assemble(
+        ops, variables.values(), weights, program._feeds, program._fetches, program._assumptions
+    )
+
+
 def fuse_bn(program: Program) -> tuple[Program, FoldReport]:
     """A program that gives the same results with fewer batch norms, and a report on each.
 
@@ -302,6 +326,7 @@ def fuse_bn(program: Program) -> tuple[Program, FoldReport]:
             f"fuse_bn takes a Program, got {type(program).__name__}; make one with trace"
         )
     place = state.place or CPUPlace()
+    program = _with_fills_stored(program)
     folded: list[Folded] = []
     # A second round is needed only where one batch norm follows another.
     while True:

@@ -130,9 +130,63 @@ def multiclass_nms(boxes, scores):
     return list(outputs.values())
 
 
+def plain_norms(m, x):
+    return [m.plain_batch(m.depthwise(x)), m.plain_instance(x), m.plain_group(x)]
+
+
+def recurrent(m, x):
+    rows = x[:, :, :12, 0].transpose([0, 2, 1])
+    lengths = 3 * paddle.arange(paddle.shape(x)[0]).astype("int64") + 3
+    out, (hidden, memory) = m.lstm(rows)
+    short, (short_hidden, short_memory) = m.lstm(rows, sequence_length=lengths)
+    return [
+        *(
+            out,
+            hidden,
+            memory,
+            short,
+            short_hidden,
+            short_memory,
+            m.lstm(rows, (memory, hidden))[0],
+        ),
+        *(*m.gru(rows), *m.gru(rows, sequence_length=lengths)),
+        *(*m.tanh_rnn(rows), *m.relu_rnn(rows[:, :4])),
+    ]
+
+
+def rarities(m, x):
+    last, width = x.transpose([0, 2, 3, 1]), paddle.shape(x)[3].astype("int32")
+    fixed = x[:, :, :6, :6].reshape([-1, 4, 6, 6])
+    return [
+        *(F.celu(x, 0.7), F.celu(x, -2.0), F.hardshrink(x, 0.3), F.softshrink(x, 0.4)),
+        *(F.thresholded_relu(x, 0.6), F.maxout(x, 2), F.maxout(last, 2, 3)),
+        *(F.pixel_unshuffle(fixed, 2), F.pixel_unshuffle(fixed, 2, "NHWC")),
+        *(paddle.logsumexp(99 * x, 1), paddle.logsumexp(x, [0, -1], True), paddle.logsumexp(x)),
+        *(paddle.linspace(-1, 2, width), paddle.linspace(3, 5, 1)),
+        paddle.linspace(-3, 10, 7, "int32"),
+        *(paddle.masked_fill(x, x > 0, -1.5), paddle.masked_fill(x, x[0, 0] > 0, 2.0)),
+        paddle.take_along_axis(x, x.argmax(1, keepdim=True), 1),
+        paddle.take_along_axis(x, paddle.argsort(x, 3), -1),
+    ]
+
+
+def assignments(m, x):
+    a, b, c, d, e, f = (x * factor for factor in (2, 3, 4, 5, 6, 7))
+    a[:, 0] = 2.5
+    b[:, -1, 1:-1] = x[:, 0, 2:]
+    c[:, :, 1::2, -3:] = x[:, :, ::2, :3]
+    d[:, 1:3] = x[0, 0, 0]
+    e[:, :, : paddle.shape(x)[2] - 2] = -1.0
+    f[0, :, 2, 1] = np.array([1, 2, 3, 4], "float32")
+    return [a, b, c, d, e, f]
+
+
 CASES = {
     case.__name__: case
-    for case in (activations, arithmetic, shapes, images, layers, detection, edges, suppression)
+    for case in (
+        *(activations, arithmetic, shapes, images, layers, detection, edges, suppression),
+        *(plain_norms, recurrent, rarities, assignments),
+    )
 }
 
 
@@ -149,6 +203,16 @@ class Net(nn.Layer):
         self.dense = nn.Sequential(nn.Linear(4, 5), nn.BatchNorm1D(5))
         self.head, self.offsets = nn.Conv2D(4, 16, 1), nn.Conv2D(4, 16, 1)
         self.deformable = ops.DeformConv2D(4, 3, 1)
+        if case == "plain_norms":
+            plain = {"weight_attr": False, "bias_attr": False}
+            self.plain_batch = nn.BatchNorm2D(4, **plain)
+            self.plain_instance = nn.InstanceNorm2D(4, **plain)
+            self.plain_group = nn.GroupNorm(2, 4, **plain)
+        if case == "recurrent":
+            self.lstm = nn.LSTM(4, 3, 2, "bidirect", dropout=0.5)
+            self.gru = nn.GRU(4, 5, 2, "bidirect")
+            self.tanh_rnn = nn.SimpleRNN(4, 2)
+            self.relu_rnn = nn.SimpleRNN(4, 3, time_major=True, activation="relu")
 
     def forward(self, x):
         return CASES[self.case](self, x)

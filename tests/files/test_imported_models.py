@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import gpugraph as gg
+from gpugraph.errors import UnsupportedOperatorError
 from gpugraph.formats.programs import load_program
 from tests.support import assert_close, normal, op_types
 
@@ -20,7 +21,7 @@ PADDLES = ["PADDLE2_PYTHON", "PADDLE3_PYTHON"]
 VISION = dict.fromkeys(("resnet", "mobilenet_v1", "mobilenet_v2", "mobilenet_v3"), 0)
 VISION |= {"shufflenet": 0, "inception": 0, "densenet": 62}
 CASES = ["activations", "arithmetic", "shapes", "images", "layers", "detection", "suppression"]
-CASES += ["edges"]
+CASES += ["edges", "plain_norms", "recurrent", "rarities", "assignments"]
 OCR = {
     "ch_PP-OCRv4_det_infer": [(1, 3, 96, 128), (2, 3, 64, 32)],
     "ch_PP-OCRv4_rec_infer": [(1, 3, 48, 320), (2, 3, 48, 100)],
@@ -74,6 +75,39 @@ def test_classifier(exported, paddle, name):
 def test_operators(exported, place, paddle, name):
     folder = exported("export_operators.py", paddle) / name
     check(load_program(folder), folder / "results.npz", assert_close)
+
+
+@pytest.mark.parametrize("paddle", PADDLES)
+def test_a_batch_norm_without_scale_and_bias_folds(exported, paddle):
+    program = load_program(exported("export_operators.py", paddle) / "plain_norms")
+    assert "batch_norm" in set(op_types(program)) - set(op_types(gg.fuse_bn(program)[0]))
+
+
+@pytest.mark.parametrize("target", ["classic", "modern.pdmodel"])
+def test_recurrent_layers_are_not_saved(exported, tmp_path, target):
+    program = load_program(exported("export_operators.py", PADDLES[0]) / "recurrent")
+    with pytest.raises(UnsupportedOperatorError, match="rnn: recurrent layers"):
+        program.save(tmp_path / target)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", ["plain_norms", "rarities", "assignments"])
+@pytest.mark.parametrize("paddle", PADDLES)
+def test_rewritten_operators_run_in_paddle_1(exported, tmp_path, paddle, name):
+    folder = exported("export_operators.py", paddle) / name
+    load_program(folder).save(tmp_path)
+    script = [HERE / "classic_operators.py", tmp_path, folder / "results.npz"]
+    subprocess.run([setting("PADDLE_PYTHON"), *script], check=True)
+    with np.load(folder / "results.npz") as expected, np.load(tmp_path / "results.npz") as actual:
+        assert sorted(actual) == sorted(expected)
+        for key in expected:
+            assert_close(actual[key], np.atleast_1d(expected[key]))
+
+
+def test_operators_of_paddle_1(exported, place):
+    folder = exported("classic_operators.py", "PADDLE_PYTHON")
+    program = load_program(folder)
+    check(program, folder / "results.npz", assert_close)
 
 
 def page(shape, seed):

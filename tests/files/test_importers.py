@@ -87,6 +87,13 @@ def test_everything_unsupported_is_listed_at_once():
         importers.build(description, {})
 
 
+@pytest.mark.parametrize("type", ["pool2d", "max_pool2d_with_index"])
+def test_an_adaptive_size_that_is_left_open_is_refused(type):
+    attrs = {"pooling_type": "avg"} if type == "pool2d" else {}
+    with pytest.raises(UnsupportedOperatorError, match=r"ksize is \[-1, 1\]"):
+        built(op(type, "x", adaptive=True, ksize=[-1, 1], **attrs))
+
+
 def test_variables_without_a_value_are_named():
     with pytest.raises(FormatError, match="'ghost', 'z'"):
         built(op("elementwise_add", {"X": "x", "Y": "ghost"}), fetches=["y", "z"])

@@ -20,6 +20,8 @@ FAMILY = {sample: family for family, samples in FAMILIES.items() for sample in s
 SMOOTH = [s for s in SAMPLES if s.smooth and any(spec.differentiable for spec in s.inputs)]
 #: test_random.py checks their distributions instead.
 RANDOM = {"uniform_random", "gaussian_random", "truncated_gaussian_random"}
+#: No layer makes these. tests/files/test_imported_models.py compares them with Paddle 2 and 3.
+ONLY_LOADED = {"rnn"}
 
 
 def each(samples):
@@ -155,7 +157,7 @@ def test_traced_and_compiled_at_another_batch_size(place, sample):
 
 def test_every_operator_has_a_sample(on_cpu):
     used = {op for sample in SAMPLES for op in op_types(traced(sample))}
-    assert set(OPERATORS) - used == RANDOM
+    assert set(OPERATORS) - used == RANDOM | ONLY_LOADED
 
 
 def test_sample_names_are_unique():

@@ -34,7 +34,11 @@ def test_names_and_first_values_are_paddles(place):
         np.testing.assert_allclose(actual["percentiles"][name], percentiles, atol=0.06 * spread)
 
 
-@pytest.mark.parametrize("declared", OPERATORS.values(), ids=lambda declared: declared.type)
+#: Paddle 1.8.5 has no `rnn`, so a program with one cannot be saved.
+CLASSIC = [declared for declared in OPERATORS.values() if declared.type != "rnn"]
+
+
+@pytest.mark.parametrize("declared", CLASSIC, ids=lambda declared: declared.type)
 def test_declaration_is_part_of_paddles(declared):
     paddle = recordings.facts("operators")[declared.type]
     assert {s.name: s.many for s in declared.inputs}.items() <= paddle["inputs"].items()

@@ -15,6 +15,7 @@ renamed("memcpy", "assign", "dst_place_type")
 renamed("fill_zeros_like", "fill_any_like")
 renamed("silu", "swish")
 renamed("bmm", "matmul")
+renamed("cross_entropy2", "cross_entropy")
 
 
 # Constants
@@ -70,6 +71,24 @@ def _range(g: Builder, n: Node) -> Result:
     return g.op("range", *(g.cast(bound, element_type(dtype)) for bound in bounds))
 
 
+@adapter("linspace")
+def _linspace(g: Builder, n: Node) -> Result:
+    """As in Paddle, the second half counts back from the end, which is therefore exact."""
+    dtype = element_type(n.get("dtype", "int", int(n.peek("Start").dtype)))
+    start, stop = (g.cast(g.cast(n.input(s), dtype), VarType.FP64) for s in ("Start", "Stop"))
+    count = g.cast(n.input("Num"), VarType.FP64)
+    ahead, one = g.counting(count), g.number(1, VarType.FP64)
+    gaps = g.op("elementwise_max", g.op("elementwise_sub", count, one), one)
+    step = g.op("elementwise_div", g.op("elementwise_sub", stop, start), gaps)
+    behind = g.op("elementwise_sub", ahead, gaps)
+    first, second = (
+        g.op("elementwise_add", g.op("elementwise_mul", steps, step), origin)
+        for steps, origin in ((ahead, start), (behind, stop))
+    )
+    early = g.op("less_than", ahead, g.op("scale", gaps, scale=0.5))
+    return g.cast(g.op("where", early, first, second), dtype)
+
+
 @adapter("cast")
 def _cast(g: Builder, n: Node) -> Result:
     dtype = element_type(n.get("out_dtype", "int"))
@@ -95,6 +114,30 @@ def _tanh_shrink(g: Builder, n: Node) -> Result:
 def _selu(g: Builder, n: Node) -> Result:
     curve = g.op("elu", n.input(), alpha=n.get("alpha", "float", 1.6732632))
     return g.op("scale", curve, scale=n.get("scale", "float", 1.050701))
+
+
+@adapter("celu")
+def _celu(g: Builder, n: Node) -> Result:
+    x, alpha = n.input(), n.get("alpha", "float", 1.0)
+    if alpha == 0:
+        raise Unsupported("alpha=0")
+    below = g.op("elementwise_min", x, g.number(0, x.dtype))
+    curve = g.op("scale", g.op("exp", g.op("scale", below, scale=1 / alpha)), bias=-1.0)
+    return g.op("elementwise_add", g.op("relu", x), g.op("scale", curve, scale=alpha))
+
+
+@adapter("hard_shrink", "thresholded_relu")
+def _thresholded(g: Builder, n: Node) -> Result:
+    x, shrink = n.input(), n.type == "hard_shrink"
+    threshold = g.number(n.get("threshold", "float", 0.5 if shrink else 1.0), x.dtype)
+    kept = g.op("greater_than", g.op("abs", x) if shrink else x, threshold)
+    return g.op("where", kept, x, g.op("fill_any_like", x, value=n.get("value", "float", 0.0)))
+
+
+@adapter("softshrink")
+def _soft_shrink(g: Builder, n: Node) -> Result:
+    x, reach = n.input(), n.get("lambda", "float", 0.5)
+    return g.op("elementwise_sub", x, g.op("clip", x, min=-reach, max=reach))
 
 
 @adapter("round")
@@ -206,6 +249,17 @@ def _reduce(g: Builder, n: Node) -> Result:
     whole = n.get("reduce_all", "bool", False) or not axes
     keep = n.get("keep_dim", "bool", False)
     return g.op(n.type, x, dim=axes or [0], keep_dim=keep, reduce_all=whole)
+
+
+@adapter("logsumexp")
+def _log_sum_exp(g: Builder, n: Node) -> Result:
+    x, axes = n.input(), n.get("axis", "Sequence[int]", [0])
+    along = {"dim": axes or [0], "reduce_all": n.get("reduce_all", "bool", False) or not axes}
+    keep = n.get("keepdim", "bool", False)
+    top = g.op("reduce_max", x, keep_dim=True, **along)
+    powers = g.op("exp", g.op("elementwise_sub", x, top))
+    total = g.op("log", g.op("reduce_sum", powers, keep_dim=keep, **along))
+    return g.op("elementwise_add", total, top if keep else g.op("reduce_max", top, **along))
 
 
 def _flattened_if_asked(g: Builder, n: Node) -> Value:

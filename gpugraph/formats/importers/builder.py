@@ -94,13 +94,13 @@ class Builder:
             raise Unsupported(f"{name} is computed while the program runs")
         values = given.values
         if "slice" in declared.type:
-            values = [self._clamped(value) for value in values]
+            values = [self.clamped(value) for value in values]
         if "int" in declared.attributes[name]:  # Paddle 1.8 reads sizes as int32
             values = [self.cast(value, VarType.INT32) for value in values]
         slot = next((s for s in slots if s.many == (len(values) > 1)), slots[0])
         return {slot.name: values if slot.many or len(values) == 1 else [self.joined(values)]}
 
-    def _clamped(self, bound: Value) -> Value:
+    def clamped(self, bound: Value) -> Value:
         """A slice that runs to the end may say so with the largest int64."""
         if bound.dtype != VarType.INT64:
             return bound

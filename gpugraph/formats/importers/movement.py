@@ -106,6 +106,51 @@ def _slice(g: Builder, n: Node) -> Result:
     return n.direct(g, n.type, **bounds)
 
 
+def _divided(g: Builder, x: Value, axis: int, by: int) -> Value:
+    if not 0 < by <= INT32_MAX:
+        raise Unsupported(f"it divides an axis by {by}")
+    return g.op("elementwise_floordiv", g.length(x, axis), g.number(by))
+
+
+def _image(n: Node) -> Value:
+    if (x := n.input()).rank != 4:
+        raise Unsupported(f"its input has {x.rank} axes")
+    return x
+
+
+@adapter("pixel_unshuffle")
+def _pixel_unshuffle(g: Builder, n: Node) -> Result:
+    x, by = _image(n), n.get("downscale_factor", "int", 1)
+    last = n.get("data_format", "str", "NCHW") == "NHWC"
+    x = g.op("transpose2", x, axis=[0, 3, 1, 2]) if last else x
+    height, width = _divided(g, x, 2, by), _divided(g, x, 3, by)
+    blocks = g.op("reshape2", x, shape=g.sizes([0, 0, height, by, width, by]))
+    blocks = g.op("transpose2", blocks, axis=[0, 1, 3, 5, 2, 4])
+    out = g.op("reshape2", blocks, shape=g.sizes([0, -1, height, width]))
+    return g.op("transpose2", out, axis=[0, 2, 3, 1]) if last else out
+
+
+@adapter("space_to_depth")
+def _space_to_depth(g: Builder, n: Node) -> Result:
+    """Darknet's reorg, which moves depth to space and then reads the result in the other shape."""
+    x, by = _image(n), n.get("blocksize", "int", 2)
+    shape = [0, by, by, _divided(g, x, 1, by * by), g.length(x, 2), g.length(x, 3)]
+    blocks = g.op("transpose2", g.op("reshape2", x, shape=g.sizes(shape)), axis=[0, 3, 4, 1, 5, 2])
+    shape = [0, -1, _divided(g, x, 2, by), _divided(g, x, 3, by)]
+    return g.op("reshape2", blocks, shape=g.sizes(shape))
+
+
+@adapter("maxout")
+def _maxout(g: Builder, n: Node) -> Result:
+    x, groups = _image(n), n.get("groups", "int")
+    axis = n.axis("axis", x.rank, 1)
+    shape = [g.length(x, i) if i != axis else _divided(g, x, i, groups) for i in range(x.rank)]
+    # Three axes rather than five, which Paddle 1.8 cannot reduce.
+    inner = g.op("reduce_prod", g.joined([g.number(1), *shape[axis + 1 :]]))
+    best = g.op("reduce_max", g.op("reshape2", x, shape=g.sizes([-1, groups, inner])), dim=[1])
+    return g.op("reshape2", best, shape=g.sizes(shape))
+
+
 # Repeating
 
 
@@ -140,14 +185,14 @@ def _tile(g: Builder, n: Node) -> Result:
     return g.op("expand", x, expand_times=[1] * (x.rank - len(times)) + times)
 
 
-def _broadcast(g: Builder, x: Value, shape: Any) -> Value:
+def broadcast(g: Builder, x: Value, shape: Any) -> Value:
     """A negative length in `shape` keeps that of `x`."""
     x = g.raised(x, _count(shape))
     times = g.op("elementwise_floordiv", _vector(g, shape, x.rank, -1), g.op("shape", x))
     return _expanded(g, x, g.op("elementwise_max", times, g.number(1)))
 
 
-def _shape_of(g: Builder, x: Value) -> Computed:
+def shape_of(g: Builder, x: Value) -> Computed:
     sizes = g.op("shape", x)
     sizes.shape = (x.rank,)
     return Computed([sizes])
@@ -155,13 +200,13 @@ def _shape_of(g: Builder, x: Value) -> Computed:
 
 @adapter("expand_v2")
 def _expand(g: Builder, n: Node) -> Result:
-    return _broadcast(g, n.input(), n.sizes("shape", "expand_shapes_tensor", "Shape"))
+    return broadcast(g, n.input(), n.sizes("shape", "expand_shapes_tensor", "Shape"))
 
 
 @adapter("expand_as_v2")
 def _expand_as(g: Builder, n: Node) -> Result:
     shape, targets = n.sizes("target_shape"), n.many("Y") or n.many("target_tensor")
-    return _broadcast(g, n.input(), _shape_of(g, targets[0]) if targets else shape)
+    return broadcast(g, n.input(), shape_of(g, targets[0]) if targets else shape)
 
 
 @adapter("meshgrid")
@@ -200,7 +245,7 @@ def _triangle(g: Builder, n: Node) -> Result:
     offsets = g.op("elementwise_sub", g.raised(columns, 2), g.op("unsqueeze2", rows, axes=[1]))
     side = "less_equal" if n.get("lower", "bool") else "greater_equal"
     kept = g.op(side, offsets, g.number(n.get("diagonal", "int", 0)))
-    return g.op("where", _broadcast(g, kept, _shape_of(g, x)), x, g.op("fill_any_like", x))
+    return g.op("where", broadcast(g, kept, shape_of(g, x)), x, g.op("fill_any_like", x))
 
 
 @adapter("flip", "reverse")

@@ -31,6 +31,8 @@ _ELEMENTS = {
     "0.t_f32": VarType.FP32,
     "0.t_f64": VarType.FP64,
 }
+#: Marks a parameter that the weights file leaves out: the dropout state of a recurrent layer.
+_NOT_STORED = "__non_persistable"
 #: JSON has no such numbers, so they are spelled out.
 _SPECIAL = {"NaN": math.nan, "INF": math.inf, "-INF": -math.inf}
 
@@ -111,7 +113,10 @@ class _Reader:
         kind = _field(op, "#", str)
         if kind == "p":
             name = next(iter(_field(op, "A", list)[3:]), None)
-            self._result(_field(op, "O", dict), _expect(name, str, "a parameter's name"), True)
+            if _expect(name, str, "a parameter's name").endswith(_NOT_STORED):
+                self._define(_field(op, "O", dict), [])
+            else:
+                self._result(_field(op, "O", dict), name, True)
             return
         attrs = {
             _field(item, "N", str): _attribute(_field(item, "AT", dict))

@@ -23,7 +23,8 @@ class _Row(NamedTuple):
 
 _UNARY = """abs assign bitwise_not ceil cos elu erf exp floor gelu log log_softmax logical_not
     logsigmoid pixel_shuffle channel_shuffle reciprocal relu relu6 round rsqrt sigmoid sign silu
-    sin softmax softplus softsign sqrt square swish tanh flip unbind p_norm selu tanh_shrink"""
+    sin softmax softplus softsign sqrt square swish tanh flip unbind p_norm selu tanh_shrink
+    celu logsumexp maxout pixel_unshuffle thresholded_relu"""
 _BINARY = """bitwise_and bitwise_or bitwise_xor bmm equal greater_equal greater_than less_equal
     less_than logical_and logical_or logical_xor not_equal"""
 _ELEMENTWISE = {
@@ -65,6 +66,7 @@ _ROWS = {
     "full_batch_size_like": _Row("fill_constant_batch_size_like", "Input"),
     "assign_value": _Row("assign_value", "-"),
     "arange": _Row("range", "Start End Step"),
+    "linspace": _Row("linspace", "Start Stop Num"),
     "shape": _Row("shape", "Input"),
     "shape64": _Row("shape", "Input", implied=(("dtype", int(VarType.INT64)),)),
     "numel": _Row("size", "Input"),
@@ -75,6 +77,7 @@ _ROWS = {
     "dropout": _Row(
         "dropout", "X Seed dropout_prob", "Out Mask", "mode:dropout_implementation p:dropout_prob"
     ),
+    "hardshrink": _Row("hard_shrink"),
     "hardsigmoid": _Row("hard_sigmoid"),
     "hardswish": _Row("hard_swish"),
     "hardtanh": _Row("brelu"),
@@ -85,6 +88,7 @@ _ROWS = {
     "prelu": _Row("prelu", "X Alpha"),
     "scale": _Row("scale", "X scale"),
     "share_data": _Row("assign"),
+    "softshrink": _Row("softshrink", attrs="threshold:lambda"),
     "argmax": _Row("arg_max", "X axis"),
     "argmin": _Row("arg_min", "X axis"),
     "argsort": _Row("argsort", outputs="Out Indices"),
@@ -99,18 +103,22 @@ _ROWS = {
     "gather": _Row("gather", "X Index axis"),
     "gather_nd": _Row("gather_nd", "X Index"),
     "index_select": _Row("index_select", "X Index", attrs="axis:dim"),
+    "masked_fill": _Row("masked_fill", "X Mask Value"),
     "meshgrid": _Row("meshgrid"),
     "one_hot": _Row("one_hot_v2", "X depth"),
     "pad": _Row("pad", "X pad_value"),
     "pad3d": _Row("pad3d", "X paddings", attrs="pad_value:value"),
     "reshape": _Row("reshape2", "X shape", "Out XShape"),
     "roll": _Row("roll", "X shifts"),
+    "set_value": _Row("set_value", "Input starts ends steps"),
+    "set_value_with_tensor": _Row("set_value", "Input ValueTensor starts ends steps"),
     "slice": _Row("slice", "Input starts ends"),
     "split": _Row("split", "X sections axis"),
     "split_with_num": _Row("split", "X axis"),
     "squeeze": _Row("squeeze2", "X axes", "Out XShape"),
     "stack": _Row("stack", outputs="Y"),
     "strided_slice": _Row("strided_slice", "Input starts ends strides"),
+    "take_along_axis": _Row("take_along_axis", "Input Index", "Result", "axis:Axis"),
     "tile": _Row("tile", "X repeat_times"),
     "transpose": _Row("transpose2", attrs="perm:axis"),
     "tril": _Row("tril_triu", implied=(("lower", True),)),
@@ -129,6 +137,9 @@ _ROWS = {
     "layer_norm": _Row("layer_norm", "X Scale Bias", "Y Mean Variance"),
     "pool2d": _Row("pool2d", "X ksize"),
     "max_pool2d_with_index": _Row("max_pool2d_with_index", "X", "Out Mask", "kernel_size:ksize"),
+    "rnn": _Row(
+        "rnn", "Input PreState WeightList SequenceLength -", "Out DropoutState State Reserve"
+    ),
     # Detection
     "box_coder": _Row("box_coder", "PriorBox PriorBoxVar TargetBox", "OutputBox"),
     "matrix_nms": _Row("matrix_nms", "BBoxes Scores", "Out Index RoisNum"),

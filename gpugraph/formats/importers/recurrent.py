@@ -1,0 +1,30 @@
+"""The adapter for recurrent layers. A free number of steps rules out unrolling them."""
+
+from __future__ import annotations
+
+from gpugraph.formats import exporters
+from gpugraph.formats.importers.builder import Builder, Unsupported
+from gpugraph.formats.importers.node import Node, Result, adapter
+from gpugraph.graph.program import Op
+from gpugraph.ops.recurrent import MODES
+
+
+@adapter("rnn")
+def _rnn(g: Builder, n: Node) -> Result:
+    mode = n.get("mode", "str")
+    if mode not in MODES:
+        raise Unsupported(f"mode={mode[:20]!r}")
+    if n.attrs.get("is_test") or n.attrs.get("num_layers", 1) == 1:
+        n.ignore("dropout_prob")  # it acts between layers, in training
+    n.ignore("input_size", "seed")
+    inputs = {slot: n.many(slot) for slot in ("Input", "PreState", "WeightList", "SequenceLength")}
+    sizes = [name for name in ("hidden_size", "num_layers", "is_bidirec") if name in n.attrs]
+    attrs: dict[str, object] = {name: n.attrs.pop(name) for name in sizes}
+    return g.emit("rnn", inputs, {**attrs, "mode": mode}, MODES[mode][1])
+
+
+def _refuse_to_save(b: exporters.builder.Builder, op: Op) -> bool:
+    raise exporters.builder.Inexpressible("recurrent layers can be loaded and run, but not saved")
+
+
+exporters.rewrites.REWRITES["rnn"] = _refuse_to_save

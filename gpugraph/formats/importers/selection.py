@@ -1,0 +1,121 @@
+"""Adapters for operators that read or replace chosen elements."""
+
+from __future__ import annotations
+
+from gpugraph.core.dtypes import VarType
+from gpugraph.formats.importers.builder import INT32_MAX, Builder, Computed, Unsupported, Value
+from gpugraph.formats.importers.movement import broadcast, shape_of
+from gpugraph.formats.importers.node import ADAPTERS, Node, Result, adapter, front_axis
+
+
+def _zeros_like(g: Builder, x: Value) -> Value:
+    return g.op("fill_constant", shape=shape_of(g, x), dtype=int(VarType.INT32))
+
+
+def _wrapped(g: Builder, position: Value, length: Value) -> Value:
+    """A negative position counts from the end."""
+    negative = g.cast(g.op("less_than", position, g.number(0)), VarType.INT32)
+    return g.op("elementwise_add", position, g.op("elementwise_mul", negative, length))
+
+
+def _replaced(g: Builder, x: Value, mask: Value, value: Value) -> Value:
+    """`x` with `value` where the int32 `mask` is not 0. All three broadcast."""
+    mask = g.op("elementwise_add", _zeros_like(g, x), mask)
+    x, value = (broadcast(g, each, shape_of(g, mask)) for each in (x, g.cast(value, x.dtype)))
+    return g.op("where", g.cast(mask, VarType.BOOL), value, x)
+
+
+@adapter("masked_fill")
+def _masked_fill(g: Builder, n: Node) -> Result:
+    return _replaced(g, n.input(), g.cast(n.input("Mask"), VarType.INT32), n.input("Value"))
+
+
+@adapter("take_along_axis")
+def _take_along_axis(g: Builder, n: Node) -> Result:
+    x, index = n.input("Input"), g.cast(n.input("Index"), VarType.INT32)
+    if index.rank != x.rank:
+        raise Unsupported(f"its index has {index.rank} axes, and its input {x.rank}")
+    along, zeros = n.axis("Axis", x.rank), _zeros_like(g, index)
+    coordinates = [
+        _wrapped(g, index, g.length(x, axis))
+        if axis == along
+        else g.op("elementwise_add", zeros, g.counting(g.length(index, axis)), axis=axis)
+        for axis in range(x.rank)
+    ]
+    out = g.op("gather_nd", x, g.op("stack", coordinates, axis=x.rank))
+    out.shape = (-1,) * x.rank
+    return {"Result": out}
+
+
+def _bounds(g: Builder, n: Node, name: str, count: int) -> list[Value]:
+    given = n.sizes(name, f"{name.title()}TensorList")
+    if (given.count if isinstance(given, Computed) else len(given)) != count:
+        raise Unsupported(f"{name} does not have one number for each axis")
+    if not isinstance(given, Computed):
+        return [g.number(min(max(bound, -INT32_MAX), INT32_MAX)) for bound in given]
+    vector = g.joined([g.cast(g.clamped(value), VarType.INT32) for value in given.values])
+    return [g.part(vector, 0, i, i + 1) for i in range(count)]
+
+
+def _assigned(g: Builder, n: Node, x: Value) -> Value:
+    """What `set_value` writes, which is an input or else is listed as for `assign_value`."""
+    n.ignore("dtype")
+    if n.inputs.get("ValueTensor"):
+        n.ignore("shape")
+        return n.input("ValueTensor")
+    n.attrs["dtype"] = int(x.dtype)
+    value = ADAPTERS["assign_value"](g, n)
+    assert isinstance(value, Value)
+    return value
+
+
+@adapter("set_value")
+def _set_value(g: Builder, n: Node) -> Result:
+    """`x[start:end:step] = value`: each position works out whether it is hit, and by what."""
+    x = n.input("Input")
+    axes, dropped = (
+        [front_axis(axis, x.rank) for axis in n.get(name, "Sequence[int]", [])]
+        for name in ("axes", "decrease_axes")
+    )
+    starts, ends = (_bounds(g, n, name, len(axes)) for name in ("starts", "ends"))
+    n.override("steps", "StepsTensorList")
+    steps = n.get("steps", "Sequence[int]", [1] * len(axes))
+    if len(steps) != len(axes) or not all(0 < step <= INT32_MAX for step in steps):
+        raise Unsupported(f"steps={steps[:8]}")
+    value = _assigned(g, n, x)
+    single = value.scalar or (value.numbers is not None and len(value.numbers) == 1)
+    if single:
+        n.ignore("none_axes")
+    else:
+        kept = x.rank - len(dropped)
+        if value.rank > max(kept, 1):
+            value = g.op("squeeze2", value, axes=list(range(value.rank - max(kept, 1))))
+        if kept and dropped:
+            value = g.op("unsqueeze2", g.raised(value, kept), axes=sorted(dropped))
+    value, zero = g.raised(value, x.rank), g.number(0)
+
+    mask = g.raised(g.number(1), x.rank)
+    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+        length, stride = g.length(x, axis), g.number(step)
+        start, positions = (
+            g.op("elementwise_max", _wrapped(g, start, length), zero),
+            g.counting(length),
+        )
+        offsets = g.op("elementwise_sub", positions, start)
+        if axis in dropped:
+            tests = [g.op("equal", offsets, zero)]
+        else:
+            tests = [
+                g.op("greater_equal", offsets, zero),
+                g.op("less_than", positions, _wrapped(g, end, length)),
+                g.op("equal", g.op("elementwise_mod", offsets, stride), zero),
+            ]
+        line = [-1 if i == axis else 1 for i in range(x.rank)]
+        for test in tests:
+            hits = g.op("reshape2", g.cast(test, VarType.INT32), shape=line)
+            mask = g.op("elementwise_mul", mask, hits)
+        if not single and axis not in dropped:
+            source = g.op("elementwise_floordiv", g.op("elementwise_max", offsets, zero), stride)
+            last = g.op("elementwise_sub", g.length(value, axis), g.number(1))
+            value = g.taken(value, g.op("elementwise_min", source, last), axis)
+    return _replaced(g, x, mask, value)

@@ -1,0 +1,121 @@
+"""Recurrent layers, as Paddle 2 declares them. This is the one operator that Paddle 1.8 lacks."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from gpugraph.core.tensor import Tensor
+from gpugraph.errors import ArgumentError
+from gpugraph.ops import checks
+from gpugraph.ops import primitives as P
+from gpugraph.ops.operator import operator
+
+#: For each mode, the number of gates and of states.
+MODES = {"LSTM": (4, 2), "GRU": (3, 1), "RNN_TANH": (1, 1), "RNN_RELU": (1, 1)}
+
+
+def _row(x: Tensor, index: int) -> Tensor:
+    return P.reshape(P.slice(x, P.along(x._shape, 0, range(index, index + 1))), x._shape[1:])
+
+
+def _stacked(xs: Sequence[Tensor]) -> Tensor:
+    return P.concat([P.reshape(x, (1, *x._shape)) for x in xs], 0)
+
+
+def _cell(mode: str, fed: Tensor, carried: Tensor, states: list[Tensor]) -> list[Tensor]:
+    """The next states, from what the input and the last hidden state add to the gates."""
+    batch, width = states[0]._shape
+
+    def gate(x: Tensor, index: int) -> Tensor:
+        return P.slice(x, (range(batch), range(index * width, (index + 1) * width)))
+
+    total = P.add(fed, carried)
+    if mode.startswith("RNN"):
+        return [P.tanh(total) if mode == "RNN_TANH" else P.relu(total)]
+    opened = P.sigmoid(total)
+    if mode == "GRU":
+        new = P.tanh(P.multiply_add(gate(opened, 0), gate(carried, 2), gate(fed, 2)))
+        return [P.multiply_add(gate(opened, 1), P.subtract(states[0], new), new)]
+    new = P.multiply(gate(opened, 0), P.tanh(gate(total, 2)))
+    memory = P.multiply_add(gate(opened, 1), states[1], new)
+    return [P.multiply(gate(opened, 3), P.tanh(memory)), memory]
+
+
+def _sweep(
+    mode: str,
+    x: Tensor,
+    states: list[Tensor],
+    weights: Sequence[Tensor],
+    live: Tensor | None,
+    backward: bool,
+) -> tuple[Tensor, list[Tensor]]:
+    """One layer in one direction. Where `live` is false, the states wait and the output is 0."""
+    (steps, batch, features), width = x._shape, states[0]._shape[1]
+    gates = MODES[mode][0] * width
+    shapes = (gates, features), (gates, width), (gates,), (gates,)
+    for weight, shape in zip(weights, shapes, strict=True):
+        checks.same_dtype("Input", x, "WeightList", weight)
+        checks.shape("a weight", weight, shape, f"for a layer's input of shape {list(x._shape)}")
+    from_input, from_hidden, input_bias, hidden_bias = weights
+    fed = P.matmul(P.reshape(x, (steps * batch, features)), P.flip(from_input))
+    fed, from_hidden = P.reshape(P.add(fed, input_bias), (steps, batch, gates)), P.flip(from_hidden)
+    outputs = []
+    for step in reversed(range(steps)) if backward else range(steps):
+        carried = P.add(P.matmul(states[0], from_hidden), hidden_bias)
+        new = _cell(mode, _row(fed, step), carried, states)
+        if live is not None:
+            new = [P.where(_row(live, step), *pair) for pair in zip(new, states, strict=True)]
+        states = new
+        outputs.append(states[0])
+    out = _stacked(outputs[::-1] if backward else outputs)
+    return out if live is None else P.where(live, out, 0), states
+
+
+@operator("rnn", "Input PreState* WeightList* SequenceLength?", "Out State*")
+def rnn(
+    x: Tensor,
+    first_states: Sequence[Tensor],
+    weights: Sequence[Tensor],
+    lengths: Tensor | None = None,
+    *,
+    mode: str,
+    hidden_size: int,
+    num_layers: int = 1,
+    is_bidirec: bool = False,
+) -> tuple[Tensor, list[Tensor]]:
+    """`weights` has two matrices for each layer and direction, and then two biases for each."""
+    checks.one_of("mode", mode, *MODES)
+    checks.floats("Input", x)
+    checks.rank("Input", x, 3, 3, "[steps, batch, features]")
+    (steps, batch, _), directions = x._shape, 1 + is_bidirec
+    checks.sizes("[steps, num_layers]", [steps, num_layers], 1)
+    sweeps = num_layers * directions
+    if (len(first_states), len(weights)) != (MODES[mode][1], 4 * sweeps):
+        raise ArgumentError(
+            f"it has {len(first_states)} states and {len(weights)} weights, "
+            f"expected {MODES[mode][1]} and {4 * sweeps}"
+        )
+    for state in first_states:
+        checks.same_dtype("Input", x, "PreState", state)
+        checks.shape("PreState", state, (sweeps, batch, hidden_size), "for its layers and batch")
+    live = None
+    if lengths is not None:
+        checks.indices("SequenceLength", lengths)
+        checks.shape("SequenceLength", lengths, (batch,), "for one length per sequence")
+        times = P.constant(x._place, np.arange(steps, dtype=lengths._dtype).reshape(steps, 1, 1))
+        live = P.less(times, P.reshape(lengths, (1, batch, 1)))
+
+    last_states = []
+    for layer in range(num_layers):
+        outputs = []
+        for direction in range(directions):
+            at = layer * directions + direction
+            own = [weights[2 * (start + at) + i] for start in (0, sweeps) for i in (0, 1)]
+            states = [_row(state, at) for state in first_states]
+            out, states = _sweep(mode, x, states, own, live, backward=direction == 1)
+            outputs.append(out)
+            last_states.append(states)
+        x = P.concat(outputs, 2) if is_bidirec else outputs[0]
+    return x, [_stacked(states) for states in zip(*last_states, strict=True)]
