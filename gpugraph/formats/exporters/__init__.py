@@ -96,6 +96,9 @@ def export(program: Program, modern: bool = False) -> Export:
         for name in ("feed", "fetch")
         if program.global_block().has_var(name)
     ]
+    if any(op.type == "rnn" for op in program.ops):
+        # At once, since finding the shapes would unroll the sequence.
+        raise _refusal(modern, [*problems, "rnn: recurrent layers can be run, but not saved"])
     try:
         program = guarded(program)
     except Inexpressible as error:

@@ -138,6 +138,8 @@ def _reduction(b: Builder, op: Op) -> bool:
     if not axes:
         b.emit("assign", x, out=out)
         return True
+    if not b.modern and rank > 4 and len(axes) < rank:
+        raise Inexpressible("Paddle 1.8 reduces tensors of more than four axes wrongly")
     return _with(b, op, dim=axes, reduce_all=len(axes) == rank)
 
 

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from gpugraph.formats import exporters
 from gpugraph.formats.importers.builder import Builder, Unsupported
 from gpugraph.formats.importers.node import Node, Result, adapter
-from gpugraph.graph.program import Op
 from gpugraph.ops.recurrent import MODES
 
 
@@ -21,10 +19,3 @@ def _rnn(g: Builder, n: Node) -> Result:
     sizes = [name for name in ("hidden_size", "num_layers", "is_bidirec") if name in n.attrs]
     attrs: dict[str, object] = {name: n.attrs.pop(name) for name in sizes}
     return g.emit("rnn", inputs, {**attrs, "mode": mode}, MODES[mode][1])
-
-
-def _refuse_to_save(b: exporters.builder.Builder, op: Op) -> bool:
-    raise exporters.builder.Inexpressible("recurrent layers can be loaded and run, but not saved")
-
-
-exporters.rewrites.REWRITES["rnn"] = _refuse_to_save
