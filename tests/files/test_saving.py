@@ -80,7 +80,7 @@ def test_what_the_target_lacks_is_listed_and_nothing_is_written(on_cpu, tmp_path
 def test_what_paddle_1_would_compute_wrongly_is_refused(on_cpu, tmp_path):
     net, x = Net(lambda net, x: L.reduce_sum(x, 1)), normal(2, 3, 2, 2, 2)
     _, program = gg.trace(net, [gg.to_variable(x)])
-    with pytest.raises(UnsupportedOperatorError, match="reduce_sum: .*more than four axes"):
+    with pytest.raises(UnsupportedOperatorError, match=r"reduce_sum: .*more than four axes"):
         program.save(tmp_path / "model")
     program.save(tmp_path / "m.pdmodel")
     assert_close(load_program(tmp_path / "m.pdmodel")(x), x.sum(1))
