@@ -12,17 +12,16 @@ from typing import Any
 import numpy as np
 
 from gpugraph.core.dtypes import FLOAT32, numpy_dtype
-from gpugraph.core.exchange import is_array
 from gpugraph.core.modes import state, switched
 from gpugraph.core.places import CPUPlace, Place
 from gpugraph.core.tensor import Revision, Tensor, wrap
 from gpugraph.errors import ArgumentError, ArgumentTypeError, PerformanceWarning
 from gpugraph.fluid.dygraph._snapshot import Snapshot
-from gpugraph.fluid.dygraph.layers import Layer
+from gpugraph.fluid.dygraph.layers import Layer, _home
 from gpugraph.graph.executable import Executable
 from gpugraph.graph.fold import fuse_bn
 from gpugraph.graph.nesting import leaves, mapped
-from gpugraph.graph.program import Program, on_place, one_or_list
+from gpugraph.graph.program import Program, arrays_on_place, is_feed, on_place, one_or_list
 from gpugraph.graph.sizes import BakedSizeError
 from gpugraph.graph.tracer import Tracer
 from gpugraph.ops.primitives.declare import Spec
@@ -65,7 +64,7 @@ class CompiledModel(ABC):
         if state.tracer is not None:
             # A trace has to see the operators.
             with switched(inference=True, recording=False):
-                outputs = self._source(*mapped(inputs, lambda x: _as_tensor(x, place)))
+                outputs = self._source(*arrays_on_place(inputs, place))
             return one_or_list([x for x in leaves(outputs) if x is not None])
         given, form = self._feeds(inputs)
         arrays = [on_place(value, place)._data for value in given]
@@ -97,21 +96,13 @@ class _CompiledProgram(CompiledModel):
         return Executable(self._source, self.place, feeds)
 
 
-def _is_feed(value: Any) -> bool:
-    return isinstance(value, Tensor) or is_array(value)
-
-
-def _as_tensor(value: Any, place: Place) -> Any:
-    return on_place(value, place) if _is_feed(value) else value
-
-
 def _form(nested: Any) -> Hashable:
     """The nesting of some inputs, with the values of those that are not arrays."""
     if isinstance(nested, dict):
         return dict, *((key, _form(value)) for key, value in nested.items())
     if isinstance(nested, list | tuple):
         return type(nested), *map(_form, nested)
-    if _is_feed(nested):
+    if is_feed(nested):
         return Tensor
     if nested is None or isinstance(nested, int | float | str | np.generic):
         return type(nested).__name__, repr(nested)
@@ -119,10 +110,6 @@ def _form(nested: Any) -> Hashable:
         "a compiled layer takes tensors, arrays, numbers, strings and None, in lists, tuples "
         f"and dicts, but got {type(nested).__name__}"
     )
-
-
-def _home(layer: Layer) -> Place | None:
-    return next((parameter._place for parameter in layer.parameters()), None)
 
 
 class _CompiledLayer(CompiledModel):
@@ -167,14 +154,14 @@ class _CompiledLayer(CompiledModel):
             self._forget()
 
     def _feeds(self, inputs: Sequence[Any]) -> tuple[list[Any], Hashable]:
-        return [x for x in leaves(inputs) if _is_feed(x)], _form(inputs)
+        return [x for x in leaves(inputs) if is_feed(x)], _form(inputs)
 
     def _trace(self, inputs: Sequence[Any]) -> tuple[Program, Tracer]:
         home = _home(self._source) or self.place
 
         def stand_in(value: Any) -> Any:
             """A new tensor, since an input may also be one that the layer holds."""
-            return wrap(on_place(value, home)._value_on(home), home) if _is_feed(value) else value
+            return wrap(on_place(value, home)._value_on(home), home) if is_feed(value) else value
 
         tracer, snapshot, arguments = Tracer(), Snapshot(self._source), mapped(inputs, stand_in)
         with switched(place=home, inference=True):

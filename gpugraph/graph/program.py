@@ -17,7 +17,7 @@ from gpugraph.core.modes import state, switched
 from gpugraph.core.places import CPUPlace, Place
 from gpugraph.core.tensor import Tensor, Variable, wrap
 from gpugraph.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError, WeightsError
-from gpugraph.graph.nesting import Keys, keyed_leaves
+from gpugraph.graph.nesting import Keys, keyed_leaves, mapped
 from gpugraph.graph.recorder import UnknownValueError
 from gpugraph.graph.sizes import Assumption
 from gpugraph.ops.operator import OPERATORS, members
@@ -137,6 +137,15 @@ def on_place(value: Any, place: Place) -> Tensor:
     tensor = wrap(None, place)
     tensor._data, tensor._shared = import_array(value, place, None)
     return tensor
+
+
+def is_feed(value: Any) -> bool:
+    return isinstance(value, Tensor) or is_array(value)
+
+
+def arrays_on_place(nested: Any, place: Place) -> Any:
+    """Nested inputs, with the tensors and arrays among them as tensors on `place`."""
+    return mapped(nested, lambda value: on_place(value, place) if is_feed(value) else value)
 
 
 def one_or_list(outputs: list[Tensor]) -> Tensor | list[Tensor]:

@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
-from gpugraph.core.exchange import is_array
-from gpugraph.core.modes import current_place, no_grad, state, switched
+from gpugraph.core.modes import current_place, state, switched
 from gpugraph.core.places import CPUPlace, Place
-from gpugraph.core.tensor import Parameter, Tensor, new_parameter, wrap
+from gpugraph.core.tensor import Parameter, new_parameter, wrap
 from gpugraph.errors import ArgumentError, ArgumentTypeError
 from gpugraph.fluid.dygraph._tracing import Trace, for_inference, numbered, record
-from gpugraph.fluid.dygraph.layers import Layer
+from gpugraph.fluid.dygraph.layers import Layer, _home
 from gpugraph.fluid.executor import Executor
 from gpugraph.formats import pickles
 from gpugraph.formats.exporters import export
 from gpugraph.formats.files import PathLike, as_path, writing
 from gpugraph.formats.programs import load_program
-from gpugraph.graph.nesting import mapped
-from gpugraph.graph.program import Program, on_place, one_or_list
+from gpugraph.graph.program import Program, arrays_on_place, on_place, one_or_list
 
 __all__ = ["TracedLayer", "TranslatedLayer", "load", "save", "trace"]
 
@@ -113,20 +110,8 @@ class TracedLayer:
         export(program).write_separately(as_path(dirname))
 
 
-@contextmanager
-def _evaluating(layer: Layer) -> Iterator[None]:
-    modes = [(part, part._gpugraph_training) for part in (layer, *layer.sublayers())]
-    try:
-        for part, _ in modes:
-            vars(part)["_gpugraph_training"] = False
-        yield
-    finally:
-        for part, training in modes:
-            vars(part)["_gpugraph_training"] = training
-
-
 def _place_of(layer: Layer) -> Place:
-    return state.place or next((p._place for p in layer.parameters()), CPUPlace())
+    return state.place or _home(layer) or CPUPlace()
 
 
 def save(layer: Layer, folder: PathLike, input_spec: Any) -> None:
@@ -141,11 +126,8 @@ def save(layer: Layer, folder: PathLike, input_spec: Any) -> None:
         raise ArgumentError("jit.save: input_spec must hold an example of each input")
     target, place = as_path(folder), _place_of(layer)
 
-    def example(x: Any) -> Any:
-        return on_place(x, place) if isinstance(x, Tensor) or is_array(x) else x
-
-    with switched(place=place), no_grad(), _evaluating(layer):
-        traced = record(layer, mapped(input_spec, example), numbered)
+    with switched(place=place, inference=True, recording=False):
+        traced = record(layer, arrays_on_place(input_spec, place), numbered)
     exported = export(traced.program)
     variables = {id(p): name for name, p in traced.parameters.items() if name in exported.arrays}
     info: dict[str, dict[str, Any]] = {name: {"stop_gradient": True} for name in exported.arrays}

@@ -13,6 +13,7 @@ import numpy as np
 
 from gpugraph.core.dtypes import VarType
 from gpugraph.core.modes import state
+from gpugraph.core.places import Place
 from gpugraph.core.tensor import Parameter, Revision
 from gpugraph.errors import ArgumentError, ArgumentTypeError, Error, WeightsError
 from gpugraph.fluid.dygraph._matching import match, stored_name
@@ -67,6 +68,11 @@ def _note_path(parameter: Parameter, path: str) -> None:
     """Keep the deepest path, which is the one from the outermost layer."""
     if path.count(".") >= (parameter._structured_name or "").count("."):
         parameter._structured_name = path
+
+
+def _home(layer: Layer) -> Place | None:
+    """Where the layer's parameters are, if it has any."""
+    return next((parameter._place for parameter in layer.parameters()), None)
 
 
 class Layer:
