@@ -58,7 +58,11 @@ class MissingFileError(Error, FileNotFoundError, ValueError):
     """A file or folder does not exist."""
 
 
-class UnsupportedOperatorError(Error, NotImplementedError):
+class UnsupportedError(Error, NotImplementedError):
+    """A name or an argument of Paddle is one that gpugraph leaves out."""
+
+
+class UnsupportedOperatorError(UnsupportedError):
     """A program uses operators that gpugraph, or the format being written, lacks."""
 
 

@@ -1,39 +1,7 @@
 """Primitives, and Paddle's operators by family. Importing this declares them all."""
 
-from gpugraph.ops import (
-    binary,
-    convolution,
-    creation,
-    detection,
-    images,
-    indexing,
-    linear,
-    losses,
-    methods,
-    norms,
-    recurrent,
-    reductions,
-    sampling,
-    shapes,
-    suppression,
-    unary,
-)
+import importlib
+import pkgutil
 
-__all__ = [
-    "binary",
-    "convolution",
-    "creation",
-    "detection",
-    "images",
-    "indexing",
-    "linear",
-    "losses",
-    "methods",
-    "norms",
-    "recurrent",
-    "reductions",
-    "sampling",
-    "shapes",
-    "suppression",
-    "unary",
-]
+for _family in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_family.name}")

@@ -43,6 +43,8 @@ class Operator:
     updates: dict[str, str]
     #: Input slots whose values replace an attribute. Of two for one attribute, the later wins.
     overrides: dict[str, str]
+    #: Whether the formula computes on the host, as Paddle's kernel does, whatever the place.
+    on_host: bool
     formula: Callable[..., Any]
     call: Callable[..., Any]
 
@@ -128,6 +130,7 @@ def operator(
     outputs: str = "Out",
     updates: dict[str, str] | None = None,
     overrides: dict[str, str] | None = None,
+    on_host: bool = False,
 ) -> Callable[[F], F]:
     """Declare an operator. The result checks its inputs, runs the formula, and can be traced."""
     ins, outs = _slots(inputs), _slots(outputs)
@@ -172,6 +175,7 @@ def operator(
             formula.__kwdefaults__ or {},
             updates or {},
             replaced,
+            on_host,
             formula,
             call,
         )

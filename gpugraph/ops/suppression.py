@@ -87,7 +87,7 @@ def _greedy(threshold: float, eta: float, normalized: bool) -> Filter:
 
 
 def _multiclass(type: str, outputs: str) -> Callable[..., Any]:
-    @operator(type, "BBoxes Scores", outputs)
+    @operator(type, "BBoxes Scores", outputs, on_host=True)
     def formula(
         boxes: Tensor,
         scores: Tensor,
@@ -115,7 +115,7 @@ multiclass_nms = _multiclass("multiclass_nms", "Out")
 multiclass_nms2 = _multiclass("multiclass_nms2", "Out Index")
 
 
-@operator("matrix_nms", "BBoxes Scores", "Out Index")
+@operator("matrix_nms", "BBoxes Scores", "Out Index", on_host=True)
 def matrix_nms(
     boxes: Tensor,
     scores: Tensor,

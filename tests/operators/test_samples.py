@@ -10,7 +10,7 @@ from gpugraph import fluid
 from gpugraph.ops import primitives
 from gpugraph.ops.operator import OPERATORS
 from gpugraph.ops.primitives.declare import elementwise
-from tests.operators.samples import FAMILIES
+from tests.operators.samples import FAMILIES, UNSAMPLED
 from tests.operators.samples.record import Sample, real
 from tests.paddle import recordings
 from tests.support import Net, assert_close, op_types
@@ -18,25 +18,14 @@ from tests.support import Net, assert_close, op_types
 SAMPLES = [sample for samples in FAMILIES.values() for sample in samples]
 FAMILY = {sample: family for family, samples in FAMILIES.items() for sample in samples}
 SMOOTH = [s for s in SAMPLES if s.smooth and any(spec.differentiable for spec in s.inputs)]
-#: test_random.py checks their distributions instead.
-RANDOM = {"uniform_random", "gaussian_random", "truncated_gaussian_random"}
-#: No layer makes these. tests/files/test_imported_models.py compares them with Paddle 2 and 3.
-ONLY_LOADED = {"rnn"}
 
 
 def each(samples):
-    return pytest.mark.parametrize("sample", samples, ids=lambda sample: sample.name)
+    return pytest.mark.parametrize("sample", samples, ids=lambda s: f"{FAMILY[s]}: {s.name}")
 
 
 def assert_recorded(sample, actual):
-    expected = recordings.arrays(FAMILY[sample], sample.name)
-    assert actual.keys() == expected.keys()
-    for name, values in expected.items():
-        assert actual[name].dtype == values.dtype, name
-        if values.dtype.kind == "f":
-            assert_close(actual[name], values)
-        else:
-            np.testing.assert_array_equal(actual[name], values, strict=True)
+    recordings.assert_same(actual, recordings.arrays(FAMILY[sample], sample.name))
 
 
 @each(SAMPLES)
@@ -157,7 +146,7 @@ def test_traced_and_compiled_at_another_batch_size(place, sample):
 
 def test_every_operator_has_a_sample(on_cpu):
     used = {op for sample in SAMPLES for op in op_types(traced(sample))}
-    assert set(OPERATORS) - used == RANDOM | ONLY_LOADED
+    assert set(OPERATORS) - used == UNSAMPLED
 
 
 def test_sample_names_are_unique():

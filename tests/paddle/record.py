@@ -2,18 +2,22 @@
 
 Run it from the repository's root, with a Python 3.7 that has paddlepaddle==1.8.5:
 
-    python -m tests.paddle.record [FOLDER]
+    python -m tests.paddle.record [--to FOLDER] [NAME ...]
+
+A name is a module of `tests/operators/samples` or `tests/paddle/scenarios`. Without names it
+records them all, and Paddle's declarations too.
 """
 
+import argparse
 import inspect
 import json
-import sys
 from pathlib import Path
 
 import numpy as np
 
 from tests.operators.samples import FAMILIES
-from tests.paddle import scenarios
+from tests.paddle import networks
+from tests.paddle.scenarios import TOPICS, run
 
 RECORDED = Path(__file__).parent / "recorded"
 
@@ -29,10 +33,19 @@ def run_samples(fluid, samples):
 
 def run_training(fluid):
     found = {}
-    for optimizer in scenarios.optimizers(fluid):
+    for optimizer in networks.optimizers(fluid):
         with fluid.dygraph.guard(fluid.CPUPlace()):
-            for name, array in scenarios.train(fluid, optimizer).items():
+            for name, array in networks.train(fluid, optimizer).items():
                 found[optimizer + "/" + name] = array
+    return found
+
+
+def run_scenarios(paddle, scenarios):
+    found = {}
+    for scenario in scenarios:
+        with paddle.fluid.dygraph.guard(paddle.fluid.CPUPlace()):
+            for name, array in run(scenario, paddle).items():
+                found[scenario.__name__ + "/" + name] = array
     return found
 
 
@@ -77,17 +90,28 @@ def write_json(path, entries):
     path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
-def main(folder):
+def main(folder, names):
+    import paddle
     from paddle import fluid
 
-    for family, samples in FAMILIES.items():
-        np.savez_compressed(str(folder / (family + ".npz")), **run_samples(fluid, samples))
+    for name in names or [*FAMILIES, *TOPICS]:
+        if name in FAMILIES:
+            found = run_samples(fluid, FAMILIES[name])
+        else:
+            found = run_scenarios(paddle, TOPICS[name])
+        np.savez_compressed(str(folder / (name + ".npz")), **found)
+    if names:
+        return
     np.savez_compressed(str(folder / "training.npz"), **run_training(fluid))
     with fluid.dygraph.guard(fluid.CPUPlace()):
-        write_json(folder / "layers.json", scenarios.describe(scenarios.zoo(fluid)))
+        write_json(folder / "layers.json", networks.describe(networks.zoo(fluid)))
     write_json(folder / "operators.json", operator_declarations(fluid))
     write_json(folder / "signatures.json", signatures(fluid))
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]) if len(sys.argv) > 1 else RECORDED)
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--to", type=Path, default=RECORDED)
+    parser.add_argument("names", nargs="*")
+    arguments = parser.parse_args()
+    main(arguments.to, arguments.names)

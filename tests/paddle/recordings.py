@@ -6,6 +6,7 @@ from functools import cache
 import numpy as np
 
 from tests.paddle.record import RECORDED
+from tests.support import assert_close
 
 
 @cache
@@ -25,3 +26,13 @@ def arrays(name, case):
 @cache
 def facts(name):
     return json.loads((RECORDED / f"{name}.json").read_text())
+
+
+def assert_same(actual, expected):
+    assert actual.keys() == expected.keys()
+    for name, values in expected.items():
+        assert actual[name].dtype == values.dtype, name
+        if values.dtype.kind == "f":
+            assert_close(actual[name], values)
+        else:
+            np.testing.assert_array_equal(actual[name], values, name, strict=True)

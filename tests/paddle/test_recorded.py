@@ -8,15 +8,15 @@ import pytest
 
 from gpugraph import fluid
 from gpugraph.ops.operator import OPERATORS
-from tests.paddle import recordings, scenarios
+from tests.paddle import networks, recordings
 from tests.paddle.record import RECORDED, signature
 from tests.support import assert_close
 
 
-@pytest.mark.parametrize("optimizer", scenarios.optimizers(fluid))
+@pytest.mark.parametrize("optimizer", networks.optimizers(fluid))
 def test_training_follows_paddle(place, optimizer):
     expected = recordings.arrays("training", optimizer)
-    actual = scenarios.train(fluid, optimizer)
+    actual = networks.train(fluid, optimizer)
     assert actual.keys() == expected.keys()
     np.testing.assert_allclose(actual["losses"], expected["losses"], rtol=2e-5)
     for name in expected:
@@ -25,7 +25,7 @@ def test_training_follows_paddle(place, optimizer):
 
 def test_names_and_first_values_are_paddles(place):
     expected = recordings.facts("layers")
-    actual = scenarios.describe(scenarios.zoo(fluid))
+    actual = networks.describe(networks.zoo(fluid))
     for key in ("layers", "parameters", "state"):
         assert actual[key] == expected[key]
     for name, percentiles in expected["percentiles"].items():
@@ -56,7 +56,7 @@ def test_signatures_are_paddles():
     for path, expected in recorded.items():
         module, name = path.split(".")
         # Only `TracedLayer.trace` makes one; Paddle's constructor takes its own internals.
-        if hasattr(getattr(fluid, module), name) and name != "TracedLayer":
+        if name in vars(getattr(fluid, module)) and name != "TracedLayer":
             actual = signature(getattr(getattr(fluid, module), name))
             if path in shorter:
                 expected = expected[: len(actual)]
@@ -69,12 +69,15 @@ def test_signatures_are_paddles():
 @pytest.mark.slow
 @pytest.mark.skipif("PADDLE_PYTHON" not in os.environ, reason="needs a Python with Paddle 1.8.5")
 def test_recordings_are_what_paddle_gives(tmp_path):
-    command = [os.environ["PADDLE_PYTHON"], "-m", "tests.paddle.record", str(tmp_path)]
+    command = [os.environ["PADDLE_PYTHON"], "-m", "tests.paddle.record", "--to", str(tmp_path)]
     subprocess.run(command, check=True, cwd=RECORDED.parents[2])
     for path in RECORDED.glob("*.npz"):
         with np.load(path) as stored, np.load(tmp_path / path.name) as fresh:
             assert sorted(stored) == sorted(fresh)
             for name in stored:
-                assert_close(stored[name], fresh[name], 1e-4)
+                if stored[name].dtype.kind == "f":
+                    assert_close(stored[name], fresh[name], 1e-4)
+                else:
+                    np.testing.assert_array_equal(stored[name], fresh[name], name)
     for name in ("operators.json", "signatures.json"):
         assert (tmp_path / name).read_text() == (RECORDED / name).read_text()

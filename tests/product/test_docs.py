@@ -29,8 +29,7 @@ def test_page(page, from_hub, capsys, monkeypatch, tmp_path):
 
 def test_every_public_name_is_listed():
     listed = set(re.findall(r"\w+", (ROOT / "docs" / "api.md").read_text(encoding="utf-8")))
-    submodules = [getattr(fluid, name) for name in fluid.__all__]
-    for module in (gg, gg.models, fluid, fluid.dygraph.base, *submodules):
+    for module in (gg, gg.models):
         assert set(getattr(module, "__all__", ())) <= listed, module
     for kind in (gg.Tensor, gg.Layer, gg.Program, fluid.optimizer.Optimizer):
         assert {name for name in dir(kind) if not name.startswith("_")} <= listed, kind

@@ -14,7 +14,7 @@ from gpugraph.fluid import _arguments
 from gpugraph.fluid._arguments import activate, check_activation, integers, pair
 from gpugraph.fluid.dygraph.layers import Layer
 from gpugraph.fluid.initializer import Constant, Normal
-from gpugraph.fluid.layers.nn import _dropout
+from gpugraph.fluid.layers._nn import _dropout
 from gpugraph.fluid.param_attr import Attr, ParamAttr
 from gpugraph.ops import binary, checks, convolution, indexing, linear, norms
 

@@ -185,3 +185,10 @@ for kind in ("max", "avg"):
         function("adaptive_pool2d", IMAGE, case=kind, pool_size=[3, 5], pool_type=kind),
         function("adaptive_pool2d", IMAGE, case=kind + " even", pool_size=[1, 2], pool_type=kind),
     ]
+
+UNSAMPLED = {
+    "uniform_random": "test_random.py checks the distribution",
+    "gaussian_random": "test_random.py checks the distribution",
+    "truncated_gaussian_random": "test_random.py checks the distribution",
+    "rnn": "no layer makes it; test_imported_models.py compares it with Paddle 2 and 3",
+}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from gpugraph.core.tensor import Tensor
-from gpugraph.fluid.layers.reduction import reduce_mean
+from gpugraph.fluid.layers._reduction import reduce_mean
 from gpugraph.ops import binary, losses, unary
 
 __all__ = [

@@ -1,0 +1,21 @@
+"""The names of Paddle 1.8 that gpugraph leaves out, each with its reason."""
+
+from __future__ import annotations
+
+STATIC = (
+    "builds a static graph, and gpugraph runs dygraph code only: inside `with guard():`, "
+    "make inputs with to_variable and call the layers on them"
+)
+LOD = (
+    "needs LoD sequences, which dygraph tensors do not have: pad the batch, and mask it with "
+    "sequence_mask"
+)
+
+#: Rows of (module under `paddle`, names, reason). The reason continues a sentence about the name.
+_ROWS = [
+    ("fluid", "data", STATIC),
+    ("fluid.layers", "data", STATIC),
+    ("fluid.layers", "lod_append lod_reset", LOD),
+]
+
+REASONS = {f"{module}.{name}": why for module, names, why in _ROWS for name in names.split()}
