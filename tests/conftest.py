@@ -3,6 +3,9 @@ import os
 import pytest
 
 import gpugraph as gg
+from gpugraph.backends import cuda as cuda_backend
+from gpugraph.backends.cuda.backend import CudaBackend
+from gpugraph.backends.cuda.emulator.device import IdleDevice
 
 
 @pytest.fixture(scope="session")
@@ -16,6 +19,24 @@ def cuda(has_gpu, monkeypatch):
     if not has_gpu:
         monkeypatch.setenv("GPUGRAPH_CUDA", "emulate")
     return gg.CUDAPlace(0)
+
+
+@pytest.fixture
+def emulated_device(monkeypatch):
+    """Runs the test in a guard on the emulator. Use `with emulated_device.counting() as counts`."""
+    monkeypatch.setenv("GPUGRAPH_CUDA", "emulate")
+    with gg.guard(gg.CUDAPlace(0)):
+        gg.seed(0)
+        yield cuda_backend.open_backend(0).device
+
+
+@pytest.fixture
+def idle_device(monkeypatch):
+    """The same on a device that counts launches and runs none, so models can be of full size."""
+    backend = CudaBackend(IdleDevice())
+    monkeypatch.setattr(cuda_backend, "open_backend", lambda device_id: backend)
+    with gg.guard(gg.CUDAPlace(0)):
+        yield backend.device
 
 
 @pytest.fixture

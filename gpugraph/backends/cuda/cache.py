@@ -23,14 +23,16 @@ def folder() -> Path | None:
         return None
 
 
-def fetch(name: str, inputs: Sequence[str], build: Callable[[], bytes]) -> bytes:
+def fetch(
+    name: str, inputs: Sequence[str], build: Callable[[], bytes], afresh: bool = False
+) -> bytes:
     """`build()`, or what it returned earlier. `inputs` is everything that the result depends on."""
     if (root := folder()) is None:
         return build()
     key = hashlib.sha256("\0".join(inputs).encode()).hexdigest()[:32]
     path = root / f"{name}-{key}"
     with suppress(OSError):
-        stored = path.read_bytes()
+        stored = b"" if afresh else path.read_bytes()
         if hashlib.sha256(content := stored[_DIGEST_SIZE:]).digest() == stored[:_DIGEST_SIZE]:
             return content
     content = build()

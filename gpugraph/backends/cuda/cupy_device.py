@@ -17,7 +17,13 @@ from numpy.typing import NDArray
 
 from gpugraph.backends.base import Array
 from gpugraph.backends.cuda import nvrtc
-from gpugraph.backends.cuda.device import Command, Device, byte_range, read_interface
+from gpugraph.backends.cuda.device import (
+    Command,
+    Device,
+    OutOfMemoryError,
+    byte_range,
+    read_interface,
+)
 from gpugraph.backends.cuda.kernel import Kernel
 from gpugraph.backends.layout import DType, Layout, Shape, byte_size
 from gpugraph.errors import ArgumentTypeError, DeviceError, Error
@@ -194,6 +200,7 @@ class CupyDevice(Device):
         self.processors = facts["multiProcessorCount"]
         self._target = nvrtc.target_for(facts["major"] * 10 + facts["minor"])
         self._overlaps = self._target >= 90 and cupy.cuda.runtime.driverGetVersion() >= 12030
+        self.identity = f"{facts['name'].decode()}, {driver_version()}, NVRTC {nvrtc.version()}"
         self._functions: dict[Kernel, Any] = {}
         # CUDA refuses to wait for a whole device while any thread captures a graph on it.
         self._capturing = threading.Lock()
@@ -234,7 +241,7 @@ class CupyDevice(Device):
             return self._cuda.alloc(size)
         except MemoryError:
             free, total = self._cuda.runtime.memGetInfo()
-            raise DeviceError(
+            raise OutOfMemoryError(
                 f"GPU {self.id} is out of memory: {size / 2**20:,.0f} MiB were asked for, arrays "
                 f"hold {pool.used_bytes() / 2**20:,.0f} MiB, and {free / 2**20:,.0f} of "
                 f"{total / 2**20:,.0f} MiB are free. Use a smaller batch, or drop some tensors."

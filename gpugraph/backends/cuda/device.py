@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,11 @@ from numpy.typing import NDArray
 from gpugraph.backends.base import Array
 from gpugraph.backends.cuda.kernel import Kernel
 from gpugraph.backends.layout import Layout, Shape, dense
+from gpugraph.errors import DeviceError
+
+
+class OutOfMemoryError(DeviceError):
+    """The device is full, and still usable."""
 
 
 class Command(NamedTuple):
@@ -32,6 +38,8 @@ class Device(ABC):
     array_type: Any
     #: The number of multiprocessors, by which kernels are tiled and split.
     processors: int
+    #: The card, driver and compiler, for which findings are cached; None if it computes nothing.
+    identity: str | None
 
     @abstractmethod
     def allocate(self, where: Layout, size: int) -> Array:
@@ -62,6 +70,10 @@ class Device(ABC):
 
     @abstractmethod
     def synchronize(self) -> None: ...
+
+    def uncounted(self) -> AbstractContextManager[object]:
+        """Marks work that checks or tunes kernels, which a device that counts leaves out."""
+        return nullcontext()
 
     def capture(self, commands: Sequence[Command]) -> Callable[[], None]:
         """A callable that repeats these launches. Raises DeviceError if a graph cannot be made."""

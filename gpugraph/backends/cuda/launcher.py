@@ -58,6 +58,9 @@ class Launcher(Backend):
         self.device = device
         #: How many kernels have been launched, alone or in a replay.
         self.launches = 0
+        #: What selfcheck.py has found. A backend on trial uses only the variants listed here.
+        self.verdicts: dict[Hashable, bool] = {}
+        self.on_trial = False
         self._plans = lru_cache(4096)(lambda planner, *key: planner(*key))
         self._recordings: dict[int, Recording] = {}  # by thread
         # gather.cu's Complaint, and the subjects that its first word numbers from 1.

@@ -7,7 +7,7 @@ import numpy as np
 from gpugraph.backends.base import Epilogue, Fold, Window
 from gpugraph.backends.cpu.functions import FUNCTIONS
 from gpugraph.backends.cuda.backend import CudaBackend
-from gpugraph.backends.cuda.emulator.device import EmulatedDevice
+from gpugraph.backends.cuda.emulator.device import IdleDevice
 from gpugraph.backends.formula import DTYPES, Formula, Step
 from gpugraph.backends.layout import CHANNELS_LAST
 
@@ -25,11 +25,11 @@ ON_INTEGERS = list(itertools.takewhile(lambda name: name != "exp", FUNCTIONS))
 ON_FLOATS = list(itertools.takewhile(lambda name: name != "logical_and", FUNCTIONS))
 
 
-class Collector(EmulatedDevice):
+class Collector(IdleDevice):
     """Notes each kernel, and runs none."""
 
     def __init__(self):
-        self.id = 0
+        super().__init__()
         self.kernels = {}
 
     def launch(self, kernel, blocks, arguments):

@@ -6,6 +6,10 @@ import ctypes
 import os
 import re
 import threading
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -13,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpugraph.backends.base import Array
-from gpugraph.backends.cuda.device import Device, byte_range
+from gpugraph.backends.cuda.device import Command, Device, byte_range
 from gpugraph.backends.cuda.emulator import compiler
 from gpugraph.backends.cuda.emulator.array import EmulatedArray, Memory
 from gpugraph.backends.cuda.kernel import Kernel
@@ -53,6 +57,19 @@ def _scheduler(*options: str) -> Any:
     return launch
 
 
+@dataclass
+class Counts:
+    """What the host has asked of a device."""
+
+    launches: int = 0  # single ones, outside graphs
+    graph_launches: int = 0
+    allocations: int = 0
+    synchronizations: int = 0  # each wait of the host, downloads included
+    uploads: int = 0
+    downloads: int = 0
+    kernels: Counter[str] = field(default_factory=Counter)  # by family, in graphs too
+
+
 class EmulatedDevice(Device):
     array_type = EmulatedArray
     processors = 4
@@ -62,13 +79,26 @@ class EmulatedDevice(Device):
             raise DeviceError(
                 f"There is no GPU {device_id}: the emulator has {DEVICE_COUNT}, numbered from 0."
             )
-        compiler.find()
+        self.identity = f"emulator, {compiler.find().version}"
+        self.counts = Counts()
         self.id = device_id
         #: Decides the order of blocks and threads; it advances with each launch.
         self.seed = 0
         self._launch = _scheduler(*scheduler_options)
 
+    @contextmanager
+    def counting(self) -> Iterator[Counts]:
+        """Counts for just this block."""
+        outer, self.counts = self.counts, Counts()
+        try:
+            yield self.counts
+        finally:
+            self.counts = outer
+
+    uncounted = counting
+
     def allocate(self, where: Layout, size: int) -> Array:
+        self.counts.allocations += 1
         memory = Memory(size, self.id)
         return EmulatedArray(memory, memory.address, where)
 
@@ -80,9 +110,12 @@ class EmulatedDevice(Device):
         return EmulatedArray(memory, address + where.offset, where)
 
     def upload(self, source: NDArray[Any], target: Array) -> None:
+        self.counts.uploads += 1
         target.host_view()[...] = source
 
     def download(self, source: Array, target: NDArray[Any]) -> None:
+        self.counts.downloads += 1
+        self.synchronize()
         target[...] = source.host_view()
 
     def mailbox(self, words: int) -> tuple[NDArray[np.int64], Array]:
@@ -99,6 +132,22 @@ class EmulatedDevice(Device):
         return shared if shared is not None and shared.data.device_id == self.id else None
 
     def launch(self, kernel: Kernel, blocks: int, arguments: bytes) -> None:
+        self.counts.launches += 1
+        self.counts.kernels[kernel.family] += 1
+        self._execute(kernel, blocks, arguments)
+
+    def capture(self, commands: Sequence[Command]) -> Callable[[], None]:
+        frozen = tuple(commands)
+
+        def replay() -> None:
+            self.counts.graph_launches += 1
+            self.counts.kernels.update(command.kernel.family for command in frozen)
+            for command in frozen:
+                self._execute(*command)
+
+        return replay
+
+    def _execute(self, kernel: Kernel, blocks: int, arguments: bytes) -> None:
         entry, waits = _load(kernel)
         with _running:
             self.seed += 1
@@ -107,4 +156,14 @@ class EmulatedDevice(Device):
             raise DeviceError(f"In {kernel}, {fault.decode()}.")
 
     def synchronize(self) -> None:
+        self.counts.synchronizations += 1
+
+
+class IdleDevice(EmulatedDevice):
+    """Counts launches and runs none, so that work of any size can be planned and counted."""
+
+    def __init__(self, device_id: int = 0) -> None:
+        self.id, self.identity, self.counts = device_id, None, Counts()
+
+    def _execute(self, kernel: Kernel, blocks: int, arguments: bytes) -> None:
         pass

@@ -1,0 +1,61 @@
+"""What whole models ask of the device, counted on one that runs nothing."""
+
+import numpy as np
+import pytest
+
+import gpugraph as gg
+from gpugraph import fluid
+from tests.support import normal
+
+
+@pytest.fixture
+def resnet50(idle_device):
+    idle_device.processors = 132  # an H100's, so that products are split as they are there
+    return gg.models.resnet50()
+
+
+def test_each_request_is_counted(emulated_device):
+    with emulated_device.counting() as counts:
+        x = gg.to_variable(np.ones(4, "float32"))
+        assert fluid.layers.relu(x + x).numpy().tolist() == [2] * 4
+    assert (counts.uploads, counts.launches, counts.allocations) == (1, 2, 3)
+    assert (counts.downloads, counts.synchronizations, counts.graph_launches) == (1, 1, 0)
+    assert counts.kernels == {"elementwise": 2}
+
+
+def test_compiled_resnet50_is_one_small_graph(idle_device, resnet50):
+    fast, x = gg.compile(resnet50), gg.to_variable(normal(1, 3, 224, 224))
+    fast(x)
+    with idle_device.counting() as counts:
+        fast(x)
+    assert counts.graph_launches == 1
+    assert counts.launches == 2  # the input is copied in, and the result out
+    assert 54 <= counts.kernels.total() - counts.kernels["split_sum"] <= 60
+    assert counts.allocations == 1  # the result, which the caller keeps
+    assert (counts.synchronizations, counts.uploads, counts.downloads) == (0, 0, 0)
+
+
+def test_folding_resnet50_is_one_launch(idle_device, resnet50):
+    resnet50.eval()
+    _, program = gg.trace(resnet50, [gg.to_variable(normal(1, 3, 32, 32))])
+    with idle_device.counting() as counts:
+        folded, _ = gg.fuse_bn(program)
+    assert "batch_norm" not in {op.type for op in folded.global_block().ops}
+    assert counts.kernels == {"fold": 1}
+
+
+def test_a_training_step_never_waits(idle_device, resnet50):
+    optimizer = fluid.optimizer.Adam(parameter_list=resnet50.parameters())
+
+    def step():
+        x, labels = gg.to_variable(normal(2, 3, 64, 64)), gg.to_variable(np.array([[1], [2]]))
+        loss = fluid.layers.mean(fluid.layers.softmax_with_cross_entropy(resnet50(x), labels))
+        loss.backward()
+        optimizer.minimize(loss)
+        resnet50.clear_gradients()
+
+    step()
+    with idle_device.counting() as counts:
+        step()
+    assert counts.launches > 150
+    assert (counts.synchronizations, counts.downloads) == (0, 0)
