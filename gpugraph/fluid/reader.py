@@ -1,0 +1,101 @@
+"""`DataLoader`: turns a dataset or a generator into lists of tensors, ahead of their use."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+from gpugraph.core.tensor import Tensor
+from gpugraph.errors import ArgumentError, ArgumentTypeError, UnsupportedError
+from gpugraph.fluid.dataloader import BatchSampler, IterableDataset
+from gpugraph.fluid.dataloader._batches import default_collate_fn, single_place
+from gpugraph.fluid.dataloader._generators import DygraphGeneratorLoader, PyReader
+from gpugraph.fluid.dataloader.dataloader_iter import _Epoch
+
+__all__ = ["DataLoader", "PyReader", "default_collate_fn"]
+
+
+class DataLoader:
+    """Batches of a dataset, read by a thread or by `num_workers` processes."""
+
+    def __init__(
+        self,
+        dataset: Any,
+        feed_list: Any = None,
+        places: Any = None,
+        return_list: bool = False,
+        batch_sampler: Any = None,
+        batch_size: int = 1,
+        shuffle: bool = False,
+        drop_last: bool = False,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        num_workers: int = 0,
+        use_buffer_reader: bool = True,
+        use_shared_memory: bool = True,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], Any] | None = None,
+    ) -> None:
+        if not hasattr(dataset, "__getitem__"):
+            raise ArgumentTypeError(
+                f"DataLoader takes a Dataset, not a {type(dataset).__name__}; "
+                "for a reader, use DataLoader.from_generator"
+            )
+        if num_workers < 0 or timeout < 0:
+            raise ArgumentError(
+                f"num_workers and timeout cannot be negative; they are {num_workers} and {timeout}"
+            )
+        if isinstance(dataset, IterableDataset):
+            if shuffle or batch_sampler is not None:
+                raise ArgumentError("an IterableDataset takes neither shuffle nor a batch_sampler")
+            if batch_size < 1:
+                raise ArgumentError(f"batch_size must be at least 1, not {batch_size}")
+        elif batch_sampler is None:
+            batch_sampler = BatchSampler(dataset, None, shuffle, batch_size, drop_last)
+        elif batch_size != 1 or shuffle or drop_last:
+            raise ArgumentError("give batch_size, shuffle and drop_last to the batch_sampler")
+        place = single_place(places)
+        self.places = [] if place is None else [place]
+        self.dataset, self.batch_sampler, self.collate_fn = dataset, batch_sampler, collate_fn
+        self.batch_size = getattr(batch_sampler, "batch_size", batch_size)
+        self.drop_last = getattr(batch_sampler, "drop_last", drop_last)
+        self.feed_list, self.return_list = feed_list, return_list
+        self.num_workers, self.worker_init_fn, self.timeout = num_workers, worker_init_fn, timeout
+        self.use_buffer_reader = use_buffer_reader
+        self.use_shared_memory = use_shared_memory and num_workers > 0
+
+    def __len__(self) -> int:
+        if self.batch_sampler is None:
+            raise ArgumentTypeError("a DataLoader over an IterableDataset has no length")
+        return len(self.batch_sampler)
+
+    def __iter__(self) -> Iterator[list[Tensor]]:
+        return _Epoch(self)
+
+    def __call__(self) -> Iterator[list[Tensor]]:
+        return iter(self)
+
+    @staticmethod
+    def from_generator(
+        feed_list: Any = None,
+        capacity: int | None = None,
+        use_double_buffer: bool = True,
+        iterable: bool = True,
+        return_list: bool = False,
+        use_multiprocess: bool = False,
+        drop_last: bool = True,
+    ) -> DygraphGeneratorLoader:
+        """A loader that reads `capacity` batches ahead from the reader that it is then given.
+
+        `feed_list`, `iterable`, `return_list` and `drop_last` concern only static graphs.
+        """
+        return DygraphGeneratorLoader(
+            feed_list, capacity, use_double_buffer, iterable, return_list, use_multiprocess
+        )
+
+    @staticmethod
+    def from_dataset(dataset: Any, places: Any, drop_last: bool = True) -> NoReturn:
+        """Not for dygraph mode."""
+        raise UnsupportedError(
+            "DataLoader.from_dataset feeds a static graph; use DataLoader(dataset) or "
+            "DataLoader.from_generator"
+        )
