@@ -1,11 +1,16 @@
 """A GPU-accelerated dygraph runtime for Paddle 1.x code and weights."""
 
+import sys as _sys
+
 from gpugraph import errors, fluid, models, pretrained, v2
+from gpugraph import reader as reader
 from gpugraph.backends.cpu import set_num_threads
+from gpugraph.batch import batch as batch
 from gpugraph.core.modes import guard, no_grad
 from gpugraph.core.places import CPUPlace, CUDAPinnedPlace, CUDAPlace
 from gpugraph.core.random import seed
 from gpugraph.core.tensor import Tensor, to_variable
+from gpugraph.fluid import io as io
 from gpugraph.fluid.dygraph.checkpoint import load_dygraph, save_dygraph
 from gpugraph.fluid.dygraph.jit import trace
 from gpugraph.fluid.dygraph.layers import Layer
@@ -14,6 +19,8 @@ from gpugraph.graph.fold import fuse_bn
 from gpugraph.graph.program import Program
 from gpugraph.inference import compile
 from gpugraph.weights import load_weights, read_weights
+
+_sys.modules[f"{__name__}.io"] = io
 
 __version__ = "0.1.0"
 

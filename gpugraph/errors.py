@@ -70,6 +70,14 @@ class DownloadError(WeightsError):
     """Weights cannot be fetched from the model hub."""
 
 
+class WorkerError(Error, RuntimeError, ValueError):
+    """A process that reads data failed or died."""
+
+
+class DatasetError(Error, RuntimeError):
+    """A data set's file is not in the cache, and cannot be downloaded."""
+
+
 class TraceWarning(UserWarning):
     """A traced program may not repeat what the Python code does on other inputs."""
 

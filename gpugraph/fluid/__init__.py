@@ -1,7 +1,9 @@
 """`paddle.fluid` of Paddle 1.8: `import gpugraph.fluid as fluid` ports a dygraph script."""
 
 from gpugraph.fluid import (
+    contrib,
     core,
+    dataloader,
     dygraph,
     executor,
     framework,
@@ -10,6 +12,7 @@ from gpugraph.fluid import (
     layers,
     optimizer,
     param_attr,
+    reader,
     regularizer,
     unique_name,
 )
@@ -62,7 +65,9 @@ __all__ = [
     "Scope",
     "Tensor",
     "Variable",
+    "contrib",
     "core",
+    "dataloader",
     "default_main_program",
     "default_startup_program",
     "disable_dygraph",
@@ -82,6 +87,7 @@ __all__ = [
     "one_hot",
     "optimizer",
     "param_attr",
+    "reader",
     "regularizer",
     "save_dygraph",
     "scope_guard",

@@ -13,6 +13,8 @@ LOD = (
 
 #: Rows of (module under `paddle`, names, reason). The reason continues a sentence about the name.
 _ROWS = [
+    ("fluid", "DataFeeder", STATIC),
+    ("fluid.data_feeder", "DataFeeder", STATIC),
     ("fluid", "data", STATIC),
     ("fluid.layers", "data", STATIC),
     ("fluid.layers", "lod_append lod_reset", LOD),

@@ -13,18 +13,47 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from gpugraph.batch import batch
 from gpugraph.core.places import CPUPlace, Place
 from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError, ArgumentTypeError, MissingFileError, WeightsError
+from gpugraph.fluid.dataloader import BatchSampler, Dataset, IterableDataset, get_worker_info
 from gpugraph.fluid.executor import Executor, global_scope
 from gpugraph.fluid.framework import default_main_program
+from gpugraph.fluid.reader import DataLoader, PyReader, default_collate_fn
 from gpugraph.formats import pickles, programs, streams
 from gpugraph.formats.archives import located
 from gpugraph.formats.files import PathLike, as_path, inside, printable
 from gpugraph.formats.weights import read_weights
 from gpugraph.graph.program import Program, Var
+from gpugraph.reader.decorator import (
+    ComposeNotAligned,
+    buffered,
+    cache,
+    chain,
+    compose,
+    firstn,
+    map_readers,
+    multiprocess_reader,
+    shuffle,
+    xmap_readers,
+)
 
 __all__ = [
+    "BatchSampler",
+    "ComposeNotAligned",
+    "DataLoader",
+    "Dataset",
+    "IterableDataset",
+    "PyReader",
+    "batch",
+    "buffered",
+    "cache",
+    "chain",
+    "compose",
+    "default_collate_fn",
+    "firstn",
+    "get_worker_info",
     "is_parameter",
     "is_persistable",
     "load",
@@ -33,7 +62,11 @@ __all__ = [
     "load_persistables",
     "load_program_state",
     "load_vars",
+    "map_readers",
+    "multiprocess_reader",
     "set_program_state",
+    "shuffle",
+    "xmap_readers",
 ]
 
 Arrays = Mapping[str, NDArray[Any]]

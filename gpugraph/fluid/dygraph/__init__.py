@@ -9,6 +9,7 @@ from gpugraph.fluid.dygraph import (
     layers,
     learning_rate_scheduler,
     nn,
+    parallel,
 )
 from gpugraph.fluid.dygraph.base import (
     disable_dygraph,
@@ -38,12 +39,14 @@ from gpugraph.fluid.dygraph.nn import (
     Linear,
     Pool2D,
 )
+from gpugraph.fluid.dygraph.parallel import DataParallel, ParallelEnv, prepare_context
 
 __all__ = [
     "BackwardStrategy",
     "BatchNorm",
     "Conv2D",
     "Conv2DTranspose",
+    "DataParallel",
     "Dropout",
     "Embedding",
     "Layer",
@@ -52,6 +55,7 @@ __all__ = [
     "LearningRateDecay",
     "Linear",
     "NoamDecay",
+    "ParallelEnv",
     "ParameterList",
     "PiecewiseDecay",
     "Pool2D",
@@ -71,6 +75,8 @@ __all__ = [
     "load_dygraph",
     "nn",
     "no_grad",
+    "parallel",
+    "prepare_context",
     "save_dygraph",
     "to_variable",
     "trace",

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError, ArgumentTypeError
-
 from gpugraph.fluid._ranks import rank_count, require_one_rank
 from gpugraph.fluid.layers._tensor import assign
 
