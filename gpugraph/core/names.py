@@ -12,6 +12,8 @@ class UniqueNameGenerator:
         self.prefix = prefix or ""
         self.ids: defaultdict[str, int] = defaultdict(int)
         self.parameters: set[str] = set()
+        #: For each layer that was given a `name_scope`, the name that Paddle 1.6 would give it.
+        self.old_scopes: dict[str, str] = {}
 
     def __call__(self, key: str) -> str:
         number = self.ids[key]

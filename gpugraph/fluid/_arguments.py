@@ -56,29 +56,37 @@ def number(value: Any) -> float:
         raise ArgumentTypeError(f"expected a number, got {value!r}") from None
 
 
-def pair(name: str, value: Any) -> list[int]:
-    """A height and a width, from both or from one number."""
+def extents(name: str, value: Any, count: int) -> list[int]:
+    """A length for each of two or three axes, from that many or from one number."""
+    expected = f"expected one integer or {'two' if count == 2 else 'three'}"
     try:
         values = integers(value)
     except ArgumentTypeError:
-        raise ArgumentTypeError(f"{name} is {value!r}, expected one integer or two") from None
-    if len(values) not in (1, 2):
-        raise ArgumentError(f"{name} is {value!r}, expected one integer or two")
-    return values * (2 // len(values))
+        raise ArgumentTypeError(f"{name} is {value!r}, {expected}") from None
+    if len(values) not in (1, count):
+        raise ArgumentError(f"{name} is {value!r}, {expected}")
+    return values * (count // len(values))
 
 
-def padding(value: Any, data_format: str = "NCHW") -> dict[str, Any]:
-    """The padding attributes from a number, two, four, a pair per axis, "SAME" or "VALID"."""
+def pair(name: str, value: Any) -> list[int]:
+    """A height and a width, from both or from one number."""
+    return extents(name, value, 2)
+
+
+def padding(value: Any, data_format: str = "NCHW", axes: int = 2) -> dict[str, Any]:
+    """The padding attributes from a number, one or two per axis, pairs, "SAME" or "VALID"."""
     if isinstance(value, str):
-        return {"paddings": [0, 0], "padding_algorithm": value.upper()}
-    if isinstance(value, list | tuple) and len(value) == 4:
-        if not isinstance(value[0], list | tuple):
+        return {"paddings": [0] * axes, "padding_algorithm": value.upper()}
+    if isinstance(value, list | tuple):
+        if len(value) == axes + 2 and isinstance(value[0], list | tuple):
+            first = 1 if data_format.endswith("C") else 2
+            if any(any(value[axis]) for axis in (0, -1 if first == 1 else 1)):
+                names = "height and width" if axes == 2 else "depth, height and width"
+                raise ArgumentError(f"padding is {value!r}, but only {names} can be padded")
+            return {"paddings": integers([n for two in value[first : first + axes] for n in two])}
+        if len(value) == 2 * axes:
             return {"paddings": integers(value)}
-        first = 1 if data_format == "NHWC" else 2
-        if any(any(value[axis]) for axis in (0, 3 if first == 1 else 1)):
-            raise ArgumentError(f"padding is {value!r}, but only height and width can be padded")
-        return {"paddings": integers([*value[first], *value[first + 1]])}
-    return {"paddings": pair("padding", value)}
+    return {"paddings": extents("padding", value, axes)}
 
 
 def check_activation(act: str | None) -> None:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 
 import numpy as np
 
@@ -14,6 +14,8 @@ from gpugraph.errors import ArgumentError, ShapeError
 from gpugraph.ops import checks
 from gpugraph.ops import primitives as P
 from gpugraph.ops.operator import operator
+
+Pool = Callable[[Tensor, Window], Tensor]
 
 
 def _pair(name: str, values: Sequence[int], lowest: int = 1) -> Pair:
@@ -36,9 +38,10 @@ def restored(x: Tensor, data_format: str) -> Tensor:
     return P.transpose(x, CHANNELS_LAST) if data_format == "NHWC" else x
 
 
-def _window(
+def unextended(
     image: Shape, size: Shape, strides: Shape, paddings: Shape, dilations: Shape, algorithm: str
 ) -> Window:
+    """The window with the padding that was asked for."""
     checks.one_of("padding_algorithm", algorithm, "EXPLICIT", "SAME", "VALID")
     window = Window(
         _pair("the window's size", size),
@@ -71,7 +74,7 @@ def sliding(
     ceil: bool = False,
 ) -> Window:
     """The window, with as much padding after the image as Paddle's output size implies."""
-    window = _window(image, size, strides, paddings, dilations, algorithm)
+    window = unextended(image, size, strides, paddings, dilations, algorithm)
     extended = []
     for n, k, stride, before, after, dilation in zip(image, *window, strict=True):
         room = n + before + after - dilation * (k - 1) - 1
@@ -88,7 +91,8 @@ def sliding(
 
 def check_filter(x: Tensor, weight: Tensor, groups: int, transposed: bool) -> None:
     checks.same_dtype("Input", x, "Filter", weight)
-    checks.rank("Filter", weight, 4, 4, "four axes")
+    rank = len(x._shape)
+    checks.rank("Filter", weight, rank, rank, "four axes" if rank == 4 else "five axes")
     if groups < 1 or weight._shape[0] % groups:
         raise ShapeError(f"groups is {groups}, expected a divisor of {weight._shape[0]} filters")
     expected = weight._shape[0] if transposed else weight._shape[1] * groups
@@ -135,7 +139,7 @@ def conv2d_transpose(
     x = channels_first("Input", x, data_format)
     check_filter(x, weight, groups, transposed=True)
     settings = tuple(strides), tuple(paddings), tuple(dilations), padding_algorithm
-    window = _window(x._shape[2:], weight._shape[2:], *settings)
+    window = unextended(x._shape[2:], weight._shape[2:], *settings)
     least = [
         (n - 1) * stride - before - after + dilation * (k - 1) + 1
         for n, k, stride, before, after, dilation in zip(x._shape[2:], *window, strict=True)
@@ -147,7 +151,7 @@ def conv2d_transpose(
     return restored(P.conv2d_data_grad(x, weight, window, groups, image), data_format)
 
 
-def _pool(x: Tensor, kind: str, window: Window, exclusive: bool = True) -> Tensor:
+def pooled(x: Tensor, window: Window, kind: str, exclusive: bool = True) -> Tensor:
     if kind == "avg":
         return P.avg_pool(x, window, exclusive)
     out = P.max_pool(x, window)
@@ -159,27 +163,20 @@ def _pool(x: Tensor, kind: str, window: Window, exclusive: bool = True) -> Tenso
     return out
 
 
-def _pool_whole(x: Tensor, kind: str) -> Tensor:
-    # A reduction would give every tied maximum the gradient; pooling gives it to the first.
-    if kind == "max":
-        return P.max_pool(x, Window(_pair("the image", x._shape[2:])))
-    return P.reduce(x, "mean", (2, 3))
-
-
-def _pool_adaptive(x: Tensor, kind: str, counts: Pair) -> Tensor:
-    (height, width), (rows, columns) = x._shape[2:], counts
-    if counts == (1, 1):
-        return _pool_whole(x, kind)
+def pool_adaptive(x: Tensor, pool: Pool, counts: Sequence[int]) -> Tensor:
+    (height, width), (rows, columns) = _pair("the image", x._shape[2:]), _pair("pool_size", counts)
     if height % rows == 0 and width % columns == 0:
         size = height // rows, width // columns
-        return _pool(x, kind, Window(size, size))
+        return pool(x, Window(size) if rows == columns == 1 else Window(size, size))
     # Uneven windows, one axis at a time. Across comes first, so ties fall in reading order.
     for axis, count in ((3, columns), (2, rows)):
         n, bands = x._shape[axis], []
+        if n == count:
+            continue
         for i in range(count):
             span = range(i * n // count, -(-(i + 1) * n // count))
             size = (len(span), 1) if axis == 2 else (1, len(span))
-            bands.append(_pool(P.slice(x, P.along(x._shape, axis, span)), kind, Window(size)))
+            bands.append(pool(P.slice(x, P.along(x._shape, axis, span)), Window(size)))
         x = P.concat(bands, axis)
     return x
 
@@ -201,11 +198,14 @@ def pool2d(
 ) -> Tensor:
     checks.one_of("pool_type", pooling_type, "max", "avg")
     x = channels_first("X", x, data_format)
-    if global_pooling:
-        out = _pool_whole(x, pooling_type)
-    elif adaptive:
-        out = _pool_adaptive(x, pooling_type, _pair("pool_size", ksize))
+    if global_pooling or adaptive:
+        counts = (1, 1) if global_pooling else tuple(ksize)
+        # A reduction would give every tied maximum the gradient; pooling gives it to the first.
+        if counts == (1, 1) and pooling_type == "avg":
+            out = P.reduce(x, "mean", (2, 3))
+        else:
+            out = pool_adaptive(x, partial(pooled, kind=pooling_type), counts)
     else:
         settings = tuple(ksize), tuple(strides), tuple(paddings), (1, 1), padding_algorithm
-        out = _pool(x, pooling_type, sliding(x._shape[2:], *settings, ceil_mode), exclusive)
+        out = pooled(x, sliding(x._shape[2:], *settings, ceil_mode), pooling_type, exclusive)
     return restored(out, data_format)

@@ -14,10 +14,14 @@ from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError, ShapeError
 from gpugraph.ops import checks
 from gpugraph.ops import primitives as P
-from gpugraph.ops.convolution import channels_first, restored
+from gpugraph.ops.convolution import channels_first, restored, sliding
 from gpugraph.ops.norms import per_channel
 from gpugraph.ops.operator import numbers_in, operator
 from gpugraph.ops.shapes import padded
+from gpugraph.ops.volumes import from_channels_last, to_channels_last
+
+#: The slope of Keys' cubic at a distance of one pixel.
+_CUBIC = -0.75
 
 
 def _taken(x: Tensor, axis: int, positions: NDArray[Any]) -> Tensor:
@@ -29,6 +33,17 @@ def _taken(x: Tensor, axis: int, positions: NDArray[Any]) -> Tensor:
     return P.reshape(picked, (*before, len(positions), *after))
 
 
+def _cubic_taps(source: NDArray[Any]) -> list[tuple[NDArray[Any], NDArray[Any]]]:
+    """The four pixels around each position, with their weights."""
+    low, taps = np.floor(source), []
+    for step in (-1, 0, 1, 2):
+        d = abs(source - low - step).astype(np.float64)
+        near = ((_CUBIC + 2) * d - (_CUBIC + 3)) * d * d + 1
+        far = _CUBIC * (((d - 5) * d + 8) * d - 4)
+        taps.append((low + step, near if step in (0, 1) else far))
+    return taps
+
+
 def _resized(x: Tensor, axis: int, length: int, method: str, corners: bool, mode: int) -> Tensor:
     """Positions are worked out in float32, since Paddle's rounding decides the nearest pixel."""
     old, steps = x._shape[axis], np.arange(length, dtype=np.float32)
@@ -38,14 +53,23 @@ def _resized(x: Tensor, axis: int, length: int, method: str, corners: bool, mode
     if method == "nearest":
         nearest = (ratio * steps).astype(np.float64) + 0.5 * corners
         return _taken(x, axis, np.minimum(nearest, old - 1))
-    source = ratio * steps
-    if mode == 0 and not corners:
-        source = np.maximum(ratio * (steps.astype(np.float64) + 0.5) - 0.5, 0).astype(np.float32)
-    low = np.minimum(np.floor(source), old - 1)
-    share = (source - low).astype(x._dtype).reshape(length, *[1] * (3 - axis))
-    first, second = _taken(x, axis, low), _taken(x, axis, np.minimum(low + 1, old - 1))
-    rest = P.multiply(first, P.constant(x._place, 1 - share))
-    return P.multiply_add(second, P.constant(x._place, share), rest)
+    source: NDArray[Any] = ratio * steps
+    if not corners and (mode == 0 or method == "bicubic"):
+        source = (ratio * (steps.astype(np.float64) + 0.5) - 0.5).astype(np.float32)
+    if method == "bicubic":
+        taps = _cubic_taps(source)
+    else:
+        source = np.maximum(source, 0)
+        low = np.minimum(np.floor(source), old - 1)
+        share = (source - low).astype(x._dtype)
+        taps = [(low, 1 - share), (low + 1, share)]
+    spread, total = (length, *[1] * (len(x._shape) - 1 - axis)), None
+    for positions, weights in taps:
+        pixels = _taken(x, axis, positions.clip(0, old - 1))
+        factor = P.constant(x._place, weights.astype(x._dtype).reshape(spread))
+        total = P.multiply(pixels, factor) if total is None else P.multiply_add(pixels, factor, total)
+    assert total is not None
+    return total
 
 
 def _interpolation(type: str) -> Callable[..., Tensor]:
@@ -55,6 +79,7 @@ def _interpolation(type: str) -> Callable[..., Tensor]:
         out_size: Tensor | None = None,
         sizes: Sequence[Tensor] | None = None,
         *,
+        out_d: int = 0,
         out_h: int = 0,
         out_w: int = 0,
         scale: float = 0.0,
@@ -63,22 +88,28 @@ def _interpolation(type: str) -> Callable[..., Tensor]:
         align_mode: int = 1,
         data_layout: str = "NCHW",
     ) -> Tensor:
-        checks.one_of("interp_method", interp_method, "nearest", "bilinear")
-        x = channels_first("X", x, data_layout)
-        size = [out_h, out_w]
-        if sizes:
-            size = numbers_in("SizeTensor", sizes, 2)
-        elif out_size is not None:
-            size = numbers_in("OutSize", [out_size], 2)
-        elif 0 < scale < math.inf:
-            size = [int(np.float32(n) * np.float32(scale)) for n in x._shape[2:]]
-        height, width = checks.sizes("the output's size", size, 1)
-        if 0 in x._shape[2:]:
-            raise ShapeError(f"the image is {list(x._shape[2:])}, expected at least one pixel")
         # Images lie channels-last in memory, where whole pixels are copied at once.
-        out = P.transpose(x, CHANNELS_LAST)
-        for axis, length in ((2, width), (1, height)):
-            out = _resized(out, axis, length, interp_method, align_corners, align_mode)
+        if volume := type == "trilinear_interp":
+            checks.one_of("interp_method", interp_method, "trilinear")
+            out, size = to_channels_last("X", x, data_layout), [out_d, out_h, out_w]
+        else:
+            checks.one_of("interp_method", interp_method, "nearest", "bilinear", "bicubic")
+            out = P.transpose(channels_first("X", x, data_layout), CHANNELS_LAST)
+            size = [out_h, out_w]
+        image = out._shape[1:-1]
+        if sizes:
+            size = numbers_in("SizeTensor", sizes, len(image))
+        elif out_size is not None:
+            size = numbers_in("OutSize", [out_size], len(image))
+        elif 0 < scale < math.inf:
+            size = [int(np.float32(n) * np.float32(scale)) for n in image]
+        lengths = checks.sizes("the output's size", size, 1)
+        if 0 in image:
+            raise ShapeError(f"the image is {list(image)}, expected at least one pixel")
+        for axis in range(len(image), 0, -1):
+            out = _resized(out, axis, lengths[axis - 1], interp_method, align_corners, align_mode)
+        if volume:
+            return from_channels_last(out, data_layout)
         return out if data_layout == "NHWC" else P.transpose(out, (0, 3, 1, 2))
 
     return formula
@@ -86,6 +117,8 @@ def _interpolation(type: str) -> Callable[..., Tensor]:
 
 nearest_interp = _interpolation("nearest_interp")
 bilinear_interp = _interpolation("bilinear_interp")
+bicubic_interp = _interpolation("bicubic_interp")
+trilinear_interp = _interpolation("trilinear_interp")
 
 
 @operator("pad2d", overrides={"Paddings": "paddings"})
@@ -179,3 +212,67 @@ def pixel_shuffle(x: Tensor, *, upscale_factor: int = 1) -> Tensor:
     cells = P.reshape(x, (batch, channels, factor, factor, height, width))
     spread = P.transpose(cells, (0, 1, 4, 2, 5, 3))
     return P.reshape(spread, (batch, channels, height * factor, width * factor))
+
+
+@operator("space_to_depth")
+def space_to_depth(x: Tensor, *, blocksize: int = 2) -> Tensor:
+    """YOLOv2's reorg. It spreads channels over pixels, and reads the result in the other shape."""
+    (block,) = checks.sizes("blocksize", [blocksize], 2)
+    part = _channels_per_part(x, block * block)
+    batch, channels, height, width = x._shape
+    if height % block or width % block:
+        raise ShapeError(f"the image is {[height, width]}, expected multiples of {block}")
+    cells = P.transpose(P.reshape(x, (batch, block, block, part, height, width)), (0, 3, 4, 1, 5, 2))
+    return P.reshape(cells, (batch, channels * block * block, height // block, width // block))
+
+
+@operator("temporal_shift")
+def temporal_shift(x: Tensor, *, seg_num: int, shift_ratio: float = 0.25) -> Tensor:
+    """A share of the channels comes from the frame before, and as many from the frame after."""
+    checks.rank("X", x, 4, 4, "[clips * seg_num, channels, height, width]")
+    frames, channels, height, width = x._shape
+    if seg_num < 1 or frames % seg_num:
+        raise ShapeError(f"seg_num is {seg_num}, expected a divisor of {frames} frames")
+    if not 0 <= shift_ratio <= 0.5:
+        raise ArgumentError(f"shift_ratio is {shift_ratio}, expected 0 to 0.5")
+    first, second = (int(np.float32(n * channels) * np.float32(shift_ratio)) for n in (1, 2))
+    clips = P.reshape(
+        P.transpose(x, CHANNELS_LAST), (frames // seg_num, seg_num, height * width, channels)
+    )
+    parts = []
+    for shift, span in ((1, range(first)), (-1, range(first, second)), (0, range(second, channels))):
+        part = P.slice(clips, P.along(clips._shape, 3, span))
+        if shift:
+            source, target = (range(max(n, 0), seg_num + min(n, 0)) for n in (-shift, shift))
+            shape = part._shape
+            part = P.slice(part, P.along(shape, 1, source))
+            part = P.unslice(part, shape, P.along(shape, 1, target))
+        parts.append(part)
+    out = P.reshape(P.concat(parts, 3), (frames, height, width, channels))
+    return P.transpose(out, (0, 3, 1, 2))
+
+
+@operator("unfold", "X", "Y")
+def unfold(
+    x: Tensor,
+    *,
+    kernel_sizes: Sequence[int],
+    strides: Sequence[int],
+    paddings: Sequence[int],
+    dilations: Sequence[int],
+) -> Tensor:
+    """Each window as a column. `paddings` is [top, left, bottom, right]."""
+    x = channels_first("X", x, "NCHW")
+    if len(paddings) != 4:
+        raise ArgumentError(f"paddings is {list(paddings)}, expected [top, left, bottom, right]")
+    top, left, bottom, right = paddings
+    settings = tuple(strides), (top, bottom, left, right), tuple(dilations), "EXPLICIT"
+    window = sliding(x._shape[2:], tuple(kernel_sizes), *settings)
+    counts, (batch, channels) = window.positions(x._shape[2:]), x._shape[:2]
+    x = padded(x, (0, 0, 0, 0, top, window.after[0], left, window.after[1]))
+    rows, columns = (
+        [range(start, start + (count - 1) * step + 1, step) for start in range(0, k * gap, gap)]
+        for count, k, step, gap in zip(counts, window.size, strides, dilations, strict=True)
+    )
+    taps = [P.slice(x, (range(batch), range(channels), i, j)) for i in rows for j in columns]
+    return P.reshape(P.concat(taps, 2), (batch, channels * len(taps), math.prod(counts)))

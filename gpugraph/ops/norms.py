@@ -1,4 +1,4 @@
-"""Normalisation: by batch, layer, group and instance, and softmax."""
+"""Normalisation: by batch, layer, group, instance and spectrum, and softmax."""
 
 from __future__ import annotations
 
@@ -191,6 +191,37 @@ def instance_norm(
 ) -> Tensor:
     checks.rank("X", x, 2, None, "a batch axis and a channel axis")
     return _normalised_in_groups(x, scale, bias, 1, x._shape[1], epsilon)
+
+
+@operator("spectral_norm", "Weight U V")
+def spectral_norm(
+    weight: Tensor, u: Tensor, v: Tensor, *, dim: int = 0, power_iters: int = 1, eps: float = 1e-12
+) -> Tensor:
+    """Each call starts from U and V, which stay as they are."""
+    checks.floats("Weight", weight)
+    checks.rank("Weight", weight, 2, None, "two axes or more")
+    checks.sizes("power_iters", [power_iters])
+    shape = weight._shape
+    axis = checks.axis(dim, len(shape))
+    before, height, after = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
+    for name, vector, length in (("U", u, height), ("V", v, before * after)):
+        checks.same_dtype("Weight", weight, name, vector)
+        checks.shape(name, vector, (length,), f"for Weight of shape {list(shape)}")
+    fixed = P.reshape(P.detach(weight), (before, height, after))
+    u, v = P.reshape(P.detach(u), (1, height, 1)), P.reshape(P.detach(v), (before, 1, after))
+
+    def unit(x: Tensor) -> Tensor:
+        return P.divide(x, P.add(P.sqrt(P.reduce(P.multiply(x, x), "sum", (0, 1, 2))), eps))
+
+    for _ in range(power_iters):
+        v = unit(P.reduce(P.multiply(fixed, u), "sum", (1,)))
+        u = unit(P.reduce(P.multiply(fixed, v), "sum", (0, 2)))
+    live, outer = P.reshape(weight, fixed._shape), P.multiply(u, v)
+    sigma = P.reduce(P.multiply(outer, fixed), "sum", (0, 1, 2))
+    # Paddle's gradient, which its models were tuned with, lets each element affect sigma for
+    # itself alone. The difference is zero, so it changes no value.
+    sigma = P.multiply_add(outer, P.subtract(live, fixed), sigma)
+    return P.reshape(P.divide(live, sigma), shape)
 
 
 def below_largest(x: Tensor, axis: int) -> Tensor:

@@ -100,3 +100,20 @@ def deformable_conv(
     patches = P.reshape(P.flip(samples), (batch, channels * taps, *size))
     filters = P.reshape(weight, (weight._shape[0], weight._shape[1] * taps, 1, 1))
     return P.conv2d(patches, filters, Window((1, 1)), groups)
+
+
+@operator("affine_grid", "Theta", "Output", overrides={"OutputShape": "output_shape"})
+def affine_grid(theta: Tensor, *, output_shape: Sequence[int] = ()) -> Tensor:
+    """The grid, for `grid_sampler`, of each affine map. The batch size is Theta's."""
+    checks.floats("Theta", theta)
+    checks.shape("Theta", theta, (*theta._shape[:1], 2, 3), "for a batch of affine maps")
+    if len(output_shape) != 4:
+        raise ShapeError(
+            f"out_shape is {list(output_shape)}, expected [batch, channels, height, width]"
+        )
+    height, width = checks.sizes("the grid's size", output_shape[2:], 1)
+    plain = np.meshgrid(np.linspace(-1, 1, width), np.linspace(-1, 1, height), [1.0])
+    points = P.constant(theta._place, np.reshape(plain, (3, -1)).astype(theta._dtype))
+    batch = theta._shape[0]
+    moved = P.matmul(P.reshape(theta, (batch * 2, 3)), points)
+    return P.transpose(P.reshape(moved, (batch, 2, height, width)), CHANNELS_LAST)

@@ -4,30 +4,27 @@ from __future__ import annotations
 
 import itertools
 import re
-import warnings
+import copy
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
-
 import numpy as np
+from typing import Any, NoReturn
 
-from gpugraph.core.dtypes import VarType
-from gpugraph.core.modes import state
+from gpugraph.core.dtypes import VarType, numpy_dtype
+from gpugraph.core.modes import state, switched
 from gpugraph.core.places import Place
-from gpugraph.core.tensor import Parameter, Revision
-from gpugraph.errors import ArgumentError, ArgumentTypeError, Error, WeightsError
-from gpugraph.fluid.dygraph._matching import match, stored_name
+from gpugraph.core.tensor import Parameter, Revision, Tensor
+from gpugraph.errors import ArgumentError, ArgumentTypeError
+from gpugraph.fluid.dygraph import _loading
+from gpugraph.fluid.dygraph._old import Old, old_name
 from gpugraph.fluid.initializer import Initializer
-from gpugraph.fluid.param_attr import Attr, _create_parameter
-from gpugraph.formats.checkpoints import NAME_TABLE, StateDict
-from gpugraph.formats.files import printable
-from gpugraph.formats.streams import widened
+from gpugraph.fluid.param_attr import Attr, _as_attr, _create_parameter
+from gpugraph.formats.checkpoints import StateDict
 
 __all__ = ["Layer"]
 
 #: Where Paddle puts the underscores when it turns `Conv2DTranspose` into `conv2d_transpose`.
 _WORD_STARTS = re.compile(r"(?<=.)(?=[A-Z][a-z])|(?<=[a-z])(?=[A-Z])")
-_MOST_KEYS_SHOWN = 10
 _hook_numbers = itertools.count()
 
 
@@ -64,6 +61,10 @@ def _children(layer: Layer) -> list[Layer]:
     return [child for child in layer._sub_layers.values() if child is not None]
 
 
+def _has_setter(layer: Layer, name: str) -> bool:
+    return getattr(getattr(type(layer), name, None), "fset", None) is not None
+
+
 def _note_path(parameter: Parameter, path: str) -> None:
     """Keep the deepest path, which is the one from the outermost layer."""
     if path.count(".") >= (parameter._structured_name or "").count("."):
@@ -84,14 +85,25 @@ class Layer:
     _gpugraph_training: bool
     #: Replaced at every change to the layer, so that a compiled form can tell that it is stale.
     _gpugraph_version: object
+    _gpugraph_built = False
+    #: Set by a 1.6 constructor.
+    _gpugraph_old: Old | None = None
+    #: The name that 1.6 would give this layer, if it was given a `name_scope`.
+    _gpugraph_old_name: str | None = None
 
     def __init__(self, name_scope: str | None = None, dtype: Any = VarType.FP32) -> None:
-        if name_scope is None:
-            name_scope = _WORD_STARTS.sub("_", type(self).__name__).lower()
         vars(self).update(
             _parameters=OrderedDict(), _sub_layers=OrderedDict(), _gpugraph_training=True
         )
-        self._full_name = state.names(name_scope)
+        scope = self._gpugraph_old.name_scope if self._gpugraph_old else name_scope
+        if scope is None:
+            self._full_name = state.names(_WORD_STARTS.sub("_", type(self).__name__).lower())
+        elif isinstance(scope, str):
+            self._gpugraph_old_name = name = old_name(scope, self)
+            self._full_name = name if self._gpugraph_old else state.names(scope)
+            state.names.old_scopes[self._full_name] = name
+        else:
+            raise ArgumentTypeError(f"name_scope must be a string, got {scope!r}")
         self._dtype = dtype
         self._forward_pre_hooks: dict[int, Callable[..., Any]] = {}
         self._forward_post_hooks: dict[int, Callable[..., Any]] = {}
@@ -103,16 +115,39 @@ class Layer:
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} has no forward method")
 
+    def backward(self, *inputs: Any) -> NoReturn:
+        raise ArgumentError("a Layer has no backward; call backward() on the loss")
+
+    def _build_once(self, *inputs: Any, **kwargs: Any) -> None:
+        """Runs before the first `forward`, with its arguments."""
+
+    @property
+    def _built(self) -> bool:
+        return self._gpugraph_built
+
+    @_built.setter
+    def _built(self, built: bool) -> None:
+        vars(self)["_gpugraph_built"] = built
+
+    def _gpugraph_will_build(self) -> bool:
+        """Whether the first call, which is yet to come, may make parameters."""
+        return not self._gpugraph_built and type(self)._build_once is not Layer._build_once
+
     def __call__(self, *inputs: Any, **kwargs: Any) -> Any:
         outer = state.stack_training
         state.stack_training = outer is not False and self.training
         try:
-            for hook in list(self._forward_pre_hooks.values()):
+            for hook in [*self._forward_pre_hooks.values()] if self._forward_pre_hooks else ():
                 changed = hook(self, inputs)
                 if changed is not None:
                     inputs = changed if isinstance(changed, tuple) else (changed,)
+            if not self._gpugraph_built:
+                with switched(tracer=None):
+                    self._build_once(*inputs, **kwargs)
+                    _loading.set_waiting(self)
+                vars(self)["_gpugraph_built"] = True
             outputs = self.forward(*inputs, **kwargs)
-            for hook in list(self._forward_post_hooks.values()):
+            for hook in [*self._forward_post_hooks.values()] if self._forward_post_hooks else ():
                 changed = hook(self, inputs, outputs)
                 if changed is not None:
                     outputs = changed
@@ -163,7 +198,40 @@ class Layer:
         default_initializer: Initializer | None = None,
     ) -> Any:
         """A new Parameter, or None if `attr` is False. Assign it to an attribute to keep it."""
-        return _create_parameter(self._full_name, shape, attr, dtype, is_bias, default_initializer)
+        sizes: Any = shape
+        if isinstance(attr, list | tuple) and isinstance(sizes, Attr):
+            sizes, attr = attr, sizes  # the order of Paddle 1.6
+        owner, old = self._full_name, self._gpugraph_old_name
+        if old is None or attr is False:
+            return _create_parameter(owner, sizes, attr, dtype, is_bias, default_initializer)
+        # Paddle 1.6 puts the layer's name before a given one, so that many layers can use it.
+        attr = copy.copy(_as_attr(attr))
+        given, taken = attr.name, state.names.parameters
+        if given and (self._gpugraph_old or given in taken):
+            attr.name = f"{old}.{given}"
+            if attr.name in taken:
+                attr.name = state.names(attr.name)
+        made: Any = _create_parameter(owner, sizes, attr, dtype, is_bias, default_initializer)
+        made._old_name = f"{old}.{given or made.name.rpartition('.')[2]}"
+        return made
+
+    def create_variable(
+        self,
+        name: str | None = None,
+        persistable: bool | None = None,
+        dtype: Any = None,
+        type: Any = None,
+    ) -> Tensor:
+        """An empty Tensor, for an operator or `assign` to fill."""
+        full_name = f"{self._full_name}.{name or '_generated_var'}"
+        made = Tensor(
+            np.empty(0, numpy_dtype("float32" if dtype is None else dtype)),
+            persistable=bool(persistable),
+            zero_copy=False,
+            name=full_name if name else state.names(full_name),
+        )
+        made.stop_gradient = False
+        return made
 
     def add_parameter(self, name: str, parameter: Parameter | None) -> Parameter | None:
         if not isinstance(parameter, Parameter | None):
@@ -182,6 +250,13 @@ class Layer:
         for table in ("_parameters", "_sub_layers"):
             if name in own.get(table, ()):
                 return own[table][name]
+        if self._gpugraph_old and name in self._gpugraph_old.aliases:
+            return getattr(self, self._gpugraph_old.aliases[name])
+        if name in ("weight", "bias") and own.get("_gpugraph_deferred"):
+            raise AttributeError(
+                f"{type(self).__name__} was given a name_scope, so it has no {name} until its "
+                "first call"
+            )
         if name in ("_gpugraph_training", "_full_name", "_parameters", "_sub_layers"):
             raise AttributeError(f"{type(self).__name__} must call super().__init__() first")
         return object.__getattribute__(self, name)
@@ -189,7 +264,15 @@ class Layer:
     def __setattr__(self, name: str, value: Any) -> None:
         own = vars(self)
         parameters, layers = own.get("_parameters", {}), own.get("_sub_layers", {})
-        if isinstance(value, Parameter) or name in parameters:
+        if old := self._gpugraph_old:
+            name = old.aliases.get(name, name)
+        if isinstance(value, Parameter | Layer) and _has_setter(self, name):
+            object.__setattr__(self, name, value)
+        if old and name in parameters and type(value) is Tensor:
+            # In 1.6 a computed tensor hides the parameter, which stays in `parameters()`.
+            own[name] = value
+            _changed(self)
+        elif isinstance(value, Parameter) or name in parameters:
             self.add_parameter(name, value)
             own.pop(name, None)
             layers.pop(name, None)
@@ -209,6 +292,9 @@ class Layer:
         else:
             object.__delattr__(self, name)
         _changed(self)
+
+    def __dir__(self) -> list[str]:
+        return sorted({*super().__dir__(), *self._parameters, *self._sub_layers})
 
     def named_sublayers(
         self,
@@ -282,39 +368,9 @@ class Layer:
 
         A loaded checkpoint that has only parameter names is matched by those.
         If any is missing or does not fit, nothing is changed and the error lists them.
+        Parameters that a first call has yet to make are set, and checked, by that call.
         """
-        own = self.state_dict(include_sublayers=include_sublayers)
-        loaded = isinstance(stat_dict, StateDict)
-        names = stat_dict.get(NAME_TABLE) or getattr(stat_dict, "names", None) or {}
-        # The checkpoints of Paddle 1.6 and of static programs have only variable names.
-        by_variable = not use_structured_name or (loaded and not names)
-        keys = match(own, stat_dict, names, use_structured_name, by_variable)
-        arrays, problems = {}, []
-        for path, parameter in own.items():
-            if path not in keys:
-                problems.append(f"{path if use_structured_name else parameter.name} is missing")
-                continue
-            value = stat_dict[keys[path]]
-            # uint16 stands for bfloat16 in files, but 1.x scripts use it to pass float16.
-            bits = isinstance(value, np.ndarray) and value.dtype == np.uint16
-            if bits and (loaded or parameter._dtype != np.float16):
-                value = widened(value)
-            try:
-                arrays[path] = parameter._fitting(value, keys[path])
-            except Error as error:
-                problems.append(str(error))
-        if problems:
-            raise WeightsError("set_dict changed nothing:\n  " + "\n  ".join(problems))
-        for path, array in arrays.items():
-            value, parameter = stat_dict[keys[path]], own[path]
-            parameter._assign(array)
-            if isinstance(value, Parameter):
-                parameter._stored_name = value.name
-            elif loaded or names or keys[path] != path:
-                parameter._stored_name = stored_name(path, keys[path], names)
-        used = {*keys.values(), NAME_TABLE}
-        if include_sublayers and (unused := [key for key in stat_dict if key not in used]):
-            warnings.warn(f"set_dict did not use {_some(unused)}", stacklevel=2)
+        _loading.set_dict(self, stat_dict, include_sublayers, use_structured_name)
 
     load_dict = set_dict
 
@@ -323,9 +379,3 @@ class Layer:
         head = f"{type(self).__name__}({', '.join(shapes)})"
         children = (f"\n{name}: {layer!r}" for name, layer in self._sub_layers.items())
         return head + "".join(children).replace("\n", "\n  ")
-
-
-def _some(keys: Sequence[object]) -> str:
-    rest = len(keys) - _MOST_KEYS_SHOWN
-    more = [f"and {rest} more"] if rest > 0 else []
-    return printable(", ".join([*map(str, keys[:_MOST_KEYS_SHOWN]), *more]))
