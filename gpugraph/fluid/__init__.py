@@ -21,14 +21,23 @@ from gpugraph.fluid.dygraph.base import disable_dygraph, enable_dygraph
 from gpugraph.fluid.dygraph.checkpoint import load_dygraph, save_dygraph
 from gpugraph.fluid.dygraph.layers import Layer
 from gpugraph.fluid.dygraph.nn import (
+    FC,
     BatchNorm,
+    BilinearTensorProduct,
     Conv2D,
     Conv2DTranspose,
+    Conv3D,
+    Conv3DTranspose,
     Dropout,
     Embedding,
+    GroupNorm,
+    InstanceNorm,
     LayerNorm,
     Linear,
     Pool2D,
+    PRelu,
+    SpectralNorm,
+    TreeConv,
 )
 from gpugraph.fluid.executor import Executor, LoDTensor, Scope, global_scope, scope_guard
 from gpugraph.fluid.framework import (
@@ -46,24 +55,33 @@ from gpugraph.fluid.param_attr import ParamAttr
 Tensor = LoDTensor
 
 __all__ = [
+    "FC",
     "BatchNorm",
+    "BilinearTensorProduct",
     "CPUPlace",
     "CUDAPinnedPlace",
     "CUDAPlace",
     "Conv2D",
     "Conv2DTranspose",
+    "Conv3D",
+    "Conv3DTranspose",
     "Dropout",
     "Embedding",
     "Executor",
+    "GroupNorm",
+    "InstanceNorm",
     "Layer",
     "LayerNorm",
     "Linear",
     "LoDTensor",
+    "PRelu",
     "ParamAttr",
     "Pool2D",
     "Program",
     "Scope",
+    "SpectralNorm",
     "Tensor",
+    "TreeConv",
     "Variable",
     "contrib",
     "core",

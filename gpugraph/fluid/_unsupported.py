@@ -17,6 +17,7 @@ _ROWS = [
     ("fluid.data_feeder", "DataFeeder", STATIC),
     ("fluid", "data", STATIC),
     ("fluid.layers", "data", STATIC),
+    ("fluid.dygraph.nn", "RowConv SequenceConv", LOD),
     ("fluid.layers", "lod_append lod_reset", LOD),
 ]
 

@@ -67,7 +67,9 @@ def _resized(x: Tensor, axis: int, length: int, method: str, corners: bool, mode
     for positions, weights in taps:
         pixels = _taken(x, axis, positions.clip(0, old - 1))
         factor = P.constant(x._place, weights.astype(x._dtype).reshape(spread))
-        total = P.multiply(pixels, factor) if total is None else P.multiply_add(pixels, factor, total)
+        total = (
+            P.multiply(pixels, factor) if total is None else P.multiply_add(pixels, factor, total)
+        )
     assert total is not None
     return total
 
@@ -222,7 +224,9 @@ def space_to_depth(x: Tensor, *, blocksize: int = 2) -> Tensor:
     batch, channels, height, width = x._shape
     if height % block or width % block:
         raise ShapeError(f"the image is {[height, width]}, expected multiples of {block}")
-    cells = P.transpose(P.reshape(x, (batch, block, block, part, height, width)), (0, 3, 4, 1, 5, 2))
+    cells = P.transpose(
+        P.reshape(x, (batch, block, block, part, height, width)), (0, 3, 4, 1, 5, 2)
+    )
     return P.reshape(cells, (batch, channels * block * block, height // block, width // block))
 
 
@@ -240,7 +244,11 @@ def temporal_shift(x: Tensor, *, seg_num: int, shift_ratio: float = 0.25) -> Ten
         P.transpose(x, CHANNELS_LAST), (frames // seg_num, seg_num, height * width, channels)
     )
     parts = []
-    for shift, span in ((1, range(first)), (-1, range(first, second)), (0, range(second, channels))):
+    for shift, span in (
+        (1, range(first)),
+        (-1, range(first, second)),
+        (0, range(second, channels)),
+    ):
         part = P.slice(clips, P.along(clips._shape, 3, span))
         if shift:
             source, target = (range(max(n, 0), seg_num + min(n, 0)) for n in (-shift, shift))

@@ -194,7 +194,9 @@ def _pool_volume(
     if whole or adaptive:
         depth, height, width = (1, 1, 1) if whole else _three("pool_size", ksize)
         x = _within_planes(x, lambda images: pool_adaptive(images, pool, (height, width)))
-        return _across_planes(x, lambda images: pool_adaptive(images, pool, (depth, height * width)))
+        return _across_planes(
+            x, lambda images: pool_adaptive(images, pool, (depth, height * width))
+        )
     settings = strides, paddings, (1, 1, 1), algorithm, ceil
     across, within = _windows(sliding, x._shape[1:4], ksize, *settings)
     if within != Window((1, 1)):

@@ -58,12 +58,17 @@ def old_constructor(
 
     def decorate(init: Callable[..., None]) -> Callable[..., None]:
         today = inspect.signature(init).parameters
-        known = {name: parameter.default for name, parameter in today.items()} | {**(defaults or {})}
+        known = {name: parameter.default for name, parameter in today.items()} | {
+            **(defaults or {})
+        }
         kind, empty = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.empty
         signature = inspect.Signature(
             [
                 inspect.Parameter("name_scope", kind),
-                *(inspect.Parameter(name, kind, default=known.get(name, empty)) for name in order.split()),
+                *(
+                    inspect.Parameter(name, kind, default=known.get(name, empty))
+                    for name in order.split()
+                ),
             ]
         )
 
@@ -84,7 +89,9 @@ def old_constructor(
             vars(self)["_gpugraph_old"] = Old(
                 scope, aliases or {}, bool(inferred), "dtype" not in given
             )
-            vars(self).update({f"_{name}": given.pop(name) for name in [*given] if name not in today})
+            vars(self).update(
+                {f"_{name}": given.pop(name) for name in [*given] if name not in today}
+            )
             return init(self, **given, **dict.fromkeys(inferred.split()))
 
         return either

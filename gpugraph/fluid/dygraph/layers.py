@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import re
-import copy
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-import numpy as np
 from typing import Any, NoReturn
+
+import numpy as np
 
 from gpugraph.core.dtypes import VarType, numpy_dtype
 from gpugraph.core.modes import state, switched
