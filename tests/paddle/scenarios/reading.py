@@ -123,7 +123,7 @@ def dataset_loaders(paddle):
     for name, options in cases.items():
         np.random.seed(3)
         loader = io.DataLoader(Noisy(), places=place, return_list=True, **options)
-        found.update(_flat(name, [*loader, *loader()]))
+        found.update(_flat(name, list(loader) + list(loader())))
         found[name + " after"] = [len(loader), np.random.rand()]
     sampler = paddle.fluid.dataloader.BatchSampler(Noisy(), None, True, 2, drop_last=True)
     found["sampler"] = [*sampler, *sampler, [len(sampler), sampler.batch_size]]
