@@ -16,7 +16,7 @@ def has_gpu():
 @pytest.fixture
 def cuda(has_gpu, monkeypatch):
     """The first GPU, or the emulator where there is none."""
-    if not has_gpu:
+    if not has_gpu and not cuda_backend.emulating():
         monkeypatch.setenv("GPUGRAPH_CUDA", "emulate")
     return gg.CUDAPlace(0)
 
@@ -24,7 +24,8 @@ def cuda(has_gpu, monkeypatch):
 @pytest.fixture
 def emulated_device(monkeypatch):
     """Runs the test in a guard on the emulator. Use `with emulated_device.counting() as counts`."""
-    monkeypatch.setenv("GPUGRAPH_CUDA", "emulate")
+    if not cuda_backend.emulating():
+        monkeypatch.setenv("GPUGRAPH_CUDA", "emulate")
     with gg.guard(gg.CUDAPlace(0)):
         gg.seed(0)
         yield cuda_backend.open_backend(0).device

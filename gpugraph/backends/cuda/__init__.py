@@ -14,13 +14,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from gpugraph.backends.base import Backend
 from gpugraph.backends.cuda import cache, cupy_device, nvrtc
 from gpugraph.backends.cuda.backend import CudaBackend
 from gpugraph.backends.cuda.device import Device
 from gpugraph.backends.cuda.emulator import compiler
 from gpugraph.backends.cuda.emulator.array import EmulatedArray
-from gpugraph.backends.cuda.emulator.device import DEVICE_COUNT, EmulatedDevice
+from gpugraph.backends.cuda.emulator.checked import CheckedDevice
+from gpugraph.backends.cuda.emulator.device import DEVICE_COUNT, EmulatedDevice, fork_guard
 from gpugraph.backends.cuda.kernel import source_folder
 from gpugraph.backends.layout import Shape
 from gpugraph.errors import DeviceError
@@ -34,47 +34,54 @@ __all__ = [
     "pinned_empty",
 ]
 
-_backends: dict[tuple[int, bool], Backend] = {}
+#: The device for each value of `GPUGRAPH_CUDA`.
+_DEVICES: dict[str, Callable[[int], Device]] = {
+    "": cupy_device.CupyDevice,
+    "emulate": EmulatedDevice,
+    "emulate-checked": CheckedDevice,
+}
+
+_backends: dict[tuple[int, str], CudaBackend] = {}
 _opening = threading.Lock()
 
 
 def emulating() -> bool:
     """Whether `GPUGRAPH_CUDA` asks for the emulator."""
-    return os.environ.get("GPUGRAPH_CUDA") == "emulate"
+    return os.environ.get("GPUGRAPH_CUDA") in ("emulate", "emulate-checked")
 
 
-def _check_mode() -> None:
-    if (mode := os.environ.get("GPUGRAPH_CUDA", "")) not in ("", "emulate"):
+def _mode() -> str:
+    if (mode := os.environ.get("GPUGRAPH_CUDA", "")) not in _DEVICES:
         raise DeviceError(
-            f"GPUGRAPH_CUDA is {mode!r}. Leave it unset to use a GPU, or set it to 'emulate' to "
-            "run the CUDA kernels on the CPU."
+            f"GPUGRAPH_CUDA is {mode!r}. Leave it unset to use a GPU, or set it to 'emulate' or "
+            "'emulate-checked' to run the CUDA kernels on the CPU."
         )
+    return mode
 
 
-def open_backend(device_id: int) -> Backend:
+def open_backend(device_id: int) -> CudaBackend:
     """The backend of one device, or a DeviceError that says what is missing."""
-    _check_mode()
-    emulated = emulating()
-    if (backend := _backends.get((device_id, emulated))) is not None:
+    mode = _mode()
+    if (backend := _backends.get((device_id, mode))) is not None:
         return backend
     with _opening:
-        if (device_id, emulated) not in _backends:
-            device: Device = (EmulatedDevice if emulated else cupy_device.CupyDevice)(device_id)
-            if emulated and not any(was_emulated for _, was_emulated in _backends):
+        if (device_id, mode) not in _backends:
+            device = _DEVICES[mode](device_id)
+            if mode and not any(earlier for _, earlier in _backends):
                 print(
-                    "gpugraph: GPUGRAPH_CUDA=emulate, so CUDA kernels run slowly on the CPU.",
+                    f"gpugraph: GPUGRAPH_CUDA={mode}, so CUDA kernels run slowly on the CPU.",
                     file=sys.stderr,
                 )
-            _backends[device_id, emulated] = CudaBackend(device)
-        return _backends[device_id, emulated]
+            _backends[device_id, mode] = CudaBackend(device)
+        return _backends[device_id, mode]
 
 
 def device_count() -> int:
     """How many devices `open_backend` can open; 0 if anything that it needs is missing."""
-    if emulating():
-        return DEVICE_COUNT
     try:
-        _check_mode()
+        if _mode():
+            fork_guard.check()
+            return DEVICE_COUNT
         count = cupy_device.count_devices()
         nvrtc.version()
     except DeviceError:
@@ -86,8 +93,7 @@ def describe() -> dict[str, str]:
     """What was found, or else the problem and its cure, under a label for each part."""
 
     def mode() -> str:
-        _check_mode()
-        return "emulated on the CPU (GPUGRAPH_CUDA=emulate)" if emulating() else "GPU"
+        return f"emulated on the CPU (GPUGRAPH_CUDA={_mode()})" if _mode() else "GPU"
 
     probes: dict[str, Callable[[], object]] = {
         "CUDA mode": mode,
@@ -110,8 +116,7 @@ def describe() -> dict[str, str]:
 
 def pinned_empty(shape: Shape, dtype: DTypeLike) -> NDArray[Any]:
     """Page-locked host memory, which a GPU reads without staging; plain under the emulator."""
-    _check_mode()
-    if emulating():
+    if _mode():
         return np.empty(shape, dtype)
     return cupy_device.pinned_empty(shape, np.dtype(dtype))
 

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import importlib
-import os
 import threading
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from ctypes import addressof, c_char_p
@@ -20,7 +18,10 @@ from gpugraph.backends.cuda import nvrtc
 from gpugraph.backends.cuda.device import (
     Command,
     Device,
-    OutOfMemoryError,
+    Event,
+    ForkGuard,
+    MemoryUse,
+    Stream,
     byte_range,
     read_interface,
 )
@@ -31,28 +32,8 @@ from gpugraph.errors import ArgumentTypeError, DeviceError, Error
 _INSUFFICIENT_DRIVER, _NO_DEVICE = 35, 100
 _DLPACK_GPU = (2, 13)  # device and managed memory
 _ON_GPU = (2, 3)  # the same two, as cudaMemoryType
-#: Larger uploads wait for their copy, rather than lock as much host memory again.
-_STAGING_LIMIT = 4 << 20
 
-_started = False
-_forked = False
-
-
-def _after_fork() -> None:
-    global _forked
-    _forked = _started
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
-
-
-def _check_process() -> None:
-    if _forked:
-        raise DeviceError(
-            "CUDA cannot be used in a process forked after its parent used it. Start processes "
-            'with multiprocessing.get_context("spawn").'
-        )
+fork_guard = ForkGuard()
 
 
 @cache
@@ -84,8 +65,7 @@ def driver_version() -> str:
 
 def count_devices() -> int:
     """At least 1, or a DeviceError that says why not."""
-    global _started
-    _check_process()
+    fork_guard.check()
     runtime = _cupy().cuda.runtime
     try:
         count = int(runtime.getDeviceCount())
@@ -101,7 +81,7 @@ def count_devices() -> int:
         count = 0
     if not count:
         raise DeviceError("The NVIDIA driver finds no GPU. Check CUDA_VISIBLE_DEVICES.")
-    _started = True
+    fork_guard.start()
     return count
 
 
@@ -190,6 +170,7 @@ class CupyDevice(Device):
             raise DeviceError(
                 f"There is no GPU {device_id}: this machine shows {count}, numbered from 0."
             )
+        super().__init__()
         cupy = _cupy()
         self.id, self.array_type = device_id, cupy.ndarray
         self._cuda, self._ndarray = cupy.cuda, cupy.ndarray
@@ -204,13 +185,10 @@ class CupyDevice(Device):
         self._functions: dict[Kernel, Any] = {}
         # CUDA refuses to wait for a whole device while any thread captures a graph on it.
         self._capturing = threading.Lock()
-        self._staged: deque[tuple[Any, NDArray[Any]]] = deque()  # buffers still being read
-        self._staging = threading.Lock()
 
     @contextmanager
-    def _current(self) -> Iterator[None]:
-        """Make this the thread's device for a while, and report CUDA's errors as our own."""
-        _check_process()
+    def active(self) -> Iterator[None]:
+        fork_guard.check()
         try:
             with self._cuda.Device(self.id):
                 self._cuda.runtime.setDevice(self.id)  # a new thread gets its context here
@@ -220,57 +198,51 @@ class CupyDevice(Device):
         except RuntimeError as error:
             raise DeviceError(f"GPU {self.id} failed: {error}") from error
 
+    def current_stream(self) -> Stream:
+        stream: Stream = self._current_stream(self.id)
+        return stream
+
+    def new_stream(self) -> Stream:
+        stream: Stream = self._cuda.Stream(non_blocking=True)
+        return stream
+
+    def record(self) -> Event:
+        event: Event = self._current_stream(self.id).record(self._cuda.Event(disable_timing=True))
+        return event
+
     def allocate(self, where: Layout, size: int) -> Array:
         try:
-            if not _forked and self._current_id() == self.id:
+            if not fork_guard.forked and self._current_id() == self.id:
                 return self._ndarray(
                     where.shape, where.dtype, self._cuda.alloc(size), where.strides
                 )
         except (MemoryError, RuntimeError):
             pass  # the careful way tries again, and explains
-        with self._current():
-            return self._ndarray(where.shape, where.dtype, self._memory(size), where.strides)
+        with self.active():
+            return self._ndarray(where.shape, where.dtype, self._reserve(size), where.strides)
 
-    def _memory(self, size: int) -> Any:
-        pool = _cupy().get_default_memory_pool()
-        try:
-            return self._cuda.alloc(size)
-        except MemoryError:
-            pool.free_all_blocks()
-        try:
-            return self._cuda.alloc(size)
-        except MemoryError:
-            free, total = self._cuda.runtime.memGetInfo()
-            raise OutOfMemoryError(
-                f"GPU {self.id} is out of memory: {size / 2**20:,.0f} MiB were asked for, arrays "
-                f"hold {pool.used_bytes() / 2**20:,.0f} MiB, and {free / 2**20:,.0f} of "
-                f"{total / 2**20:,.0f} MiB are free. Use a smaller batch, or drop some tensors."
-            ) from None
+    def _take(self, size: int) -> Any:
+        return self._cuda.alloc(size)
+
+    def _empty_pool(self) -> None:
+        _cupy().get_default_memory_pool().free_all_blocks()
+
+    def _memory_use(self) -> MemoryUse:
+        free, total = self._cuda.runtime.memGetInfo()
+        return MemoryUse(_cupy().get_default_memory_pool().used_bytes(), free, total)
+
+    def pinned(self, shape: Shape, dtype: DType) -> NDArray[Any]:
+        return _pinned(shape, dtype)
 
     def view(self, base: Array, where: Layout) -> Array:
         pointer = base.data + where.offset if where.offset and base.data.ptr else base.data
         return self._ndarray(where.shape, where.dtype, pointer, where.strides)
 
-    def upload(self, source: NDArray[Any], target: Array) -> None:
-        with self._current():
-            if source.nbytes > _STAGING_LIMIT:
-                dense = np.ascontiguousarray(source, target.dtype)
-                _copy(target.data.ptr, dense.ctypes.data, dense.nbytes).synchronize()
-                return
-            with self._staging:
-                while self._staged and self._staged[0][0].done:
-                    self._staged.popleft()
-            staged = _pinned(source.shape, target.dtype)
-            staged[...] = source
-            stream = _copy(target.data.ptr, staged.ctypes.data, staged.nbytes)
-            self._staged.append((stream.record(self._cuda.Event(disable_timing=True)), staged))
-
-    def download(self, source: Array, target: NDArray[Any]) -> None:
-        with self._current():
-            _copy(target.ctypes.data, source.data.ptr, target.nbytes).synchronize()
+    def copy_bytes(self, target: int, source: int, size: int) -> None:
+        _copy(target, source, size)
 
     def mailbox(self, words: int) -> tuple[NDArray[np.int64], Array]:
-        with self._current():
+        with self.active():
             host = _pinned((words,), np.dtype(np.int64))
             host[...] = 0
             # Under unified addressing, locked memory has the same address on every device.
@@ -278,7 +250,7 @@ class CupyDevice(Device):
             return host, self._ndarray(host.shape, host.dtype, self._cuda.MemoryPointer(memory, 0))
 
     def share(self, foreign: Any) -> Array | None:
-        _check_process()
+        fork_guard.check()
         return _import(foreign, only_from=self.id)
 
     def _function(self, kernel: Kernel) -> Any:
@@ -298,15 +270,15 @@ class CupyDevice(Device):
 
     def launch(self, kernel: Kernel, blocks: int, arguments: bytes) -> None:
         try:
-            if not _forked and self._current_id() == self.id:
+            if not fork_guard.forked and self._current_id() == self.id:
                 return self._enqueue(self._functions[kernel].ptr, blocks, kernel.threads, arguments)
         except (KeyError, RuntimeError):
             pass  # the first use, or a thread without a context; nothing has been queued
-        with self._current():
+        with self.active():
             self._enqueue(self._function(kernel).ptr, blocks, kernel.threads, arguments)
 
     def synchronize(self) -> None:
-        with self._current(), self._capturing:
+        with self.active(), self._capturing:
             self._cuda.runtime.deviceSynchronize()
 
     def _enqueue_overlapping(
@@ -331,7 +303,7 @@ class CupyDevice(Device):
         if not commands:
             return self.one_by_one(commands)
         enqueue = self._enqueue_overlapping if self._overlaps else self._enqueue
-        with self._current(), self._capturing, self._cuda.Stream(non_blocking=True) as stream:
+        with self.active(), self._capturing, self._cuda.Stream(non_blocking=True) as stream:
             stream.begin_capture()
             try:
                 for kernel, blocks, arguments in commands:
@@ -340,7 +312,7 @@ class CupyDevice(Device):
                 graph = stream.end_capture()
 
         def replay() -> None:
-            with self._current():
+            with self.active():
                 graph.launch()
 
         return replay

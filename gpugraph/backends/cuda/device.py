@@ -1,23 +1,76 @@
-"""What the backend needs from a GPU or from the emulator: memory, launches and graphs."""
+"""What the backend needs from a GPU or from the emulator: memory, streams, launches, graphs."""
 
 from __future__ import annotations
 
+import gc
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gpugraph.backends.base import Array
 from gpugraph.backends.cuda.kernel import Kernel
-from gpugraph.backends.layout import Layout, Shape, dense
+from gpugraph.backends.cuda.uploads import Uploads
+from gpugraph.backends.layout import DType, Layout, Shape, dense
 from gpugraph.errors import DeviceError
 
 
 class OutOfMemoryError(DeviceError):
     """The device is full, and still usable."""
+
+
+class ForkGuard:
+    """A forked child inherits the addresses of a device that was in use, but not the device."""
+
+    def __init__(self) -> None:
+        self.started = self.forked = False
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self.after_fork)
+
+    def after_fork(self) -> None:
+        self.forked = self.started
+
+    def check(self) -> None:
+        if self.forked:
+            raise DeviceError(
+                "CUDA cannot be used in a process forked after its parent used it. Start processes "
+                'with multiprocessing.get_context("spawn").'
+            )
+
+    def start(self) -> None:
+        self.check()
+        self.started = True
+
+
+class Event(Protocol):
+    """A point in a stream."""
+
+    @property
+    def done(self) -> bool: ...
+
+    def synchronize(self) -> None: ...
+
+
+class Stream(Protocol):
+    """A queue of work. As a context, it is the thread's current stream."""
+
+    def __enter__(self) -> Stream: ...
+
+    def __exit__(self, *exception: object) -> None: ...
+
+    def wait_event(self, event: Any) -> None: ...
+
+    def synchronize(self) -> None: ...
+
+
+class MemoryUse(NamedTuple):
+    arrays: int
+    free: int
+    total: int
 
 
 class Command(NamedTuple):
@@ -41,20 +94,85 @@ class Device(ABC):
     #: The card, driver and compiler, for which findings are cached; None if it computes nothing.
     identity: str | None
 
+    def __init__(self) -> None:
+        self._uploads = Uploads(self)
+
+    # Streams. These calls, and `copy_bytes`, belong inside `active()`.
+
+    @abstractmethod
+    def active(self) -> AbstractContextManager[None]:
+        """Make this the thread's device for a while, and report its errors as DeviceError."""
+
+    @abstractmethod
+    def current_stream(self) -> Stream: ...
+
+    @abstractmethod
+    def new_stream(self) -> Stream:
+        """A stream that is ordered with others only by events."""
+
+    @abstractmethod
+    def record(self) -> Event:
+        """An event after all that is now queued on the current stream."""
+
+    # Memory
+
     @abstractmethod
     def allocate(self, where: Layout, size: int) -> Array:
-        """An array over `size` new bytes, aligned to at least 16."""
+        """An array over `size` new bytes, aligned to at least 16.
+
+        Work queued earlier on the current stream may still use them, and once the array is
+        dropped, later work on that stream may. Another stream needs an event at both ends.
+        """
+
+    @abstractmethod
+    def _take(self, size: int) -> Any:
+        """Memory from the pool, or a MemoryError."""
+
+    @abstractmethod
+    def _empty_pool(self) -> None: ...
+
+    @abstractmethod
+    def _memory_use(self) -> MemoryUse: ...
+
+    def _reserve(self, size: int) -> Any:
+        """`_take`, tried again once all that can be freed has been."""
+        try:
+            return self._take(size)
+        except MemoryError:
+            self._uploads.release(keep=0)
+            gc.collect()
+            self._empty_pool()
+        try:
+            return self._take(size)
+        except MemoryError:
+            arrays, free, total = (f"{n / 2**20:,.0f}" for n in self._memory_use())
+            raise OutOfMemoryError(
+                f"GPU {self.id} is out of memory: {size / 2**20:,.0f} MiB were asked for, arrays "
+                f"hold {arrays} MiB, and {free} of {total} MiB are free. Use a smaller batch, or "
+                "drop some tensors."
+            ) from None
+
+    @abstractmethod
+    def pinned(self, shape: Shape, dtype: DType) -> NDArray[Any]:
+        """Page-locked host memory. Keep it, unchanged, until the copies from it are over."""
 
     @abstractmethod
     def view(self, base: Array, where: Layout) -> Array: ...
 
     @abstractmethod
+    def copy_bytes(self, target: int, source: int, size: int) -> None:
+        """Queue a copy between two addresses, each on the host or the device."""
+
     def upload(self, source: NDArray[Any], target: Array) -> None:
         """Copy to a C-ordered array. The caller may change `source` at once."""
+        with self.active():
+            self._uploads.send(source, target)
 
-    @abstractmethod
     def download(self, source: Array, target: NDArray[Any]) -> None:
         """Wait for earlier work, and copy between C-ordered arrays."""
+        with self.active():
+            self.copy_bytes(target.ctypes.data, source.data.ptr, target.nbytes)
+            self.current_stream().synchronize()
 
     @abstractmethod
     def mailbox(self, words: int) -> tuple[NDArray[np.int64], Array]:
@@ -63,6 +181,8 @@ class Device(ABC):
     @abstractmethod
     def share(self, foreign: Any) -> Array | None:
         """An array over the memory of another library's array, if that is on this device."""
+
+    # Launches
 
     @abstractmethod
     def launch(self, kernel: Kernel, blocks: int, arguments: bytes) -> None:

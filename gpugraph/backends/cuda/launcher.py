@@ -28,6 +28,8 @@ from gpugraph.errors import (
 
 T = TypeVar("T")
 
+_COMPARED_BYTES = 4 << 20
+
 
 @lru_cache(4096)
 def _dense(shape: Shape, dtype: DType, order: Order | None) -> tuple[Layout, int]:
@@ -198,11 +200,39 @@ class Launcher(Backend):
         self.device.synchronize()  # a replay may come on another stream
         try:
             start = self.device.capture(recording.commands)
+            self._compare_replay(start, [call.out for call in calls])
         except DeviceError as error:
             message = f"No CUDA Graph could be captured, so kernels launch one by one: {error}"
             warnings.warn(message, PerformanceWarning, stacklevel=2)
             start = self.device.one_by_one(recording.commands)
         return Replay(self, recording, start)
+
+    def _compare_replay(self, start: Callable[[], None], outs: Sequence[Array]) -> None:
+        """A new graph must restore, bit for bit, the last results of the direct launches."""
+        device = self.device
+        if device.identity is None:
+            return
+        latest, room = [], _COMPARED_BYTES
+        for out in reversed(outs):
+            size = layout.byte_size(out.shape, out.dtype)
+            if room > 0 and size and layout.is_dense(out, layout.order_of(out)):
+                latest.append(device.view(out, layout.dense((size,), np.dtype(np.uint8))))
+                room -= size
+
+        def read() -> list[NDArray[np.uint8]]:
+            copies = [np.empty(x.shape, np.uint8) for x in latest]
+            for x, copy in zip(latest, copies, strict=True):
+                device.download(x, copy)
+            return copies
+
+        with device.uncounted():
+            direct = read()
+            for x, values in zip(latest, direct, strict=True):
+                device.upload(~values, x)
+            start()
+            if not all(map(np.array_equal, read(), direct)):
+                raise DeviceError("its first replay differs from the same launches made directly")
+            device.synchronize()
 
 
 def _reshaped(old: Shape, strides: Shape, dtype: DType, new: Shape) -> Layout | None:

@@ -21,3 +21,9 @@ def real_gpu():
     if cuda.emulating() or cuda.device_count() == 0:
         pytest.skip("needs a GPU")
     return cuda.open_backend(0)
+
+
+@pytest.fixture
+def checked(monkeypatch):
+    monkeypatch.setenv("GPUGRAPH_CUDA", "emulate-checked")
+    return cuda.open_backend(0)

@@ -7,6 +7,7 @@ import pytest
 
 from gpugraph.backends import cuda
 from gpugraph.backends.cuda import cache, cupy_device, nvrtc
+from gpugraph.backends.cuda.device import ForkGuard
 from gpugraph.errors import DeviceError
 
 
@@ -14,7 +15,7 @@ from gpugraph.errors import DeviceError
 def nothing_opened(monkeypatch):
     monkeypatch.delenv("GPUGRAPH_CUDA", raising=False)
     monkeypatch.setattr(cuda, "_backends", {})
-    monkeypatch.setattr(cupy_device, "_started", False)
+    monkeypatch.setattr(cupy_device, "fork_guard", ForkGuard())
     # Without their caches, these see the modules that a test plants.
     monkeypatch.setattr(cupy_device, "_cupy", cupy_device._cupy.__wrapped__)
     monkeypatch.setattr(nvrtc, "_library", nvrtc._library.__wrapped__)
@@ -97,10 +98,9 @@ def test_no_such_device(monkeypatch, mode, device_id):
 @pytest.mark.parametrize("used_before", [False, True])
 def test_a_fork_matters_only_after_cuda_has_started(monkeypatch, used_before):
     plant_cupy(monkeypatch)
-    monkeypatch.setattr(cupy_device, "_forked", False)
     if used_before:
         cupy_device.count_devices()
-    cupy_device._after_fork()
+    cupy_device.fork_guard.after_fork()
     if used_before:
         assert_unusable('forked.*get_context\\("spawn"\\)')
     else:

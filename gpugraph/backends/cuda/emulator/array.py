@@ -3,56 +3,27 @@
 from __future__ import annotations
 
 import math
-import weakref
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gpugraph.backends.cuda.device import byte_range, read_interface
+from gpugraph.backends.cuda.emulator.memory import Memory, Span, live
 from gpugraph.backends.layout import Layout, is_dense
-from gpugraph.errors import DeviceError
-
-_ALIGNMENT = 256
-#: All bits set is NaN in every float type, so reading what nobody wrote shows in the result.
-_POISON = 0xFF
-
-
-class Memory:
-    """One allocation, with poisoned margins."""
-
-    __slots__ = ("__weakref__", "address", "buffer", "device_id", "size")
-
-    def __init__(self, size: int, device_id: int) -> None:
-        try:
-            raw = np.full(size + 3 * _ALIGNMENT, _POISON, np.uint8)
-        except (MemoryError, ValueError):
-            raise DeviceError(
-                f"GPU {device_id} is out of memory: {size / 2**20:,.0f} MiB were asked for."
-            ) from None
-        start = _ALIGNMENT + -raw.ctypes.data % _ALIGNMENT
-        self.buffer, self.address = raw[start:], raw.ctypes.data + start
-        self.size, self.device_id = size, device_id
-        _allocations[self.address] = self
-
-    def holds(self, addresses: range) -> bool:
-        return self.address <= addresses.start and addresses.stop <= self.address + self.size
-
-
-_allocations: weakref.WeakValueDictionary[int, Memory] = weakref.WeakValueDictionary()
 
 
 class Pointer(NamedTuple):
     ptr: int
     device_id: int
-    memory: Memory
+    memory: Span
 
 
 class EmulatedArray:
     __slots__ = ("__weakref__", "data", "dtype", "shape", "strides")
     __array_ufunc__ = None
 
-    def __init__(self, memory: Memory, address: int, where: Layout) -> None:
+    def __init__(self, memory: Span, address: int, where: Layout) -> None:
         self.data = Pointer(address, memory.device_id, memory)
         self.shape, self.strides, self.dtype = tuple(where.shape), where.strides, where.dtype
 
@@ -62,8 +33,8 @@ class EmulatedArray:
         if (interface := getattr(foreign, "__cuda_array_interface__", None)) is None:
             return None
         where = read_interface(interface)
-        for reference in _allocations.valuerefs():
-            if (memory := reference()) is not None and memory.holds(byte_range(where)):
+        for memory in live():
+            if memory.holds(byte_range(where)):
                 return EmulatedArray(memory, where.offset, where)
         return None
 
@@ -80,12 +51,13 @@ class EmulatedArray:
         return self.size * self.dtype.itemsize
 
     def host_view(self) -> NDArray[Any]:
-        """For the emulator's own copies, and for export."""
-        if not self.size:
-            return np.empty(self.shape, self.dtype)
+        """For export, once all queued work has run."""
         memory = self.data.memory
+        if not self.size or not isinstance(memory, Memory):
+            return np.zeros(self.shape, self.dtype)
+        memory.settle()
         offset = self.data.ptr - memory.address
-        return np.ndarray(self.shape, self.dtype, memory.buffer, offset, self.strides)
+        return np.ndarray(self.shape, self.dtype, np.asarray(memory), offset, self.strides)
 
     def __repr__(self) -> str:
         return f"<{self.dtype} array of shape {self.shape} on emulated GPU {self.data.device_id}>"
@@ -95,6 +67,7 @@ class EmulatedArray:
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
+        self.host_view()  # no stream is named, so the data must be ready
         return {
             "version": 3,
             "shape": self.shape,

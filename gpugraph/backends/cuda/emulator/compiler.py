@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
@@ -73,24 +74,41 @@ def _find(chosen: str, path: str | None) -> Compiler:
 
 
 @cache
-def _headers() -> tuple[str, ...]:
-    return tuple(path.read_text(encoding="utf-8") for path in sorted(_HERE.glob("*.h")))
+def _text(file: str) -> str:
+    return (_HERE / file).read_text(encoding="utf-8")
 
 
-def _library(name: str, source: str, options: Sequence[str]) -> ctypes.CDLL:
+def _included(source: str) -> list[str]:
+    """The text of each of the emulator's files that `source` includes, at any depth."""
+    files = re.findall(r'^#include "(.+)"', source, re.MULTILINE)
+    return [text for file in files for text in (_text(file), *_included(_text(file)))]
+
+
+def _library(
+    name: str, source: str, options: Sequence[str], instruments: Sequence[str] = ()
+) -> ctypes.CDLL:
     compiler = find()
     flags = [*_OPTIONS, *options]
     with tempfile.TemporaryDirectory(prefix="gpugraph-") as scratch:
         path = Path(scratch, f"{name}.so")
 
-        def build() -> bytes:
-            command = [*compiler.command, *flags, f"-I{_HERE}", "-x", "c++", "-", "-o", str(path)]
+        def call(*words: str) -> None:
+            command = [*compiler.command, *flags, f"-I{_HERE}", *words]
             done = subprocess.run(command, input=source, capture_output=True, encoding="utf-8")
             if done.returncode:
                 raise DeviceError(f"{compiler.version} could not compile {name}:\n{done.stderr}")
+
+        def build() -> bytes:
+            if instruments:
+                # Linking in a step of its own keeps the sanitizers' runtimes out.
+                call(*instruments, "-c", "-x", "c++", "-", "-o", f"{path}.o")
+                call(f"{path}.o", "-o", str(path))
+            else:
+                call("-x", "c++", "-", "-o", str(path))
             return path.read_bytes()
 
-        inputs = [source, *_headers(), *flags, *compiler.command, compiler.version]
+        inputs = [source, *_included(source), *flags, *instruments]
+        inputs += [*compiler.command, compiler.version]
         # A private copy is loaded, which no other process can replace or truncate.
         path.write_bytes(disk.fetch(f"{name}-{platform.machine()}", inputs, build))
         try:
@@ -102,13 +120,22 @@ def _library(name: str, source: str, options: Sequence[str]) -> ctypes.CDLL:
             ) from error
 
 
-def build_kernel(kernel: Kernel) -> ctypes.CDLL:
-    source = f'#include "simt.h"\n{kernel.source}{_ENTRY}'
+def _instruments() -> list[str]:
+    # Plain `bounds` lets the last array of a struct run on, and only GCC has the strict kind.
+    bounds = "array-bounds" if "clang" in find().version else "bounds-strict"
+    undefined = f"alignment,signed-integer-overflow,integer-divide-by-zero,{bounds}"
+    return [f"-fsanitize=thread,{undefined}", f"-fno-sanitize-recover={undefined}"]
+
+
+def build_kernel(kernel: Kernel, checked: bool = False) -> ctypes.CDLL:
+    source = f'#include "{"hooks" if checked else "simt"}.h"\n{kernel.source}{_ENTRY}'
+    if checked:
+        return _library(f"{kernel.family}-checked", source, ["-O1", *_LINK], _instruments())
     return _library(kernel.family, source, ["-O2" if kernel.family in _HOT else "-O1", *_LINK])
 
 
-def build_scheduler(*options: str) -> ctypes.CDLL:
-    source = (_HERE / "scheduler.cpp").read_text(encoding="utf-8")
+def build_scheduler(name: str, *options: str) -> ctypes.CDLL:
+    """`name` is "scheduler", or "checker" for the one of checked mode."""
     # Fibers return on stacks that a shadow stack knows nothing of.
     shadowless = ["-fcf-protection=none"] if platform.machine() == "x86_64" else []
-    return _library("scheduler", source, ["-O2", *shadowless, *options])
+    return _library(name, _text(f"{name}.cpp"), ["-O2", *shadowless, *options])

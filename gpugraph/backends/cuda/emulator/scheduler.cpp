@@ -27,7 +27,7 @@ struct Fiber {
 emulator::State state;
 Entry entry;
 const void* arguments;
-u64 random_state;
+u64 random_state, barriers_passed;
 Context scheduler;
 Fiber fibers[MAX_THREADS];
 unsigned order[MAX_THREADS];
@@ -104,6 +104,7 @@ bool release() {
   else if (!together) state.fault = "a barrier is not reached by every thread of the block";
   if (state.fault || fibers[0].status == DONE) return false;
   for (unsigned thread = 0; thread < state.threads; ++thread) fibers[thread].status = READY;
+  ++barriers_passed;
   return true;
 }
 
@@ -118,6 +119,7 @@ void run_block_on_fibers() {
       state.thread = order[i];
       Fiber& fiber = fibers[state.thread];
       if (fiber.status == READY) switch_context(scheduler, fiber.context);
+      if (state.fault) return;
     }
   } while (release());
 }
