@@ -2,6 +2,7 @@
 
 import sys as _sys
 
+from gpugraph import dataset as dataset
 from gpugraph import errors, fluid, models, pretrained, v2
 from gpugraph import reader as reader
 from gpugraph.backends.cpu import set_num_threads

@@ -13,6 +13,9 @@ LOD = (
 
 #: Rows of (module under `paddle`, names, reason). The reason continues a sentence about the name.
 _ROWS = [
+    ("dataset", "conll05", "is not built in: read the CoNLL files with a reader of your own"),
+    ("dataset", "mq2007", "comes as a RAR archive, which Python cannot open: unpack and read it"),
+    ("dataset", "sentiment", "only wraps NLTK: use nltk.corpus.movie_reviews, or dataset.imdb"),
     ("fluid", "DataFeeder", STATIC),
     ("fluid.data_feeder", "DataFeeder", STATIC),
     ("fluid", "data", STATIC),
