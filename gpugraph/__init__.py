@@ -5,6 +5,7 @@ import sys as _sys
 from gpugraph import dataset as dataset
 from gpugraph import errors, fluid, models, pretrained, v2
 from gpugraph import reader as reader
+from gpugraph._porting import install_as_paddle
 from gpugraph.backends.cpu import set_num_threads
 from gpugraph.batch import batch as batch
 from gpugraph.core.modes import guard, no_grad
@@ -37,6 +38,7 @@ __all__ = [
     "fluid",
     "fuse_bn",
     "guard",
+    "install_as_paddle",
     "load_dygraph",
     "load_program",
     "load_weights",

@@ -42,6 +42,10 @@ class GradientError(Error, RuntimeError):
     """A gradient cannot be computed from what was recorded."""
 
 
+class NaNError(Error, FloatingPointError):
+    """An operator or its gradient gave NaN while FLAGS_check_nan_inf was on."""
+
+
 class DeviceError(Error, RuntimeError):
     """The GPU, its driver, CuPy or a compiler is missing or failed."""
 

@@ -15,10 +15,10 @@ from contextlib import suppress
 from typing import Any
 
 import gpugraph
-from gpugraph.cli import _convert, _demo, _doctor, _fuse_bn, _infer, _inspect
+from gpugraph.cli import _check, _convert, _demo, _doctor, _fuse_bn, _infer, _inspect, _run
 from gpugraph.cli._paths import Source
 from gpugraph.cli._running import GivenShape
-from gpugraph.core.places import CPUPlace, CUDAPlace, Place, default_place
+from gpugraph.core.places import PLACE_NAMES, Place, default_place, named
 from gpugraph.errors import Error
 from gpugraph.formats.files import printable
 
@@ -27,15 +27,13 @@ Runner = Callable[[argparse.Namespace], int]
 
 
 def _place_name(text: str) -> str:
-    if not re.fullmatch(r"cpu|cuda(:\d+)?", text):
+    if not re.fullmatch(PLACE_NAMES, text):
         raise argparse.ArgumentTypeError(f"expected cpu or cuda:N, got {text!r}")
     return text
 
 
 def _place(name: str | None) -> Place:
-    if name is None:
-        return default_place()
-    return CPUPlace() if name == "cpu" else CUDAPlace(int(name.partition(":")[2] or 0))
+    return default_place() if name is None else named(name)
 
 
 def _shape(text: str) -> GivenShape:
@@ -144,6 +142,33 @@ def _infer_arguments(parser: Parser) -> Runner:
     return lambda args: _infer.run(_source(args), args.inputs, args.outputs, _place(args.place))
 
 
+def _run_arguments(parser: Parser) -> Runner:
+    parser.usage = "gpugraph run [--place PLACE] [--check-nan] (SCRIPT | -m MODULE) [ARGS ...]"
+    parser.add_argument(
+        "--place", type=_place_name, help="cpu or cuda:N, in place of what the program asks for"
+    )
+    parser.add_argument(
+        "--check-nan", action="store_true", help="stop at the first NaN, and name its line"
+    )
+    parser.add_argument(
+        "-m", dest="module", action="store_true", help="run a module, as Python does"
+    )
+    parser.add_argument("program", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+
+    def run(args: argparse.Namespace) -> int:
+        program = args.program[args.program[:1] == ["--"] :]
+        if not program:
+            parser.error("name a script, or a module after -m")
+        _run.run(["-m"] * args.module + program, args.place, args.check_nan)
+
+    return run
+
+
+def _check_arguments(parser: Parser) -> Runner:
+    parser.add_argument("paths", nargs="+", metavar="PATH", help="a folder, script or notebook")
+    return lambda args: _check.run(args.paths)
+
+
 def _doctor_arguments(parser: Parser) -> Runner:
     return lambda args: _doctor.run()
 
@@ -151,6 +176,13 @@ def _doctor_arguments(parser: Parser) -> Runner:
 #: Each command's name, summary and module, and the function that declares its arguments.
 _COMMANDS = (
     ("demo", "classify a picture: eager, folded and compiled", _demo, _demo_arguments),
+    ("run", "run an unedited Paddle 1.x program", _run, _run_arguments),
+    (
+        "check",
+        "list the Paddle names that a project uses and gpugraph lacks",
+        _check,
+        _check_arguments,
+    ),
     ("inspect", "show a file's format, tensors and operators", _inspect, _inspect_arguments),
     ("convert", "write weights in another format", _convert, _convert_arguments),
     ("fuse-bn", "fold batch norms, and check the result", _fuse_bn, _fuse_bn_arguments),

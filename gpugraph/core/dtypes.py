@@ -22,6 +22,13 @@ class VarType(enum.IntEnum):
     FP32 = 5
     FP64 = 6
     LOD_TENSOR = 7
+    # Kinds of variable that no tensor here has. Programs compare `type` with them.
+    SELECTED_ROWS = 8
+    FEED_MINIBATCH = 9
+    FETCH_LIST = 10
+    LOD_TENSOR_ARRAY = 13
+    READER = 15
+    RAW = 17
     UINT8 = 20
     INT8 = 21
 

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from typing import Any, TypeVar, cast, overload
 
 from gpugraph.core.names import UniqueNameGenerator
-from gpugraph.core.places import Place, default_place
+from gpugraph.core.places import Place, default_place, forced
 from gpugraph.errors import ArgumentTypeError, ModeError
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -30,6 +30,8 @@ class _State(threading.local):
     stack_training: bool | None = None
     #: Whether `train()` was called more recently than `eval()`.
     last_training = True
+    #: Set by the `eval_mode()` of Paddle's tracer: dropout is off until the next `train()`.
+    all_in_eval = False
     #: What `disable_dygraph` restores.
     before_enable: dict[str, Any] | None = None
 
@@ -58,8 +60,8 @@ def switched(**changes: Any) -> Iterator[None]:
 
 def outside_guard(what: str) -> ModeError:
     return ModeError(
-        f"{what} works only in dygraph mode: call it inside `with guard():`, "
-        "or after `enable_dygraph()`, in this thread"
+        f"{what} works only in dygraph mode, since gpugraph builds no static graphs: call it "
+        "inside `with guard():`, or after `enable_dygraph()`, in this thread"
     )
 
 
@@ -75,11 +77,12 @@ def _fresh_guard(place: Place | None) -> dict[str, Any]:
     elif not isinstance(place, Place):
         raise ArgumentTypeError(f"guard takes a place such as CUDAPlace(0), not {place!r}")
     return {
-        "place": place,
+        "place": forced() or place,
         "names": UniqueNameGenerator(),
         # Inherited, but restored at the end in case a suspended generator left it changed.
         "recording": state.recording,
         "last_training": True,
+        "all_in_eval": False,
         "before_enable": None,
     }
 

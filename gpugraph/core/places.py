@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import operator
+import os
+import re
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from numpy.typing import NDArray
 
@@ -14,6 +16,10 @@ from gpugraph.backends.base import Array, Backend
 from gpugraph.backends.layout import Shape
 from gpugraph.core import random
 from gpugraph.errors import ArgumentError, ArgumentTypeError
+
+#: The environment variable that `gpugraph run --place` sets.
+FORCING_VARIABLE = "GPUGRAPH_PLACE"
+PLACE_NAMES = r"cpu|cuda(:\d+)?"
 
 
 class Place:
@@ -72,9 +78,7 @@ class CUDAPlace(Place):
             raise ArgumentTypeError(f"CUDAPlace takes a device number, not {id!r}") from None
         if number < 0:
             raise ArgumentError(f"CUDAPlace({number}): device numbers start at 0")
-        place = _interned(cls, cuda.open_backend(number))
-        place._id = number
-        return place
+        return cast(CUDAPlace, forced() or _gpu(number))
 
     def get_device_id(self) -> int:
         return self._id
@@ -86,10 +90,18 @@ class CUDAPlace(Place):
         return f"CUDAPlace({self._id})"
 
 
+def _gpu(number: int) -> CUDAPlace:
+    place = _interned(CUDAPlace, cuda.open_backend(number))
+    place._id = number
+    return place
+
+
 class CUDAPinnedPlace(Place):
     """Page-locked host memory, which a GPU reads faster. Operators here run on the CPU."""
 
     def __new__(cls) -> CUDAPinnedPlace:
+        if isinstance(place := forced(), CPUPlace):
+            return cast(CUDAPinnedPlace, place)
         cuda.open_backend(0)
         return _interned(cls, cpu.open_backend())
 
@@ -99,9 +111,28 @@ class CUDAPinnedPlace(Place):
         return pinned
 
 
+def named(text: str) -> Place:
+    """The place written as "cpu", "cuda" or "cuda:N"."""
+    if not re.fullmatch(PLACE_NAMES, text):
+        raise ArgumentError(f"the place is {text!r}, expected 'cpu' or 'cuda:N'")
+    return CPUPlace() if text == "cpu" else _gpu(int(text.partition(":")[2] or 0))
+
+
+def forced() -> Place | None:
+    """The place that stands in for every GPU and for the place of every guard, if one does."""
+    text = os.environ.get(FORCING_VARIABLE)
+    return named(text) if text else None
+
+
 def gpu_count() -> int:
     """How many CUDAPlaces there are, emulated ones included."""
-    return cuda.device_count()
+    # Scripts that insist on a GPU check for one first, and divide their batch by this number.
+    return 1 if os.environ.get(FORCING_VARIABLE) else cuda.device_count()
+
+
+def is_compiled_with_cuda() -> bool:
+    """Whether `CUDAPlace(0)` works, which is what scripts ask this for."""
+    return gpu_count() > 0
 
 
 def default_place() -> Place:

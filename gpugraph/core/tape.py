@@ -22,7 +22,9 @@ _tick = itertools.count().__next__
 class Node:
     """A value that gradients flow to. A leaf has no edges; `edges` is None once they are freed."""
 
-    __slots__ = ("edges", "grad", "shape", "stopped", "time")
+    __slots__ = ("edges", "grad", "origin", "shape", "stopped", "time")
+    #: The operator and line that made it. Set only while NaNs are watched for.
+    origin: str
 
     def __init__(self, shape: Shape, edges: Sequence[Edge] = ()) -> None:
         self.shape = shape

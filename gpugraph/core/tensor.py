@@ -58,6 +58,7 @@ class Tensor(Variable):
         "_parked",
         "_name",
         "_persistable",
+        "__dict__",  # Paddle 1.6's tensors took any attribute, as in `label.trainable = False`
         "__weakref__",
     )
     _data: Array
@@ -107,6 +108,10 @@ class Tensor(Variable):
         return VAR_TYPES[self._dtype]
 
     @property
+    def type(self) -> VarType:
+        return VarType.LOD_TENSOR
+
+    @property
     def place(self) -> Place:
         return self._place
 
@@ -144,6 +149,9 @@ class Tensor(Variable):
             f"dtype={self._dtype.name}, place={self._place}, "
             f"stop_gradient={self.stop_gradient},\n  {values})"
         )
+
+    def to_string(self, throw_on_error: bool = True, with_details: bool = False) -> str:
+        return repr(self)
 
     # Gradients
 
@@ -203,6 +211,11 @@ class Tensor(Variable):
         if place is not self._place:
             return place._upload(self._host())
         return place._backend.copy(self._data) if self._shared else self._data
+
+    def _copy_to(self, place: Place, blocking: bool = True) -> Tensor:
+        """The values on another place, under Paddle's name for that."""
+        self._note_read()
+        return wrap(self._value_on(place), place)
 
     def _assign(self, array: Array) -> None:
         """Take on new values of the same shape and dtype."""
@@ -306,7 +319,7 @@ class Tensor(Variable):
 
     def _settings(self) -> dict[str, Any]:
         own = {"name": self.name, "persistable": self.persistable}
-        return {**own, "stop_gradient": self.stop_gradient, **getattr(self, "__dict__", {})}
+        return {**own, "stop_gradient": self.stop_gradient, **vars(self)}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickle, (type(self), self.numpy(), self._place, self._settings())

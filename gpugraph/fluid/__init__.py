@@ -1,23 +1,33 @@
 """`paddle.fluid` of Paddle 1.8: `import gpugraph.fluid as fluid` ports a dygraph script."""
 
 from gpugraph.fluid import (
+    _namespace,
     contrib,
     core,
     dataloader,
     dygraph,
+    dygraph_utils,
     executor,
     framework,
     initializer,
     io,
+    layer_helper,
     layers,
+    log_helper,
     optimizer,
     param_attr,
     reader,
     regularizer,
     unique_name,
+    wrapped_decorator,
 )
-from gpugraph.fluid.core import CPUPlace, CUDAPinnedPlace, CUDAPlace, is_compiled_with_cuda
-from gpugraph.fluid.dygraph.base import disable_dygraph, enable_dygraph
+from gpugraph.fluid.core import CPUPlace, CUDAPinnedPlace, CUDAPlace, VarBase, is_compiled_with_cuda
+from gpugraph.fluid.dygraph.base import (
+    disable_dygraph,
+    disable_imperative,
+    enable_dygraph,
+    enable_imperative,
+)
 from gpugraph.fluid.dygraph.checkpoint import load_dygraph, save_dygraph
 from gpugraph.fluid.dygraph.layers import Layer
 from gpugraph.fluid.dygraph.nn import (
@@ -43,9 +53,18 @@ from gpugraph.fluid.executor import Executor, LoDTensor, Scope, global_scope, sc
 from gpugraph.fluid.framework import (
     Program,
     Variable,
+    cpu_places,
+    cuda_pinned_places,
+    cuda_places,
     default_main_program,
     default_startup_program,
+    device_guard,
+    get_flags,
     in_dygraph_mode,
+    name_scope,
+    program_guard,
+    require_version,
+    set_flags,
 )
 from gpugraph.fluid.input import one_hot
 from gpugraph.fluid.io import load, load_program_state, set_program_state
@@ -82,33 +101,50 @@ __all__ = [
     "SpectralNorm",
     "Tensor",
     "TreeConv",
+    "VarBase",
     "Variable",
     "contrib",
     "core",
+    "cpu_places",
+    "cuda_pinned_places",
+    "cuda_places",
     "dataloader",
     "default_main_program",
     "default_startup_program",
+    "device_guard",
     "disable_dygraph",
+    "disable_imperative",
     "dygraph",
+    "dygraph_utils",
     "enable_dygraph",
+    "enable_imperative",
     "executor",
     "framework",
+    "get_flags",
     "global_scope",
     "in_dygraph_mode",
     "initializer",
     "io",
     "is_compiled_with_cuda",
+    "layer_helper",
     "layers",
     "load",
     "load_dygraph",
     "load_program_state",
+    "log_helper",
+    "name_scope",
     "one_hot",
     "optimizer",
     "param_attr",
+    "program_guard",
     "reader",
     "regularizer",
+    "require_version",
     "save_dygraph",
     "scope_guard",
+    "set_flags",
     "set_program_state",
     "unique_name",
+    "wrapped_decorator",
 ]
+__getattr__ = _namespace.explain_missing(__name__)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 from collections.abc import Callable
+from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, NoReturn
 
@@ -20,26 +22,63 @@ def public_names(namespace: dict[str, Any]) -> list[str]:
     )
 
 
-def _stand_in(path: str) -> type:
-    """A class that can be imported and subclassed, as the real name can, but not called."""
+def reason(path: str) -> str | None:
+    """Why a dotted name under `paddle`, or what it belongs to, is left out; None if it is not."""
+    while path and path not in REASONS:
+        path = path.rpartition(".")[0]
+    return REASONS.get(path)
 
-    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
-        raise UnsupportedError(f"{path} {REASONS[path]}")
 
-    return type(path.rpartition(".")[2], (), {"__new__": refuse})
+class LeftOut(type):
+    """A name that can be imported and subclassed, as the real one can, but not called."""
+
+    _path: str
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> NoReturn:
+        raise UnsupportedError(f"paddle.{cls._path} {reason(cls._path)}")
+
+    def __getattr__(cls, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return LeftOut(name, (), {"_path": f"{cls._path}.{name}"})
+
+
+def reason_for(found: object) -> str | None:
+    """Why it is left out, if it is one of the stand-ins made here."""
+    if isinstance(found, ModuleType) and found.__name__.startswith("paddle."):
+        return reason(found.__name__.removeprefix("paddle."))
+    return reason(found._path) if isinstance(found, LeftOut) else None
 
 
 def explain_missing(module: str) -> Callable[[str], Any]:
     """The `__getattr__` of a module."""
-    prefix = module.removeprefix("gpugraph.")
+    prefix = module.removeprefix("gpugraph").lstrip(".")
 
     def missing(name: str) -> Any:
-        path = f"{prefix}.{name}"
-        if path in REASONS:
-            return _stand_in(path)
-        raise AttributeError(f"{prefix} has no {name!r} in gpugraph, which follows Paddle 1.8")
+        path = f"{prefix}.{name}".lstrip(".")
+        if not name.startswith("__") and reason(path):
+            return LeftOut(name, (), {"_path": path})
+        raise AttributeError(f"gpugraph, which follows Paddle 1.8, has no paddle.{path}")
 
     return missing
+
+
+def left_out_module(path: str) -> ModuleType | None:
+    """A module that imports, and whose names explain themselves; None if Paddle has none either."""
+    if not reason(path) and not any(name.startswith(f"{path}.") for name in REASONS):
+        return None
+    module = ModuleType(f"paddle.{path}")
+    vars(module).update(__path__=[], __all__=[], __getattr__=explain_missing(path))
+    return module
+
+
+def takes(function: Callable[..., Any], keyword: str) -> bool:
+    """Whether a function or class has that argument, as far as its signature tells."""
+    try:
+        parameters = inspect.signature(function).parameters
+    except ValueError:
+        return True
+    return keyword in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
 
 
 def add_views(package: str, names: str) -> None:
@@ -47,6 +86,7 @@ def add_views(package: str, names: str) -> None:
     parent = sys.modules[package]
     for name in names.split():
         view = sys.modules[f"{package}.{name}"] = ModuleType(f"{package}.{name}", parent.__doc__)
+        view.__spec__ = ModuleSpec(view.__name__, None)
         offered = {key: getattr(parent, key) for key in parent.__all__}
         vars(view).update(offered, __all__=parent.__all__, __getattr__=parent.__getattr__)
         vars(parent).setdefault(name, view)

@@ -10,6 +10,19 @@ LOD = (
     "needs LoD sequences, which dygraph tensors do not have: pad the batch, and mask it with "
     "sequence_mask"
 )
+COMPLEX = (
+    "is for complex tensors, which gpugraph does not have: keep the real and imaginary parts in "
+    "two tensors"
+)
+SERVERS = (
+    "is for parameter servers, which gpugraph does not have: train in dygraph mode, with "
+    "dygraph.DataParallel for several processes"
+)
+INCUBATE = (
+    "is an experimental API that gpugraph does not have: write the training loop with "
+    "fluid.dygraph and an optimizer's minimize"
+)
+SAVING = "saves a static graph's variables: use save_dygraph, or TracedLayer for an inference model"
 
 #: Rows of (module under `paddle`, names, reason). The reason continues a sentence about the name.
 _ROWS = [
@@ -18,10 +31,45 @@ _ROWS = [
     ("dataset", "sentiment", "only wraps NLTK: use nltk.corpus.movie_reviews, or dataset.imdb"),
     ("fluid", "DataFeeder", STATIC),
     ("fluid.data_feeder", "DataFeeder", STATIC),
-    ("fluid", "data", STATIC),
+    ("", "complex", COMPLEX),
+    ("", "hapi incubate", INCUBATE),
+    (
+        "",
+        "proto",
+        "holds the messages of Paddle v2: gpugraph.v2.Topology.proto() gives a network's",
+    ),
+    ("", "sysconfig", "finds Paddle's C++ headers: write an operator from fluid.layers instead"),
+    ("", "distributed", "starts several processes, which gpugraph cannot yet join"),
+    ("fluid", "profiler", "is not in gpugraph yet: time the code with cProfile"),
+    ("fluid", "BuildStrategy CompiledProgram ExecutionStrategy ParallelExecutor", STATIC),
+    ("fluid", "append_backward backward compiler gradients parallel_executor", STATIC),
+    ("fluid", "data learning_rate_decay memory_optimize release_memory", STATIC),
+    ("fluid", "DataFeedDesc DatasetFactory InMemoryDataset QueueDataset", SERVERS),
+    ("fluid", "DistMultiTrainer MultiTrainer PipelineTrainer TrainerDesc", SERVERS),
+    ("fluid", "DistributeTranspiler DistributeTranspilerConfig HashName RoundRobin", SERVERS),
+    ("fluid", "data_feed_desc dataset device_worker trainer_desc trainer_factory", SERVERS),
+    ("fluid", "data_generator fleet transpiler", SERVERS),
+    ("fluid", "incubate", INCUBATE),
+    ("fluid", "install_check", "checks Paddle's installation: run `gpugraph doctor`"),
+    ("fluid", "save", SAVING),
+    *((module, "ComplexVariable", COMPLEX) for module in ("fluid", "fluid.framework")),
+    *(
+        (module, "load_op_library", "loads C++ operators built for Paddle: use fluid.layers")
+        for module in ("fluid", "fluid.framework")
+    ),
+    ("fluid.contrib", "decoder extend_optimizer mixed_precision quantize slim", STATIC),
+    ("fluid.contrib", "memory_usage memory_usage_calc model_stat op_frequence", STATIC),
+    ("fluid.dygraph", "StaticModelRunner", "trains a static graph: jit.load runs one"),
+    ("fluid.dygraph", "dygraph_to_static", STATIC),
+    ("fluid.io", "get_program_parameter get_program_persistable_vars", STATIC),
+    ("fluid.io", "is_belong_to_optimizer", STATIC),
+    ("fluid.io", "save save_inference_model save_params save_persistables save_vars", SAVING),
+    ("fluid.layers", "create_py_reader_by_data double_buffer load py_reader read_file", STATIC),
     ("fluid.layers", "data", STATIC),
     ("fluid.dygraph.nn", "RowConv SequenceConv", LOD),
     ("fluid.layers", "lod_append lod_reset", LOD),
 ]
 
-REASONS = {f"{module}.{name}": why for module, names, why in _ROWS for name in names.split()}
+REASONS = {
+    f"{module}.{name}".lstrip("."): why for module, names, why in _ROWS for name in names.split()
+}

@@ -1,9 +1,15 @@
 """The names of Paddle's C++ module that programs use."""
 
+import enum
+import sys
+
+from gpugraph.backends.cpu import set_num_threads
 from gpugraph.core.dtypes import VarType as _VarType
-from gpugraph.core.places import CPUPlace, CUDAPinnedPlace, CUDAPlace
+from gpugraph.core.places import CPUPlace, CUDAPinnedPlace, CUDAPlace, Place, is_compiled_with_cuda
 from gpugraph.core.places import gpu_count as get_cuda_device_count
 from gpugraph.core.tensor import Tensor as VarBase
+from gpugraph.errors import Error as EnforceNotMet
+from gpugraph.fluid import _core_ops, _namespace
 from gpugraph.fluid.executor import LoDTensor, Scope
 from gpugraph.ops.autograd import BackwardStrategy
 
@@ -12,13 +18,23 @@ __all__ = [
     "CPUPlace",
     "CUDAPinnedPlace",
     "CUDAPlace",
+    "EOFException",
+    "EnforceNotMet",
     "LoDTensor",
+    "Place",
     "Scope",
     "VarBase",
     "VarDesc",
     "get_cuda_device_count",
     "is_compiled_with_cuda",
+    "op_proto_and_checker_maker",
+    "ops",
+    "set_num_threads",
 ]
+__getattr__ = _namespace.explain_missing(__name__)
+__path__: list[str] = []
+
+ops = sys.modules[f"{__name__}.ops"] = _core_ops.Operators(f"{__name__}.ops", _core_ops.__doc__)
 
 
 class VarDesc:
@@ -27,6 +43,26 @@ class VarDesc:
     VarType = _VarType
 
 
-def is_compiled_with_cuda() -> bool:
-    """Whether `CUDAPlace(0)` works, which is what scripts ask this for."""
-    return get_cuda_device_count() > 0
+class EOFException(Exception):
+    """Programs catch this at the end of a static graph's reader. Nothing here raises it."""
+
+
+class op_proto_and_checker_maker:
+    """Holds `OpRole`, which programs pass among an operator's attributes to no effect."""
+
+    class OpRole(enum.IntEnum):
+        Forward = 0
+        Backward = 1
+        Optimize = 2
+        RPC = 4
+        Dist = 8
+        LRSched = 16
+        Loss = 256
+
+    @staticmethod
+    def kOpRoleAttrName() -> str:
+        return "op_role"
+
+    @staticmethod
+    def kOpRoleVarAttrName() -> str:
+        return "op_role_var"

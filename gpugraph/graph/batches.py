@@ -13,6 +13,7 @@ from typing import Any
 
 from gpugraph.backends.layout import Shape
 from gpugraph.core.dtypes import numpy_dtype
+from gpugraph.core.lines import Line
 from gpugraph.core.modes import switched
 from gpugraph.core.tensor import wrap
 from gpugraph.errors import Error
@@ -23,7 +24,6 @@ from gpugraph.graph.sizes import (
     Assumption,
     Dim,
     Expression,
-    Line,
     Listener,
     Size,
     evaluate,

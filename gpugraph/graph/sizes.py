@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from gpugraph.backends.layout import Shape
+from gpugraph.core.lines import Line
 from gpugraph.errors import ShapeError
 
 
@@ -57,16 +58,6 @@ def renamed(expression: Expression, names: Mapping[str, str]) -> Expression:
         function, left, right = expression
         return Apply(function, renamed(left, names), renamed(right, names))
     return expression
-
-
-class Line(NamedTuple):
-    """A place in the user's code."""
-
-    file: str
-    number: int
-
-    def __str__(self) -> str:
-        return f"{self.file}:{self.number}"
 
 
 class BakedSizeError(ShapeError):

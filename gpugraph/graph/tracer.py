@@ -2,37 +2,24 @@
 
 from __future__ import annotations
 
-import os
-import sys
 import warnings
 import weakref
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
-from types import FrameType
 from typing import Any
 
 import numpy as np
 
-from gpugraph import errors
+from gpugraph.core.lines import Line, user_line
 from gpugraph.core.modes import state, switched
 from gpugraph.core.tensor import Tensor, wrap
 from gpugraph.errors import ArgumentError, ArgumentTypeError, TraceWarning
 from gpugraph.graph.batches import probe_batch
 from gpugraph.graph.nesting import keyed_leaves, leaves, mapped
 from gpugraph.graph.program import Op, Program, Var
-from gpugraph.graph.sizes import Assumption, Dim, Expression, Line, Size, plain, sizes_in
+from gpugraph.graph.sizes import Assumption, Dim, Expression, Size, plain, sizes_in
 from gpugraph.ops import primitives as P
 from gpugraph.ops.operator import Operator, members
-
-#: The folders of gpugraph and NumPy, whose lines a warning skips.
-_LIBRARIES = tuple(os.path.dirname(m.__file__ or "") + os.sep for m in (errors, np))
-
-
-def _user_line() -> Line:
-    frame: FrameType = sys._getframe(1)
-    while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
-        frame = frame.f_back
-    return Line(frame.f_code.co_filename, frame.f_lineno)
 
 
 def warn(line: Line, message: str) -> None:
@@ -105,7 +92,7 @@ class Tracer:
         return source is not None and source.value._host().tobytes() != tensor._host().tobytes()
 
     def _warn_once(self, message: str) -> None:
-        line = _user_line()
+        line = user_line()
         if line not in self._warned:
             self._warned.add(line)
             warn(line, message)
@@ -117,7 +104,7 @@ class Tracer:
 
     def assume(self, expression: Expression, value: int) -> None:
         if state.tracer is self and (expression, value) not in self._assumptions:
-            self._assumptions[expression, value] = Assumption(expression, value, _user_line())
+            self._assumptions[expression, value] = Assumption(expression, value, user_line())
 
     def note_text(self) -> None:
         self.saw_all_uses = False
@@ -183,7 +170,7 @@ class Tracer:
         op = Op(declared.type, read, written, attrs)
         if "seed" in declared.attributes or self._varying.intersection(op.input_arg_names):
             self._varying.update(key for key in op.output_arg_names if key not in self.sources)
-        self._steps.append((op, _user_line()))
+        self._steps.append((op, user_line()))
         return returned
 
     # Start and end
@@ -211,7 +198,7 @@ class Tracer:
         key = self._read(tensor)
         if key in taken or key in self._feeds or key in self.sources:
             original, key = key, self._new(P.detach(tensor))
-            self._steps.append((Op("assign", {"X": [original]}, {"Out": [key]}), _user_line()))
+            self._steps.append((Op("assign", {"X": [original]}, {"Out": [key]}), user_line()))
         return key
 
     def _names(self, given: dict[str, str], suggested: dict[str, str]) -> dict[str, str]:

@@ -21,6 +21,7 @@ from gpugraph.errors import (
     PlaceError,
     ShapeError,
 )
+from gpugraph.ops import nans
 from gpugraph.ops import primitives as P
 from gpugraph.ops.primitives.declare import Saved, SavedOutput
 
@@ -57,7 +58,7 @@ def _walk(what: str, seeds: dict[Node, Tensor], **options: Any) -> Iterator[tupl
     current_place(what)
     if state.tracer is not None and state.tracing:
         raise ModeError(f"{what} cannot be traced: a Program holds forward operators only")
-    return tape.walk(seeds, _carry, P.add, **options)
+    return tape.walk(seeds, nans.checking(_carry) if nans.watching() else _carry, P.add, **options)
 
 
 def _ones_like(x: Tensor) -> Tensor:

@@ -54,6 +54,8 @@ class Operator:
 
 
 OPERATORS: dict[str, Operator] = {}
+#: Debugging aids. Each is called as `observer(type, inputs, run)` and returns `run()`.
+observers: list[Callable[[str, Sequence[Any], Callable[[], Any]], Any]] = []
 
 
 def _slots(text: str) -> tuple[Slot, ...]:
@@ -124,6 +126,16 @@ def _applying_overrides(declared: Operator, run: Callable[..., Any]) -> Callable
     return overridden
 
 
+def _observed(type: str, run: Callable[..., Any]) -> Callable[..., Any]:
+    def observed(*inputs: Any, **attrs: Any) -> Any:
+        step = functools.partial(run, *inputs, **attrs)
+        for observer in observers:
+            step = functools.partial(observer, type, inputs, step)
+        return step()
+
+    return observed
+
+
 def operator(
     type: str,
     inputs: str = "X",
@@ -156,6 +168,8 @@ def operator(
                         _check_inputs(declared, inputs, place)
                         break
             chosen = run if len(inputs) <= own else overridden
+            if observers:
+                chosen = _observed(type, chosen)
             try:
                 if state.tracer is None:
                     return chosen(*inputs, **attrs)

@@ -33,6 +33,7 @@ __all__ = [
     "img_cmrnorm_layer",
     "img_conv_layer",
     "img_pool_layer",
+    "init",
     "layer",
     "load_merged_model",
     "merge_v2_model",
@@ -42,3 +43,7 @@ __all__ = [
     "reset_parser",
     "topology",
 ]
+
+
+def init(**settings: object) -> None:
+    """Set up v2's trainer. Its settings, such as `use_gpu`, change no network and no file."""

@@ -11,6 +11,7 @@ records them all, and Paddle's declarations too.
 import argparse
 import inspect
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +21,8 @@ from tests.paddle import networks
 from tests.paddle.scenarios import TOPICS, run
 
 RECORDED = Path(__file__).parent / "recorded"
+#: The one recording that ships.
+CORE_OPS = Path(__file__).parents[2] / "gpugraph" / "fluid" / "_core_ops.json"
 
 
 def run_samples(fluid, samples):
@@ -65,6 +68,34 @@ def operator_declarations(fluid):
     return declared
 
 
+def core_functions(fluid):
+    """For each function of `core.ops`, the slots of its arguments and of its results."""
+    protos = fluid.framework.OpProtoHolder.instance().op_proto_map
+    # The functions take the slots that are not optional, and these.
+    also = {
+        "assign": "X",
+        "gru_unit": "Bias",
+        "label_smooth": "PriorDist",
+        "layer_norm": "Scale Bias",
+    }
+    given = {
+        "accuracy": "Correct Total",
+        "batch_norm": "MeanOut VarianceOut",
+        "fill_constant": "Out",
+        "matmul": "Out",
+    }
+    found = {}
+    for name in sorted(set(dir(fluid.core.ops)) & set(protos) - {"adam", "momentum", "sgd"}):
+        outputs = [slot for slot in protos[name].outputs if not slot.dispensable]
+        slots = [slot.name for slot in protos[name].inputs if not slot.dispensable]
+        slots += also.get(name, "").split()
+        slots += [">" + slot for slot in given.get(name, "").split()]
+        slots += ["#" + slot.name for slot in outputs if slot.duplicable]
+        assert len(slots) == len(re.findall(r"arg\d", getattr(fluid.core.ops, name).__doc__)), name
+        found[name] = [" ".join(slots), " ".join(slot.name for slot in outputs)]
+    return found
+
+
 def signature(function):
     """The names of the parameters, with those defaults that are plain data."""
     plain = (bool, int, float, str, type(None))
@@ -106,6 +137,7 @@ def main(folder, names):
     with fluid.dygraph.guard(fluid.CPUPlace()):
         write_json(folder / "layers.json", networks.describe(networks.zoo(fluid)))
     write_json(folder / "operators.json", operator_declarations(fluid))
+    write_json(CORE_OPS if folder == RECORDED else folder / CORE_OPS.name, core_functions(fluid))
     write_json(folder / "signatures.json", signatures(fluid))
 
 

@@ -9,7 +9,7 @@ import pytest
 from gpugraph import fluid
 from gpugraph.ops.operator import OPERATORS
 from tests.paddle import networks, recordings
-from tests.paddle.record import RECORDED, signature
+from tests.paddle.record import CORE_OPS, RECORDED, signature
 from tests.support import assert_close
 
 
@@ -56,7 +56,7 @@ def test_signatures_are_paddles():
     for path, expected in recorded.items():
         module, name = path.split(".")
         # Only `TracedLayer.trace` makes one; Paddle's constructor takes its own internals.
-        if name in vars(getattr(fluid, module)) and name != "TracedLayer":
+        if callable(vars(getattr(fluid, module)).get(name)) and name != "TracedLayer":
             actual = signature(getattr(getattr(fluid, module), name))
             if path in shorter:
                 expected = expected[: len(actual)]
@@ -79,5 +79,5 @@ def test_recordings_are_what_paddle_gives(tmp_path):
                     assert_close(stored[name], fresh[name], 1e-4)
                 else:
                     np.testing.assert_array_equal(stored[name], fresh[name], name)
-    for name in ("operators.json", "signatures.json"):
-        assert (tmp_path / name).read_text() == (RECORDED / name).read_text()
+    for path in (RECORDED / "operators.json", RECORDED / "signatures.json", CORE_OPS):
+        assert (tmp_path / path.name).read_text() == path.read_text()

@@ -1,5 +1,6 @@
 """`paddle.fluid.dygraph`: modes, layers and tracing."""
 
+from gpugraph.fluid import _namespace, core, framework
 from gpugraph.fluid.core import BackwardStrategy
 from gpugraph.fluid.dygraph import (
     base,
@@ -13,7 +14,9 @@ from gpugraph.fluid.dygraph import (
 )
 from gpugraph.fluid.dygraph.base import (
     disable_dygraph,
+    disable_imperative,
     enable_dygraph,
+    enable_imperative,
     enabled,
     grad,
     guard,
@@ -22,7 +25,13 @@ from gpugraph.fluid.dygraph.base import (
 )
 from gpugraph.fluid.dygraph.checkpoint import load_dygraph, save_dygraph
 from gpugraph.fluid.dygraph.container import LayerList, ParameterList, Sequential
-from gpugraph.fluid.dygraph.jit import TracedLayer, trace
+from gpugraph.fluid.dygraph.jit import (
+    ProgramTranslator,
+    TracedLayer,
+    declarative,
+    dygraph_to_static_func,
+    trace,
+)
 from gpugraph.fluid.dygraph.layers import Layer
 from gpugraph.fluid.dygraph.learning_rate_scheduler import (
     LearningRateDecay,
@@ -75,6 +84,7 @@ __all__ = [
     "ParameterList",
     "PiecewiseDecay",
     "Pool2D",
+    "ProgramTranslator",
     "Sequential",
     "SpectralNorm",
     "TracedLayer",
@@ -82,9 +92,15 @@ __all__ = [
     "base",
     "checkpoint",
     "container",
+    "core",
+    "declarative",
     "disable_dygraph",
+    "disable_imperative",
+    "dygraph_to_static_func",
     "enable_dygraph",
+    "enable_imperative",
     "enabled",
+    "framework",
     "grad",
     "guard",
     "jit",
@@ -99,3 +115,4 @@ __all__ = [
     "to_variable",
     "trace",
 ]
+__getattr__ = _namespace.explain_missing(__name__)

@@ -9,6 +9,11 @@ from gpugraph.core.modes import current_place, state, switched
 from gpugraph.core.places import CPUPlace, Place
 from gpugraph.core.tensor import Parameter, new_parameter, wrap
 from gpugraph.errors import ArgumentError, ArgumentTypeError
+from gpugraph.fluid.dygraph._declarative import (
+    ProgramTranslator,
+    declarative,
+    dygraph_to_static_func,
+)
 from gpugraph.fluid.dygraph._tracing import Trace, for_inference, numbered, record
 from gpugraph.fluid.dygraph.layers import Layer, _home
 from gpugraph.fluid.executor import Executor
@@ -18,7 +23,16 @@ from gpugraph.formats.files import PathLike, as_path, writing
 from gpugraph.formats.programs import load_program
 from gpugraph.graph.program import Program, arrays_on_place, on_place, one_or_list
 
-__all__ = ["TracedLayer", "TranslatedLayer", "load", "save", "trace"]
+__all__ = [
+    "ProgramTranslator",
+    "TracedLayer",
+    "TranslatedLayer",
+    "declarative",
+    "dygraph_to_static_func",
+    "load",
+    "save",
+    "trace",
+]
 
 
 def trace(

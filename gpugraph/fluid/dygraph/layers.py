@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import itertools
 import re
 from collections import OrderedDict
@@ -19,6 +20,7 @@ from gpugraph.errors import ArgumentError, ArgumentTypeError
 from gpugraph.fluid.dygraph import _loading
 from gpugraph.fluid.dygraph._old import Old, old_name
 from gpugraph.fluid.initializer import Initializer
+from gpugraph.fluid.layer_helper import LayerObjectHelper
 from gpugraph.fluid.param_attr import Attr, _as_attr, _create_parameter
 from gpugraph.formats.checkpoints import StateDict
 
@@ -109,6 +111,10 @@ class Layer:
         self._forward_pre_hooks: dict[int, Callable[..., Any]] = {}
         self._forward_post_hooks: dict[int, Callable[..., Any]] = {}
 
+    @functools.cached_property
+    def _helper(self) -> LayerObjectHelper:
+        return LayerObjectHelper(self._full_name)
+
     def full_name(self) -> str:
         """The layer's generated name, such as `conv2d_0`."""
         return self._full_name
@@ -179,7 +185,7 @@ class Layer:
         self.training = True
         for layer in _children(self):
             layer.train()
-        state.last_training = True
+        state.last_training, state.all_in_eval = True, False
 
     def eval(self) -> None:
         """Put this layer and its sublayers in inference mode. Gradients are still recorded."""

@@ -115,5 +115,5 @@ def dropout(
     Outside any layer it follows the last `train()` or `eval()`.
     """
     training = state.last_training if state.stack_training is None else state.stack_training
-    inference = is_test or not training or not state.recording
+    inference = is_test or not training or not state.recording or state.all_in_eval
     return _dropout(x, dropout_prob, inference, seed, dropout_implementation)

@@ -35,6 +35,16 @@ _NEUTRAL = {"in_dtype": -1, "out_dtype": -1, "dtype": -1, "head_number": 1, "dia
 _NEUTRAL |= {"use_softmax": True}
 
 
+def material(attrs: Mapping[str, Any]) -> list[str]:
+    """Of some attributes that nothing has read, those that would change the result."""
+    return [
+        f"{name}={'a variable' if isinstance(value, Computed) else reprlib.repr(value)}"
+        for name, value in attrs.items()
+        if (value != _NEUTRAL[name] if name in _NEUTRAL else value)
+        and not _IMMATERIAL.fullmatch(name)
+    ]
+
+
 def adapter(*types: str) -> Callable[[Adapter], Adapter]:
     def register(function: Adapter) -> Adapter:
         ADAPTERS.update(dict.fromkeys(types, function))
@@ -112,12 +122,7 @@ class Node:
 
     def finish(self) -> None:
         left = [f"input {slot}" for slot, values in self.inputs.items() if values]
-        left += [
-            f"{name}={'a variable' if isinstance(value, Computed) else reprlib.repr(value)}"
-            for name, value in self.attrs.items()
-            if (value != _NEUTRAL[name] if name in _NEUTRAL else value)
-            and not _IMMATERIAL.fullmatch(name)
-        ]
+        left += material(self.attrs)
         if left:
             raise Unsupported(", ".join(left))
 

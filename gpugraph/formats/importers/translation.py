@@ -177,17 +177,19 @@ class _Translation:
             for value in (x for values in step.outputs.values() for x in values):
                 value.name = value.name or unused(f"{step.type}_{i}.imported")
 
-    def program(self) -> Program:
+    def named_steps(self) -> list[Op]:
         self._name_variables()
 
         def names(slots: dict[str, list[Value]]) -> dict[str, list[str]]:
             return {slot: [str(x.name) for x in values] for slot, values in slots.items()}
 
-        steps = self.g.steps
-        made = [x for step in steps for values in step.outputs.values() for x in values]
+        return [Op(s.type, names(s.inputs), names(s.outputs), s.attrs) for s in self.g.steps]
+
+    def program(self) -> Program:
+        ops = self.named_steps()
+        made = [x for step in self.g.steps for values in step.outputs.values() for x in values]
         variables = [Var(name, x.shape, x.dtype, True) for name, x in self.stored.items()]
         variables += [Var(str(x.name), x.shape, x.dtype) for x in (*self.feeds.values(), *made)]
-        ops = [Op(step.type, names(step.inputs), names(step.outputs), step.attrs) for step in steps]
         feeds = dict.fromkeys(self.feeds, ())
         return Program._assemble(ops, variables, {}, feeds, [str(x.name) for x in self.fetches], [])
 
@@ -195,6 +197,14 @@ class _Translation:
 def unsupported(description: Description) -> list[str]:
     """The operators that we cannot run; where only some use of one is beyond us, which."""
     return sorted(_Translation(description).unsupported)
+
+
+def steps(description: Description) -> list[Op]:
+    """Our operators for all of a description's, whether or not a fetch needs them."""
+    translation = _Translation(description)
+    if translation.unsupported:
+        raise UnsupportedOperatorError(f"unsupported: {'; '.join(sorted(translation.unsupported))}")
+    return translation.named_steps()
 
 
 def _weights(program: Program, arrays: Mapping[str, NDArray[Any]]) -> dict[str, Tensor]:

@@ -1,0 +1,169 @@
+"""Restores the names of Python, NumPy, Pillow and PyYAML that code of 2020 relies on.
+
+`site/sitecustomize.py` loads this file by its path, so it imports the standard library alone. A
+library is patched when it is imported, and not before: scripts set its variables first.
+"""
+
+from __future__ import annotations
+
+import builtins
+import collections
+import functools
+import importlib.util
+import math
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+_NUMPY_RENAMED = {
+    "Inf": "inf",
+    "Infinity": "inf",
+    "NAN": "nan",
+    "NaN": "nan",
+    "PINF": "inf",
+    "alltrue": "all",
+    "bool8": "bool_",
+    "complex_": "complex128",
+    "cumproduct": "cumprod",
+    "float_": "float64",
+    "infty": "inf",
+    "int0": "intp",
+    "mat": "asmatrix",
+    "product": "prod",
+    "round_": "round",
+    "row_stack": "vstack",
+    "sometrue": "any",
+    "string_": "bytes_",
+    "trapz": "trapezoid",
+    "unicode_": "str_",
+}
+
+
+def _add(target: Any, **names: Any) -> None:
+    for name, value in names.items():
+        if name not in vars(target):
+            setattr(target, name, value)
+
+
+def _numpy(np: Any) -> None:
+    kinds = ("bool", "complex", "float", "int", "object", "str")
+    _add(np, **{name: getattr(builtins, name) for name in kinds}, long=int, unicode=str)
+    _add(np, **{old: vars(np)[new] for old, new in _NUMPY_RENAMED.items() if new in vars(np)})
+    _add(
+        np,
+        NINF=-math.inf,
+        VisibleDeprecationWarning=np.exceptions.VisibleDeprecationWarning,
+        asfarray=lambda a, dtype=float: np.asarray(a, dtype),
+        asscalar=lambda a: a.item(),
+        in1d=lambda *args, **options: np.isin(*args, **options).ravel(),
+        math=math,
+        warnings=warnings,
+    )
+    from_text = np.fromstring
+
+    def fromstring(string: Any, dtype: Any = float, count: int = -1, sep: str = "") -> Any:
+        if sep:
+            return from_text(string, dtype, count, sep=sep)
+        data = string.encode() if isinstance(string, str) else string
+        return np.frombuffer(data, dtype, count).copy()
+
+    np.fromstring = fromstring
+
+
+def _inspect(inspect: Any) -> None:
+    spec = collections.namedtuple("spec", "args varargs keywords defaults")
+    _add(inspect, getargspec=lambda function: spec(*inspect.getfullargspec(function)[:4]))
+
+
+def _yaml(yaml: Any) -> None:
+    if hasattr(yaml, "FullLoader"):
+        load = yaml.load
+        yaml.load = functools.wraps(load)(
+            lambda stream, Loader=yaml.FullLoader: load(stream, Loader)
+        )
+
+
+def _collections(module: Any) -> None:
+    abc = importlib.import_module("collections.abc")
+    # ByteString warns when it is read.
+    _add(module, **{name: getattr(abc, name) for name in abc.__all__ if name != "ByteString"})
+
+
+_PATCHES: dict[str, Callable[[Any], None]] = {
+    "PIL.Image": lambda m: _add(m, ANTIALIAS=m.LANCZOS, LINEAR=m.BILINEAR, CUBIC=m.BICUBIC),
+    "base64": lambda m: _add(m, encodestring=m.encodebytes, decodestring=m.decodebytes),
+    "collections": _collections,
+    "fractions": lambda m: _add(m, gcd=math.gcd),
+    "inspect": _inspect,
+    "numpy": _numpy,
+    "threading": lambda m: _add(m.Thread, isAlive=m.Thread.is_alive),
+    "time": lambda m: _add(m, clock=m.process_time),
+    "yaml": _yaml,
+}
+
+
+class _PatchingLoader:
+    def __init__(self, spec: ModuleSpec) -> None:
+        self._spec, self._loader = spec, spec.loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        assert self._loader is not None
+        module.__loader__ = self._spec.loader = self._loader
+        self._loader.exec_module(module)
+        # A project may have a `yaml.py` of its own, or a release with other names.
+        try:
+            _PATCHES[self._spec.name](module)
+        except AttributeError:
+            return
+
+
+class _Patcher:
+    def find_spec(self, name: str, path: Sequence[str] | None = None, target: Any = None) -> Any:
+        if name not in _PATCHES:
+            return None
+        for finder in sys.meta_path:
+            if finder is not self and (spec := finder.find_spec(name, path, target)):
+                if spec.loader is not None:
+                    spec.loader = _PatchingLoader(spec)  # type: ignore[assignment]
+                return spec
+        return None
+
+
+def _strtobool(text: str) -> int:
+    for value, words in enumerate(("n no f false off 0", "y yes t true on 1")):
+        if text.lower() in words.split():
+            return value
+    raise ValueError(f"invalid truth value {text!r}")
+
+
+class _Distutils:
+    """Python 3.12 has no distutils, from which many scripts take `util.strtobool` for flags."""
+
+    def find_spec(self, name: str, path: Sequence[str] | None = None, target: Any = None) -> Any:
+        if name not in ("distutils", "distutils.util"):
+            return None
+        return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        if module.__name__ == "distutils.util":
+            _add(module, strtobool=_strtobool)
+
+
+def restore() -> None:
+    # By name, since the file may have been loaded both by its path and as part of the package.
+    if any(type(finder).__name__ == _Patcher.__name__ for finder in sys.meta_path):
+        return
+    sys.meta_path.insert(0, _Patcher())
+    sys.meta_path.append(_Distutils())
+    for name, patch in _PATCHES.items():
+        if name in sys.modules:
+            patch(sys.modules[name])

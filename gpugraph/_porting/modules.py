@@ -1,0 +1,62 @@
+"""Which module of gpugraph stands for which module of Paddle."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import sys
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+from gpugraph.fluid import _namespace
+
+#: Paddle's packages that gpugraph has under the same name. The rest are in `_porting.paddle`.
+_SHARED = ("batch", "dataset", "fluid", "io", "reader", "v2")
+
+
+def _ours(name: str) -> str:
+    _, *parts = name.split(".")
+    root = ["gpugraph"] if parts and parts[0] in _SHARED else ["gpugraph._porting.paddle"]
+    return ".".join(root + parts)
+
+
+def module_for(name: str) -> ModuleType | None:
+    """What `import <name>` gives, for `paddle` or a module of it; None if there is none."""
+    ours = _ours(name)
+    try:
+        return importlib.import_module(ours)
+    except ModuleNotFoundError as error:
+        if not f"{ours}.".startswith(f"{error.name}."):
+            raise
+    return _namespace.left_out_module(name.partition(".")[2])
+
+
+class PaddleFinder:
+    """Gives the very modules of gpugraph, so that a patch to one is seen under both names."""
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name.partition(".")[0] != "paddle":
+            return None
+        if module_for(name) is None:
+            # Another finder would load our files a second time, under Paddle's name.
+            raise ModuleNotFoundError(
+                f"No module named {name!r} in gpugraph, which follows Paddle 1.8", name=name
+            )
+        return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, placeholder: ModuleType) -> None:
+        module = module_for(placeholder.__name__)
+        assert module is not None
+        sys.modules[placeholder.__name__] = module
+        # An import binds a module to its name in the parent, which would hide the functions
+        # `paddle.batch` and `layers.rnn`. It does not if the module counts as loaded.
+        for ours, loaded in list(sys.modules.items()):
+            root, *parts = ours.split(".")
+            if root == "gpugraph" and parts and parts[0] in _SHARED:
+                sys.modules.setdefault(".".join(["paddle", *parts]), loaded)

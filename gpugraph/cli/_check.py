@@ -1,0 +1,113 @@
+"""List each name of Paddle that a project uses and gpugraph lacks. Nothing is run."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+import json
+import os
+import re
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from gpugraph._porting.modules import module_for
+from gpugraph._porting.uses import Use, uses_in
+from gpugraph.cli._terminal import counted, say
+from gpugraph.errors import MissingFileError
+from gpugraph.fluid import _namespace
+from gpugraph.formats.importers.node import ADAPTERS
+from gpugraph.ops.operator import OPERATORS
+
+EXAMPLES = """\
+gpugraph check my_project/
+gpugraph check train.py model.ipynb
+"""
+
+_SUFFIXES = (".py", ".ipynb")
+
+
+def _files(path: Path) -> Iterator[Path]:
+    if not path.exists():
+        raise MissingFileError(f"{path} does not exist")
+    if not path.is_dir():
+        yield path
+    for folder, children, names in os.walk(path):
+        # Hidden folders and virtual environments are not the project's code.
+        children[:] = sorted(
+            c for c in children if c[0] != "." and not Path(folder, c, "pyvenv.cfg").exists()
+        )
+        yield from (Path(folder, name) for name in sorted(names) if name.endswith(_SUFFIXES))
+
+
+def _notebook(data: bytes) -> tuple[str, list[str]]:
+    """The code cells as one module, and where each of its lines came from."""
+    lines, places = [], []
+    for number, cell in enumerate(json.loads(data)["cells"], 1):
+        source = "".join(cell["source"])
+        if cell["cell_type"] == "code" and not re.match(r"%%(?!time|capture)", source):
+            for row, line in enumerate(source.split("\n"), 1):
+                lines.append(re.sub(r"^(\s*)(?:!(?!=)|%%?[a-z]).*", r"\1pass", line))
+                places.append(f"cell {number}:{row}")
+    return "\n".join(lines), places
+
+
+def _lookup(path: str) -> tuple[Any, str | None]:
+    """The object of a dotted name, or what is wrong with the name."""
+    name, *parts = path.split(".")
+    found: Any = module_for(name)
+    for part in parts:
+        name = f"{name}.{part}"
+        if not isinstance(found, ModuleType | type):
+            return None, None  # attributes of other objects depend on the run
+        owner, found = found, getattr(found, part, inspect.Parameter.empty)
+        # `layers.rnn` is a function and a module.
+        if isinstance(owner, ModuleType) and (found is inspect.Parameter.empty or name != path):
+            found = module_for(name) or found
+        if found is inspect.Parameter.empty:
+            return None, f"{path} is not in gpugraph"
+    if why := _namespace.reason_for(found):
+        return None, f"{path} {why}"
+    return found, None
+
+
+def _problems(use: Use) -> Iterator[str]:
+    if use.operator:
+        if use.path not in OPERATORS and use.path not in ADAPTERS:
+            yield f"the operator {use.path} is not in gpugraph"
+        return
+    found, problem = _lookup(use.path)
+    if problem:
+        yield problem
+    elif use.keywords and callable(found):
+        for keyword in use.keywords:
+            if not _namespace.takes(found, keyword):
+                yield f"{use.path} has no argument {keyword!r}"
+
+
+def _report(path: Path) -> list[str]:
+    try:
+        data = path.read_bytes()
+        source, places = _notebook(data) if path.suffix == ".ipynb" else (data, None)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            uses = uses_in(ast.parse(source))
+    except SyntaxError as error:
+        return [f"{path}:{error.lineno or 1}: not checked, since it is not Python 3: {error.msg}"]
+    except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
+        return [f"{path}:1: not checked, since it cannot be read: {error!r}"]
+    found = sorted({(use.line, problem) for use in uses for problem in _problems(use)})
+    return [f"{path}:{places[line - 1] if places else line}: {text}" for line, text in found]
+
+
+def run(paths: Sequence[str]) -> int:
+    files = [file for path in paths for file in _files(Path(path))]
+    if not files:
+        raise MissingFileError(f"there is no Python file or notebook in {', '.join(paths)}")
+    lines = [line for file in files for line in _report(file)]
+    for line in lines:
+        say(line)
+    say(f"{counted(len(lines), 'problem')} in {counted(len(files), 'file')}")
+    return 1 if lines else 0

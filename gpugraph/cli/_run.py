@@ -1,0 +1,35 @@
+"""Run an unedited Paddle 1.x program: `paddle` is gpugraph in it and in the Pythons it starts."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from gpugraph import _porting
+from gpugraph.errors import MissingFileError
+
+EXAMPLES = """\
+gpugraph run train.py --epoch 10
+gpugraph run --place cpu train.py
+gpugraph run --check-nan -m ernie.finetune --lr 5e-5
+"""
+
+
+def _interpreter() -> list[str]:
+    """This Python with its options, less those that would keep it from reading PYTHONPATH."""
+    options = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv)]
+    return [sys.executable, *(o for o in options if o not in ("-m", "-c", "-E", "-I", "-S"))]
+
+
+def run(program: Sequence[str], place: str | None, check_nan: bool) -> NoReturn:
+    """`program` is what would follow `python`."""
+    if program[0] not in ("-m", "-") and not Path(program[0]).exists():
+        raise MissingFileError(f"{program[0]} does not exist")
+    _porting.pass_on(place)
+    if check_nan:
+        os.environ["FLAGS_check_nan_inf"] = "1"  # noqa: SIM112
+    # Python itself takes over, so argv, sys.path, tracebacks, signals and the status are its own.
+    os.execv(sys.executable, [*_interpreter(), *program])

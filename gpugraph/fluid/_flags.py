@@ -1,0 +1,60 @@
+"""Paddle's global flags. One has an effect; the rest tune what gpugraph does not have."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from gpugraph.errors import ArgumentError, ArgumentTypeError
+from gpugraph.ops import nans
+
+_CHECK = "FLAGS_check_nan_inf"
+#: None of these can change a result.
+_values: dict[str, Any] = {
+    "FLAGS_allocator_strategy": "auto_growth",
+    "FLAGS_benchmark": False,
+    "FLAGS_conv_workspace_size_limit": 512,
+    "FLAGS_cpu_deterministic": False,
+    "FLAGS_cudnn_batchnorm_spatial_persistent": False,
+    "FLAGS_cudnn_deterministic": False,
+    "FLAGS_cudnn_exhaustive_search": False,
+    "FLAGS_eager_delete_tensor_gb": 0.0,
+    "FLAGS_fraction_of_cpu_memory_to_use": 1.0,
+    "FLAGS_fraction_of_gpu_memory_to_use": 0.92,
+    "FLAGS_fuse_parameter_groups_size": 1,
+    "FLAGS_fuse_parameter_memory_size": -1.0,
+    "FLAGS_initial_cpu_memory_in_mb": 500,
+    "FLAGS_inner_op_parallelism": 0,
+    "FLAGS_max_inplace_grad_add": 0,
+    "FLAGS_memory_fraction_of_eager_deletion": 1.0,
+    "FLAGS_paddle_num_threads": 1,
+    "FLAGS_sync_nccl_allreduce": True,
+    "FLAGS_use_pinned_memory": True,
+    "FLAGS_use_system_allocator": False,
+}
+
+
+def _known(names: Any) -> None:
+    if unknown := [name for name in names if name != _CHECK and name not in _values]:
+        raise ArgumentError(f"gpugraph has no flag {', '.join(map(repr, unknown))}")
+
+
+def set_flags(flags: Mapping[str, Any]) -> None:
+    """`FLAGS_check_nan_inf` stops at the first NaN. Flags that tune Paddle are only remembered."""
+    if not isinstance(flags, Mapping):
+        raise ArgumentTypeError(f"set_flags takes a dict, got {flags!r}")
+    _known(flags)
+    for name, value in flags.items():
+        if name == _CHECK:
+            nans.watch(bool(value))
+        else:
+            _values[name] = value
+
+
+def get_flags(flags: str | Sequence[str]) -> dict[str, Any]:
+    """The values of one flag or several, by name."""
+    if not isinstance(flags, str | list | tuple):
+        raise ArgumentTypeError(f"get_flags takes a name or a list of names, got {flags!r}")
+    names = [flags] if isinstance(flags, str) else flags
+    _known(names)
+    return {name: nans.watching() if name == _CHECK else _values[name] for name in names}

@@ -1,0 +1,241 @@
+"""`gpugraph run` and `install_as_paddle`, each in a process of its own."""
+
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+RUN = ("-m", "gpugraph", "run")
+
+
+@pytest.fixture
+def python(tmp_path):
+    """Writes files into a project folder, and runs Python there."""
+
+    def run(*arguments, env=None, **files):
+        for name, text in files.items():
+            path = tmp_path / f"{name.replace('__', '/', 1)}.py"
+            path.parent.mkdir(exist_ok=True)
+            path.write_text(textwrap.dedent(text))
+        environment = {**os.environ, "PYTHONPATH": str(ROOT), **(env or {})}
+        environment.pop("GPUGRAPH_CUDA", None)
+        command = [sys.executable, *arguments]
+        return subprocess.run(
+            command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=120
+        )
+
+    return run
+
+
+def output(done):
+    assert done.returncode == 0, done.stderr
+    return done.stdout.split("\n")[:-1]
+
+
+SELF_REPORT = """
+    import sys
+    print(sys.argv, sys.path, __name__, __file__, __spec__ and __spec__.name, sep="|")
+    raise SystemExit(7)
+"""
+
+
+@pytest.mark.parametrize("program", [("sub/train.py",), ("-m", "sub.train")])
+def test_the_program_sees_what_python_gives_it(python, program):
+    arguments = (*program, "--place", "x", "-h", "--", "a b")
+    plain, ours = python(*arguments, sub__train=SELF_REPORT), python(*RUN, *arguments)
+    assert (ours.returncode, ours.stdout, ours.stderr) == (7, plain.stdout, "")
+
+
+def test_tracebacks_and_signals_are_pythons(python):
+    plain, ours = python("bad.py", bad="1 / 0"), python(*RUN, "bad.py")
+    assert (ours.returncode, ours.stderr) == (1, plain.stderr)
+    killed = python(*RUN, "die.py", die="import os; os.kill(os.getpid(), 15)")
+    assert killed.returncode == -signal.SIGTERM
+
+
+def test_bad_commands(python):
+    missing = python(*RUN, "nothing.py")
+    assert (missing.returncode, missing.stderr) == (
+        1,
+        "gpugraph: error: nothing.py does not exist\n",
+    )
+    assert python(*RUN).returncode == 2
+
+
+def test_every_spelling_is_one_module(python):
+    script = """
+        import paddle.fluid.layers.rnn, paddle.batch, paddle.fluid.dygraph.nn as nn
+        import paddle, paddle.fluid as fluid, gpugraph
+        from paddle.fluid.layers.ops import floor
+        from paddle.fluid.core import ops
+        from paddle.io import Dataset
+        from paddle.dataset import mnist
+        import paddle.dataset.mnist as again
+        assert fluid is gpugraph.fluid and nn.Linear is fluid.Linear and again is mnist
+        assert callable(paddle.batch) and floor is fluid.layers.floor
+        fluid.layers.relu = "patched"
+        from paddle.fluid.layers import relu
+        print(relu, paddle.__version__, paddle.version.major, hasattr(paddle, "to_tensor"))
+        for statement in ("import paddle.nn", "import paddle.fluid.nothing", "fluid.nothing"):
+            try:
+                exec(statement)
+            except (ImportError, AttributeError) as error:
+                print("follows Paddle 1.8" in str(error))
+    """
+    assert output(python(*RUN, "a.py", a=script)) == ["patched 1.8.5 1 False", *["True"] * 3]
+
+
+def test_what_is_left_out_imports_and_explains_itself(python):
+    script = """
+        import paddle.fluid as fluid
+        import paddle.fluid.incubate.fleet.base.role_maker as role_maker
+        from paddle.fluid.incubate.fleet.collective import fleet
+        from paddle.incubate.hapi.model import Model
+        from paddle.complex import kron
+
+        class Mine(Model):
+            pass
+
+        for use in (Mine, fleet.init, role_maker.Role, kron, fluid.data, fluid.RoundRobin):
+            try:
+                use("x")
+            except NotImplementedError as error:
+                print(error)
+        try:
+            fluid.layers.zeros([1], "float32")
+        except RuntimeError as error:
+            print(error)
+    """
+    lines = output(python(*RUN, "a.py", a=script))
+    expected = ["experimental"] * 3 + [
+        "complex",
+        "static graph",
+        "parameter servers",
+        "static graph",
+    ]
+    assert [word in line for word, line in zip(expected, lines, strict=True)] == [True] * 7
+    assert all("guard" in lines[i] for i in (4, 6))
+
+
+def test_children_get_it_too_and_nobody_else(python):
+    script = """
+        import multiprocessing, subprocess, sys
+        import numpy as np
+        KIND = np.float
+
+        def version():
+            import paddle
+            return paddle.__version__
+
+        if __name__ == "__main__":
+            assert "gpugraph" not in sys.modules
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                print(pool.apply(version), flush=True)
+            subprocess.run([sys.executable, "-c", "import paddle; print(paddle.fluid.__name__)"])
+    """
+    done = python(*RUN, "a.py", a=script, paddle="print('the real one')")
+    assert output(done) == ["1.8.5", "gpugraph.fluid"]
+    assert output(python("-c", "import gpugraph, paddle")) == ["the real one"]
+
+
+def test_the_installations_own_sitecustomize_still_runs(python, tmp_path):
+    path = {"PYTHONPATH": f"{ROOT}{os.pathsep}{tmp_path / 'own'}"}
+    done = python(
+        *RUN, "a.py", env=path, a="print(mark)", own__sitecustomize="__builtins__['mark'] = 3"
+    )
+    assert output(done) == ["3"]
+
+
+def test_names_of_2020(python):
+    script = """
+        import collections, math, pickle
+        from collections import Iterable
+        import distutils.util
+        import numpy as np
+        from PIL import Image
+        import paddle.fluid as fluid
+
+        print(np.zeros(1, np.float).dtype, np.int("3"), np.zeros(1, np.bool).dtype, np.Inf)
+        print(isinstance([], collections.Sequence), distutils.util.strtobool("True"))
+        print(np.fromstring(b"ab", dtype="uint8"), Image.ANTIALIAS == Image.LANCZOS)
+        with fluid.dygraph.guard(fluid.CPUPlace()):
+            x = fluid.dygraph.to_variable(np.array([[1.5], [2.5]], "float32"))
+            loss, rows = fluid.layers.mean(x).numpy(), x.numpy()
+        slots = np.zeros(2)
+        slots[0] = loss
+        print("%.1f %d" % (loss, loss), float(loss / 4 + 1), int(rows[1]), slots)
+        print(math.exp(loss * 0))
+        print(repr(loss), type(loss.mean()).__name__, b"gpugraph" in pickle.dumps(rows))
+    """
+    assert output(python(*RUN, "a.py", a=script)) == [
+        "float64 3 bool inf",
+        "True 1",
+        "[97 98] True",
+        "2.0 2 1.5 2 [2. 0.]",
+        "1.0",
+        "array([2.], dtype=float32) float32 False",
+    ]
+
+
+NEEDS_A_GPU = """
+    import numpy as np
+    import paddle.fluid as fluid
+    assert fluid.is_compiled_with_cuda() and fluid.core.get_cuda_device_count() == 1
+    with fluid.dygraph.guard(fluid.CUDAPlace(3)):
+        print(fluid.dygraph.to_variable(np.ones(1)).place, fluid.cuda_places())
+"""
+
+
+def test_place_cpu_stands_in_for_a_gpu(python):
+    assert output(python(*RUN, "--place", "cpu", "a.py", a=NEEDS_A_GPU)) == ["CPUPlace [CPUPlace]"]
+
+
+def test_the_call_for_notebooks(python):
+    first = "import gpugraph; gpugraph.install_as_paddle('cpu'); gpugraph.install_as_paddle()\n"
+    script = first + textwrap.dedent(NEEDS_A_GPU) + "print(np.int)"
+    assert output(python("a.py", a=script)) == ["CPUPlace [CPUPlace]", "<class 'int'>"]
+    late = python("-c", f"import paddle; {first}", paddle="")
+    assert "another `paddle` is imported already" in late.stderr
+
+
+def test_check_nan_names_the_line(python):
+    script = """
+        import paddle.fluid as fluid
+        with fluid.dygraph.guard(fluid.CPUPlace()):
+            y = fluid.layers.sqrt(fluid.layers.zeros([2], "float32") - 1)
+            print("went on")
+    """
+    done = python(*RUN, "--check-nan", "a.py", a=script)
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "NaN came out of sqrt at" in done.stderr
+    assert "a.py:4" in done.stderr
+
+
+def test_merging_a_v2_model(python):
+    network = """
+        import paddle.v2 as paddle
+        from paddle.trainer_config_helpers import *
+        from paddle.trainer_config_helpers.layers import LayerOutput
+
+        def net_conf(is_predict):
+            x = paddle.layer.data(name="x", type=paddle.data_type.dense_vector(4))
+            return fc_layer(input=x, size=2, act=SoftmaxActivation())
+    """
+    script = """
+        import paddle.v2 as paddle
+        from paddle.utils.merge_model import merge_v2_model
+        from paddle.v2.parameters import Parameters
+        from example_net import net_conf
+
+        paddle.init(use_gpu=False, trainer_count=1)
+        net = net_conf(is_predict=True)
+        paddle.parameters.create(net).to_tar("params.tar.gz")
+        merge_v2_model(net, "params.tar.gz", "out.paddle")
+        print(paddle.load_merged_model("out.paddle").feed_names)
+    """
+    assert output(python(*RUN, "a.py", a=script, example_net=network))[-1] == "['x']"
