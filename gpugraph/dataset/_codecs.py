@@ -63,10 +63,8 @@ def _cubic_rows(values: NDArray[Any], size: int) -> NDArray[Any]:
 
 def resize(pixels: NDArray[Any], height: int, width: int) -> NDArray[Any]:
     """Bicubic. A single channel loses its axis."""
-    resized: NDArray[Any]
     if cv2 := _opencv():
-        resized = cv2.resize(pixels, (width, height), interpolation=cv2.INTER_CUBIC)
-        return resized
+        return np.asarray(cv2.resize(pixels, (width, height), interpolation=cv2.INTER_CUBIC))
     values = pixels.astype(np.result_type(pixels.dtype, np.float32))
     resized = _cubic_rows(_cubic_rows(values, height).swapaxes(0, 1), width).swapaxes(0, 1)
     if pixels.dtype.kind != "f":

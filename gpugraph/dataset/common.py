@@ -7,6 +7,7 @@ import hashlib
 import http.client
 import os
 import pickle
+import urllib.error
 import urllib.request
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -61,7 +62,7 @@ def download(url: str, module_name: str, md5sum: str, save_name: str | None = No
             _fetch(url, path, md5sum)
             return path
         except (OSError, ValueError, http.client.HTTPException) as error:
-            cause = getattr(error, "reason", error)
+            cause = error.reason if type(error) is urllib.error.URLError else error
         if isinstance(cause, TimeoutError):
             break
     present = f" The file that is there now has the checksum {found}." if found else ""

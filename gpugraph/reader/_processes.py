@@ -79,6 +79,7 @@ class _Sender:
 
 
 def _serve(job: Job, tasks: Connection, sender: _Sender, parent: int) -> None:
+    np.random.get_bit_generator().lock.release()
     # Ctrl-C goes to the whole process group, and is for the parent to act on.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -116,7 +117,8 @@ class _Worker:
         self.shared = _mapping(shared_memory)
         arguments = job, inbox, _Sender(theirs, self.shared), os.getpid()
         self.process = context.Process(target=_serve, args=arguments, daemon=True)
-        with theirs, inbox:
+        # If another thread were drawing numbers at the fork, the worker could never draw any.
+        with theirs, inbox, np.random.get_bit_generator().lock:
             self.process.start()
 
     def receive(self) -> tuple[int, Any]:

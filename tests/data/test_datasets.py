@@ -95,21 +95,3 @@ def test_split_files_are_read_back(tmp_path):
 def test_images_without_opencv(monkeypatch, scenario):
     monkeypatch.setattr(_codecs, "_opencv", lambda: None)
     recordings.assert_same(run(scenario, gg), recordings.arrays("datasets", scenario.__name__))
-
-
-def test_voc_pairs_each_image_with_its_classes():
-    # Paddle 1.8.5 cannot read this set on Python 3.
-    picture, classes = datasets._pixels(4, 5, 3), datasets._pixels(4, 5) % 21
-    files = {
-        "JPEGImages/a.jpg": datasets._png(picture),
-        "SegmentationClass/a.png": datasets._png(classes),
-        "ImageSets/Segmentation/trainval.txt": b"a\na\n",
-        "ImageSets/Segmentation/train.txt": b"a\n",
-        "ImageSets/Segmentation/val.txt": b"",
-    }
-    archive = datasets._tar({f"VOCdevkit/VOC2012/{name}": data for name, data in files.items()})
-    with datasets._cache(
-        gg, "voc2012", {"VOC_MD5": ("VOCtrainval_11-May-2012.tar", archive)}
-    ) as voc:
-        parts = [list(part()()) for part in (voc.train, voc.test, voc.val)]
-    np.testing.assert_equal(parts, [[(picture, classes)] * count for count in (2, 1, 0)])

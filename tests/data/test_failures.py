@@ -11,6 +11,7 @@ import time
 import traceback
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import gpugraph as gg
@@ -112,6 +113,14 @@ def test_a_slow_worker_is_reported_and_awaited():
     loader = from_dataset(lambda i: [time.sleep(0.5) or i], num_workers=1, timeout=0.01)
     with pytest.warns(RuntimeWarning, match="still waiting"):
         assert next(iter(loader))[0].numpy().tolist() == [0]
+
+
+def test_a_fork_while_another_thread_draws_numbers():
+    busy = io.buffered(endless(lambda _: np.random.normal(size=1 << 18).size), 0)()
+    next(busy)
+    for _ in range(3):
+        assert next(from_dataset(lambda _: [np.random.rand()], num_workers=1)())[0].shape == [1]
+    busy.close()
 
 
 def test_reading_on_after_a_break_does_not_start_again_in_silence():

@@ -32,8 +32,8 @@ class _Pass:
         self._loader = loader
         loader._passes += 1
 
-    def __iter__(self) -> _Pass:
-        return self
+    def __iter__(self) -> Iterator[list[Tensor]]:
+        return iter(self._loader)  # a new epoch, since Paddle's iterator is the loader itself
 
     def __next__(self) -> list[Tensor]:
         return next(self._loader)
@@ -115,7 +115,7 @@ class DygraphGeneratorLoader:
         if self._abandoned:
             raise ArgumentError(
                 "the loader's epoch stopped when its loop was left; to go on after a break, "
-                "keep `batches = iter(loader)` and read from that"
+                "keep `batches = iter(loader)` and call next(batches)"
             )
         if self._running is None:
             self._running = self._start(place if self._pin else None)

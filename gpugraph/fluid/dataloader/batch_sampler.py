@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import numbers
 from collections.abc import Iterator
 from typing import Any
 
@@ -27,7 +26,7 @@ class BatchSampler:
     ) -> None:
         if (dataset is None) == (indices is None):
             raise ArgumentError("BatchSampler takes either a dataset or indices")
-        if not isinstance(batch_size, numbers.Integral) or batch_size < 1:
+        if not isinstance(batch_size, int | np.integer) or batch_size < 1:
             raise ArgumentError(f"batch_size must be a positive integer, not {batch_size!r}")
         if shuffle not in (True, False) or drop_last not in (True, False):
             raise ArgumentError(

@@ -190,6 +190,18 @@ def image(paddle):
         }
 
 
+def voc2012(paddle):
+    lists = {"trainval": b"a\nb\n", "train": b"b\n", "val": b"a"}
+    files = {f"ImageSets/Segmentation/{part}.txt": text for part, text in lists.items()}
+    for stem, height in (("a", 4), ("b", 6)):
+        for name in (stem, repr(stem.encode())):  # Paddle looks for the second on Python 3
+            files[f"JPEGImages/{name}.jpg"] = _png(_pixels(height, 5, 3))
+            files[f"SegmentationClass/{name}.png"] = _png(_pixels(height, 5) % 21)
+    archive = _tar({"VOCdevkit/VOC2012/" + name: data for name, data in files.items()})
+    with _cache(paddle, "voc2012", {"VOC_MD5": ("VOCtrainval_11-May-2012.tar", archive)}) as module:
+        return {part: _exact(getattr(module, part)()()) for part in ("train", "test", "val")}
+
+
 def imdb(paddle):
     reviews = {
         "aclImdb/train/neg/0.txt": b"Bad, BAD film.<br />" + b" dull" * 151,

@@ -76,6 +76,7 @@ def generator_loaders(paddle):
     loader.set_batch_generator(lambda: [np.eye(2), [np.float32(3), 4]])
     batches = iter(loader)
     found.update(_flat("stepped", [next(batches), batches.next()]))
+    found.update(_flat("again", batches))
     iter(loader)
     found.update(_flat("restarted", [next(loader)]))
     found["callable"] = [loader() is loader, loader.iterable]
@@ -128,6 +129,19 @@ def dataset_loaders(paddle):
     sampler = paddle.fluid.dataloader.BatchSampler(Noisy(), None, True, 2, drop_last=True)
     found["sampler"] = [*sampler, *sampler, [len(sampler), sampler.batch_size]]
     return found
+
+
+def streams(paddle):
+    io = paddle.fluid.io
+    if not hasattr(io, "IterableDataset"):  # 1.8.5 has only this equivalent
+        loader = io.DataLoader.from_generator(capacity=2)
+        return _flat("stream", loader.set_sample_generator(_samples, 3, drop_last=False))
+
+    class Stream(io.IterableDataset):
+        def __iter__(self):
+            return _samples() if io.get_worker_info().id == 1 else iter(())
+
+    return _flat("stream", io.DataLoader(Stream(), batch_size=3, num_workers=2))
 
 
 def one_process(paddle):
