@@ -173,3 +173,17 @@ def one_process(paddle):
     readers = importlib.import_module(fluid.__name__ + ".contrib.reader")
     found["share"] = list(readers.distributed_batch_reader(paddle.batch(_count(0, 4), 2))())
     return found
+
+
+def argument_checks(paddle):
+    feeder = paddle.fluid.data_feeder
+    x = paddle.fluid.dygraph.to_variable(np.ones(2, "int32"))
+    skipped = [
+        feeder.check_variable_and_dtype(x, "x", ["float32"], "op"),
+        feeder.check_type(x, "x", str, "op"),
+        feeder.check_dtype(x.dtype, "x", ["bool"], "op", extra_message="no"),
+    ]
+    names = [
+        feeder.convert_dtype(d) for d in (x.dtype, np.float16, "uint8", np.dtype("bool"), bool)
+    ]
+    return {"skipped": repr(skipped), "names": names}
