@@ -59,6 +59,9 @@ template <class T> INLINE T sqrt(T x) { return ::sqrt(x); }
 template <class T> INLINE T rsqrt(T x) { return 1 / ::sqrt(x); }
 template <class T> INLINE T sin(T x) { return ::sin(x); }
 template <class T> INLINE T cos(T x) { return ::cos(x); }
+template <class T> INLINE T asin(T x) { return ::asin(x); }
+template <class T> INLINE T acos(T x) { return ::acos(x); }
+template <class T> INLINE T atan(T x) { return ::atan(x); }
 template <class T> INLINE T tanh(T x) { return ::tanh(x); }
 template <class T> INLINE T erf(T x) { return ::erf(x); }
 template <class T> INLINE T floor(T x) { return ::floor(x); }

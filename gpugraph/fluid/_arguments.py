@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
-from gpugraph.core.tensor import Tensor
+from gpugraph.core.tensor import Tensor, to_variable
 from gpugraph.errors import ArgumentError, ArgumentTypeError
-from gpugraph.ops import norms, unary
+from gpugraph.ops import checks, norms, unary
 from gpugraph.ops.operator import OPERATORS
 
 F = TypeVar("F", bound=Callable[..., Any])
+#: Integers, one-element tensors, or a tensor of integers.
+Sizes = Sequence[int | Tensor] | Tensor
 
 _ACTIVATIONS = {
     name: declared.call
@@ -21,6 +23,11 @@ _ACTIVATIONS = {
     if declared.formula.__module__ == unary.__name__
     and len(declared.defaults) == len(declared.attributes)
 } | {"softmax": norms.softmax}
+
+
+def from_array(value: Any) -> Any:
+    """A NumPy array as a tensor of its own; anything else as it is."""
+    return to_variable(value, zero_copy=False) if isinstance(value, np.ndarray) else value
 
 
 def integer(value: Any) -> int:
@@ -50,6 +57,8 @@ def number(value: Any) -> float:
         return value
     if isinstance(value, np.integer):
         return int(value)
+    if isinstance(value, Tensor) and value._dtype.kind != "f":
+        return int(value)
     try:
         return float(value)
     except TypeError:
@@ -66,6 +75,13 @@ def extents(name: str, value: Any, count: int) -> list[int]:
     if len(values) not in (1, count):
         raise ArgumentError(f"{name} is {value!r}, {expected}")
     return values * (count // len(values))
+
+
+def with_free_batch(shape: Sequence[int], source: int, target: int) -> dict[str, Any]:
+    """The attributes of a `*_batch_size_like` operator, without the example's batch size."""
+    sizes = integers(shape)
+    sizes[checks.axis(target, len(sizes))] = -1
+    return {"shape": sizes, "input_dim_idx": source, "output_dim_idx": target}
 
 
 def pair(name: str, value: Any) -> list[int]:

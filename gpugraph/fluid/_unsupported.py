@@ -68,6 +68,13 @@ _ROWS = [
     ("fluid.layers", "data", STATIC),
     ("fluid.dygraph.nn", "RowConv SequenceConv", LOD),
     ("fluid.layers", "lod_append lod_reset", LOD),
+    ("fluid.layers", "filter_by_instag reorder_lod_tensor_by_rank", LOD),
+    (
+        "fluid.layers",
+        "While Switch IfElse StaticRNN DynamicRNN",
+        "builds a block of a static graph, which Paddle's dygraph mode cannot run either: use "
+        "Python's `if`, `for` and `while`, or `cond`, `case` and `while_loop`",
+    ),
 ]
 
 REASONS = {

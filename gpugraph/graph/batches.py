@@ -18,7 +18,7 @@ from gpugraph.core.modes import switched
 from gpugraph.core.tensor import wrap
 from gpugraph.errors import Error
 from gpugraph.graph.program import Op, Var, run_op
-from gpugraph.graph.recorder import RecordingPlace
+from gpugraph.graph.recorder import RecordingPlace, UnknownValueError
 from gpugraph.graph.sizes import (
     Apply,
     Assumption,
@@ -133,6 +133,8 @@ def _probe(
             with switched(place=place, tracer=None):
                 run_op(op, values)
             probe.shapes.update((name, values[name]._shape) for name in op.output_arg_names)
+        except UnknownValueError:
+            probe.complete = False
         except (Error, ValueError):
             probe.complete = False
             # Two inputs may clash only because the guess at their batch axes was wrong.

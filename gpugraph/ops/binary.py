@@ -21,7 +21,7 @@ def aligned_shape(small: Shape, rank: int, axis: int) -> Shape | None:
     return padded[:rank] if start >= 0 and all(n == 1 for n in padded[rank:]) else None
 
 
-def _align(x: Tensor, y: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+def align(x: Tensor, y: Tensor, axis: int) -> tuple[Tensor, Tensor]:
     """Paddle's broadcasting: the operand of lower rank is matched from `axis` of the other."""
     swap = len(y._shape) > len(x._shape)
     large, small = (y, x) if swap else (x, y)
@@ -50,7 +50,7 @@ def _binary(
         if check is not None:
             check("X", x)
         if a.shape != b.shape:
-            x, y = _align(x, y, axis)
+            x, y = align(x, y, axis)
         return function(x, y)
 
     return formula
@@ -99,7 +99,7 @@ def _logical(type: str, function: Callable[[Tensor, Tensor], Tensor]) -> Callabl
     def formula(x: Tensor, y: Tensor) -> Tensor:
         checks.booleans("X", x)
         checks.booleans("Y", y)
-        return function(*_align(x, y, -1))
+        return function(*align(x, y, -1))
 
     return formula
 
@@ -111,7 +111,7 @@ logical_xor = _logical("logical_xor", P.logical_xor)
 
 @operator("sum", "X*")
 def sum(xs: list[Tensor]) -> Tensor:
-    total, *others = xs
+    total, *others = [x for x in xs if 0 not in x._shape] or xs  # as Paddle skips empty ones
     checks.numbers("X", total)
     for i, x in enumerate(others, 1):
         checks.same_dtype(f"X[{i}]", x, "X[0]", total)

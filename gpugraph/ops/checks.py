@@ -13,6 +13,13 @@ from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
 
 
+def tensor(name: str, x: Any) -> None:
+    if not isinstance(x, Tensor):
+        raise ArgumentTypeError(
+            f"{name} must be a Tensor, got {type(x).__name__}; make one with to_variable"
+        )
+
+
 def floats(name: str, x: Tensor) -> None:
     if x._data.dtype.kind != "f":
         raise DTypeError(

@@ -10,6 +10,7 @@ import numpy as np
 from gpugraph.backends.layout import DType, Shape
 from gpugraph.core.dtypes import FLOAT32, FLOAT64, INT32, INT64, numpy_dtype
 from gpugraph.core.modes import current_place
+from gpugraph.core.places import Place
 from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError, DTypeError, ShapeError
 from gpugraph.ops import checks
@@ -35,15 +36,20 @@ def fill_constant_batch_size_like(
     input_dim_idx: int = 0,
     output_dim_idx: int = 0,
 ) -> Tensor:
+    sizes = with_batch(shape, x, input_dim_idx, output_dim_idx)
+    return P.full(x._place, sizes, value, numpy_dtype(dtype))
+
+
+def with_batch(shape: Sequence[int], x: Tensor, source: int, target: int) -> Shape:
+    """`shape`, with the length of axis `source` of `x` at `target`."""
     sizes = list(shape)
-    batch = x._shape[checks.axis(input_dim_idx, len(x._shape))]
-    sizes[checks.axis(output_dim_idx, len(sizes))] = batch
-    return P.full(x._place, checks.sizes("shape", sizes), value, numpy_dtype(dtype))
+    sizes[checks.axis(target, len(sizes))] = x._shape[checks.axis(source, len(x._shape))]
+    return checks.sizes("shape", sizes)
 
 
 @operator("fill_any_like")
-def fill_any_like(x: Tensor, *, value: float = 0.0) -> Tensor:
-    return P.full(x._place, x._shape, value, x._dtype)
+def fill_any_like(x: Tensor, *, value: float = 0.0, dtype: int = -1) -> Tensor:
+    return P.full(x._place, x._shape, value, x._dtype if dtype < 0 else numpy_dtype(dtype))
 
 
 @operator("assign_value", "")
@@ -67,12 +73,32 @@ def arange(start: Tensor, end: Tensor, step: Tensor) -> Tensor:
     checks.numbers("Start", start)
     bounds = {"Start": start, "End": end, "Step": step}
     first, last, stride = (numbers_in(name, [x], 1)[0] for name, x in bounds.items())
+    return counted(start._place, first, last, stride, start._dtype)
+
+
+def counted(place: Place, first: float, last: float, stride: float, dtype: DType) -> Tensor:
+    """The formula of `range`, for bounds that are on the host already."""
     if stride == 0 or not math.isfinite(last - first + stride):
         raise ArgumentError(f"cannot count from {first} to {last} in steps of {stride}")
     # Paddle divides in the tensors' own type, which decides whether the last step fits.
-    kind = start._dtype.type if start._dtype.kind == "f" else float
+    kind = dtype.type if dtype.kind == "f" else float
     count = max(math.ceil(kind(last - first) / kind(stride)), 0)
-    return P.constant(start._place, (first + stride * np.arange(count)).astype(start._dtype))
+    return P.constant(place, (first + stride * np.arange(count)).astype(dtype))
+
+
+@operator("linspace", "Start Stop Num")
+def linspace(start: Tensor, stop: Tensor, num: Tensor) -> Tensor:
+    checks.floats("Start", start)
+    checks.indices("Num", num)
+    given = {"Start": start, "Stop": stop, "Num": num}
+    first, last, count = (numbers_in(name, [x], 1)[0] for name, x in given.items())
+    return spaced(start._place, first, last, count, start._dtype)
+
+
+def spaced(place: Place, first: float, last: float, count: int, dtype: DType) -> Tensor:
+    """The formula of `linspace`, for numbers that are on the host already."""
+    checks.sizes("num", [count], 1)
+    return P.constant(place, np.linspace(first, last, count).astype(dtype))
 
 
 def _draw(shape: Shape, seed: int, dtype: DType) -> Tensor:
@@ -87,17 +113,22 @@ def _draw(shape: Shape, seed: int, dtype: DType) -> Tensor:
 def uniform_random(
     *, shape: Sequence[int] = (), min: float = -1.0, max: float = 1.0, seed: int = 0, dtype: int = 5
 ) -> Tensor:
-    kind = numpy_dtype(dtype)
-    numbers = _draw(checks.sizes("shape", shape), seed, kind)
-    return P.cast(P.multiply_add(numbers, max - min, min), kind)
+    return uniform(checks.sizes("shape", shape), min, max, seed, numpy_dtype(dtype))
+
+
+def uniform(sizes: Shape, low: float, high: float, seed: int, kind: DType) -> Tensor:
+    return P.cast(P.multiply_add(_draw(sizes, seed, kind), high - low, low), kind)
 
 
 @operator("gaussian_random", "", overrides=_SHAPE)
 def gaussian_random(
     *, shape: Sequence[int] = (), mean: float = 0.0, std: float = 1.0, seed: int = 0, dtype: int = 5
 ) -> Tensor:
+    return normal(checks.sizes("shape", shape), mean, std, seed, numpy_dtype(dtype))
+
+
+def normal(sizes: Shape, mean: float, std: float, seed: int, kind: DType) -> Tensor:
     """By the Box-Muller transform, which makes two normal numbers from two uniform ones."""
-    kind, sizes = numpy_dtype(dtype), checks.sizes("shape", shape)
     count = math.prod(sizes)
     half = (count + 1) // 2
     numbers = _draw((2 * half,), seed, kind)

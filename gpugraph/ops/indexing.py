@@ -89,32 +89,47 @@ def _rows(x: Tensor, index: Tensor, what: str) -> Tensor:
     return P.gather(table, P.reshape(index, (1, math.prod(index._shape))), what)
 
 
+def check_positions(name: str, index: Tensor) -> None:
+    checks.indices(name, index)
+    if not index._shape or index._shape[1:] not in ((), (1,)):
+        raise ShapeError(f"{name} has shape {list(index._shape)}, expected [n] or [n, 1]")
+
+
 @operator("gather", "X Index")
 def gather(x: Tensor, index: Tensor) -> Tensor:
     checks.rank("X", x, 1, None, "at least one axis")
-    checks.indices("Index", index)
-    if not index._shape or index._shape[1:] not in ((), (1,)):
-        raise ShapeError(f"Index has shape {list(index._shape)}, expected [n] or [n, 1]")
+    check_positions("Index", index)
     return P.reshape(_rows(x, index, "gather: Index"), (index._shape[0], *x._shape[1:]))
 
 
-@operator("gather_nd", "X Index")
-def gather_nd(x: Tensor, index: Tensor) -> Tensor:
-    """The last axis of `index` holds positions on the first axes of `x`."""
+def addressed(x: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
+    """`x` with its first axes merged, and the rows of that which `index` names.
+
+    The last axis of `index` holds positions on the first axes of `x`.
+    """
     checks.indices("Index", index)
     checks.rank("Index", index, 1, None, "at least one axis")
     *outer, depth = index._shape
-    if not 0 < depth <= len(x._shape):
-        raise ShapeError(f"Index has {depth} coordinates, expected 1 to {len(x._shape)}")
-    lengths, inner, last = x._shape[:depth], x._shape[depth:], (len(outer),)
+    if depth > len(x._shape):
+        raise ShapeError(f"Index has {depth} coordinates, expected at most {len(x._shape)}")
+    lengths, last = x._shape[:depth], (len(outer),)
+    table = P.reshape(x, (math.prod(lengths), *x._shape[depth:]))
+    if depth == 0:
+        return table, P.full(x._place, tuple(outer), 0, index._dtype)
+    if depth == 1:
+        return table, P.reshape(index, tuple(outer))
     strides = np.array([math.prod(lengths[i + 1 :]) for i in range(depth)], index._dtype)
     limits = P.constant(x._place, np.array(lengths, index._dtype))
     inside = P.logical_and(P.greater_equal(index, 0), P.less(index, limits))
     rows = P.reduce(P.multiply(index, P.constant(x._place, strides)), "sum", last)
     # A coordinate outside its axis must not land in another row.
-    rows = P.where(P.reduce(inside, "min", last), rows, -1)
-    table = P.reshape(x, (math.prod(lengths), *inner))
-    return P.reshape(_rows(table, rows, "gather_nd: Index"), (*outer, *inner))
+    return table, P.reshape(P.where(P.reduce(inside, "min", last), rows, -1), tuple(outer))
+
+
+@operator("gather_nd", "X Index")
+def gather_nd(x: Tensor, index: Tensor) -> Tensor:
+    table, rows = addressed(x, index)
+    return P.reshape(_rows(table, rows, "gather_nd: Index"), (*rows._shape, *table._shape[1:]))
 
 
 @operator("where", "Condition X Y")

@@ -1,9 +1,10 @@
 """How a Paddle operator is declared: its type, its slots, and a formula over primitives.
 
 The formula's positional parameters are the input slots in order; its keyword-only parameters are
-the attributes, with their types and defaults. A slot ending in `*` holds a list, and one ending
-in `?` may be None. A formula returns new tensors, one value per output slot. It also runs on
-arrays without data, so it reads a tensor's values only where they decide the size of its result.
+the attributes, with their types and defaults (`lambda_` stands for `lambda`). A slot ending in `*`
+holds a list, and one ending in `?` may be None. A formula returns new tensors, one value per output
+slot. It also runs on arrays without data, so it reads a tensor's values only where they decide the
+size of its result.
 
 Paddle lets some attributes be given as tensors, in slots such as `ShapeTensor`. Those slots follow
 the formula's own, and the formula sees their values as the attribute.
@@ -20,6 +21,7 @@ from gpugraph.core.modes import outside_guard, state
 from gpugraph.core.places import Place
 from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentTypeError, Error, PlaceError, ShapeError
+from gpugraph.ops import checks
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -85,10 +87,7 @@ def _check_inputs(declared: Operator, inputs: Sequence[Any], place: Place | None
         if slot.many and not (isinstance(value, list | tuple) and value):
             raise ArgumentTypeError(f"{name} must be a list of one or more Tensors")
         for x in value if slot.many else [value]:
-            if not isinstance(x, Tensor):
-                raise ArgumentTypeError(
-                    f"{name} must be a Tensor, got {type(x).__name__}; make one with to_variable"
-                )
+            checks.tensor(name, x)
             if x._place is not place:
                 raise PlaceError(
                     f"{name} is on {x._place}, expected the guard's {place}; create it inside "
@@ -106,6 +105,15 @@ def _applying_updates(
                 inputs[target]._assign(results[output]._data)
                 results[output] = inputs[target]
         return tuple(results)
+
+    return run
+
+
+def _taking_lambda(formula: Callable[..., Any]) -> Callable[..., Any]:
+    def run(*inputs: Any, **attrs: Any) -> Any:
+        if "lambda" in attrs:
+            attrs["lambda_"] = attrs.pop("lambda")
+        return formula(*inputs, **attrs)
 
     return run
 
@@ -181,12 +189,14 @@ def operator(
 
         code = formula.__code__
         names = code.co_varnames[code.co_argcount :][: code.co_kwonlyargcount]
+        if "lambda_" in names:
+            run = _taking_lambda(run)
         declared = OPERATORS[type] = Operator(
             type,
             ins,
             outs,
-            {name: formula.__annotations__[name] for name in names},
-            formula.__kwdefaults__ or {},
+            {name.rstrip("_"): formula.__annotations__[name] for name in names},
+            {name.rstrip("_"): value for name, value in (formula.__kwdefaults__ or {}).items()},
             updates or {},
             replaced,
             on_host,

@@ -56,9 +56,12 @@ def mean(x: Tensor) -> Tensor:
 
 @operator("cumsum")
 def cumsum(x: Tensor, *, axis: int = -1, exclusive: bool = False, reverse: bool = False) -> Tensor:
-    """Each round adds the sums from twice as far back as the round before."""
     checks.numbers("X", x)
-    axis = checks.axis(axis, len(x._shape))
+    return running_sums(x, checks.axis(axis, len(x._shape)), exclusive, reverse)
+
+
+def running_sums(x: Tensor, axis: int, exclusive: bool = False, reverse: bool = False) -> Tensor:
+    """Each round adds the sums from twice as far back as the round before."""
     length = x._shape[axis]
 
     def shifted(x: Tensor, by: int) -> Tensor:

@@ -36,12 +36,16 @@ abs = _plain("abs", P.abs, checks.numbers)
 sign = _plain("sign", P.sign, checks.numbers)
 square = _plain("square", lambda x: P.multiply(x, x), checks.numbers)
 logical_not = _plain("logical_not", P.logical_not, checks.booleans)
+acos = _plain("acos", P.acos)
+asin = _plain("asin", P.asin)
+atan = _plain("atan", P.atan)
 ceil = _plain("ceil", P.ceil)
 cos = _plain("cos", P.cos)
 erf = _plain("erf", P.erf)
 exp = _plain("exp", P.exp)
 floor = _plain("floor", P.floor)
 log = _plain("log", P.log)
+log1p = _plain("log1p", P.log1p)
 logsigmoid = _plain("logsigmoid", lambda x: P.negative(soft_plus(P.negative(x))))
 reciprocal = _plain("reciprocal", lambda x: P.divide(1, x))
 relu = _plain("relu", P.relu)
@@ -53,6 +57,7 @@ softplus = _plain("softplus", soft_plus)
 softsign = _plain("softsign", lambda x: P.divide(x, P.add(P.abs(x), 1)))
 sqrt = _plain("sqrt", P.sqrt)
 tanh = _plain("tanh", P.tanh)
+tanh_shrink = _plain("tanh_shrink", lambda x: P.subtract(x, P.tanh(x)))
 
 
 @operator("relu6")
@@ -67,11 +72,61 @@ def leaky_relu(x: Tensor, *, alpha: float = 0.02) -> Tensor:
     return P.leaky_relu(x, alpha)
 
 
-@operator("elu")
-def elu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+def _exponential_linear(x: Tensor, alpha: float) -> Tensor:
     checks.floats("X", x)
     positive = P.greater(x, 0)
     return P.where(positive, x, P.multiply_add(P.exp(P.where(positive, 0, x)), alpha, -alpha))
+
+
+@operator("elu")
+def elu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return _exponential_linear(x, alpha)
+
+
+@operator("selu")
+def selu(
+    x: Tensor, *, scale: float = 1.0507009873554805, alpha: float = 1.6732632423543772
+) -> Tensor:
+    return P.multiply(_exponential_linear(x, alpha), scale)
+
+
+@operator("brelu")
+def brelu(x: Tensor, *, t_min: float = 0.0, t_max: float = 24.0) -> Tensor:
+    checks.floats("X", x)
+    return P.clip(x, t_min, t_max)
+
+
+@operator("soft_relu")
+def soft_relu(x: Tensor, *, threshold: float = 40.0) -> Tensor:
+    checks.floats("X", x)
+    return soft_plus(P.clip(x, -threshold, threshold))
+
+
+@operator("stanh")
+def stanh(x: Tensor, *, scale_a: float = 0.67, scale_b: float = 1.7159) -> Tensor:
+    checks.floats("X", x)
+    return P.multiply(P.tanh(P.multiply(x, scale_a)), scale_b)
+
+
+@operator("thresholded_relu")
+def thresholded_relu(x: Tensor, *, threshold: float = 1.0) -> Tensor:
+    checks.floats("X", x)
+    return P.where(P.less_equal(x, threshold), 0, x)
+
+
+@operator("hard_shrink")
+def hard_shrink(x: Tensor, *, threshold: float = 0.5) -> Tensor:
+    checks.floats("X", x)
+    return P.where(P.less_equal(P.abs(x), threshold), 0, x)
+
+
+@operator("softshrink")
+def softshrink(x: Tensor, *, lambda_: float = 0.5) -> Tensor:
+    checks.floats("X", x)
+    if lambda_ < 0:
+        raise ArgumentError(f"alpha is {lambda_}, expected at least 0")
+    shrunk = P.subtract(x, P.multiply(P.sign(P.detach(x)), lambda_))
+    return P.where(P.less_equal(P.abs(x), lambda_), 0, shrunk)
 
 
 @operator("gelu")
@@ -149,3 +204,10 @@ def cast(x: Tensor, *, in_dtype: int, out_dtype: int) -> Tensor:
 @operator("assign")
 def assign(x: Tensor) -> Tensor:
     return P.identity(x)
+
+
+@operator("increment")
+def increment(x: Tensor, *, step: float = 1.0) -> Tensor:
+    checks.numbers("X", x)
+    checks.shape("X", x, (1,) * len(x._shape), "for one element")
+    return P.add(P.detach(x), step)

@@ -26,6 +26,7 @@ NUMERIC = {
 EXACT_ON_FLOATS = {**NUMERIC, "floor": 1, "ceil": 1, "round": 1, "sqrt": 1, "leaky_relu": 2}
 ROUNDED = {
     **dict.fromkeys(["exp", "log", "log1p", "rsqrt", "sin", "cos", "tanh", "erf", "sigmoid"], 1),
+    **dict.fromkeys(["asin", "acos", "atan"], 1),
     "power": 2,
     "swish": 2,
     "hard_swish": 4,

@@ -3,13 +3,21 @@
 from gpugraph.fluid import _namespace
 from gpugraph.fluid.layers import collective as collective
 from gpugraph.fluid.layers import utils as utils
+from gpugraph.fluid.layers._callbacks import *  # noqa: F403
+from gpugraph.fluid.layers._control_flow import *  # noqa: F403
+from gpugraph.fluid.layers._creation import *  # noqa: F403
 from gpugraph.fluid.layers._detection import *  # noqa: F403
 from gpugraph.fluid.layers._elementwise import *  # noqa: F403
+from gpugraph.fluid.layers._identifiers import *  # noqa: F403
 from gpugraph.fluid.layers._image import *  # noqa: F403
 from gpugraph.fluid.layers._loss import *  # noqa: F403
+from gpugraph.fluid.layers._math import *  # noqa: F403
 from gpugraph.fluid.layers._nn import *  # noqa: F403
+from gpugraph.fluid.layers._random import *  # noqa: F403
 from gpugraph.fluid.layers._reduction import *  # noqa: F403
+from gpugraph.fluid.layers._selection import *  # noqa: F403
 from gpugraph.fluid.layers._tensor import *  # noqa: F403
+from gpugraph.fluid.layers.distributions import *  # noqa: F403
 from gpugraph.fluid.layers.learning_rate_scheduler import *  # noqa: F403
 
 __all__ = _namespace.public_names(globals())

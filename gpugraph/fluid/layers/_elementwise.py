@@ -6,17 +6,24 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from gpugraph.core.tensor import Tensor
-from gpugraph.fluid._arguments import activate, named, number, stored
-from gpugraph.ops import binary, methods, unary
+from gpugraph.errors import ArgumentError
+from gpugraph.fluid._arguments import activate, from_array, named, number, stored
+from gpugraph.ops import binary, checks, creation, methods, unary
 
 __all__ = [
     "abs",
+    "acos",
+    "asin",
+    "atan",
+    "brelu",
     "cast",
     "ceil",
+    "clamp",
     "clip",
     "cos",
     "elementwise_add",
     "elementwise_div",
+    "elementwise_equal",
     "elementwise_floordiv",
     "elementwise_max",
     "elementwise_min",
@@ -32,12 +39,14 @@ __all__ = [
     "gelu",
     "greater_equal",
     "greater_than",
+    "hard_shrink",
     "hard_sigmoid",
     "hard_swish",
     "leaky_relu",
     "less_equal",
     "less_than",
     "log",
+    "log1p",
     "logical_and",
     "logical_not",
     "logical_or",
@@ -52,17 +61,23 @@ __all__ = [
     "round",
     "rsqrt",
     "scale",
+    "selu",
     "sigmoid",
     "sign",
     "sin",
+    "soft_relu",
     "softplus",
+    "softshrink",
     "softsign",
     "sqrt",
     "square",
+    "stanh",
     "sum",
     "sums",
     "swish",
     "tanh",
+    "tanh_shrink",
+    "thresholded_relu",
 ]
 
 
@@ -127,6 +142,9 @@ logical_or = _logical("logical_or")
 logical_xor = _logical("logical_xor")
 
 abs = _unary("abs", "The absolute value")
+acos = _unary("acos", "The inverse cosine")
+asin = _unary("asin", "The inverse sine")
+atan = _unary("atan", "The inverse tangent")
 ceil = _unary("ceil", "The next whole number up")
 cos = _unary("cos", "The cosine")
 erf = _unary("erf", "The error function")
@@ -139,13 +157,13 @@ relu = _unary("relu", "`max(x, 0)`")
 round = _unary("round", "The nearest whole number, halves away from 0")
 rsqrt = _unary("rsqrt", "`1 / sqrt(x)`")
 sigmoid = _unary("sigmoid", "`1 / (1 + exp(-x))`")
-sign = _unary("sign", "-1, 0 or 1")
 sin = _unary("sin", "The sine")
 softplus = _unary("softplus", "`log(1 + exp(x))`")
 softsign = _unary("softsign", "`x / (1 + abs(x))`")
 sqrt = _unary("sqrt", "The square root")
 square = _unary("square", "`x * x`")
 tanh = _unary("tanh", "The hyperbolic tangent")
+tanh_shrink = _unary("tanh_shrink", "`x - tanh(x)`")
 
 
 def less_than(
@@ -153,6 +171,21 @@ def less_than(
 ) -> Tensor:
     """`x < y`, as booleans."""
     return stored(binary.less_than(x, y), cond)
+
+
+def elementwise_equal(x: Tensor, y: Tensor, name: str | None = None) -> Tensor:
+    """`x == y`, as booleans."""
+    return binary.equal(x, y)
+
+
+def sign(x: Any, name: str | None = None) -> Tensor:
+    """-1, 0 or 1, for each element of a tensor or NumPy array."""
+    return unary.sign(from_array(x))
+
+
+def log1p(x: Tensor, out: Tensor | None = None, name: str | None = None) -> Tensor:
+    """`log(1 + x)`, accurate for small `x`."""
+    return stored(unary.log1p(x), out)
 
 
 def logical_not(x: Tensor, out: Tensor | None = None, name: str | None = None) -> Tensor:
@@ -173,6 +206,49 @@ def leaky_relu(x: Tensor, alpha: float = 0.02, name: str | None = None) -> Tenso
 def elu(x: Tensor, alpha: float = 1.0, name: str | None = None) -> Tensor:
     """`x` where it is positive, else `alpha * (exp(x) - 1)`."""
     return unary.elu(x, alpha=number(alpha))
+
+
+def _given(**attrs: float | None) -> dict[str, float]:
+    return {name: number(value) for name, value in attrs.items() if value is not None}
+
+
+def selu(
+    x: Tensor, scale: float | None = None, alpha: float | None = None, name: str | None = None
+) -> Tensor:
+    """`scale * elu(x, alpha)`, by default with the constants that keep the variance."""
+    return unary.selu(x, **_given(scale=scale, alpha=alpha))
+
+
+def brelu(x: Tensor, t_min: float = 0.0, t_max: float = 24.0, name: str | None = None) -> Tensor:
+    """`x`, clipped to between `t_min` and `t_max`."""
+    return unary.brelu(x, t_min=number(t_min), t_max=number(t_max))
+
+
+def soft_relu(x: Tensor, threshold: float = 40.0, name: str | None = None) -> Tensor:
+    """`softplus(clip(x, -threshold, threshold))`."""
+    return unary.soft_relu(x, threshold=number(threshold))
+
+
+def stanh(
+    x: Tensor, scale_a: float = 0.67, scale_b: float = 1.7159, name: str | None = None
+) -> Tensor:
+    """`scale_b * tanh(scale_a * x)`."""
+    return unary.stanh(x, scale_a=number(scale_a), scale_b=number(scale_b))
+
+
+def thresholded_relu(x: Tensor, threshold: float | None = None) -> Tensor:
+    """`x` where it exceeds `threshold`, by default 1, else 0."""
+    return unary.thresholded_relu(x, **_given(threshold=threshold))
+
+
+def hard_shrink(x: Tensor, threshold: float | None = None) -> Tensor:
+    """`x` where its size exceeds `threshold`, by default 0.5, else 0."""
+    return unary.hard_shrink(x, **_given(threshold=threshold))
+
+
+def softshrink(x: Tensor, alpha: float | None = None) -> Tensor:
+    """`x` moved toward 0 by at most `alpha`, by default 0.5."""
+    return unary.softshrink(x, **_given(**{"lambda": alpha}))
 
 
 def gelu(x: Tensor, approximate: bool = False) -> Tensor:
@@ -220,6 +296,28 @@ def pow(x: Tensor, factor: float | Tensor = 1.0, name: str | None = None) -> Ten
 def clip(x: Tensor, min: float, max: float, name: str | None = None) -> Tensor:
     """`x`, clipped to between `min` and `max`."""
     return unary.clip(x, min=number(min), max=number(max))
+
+
+def clamp(
+    input: Tensor,
+    min: float | Tensor | None = None,
+    max: float | Tensor | None = None,
+    output: Tensor | None = None,
+    name: str | None = None,
+) -> Tensor:
+    """`input`, clipped at either or both of `min` and `max`. No gradient flows to those."""
+    if min is None and max is None:
+        raise ArgumentError("clamp: expected min, max or both")
+    if isinstance(min, int | float) and isinstance(max, int | float):
+        return stored(clip(input, min, max), output)
+    checks.tensor("clamp: input", input)
+    for bound, limited in ((min, binary.elementwise_max), (max, binary.elementwise_min)):
+        if isinstance(bound, Tensor):
+            input = limited(input, _setting(bound, input))
+        elif bound is not None:
+            value = creation.fill_constant(shape=[1], dtype=input.dtype, value=number(bound))
+            input = limited(input, value)
+    return stored(input, output)
 
 
 def scale(

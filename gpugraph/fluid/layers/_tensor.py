@@ -1,144 +1,39 @@
-"""Functions that make, rearrange and index tensors."""
+"""Functions that describe, rearrange, join and split tensors."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from gpugraph.core.dtypes import var_type
-from gpugraph.core.modes import state
-from gpugraph.core.tensor import Parameter, Tensor, to_variable
-from gpugraph.fluid._arguments import activate, integer, integers, number, stored
-from gpugraph.fluid.initializer import Initializer
-from gpugraph.fluid.param_attr import Attr, _create_parameter
-from gpugraph.ops import checks, creation, indexing, methods, shapes, unary
+from gpugraph.core.tensor import Tensor
+from gpugraph.fluid._arguments import Sizes, activate, integer, integers, number
+from gpugraph.ops import checks, creation, predicates, rearranging, shapes
 
 __all__ = [
-    "assign",
     "concat",
-    "create_parameter",
     "expand",
     "expand_as",
-    "fill_constant",
-    "fill_constant_batch_size_like",
     "flatten",
-    "gather",
-    "gather_nd",
-    "gaussian_random",
-    "one_hot",
-    "ones",
-    "ones_like",
+    "flip",
+    "maxout",
+    "meshgrid",
     "pad",
-    "range",
+    "pad_constant_like",
+    "rank",
     "reshape",
+    "reverse",
+    "roll",
     "shape",
-    "slice",
+    "size",
     "split",
     "squeeze",
     "stack",
-    "strided_slice",
     "transpose",
-    "uniform_random",
     "unsqueeze",
     "unstack",
-    "zeros",
-    "zeros_like",
 ]
-
-#: Integers, one-element tensors, or a tensor of integers.
-Sizes = Sequence[int | Tensor] | Tensor
-
-
-def create_parameter(
-    shape: Sequence[int],
-    dtype: Any,
-    name: str | None = None,
-    attr: Attr = None,
-    is_bias: bool = False,
-    default_initializer: Initializer | None = None,
-) -> Parameter | None:
-    """A parameter that belongs to no layer."""
-    owner = name or state.names("create_parameter")
-    settings = name if attr is None else attr
-    return _create_parameter(owner, shape, settings, dtype, is_bias, default_initializer)
-
-
-def assign(input: Any, output: Tensor | None = None) -> Tensor:
-    """A copy of a tensor or NumPy array, put into `output` if that is given."""
-    source = to_variable(input, zero_copy=False) if isinstance(input, np.ndarray) else input
-    return stored(unary.assign(source), output)
-
-
-def fill_constant(
-    shape: Sizes, dtype: Any, value: float, force_cpu: bool = False, out: Tensor | None = None
-) -> Tensor:
-    """A tensor whose every element is `value`."""
-    filled = creation.fill_constant(
-        shape=integers(shape), dtype=var_type(dtype), value=number(value)
-    )
-    return stored(filled, out)
-
-
-def fill_constant_batch_size_like(
-    input: Tensor,
-    shape: Sequence[int],
-    dtype: Any,
-    value: float,
-    input_dim_idx: int = 0,
-    output_dim_idx: int = 0,
-    force_cpu: bool = False,
-) -> Tensor:
-    """`fill_constant`, with one length taken from `input`."""
-    sizes = integers(shape)
-    sizes[checks.axis(output_dim_idx, len(sizes))] = -1
-    return creation.fill_constant_batch_size_like(
-        input,
-        shape=sizes,
-        dtype=var_type(dtype),
-        value=number(value),
-        input_dim_idx=input_dim_idx,
-        output_dim_idx=output_dim_idx,
-    )
-
-
-def zeros(shape: Sizes, dtype: Any, force_cpu: bool = False) -> Tensor:
-    """A tensor of zeros."""
-    return fill_constant(shape, dtype, 0)
-
-
-def ones(shape: Sizes, dtype: Any, force_cpu: bool = False) -> Tensor:
-    """A tensor of ones."""
-    return fill_constant(shape, dtype, 1)
-
-
-def zeros_like(x: Tensor, out: Tensor | None = None) -> Tensor:
-    """Zeros with the shape and dtype of `x`."""
-    return stored(creation.fill_any_like(x, value=0), out)
-
-
-def ones_like(x: Tensor, out: Tensor | None = None) -> Tensor:
-    """Ones with the shape and dtype of `x`."""
-    return stored(creation.fill_any_like(x, value=1), out)
-
-
-def uniform_random(
-    shape: Sizes, dtype: Any = "float32", min: float = -1.0, max: float = 1.0, seed: int = 0
-) -> Tensor:
-    """Uniform random numbers. A `seed` other than 0 gives the same ones at every call."""
-    return creation.uniform_random(
-        shape=integers(shape), dtype=var_type(dtype), min=number(min), max=number(max), seed=seed
-    )
-
-
-def gaussian_random(
-    shape: Sizes, mean: float = 0.0, std: float = 1.0, seed: int = 0, dtype: Any = "float32"
-) -> Tensor:
-    """Normal random numbers. A `seed` other than 0 gives the same ones at every call."""
-    return creation.gaussian_random(
-        shape=integers(shape), dtype=var_type(dtype), mean=number(mean), std=number(std), seed=seed
-    )
 
 
 def reshape(
@@ -161,25 +56,9 @@ def shape(input: Tensor) -> Tensor:
     return shapes.shape_of(input)
 
 
-def range(start: float | Tensor, end: float | Tensor, step: float | Tensor, dtype: Any) -> Tensor:
-    """The numbers from `start` up to, but without, `end`."""
-
-    def bound(value: float | Tensor) -> Tensor:
-        if isinstance(value, Tensor):
-            return methods.astype(value, dtype)
-        return fill_constant([1], dtype, value)
-
-    return creation.arange(bound(start), bound(end), bound(step))
-
-
 def expand_as(x: Tensor, target_tensor: Tensor, name: str | None = None) -> Tensor:
     """`x` repeated along each axis to the shape of `target_tensor`."""
     return shapes.expand_as(x, target_tensor)
-
-
-def gather_nd(input: Tensor, index: Tensor, name: str | None = None) -> Tensor:
-    """The parts of `input` at the coordinates that the last axis of `index` holds."""
-    return indexing.gather_nd(input, index)
 
 
 def flatten(x: Tensor, axis: int = 1, name: str | None = None) -> Tensor:
@@ -244,29 +123,49 @@ def unstack(x: Tensor, axis: int = 0, num: int | None = None) -> list[Tensor]:
     return shapes.unstack(x, axis=axis, num=num or 0)
 
 
-def slice(input: Tensor, axes: Sequence[int], starts: Sizes, ends: Sizes) -> Tensor:
-    """`input[start:end]` on each of `axes`."""
-    return indexing.slice(input, axes=integers(axes), starts=integers(starts), ends=integers(ends))
+def rank(input: Tensor) -> Tensor:
+    """The number of axes, as an int32 tensor without axes."""
+    checks.tensor("rank: input", input)
+    return creation.fill_constant(shape=[], dtype=var_type("int32"), value=len(input._shape))
 
 
-def strided_slice(
-    input: Tensor, axes: Sequence[int], starts: Sizes, ends: Sizes, strides: Sizes
+def size(input: Tensor) -> Tensor:
+    """The number of elements, as an int64 tensor of shape [1]."""
+    return predicates.size(input)
+
+
+def reverse(x: Tensor, axis: int | Sequence[int]) -> Tensor:
+    """`x` backwards along each given axis."""
+    return rearranging.reverse(x, axis=integers(axis))
+
+
+def flip(input: Tensor, dims: Sequence[int], name: str | None = None) -> Tensor:
+    """`input` backwards along each of `dims`."""
+    return rearranging.flip(input, dims=integers(dims))
+
+
+def roll(
+    input: Tensor, shifts: int | Sequence[int], dims: int | Sequence[int] | None = None
 ) -> Tensor:
-    """`input[start:end:stride]` on each of `axes`."""
-    return indexing.strided_slice(
-        input,
-        axes=integers(axes),
-        starts=integers(starts),
-        ends=integers(ends),
-        strides=integers(strides),
-    )
+    """`input` rotated by `shifts` along `dims`, or else as one flat vector."""
+    if dims is not None:
+        return rearranging.roll(input, shifts=integers(shifts), dims=integers(dims))
+    flat = rearranging.roll(shapes.reshape2(input, shape=[-1]), shifts=integers(shifts), dims=[0])
+    return shapes.reshape2(flat, shape=input.shape)
 
 
-def gather(input: Tensor, index: Tensor, overwrite: bool = True) -> Tensor:
-    """The rows at `index`. Gradients of repeated rows add up, whatever `overwrite` says."""
-    return indexing.gather(input, index)
+def meshgrid(input: Sequence[Tensor], name: str | None = None) -> list[Tensor]:
+    """Each vector along an axis of its own, repeated over the axes of the others."""
+    return rearranging.meshgrid(input)
 
 
-def one_hot(input: Tensor, depth: int | Tensor, allow_out_of_range: bool = False) -> Tensor:
-    """Float32 rows of length `depth`, in place of the last axis, which has length 1."""
-    return indexing.one_hot(input, depth=integer(depth), allow_out_of_range=allow_out_of_range)
+def pad_constant_like(
+    x: Tensor, y: Tensor, pad_value: float = 0.0, name: str | None = None
+) -> Tensor:
+    """`y`, padded at the end of each axis to the shape of `x`."""
+    return rearranging.pad_constant_like(x, y, pad_value=number(pad_value))
+
+
+def maxout(x: Tensor, groups: int, name: str | None = None, axis: int = 1) -> Tensor:
+    """The maximum of each run of `groups` channels."""
+    return rearranging.maxout(x, groups=integer(groups), axis=3 if axis == -1 else axis)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError, ArgumentTypeError
 from gpugraph.fluid._ranks import rank_count, require_one_rank
-from gpugraph.fluid.layers._tensor import assign
+from gpugraph.fluid.layers._creation import assign
 
 
 def _alone(what: str, x: Tensor, nranks: int = 1, root: int = 0) -> Tensor:

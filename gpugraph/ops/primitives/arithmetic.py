@@ -112,6 +112,11 @@ rsqrt = elementwise(
 )
 sin: Function = elementwise("sin", "x", x=lambda g, x: multiply(g, cos(x)))
 cos: Function = elementwise("cos", "x", x=lambda g, x: negative(multiply(g, sin(x))))
+asin = elementwise("asin", "x", x=lambda g, x: multiply(g, rsqrt(subtract(1, multiply(x, x)))))
+acos = elementwise(
+    "acos", "x", x=lambda g, x: negative(multiply(g, rsqrt(subtract(1, multiply(x, x)))))
+)
+atan = elementwise("atan", "x", x=lambda g, x: divide(g, multiply_add(x, x, 1)))
 tanh = elementwise("tanh", "x", x=lambda g, out: multiply(g, subtract(1, multiply(out, out))))
 sigmoid = elementwise("sigmoid", "x", x=lambda g, out: multiply(multiply(g, out), subtract(1, out)))
 erf = elementwise(

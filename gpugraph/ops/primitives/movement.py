@@ -17,7 +17,7 @@ from gpugraph.core.places import Place
 from gpugraph.core.tape import Edge, Node
 from gpugraph.core.tensor import Tensor, wrap
 from gpugraph.ops.primitives import arithmetic
-from gpugraph.ops.primitives.declare import SHAPE_RULES, Operand, P, Spec, primitive
+from gpugraph.ops.primitives.declare import SHAPE_RULES, Operand, P, Rule, Spec, primitive
 
 
 def full(place: Place, shape: Shape, value: Scalar, dtype: DType) -> Tensor:
@@ -46,6 +46,11 @@ def _on_tape(out: Tensor, edges: list[Edge]) -> Tensor:
 def identity(x: Tensor) -> Tensor:
     """A new tensor with the same values, through which gradients flow."""
     return _on_tape(detach(x), [(x._node, lambda g: g, ())] if x._node else [])
+
+
+def with_gradients(value: Tensor, rules: Sequence[tuple[Tensor, Rule]]) -> Tensor:
+    """`value` in a new tensor, from which `rule(gradient)` flows to each rule's tensor."""
+    return _on_tape(detach(value), [(x._node, rule, ()) for x, rule in rules if x._node])
 
 
 def _viewing(
