@@ -44,6 +44,12 @@ def _exit_with(parent: int) -> None:
     os._exit(1)
 
 
+def _random_lock() -> Any:
+    """What a thread holds while it draws from `numpy.random`."""
+    module: Any = np.random  # its stubs lack the function
+    return module.get_bit_generator().lock
+
+
 def _portable(error: BaseException) -> BaseException | None:
     """`error`, if it survives pickling."""
     try:
@@ -79,7 +85,7 @@ class _Sender:
 
 
 def _serve(job: Job, tasks: Connection, sender: _Sender, parent: int) -> None:
-    np.random.get_bit_generator().lock.release()
+    _random_lock().release()
     # Ctrl-C goes to the whole process group, and is for the parent to act on.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -118,7 +124,7 @@ class _Worker:
         arguments = job, inbox, _Sender(theirs, self.shared), os.getpid()
         self.process = context.Process(target=_serve, args=arguments, daemon=True)
         # If another thread were drawing numbers at the fork, the worker could never draw any.
-        with theirs, inbox, np.random.get_bit_generator().lock:
+        with theirs, inbox, _random_lock():
             self.process.start()
 
     def receive(self) -> tuple[int, Any]:
