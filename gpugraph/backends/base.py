@@ -24,6 +24,7 @@ from numpy.typing import NDArray
 from gpugraph.backends import layout
 from gpugraph.backends.formula import Formula, Scalar
 from gpugraph.backends.layout import DType, Index, Layout, Order, Shape
+from gpugraph.backends.updates import Update
 
 #: A NumPy array, a CuPy array, or the emulator's stand-in for one.
 Array = Any
@@ -286,6 +287,34 @@ class Backend(ABC):
     @abstractmethod
     def fold_batch_norms(self, folds: Sequence[Fold]) -> list[tuple[Array, Array]]:
         """A new weight and bias for each fold. The factors are computed in float64."""
+
+    # Many arrays at once
+
+    def update_all(
+        self, jobs: Sequence[Sequence[Array | Scalar]], update: Update
+    ) -> list[Sequence[Array]]:
+        """The results of `update` for each list of operands, in any dense order.
+
+        The jobs agree in their dtypes, and in which operands are scalars. A job's arrays have one
+        shape or a single element; its first operand and every result have that shape.
+        """
+        results: list[Sequence[Array]] = []
+        for job in jobs:
+            values = dict(enumerate((*job, *update.literals)))
+            for result, formula, inputs in update.stages:
+                values[result] = self.fused([values[i] for i in inputs], formula)
+            results.append([values[result] for result in update.results])
+        return results
+
+    def sums_of_squares(self, arrays: Sequence[Array]) -> Array:
+        """One number for each of some float arrays of one dtype; float32 ones for float16."""
+        square, widen = self.elementwise("multiply", 2), self.elementwise("to_float32", 1)
+        sums = []
+        for x in arrays:
+            wide = widen(x) if x.dtype == np.float16 else x
+            total = self.reduce(square(wide, wide), "sum", tuple(range(len(x.shape))))
+            sums.append(self.reshape(total, (1,)))
+        return self.concat(sums, 0)
 
     # Replay
 

@@ -22,9 +22,12 @@ _tick = itertools.count().__next__
 class Node:
     """A value that gradients flow to. A leaf has no edges; `edges` is None once they are freed."""
 
-    __slots__ = ("edges", "grad", "origin", "shape", "stopped", "time")
+    __slots__ = ("edges", "grad", "origin", "owners", "shape", "stopped", "time")
     #: The operator and line that made it. Set only while NaNs are watched for.
     origin: str
+    #: Weak references: for a leaf, to its tensor; for a node that `backward` has freed, to the
+    #: tensors of the leaves that it reached. Unset on other nodes.
+    owners: list[Callable[[], Any]]
 
     def __init__(self, shape: Shape, edges: Sequence[Edge] = ()) -> None:
         self.shape = shape
@@ -43,6 +46,14 @@ def _history(roots: Collection[Node], barriers: Collection[Node]) -> list[Node]:
                 seen.add(parent)
                 stack.append(parent)
     return sorted(seen, key=lambda node: node.time)
+
+
+def sources(root: Node) -> list[Any]:
+    """The tensors of the leaves that gradients reach, or have reached, from `root`."""
+    # The nodes that one walk has freed share one list.
+    lists = {id(n.owners): n.owners for n in _history([root], ()) if hasattr(n, "owners")}
+    found = (owner() for owners in lists.values() for owner in owners)
+    return list({id(tensor): tensor for tensor in found if tensor is not None}.values())
 
 
 def _leading_to(history: list[Node], targets: Collection[Node]) -> list[Node]:

@@ -10,6 +10,7 @@ from __future__ import annotations
 import copy
 import itertools
 import math
+import weakref
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -164,6 +165,7 @@ class Tensor(Variable):
         node = self._any_node()
         if node is None and not stop:
             node = Node(self._shape)
+            node.owners = [weakref.ref(self)]
         if node is not None:
             node.stopped = bool(stop) or self._dtype.kind != "f"
         self._node, self._parked = (None, node) if stop else (node, None)

@@ -65,6 +65,19 @@ _ROWS = [
     ("fluid.io", "is_belong_to_optimizer", STATIC),
     ("fluid.io", "save save_inference_model save_params save_persistables save_vars", SAVING),
     ("fluid.layers", "create_py_reader_by_data double_buffer load py_reader read_file", STATIC),
+    ("fluid", "data", STATIC),
+    (
+        "fluid.optimizer",
+        "DGCMomentumOptimizer ExponentialMovingAverage LookaheadOptimizer ModelAverage "
+        "PipelineOptimizer RecomputeOptimizer",
+        "rewrites a static graph, and Paddle 1.8 refuses it in dygraph mode too: use a plain "
+        "optimizer, and keep any averages of the parameters in tensors of your own",
+    ),
+    (
+        "fluid.clip",
+        "ErrorClipByValue set_gradient_clip",
+        "clips in static graphs only: pass grad_clip= to the optimizer",
+    ),
     ("fluid.layers", "data", STATIC),
     ("fluid.dygraph.nn", "RowConv SequenceConv", LOD),
     ("fluid.layers", "lod_append lod_reset", LOD),

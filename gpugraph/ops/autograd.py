@@ -93,8 +93,13 @@ def backward(
         )
         warnings.warn(f"backward() did nothing: {why}", stacklevel=2)
         return
+    reached: list[Any] = []
     with switched(recording=False):
         for node, g in _walk("backward", {root: _ones_like(self)}, retain=retain_graph):
+            if not node.edges:
+                reached += getattr(node, "owners", ())
+            elif not retain_graph:
+                node.owners = reached
             adding = accumulate and isinstance(node.grad, Tensor)
             node.grad = P.add(node.grad, g) if adding else wrap(g._data, g._place)
 

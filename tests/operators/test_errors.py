@@ -84,7 +84,7 @@ CASES = [
     (lambda: ones(2) + np.ones(2), TypeError, "convert it with to_variable"),
     (lambda: Linear(2, 2, act="rleu"), ValueError, "act is 'rleu', expected one of"),
     (lambda: Conv2D(3, 4, 1, groups=2), ValueError, "num_channels is 3, expected a multiple"),
-    (lambda: fluid.optimizer.SGD(0.1), ValueError, "needs parameter_list"),
+    (lambda: fluid.optimizer.SGD(0.1, [1]), TypeError, "must hold parameters"),
 ]
 
 

@@ -13,7 +13,7 @@ from gpugraph.fluid.dygraph._lazy import Lazy
 from gpugraph.fluid.dygraph._old import Old, old_constructor
 from gpugraph.fluid.dygraph.layers import Layer
 from gpugraph.fluid.param_attr import Attr
-from gpugraph.ops import features, indexing, linear
+from gpugraph.ops import features, indexing, linear, sparse
 
 
 class Linear(Layer):
@@ -86,7 +86,7 @@ class FC(Lazy):
 class Embedding(Layer):
     """The rows of a table of shape `size` that the input names; zeros for `padding_idx`.
 
-    Gradients are dense, whatever `is_sparse` says.
+    Gradients are dense. As in Paddle, `is_sparse` changes the steps that Adam takes.
     """
 
     @old_constructor(
@@ -114,7 +114,8 @@ class Embedding(Layer):
         if self._gpugraph_old:
             owner = "Embedding with a name_scope"
             return _parameters.look_up_column(owner, self.weight, input, self._padding_idx)
-        return indexing.lookup_table_v2(self.weight, input, padding_idx=self._padding_idx)
+        table = sparse.looked_up(self.weight) if self._is_sparse else self.weight
+        return indexing.lookup_table_v2(table, input, padding_idx=self._padding_idx)
 
 
 class BilinearTensorProduct(Lazy):

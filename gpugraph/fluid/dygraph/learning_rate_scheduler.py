@@ -1,64 +1,45 @@
-"""Learning rates that change as training goes on. An optimizer advances one at each step."""
+"""Learning rates that change as training goes on.
+
+An optimizer advances most of them at each step. The user advances `ReduceLROnPlateau` with
+`step(loss)`, and those that go by epochs with `epoch()`.
+"""
 
 from __future__ import annotations
 
 import math
+import numbers
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from gpugraph.core.dtypes import numpy_dtype
-from gpugraph.core.modes import current_place
 from gpugraph.core.tensor import Tensor
-from gpugraph.errors import ArgumentError, WeightsError
-from gpugraph.ops import primitives as P
+from gpugraph.errors import ArgumentError, ArgumentTypeError
+from gpugraph.fluid.dygraph._epoch_schedules import (
+    LambdaDecay,
+    MultiStepDecay,
+    ReduceLROnPlateau,
+    StepDecay,
+)
+from gpugraph.fluid.dygraph._epoch_schedules import (
+    _LearningRateEpochDecay as _LearningRateEpochDecay,
+)
+from gpugraph.fluid.dygraph._schedule import LearningRateDecay, Rate
 
-__all__ = ["LearningRateDecay", "NoamDecay", "PiecewiseDecay"]
-
-
-class LearningRateDecay:
-    """Base class of the schedules. A subclass gives `step`, the rate at `step_num`."""
-
-    def __init__(self, begin: int = 0, step: int = 1, dtype: str = "float32") -> None:
-        self.step_num, self.step_size, self.dtype = begin, step, dtype
-
-    def step(self) -> float | Tensor:
-        raise NotImplementedError(f"{type(self).__name__} must define step()")
-
-    def create_lr_var(self, lr: float) -> Tensor:
-        """`lr` as a tensor of one element."""
-        return P.full(current_place("create_lr_var"), (1,), float(lr), numpy_dtype(self.dtype))
-
-    def __call__(self) -> Tensor:
-        """The rate of this step. The schedule then moves on."""
-        rate = self.step()
-        self.step_num += self.step_size
-        return rate if isinstance(rate, Tensor) else self.create_lr_var(rate)
-
-    def _advance(self) -> float:
-        """As a call, but without a trip to the device unless a subclass asks for one."""
-        if type(self).__call__ is not LearningRateDecay.__call__:
-            return float(self())
-        rate = float(self.step())
-        self.step_num += self.step_size
-        return rate
-
-    def _state_keys(self) -> None:
-        """Paddle's hook, by which a subclass names the attributes to save."""
-        self.keys = ["step_num"]
-
-    def state_dict(self) -> dict[str, Any]:
-        """Where the schedule stands."""
-        self._state_keys()
-        held = {key: getattr(self, key) for key in self.keys if hasattr(self, key)}
-        return {k: v.numpy().item() if isinstance(v, Tensor) else v for k, v in held.items()}
-
-    def set_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Go on from where `state_dict` was taken."""
-        self._state_keys()
-        if missing := [key for key in self.keys if key not in state_dict]:
-            raise WeightsError(f"the state of {type(self).__name__} lacks {', '.join(missing)}")
-        for key in self.keys:
-            setattr(self, key, state_dict[key])
+__all__ = [
+    "CosineDecay",
+    "ExponentialDecay",
+    "InverseTimeDecay",
+    "LambdaDecay",
+    "LearningRateDecay",
+    "LinearLrWarmup",
+    "MultiStepDecay",
+    "NaturalExpDecay",
+    "NoamDecay",
+    "PiecewiseDecay",
+    "PolynomialDecay",
+    "ReduceLROnPlateau",
+    "StepDecay",
+]
 
 
 class PiecewiseDecay(LearningRateDecay):
@@ -78,13 +59,107 @@ class PiecewiseDecay(LearningRateDecay):
                 f"PiecewiseDecay: {len(boundaries)} boundaries need {len(boundaries) + 1} values, "
                 f"got {len(values)}"
             )
-        self.boundaries, self.values = boundaries, values
+        self.boundaries, self.values, self.vars = boundaries, values, list(values)
 
-    def step(self) -> float:
-        for boundary, value in zip(self.boundaries, self.values, strict=False):
-            if self.step_num < boundary:
-                return float(value)
-        return float(self.values[-1])
+    def _rate(self) -> Rate:
+        pieces = zip(self.boundaries, self.vars, strict=False)
+        return next((value for end, value in pieces if self.step_num < end), self.vars[-1])
+
+    def step(self) -> Rate:
+        """As in Paddle, a number before the last boundary and a tensor from there on."""
+        early = any(self.step_num < end for end in self.boundaries)
+        return self._rate() if early else super().step()
+
+    def _peek(self) -> Rate:
+        return self._rate() if type(self).step is PiecewiseDecay.step else super()._peek()
+
+
+class _Periodic(LearningRateDecay):
+    def __init__(
+        self,
+        learning_rate: Rate,
+        decay_steps: float,
+        decay_rate: float,
+        staircase: bool = False,
+        begin: int = 0,
+        step: int = 1,
+        dtype: str = "float32",
+    ) -> None:
+        super().__init__(begin, step, dtype)
+        self.learning_rate, self.decay_rate, self.staircase = learning_rate, decay_rate, staircase
+        self.decay_steps = self._positive("decay_steps", decay_steps)
+
+    def _periods(self) -> float:
+        periods = self.step_num / self.decay_steps
+        return math.floor(periods) if self.staircase else periods
+
+
+class ExponentialDecay(_Periodic):
+    """Multiplies the rate by `decay_rate` over each `decay_steps`; at their end if `staircase`."""
+
+    def _rate(self) -> Rate:
+        return self.learning_rate * self.decay_rate ** self._periods()
+
+
+class NaturalExpDecay(_Periodic):
+    """As `ExponentialDecay`, with the factor `exp(-decay_rate)`."""
+
+    def _rate(self) -> Rate:
+        return self.learning_rate * math.exp(-self.decay_rate * self._periods())
+
+
+class InverseTimeDecay(_Periodic):
+    """Divides the rate by `1 + decay_rate * step / decay_steps`."""
+
+    def _rate(self) -> Rate:
+        return self.learning_rate / (1 + self.decay_rate * self._periods())
+
+
+class PolynomialDecay(LearningRateDecay):
+    """Falls to `end_learning_rate` at `decay_steps`, and with `cycle` at each multiple of it."""
+
+    def __init__(
+        self,
+        learning_rate: Rate,
+        decay_steps: float,
+        end_learning_rate: float = 0.0001,
+        power: float = 1.0,
+        cycle: bool = False,
+        begin: int = 0,
+        step: int = 1,
+        dtype: str = "float32",
+    ) -> None:
+        super().__init__(begin, step, dtype)
+        self.learning_rate, self.end_learning_rate = learning_rate, end_learning_rate
+        self.decay_steps = self._positive("decay_steps", decay_steps)
+        self.power, self.cycle = power, cycle
+
+    def _rate(self) -> Rate:
+        done = self.step_num / self.decay_steps
+        left = 1 - (done / max(math.ceil(done), 1) if self.cycle else min(done, 1))
+        end = self.end_learning_rate
+        return (self.learning_rate - end) * left**self.power + end
+
+
+class CosineDecay(LearningRateDecay):
+    """Falls to 0 along half a cosine over `epochs`, changing once in each."""
+
+    def __init__(
+        self,
+        learning_rate: Rate,
+        step_each_epoch: float,
+        epochs: float,
+        begin: int = 0,
+        step: int = 1,
+        dtype: str = "float32",
+    ) -> None:
+        super().__init__(begin, step, dtype)
+        self.learning_rate, self.epochs = learning_rate, self._positive("epochs", epochs)
+        self.step_each_epoch = self._positive("step_each_epoch", step_each_epoch)
+
+    def _rate(self) -> Rate:
+        epoch = math.floor(self.step_num / self.step_each_epoch)
+        return self.learning_rate * (0.5 + 0.5 * math.cos(epoch * math.pi / self.epochs))
 
 
 class NoamDecay(LearningRateDecay):
@@ -92,17 +167,77 @@ class NoamDecay(LearningRateDecay):
 
     def __init__(
         self,
-        d_model: int,
-        warmup_steps: int,
+        d_model: float,
+        warmup_steps: float,
         begin: int = 1,
         step: int = 1,
         dtype: str = "float32",
-        learning_rate: float = 1.0,
+        learning_rate: Rate = 1.0,
     ) -> None:
         super().__init__(begin, step, dtype)
-        self.d_model, self.warmup_steps, self.learning_rate = d_model, warmup_steps, learning_rate
+        self.d_model, self.learning_rate = d_model, learning_rate
+        self.warmup_steps = self._positive("warmup_steps", warmup_steps)
 
-    def step(self) -> float:
+    def _rate(self) -> Rate:
         warmed = min(self.step_num / self.warmup_steps, 1)
-        peak = self.learning_rate / math.sqrt(self.d_model * max(self.step_num, self.warmup_steps))
-        return warmed * peak
+        fallen = warmed / math.sqrt(max(self.step_num, self.warmup_steps))
+        return self.learning_rate * self.d_model**-0.5 * fallen
+
+
+class LinearLrWarmup(LearningRateDecay):
+    """Rises for `warmup_steps`, then is `learning_rate`: a number, or a schedule that ran along.
+
+    As in Paddle 1.8's dygraph mode, it rises from 0 to `end_lr - start_lr`.
+    """
+
+    def __init__(
+        self,
+        learning_rate: Rate | LearningRateDecay,
+        warmup_steps: float,
+        start_lr: float,
+        end_lr: float,
+        begin: int = 1,
+        step: int = 1,
+        dtype: str = "float32",
+    ) -> None:
+        super().__init__(begin, step, dtype)
+        if not isinstance(learning_rate, numbers.Real | Tensor | LearningRateDecay):
+            raise ArgumentTypeError(
+                "LinearLrWarmup: learning_rate must be a number or a schedule, "
+                f"got {type(learning_rate).__name__}"
+            )
+        rise = self._positive("end_lr - start_lr", float(end_lr) - float(start_lr))
+        self.learning_rate = learning_rate
+        self.warmup_steps = self._positive("warmup_steps", warmup_steps)
+        self.lr_ratio_before_warmup = rise / warmup_steps
+        if start_lr:
+            warnings.warn(
+                f"LinearLrWarmup: as in Paddle 1.8, the rate rises from 0 to {rise:g}, "
+                f"not from start_lr={start_lr:g}",
+                stacklevel=2,
+            )
+
+    def _warmed(self, later: Rate) -> Rate:
+        early = self.step_num < self.warmup_steps
+        return self.lr_ratio_before_warmup * self.step_num if early else later
+
+    def _rate(self) -> Rate:
+        later = self.learning_rate
+        return self._warmed(later._advance() if isinstance(later, LearningRateDecay) else later)
+
+    def step(self) -> Rate:
+        """As in Paddle, a number while it rises; and each call advances the inner schedule."""
+        later = self.learning_rate
+        return self._warmed(later() if isinstance(later, LearningRateDecay) else later)
+
+    def _peek(self) -> Rate:
+        return self._rate() if type(self).step is LinearLrWarmup.step else super()._peek()
+
+    def set_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """The inner schedule, which is not saved, moves by as many steps as this one."""
+        before = self.step_num
+        super().set_dict(state_dict)
+        inner = self.learning_rate
+        if isinstance(inner, LearningRateDecay) and "step_num" in (held := inner.state_dict()):
+            moved = (self.step_num - before) // (self.step_size or 1) * inner.step_size
+            inner.set_dict({**held, "step_num": inner.step_num + moved})

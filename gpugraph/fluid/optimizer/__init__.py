@@ -1,12 +1,15 @@
 """Optimizers, with the update rules and accumulator names of Paddle 1.8."""
 
+from gpugraph.fluid import _namespace
 from gpugraph.fluid.optimizer._adam import AdamaxOptimizer, AdamOptimizer, LambOptimizer
 from gpugraph.fluid.optimizer._base import Optimizer
 from gpugraph.fluid.optimizer._rules import (
     AdadeltaOptimizer,
     AdagradOptimizer,
     DecayedAdagradOptimizer,
+    DpsgdOptimizer,
     FtrlOptimizer,
+    LarsMomentumOptimizer,
     MomentumOptimizer,
     RMSPropOptimizer,
     SGDOptimizer,
@@ -24,10 +27,14 @@ __all__ = [
     "AdamaxOptimizer",
     "DecayedAdagrad",
     "DecayedAdagradOptimizer",
+    "Dpsgd",
+    "DpsgdOptimizer",
     "Ftrl",
     "FtrlOptimizer",
     "Lamb",
     "LambOptimizer",
+    "LarsMomentum",
+    "LarsMomentumOptimizer",
     "Momentum",
     "MomentumOptimizer",
     "Optimizer",
@@ -35,14 +42,17 @@ __all__ = [
     "RMSPropOptimizer",
     "SGDOptimizer",
 ]
+__getattr__ = _namespace.explain_missing(__name__)
 
 Adadelta = AdadeltaOptimizer
 Adagrad = AdagradOptimizer
 Adam = AdamOptimizer
 Adamax = AdamaxOptimizer
 DecayedAdagrad = DecayedAdagradOptimizer
+Dpsgd = DpsgdOptimizer
 Ftrl = FtrlOptimizer
 Lamb = LambOptimizer
+LarsMomentum = LarsMomentumOptimizer
 Momentum = MomentumOptimizer
 RMSProp = RMSPropOptimizer
 SGD = SGDOptimizer

@@ -3,69 +3,110 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
 
 from gpugraph.core.tensor import Parameter, Tensor
 from gpugraph.errors import ArgumentError
-from gpugraph.fluid.optimizer._base import Optimizer, Rate
-from gpugraph.fluid.optimizer._formulas import blend, blend_square, scaled_step
-from gpugraph.fluid.regularizer import WeightDecayRegularizer
-from gpugraph.ops import primitives as P
+from gpugraph.fluid.optimizer import _formulas
+from gpugraph.fluid.optimizer._base import Clip, Decay, Optimizer, Pairs, Parameters
+from gpugraph.fluid.optimizer._rate import Rate
+from gpugraph.ops import many, sparse
+
+_USUAL_BETAS = {"beta1_pow_acc": 0.9, "beta2_pow_acc": 0.999}
 
 
-def _betas(optimizer: Optimizer, beta1: float, beta2: float) -> tuple[float, float]:
-    betas = optimizer._number("beta1", beta1), optimizer._number("beta2", beta2)
-    if not all(0 <= beta < 1 for beta in betas):
-        kind = type(optimizer).__name__.removesuffix("Optimizer")
-        raise ArgumentError(f"{kind}: the betas are {beta1} and {beta2}, expected [0, 1)")
-    return betas
+class _Averaging(Optimizer):
+    """Holds the betas. One may be a tensor, which is read only when it has changed."""
+
+    def _set_betas(self, beta1: float | Tensor, beta2: float | Tensor, epsilon: float) -> None:
+        self._beta1, self._beta2 = self._single("beta1", beta1), self._single("beta2", beta2)
+        self._epsilon = self._number("epsilon", epsilon)
+        self._read: dict[int, tuple[Any, float]] = {}
+        self._betas()
+
+    def _beta(self, which: int, beta: float | Tensor) -> float:
+        if not isinstance(beta, Tensor):
+            return float(np.float32(beta))  # as Paddle rounds it, which shows in `1 - beta`
+        if beta._shared or self._read.get(which, [None])[0] is not beta._data:
+            self._read[which] = beta._data, float(beta)
+        return self._read[which][1]
+
+    def _betas(self) -> tuple[float, float]:
+        beta1, beta2 = self._beta(1, self._beta1), self._beta(2, self._beta2)
+        if not (0 <= beta1 < 1 and 0 <= beta2 < 1):
+            kind = self._kind.removesuffix("Optimizer")
+            raise ArgumentError(f"{kind}: the betas are {beta1:g} and {beta2:g}, expected [0, 1)")
+        return beta1, beta2
+
+    def _first_value(self, slot: str) -> float:
+        if slot not in _USUAL_BETAS:
+            return 0.0
+        beta = self._beta1 if slot == "beta1_pow_acc" else self._beta2
+        # As in Paddle, the powers of a tensor start from the default.
+        return _USUAL_BETAS[slot] if isinstance(beta, Tensor) else float(np.float32(beta))
+
+    def _columns(self, slots: Sequence[str], pairs: Pairs) -> list[list[Tensor]]:
+        parameters = [p for p, _ in pairs]
+        keys = self._keys_of(parameters)
+        return [self._column(slot, parameters, keys) for slot in slots]
 
 
-def _norm(x: Tensor) -> Tensor:
-    return P.sqrt(P.reduce(P.multiply(x, x), "sum", tuple(range(len(x._shape)))))
+class AdamOptimizer(_Averaging):
+    """Adam as in Paddle 1.8, where `epsilon` is added before the bias correction.
 
+    With `lazy_mode`, only the rows of a sparse embedding that have a gradient take a step.
+    """
 
-class AdamOptimizer(Optimizer):
-    """Adam as in Paddle 1.8, where `epsilon` is added before the bias correction."""
-
+    type = "adam"
     _slots = ("moment1", "moment2")
     _power_slots = ("beta1_pow_acc", "beta2_pow_acc")
+    _moment1_acc_str, _moment2_acc_str = _slots
+    _beta1_pow_acc_str, _beta2_pow_acc_str = _power_slots
 
     def __init__(
         self,
         learning_rate: Rate = 0.001,
-        beta1: float = 0.9,
-        beta2: float = 0.999,
+        beta1: float | Tensor = 0.9,
+        beta2: float | Tensor = 0.999,
         epsilon: float = 1e-8,
-        parameter_list: Iterable[Parameter] | None = None,
-        regularization: WeightDecayRegularizer | None = None,
-        grad_clip: None = None,
+        parameter_list: Parameters = None,
+        regularization: Decay = None,
+        grad_clip: Clip = None,
         name: str | None = None,
         lazy_mode: bool = False,
     ) -> None:
         super().__init__(learning_rate, parameter_list, regularization, grad_clip, name)
-        if lazy_mode:
-            raise ArgumentError("Adam: lazy_mode is not supported, since gradients are dense")
-        self._beta1, self._beta2 = _betas(self, beta1, beta2)
-        self._epsilon = self._number("epsilon", epsilon)
+        self._set_betas(beta1, beta2, epsilon)
+        self._lazy_mode = lazy_mode
 
-    def _moments(self, parameter: Parameter, grad: Tensor) -> tuple[Tensor, Tensor]:
-        first, second = (self._accumulator(slot, parameter, grad) for slot in self._slots)
-        first._assign(blend(first, self._beta1, grad, 1 - self._beta1)._data)
-        second._assign(blend_square(second, self._beta2, grad, 1 - self._beta2)._data)
-        return first, second
+    def _update(self, pairs: Pairs, decay: bool) -> None:
+        beta1, beta2 = self._betas()
+        constants = beta1, 1 - beta1, beta2, 1 - beta2, self._epsilon
+        firsts, seconds = self._columns(self._power_slots, pairs)
+        powers = zip(self._advanced(firsts, beta1), self._advanced(seconds, beta2), strict=True)
+        dense, settings = [], []
+        for (p, g), (power1, power2) in zip(pairs, powers, strict=True):
+            # Weight decay makes a gradient dense.
+            by_rows = sparse.has_rows(p) and not (p.regularizer or self.regularization)
+            # Paddle's sparse kernel advances the powers before it reads them.
+            ahead1, ahead2 = (beta1, beta2) if by_rows else (1, 1)
+            correction = math.sqrt(1 - power2 * ahead2) / (1 - power1 * ahead1)
+            if by_rows and self._lazy_mode:
+                own = correction, (*constants, sparse.row_sizes(g))
+                self._descend(_formulas.lazy_adam, [(p, g)], False, self._slots, [own])
+            else:
+                dense.append((p, g))
+                settings.append((correction, constants))
+        self._descend(_formulas.adam, dense, decay, self._slots, settings)
 
-    def _updated(self, parameter: Parameter, value: Tensor, grad: Tensor, rate: float) -> Tensor:
-        first, second = self._moments(parameter, grad)
-        power1 = self._next_power("beta1_pow_acc", parameter, value, self._beta1)
-        power2 = self._next_power("beta2_pow_acc", parameter, value, self._beta2)
-        corrected = rate * math.sqrt(1 - power2) / (1 - power1)
-        return scaled_step(value, first, second, self._epsilon, -corrected)
 
-
-class AdamaxOptimizer(Optimizer):
+class AdamaxOptimizer(_Averaging):
     """Adam with a decaying maximum of the gradient's size in place of the second moment."""
 
+    type = "adamax"
     _slots = ("moment", "inf_norm")
     _power_slots = ("beta1_pow_acc",)
 
@@ -75,22 +116,20 @@ class AdamaxOptimizer(Optimizer):
         beta1: float = 0.9,
         beta2: float = 0.999,
         epsilon: float = 1e-8,
-        parameter_list: Iterable[Parameter] | None = None,
-        regularization: WeightDecayRegularizer | None = None,
-        grad_clip: None = None,
+        parameter_list: Parameters = None,
+        regularization: Decay = None,
+        grad_clip: Clip = None,
         name: str | None = None,
     ) -> None:
         super().__init__(learning_rate, parameter_list, regularization, grad_clip, name)
-        self._beta1, self._beta2 = _betas(self, beta1, beta2)
-        self._epsilon = self._number("epsilon", epsilon)
+        self._set_betas(beta1, beta2, epsilon)
 
-    def _updated(self, parameter: Parameter, value: Tensor, grad: Tensor, rate: float) -> Tensor:
-        moment, largest = (self._accumulator(slot, parameter, value) for slot in self._slots)
-        moment._assign(blend(moment, self._beta1, grad, 1 - self._beta1)._data)
-        decayed = P.multiply_add(largest, self._beta2, self._epsilon)
-        largest._assign(P.maximum(P.abs(grad), decayed)._data)
-        power = self._next_power("beta1_pow_acc", parameter, value, self._beta1)
-        return P.multiply_add(P.divide(moment, largest), -rate / (1 - power), value)
+    def _update(self, pairs: Pairs, decay: bool) -> None:
+        beta1, beta2 = self._betas()
+        constants = beta1, 1 - beta1, beta2, self._epsilon
+        (powers,) = self._columns(self._power_slots, pairs)
+        settings = [(1 / (1 - power), constants) for power in self._advanced(powers, beta1)]
+        self._descend(_formulas.adamax, pairs, decay, self._slots, settings)
 
 
 class LambOptimizer(AdamOptimizer):
@@ -99,6 +138,9 @@ class LambOptimizer(AdamOptimizer):
     As in Paddle 1.8, there is no bias correction, unless a state of Paddle 2 or 3 is resumed.
     """
 
+    type = "lamb"
+    _decays_late = False
+
     def __init__(
         self,
         learning_rate: Rate = 0.001,
@@ -106,9 +148,9 @@ class LambOptimizer(AdamOptimizer):
         beta1: float = 0.9,
         beta2: float = 0.999,
         epsilon: float = 1e-6,
-        parameter_list: Iterable[Parameter] | None = None,
-        regularization: WeightDecayRegularizer | None = None,
-        grad_clip: None = None,
+        parameter_list: Parameters = None,
+        regularization: Decay = None,
+        grad_clip: Clip = None,
         exclude_from_weight_decay_fn: Callable[[Parameter], bool] | None = None,
         name: str | None = None,
     ) -> None:
@@ -116,24 +158,34 @@ class LambOptimizer(AdamOptimizer):
             learning_rate, beta1, beta2, epsilon, parameter_list, regularization, grad_clip, name
         )
         self._weight_decay = self._number("lamb_weight_decay", lamb_weight_decay)
-        self._excluded = exclude_from_weight_decay_fn
+        self._exclude_from_weight_decay_fn = exclude_from_weight_decay_fn
 
-    def _updated(self, parameter: Parameter, value: Tensor, grad: Tensor, rate: float) -> Tensor:
-        first, second = self._moments(parameter, grad)
-        betas = dict(zip(self._power_slots, (self._beta1, self._beta2), strict=True))
-        stored = [
-            self._powers.setdefault((slot, parameter), value._dtype.type(beta))
-            for slot, beta in betas.items()
-        ]
-        epsilon, rescale = self._epsilon, 1.0
+    def _correction(self, first: Tensor, second: Tensor) -> tuple[float, float]:
+        """The epsilon, and the factor on Adam's direction."""
         # Paddle 1.8 saves the powers but never advances them, so others are from a later release.
-        if not math.isclose(stored[0], self._beta1, rel_tol=1e-6):
-            power1, power2 = (self._next_power(s, parameter, value, b) for s, b in betas.items())
-            root = math.sqrt(1 - power2)
-            epsilon, rescale = epsilon * root, root / (1 - power1)
-        decay = 0.0 if self._excluded and self._excluded(parameter) else self._weight_decay
-        step = scaled_step(P.multiply(value, decay), first, second, epsilon, rescale)
-        size, length = _norm(value), _norm(step)
-        usable = P.greater(P.minimum(size, length), 0)
-        trust = P.divide(P.where(usable, size, 1), P.where(usable, length, 1))
-        return P.multiply_add(step, P.multiply(trust, -rate), value)
+        if math.isclose(float(first), self._first_value("beta1_pow_acc"), rel_tol=1e-6):
+            return self._epsilon, 1.0
+        beta1, beta2 = self._betas()
+        (power1,), (power2,) = self._advanced([first], beta1), self._advanced([second], beta2)
+        root = math.sqrt(1 - power2)
+        return self._epsilon * root, root / (1 - power1)
+
+    def _update(self, pairs: Pairs, decay: bool) -> None:
+        beta1, beta2 = self._betas()
+        excluded = self._exclude_from_weight_decay_fn
+        columns = self._columns(self._slots + self._power_slots, pairs)
+        rows: list[list[Any]] = []
+        for (p, g), first, second, *powers in zip(pairs, *columns, strict=True):
+            shrink = 0.0 if excluded and excluded(p) else self._weight_decay
+            betas = beta1, 1 - beta1, beta2, 1 - beta2
+            rows.append([p, g, first, second, *betas, *self._correction(*powers), shrink])
+        results = many.mapped(_formulas.lamb_direction, rows, narrow=0)
+        directions = [direction for direction, _, _ in results]
+        for row, (_, first, second) in zip(rows, results, strict=True):
+            row[2]._assign(first._data)
+            row[3]._assign(second._data)
+        sums, count = many.sums_of_squares([p for p, _ in pairs] + directions), len(pairs)
+        norms = [(sums[i], sums[count + i], 1.0, 0.0) for i in range(count)]
+        trusts = many.mapped(_formulas.trust, norms)
+        settings = [(1.0, (d, *trust)) for d, trust in zip(directions, trusts, strict=True)]
+        self._descend(_formulas.lamb, pairs, decay, (), settings)

@@ -1,178 +1,112 @@
-"""What every optimizer does: collect gradients, keep accumulators, save and restore them."""
+"""What every optimizer does: collect gradients, clip and decay them, and apply its rule."""
 
 from __future__ import annotations
 
-import numbers
-from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
 from typing import Any, ClassVar, cast
 
 import numpy as np
 
+from gpugraph.core import tape
 from gpugraph.core.modes import current_place, switched
-from gpugraph.core.places import CPUPlace
 from gpugraph.core.tensor import Parameter, Tensor, wrap
-from gpugraph.errors import ArgumentError, ArgumentTypeError
-from gpugraph.fluid.dygraph.learning_rate_scheduler import LearningRateDecay
+from gpugraph.errors import ArgumentTypeError, PlaceError
+from gpugraph.fluid.framework import default_main_program
 from gpugraph.fluid.optimizer import _resuming
-from gpugraph.fluid.regularizer import WeightDecayRegularizer
-from gpugraph.formats.checkpoints import StateDict
+from gpugraph.fluid.optimizer._rate import Rate
+from gpugraph.fluid.optimizer._state import Stateful
+from gpugraph.fluid.regularizer import (
+    L1Decay,
+    L2Decay,
+    WeightDecayRegularizer,
+    append_regularization_ops,
+)
+from gpugraph.ops import many
 from gpugraph.ops import primitives as P
-from gpugraph.ops.norms import widened
+from gpugraph.ops.many import Rule, Term
 
 Pairs = list[tuple[Parameter, Tensor]]
-Rate = float | LearningRateDecay
+Parameters = Iterable[Parameter] | None
+Decay = WeightDecayRegularizer | None
+Clip = Callable[[Pairs], Pairs] | None
+#: For each parameter, a factor on the rate and the rule's last operands.
+Settings = Iterable[tuple[float, Sequence[Tensor | float]]]
+
+#: The regularizers that run inside the step's kernel, with what each multiplies its coefficient by.
+_SLOPES: dict[type, Callable[[Term], Term]] = {L1Decay: Term.sign, L2Decay: lambda value: value}
 
 
-def _parameters(optimizer: object, given: Iterable[Parameter]) -> list[Parameter]:
-    """A list is kept, not copied: as in Paddle, what the caller adds to it later is trained."""
-    listed: Any = given
-    if not isinstance(given, list):
-        listed = list(given) if isinstance(given, Iterable) else [given]
-    for parameter in listed:
-        if not isinstance(parameter, Parameter):
-            raise ArgumentTypeError(
-                f"{type(optimizer).__name__}: parameter_list must hold parameters, "
-                f"got {type(parameter).__name__}; pass layer.parameters()"
-            )
-    return cast(list[Parameter], listed)
+@cache
+def _whole(rule: Rule, decay: type | None, device_rate: bool) -> Rule:
+    """`rule`, after weight decay and with a rate that may be on the device."""
+
+    def step(value: Term, grad: Term, rate: Term, *rest: Term) -> Sequence[Term]:
+        if decay is not None:
+            grad, rest = _SLOPES[decay](value) * rest[-1] + grad, rest[:-1]
+        if device_rate:
+            rate, rest = rest[-1] * rate, rest[:-1]
+        return rule(value, grad, rate, *rest)
+
+    return step
 
 
-class Optimizer(ABC):
-    """Base class of the optimizers."""
+class Optimizer(Stateful):
+    """Base class of the optimizers.
 
-    #: The accumulators that have their parameter's shape, and those that hold a power of a beta.
-    _slots: ClassVar[tuple[str, ...]] = ()
-    _power_slots: ClassVar[tuple[str, ...]] = ()
+    Without a `parameter_list`, as in Paddle 1.6, it trains the parameters that the loss reaches.
+    """
+
+    #: Whether weight decay can wait for the rule's kernel; not if the gradient's norm is needed.
+    _decays_late: ClassVar[bool] = True
 
     def __init__(
         self,
         learning_rate: Rate,
-        parameter_list: Iterable[Parameter] | None = None,
-        regularization: WeightDecayRegularizer | None = None,
-        grad_clip: None = None,
+        parameter_list: Parameters = None,
+        regularization: Decay = None,
+        grad_clip: Clip = None,
         name: str | None = None,
     ) -> None:
-        kind = type(self).__name__
-        if grad_clip is not None:
-            raise ArgumentError(f"{kind}: grad_clip is not supported")
-        if parameter_list is None:
-            raise ArgumentError(f"{kind} needs parameter_list=layer.parameters() in dygraph mode")
+        super().__init__(learning_rate, None, name)
+        if isinstance(parameter_list, WeightDecayRegularizer) and regularization is None:
+            parameter_list, regularization = None, parameter_list  # its position in Paddle 1.6
         if not isinstance(regularization, WeightDecayRegularizer | None):
-            raise ArgumentTypeError(f"{kind}: regularization must be an L1Decay or L2Decay")
-        if not isinstance(learning_rate, LearningRateDecay):
-            learning_rate = self._number("learning_rate", learning_rate)
-        self._learning_rate = learning_rate
-        self._last_rate: float | None = None
-        self._parameter_list = _parameters(self, parameter_list)
+            raise ArgumentTypeError(f"{self._kind}: regularization must be an L1Decay or L2Decay")
+        if parameter_list is not None:
+            self._parameter_list = self._listed(parameter_list)
         self.regularization = regularization
-        self._name = name
-        #: By slot and parameter, not by name: copies of a layer have parameters of the same name.
-        self._accumulators: dict[tuple[str, Parameter], Tensor] = {}
-        #: Likewise, each beta to the power of the next step; on the host, like Paddle's.
-        self._powers: dict[tuple[str, Parameter], Any] = {}
-        #: What `set_dict` took. It is given out at the next step, once the model is loaded too.
-        self._loaded: _resuming.SavedState | None = None
+        self._grad_clip = self._clip_of(grad_clip)
 
-    def _number(self, name: str, value: Any) -> float:
-        if not isinstance(value, numbers.Real):
+    def _listed(self, given: Iterable[Parameter]) -> list[Parameter]:
+        """A list is kept, not copied: as in Paddle, what the caller adds to it later is trained."""
+        listed: Any = given
+        if not isinstance(given, list):
+            listed = list(given) if isinstance(given, Iterable) else [given]
+        for parameter in listed:
+            if not isinstance(parameter, Parameter):
+                raise ArgumentTypeError(
+                    f"{self._kind}: parameter_list must hold parameters, "
+                    f"got {type(parameter).__name__}; pass layer.parameters()"
+                )
+        return cast(list[Parameter], listed)
+
+    def _clip_of(self, grad_clip: Clip) -> Clip:
+        if grad_clip is not None and (isinstance(grad_clip, type) or not callable(grad_clip)):
             raise ArgumentTypeError(
-                f"{type(self).__name__}: {name} must be a number, got {type(value).__name__}"
+                f"{self._kind}: grad_clip must be a clip such as "
+                f"fluid.clip.GradientClipByGlobalNorm(1.0), got {grad_clip!r}"
             )
-        return float(value)
+        return grad_clip
 
-    @abstractmethod
-    def _updated(self, parameter: Parameter, value: Tensor, grad: Tensor, rate: float) -> Tensor:
-        """The parameter's next value. `value` and `grad` are at least float32."""
-
-    def _accumulator(
-        self, slot: str, parameter: Parameter, like: Tensor, fill: float = 0
-    ) -> Tensor:
-        if (slot, parameter) not in self._accumulators:
-            self._accumulators[slot, parameter] = P.full(
-                like._place, like._shape, fill, like._dtype
-            )
-        return self._accumulators[slot, parameter]
-
-    def _next_power(self, slot: str, parameter: Parameter, like: Tensor, beta: float) -> float:
-        """`beta` to the power of this step, rounded as it is saved so that resuming is exact."""
-        rounded = like._dtype.type
-        power = float(self._powers.get((slot, parameter), rounded(beta)))
-        self._powers[slot, parameter] = rounded(power * float(rounded(beta)))
-        return power
-
-    def _distinct(self) -> list[Parameter]:
-        return list({id(p): p for p in self._parameter_list}.values())
-
-    def state_dict(self) -> StateDict:
-        """The accumulators and the schedule as they are now, under Paddle's keys."""
-        self._restore()
-        saved = _resuming.OwnState(kind="optimizer")
-        saved.owners = {}
-        for parameter, copy in _resuming.numbered(self._distinct()):
-            place = parameter._place
-            for slot in self._slots + self._power_slots:
-                if (slot, parameter) in self._powers:
-                    tensor = P.constant(place, np.array([self._powers[slot, parameter]]))
-                elif (slot, parameter) in self._accumulators:
-                    tensor = wrap(self._accumulators[slot, parameter]._data, place)
-                else:
-                    continue
-                tensor.name = "_".join(filter(None, (parameter.name, self._name, slot, str(copy))))
-                tensor.persistable = True
-                saved[tensor.name] = tensor
-                saved.owners[id(parameter)] = parameter.name, copy
-        if isinstance(self._learning_rate, LearningRateDecay):
-            saved["LR_Scheduler"] = self._learning_rate.state_dict()
-            step = np.array([self._learning_rate.step_num], np.int32)
-            saved["global_step"] = P.constant(CPUPlace(), step)
-            saved["global_step"].name = "global_step"
-        return saved
-
-    def set_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Go on from a state of this kind of optimizer. If anything does not fit, nothing changes.
-
-        The model may be loaded before or after. Whose state is whose is settled at the next step.
-        """
-        if not isinstance(state_dict, Mapping):
-            raise ArgumentTypeError(
-                f"set_dict needs an optimizer's state dict, got {type(state_dict).__name__}"
-            )
-        saved = _resuming.SavedState(state_dict, self._slots, self._power_slots, self._name)
-        stepped = {parameter for _, parameter in self._accumulators}
-        problems = saved.problems + saved.misfits(self._distinct(), stepped)
-        schedule = self._learning_rate
-        if isinstance(schedule, LearningRateDecay):
-            position = _resuming.schedule_state(state_dict, schedule.state_dict(), problems)
-        _resuming.refuse(type(self).__name__, problems)
-        if isinstance(schedule, LearningRateDecay):
-            schedule.set_dict(position)
-        self._loaded, self._last_rate = saved, None
-
-    def _restore(self, stepping: Sequence[Parameter] = ()) -> None:
-        """Give each parameter its part of the loaded state."""
-        if self._loaded is None:
-            return
-        shares, problems = self._loaded.match(self._distinct(), stepping)
-        _resuming.refuse(type(self).__name__, problems)
-        self._accumulators, self._powers = {}, {}
-        for parameter, arrays in shares.items():
-            dtype = _resuming.state_dtype(parameter)
-            for slot in self._slots:
-                values = arrays[slot].astype(dtype, copy=False)
-                self._accumulators[slot, parameter] = P.constant(parameter._place, values)
-            for slot in self._power_slots:
-                self._powers[slot, parameter] = dtype.type(arrays[slot].item())
-
-    def current_step_lr(self) -> float:
-        """The learning rate of the latest step, or of the first if none was taken."""
-        if not isinstance(self._learning_rate, LearningRateDecay):
-            return self._learning_rate
-        return float(self._learning_rate.step()) if self._last_rate is None else self._last_rate
+    def _rate_dtype(self) -> np.dtype[Any]:
+        return np.result_type(np.float32, *{p._dtype for p in self._keys})
 
     def clear_gradients(self) -> None:
         """Set the gradients of the trainable parameters to zeros."""
-        for parameter in self._parameter_list:
+        for parameter in self._keys if self._parameter_list is None else self._parameter_list:
             if parameter.trainable:
                 parameter.clear_gradient()
 
@@ -180,47 +114,175 @@ class Optimizer(ABC):
         self,
         loss: Tensor,
         startup_program: object = None,
-        parameter_list: Iterable[Parameter] | None = None,
+        parameter_list: Parameters = None,
         no_grad_set: Iterable[Parameter | str] | None = None,
         callbacks: object = None,
     ) -> Pairs:
         """Each trainable parameter that has a gradient, with it. `loss.backward()` comes first.
 
-        As in Paddle 1.8, the optimizer's own parameter list decides; the other arguments serve
-        static graphs.
+        `parameter_list` counts only if the optimizer has none. The rest serve static graphs.
         """
         if not isinstance(loss, Tensor):
             raise ArgumentTypeError(f"minimize: loss must be a Tensor, got {type(loss).__name__}")
-        pairs = ((p, p._grad_ivar()) for p in self._distinct() if p.trainable)
+        if self._parameter_list is not None:
+            parameters = self._distinct()
+        elif parameter_list is not None:
+            parameters = list({id(p): p for p in self._listed(parameter_list)}.values())
+        else:
+            parameters = _reached(loss)
+        pairs = [(p, p._grad_ivar()) for p in parameters if p.trainable]
         return [(parameter, grad) for parameter, grad in pairs if grad is not None]
 
-    def apply_gradients(self, params_grads: Sequence[tuple[Parameter, Tensor]]) -> list[Any]:
-        """Take one step with these gradients."""
-        current_place("minimize")
-        arrays = [p._fitting(g, f"the gradient of {p.name}") for p, g in params_grads]
-        self._restore([parameter for parameter, _ in params_grads])
-        self._loaded = None
-        with switched(recording=False):
-            given = self._learning_rate
-            self._last_rate = given._advance() if isinstance(given, LearningRateDecay) else given
-            for (parameter, _), array in zip(params_grads, arrays, strict=True):
-                value, grad = widened(parameter), widened(wrap(array, parameter._place))
-                decay = parameter.regularizer or self.regularization
-                if decay is not None:
-                    grad = decay._decayed(value, grad)
-                rate = float(self._last_rate * parameter.optimize_attr["learning_rate"])
-                updated = self._updated(parameter, value, grad, rate)
-                parameter._assign(P.cast(updated, parameter._dtype)._data)
-                _resuming.note_step(parameter)
-        return []
+    def apply_gradients(self, params_grads: Pairs) -> list[Any]:
+        """Take one step with these gradients, after `grad_clip` and weight decay."""
+        return self._step(params_grads)
+
+    def apply_optimize(self, loss: Any, startup_program: object, params_grads: Pairs) -> list[Any]:
+        """As `apply_gradients`. This is the one that `minimize` calls."""
+        return self._step(params_grads)
 
     def minimize(
         self,
         loss: Tensor,
         startup_program: object = None,
-        parameter_list: Iterable[Parameter] | None = None,
+        parameter_list: Parameters = None,
         no_grad_set: Iterable[Parameter | str] | None = None,
+        grad_clip: Clip = None,
     ) -> tuple[list[Any], Pairs]:
         """Take one step with the gradients that `loss.backward()` left."""
-        pairs = self.backward(loss, startup_program, parameter_list, no_grad_set)
-        return self.apply_gradients(pairs), pairs
+        with switched(recording=False):
+            pairs = self.backward(
+                loss,
+                startup_program=startup_program,
+                parameter_list=parameter_list,
+                no_grad_set=no_grad_set,
+            )
+            if (clip := self._clip_of(grad_clip)) is not None:
+                pairs = clip(pairs)
+            done = self.apply_optimize(loss, startup_program=startup_program, params_grads=pairs)
+        return done, pairs
+
+    def _step(self, params_grads: Pairs) -> list[Any]:
+        with switched(recording=False):
+            if self._grad_clip is not None:
+                params_grads = self._grad_clip(params_grads)
+            if self._is_extended():
+                decayed = append_regularization_ops(params_grads, self.regularization)
+                return self._create_optimization_pass(decayed)
+            pairs = self._begin(params_grads)
+            if not self._decays_late:
+                pairs = append_regularization_ops(pairs, self.regularization)
+            self._update(pairs, self._decays_late)
+        return []
+
+    def _begin(self, params_grads: Pairs) -> Pairs:
+        """The pairs to step. Whatever can refuse the step does so before anything changes."""
+        place, pairs = current_place("minimize"), []
+        for p, g in params_grads:
+            if g is None or not p.trainable:
+                continue
+            if p._place is not place:
+                raise PlaceError(f"minimize: {p.name} is on {p._place}, but the guard on {place}")
+            fits = isinstance(g, Tensor) and g._place is place
+            if fits and g._data.shape == p._data.shape and g._data.dtype == p._data.dtype:
+                pairs.append((p, g))
+            else:
+                pairs.append((p, wrap(p._fitting(g, f"the gradient of {p.name}"), place)))
+        self._settle([p for p, _ in pairs])
+        self._create_global_learning_rate()
+        return pairs
+
+    # Update rules
+
+    def _update(self, pairs: Pairs, decay: bool) -> None:
+        """Apply this optimizer's rule, through `_descend`."""
+        raise NotImplementedError(f"{self._kind} must define _append_optimize_op")
+
+    def _descend(
+        self, rule: Rule, pairs: Pairs, decay: bool, slots: Sequence[str], settings: Settings
+    ) -> None:
+        """Step by `rule(value, grad, rate, *accumulators, *settings)`, in a few kernels.
+
+        The rule returns the new value, and the first so many accumulators.
+        """
+        parameters = [p for p, _ in pairs]
+        keys = self._keys_of(parameters)
+        columns = [self._column(slot, parameters, keys) for slot in slots]
+        rate = self._rates[default_main_program()]
+        rates = None
+        if isinstance(rate, Tensor):
+            place = current_place("minimize")
+            rates, rate = many.each(wrap(rate._value_on(place), place), parameters), 1.0
+        groups: dict[type | None, list[list[Any]]] = defaultdict(list)
+        everything = zip(pairs, settings, *columns, strict=False)  # settings may repeat for ever
+        for i, ((p, g), (factor, operands), *held) in enumerate(everything):
+            row = [p, g, rate * factor * float(p.optimize_attr["learning_rate"]), *held, *operands]
+            if rates is not None:
+                row.append(rates[i])
+            penalty: Any = (p.regularizer or self.regularization) if decay else None
+            if type(penalty) in _SLOPES:
+                row.append(float(penalty._regularization_coeff))
+                groups[type(penalty)].append(row)
+                continue
+            if penalty is not None:
+                row[1] = g + penalty(p, g, None)
+            groups[None].append(row)
+        for kind, rows in groups.items():
+            results = many.mapped(_whole(rule, kind, rates is not None), rows)
+            for row, (value, *accumulators) in zip(rows, results, strict=True):
+                row[0]._assign(value._data)
+                _resuming.note_step(row[0])
+                for i, accumulator in enumerate(accumulators, 3):
+                    row[i]._assign(accumulator._data)
+
+    # Paddle's hooks for subclasses. One that overrides any is stepped a parameter at a time.
+
+    def _is_extended(self) -> bool:
+        kind = type(self)
+        return not (
+            kind._append_optimize_op is Optimizer._append_optimize_op
+            and kind._create_accumulators is Optimizer._create_accumulators
+            and kind._create_optimization_pass is Optimizer._create_optimization_pass
+            and kind._create_param_lr is Optimizer._create_param_lr
+            and kind._finish_update is Optimizer._finish_update
+        )
+
+    def _create_optimization_pass(self, parameters_and_grads: Pairs) -> list[Any]:
+        pairs, block = self._begin(parameters_and_grads), default_main_program().global_block()
+        self._keys_of(parameters := [p for p, _ in pairs])
+        self._create_accumulators(block, parameters)
+        for pair in pairs:
+            self._append_optimize_op(block, pair)
+        self._finish_update(block, pairs)
+        return []
+
+    def _append_optimize_op(self, block: Any, param_and_grad: tuple[Parameter, Tensor]) -> None:
+        parameter, program = param_and_grad[0], default_main_program()
+        own = self._single("_create_param_lr's result", self._create_param_lr(param_and_grad))
+        shared, attributes = self._rates[program], parameter.optimize_attr
+        self._rates[program], parameter.optimize_attr = own, {"learning_rate": 1.0}
+        try:
+            self._update([param_and_grad], False)
+        finally:
+            self._rates[program], parameter.optimize_attr = shared, attributes
+
+    def _create_param_lr(self, param_and_grad: tuple[Parameter, Tensor]) -> Tensor:
+        rate = cast(Tensor, self._global_learning_rate())
+        share = float(param_and_grad[0].optimize_attr["learning_rate"])
+        return rate if share == 1 else P.multiply(rate, share)
+
+    def _finish_update(self, block: Any, parameters_and_grads: Pairs) -> None:
+        """Called once every parameter has taken its step."""
+
+
+def _reached(loss: Tensor) -> list[Parameter]:
+    """The parameters that `loss` was computed from, oldest first."""
+    root = loss._any_node()
+    found = [p for p in tape.sources(root) if isinstance(p, Parameter)] if root else []
+    if not found:
+        warnings.warn(
+            "minimize did nothing: the optimizer has no parameter_list, and the loss reaches "
+            "no parameter",
+            stacklevel=4,
+        )
+    return sorted(found, key=lambda p: cast(tape.Node, p._any_node()).time)

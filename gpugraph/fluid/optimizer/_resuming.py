@@ -26,6 +26,8 @@ Claims = dict[Parameter, Owner]
 Slots = dict[str, NDArray[Any]]
 
 _NOT_SLOTS = re.compile(r"LR_Scheduler|global_step|StructuredToParameterName@@|learning_rate_\d+")
+#: What Paddle 2 and 3 call the state of the schedules that go by epochs.
+_LATER_NAMES = {"epoch_num": "last_epoch", "learning_rate": "last_lr", "best_loss": "best"}
 
 
 class OwnState(StateDict):
@@ -81,6 +83,9 @@ def schedule_state(
         found["step_num"] = step
     else:
         found.pop("step_num", None)
+    for ours, later in _LATER_NAMES.items():
+        if later in found:
+            found.setdefault(ours, found[later])
     problems += [f"LR_Scheduler: the schedule's {k} is missing" for k in wanted if k not in found]
     return found
 
@@ -94,6 +99,7 @@ class SavedState:
         slots: Sequence[str],
         powers: Sequence[str],
         name: str | None,
+        extended: bool,
     ) -> None:
         self._slots = slots
         self._table: Mapping[str, str] = getattr(saved, "names", None) or {}
@@ -102,13 +108,17 @@ class SavedState:
         self._infix = f"_{name}_" if name else "_"
         #: What is wrong whichever parameters the state is for.
         self.problems: list[str] = []
+        #: The accumulators of other slots, which only an `extended` optimizer has.
+        self.others: dict[str, Any] = {}
         every = [*slots, *powers]
         pattern = re.compile(rf"(.+){re.escape(self._infix)}({'|'.join(every)})_(\d{{1,9}})", re.S)
         for key, value in saved.items():
             if _NOT_SLOTS.fullmatch(str(key)) or (isinstance(value, Mapping) and not value):
                 continue
             parts, array = pattern.fullmatch(str(key)), _array(value)
-            if parts is None or not every:
+            if (parts is None or not every) and extended and array is not None:
+                self.others[key] = array
+            elif parts is None or not every:
                 self.problems.append(f"{key}: this optimizer has no such accumulator")
             elif array is None or array.dtype.kind != "f":
                 found = type(value).__name__ if array is None else array.dtype
@@ -120,6 +130,12 @@ class SavedState:
         for owner, group in self._groups.items():
             keys = [self._key(owner, slot) for slot in every if slot not in group]
             self.problems += [f"{key}: missing" for key in keys if key not in saved]
+
+    def __len__(self) -> int:
+        return len(self._groups)
+
+    def arrays(self) -> dict[str, NDArray[Any]]:
+        return {self._key(o, s): a.copy() for o, g in self._groups.items() for s, a in g.items()}
 
     def _key(self, owner: Owner, slot: str) -> str:
         return f"{owner[0]}{self._infix}{slot}_{owner[1]}"

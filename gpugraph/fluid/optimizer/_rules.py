@@ -1,62 +1,68 @@
-"""Gradient descent, and the rules that scale it by past squared gradients."""
+"""Gradient descent, and the rules that scale it by past squared gradients or by norms."""
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable
+from itertools import repeat
+from typing import Any
 
-from gpugraph.core.tensor import Parameter, Tensor
-from gpugraph.fluid.optimizer._base import Optimizer, Rate
-from gpugraph.fluid.optimizer._formulas import blend, blend_square, scaled_step
-from gpugraph.fluid.regularizer import WeightDecayRegularizer
-from gpugraph.ops import primitives as P
+from gpugraph.fluid.optimizer import _formulas
+from gpugraph.fluid.optimizer._base import Clip, Decay, Optimizer, Pairs, Parameters
+from gpugraph.fluid.optimizer._rate import Rate
+from gpugraph.ops import creation, many
 
 
 class SGDOptimizer(Optimizer):
     """Plain gradient descent."""
 
-    def _updated(self, parameter: Parameter, value: Tensor, grad: Tensor, rate: float) -> Tensor:
-        return P.multiply_add(grad, -rate, value)
+    type = "sgd"
+
+    def _update(self, pairs: Pairs, decay: bool) -> None:
+        self._descend(_formulas.sgd, pairs, decay, (), repeat((1.0, ())))
 
 
 class MomentumOptimizer(Optimizer):
     """Gradient descent along `velocity = momentum * velocity + gradient`."""
 
+    type = "momentum"
     _slots = ("velocity",)
 
     def __init__(
         self,
         learning_rate: Rate,
         momentum: float,
-        parameter_list: Iterable[Parameter] | None = None,
+        parameter_list: Parameters = None,
         use_nesterov: bool = False,
-        regularization: WeightDecayRegularizer | None = None,
-        grad_clip: None = None,
+        regularization: Decay = None,
+        grad_clip: Clip = None,
         name: str | None = None,
     ) -> None:
+        third: Any = parameter_list
+        if isinstance(third, bool):  # the positions of Paddle 1.6, which has no parameter_list
+            fourth: Any = use_nesterov or regularization
+            parameter_list, use_nesterov, regularization = None, third, fourth
         super().__init__(learning_rate, parameter_list, regularization, grad_clip, name)
         self._momentum = self._number("momentum", momentum)
         self._use_nesterov = use_nesterov
 
-    def _updated(self, parameter: Parameter, value: Tensor, grad: Tensor, rate: float) -> Tensor:
-        velocity = self._accumulator("velocity", parameter, value)
-        velocity._assign(P.multiply_add(velocity, self._momentum, grad)._data)
-        step = P.multiply_add(velocity, self._momentum, grad) if self._use_nesterov else velocity
-        return P.multiply_add(step, -rate, value)
+    def _update(self, pairs: Pairs, decay: bool) -> None:
+        rule = _formulas.nesterov if self._use_nesterov else _formulas.momentum
+        self._descend(rule, pairs, decay, self._slots, repeat((1.0, (self._momentum,))))
 
 
 class AdagradOptimizer(Optimizer):
     """Divides the gradient by the root of the sum of its squares so far."""
 
+    type = "adagrad"
     _slots = ("moment",)
 
     def __init__(
         self,
         learning_rate: Rate,
         epsilon: float = 1e-6,
-        parameter_list: Iterable[Parameter] | None = None,
-        regularization: WeightDecayRegularizer | None = None,
-        grad_clip: None = None,
+        parameter_list: Parameters = None,
+        regularization: Decay = None,
+        grad_clip: Clip = None,
         name: str | None = None,
         initial_accumulator_value: float = 0.0,
     ) -> None:
@@ -66,15 +72,19 @@ class AdagradOptimizer(Optimizer):
             "initial_accumulator_value", initial_accumulator_value
         )
 
-    def _updated(self, parameter: Parameter, value: Tensor, grad: Tensor, rate: float) -> Tensor:
-        moment = self._accumulator("moment", parameter, value, self.initial_accumulator_value)
-        moment._assign(P.multiply_add(grad, grad, moment)._data)
-        return scaled_step(value, grad, moment, self._epsilon, -rate)
+    def _update(self, pairs: Pairs, decay: bool) -> None:
+        self._descend(
+            _formulas.adagrad, pairs, decay, self._slots, repeat((1.0, (1.0, 1.0, self._epsilon)))
+        )
+
+    def _first_value(self, slot: str) -> float:
+        return self.initial_accumulator_value
 
 
 class DecayedAdagradOptimizer(Optimizer):
     """Adagrad with a moving average in place of the sum."""
 
+    type = "decayed_adagrad"
     _slots = ("moment",)
 
     def __init__(
@@ -82,24 +92,24 @@ class DecayedAdagradOptimizer(Optimizer):
         learning_rate: Rate,
         decay: float = 0.95,
         epsilon: float = 1e-6,
-        parameter_list: Iterable[Parameter] | None = None,
-        regularization: WeightDecayRegularizer | None = None,
-        grad_clip: None = None,
+        parameter_list: Parameters = None,
+        regularization: Decay = None,
+        grad_clip: Clip = None,
         name: str | None = None,
     ) -> None:
         super().__init__(learning_rate, parameter_list, regularization, grad_clip, name)
         self._decay = self._number("decay", decay)
         self._epsilon = self._number("epsilon", epsilon)
 
-    def _updated(self, parameter: Parameter, value: Tensor, grad: Tensor, rate: float) -> Tensor:
-        moment = self._accumulator("moment", parameter, value)
-        moment._assign(blend_square(moment, self._decay, grad, 1 - self._decay)._data)
-        return scaled_step(value, grad, moment, self._epsilon, -rate)
+    def _update(self, pairs: Pairs, decay: bool) -> None:
+        constants = self._decay, 1 - self._decay, self._epsilon
+        self._descend(_formulas.adagrad, pairs, decay, self._slots, repeat((1.0, constants)))
 
 
 class AdadeltaOptimizer(Optimizer):
     """Sizes each step by the earlier ones. As in Paddle 1.8, the learning rate has no effect."""
 
+    type = "adadelta"
     _slots = ("_avg_squared_grad", "_avg_squared_update")
 
     def __init__(
@@ -107,29 +117,24 @@ class AdadeltaOptimizer(Optimizer):
         learning_rate: Rate,
         epsilon: float = 1e-6,
         rho: float = 0.95,
-        parameter_list: Iterable[Parameter] | None = None,
-        regularization: WeightDecayRegularizer | None = None,
-        grad_clip: None = None,
+        parameter_list: Parameters = None,
+        regularization: Decay = None,
+        grad_clip: Clip = None,
         name: str | None = None,
     ) -> None:
         super().__init__(learning_rate, parameter_list, regularization, grad_clip, name)
         self._epsilon = self._number("epsilon", epsilon)
         self._rho = self._number("rho", rho)
 
-    def _updated(self, parameter: Parameter, value: Tensor, grad: Tensor, rate: float) -> Tensor:
-        rho, epsilon = self._rho, self._epsilon
-        grads, updates = (self._accumulator(slot, parameter, value) for slot in self._slots)
-        grads._assign(blend_square(grads, rho, grad, 1 - rho)._data)
-        scaled = P.divide(grad, P.sqrt(P.add(grads, epsilon)))
-        trial = P.multiply(scaled, P.sqrt(P.add(updates, epsilon)))
-        updates._assign(blend_square(updates, rho, trial, 1 - rho)._data)
-        # Unlike the paper, Paddle 1.8 sizes the step by the average that already includes it.
-        return P.subtract(value, P.multiply(scaled, P.sqrt(P.add(updates, epsilon))))
+    def _update(self, pairs: Pairs, decay: bool) -> None:
+        constants = self._rho, 1 - self._rho, self._epsilon
+        self._descend(_formulas.adadelta, pairs, decay, self._slots, repeat((1.0, constants)))
 
 
 class RMSPropOptimizer(Optimizer):
     """Divides the gradient by its moving root mean square, or if `centered` by its deviation."""
 
+    type = "rmsprop"
     _slots = ("momentum", "mean_square", "mean_grad")
 
     def __init__(
@@ -139,9 +144,9 @@ class RMSPropOptimizer(Optimizer):
         epsilon: float = 1e-6,
         momentum: float = 0.0,
         centered: bool = False,
-        parameter_list: Iterable[Parameter] | None = None,
-        regularization: WeightDecayRegularizer | None = None,
-        grad_clip: None = None,
+        parameter_list: Parameters = None,
+        regularization: Decay = None,
+        grad_clip: Clip = None,
         name: str | None = None,
     ) -> None:
         super().__init__(learning_rate, parameter_list, regularization, grad_clip, name)
@@ -150,22 +155,16 @@ class RMSPropOptimizer(Optimizer):
         self._momentum = self._number("momentum", momentum)
         self._centered = centered
 
-    def _updated(self, parameter: Parameter, value: Tensor, grad: Tensor, rate: float) -> Tensor:
-        rho = self._rho
-        step, square, mean = (self._accumulator(slot, parameter, value) for slot in self._slots)
-        square._assign(blend_square(square, rho, grad, 1 - rho)._data)
-        spread = square
-        if self._centered:
-            mean._assign(blend(mean, rho, grad, 1 - rho)._data)
-            spread = P.subtract(square, P.multiply(mean, mean))
-        scaled = P.divide(grad, P.sqrt(P.add(spread, self._epsilon)))
-        step._assign(blend(step, self._momentum, scaled, rate)._data)
-        return P.subtract(value, step)
+    def _update(self, pairs: Pairs, decay: bool) -> None:
+        rule = _formulas.centered_rmsprop if self._centered else _formulas.rmsprop
+        constants = self._rho, 1 - self._rho, self._epsilon, self._momentum
+        self._descend(rule, pairs, decay, self._slots, repeat((1.0, constants)))
 
 
 class FtrlOptimizer(Optimizer):
     """Follow the regularized leader. As in Paddle 1.8, `l1` is the strength of both penalties."""
 
+    type = "ftrl"
     _slots = ("squared", "linear")
 
     def __init__(
@@ -174,9 +173,9 @@ class FtrlOptimizer(Optimizer):
         l1: float = 0.0,
         l2: float = 0.0,
         lr_power: float = -0.5,
-        parameter_list: Iterable[Parameter] | None = None,
-        regularization: WeightDecayRegularizer | None = None,
-        grad_clip: None = None,
+        parameter_list: Parameters = None,
+        regularization: Decay = None,
+        grad_clip: Clip = None,
         name: str | None = None,
     ) -> None:
         super().__init__(learning_rate, parameter_list, regularization, grad_clip, name)
@@ -188,13 +187,68 @@ class FtrlOptimizer(Optimizer):
                 stacklevel=2,
             )
 
-    def _updated(self, parameter: Parameter, value: Tensor, grad: Tensor, rate: float) -> Tensor:
-        squared, linear = (self._accumulator(slot, parameter, value) for slot in self._slots)
-        before = P.power(squared, -self._lr_power)
-        squared._assign(P.multiply_add(grad, grad, squared)._data)
-        after = P.power(squared, -self._lr_power)
-        drift = P.multiply(P.divide(P.subtract(after, before), rate), value)
-        linear._assign(P.subtract(P.add(linear, grad), drift)._data)
-        shrunk = P.subtract(P.multiply(P.sign(linear), self._l1), linear)
-        solved = P.divide(shrunk, P.add(P.divide(after, rate), 2 * self._l1))
-        return P.where(P.greater(P.abs(linear), self._l1), solved, 0)
+    def _update(self, pairs: Pairs, decay: bool) -> None:
+        constants = self._l1, 2 * self._l1, -self._lr_power
+        self._descend(_formulas.ftrl, pairs, decay, self._slots, repeat((1.0, constants)))
+
+
+class LarsMomentumOptimizer(Optimizer):
+    """Momentum, with each parameter's rate scaled by its norm over that of its gradient."""
+
+    type = "lars_momentum"
+    _slots = ("velocity",)
+    _decays_late = False
+
+    def __init__(
+        self,
+        learning_rate: Rate,
+        momentum: float,
+        lars_coeff: float = 0.001,
+        lars_weight_decay: float = 0.0005,
+        parameter_list: Parameters = None,
+        regularization: Decay = None,
+        grad_clip: Clip = None,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(learning_rate, parameter_list, regularization, grad_clip, name)
+        self._momentum = self._number("momentum", momentum)
+        self._lars_coeff = self._number("lars_coeff", lars_coeff)
+        self._lars_weight_decay = self._number("lars_weight_decay", lars_weight_decay)
+
+    def _update(self, pairs: Pairs, decay: bool) -> None:
+        shrink = self._lars_weight_decay
+        sums = many.sums_of_squares([tensor for pair in pairs for tensor in pair])
+        norms = zip(sums[::2], sums[1::2], strict=True)
+        rows = [(value, grad, self._lars_coeff, shrink) for value, grad in norms]
+        trusts = many.mapped(_formulas.trust, rows)
+        settings = [(1.0, (trust, self._momentum, shrink)) for (trust,) in trusts]
+        self._descend(_formulas.lars, pairs, decay, self._slots, settings)
+
+
+class DpsgdOptimizer(Optimizer):
+    """Descends along gradients cut to the norm `clip`, plus noise of `sigma / batch_size`."""
+
+    type = "dpsgd"
+    _decays_late = False
+
+    def __init__(
+        self,
+        learning_rate: Rate = 0.001,
+        clip: float = 0.9,
+        batch_size: float = 0.999,
+        sigma: float = 1e-8,
+        parameter_list: Parameters = None,
+    ) -> None:
+        super().__init__(learning_rate, parameter_list)
+        self._clip = self._number("clip", clip)
+        self._batch_size = self._number("batch_size", batch_size)
+        self._sigma = self._number("sigma", sigma)
+
+    def _update(self, pairs: Pairs, decay: bool) -> None:
+        spread, grads = self._sigma / self._batch_size, [g for _, g in pairs]
+        noises = [
+            creation.gaussian_random(shape=g._shape, std=spread, dtype=g.dtype) for g in grads
+        ]
+        sums = many.sums_of_squares(grads)
+        settings = [(1.0, (*both, self._clip)) for both in zip(noises, sums, strict=True)]
+        self._descend(_formulas.dpsgd, pairs, decay, (), settings)

@@ -1,0 +1,217 @@
+"""An optimizer's accumulators: keeping, saving and restoring them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from gpugraph.core.dtypes import numpy_dtype
+from gpugraph.core.places import CPUPlace
+from gpugraph.core.tensor import Parameter, Tensor, wrap
+from gpugraph.errors import ArgumentError, ArgumentTypeError
+from gpugraph.fluid.dygraph.learning_rate_scheduler import LearningRateDecay
+from gpugraph.fluid.optimizer import _resuming
+from gpugraph.fluid.optimizer._rate import Rated
+from gpugraph.formats.checkpoints import StateDict
+from gpugraph.ops import primitives as P
+
+
+class Stateful(Rated):
+    """The part of an optimizer that lasts from step to step."""
+
+    #: The accumulators that have their parameter's shape, and those that hold a power of a beta.
+    _slots: ClassVar[tuple[str, ...]] = ()
+    _power_slots: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self, learning_rate: Any, listed: list[Parameter] | None, name: str | None):
+        super().__init__(learning_rate)
+        self._parameter_list, self._name = listed, name
+        #: By slot, then by the parameter's key. Powers are on the host, like Paddle's.
+        self._accumulators: dict[str, dict[str, Tensor]] = defaultdict(dict)
+        #: The key of each parameter met so far: its name, unless a copy of its layer came first.
+        self._keys: dict[Parameter, str] = {}
+        #: What `set_dict` took. It is given out at the next step, once the model is loaded too.
+        self._loaded: _resuming.SavedState | None = None
+        #: The same once given out, for parameters that join an optimizer without a list later.
+        self._given: _resuming.SavedState | None = None
+        #: The loaded accumulators that a subclass adds, by name.
+        self._accumulators_holder: dict[str, Any] = {}
+
+    def _distinct(self) -> list[Parameter]:
+        listed = self._keys if self._parameter_list is None else self._parameter_list
+        return list({id(p): p for p in listed}.values())
+
+    def _keys_of(self, parameters: Sequence[Parameter]) -> list[str]:
+        keys = self._keys
+        try:
+            return [keys[p] for p in parameters]
+        except KeyError:
+            taken = set(keys.values())
+            for p in parameters:
+                keys.setdefault(p, f"{p.name}@{len(keys)}" if p.name in taken else p.name)
+                taken.add(keys[p])
+            return [keys[p] for p in parameters]
+
+    def _table(self, slot: str) -> dict[str, Tensor]:
+        return self._accumulators.setdefault(f"{self._name}_{slot}" if self._name else slot, {})
+
+    def _first_value(self, slot: str) -> float:
+        return 0.0
+
+    def _column(self, slot: str, parameters: Sequence[Parameter], keys: list[str]) -> list[Tensor]:
+        """Each parameter's accumulator. New ones are all views of one number."""
+        table = self._table(slot)
+        try:
+            return [table[key] for key in keys]
+        except KeyError:
+            power, first = slot in self._power_slots, self._first_value(slot)
+            numbers: dict[Any, Tensor] = {}
+            for p, key in zip(parameters, keys, strict=True):
+                if key not in table:
+                    place, dtype = CPUPlace() if power else p._place, _resuming.state_dtype(p)
+                    if (place, dtype) not in numbers:
+                        numbers[place, dtype] = P.full(place, (), first, dtype)
+                    table[key] = P.broadcast_to(numbers[place, dtype], (1,) if power else p._shape)
+            return [table[key] for key in keys]
+
+    @staticmethod
+    def _advanced(powers: Sequence[Tensor], beta: float) -> list[float]:
+        """These powers, which move on to the next, rounded as saved so that resuming is exact."""
+        values = []
+        old = new = None
+        for power in powers:
+            if power._data is not old:  # those that began together share an array
+                old = power._data
+                value, new = old.item(), old * old.dtype.type(beta)
+            values.append(value)
+            power._assign(new)
+        return values
+
+    # Paddle's hooks for subclasses
+
+    def _create_accumulators(self, block: Any, parameters: Sequence[Parameter]) -> None:
+        keys = self._keys_of(parameters)
+        for slot in self._slots + self._power_slots:
+            self._column(slot, parameters, keys)
+
+    def _add_accumulator(
+        self,
+        name: str,
+        param: Parameter,
+        dtype: Any = None,
+        fill_value: float = 0.0,
+        shape: Sequence[int] | None = None,
+        type: Any = None,
+        device: str | None = None,
+    ) -> Tensor:
+        table, (key,) = self._table(name), self._keys_of([param])
+        if key not in table:
+            place = CPUPlace() if name in self._power_slots else param._place
+            sizes, kind = tuple(shape or param._shape), numpy_dtype(dtype or param.dtype)
+            made = P.full(place, sizes, fill_value, kind)
+            made.name = "_".join(filter(None, (param.name, self._name, name, "0")))
+            made.persistable = True
+            if self._accumulators_holder:
+                if made.name not in self._accumulators_holder:
+                    _resuming.refuse(self._kind, [f"{made.name}: missing"])
+                made.set_value(self._accumulators_holder[made.name])
+            table[key] = made
+        return table[key]
+
+    def _get_accumulator(self, name: str, param: Parameter) -> Tensor:
+        found = self._table(name).get(self._keys.get(param, ""))
+        if found is None:
+            raise ArgumentError(f"{self._kind} has no accumulator {name} for {param.name}")
+        found.persistable = True  # so that `assign` only sets its value
+        return found
+
+    # Saving and restoring
+
+    def state_dict(self) -> StateDict:
+        """The accumulators and the schedule as they are now, under Paddle's keys."""
+        saved = _resuming.OwnState(kind="optimizer")
+        saved.owners = {}
+        if self._loaded is not None and not self._distinct():
+            saved.update(self._loaded.arrays())
+        else:
+            self._restore()
+        saved.update(self._accumulators_holder)
+        for parameter, copy in _resuming.numbered(self._distinct()):
+            for slot, table in self._accumulators.items():
+                if (held := table.get(self._keys.get(parameter, ""))) is not None:
+                    tensor = wrap(held._value_on(parameter._place), parameter._place)
+                    tensor.name, tensor.persistable = f"{parameter.name}_{slot}_{copy}", True
+                    saved[tensor.name] = tensor
+                    saved.owners[id(parameter)] = parameter.name, copy
+        if isinstance(schedule := self._learning_rate, LearningRateDecay):
+            saved["LR_Scheduler"] = schedule.state_dict()
+            if hasattr(schedule, "step_num"):
+                step = np.array([schedule.step_num], np.int32)
+                saved["global_step"] = P.constant(CPUPlace(), step)
+                saved["global_step"].name = "global_step"
+        return saved
+
+    def get_opti_var_name_list(self) -> list[str]:
+        """The accumulators' keys in `state_dict`."""
+        return [key for key in self.state_dict() if key not in ("LR_Scheduler", "global_step")]
+
+    def set_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Go on from a state of this kind of optimizer. If anything does not fit, nothing changes.
+
+        The model may be loaded before or after. Whose state is whose is settled at the next step.
+        """
+        if not isinstance(state_dict, Mapping):
+            raise ArgumentTypeError(
+                f"set_dict needs an optimizer's state dict, got {type(state_dict).__name__}"
+            )
+        extended = type(self)._create_accumulators is not Stateful._create_accumulators
+        saved = _resuming.SavedState(
+            state_dict, self._slots, self._power_slots, self._name, extended
+        )
+        problems = list(saved.problems)
+        if self._parameter_list is not None:
+            held = {key for slot in self._slots for key in self._table(slot)}
+            stepped = [parameter for parameter, key in self._keys.items() if key in held]
+            problems += saved.misfits(self._distinct(), stepped)
+        schedule = self._learning_rate
+        if isinstance(schedule, LearningRateDecay):
+            position = _resuming.schedule_state(state_dict, schedule.state_dict(), problems)
+        _resuming.refuse(self._kind, problems)
+        if isinstance(schedule, LearningRateDecay):
+            schedule.set_dict(position)
+            self._rates.clear()
+        self._loaded, self._accumulators_holder = saved, saved.others
+        self._accumulators.clear()
+
+    def _restore(self, stepping: Sequence[Parameter] = ()) -> None:
+        """Give each parameter its part of the loaded state."""
+        if self._loaded is not None:
+            known = list({id(p): p for p in (*self._distinct(), *stepping)}.values())
+            shares, problems = self._loaded.match(known, stepping)
+            _resuming.refuse(self._kind, problems)
+            self._accumulators.clear()
+        elif self._given is not None and (new := [p for p in stepping if p not in self._keys]):
+            found, _ = self._given.match([*self._keys, *new], ())
+            shares = {p: found[p] for p in new if p in found}
+        else:
+            return
+        for key, (parameter, arrays) in zip(
+            self._keys_of(list(shares)), shares.items(), strict=True
+        ):
+            dtype = _resuming.state_dtype(parameter)
+            for slot, array in arrays.items():
+                values = array.astype(dtype, copy=False)
+                if slot in self._power_slots:
+                    self._table(slot)[key] = P.constant(CPUPlace(), values.reshape(1))
+                else:
+                    self._table(slot)[key] = P.constant(parameter._place, values)
+
+    def _settle(self, stepping: Sequence[Parameter]) -> None:
+        """Before a step: restore for the last time, and keep only what nobody has claimed."""
+        self._restore(stepping)
+        if self._loaded is not None:
+            unclaimed = self._parameter_list is None and len(self._loaded) > len(self._keys)
+            self._given, self._loaded = self._loaded if unclaimed else None, None
