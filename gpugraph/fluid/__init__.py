@@ -17,6 +17,7 @@ from gpugraph.fluid import (
     layer_helper,
     layers,
     log_helper,
+    nets,
     optimizer,
     param_attr,
     reader,
@@ -69,7 +70,7 @@ from gpugraph.fluid.framework import (
     require_version,
     set_flags,
 )
-from gpugraph.fluid.input import one_hot
+from gpugraph.fluid.input import embedding, one_hot
 from gpugraph.fluid.io import load, load_program_state, set_program_state
 from gpugraph.fluid.param_attr import ParamAttr
 
@@ -122,6 +123,7 @@ __all__ = [
     "dygraph",
     "dygraph_utils",
     "dygraph_grad_clip",
+    "embedding",
     "enable_dygraph",
     "enable_imperative",
     "executor",
@@ -139,6 +141,7 @@ __all__ = [
     "load_program_state",
     "log_helper",
     "name_scope",
+    "nets",
     "one_hot",
     "optimizer",
     "param_attr",

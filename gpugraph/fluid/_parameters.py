@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 from gpugraph.core.dtypes import FLOAT16, numpy_dtype
+from gpugraph.core.modes import current_place, state
 from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError, ArgumentTypeError, ShapeError
 from gpugraph.fluid._arguments import activate, extents, integers
 from gpugraph.fluid.initializer import Constant, Initializer, Normal
-from gpugraph.fluid.param_attr import Attr, ParamAttr
+from gpugraph.fluid.param_attr import Attr, ParamAttr, _create_parameter
 from gpugraph.ops import binary, checks, indexing, linear, shapes
 
 #: One number for all the axes of an image or volume, or one for each.
@@ -29,6 +30,23 @@ class Create(Protocol):
         is_bias: bool = False,
         default_initializer: Initializer | None = None,
     ) -> Any: ...
+
+
+def creator(kind: str, name: str | None = None) -> Create:
+    """Makes the parameters of one call of a function."""
+    current_place(kind)
+    owner = name or state.names(kind)
+
+    def create(
+        shape: Sequence[int],
+        attr: Attr,
+        dtype: Any,
+        is_bias: bool = False,
+        default_initializer: Initializer | None = None,
+    ) -> Any:
+        return _create_parameter(owner, shape, attr, dtype, is_bias, default_initializer)
+
+    return create
 
 
 def require(owner: str, **attrs: Any) -> None:

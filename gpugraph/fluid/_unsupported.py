@@ -79,6 +79,15 @@ _ROWS = [
         "clips in static graphs only: pass grad_clip= to the optimizer",
     ),
     ("fluid.layers", "data", STATIC),
+    ("fluid.nets", "sequence_conv_pool", LOD),
+    *(
+        (
+            module,
+            "WeightNormParamAttr",
+            "works only in static graphs: compute the weight in forward",
+        )
+        for module in ("fluid", "fluid.param_attr")
+    ),
     ("fluid.dygraph.nn", "RowConv SequenceConv", LOD),
     ("fluid.layers", "lod_append lod_reset", LOD),
     ("fluid.layers", "filter_by_instag reorder_lod_tensor_by_rank", LOD),

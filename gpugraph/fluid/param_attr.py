@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from gpugraph.core.dtypes import numpy_dtype, var_type
 from gpugraph.core.modes import current_place, state, switched
 from gpugraph.core.tensor import Parameter, new_parameter
 from gpugraph.errors import ArgumentError, ArgumentTypeError, DTypeError
+from gpugraph.fluid import _namespace
+from gpugraph.fluid.framework import default_main_program
 from gpugraph.fluid.initializer import Constant, Initializer, Xavier
 from gpugraph.fluid.regularizer import WeightDecayRegularizer
 from gpugraph.ops import checks
 
 __all__ = ["ParamAttr"]
+__getattr__ = _namespace.explain_missing(__name__)
 
 
-@dataclass
+@dataclass(eq=False)
 class ParamAttr:
     """A parameter's name, first values, share of the learning rate, and weight decay."""
 
@@ -27,20 +31,35 @@ class ParamAttr:
     regularizer: WeightDecayRegularizer | None = None
     trainable: bool = True
     do_model_average: bool = True
+    #: Paddle 1.6 and 1.7 take it, and apply it in static graphs only.
+    gradient_clip: Any = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         if self.name == "":
             raise ArgumentError("ParamAttr: name cannot be empty; pass None to generate one")
-        for field, kind in (
+        if self.gradient_clip is not None:
+            warnings.warn(
+                "ParamAttr: gradient_clip has no effect in dygraph mode, as in Paddle; give the "
+                "optimizer a grad_clip instead",
+                stacklevel=3,
+            )
+        for name, kind in (
             ("name", str),
             ("initializer", Initializer),
             ("regularizer", WeightDecayRegularizer),
         ):
-            value = getattr(self, field)
+            value = getattr(self, name)
             if value is not None and not isinstance(value, kind):
                 raise ArgumentTypeError(
-                    f"ParamAttr: {field} must be a {kind.__name__} or None, got {value!r}"
+                    f"ParamAttr: {name} must be a {kind.__name__} or None, got {value!r}"
                 )
+
+    @staticmethod
+    def _to_attr(arg: Any) -> Any:
+        """Paddle's way to read an argument: a ParamAttr, a list of them, or False."""
+        if isinstance(arg, list | tuple):
+            return [ParamAttr._to_attr(each) for each in arg]
+        return False if arg is False else _as_attr(arg)
 
 
 #: Wherever a ParamAttr goes, its name, initializer or regularizer may; False means no parameter.
@@ -83,14 +102,18 @@ def _create_parameter(
             f"the parameter name {name!r} is taken; to share weights, share the layer or parameter"
         )
     # A parameter made during a trace is a weight of the program, not a step of it.
-    with switched(tracer=None):
-        initial = initializer._make(sizes, var_type(dtype))
+    with switched(tracer=None, recording=False):
+        custom = type(initializer).__call__ is not Initializer.__call__
+        parameter = new_parameter(
+            (Constant(0.0) if custom else initializer)._make(sizes, var_type(dtype)),
+            name,
+            trainable=settings.trainable,
+            optimize_attr={"learning_rate": settings.learning_rate},
+            regularizer=settings.regularizer,
+            do_model_average=settings.do_model_average,
+        )
+        if custom:
+            initializer(parameter, default_main_program().global_block())
+            parameter.stop_gradient = False
     state.names.parameters.add(name)
-    return new_parameter(
-        initial,
-        name,
-        trainable=settings.trainable,
-        optimize_attr={"learning_rate": settings.learning_rate},
-        regularizer=settings.regularizer,
-        do_model_average=settings.do_model_average,
-    )
+    return parameter

@@ -9,7 +9,7 @@ from gpugraph.backends.formula import Formula, Step
 from gpugraph.backends.layout import Shape
 from gpugraph.core.dtypes import FLOAT16, FLOAT32
 from gpugraph.core.tensor import Tensor
-from gpugraph.errors import ShapeError
+from gpugraph.errors import ArgumentError, ShapeError
 from gpugraph.ops import checks
 from gpugraph.ops import primitives as P
 from gpugraph.ops.operator import operator
@@ -191,6 +191,40 @@ def instance_norm(
 ) -> Tensor:
     checks.rank("X", x, 2, None, "a batch axis and a channel axis")
     return _normalised_in_groups(x, scale, bias, 1, x._shape[1], epsilon)
+
+
+@operator("data_norm", "X BatchSize BatchSum BatchSquareSum scale_w? bias?", "Y")
+def data_norm(
+    x: Tensor,
+    count: Tensor,
+    total: Tensor,
+    squares: Tensor,
+    scale: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    slot_dim: int = -1,
+    enable_scale_and_shift: bool = False,
+) -> Tensor:
+    """Normalise by sums that a parameter server keeps; they take no gradient here."""
+    checks.floats("X", x)
+    checks.rank("X", x, 2, 2, "[batch, channels]")
+    named = ("BatchSize", count), ("BatchSum", total), ("BatchSquareSum", squares)
+    count, total, squares = (P.detach(per_channel(name, each, x, 1)) for name, each in named)
+    y = P.multiply(P.subtract(x, P.divide(total, count)), P.sqrt(P.divide(count, squares)))
+    if not enable_scale_and_shift:
+        return y
+    if scale is None or bias is None:
+        raise ArgumentError("enable_scale_and_shift needs scale_w and bias")
+    y = P.multiply_add(y, per_channel("scale_w", scale, x, 1), per_channel("bias", bias, x, 1))
+    if slot_dim <= 0:
+        return y
+    if x._shape[1] % slot_dim:
+        raise ShapeError(f"slot_dim is {slot_dim}, expected a divisor of {x._shape[1]} channels")
+    # A slot whose first number is 0 is empty, and stays zeros.
+    slots = x._shape[0], x._shape[1] // slot_dim, slot_dim
+    first = P.slice(P.reshape(P.detach(x), slots), P.along(slots, 2, range(1)))
+    empty = P.less(P.multiply(first, first), 1e-14)
+    return P.reshape(P.where(empty, 0, P.reshape(y, slots)), x._shape)
 
 
 @operator("spectral_norm", "Weight U V")

@@ -76,17 +76,54 @@ def deformable_conv(
     im2col_step: int = 64,
 ) -> Tensor:
     """A convolution whose taps each move by an offset (y, x) and are weighted by the mask."""
+    return _deformed(
+        x, offset, mask, weight, strides, paddings, dilations, groups, deformable_groups
+    )
+
+
+@operator("deformable_conv_v1", "Input Offset Filter", "Output")
+def deformable_conv_v1(
+    x: Tensor,
+    offset: Tensor,
+    weight: Tensor,
+    *,
+    strides: Sequence[int] = (1, 1),
+    paddings: Sequence[int] = (0, 0),
+    dilations: Sequence[int] = (1, 1),
+    groups: int = 1,
+    deformable_groups: int = 1,
+    im2col_step: int = 64,
+) -> Tensor:
+    return _deformed(
+        x, offset, None, weight, strides, paddings, dilations, groups, deformable_groups
+    )
+
+
+def _deformed(
+    x: Tensor,
+    offset: Tensor,
+    mask: Tensor | None,
+    weight: Tensor,
+    strides: Sequence[int],
+    paddings: Sequence[int],
+    dilations: Sequence[int],
+    groups: int,
+    parts: int,
+) -> Tensor:
     x = channels_first("Input", x, "NCHW")
     check_filter(x, weight, groups, transposed=False)
-    (batch, channels, *image), parts = x._shape, deformable_groups
+    batch, channels, *image = x._shape
     if parts < 1 or channels % parts:
         raise ShapeError(f"deformable_groups is {parts}, expected a divisor of {channels} channels")
     settings = tuple(strides), tuple(paddings), tuple(dilations), "EXPLICIT"
     window = sliding(tuple(image), weight._shape[2:], *settings)
     size, taps = window.positions(image), window.size[0] * window.size[1]
     for name, tensor, depth in (("Offset", offset, 2 * taps), ("Mask", mask, taps)):
-        checks.same_dtype(name, tensor, "Input", x)
-        checks.shape(name, tensor, (batch, parts * depth, *size), "for each tap and output pixel")
+        if tensor is not None:
+            checks.same_dtype(name, tensor, "Input", x)
+            checks.shape(
+                name, tensor, (batch, parts * depth, *size), "for each tap and output pixel"
+            )
 
     flat = batch * parts, taps * size[0] * size[1]
     pairs, steps = P.reshape(offset, (flat[0], taps, 2, *size)), np.indices((*window.size, *size))
@@ -96,7 +133,8 @@ def deformable_conv(
         origins = P.constant(x._place, start.ravel().astype(x._dtype))
         moved.append(P.add(_coordinate(pairs, 2, i, flat), origins))
     samples = _sampled(P.reshape(x, (flat[0], channels // parts, *image)), *moved)
-    samples = P.multiply(samples, P.reshape(mask, (*flat, 1)))
+    if mask is not None:
+        samples = P.multiply(samples, P.reshape(mask, (*flat, 1)))
     patches = P.reshape(P.flip(samples), (batch, channels * taps, *size))
     filters = P.reshape(weight, (weight._shape[0], weight._shape[1] * taps, 1, 1))
     return P.conv2d(patches, filters, Window((1, 1)), groups)

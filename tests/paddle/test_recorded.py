@@ -51,15 +51,11 @@ def test_declaration_is_part_of_paddles(declared):
 
 def test_signatures_are_paddles():
     recorded, compared = recordings.facts("signatures"), 0
-    # Paddle's has a diagonal option, which nothing here takes.
-    shorter = {"initializer.Uniform", "initializer.UniformInitializer"}
     for path, expected in recorded.items():
         module, name = path.split(".")
         # Only `TracedLayer.trace` makes one; Paddle's constructor takes its own internals.
         if callable(vars(getattr(fluid, module)).get(name)) and name != "TracedLayer":
             actual = signature(getattr(getattr(fluid, module), name))
-            if path in shorter:
-                expected = expected[: len(actual)]
             # Ours may add arguments at the end, such as `name`.
             assert actual[: len(expected)] == expected, path
             compared += 1

@@ -231,14 +231,12 @@ class Layer:
     ) -> Tensor:
         """An empty Tensor, for an operator or `assign` to fill."""
         full_name = f"{self._full_name}.{name or '_generated_var'}"
-        made = Tensor(
+        return Tensor(
             np.empty(0, numpy_dtype("float32" if dtype is None else dtype)),
             persistable=bool(persistable),
             zero_copy=False,
             name=full_name if name else state.names(full_name),
         )
-        made.stop_gradient = False
-        return made
 
     def add_parameter(self, name: str, parameter: Parameter | None) -> Parameter | None:
         if not isinstance(parameter, Parameter | None):

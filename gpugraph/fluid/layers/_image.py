@@ -2,29 +2,46 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from gpugraph.core.modes import state
+import numpy as np
+
 from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError
-from gpugraph.fluid._arguments import activate, integer, integers, number
+from gpugraph.fluid._arguments import activate, integer, integers, number, pair
+from gpugraph.fluid._parameters import creator, require, shape_of
 from gpugraph.fluid.initializer import Constant
-from gpugraph.fluid.param_attr import Attr, _create_parameter
-from gpugraph.ops import checks, images, norms, sampling
+from gpugraph.fluid.param_attr import Attr
+from gpugraph.ops import checks, features, images, norms, sampling
 
 __all__ = [
     "affine_channel",
+    "affine_grid",
+    "fsp_matrix",
     "grid_sampler",
     "image_resize",
+    "image_resize_short",
+    "interpolate",
     "lrn",
     "pad2d",
     "pixel_shuffle",
     "prelu",
     "resize_bilinear",
     "resize_nearest",
+    "resize_trilinear",
     "shuffle_channel",
+    "space_to_depth",
+    "temporal_shift",
+    "unfold",
 ]
+
+_RESIZERS = {
+    "BILINEAR": images.bilinear_interp,
+    "NEAREST": images.nearest_interp,
+    "BICUBIC": images.bicubic_interp,
+    "TRILINEAR": images.trilinear_interp,
+}
 
 
 def image_resize(
@@ -42,19 +59,29 @@ def image_resize(
 
     Without `align_corners`, `align_mode=0` lines up the centres of the pixels.
     """
-    checks.one_of("resample", resample, "BILINEAR", "NEAREST")
+    checks.one_of("resample", resample, *_RESIZERS)
+    if align_mode not in (0, 1):
+        raise ArgumentError(f"align_mode is {align_mode!r}, expected 0 or 1")
+    names, axes = ["out_h", "out_w"], "a height and a width"
+    if resample == "TRILINEAR":
+        checks.one_of("data_format", data_format, "NCDHW", "NDHWC")
+        names, axes = ["out_d", *names], f"a depth, {axes}"
+        data_format = data_format.replace("D", "")
     attrs: dict[str, Any] = {}
-    size = out_shape if isinstance(out_shape, Tensor) else actual_shape
+    size = out_shape if actual_shape is None and isinstance(out_shape, Tensor) else actual_shape
+    if isinstance(out_shape, list | tuple) and any(isinstance(n, Tensor) for n in out_shape):
+        size = None  # such a list comes before `actual_shape`
     if size is None and out_shape is not None:
-        if len(lengths := integers(out_shape)) != 2:
-            raise ArgumentError(f"out_shape is {out_shape!r}, expected a height and a width")
-        attrs["out_h"], attrs["out_w"] = lengths
+        given = out_shape if isinstance(out_shape, Iterable) else [out_shape]
+        lengths = integers([int(n) if isinstance(n, float | np.floating) else n for n in given])
+        if len(lengths) != len(names):
+            raise ArgumentError(f"out_shape is {out_shape!r}, expected {axes}")
+        attrs.update(zip(names, lengths, strict=True))
     elif size is None:
         if scale is None:
             raise ArgumentError("image_resize: give out_shape or scale")
         attrs["scale"] = number(scale)
-    resize = images.bilinear_interp if resample == "BILINEAR" else images.nearest_interp
-    return resize(
+    return _RESIZERS[resample](
         input,
         size,
         interp_method=resample.lower(),
@@ -63,6 +90,32 @@ def image_resize(
         data_layout=data_format,
         **attrs,
     )
+
+
+interpolate = image_resize
+
+
+def image_resize_short(input: Tensor, out_short_len: int, resample: str = "BILINEAR") -> Tensor:
+    """Resize so that the shorter side is `out_short_len`, keeping the proportions."""
+    shape_of("image_resize_short", input, 4, 4)
+    sides = input.shape[2:]
+    ratio = out_short_len / max(min(sides), 1)
+    return image_resize(input, [int(n * ratio + 0.5) for n in sides], resample=resample)
+
+
+def resize_trilinear(
+    input: Tensor,
+    out_shape: Any = None,
+    scale: float | Tensor | None = None,
+    name: str | None = None,
+    actual_shape: Tensor | None = None,
+    align_corners: bool = True,
+    align_mode: int = 1,
+    data_format: str = "NCDHW",
+) -> Tensor:
+    """`image_resize` of volumes, by linear interpolation along all three axes."""
+    settings = actual_shape, align_corners, align_mode, data_format
+    return image_resize(input, out_shape, scale, name, "TRILINEAR", *settings)
 
 
 def resize_bilinear(
@@ -134,10 +187,8 @@ def prelu(x: Tensor, mode: str, param_attr: Attr = None, name: str | None = None
     """A leaky ReLU whose slopes are a new parameter: one in "all", per "channel" or "element"."""
     checks.one_of("mode", mode, "all", "channel", "element")
     shape = {"all": [1], "channel": [1, *x._shape[1:2], 1, 1], "element": [1, *x._shape[1:]]}[mode]
-    owner = name or state.names("prelu")
-    slopes = _create_parameter(owner, shape, param_attr, x.dtype, False, Constant(0.25))
-    if slopes is None:
-        raise ArgumentError("prelu: param_attr cannot be False")
+    require("prelu", param_attr=param_attr)
+    slopes = creator("prelu", name)(shape, param_attr, x.dtype, False, Constant(0.25))
     return images.prelu(x, slopes, mode=mode)
 
 
@@ -169,3 +220,50 @@ def shuffle_channel(x: Tensor, group: int, name: str | None = None) -> Tensor:
 def pixel_shuffle(x: Tensor, upscale_factor: int) -> Tensor:
     """Turn each `upscale_factor ** 2` channels into one, that much larger."""
     return images.pixel_shuffle(x, upscale_factor=integer(upscale_factor))
+
+
+def space_to_depth(x: Tensor, blocksize: int, name: str | None = None) -> Tensor:
+    """YOLOv2's reorg: `blocksize ** 2` times the channels, in an image that much smaller."""
+    return images.space_to_depth(x, blocksize=integer(blocksize))
+
+
+def temporal_shift(
+    x: Tensor, seg_num: int, shift_ratio: float = 0.25, name: str | None = None
+) -> Tensor:
+    """In clips of `seg_num` frames, move a share of the channels a frame on, and as many back."""
+    return images.temporal_shift(x, seg_num=integer(seg_num), shift_ratio=number(shift_ratio))
+
+
+def unfold(
+    x: Tensor,
+    kernel_sizes: Any,
+    strides: Any = 1,
+    paddings: Any = 0,
+    dilations: Any = 1,
+    name: str | None = None,
+) -> Tensor:
+    """Each window as a column: [batch, channels * window, positions]."""
+    sides = integers(paddings)
+    return images.unfold(
+        x,
+        kernel_sizes=pair("kernel_sizes", kernel_sizes),
+        strides=pair("strides", strides),
+        paddings=sides * (4 // len(sides)) if len(sides) in (1, 2) else sides,
+        dilations=pair("dilations", dilations),
+    )
+
+
+def affine_grid(theta: Tensor, out_shape: Any, name: str | None = None) -> Tensor:
+    """The grid, for `grid_sampler`, of each 2 by 3 map; `out_shape` is that of NCHW images."""
+    if isinstance(out_shape, Tensor):
+        return sampling.affine_grid(theta, out_shape)  # type: ignore[call-arg]
+    shape = integers(out_shape)
+    # The batch size is theta's, so a trace need not depend on the one that is given.
+    return sampling.affine_grid(
+        theta, output_shape=[1, 1, *shape[2:]] if len(shape) == 4 else shape
+    )
+
+
+def fsp_matrix(x: Tensor, y: Tensor) -> Tensor:
+    """For each channel of `x` and each of `y`, the mean of their product over the image."""
+    return features.fsp(x, y)

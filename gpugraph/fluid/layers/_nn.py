@@ -6,11 +6,20 @@ from typing import Any
 
 from gpugraph.core.modes import state
 from gpugraph.core.tensor import Tensor
-from gpugraph.errors import ArgumentError
-from gpugraph.fluid._arguments import number, padding, pair
-from gpugraph.ops import convolution, creation, linear, methods, norms, unary
+from gpugraph.fluid._arguments import extents, number, padding, pair
+from gpugraph.ops import checks, convolution, creation, linear, methods, norms, unary, volumes
 
-__all__ = ["adaptive_pool2d", "dropout", "log_softmax", "matmul", "mul", "pool2d", "softmax"]
+__all__ = [
+    "adaptive_pool2d",
+    "adaptive_pool3d",
+    "dropout",
+    "log_softmax",
+    "matmul",
+    "mul",
+    "pool2d",
+    "pool3d",
+    "softmax",
+]
 
 
 def matmul(
@@ -76,18 +85,61 @@ def pool2d(
     )
 
 
+def pool3d(
+    input: Tensor,
+    pool_size: Any = -1,
+    pool_type: str = "max",
+    pool_stride: Any = 1,
+    pool_padding: Any = 0,
+    global_pooling: bool = False,
+    use_cudnn: bool = True,
+    ceil_mode: bool = False,
+    name: str | None = None,
+    exclusive: bool = True,
+    data_format: str = "NCDHW",
+) -> Tensor:
+    """`pool2d` for volumes."""
+    return volumes.pool3d(
+        input,
+        pooling_type=pool_type,
+        ksize=[1, 1, 1] if global_pooling else extents("pool_size", pool_size, 3),
+        strides=extents("pool_stride", pool_stride, 3),
+        global_pooling=global_pooling,
+        ceil_mode=ceil_mode,
+        exclusive=exclusive,
+        data_format=data_format,
+        **padding(pool_padding, data_format, 3),
+    )
+
+
 def adaptive_pool2d(
     input: Tensor,
     pool_size: Any,
     pool_type: str = "max",
     require_index: bool = False,
     name: str | None = None,
-) -> Tensor:
-    """Pooling whose result has the height and width `pool_size`."""
-    if require_index:
-        raise ArgumentError("adaptive_pool2d: require_index is not supported")
+) -> Any:
+    """Pooling to the size `pool_size`. `require_index` adds each maximum's place in its image."""
     size = pair("pool_size", pool_size)
+    if require_index:
+        checks.one_of("with require_index, pool_type", pool_type, "max")
+        return volumes.max_pool2d_with_index(input, ksize=size, adaptive=True)
     return convolution.pool2d(input, pooling_type=pool_type, ksize=size, adaptive=True)
+
+
+def adaptive_pool3d(
+    input: Tensor,
+    pool_size: Any,
+    pool_type: str = "max",
+    require_index: bool = False,
+    name: str | None = None,
+) -> Any:
+    """`adaptive_pool2d` for volumes."""
+    size = extents("pool_size", pool_size, 3)
+    if require_index:
+        checks.one_of("with require_index, pool_type", pool_type, "max")
+        return volumes.max_pool3d_with_index(input, ksize=size, adaptive=True)
+    return volumes.pool3d(input, pooling_type=pool_type, ksize=size, adaptive=True)
 
 
 def _dropout(x: Tensor, p: float, is_test: bool, seed: int | None, implementation: str) -> Tensor:
