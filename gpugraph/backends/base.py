@@ -268,7 +268,9 @@ class Backend(ABC):
         """Padding counts as minus infinity. Pooling windows are never dilated."""
 
     @abstractmethod
-    def max_pool_pick(self, x: Array, values: Array, window: Window) -> Array:
+    def max_pool_pick(
+        self, x: Array, values: Array, window: Window, *, out: Array | None = None
+    ) -> Array:
         """For each window, the element of `values` where `x` has its first maximum (or NaN)."""
 
     @abstractmethod

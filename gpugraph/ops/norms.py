@@ -252,10 +252,11 @@ def spectral_norm(
         u = unit(P.reduce(P.multiply(fixed, v), "sum", (0, 2)))
     live, outer = P.reshape(weight, fixed._shape), P.multiply(u, v)
     sigma = P.reduce(P.multiply(outer, fixed), "sum", (0, 1, 2))
-    # Paddle's gradient, which its models were tuned with, lets each element affect sigma for
-    # itself alone. The difference is zero, so it changes no value.
-    sigma = P.multiply_add(outer, P.subtract(live, fixed), sigma)
-    return P.reshape(P.divide(live, sigma), shape)
+    # Paddle's gradient, with which its models were tuned, is g * (1 - u * v * sum(out)) / sigma:
+    # the derivative only if g is uniform. The second term, whose value is zero, gives it.
+    share = P.divide(P.reduce(fixed, "sum", (0, 1, 2)), P.multiply(sigma, sigma))
+    slant = P.multiply(outer, P.subtract(fixed, live))
+    return P.reshape(P.multiply_add(slant, share, P.divide(live, sigma)), shape)
 
 
 def below_largest(x: Tensor, axis: int) -> Tensor:

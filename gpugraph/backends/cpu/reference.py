@@ -273,8 +273,10 @@ class NumpyBackend(Backend):
     def max_pool(self, x: Array, window: Window, *, out: Array | None = None) -> Array:
         return self._window(windows.max_pool, (x,), (window,), out)
 
-    def max_pool_pick(self, x: Array, values: Array, window: Window) -> Array:
-        return self._window(windows.max_pool_pick, (x, values), (window,))
+    def max_pool_pick(
+        self, x: Array, values: Array, window: Window, *, out: Array | None = None
+    ) -> Array:
+        return self._window(windows.max_pool_pick, (x, values), (window,), out)
 
     def max_pool_grad(self, x: Array, dy: Array, window: Window) -> Array:
         return self._window(windows.max_pool_grad, (x, dy), (window,))

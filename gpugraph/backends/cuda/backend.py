@@ -98,8 +98,10 @@ class CudaBackend(Launcher):
     def max_pool(self, x: Array, window: Window, *, out: Array | None = None) -> Array:
         return pooling.max_pool(self, x, window, out)
 
-    def max_pool_pick(self, x: Array, values: Array, window: Window) -> Array:
-        return pooling.max_pool_pick(self, x, values, window)
+    def max_pool_pick(
+        self, x: Array, values: Array, window: Window, *, out: Array | None = None
+    ) -> Array:
+        return pooling.max_pool_pick(self, x, values, window, out)
 
     def max_pool_grad(self, x: Array, dy: Array, window: Window) -> Array:
         return pooling.max_pool_grad(self, x, dy, window)

@@ -81,8 +81,10 @@ def max_pool(gpu: Launcher, x: Array, window: Window, out: Array | None) -> Arra
     return _run(gpu, "MAX", x, window, out)
 
 
-def max_pool_pick(gpu: Launcher, x: Array, values: Array, window: Window) -> Array:
-    return _run(gpu, "PICK", x, window, other=values)
+def max_pool_pick(
+    gpu: Launcher, x: Array, values: Array, window: Window, out: Array | None
+) -> Array:
+    return _run(gpu, "PICK", x, window, out, other=values)
 
 
 def max_pool_grad(gpu: Launcher, x: Array, dy: Array, window: Window) -> Array:

@@ -13,13 +13,13 @@ from gpugraph.fluid.layers._image import *  # noqa: F403
 from gpugraph.fluid.layers._loss import *  # noqa: F403
 from gpugraph.fluid.layers._math import *  # noqa: F403
 from gpugraph.fluid.layers._nn import *  # noqa: F403
-from gpugraph.fluid.layers._random import *  # noqa: F403
 from gpugraph.fluid.layers._norms import *  # noqa: F403
+from gpugraph.fluid.layers._random import *  # noqa: F403
 from gpugraph.fluid.layers._reduction import *  # noqa: F403
 from gpugraph.fluid.layers._selection import *  # noqa: F403
 from gpugraph.fluid.layers._tensor import *  # noqa: F403
-from gpugraph.fluid.layers.distributions import *  # noqa: F403
 from gpugraph.fluid.layers._weighted import *  # noqa: F403
+from gpugraph.fluid.layers.distributions import *  # noqa: F403
 from gpugraph.fluid.layers.learning_rate_scheduler import *  # noqa: F403
 
 __all__ = _namespace.public_names(globals())

@@ -6,13 +6,13 @@ from .record import Input, N, Sample, function, operator, real
 IMAGE = real(N, 2, 4, 5)
 
 
-def two_inputs(kind, arguments, x, y, **parameters):
+def two_inputs(kind, arguments, x, y, paddle_gradient=True, **parameters):
     def call(fluid, x, y, *tensors):
         built = getattr(fluid.dygraph, kind)(**arguments)
         built._parameters.update({name: tensors[i] for i, name in enumerate(parameters)})
         return built(x, y)
 
-    return Sample(kind, call, x, y, *parameters.values())
+    return Sample(kind, call, x, y, *parameters.values(), paddle_gradient=paddle_gradient)
 
 
 def trees(random, shape):
@@ -72,11 +72,20 @@ SAMPLES = [
     layer(
         "InstanceNorm", "", {"num_channels": 2, "epsilon": 1e-3}, IMAGE, scale=real(2), bias=real(2)
     ),
-    layer("GroupNorm", "plain", {"channels": 4, "groups": 2}, real(N, 4, 3, 2)),
+    layer(
+        "GroupNorm", "plain", {"channels": 4, "groups": 2}, real(N, 4, 3, 2), paddle_gradient=False
+    ),
     layer(
         "GroupNorm",
         "affine",
-        {"channels": 4, "groups": 2, "epsilon": 1e-3, "act": "tanh"},
+        {
+            "channels": 4,
+            "groups": 2,
+            "epsilon": 1e-3,
+            "act": "tanh",
+            "param_attr": True,
+            "bias_attr": True,
+        },
         real(N, 4, 3, 2),
         weight=real(4),
         bias=real(4),
@@ -105,6 +114,7 @@ SAMPLES = [
         {"feature_size": 3, "output_size": 2, "num_filters": 2, "max_depth": 3},
         real(N, 7, 3),
         Input((N, 6, 2), trees, "int32"),
+        paddle_gradient=False,
         weight=real(3, 3, 2, 2, scale=0.3),
     ),
     data_norm("plain"),

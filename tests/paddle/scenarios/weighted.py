@@ -84,7 +84,7 @@ def norms_and_products(paddle):
             ("batch_norm", image, {"data_layout": "NHWC", "use_global_stats": True}),
             ("instance_norm", image, {"epsilon": 1e-3}),
             ("group_norm", image, {"groups": 2, "act": "tanh"}),
-            ("group_norm", image, {"groups": 2, "param_attr": None, "data_layout": "NHWC"}),
+            ("group_norm", image, {"groups": 2, "data_layout": "NHWC"}),
         ],
     )
 
@@ -243,7 +243,7 @@ def exact_initializers(paddle):
         "array": _made(paddle, I.NumpyArrayInitializer(np.arange(6).reshape(2, 3)), [2, 3]),
         "even": _made(paddle, I.Bilinear(), [2, 1, 4, 4]),
         "odd": _made(paddle, I.BilinearInitializer(), [1, 1, 5, 5]),
-        "diagonal": _made(paddle, I.Uniform(0.0, 0.0, 0, 3, 4, 2.5), [4, 4]),
+        "diagonal": _made(paddle, I.Uniform(0.0, 1e-9, 0, 3, 4, 2.5), [4, 4]),
         "subclass": _made(paddle, Fans(), [2, 3, 2, 1]),
         "called": weight,
     }
