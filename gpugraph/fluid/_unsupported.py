@@ -97,6 +97,31 @@ _ROWS = [
         "builds a block of a static graph, which Paddle's dygraph mode cannot run either: use "
         "Python's `if`, `for` and `while`, or `cond`, `case` and `while_loop`",
     ),
+    (
+        "fluid.layers",
+        "im2sequence sequence_concat sequence_conv sequence_enumerate sequence_expand "
+        "sequence_expand_as sequence_first_step sequence_last_step sequence_pad sequence_pool "
+        "sequence_reshape sequence_reverse sequence_scatter sequence_slice sequence_softmax "
+        "sequence_unpad",
+        LOD,
+    ),
+    ("fluid.layers", "dynamic_gru dynamic_lstm dynamic_lstmp", f"{LOD}, or use rnn with a cell"),
+    (
+        "fluid.layers",
+        "beam_search beam_search_decode",
+        "keeps beams in LoD sequences, which dygraph tensors do not have: use BeamSearchDecoder",
+    ),
+    (
+        "fluid.evaluator",
+        "ChunkEvaluator EditDistance",
+        "keeps its counts in a static graph: use the class of that name in fluid.metrics",
+    ),
+    *(
+        (module, "basic_gru basic_lstm", "unrolls in a static graph: use layers.rnn with a cell")
+        for module in ("fluid.contrib", "fluid.contrib.layers")
+    ),
+    ("fluid.evaluator", "DetectionMAP", STATIC),
+    ("fluid.metrics", "DetectionMAP", STATIC),
 ]
 
 REASONS = {

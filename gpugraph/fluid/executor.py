@@ -15,8 +15,8 @@ from gpugraph.core.modes import no_grad, switched
 from gpugraph.core.places import CPUPlace, Place, default_place
 from gpugraph.core.tensor import Tensor, wrap
 from gpugraph.errors import ArgumentError, ArgumentTypeError, WeightsError
+from gpugraph.fluid import framework
 from gpugraph.fluid._detections import row_offsets, suppression_behind
-from gpugraph.fluid.framework import default_main_program
 from gpugraph.formats.files import printable
 from gpugraph.graph.program import Program, Var, on_place
 
@@ -218,7 +218,7 @@ class Executor:
 
         A program runs on its own weights until a function of `fluid.io` binds it to a scope.
         """
-        program = default_main_program() if program is None else program
+        program = framework.default_main_program() if program is None else program
         if not isinstance(program, Program):
             raise ArgumentTypeError(f"run: program must be a Program, got {type(program).__name__}")
         feed = {} if feed is None else feed

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import math
+
 from gpugraph.core.tensor import Tensor
+from gpugraph.errors import ArgumentError, ShapeError
 from gpugraph.ops import checks
 from gpugraph.ops import primitives as P
 from gpugraph.ops.norms import below_largest, widened
@@ -12,9 +15,23 @@ from gpugraph.ops.unary import soft_plus
 
 #: What Paddle gives for minus the logarithm of 0.
 _HUGE = 1e20
+#: In `bce_loss`, Paddle's floors on a logarithm and on the divisor of the gradient.
+_LOWEST_LOG, _LEAST_VARIANCE = -100.0, 1e-12
 
 
-def _soft_label(label: Tensor, name: str, x: Tensor) -> Tensor:
+def with_gradient_of(value: Tensor, other: Tensor) -> Tensor:
+    """`value`, differentiated as if it were `other`, which must be finite."""
+    return P.add(P.detach(value), P.subtract(other, P.detach(other)))
+
+
+def total(x: Tensor) -> Tensor:
+    """The sum of all elements, with shape [1]."""
+    return P.reshape(P.reduce(x, "sum", tuple(range(len(x._shape)))), (1,))
+
+
+def target(label: Tensor, name: str, x: Tensor) -> Tensor:
+    """A label with a value for each element of `x`."""
+    checks.floats(name, x)
     checks.same_dtype("Label", label, name, x)
     checks.shape("Label", label, x._shape, f"like {name}")
     return P.detach(label)
@@ -38,7 +55,7 @@ def cross_entropy(
     checks.floats("X", x)
     checks.rank("X", x, 1, None, "a class axis")
     if soft_label:
-        label = _soft_label(label, "X", x)
+        label = target(label, "X", x)
         # A class of weight 0 adds nothing, even where its probability is 0.
         terms = P.multiply(label, _surprise(P.where(P.equal(label, 0), 1, x)))
         return P.reduce(terms, "sum", (len(x._shape) - 1,))
@@ -65,34 +82,138 @@ def softmax_with_cross_entropy(
     axis = checks.axis(axis, len(shape))
     shifted = below_largest(widened(logits), axis)
     powers = P.exp(shifted)
-    total = P.reduce(powers, "sum", (axis,))
+    norm = P.reduce(powers, "sum", (axis,))
     if soft_label:
-        weights = widened(_soft_label(label, "Logits", logits))
-        surprise = P.where(P.equal(weights, 0), 0, P.subtract(P.log(total), shifted))
+        weights = widened(target(label, "Logits", logits))
+        surprise = P.where(P.equal(weights, 0), 0, P.subtract(P.log(norm), shifted))
         loss = P.reduce(P.multiply(weights, surprise), "sum", (axis,))
     else:
         checks.indices("Label", label)
-        checks.shape("Label", label, total._shape, "for one class per row; or pass soft_label=True")
+        checks.shape("Label", label, norm._shape, "for one class per row; or pass soft_label=True")
         chosen, ignored = _at_label(
             swap_with_last(shifted, axis),
             swap_with_last(label, axis),
             ignore_index,
             "softmax_with_cross_entropy: Label",
         )
-        loss = P.subtract(P.log(total), swap_with_last(chosen, axis))
+        loss = P.subtract(P.log(norm), swap_with_last(chosen, axis))
         loss = P.where(swap_with_last(ignored, axis), 0, loss)
-    return P.cast(P.divide(powers, total), logits._dtype), P.cast(loss, logits._dtype)
+    return P.cast(P.divide(powers, norm), logits._dtype), P.cast(loss, logits._dtype)
 
 
 @operator("sigmoid_cross_entropy_with_logits", "X Label")
 def sigmoid_cross_entropy_with_logits(
     x: Tensor, label: Tensor, *, normalize: bool = False, ignore_index: int = -100
 ) -> Tensor:
-    checks.floats("X", x)
-    label = _soft_label(label, "X", x)
+    label = target(label, "X", x)
     counted = P.not_equal(label, ignore_index)
     loss = P.where(counted, P.subtract(soft_plus(x), P.multiply(x, label)), 0)
     if not normalize:
         return loss
     count = P.reduce(P.cast(counted, x._dtype), "sum", tuple(range(len(x._shape))))
     return P.divide(loss, P.maximum(count, 1))
+
+
+@operator("bce_loss", "X Label")
+def bce_loss(x: Tensor, label: Tensor) -> Tensor:
+    label, p = widened(target(label, "X", x)), widened(x)
+
+    def loss(p: Tensor) -> Tensor:
+        yes, no = (P.maximum(log, _LOWEST_LOG) for log in (P.log(p), P.log1p(P.negative(p))))
+        return P.subtract(P.multiply(P.subtract(label, 1), no), P.multiply(label, yes))
+
+    fixed = P.detach(p)
+    saturated = P.less(P.multiply(fixed, P.subtract(1, fixed)), _LEAST_VARIANCE)
+    slope = P.divide(P.subtract(fixed, label), _LEAST_VARIANCE)
+    at_edge = with_gradient_of(loss(fixed), P.multiply(p, slope))
+    return P.cast(P.where(saturated, at_edge, loss(P.where(saturated, 0.5, p))), x._dtype)
+
+
+@operator("log_loss", "Predicted Labels", "Loss")
+def log_loss(x: Tensor, label: Tensor, *, epsilon: float) -> Tensor:
+    label = target(label, "Predicted", x)
+    yes, no = P.log(P.add(x, epsilon)), P.log(P.add(P.subtract(1, x), epsilon))
+    return P.subtract(P.multiply(P.subtract(label, 1), no), P.multiply(label, yes))
+
+
+@operator("nll_loss", "X Label Weight?", "Out Total_weight")
+def nll_loss(
+    x: Tensor,
+    label: Tensor,
+    weight: Tensor | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+) -> tuple[Tensor, Tensor]:
+    checks.one_of("reduction", reduction, "mean", "sum", "none")
+    checks.floats("X", x)
+    checks.rank("X", x, 2, None, "[samples, classes, ...]")
+    checks.indices("Label", label)
+    samples, classes, *rest = x._shape
+    if label._shape != (samples, 1, *rest):
+        checks.shape("Label", label, (samples, *rest), "for one class per position")
+    rows = P.transpose(x, (0, *range(2, len(x._shape)), 1))
+    label = P.reshape(label, (samples, *rest, 1))
+    chosen, ignored = _at_label(rows, label, ignore_index, "nll_loss: Label")
+    if weight is None:
+        weights = P.cast(P.logical_not(ignored), x._dtype)
+    else:
+        checks.same_dtype("Weight", weight, "X", x)
+        checks.shape("Weight", weight, (classes,), "for one weight per class")
+        flat = P.reshape(P.where(ignored, 0, label), (math.prod(label._shape),))
+        weights = P.reshape(pick(P.detach(weight), flat, "nll_loss: Label"), label._shape)
+        weights = P.where(ignored, 0, weights)
+    loss, count = P.where(ignored, 0, P.negative(P.multiply(chosen, weights))), total(weights)
+    if reduction == "none":
+        return P.reshape(loss, (samples, *rest)), count
+    if reduction == "sum":
+        return total(loss), count
+    return P.divide(total(loss), P.where(P.equal(count, 0), 1, count)), count
+
+
+@operator("kldiv_loss", "X Target", "Loss")
+def kldiv_loss(x: Tensor, wanted: Tensor, *, reduction: str = "mean") -> Tensor:
+    checks.one_of("reduction", reduction, "mean", "batchmean", "sum", "none")
+    wanted = target(wanted, "X", x)
+    absent = P.less_equal(wanted, 0)
+    gap = P.subtract(P.log(P.where(absent, 1, wanted)), x)
+    loss = P.multiply(wanted, P.where(absent, 0, gap))
+    if reduction == "none":
+        return loss
+    count = {"sum": 1, "mean": math.prod(x._shape), "batchmean": math.prod(x._shape[:1])}
+    return P.divide(total(loss), count[reduction])
+
+
+@operator("label_smooth", "X PriorDist?")
+def label_smooth(x: Tensor, prior: Tensor | None = None, *, epsilon: float = 0.0) -> Tensor:
+    checks.floats("X", x)
+    checks.rank("X", x, 1, None, "a class axis")
+    if not 0 <= epsilon <= 1:
+        raise ArgumentError(f"epsilon is {epsilon}, expected 0 to 1")
+    classes = x._shape[-1]
+    if prior is None:
+        return P.multiply_add(x, 1 - epsilon, epsilon / max(classes, 1))
+    checks.same_dtype("PriorDist", prior, "X", x)
+    if math.prod(prior._shape) != classes:
+        raise ShapeError(f"PriorDist has shape {list(prior._shape)}, expected {classes} elements")
+    spread = P.multiply(P.reshape(P.detach(prior), (classes,)), epsilon)
+    return P.multiply_add(x, 1 - epsilon, spread)
+
+
+@operator("teacher_student_sigmoid_loss", "X Label", "Y")
+def teacher_student_sigmoid_loss(
+    x: Tensor,
+    label: Tensor,
+    *,
+    soft_max_up_bound: float = 15.0,
+    soft_max_lower_bound: float = -15.0,
+) -> Tensor:
+    """A label is a click (0 or 1) plus a teacher's score, or without a teacher the click less 2."""
+    label = target(label, "X", x)
+    inside = P.logical_and(P.greater(x, soft_max_lower_bound), P.less(x, soft_max_up_bound))
+    # The bounds stop the gradient, and leave the loss as it is.
+    x = P.where(inside, x, P.detach(x))
+    soft = soft_plus(x)
+    taught = P.subtract(P.multiply(soft, 2), P.multiply(x, label))
+    alone = P.subtract(soft, P.where(P.less(label, -1), 0, x))
+    return P.where(P.less(label, 0), alone, taught)

@@ -14,6 +14,8 @@ from gpugraph.ops import checks
 from gpugraph.ops import primitives as P
 from gpugraph.ops.operator import operator
 
+_FEW_PIECES = 4
+
 
 @operator("reshape2", overrides={"Shape": "shape", "ShapeTensor*": "shape"})
 def reshape2(x: Tensor, *, shape: Sequence[int] = ()) -> Tensor:
@@ -152,8 +154,13 @@ def stack(xs: Sequence[Tensor], *, axis: int = 0) -> Tensor:
     return _join([P.reshape(x, (*first[:axis], 1, *first[axis:])) for x in xs], axis)
 
 
-def _pieces(x: Tensor, axis: int, lengths: Sequence[int]) -> list[Tensor]:
+def pieces_of(x: Tensor, axis: int, lengths: Sequence[int]) -> list[Tensor]:
     x = P.identity(x) if x._shared else x  # one copy rather than one per piece
+    if len(lengths) > _FEW_PIECES:
+        # A slice's gradient is as large as its source, so halving avoids a quadratic backward.
+        front, back = lengths[: len(lengths) // 2], lengths[len(lengths) // 2 :]
+        first, second = pieces_of(x, axis, [sum(front), sum(back)])
+        return pieces_of(first, axis, front) + pieces_of(second, axis, back)
     pieces, start = [], 0
     for length in lengths:
         pieces.append(P.slice(x, P.along(x._shape, axis, range(start, start + length))))
@@ -171,7 +178,7 @@ def split(x: Tensor, *, sections: Sequence[int] = (), num: int = 0, axis: int = 
     if not lengths or sum(lengths) != total or min(lengths) < 0:
         parts = f"sections {list(sections)}" if sections else f"{num} equal parts"
         raise ShapeError(f"axis {axis} of X has length {total}, which does not split into {parts}")
-    return _pieces(x, axis, lengths)
+    return pieces_of(x, axis, lengths)
 
 
 @operator("unstack", outputs="Y*")
@@ -180,4 +187,4 @@ def unstack(x: Tensor, *, axis: int = 0, num: int) -> list[Tensor]:
     if num != x._shape[axis]:
         raise ShapeError(f"num is {num}, expected {x._shape[axis]}, the length of axis {axis}")
     shape = x._shape[:axis] + x._shape[axis + 1 :]
-    return [P.reshape(piece, shape) for piece in _pieces(x, axis, [1] * num)]
+    return [P.reshape(piece, shape) for piece in pieces_of(x, axis, [1] * num)]

@@ -9,6 +9,7 @@ from gpugraph.fluid.dygraph._convolution import (
     Pool2D,
 )
 from gpugraph.fluid.dygraph._dense import FC, BilinearTensorProduct, Embedding, Linear, TreeConv
+from gpugraph.fluid.dygraph._losses import NCE, BCELoss, L1Loss, MSELoss, NLLLoss
 from gpugraph.fluid.dygraph._norms import (
     BatchNorm,
     GroupNorm,
@@ -17,9 +18,12 @@ from gpugraph.fluid.dygraph._norms import (
     SpectralNorm,
 )
 from gpugraph.fluid.dygraph._pointwise import Dropout, PRelu
+from gpugraph.fluid.dygraph._recurrent import GRUUnit
 
 __all__ = [
     "FC",
+    "NCE",
+    "BCELoss",
     "BatchNorm",
     "BilinearTensorProduct",
     "Conv2D",
@@ -28,10 +32,14 @@ __all__ = [
     "Conv3DTranspose",
     "Dropout",
     "Embedding",
+    "GRUUnit",
     "GroupNorm",
     "InstanceNorm",
+    "L1Loss",
     "LayerNorm",
     "Linear",
+    "MSELoss",
+    "NLLLoss",
     "PRelu",
     "Pool2D",
     "SpectralNorm",

@@ -4,8 +4,10 @@ from gpugraph.fluid import _namespace
 from gpugraph.fluid.layers import collective as collective
 from gpugraph.fluid.layers import utils as utils
 from gpugraph.fluid.layers._callbacks import *  # noqa: F403
+from gpugraph.fluid.layers._class_losses import *  # noqa: F403
 from gpugraph.fluid.layers._control_flow import *  # noqa: F403
 from gpugraph.fluid.layers._creation import *  # noqa: F403
+from gpugraph.fluid.layers._decoding import *  # noqa: F403
 from gpugraph.fluid.layers._detection import *  # noqa: F403
 from gpugraph.fluid.layers._elementwise import *  # noqa: F403
 from gpugraph.fluid.layers._identifiers import *  # noqa: F403
@@ -14,9 +16,13 @@ from gpugraph.fluid.layers._loss import *  # noqa: F403
 from gpugraph.fluid.layers._math import *  # noqa: F403
 from gpugraph.fluid.layers._nn import *  # noqa: F403
 from gpugraph.fluid.layers._norms import *  # noqa: F403
+from gpugraph.fluid.layers._metrics import *  # noqa: F403
+from gpugraph.fluid.layers._nn import *  # noqa: F403  # noqa: F403
 from gpugraph.fluid.layers._random import *  # noqa: F403
-from gpugraph.fluid.layers._reduction import *  # noqa: F403
+from gpugraph.fluid.layers._recurrent import *  # noqa: F403
+from gpugraph.fluid.layers._reduction import *  # noqa: F403  # noqa: F403
 from gpugraph.fluid.layers._selection import *  # noqa: F403
+from gpugraph.fluid.layers._sequence import *  # noqa: F403
 from gpugraph.fluid.layers._tensor import *  # noqa: F403
 from gpugraph.fluid.layers._weighted import *  # noqa: F403
 from gpugraph.fluid.layers.distributions import *  # noqa: F403

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, Concatenate
 
+import numpy as np
 from numpy.typing import NDArray
 
 from gpugraph.backends.base import Reduction
@@ -26,6 +27,11 @@ def full(place: Place, shape: Shape, value: Scalar, dtype: DType) -> Tensor:
 
 def constant(place: Place, values: NDArray[Any]) -> Tensor:
     return wrap(place._backend.from_host(values), place)
+
+
+def positions(place: Place, count: int, dtype: DType) -> Tensor:
+    """0, 1, ... up to, but without, `count`."""
+    return constant(place, np.arange(count, dtype=dtype))
 
 
 def uniform(place: Place, shape: Shape, seed: int | None) -> Tensor:

@@ -1,0 +1,50 @@
+"""Parameters that functions make, and those that later calls must find again by name."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from gpugraph.core.modes import state
+from gpugraph.core.names import UniqueNameGenerator
+from gpugraph.core.tensor import Parameter
+from gpugraph.errors import ArgumentError
+from gpugraph.fluid._parameters import Create
+from gpugraph.fluid.initializer import Initializer
+from gpugraph.fluid.param_attr import Attr, _as_attr, _create_parameter
+
+#: A parameter is kept for as long as its name is taken.
+_KEPT: WeakKeyDictionary[UniqueNameGenerator, dict[str, Parameter]] = WeakKeyDictionary()
+
+
+def creator(function: str, name: str | None = None) -> Create:
+    """Makes the parameters of one call."""
+    owner = name or state.names(function)
+
+    def create(
+        shape: Sequence[int],
+        attr: Attr,
+        dtype: Any,
+        is_bias: bool = False,
+        default_initializer: Initializer | None = None,
+    ) -> Any:
+        return _create_parameter(owner, shape, attr, dtype, is_bias, default_initializer)
+
+    return create
+
+
+def find(attr: Attr) -> Parameter | None:
+    name = None if attr is False else _as_attr(attr).name
+    return _KEPT.get(state.names, {}).get(name or "")
+
+
+def find_or_create(function: str, shape: Sequence[int], attr: Attr, dtype: Any) -> Parameter:
+    owner = state.names(function)
+    if (parameter := find(attr)) is not None:
+        return parameter
+    if (parameter := _create_parameter(owner, shape, attr, dtype, False, None)) is None:
+        raise ArgumentError(f"{function}: param_attr cannot be False")
+    if _as_attr(attr).name:
+        _KEPT.setdefault(state.names, {})[parameter.name] = parameter
+    return parameter
