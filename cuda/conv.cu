@@ -1,16 +1,16 @@
 // Convolution and its two gradients as implicit products. Weights are [K, R, S, C] and results are
-// channels-last. The settings are those of gemm.cuh, and:
+// channels-last. The settings are those of product.cuh, and:
 //
 // PASS  Forward (a = x, b = weight), DataGrad (a = dy, b = weight) or WeightGrad (a = dy, b = x)
-#include "gemm.cuh"
+#include ENGINE
 
 struct Args {
   const Value* a;
   const Value* b;
-  const Value* bias;
-  const Value* residual;
+  const Bias* bias;
+  const Residual* residual;
   Number* partials;
-  Value* out;
+  Result* out;
   Number p0, p1, p2;
   int m, n, k, split_depth;
   Index out_size;

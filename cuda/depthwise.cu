@@ -11,10 +11,10 @@
 struct Args {
   const Value* source;  // x, or dy in data_grad
   const Value* factor;  // the weight, or dy in weight_grad
-  const Value* bias;
-  const Value* residual;
+  const Bias* bias;
+  const Residual* residual;
   Number* partials;
-  Value* out;
+  Result* out;
   Number p0, p1, p2;
   Index count, runs;
   Divisor packs, columns, rows;  // `columns` counts runs
@@ -96,7 +96,7 @@ INLINE void data_grad(const Args& a, Index pixel, Index channel) {
       add_product(sums, read(a, image, y / STRIDE_Y, x / STRIDE_X, channel), tap(a, r, s, channel));
     }
   }
-  store(a.out + (pixel * channels(a) + channel), convert_all<Value>(sums));
+  store(a.out + (pixel * channels(a) + channel), convert_all<Result>(sums));
 }
 
 // A thread sums `chunk` runs for one row of the window; a reduction then adds the chunks.

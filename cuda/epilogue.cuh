@@ -1,9 +1,10 @@
 // activation(product + bias + residual), for kernels whose Args have `bias`, `residual`, `out` and
 // the activation's parameters `p0` to `p2`. The residual lies in memory as the output does.
 //
-// Value       the element type
-// Number      the type of sums: Wide<Value>
-// ACTIVATION  an expression in `x` and those parameters
+// Value                   the type of the factors
+// Number                  the type of sums: Wide<Value>
+// Bias, Residual, Result  each is Value or Number
+// ACTIVATION              an expression in `x` and those parameters
 #pragma once
 #include "functions.cuh"
 
@@ -25,11 +26,11 @@ INLINE void add_bias_and_residual(const Arguments& a, Pack<Number, N>& sums, Ind
 
 template <int N, class Arguments>
 INLINE void activate_and_store(const Arguments& a, const Pack<Number, N>& sums, Index offset) {
-  Pack<Value, N> results;
+  Pack<Result, N> results;
 #pragma unroll
   for (int i = 0; i < N; ++i) {
     const Number x = sums[i];
-    results[i] = convert<Value>(ACTIVATION);
+    results[i] = convert<Result>(ACTIVATION);
   }
   store(a.out + offset, results);
 }

@@ -1,36 +1,11 @@
-// The tiled product behind matmul and all three passes of convolution:
+// The multiply-add engine for product.cuh, on every GPU and for every float type.
 //
-//   out[row(i) + j] = epilogue(sum over k of A(i, k) * B(j, k))
-//
-// An operand is never gathered in memory. It maps a line (i or j) and a depth (k) to one `Spot`
-// each; the element lies at the sum of the two, or is zero if that falls in the padding.
-//
-// TILE_M, TILE_N, TILE_K    the tile of a block
 // OWN_M, OWN_N              the sums of a thread, in multiples of 4
-// RESIDENT                  blocks per multiprocessor that the registers must leave room for
 // A_ALONG_K, B_ALONG_K      whether neighbouring threads load along the depth or across lines
 // A_WIDTH, B_WIDTH          elements per load in that direction: 4 or 1
 // OUT_WIDTH                 elements per store: 4 or 1
-//
-// With several `splits`, each block sums a part of the depth into `partials`; a second launch
-// adds the parts in a fixed order and applies the epilogue.
 #pragma once
-#include "index.cuh"
-#include "epilogue.cuh"
-
-struct Spot {
-  Index offset;
-  int y, x;
-};
-
-struct Matrix {
-  const Value* data;
-  Index line_stride, depth_stride;
-
-  INLINE Spot line(int i) const { return {i * line_stride, 0, 0}; }
-  INLINE Spot depth(int k) const { return {k * depth_stride, 0, 0}; }
-  INLINE bool holds(Spot, Spot) const { return true; }
-};
+#include "product.cuh"
 
 // A tile in shared memory, depth by depth. Every fourth depth starts some banks later, so that
 // threads which loaded along the depth can store without conflicts.
@@ -150,8 +125,6 @@ struct Sums {
   }
 };
 
-// A Problem is built from the arguments and a batch number. It has the operands `a` and `b`, the
-// sizes `m` and `k`, `row(i)`, and `first_bias`.
 template <class Problem, class Arguments> INLINE void multiply(const Arguments& args) {
   SHARED(Stages, stages);
   Index batch = blockIdx.x;

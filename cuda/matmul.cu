@@ -1,13 +1,13 @@
-// Batched products of strided matrices, into a dense result. The settings are those of gemm.cuh.
-#include "gemm.cuh"
+// Batched products of strided matrices, into a dense result. The settings are those of product.cuh.
+#include ENGINE
 
 struct Args {
   const Value* a;
   const Value* b;
-  const Value* bias;
-  const Value* residual;
+  const Bias* bias;
+  const Residual* residual;
   Number* partials;
-  Value* out;
+  Result* out;
   Number p0, p1, p2;
   int m, n, k, split_depth;
   Index out_size;

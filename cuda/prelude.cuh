@@ -17,8 +17,6 @@ using u64 = unsigned long long;
 #define INLINE __device__ __forceinline__
 #define KERNEL extern "C" __global__ void
 
-#include "intrinsics.cuh"
-
 template <class A, class B> constexpr bool is_same = false;
 template <class A> constexpr bool is_same<A, A> = true;
 template <class T> constexpr bool is_float = is_same<T, float> || is_same<T, double>;
@@ -27,13 +25,18 @@ template <bool FIRST, class A, class B> struct Choice { using type = A; };
 template <class A, class B> struct Choice<false, A, B> { using type = B; };
 template <bool FIRST, class A, class B> using Either = typename Choice<FIRST, A, B>::type;
 
-// float16 is only stored: arithmetic on it happens in its `Wide` type.
+// float16 and bfloat16 are only stored: arithmetic on them happens in their `Wide` type.
 struct half { unsigned short bits; };
-template <class T> using Wide = Either<is_same<T, half>, float, T>;
+struct bfloat { unsigned short bits; };
+template <class T> using Wide = Either<is_same<T, half> || is_same<T, bfloat>, float, T>;
+
+#include "intrinsics.cuh"
 
 template <class To, class From> INLINE To convert(From x) {
   if constexpr (is_same<To, From>) return x;
   else if constexpr (is_same<From, half>) return convert<To>(half_bits_to_float(x.bits));
+  else if constexpr (is_same<From, bfloat>) return convert<To>(__int_as_float(u32(x.bits) << 16));
+  else if constexpr (is_same<To, bfloat>) return bfloat{to_bfloat_bits(float(x))};
   else if constexpr (is_same<To, half> && is_float<From>) return half{to_half_bits(x)};
   else if constexpr (is_same<To, half>) return half{to_half_bits(float(x))};
   else if constexpr (is_same<To, bool>) return x != 0;

@@ -5,10 +5,10 @@
 #include "epilogue.cuh"
 
 struct Args {
-  const Value* bias;
-  const Value* residual;
+  const Bias* bias;
+  const Residual* residual;
   const Number* partials;
-  Value* out;
+  Result* out;
   Number p0, p1, p2;
   int splits;
   Index out_size;

@@ -7,6 +7,7 @@ from gpugraph import errors, fluid, models, pretrained, v2
 from gpugraph import reader as reader
 from gpugraph._porting import install_as_paddle
 from gpugraph.backends.cpu import set_num_threads
+from gpugraph.backends.precision import set_deterministic, set_tf32
 from gpugraph.batch import batch as batch
 from gpugraph.core.modes import guard, no_grad
 from gpugraph.core.places import CPUPlace, CUDAPinnedPlace, CUDAPlace
@@ -48,7 +49,9 @@ __all__ = [
     "read_weights",
     "save_dygraph",
     "seed",
+    "set_deterministic",
     "set_num_threads",
+    "set_tf32",
     "to_variable",
     "trace",
     "v2",

@@ -7,11 +7,14 @@ import warnings
 from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from gpugraph.core.dtypes import FLOAT32, numpy_dtype
+from gpugraph.backends import precision
+from gpugraph.backends.layout import DType
+from gpugraph.core.dtypes import FLOAT16, FLOAT32, numpy_dtype
 from gpugraph.core.modes import state, switched
 from gpugraph.core.places import CPUPlace, Place
 from gpugraph.core.tensor import Revision, Tensor, wrap
@@ -40,8 +43,9 @@ def _remember(cache: OrderedDict[Any, Any], key: Hashable, value: Any) -> None:
 class CompiledModel(ABC):
     """What `compile` returns. It keeps its place, needs no guard, and records no gradients."""
 
-    def __init__(self, source: Any, place: Place) -> None:
+    def __init__(self, source: Any, place: Place, allowed: DType = FLOAT32) -> None:
         self.place = place
+        self._allowed = allowed
         self._source = source
         self._executables: OrderedDict[Hashable, Executable] = OrderedDict()
         self._lock = threading.RLock()
@@ -69,7 +73,7 @@ class CompiledModel(ABC):
         given, form = self._feeds(inputs)
         arrays = [on_place(value, place)._data for value in given]
         specs = [Spec(x.shape, x.dtype) for x in arrays]
-        key = form, *specs
+        key = form, precision.switches, *specs
         with self._lock:
             self._drop_stale()
             executable = self._executables.get(key)
@@ -80,7 +84,7 @@ class CompiledModel(ABC):
         return one_or_list([wrap(out, place) for out in executable(arrays)])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._source, self.place)
+        return type(self), (self._source, self.place, self._allowed)
 
     def __repr__(self) -> str:
         return f"CompiledModel(place={self.place}, {len(self._executables)} input shapes seen)"
@@ -93,7 +97,7 @@ class _CompiledProgram(CompiledModel):
         return self._source._in_feed_order(inputs), None
 
     def _specialise(self, inputs: Sequence[Any], feeds: list[Spec], form: Hashable) -> Executable:
-        return Executable(self._source, self.place, feeds)
+        return Executable(self._source, self.place, feeds, self._allowed)
 
 
 def _form(nested: Any) -> Hashable:
@@ -117,8 +121,8 @@ class _CompiledLayer(CompiledModel):
 
     _source: Layer
 
-    def __init__(self, source: Layer, place: Place) -> None:
-        super().__init__(source, place)
+    def __init__(self, source: Layer, place: Place, allowed: DType = FLOAT32) -> None:
+        super().__init__(source, place, allowed)
         self._was_unsettled = False
         self._forget()
 
@@ -190,33 +194,41 @@ class _CompiledLayer(CompiledModel):
         kind = form, *((len(shape), dtype) for shape, dtype in feeds)
         if kind in self._programs:
             try:
-                return Executable(self._programs[kind], self.place, feeds)
+                return Executable(self._programs[kind], self.place, feeds, self._allowed)
             except BakedSizeError:
                 pass
         program, tracer = self._trace(inputs)
         program, _ = fuse_bn(program)
         if tracer.saw_all_uses:
             _remember(self._programs, kind, program)
-        return Executable(program, self.place, feeds)
+        return Executable(program, self.place, feeds, self._allowed)
+
+
+def _allowed_dtype(dtype: Any) -> DType:
+    # By its name, which also covers the bfloat16 types of other packages.
+    if getattr(dtype, "__name__", str(dtype)) == "bfloat16":
+        return precision.BFLOAT16
+    with suppress(TypeError):
+        if (known := numpy_dtype(dtype)) in (FLOAT16, FLOAT32):
+            return known
+    raise ArgumentError(
+        f"compile: dtype is {dtype!r}, but must be 'float32', 'float16' or 'bfloat16'"
+    )
 
 
 def compile(layer_or_program: Layer | Program, dtype: Any = "float32") -> CompiledModel:
     """An inference callable for the guard's place, specialised to each input shape at first use.
 
     A Layer runs as in `eval()`, whatever its mode, and always with its present weights. Outside a
-    guard, the place is that of a Layer's parameters, or the CPU.
+    guard, the place is that of a Layer's parameters, or the CPU. A `dtype` of "float16" or
+    "bfloat16" allows 16-bit weights and activations inside; sums, inputs and outputs keep theirs.
     """
-    try:
-        supported = numpy_dtype(dtype) == FLOAT32
-    except TypeError:
-        supported = False
-    if not supported:
-        raise ArgumentError(f"compile: dtype is {dtype!r}, but only 'float32' is supported")
+    allowed = _allowed_dtype(dtype)
     if isinstance(layer_or_program, Program):
-        return _CompiledProgram(fuse_bn(layer_or_program)[0], state.place or CPUPlace())
+        return _CompiledProgram(fuse_bn(layer_or_program)[0], state.place or CPUPlace(), allowed)
     if isinstance(layer_or_program, Layer):
         return _CompiledLayer(
-            layer_or_program, state.place or _home(layer_or_program) or CPUPlace()
+            layer_or_program, state.place or _home(layer_or_program) or CPUPlace(), allowed
         )
     raise ArgumentTypeError(
         f"compile takes a Layer or a Program, got {type(layer_or_program).__name__}"

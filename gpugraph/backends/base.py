@@ -24,6 +24,7 @@ from numpy.typing import NDArray
 from gpugraph.backends import layout
 from gpugraph.backends.formula import Formula, Scalar
 from gpugraph.backends.layout import DType, Index, Layout, Order, Shape
+from gpugraph.backends.precision import Precision
 from gpugraph.backends.updates import Update
 
 #: A NumPy array, a CuPy array, or the emulator's stand-in for one.
@@ -199,6 +200,10 @@ class Backend(ABC):
         """Zeros with `out[a, index[a, k], b] += updates[a, k, b]`; `length` is the middle axis."""
 
     # Arithmetic
+
+    def precision(self, allowed: DType) -> Precision:
+        """What it offers where float16 or BFLOAT16 is allowed: full precision, unless less pays."""
+        return Precision()
 
     @abstractmethod
     def fused(

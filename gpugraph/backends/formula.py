@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpugraph.backends.layout import DType
+from gpugraph.backends.precision import BFLOAT16
 
 Scalar = bool | int | float
 
@@ -37,6 +38,7 @@ RESULT_DTYPES: dict[str, DType] = {
     **dict.fromkeys(("equal", "not_equal", "less", "less_equal", "greater", "greater_equal"), BOOL),
     **dict.fromkeys(("logical_and", "logical_or", "logical_xor", "logical_not"), BOOL),
     **{f"to_{dtype.name}": dtype for dtype in DTYPES},
+    "to_bfloat16": BFLOAT16,  # only for backends whose `precision` offers it
 }
 
 #: Functions of one array and scalars that a convolution or matmul can apply before it stores.

@@ -6,11 +6,14 @@ import threading
 from collections.abc import Callable, Sequence
 
 from gpugraph.backends.base import Array
+from gpugraph.backends.layout import DType
+from gpugraph.core.dtypes import FLOAT32
 from gpugraph.core.modes import switched
 from gpugraph.core.places import Place
 from gpugraph.core.tensor import wrap
 from gpugraph.graph.fusion import fuse
 from gpugraph.graph.memory import lay_out
+from gpugraph.graph.precision import narrow
 from gpugraph.graph.program import Op, Program
 from gpugraph.graph.recorder import RANDOM, RecordingPlace, UnknownValueError, constant
 from gpugraph.ops.primitives.declare import Spec
@@ -41,7 +44,9 @@ class Executable:
     """An operator whose result's size depends on values cannot be planned. It runs after the
     plan, one operator at a time, along with all that depends on it."""
 
-    def __init__(self, program: Program, place: Place, feeds: Sequence[Spec]) -> None:
+    def __init__(
+        self, program: Program, place: Place, feeds: Sequence[Spec], allowed: DType = FLOAT32
+    ) -> None:
         program._check_feeds(feeds)
         backend = place._backend
         self._weights = program._weights_on(place)
@@ -60,6 +65,7 @@ class Executable:
                 planned, self._rest = _split(program, unplanned)
         outputs = [tensor._data for tensor in fetched]
         values = fuse(recording.recorder.values, outputs, backend)
+        values = narrow(values, outputs, backend.precision(allowed), backend)
 
         self.arena = lay_out(values, outputs, backend)
         arrays = self.arena.arrays

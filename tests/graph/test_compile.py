@@ -274,7 +274,7 @@ def test_bad_input_leaves_it_usable(place):
         assert_close(fast(np.array([2])), table.weight.numpy()[2:])
     with pytest.raises(errors.DTypeError, match="expected int64"):
         fast(np.array([0.5]))
-    with pytest.raises(errors.ArgumentError, match="only 'float32'"):
-        gg.compile(table, dtype="bfloat16")
+    with pytest.raises(errors.ArgumentError, match="must be 'float32', 'float16' or 'bfloat16'"):
+        gg.compile(table, dtype="float64")
     with pytest.raises(errors.ArgumentTypeError, match="Layer or a Program"):
         gg.compile(print)

@@ -5,21 +5,24 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-from gpugraph.backends.base import NO_EPILOGUE, Array, Epilogue, Fold, Pair, Reduction, Window
+from gpugraph.backends.base import NO_EPILOGUE, Array, Call, Epilogue, Fold, Pair, Reduction, Window
 from gpugraph.backends.cuda import (
     convolution,
     elementwise,
     folding,
-    gemm,
     indexing,
+    matmul,
     pooling,
     reductions,
+    selection,
+    tuning,
 )
 from gpugraph.backends.cuda.geometry import FLOAT32, ceil_div, index_type
 from gpugraph.backends.cuda.kernel import Launch, kernel
-from gpugraph.backends.cuda.launcher import Launcher
+from gpugraph.backends.cuda.launcher import Launcher, Replay
 from gpugraph.backends.formula import Formula, Scalar
-from gpugraph.backends.layout import Shape
+from gpugraph.backends.layout import DType, Shape
+from gpugraph.backends.precision import Precision
 
 
 def _plan_uniform(count: int) -> Launch:
@@ -40,6 +43,15 @@ class CudaBackend(Launcher):
         self, updates: Array, index: Array, length: int, what: str, *, out: Array | None = None
     ) -> Array:
         return indexing.scatter_add(self, updates, index, length, what, out)
+
+    def precision(self, allowed: DType) -> Precision:
+        # Without tensor cores, the float32 kernels are the fastest.
+        pays = selection.uses_tensor_cores(self, allowed, tf32=False)
+        return Precision(allowed, allowed) if pays else Precision()
+
+    def plan(self, calls: Sequence[Call]) -> Replay:
+        with tuning.wanted(self):
+            return super().plan(calls)
 
     def fused(
         self, operands: Sequence[Array | Scalar], formula: Formula, *, out: Array | None = None
@@ -66,7 +78,7 @@ class CudaBackend(Launcher):
     def matmul(
         self, a: Array, b: Array, epilogue: Epilogue = NO_EPILOGUE, *, out: Array | None = None
     ) -> Array:
-        return gemm.matmul(self, a, b, epilogue, out)
+        return matmul.matmul(self, a, b, epilogue, out)
 
     def conv2d(
         self,

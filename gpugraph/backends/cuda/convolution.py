@@ -1,159 +1,59 @@
-"""Convolution and its gradients as the implicit products of conv.cu."""
+"""Convolution and its gradients: their operands put in order for the products of conv.cu."""
 
 from __future__ import annotations
 
 import math
 
-from gpugraph.backends import layout
+from gpugraph.backends import precision
 from gpugraph.backends.base import NO_EPILOGUE, Array, Epilogue, Pair, Window
-from gpugraph.backends.cuda import depthwise, gemm
-from gpugraph.backends.cuda import epilogue as epilogues
-from gpugraph.backends.cuda.gemm import Access, Product
-from gpugraph.backends.cuda.geometry import ceil_div, packs_along, placed, steps
+from gpugraph.backends.cuda import depthwise, problems, selection
+from gpugraph.backends.cuda.geometry import index_type, placed, steps
+from gpugraph.backends.cuda.kernel import Launch, kernel
 from gpugraph.backends.cuda.launcher import Launcher
-from gpugraph.backends.cuda.signature import Fixed
-from gpugraph.backends.layout import CHANNELS_LAST, Layout, Shape
+from gpugraph.backends.layout import CHANNELS_LAST, Layout
 
 
-def _is_pointwise(images: Layout, window: Window, groups: int) -> bool:
-    """Whether the convolution is a plain product of pixels by channels."""
-    plain = window[:4] == ((1, 1), (1, 1), (0, 0), (0, 0))
-    return plain and groups == 1 and layout.is_dense(images, CHANNELS_LAST)
-
-
-def _matrix(x: Layout, transposed: bool = False) -> Layout:
-    """A dense channels-last array as one batch of pixels by channels."""
-    pixels, channels = x.shape[0] * x.shape[2] * x.shape[3], x.shape[1]
-    matrix = layout.dense((1, pixels, channels), x.dtype)
-    return (layout.transposed(matrix, (0, 2, 1)) if transposed else matrix)._replace(
-        offset=x.offset
-    )
-
-
-def _window_access(images: Layout, groups: int, channels_are_depth: bool) -> Access:
-    _, channel, _, across = steps(images)
-    along_channels = abs(channel) <= abs(across) or across == 0
-    packed = images.shape[1] // groups % 4 == 0 and packs_along(images, 1)
-    return Access((along_channels or packed) == channels_are_depth, packed)
-
-
-def _reach(images: Layout, window: Window) -> int:
-    """A bound on the offsets that windows over the padding compute, and do not read."""
-    margins = (
-        before + after + dilation * size + stride
-        for size, stride, before, after, dilation in zip(*window, strict=True)
-    )
-    sizes = (*images.shape[:2], *(n + m for n, m in zip(images.shape[2:], margins, strict=True)))
-    return sum((n - 1) * abs(step) for n, step in zip(sizes, steps(images), strict=True))
-
-
-def _geometry(
-    images: Layout, window: Window, groups: int, image: Shape, positions: Shape
-) -> dict[str, Fixed]:
-    """conv.cu's own fields, for windows that move over `images` in the forward direction."""
-    common = [math.gcd(*pair) for pair in zip(window.stride, window.dilation, strict=True)]
-    return {
-        "strides": steps(images),
-        "channels": images.shape[1] // groups,
-        "taps_across": window.size[1],
-        "rows": positions[0],
-        "columns": positions[1],
-        "groups": groups,
-        "image": image,
-        "positions": positions,
-        "size": window.size,
-        "stride": window.stride,
-        "before": window.before,
-        "dilation": window.dilation,
-        "tap_step": [n // d for n, d in zip(window.stride, common, strict=True)],
-        "position_step": [n // d for n, d in zip(window.dilation, common, strict=True)],
-    }
-
-
-def _plan_forward(
-    x: Layout,
-    weight: Layout,
-    out: Layout,
-    window: Window,
-    groups: int,
-    activation: str,
-    processors: int,
-) -> gemm.Plan:
-    if _is_pointwise(x, window, groups):
-        return gemm.plan(gemm.of_matrices(_matrix(x), _matrix(weight)), out, activation, processors)
-    depth = math.prod(weight.shape[1:])
-    product = Product(
-        "conv",
-        batches=groups,
-        m=out.shape[0] * out.shape[2] * out.shape[3],
-        n=out.shape[1] // groups,
-        k=depth,
-        a=_window_access(x, groups, channels_are_depth=True),
-        b=Access(along_k=True, packed=depth % 4 == 0),
-        columns=out.shape[1],
-        extents=(x, weight, _reach(x, window)),
-        settings={"PASS": "Forward", "STRIDED": False},
-        fixed=_geometry(x, window, groups, x.shape[2:], out.shape[2:]),
-    )
-    return gemm.plan(product, out, activation, processors)
-
-
-def _plan_data_grad(
-    dy: Layout, weight: Layout, out: Layout, window: Window, groups: int, processors: int
-) -> gemm.Plan:
-    if _is_pointwise(dy, window, groups):
-        product = gemm.of_matrices(_matrix(dy), _matrix(weight, transposed=True))
-        return gemm.plan(product, out, epilogues.NO_ACTIVATION, processors)
-    image = out.shape[2:]
-    # The sizes of the largest phase.
-    rows, columns = map(ceil_div, image, window.stride)
-    taps_down, taps_across = (
-        ceil_div(size, stride // math.gcd(stride, dilation))
-        for size, stride, dilation in zip(window.size, window.stride, window.dilation, strict=True)
-    )
-    fixed = _geometry(dy, window, groups, image, dy.shape[2:])
-    product = Product(
-        "conv",
-        batches=groups * math.prod(window.stride),
-        m=out.shape[0] * rows * columns,
-        n=weight.shape[1],
-        k=taps_down * taps_across * (dy.shape[1] // groups),
-        a=_window_access(dy, groups, channels_are_depth=True),
-        b=Access(along_k=False, packed=weight.shape[1] % 4 == 0),
-        columns=out.shape[1],
-        extents=(dy, weight, _reach(dy, window)),
-        settings={"PASS": "DataGrad", "STRIDED": window.stride != (1, 1)},
-        fixed={**fixed, "rows": rows, "columns": columns, "taps_across": taps_across},
-    )
-    return gemm.plan(product, out, epilogues.NO_ACTIVATION, processors)
-
-
-def _plan_weight_grad(
-    x: Layout, dy: Layout, out: Layout, window: Window, groups: int, processors: int
-) -> gemm.Plan:
-    if _is_pointwise(x, window, groups):
-        product = gemm.of_matrices(_matrix(dy, transposed=True), _matrix(x, transposed=True))
-        return gemm.plan(product, out, epilogues.NO_ACTIVATION, processors)
-    filters, taps = out.shape[0] // groups, math.prod(out.shape[1:])
-    product = Product(
-        "conv",
-        batches=groups,
-        m=filters,
-        n=taps,
-        k=dy.shape[0] * dy.shape[2] * dy.shape[3],
-        a=Access(along_k=False, packed=filters % 4 == 0),
-        b=_window_access(x, groups, channels_are_depth=False),
-        columns=taps,
-        extents=(x, dy, _reach(x, window)),
-        settings={"PASS": "WeightGrad", "STRIDED": False},
-        fixed=_geometry(x, window, groups, x.shape[2:], dy.shape[2:]),
-    )
-    return gemm.plan(product, out, epilogues.NO_ACTIVATION, processors)
+def _on_tensor_cores(gpu: Launcher, x: Array) -> bool:
+    return selection.uses_tensor_cores(gpu, x.dtype, precision.switches.tf32)
 
 
 def _for_windows(gpu: Launcher, images: Array, groups: int) -> Array:
-    """Channels-last where that allows 16-byte loads. Others, such as RGB, are read in place."""
-    return gpu.packed(images, CHANNELS_LAST) if images.shape[1] // groups % 4 == 0 else images
+    """Channels-last where that allows wide loads. Others, such as RGB, are read in place."""
+    channels = images.shape[1] // groups
+    packs = channels % 4 == 0 or (channels % 2 == 0 and _on_tensor_cores(gpu, images))
+    return gpu.packed(images, CHANNELS_LAST) if packs else images
+
+
+def _room_for_channels(gpu: Launcher, x: Array, window: Window, groups: int) -> int:
+    """The channels that `x` should be padded to, where windows would load them many times in small
+    pieces. RGB gets one more: a pixel is then one copy, and a 7 x 7 stem is 196 deep, not 392."""
+    channels: int = x.shape[1]
+    if channels % 4 == 0 or groups > 1 or window.size == (1, 1) or not _on_tensor_cores(gpu, x):
+        return channels
+    return channels + -channels % (4 if channels < 4 else 16 // int(x.dtype.itemsize))
+
+
+def _plan_padding(x: Layout, out: Layout) -> Launch:
+    width = math.gcd(out.shape[1], 16 // x.dtype.itemsize)
+    count = math.prod(out.shape) // width
+    return kernel("pad_channels", Index=index_type(x, out), Value=x.dtype, WIDTH=width).over(
+        count,
+        count=count,
+        channels=x.shape[1],
+        packs=out.shape[1] // width,
+        columns=x.shape[3],
+        rows=x.shape[2],
+        strides=steps(x),
+    )
+
+
+def _padded(gpu: Launcher, x: Array, channels: int) -> Array:
+    def build() -> Array:
+        out = gpu.empty((x.shape[0], channels, *x.shape[2:]), x.dtype, CHANNELS_LAST)
+        gpu.run(gpu.planned(_plan_padding, placed(x), placed(out)), [x, out])
+        return out
+
+    return gpu.derived(x, ("padded", channels), build)
 
 
 def conv2d(
@@ -170,10 +70,13 @@ def conv2d(
         out = gpu.empty((x.shape[0], weight.shape[0], *positions), x.dtype, CHANNELS_LAST)
     if depthwise.serves(weight.shape, window, groups):
         return depthwise.forward(gpu, x, weight, window, epilogue, out)
-    x, weight = _for_windows(gpu, x, groups), gpu.packed(weight, CHANNELS_LAST)
-    key = placed(x), placed(weight), placed(out), window, groups, epilogues.activation(epilogue)
-    plan = gpu.planned(_plan_forward, *key, gpu.device.processors)
-    return gemm.run(gpu, plan, x, weight, epilogue, out, CHANNELS_LAST)
+    if (room := _room_for_channels(gpu, x, window, groups)) > x.shape[1]:
+        x, weight = _padded(gpu, x, room), _padded(gpu, weight, room)
+    else:
+        x, weight = _for_windows(gpu, x, groups), gpu.packed(weight, CHANNELS_LAST)
+    return selection.multiply(
+        gpu, problems.forward, x, weight, epilogue, out, CHANNELS_LAST, window, groups
+    )
 
 
 def data_grad(
@@ -190,15 +93,21 @@ def data_grad(
     if depthwise.serves(weight.shape, window, groups):
         return depthwise.data_grad(gpu, dy, weight, window, out)
     dy, weight = _for_windows(gpu, dy, groups), gpu.packed(weight, CHANNELS_LAST)
-    key = placed(dy), placed(weight), placed(out), window, groups, gpu.device.processors
-    return gemm.run(gpu, gpu.planned(_plan_data_grad, *key), dy, weight, NO_EPILOGUE, out, None)
+    return selection.multiply(
+        gpu, problems.data_grad, dy, weight, NO_EPILOGUE, out, CHANNELS_LAST, window, groups
+    )
 
 
 def weight_grad(gpu: Launcher, x: Array, dy: Array, window: Window, groups: int) -> Array:
     shape = (dy.shape[1], x.shape[1] // groups, *window.size)
     if depthwise.serves(shape, window, groups):
         return depthwise.weight_grad(gpu, x, dy, window)
+    if (room := _room_for_channels(gpu, x, window, groups)) > x.shape[1]:
+        padded = weight_grad(gpu, _padded(gpu, x, room), dy, window, groups)
+        wanted = gpu.slice(padded, tuple(map(range, shape)))
+        return gpu.copy(wanted, out=gpu.empty(shape, x.dtype, CHANNELS_LAST))
     out = gpu.empty(shape, x.dtype, CHANNELS_LAST)
     x, dy = _for_windows(gpu, x, groups), gpu.packed(dy, CHANNELS_LAST)
-    key = placed(x), placed(dy), placed(out), window, groups, gpu.device.processors
-    return gemm.run(gpu, gpu.planned(_plan_weight_grad, *key), dy, x, NO_EPILOGUE, out, None)
+    return selection.multiply(
+        gpu, problems.weight_grad, dy, x, NO_EPILOGUE, out, CHANNELS_LAST, window, groups
+    )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -30,6 +31,7 @@ from gpugraph.backends.layout import DType, Layout, Shape, byte_size
 from gpugraph.errors import ArgumentTypeError, DeviceError, Error
 
 _INSUFFICIENT_DRIVER, _NO_DEVICE = 35, 100
+_MOST_DYNAMIC_SHARED = 8  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 _DLPACK_GPU = (2, 13)  # device and managed memory
 _ON_GPU = (2, 3)  # the same two, as cudaMemoryType
 
@@ -164,6 +166,8 @@ def _copy(target: int, source: int, size: int) -> Any:
 
 
 class CupyDevice(Device):
+    keeps_time = True
+
     def __init__(self, device_id: int) -> None:
         count = count_devices()
         if not 0 <= device_id < count:
@@ -179,8 +183,8 @@ class CupyDevice(Device):
         self._launch_kernel = cupy.cuda.driver.launchKernel
         facts = cupy.cuda.runtime.getDeviceProperties(device_id)
         self.processors = facts["multiProcessorCount"]
-        self._target = nvrtc.target_for(facts["major"] * 10 + facts["minor"])
-        self._overlaps = self._target >= 90 and cupy.cuda.runtime.driverGetVersion() >= 12030
+        self.capability = nvrtc.target_for(facts["major"] * 10 + facts["minor"])
+        self._overlaps = self.capability >= 90 and cupy.cuda.runtime.driverGetVersion() >= 12030
         self.identity = f"{facts['name'].decode()}, {driver_version()}, NVRTC {nvrtc.version()}"
         self._functions: dict[Kernel, Any] = {}
         # CUDA refuses to wait for a whole device while any thread captures a graph on it.
@@ -256,33 +260,56 @@ class CupyDevice(Device):
     def _function(self, kernel: Kernel) -> Any:
         if kernel not in self._functions:
             module = self._cuda.Module()
-            module.load(nvrtc.cubin(kernel, self._target))
-            self._functions.setdefault(kernel, module.get_function(kernel.name))
+            module.load(nvrtc.cubin(kernel, self.capability))
+            function = module.get_function(kernel.name)
+            if size := kernel.shared_bytes:
+                self._cuda.driver.funcSetAttribute(function.ptr, _MOST_DYNAMIC_SHARED, size)
+            self._functions.setdefault(kernel, function)
         return self._functions[kernel]
 
-    def _enqueue(self, function: int, blocks: int, threads: int, arguments: bytes) -> None:
+    def _enqueue(self, function: int, blocks: int, kernel: Kernel, arguments: bytes) -> None:
         # The driver takes a list of pointers to parameters, and there is one parameter.
         parameters = c_char_p(arguments)
         stream = self._current_stream(self.id).ptr
+        threads, shared = kernel.threads, kernel.shared_bytes
         self._launch_kernel(
-            function, blocks, 1, 1, threads, 1, 1, 0, stream, addressof(parameters), 0
+            function, blocks, 1, 1, threads, 1, 1, shared, stream, addressof(parameters), 0
         )
 
     def launch(self, kernel: Kernel, blocks: int, arguments: bytes) -> None:
         try:
             if not fork_guard.forked and self._current_id() == self.id:
-                return self._enqueue(self._functions[kernel].ptr, blocks, kernel.threads, arguments)
+                return self._enqueue(self._functions[kernel].ptr, blocks, kernel, arguments)
         except (KeyError, RuntimeError):
             pass  # the first use, or a thread without a context; nothing has been queued
         with self.active():
-            self._enqueue(self._function(kernel).ptr, blocks, kernel.threads, arguments)
+            self._enqueue(self._function(kernel).ptr, blocks, kernel, arguments)
 
     def synchronize(self) -> None:
         with self.active(), self._capturing:
             self._cuda.runtime.deviceSynchronize()
 
+    def time(self, work: Callable[[], object]) -> float:
+        with self.active():
+            stream = self._current_stream(self.id)
+            start = stream.record(self._cuda.Event())
+            work()
+            end = stream.record(self._cuda.Event())
+            end.synchronize()
+            return float(self._cuda.get_elapsed_time(start, end)) / 1000
+
+    def library_matmul(self, a: Array, b: Array, out: Array) -> bool:
+        if os.environ.get("CUPY_TF32", "0") != "0":  # CuPy would round float32 factors
+            return False
+        with self.active():
+            try:
+                _cupy().matmul(a, b, out=out)
+            except (ImportError, MemoryError, RuntimeError):  # also under a user's own capture
+                return False
+        return True
+
     def _enqueue_overlapping(
-        self, function: int, blocks: int, threads: int, arguments: bytes
+        self, function: int, blocks: int, kernel: Kernel, arguments: bytes
     ) -> None:
         """A launch that may begin early: see `await_earlier_kernels` in intrinsics.cuh."""
         driver = importlib.import_module("cuda.bindings.driver")  # CuPy has no launch attributes
@@ -291,7 +318,8 @@ class CupyDevice(Device):
         early.value.programmaticStreamSerializationAllowed = 1
         config = driver.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
-        config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = kernel.threads, 1, 1
+        config.sharedMemBytes = kernel.shared_bytes
         config.hStream = driver.CUstream(self._current_stream(self.id).ptr)
         config.attrs, config.numAttrs = [early], 1
         parameters = c_char_p(arguments)
@@ -307,7 +335,7 @@ class CupyDevice(Device):
             stream.begin_capture()
             try:
                 for kernel, blocks, arguments in commands:
-                    enqueue(self._function(kernel).ptr, blocks, kernel.threads, arguments)
+                    enqueue(self._function(kernel).ptr, blocks, kernel, arguments)
             finally:
                 graph = stream.end_capture()
 

@@ -6,6 +6,7 @@ import math
 
 from gpugraph.backends.base import NO_EPILOGUE, Array, Epilogue, Window
 from gpugraph.backends.cuda import epilogue as epilogues
+from gpugraph.backends.cuda.epilogue import Form
 from gpugraph.backends.cuda.geometry import (
     aligned,
     ceil_div,
@@ -31,13 +32,16 @@ def serves(weight: Shape, window: Window, groups: int) -> bool:
 
 
 def _width(out: Layout) -> int:
-    return 4 if out.shape[1] % 4 == 0 and aligned(out, 4) else 1
+    widths = (8, 4) if out.dtype.itemsize == 2 else (4,)
+    return next((n for n in widths if out.shape[1] % n == 0 and aligned(out, n)), 1)
 
 
 def _run(x: Layout, window: Window) -> int:
     """Several pixels, where their windows overlap and still fit in registers."""
     overlap = window.dilation[1] == 1 and window.stride[1] <= 2
-    return 4 if overlap and window.size[1] <= 7 and x.dtype.itemsize <= 4 else 1
+    if not overlap or window.size[1] > 7 or x.dtype.itemsize > 4:
+        return 1
+    return 2 if _width(x) == 8 and 3 * window.stride[1] + window.size[1] > 6 else 4
 
 
 def _bind(
@@ -49,7 +53,7 @@ def _bind(
     *,
     run: int = 1,
     chunk: int = 0,
-    activation: str = epilogues.NO_ACTIVATION,
+    form: Form | None = None,
 ) -> Launch:
     """`grid` has the pixels that threads move over, and each of `parts` has a thread per pack."""
     batch, channels, rows, columns = grid.shape
@@ -68,7 +72,7 @@ def _bind(
         STRIDE_X=window.stride[1],
         GAP_Y=window.dilation[0],
         GAP_X=window.dilation[1],
-        **epilogues.settings(source.dtype, activation),
+        **(form or Form.plain(grid.dtype)).settings(source.dtype),
     ).over(
         parts * packs,
         count=parts * packs,
@@ -85,14 +89,12 @@ def _bind(
     )
 
 
-def _plan_forward(
-    x: Layout, out: Layout, window: Window, activation: str, processors: int
-) -> Launch:
+def _plan_forward(x: Layout, out: Layout, window: Window, form: Form, processors: int) -> Launch:
     batch, _, rows, columns = out.shape
     plenty = math.prod(out.shape) // _width(out) >= 4 * processors * _BUSY
     run = _run(x, window) if plenty else 1
     parts = batch * rows * ceil_div(columns, run)
-    return _bind("forward", x, out, window, parts, run=run, activation=activation)
+    return _bind("forward", x, out, window, parts, run=run, form=form)
 
 
 def _convolve(
@@ -100,7 +102,7 @@ def _convolve(
 ) -> Array:
     x = gpu.packed(x, CHANNELS_LAST)
     bias, residual, parameters = epilogues.arguments(gpu, epilogue, CHANNELS_LAST)
-    key = placed(x), placed(out), window, epilogues.activation(epilogue), gpu.device.processors
+    key = placed(x), placed(out), window, epilogues.form(epilogue, out), gpu.device.processors
     gpu.run(gpu.planned(_plan_forward, *key), [x, taps, bias, residual, None, out], parameters)
     return out
 

@@ -91,6 +91,10 @@ class Device(ABC):
     array_type: Any
     #: The number of multiprocessors, by which kernels are tiled and split.
     processors: int
+    #: The compute capability that kernels are compiled for, such as 86.
+    capability: int
+    #: Whether `time` means anything, so that kernels may be tuned by it.
+    keeps_time = False
     #: The card, driver and compiler, for which findings are cached; None if it computes nothing.
     identity: str | None
 
@@ -190,6 +194,14 @@ class Device(ABC):
 
     @abstractmethod
     def synchronize(self) -> None: ...
+
+    def time(self, work: Callable[[], object]) -> float:
+        """The seconds that the device spends on what `work` queues."""
+        raise DeviceError(f"GPU {self.id} is emulated, so it keeps no time.")
+
+    def library_matmul(self, a: Array, b: Array, out: Array) -> bool:
+        """Queue a 2-D product in cuBLAS. False if that is absent or refuses."""
+        return False
 
     def uncounted(self) -> AbstractContextManager[object]:
         """Marks work that checks or tunes kernels, which a device that counts leaves out."""

@@ -2,26 +2,56 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from gpugraph.backends.base import Array, Epilogue
 from gpugraph.backends.cuda.geometry import wide
 from gpugraph.backends.cuda.launcher import Launcher
 from gpugraph.backends.cuda.signature import Setting
 from gpugraph.backends.layout import DType, Order
 
-NO_ACTIVATION = "x"
 NO_PARAMETERS = (0.0, 0.0, 0.0)
 
 
-def activation(epilogue: Epilogue) -> str:
-    """The C++ expression."""
-    if epilogue.activation is None:
-        return NO_ACTIVATION
-    parameters = "".join(f", a.p{i}" for i in range(len(epilogue.parameters)))
-    return f"fn::{epilogue.activation}(x{parameters})"
+class Form(NamedTuple):
+    """The part of an epilogue that is compiled into a kernel."""
+
+    bias: DType
+    residual: DType
+    result: DType
+    activation: str | None = None
+    parameters: int = 0
+
+    @staticmethod
+    def plain(dtype: DType) -> Form:
+        return Form(dtype, dtype, dtype)
+
+    def settings(self, factors: DType) -> dict[str, Setting]:
+        parameters = "".join(f", a.p{i}" for i in range(self.parameters))
+        return {
+            "Value": factors,
+            "Number": wide(factors),
+            "Bias": self.bias,
+            "Residual": self.residual,
+            "Result": self.result,
+            "ACTIVATION": f"fn::{self.activation}(x{parameters})" if self.activation else "x",
+        }
 
 
-def settings(dtype: DType, expression: str) -> dict[str, Setting]:
-    return {"Value": dtype, "Number": wide(dtype), "ACTIVATION": expression}
+def form(epilogue: Epilogue, out: Array) -> Form:
+    bias, residual, activation, parameters = epilogue
+    result = out.dtype
+    return Form(
+        result if bias is None else bias.dtype,
+        result if residual is None else residual.dtype,
+        result,
+        activation,
+        len(parameters),
+    )
+
+
+def does_nothing(epilogue: Epilogue) -> bool:
+    return epilogue.bias is None and epilogue.residual is None and epilogue.activation is None
 
 
 def arguments(

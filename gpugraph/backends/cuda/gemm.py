@@ -1,103 +1,143 @@
-"""Launching the tiled product of gemm.cuh, and its plainest use: matmul."""
+"""Launching the product of product.cuh with a given engine, tile and number of splits."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
 from typing import NamedTuple
 
 from gpugraph.backends.base import Array, Epilogue
 from gpugraph.backends.cuda import epilogue as epilogues
-from gpugraph.backends.cuda import tiling
-from gpugraph.backends.cuda.geometry import (
-    INT32,
-    aligned,
-    ceil_div,
-    index_type,
-    packs_along,
-    placed,
-    require_int,
-    steps,
-    wide,
-)
-from gpugraph.backends.cuda.kernel import THREADS, Launch, kernel
+from gpugraph.backends.cuda import tensor_tiling, tiling
+from gpugraph.backends.cuda.epilogue import Form
+from gpugraph.backends.cuda.geometry import INT32, aligned, ceil_div, index_type, wide
+from gpugraph.backends.cuda.kernel import THREADS, Kernel, Launch, kernel
 from gpugraph.backends.cuda.launcher import Launcher
-from gpugraph.backends.cuda.signature import Fixed, Setting
-from gpugraph.backends.layout import Layout, Order, dense, transposed
+from gpugraph.backends.cuda.problems import Access, Product
+from gpugraph.backends.cuda.signature import Setting
+from gpugraph.backends.cuda.tiling import AnyTile, Choice, TensorTile, Tile
+from gpugraph.backends.layout import DType, Layout, Order, dense
+from gpugraph.backends.precision import name_of
+
+_ANY_ACCESS = Access(along_k=True, width=1)
 
 
-class Access(NamedTuple):
-    """How an operand is loaded: along the depth or across lines, and in packs of 4 or singly."""
+class Recipe(NamedTuple):
+    """All that is compiled into one variant of the product."""
 
-    along_k: bool
-    packed: bool
-
-
-class Product(NamedTuple):
-    """`batches` products of [m, k] by [k, n], as one file of `cuda/` finds their elements."""
-
-    family: str
-    batches: int
-    m: int
-    n: int
-    k: int
+    kind: str  # as in Product
+    dtype: DType
+    tile: AnyTile
     a: Access
     b: Access
-    columns: int  # the length of the bias
-    extents: tuple[Layout | int, ...]  # what an Index must reach, beside the output
-    settings: Mapping[str, Setting]
-    fixed: Mapping[str, Fixed]
+    out_width: int
+    form: Form
+    index_type: DType = INT32
+
+    def __str__(self) -> str:
+        loads = (f"{x.width} {'deep' if x.along_k else 'across'}" for x in (self.a, self.b))
+        types = map(name_of, (self.dtype, *self.form[:3], self.index_type))
+        activation = self.form.activation or "no activation"
+        stores = f"{self.out_width} out"
+        return ", ".join([self.kind, str(self.tile), *loads, stores, activation, *types])
+
+    def plain(self) -> Recipe:
+        """The reference for this variant."""
+        return self._replace(tile=tiling.PLAIN_TILE, a=_ANY_ACCESS, b=_ANY_ACCESS, out_width=1)
+
+    def _resident(self) -> int:
+        """Variants that keep more indices would spill at the tile's usual share of registers."""
+        tile = self.tile
+        if self.index_type != INT32 or (isinstance(tile, Tile) and self.a.width == 1):
+            return 1
+        if isinstance(tile, Tile) and (self.b.width == 1 or self.kind == "StridedDataGrad"):
+            return max(tile.resident * 3 // 4, 1)
+        return tile.resident
+
+    def _engine(self) -> dict[str, Setting]:
+        tile = self.tile
+        common = {"A_ALONG_K": self.a.along_k, "B_ALONG_K": self.b.along_k}
+        if isinstance(tile, Tile):
+            return {
+                "ENGINE": '"gemm.cuh"',
+                "OWN_M": tile.own_m,
+                "OWN_N": tile.own_n,
+                "A_WIDTH": self.a.width,
+                "B_WIDTH": self.b.width,
+                **common,
+            }
+        if isinstance(tile, TensorTile):
+            return {
+                "ENGINE": '"tensor_gemm.cuh"',
+                "WARP_M": tile.warp_m,
+                "WARP_N": tile.warp_n,
+                "STAGES": tile.stages,
+                "WIDTH": self.a.width,
+                "SHARED_BYTES": tile.shared_bytes,
+                **common,
+            }
+        return {"ENGINE": '"plain_gemm.cuh"'}
+
+    def kernel(self) -> Kernel:
+        problem: dict[str, Setting] = {}
+        if self.kind != "Matmul":
+            name = self.kind.removeprefix("Strided")
+            problem = {"PASS": name, "STRIDED": name != self.kind}
+        return kernel(
+            "conv" if problem else "matmul",
+            self.tile.threads,
+            Index=self.index_type,
+            TILE_M=self.tile.m,
+            TILE_N=self.tile.n,
+            TILE_K=self.tile.depth(self.dtype),
+            RESIDENT=self._resident(),
+            OUT_WIDTH=self.out_width,
+            **self._engine(),
+            **self.form.settings(self.dtype),
+            **problem,
+        )
 
 
 class Plan(NamedTuple):
+    recipe: Recipe
     multiply: Launch
     splits: int = 1
     finish: Launch | None = None
 
 
-def _resident(product: Product, tile: tiling.Tile) -> int:
-    """Variants that keep more indices would spill at the tile's usual share of registers."""
-    if not product.a.packed:
-        return 1
-    if not product.b.packed or product.settings.get("STRIDED"):
-        return max(tile.resident * 3 // 4, 1)
-    return tile.resident
+def _width(product: Product, out: Layout, wanted: int) -> int:
+    return wanted if product.n % wanted == 0 and aligned(out, wanted) else 1
 
 
-def plan(product: Product, out: Layout, activation: str, processors: int) -> Plan:
-    m, n, k = product.m, product.n, product.k
-    require_int(product.family, "each side of the product", m, n, k)
-    tile, splits = tiling.choose(out.dtype, product.batches, m, n, k, processors)
-    split_depth = max(ceil_div(k, splits * tile.k), 1) * tile.k
-    splits = max(ceil_div(k, split_depth), 1)
+def _recipe(product: Product, out: Layout, form: Form, choice: Choice) -> Recipe:
+    a, b, out_width = product.a, product.b, 4
+    if isinstance(choice.tile, TensorTile):
+        width = tensor_tiling.copy_bytes(product) // product.dtype.itemsize
+        a, b = a._replace(width=width), b._replace(width=width)
+        out_width = 16 // form.result.itemsize
+    else:
+        a, b = (x._replace(width=4 if x.width >= 4 else 1) for x in (a, b))
+    index = index_type(*product.extents, math.prod(out.shape) * choice.splits)
+    out_width = _width(product, out, out_width)
+    made = Recipe(product.kind, product.dtype, choice.tile, a, b, out_width, form, index)
+    return made.plain() if choice.tile is tiling.PLAIN_TILE else made
+
+
+def _split(product: Product, tile: AnyTile, wanted: int) -> tuple[int, int]:
+    return tiling.split(product.k, tile.depth(product.dtype), wanted)
+
+
+def bind(recipe: Recipe, product: Product, out: Layout, form: Form, splits: int) -> Plan:
+    """`form` is that of the whole product: with splits, the second launch applies it."""
+    split_depth, splits = _split(product, recipe.tile, splits)
     out_size = math.prod(out.shape)
-    index = index_type(*product.extents, out_size * splits)
-    out_width = 4 if n % 4 == 0 and aligned(out, 4) else 1
-    row_tiles, column_tiles = ceil_div(m, tile.m), ceil_div(n, tile.n)
+    row_tiles, column_tiles = ceil_div(product.m, recipe.tile.m), ceil_div(product.n, recipe.tile.n)
     multiply = Launch(
-        kernel(
-            product.family,
-            tile.threads,
-            Index=index,
-            TILE_M=tile.m,
-            TILE_N=tile.n,
-            TILE_K=tile.k,
-            OWN_M=tile.own_m,
-            OWN_N=tile.own_n,
-            RESIDENT=_resident(product, tile) if index == INT32 else 1,
-            A_ALONG_K=product.a.along_k,
-            A_WIDTH=4 if product.a.packed else 1,
-            B_ALONG_K=product.b.along_k,
-            B_WIDTH=4 if product.b.packed else 1,
-            OUT_WIDTH=out_width,
-            **epilogues.settings(out.dtype, activation if splits == 1 else epilogues.NO_ACTIVATION),
-            **product.settings,
-        ),
+        recipe.kernel(),
         product.batches * splits * row_tiles * column_tiles,
         {
-            "m": m,
-            "n": n,
-            "k": k,
+            "m": product.m,
+            "n": product.n,
+            "k": product.k,
             "split_depth": split_depth,
             "out_size": out_size,
             "column_tiles": column_tiles,
@@ -107,16 +147,23 @@ def plan(product: Product, out: Layout, activation: str, processors: int) -> Pla
         },
     )
     if splits == 1:
-        return Plan(multiply)
-    settings = epilogues.settings(out.dtype, activation)
-    finish = kernel("split_sum", THREADS // 2, Index=index, WIDTH=out_width, **settings).over(
-        out_size // out_width, splits=splits, out_size=out_size, columns=product.columns
-    )
-    return Plan(multiply, splits, finish)
+        return Plan(recipe, multiply)
+    width = _width(product, out, 4)
+    finish = kernel(
+        "split_sum",
+        THREADS // 2,
+        Index=recipe.index_type,
+        WIDTH=width,
+        **form.settings(product.dtype),
+    ).over(out_size // width, splits=splits, out_size=out_size, columns=product.columns)
+    return Plan(recipe, multiply, splits, finish)
 
 
-def _does_nothing(epilogue: Epilogue) -> bool:
-    return all(part is None for part in (epilogue.bias, epilogue.residual, epilogue.activation))
+def plan(product: Product, out: Layout, form: Form, choice: Choice) -> Plan:
+    _, splits = _split(product, choice.tile, choice.splits)
+    own_form = form if splits == 1 else Form.plain(wide(product.dtype))
+    recipe = _recipe(product, out, own_form, choice._replace(splits=splits))
+    return bind(recipe, product, out, form, splits)
 
 
 def run(
@@ -134,35 +181,8 @@ def run(
     else:
         partials = gpu.empty((plan.splits, *out.shape), wide(out.dtype))
         gpu.run(plan.multiply, [a, b, None, None, partials, None], parameters)
-        if plan.splits > tiling.FEW_SPLITS and _does_nothing(epilogue):
+        if plan.splits > tiling.FEW_SPLITS and epilogues.does_nothing(epilogue):
             gpu.reduce(partials, "sum", (0,), out=gpu.view(out, dense((1, *out.shape), out.dtype)))
         else:
             gpu.run(plan.finish, [bias, residual, partials, out], parameters)
     return out
-
-
-def _access(x: Layout) -> Access:
-    _, line, depth = steps(x)
-    along_k = line == 0 or 0 < abs(depth) <= abs(line)
-    return Access(along_k, packs_along(x, 2 if along_k else 1))
-
-
-def of_matrices(a: Layout, b: Layout) -> Product:
-    """Both operands are [batch, line, depth]."""
-    (batches, m, k), n = a.shape, b.shape[1]
-    fixed = {"a_strides": steps(a), "b_strides": steps(b)}
-    return Product("matmul", batches, m, n, k, _access(a), _access(b), n, (a, b), {}, fixed)
-
-
-def _plan_matmul(a: Layout, b: Layout, out: Layout, activation: str, processors: int) -> Plan:
-    if len(a.shape) == 2:
-        a, b = (x._replace(shape=(1, *x.shape), strides=(0, *x.strides)) for x in (a, b))
-    b = transposed(b, (0, 2, 1))._replace(offset=b.offset)
-    return plan(of_matrices(a, b), out, activation, processors)
-
-
-def matmul(gpu: Launcher, a: Array, b: Array, epilogue: Epilogue, out: Array | None) -> Array:
-    if out is None:
-        out = gpu.empty((*a.shape[:-1], b.shape[-1]), a.dtype)
-    key = placed(a), placed(b), placed(out), epilogues.activation(epilogue), gpu.device.processors
-    return run(gpu, gpu.planned(_plan_matmul, *key), a, b, epilogue, out, None)

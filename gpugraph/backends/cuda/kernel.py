@@ -55,6 +55,8 @@ class Kernel:
         self.family = family
         self.name = f"gpugraph_{family}"
         self.threads = threads
+        #: How much dynamic shared memory to launch with.
+        self.shared_bytes = int(str(settings.get("SHARED_BYTES", 0)))
         self.settings = {"NAME": self.name, "THREADS": threads, **settings}
         self.signature = Signature.read(text, self.settings)
         self._text = text
@@ -71,7 +73,8 @@ class Kernel:
                 parts.append(f"using {name} = {c_type(value)};")
             else:
                 parts.append(f"#define {name} {int(value) if isinstance(value, bool) else value}")
-        parts.append(_with_includes(f"{self.family}.cu", self._text, seen))
+        text = re.sub(r"(?<=#include )\w+", lambda name: str(self.settings[name[0]]), self._text)
+        parts.append(_with_includes(f"{self.family}.cu", text, seen))
         return "\n".join([*parts, self.signature.assertions()])
 
     def over(self, threads: int, /, **fixed: Fixed) -> Launch:

@@ -186,6 +186,15 @@ class Launcher(Backend):
             if outer is not None:
                 self._recordings[thread] = outer
 
+    def is_recording(self) -> bool:
+        return threading.get_ident() in self._recordings
+
+    def record(self, work: Callable[[], object]) -> Recording:
+        """Run `work`, and note its launches."""
+        with self._recording_to(recording := Recording([], [])):
+            work()
+        return recording
+
     def derived(self, x: Array, key: Hashable, build: Callable[[], T]) -> T:
         if not (self._recordings and self.is_frozen(x)):
             return super().derived(x, key, build)

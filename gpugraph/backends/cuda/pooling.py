@@ -26,7 +26,9 @@ def _plan(
     if mode.endswith("GRAD"):
         image, positions = positions, image
     require_int("pooling", "height times width", math.prod(image))
-    width = 4 if packs_along(x, 1) and aligned(out, 4) else 1
+    # The other modes keep an index for each channel, which leaves no registers for 8.
+    widths = (8, 4) if x.dtype.itemsize == 2 and mode in ("MAX", "AVERAGE") else (4,)
+    width = next((n for n in widths if packs_along(x, 1, n) and aligned(out, n)), 1)
     count = math.prod(out.shape) // width
     return kernel(
         "pool", Index=index_type(x, other, out), Value=x.dtype, MODE=mode, WIDTH=width

@@ -23,6 +23,7 @@ _TYPES = {
     "i64": ("int64", "q"),
     "u64": ("uint64", "Q"),
     "half": ("float16", "e"),
+    "bfloat": ("uint16", "H"),  # see precision.BFLOAT16
     "float": ("float32", "f"),
     "double": ("float64", "d"),
 }

@@ -1,4 +1,4 @@
-"""The choice of a tile and a number of splits for a product, by a model of its time.
+"""The tiles of a product, and the choice among those of gemm.cuh by a model of their time.
 
 The model was fitted to timings of every tile on the layers of ResNet-50 and MobileNetV2, forward
 and backward at batches of 1, 8 and 64, on an H200. Times are in nanoseconds.
@@ -26,6 +26,47 @@ class Tile(NamedTuple):
     def threads(self) -> int:
         return self.m // self.own_m * (self.n // self.own_n)
 
+    def depth(self, dtype: DType) -> int:
+        return self.k
+
+
+class TensorTile(NamedTuple):
+    """The settings of tensor_gemm.cuh."""
+
+    m: int
+    n: int
+    bytes: int  # of depth
+    warp_m: int
+    warp_n: int
+    stages: int
+    resident: int
+
+    @property
+    def threads(self) -> int:
+        return self.m // self.warp_m * (self.n // self.warp_n) * 32
+
+    @property
+    def shared_bytes(self) -> int:
+        return max(self.stages * (self.m + self.n) * self.bytes, self.m * self.n * 4)
+
+    def depth(self, dtype: DType) -> int:
+        return self.bytes // dtype.itemsize
+
+
+class PlainTile(NamedTuple):
+    """The settings of plain_gemm.cuh."""
+
+    m: int = 8
+    n: int = 16
+    threads: int = 128
+    resident: int = 1
+
+    def depth(self, dtype: DType) -> int:
+        return 1
+
+
+AnyTile = Tile | TensorTile | PlainTile
+
 
 class Cost(NamedTuple):
     per_depth: float  # for one block on a busy multiprocessor
@@ -33,7 +74,7 @@ class Cost(NamedTuple):
 
 
 class Choice(NamedTuple):
-    tile: Tile
+    tile: AnyTile
     splits: int
 
 
@@ -44,7 +85,8 @@ TILES = {
     Tile(128, 32, 16, 8, 4, 4): Cost(24.5, 0.47),
     Tile(32, 32, 32, 4, 4, 8): Cost(7.2, 2.1),
 }
-#: For float16 and float64.
+PLAIN_TILE = PlainTile()
+#: For float64, and for float16 without tensor cores.
 GENERAL_TILE = Tile(64, 64, 16, 4, 4, 1)
 _GENERAL = {GENERAL_TILE: Cost(50, 0.1)}
 
@@ -55,22 +97,38 @@ _OVERHEAD_DEPTH = 15
 _SUM_START, _SUM_PER_ELEMENT, _SUM_PER_SPLIT = 850, 0.00042, 118
 
 
-def choose(dtype: DType, batches: int, m: int, n: int, k: int, processors: int) -> Choice:
+def split(k: int, step: int, wanted: int) -> tuple[int, int]:
+    """The depth of each part, in whole steps, and their number: at most that wanted."""
+    depth = max(ceil_div(k, wanted * step), 1) * step
+    return depth, max(ceil_div(k, depth), 1)
+
+
+def ways_to_split(k: int, step: int, tiles: int, processors: int) -> list[tuple[int, int]]:
+    """Splitting pays where it fills the multiprocessors evenly."""
+    options = {1, *(processors * halves // 2 // tiles for halves in (1, 2, 4, 6, 8, 12, 16))}
+    if processors < tiles < 6 * processors:
+        options |= {2, 3}
+    return [split(k, step, wanted) for wanted in sorted(options - {0})]
+
+
+def time_to_add(splits: int, size: int) -> float:
+    if splits == 1:
+        return 0
+    return _SUM_START + _SUM_PER_SPLIT * min(splits, FEW_SPLITS) + _SUM_PER_ELEMENT * splits * size
+
+
+def ranked(dtype: DType, batches: int, m: int, n: int, k: int, processors: int) -> list[Choice]:
+    """The choices of gemm.cuh, from the fastest to the slowest."""
     times = {}
     for tile, cost in (TILES if dtype == FLOAT32 else _GENERAL).items():
         tiles = max(batches * ceil_div(m, tile.m) * ceil_div(n, tile.n), 1)
-        # Splitting pays where it fills the multiprocessors evenly.
-        options = {1, *(processors * halves // 2 // tiles for halves in (1, 2, 4, 6, 8, 12, 16))}
-        if processors < tiles < 6 * processors:
-            options |= {2, 3}
-        for wanted in sorted(options - {0}):
-            depth = max(ceil_div(k, wanted * tile.k), 1) * tile.k
-            splits = max(ceil_div(k, depth), 1)
+        for depth, splits in ways_to_split(k, tile.k, tiles, processors):
             blocks = ceil_div(tiles * splits, processors)
             load = blocks + cost.stall * ceil_div(blocks, tile.resident)
             time = (depth + _OVERHEAD_DEPTH) * cost.per_depth * load
-            if splits > 1:
-                time += _SUM_START + _SUM_PER_SPLIT * min(splits, FEW_SPLITS)
-                time += _SUM_PER_ELEMENT * splits * batches * m * n
-            times[Choice(tile, splits)] = time
-    return min(times, key=times.__getitem__)
+            times[Choice(tile, splits)] = time + time_to_add(splits, batches * m * n)
+    return sorted(times, key=times.__getitem__)
+
+
+def choose(dtype: DType, batches: int, m: int, n: int, k: int, processors: int) -> Choice:
+    return ranked(dtype, batches, m, n, k, processors)[0]

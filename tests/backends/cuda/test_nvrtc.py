@@ -41,6 +41,7 @@ def test_one_kernel_of_each_file_builds(monkeypatch):
     kernels = collect(variants.elementwise)
     for work in (variants.reductions, variants.pooling, variants.depthwise, variants.products):
         kernels += collect(work, FLOAT)
+    kernels += collect(variants.convolve, HALF, 3, variants.HALVING)[:1]
     by_family = {kernel.family: kernel for kernel in kernels}
     assert set(by_family) == {path.stem for path in source_folder().glob("*.cu")}
     check_builds(by_family.values(), 90)

@@ -67,6 +67,7 @@ class EmulatedDevice(Device):
     processors = 4
     #: The bytes of memory that the device has, which a test may lower.
     capacity = 1 << 40
+    capability = 90  # set another on an instance, before its first use, to pose as that GPU
 
     def __init__(self, device_id: int, *scheduler_options: str) -> None:
         if not 0 <= device_id < DEVICE_COUNT:

@@ -2,14 +2,18 @@
 // UndefinedBehaviorSanitizer, and these functions take the place of their runtimes.
 #pragma once
 #include "checks.h"
+
+namespace emulator {
+static const Checks* checks;
+}
+#define NOTE_COPY(target, size) emulator::checks->start_copy(target, size)
+
 #include "simt.h"
 
 #define UNCHECKED __attribute__((no_sanitize("thread", "undefined")))
 #define HOOK extern "C" UNCHECKED __attribute__((used, noinline, visibility("hidden")))
 
 namespace emulator {
-
-static const Checks* checks;
 
 UNCHECKED __attribute__((noinline)) static void* shared(Size size, const char* name) {
   return checks->shared(size, name);

@@ -114,3 +114,5 @@ inline unsigned short to_half_bits(double x) {
   const int units = int(__builtin_rint(__builtin_scalbn(size, 10 - exponent)));
   return sign | (((exponent + 14) << 10) + units);
 }
+
+#include "tensor_cores.h"

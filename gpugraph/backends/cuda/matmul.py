@@ -1,0 +1,70 @@
+"""Matmul: our own product or, for large plain ones in eager mode, cuBLAS where that is faster."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import numpy as np
+
+from gpugraph.backends import layout, precision
+from gpugraph.backends.base import NO_EPILOGUE, Array, Epilogue
+from gpugraph.backends.cuda import epilogue as epilogues
+from gpugraph.backends.cuda import problems, selection, tuning
+from gpugraph.backends.cuda.launcher import Launcher
+from gpugraph.backends.cuda.selfcheck import Outcome, sample, variant
+from gpugraph.backends.layout import DType
+
+#: Multiply-adds below which CuPy's own time on the host outweighs any gain.
+LARGE = 2**30
+
+
+def _own(gpu: Launcher, a: Array, b: Array, epilogue: Epilogue, out: Array) -> Array:
+    return selection.multiply(gpu, problems.matmul, a, b, epilogue, out, None)
+
+
+@variant("cuBLAS product", examples=[])
+def _cublas(gpu: Launcher, dtype: DType) -> list[Outcome]:
+    """The factors use all their bits, so a library that rounds them to TF32 fails."""
+    left, right = sample((136, 264), dtype), sample((200, 264), dtype, seed=1)
+    a, b = gpu.from_host(left), gpu.transpose(gpu.from_host(right), (1, 0))
+    out = gpu.from_host(np.full((136, 200), np.nan, dtype))
+    if _cublas.passes(gpu, dtype):
+        gpu.device.library_matmul(a, b, out)
+    else:
+        _own(gpu, a, b, NO_EPILOGUE, out)
+    return [Outcome(out, left.astype(np.float64) @ right.T)]
+
+
+def _library_is_faster(gpu: Launcher, a: Array, b: Array, out: Array) -> bool:
+    """Decided once for each power of two, so that lengths which vary are not timed for ever."""
+    orders = layout.order_of(a), layout.order_of(b)
+    if not (layout.is_dense(a, orders[0]) and layout.is_dense(b, orders[1])):
+        return False
+    sizes = [(n.bit_length(), n % 8 == 0) for n in (*a.shape, b.shape[1])]
+    subject = f"cuBLAS {a.dtype} {sizes} {orders} {precision.switches.tf32}"
+    if subject not in gpu.verdicts:
+        # `out` is new, and serves as scratch.
+        entrants: list[tuning.Entrant] = [
+            lambda scratch: partial(_own, scratch, a, b, NO_EPILOGUE, out),
+            lambda scratch: partial(scratch.device.library_matmul, a, b, out),
+        ]
+        usable = gpu.device.library_matmul(a, b, out) and _cublas.passes(gpu, a.dtype)
+        gpu.verdicts[subject] = usable and tuning.fastest(gpu, subject, entrants) == 1
+    return gpu.verdicts[subject]
+
+
+def matmul(gpu: Launcher, a: Array, b: Array, epilogue: Epilogue, out: Array | None) -> Array:
+    if out is None:  # so this is no part of a plan
+        out = gpu.empty((*a.shape[:-1], b.shape[-1]), a.dtype)
+        large = len(a.shape) == 2 and a.shape[0] * a.shape[1] * b.shape[1] >= LARGE
+        if large and a.dtype.kind == "f" and epilogues.does_nothing(epilogue):
+            for operand in (a, b):
+                gpu.address(operand)
+            allowed = tuning.is_allowed(gpu) and not gpu.is_recording()
+            if (
+                allowed
+                and _library_is_faster(gpu, a, b, out)
+                and gpu.device.library_matmul(a, b, out)
+            ):
+                return out
+    return _own(gpu, a, b, epilogue, out)

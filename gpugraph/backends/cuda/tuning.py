@@ -1,0 +1,103 @@
+"""Choosing among ways to do the same work by timing them on the user's GPU."""
+
+from __future__ import annotations
+
+import math
+import statistics
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from gpugraph.backends import precision
+from gpugraph.backends.cuda import cache as disk
+from gpugraph.backends.cuda.device import OutOfMemoryError
+from gpugraph.backends.cuda.launcher import Launcher
+from gpugraph.backends.cuda.selfcheck import source_hash
+from gpugraph.errors import DeviceError
+
+Work = Callable[[], object]
+#: Readies some work on a backend of its own, with scratch outputs. None if it cannot be used.
+Entrant = Callable[[Launcher], Work | None]
+
+#: Seconds for one plan, compiling included. What is left over is tuned by a later process.
+BUDGET = 20.0
+_VERSION = "1"
+_SAMPLES, _REPEATS = 5, 8
+#: The first entrant stays unless another takes less than this share of its time.
+_MARGIN = 0.97
+
+
+class _State(threading.local):
+    deadline: float | None = None
+
+
+class _UnfinishedError(Exception):
+    """A contest had no fair result, so none may be remembered."""
+
+
+_state = _State()
+
+
+def is_allowed(gpu: Launcher) -> bool:
+    return gpu.device.keeps_time and not (gpu.on_trial or precision.switches.deterministic)
+
+
+def is_wanted() -> bool:
+    return _state.deadline is not None
+
+
+@contextmanager
+def wanted(gpu: Launcher) -> Iterator[None]:
+    """Products in this block are tuned, while the budget lasts."""
+    before = _state.deadline
+    _state.deadline = time.monotonic() + BUDGET if is_allowed(gpu) else None
+    try:
+        yield
+    finally:
+        _state.deadline = before
+
+
+def as_graph(gpu: Launcher, work: Work) -> Work:
+    """Several rounds in one launch, since a small kernel runs faster than Python starts it."""
+    recording = gpu.record(work)
+    try:
+        replay = gpu.device.capture(recording.commands * _REPEATS)
+    except DeviceError as error:
+        raise _UnfinishedError from error
+    return lambda: (replay(), recording)  # which owns the temporaries
+
+
+def _check_time() -> None:
+    if _state.deadline is not None and time.monotonic() >= _state.deadline:
+        raise _UnfinishedError
+
+
+def _median_time(gpu: Launcher, entrant: Entrant) -> float:
+    _check_time()
+    if (work := entrant(type(gpu)(gpu.device))) is None:
+        return math.inf
+    work()
+    times = []
+    for _ in range(_SAMPLES):
+        _check_time()
+        times.append(gpu.device.time(work))
+    return statistics.median(times)
+
+
+def fastest(gpu: Launcher, subject: str, entrants: Sequence[Entrant]) -> int:
+    """The winner's position, kept on disk under `subject`; 0 if time or memory runs out."""
+
+    def contest() -> bytes:
+        with gpu.device.uncounted():
+            times = [_median_time(gpu, entrant) for entrant in entrants]
+        times[0] *= _MARGIN
+        return str(times.index(min(times))).encode()
+
+    if len(entrants) == 1:
+        return 0
+    try:
+        inputs = [_VERSION, str(gpu.device.identity), source_hash(), subject]
+        return int(disk.fetch("tuning", inputs, contest))
+    except (_UnfinishedError, OutOfMemoryError):
+        return 0
