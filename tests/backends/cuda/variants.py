@@ -28,16 +28,16 @@ ON_FLOATS = list(itertools.takewhile(lambda name: name != "logical_and", FUNCTIO
 class Collector(IdleDevice):
     """Notes each kernel, and runs none."""
 
-    def __init__(self):
+    def __init__(self, capability=90):
         super().__init__()
-        self.kernels = {}
+        self.capability, self.kernels = capability, {}
 
     def launch(self, kernel, blocks, arguments):
         self.kernels[kernel] = None
 
 
-def collect(work, *args):
-    device = Collector()
+def collect(work, *args, capability=90):
+    device = Collector(capability)
     work(CudaBackend(device), *args)
     return list(device.kernels)
 

@@ -123,7 +123,7 @@ def uci_housing(paddle):
     with _cache(paddle, "uci_housing", {"MD5": ("housing.data", text.encode())}) as module:
         found = {"first": module.predict_reader()[0], "names": module.feature_names}
         for part in ("train", "test"):
-            found[part], found[part + " prices"] = zip(*getattr(module, part)()())  # noqa: B905
+            found[part], found[part + " prices"] = zip(*getattr(module, part)()())
         return found
 
 

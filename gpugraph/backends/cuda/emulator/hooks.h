@@ -4,9 +4,9 @@
 #include "checks.h"
 
 namespace emulator {
-static const Checks* checks;
+static void start_copy(const void* target, Size size);
 }
-#define NOTE_COPY(target, size) emulator::checks->start_copy(target, size)
+#define NOTE_COPY emulator::start_copy
 
 #include "simt.h"
 
@@ -14,6 +14,12 @@ static const Checks* checks;
 #define HOOK extern "C" UNCHECKED __attribute__((used, noinline, visibility("hidden")))
 
 namespace emulator {
+
+static const Checks* checks;
+
+UNCHECKED __attribute__((noinline)) static void start_copy(const void* target, Size size) {
+  checks->start_copy(target, size);
+}
 
 UNCHECKED __attribute__((noinline)) static void* shared(Size size, const char* name) {
   return checks->shared(size, name);
