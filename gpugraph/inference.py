@@ -15,6 +15,7 @@ import numpy as np
 from gpugraph.backends import precision
 from gpugraph.backends.layout import DType
 from gpugraph.core.dtypes import FLOAT16, FLOAT32, numpy_dtype
+from gpugraph.core.lod import lod_of
 from gpugraph.core.modes import state, switched
 from gpugraph.core.places import CPUPlace, Place
 from gpugraph.core.tensor import Revision, Tensor, wrap
@@ -65,12 +66,12 @@ class CompiledModel(ABC):
     def __call__(self, *inputs: Any) -> Tensor | list[Tensor]:
         """Run on tensors or arrays in feed order. Returns one new Tensor, or a list of them."""
         place = self.place
-        if state.tracer is not None:
-            # A trace has to see the operators.
-            with switched(inference=True, recording=False):
+        given, form = self._feeds(inputs) if state.tracer is None else ([], None)
+        # A trace has to see the operators, and a plan would hold for one LoD only.
+        if state.tracer is not None or any(map(lod_of, given)):
+            with switched(place=place, inference=True, recording=False):
                 outputs = self._source(*arrays_on_place(inputs, place))
             return one_or_list([x for x in leaves(outputs) if x is not None])
-        given, form = self._feeds(inputs)
         arrays = [on_place(value, place)._data for value in given]
         specs = [Spec(x.shape, x.dtype) for x in arrays]
         key = form, precision.switches, *specs
@@ -81,7 +82,7 @@ class CompiledModel(ABC):
                 with switched(place=place, recording=False):
                     executable = self._specialise(inputs, specs, form)
             _remember(self._executables, key, executable)
-        return one_or_list([wrap(out, place) for out in executable(arrays)])
+        return one_or_list(executable(arrays))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._source, self.place, self._allowed)

@@ -60,6 +60,7 @@ class Tensor(Variable):
         "_name",
         "_persistable",
         "__dict__",  # Paddle 1.6's tensors took any attribute, as in `label.trainable = False`
+        "_lod",
         "__weakref__",
     )
     _data: Array
@@ -68,6 +69,7 @@ class Tensor(Variable):
     _node: Node | None
     _parked: Node | None
     _shared: bool
+    _lod: tuple[tuple[int, ...], ...]
 
     __array_priority__ = 100  # so that `numpy_scalar * tensor` is a Tensor
 
@@ -340,6 +342,7 @@ class Tensor(Variable):
         __sub__: ClassVar[Callable[[Tensor, Tensor | float], Tensor]]
         __mul__: ClassVar[Callable[[Tensor, Tensor | float], Tensor]]
         __getitem__: ClassVar[Callable[[Tensor, Any], Tensor]]
+        value: ClassVar[Callable[[Tensor], Any]]  # from fluid/lod_tensor.py
 
 
 class Parameter(Tensor):

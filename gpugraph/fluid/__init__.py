@@ -18,6 +18,7 @@ from gpugraph.fluid import (
     io,
     layer_helper,
     layers,
+    lod_tensor,
     log_helper,
     metrics,
     nets,
@@ -81,6 +82,7 @@ from gpugraph.fluid.framework import (
 )
 from gpugraph.fluid.input import embedding, one_hot
 from gpugraph.fluid.io import load, load_program_state, set_program_state
+from gpugraph.fluid.lod_tensor import create_lod_tensor, create_random_int_lodtensor
 from gpugraph.fluid.param_attr import ParamAttr
 
 #: Under this name Paddle has the holder of values in a scope, not the dygraph tensor.
@@ -127,6 +129,8 @@ __all__ = [
     "contrib",
     "core",
     "cpu_places",
+    "create_lod_tensor",
+    "create_random_int_lodtensor",
     "cuda_pinned_places",
     "cuda_places",
     "data_feeder",
@@ -156,6 +160,7 @@ __all__ = [
     "load",
     "load_dygraph",
     "load_program_state",
+    "lod_tensor",
     "log_helper",
     "metrics",
     "name_scope",

@@ -8,15 +8,12 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
+from gpugraph.core.lod import lod_of
 from gpugraph.core.modes import no_grad, switched
 from gpugraph.core.places import CPUPlace, Place, default_place
-from gpugraph.core.tensor import Tensor, wrap
 from gpugraph.errors import ArgumentError, ArgumentTypeError, WeightsError
 from gpugraph.fluid import framework
-from gpugraph.fluid._detections import row_offsets, suppression_behind
+from gpugraph.fluid.lod_tensor import LoDTensor, _checked_place, _unwrapped
 from gpugraph.formats.files import printable
 from gpugraph.graph.program import Program, Var, on_place
 
@@ -24,64 +21,6 @@ __all__ = ["Executor", "LoDTensor", "Scope", "global_scope", "scope_guard"]
 
 #: For each program that was bound to a scope, the names of the weights that scopes supply.
 _SCOPED: weakref.WeakKeyDictionary[Program, frozenset[str]] = weakref.WeakKeyDictionary()
-
-
-def _checked_place(what: str, place: Any) -> Place:
-    if not isinstance(place, Place):
-        raise ArgumentTypeError(f"{what}: place must be a CPUPlace or a CUDAPlace, got {place!r}")
-    return place
-
-
-class LoDTensor:
-    """A holder of values, as in a scope. `numpy.array(tensor)` reads them."""
-
-    def __init__(self) -> None:
-        self._tensor: Tensor | None = None
-        self._offsets: list[int] = []
-        self._copies: dict[Place, Any] = {}
-        #: The programs that have this as a weight, with its name there.
-        self._followers: weakref.WeakKeyDictionary[Program, str] = weakref.WeakKeyDictionary()
-
-    def set(self, array: Any, place: Place, zero_copy: bool = False) -> None:
-        """Take a copy of `array`, whatever `zero_copy` says."""
-        given = on_place(_unwrapped(array), _checked_place("set", place))
-        self._hold(wrap(given._value_on(place), place))
-
-    def shape(self) -> list[int]:
-        return [0] if self._tensor is None else list(self._tensor._shape)
-
-    def lod(self) -> list[list[int]]:
-        """Empty, except for fetched detections: there, the offsets of each image's rows."""
-        return [list(self._offsets)] if self._offsets else []
-
-    def recursive_sequence_lengths(self) -> list[list[int]]:
-        """`lod` as lengths."""
-        return [np.diff(level).tolist() for level in self.lod()]
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
-        return np.asarray(self._value()._host(), dtype)
-
-    def __repr__(self) -> str:
-        return f"LoDTensor(shape={self.shape()})"
-
-    def _value(self) -> Tensor:
-        if self._tensor is None:
-            raise ArgumentError("the LoDTensor has no value; give it one with set(array, place)")
-        return self._tensor
-
-    def _hold(self, tensor: Tensor) -> None:
-        self._tensor, self._offsets, self._copies = tensor, [], {}
-        for program, name in self._followers.items():
-            program._weights, program._copies = {**program._weights, name: tensor}, {}
-
-    def _on(self, place: Place) -> Any:
-        if place not in self._copies:
-            self._copies[place] = place._backend.freeze(self._value()._value_on(place))
-        return self._copies[place]
-
-
-def _unwrapped(value: Any) -> Any:
-    return value._value() if isinstance(value, LoDTensor) else value
 
 
 class ScopeVariable:
@@ -224,9 +163,7 @@ class Executor:
         feed = {} if feed is None else feed
         if not isinstance(feed, Mapping):
             raise ArgumentTypeError(f"run: feed must be a dict by name, got {type(feed).__name__}")
-        wanted = _fetch_names(program, fetch_list)
-        sources = [] if return_numpy else [suppression_behind(program, name) for name in wanted]
-        fetches = wanted + [name for op in sources if op for name in op.input_arg_names]
+        fetches = _fetch_names(program, fetch_list)
         parts, key = self._parts.setdefault(program, {}), (tuple(feed), tuple(fetches))
         if key not in parts:
             parts[key] = _part(program, feed, fetches)
@@ -238,12 +175,10 @@ class Executor:
             results = part._run(place, feeds, weights)
         if return_numpy:
             return [result._host() for result in results]
-        holders = [LoDTensor() for _ in wanted]
-        for holder, result, source in zip(holders, results, sources, strict=False):
+        holders = [LoDTensor() for _ in results]
+        for holder, result in zip(holders, results, strict=True):
             holder.set(result, CPUPlace())
-            if source is not None:
-                with switched(place=place, tracer=None):
-                    holder._offsets = row_offsets(source, dict(zip(fetches, results, strict=True)))
+            holder._lod = lod_of(result)
         return holders
 
     def _weights(self, program: Program, part: Program, scope: Scope) -> dict[str, Any]:

@@ -8,9 +8,10 @@ from collections.abc import Callable, Sequence
 from gpugraph.backends.base import Array
 from gpugraph.backends.layout import DType
 from gpugraph.core.dtypes import FLOAT32
+from gpugraph.core.lod import lod_of, with_lod
 from gpugraph.core.modes import switched
 from gpugraph.core.places import Place
-from gpugraph.core.tensor import wrap
+from gpugraph.core.tensor import Tensor, wrap
 from gpugraph.graph.fusion import fuse
 from gpugraph.graph.memory import lay_out
 from gpugraph.graph.precision import narrow
@@ -72,13 +73,14 @@ class Executable:
         self._place = place
         self._inputs = [arrays[x] for x in inputs]
         self._outputs = [arrays[x] for x in outputs]
+        self._lods = [(i, lod_of(x)) for i, x in enumerate(fetched) if lod_of(x)]
         # Random numbers are drawn outside the plan, whose arguments are fixed.
         self._draws = [(arrays[x], x.args[0]) for x in values if x.kernel == RANDOM]
         self._replay: Callable[[], None] | None = None
         self._lock = threading.Lock()
 
-    def __call__(self, feeds: Sequence[Array]) -> list[Array]:
-        """New arrays, which the next call leaves alone."""
+    def __call__(self, feeds: Sequence[Array]) -> list[Tensor]:
+        """New tensors, which the next call leaves alone."""
         backend = self._place._backend
         with self._lock:
             for array, feed in zip(self._inputs, feeds, strict=True):
@@ -88,9 +90,10 @@ class Executable:
             if self._replay is None:
                 self._replay = backend.plan(self.arena.calls)
             self._replay()
-            outputs = [backend.copy(array) for array in self._outputs]
+            outputs = [wrap(backend.copy(array), self._place) for array in self._outputs]
+        for i, lod in self._lods:
+            with_lod(outputs[i], lod)
         if self._rest is None:
             return outputs
         with switched(tracer=None, recording=False):
-            passed = [wrap(array, self._place) for array in outputs]
-            return [out._data for out in self._rest._run(self._place, passed, self._weights)]
+            return self._rest._run(self._place, outputs, self._weights)

@@ -13,6 +13,7 @@ from gpugraph.backends.layout import DType, Shape
 from gpugraph.core import random
 from gpugraph.core.dtypes import VarType, conversion_advice, numpy_dtype
 from gpugraph.core.exchange import import_array, is_array
+from gpugraph.core.lod import inherit, lod_of, with_lod
 from gpugraph.core.modes import state, switched
 from gpugraph.core.places import CPUPlace, Place
 from gpugraph.core.tensor import Tensor, Variable, wrap
@@ -98,11 +99,15 @@ def run_op(op: Op, values: dict[str, Tensor]) -> None:
     except UnknownValueError as error:
         error.op = op
         raise
+    grouped = [x for name in op.input_arg_names if lod_of(x := values[name])]
     for slot, result in declared.results(returned):
         names, results = op.outputs.get(slot.name, ()), members(slot, result)
         if slot.many and len(names) != len(results):
             raise ShapeError(f"{op.type}: it gives {len(results)} parts, expected {len(names)}")
         values.update(zip(names, results, strict=False))
+        # As in Paddle, rows keep their LoD through a program's operators, but not eager ones.
+        if grouped and op.type != "shape":
+            inherit(results, grouped)
 
 
 @dataclass(frozen=True)
@@ -129,7 +134,7 @@ def on_place(value: Any, place: Place) -> Tensor:
         if value._place is place:
             return value
         value._note_read()
-        return wrap(value._value_on(place), place)
+        return with_lod(wrap(value._value_on(place), place), lod_of(value))
     if not is_array(value):
         raise ArgumentTypeError(
             f"an input must be a Tensor or an array, got {type(value).__name__}"

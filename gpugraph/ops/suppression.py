@@ -2,88 +2,94 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gpugraph.core.tensor import Tensor
+from gpugraph.errors import ShapeError
 from gpugraph.ops import checks
 from gpugraph.ops import primitives as P
+from gpugraph.ops.lod import joined, offsets
 from gpugraph.ops.operator import operator
+from gpugraph.ops.overlaps import Floats, best, clipped, decoded, overlaps, rounded, survivors
 
-Floats = NDArray[Any]
 #: From one class's boxes and scores, best first, to the positions that stay and their scores.
 Filter = Callable[[Floats, Floats], tuple[NDArray[Any], Floats]]
+#: An image's scores as [classes, boxes], and the row of each one's box in a table of all boxes.
+Image = tuple[Floats, NDArray[Any]]
+
+_CORNERS = (4, 8, 16, 24, 32)
 
 
-def _overlaps(a: Floats, b: Floats, normalized: bool) -> Floats:
-    """Intersection over union. In pixels, a box includes both of its ends."""
-
-    def area(low: Floats, high: Floats) -> Floats:
-        sides = high - low
-        return np.where((sides < 0).any(-1), 0, (sides + (not normalized)).prod(-1))
-
-    shared = area(np.maximum(a[..., :2], b[..., :2]), np.minimum(a[..., 2:], b[..., 2:]))
-    union = area(a[..., :2], a[..., 2:]) + area(b[..., :2], b[..., 2:]) - shared
-    apart = ((a[..., :2] > b[..., 2:]) | (b[..., :2] > a[..., 2:])).any(-1)
-    with np.errstate(invalid="ignore", divide="ignore"):
-        return np.where(apart, 0, shared / union)
-
-
-def _best(scores: Floats, most: int) -> NDArray[Any]:
-    return np.argsort(-scores, kind="stable")[: most if most >= 0 else None]
+def _images(boxes: Tensor, scores: Tensor, polygons: bool = True) -> tuple[Floats, list[Image]]:
+    """The classes share their boxes, or else each has its own and a LoD tells the images apart."""
+    checks.floats("Scores", scores)
+    checks.same_dtype("BBoxes", boxes, "Scores", scores)
+    checks.rank("Scores", scores, 2 if polygons else 3, 3, "[batch, classes, boxes]")
+    why = f"for Scores of shape {list(scores._shape)}"
+    if len(scores._shape) == 2:
+        checks.shape("BBoxes", boxes, (*scores._shape, 4), why)
+        table = scores._host()
+        rows = np.arange(table.size).reshape(table.shape)
+        spans = pairwise(offsets("BBoxes", boxes))
+        return boxes._host().reshape(-1, 4), [(table[a:b].T, rows[a:b].T) for a, b in spans]
+    batch, _, count = scores._shape
+    width = next((n for n in _CORNERS if polygons and boxes._shape[2:] == (n,)), 4)
+    checks.shape("BBoxes", boxes, (batch, count, width), why)
+    return boxes._host().reshape(-1, width), [
+        (table, np.broadcast_to(i * count + np.arange(count), table.shape))
+        for i, table in enumerate(scores._host())
+    ]
 
 
 def _detections(
-    boxes: Tensor,
-    scores: Tensor,
+    boxes: Floats,
+    images: list[Image],
     keep: Filter,
     background: int,
     threshold: float,
     candidates: int,
     most: int,
-    by_score: bool,
-) -> tuple[Floats, NDArray[Any]]:
-    """Rows of [class, score, corners], and the place of each row's box in the whole batch."""
-    checks.floats("Scores", scores)
-    checks.same_dtype("BBoxes", boxes, "Scores", scores)
-    checks.rank("Scores", scores, 3, 3, "[batch, classes, boxes]")
-    batch, _, count = scores._shape
-    checks.shape("BBoxes", boxes, (batch, count, 4), f"for Scores of shape {list(scores._shape)}")
-    every_box, found = boxes._host(), [np.empty((0, 3))]
-    for image, table in enumerate(scores._host()):
+    order: str,
+) -> tuple[list[Floats], list[NDArray[Any]]]:
+    """For each image, rows of [class, score, corners], and where each row's box is in `boxes`.
+
+    `order` is "score", "class" (and then score) or "box" (class, and then position).
+    """
+    found, indices = [], []
+    for table, positions in images:
         parts = [np.empty((0, 3))]
         for label, row in enumerate(table):
-            order = np.flatnonzero(row > np.float32(threshold))
-            if label != background and order.size:
-                order = order[_best(row[order], candidates)]
-                kept, values = keep(every_box[image, order], row[order])
-                positions = image * count + order[kept]
-                parts.append(np.stack([np.full(len(kept), label), values, positions], 1))
+            chosen = np.flatnonzero(row > np.float32(threshold))
+            if label != background and chosen.size:
+                chosen = chosen[best(row[chosen], candidates)]
+                kept, values = keep(boxes[positions[label, chosen]], row[chosen])
+                columns = np.full(len(kept), label), values, positions[label, chosen[kept]]
+                part = np.stack(columns, 1)
+                parts.append(part[np.argsort(part[:, 2])] if order == "box" else part)
         rows = np.concatenate(parts)
-        chosen = _best(rows[:, 1], most)
-        found.append(rows[chosen if by_score else np.sort(chosen)])
-    rows = np.concatenate(found)
-    index = rows[:, 2].astype(np.int32)
-    out = np.concatenate([rows[:, :2], every_box.reshape(-1, 4)[index]], 1)
-    return out.astype(scores._dtype), index[:, None]
+        chosen = best(rows[:, 1], most)
+        rows = rows[chosen if order == "score" else np.sort(chosen)]
+        indices.append(rows[:, 2:].astype(np.int32))
+        found.append(np.concatenate([rows[:, :2], boxes[indices[-1][:, 0]]], 1))
+    return found, indices
 
 
 def _greedy(threshold: float, eta: float, normalized: bool) -> Filter:
     def keep(boxes: Floats, scores: Floats) -> tuple[NDArray[Any], Floats]:
-        kept, limit = [], np.float32(threshold)
-        worst = np.full(len(boxes), -np.inf, boxes.dtype)
-        for i, box in enumerate(boxes):
-            if worst[i] <= limit:
-                kept.append(i)
-                worst[i:] = np.maximum(worst[i:], _overlaps(box, boxes[i:], normalized))
-                if eta < 1 and limit > 0.5:
-                    limit *= np.float32(eta)
-        return np.array(kept, int), scores[kept]
+        kept = survivors(boxes, threshold, eta, normalized)
+        return kept, scores[kept]
 
     return keep
+
+
+def _or_minus_one(like: Tensor, rows: list[Floats]) -> Tensor:
+    """The older operators say "nothing found" with a lone -1."""
+    return joined(like, rows if any(map(len, rows)) else [np.full((1, 1), -1)])
 
 
 def _multiclass(type: str, outputs: str) -> Callable[..., Any]:
@@ -102,11 +108,12 @@ def _multiclass(type: str, outputs: str) -> Callable[..., Any]:
     ) -> Any:
         keep = _greedy(nms_threshold, nms_eta, normalized)
         limits = score_threshold, nms_top_k, keep_top_k
-        rows, index = _detections(boxes, scores, keep, background_label, *limits, by_score=False)
-        if outputs != "Out":
-            return P.constant(boxes._place, rows), P.constant(boxes._place, index)
-        # The older operator says "nothing found" with a lone -1.
-        return P.constant(boxes._place, rows if len(rows) else np.full((1, 1), -1, rows.dtype))
+        order = "box" if len(scores._shape) == 2 else "class"
+        table, images = _images(boxes, scores)
+        rows, index = _detections(table, images, keep, background_label, *limits, order)
+        if outputs == "Out":
+            return _or_minus_one(boxes, rows)
+        return joined(boxes, rows), joined(boxes, index, np.int32)
 
     return formula
 
@@ -133,7 +140,7 @@ def matrix_nms(
 
     def keep(boxes: Floats, scores: Floats) -> tuple[NDArray[Any], Floats]:
         better = np.tri(len(boxes), k=-1, dtype=bool)
-        overlap = np.where(better, _overlaps(boxes[:, None], boxes, normalized), 0)
+        overlap = np.where(better, overlaps(boxes[:, None], boxes, normalized), 0)
         worst = overlap.max(1, initial=0)
         with np.errstate(invalid="ignore", divide="ignore"):
             if use_gaussian:
@@ -145,5 +152,96 @@ def matrix_nms(
         return kept, lowered[kept]
 
     limits = score_threshold, nms_top_k, keep_top_k
-    rows, index = _detections(boxes, scores, keep, background_label, *limits, by_score=True)
-    return P.constant(boxes._place, rows), P.constant(boxes._place, index)
+    table, images = _images(boxes, scores, polygons=False)
+    rows, index = _detections(table, images, keep, background_label, *limits, "score")
+    return joined(boxes, rows), joined(boxes, index, np.int32)
+
+
+@operator("locality_aware_nms", "BBoxes Scores", on_host=True)
+def locality_aware_nms(
+    boxes: Tensor,
+    scores: Tensor,
+    *,
+    score_threshold: float,
+    nms_top_k: int,
+    keep_top_k: int,
+    nms_threshold: float = 0.3,
+    nms_eta: float = 1.0,
+    normalized: bool = True,
+    background_label: int = -1,
+) -> Tensor:
+    """First merges each run of overlapping neighbours into their mean, weighted by score."""
+    if len(scores._shape) != 3 or scores._shape[1] != 1:
+        raise ShapeError(f"Scores has shape {list(scores._shape)}, expected [batch, 1, boxes]")
+    table, images = _images(boxes, scores)
+    for (row,), (positions,) in images:
+        own, head = table[positions], 0
+        for i in range(1, len(row)):
+            if overlaps(own[i], own[head : head + 1], normalized)[0] > np.float32(nms_threshold):
+                total = row[head] + row[i]
+                if total:
+                    own[head] = (own[i] * row[i] + own[head] * row[head]) / total
+                row[head], row[i] = total, -np.inf
+            else:
+                head = i
+        table[positions] = own
+    keep = _greedy(nms_threshold, nms_eta, normalized)
+    limits = score_threshold, nms_top_k, keep_top_k
+    rows, _ = _detections(table, images, keep, background_label, *limits, "class")
+    return _or_minus_one(boxes, rows)
+
+
+@operator("retinanet_detection_output", "BBoxes* Scores* Anchors* ImInfo", on_host=True)
+def retinanet_detection_output(
+    deltas: Sequence[Tensor],
+    scores: Sequence[Tensor],
+    anchors: Sequence[Tensor],
+    image_info: Tensor,
+    *,
+    score_threshold: float,
+    nms_top_k: int,
+    nms_threshold: float,
+    nms_eta: float,
+    keep_top_k: int,
+) -> Tensor:
+    """Decodes the best boxes of each level and suppresses them together. Classes count from 1."""
+    if not len(deltas) == len(scores) == len(anchors):
+        raise ShapeError("BBoxes, Scores and Anchors must each have one tensor for every level")
+    checks.floats("Scores", scores[0])
+    checks.rank("Scores", scores[0], 3, 3, "[batch, anchors, classes]")
+    batch, _, classes = scores[0]._shape
+    checks.shape("ImInfo", image_info, (batch, 3), "for each image's height, width and scale")
+    for level in zip(deltas, scores, anchors, strict=True):
+        count = level[2]._shape[0]
+        checks.shape("Anchors", level[2], (count, 4), "for four corners per anchor")
+        checks.shape("BBoxes", level[0], (batch, count, 4), "for its level's anchors")
+        checks.shape("Scores", level[1], (batch, count, classes), "for its level's anchors")
+    levels = [[x._host() for x in level] for level in zip(deltas, scores, anchors, strict=True)]
+    found, keep = [], _greedy(nms_threshold, nms_eta, False)
+    for image, info in enumerate(image_info._host()):
+        parts = []
+        for number, (moves, table, corners) in enumerate(levels, 1):
+            row = table[image].ravel()
+            # The coarsest level has no threshold.
+            chosen = np.flatnonzero(row > np.float32(score_threshold * (number < len(levels))))
+            chosen = chosen[best(row[chosen], nms_top_k)]
+            at = chosen // classes
+            parts.append((decoded(corners[at], moves[image, at], 1), row[chosen], chosen % classes))
+        boxes, values, labels = map(np.concatenate, zip(*parts, strict=True))
+        boxes = clipped(boxes / info[2], rounded(info / info[2]), 1)
+        table = np.where(labels + 1 == np.arange(classes + 1)[:, None], values, -np.inf)
+        images = [(table, np.broadcast_to(np.arange(len(boxes)), table.shape))]
+        found += _detections(boxes, images, keep, 0, -np.inf, -1, keep_top_k, "score")[0]
+    return joined(scores[0], found)
+
+
+@operator("nms", "Boxes", "KeepBoxesIdxs", on_host=True)
+def nms(boxes: Tensor, *, iou_threshold: float = 1.0) -> Tensor:
+    """Paddle 2's operator: the positions that stay, of boxes that are given best first."""
+    checks.floats("Boxes", boxes)
+    checks.shape("Boxes", boxes, (*boxes._shape[:1], 4), "for four corners per box")
+    corners = boxes._host()
+    # Two boxes without area do not suppress each other here.
+    solid = (corners[:, 2:] > corners[:, :2]).all(1)
+    kept = np.flatnonzero(solid)[survivors(corners[solid], iou_threshold, 1, True)]
+    return P.constant(boxes._place, np.union1d(kept, np.flatnonzero(~solid)).astype(np.int64))

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 
 from gpugraph.core.dtypes import numpy_dtype
+from gpugraph.core.lod import lod_of, with_lod
 from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError
 from gpugraph.ops import checks
@@ -203,7 +204,7 @@ def cast(x: Tensor, *, in_dtype: int, out_dtype: int) -> Tensor:
 
 @operator("assign")
 def assign(x: Tensor) -> Tensor:
-    return P.identity(x)
+    return with_lod(P.identity(x), lod_of(x))
 
 
 @operator("increment")

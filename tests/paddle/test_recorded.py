@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from gpugraph import fluid
+from gpugraph.formats.exporters.detection import MODERN_OPERATORS, MODERN_PARTS
 from gpugraph.ops.operator import OPERATORS
 from tests.paddle import networks, recordings
 from tests.paddle.record import CORE_OPS, RECORDED, signature
@@ -34,16 +35,18 @@ def test_names_and_first_values_are_paddles(place):
         np.testing.assert_allclose(actual["percentiles"][name], percentiles, atol=0.06 * spread)
 
 
-#: Paddle 1.8.5 has no `rnn`, so a program with one cannot be saved.
-CLASSIC = [declared for declared in OPERATORS.values() if declared.type != "rnn"]
+#: Paddle 1.8.5 lacks the others, so a program with one cannot be saved for it.
+CLASSIC = [OPERATORS[type] for type in OPERATORS if type not in {"rnn", *MODERN_OPERATORS}]
 
 
 @pytest.mark.parametrize("declared", CLASSIC, ids=lambda declared: declared.type)
 def test_declaration_is_part_of_paddles(declared):
     paddle = recordings.facts("operators")[declared.type]
-    assert {s.name: s.many for s in declared.inputs}.items() <= paddle["inputs"].items()
-    assert {s.name: s.many for s in declared.outputs}.items() <= paddle["outputs"].items()
-    for name in declared.attributes:
+    later = MODERN_PARTS.get(declared.type, set())
+    for side in ("inputs", "outputs"):
+        slots = {s.name: s.many for s in getattr(declared, side) if s.name not in later}
+        assert slots.items() <= paddle[side].items()
+    for name in declared.attributes.keys() - later:
         default = declared.defaults.get(name)
         default = list(default) if isinstance(default, tuple) else default
         assert default == pytest.approx(paddle["attributes"][name]), name

@@ -18,6 +18,7 @@ from gpugraph.errors import ArgumentError, TraceWarning, UnsupportedOperatorErro
 from gpugraph.formats import program_desc, streams
 from gpugraph.formats.description import Description
 from gpugraph.formats.exporters.builder import Builder, Inexpressible
+from gpugraph.formats.exporters.detection import for_target
 from gpugraph.formats.exporters.guards import guarded
 from gpugraph.formats.exporters.modern import modernised
 from gpugraph.formats.exporters.operators import finished, with_kernel
@@ -75,7 +76,7 @@ def _rewritten(b: Builder, op: Op) -> None:
 
 
 def _stated(b: Builder, op: Op) -> None:
-    op = finished(b, op)
+    op = for_target(b, finished(b, op))
     b.ops += modernised(b, op) if b.modern else [op]
 
 

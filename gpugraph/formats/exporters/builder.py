@@ -25,6 +25,8 @@ class Builder:
         self.modern = modern
         self.ops: list[Op] = []
         self.vars = dict(program.global_block().vars)
+        #: The variables that are fetched, or that some operator reads.
+        self.read = set(program.fetch_names).union(*(op.input_arg_names for op in program.ops))
         self.arrays: dict[str, NDArray[Any]] = {}
         self._probes = probes(program, feeds)
         for name, weight in program._weights.items():

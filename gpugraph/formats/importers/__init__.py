@@ -1,6 +1,14 @@
 """Turns the programs of every Paddle generation into ours, whose operators are Paddle 1.8's."""
 
-from gpugraph.formats.importers import arithmetic, movement, pir, recurrent, selection, vision  # noqa: F401
+from gpugraph.formats.importers import (  # noqa: F401
+    arithmetic,
+    detection,
+    movement,
+    pir,
+    recurrent,
+    selection,
+    vision,
+)
 from gpugraph.formats.importers.translation import build, unsupported
 
 __all__ = ["build", "pir", "unsupported"]

@@ -142,6 +142,25 @@ _ROWS = {
     ),
     # Detection
     "box_coder": _Row("box_coder", "PriorBox PriorBoxVar TargetBox", "OutputBox"),
+    "distribute_fpn_proposals": _Row(
+        "distribute_fpn_proposals", "FpnRois RoisNum", "MultiFpnRois MultiLevelRoIsNum RestoreIndex"
+    ),
+    "collect_fpn_proposals": _Row(
+        "collect_fpn_proposals",
+        "MultiLevelRois MultiLevelScores MultiLevelRoIsNum",
+        "FpnRois RoisNum",
+        "post_nms_topn:post_nms_topN",
+    ),
+    "generate_proposals": _Row(
+        "generate_proposals_v2",
+        "Scores BboxDeltas ImShape Anchors Variances",
+        "RpnRois RpnRoiProbs RpnRoisNum",
+        "pre_nms_top_n:pre_nms_topN post_nms_top_n:post_nms_topN",
+    ),
+    "nms": _Row("nms", "Boxes", "KeepBoxesIdxs", "threshold:iou_threshold"),
+    "psroi_pool": _Row("psroi_pool", "X ROIs RoisNum"),
+    "roi_align": _Row("roi_align", "X ROIs RoisNum"),
+    "roi_pool": _Row("roi_pool", "X ROIs RoisNum", "Out Argmax"),
     "matrix_nms": _Row("matrix_nms", "BBoxes Scores", "Out Index RoisNum"),
     "multiclass_nms3": _Row("multiclass_nms3", "BBoxes Scores RoisNum", "Out Index NmsRoisNum"),
     "prior_box": _Row("prior_box", "Input Image", "Boxes Variances"),

@@ -28,6 +28,11 @@ def _each(types: str, rule: Rule) -> dict[str, Rule]:
 _RULES: dict[str, Rule] = {
     **_each("shape range mean accuracy", lambda r, a: 1),
     **_each("flatten2 multiclass_nms multiclass_nms2 matrix_nms", lambda r, a: 2),
+    **_each("generate_proposals generate_proposals_v2 locality_aware_nms", lambda r, a: 2),
+    **_each("retinanet_detection_output", lambda r, a: 2),
+    **_each("nms yolov3_loss", lambda r, a: 1),
+    **_each("lod_reset sequence_expand", lambda r, a: r[0]),
+    "density_prior_box": lambda r, a: 2 if a["flatten_to_2d"] else 4,
     **_each("yolo_box box_coder", lambda r, a: 3),
     **_each("stack one_hot_v2", lambda r, a: r[0] + 1),
     **_each("gather prelu", lambda r, a: r[0]),
@@ -57,8 +62,12 @@ def dtype(type: str, slot: str, dtypes: Sequence[VarType], attrs: Mapping[str, A
         return VarType.BOOL
     if type in ("arg_max", "arg_min") or slot == "Indices":
         return VarType.INT64
+    if slot in ("Argmax", "KeepBoxesIdxs", "RpnRoisLod"):
+        return VarType.INT64
+    if slot.lower().endswith(("roisnum", "matchindices")) or slot == "RestoreIndex":
+        return VarType.INT32
     if type == "shape" or slot in ("Index", "Correct", "Total"):
         return VarType.INT32
-    if "dtype" in attrs or "out_dtype" in attrs:
-        return var_type(attrs.get("dtype", attrs.get("out_dtype")))
+    if (stated := attrs.get("dtype", attrs.get("out_dtype", -1))) != -1:
+        return var_type(stated)
     return dtypes[type == "where"]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from numpy.typing import NDArray
@@ -138,7 +138,10 @@ class _Translation:
                 if name in self.stored:
                     raise Unsupported("it changes a stored variable from run to run")
                 own = value if value in new else self.g.op("assign", value)
-                self.current[name] = self._described(own, self._declared(name), has_scalar_input)
+                var = self._declared(name)
+                if slot.lower().endswith("roisnum"):  # Paddle 2 may state no shape for counts
+                    var = replace(var, shape=(-1,))
+                self.current[name] = self._described(own, var, has_scalar_input)
 
     def _described(self, value: Value, var: Var, has_scalar_input: bool) -> Value:
         """`value`, with what the file says about it."""

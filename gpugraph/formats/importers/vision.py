@@ -1,4 +1,4 @@
-"""Adapters for convolution, pooling, resizing, padding and detection."""
+"""Adapters for convolution, pooling, resizing and padding."""
 
 from __future__ import annotations
 
@@ -15,7 +15,6 @@ renamed("bilinear_interp", "bilinear_interp", "out_d")
 _EVERY_OTHER_CHANNEL = {"axes": [1], "starts": [0], "ends": [INT32_MAX], "strides": [2]}
 #: For a norm that has no scale or bias, since Paddle 1.8 wants both.
 _NO_CHANGE = {"Scale": 1.0, "Bias": 0.0}
-_MOST_BOXES_IN_A_CELL = 10_000
 
 
 def _four_sides(paddings: list[int]) -> list[int]:
@@ -237,82 +236,3 @@ def _deformable_conv(g: Builder, n: Node) -> Result:
         half = g.op("strided_slice", n.peek("Offset"), **_EVERY_OTHER_CHANNEL)
         n.inputs["Mask"] = [g.op("fill_any_like", half, value=1.0)]
     return n.direct(g, "deformable_conv")
-
-
-# Detection
-
-
-@adapter("yolo_box")
-def _yolo_box(g: Builder, n: Node) -> Result:
-    if not n.attrs.get("iou_aware"):
-        n.ignore("iou_aware_factor")
-    return n.direct(g, "yolo_box")
-
-
-def _dense_boxes(n: Node) -> list[tuple[int, list[float], list[float]]]:
-    """For each box of a cell: its density, its corners' place in the cell, and their reach."""
-    densities = n.get("densities", "Sequence[int]")
-    sizes, ratios = (n.get(name, "Sequence[float]") for name in ("fixed_sizes", "fixed_ratios"))
-    count = len(ratios) * sum(density**2 for density in densities)
-    if len(sizes) != len(densities) or not 0 < count <= _MOST_BOXES_IN_A_CELL:
-        raise Unsupported(f"{len(sizes)} sizes, {len(densities)} densities and {count} boxes")
-    if not all(number > 0 for number in (*densities, *ratios)):
-        raise Unsupported("the densities and ratios must be positive")
-    return [
-        (density, [j + 0.5, i + 0.5] * 2, [-w, -h, w, h])
-        for size, density in zip(sizes, densities, strict=True)
-        for w, h in ((size * ratio**0.5 / 2, size / ratio**0.5 / 2) for ratio in ratios)
-        for i in range(density)
-        for j in range(density)
-    ]
-
-
-@adapter("density_prior_box")
-def _density_prior_box(g: Builder, n: Node) -> Result:
-    x, image, boxes = n.input("Input"), n.input("Image"), _dense_boxes(n)
-
-    def table(*rows: list[float]) -> Value:
-        values = [number for row in rows for number in row]
-        return g.op("assign_value", shape=[len(rows), len(rows[0])], dtype=5, fp32_values=values)
-
-    def corners(of: Value) -> Value:
-        return g.cast(g.joined([g.length(of, 3), g.length(of, 2)] * 2), VarType.FP32)
-
-    given = [n.get(name, "float", 0.0) for name in ("step_w", "step_h")]
-    steps = table(given * 2) if all(given) else g.op("elementwise_div", corners(image), corners(x))
-    # Paddle rounds both the mean step and the gap between boxes down to whole pixels.
-    mean = g.op("floor", g.op("reduce_mean", steps, reduce_all=True))
-    gaps = g.op("floor", g.op("elementwise_div", mean, table(*([float(box[0])] for box in boxes))))
-    around = g.op("elementwise_mul", table(*(box[1] for box in boxes)), gaps)
-    around = g.op("elementwise_add", around, table(*(box[2] for box in boxes)))
-    out = g.op("elementwise_sub", around, g.op("scale", mean, scale=0.5))
-    offset = n.get("offset", "float", 0.5)
-    for axis, shape, sides in ((3, [-1, 1, 1], [1.0, 0.0]), (2, [-1, 1, 1, 1], [0.0, 1.0])):
-        cells = g.op("scale", g.cast(g.counting(g.length(x, axis)), VarType.FP32), bias=offset)
-        moves = g.op("elementwise_mul", table(sides * 2), steps)
-        centres = g.op("elementwise_mul", g.op("reshape2", cells, shape=shape), moves)
-        out = g.op("elementwise_add", centres, out)
-    out = g.op("elementwise_div", out, corners(image))
-    # The near corners stop at 0 and the far ones at 1 even without `clip`.
-    low, high = (0.0, 1.0) if n.get("clip", "bool", True) else (-INT32_MAX, INT32_MAX)
-    out = g.op("elementwise_max", out, table([0.0, 0.0, low, low]))
-    out = g.op("elementwise_min", out, table([high, high, 1.0, 1.0]))
-    if n.get("flatten_to_2d", "bool", False):
-        out = g.op("reshape2", out, shape=[-1, 4])
-    variances = n.get("variances", "Sequence[float]")
-    if len(variances) != 4:
-        raise Unsupported(f"variances has {len(variances)} numbers")
-    spread = g.op("elementwise_add", g.op("fill_any_like", out), table(variances))
-    return {"Boxes": g.cast(out, x.dtype), "Variances": g.cast(spread, x.dtype)}
-
-
-@adapter("multiclass_nms3", "matrix_nms")
-def _suppress(g: Builder, n: Node) -> Result:
-    boxes = n.peek("BBoxes")
-    results = n.direct(g, "matrix_nms" if n.type == "matrix_nms" else "multiclass_nms2")
-    # The count for each image follows from the places of the boxes in the batch.
-    images = g.op("elementwise_floordiv", results["Index"][0], g.length(boxes, 1))
-    gaps = g.op("elementwise_sub", images, g.raised(g.counting(g.length(boxes, 0)), 2))
-    hits = g.op("equal", gaps, g.number(0))
-    counts = [g.op("reduce_sum", g.cast(hits, VarType.INT32), dim=[0])]
-    return {**results, "NmsRoisNum": counts, "RoisNum": counts}

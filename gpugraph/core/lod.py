@@ -1,0 +1,51 @@
+"""Levels of detail (LoD): which rows of a tensor belong to which image.
+
+A LoD is host data like a shape, in a slot that stays unset on other tensors. Only the operators
+that make or need one touch it, so that the others pay nothing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from itertools import accumulate, pairwise
+
+from gpugraph.core.tensor import Tensor
+
+#: For each level, where its groups start in the next, and where the last ends.
+Lod = tuple[tuple[int, ...], ...]
+
+
+def lod_of(x: object) -> Lod:
+    return getattr(x, "_lod", ())
+
+
+def with_lod(x: Tensor, lod: Lod) -> Tensor:
+    """Give `x` itself that LoD."""
+    x._lod = lod
+    return x
+
+
+def from_lengths(*levels: Iterable[int]) -> Lod:
+    return tuple((0, *accumulate(map(int, level))) for level in levels)
+
+
+def is_valid(lod: Lod, rows: int | None) -> bool:
+    """Whether each level ascends from 0 to the size of the next, and the last to `rows`."""
+    ends = [*(len(level) - 1 for level in lod[1:]), rows]
+    return all(
+        len(level) > 1
+        and level[0] == 0
+        and end in (None, level[-1])
+        and all(a <= b for a, b in pairwise(level))
+        for level, end in zip(lod, ends, strict=False)
+    )
+
+
+def inherit(outputs: Iterable[Tensor], inputs: Sequence[Tensor]) -> None:
+    """Give each output that has no LoD that of the first input with as many rows."""
+    for out in outputs:
+        if not lod_of(out):
+            for x in inputs:
+                if (lod := lod_of(x)) and out._shape[:1] == lod[-1][-1:]:
+                    out._lod = lod
+                    break

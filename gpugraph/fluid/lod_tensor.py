@@ -1,0 +1,192 @@
+"""Holders of values with levels of detail (LoD), which say which rows belong to which image."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpugraph.core.dtypes import VarType
+from gpugraph.core.lod import Lod, from_lengths, is_valid, lod_of, with_lod
+from gpugraph.core.places import Place
+from gpugraph.core.tensor import Tensor, wrap
+from gpugraph.errors import ArgumentError, ArgumentTypeError
+from gpugraph.fluid._arguments import integers
+from gpugraph.graph.program import Program, on_place
+
+__all__ = ["create_lod_tensor", "create_random_int_lodtensor"]
+
+
+def _checked_place(what: str, place: Any) -> Place:
+    if not isinstance(place, Place):
+        raise ArgumentTypeError(f"{what}: place must be a CPUPlace or a CUDAPlace, got {place!r}")
+    return place
+
+
+def _levels(levels: Any) -> Lod:
+    if not all(np.ndim(level) == 1 for level in levels):
+        raise ArgumentTypeError(f"a LoD is a list of lists of integers, got {levels!r}")
+    return tuple(tuple(integers(level)) for level in levels)
+
+
+class LoDTensor:
+    """A holder of values, as in a scope. `numpy.array(tensor)` reads them."""
+
+    def __init__(self, recursive_sequence_lengths: Sequence[Sequence[int]] = ()) -> None:
+        self._tensor: Tensor | None = None
+        self._lod: Lod = ()
+        self._copies: dict[Place, Any] = {}
+        #: The programs that have this as a weight, with its name there.
+        self._followers: weakref.WeakKeyDictionary[Program, str] = weakref.WeakKeyDictionary()
+        self.set_recursive_sequence_lengths(recursive_sequence_lengths)
+
+    def set(self, array: Any, place: Place, zero_copy: bool = False) -> None:
+        """Take a copy of `array`, whatever `zero_copy` says. The LoD stays."""
+        if isinstance(array, list | tuple):
+            array = np.array(array)
+        given = on_place(_unwrapped(array), _checked_place("set", place))
+        self._hold(wrap(given._value_on(place), place))
+
+    def shape(self) -> list[int]:
+        """The lengths of the axes; `[0]` before there is a value."""
+        return [0] if self._tensor is None else list(self._tensor._shape)
+
+    def lod(self) -> list[list[int]]:
+        """For each level, the offsets at which its groups start, and the last one's end."""
+        return [list(level) for level in self._lod]
+
+    def recursive_sequence_lengths(self) -> list[list[int]]:
+        """`lod` as lengths."""
+        return [np.diff(level).tolist() for level in self._lod]
+
+    def set_lod(self, lod: Sequence[Sequence[int]]) -> None:
+        """Group the rows by offsets, such as `[[0, 2, 5]]`."""
+        if not is_valid(levels := _levels(lod), self.shape()[0] or None):
+            raise ArgumentError(
+                f"the offsets {list(map(list, levels))} are no LoD for shape {self.shape()}: each "
+                "level must ascend from 0 to the size of the next, and the last to the row count"
+            )
+        self._lod = levels
+
+    def set_recursive_sequence_lengths(
+        self, recursive_sequence_lengths: Sequence[Sequence[int]]
+    ) -> None:
+        """Group the rows by counts, such as `[[2, 3]]`."""
+        self.set_lod(from_lengths(*_levels(recursive_sequence_lengths)))
+
+    def has_valid_recursive_sequence_lengths(self) -> bool:
+        """Whether the LoD accounts for exactly the rows that there are."""
+        return is_valid(self._lod, self.shape()[0] or None)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        return np.asarray(self._value().numpy(), dtype)
+
+    def __repr__(self) -> str:
+        return f"LoDTensor(shape={self.shape()}, lod={self.lod()})"
+
+    def __str__(self) -> str:
+        return repr(self) if self._tensor is None else f"{self!r}\n{np.array(self)}"
+
+    # Programs call these four of Paddle's private names.
+
+    def _dtype(self) -> VarType:
+        return self._value().dtype
+
+    def _place(self) -> Place:
+        return self._value().place
+
+    def _get_dims(self) -> list[int]:
+        return self.shape()
+
+    def _is_initialized(self) -> bool:
+        return self._tensor is not None
+
+    def _value(self) -> Tensor:
+        if self._tensor is None:
+            raise ArgumentError("the LoDTensor has no value; give it one with set(array, place)")
+        return self._tensor
+
+    def _hold(self, tensor: Tensor) -> None:
+        self._tensor, self._copies = tensor, {}
+        for program, name in self._followers.items():
+            program._weights, program._copies = {**program._weights, name: tensor}, {}
+
+    def _on(self, place: Place) -> Any:
+        if place not in self._copies:
+            self._copies[place] = place._backend.freeze(self._value()._value_on(place))
+        return self._copies[place]
+
+
+def _unwrapped(value: Any) -> Any:
+    """A LoDTensor's values and LoD as a Tensor; anything else as it is."""
+    if not isinstance(value, LoDTensor):
+        return value
+    held = value._value()
+    return with_lod(wrap(held._value_on(held._place), held._place), value._lod)
+
+
+class _Inside(LoDTensor):
+    """What `Tensor.value()` gives. It reads and writes the tensor, which stays on its place."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor = tensor
+
+    def get_tensor(self) -> LoDTensor:
+        return self
+
+    @property
+    def _lod(self) -> Lod:
+        return lod_of(self._value())
+
+    @_lod.setter
+    def _lod(self, lod: Lod) -> None:
+        with_lod(self._value(), lod)
+
+    def _hold(self, tensor: Tensor) -> None:
+        own = self._value()
+        if (own._shape, own._dtype) != (tensor._shape, tensor._dtype):
+            # Its gradient and history were of the old shape.
+            stopped = own.stop_gradient
+            own._data, own._shared = tensor._value_on(own._place), False
+            own._node = own._parked = None
+            own.stop_gradient = stopped
+        own.set_value(tensor)
+
+
+def value(self: Tensor) -> _Inside:
+    """`x.value().get_tensor()` is a LoDTensor through which to read or set values and LoD."""
+    return _Inside(self)
+
+
+Tensor.value = value
+
+
+def create_lod_tensor(
+    data: Any, recursive_seq_lens: Sequence[Sequence[int]], place: Place
+) -> LoDTensor:
+    """A LoDTensor from an array, another LoDTensor, or a list of sequences."""
+    if isinstance(data, list):
+        if (lengths := [[len(part) for part in data]]) != list(map(list, recursive_seq_lens)):
+            raise ArgumentError(f"data has lengths {lengths}, expected {recursive_seq_lens}")
+        data = np.array([item for part in data for item in part])[..., None]
+    tensor = LoDTensor()
+    tensor.set(data, place)
+    tensor.set_recursive_sequence_lengths(recursive_seq_lens)
+    return tensor
+
+
+def create_random_int_lodtensor(
+    recursive_seq_lens: Sequence[Sequence[int]],
+    base_shape: Sequence[int],
+    place: Place,
+    low: int,
+    high: int,
+) -> LoDTensor:
+    """Rows of `base_shape` with int64 values from `low` to `high`, from NumPy's global stream."""
+    shape = [sum(recursive_seq_lens[-1]), *base_shape]
+    values = np.random.randint(low, high + 1, math.prod(shape)).astype(np.int64)
+    return create_lod_tensor(values.reshape(shape), recursive_seq_lens, place)

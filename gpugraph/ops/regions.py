@@ -1,0 +1,275 @@
+"""Pools a feature map over regions of interest.
+
+The regions decide how many pixels are read, so their corners come to the host, where proposals
+are made anyway. The feature map stays on its place.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpugraph.backends.layout import CHANNELS_LAST
+from gpugraph.core.tensor import Tensor
+from gpugraph.errors import ArgumentError
+from gpugraph.ops import checks
+from gpugraph.ops import primitives as P
+from gpugraph.ops.detection import columns, like
+from gpugraph.ops.lod import offsets, owners, rows_at
+from gpugraph.ops.operator import operator
+from gpugraph.ops.overlaps import Floats, rounded
+
+Integers = NDArray[Any]
+#: From some regions, an axis (0 is x) and their [regions, pixels] on it to [regions, bins, pixels].
+Weights = Callable[[Integers, int, Integers], Tensor]
+
+#: The most elements of the feature map that are gathered at once.
+_MOST_GATHERED = 1 << 22
+_MOST_SAMPLES = 1 << 12
+
+
+def regions(
+    x: Tensor,
+    rois: Tensor,
+    bins: Sequence[int],
+    counts: Tensor | None = None,
+    starts: Tensor | None = None,
+    corners: int = 4,
+) -> tuple[Floats, Integers]:
+    """The corners of the regions, and the image of each."""
+    checks.floats("X", x)
+    checks.rank("X", x, 4, 4, "[batch, channels, height, width]")
+    checks.same_dtype("ROIs", rois, "X", x)
+    checks.shape("ROIs", rois, (*rois._shape[:1], corners), "for the corners of each region")
+    checks.sizes("the result's width and height", bins, 1)
+    boxes = rois._host()
+    if not np.isfinite(boxes).all():
+        raise ArgumentError("ROIs holds corners that are infinite or NaN")
+    return boxes, owners(offsets("ROIs", rois, x._shape[0], counts, starts))
+
+
+def pixels_of(x: Tensor) -> Tensor:
+    """A row of channels for each pixel of the batch."""
+    batch, channels, height, width = x._shape
+    return P.reshape(P.transpose(x, CHANNELS_LAST), (batch * height * width, channels))
+
+
+def _groups(spans: Integers, depth: int) -> Iterator[tuple[Integers, int, int]]:
+    """Regions of about one width and height, few enough at a time to gather, and those sizes."""
+    spans = np.ceil(1.5 ** np.ceil(np.log(np.maximum(spans, 1)) / np.log(1.5))).astype(np.int64)
+    for wide, tall in np.unique(spans, axis=0).tolist():
+        members = np.flatnonzero((spans == (wide, tall)).all(1))
+        step = max(_MOST_GATHERED // max(wide * tall * depth, 1), 1)
+        for start in range(0, len(members), step):
+            yield members[start : start + step], wide, tall
+
+
+def _in_order(parts: list[tuple[Integers, Tensor]]) -> Tensor:
+    members, results = zip(*parts, strict=True)
+    return rows_at(P.concat(results, 0), np.argsort(np.concatenate(members)))
+
+
+def _weighted(
+    x: Tensor,
+    images: Integers,
+    low: Floats,
+    high: Floats,
+    bins: tuple[int, int],
+    weights: Weights,
+    by_position: bool = False,
+) -> Tensor:
+    """Sums of the pixels from `low` to `high`, weighted down the rows and then across the columns.
+
+    With `by_position`, each bin has channels of its own.
+    """
+    (_, channels, height, width), (across, down) = x._shape, bins
+    depth = channels // (across * down) if by_position else channels
+    if not len(images):
+        return P.full(x._place, (0, depth, down, across), 0, x._dtype)
+    ends = np.array([width - 1, height - 1])
+    first = np.floor(low).clip(0, ends).astype(np.int64)
+    last = np.maximum(np.ceil(high).clip(0, ends).astype(np.int64), first)
+    table, parts = pixels_of(x), []
+    for members, wide, tall in _groups(last - first + 1, channels):
+        n, (wide, tall) = len(members), (min(wide, width), min(tall, height))
+        # A window at the far edge moves back into the image.
+        xs, ys = (
+            np.minimum(first[members, axis], ends[axis] + 1 - span)[:, None] + np.arange(span)
+            for axis, span in enumerate((wide, tall))
+        )
+        crops = rows_at(
+            table, (images[members, None] * height + ys)[..., None] * width + xs[:, None]
+        )
+        sideways, downward = weights(members, 0, xs), weights(members, 1, ys)
+        if by_position:
+            crops = P.reshape(crops, (n, tall, wide, depth, down, across))
+            crops = P.multiply(crops, P.reshape(P.flip(downward), (n, tall, 1, 1, down, 1)))
+            crops = P.multiply(crops, P.reshape(P.flip(sideways), (n, 1, wide, 1, 1, across)))
+            pooled = P.reshape(P.reduce(crops, "sum", (1, 2)), (n, depth, down, across))
+            parts.append((members, P.transpose(pooled, CHANNELS_LAST)))
+            continue
+        rows = P.matmul(downward, P.reshape(crops, (n, tall, wide * channels)))
+        sideways = P.broadcast_to(
+            P.reshape(sideways, (n, 1, across, wide)), (n, down, across, wide)
+        )
+        pooled = P.matmul(
+            P.reshape(sideways, (n * down, across, wide)),
+            P.reshape(rows, (n * down, wide, channels)),
+        )
+        parts.append((members, P.reshape(pooled, (n, down, across, channels))))
+    return P.transpose(_in_order(parts), (0, 3, 1, 2))
+
+
+@operator("roi_align", "X ROIs RoisLod? RoisNum?")
+def roi_align(
+    x: Tensor,
+    rois: Tensor,
+    starts: Tensor | None = None,
+    counts: Tensor | None = None,
+    *,
+    spatial_scale: float = 1.0,
+    pooled_height: int = 1,
+    pooled_width: int = 1,
+    sampling_ratio: int = -1,
+    aligned: bool = False,
+) -> Tensor:
+    """The mean of bilinear samples in each bin; by default, about one for each pixel."""
+    bins = pooled_width, pooled_height
+    boxes, images = regions(x, rois, bins, counts, starts)
+    boxes = boxes * spatial_scale - 0.5 * aligned
+    low, sizes = boxes[:, :2], boxes[:, 2:] - boxes[:, :2]
+    sizes = sizes if aligned else np.maximum(sizes, 1)
+    steps = sizes / np.array(bins, boxes.dtype)
+    samples = np.full_like(steps, sampling_ratio) if sampling_ratio > 0 else np.ceil(steps)
+    if samples.max(initial=0) > _MOST_SAMPLES:
+        raise ArgumentError(f"a bin would take {samples.max():.0f} samples along one side")
+
+    def weights(members: Integers, axis: int, pixels: Integers) -> Tensor:
+        start, step, count = (v[members, axis, None, None] for v in (low, steps, samples))
+        length, shares = x._shape[3 - axis], np.maximum(count, 1)
+        origins = start + np.arange(bins[axis], dtype=boxes.dtype)[:, None] * step
+        total = np.zeros((len(members), bins[axis], pixels.shape[1]), boxes.dtype)
+        for i in range(int(count.max())):
+            at = origins + (i + 0.5) * step / shares
+            near = np.maximum(1 - abs(at.clip(0, length - 1) - pixels[:, None].astype(at.dtype)), 0)
+            total += near * ((i < count) & (at >= -1) & (at <= length))
+        return like(x, total / shares)
+
+    high = low + sizes
+    return _weighted(x, images, np.minimum(low, high), np.maximum(low, high), bins, weights)
+
+
+@operator("psroi_pool", "X ROIs RoisNum?")
+def psroi_pool(
+    x: Tensor,
+    rois: Tensor,
+    counts: Tensor | None = None,
+    *,
+    output_channels: int,
+    spatial_scale: float = 1.0,
+    pooled_height: int = 1,
+    pooled_width: int = 1,
+) -> Tensor:
+    """The mean over each bin, of channels that belong to that bin alone."""
+    bins = pooled_width, pooled_height
+    boxes, images = regions(x, rois, bins, counts)
+    expected = (x._shape[0], output_channels * pooled_height * pooled_width, *x._shape[2:])
+    checks.shape("X", x, expected, "for output_channels in each bin")
+    low = rounded(boxes[:, :2]) * spatial_scale
+    sizes = np.maximum((rounded(boxes[:, 2:]) + 1) * spatial_scale - low, 0.1)
+
+    def weights(members: Integers, axis: int, pixels: Integers) -> Tensor:
+        steps = np.arange(bins[axis] + 1, dtype=boxes.dtype)[:, None]
+        edges = steps * (sizes[members, axis, None, None] / bins[axis])
+        edges, at = edges + low[members, axis, None, None], pixels[:, None]
+        inside = (np.floor(edges[:, :-1]) <= at) & (at < np.ceil(edges[:, 1:]))
+        return like(x, inside / np.maximum(inside.sum(2, keepdims=True), 1))
+
+    return _weighted(x, images, low, low + sizes, bins, weights, by_position=True)
+
+
+@operator("prroi_pool", "X ROIs BatchRoINums?")
+def prroi_pool(
+    x: Tensor,
+    rois: Tensor,
+    counts: Tensor | None = None,
+    *,
+    spatial_scale: float = 1.0,
+    pooled_height: int = 1,
+    pooled_width: int = 1,
+) -> Tensor:
+    """The exact mean of the bilinear surface over each bin. The corners get gradients too."""
+    bins = pooled_width, pooled_height
+    boxes, images = regions(x, rois, bins, counts)
+
+    def weights(members: Integers, axis: int, pixels: Integers) -> Tensor:
+        own = P.reshape(P.multiply(rows_at(rois, members), spatial_scale), (len(members), 1, 4))
+        start, end = (columns(own, i, i + 1) for i in (axis, axis + 2))
+        step = P.divide(P.relu(P.subtract(end, start)), bins[axis])
+        edges = P.multiply_add(like(x, np.arange(bins[axis] + 1)), step, start)
+        # The integral of a pixel's triangle of influence, from its centre to each edge.
+        gaps = P.clip(P.subtract(edges, like(x, pixels[..., None])), -1, 1)
+        covered = P.subtract(gaps, P.multiply(P.multiply(gaps, P.abs(gaps)), 0.5))
+        shares = P.subtract(columns(covered, 1, bins[axis] + 1), columns(covered, 0, bins[axis]))
+        solid = P.greater(step, 0)
+        return P.flip(P.where(solid, P.divide(shares, P.where(solid, step, 1)), 0))
+
+    boxes = boxes * spatial_scale
+    return _weighted(x, images, boxes[:, :2], boxes[:, 2:], bins, weights)
+
+
+@operator("roi_pool", "X ROIs RoisLod? RoisNum?", "Out Argmax")
+def roi_pool(
+    x: Tensor,
+    rois: Tensor,
+    starts: Tensor | None = None,
+    counts: Tensor | None = None,
+    *,
+    spatial_scale: float = 1.0,
+    pooled_height: int = 1,
+    pooled_width: int = 1,
+) -> tuple[Tensor, Tensor]:
+    """The maximum of each bin and its pixel; 0 and -1 for a bin outside the image."""
+    bins = pooled_width, pooled_height
+    boxes, images = regions(x, rois, bins, counts, starts)
+    (_, channels, height, width), whole = x._shape, np.dtype(np.int64)
+    shape = len(boxes), pooled_height, pooled_width, channels
+    boxes, limits = rounded(boxes * spatial_scale), []
+    for axis, count in enumerate(bins):
+        low, high = boxes[:, axis, None], boxes[:, axis + 2, None]
+        edges = np.arange(count + 1, dtype=boxes.dtype) * (np.maximum(high - low + 1, 1) / count)
+        for edge in np.floor(edges[:, :-1]), np.ceil(edges[:, 1:]):
+            edge = (edge + low).clip(0, x._shape[3 - axis]).astype(whole)
+            limits.append(np.broadcast_to(np.expand_dims(edge, 1 + axis), shape[:3]).ravel())
+    left, right, top, bottom = limits
+    if not len(boxes):
+        empty = (0, channels, pooled_height, pooled_width)
+        return P.full(x._place, empty, 0, x._dtype), P.full(x._place, empty, 0, whole)
+
+    table, bases = pixels_of(x), np.repeat(images * height * width, pooled_height * pooled_width)
+    values, parts = P.detach(table), []
+    for members, wide, tall in _groups(np.stack([right - left, bottom - top], 1), channels):
+        # A smaller bin repeats its last row and column, which never come first among equals.
+        xs, ys = (
+            np.minimum(start[members, None] + np.arange(span), end[members, None] - 1).clip(0)
+            for start, end, span in ((left, right, wide), (top, bottom, tall))
+        )
+        window = (ys[..., None] * width + xs[:, None]).reshape(len(members), -1)
+        winners = P.argmax(P.flip(rows_at(values, window + bases[members, None])), False)
+        choices = P.constant(x._place, window[..., None])
+        parts.append(
+            (members, P.gather(choices, P.reshape(winners, winners._shape[:2]), "a pixel"))
+        )
+    found = P.reshape(_in_order(parts), (len(bases), channels))
+    rows = P.add(found, P.constant(x._place, bases[:, None]))
+    index = P.multiply_add(rows, channels, P.constant(x._place, np.arange(channels)))
+    out = rows_at(P.reshape(table, (table._shape[0] * channels,)), index)
+    solid = P.constant(x._place, ((right > left) & (bottom > top))[:, None])
+    out, found = (
+        P.transpose(P.reshape(P.where(solid, result, blank), shape), (0, 3, 1, 2))
+        for result, blank in ((out, 0), (found, -1))
+    )
+    return out, found
