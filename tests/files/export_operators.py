@@ -181,11 +181,66 @@ def assignments(m, x):
     return [a, b, c, d, e, f]
 
 
+def algebra(m, x):
+    rows, vector = x.transpose([0, 2, 3, 1]).reshape([-1, 4]), x[0, :, 0, 0]
+    square, odd = rows[:4].reshape([4, 4]), paddle.log(paddle.floor(x))
+    return [
+        *(paddle.asin(x.tanh()), paddle.acos(x.tanh()), paddle.atan(x), paddle.log1p(x.abs())),
+        *(paddle.stanh(x, 0.5, 2.0), paddle.addmm(square[:1], rows, square, 0.5, 2.0)),
+        *(paddle.dot(rows, rows + 1), paddle.dot(vector, vector), paddle.kron(square, x[:, 0, 0])),
+        *(paddle.cross(x[:, :3], x[:, 1:], 1), paddle.cross(rows[:3], rows[3:6])),
+        *(paddle.trace(square, 1), paddle.trace(x, -1, 2, 3), paddle.trace(x, 1, -1, 1)),
+        *(paddle.dist(x, x[0] * 2), paddle.dist(x, x[0, 0] * 2, float("inf"))),
+        *(paddle.eye(3, 4) * vector, paddle.eye(paddle.shape(x)[2:3].astype("int32"))),
+        *(paddle.diag(vector), paddle.diag(vector, -1, 7.0), paddle.diag(square, 1)),
+        *(paddle.diag_embed(x[:, 0, 0], 1, 0, 2), paddle.linalg.norm(x, "fro", [2, 3])),
+        *(paddle.isnan(odd), paddle.isinf(odd), paddle.isfinite(odd), paddle.is_empty(x)),
+        *(paddle.allclose(x, x + 1e-3), paddle.allclose(x, x + 1e-3, atol=1e-2)),
+    ]
+
+
+def einsums(m, x):
+    rows, square = x[:, :, 0], x[0, :, :4, 0].reshape([4, 4])
+    return [
+        paddle.einsum("nchw,ndhw->ncd", x, x + 1),
+        paddle.einsum("bhqd,bhkd->bkhq", x, x[:, :, 1:]),
+        paddle.einsum("nchw,dc->ndhw", x, square),
+        paddle.einsum("nchw->wn", x),
+        paddle.einsum("...hw,...w->...h", x, rows),
+        paddle.einsum("i,j->ij", rows[0, 0], square[0]),
+        paddle.einsum("ij,jk", square, rows[0]),
+        paddle.einsum("ij,ij->", square, square),
+        paddle.einsum("ncw,nc->ncw", rows, rows[:, :, 0]),
+        paddle.einsum("ij,jk,kl->il", square, square, rows[0]),
+        paddle.einsum("ii->i", square),
+    ]
+
+
+def selections(m, x):
+    rows = x.transpose([0, 2, 3, 1]).reshape([-1, 4])
+    best, order = rows.argmax(1), paddle.argsort(rows, 1)
+    return [
+        *(paddle.nonzero(x > 1), *paddle.nonzero(rows > 1, as_tuple=True)),
+        *(paddle.masked_select(x, x > 0.5), x[x < -1], rows[rows[:, 0] > 0]),
+        paddle.crop(x, [-1, 2, 3, -1], [0, 1, 2, 1]),
+        paddle.crop(x, paddle.shape(x[:, 1:]).astype("int32"), [0, 1, 0, 0]),
+        *(paddle.repeat_interleave(x, 2, 2), paddle.repeat_interleave(x[:, 0, 0], 3)),
+        paddle.repeat_interleave(rows, best.astype("int32"), 0),
+        paddle.scatter(rows[:6], order[0], rows[6:10].reshape([4, 4])),
+        paddle.scatter(rows[:6], best, rows, overwrite=False),
+        paddle.scatter_nd_add(x[0], order[:, :2], paddle.ones_like(x[0, 0, 0]) * rows[:, :1]),
+        *(paddle.index_sample(rows, order), paddle.roll(x, 3)),
+        paddle.multiplex([rows, -rows], (best % 2).reshape([-1, 1]).astype("int32")),
+        paddle.shard_index(best.reshape([-1, 1]), 4, 2, 1),
+        *paddle.unique(best * 3, return_inverse=True, return_counts=True),
+    ]
+
+
 CASES = {
     case.__name__: case
     for case in (
         *(activations, arithmetic, shapes, images, layers, detection, edges, suppression),
-        *(plain_norms, recurrent, rarities, assignments),
+        *(plain_norms, recurrent, rarities, assignments, algebra, einsums, selections),
     )
 }
 
