@@ -254,15 +254,14 @@ class Tensor(Variable):
     def _become(self, result: Tensor) -> None:
         """Serve as the output of the operator that made `result`."""
         fits = (self._shape, self._dtype) == (result._shape, result._dtype)
-        stays = self.persistable and 0 not in self._shape  # an empty one awaits its first value
-        if stays or (self._shared and fits):
+        if self.persistable or (self._shared and fits):
             self.set_value(result)
         else:
             if state.tracer is not None:
                 state.tracer.note_write(self, result)
             self._place, self._shared = result._place, False
             self._assign(result._data)
-        if not stays:
+        if not self.persistable:
             self._node, self._parked = result._node, None
 
     def _item(self, kind: str) -> Any:

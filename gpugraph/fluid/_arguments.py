@@ -107,7 +107,10 @@ def padding(value: Any, data_format: str = "NCHW", axes: int = 2) -> dict[str, A
 
 def check_activation(act: str | None) -> None:
     if act is not None and act not in _ACTIVATIONS:
-        raise ArgumentError(f"act is {act!r}, expected one of {', '.join(sorted(_ACTIVATIONS))}")
+        raise ArgumentError(
+            f"act is {act!r}, expected one of the activations in fluid.layers, such as 'relu', "
+            "'sigmoid', 'tanh' or 'softmax'"
+        )
 
 
 def activate(x: Tensor, act: str | None) -> Tensor:

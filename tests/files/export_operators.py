@@ -159,6 +159,7 @@ def rarities(m, x):
     fixed = x[:, :, :6, :6].reshape([-1, 4, 6, 6])
     return [
         *(F.celu(x, 0.7), F.celu(x, -2.0), F.hardshrink(x, 0.3), F.softshrink(x, 0.4)),
+        F.hardshrink(paddle.floor(x), 1.0),
         *(F.thresholded_relu(x, 0.6), F.maxout(x, 2), F.maxout(last, 2, 3)),
         *(F.pixel_unshuffle(fixed, 2), F.pixel_unshuffle(fixed, 2, "NHWC")),
         *(paddle.logsumexp(99 * x, 1), paddle.logsumexp(x, [0, -1], True), paddle.logsumexp(x)),

@@ -10,7 +10,7 @@ from gpugraph.fluid import layers as L
 from gpugraph.fluid.dygraph import BatchNorm, Conv2D, Linear
 from tests.operators.samples import FAMILIES
 from tests.operators.samples.record import N, Sample, exactly, function, real, whole
-from tests.support import Net, as_trained
+from tests.support import Net, as_trained, op_types
 
 DIFFERENCES = [
     function("leaky_relu", real(N, 4), case="steep", alpha=3.0),
@@ -48,6 +48,12 @@ DIFFERENCES = [
     Sample("last element", lambda f, x: x[-1, -1], real(N, 3)),
 ]
 SAMPLES = [sample for family in FAMILIES.values() for sample in family] + DIFFERENCES
+#: Operators that `save` refuses to write for Paddle 2 and 3.
+CLASSIC_ONLY = {"hash", "similarity_focus", "unique", "unique_with_counts"}
+
+
+def is_refused(program, path):
+    return str(path).endswith(".pdmodel") and not CLASSIC_ONLY.isdisjoint(op_types(program))
 
 
 def traced(sample):

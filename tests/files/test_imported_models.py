@@ -22,6 +22,7 @@ VISION = dict.fromkeys(("resnet", "mobilenet_v1", "mobilenet_v2", "mobilenet_v3"
 VISION |= {"shufflenet": 0, "inception": 0, "densenet": 62}
 CASES = ["activations", "arithmetic", "shapes", "images", "layers", "detection", "suppression"]
 CASES += ["edges", "plain_norms", "recurrent", "rarities", "assignments"]
+CASES += ["algebra", "einsums", "selections"]
 OCR = {
     "ch_PP-OCRv4_det_infer": [(1, 3, 96, 128), (2, 3, 64, 32)],
     "ch_PP-OCRv4_rec_infer": [(1, 3, 48, 320), (2, 3, 48, 100)],
@@ -91,7 +92,7 @@ def test_recurrent_layers_are_not_saved(exported, tmp_path, target):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("name", ["plain_norms", "rarities", "assignments"])
+@pytest.mark.parametrize("name", ["plain_norms", "rarities", "assignments", "einsums"])
 @pytest.mark.parametrize("paddle", PADDLES)
 def test_rewritten_operators_run_in_paddle_1(exported, tmp_path, paddle, name):
     folder = exported("export_operators.py", paddle) / name

@@ -11,7 +11,7 @@ import gpugraph as gg
 from gpugraph.fluid import layers as L
 from gpugraph.fluid.dygraph import jit
 from gpugraph.formats.programs import load_program
-from tests.files.saved_cases import SAMPLES, classifier, results, save_quietly, traced
+from tests.files.saved_cases import SAMPLES, classifier, is_refused, results, save_quietly, traced
 from tests.support import Net, assert_close, normal
 
 pytestmark = pytest.mark.slow
@@ -42,6 +42,8 @@ class Batch:
         return folder
 
     def add(self, name, program, inputs, tolerance=1e-4):
+        if is_refused(program, self.file):
+            return
         folder = self.expect(name, program, inputs, results(program, inputs), tolerance)
         save_quietly(program, folder / self.file)
 

@@ -12,7 +12,7 @@ from gpugraph.fluid.dygraph import Linear, jit
 from gpugraph.fluid.dygraph.checkpoint import load_dygraph
 from gpugraph.formats import programs, streams
 from gpugraph.formats.programs import load_program
-from tests.files.saved_cases import SAMPLES, classifier, results, save_quietly, traced
+from tests.files.saved_cases import SAMPLES, classifier, is_refused, results, save_quietly, traced
 from tests.support import Net, assert_close, normal, op_types
 
 IMAGES = normal(4, 3, 9, 11, seed=1)
@@ -41,6 +41,10 @@ def test_every_sample_loads_back(on_cpu, tmp_path):
         program, inputs = traced(sample), sample.arrays(batch=5)
         expected = results(program, inputs)
         for path in (tmp_path / "classic", tmp_path / "m.pdmodel"):
+            if is_refused(program, path):
+                with pytest.raises(UnsupportedOperatorError):
+                    program.save(path)
+                continue
             try:
                 save_quietly(program, path)
                 assert_same(results(load_program(path), inputs), expected)

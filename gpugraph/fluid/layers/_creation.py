@@ -20,6 +20,7 @@ from gpugraph.fluid._arguments import (
     stored,
     with_free_batch,
 )
+from gpugraph.fluid._raw import Unset
 from gpugraph.fluid.initializer import Initializer
 from gpugraph.fluid.param_attr import Attr, _create_parameter
 from gpugraph.ops import checks, creation, diagonals, methods, shapes, unary
@@ -80,7 +81,7 @@ def create_parameter(
 def assign(input: Any, output: Tensor | None = None) -> Tensor:
     """A copy of a tensor or NumPy array, put into `output` if that is given."""
     copy = unary.assign(from_array(input))
-    if output is not None and copy.stop_gradient and not output.stop_gradient:
+    if output is not None and output._node is not None and copy.stop_gradient:
         copy.stop_gradient = False  # an input that is being optimised goes on getting gradients
     return stored(copy, output)
 
@@ -139,9 +140,9 @@ def ones_like(x: Tensor, out: Tensor | None = None) -> Tensor:
 
 
 def create_tensor(dtype: Any, name: str | None = None, persistable: bool = False) -> Tensor:
-    """A tensor without elements, to be given as an `out` or `output`."""
-    tensor = fill_constant([0], dtype, 0)
-    tensor.name, tensor.persistable = name or state.names("create_tensor"), persistable
+    """A tensor that has no value until it is given as an `out` or `output`."""
+    tensor = Unset(dtype, name or state.names("create_tensor"))
+    tensor.persistable = persistable
     return tensor
 
 

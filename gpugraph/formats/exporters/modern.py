@@ -8,12 +8,23 @@ from gpugraph.core.dtypes import VarType
 from gpugraph.formats.exporters.builder import Builder, Inexpressible
 from gpugraph.formats.exporters.operators import finished
 from gpugraph.formats.exporters.rewrites import END
+from gpugraph.formats.exporters.tensors import renamed
 from gpugraph.formats.program_desc import Floats
 from gpugraph.graph.program import Op
 from gpugraph.ops.operator import OPERATORS
 
 #: Operators whose single value has no axis in Paddle 2, where ours has one.
-_SCALAR_RESULTS = ("reduce_", "mean", "slice", "matmul", "accuracy")
+_SCALAR_RESULTS = (
+    "reduce_",
+    "mean",
+    "slice",
+    "matmul",
+    "accuracy",
+    "trace",
+    "dist",
+    "size",
+    "is_empty",
+)
 #: Defaults that `paddle.jit.load` does not fill in.
 _DEFAULTS: dict[str, dict[str, object]] = {
     "cast": {"use_mkldnn": False},
@@ -67,6 +78,7 @@ def _with_an_axis(b: Builder, op: Op) -> list[Op]:
 
 
 def modernised(b: Builder, op: Op) -> list[Op]:
+    op = renamed(b, op)
     if op.type == "pad2d":
         return _pad(b, op)
     if op.type.endswith("_interp"):

@@ -1,6 +1,7 @@
 """Turns the programs of every Paddle generation into ours, whose operators are Paddle 1.8's."""
 
 from gpugraph.formats.importers import (  # noqa: F401
+    algebra,
     arithmetic,
     detection,
     movement,

@@ -14,7 +14,6 @@ renamed("share_data", "assign")
 renamed("memcpy", "assign", "dst_place_type")
 renamed("fill_zeros_like", "fill_any_like")
 renamed("silu", "swish")
-renamed("bmm", "matmul")
 renamed("cross_entropy2", "cross_entropy")
 
 
@@ -99,23 +98,6 @@ def _cast(g: Builder, n: Node) -> Result:
 # Elementwise functions
 
 
-@adapter("brelu")
-def _brelu(g: Builder, n: Node) -> Result:
-    low, high = n.get("t_min", "float", 0.0), n.get("t_max", "float", 24.0)
-    return g.op("clip", n.input(), min=low, max=high)
-
-
-@adapter("tanh_shrink")
-def _tanh_shrink(g: Builder, n: Node) -> Result:
-    return g.op("elementwise_sub", n.peek(), g.op("tanh", n.input()))
-
-
-@adapter("selu")
-def _selu(g: Builder, n: Node) -> Result:
-    curve = g.op("elu", n.input(), alpha=n.get("alpha", "float", 1.6732632))
-    return g.op("scale", curve, scale=n.get("scale", "float", 1.050701))
-
-
 @adapter("celu")
 def _celu(g: Builder, n: Node) -> Result:
     x, alpha = n.input(), n.get("alpha", "float", 1.0)
@@ -126,18 +108,23 @@ def _celu(g: Builder, n: Node) -> Result:
     return g.op("elementwise_add", g.op("relu", x), g.op("scale", curve, scale=alpha))
 
 
-@adapter("hard_shrink", "thresholded_relu")
+@adapter("hard_shrink")
+def _hard_shrink(g: Builder, n: Node) -> Result:
+    """Paddle 3 keeps a value that equals the threshold."""
+    if n.release < (3, 0):
+        return n.direct(g, n.type)
+    x = n.input()
+    small = g.op("less_than", g.op("abs", x), g.number(n.get("threshold", "float", 0.5), x.dtype))
+    return g.op("where", small, g.op("fill_any_like", x), x)
+
+
+@adapter("thresholded_relu")
 def _thresholded(g: Builder, n: Node) -> Result:
-    x, shrink = n.input(), n.type == "hard_shrink"
-    threshold = g.number(n.get("threshold", "float", 0.5 if shrink else 1.0), x.dtype)
-    kept = g.op("greater_than", g.op("abs", x) if shrink else x, threshold)
-    return g.op("where", kept, x, g.op("fill_any_like", x, value=n.get("value", "float", 0.0)))
-
-
-@adapter("softshrink")
-def _soft_shrink(g: Builder, n: Node) -> Result:
-    x, reach = n.input(), n.get("lambda", "float", 0.5)
-    return g.op("elementwise_sub", x, g.op("clip", x, min=-reach, max=reach))
+    if not (value := n.get("value", "float", 0.0)):
+        return n.direct(g, n.type)
+    x = n.input()
+    kept = g.op("greater_than", x, g.number(n.get("threshold", "float", 1.0), x.dtype))
+    return g.op("where", kept, x, g.op("fill_any_like", x, value=value))
 
 
 @adapter("round")
@@ -318,11 +305,3 @@ def _p_norm(g: Builder, n: Node) -> Result:
     if math.isinf(order):
         return g.op("reduce_max" if order > 0 else "reduce_min", x, **along)
     return g.op("pow", g.op("reduce_sum", g.op("pow", x, factor=order), **along), factor=1 / order)
-
-
-@adapter("norm")
-def _l2_normalize(g: Builder, n: Node) -> Result:
-    x = n.input()
-    total = g.op("reduce_sum", g.op("square", x), dim=[n.axis("axis", x.rank)], keep_dim=True)
-    norm = g.op("sqrt", g.op("scale", total, bias=n.get("epsilon", "float", 1e-10)))
-    return {"Out": g.op("elementwise_div", x, norm), "Norm": norm}

@@ -27,11 +27,6 @@ def _shape(g: Builder, n: Node) -> Result:
     return g.cast(g.op("shape", x), dtype)
 
 
-@adapter("size")
-def _size(g: Builder, n: Node) -> Result:
-    return g.op("reduce_prod", g.cast(g.op("shape", n.input("Input")), VarType.INT64))
-
-
 @adapter("flatten_contiguous_range")
 def _flatten(g: Builder, n: Node) -> Result:
     x = n.input()
@@ -140,17 +135,6 @@ def _space_to_depth(g: Builder, n: Node) -> Result:
     return g.op("reshape2", blocks, shape=g.sizes(shape))
 
 
-@adapter("maxout")
-def _maxout(g: Builder, n: Node) -> Result:
-    x, groups = _image(n), n.get("groups", "int")
-    axis = n.axis("axis", x.rank, 1)
-    shape = [g.length(x, i) if i != axis else _divided(g, x, i, groups) for i in range(x.rank)]
-    # Three axes rather than five, which Paddle 1.8 cannot reduce.
-    inner = g.op("reduce_prod", g.joined([g.number(1), *shape[axis + 1 :]]))
-    best = g.op("reduce_max", g.op("reshape2", x, shape=g.sizes([-1, groups, inner])), dim=[1])
-    return g.op("reshape2", best, shape=g.sizes(shape))
-
-
 # Repeating
 
 
@@ -209,17 +193,6 @@ def _expand_as(g: Builder, n: Node) -> Result:
     return broadcast(g, n.input(), shape_of(g, targets[0]) if targets else shape)
 
 
-@adapter("meshgrid")
-def _meshgrid(g: Builder, n: Node) -> Result:
-    vectors, grids = n.many("X"), []
-    lengths = [g.length(x, 0) for x in vectors]
-    for i, x in enumerate(vectors):
-        line = g.op("reshape2", x, shape=[-1 if j == i else 1 for j in range(len(vectors))])
-        times = g.sizes([1 if j == i else length for j, length in enumerate(lengths)])
-        grids.append(g.op("expand", line, expand_times=times))
-    return grids
-
-
 # Selecting
 
 
@@ -228,7 +201,7 @@ def _gather(g: Builder, n: Node) -> Result:
     x, index = n.input(), n.input("Index")
     n.override("axis", "Axis")
     axis = n.axis("axis" if n.type == "gather" else "dim", x.rank, 0)
-    out = g.taken(x, index, axis)
+    out = g.op("index_select", x, index, dim=axis) if axis else g.op("gather", x, index)
     return g.op("squeeze2", out, axes=[axis]) if index.scalar and x.rank > 1 else out
 
 
@@ -238,34 +211,43 @@ def _lookup_table(g: Builder, n: Node) -> Result:
     return n.direct(g, "lookup_table_v2")
 
 
-@adapter("tril_triu")
-def _triangle(g: Builder, n: Node) -> Result:
-    x = n.input()
-    rows, columns = (g.counting(g.length(x, front_axis(axis, x.rank))) for axis in (-2, -1))
-    offsets = g.op("elementwise_sub", g.raised(columns, 2), g.op("unsqueeze2", rows, axes=[1]))
-    side = "less_equal" if n.get("lower", "bool") else "greater_equal"
-    kept = g.op(side, offsets, g.number(n.get("diagonal", "int", 0)))
-    return g.op("where", broadcast(g, kept, shape_of(g, x)), x, g.op("fill_any_like", x))
-
-
-@adapter("flip", "reverse")
+@adapter("flip")
 def _flip(g: Builder, n: Node) -> Result:
-    x = n.input()
-    axes = [front_axis(axis, x.rank) for axis in n.get("axis", "Sequence[int]")]
-    back, front = [-1] * len(axes), [-INT32_MAX] * len(axes)
-    return g.op("strided_slice", x, axes=axes, starts=back, ends=front, strides=back)
+    return g.op(
+        "flip", n.input(), dims=n.get("dims" if "dims" in n.attrs else "axis", "Sequence[int]")
+    )
 
 
 @adapter("roll")
 def _roll(g: Builder, n: Node) -> Result:
     n.override("shifts", "ShiftsTensor")
     x, shifts = n.input(), n.get("shifts", "Sequence[int]")
-    axes = n.get("axis", "Sequence[int]", [])
-    if len(axes) != len(shifts):
+    axes = n.get("dims" if "dims" in n.attrs else "axis", "Sequence[int]", [])
+    if len(shifts) != (len(axes) or 1):
         raise Unsupported("it does not name one axis for each shift")
-    for axis, shift in zip(axes, shifts, strict=True):
-        length = g.length(x, axis := front_axis(axis, x.rank))
-        start = g.op("elementwise_mod", g.number(-shift), length)
-        index = g.op("elementwise_add", g.counting(length), g.op("sum", [start, length]))
-        x = g.taken(x, g.op("elementwise_mod", index, length), axis)
-    return x
+    if axes:
+        return g.op("roll", x, shifts=shifts, dims=axes)
+    flat = g.op("roll", g.op("reshape2", x, shape=[-1]), shifts=shifts, dims=[0])
+    return g.op("reshape2", flat, shape=shape_of(g, x))
+
+
+@adapter("repeat_interleave")
+def _repeat_interleave(g: Builder, n: Node) -> Result:
+    x = n.input()
+    axis = n.axis("dim", x.rank, 0)
+    n.ignore("output_size")  # a hint, which the repeats must agree with
+    if given := n.many("RepeatsTensor"):
+        n.ignore("Repeats")
+        repeats = g.cast(given[0], VarType.INT32)
+        # The source moves on by one wherever a run ends.
+        ends = g.op("unsqueeze2", g.op("cumsum", repeats), axes=[1])
+        room = g.sizes([g.op("scale", g.op("reduce_sum", repeats), bias=1)])
+        zeros = g.op("fill_constant", shape=room, dtype=int(VarType.INT32))
+        moves = g.op("scatter_nd_add", zeros, ends, g.op("fill_any_like", repeats, value=1))
+        index = g.part(g.op("cumsum", moves), 0, 0, -1)
+    else:
+        if not 0 < (times := n.get("Repeats", "int")) <= INT32_MAX:
+            raise Unsupported(f"Repeats={times}")
+        positions = g.counting(g.op("elementwise_mul", g.length(x, axis), g.number(times)))
+        index = g.op("elementwise_floordiv", positions, g.number(times))
+    return g.op("index_select", x, index, dim=axis)

@@ -24,9 +24,10 @@ class _Row(NamedTuple):
 _UNARY = """abs assign bitwise_not ceil cos elu erf exp floor gelu log log_softmax logical_not
     logsigmoid pixel_shuffle channel_shuffle reciprocal relu relu6 round rsqrt sigmoid sign silu
     sin softmax softplus softsign sqrt square swish tanh flip unbind p_norm selu tanh_shrink
-    celu logsumexp maxout pixel_unshuffle thresholded_relu"""
+    celu logsumexp maxout pixel_unshuffle thresholded_relu acos asin atan log1p stanh is_empty
+    shard_index clip_by_norm"""
 _BINARY = """bitwise_and bitwise_or bitwise_xor bmm equal greater_equal greater_than less_equal
-    less_than logical_and logical_or logical_xor not_equal"""
+    less_than logical_and logical_or logical_xor not_equal dot kron dist"""
 _ELEMENTWISE = {
     "add": "add",
     "subtract": "sub",
@@ -94,6 +95,31 @@ _ROWS = {
     "argsort": _Row("argsort", outputs="Out Indices"),
     "cumsum": _Row("cumsum", "X axis"),
     "topk": _Row("top_k_v2", "X k", "Out Indices"),
+    "addmm": _Row("addmm", "Input X Y", attrs="alpha:Alpha beta:Beta"),
+    "allclose": _Row("allclose", "Input Other rtol atol"),
+    "cross": _Row("cross", "X Y", attrs="axis:dim"),
+    "diag": _Row("diag_v2"),
+    "diag_embed": _Row("diag_embed", "Input"),
+    "einsum": _Row("einsum", "Operands", "Out InnerCache XShape"),
+    "eye": _Row("eye", "num_rows num_columns"),
+    "frobenius_norm": _Row("frobenius_norm", "X dim"),
+    "increment": _Row("increment", attrs="value:step"),
+    "norm": _Row("norm", outputs="Out Norm"),
+    "trace": _Row("trace", "Input"),
+    **{name: _Row(f"{name}_v2") for name in ("isnan", "isinf", "isfinite")},
+    # Selection
+    "crop": _Row("crop_tensor", "X shape offsets"),
+    "index_sample": _Row("index_sample", "X Index"),
+    "masked_select": _Row("masked_select", "X Mask", "Y"),
+    "multiplex": _Row("multiplex", "X Ids"),
+    "nonzero": _Row("where_index", "Condition"),
+    "repeat_interleave": _Row("repeat_interleave", attrs="repeats:Repeats axis:dim"),
+    "repeat_interleave_with_tensor_index": _Row(
+        "repeat_interleave", "X RepeatsTensor", attrs="axis:dim"
+    ),
+    "scatter": _Row("scatter", "X Ids Updates"),
+    "scatter_nd_add": _Row("scatter_nd_add", "X Index Updates"),
+    "unique": _Row("unique", outputs="Out Indices Index Counts"),
     # Movement
     "concat": _Row("concat", "X axis"),
     "embedding": _Row("lookup_table_v2", "Ids W", attrs="sparse:is_sparse"),

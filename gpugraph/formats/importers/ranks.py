@@ -38,6 +38,13 @@ _RULES: dict[str, Rule] = {
     **_each("gather prelu", lambda r, a: r[0]),
     **_each("arg_max arg_min", lambda r, a: r[0] - (not a["keepdims"])),
     **_each("slice strided_slice", lambda r, a: max(r[0] - len(a["decrease_axis"]), 1)),
+    **_each("isnan isinf isfinite allclose is_empty size dist linspace randperm", lambda r, a: 1),
+    **_each("sampling_id", lambda r, a: 1),
+    **_each("where_index eye diag cos_sim", lambda r, a: 2),
+    **_each("crop crop_tensor random_crop index_select scatter scatter_nd_add", lambda r, a: r[0]),
+    **_each("diag_embed hash", lambda r, a: r[0] + 1),
+    "trace": lambda r, a: max(r[0] - 2, 1),
+    "meshgrid": lambda r, a: len(r),
     "unstack": lambda r, a: r[0] - 1,
     "unsqueeze2": lambda r, a: r[0] + len(a["axes"]),
     "squeeze2": lambda r, a: r[0] - len(a["axes"]),
@@ -48,7 +55,7 @@ _RULES: dict[str, Rule] = {
 
 
 def rank(type: str, ranks: Sequence[int], attrs: Mapping[str, Any]) -> int:
-    if "shape" in attrs:
+    if "shape" in attrs and type not in _RULES:
         found = len(attrs["shape"])
     elif type.startswith("reduce_"):
         found = _reduced(ranks, attrs)
@@ -58,8 +65,12 @@ def rank(type: str, ranks: Sequence[int], attrs: Mapping[str, Any]) -> int:
 
 
 def dtype(type: str, slot: str, dtypes: Sequence[VarType], attrs: Mapping[str, Any]) -> VarType:
-    if type in _COMPARISONS:
+    if type in _COMPARISONS or type in ("isnan", "isinf", "isfinite", "allclose", "is_empty"):
         return VarType.BOOL
+    if type in ("where_index", "size", "sampling_id"):
+        return VarType.INT64
+    if type.startswith("unique"):
+        return dtypes[0] if slot == "Out" else var_type(attrs["dtype"])
     if type in ("arg_max", "arg_min") or slot == "Indices":
         return VarType.INT64
     if slot in ("Argmax", "KeepBoxesIdxs", "RpnRoisLod"):

@@ -3,7 +3,14 @@
 from __future__ import annotations
 
 from gpugraph.core.dtypes import VarType
-from gpugraph.formats.importers.builder import INT32_MAX, Builder, Computed, Unsupported, Value
+from gpugraph.formats.importers.builder import (
+    INT32_MAX,
+    Builder,
+    Computed,
+    Unsupported,
+    Value,
+    element_type,
+)
 from gpugraph.formats.importers.movement import broadcast, shape_of
 from gpugraph.formats.importers.node import ADAPTERS, Node, Result, adapter, front_axis
 
@@ -28,6 +35,33 @@ def _replaced(g: Builder, x: Value, mask: Value, value: Value) -> Value:
 @adapter("masked_fill")
 def _masked_fill(g: Builder, n: Node) -> Result:
     return _replaced(g, n.input(), g.cast(n.input("Mask"), VarType.INT32), n.input("Value"))
+
+
+@adapter("masked_select")
+def _masked_select(g: Builder, n: Node) -> Result:
+    x, mask = n.input(), g.cast(n.input("Mask"), VarType.INT32)
+    mask = g.op("elementwise_add", _zeros_like(g, x), mask)
+    x, mask = (g.op("reshape2", v, shape=[-1]) for v in (broadcast(g, x, shape_of(g, mask)), mask))
+    return g.op("gather", x, g.op("where_index", mask))
+
+
+@adapter("unique")
+def _unique(g: Builder, n: Node) -> Result:
+    """Paddle 2's sorts the values, and can tell where each comes first and how often."""
+    n.ignore("return_index", "return_inverse", "return_counts")  # the outputs say as much
+    if not n.get("is_sorted", "bool", False):
+        return n.direct(g, "unique")
+    x, dtype = n.input(), int(element_type(n.get("dtype", "int")))
+    if n.get("axis", "Sequence[int]", []) and x.rank > 1:
+        raise Unsupported("it compares whole slices")
+    ranked, order = g.results("argsort", g.op("reshape2", x, shape=[-1]))
+    values, places, counts = g.results("unique_with_counts", ranked, dtype=dtype)
+    return {
+        "Out": values,
+        "Index": g.op("gather", places, g.results("argsort", order)[1]),
+        "Indices": g.cast(g.op("gather", order, g.op("cumsum", counts, exclusive=True)), dtype),
+        "Counts": counts,
+    }
 
 
 @adapter("take_along_axis")
