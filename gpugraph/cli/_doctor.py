@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import platform
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from importlib import metadata
 from typing import Any
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 import gpugraph as gg
 from gpugraph.backends import cpu, cuda
+from gpugraph.backends.cuda import checkup, selfcheck
 from gpugraph.core.places import Place
 from gpugraph.errors import DeviceError
 from gpugraph.fluid.dygraph import BatchNorm, Conv2D, Linear, Pool2D, Sequential
@@ -26,10 +27,11 @@ _LONG = 60
 def _section(title: str, facts: Mapping[str, str]) -> None:
     print(title)
     first_with: dict[str, str] = {}
+    width = max(16, *(len(name) for name in facts if len(name) < _LONG))
     for name, fact in facts.items():
         # One missing part is often the answer to several questions.
         earlier = first_with.setdefault(fact, name) if len(fact) > _LONG else name
-        print(f"  {name:18}{fact if earlier == name else f'see {earlier}'}")
+        print(f"  {name:{width}}  {fact if earlier == name else f'see {earlier}'}")
 
 
 def _version(package: str, cure: str = "") -> str:
@@ -75,6 +77,33 @@ def _check(open_place: Callable[[], Place]) -> tuple[bool, str]:
     return False, f"FAILED: off by {worst:.0e}; please report this, with the lines above"
 
 
+def check_gpu(number: int) -> Iterator[tuple[bool, str]]:
+    """For a subprocess."""
+    yield _check(partial(gg.CUDAPlace, number))
+
+
+def _gpu_checks(number: int) -> dict[str, tuple[bool, str]]:
+    """Each fast variant, then a network, which by then uses only those that passed."""
+    checks = {}
+    try:
+        # The emulator has no hardware to examine, and compiles slowly.
+        findings = checkup.examine(number, most=1 if cuda.emulating() else None)
+    except DeviceError as error:
+        return {f"CUDAPlace({number})": (False, f"FAILED: {error}")}
+    for name in dict.fromkeys(finding.variant for finding in findings):
+        own = [finding for finding in findings if finding.variant == name]
+        checks[f"GPU {number}: {name}"] = (
+            True,
+            f"ok in {sum(not f.fault for f in own)} of {len(own)} cases",
+        )
+        for _, case, fault in own:
+            if fault:
+                checks[f"GPU {number}: {case}"] = False, f"FAILED: {fault}"
+    found, death = checkup.in_subprocess(__name__, check_gpu.__name__, number)
+    checks[f"CUDAPlace({number})"] = tuple(found[0]) if found else (False, f"FAILED: {death}")
+    return checks
+
+
 def _why_no_gpu() -> str:
     try:
         gg.CUDAPlace(0)
@@ -96,10 +125,11 @@ def run() -> int:
         },
     )
     _section("CPU", cpu.describe())
-    _section("CUDA", cuda.describe())
+    _section("CUDA", {**cuda.describe(), "Source hash": selfcheck.source_hash()})
     checks = {"CPUPlace": _check(gg.CPUPlace)}
-    for number in range(cuda.device_count()):
-        checks[f"CUDAPlace({number})"] = _check(partial(gg.CUDAPlace, number))
+    # The emulator's devices are all the same.
+    for number in range(1 if cuda.emulating() else cuda.device_count()):
+        checks.update(_gpu_checks(number))
     if len(checks) == 1:
         checks["CUDAPlace"] = True, _why_no_gpu()
     _section("Self-check", {name: text for name, (_, text) in checks.items()})

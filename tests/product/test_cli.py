@@ -6,6 +6,7 @@ import sys
 import numpy as np
 import pytest
 
+from gpugraph.backends.cuda import checkup, trials
 from gpugraph.cli import _doctor, _images, main
 
 Image = pytest.importorskip("PIL.Image")
@@ -80,11 +81,13 @@ def test_wrong_usage_exits_with_2(arguments):
     assert caught.value.code == 2
 
 
-def test_doctor_checks_each_place(cuda, capsys):
+def test_doctor_checks_each_place(cuda, capsys, monkeypatch):
+    monkeypatch.setattr(checkup, "VARIANTS", {trials.transpose.name: trials.transpose})
     assert main(["doctor"]) == 0
     out = capsys.readouterr().out
     for line in ("SIMD level", "threads", "CuPy", "Driver", "CPUPlace +ok", r"CUDAPlace\(0\) +ok"):
         assert re.search(line, out)
+    assert re.search("GPU 0: tiled transpose +ok in (1 of 1|4 of 4) cases", out)
 
 
 def test_doctor_fails_on_a_wrong_result(monkeypatch, capsys):

@@ -6,6 +6,7 @@ import math
 
 from gpugraph.backends.base import NO_EPILOGUE, Array, Epilogue, Window
 from gpugraph.backends.cuda import epilogue as epilogues
+from gpugraph.backends.cuda import trials
 from gpugraph.backends.cuda.epilogue import Form
 from gpugraph.backends.cuda.geometry import (
     aligned,
@@ -44,12 +45,20 @@ def _run(x: Layout, window: Window) -> int:
     return 2 if _width(x) == 8 and 3 * window.stride[1] + window.size[1] > 6 else 4
 
 
+def _share(gpu: Launcher, kind: str, grid: Layout, run: int) -> tuple[int, int]:
+    """The channels and pixels of a thread: one of each, unless more have passed their check."""
+    share = _width(grid), run
+    fast = share != (1, 1) and 0 not in grid.shape
+    return share if fast and trials.passes(trials.depthwise, gpu, grid.dtype, kind) else (1, 1)
+
+
 def _bind(
     kind: str,
     source: Layout,
     grid: Layout,
     window: Window,
     parts: int,
+    width: int,
     *,
     run: int = 1,
     chunk: int = 0,
@@ -58,13 +67,13 @@ def _bind(
     """`grid` has the pixels that threads move over, and each of `parts` has a thread per pack."""
     batch, channels, rows, columns = grid.shape
     require_int("conv", "height and width", *source.shape[2:], rows, columns)
-    packs = channels // _width(grid)
+    packs = channels // width
     return kernel(
         "depthwise",
         _THREADS,
         Index=index_type(source, grid, parts * channels * math.prod(window.size) if chunk else 0),
         PASS=kind,
-        WIDTH=_width(grid),
+        WIDTH=width,
         RUN=run,
         TAPS_Y=window.size[0],
         TAPS_X=window.size[1],
@@ -89,12 +98,12 @@ def _bind(
     )
 
 
-def _plan_forward(x: Layout, out: Layout, window: Window, form: Form, processors: int) -> Launch:
+def _plan_forward(gpu: Launcher, x: Layout, out: Layout, window: Window, form: Form) -> Launch:
     batch, _, rows, columns = out.shape
-    plenty = math.prod(out.shape) // _width(out) >= 4 * processors * _BUSY
-    run = _run(x, window) if plenty else 1
+    plenty = math.prod(out.shape) // _width(out) >= 4 * gpu.device.processors * _BUSY
+    width, run = _share(gpu, "forward", out, _run(x, window) if plenty or gpu.on_trial else 1)
     parts = batch * rows * ceil_div(columns, run)
-    return _bind("forward", x, out, window, parts, run=run, form=form)
+    return _bind("forward", x, out, window, parts, width, run=run, form=form)
 
 
 def _convolve(
@@ -102,7 +111,7 @@ def _convolve(
 ) -> Array:
     x = gpu.packed(x, CHANNELS_LAST)
     bias, residual, parameters = epilogues.arguments(gpu, epilogue, CHANNELS_LAST)
-    key = placed(x), placed(out), window, epilogues.form(epilogue, out), gpu.device.processors
+    key = gpu, placed(x), placed(out), window, epilogues.form(epilogue, out)
     gpu.run(gpu.planned(_plan_forward, *key), [x, taps, bias, residual, None, out], parameters)
     return out
 
@@ -119,8 +128,9 @@ def _flipped(gpu: Launcher, weight: Array) -> Array:
     return gpu.copy(backwards, out=gpu.empty(weight.shape, weight.dtype, _TAPS_FIRST))
 
 
-def _plan_data_grad(dy: Layout, out: Layout, window: Window) -> Launch:
-    return _bind("data_grad", dy, out, window, out.shape[0] * out.shape[2] * out.shape[3])
+def _plan_data_grad(gpu: Launcher, dy: Layout, out: Layout, window: Window) -> Launch:
+    width, _ = _share(gpu, "data_grad", out, 1)
+    return _bind("data_grad", dy, out, window, out.shape[0] * out.shape[2] * out.shape[3], width)
 
 
 def data_grad(gpu: Launcher, dy: Array, weight: Array, window: Window, out: Array) -> Array:
@@ -132,25 +142,26 @@ def data_grad(gpu: Launcher, dy: Array, weight: Array, window: Window, out: Arra
         taps = gpu.derived(weight, "flipped", lambda: _flipped(gpu, weight))
         return _convolve(gpu, dy, taps, window._replace(before=(top, left)), NO_EPILOGUE, out)
     dy, taps = gpu.packed(dy, CHANNELS_LAST), gpu.packed(weight, _TAPS_FIRST)
-    launch = gpu.planned(_plan_data_grad, placed(dy), placed(out), window)
+    launch = gpu.planned(_plan_data_grad, gpu, placed(dy), placed(out), window)
     gpu.run(launch, [dy, taps, None, None, None, out], epilogues.NO_PARAMETERS)
     return out
 
 
-def _plan_weight_grad(x: Layout, dy: Layout, window: Window, processors: int) -> tuple[Launch, int]:
+def _plan_weight_grad(gpu: Launcher, x: Layout, dy: Layout, window: Window) -> tuple[Launch, int]:
     batch, channels, rows, columns = dy.shape
-    run, window_rows = _run(x, window), window.size[0]
+    width, run = _share(gpu, "weight_grad", dy, _run(x, window))
+    window_rows = window.size[0]
     runs = batch * rows * ceil_div(columns, run)
-    work = runs * window_rows * channels // _width(dy)
-    chunk = min(max(work // (2 * processors * _BUSY), 8 // run), 256)
+    work = runs * window_rows * channels // width
+    chunk = min(max(work // (2 * gpu.device.processors * _BUSY), 8 // run), 256)
     chunks = ceil_div(runs, chunk)
-    return _bind("weight_grad", x, dy, window, chunks * window_rows, run=run, chunk=chunk), chunks
+    parts = chunks * window_rows
+    return _bind("weight_grad", x, dy, window, parts, width, run=run, chunk=chunk), chunks
 
 
 def weight_grad(gpu: Launcher, x: Array, dy: Array, window: Window) -> Array:
     x, dy = gpu.packed(x, CHANNELS_LAST), gpu.packed(dy, CHANNELS_LAST)
-    key = placed(x), placed(dy), window, gpu.device.processors
-    launch, chunks = gpu.planned(_plan_weight_grad, *key)
+    launch, chunks = gpu.planned(_plan_weight_grad, gpu, placed(x), placed(dy), window)
     shape = (*window.size, x.shape[1])
     partials = gpu.empty((chunks, *shape), wide(x.dtype))
     gpu.run(launch, [x, dy, None, None, partials, None], epilogues.NO_PARAMETERS)

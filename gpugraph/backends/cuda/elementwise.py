@@ -10,6 +10,7 @@ import numpy as np
 
 from gpugraph.backends import layout
 from gpugraph.backends.base import Array
+from gpugraph.backends.cuda import trials
 from gpugraph.backends.cuda.geometry import Walk, aligned, ceil_div, index_type, placed, steps
 from gpugraph.backends.cuda.kernel import Launch, kernel
 from gpugraph.backends.cuda.launcher import Launcher
@@ -59,15 +60,17 @@ def generate(formula: Formula, dtypes: Sequence[DType | None]) -> Code:
     return Code(" ".join(statements), tuple(scalars), types[-1][1])
 
 
-def _bind(code: Code, inputs: Sequence[Layout], out: Layout) -> Launch:
+def _bind(gpu: Launcher, code: Code, inputs: Sequence[Layout], out: Layout) -> Launch:
     arrays = [out, *(layout.broadcast(x, out.shape)._replace(offset=x.offset) for x in inputs)]
     walk = Walk.of(out.shape, [steps(x) for x in arrays])
     count = math.prod(out.shape)
-    width = 16 // max(x.dtype.itemsize for x in arrays)
+    widest = max((x.dtype for x in arrays), key=lambda dtype: dtype.itemsize)
+    width = 16 // widest.itemsize
     packed = (walk.rank == 1 or walk.sizes[0] % width == 0) and all(
         (first == 0 and (x is not out or count == 1)) or (first == 1 and aligned(x, width, others))
         for x, (first, *others) in zip(arrays, walk.steps, strict=True)
     )
+    packed = packed and (not count or trials.passes(trials.elementwise, gpu, widest))
     width, rank = (width, walk.rank) if packed else (1, max(walk.rank, 4))
     fields = [f"const {c_type(x.dtype)}* x{i};" for i, x in enumerate(inputs)]
     fields += [f"{c_type(dtype)} s{i};" for i, (_, dtype) in enumerate(code.scalars)]
@@ -85,14 +88,16 @@ def _bind(code: Code, inputs: Sequence[Layout], out: Layout) -> Launch:
     ).over(sum(divmod(count, width)), count=count, sizes=sizes, strides=strides)
 
 
-def _plan(formula: Formula, operands: Sequence[Layout | None], out: Layout | None) -> Plan:
+def _plan(
+    gpu: Launcher, formula: Formula, operands: Sequence[Layout | None], out: Layout | None
+) -> Plan:
     inputs = [x for x in operands if x is not None]
     code = generate(formula, [None if x is None else x.dtype for x in operands])
     if out is None:
         shape = np.broadcast_shapes(*(x.shape for x in inputs))
         out = layout.dense(shape, code.result, layout.order_like(shape, inputs))
     size = layout.byte_size(out.shape, out.dtype)
-    return Plan(_bind(code, inputs, out), out, size, tuple(i for i, _ in code.scalars))
+    return Plan(_bind(gpu, code, inputs, out), out, size, tuple(i for i, _ in code.scalars))
 
 
 def _plan_for(gpu: Launcher, operands: Sequence[Any], formula: Formula, out: Array | None) -> Plan:
@@ -101,7 +106,7 @@ def _plan_for(gpu: Launcher, operands: Sequence[Any], formula: Formula, out: Arr
         if isinstance(x, arrays):
             gpu.address(x)
     layouts = tuple([placed(x) if isinstance(x, arrays) else None for x in operands])
-    return gpu.planned(_plan, formula, layouts, None if out is None else placed(out))
+    return gpu.planned(_plan, gpu, formula, layouts, None if out is None else placed(out))
 
 
 def fused(
@@ -146,12 +151,12 @@ def single(gpu: Launcher, function: str, arity: int) -> Callable[..., Array]:
     return call
 
 
-def _plan_fill(out: Layout) -> Launch:
-    return _bind(Code("const auto result = a.s0;", ((0, out.dtype),), out.dtype), [], out)
+def _plan_fill(gpu: Launcher, out: Layout) -> Launch:
+    return _bind(gpu, Code("const auto result = a.s0;", ((0, out.dtype),), out.dtype), [], out)
 
 
 def fill(gpu: Launcher, value: Scalar, out: Array) -> Array:
-    gpu.run(gpu.planned(_plan_fill, placed(out)), [out], [value])
+    gpu.run(gpu.planned(_plan_fill, gpu, placed(out)), [out], [value])
     return out
 
 
@@ -183,13 +188,14 @@ def _plan_transpose(x: Layout, out: Layout) -> Launch | None:
     )
 
 
-def _plan_copy(x: Layout, out: Layout) -> Launch:
-    code = Code("const auto result = x0[lane];", (), x.dtype)
-    return _plan_transpose(x, out) or _bind(code, [x], out)
+def _plan_copy(gpu: Launcher, x: Layout, out: Layout) -> Launch:
+    if (tiled := _plan_transpose(x, out)) and trials.passes(trials.transpose, gpu, x.dtype):
+        return tiled
+    return _bind(gpu, Code("const auto result = x0[lane];", (), x.dtype), [x], out)
 
 
 def copy(gpu: Launcher, x: Array, out: Array | None) -> Array:
     if out is None:
         out = gpu.empty(x.shape, x.dtype)
-    gpu.run(gpu.planned(_plan_copy, placed(x), placed(out)), [out, x])
+    gpu.run(gpu.planned(_plan_copy, gpu, placed(x), placed(out)), [out, x])
     return out

@@ -9,6 +9,7 @@ import numpy as np
 
 from gpugraph.backends import layout
 from gpugraph.backends.base import Array, Fold
+from gpugraph.backends.cuda import trials
 from gpugraph.backends.cuda.geometry import ceil_div, placed, require_int, steps
 from gpugraph.backends.cuda.kernel import THREADS, Launch, kernel
 from gpugraph.backends.cuda.launcher import Launcher
@@ -49,6 +50,7 @@ def fold_batch_norms(gpu: Launcher, folds: Sequence[Fold]) -> list[tuple[Array, 
         new_bias = gpu.empty((groups * channels,), weight.dtype)
         weight_blocks = ceil_div(groups * outer * channels * inner, _CHUNK)
         address = _float_address(gpu, weight)
+        packed = inner % 4 == 0 and address % 16 == 0 and layout.is_dense(weight)
         vectors = fold.bias, fold.scale, fold.offset, fold.mean, fold.variance
         entries.append(
             _ENTRY.pack(
@@ -58,7 +60,7 @@ def fold_batch_norms(gpu: Launcher, folds: Sequence[Fold]) -> list[tuple[Array, 
                 new_weight.data.ptr,
                 new_bias.data.ptr,
                 weight.dtype.itemsize,
-                inner % 4 == 0 and address % 16 == 0 and layout.is_dense(weight),
+                packed and trials.passes(trials.fold, gpu, weight.dtype),
                 *_axes(weight),
                 *fold.split,
                 *(word for x in vectors for word in _vector(gpu, x)),

@@ -179,6 +179,7 @@ _TENSOR = variant(
         _example(kind, dtype, tensor_tiling.TILES[16][1 + (i + j) % 5])
         for (i, kind), (j, dtype) in itertools.product(enumerate(_KINDS), enumerate(_FORMATS))
     ],
+    lambda device: device.capability >= tensor_tiling.FIRST_CAPABILITY,
 )(_trial)
 
 

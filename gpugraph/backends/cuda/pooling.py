@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from gpugraph.backends.base import Array, Pair, Window
+from gpugraph.backends.cuda import trials
 from gpugraph.backends.cuda.geometry import (
     INT32,
     aligned,
@@ -20,7 +21,7 @@ from gpugraph.backends.layout import CHANNELS_LAST, DType, Layout
 
 
 def _plan(
-    mode: str, x: Layout, other: Layout, out: Layout, window: Window, exclusive: bool
+    gpu: Launcher, mode: str, x: Layout, other: Layout, out: Layout, window: Window, exclusive: bool
 ) -> Launch:
     image, positions = x.shape[2:], out.shape[2:]
     if mode.endswith("GRAD"):
@@ -29,6 +30,8 @@ def _plan(
     # The other modes keep an index for each channel, which leaves no registers for 8.
     widths = (8, 4) if x.dtype.itemsize == 2 and mode in ("MAX", "AVERAGE") else (4,)
     width = next((n for n in widths if packs_along(x, 1, n) and aligned(out, n)), 1)
+    if width > 1 and 0 not in out.shape and not trials.passes(trials.pooling, gpu, x.dtype, mode):
+        width = 1
     count = math.prod(out.shape) // width
     return kernel(
         "pool", Index=index_type(x, other, out), Value=x.dtype, MODE=mode, WIDTH=width
@@ -67,7 +70,7 @@ def _run(
     if out is None:
         out = _images(gpu, x, window.positions(x.shape[2:]), x.dtype)
     second = placed(x if other is None else other)
-    launch = gpu.planned(_plan, mode, placed(x), second, placed(out), window, exclusive)
+    launch = gpu.planned(_plan, gpu, mode, placed(x), second, placed(out), window, exclusive)
     gpu.run(launch, [x, other, out, None] if mode == "WINNERS" else [x, other, winners, out])
     return out
 

@@ -6,6 +6,7 @@ import math
 from typing import NamedTuple
 
 from gpugraph.backends.base import Array, Reduction
+from gpugraph.backends.cuda import trials
 from gpugraph.backends.cuda.geometry import (
     INT64,
     Walk,
@@ -112,13 +113,16 @@ def _first_pass(x: Layout, axes: Shape, out: Layout, processors: int) -> Pass:
     return whole._replace(chunks=max(min(room, each // 8), 1))
 
 
-def _plan(x: Layout, how: str, axes: Shape, out: Layout, processors: int) -> Plan:
+def _plan(gpu: Launcher, x: Layout, how: str, axes: Shape, out: Layout) -> Plan:
     outputs, length = math.prod(out.shape), math.prod(x.shape[axis] for axis in axes)
     if length == 0 and how not in ("sum", "mean", "prod"):
         raise ShapeError(f"{how}: an empty axis has no extreme, and the shape is {x.shape}")
     if outputs == 0:
         return Plan((), 0)
-    first = _first_pass(x, axes, out, processors)
+    first = _first_pass(x, axes, out, gpu.device.processors)
+    direction, fast = "rows" if first.rows else "columns", first.width > 1 or first.chunks > 1
+    if fast and not trials.passes(trials.reduction, gpu, x.dtype, direction):
+        first = first._replace(width=1, chunks=1)
     divisor = length if how == "mean" else 1
     settings: dict[str, Setting] = {
         "Index": index_type(x, out),
@@ -136,7 +140,7 @@ def _plan(x: Layout, how: str, axes: Shape, out: Layout, processors: int) -> Pla
 
 
 def _run(gpu: Launcher, x: Array, how: str, axes: Shape, out: Array) -> Array:
-    plan = gpu.planned(_plan, placed(x), how, axes, placed(out), gpu.device.processors)
+    plan = gpu.planned(_plan, gpu, placed(x), how, axes, placed(out))
     partials = gpu.empty((plan.partials, 2), INT64) if plan.partials else None  # the widest Total
     for launch in plan.launches:
         gpu.run(launch, [x, partials, out])

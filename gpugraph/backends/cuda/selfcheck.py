@@ -25,7 +25,7 @@ from numpy.typing import NDArray
 
 from gpugraph.backends.base import Array
 from gpugraph.backends.cuda import cache as disk
-from gpugraph.backends.cuda.device import OutOfMemoryError
+from gpugraph.backends.cuda.device import Device, OutOfMemoryError
 from gpugraph.backends.cuda.kernel import source_folder
 from gpugraph.backends.cuda.launcher import Launcher
 from gpugraph.backends.layout import DType, Shape
@@ -47,6 +47,7 @@ class Outcome(NamedTuple):
 
 
 Trial = Callable[..., Sequence[Outcome]]
+Suits = Callable[[Device], bool]
 
 
 def sample(shape: Shape, dtype: DType, seed: int = 0) -> NDArray[Any]:
@@ -85,8 +86,8 @@ def _mismatch(gpu: Launcher, outcome: Outcome) -> str:
 class Variant:
     """A fast path of some kernel, whose keys tell apart the cases that are checked separately."""
 
-    def __init__(self, name: str, trial: Trial, examples: Sequence[Key]) -> None:
-        self.name, self.examples = name, examples
+    def __init__(self, name: str, trial: Trial, examples: Sequence[Key], suits: Suits) -> None:
+        self.name, self.examples, self.suits = name, examples, suits
         self._trial = trial
 
     def label(self, key: Key) -> str:
@@ -112,8 +113,15 @@ class Variant:
         """What is wrong with the variant, or nothing. The answer is kept on disk."""
         if gpu.device.identity is None:
             return ""
-        inputs = [gpu.device.identity, source_hash(), self.label(key)]
-        return disk.fetch("verdict", inputs, lambda: self._try(gpu, key).encode(), afresh).decode()
+        return self._stored(gpu, key, lambda: self._try(gpu, key), afresh)
+
+    def condemn(self, gpu: Launcher, key: Key, fault: str) -> None:
+        """Record a fault that its trial did not live to report."""
+        self._stored(gpu, key, lambda: fault, afresh=True)
+
+    def _stored(self, gpu: Launcher, key: Key, find: Callable[[], str], afresh: bool) -> str:
+        inputs = [str(gpu.device.identity), source_hash(), self.label(key)]
+        return disk.fetch("verdict", inputs, lambda: find().encode(), afresh).decode()
 
     def _try(self, gpu: Launcher, key: Key) -> str:
         with gpu.device.uncounted():
@@ -141,11 +149,13 @@ class Variant:
 VARIANTS: dict[str, Variant] = {}
 
 
-def variant(name: str, examples: Sequence[Key]) -> Callable[[Trial], Variant]:
-    """Declare a variant by its trial, `trial(gpu, *key)`."""
+def variant(
+    name: str, examples: Sequence[Key], suits: Suits = lambda device: True
+) -> Callable[[Trial], Variant]:
+    """Declare a variant by its trial, `trial(gpu, *key)`, for the devices that it suits."""
 
     def declare(trial: Trial) -> Variant:
-        VARIANTS[name] = Variant(name, trial, examples)
+        VARIANTS[name] = Variant(name, trial, examples, suits)
         return VARIANTS[name]
 
     return declare

@@ -92,6 +92,40 @@ PLANTS = {
         "if (t >= wrong) row.items[t] = 1; __syncthreads(); own[t] = row.items[t];",
         "reads offset 0 of shared `row`, which no thread has written",
     ),
+    "a wait for copies that is too shallow": (
+        """for (int step = 0; step < 2; ++step) {
+          if (t / 32 == step) copy_async<4>(row.items + t, a.x + t, true);
+          commit_copies();
+        }
+        if (wrong) await_copies<1>();
+        else await_copies<0>();
+        __syncthreads();
+        own[t] = row.items[63 - t];""",
+        r"reads offset \d+ of shared `row` before the wait for its asynchronous copy",
+    ),
+    "no barrier after the wait for copies": (
+        """copy_async<4>(row.items + t, a.x + t, true);
+        commit_copies();
+        __syncthreads();
+        await_copies<0>();
+        if (!wrong) __syncthreads();
+        own[t] = row.items[63 - t];""",
+        "shared `row`(, which thread .* with no barrier| before the wait)",
+    ),
+    "a copy over a stage that is still read": (
+        """row.items[t] = 1;
+        __syncthreads();
+        own[t] = row.items[63 - t];
+        if (!wrong) __syncthreads();
+        copy_async<4>(row.items + t, a.x + t, true);
+        commit_copies();
+        await_copies<0>();""",
+        "in a race: .* shared `row`",
+    ),
+    "a copy from past the end": (
+        "copy_async<4>(row.items + t, a.x + t + 1, t < 63 || wrong);",
+        "reads out of bounds: 4 bytes at offset 256 of `x`",
+    ),
     "a shuffle in divergent code": (
         "if (!wrong || t % 2) own[t] = __shfl_down_sync(~0u, a.x[t], 1);",
         "every lane of its mask",

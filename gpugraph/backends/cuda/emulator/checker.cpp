@@ -42,6 +42,7 @@ struct Region : Buffer {
   bool shared;
 };
 
+emulator::Checks offered;
 Region *regions, *latest;
 size_t region_count, shared_used, arguments_size;
 alignas(1024) char shared_pool[MOST_SHARED + (MOST_VARIABLES + 1) * (MARGIN + 1024)];
@@ -107,7 +108,7 @@ bool in_kernel_library(uintptr_t address) {
 // Null for memory that is private to a thread or to the emulator.
 Region* find(uintptr_t address, size_t size, const char* verb) {
   if (inside(address, stacks, sizeof stacks) || inside(address, &state, sizeof state) ||
-      inside(address, arguments, arguments_size))
+      inside(address, arguments, arguments_size) || inside(address, &offered, sizeof offered))
     return nullptr;
   uintptr_t& page = own_pages[address / PAGE % REMEMBERED_PAGES];
   if (page == address / PAGE + 1) return nullptr;
@@ -238,8 +239,6 @@ void undefined(const char* what, const char* file, unsigned line) {
   fail("is stopped at %s:%u, where %s", file, line, what);
 }
 
-const emulator::Checks CHECKS{access, copy, fill, shared, order_warp, start_copy, undefined};
-
 }  // namespace
 
 // Like `launch`, for a kernel built with hooks.h, which may touch only `buffers`.
@@ -255,7 +254,8 @@ extern "C" __attribute__((visibility("default"))) const char* launch_checked(
   now = shared_used = shared_total = variables = 0;
   memset(warp_times, 0, sizeof warp_times);
   memset(own_pages, 0, sizeof own_pages);
-  attach(&CHECKS);
+  offered = {access, copy, fill, shared, order_warp, start_copy, undefined};
+  attach(&offered);
   const char* fault = launch(kernel, packed, blocks, threads, true, seed);
   for (size_t i = 0; i < region_count; ++i) free(regions[i].cells);
   free(regions);

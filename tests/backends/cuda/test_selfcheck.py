@@ -1,0 +1,178 @@
+"""A fast variant that computes wrongly must be found, disabled and remembered."""
+
+import subprocess
+import warnings
+
+import numpy as np
+import pytest
+
+from gpugraph.backends.base import Fold
+from gpugraph.backends.cuda import checkup, selfcheck, trials
+from gpugraph.backends.cuda.backend import CudaBackend
+from gpugraph.backends.cuda.device import OutOfMemoryError
+from gpugraph.backends.cuda.kernel import Kernel, read_source
+from gpugraph.backends.formula import Formula
+from gpugraph.errors import DeviceError, PerformanceWarning
+from tests.backends.checks import REFERENCE, assert_close, channels_last, check, map_arrays, sample
+from tests.backends.test_pooling import WINDOWS, check_pooling
+from tests.backends.test_products import SAME, check_convolution
+
+FLOAT = np.dtype(np.float32)
+
+
+@pytest.fixture
+def device(gpu, monkeypatch, tmp_path):
+    """The device, with no verdicts on disk."""
+    monkeypatch.setenv("GPUGRAPH_CACHE_DIR", str(tmp_path))
+    return gpu.device
+
+
+def intercept(monkeypatch, device, change):
+    """Launch `change(kernel)` in place of each kernel. Returns the kernels that were asked for."""
+    launch, seen = device.launch, []
+
+    def changed(kernel, blocks, arguments):
+        seen.append(kernel)
+        if (replacement := change(kernel)) is not None:
+            launch(replacement, blocks, arguments)
+
+    monkeypatch.setattr(device, "launch", changed)
+    return seen
+
+
+def edited(family, old, new, only_if=lambda settings: True):
+    """A change for `intercept` that plants a fault in the text of a kernel."""
+    text, made = read_source(f"{family}.cu"), {}
+    assert old in text
+
+    def change(kernel):
+        if kernel.family != family or not only_if(kernel.settings):
+            return kernel
+        if kernel not in made:
+            made[kernel] = Kernel(family, text.replace(old, new), kernel.threads, kernel.settings)
+        return made[kernel]
+
+    return change
+
+
+def is_packed(settings):
+    return settings["WIDTH"] > 1
+
+
+def add(gpu, rng):
+    check(gpu, "fused", [sample(rng, 99), sample(rng, 99)], Formula.single("add", 2), exact=True)
+
+
+def transpose(gpu, rng):
+    check(gpu, "copy", sample(rng, (40, 50)).T, exact=True)
+
+
+def fold(gpu, rng):
+    folds = [Fold(sample(rng, (6, 8)), (1, 1, 6, 8), *np.abs(sample(rng, (5, 6))), 1e-5)]
+    ((weight, _),) = gpu.fold_batch_norms(map_arrays(gpu.from_host, folds))
+    assert_close(gpu.to_host(weight), REFERENCE.fold_batch_norms(folds)[0][0])
+
+
+FAULTS = {
+    "16-byte elementwise": (
+        ("elementwise", "if (i < a.count) evaluate<1>", "if (i + 1 < a.count) evaluate<1>"),
+        add,
+    ),
+    "tiled transpose": (
+        ("transpose", "tile.items[along][line]", "tile.items[line][along]"),
+        transpose,
+    ),
+    "packed two-pass reduction": (
+        ("reduce", "HOW::lift(values[i]", "HOW::lift(values[0]", is_packed),
+        lambda gpu, rng: check(gpu, "reduce", sample(rng, (5, 64)), "sum", (1,)),
+    ),
+    "packed pooling": (
+        ("pool", ">= a.count", ">= a.count - 1", is_packed),
+        lambda gpu, rng: check_pooling(
+            gpu, rng, channels_last(sample(rng, (2, 8, 9, 9))), WINDOWS["overlapping"]
+        ),
+    ),
+    "packed depthwise convolution": (
+        ("depthwise", ">= a.count", ">= a.count - 1", is_packed),
+        lambda gpu, rng: check_convolution(gpu, rng, (2, 8, 9, 9), 8, SAME, 8),
+    ),
+    "packed batch-norm fold": (("fold", "scaled(packs[step][j], i)", "packs[step][j]"), fold),
+}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(n, marks=[pytest.mark.slow] * ("pool" in n or "depth" in n)) for n in FAULTS],
+)
+def test_a_faulty_variant_gives_way_to_the_reference(device, monkeypatch, rng, name):
+    plant, work = FAULTS[name]
+    intercept(monkeypatch, device, edited(*plant))
+    with pytest.warns(PerformanceWarning, match=f"{name} .* fails its self-check.*doctor"):
+        work(CudaBackend(device), rng)
+
+
+def test_a_variant_that_cannot_run_is_disabled(device, monkeypatch, rng):
+    intercept(monkeypatch, device, edited("transpose", "__syncthreads();", "nonsense;"))
+    with pytest.warns(PerformanceWarning, match="(?s)tiled transpose.*nonsense"):
+        transpose(CudaBackend(device), rng)
+
+
+def test_a_faulty_reference_is_an_error(device, monkeypatch, rng):
+    intercept(monkeypatch, device, edited("elementwise", "= result;", "= result + 1;"))
+    with pytest.raises(DeviceError, match=r"wrong results: the reference .* differs from NumPy"):
+        add(CudaBackend(device), rng)
+
+
+def test_a_verdict_lasts_until_the_gpu_or_the_source_changes(device, monkeypatch):
+    seen = intercept(monkeypatch, device, lambda kernel: kernel)
+
+    def is_tried():
+        seen.clear()
+        assert trials.transpose.passes(CudaBackend(device), FLOAT)
+        return bool(seen)
+
+    assert [is_tried(), is_tried()] == [True, False]
+    monkeypatch.setattr(device, "identity", "another driver")
+    assert [is_tried(), is_tried()] == [True, False]
+    monkeypatch.setattr(selfcheck, "source_hash", lambda: "another release")
+    assert [is_tried(), is_tried()] == [True, False]
+
+
+def test_a_failure_is_remembered_and_warns_once_in_each_process(device, monkeypatch, rng):
+    trials.transpose.condemn(CudaBackend(device), (FLOAT,), "it broke")
+    seen = intercept(monkeypatch, device, lambda kernel: kernel)
+    gpu = CudaBackend(device)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        transpose(gpu, rng)
+        check(gpu, "copy", sample(rng, (70, 30)).T)
+    assert ["it broke" in str(warning.message) for warning in caught] == [True]
+    assert "transpose" not in {kernel.family for kernel in seen}
+
+
+def test_a_full_device_is_no_verdict(device, monkeypatch):
+    def full(kernel):
+        if kernel.family == "transpose":
+            raise OutOfMemoryError("full")
+        return kernel
+
+    with monkeypatch.context() as patch:
+        intercept(patch, device, full)
+        with pytest.raises(DeviceError, match="full"):
+            trials.transpose.passes(CudaBackend(device), FLOAT)
+    assert trials.transpose.passes(CudaBackend(device), FLOAT)
+
+
+def test_the_checkup_outlives_a_variant_that_kills_its_process(device, monkeypatch):
+    run, commands = subprocess.run, []
+
+    def first_dies(command, **options):
+        commands.append(command)
+        dying = [command[0], "-c", "import os; os._exit(70)"]
+        return run(dying if len(commands) == 1 else command, **options)
+
+    monkeypatch.setattr(checkup.subprocess, "run", first_dies)
+    died, passed = checkup.examine(0, [trials.transpose.name], most=2)
+    assert (died.case, passed.fault) == ("tiled transpose (float32)", "")
+    with pytest.warns(PerformanceWarning, match="its process ended with status 70"):
+        assert not trials.transpose.passes(CudaBackend(device), FLOAT)
