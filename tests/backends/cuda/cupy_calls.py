@@ -1,0 +1,243 @@
+"""Drives all of cupy_device.py against a real CuPy, with no GPU. Run by test_cupy_calls.py.
+
+Whatever would reach the driver is bound to CuPy's own signature and then given a prepared answer.
+Everything else, such as arrays and pointers, is CuPy's own code.
+"""
+
+import ast
+import ctypes
+import inspect
+import re
+import sys
+from contextlib import nullcontext
+from pathlib import Path
+from types import SimpleNamespace
+
+import cupy
+import numpy as np
+import pytest
+from cuda.bindings import driver as bindings
+
+from gpugraph.backends.cuda import cupy_device, nvrtc
+from gpugraph.backends.cuda.device import Command, OutOfMemoryError
+from gpugraph.backends.cuda.kernel import Kernel
+from gpugraph.backends.layout import dense
+from gpugraph.errors import DeviceError
+
+cuda = cupy.cuda
+FLOAT = np.dtype(np.float32)
+ADDRESS, FULL = 1 << 40, 1 << 50
+C_TYPES = {"intptr_t": int, "size_t": int, "int": int, "unsigned int": int, "bytes": bytes}
+
+
+def signature(function):
+    """Cython keeps most signatures only as the first line of the docstring, with their C types."""
+    line = (function.__doc__ or "").partition("\n")[0]
+    found = re.fullmatch(r"[\w.]+\(([\w ,=*.-]*)\)( -> .*)?", line)
+    if not found or "*args" in line:
+        return inspect.signature(function)
+    parameters, kind = [], inspect.Parameter.POSITIONAL_OR_KEYWORD
+    for text in filter(None, found[1].split(", ")):
+        if text == "*":
+            kind = inspect.Parameter.KEYWORD_ONLY
+            continue
+        declared, _, default = text.partition("=")
+        c_type, _, name = declared.rpartition(" ")
+        optional = {"default": default} if default else {}
+        parameters.append(inspect.Parameter(name, kind, annotation=c_type, **optional))
+    return inspect.Signature(parameters)
+
+
+def bound(function, answer):
+    """Checks each call against `function`, and returns `answer(**arguments by CuPy's names)`."""
+    declared = signature(function)
+
+    def call(*args, **options):
+        arguments = declared.bind(*args, **options).arguments
+        for name, value in arguments.items():
+            wanted = C_TYPES.get(declared.parameters[name].annotation, object)
+            assert isinstance(value, wanted), (function, name, value)
+        return answer(**arguments) if callable(answer) else answer
+
+    return call
+
+
+def instance(real, **members):
+    """Has only these members, each of which `real` has too; methods are bound to its signatures."""
+    kind = real if isinstance(real, type) else type(real)
+    for name, value in members.items():
+        if callable(getattr(real, name)):
+            members[name] = bound(getattr(kind, name), value)
+    return type(kind.__name__, (), members)()
+
+
+def replace(module, **answers):
+    for name, answer in answers.items():
+        setattr(module, name, bound(getattr(module, name), answer))
+
+
+def pointer(size):
+    if size >= FULL:
+        raise cuda.memory.OutOfMemoryError(size, 0)
+    return cuda.MemoryPointer(cuda.UnownedMemory(ADDRESS, size, None, 0), 0)
+
+
+def array(*shape):
+    return cupy.ndarray(shape, FLOAT, pointer(4 * int(np.prod(shape))))
+
+
+launches, copies, state = [], [], SimpleNamespace(status=0)
+
+
+def count():
+    if state.status:
+        raise cuda.runtime.CUDARuntimeError(state.status)
+    return 1
+
+
+def note_launch(f, grid_dim_x, block_dim_x, shared_mem_bytes, kernel_params, **others):
+    arguments = ctypes.string_at(ctypes.c_void_p.from_address(kernel_params).value, 8)
+    launches.append((f, grid_dim_x, block_dim_x, shared_mem_bytes, arguments))
+
+
+def note_early_launch(config, f, kernelParams, extra):
+    note_launch(f, config.gridDimX, config.blockDimX, config.sharedMemBytes, kernelParams)
+    return (bindings.CUresult(state.status),)
+
+
+def plant_answers():
+    context = {"__enter__": lambda self: self, "__exit__": lambda **_: None}
+    event = instance(cuda.Event, done=True, synchronize=None)
+    stream = instance(
+        cuda.Stream.null,
+        **context,
+        ptr=7,
+        record=event,
+        wait_event=None,
+        synchronize=None,
+        begin_capture=None,
+        end_capture=instance(cuda.Graph, launch=None),
+    )
+    card = {"name": b"Card", "major": 9, "minor": 0}
+    replace(
+        cuda.runtime,
+        driverGetVersion=13000,
+        getDeviceCount=count,
+        getDevice=0,
+        setDevice=None,
+        getDeviceProperties={**card, "totalGlobalMem": 2**33, "multiProcessorCount": 8},
+        deviceSynchronize=None,
+        streamSynchronize=None,
+        memGetInfo=(2**20, 2**33),
+        memcpyAsync=lambda dst, src, size, kind, stream: copies.append((dst, src, size)),
+        pointerGetAttributes=cuda.runtime.PointerAttributes(0, ADDRESS, 0, 2),
+    )
+    replace(cuda.driver, launchKernel=note_launch, funcSetAttribute=None)
+    replace(bindings, cuLaunchKernelEx=note_early_launch)
+    replace(
+        cuda,
+        Device=nullcontext(),
+        Event=event,
+        Stream=stream,
+        Module=instance(cuda.Module, load=None, get_function=instance(cuda.Function, ptr=11)),
+        alloc=pointer,
+        alloc_pinned_memory=lambda size: bytearray(size),
+        get_current_stream=stream,
+        get_elapsed_time=2.0,
+    )
+    pool = instance(cuda.MemoryPool, free_all_blocks=None, used_bytes=2**21)
+    replace(cupy, get_default_memory_pool=pool, from_dlpack=lambda array: array.own, matmul=None)
+    nvrtc.target_for, nvrtc.version, nvrtc.cubin = lambda n: n, lambda: (13, 0), lambda *_: b""
+
+
+def use_memory(device):
+    x = device.allocate(dense((1 << 20,), FLOAT), 4 << 20)
+    assert device.view(x, dense((2,), FLOAT)._replace(offset=8)).data.ptr == ADDRESS + 8
+    with pytest.raises(OutOfMemoryError, match="arrays hold 2 MiB, and 1 of 8,192 MiB"):
+        device.allocate(dense((1,), FLOAT), FULL)
+    host = cupy_device.pinned_empty(x.shape, FLOAT)
+    device.upload(host[:3], x)
+    device.upload(host, x)
+    device.download(x, host)
+    assert [(size, target == ADDRESS) for target, _, size in copies] == [
+        (12, True),
+        *[(4 << 20, True)] * 2,
+        (4 << 20, False),
+    ]
+    words, box = device.mailbox(3)
+    assert box.data.ptr == words.ctypes.data
+
+
+def use_foreign_arrays(device):
+    x = array(2, 3)
+    interface = {"shape": (2, 3), "typestr": "<f4", "data": (ADDRESS, False), "stream": 1}
+    described = SimpleNamespace(__cuda_array_interface__=interface)
+    for foreign in (x, described, SimpleNamespace(__dlpack_device__=lambda: (2, 0), own=x)):
+        assert device.share(foreign).data.ptr == ADDRESS
+    assert cupy_device.foreign_to_host(x.T).shape == (3, 2)
+    # CuPy's own allocator asks the driver for the current device, even for no bytes.
+    interface["shape"] = (0, 3)
+    with pytest.raises(cuda.runtime.CUDARuntimeError):
+        device.share(described)
+    assert cupy_device.foreign_to_host(array(0, 3)).shape == (0, 3)
+
+
+def use_kernels(device):
+    kernel = Kernel("probe", "struct Args { float* x; };", 64, {"SHARED_BYTES": 65536})
+    command = Command(kernel, 5, b"8 bytes.")
+    for _ in range(2):
+        device.launch(*command)
+    for device._overlaps in (False, True):
+        device.capture([command])()
+    device.capture([])()
+    assert launches == [(11, 5, 64, 65536, b"8 bytes.")] * 4
+    assert device.time(device.synchronize) == 0.002
+    assert device.library_matmul(array(2, 2), array(2, 2), array(2, 2))
+
+
+def use_everything():
+    assert cupy_device.cupy_version() == cupy.__version__
+    assert list(cupy_device.device_names()) == ["0: Card, sm_90, 8 GiB"]
+    device = cupy_device.CupyDevice(0)
+    use_memory(device)
+    use_foreign_arrays(device)
+    use_kernels(device)
+    state.status = 35
+    with pytest.raises(DeviceError, match="too old"):
+        cupy_device.count_devices()
+
+
+def lines_with_calls():
+    """Those inside functions, but for the ones that only word an error."""
+    tree = ast.parse(Path(cupy_device.__file__).read_text())
+
+    def lines(*kinds):
+        within = (
+            node for top in ast.walk(tree) if isinstance(top, kinds) for node in ast.walk(top)
+        )
+        return {node.lineno for node in within if isinstance(node, ast.Call)}
+
+    functions = [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)]
+    bodies = {n for f in functions for n in range(f.body[0].lineno, f.end_lineno + 1)}
+    return (lines(ast.FunctionDef) & bodies) - lines(ast.Raise, ast.ExceptHandler)
+
+
+def main():
+    missed = lines_with_calls()
+
+    def trace(frame, event, argument):
+        if frame.f_code.co_filename != cupy_device.__file__:
+            return None
+        missed.discard(frame.f_lineno)
+        return trace
+
+    plant_answers()
+    sys.settrace(trace)
+    use_everything()
+    sys.settrace(None)
+    assert not missed, f"nothing here runs lines {sorted(missed)} of cupy_device.py"
+    print(Path(cupy.__file__).parent.parent)
+
+
+if __name__ == "__main__":
+    main()
