@@ -4,6 +4,7 @@
 // the new weight or THREADS elements of the new bias. Factors are computed in float64.
 //
 // CHUNK  weight elements per block, a multiple of 4 * THREADS
+#include "table.cuh"
 
 // The table is all 64-bit words; folding.py writes them in this order.
 struct Vector {
@@ -118,13 +119,7 @@ template <class T> INLINE void fold_part(const Fold& fold, Factors& factors) {
 KERNEL __launch_bounds__(THREADS, 3) NAME(const Args a) {
   await_earlier_kernels();
   SHARED(Factors, factors);
-  int low = 0, high = a.count - 1;
-  while (low < high) {
-    const int middle = (low + high + 1) / 2;
-    if (a.folds[middle].first_block <= blockIdx.x) low = middle;
-    else high = middle - 1;
-  }
-  const Fold& fold = a.folds[low];
+  const Fold& fold = entry_of_block(a.folds, a.count);
   if (fold.itemsize == 2) fold_part<half>(fold, factors);
   else if (fold.itemsize == 4) fold_part<float>(fold, factors);
   else fold_part<double>(fold, factors);

@@ -303,7 +303,8 @@ class Backend(ABC):
         """The results of `update` for each list of operands, in any dense order.
 
         The jobs agree in their dtypes, and in which operands are scalars. A job's arrays have one
-        shape or a single element; its first operand and every result have that shape.
+        shape, or one element and no more axes. Its first operand has that shape, as do the
+        results, which are floats.
         """
         results: list[Sequence[Array]] = []
         for job in jobs:

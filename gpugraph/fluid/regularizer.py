@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, cast
 
 from gpugraph.core.modes import switched
 from gpugraph.core.tensor import Parameter, Tensor
 from gpugraph.errors import ArgumentTypeError
+from gpugraph.ops import many
 from gpugraph.ops import primitives as P
 
 __all__ = [
@@ -58,20 +59,35 @@ class L2DecayRegularizer(_Penalty):
         return f"L2Decay, regularization_coeff={self._regularization_coeff:f}"
 
 
+#: The decayed gradient for the regularizers that run on many parameters in one kernel.
+_RULES: dict[type, many.Rule] = {
+    L1DecayRegularizer: lambda value, grad, coefficient: [value.sign() * coefficient + grad],
+    L2DecayRegularizer: lambda value, grad, coefficient: [value * coefficient + grad],
+}
+
+
 def append_regularization_ops(
     parameters_and_grads: Iterable[tuple[Parameter, Tensor]],
     regularization: WeightDecayRegularizer | None = None,
 ) -> list[tuple[Parameter, Tensor]]:
     """The gradients with each parameter's own weight decay, or else with `regularization`."""
-    decayed = []
+    pairs = list(parameters_and_grads)
+    rows: dict[type, dict[int, tuple[Tensor, Tensor, float]]] = {kind: {} for kind in _RULES}
     with switched(recording=False):
-        for parameter, grad in parameters_and_grads:
+        for i, (parameter, grad) in enumerate(pairs):
             decay = parameter.regularizer or regularization
             if decay is None or grad is None:
-                decayed.append((parameter, grad))
+                continue
+            alike = (grad._shape, grad._dtype) == (parameter._shape, parameter._dtype)
+            if alike and type(decay) in _RULES:
+                coefficient = float(cast(_Penalty, decay)._regularization_coeff)
+                rows[type(decay)][i] = parameter, grad, coefficient
             else:
-                decayed.append((parameter, grad + decay(parameter, grad, None)))
-    return decayed
+                pairs[i] = parameter, grad + decay(parameter, grad, None)
+    for kind, group in rows.items():
+        for i, (grad,) in zip(group, many.mapped(_RULES[kind], list(group.values())), strict=True):
+            pairs[i] = pairs[i][0], grad
+    return pairs
 
 
 L1Decay = L1DecayRegularizer

@@ -9,7 +9,7 @@ from functools import cache
 import numpy as np
 
 from gpugraph.backends.formula import Scalar
-from gpugraph.backends.layout import DType
+from gpugraph.backends.layout import DType, Layout
 from gpugraph.backends.updates import Term, Update
 from gpugraph.core.tensor import Tensor, wrap
 from gpugraph.ops import primitives as P
@@ -42,7 +42,7 @@ def _by_dtype(tensors: Sequence[Tensor]) -> dict[DType, list[int]]:
 def mapped(rule: Rule, rows: Sequence[Row], narrow: int = 1) -> list[Sequence[Tensor]]:
     """`rule` on each row of operands, in one kernel for each dtype of the first operand.
 
-    Other tensors have its shape or one element. Float16 is computed in float32, and only the
+    Other tensors have its shape or no axes. Float16 is computed in float32, and only the
     first `narrow` results are rounded back.
     """
     firsts: list[Tensor] = [row[0] for row in rows]  # type: ignore[misc]
@@ -63,11 +63,14 @@ def _sums(tensors: Sequence[Tensor]) -> Tensor:
 
 
 def sums_of_squares(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Each tensor's sum of squares, as a tensor of one element and at least float32."""
+    """Each tensor's sum of squares, as a tensor without axes and at least float32."""
     found: dict[int, Tensor] = {}
     for members in _by_dtype(tensors).values():
         sums = _sums([tensors[i] for i in members])
-        found.update((i, P.slice(sums, (range(k, k + 1),))) for k, i in enumerate(members))
+        place, dtype = sums._place, sums._dtype
+        for k, i in enumerate(members):
+            where = Layout((), (), dtype, k * dtype.itemsize)
+            found[i] = wrap(place._backend.view(sums._data, where), place)
     return [found[i] for i in range(len(tensors))]
 
 
@@ -80,7 +83,7 @@ def total_of_squares(tensors: Sequence[Tensor]) -> Tensor:
 
 
 def each(number: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
-    """A tensor of one element for each of `tensors`, in the dtype that it is computed in."""
-    flat = P.reshape(number, (1,))
+    """`number` without axes, for each of `tensors`, in the dtype that it is computed in."""
+    flat = P.reshape(number, ())
     forms = {d: P.cast(flat, np.promote_types(d, np.float32)) for d in _by_dtype(tensors)}
     return [forms[x._dtype] for x in tensors]

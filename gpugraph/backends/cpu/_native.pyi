@@ -84,6 +84,11 @@ class Queue:
     ) -> Array | None:
         """None if the program does not take these operands."""
 
+    def update(
+        self, program: Program, operands: tuple[Array | Scalar, ...], results: tuple[int, ...], /
+    ) -> list[Array] | None:
+        """Likewise, giving several of the program's float values in one pass. Never recorded."""
+
     def eager(
         self, programs: Sequence[Program], fallback: Callable[..., Array], /
     ) -> Callable[..., Array]:

@@ -10,10 +10,11 @@ import numpy as np
 from gpugraph.backends.base import NO_EPILOGUE, Array, Call, Epilogue, Pair, Reduction, Window
 from gpugraph.backends.cpu._native import Queue, empty
 from gpugraph.backends.cpu.convolution import FullLowering
-from gpugraph.backends.cpu.programs import programs_for
+from gpugraph.backends.cpu.programs import program_for, programs_for
 from gpugraph.backends.cpu.reference import NumpyBackend
 from gpugraph.backends.formula import Formula, Scalar
 from gpugraph.backends.layout import DType, Order, Shape
+from gpugraph.backends.updates import Update
 
 #: NumPy copies fewer elements than this sooner than the native call can be set up.
 _SMALL_COPY = 4096
@@ -43,6 +44,16 @@ class NativeBackend(NumpyBackend):
         return self._queue.eager(
             programs_for(function, arity), super().elementwise(function, arity)
         )
+
+    def update_all(
+        self, jobs: Sequence[Sequence[Array | Scalar]], update: Update
+    ) -> list[Sequence[Array]]:
+        literals, loop = update.literals, super().update_all
+        program = program_for(update.formula, (*jobs[0], *literals)) if jobs else None
+        if program is None or not hasattr(self._queue, "update"):
+            return loop(jobs, update)
+        run, results = self._queue.update, update.results
+        return [run(program, (*job, *literals), results) or loop([job], update)[0] for job in jobs]
 
     def reduce(self, x: Array, how: Reduction, axes: Shape, *, out: Array | None = None) -> Array:
         result = self._native.reduce(x, how, axes, out=out)

@@ -16,6 +16,7 @@ from gpugraph.backends.cuda import (
     reductions,
     selection,
     tuning,
+    updating,
 )
 from gpugraph.backends.cuda.geometry import FLOAT32, ceil_div, index_type
 from gpugraph.backends.cuda.kernel import Launch, kernel
@@ -23,6 +24,7 @@ from gpugraph.backends.cuda.launcher import Launcher, Replay
 from gpugraph.backends.formula import Formula, Scalar
 from gpugraph.backends.layout import DType, Shape
 from gpugraph.backends.precision import Precision
+from gpugraph.backends.updates import Update
 
 
 def _plan_uniform(count: int) -> Launch:
@@ -128,3 +130,11 @@ class CudaBackend(Launcher):
 
     def fold_batch_norms(self, folds: Sequence[Fold]) -> list[tuple[Array, Array]]:
         return folding.fold_batch_norms(self, folds)
+
+    def update_all(
+        self, jobs: Sequence[Sequence[Array | Scalar]], update: Update
+    ) -> list[Sequence[Array]]:
+        return updating.update_all(self, jobs, update)
+
+    def sums_of_squares(self, arrays: Sequence[Array]) -> Array:
+        return updating.sums_of_squares(self, arrays)

@@ -19,8 +19,7 @@ from gpugraph.fluid.optimizer import _resuming
 from gpugraph.fluid.optimizer._rate import Rate
 from gpugraph.fluid.optimizer._state import Stateful
 from gpugraph.fluid.regularizer import (
-    L1Decay,
-    L2Decay,
+    _RULES,
     WeightDecayRegularizer,
     append_regularization_ops,
 )
@@ -35,9 +34,6 @@ Clip = Callable[[Pairs], Pairs] | None
 #: For each parameter, a factor on the rate and the rule's last operands.
 Settings = Iterable[tuple[float, Sequence[Tensor | float]]]
 
-#: The regularizers that run inside the step's kernel, with what each multiplies its coefficient by.
-_SLOPES: dict[type, Callable[[Term], Term]] = {L1Decay: Term.sign, L2Decay: lambda value: value}
-
 
 @cache
 def _whole(rule: Rule, decay: type | None, device_rate: bool) -> Rule:
@@ -45,7 +41,7 @@ def _whole(rule: Rule, decay: type | None, device_rate: bool) -> Rule:
 
     def step(value: Term, grad: Term, rate: Term, *rest: Term) -> Sequence[Term]:
         if decay is not None:
-            grad, rest = _SLOPES[decay](value) * rest[-1] + grad, rest[:-1]
+            (grad,), rest = _RULES[decay](value, grad, rest[-1]), rest[:-1]
         if device_rate:
             rate, rest = rest[-1] * rate, rest[:-1]
         return rule(value, grad, rate, *rest)
@@ -220,7 +216,7 @@ class Optimizer(Stateful):
             if rates is not None:
                 row.append(rates[i])
             penalty: Any = (p.regularizer or self.regularization) if decay else None
-            if type(penalty) in _SLOPES:
+            if type(penalty) in _RULES:
                 row.append(float(penalty._regularization_coeff))
                 groups[type(penalty)].append(row)
                 continue

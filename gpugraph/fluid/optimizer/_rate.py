@@ -60,7 +60,7 @@ class Rated:
             warnings.warn(
                 f"{self._kind}: as in Paddle 1.8, a number put in _learning_rate after the first "
                 "step is ignored; change _global_learning_rate() with set_value, or use a schedule",
-                stacklevel=5,
+                stacklevel=6,
             )
         self._source = float(given) if isinstance(given, numbers.Real) else given
 

@@ -39,7 +39,13 @@ def check_builds(kernels, target):
 def test_one_kernel_of_each_file_builds(monkeypatch):
     force(monkeypatch, tiling.GENERAL_TILE, splits=2)
     kernels = collect(variants.elementwise)
-    for work in (variants.reductions, variants.pooling, variants.depthwise, variants.products):
+    for work in (
+        variants.reductions,
+        variants.pooling,
+        variants.updates,
+        variants.depthwise,
+        variants.products,
+    ):
         kernels += collect(work, FLOAT)
     kernels += collect(variants.convolve, HALF, 3, variants.HALVING)[:1]
     by_family = {kernel.family: kernel for kernel in kernels}
@@ -51,7 +57,7 @@ def test_one_kernel_of_each_file_builds(monkeypatch):
 @pytest.mark.parametrize("target", TARGETS)
 def test_simple_kernels_build_without_spills(target):
     check_builds(collect(variants.elementwise), target)
-    for work in (variants.reductions, variants.pooling, variants.depthwise):
+    for work in (variants.reductions, variants.pooling, variants.updates, variants.depthwise):
         check_builds({k for dtype in (HALF, FLOAT, DOUBLE) for k in collect(work, dtype)}, target)
 
 
@@ -74,7 +80,13 @@ def test_unusual_products_build_without_spills(monkeypatch, target):
 @pytest.mark.slow
 def test_wide_indices_build(monkeypatch):
     monkeypatch.setattr(geometry, "NARROW_LIMIT", 0)
-    for work in (variants.reductions, variants.pooling, variants.depthwise, variants.products):
+    for work in (
+        variants.reductions,
+        variants.pooling,
+        variants.updates,
+        variants.depthwise,
+        variants.products,
+    ):
         check_builds(collect(work, FLOAT), 90)
 
 

@@ -10,6 +10,10 @@ from gpugraph.backends.cuda.backend import CudaBackend
 from gpugraph.backends.cuda.emulator.device import IdleDevice
 from gpugraph.backends.formula import DTYPES, Formula, Step
 from gpugraph.backends.layout import CHANNELS_LAST
+from gpugraph.fluid.optimizer._base import _whole
+from gpugraph.fluid.optimizer._formulas import centered_rmsprop
+from gpugraph.fluid.regularizer import L2Decay
+from gpugraph.ops.many import _widened
 
 HALF, FLOAT, DOUBLE, LONG = map(np.dtype, ("float16", "float32", "float64", "int64"))
 SAME = Window((3, 3), (1, 1), (1, 1), (1, 1))
@@ -94,6 +98,16 @@ def pooling(gpu, dtype):
     gpu.avg_pool_grad(dy, HALVING, True, (9, 9))
     vector = gpu.empty((8,), dtype)
     gpu.fold_batch_norms([Fold(x, (1, 2, 8, 81), *[vector] * 5, 1e-5)])
+
+
+def updates(gpu, dtype):
+    """The longest of the optimizers' rules, with weight decay, and the norms for clipping."""
+    x, state = gpu.empty((8, 32), dtype), gpu.empty((8, 32), np.promote_types(dtype, FLOAT))
+    update = _widened(
+        _whole(centered_rmsprop, L2Decay, False), (dtype == HALF,) * 2 + (False,) * 9, 0
+    )
+    gpu.update_all([[x, x, 0.1, state, state, state, *[0.5] * 5]], update)
+    gpu.sums_of_squares([x])
 
 
 def convolve(gpu, dtype, channels, window, groups=1, order=CHANNELS_LAST, size=8):

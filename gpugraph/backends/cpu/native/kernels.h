@@ -18,6 +18,7 @@ constexpr Int kThinRows = 4;     // most rows of a matmul that reads its weights
 constexpr Int kThinColumns = 256;
 constexpr int kMaxRank = 8;
 constexpr int kMaxOperands = 24;
+constexpr int kMaxKept = 4;
 
 static constexpr Int smaller(Int a, Int b) { return a < b ? a : b; }
 static constexpr Int larger(Int a, Int b) { return a > b ? a : b; }
@@ -158,6 +159,10 @@ struct Formula {
   Int shape[kMaxRank];
   Int block_rows, block_columns;
   Operand result, operands[kMaxOperands];
+  // Earlier steps whose values are stored too, in arrays that lie as `result` does.
+  int kept_count = 0;
+  int kept_steps[kMaxKept];
+  char* kept[kMaxKept];
 };
 
 struct Kernels {

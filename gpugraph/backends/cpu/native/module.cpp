@@ -141,6 +141,7 @@ NB_MODULE(_native, m) {
       .def("pool", &Queue::pool)
       .def("sum", &Queue::sum)
       .def("fused", &Queue::fused, nb::arg(), nb::arg(), nb::arg().none())
+      .def("update", &Queue::update)
       .def("eager",
            [](const Queue& queue, std::vector<Program> programs, nb::object fallback) {
              return eager_function(queue.kernels, std::move(programs), std::move(fallback));

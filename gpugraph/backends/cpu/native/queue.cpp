@@ -279,4 +279,32 @@ nb::object Queue::fused(const Program& program, nb::tuple operands, Object out) 
   return result;
 }
 
+nb::object Queue::update(const Program& program, nb::tuple operands, nb::tuple results) {
+  if (records || program.boolean || results.size() > kMaxKept) return nb::none();
+  Formula formula;
+  nb::object last =
+      program.bind(PySequence_Fast_ITEMS(operands.ptr()), operands.size(), nb::none(), formula);
+  if (!last) return nb::none();
+  auto* like = reinterpret_cast<PyArrayObject*>(last.ptr());
+  Int shape[kMaxRank], strides[kMaxRank];
+  std::copy_n(PyArray_DIMS(like), PyArray_NDIM(like), shape);
+  std::copy_n(PyArray_STRIDES(like), PyArray_NDIM(like), strides);
+  nb::list arrays;
+  for (nb::handle value : results) {
+    const int step = nb::cast<int>(value) - formula.arity;
+    if (step < 0 || step >= formula.step_count) throw std::invalid_argument("no such step");
+    if (step == formula.step_count - 1) {
+      arrays.append(last);
+      continue;
+    }
+    nb::object kept = new_array(PyArray_DESCR(like), PyArray_NDIM(like), shape, strides);
+    formula.kept_steps[formula.kept_count] = step;
+    formula.kept[formula.kept_count++] =
+        PyArray_BYTES(reinterpret_cast<PyArrayObject*>(kept.ptr()));
+    arrays.append(kept);
+  }
+  evaluate(kernels, formula);
+  return arrays;
+}
+
 }  // namespace gpugraph

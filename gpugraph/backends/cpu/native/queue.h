@@ -24,6 +24,7 @@ class Queue {
   void pool(Object x, Object window, Pooling how, Object out);
   void sum(Object x, double divisor, Object out);
   nb::object fused(const Program& program, nb::tuple operands, Object out);
+  nb::object update(const Program& program, nb::tuple operands, nb::tuple results);
 
   void replay() const;
   size_t size() const { return tasks_.size(); }

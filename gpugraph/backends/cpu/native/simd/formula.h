@@ -135,6 +135,10 @@ void evaluate(const Formula& formula, Int first_block, Int end_block, Worker& wo
       float* y = direct ? reinterpret_cast<float*>(result) : buffer(arity + s);
       kLoops[int(step.function)](args, y, count);
     }
+    for (int k = 0; k < formula.kept_count; ++k) {
+      __builtin_memcpy(formula.kept[k] + (result - formula.result.data),
+                       buffer(arity + formula.kept_steps[k]), count * sizeof(float));
+    }
     if (formula.result.boolean) {
       const float* __restrict truths = buffer(arity + last);
       for (Int i = 0; i < count; ++i) result[i] = truths[i] != 0;
