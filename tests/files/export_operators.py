@@ -237,11 +237,53 @@ def selections(m, x):
     ]
 
 
+def volumes(m, x):
+    v = paddle.stack([x, 2 * x.flip([1]), x * x, -x, x.flip([2])], 2)
+    last = v.transpose([0, 2, 3, 4, 1])
+    return [
+        *(m.conv3d(v), m.up3d(v), F.max_pool3d(v, 3, 2, 1), *F.max_pool3d(v, 2, return_mask=True)),
+        *(F.avg_pool3d(v, 3, 2, 1, ceil, exclusive=False) for ceil in (False, True)),
+        F.avg_pool3d(last, 2, data_format="NDHWC"),
+        *(F.adaptive_avg_pool3d(v, [2, 3, 1]), F.adaptive_max_pool3d(v, 2)),
+        *(F.pad(v, [1, 2, 0, 3, 2, 1], mode, data_format="NCDHW") for mode in PADS),
+        *(F.interpolate(v, **size, mode="trilinear", data_format="NCDHW") for size in sizes(3)),
+    ]
+
+
+PADS = ("reflect", "replicate", "circular")
+
+
+def sizes(axes):
+    given = [
+        {"size": [7, 5, 9][:axes]},
+        {"scale_factor": 2},
+        {"scale_factor": [1.7, 0.6, 2][:axes]},
+    ]
+    return [dict(size, align_corners=corners) for size in given for corners in (False, True)]
+
+
+def resampling(m, x):
+    size, row = paddle.shape(x), x[:, :, 0]
+    theta = x[:, 0, :2, :3].reshape([-1, 2, 3])
+    clips = paddle.concat([x, -x], 0)
+    return [
+        *(F.interpolate(x, **size, mode="bicubic") for size in sizes(2)),
+        *(F.interpolate(row, **size, mode="linear", data_format="NCW") for size in sizes(1)),
+        F.interpolate(row, size[2:3], mode="linear", data_format="NCW"),
+        *(F.pad(x, [1, 2, 0, 3], "circular"), F.unfold(x, [3, 2], [2, 1], [1, 0], [1, 2])),
+        *(F.affine_grid(theta, size, corners) for corners in (True, False)),
+        F.affine_grid(theta[:1], [1, 2, 3, 5], False),
+        *(F.temporal_shift(clips, 2, 0.3, data_format=layout) for layout in ("NCHW", "NHWC")),
+        *F.max_pool2d(x, 3, 2, 1, return_mask=True),
+    ]
+
+
 CASES = {
     case.__name__: case
     for case in (
         *(activations, arithmetic, shapes, images, layers, detection, edges, suppression),
         *(plain_norms, recurrent, rarities, assignments, algebra, einsums, selections),
+        *(volumes, resampling),
     )
 }
 
@@ -264,6 +306,9 @@ class Net(nn.Layer):
             self.plain_batch = nn.BatchNorm2D(4, **plain)
             self.plain_instance = nn.InstanceNorm2D(4, **plain)
             self.plain_group = nn.GroupNorm(2, 4, **plain)
+        if case == "volumes":
+            self.conv3d = nn.Conv3D(4, 6, 3, [1, 2, 1], 1, groups=2)
+            self.up3d = nn.Conv3DTranspose(4, 2, 3, 2, [1, 0, 1], [1, 1, 0])
         if case == "recurrent":
             self.lstm = nn.LSTM(4, 3, 2, "bidirect", dropout=0.5)
             self.gru = nn.GRU(4, 5, 2, "bidirect")

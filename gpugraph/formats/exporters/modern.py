@@ -29,6 +29,9 @@ _SCALAR_RESULTS = (
 _DEFAULTS: dict[str, dict[str, object]] = {
     "cast": {"use_mkldnn": False},
     "conv2d_transpose": {"output_padding": []},
+    "conv3d_transpose": {"output_padding": []},
+    "temporal_shift": {"data_format": "NCHW"},
+    "affine_grid": {"align_corners": True},
     "pixel_shuffle": {"data_format": "NCHW"},
 }
 
@@ -61,11 +64,17 @@ def _pad(b: Builder, op: Op) -> list[Op]:
 
 
 def _resize(op: Op) -> Op:
+    volume = op.type == "trilinear_interp"
     sized = op.input("OutSize") or op.input("SizeTensor") or op.attrs["scale"] <= 0
-    scale = Floats([] if sized else [op.attrs["scale"]] * 2)
+    scale = Floats([] if sized else [op.attrs["scale"]] * (3 if volume else 2))
     inputs = {slot: names for slot, names in op.inputs.items() if slot != "Scale"}
     type = f"{op.attrs['interp_method']}_interp_v2"
-    return Op(type, inputs, op.outputs, {**op.attrs, "scale": scale, "out_d": -1})
+    return Op(
+        type,
+        inputs,
+        op.outputs,
+        {**op.attrs, "scale": scale, "out_d": op.attrs["out_d"] if volume else -1},
+    )
 
 
 def _with_an_axis(b: Builder, op: Op) -> list[Op]:

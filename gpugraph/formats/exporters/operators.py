@@ -27,11 +27,12 @@ _ONLY_FLOATS = frozenset({"clip", "sign", "top_k", "lookup_table_v2"})
 #: Slots that Paddle 1.8 reads as int32.
 _SIZES = frozenset(
     {"Shape", "ShapeTensor", "ExpandTimes", "expand_times_tensor", "SectionsTensorList", "K"}
-    | {"OutSize", "SizeTensor", "Paddings", "depth_tensor"}
+    | {"OutSize", "SizeTensor", "OutputShape", "Paddings", "depth_tensor"}
 )
 #: Outputs that Paddle insists on and we do not compute.
 _SIDE_OUTPUTS = {
     "batch_norm": ("SavedMean", "SavedVariance"),
+    "data_norm": ("Means", "Scales"),
     "dropout": ("Mask",),
     "group_norm": ("Mean", "Variance"),
     "instance_norm": ("SavedMean", "SavedVariance"),
@@ -123,7 +124,7 @@ def _attributes(b: Builder, op: Op) -> dict[str, Any]:
         attrs["str_value"] = repr(int(value) if whole else float(value)) if exact else ""
     elif op.type in ("slice", "strided_slice"):
         attrs["infer_flags"] = [-1 if len(op.input_arg_names) > 1 else 1] * len(attrs["axes"])
-    elif op.type in ("conv2d", "conv2d_transpose"):
+    elif op.type in ("conv2d", "conv2d_transpose", "conv3d", "conv3d_transpose"):
         attrs["use_cudnn"] = True
     elif op.type in ("clip", "pow", "pad") and b.dtype(op.output_arg_names[0]) != VarType.FP32:
         for name, value in op.attrs.items():
@@ -156,12 +157,12 @@ def _outputs(b: Builder, op: Op) -> dict[str, list[str]]:
 
 
 def _indexed_pool(b: Builder, op: Op) -> Op:
-    """Paddle's `pool2d` ignores `adaptive` when it takes maxima."""
+    """Paddle's pooling ignores `adaptive` when it takes maxima."""
     (out,) = op.output("Out")
     attrs = {name: op.attrs[name] for name in ("ksize", "global_pooling", "adaptive")}
-    attrs |= {"strides": [1, 1], "paddings": [0, 0]}
+    attrs |= {"strides": [1] * len(attrs["ksize"]), "paddings": [0] * len(attrs["ksize"])}
     outputs = {"Out": [out], "Mask": [b.like(out, VarType.INT32)]}
-    return Op("max_pool2d_with_index", op.inputs, outputs, attrs)
+    return Op(f"max_{op.type}_with_index", op.inputs, outputs, attrs)
 
 
 def finished(b: Builder, op: Op) -> Op:

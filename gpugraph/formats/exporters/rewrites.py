@@ -281,7 +281,7 @@ def _one_hot(b: Builder, op: Op) -> bool:
     return True
 
 
-@_rewrite("nearest_interp", "bilinear_interp")
+@_rewrite("nearest_interp", "bilinear_interp", "bicubic_interp", "trilinear_interp")
 def _resize(b: Builder, op: Op) -> bool:
     """Given a scale, Paddle 2 steps by it, and not by the ratio of the sizes that it leads to."""
     if not b.modern or op.input("OutSize") or op.input("SizeTensor"):
@@ -289,8 +289,9 @@ def _resize(b: Builder, op: Op) -> bool:
     if not op.input("Scale") and (op.attr("scale") <= 0 or op.attr("scale") % 1 == 0):
         return False
     (x,), first = op.input("X"), 1 if op.attr("data_layout") == "NHWC" else 2
-    shape = b.emit("shape", x, out=b.fresh("tmp", (4,), VarType.INT32))
-    old = b.cast(b.emit("slice", shape, axes=[0], starts=[first], ends=[first + 2]), VarType.FP32)
+    shape = b.emit("shape", x, out=b.fresh("tmp", (b.rank(x),), VarType.INT32))
+    image = b.emit("slice", shape, axes=[0], starts=[first], ends=[first + b.rank(x) - 2])
+    old = b.cast(image, VarType.FP32)
     scale = op.input("Scale") or b.emit(
         "fill_constant", shape=[1], dtype=int(VarType.FP32), value=op.attr("scale")
     )
@@ -338,9 +339,10 @@ def _inclusive_mean(b: Builder, op: Op) -> bool:
         if attrs["ceil_mode"]:
             raise Inexpressible("an inclusive mean with ceil_mode and SAME padding")
         return False
-    given = [0, 0] if attrs["padding_algorithm"] == "VALID" else attrs["paddings"]
-    sides = given if len(given) == 4 else [given[0], given[0], given[1], given[1]]
-    image = b.shape(x)[1:3] if layout == "NHWC" else b.shape(x)[2:]
+    last = layout.endswith("C")
+    image = b.shape(x)[1:-1] if last else b.shape(x)[2:]
+    given = [0] * len(image) if attrs["padding_algorithm"] == "VALID" else attrs["paddings"]
+    sides = [side for side in given for _ in range(2 * len(image) // len(given))]
     padded = list(sides)
     for axis, (n, k, stride) in enumerate(
         zip(image, attrs["ksize"], attrs["strides"], strict=True)
@@ -350,8 +352,9 @@ def _inclusive_mean(b: Builder, op: Op) -> bool:
         padded[2 * axis + 1] = after if n < 0 else max(after, k - n - before)
     if padded == sides:
         return False
-    attrs |= {"paddings": [0, 0], "ceil_mode": False}
-    b.emit("pool2d", b.emit("pad2d", x, paddings=padded, data_format=layout), out=out, **attrs)
+    attrs |= {"paddings": [0] * len(image), "ceil_mode": False}
+    around = [0, 0, *padded, 0, 0] if last else [0, 0, 0, 0, *padded]
+    b.emit(op.type, b.emit("pad", x, paddings=around), out=out, **attrs)
     return True
 
 
@@ -366,23 +369,25 @@ def _yolo_box(b: Builder, op: Op) -> bool:
     return False
 
 
-@_rewrite("pool2d")
+@_rewrite("pool2d", "pool3d")
 def _pool(b: Builder, op: Op) -> bool:
     sliding = not (op.attr("adaptive") or op.attr("global_pooling"))
     if b.modern and sliding and op.attr("pooling_type") == "avg" and not op.attr("exclusive"):
         return _inclusive_mean(b, op)
     # The operator that takes adaptive maxima in Paddle has no channels-last form.
-    if not (adaptive_maximum(op) and op.attr("data_format") == "NHWC"):
+    if not (adaptive_maximum(op) and op.attr("data_format").endswith("C")):
         return False
     x, out = _ends(op)
-    first = b.emit("transpose2", x, axis=[0, 3, 1, 2])
-    pooled = b.emit("pool2d", first, **{**op.attrs, "data_format": "NCHW"})
-    b.emit("transpose2", pooled, out=out, axis=[0, 2, 3, 1])
+    inner = range(1, b.rank(x) - 1)
+    first = b.emit("transpose2", x, axis=[0, b.rank(x) - 1, *inner])
+    pooled = b.emit(op.type, first, **{**op.attrs, "data_format": "NCHW"})
+    b.emit("transpose2", pooled, out=out, axis=[0, *(axis + 1 for axis in inner), 1])
     return True
 
 
 def adaptive_maximum(op: Op) -> bool:
-    return bool(op.type == "pool2d" and op.attr("adaptive") and op.attr("pooling_type") == "max")
+    pools = op.type in ("pool2d", "pool3d")
+    return bool(pools and op.attr("adaptive") and op.attr("pooling_type") == "max")
 
 
 def trains(op: Op) -> bool:

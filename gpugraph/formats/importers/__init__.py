@@ -7,6 +7,7 @@ from gpugraph.formats.importers import (  # noqa: F401
     movement,
     pir,
     recurrent,
+    resizing,
     selection,
     vision,
 )

@@ -39,6 +39,7 @@ _ELEMENTWISE = {
     "floor_divide": "floordiv",
     "elementwise_pow": "pow",
 }
+_RESIZING = "nearest linear bilinear bicubic trilinear"
 _LAYOUT = "data_format:data_layout"
 _STATISTICS = "X Mean Variance Scale Bias", "Y MeanOut VarianceOut SavedMean SavedVariance Reserve"
 
@@ -50,14 +51,17 @@ _ROWS = {
         how: _Row(f"reduce_{how}", "X dim", attrs="axis:dim keepdim:keep_dim dtype:out_dtype")
         for how in ("sum", "mean", "prod", "max", "min", "all", "any")
     },
-    **{name: _Row(name, "Input Filter", "Output") for name in ("conv2d", "depthwise_conv2d")},
+    **{
+        name: _Row(name, "Input Filter", "Output")
+        for name in ("conv2d", "depthwise_conv2d", "conv3d", "conv3d_transpose")
+    },
     **{
         name: _Row(name, "Input Filter output_size", "Output")
         for name in ("conv2d_transpose", "depthwise_conv2d_transpose")
     },
     **{
         name: _Row(f"{name}_v2", "X OutSize SizeTensor Scale", attrs=_LAYOUT)
-        for name in ("nearest_interp", "bilinear_interp")
+        for name in (f"{how}_interp" for how in _RESIZING.split())
     },
     # Constants
     "full": _Row("fill_constant", ""),
@@ -163,6 +167,11 @@ _ROWS = {
     "layer_norm": _Row("layer_norm", "X Scale Bias", "Y Mean Variance"),
     "pool2d": _Row("pool2d", "X ksize"),
     "max_pool2d_with_index": _Row("max_pool2d_with_index", "X", "Out Mask", "kernel_size:ksize"),
+    "pool3d": _Row("pool3d", "X ksize", attrs="kernel_size:ksize"),
+    "max_pool3d_with_index": _Row("max_pool3d_with_index", "X", "Out Mask", "kernel_size:ksize"),
+    "affine_grid": _Row("affine_grid", "Theta output_shape", "Output"),
+    "temporal_shift": _Row("temporal_shift"),
+    "unfold": _Row("unfold", outputs="Y"),
     "rnn": _Row(
         "rnn", "Input PreState WeightList SequenceLength -", "Out DropoutState State Reserve"
     ),

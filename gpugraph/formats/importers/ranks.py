@@ -34,6 +34,9 @@ _RULES: dict[str, Rule] = {
     **_each("lod_reset sequence_expand", lambda r, a: r[0]),
     "density_prior_box": lambda r, a: 2 if a["flatten_to_2d"] else 4,
     **_each("yolo_box box_coder", lambda r, a: 3),
+    **_each("unfold fsp", lambda r, a: 3),
+    **_each("affine_grid tree_conv", lambda r, a: 4),
+    "bilinear_tensor_product": lambda r, a: 2,
     **_each("stack one_hot_v2", lambda r, a: r[0] + 1),
     **_each("gather prelu", lambda r, a: r[0]),
     **_each("arg_max arg_min", lambda r, a: r[0] - (not a["keepdims"])),
@@ -73,6 +76,8 @@ def dtype(type: str, slot: str, dtypes: Sequence[VarType], attrs: Mapping[str, A
         return dtypes[0] if slot == "Out" else var_type(attrs["dtype"])
     if type in ("arg_max", "arg_min") or slot == "Indices":
         return VarType.INT64
+    if slot == "Mask" and "pool" in type:
+        return VarType.INT32
     if slot in ("Argmax", "KeepBoxesIdxs", "RpnRoisLod"):
         return VarType.INT64
     if slot.lower().endswith(("roisnum", "matchindices")) or slot == "RestoreIndex":

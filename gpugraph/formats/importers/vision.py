@@ -1,46 +1,52 @@
-"""Adapters for convolution, pooling, resizing and padding."""
+"""Adapters for convolution, pooling, padding and sampling."""
 
 from __future__ import annotations
 
-import math
+from dataclasses import replace
 
 from gpugraph.core.dtypes import VarType
 from gpugraph.formats.importers.builder import INT32_MAX, Builder, Computed, Unsupported, Value
 from gpugraph.formats.importers.node import Node, Result, adapter, renamed
 
 renamed("depthwise_conv2d", "conv2d")
-renamed("nearest_interp", "nearest_interp", "out_d")
-renamed("bilinear_interp", "bilinear_interp", "out_d")
 
 _EVERY_OTHER_CHANNEL = {"axes": [1], "starts": [0], "ends": [INT32_MAX], "strides": [2]}
 #: For a norm that has no scale or bias, since Paddle 1.8 wants both.
 _NO_CHANGE = {"Scale": 1.0, "Bias": 0.0}
 
 
-def _four_sides(paddings: list[int]) -> list[int]:
-    if len(paddings) not in (2, 4):
+def _sides(n: Node, axes: int) -> list[int]:
+    paddings = n.get("paddings", "Sequence[int]", [0] * axes)
+    if len(paddings) not in (axes, 2 * axes):
         raise Unsupported(f"paddings has {len(paddings)} numbers")
-    return paddings if len(paddings) == 4 else [side for n in paddings for side in (n, n)]
+    return [side for side in paddings for _ in range(2 * axes // len(paddings))]
 
 
-@adapter("conv2d_transpose", "depthwise_conv2d_transpose")
+def _zero_padded(g: Builder, x: Value, sides: list[int], layout: object) -> Value:
+    last = str(layout).endswith("C")
+    if len(sides) == 4:
+        return g.op("pad2d", x, paddings=sides, data_format="NHWC" if last else "NCHW")
+    return g.op("pad", x, paddings=[0, 0, *sides, 0, 0] if last else [0, 0, 0, 0, *sides])
+
+
+@adapter("conv2d_transpose", "depthwise_conv2d_transpose", "conv3d_transpose")
 def _conv_transpose(g: Builder, n: Node) -> Result:
+    ours, axes = n.type.removeprefix("depthwise_"), 3 if "3d" in n.type else 2
     extra = n.get("output_padding", "Sequence[int]", [])
     if not any(extra) or n.attrs.get("output_size"):
-        return n.direct(g, "conv2d_transpose")
-    if len(extra) != 2 or n.attrs.get("padding_algorithm", "EXPLICIT") != "EXPLICIT":
+        return n.direct(g, ours)
+    if len(extra) != axes or n.attrs.get("padding_algorithm", "EXPLICIT") != "EXPLICIT":
         raise Unsupported(f"output_padding={extra} with this padding")
     # The extra rows are those that the padding would have cut off, and after them zeros.
-    top, bottom, left, right = _four_sides(n.get("paddings", "Sequence[int]", [0, 0]))
-    bottom, right, layout = bottom - extra[0], right - extra[1], n.attrs.get("data_format", "NCHW")
-    cut = [top, max(bottom, 0), left, max(right, 0)]
-    (out,) = n.direct(g, "conv2d_transpose", paddings=cut)["Output"]
-    zeros = [0, max(-bottom, 0), 0, max(-right, 0)]
-    return g.op("pad2d", out, paddings=zeros, data_format=layout) if any(zeros) else out
+    cut, layout = _sides(n, axes), n.attrs.get("data_format", "NCHW")
+    cut[1::2] = [after - more for after, more in zip(cut[1::2], extra, strict=True)]
+    (out,) = n.direct(g, ours, paddings=[max(side, 0) for side in cut])["Output"]
+    zeros = [max(-side, 0) for side in cut]
+    return _zero_padded(g, out, zeros, layout) if any(zeros) else out
 
 
-def _pooled(g: Builder, n: Node, **attrs: str) -> Result:
-    results = n.direct(g, "pool2d", **attrs)
+def _pooled(g: Builder, n: Node, type: str, **attrs: str) -> dict[str, list[Value]]:
+    results = n.direct(g, type, **attrs)
     given = g.steps[-1].attrs
     # Paddle exports a size of None as the input's length, which is -1 if that is free.
     if not given.get("global_pooling") and min(given["ksize"], default=0) < 1:
@@ -48,9 +54,9 @@ def _pooled(g: Builder, n: Node, **attrs: str) -> Result:
     return results
 
 
-@adapter("pool2d")
+@adapter("pool2d", "pool3d")
 def _pool(g: Builder, n: Node) -> Result:
-    attrs = n.attrs
+    attrs, axes = n.attrs, 3 if n.type == "pool3d" else 2
     sliding = not attrs.get("adaptive") and not attrs.get("global_pooling")
     inclusive = attrs.get("pooling_type") == "avg" and not attrs.get("exclusive", True)
     if n.release >= (2, 0) and sliding and inclusive:
@@ -58,20 +64,24 @@ def _pool(g: Builder, n: Node) -> Result:
         algorithm = attrs.get("padding_algorithm", "EXPLICIT")
         if algorithm == "SAME" and attrs.get("ceil_mode"):
             raise Unsupported("ceil_mode with this padding")
-        if algorithm != "SAME" and attrs.get("strides", [1, 1]) != [1, 1]:
-            sides = _four_sides(n.get("paddings", "Sequence[int]", [0, 0]))
+        if algorithm != "SAME" and attrs.get("strides", [1] * axes) != [1] * axes:
+            sides = _sides(n, axes)
             if any(sides) and algorithm != "VALID":
-                layout = attrs.get("data_format", "NCHW")
-                n.inputs["X"] = [g.op("pad2d", n.input(), paddings=sides, data_format=layout)]
+                n.inputs["X"] = [_zero_padded(g, n.input(), sides, attrs.get("data_format"))]
             attrs["exclusive"] = True
-    return _pooled(g, n)
+    return _pooled(g, n, n.type)
 
 
-@adapter("max_pool2d_with_index")
+@adapter("max_pool2d_with_index", "max_pool3d_with_index")
 def _max_pool(g: Builder, n: Node) -> Result:
-    if n.attrs.get("dilations") == [1, 1]:
+    """The plain pool is faster, so the other stays in the program only if its mask is read."""
+    if n.attrs.get("dilations") in ([1, 1], [1, 1, 1]):
         n.ignore("dilations")
-    return _pooled(g, n, pooling_type="max")
+    twin = replace(n, inputs=dict(n.inputs), attrs=dict(n.attrs))
+    results = _pooled(g, n, "pool3d" if "3d" in n.type else "pool2d", pooling_type="max")
+    if twin.attrs.get("ceil_mode"):
+        return results
+    return {**results, "Mask": twin.direct(g, n.type)["Mask"]}
 
 
 @adapter("batch_norm", "sync_batch_norm")
@@ -110,7 +120,7 @@ def _affine_channel(g: Builder, n: Node) -> Result:
     return n.direct(g, "affine_channel", data_layout="NHWC" if layout == "AnyLayout" else layout)
 
 
-@adapter("prelu", "pixel_shuffle")
+@adapter("prelu", "pixel_shuffle", "temporal_shift")
 def _any_layout(g: Builder, n: Node) -> Result:
     if n.attrs.get("mode") == "element":
         n.ignore("data_format")
@@ -120,6 +130,24 @@ def _any_layout(g: Builder, n: Node) -> Result:
 @adapter("channel_shuffle")
 def _channel_shuffle(g: Builder, n: Node) -> Result:
     return _channels_first(g, n, "shuffle_channel", group=n.get("groups", "int"))
+
+
+def _extended(g: Builder, x: Value, axis: int, before: int, after: int, mode: str) -> Value:
+    """`x` with copies of its own elements around one axis."""
+    length = g.length(x, axis)
+    steps = g.counting(g.op("scale", length, bias=float(before + after)))
+    index, last = g.op("scale", steps, bias=float(-before)), g.op("scale", length, bias=-1.0)
+    if mode == "circular":
+        index = g.op("elementwise_mod", g.op("elementwise_add", index, length), length)
+    elif mode == "replicate":
+        index = g.op("elementwise_min", g.op("elementwise_max", index, g.number(0)), last)
+    else:
+        index = g.op("elementwise_max", index, g.op("scale", index, scale=-1.0))
+        back = g.op(
+            "elementwise_add", g.op("scale", index, scale=-1.0), g.op("scale", last, scale=2.0)
+        )
+        index = g.op("elementwise_min", index, back)
+    return g.taken(x, index, axis)
 
 
 @adapter("pad3d")
@@ -135,8 +163,13 @@ def _pad3d(g: Builder, n: Node) -> Result:
     if mode == "constant":
         around = [0] * 2 * depth + widths[4:] + sides + [0, 0] * last
         return g.op("pad", x, paddings=around, pad_value=value)
-    if mode not in ("reflect", "replicate") or any(widths[4:]) or x.shape[depth] != 1:
-        raise Unsupported(f"mode={mode[:20]!r} on these axes")
+    if mode not in ("reflect", "replicate", "circular") or min(widths) < 0:
+        raise Unsupported(f"mode={mode[:20]!r} with these paddings")
+    if mode == "circular" or any(widths[4:]) or x.shape[depth] != 1:
+        for i in range(3):
+            if any(pair := widths[2 * i : 2 * i + 2]):
+                x = _extended(g, x, depth + 2 - i, pair[0], pair[1], mode)
+        return x
     image = g.op(
         "pad2d",
         g.op("squeeze2", x, axes=[depth]),
@@ -147,71 +180,7 @@ def _pad3d(g: Builder, n: Node) -> Result:
     return g.op("unsqueeze2", image, axes=[depth])
 
 
-# Resizing
-
-
-def _scaled_length(g: Builder, x: Value, axis: int, scale: float) -> Value:
-    length = g.cast(g.length(x, axis), VarType.FP32)
-    return g.cast(g.op("scale", length, scale=scale), VarType.INT32)
-
-
-def _resampled(g: Builder, x: Value, axis: int, scale: float, linear: bool, centred: bool) -> Value:
-    """Steps of 1 / scale along an axis, where Paddle 1.8 steps by the ratio of the lengths."""
-    steps = g.cast(g.counting(_scaled_length(g, x, axis, scale)), VarType.FP32)
-    if linear and centred:
-        source = g.op("relu", g.op("scale", steps, scale=1 / scale, bias=0.5 / scale - 0.5))
-        # A lone pixel is taken from the start, not from the centre.
-        several = g.op("sign", g.op("reduce_max", steps, reduce_all=True))
-        source = g.op("elementwise_mul", source, several)
-    else:
-        source = g.op("scale", steps, scale=1 / scale)
-    last, low = g.op("scale", g.length(x, axis), bias=-1.0), g.op("floor", source)
-
-    def at(positions: Value) -> Value:
-        return g.taken(x, g.op("elementwise_min", g.cast(positions, VarType.INT32), last), axis)
-
-    first = at(low)
-    if not linear:
-        return first
-    rise = g.op("elementwise_sub", at(g.op("scale", low, bias=1.0)), first)
-    share = g.cast(g.op("elementwise_sub", source, low), x.dtype)
-    return g.op("elementwise_add", first, g.op("elementwise_mul", rise, share, axis=axis))
-
-
-@adapter("nearest_interp_v2", "bilinear_interp_v2")
-def _interpolate(g: Builder, n: Node) -> Result:
-    ours, x = n.type.removesuffix("_v2"), n.peek()
-    if x.rank != 4:
-        raise Unsupported(f"its input has {x.rank} axes")
-    n.ignore("out_d")
-    n.override("scale", "Scale")
-    scales = [s for s in n.get("scale", "Sequence[float]", []) if 0 < s < math.inf]
-    n.override("size", "OutSize", "SizeTensor")
-    if "size" in n.attrs:
-        size = n.sizes("size")
-        if isinstance(size, Computed):
-            slot = "OutSize" if len(size.values) == 1 else "SizeTensor"
-            n.inputs[slot] = [g.cast(value, VarType.INT32) for value in size.values]
-            return n.direct(g, ours)
-        if len(size) != 2:
-            raise Unsupported(f"the output's size has {len(size)} numbers")
-        return n.direct(g, ours, out_h=size[0], out_w=size[1])
-    if not scales:
-        return n.direct(g, ours)
-
-    first = 1 if n.attrs.get("data_layout") == "NHWC" else 2
-    axes = {first: scales[0], first + 1: scales[-1]}
-    if n.attrs.get("align_corners", True) or all(scale % 1 == 0 for scale in scales):
-        if scales[0] == scales[-1]:
-            return n.direct(g, ours, scale=scales[0])
-        n.inputs["SizeTensor"] = [_scaled_length(g, x, *item) for item in axes.items()]
-        return n.direct(g, ours)
-    linear = n.get("interp_method", "str", "bilinear") == "bilinear"
-    centred = n.get("align_mode", "int", 1) == 0
-    n.ignore("X", "out_h", "out_w", "data_layout")
-    for axis, scale in axes.items():
-        x = _resampled(g, x, axis, scale, linear, centred)
-    return x
+# Sampling
 
 
 @adapter("grid_sampler")
@@ -228,6 +197,22 @@ def _grid_sample(g: Builder, n: Node) -> Result:
         shrink = g.op("elementwise_div", sizes, g.op("scale", sizes, bias=1.0))
         x, grid = g.op("pad2d", x, paddings=[1] * 4), g.op("elementwise_mul", grid, shrink)
     return g.op("grid_sampler", x, grid)
+
+
+@adapter("affine_grid")
+def _affine_grid(g: Builder, n: Node) -> Result:
+    theta, size = n.input("Theta"), n.sizes("output_shape", "OutputShape")
+    computed = isinstance(size, Computed)
+    if theta.shape[1:] == (3, 4) or (not computed and len(size) != 4):
+        raise Unsupported("a grid for volumes")
+    if not n.get("align_corners", "bool", True):
+        # Then the outermost pixels lie half a pixel inside -1 and 1.
+        parts = [g.cast(x, VarType.INT32) for x in size.values] if computed else map(g.number, size)
+        lengths = g.cast(g.joined(list(parts)), theta.dtype)
+        sides = g.joined([g.part(lengths, 0, 3, 4), g.part(lengths, 0, 2, 3)])
+        shrink = g.op("elementwise_div", g.op("scale", sides, bias=-1.0), sides)
+        theta = g.op("elementwise_mul", theta, g.joined([shrink, g.number(1, theta.dtype)]))
+    return g.op("affine_grid", theta, output_shape=size)
 
 
 @adapter("deformable_conv", "deformable_conv_v1")

@@ -1,0 +1,110 @@
+"""Adapters for resizing sequences, images and volumes."""
+
+from __future__ import annotations
+
+import math
+
+from gpugraph.core.dtypes import VarType
+from gpugraph.formats.importers.builder import Builder, Computed, Unsupported, Value
+from gpugraph.formats.importers.node import Node, Result, adapter
+
+_RANKS = {"linear": 3, "nearest": 4, "bilinear": 4, "bicubic": 4, "trilinear": 5}
+#: The weights of the four pixels around a position, as polynomials in its fraction.
+_CUBIC_WEIGHTS = {
+    -1: (-0.75, 1.5, -0.75, 0.0),
+    0: (1.25, -2.25, 0.0, 1.0),
+    1: (-1.25, 1.5, 0.75, 0.0),
+    2: (0.75, -0.75, 0.0, 0.0),
+}
+
+
+def _scaled_length(g: Builder, x: Value, axis: int, scale: float) -> Value:
+    length = g.cast(g.length(x, axis), VarType.FP32)
+    return g.cast(g.op("scale", length, scale=scale), VarType.INT32)
+
+
+def _resampled(g: Builder, x: Value, axis: int, scale: float, method: str, centred: bool) -> Value:
+    """Steps of 1 / scale along an axis, where Paddle 1.8 steps by the ratio of the lengths."""
+    steps = g.cast(g.counting(_scaled_length(g, x, axis, scale)), VarType.FP32)
+    if method == "bicubic" or (centred and method != "nearest"):
+        # A lone pixel is taken from the start, not from the centre.
+        several = g.op("sign", g.op("reduce_max", steps, reduce_all=True))
+        centres = g.op("scale", steps, scale=1 / scale, bias=0.5 / scale)
+        source = g.op("scale", g.op("elementwise_mul", centres, several), bias=-0.5)
+        source = source if method == "bicubic" else g.op("relu", source)
+    else:
+        source = g.op("scale", steps, scale=1 / scale)
+    last, low = g.op("scale", g.length(x, axis), bias=-1.0), g.op("floor", source)
+
+    def at(step: int) -> Value:
+        positions = g.op("relu", g.op("scale", low, bias=float(step)))
+        return g.taken(x, g.op("elementwise_min", g.cast(positions, VarType.INT32), last), axis)
+
+    if method == "nearest":
+        return at(0)
+    share = g.cast(g.op("elementwise_sub", source, low), x.dtype)
+    if method != "bicubic":
+        first = at(0)
+        rise = g.op("elementwise_sub", at(1), first)
+        return g.op("elementwise_add", first, g.op("elementwise_mul", rise, share, axis=axis))
+    terms = []
+    for step, (highest, second, *others) in _CUBIC_WEIGHTS.items():
+        weight = g.op("scale", share, scale=highest, bias=second)
+        for coefficient in others:
+            weight = g.op("scale", g.op("elementwise_mul", weight, share), bias=coefficient)
+        terms.append(g.op("elementwise_mul", at(step), weight, axis=axis))
+    return g.op("sum", terms)
+
+
+def _resized(g: Builder, n: Node, method: str, first: int, flat: bool) -> Value:
+    """A `flat` image stands for a sequence, and keeps its height of 1."""
+
+    def direct(**attrs: float) -> Value:
+        return n.direct(g, f"{method}_interp", **attrs)["Out"][0]
+
+    x = n.peek()
+    names = ["out_d", "out_h", "out_w"][2 - x.rank :]
+    n.override("scale", "Scale")
+    scales = [s for s in n.get("scale", "Sequence[float]", []) if 0 < s < math.inf]
+    n.override("size", "OutSize", "SizeTensor")
+    if "size" in n.attrs:
+        size = n.sizes("size")
+        if isinstance(size, Computed):
+            values = [g.number(1)] * flat + [g.cast(each, VarType.INT32) for each in size.values]
+            n.inputs["OutSize" if len(values) == 1 else "SizeTensor"] = values
+            return direct()
+        if len(size) + flat != len(names):
+            raise Unsupported(f"the output's size has {len(size)} numbers")
+        return direct(**dict(zip(names, [1] * flat + size, strict=True)))
+    if not scales:
+        return direct()
+
+    scales = [1.0, scales[0]] if flat else scales * len(names) if len(scales) == 1 else scales
+    if len(scales) != len(names):
+        raise Unsupported(f"scale has {len(scales)} numbers")
+    axes = dict(enumerate(scales, first))
+    if n.attrs.get("align_corners", True) or all(scale % 1 == 0 for scale in scales):
+        if len(set(scales)) == 1:
+            return direct(scale=scales[0])
+        n.inputs["SizeTensor"] = [_scaled_length(g, x, *item) for item in axes.items()]
+        return direct()
+    centred = n.get("align_mode", "int", 1) == 0
+    n.ignore("X", "out_d", "out_h", "out_w", "data_layout", "interp_method")
+    for axis, scale in axes.items():
+        x = x if scale == 1 else _resampled(g, x, axis, scale, method, centred)
+    return x
+
+
+@adapter(*(f"{method}_interp_v2" for method in _RANKS))
+def _interpolate(g: Builder, n: Node) -> Result:
+    method, x = n.type.partition("_")[0], n.peek()
+    if x.rank != _RANKS[method]:
+        raise Unsupported(f"its input has {x.rank} axes")
+    last = n.get("data_layout", "str", "NCHW").endswith("C")
+    n.attrs["data_layout"], first = ("NHWC", 1) if last else ("NCHW", 2)
+    if method != "linear":
+        return _resized(g, n, method, first, flat=False)
+    n.inputs["X"] = [g.op("unsqueeze2", x, axes=[first])]
+    n.attrs.update(interp_method="bilinear", out_h=1)
+    out = _resized(g, n, "bilinear", first, flat=True)
+    return g.op("squeeze2", out, axes=[first])
