@@ -79,6 +79,11 @@ _ROWS = [
         "clips in static graphs only: pass grad_clip= to the optimizer",
     ),
     ("fluid.layers", "data", STATIC),
+    (
+        "fluid.dygraph",
+        "load_persistables save_persistables",
+        "predates Paddle 1.6: use save_dygraph and load_dygraph; read_weights reads old folders",
+    ),
     ("fluid.nets", "sequence_conv_pool", LOD),
     *(
         (

@@ -79,7 +79,7 @@ def _varbase_creator(
 class _EagerBlock(Block):
     """As in Paddle's dygraph mode, an operator that is appended runs at once."""
 
-    append_op = staticmethod(run_operator)
+    append_op = _prepend_op = staticmethod(run_operator)
     create_var = staticmethod(_varbase_creator)
 
     @property

@@ -243,6 +243,7 @@ def volumes(m, x):
     return [
         *(m.conv3d(v), m.up3d(v), F.max_pool3d(v, 3, 2, 1), *F.max_pool3d(v, 2, return_mask=True)),
         *(F.avg_pool3d(v, 3, 2, 1, ceil, exclusive=False) for ceil in (False, True)),
+        F.avg_pool3d(v, 3, 2, [1, 2, 0, 1, 1, 1], exclusive=False),
         F.avg_pool3d(last, 2, data_format="NDHWC"),
         *(F.adaptive_avg_pool3d(v, [2, 3, 1]), F.adaptive_max_pool3d(v, 2)),
         *(F.pad(v, [1, 2, 0, 3, 2, 1], mode, data_format="NCDHW") for mode in PADS),
@@ -256,7 +257,9 @@ PADS = ("reflect", "replicate", "circular")
 def sizes(axes):
     given = [
         {"size": [7, 5, 9][:axes]},
+        {"size": [1, 4, 1][:axes]},
         {"scale_factor": 2},
+        {"scale_factor": 0.2},
         {"scale_factor": [1.7, 0.6, 2][:axes]},
     ]
     return [dict(size, align_corners=corners) for size in given for corners in (False, True)]

@@ -79,10 +79,10 @@ class BatchNorm(Layer):
         is_test, trainable = not self.training, self._trainable_statistics
         if self._gpugraph_old:
             # In 1.6 `is_test` counts, and `no_grad` or the caller's `eval()` is inference too.
-            if not (is_test or state.stack_training is False or not state.recording):
-                is_test, trainable = self._is_test, False
-            else:
+            if is_test or state.all_in_eval or state.stack_training is False or not state.recording:
                 is_test = True
+            else:
+                is_test, trainable = self._is_test, False
         elif self._is_test and not is_test and not self._use_global_stats:
             warnings.warn(
                 "BatchNorm(is_test=True) uses batch statistics until eval() is called, as in "

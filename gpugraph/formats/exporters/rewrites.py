@@ -286,9 +286,15 @@ def _resize(b: Builder, op: Op) -> bool:
     """Given a scale, Paddle 2 steps by it, and not by the ratio of the sizes that it leads to."""
     if not b.modern or op.input("OutSize") or op.input("SizeTensor"):
         return False
+    (x,), first = op.input("X"), 1 if op.attr("data_layout") == "NHWC" else 2
+    if op.type == "trilinear_interp" and not op.input("Scale") and op.attr("scale") <= 0:
+        # Paddle 3 would take a lone pixel from the centre, and not from the start.
+        for axis, name in enumerate(("out_d", "out_h", "out_w"), first):
+            x = b.emit("slice", x, axes=[axis], starts=[0], ends=[1]) if op.attr(name) == 1 else x
+        b.add(replace(op, inputs={"X": [x]}))
+        return True
     if not op.input("Scale") and (op.attr("scale") <= 0 or op.attr("scale") % 1 == 0):
         return False
-    (x,), first = op.input("X"), 1 if op.attr("data_layout") == "NHWC" else 2
     shape = b.emit("shape", x, out=b.fresh("tmp", (b.rank(x),), VarType.INT32))
     image = b.emit("slice", shape, axes=[0], starts=[first], ends=[first + b.rank(x) - 2])
     old = b.cast(image, VarType.FP32)
@@ -350,7 +356,7 @@ def _inclusive_mean(b: Builder, op: Op) -> bool:
         before, after = sides[2 * axis : 2 * axis + 2]
         after += (stride - 1) * attrs["ceil_mode"]
         padded[2 * axis + 1] = after if n < 0 else max(after, k - n - before)
-    if padded == sides:
+    if padded == sides and sides[::2] == sides[1::2]:
         return False
     attrs |= {"paddings": [0] * len(image), "ceil_mode": False}
     around = [0, 0, *padded, 0, 0] if last else [0, 0, 0, 0, *padded]

@@ -23,14 +23,18 @@ def _scaled_length(g: Builder, x: Value, axis: int, scale: float) -> Value:
     return g.cast(g.op("scale", length, scale=scale), VarType.INT32)
 
 
-def _resampled(g: Builder, x: Value, axis: int, scale: float, method: str, centred: bool) -> Value:
+def _resampled(
+    g: Builder, x: Value, axis: int, scale: float, method: str, centred: bool, even_alone: bool
+) -> Value:
     """Steps of 1 / scale along an axis, where Paddle 1.8 steps by the ratio of the lengths."""
     steps = g.cast(g.counting(_scaled_length(g, x, axis, scale)), VarType.FP32)
     if method == "bicubic" or (centred and method != "nearest"):
-        # A lone pixel is taken from the start, not from the centre.
-        several = g.op("sign", g.op("reduce_max", steps, reduce_all=True))
         centres = g.op("scale", steps, scale=1 / scale, bias=0.5 / scale)
-        source = g.op("scale", g.op("elementwise_mul", centres, several), bias=-0.5)
+        if not even_alone:
+            # A lone pixel is taken from the start, not from the centre.
+            several = g.op("sign", g.op("reduce_max", steps, reduce_all=True))
+            centres = g.op("elementwise_mul", centres, several)
+        source = g.op("scale", centres, bias=-0.5)
         source = source if method == "bicubic" else g.op("relu", source)
     else:
         source = g.op("scale", steps, scale=1 / scale)
@@ -64,9 +68,14 @@ def _resized(g: Builder, n: Node, method: str, first: int, flat: bool) -> Value:
 
     x = n.peek()
     names = ["out_d", "out_h", "out_w"][2 - x.rank :]
+    corners, centred = n.attrs.get("align_corners", True), n.attrs.get("align_mode", 1) == 0
+    # For sequences and volumes, Paddle 3 takes even a lone pixel from the centre.
+    even_alone = n.release >= (3, 0) and centred and not corners and (flat or x.rank == 5)
     n.override("scale", "Scale")
     scales = [s for s in n.get("scale", "Sequence[float]", []) if 0 < s < math.inf]
     n.override("size", "OutSize", "SizeTensor")
+    if "size" not in n.attrs and not scales:
+        n.attrs["size"] = [n.get(name, "int") for name in names[flat:]]
     if "size" in n.attrs:
         size = n.sizes("size")
         if isinstance(size, Computed):
@@ -75,23 +84,25 @@ def _resized(g: Builder, n: Node, method: str, first: int, flat: bool) -> Value:
             return direct()
         if len(size) + flat != len(names):
             raise Unsupported(f"the output's size has {len(size)} numbers")
-        return direct(**dict(zip(names, [1] * flat + size, strict=True)))
-    if not scales:
-        return direct()
+        lone = [axis for axis, k in enumerate(size, first + flat) if k == 1 and even_alone]
+        size = [1] * flat + [3 if k == 1 and even_alone else k for k in size]
+        out = direct(**dict(zip(names, size, strict=True)))
+        for axis in lone:
+            out = g.part(out, axis, 1, 2)
+        return out
 
     scales = [1.0, scales[0]] if flat else scales * len(names) if len(scales) == 1 else scales
     if len(scales) != len(names):
         raise Unsupported(f"scale has {len(scales)} numbers")
     axes = dict(enumerate(scales, first))
-    if n.attrs.get("align_corners", True) or all(scale % 1 == 0 for scale in scales):
+    if corners or all(scale % 1 == 0 for scale in scales):
         if len(set(scales)) == 1:
             return direct(scale=scales[0])
         n.inputs["SizeTensor"] = [_scaled_length(g, x, *item) for item in axes.items()]
         return direct()
-    centred = n.get("align_mode", "int", 1) == 0
-    n.ignore("X", "out_d", "out_h", "out_w", "data_layout", "interp_method")
+    n.ignore("X", "out_d", "out_h", "out_w", "data_layout", "interp_method", "align_mode")
     for axis, scale in axes.items():
-        x = x if scale == 1 else _resampled(g, x, axis, scale, method, centred)
+        x = x if scale == 1 else _resampled(g, x, axis, scale, method, centred, even_alone)
     return x
 
 
@@ -105,6 +116,6 @@ def _interpolate(g: Builder, n: Node) -> Result:
     if method != "linear":
         return _resized(g, n, method, first, flat=False)
     n.inputs["X"] = [g.op("unsqueeze2", x, axes=[first])]
-    n.attrs.update(interp_method="bilinear", out_h=1)
+    n.attrs.update(interp_method="bilinear")
     out = _resized(g, n, "bilinear", first, flat=True)
     return g.op("squeeze2", out, axes=[first])

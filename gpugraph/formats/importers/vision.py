@@ -45,7 +45,7 @@ def _conv_transpose(g: Builder, n: Node) -> Result:
     return _zero_padded(g, out, zeros, layout) if any(zeros) else out
 
 
-def _pooled(g: Builder, n: Node, type: str, **attrs: str) -> dict[str, list[Value]]:
+def _pooled(g: Builder, n: Node, type: str, **attrs: object) -> dict[str, list[Value]]:
     results = n.direct(g, type, **attrs)
     given = g.steps[-1].attrs
     # Paddle exports a size of None as the input's length, which is -1 if that is free.
@@ -64,11 +64,16 @@ def _pool(g: Builder, n: Node) -> Result:
         algorithm = attrs.get("padding_algorithm", "EXPLICIT")
         if algorithm == "SAME" and attrs.get("ceil_mode"):
             raise Unsupported("ceil_mode with this padding")
-        if algorithm != "SAME" and attrs.get("strides", [1] * axes) != [1] * axes:
-            sides = _sides(n, axes)
-            if any(sides) and algorithm != "VALID":
-                n.inputs["X"] = [_zero_padded(g, n.input(), sides, attrs.get("data_format"))]
-            attrs["exclusive"] = True
+        if algorithm != "SAME":
+            sides = _sides(n, axes) if algorithm != "VALID" else [0] * 2 * axes
+            # It also takes the padding after an axis to be no more than that before.
+            counted = [min(side, sides[i - i % 2]) for i, side in enumerate(sides)]
+            if counted == sides and attrs.get("strides", [1] * axes) == [1] * axes:
+                return _pooled(g, n, n.type, paddings=sides)
+            if any(counted):
+                n.inputs["X"] = [_zero_padded(g, n.input(), counted, attrs.get("data_format"))]
+            rest = [side - part for side, part in zip(sides, counted, strict=True)]
+            return _pooled(g, n, n.type, paddings=rest, exclusive=True)
     return _pooled(g, n, n.type)
 
 

@@ -6,22 +6,13 @@ from .record import Input, N, Sample, function, operator, real
 IMAGE = real(N, 2, 4, 5)
 
 
-def two_inputs(kind, arguments, x, y, paddle_gradient=True, **parameters):
+def two_inputs(kind, arguments, x, y, **parameters):
     def call(fluid, x, y, *tensors):
         built = getattr(fluid.dygraph, kind)(**arguments)
         built._parameters.update({name: tensors[i] for i, name in enumerate(parameters)})
         return built(x, y)
 
-    return Sample(kind, call, x, y, *parameters.values(), paddle_gradient=paddle_gradient)
-
-
-def trees(random, shape):
-    """Each node hangs from an earlier one; zeros end some trees early."""
-    edges = np.zeros(shape)
-    for tree in edges:
-        for i in range(random.randint(shape[1] - 2, shape[1] + 1)):
-            tree[i] = random.randint(1, min(i, 2) + 2), i + 2
-    return edges
+    return Sample(kind, call, x, y, *parameters.values())
 
 
 def spectral(case, shape, dim, **arguments):
@@ -68,6 +59,8 @@ def bicubic(case, x=IMAGE, **arguments):
     return function("interpolate", x, case=case, resample="BICUBIC", **arguments)
 
 
+#: Paddle 2 cannot run it; see the scenario `tree_convolution`.
+UNSAMPLED = {"tree_conv"}
 SAMPLES = [
     layer(
         "InstanceNorm", "", {"num_channels": 2, "epsilon": 1e-3}, IMAGE, scale=real(2), bias=real(2)
@@ -108,14 +101,6 @@ SAMPLES = [
         real(N, 4),
         weight=real(2, 3, 4, scale=0.3),
         bias=real(1, 2),
-    ),
-    two_inputs(
-        "TreeConv",
-        {"feature_size": 3, "output_size": 2, "num_filters": 2, "max_depth": 3},
-        real(N, 7, 3),
-        Input((N, 6, 2), trees, "int32"),
-        paddle_gradient=False,
-        weight=real(3, 3, 2, 2, scale=0.3),
     ),
     data_norm("plain"),
     data_norm("in slots", enable_scale_and_shift=True, slot_dim=2),

@@ -131,6 +131,15 @@ def other_functions(paddle):
     return dict(found, names=made, heads=heads.shape, next=fluid.unique_name.generate("fc"))
 
 
+def tree_convolution(paddle):
+    D = paddle.fluid.dygraph
+    deep, wide = [[1, 2], [2, 3], [2, 4], [4, 5], [0, 0]], [[1, 3], [1, 2], [1, 5], [2, 4], [0, 0]]
+    layer = D.TreeConv(3, 2, num_filters=2, max_depth=3, param_attr=_seeded(paddle, []))
+    out = layer(_input(paddle, 2, 5, 3), D.to_variable(np.array([deep, wide], "int32")))
+    (out * _input(paddle, *out.shape, seed=2)).backward()
+    return {"out": out, "gradient": layer.weight.gradient()}
+
+
 def parameters_of_layers(paddle):
     D, found = paddle.fluid.dygraph, {}
     layers = [
@@ -236,6 +245,11 @@ def exact_initializers(paddle):
             self._value = sum(self._compute_fans(var))
             return super().__call__(var, block)
 
+    class ByOperator(I.Initializer):
+        def __call__(self, var, block):
+            attrs = {"shape": var.shape, "dtype": int(var.dtype), "value": 4.0}
+            block._prepend_op(type="fill_constant", outputs={"Out": var}, attrs=attrs)
+
     weight = paddle.fluid.dygraph.Linear(2, 3).weight
     I.Constant(0.5)(weight, paddle.fluid.default_main_program().global_block())
     return {
@@ -245,6 +259,7 @@ def exact_initializers(paddle):
         "odd": _made(paddle, I.BilinearInitializer(), [1, 1, 5, 5]),
         "diagonal": _made(paddle, I.Uniform(0.0, 1e-9, 0, 3, 4, 2.5), [4, 4]),
         "subclass": _made(paddle, Fans(), [2, 3, 2, 1]),
+        "by operator": _made(paddle, ByOperator(), [2]),
         "called": weight,
     }
 
