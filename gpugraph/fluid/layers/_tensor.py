@@ -9,9 +9,6 @@ import numpy as np
 from gpugraph.core.dtypes import var_type
 from gpugraph.core.tensor import Tensor
 from gpugraph.fluid._arguments import Sizes, activate, integer, integers, number
-from gpugraph.fluid.layers._creation import *  # noqa: F403
-from gpugraph.fluid.layers._random import *  # noqa: F403
-from gpugraph.fluid.layers._selection import *  # noqa: F403
 from gpugraph.ops import checks, creation, predicates, rearranging, shapes
 
 __all__ = [

@@ -213,7 +213,7 @@ def _pad_constant_like(b: Builder, op: Op) -> bool:
 @_rewrite("multiplex")
 def _multiplex(b: Builder, op: Op) -> bool:
     """Paddle reads the choices as int32."""
-    b.add(replace(op, inputs={**op.inputs, "Ids": [b.cast(*op.input("Ids"), VarType.INT32)]}))
+    b.add(replace(op, inputs={**op.inputs, "Ids": [b.cast(op.input("Ids")[0], VarType.INT32)]}))
     return True
 
 
