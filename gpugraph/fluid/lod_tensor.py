@@ -12,11 +12,13 @@ from numpy.typing import NDArray
 
 from gpugraph.core.dtypes import VarType
 from gpugraph.core.lod import Lod, from_lengths, is_valid, lod_of, with_lod
+from gpugraph.core.modes import state
 from gpugraph.core.places import Place
 from gpugraph.core.tensor import Tensor, wrap
 from gpugraph.errors import ArgumentError, ArgumentTypeError
 from gpugraph.fluid._arguments import integers
 from gpugraph.graph.program import Program, on_place
+from gpugraph.ops.lod import lod_reset
 
 __all__ = ["create_lod_tensor", "create_random_int_lodtensor"]
 
@@ -140,11 +142,15 @@ class _Inside(LoDTensor):
 
     @property
     def _lod(self) -> Lod:
+        self._value()._note_read()
         return lod_of(self._value())
 
     @_lod.setter
     def _lod(self, lod: Lod) -> None:
-        with_lod(self._value(), lod)
+        own = self._value()
+        if state.tracer is not None and state.tracer.has_seen(own) and lod:
+            state.tracer.note_write(own, lod_reset(own, target_lod=lod[-1]))
+        with_lod(own, lod)
 
     def _hold(self, tensor: Tensor) -> None:
         own = self._value()

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from gpugraph.core.lines import Line, user_line
+from gpugraph.core.lod import lod_of
 from gpugraph.core.modes import state, switched
 from gpugraph.core.tensor import Tensor, wrap
 from gpugraph.errors import ArgumentError, ArgumentTypeError, TraceWarning
@@ -84,6 +85,10 @@ class Tracer:
             value = wrap(tensor._value_on(tensor._place), tensor._place)
             self.sources[key] = Source(weakref.ref(tensor), value)
             self._weight_names[key] = tensor.name
+            if lod := lod_of(tensor):  # which a weight cannot hold
+                weight, key = key, self._new(tensor)
+                reset = Op("lod_reset", {"X": [weight]}, {"Out": [key]}, {"target_lod": [*lod[-1]]})
+                self._steps.append((reset, user_line()))
         return key
 
     def _was_overwritten(self, tensor: Tensor, key: str) -> bool:

@@ -41,6 +41,8 @@ class _Translation:
         self.stored: dict[str, Value] = {}
         self.unsupported: set[str] = set()
         self.unwritten: dict[str, None] = {}
+        #: Counts of regions. Paddle 2 may state no shape for them, as if they had no axes.
+        self.counts: set[str] = set()
 
         # Development builds state no version, nor do files too old to use what has changed since.
         version = 3_000_000 if description.format == "PIR" else description.version or 2_006_000
@@ -139,7 +141,9 @@ class _Translation:
                     raise Unsupported("it changes a stored variable from run to run")
                 own = value if value in new else self.g.op("assign", value)
                 var = self._declared(name)
-                if slot.lower().endswith("roisnum"):  # Paddle 2 may state no shape for counts
+                copied = op.type in ("scale", "assign", "cast") and self.counts & {*op.input("X")}
+                if copied or slot.lower().endswith("roisnum"):
+                    self.counts.add(name)
                     var = replace(var, shape=(-1,))
                 self.current[name] = self._described(own, var, has_scalar_input)
 
