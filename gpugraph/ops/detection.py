@@ -179,6 +179,27 @@ def _with_variances(x: Tensor, boxes: Any, variances: Sequence[float]) -> tuple[
     return like(x, boxes), like(x, np.broadcast_to(variances, boxes.shape))
 
 
+def dense_boxes(
+    densities: Sequence[int], fixed_sizes: Sequence[float], fixed_ratios: Sequence[float]
+) -> list[NDArray[Any]]:
+    """For each box of a cell: its density, its place on that finer grid, and half its sides."""
+    count = len(fixed_ratios) * sum(density**2 for density in densities)
+    if len(fixed_sizes) != len(densities) or not 0 < count <= _MOST_BOXES_IN_A_CELL:
+        raise ArgumentError(
+            f"{len(fixed_sizes)} sizes and {len(densities)} densities give {count} boxes in a "
+            f"cell; expected a density for each size, and 1 to {_MOST_BOXES_IN_A_CELL} boxes"
+        )
+    if not all(n > 0 for n in (*densities, *fixed_ratios)):
+        raise ArgumentError("the densities and ratios must be positive")
+    rows = [
+        (density, j + 0.5, i + 0.5, size * root / 2, size / root / 2)
+        for size, density in zip(fixed_sizes, densities, strict=True)
+        for root in map(math.sqrt, fixed_ratios)
+        for i, j in np.ndindex(density, density)
+    ]
+    return np.hsplit(np.array(rows), [1, 3])
+
+
 @operator("density_prior_box", "Input Image", "Boxes Variances")
 def density_prior_box(
     x: Tensor,
@@ -196,29 +217,14 @@ def density_prior_box(
 ) -> tuple[Tensor, Tensor]:
     cells = _cells(x)
     checks.rank("Image", image, 4, 4, "[batch, channels, height, width]")
-    count = len(fixed_ratios) * sum(density**2 for density in densities)
-    if len(fixed_sizes) != len(densities) or not 0 < count <= _MOST_BOXES_IN_A_CELL:
-        raise ArgumentError(
-            f"{len(fixed_sizes)} sizes and {len(densities)} densities give {count} boxes in a "
-            f"cell; expected a density for each size, and 1 to {_MOST_BOXES_IN_A_CELL} boxes"
-        )
-    if not all(n > 0 for n in (*densities, *fixed_ratios)):
-        raise ArgumentError("the densities and ratios must be positive")
+    own, spots, reach = dense_boxes(densities, fixed_sizes, fixed_ratios)
     extent = np.array(image._shape[:1:-1])
     steps = np.array([step_w, step_h]) if step_w and step_h else extent / x._shape[:1:-1]
     # Paddle rounds both the mean step and the gap between boxes down to whole pixels.
     mean = int(steps.astype(np.float32).sum() / 2)
-    shifts, reach = np.array(
-        [
-            ((np.array([j, i]) + 0.5) * (mean // density) - mean / 2, (size * root, size / root))
-            for size, density in zip(fixed_sizes, densities, strict=True)
-            for root in map(math.sqrt, fixed_ratios)
-            for i, j in np.ndindex(density, density)
-        ]
-    ).swapaxes(0, 1)
-    centres = (cells + offset) * steps + shifts
+    centres = (cells + offset) * steps + spots * (mean // own) - mean / 2
     # The near corners stop at 0 and the far ones at 1 even without `clip`.
-    low, high = (centres - reach / 2) / extent, (centres + reach / 2) / extent
+    low, high = (centres - reach) / extent, (centres + reach) / extent
     boxes = np.concatenate([np.maximum(low, 0), np.minimum(high, 1)], -1)
     boxes = boxes.clip(0, 1) if clip else boxes
     return _with_variances(x, boxes.reshape(-1, 4) if flatten_to_2d else boxes, variances)

@@ -72,6 +72,8 @@ def test_paddle_1_runs_the_folded_detectors(models, tmp_path):
     source = models(SCRIPT, "PADDLE_PYTHON")
     for name in CLASSIC:
         gg.fuse_bn(load_program(source / name))[0].save(tmp_path / name)
+    with pytest.raises(UnsupportedOperatorError, match=r"generate_proposals: .* to a folder"):
+        load_program(source / "cascade_rcnn").save(tmp_path / "m.pdmodel")
     subprocess.run([setting("PADDLE_PYTHON"), HERE / SCRIPT, "--run", tmp_path], check=True)
     for name in CLASSIC:
         before, after = (dict(np.load(x / name / "results.npz")) for x in (source, tmp_path))

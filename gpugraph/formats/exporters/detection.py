@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
+
+import numpy as np
 
 from gpugraph.core.dtypes import VarType
 from gpugraph.formats.exporters.builder import Builder, Inexpressible
+from gpugraph.formats.exporters.rewrites import END, _rewrite
 from gpugraph.graph.program import Op
+from gpugraph.ops.detection import dense_boxes
 from gpugraph.ops.operator import OPERATORS
 
 #: The operators, and the slots and attributes of others, that came with Paddle 2.
@@ -18,19 +23,24 @@ MODERN_PARTS = {
     "distribute_fpn_proposals": {"RoisNum", "MultiLevelRoIsNum", "pixel_offset"},
     "collect_fpn_proposals": {"RoisNum", "MultiLevelRoIsNum"},
 }
-_CLASSIC_PARTS = {
-    "roi_align": {"RoisLod"},
-    "roi_pool": {"RoisLod"},
-    "generate_proposals": {"RpnRoisLod"},
-}
+#: The operators that Paddle 3 no longer has.
+RETIRED_OPERATORS = frozenset(
+    {"iou_similarity", "polygon_box_transform", "box_decoder_and_assign", "sigmoid_focal_loss"}
+    | {"locality_aware_nms", "retinanet_detection_output", "target_assign", "mine_hard_examples"}
+    | {"prroi_pool", "deformable_psroi_pooling", "roi_perspective_transform", "rpn_target_assign"}
+    | {"retinanet_target_assign", "generate_proposal_labels", "generate_mask_labels"}
+)
+_CLASSIC_PARTS = {"roi_align": {"RoisLod"}, "roi_pool": {"RoisLod"}}
 
 
 def for_target(b: Builder, op: Op) -> Op:
     """A finished operator without what the target lacks, provided that it goes unused."""
     target = "Paddle 2" if b.modern else "Paddle 1.8"
     advice = "save it to a folder" if b.modern else "save it to a .pdmodel path"
-    if op.type in MODERN_OPERATORS and not b.modern:
-        raise Inexpressible(f"{target} lacks it; {advice}")
+    if op.type in (RETIRED_OPERATORS if b.modern else MODERN_OPERATORS):
+        raise Inexpressible(f"{'Paddle 3' if b.modern else target} lacks it; {advice}")
+    if op.type == "generate_proposals" and b.modern:
+        raise Inexpressible(f"Paddle 3 can lose the LoD of its regions, and then crashes; {advice}")
     if op.type == "yolov3_loss" and len(set(b.shape(op.input("X")[0])[2:])) > 1:
         raise Inexpressible(f"{target} takes its grid to be square")
     if op.type == "roi_perspective_transform":
@@ -50,3 +60,50 @@ def for_target(b: Builder, op: Op) -> Op:
         for part in (op.inputs, op.outputs, op.attrs)
     )
     return Op(op.type, inputs, outputs, attrs)
+
+
+@_rewrite("density_prior_box")
+def _density_prior_box(b: Builder, op: Op) -> bool:
+    """Spelled out for Paddle 3, at any size of the image."""
+    if not b.modern:
+        return False
+    (x,), (image,), attrs = op.input("Input"), op.input("Image"), op.all_attrs()
+    densities, spots, reach = dense_boxes(
+        attrs["densities"], attrs["fixed_sizes"], attrs["fixed_ratios"]
+    )
+
+    def table(values: Any) -> str:
+        numbers = np.ravel(values).astype(float).tolist()
+        shape = [*np.shape(values)]
+        return b.emit("assign_value", shape=shape, dtype=int(VarType.FP32), fp32_values=numbers)
+
+    def length(of: str, axis: int) -> str:
+        sizes = b.emit("shape", of, out=b.fresh("tmp", (4,), VarType.INT32))
+        return b.cast(
+            b.emit("slice", sizes, axes=[0], starts=[axis], ends=[axis + 1]), VarType.FP32
+        )
+
+    extent, grid = (b.emit("concat", [length(of, 3), length(of, 2)] * 2) for of in (image, x))
+    given = [attrs["step_w"], attrs["step_h"]]
+    steps = table(given * 2) if all(given) else b.emit("elementwise_div", extent, grid)
+    mean = b.emit("floor", b.emit("reduce_mean", steps, reduce_all=True))
+    gaps = b.emit("floor", b.emit("elementwise_div", mean, table(densities)))
+    out = b.emit("elementwise_mul", table(np.tile(spots, 2)), gaps)
+    out = b.emit("elementwise_add", out, table(np.hstack([-reach, reach])))
+    out = b.emit("elementwise_sub", out, b.scale(mean, 0.5))
+    for axis, shape, sides in ((3, [-1, 1, 1], [1, 0] * 2), (2, [-1, 1, 1, 1], [0, 1] * 2)):
+        cells = b.scale(
+            b.emit("range", table([0]), length(x, axis), table([1])), 1, attrs["offset"]
+        )
+        moves = b.emit("elementwise_mul", table(sides), steps)
+        centres = b.emit("elementwise_mul", b.emit("reshape2", cells, shape=shape), moves)
+        out = b.emit("elementwise_add", centres, out)
+    low, high = (0, 1) if attrs["clip"] else (-END, END)
+    out = b.emit("elementwise_max", b.emit("elementwise_div", out, extent), table([0, 0, low, low]))
+    out = b.emit("elementwise_min", out, table([high, high, 1, 1]))
+    if attrs["flatten_to_2d"]:
+        out = b.emit("reshape2", out, shape=[-1, 4])
+    spread = b.emit("elementwise_add", b.emit("fill_any_like", out), table(attrs["variances"]))
+    for slot, result in (("Boxes", out), ("Variances", spread)):
+        b.cast(result, b.dtype(x), out=op.output(slot)[0])
+    return True
