@@ -101,7 +101,7 @@ template <class T> INLINE void fold_weight(const Fold& fold, i64 block, Factors&
       if (i >= length) continue;
 #pragma unroll
       for (int j = 0; j < 4; ++j) packs[step][j] = scaled(packs[step][j], i);
-      store(out + i, packs[step]);
+      aligned_cast<Pack<T, 4>>(out)[step * THREADS + threadIdx.x] = packs[step];  // see update.cu
     }
   } else {
 #pragma unroll 1

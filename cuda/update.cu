@@ -41,7 +41,8 @@ INLINE Pack<T, N> fetch(const T* x, const i64 (&strides)[4], i64 i, const i64 (&
 
 #define LOAD(k) const auto x##k = fetch<N>(a.x##k, a.strides[k], i, at);
 #define PACK(k) auto r##k = like<N>(a.y##k);
-#define STORE(k) store(a.y##k + i, r##k);
+// Indexed by packs: NVRTC splits a `store` at an offset from a pointer that it read from memory.
+#define STORE(k) aligned_cast<decltype(r##k)>(a.y##k)[u64(i) / N] = r##k;
 
 template <int N> INLINE void evaluate(const Job& a, i64 i) {
   i64 at[4] = {i};

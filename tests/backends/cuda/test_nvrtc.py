@@ -122,3 +122,9 @@ def test_machine_code_is_cached_by_source_and_target(monkeypatch, tmp_path):
     assert len(built) == 3
     monkeypatch.delattr(nvrtc, "compile_kernel")
     assert nvrtc.cubin(first, 90) in built
+
+
+def test_kernels_with_tables_move_16_bytes_at_once():
+    for kernel in (collect(variants.updates, FLOAT)[0], collect(variants.pooling, FLOAT)[-1]):
+        ptx = nvrtc.compile_kernel(kernel, 90).ptx
+        assert set(re.findall(r"\b(ld|st)(?:\.global)?\.v4\.[bfu]32", ptx)) == {"ld", "st"}
