@@ -21,7 +21,7 @@ class _Held(LearningRateDecay):
         self.learning_rate = rate = self._as_tensor(self.learning_rate)
         return rate
 
-    def _peek(self) -> Rate:
+    def _coming_rate(self) -> Rate:
         return self.learning_rate
 
 

@@ -21,13 +21,13 @@ class LearningRateDecay:
     def __init__(self, begin: int = 0, step: int = 1, dtype: str = "float32") -> None:
         self.step_num, self.step_size, self.dtype = begin, step, dtype
 
-    def _rate(self) -> Rate:
+    def _rate_on_host(self) -> Rate:
         """What `step` gives, left on the host if it can be."""
         raise NotImplementedError(f"{type(self).__name__} must define step()")
 
     def step(self) -> Rate:
         """The rate at `step_num`."""
-        return self._as_tensor(self._rate())
+        return self._as_tensor(self._rate_on_host())
 
     def create_lr_var(self, lr: float) -> Tensor:
         """`lr` as a tensor of one element."""
@@ -42,16 +42,16 @@ class LearningRateDecay:
         self.step_num += self.step_size
         return rate
 
-    def _peek(self) -> Rate:
+    def _coming_rate(self) -> Rate:
         """The coming step's rate, without a trip to the device unless a subclass asks for one."""
-        rate = self._rate() if type(self).step is LearningRateDecay.step else self.step()
+        rate = self._rate_on_host() if type(self).step is LearningRateDecay.step else self.step()
         return rate if isinstance(rate, Tensor) else float(rate)
 
-    def _advance(self) -> Rate:
+    def _take_rate(self) -> Rate:
         """Likewise, but moving on as a call does."""
         if type(self).__call__ is not LearningRateDecay.__call__:
             return self()
-        rate = self._peek()
+        rate = self._coming_rate()
         self.step_num += self.step_size
         return rate
 

@@ -61,17 +61,21 @@ class PiecewiseDecay(LearningRateDecay):
             )
         self.boundaries, self.values, self.vars = boundaries, values, list(values)
 
-    def _rate(self) -> Rate:
+    def _rate_on_host(self) -> Rate:
         pieces = zip(self.boundaries, self.vars, strict=False)
         return next((value for end, value in pieces if self.step_num < end), self.vars[-1])
 
     def step(self) -> Rate:
         """As in Paddle, a number before the last boundary and a tensor from there on."""
         early = any(self.step_num < end for end in self.boundaries)
-        return self._rate() if early else super().step()
+        return self._rate_on_host() if early else super().step()
 
-    def _peek(self) -> Rate:
-        return self._rate() if type(self).step is PiecewiseDecay.step else super()._peek()
+    def _coming_rate(self) -> Rate:
+        return (
+            self._rate_on_host()
+            if type(self).step is PiecewiseDecay.step
+            else super()._coming_rate()
+        )
 
 
 class _Periodic(LearningRateDecay):
@@ -89,7 +93,7 @@ class _Periodic(LearningRateDecay):
         self.learning_rate, self.decay_rate, self.staircase = learning_rate, decay_rate, staircase
         self.decay_steps = self._positive("decay_steps", decay_steps)
 
-    def _periods(self) -> float:
+    def _periods_passed(self) -> float:
         periods = self.step_num / self.decay_steps
         return math.floor(periods) if self.staircase else periods
 
@@ -97,22 +101,22 @@ class _Periodic(LearningRateDecay):
 class ExponentialDecay(_Periodic):
     """Multiplies the rate by `decay_rate` over each `decay_steps`; at their end if `staircase`."""
 
-    def _rate(self) -> Rate:
-        return self.learning_rate * self.decay_rate ** self._periods()
+    def _rate_on_host(self) -> Rate:
+        return self.learning_rate * self.decay_rate ** self._periods_passed()
 
 
 class NaturalExpDecay(_Periodic):
     """As `ExponentialDecay`, with the factor `exp(-decay_rate)`."""
 
-    def _rate(self) -> Rate:
-        return self.learning_rate * math.exp(-self.decay_rate * self._periods())
+    def _rate_on_host(self) -> Rate:
+        return self.learning_rate * math.exp(-self.decay_rate * self._periods_passed())
 
 
 class InverseTimeDecay(_Periodic):
     """Divides the rate by `1 + decay_rate * step / decay_steps`."""
 
-    def _rate(self) -> Rate:
-        return self.learning_rate / (1 + self.decay_rate * self._periods())
+    def _rate_on_host(self) -> Rate:
+        return self.learning_rate / (1 + self.decay_rate * self._periods_passed())
 
 
 class PolynomialDecay(LearningRateDecay):
@@ -134,7 +138,7 @@ class PolynomialDecay(LearningRateDecay):
         self.decay_steps = self._positive("decay_steps", decay_steps)
         self.power, self.cycle = power, cycle
 
-    def _rate(self) -> Rate:
+    def _rate_on_host(self) -> Rate:
         done = self.step_num / self.decay_steps
         left = 1 - (done / max(math.ceil(done), 1) if self.cycle else min(done, 1))
         end = self.end_learning_rate
@@ -157,7 +161,7 @@ class CosineDecay(LearningRateDecay):
         self.learning_rate, self.epochs = learning_rate, self._positive("epochs", epochs)
         self.step_each_epoch = self._positive("step_each_epoch", step_each_epoch)
 
-    def _rate(self) -> Rate:
+    def _rate_on_host(self) -> Rate:
         epoch = math.floor(self.step_num / self.step_each_epoch)
         return self.learning_rate * (0.5 + 0.5 * math.cos(epoch * math.pi / self.epochs))
 
@@ -178,7 +182,7 @@ class NoamDecay(LearningRateDecay):
         self.d_model, self.learning_rate = d_model, learning_rate
         self.warmup_steps = self._positive("warmup_steps", warmup_steps)
 
-    def _rate(self) -> Rate:
+    def _rate_on_host(self) -> Rate:
         warmed = min(self.step_num / self.warmup_steps, 1)
         fallen = warmed / math.sqrt(max(self.step_num, self.warmup_steps))
         return self.learning_rate * self.d_model**-0.5 * fallen
@@ -221,17 +225,21 @@ class LinearLrWarmup(LearningRateDecay):
         early = self.step_num < self.warmup_steps
         return self.lr_ratio_before_warmup * self.step_num if early else later
 
-    def _rate(self) -> Rate:
+    def _rate_on_host(self) -> Rate:
         later = self.learning_rate
-        return self._warmed(later._advance() if isinstance(later, LearningRateDecay) else later)
+        return self._warmed(later._take_rate() if isinstance(later, LearningRateDecay) else later)
 
     def step(self) -> Rate:
         """As in Paddle, a number while it rises; and each call advances the inner schedule."""
         later = self.learning_rate
         return self._warmed(later() if isinstance(later, LearningRateDecay) else later)
 
-    def _peek(self) -> Rate:
-        return self._rate() if type(self).step is LinearLrWarmup.step else super()._peek()
+    def _coming_rate(self) -> Rate:
+        return (
+            self._rate_on_host()
+            if type(self).step is LinearLrWarmup.step
+            else super()._coming_rate()
+        )
 
     def set_dict(self, state_dict: Mapping[str, Any]) -> None:
         """The inner schedule, which is not saved, moves by as many steps as this one."""

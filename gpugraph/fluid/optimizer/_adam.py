@@ -24,20 +24,20 @@ class _Averaging(Optimizer):
     def _set_betas(self, beta1: float | Tensor, beta2: float | Tensor, epsilon: float) -> None:
         self._beta1, self._beta2 = self._single("beta1", beta1), self._single("beta2", beta2)
         self._epsilon = self._number("epsilon", epsilon)
-        self._read: dict[int, tuple[Any, float]] = {}
-        self._betas()
+        self._betas_read: dict[int, tuple[Any, float]] = {}
+        self._checked_betas()
 
-    def _beta(self, which: int, beta: float | Tensor) -> float:
+    def _beta_value(self, which: int, beta: float | Tensor) -> float:
         if not isinstance(beta, Tensor):
             return float(np.float32(beta))  # as Paddle rounds it, which shows in `1 - beta`
-        if beta._shared or self._read.get(which, [None])[0] is not beta._data:
-            self._read[which] = beta._data, float(beta)
-        return self._read[which][1]
+        if beta._shared or self._betas_read.get(which, [None])[0] is not beta._data:
+            self._betas_read[which] = beta._data, float(beta)
+        return self._betas_read[which][1]
 
-    def _betas(self) -> tuple[float, float]:
-        beta1, beta2 = self._beta(1, self._beta1), self._beta(2, self._beta2)
+    def _checked_betas(self) -> tuple[float, float]:
+        beta1, beta2 = self._beta_value(1, self._beta1), self._beta_value(2, self._beta2)
         if not (0 <= beta1 < 1 and 0 <= beta2 < 1):
-            kind = self._kind.removesuffix("Optimizer")
+            kind = self._class_name.removesuffix("Optimizer")
             raise ArgumentError(f"{kind}: the betas are {beta1:g} and {beta2:g}, expected [0, 1)")
         return beta1, beta2
 
@@ -82,8 +82,8 @@ class AdamOptimizer(_Averaging):
         self._set_betas(beta1, beta2, epsilon)
         self._lazy_mode = lazy_mode
 
-    def _update(self, pairs: Pairs, decay: bool) -> None:
-        beta1, beta2 = self._betas()
+    def _apply_rule(self, pairs: Pairs, decay: bool) -> None:
+        beta1, beta2 = self._checked_betas()
         constants = beta1, 1 - beta1, beta2, 1 - beta2, self._epsilon
         firsts, seconds = self._columns(self._power_slots, pairs)
         powers = zip(self._advanced(firsts, beta1), self._advanced(seconds, beta2), strict=True)
@@ -124,8 +124,8 @@ class AdamaxOptimizer(_Averaging):
         super().__init__(learning_rate, parameter_list, regularization, grad_clip, name)
         self._set_betas(beta1, beta2, epsilon)
 
-    def _update(self, pairs: Pairs, decay: bool) -> None:
-        beta1, beta2 = self._betas()
+    def _apply_rule(self, pairs: Pairs, decay: bool) -> None:
+        beta1, beta2 = self._checked_betas()
         constants = beta1, 1 - beta1, beta2, self._epsilon
         (powers,) = self._columns(self._power_slots, pairs)
         settings = [(1 / (1 - power), constants) for power in self._advanced(powers, beta1)]
@@ -165,13 +165,13 @@ class LambOptimizer(AdamOptimizer):
         # Paddle 1.8 saves the powers but never advances them, so others are from a later release.
         if math.isclose(float(first), self._first_value("beta1_pow_acc"), rel_tol=1e-6):
             return self._epsilon, 1.0
-        beta1, beta2 = self._betas()
+        beta1, beta2 = self._checked_betas()
         (power1,), (power2,) = self._advanced([first], beta1), self._advanced([second], beta2)
         root = math.sqrt(1 - power2)
         return self._epsilon * root, root / (1 - power1)
 
-    def _update(self, pairs: Pairs, decay: bool) -> None:
-        beta1, beta2 = self._betas()
+    def _apply_rule(self, pairs: Pairs, decay: bool) -> None:
+        beta1, beta2 = self._checked_betas()
         excluded = self._exclude_from_weight_decay_fn
         columns = self._columns(self._slots + self._power_slots, pairs)
         rows: list[list[Any]] = []

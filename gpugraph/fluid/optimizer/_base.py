@@ -55,6 +55,8 @@ class Optimizer(Stateful):
     Without a `parameter_list`, as in Paddle 1.6, it trains the parameters that the loss reaches.
     """
 
+    # Programs subclass optimizers and schedules, so private names here avoid the likes of `_step`.
+
     #: Whether weight decay can wait for the rule's kernel; not if the gradient's norm is needed.
     _decays_late: ClassVar[bool] = True
 
@@ -70,7 +72,9 @@ class Optimizer(Stateful):
         if isinstance(parameter_list, WeightDecayRegularizer) and regularization is None:
             parameter_list, regularization = None, parameter_list  # its position in Paddle 1.6
         if not isinstance(regularization, WeightDecayRegularizer | None):
-            raise ArgumentTypeError(f"{self._kind}: regularization must be an L1Decay or L2Decay")
+            raise ArgumentTypeError(
+                f"{self._class_name}: regularization must be an L1Decay or L2Decay"
+            )
         if parameter_list is not None:
             self._parameter_list = self._listed(parameter_list)
         self.regularization = regularization
@@ -84,7 +88,7 @@ class Optimizer(Stateful):
         for parameter in listed:
             if not isinstance(parameter, Parameter):
                 raise ArgumentTypeError(
-                    f"{self._kind}: parameter_list must hold parameters, "
+                    f"{self._class_name}: parameter_list must hold parameters, "
                     f"got {type(parameter).__name__}; pass layer.parameters()"
                 )
         return cast(list[Parameter], listed)
@@ -92,17 +96,19 @@ class Optimizer(Stateful):
     def _clip_of(self, grad_clip: Clip) -> Clip:
         if grad_clip is not None and (isinstance(grad_clip, type) or not callable(grad_clip)):
             raise ArgumentTypeError(
-                f"{self._kind}: grad_clip must be a clip such as "
+                f"{self._class_name}: grad_clip must be a clip such as "
                 f"fluid.clip.GradientClipByGlobalNorm(1.0), got {grad_clip!r}"
             )
         return grad_clip
 
     def _rate_dtype(self) -> np.dtype[Any]:
-        return np.result_type(np.float32, *{p._dtype for p in self._keys})
+        return np.result_type(np.float32, *{p._dtype for p in self._parameter_keys})
 
     def clear_gradients(self) -> None:
         """Set the gradients of the trainable parameters to zeros."""
-        for parameter in self._keys if self._parameter_list is None else self._parameter_list:
+        for parameter in (
+            self._parameter_keys if self._parameter_list is None else self._parameter_list
+        ):
             if parameter.trainable:
                 parameter.clear_gradient()
 
@@ -131,11 +137,11 @@ class Optimizer(Stateful):
 
     def apply_gradients(self, params_grads: Pairs) -> list[Any]:
         """Take one step with these gradients, after `grad_clip` and weight decay."""
-        return self._step(params_grads)
+        return self._clip_and_step(params_grads)
 
     def apply_optimize(self, loss: Any, startup_program: object, params_grads: Pairs) -> list[Any]:
         """As `apply_gradients`. This is the one that `minimize` calls."""
-        return self._step(params_grads)
+        return self._clip_and_step(params_grads)
 
     def minimize(
         self,
@@ -158,20 +164,20 @@ class Optimizer(Stateful):
             done = self.apply_optimize(loss, startup_program=startup_program, params_grads=pairs)
         return done, pairs
 
-    def _step(self, params_grads: Pairs) -> list[Any]:
+    def _clip_and_step(self, params_grads: Pairs) -> list[Any]:
         with switched(recording=False):
             if self._grad_clip is not None:
                 params_grads = self._grad_clip(params_grads)
             if self._is_extended():
                 decayed = append_regularization_ops(params_grads, self.regularization)
                 return self._create_optimization_pass(decayed)
-            pairs = self._begin(params_grads)
+            pairs = self._pairs_to_step(params_grads)
             if not self._decays_late:
                 pairs = append_regularization_ops(pairs, self.regularization)
-            self._update(pairs, self._decays_late)
+            self._apply_rule(pairs, self._decays_late)
         return []
 
-    def _begin(self, params_grads: Pairs) -> Pairs:
+    def _pairs_to_step(self, params_grads: Pairs) -> Pairs:
         """The pairs to step. Whatever can refuse the step does so before anything changes."""
         place, pairs = current_place("minimize"), []
         for p, g in params_grads:
@@ -190,9 +196,9 @@ class Optimizer(Stateful):
 
     # Update rules
 
-    def _update(self, pairs: Pairs, decay: bool) -> None:
+    def _apply_rule(self, pairs: Pairs, decay: bool) -> None:
         """Apply this optimizer's rule, through `_descend`."""
-        raise NotImplementedError(f"{self._kind} must define _append_optimize_op")
+        raise NotImplementedError(f"{self._class_name} must define _append_optimize_op")
 
     def _descend(
         self, rule: Rule, pairs: Pairs, decay: bool, slots: Sequence[str], settings: Settings
@@ -204,7 +210,7 @@ class Optimizer(Stateful):
         parameters = [p for p, _ in pairs]
         keys = self._keys_of(parameters)
         columns = [self._column(slot, parameters, keys) for slot in slots]
-        rate = self._rates[default_main_program()]
+        rate = self._latest_rates[default_main_program()]
         rates = None
         if isinstance(rate, Tensor):
             place = current_place("minimize")
@@ -244,7 +250,10 @@ class Optimizer(Stateful):
         )
 
     def _create_optimization_pass(self, parameters_and_grads: Pairs) -> list[Any]:
-        pairs, block = self._begin(parameters_and_grads), default_main_program().global_block()
+        pairs, block = (
+            self._pairs_to_step(parameters_and_grads),
+            default_main_program().global_block(),
+        )
         self._keys_of(parameters := [p for p, _ in pairs])
         self._create_accumulators(block, parameters)
         for pair in pairs:
@@ -255,12 +264,12 @@ class Optimizer(Stateful):
     def _append_optimize_op(self, block: Any, param_and_grad: tuple[Parameter, Tensor]) -> None:
         parameter, program = param_and_grad[0], default_main_program()
         own = self._single("_create_param_lr's result", self._create_param_lr(param_and_grad))
-        shared, attributes = self._rates[program], parameter.optimize_attr
-        self._rates[program], parameter.optimize_attr = own, {"learning_rate": 1.0}
+        shared, attributes = self._latest_rates[program], parameter.optimize_attr
+        self._latest_rates[program], parameter.optimize_attr = own, {"learning_rate": 1.0}
         try:
-            self._update([param_and_grad], False)
+            self._apply_rule([param_and_grad], False)
         finally:
-            self._rates[program], parameter.optimize_attr = shared, attributes
+            self._latest_rates[program], parameter.optimize_attr = shared, attributes
 
     def _create_param_lr(self, param_and_grad: tuple[Parameter, Tensor]) -> Tensor:
         rate = cast(Tensor, self._global_learning_rate())

@@ -24,19 +24,19 @@ class Rated:
     """The part of an optimizer that knows its rate. A number stays on the host until asked for."""
 
     def __init__(self, learning_rate: Rate) -> None:
-        self._kind = type(self).__name__
+        self._class_name = type(self).__name__
         if not isinstance(learning_rate, LearningRateDecay):
             learning_rate = self._single("learning_rate", learning_rate)
         self._learning_rate = learning_rate
         #: The rate of the latest step, by Program as in Paddle.
-        self._rates: dict[Any, float | Tensor] = {}
+        self._latest_rates: dict[Any, float | Tensor] = {}
         #: What `_learning_rate` was at that step.
-        self._source: Rate | None = None
+        self._rate_source: Rate | None = None
 
     def _number(self, name: str, value: Any) -> float:
         if not isinstance(value, numbers.Real):
             raise ArgumentTypeError(
-                f"{self._kind}: {name} must be a number, got {type(value).__name__}"
+                f"{self._class_name}: {name} must be a number, got {type(value).__name__}"
             )
         return float(value)
 
@@ -44,38 +44,38 @@ class Rated:
         """A number, or a tensor that holds one."""
         if not isinstance(value, Tensor):
             return self._number(name, value)
-        checks.floats(f"{self._kind}: {name}", value)
+        checks.floats(f"{self._class_name}: {name}", value)
         if math.prod(value._shape) != 1:
-            raise ShapeError(f"{self._kind}: {name} has shape {value.shape}, expected [1]")
+            raise ShapeError(f"{self._class_name}: {name} has shape {value.shape}, expected [1]")
         return value
 
     def _create_global_learning_rate(self) -> None:
         """Settle the rate of this step. A schedule moves on."""
         given, program = self._learning_rate, default_main_program()
         if isinstance(given, LearningRateDecay):
-            self._rates[program] = self._single("the schedule's rate", given._advance())
-        elif isinstance(given, Tensor) or program not in self._rates:
-            self._rates[program] = self._single("learning_rate", given)
-        elif not isinstance(self._source, float) or given != self._source:
+            self._latest_rates[program] = self._single("the schedule's rate", given._take_rate())
+        elif isinstance(given, Tensor) or program not in self._latest_rates:
+            self._latest_rates[program] = self._single("learning_rate", given)
+        elif not isinstance(self._rate_source, float) or given != self._rate_source:
             warnings.warn(
-                f"{self._kind}: as in Paddle 1.8, a number put in _learning_rate after the first "
-                "step is ignored; change _global_learning_rate() with set_value, or use a schedule",
+                f"{self._class_name}: as in Paddle 1.8, a number put in _learning_rate after the "
+                "first step is ignored; use a schedule, or set_value on _global_learning_rate()",
                 stacklevel=6,
             )
-        self._source = float(given) if isinstance(given, numbers.Real) else given
+        self._rate_source = float(given) if isinstance(given, numbers.Real) else given
 
     @property
     def _learning_rate_map(self) -> dict[Any, Any]:
-        for program, rate in self._rates.items():
+        for program, rate in self._latest_rates.items():
             if not isinstance(rate, Tensor):
                 place = current_place("_global_learning_rate")
-                self._rates[program] = made = P.full(place, (1,), rate, self._rate_dtype())
+                self._latest_rates[program] = made = P.full(place, (1,), rate, self._rate_dtype())
                 made.persistable = True
-        return self._rates
+        return self._latest_rates
 
     @_learning_rate_map.setter
     def _learning_rate_map(self, rates: dict[Any, Any]) -> None:
-        self._rates = rates
+        self._latest_rates = rates
 
     def _rate_dtype(self) -> np.dtype[Any]:
         return np.dtype(np.float32)
@@ -89,7 +89,7 @@ class Rated:
     def current_step_lr(self) -> float:
         """The learning rate of the latest step, or of the first if none was taken."""
         given = self._learning_rate
-        latest = self._rates.get(default_main_program())
+        latest = self._latest_rates.get(default_main_program())
         if latest is None or isinstance(given, Tensor):
-            return float(given._peek() if isinstance(given, LearningRateDecay) else given)
-        return float(latest)
+            return float(given._coming_rate() if isinstance(given, LearningRateDecay) else given)
+        return np.float64(float(latest))  # a NumPy scalar, as in Paddle

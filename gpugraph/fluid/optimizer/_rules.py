@@ -17,7 +17,7 @@ class SGDOptimizer(Optimizer):
 
     type = "sgd"
 
-    def _update(self, pairs: Pairs, decay: bool) -> None:
+    def _apply_rule(self, pairs: Pairs, decay: bool) -> None:
         self._descend(_formulas.sgd, pairs, decay, (), repeat((1.0, ())))
 
 
@@ -45,7 +45,7 @@ class MomentumOptimizer(Optimizer):
         self._momentum = self._number("momentum", momentum)
         self._use_nesterov = use_nesterov
 
-    def _update(self, pairs: Pairs, decay: bool) -> None:
+    def _apply_rule(self, pairs: Pairs, decay: bool) -> None:
         rule = _formulas.nesterov if self._use_nesterov else _formulas.momentum
         self._descend(rule, pairs, decay, self._slots, repeat((1.0, (self._momentum,))))
 
@@ -72,7 +72,7 @@ class AdagradOptimizer(Optimizer):
             "initial_accumulator_value", initial_accumulator_value
         )
 
-    def _update(self, pairs: Pairs, decay: bool) -> None:
+    def _apply_rule(self, pairs: Pairs, decay: bool) -> None:
         self._descend(
             _formulas.adagrad, pairs, decay, self._slots, repeat((1.0, (1.0, 1.0, self._epsilon)))
         )
@@ -101,7 +101,7 @@ class DecayedAdagradOptimizer(Optimizer):
         self._decay = self._number("decay", decay)
         self._epsilon = self._number("epsilon", epsilon)
 
-    def _update(self, pairs: Pairs, decay: bool) -> None:
+    def _apply_rule(self, pairs: Pairs, decay: bool) -> None:
         constants = self._decay, 1 - self._decay, self._epsilon
         self._descend(_formulas.adagrad, pairs, decay, self._slots, repeat((1.0, constants)))
 
@@ -126,7 +126,7 @@ class AdadeltaOptimizer(Optimizer):
         self._epsilon = self._number("epsilon", epsilon)
         self._rho = self._number("rho", rho)
 
-    def _update(self, pairs: Pairs, decay: bool) -> None:
+    def _apply_rule(self, pairs: Pairs, decay: bool) -> None:
         constants = self._rho, 1 - self._rho, self._epsilon
         self._descend(_formulas.adadelta, pairs, decay, self._slots, repeat((1.0, constants)))
 
@@ -155,7 +155,7 @@ class RMSPropOptimizer(Optimizer):
         self._momentum = self._number("momentum", momentum)
         self._centered = centered
 
-    def _update(self, pairs: Pairs, decay: bool) -> None:
+    def _apply_rule(self, pairs: Pairs, decay: bool) -> None:
         rule = _formulas.centered_rmsprop if self._centered else _formulas.rmsprop
         constants = self._rho, 1 - self._rho, self._epsilon, self._momentum
         self._descend(rule, pairs, decay, self._slots, repeat((1.0, constants)))
@@ -187,7 +187,7 @@ class FtrlOptimizer(Optimizer):
                 stacklevel=2,
             )
 
-    def _update(self, pairs: Pairs, decay: bool) -> None:
+    def _apply_rule(self, pairs: Pairs, decay: bool) -> None:
         constants = self._l1, 2 * self._l1, -self._lr_power
         self._descend(_formulas.ftrl, pairs, decay, self._slots, repeat((1.0, constants)))
 
@@ -215,7 +215,7 @@ class LarsMomentumOptimizer(Optimizer):
         self._lars_coeff = self._number("lars_coeff", lars_coeff)
         self._lars_weight_decay = self._number("lars_weight_decay", lars_weight_decay)
 
-    def _update(self, pairs: Pairs, decay: bool) -> None:
+    def _apply_rule(self, pairs: Pairs, decay: bool) -> None:
         shrink = self._lars_weight_decay
         sums = many.sums_of_squares([tensor for pair in pairs for tensor in pair])
         norms = zip(sums[::2], sums[1::2], strict=True)
@@ -244,7 +244,7 @@ class DpsgdOptimizer(Optimizer):
         self._batch_size = self._number("batch_size", batch_size)
         self._sigma = self._number("sigma", sigma)
 
-    def _update(self, pairs: Pairs, decay: bool) -> None:
+    def _apply_rule(self, pairs: Pairs, decay: bool) -> None:
         spread, grads = self._sigma / self._batch_size, [g for _, g in pairs]
         noises = [
             creation.gaussian_random(shape=g._shape, std=spread, dtype=g.dtype) for g in grads

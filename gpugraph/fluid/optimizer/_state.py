@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,7 +12,7 @@ import numpy as np
 from gpugraph.core.dtypes import numpy_dtype
 from gpugraph.core.places import CPUPlace
 from gpugraph.core.tensor import Parameter, Tensor, wrap
-from gpugraph.errors import ArgumentError, ArgumentTypeError
+from gpugraph.errors import ArgumentError, ArgumentTypeError, WeightsError
 from gpugraph.fluid.dygraph.learning_rate_scheduler import LearningRateDecay
 from gpugraph.fluid.optimizer import _resuming
 from gpugraph.fluid.optimizer._rate import Rated
@@ -32,20 +33,20 @@ class Stateful(Rated):
         #: By slot, then by the parameter's key. Powers are on the host, like Paddle's.
         self._accumulators: dict[str, dict[str, Tensor]] = defaultdict(dict)
         #: The key of each parameter met so far: its name, unless a copy of its layer came first.
-        self._keys: dict[Parameter, str] = {}
+        self._parameter_keys: dict[Parameter, str] = {}
         #: What `set_dict` took. It is given out at the next step, once the model is loaded too.
-        self._loaded: _resuming.SavedState | None = None
+        self._pending_state: _resuming.SavedState | None = None
         #: The same once given out, for parameters that join an optimizer without a list later.
-        self._given: _resuming.SavedState | None = None
+        self._spare_state: _resuming.SavedState | None = None
         #: The loaded accumulators that a subclass adds, by name.
         self._accumulators_holder: dict[str, Any] = {}
 
     def _distinct(self) -> list[Parameter]:
-        listed = self._keys if self._parameter_list is None else self._parameter_list
+        listed = self._parameter_keys if self._parameter_list is None else self._parameter_list
         return list({id(p): p for p in listed}.values())
 
     def _keys_of(self, parameters: Sequence[Parameter]) -> list[str]:
-        keys = self._keys
+        keys = self._parameter_keys
         try:
             return [keys[p] for p in parameters]
         except KeyError:
@@ -55,15 +56,20 @@ class Stateful(Rated):
                 taken.add(keys[p])
             return [keys[p] for p in parameters]
 
-    def _table(self, slot: str) -> dict[str, Tensor]:
+    def _slot_table(self, slot: str) -> dict[str, Tensor]:
         return self._accumulators.setdefault(f"{self._name}_{slot}" if self._name else slot, {})
+
+    def _keep_accumulator(self, slot: str, parameter: Parameter, tensor: Tensor) -> None:
+        tensor.name = "_".join(filter(None, (parameter.name, self._name, slot, "0")))
+        tensor.persistable = True
+        self._slot_table(slot)[self._parameter_keys[parameter]] = tensor
 
     def _first_value(self, slot: str) -> float:
         return 0.0
 
     def _column(self, slot: str, parameters: Sequence[Parameter], keys: list[str]) -> list[Tensor]:
         """Each parameter's accumulator. New ones are all views of one number."""
-        table = self._table(slot)
+        table = self._slot_table(slot)
         try:
             return [table[key] for key in keys]
         except KeyError:
@@ -74,7 +80,10 @@ class Stateful(Rated):
                     place, dtype = CPUPlace() if power else p._place, _resuming.state_dtype(p)
                     if (place, dtype) not in numbers:
                         numbers[place, dtype] = P.full(place, (), first, dtype)
-                    table[key] = P.broadcast_to(numbers[place, dtype], (1,) if power else p._shape)
+                    first_values = P.broadcast_to(
+                        numbers[place, dtype], (1,) if power else p._shape
+                    )
+                    self._keep_accumulator(slot, p, first_values)
             return [table[key] for key in keys]
 
     @staticmethod
@@ -107,25 +116,23 @@ class Stateful(Rated):
         type: Any = None,
         device: str | None = None,
     ) -> Tensor:
-        table, (key,) = self._table(name), self._keys_of([param])
+        table, (key,) = self._slot_table(name), self._keys_of([param])
         if key not in table:
             place = CPUPlace() if name in self._power_slots else param._place
             sizes, kind = tuple(shape or param._shape), numpy_dtype(dtype or param.dtype)
             made = P.full(place, sizes, fill_value, kind)
-            made.name = "_".join(filter(None, (param.name, self._name, name, "0")))
-            made.persistable = True
+            self._keep_accumulator(name, param, made)
             if self._accumulators_holder:
                 if made.name not in self._accumulators_holder:
-                    _resuming.refuse(self._kind, [f"{made.name}: missing"])
+                    del table[key]
+                    _resuming.refuse(self._class_name, [f"{made.name}: missing"])
                 made.set_value(self._accumulators_holder[made.name])
-            table[key] = made
         return table[key]
 
     def _get_accumulator(self, name: str, param: Parameter) -> Tensor:
-        found = self._table(name).get(self._keys.get(param, ""))
+        found = self._slot_table(name).get(self._parameter_keys.get(param, ""))
         if found is None:
-            raise ArgumentError(f"{self._kind} has no accumulator {name} for {param.name}")
-        found.persistable = True  # so that `assign` only sets its value
+            raise ArgumentError(f"{self._class_name} has no accumulator {name} for {param.name}")
         return found
 
     # Saving and restoring
@@ -134,14 +141,14 @@ class Stateful(Rated):
         """The accumulators and the schedule as they are now, under Paddle's keys."""
         saved = _resuming.OwnState(kind="optimizer")
         saved.owners = {}
-        if self._loaded is not None and not self._distinct():
-            saved.update(self._loaded.arrays())
+        if self._pending_state is not None and not self._distinct():
+            saved.update(self._pending_state.arrays())
         else:
-            self._restore()
+            self._restore_state()
         saved.update(self._accumulators_holder)
         for parameter, copy in _resuming.numbered(self._distinct()):
             for slot, table in self._accumulators.items():
-                if (held := table.get(self._keys.get(parameter, ""))) is not None:
+                if (held := table.get(self._parameter_keys.get(parameter, ""))) is not None:
                     tensor = wrap(held._value_on(parameter._place), parameter._place)
                     tensor.name, tensor.persistable = f"{parameter.name}_{slot}_{copy}", True
                     saved[tensor.name] = tensor
@@ -173,45 +180,55 @@ class Stateful(Rated):
         )
         problems = list(saved.problems)
         if self._parameter_list is not None:
-            held = {key for slot in self._slots for key in self._table(slot)}
-            stepped = [parameter for parameter, key in self._keys.items() if key in held]
+            held = {key for slot in self._slots for key in self._slot_table(slot)}
+            stepped = [parameter for parameter, key in self._parameter_keys.items() if key in held]
             problems += saved.misfits(self._distinct(), stepped)
         schedule = self._learning_rate
         if isinstance(schedule, LearningRateDecay):
             position = _resuming.schedule_state(state_dict, schedule.state_dict(), problems)
-        _resuming.refuse(self._kind, problems)
+        _resuming.refuse(self._class_name, problems)
         if isinstance(schedule, LearningRateDecay):
             schedule.set_dict(position)
-            self._rates.clear()
-        self._loaded, self._accumulators_holder = saved, saved.others
+            self._latest_rates.clear()
+        self._pending_state, self._accumulators_holder = saved, saved.others
         self._accumulators.clear()
+        if self._parameter_keys:  # an optimizer that has stepped goes on showing its accumulators
+            with suppress(WeightsError):
+                self._restore_state()
 
-    def _restore(self, stepping: Sequence[Parameter] = ()) -> None:
+    def _restore_state(self, stepping: Sequence[Parameter] = ()) -> None:
         """Give each parameter its part of the loaded state."""
-        if self._loaded is not None:
+        if self._pending_state is not None:
             known = list({id(p): p for p in (*self._distinct(), *stepping)}.values())
-            shares, problems = self._loaded.match(known, stepping)
-            _resuming.refuse(self._kind, problems)
+            shares, problems = self._pending_state.match(known, stepping)
+            _resuming.refuse(self._class_name, problems)
             self._accumulators.clear()
-        elif self._given is not None and (new := [p for p in stepping if p not in self._keys]):
-            found, _ = self._given.match([*self._keys, *new], ())
+        elif self._spare_state is not None and (
+            new := [p for p in stepping if p not in self._parameter_keys]
+        ):
+            found, _ = self._spare_state.match([*self._parameter_keys, *new], ())
             shares = {p: found[p] for p in new if p in found}
         else:
             return
-        for key, (parameter, arrays) in zip(
-            self._keys_of(list(shares)), shares.items(), strict=True
-        ):
+        self._keys_of(list(shares))
+        for parameter, arrays in shares.items():
             dtype = _resuming.state_dtype(parameter)
             for slot, array in arrays.items():
                 values = array.astype(dtype, copy=False)
                 if slot in self._power_slots:
-                    self._table(slot)[key] = P.constant(CPUPlace(), values.reshape(1))
+                    tensor = P.constant(CPUPlace(), values.reshape(1))
                 else:
-                    self._table(slot)[key] = P.constant(parameter._place, values)
+                    tensor = P.constant(parameter._place, values)
+                self._keep_accumulator(slot, parameter, tensor)
 
     def _settle(self, stepping: Sequence[Parameter]) -> None:
         """Before a step: restore for the last time, and keep only what nobody has claimed."""
-        self._restore(stepping)
-        if self._loaded is not None:
-            unclaimed = self._parameter_list is None and len(self._loaded) > len(self._keys)
-            self._given, self._loaded = self._loaded if unclaimed else None, None
+        self._restore_state(stepping)
+        if self._pending_state is not None:
+            unclaimed = self._parameter_list is None and len(self._pending_state) > len(
+                self._parameter_keys
+            )
+            self._spare_state, self._pending_state = (
+                self._pending_state if unclaimed else None,
+                None,
+            )

@@ -171,7 +171,9 @@ def what_an_optimizer_holds(paddle):
         names=sorted(optimizer.get_opti_var_name_list()),
         type=optimizer.type,
     )
+    optimizer.set_dict(optimizer.state_dict())
     for slot, table in optimizer._accumulators.items():
+        found[slot + " names"] = [table[p.name].name for p in model.parameters()]
         found[slot] = _flat(table[p.name] for p in model.parameters())
     return found
 
@@ -200,6 +202,7 @@ def subclasses(paddle):
 
     class AdamW(M.AdamOptimizer):
         def apply_optimize(self, loss, startup_program, params_grads):
+            self._step = self._update = self._rate = self._begin = 0  # a subclass's own names
             super().apply_optimize(loss, startup_program, params_grads)
             for p, _ in params_grads:
                 L.assign(p * (1.0 - 0.3 * self.current_step_lr()), p)

@@ -114,7 +114,8 @@ def schedules_of_ones_own(paddle):
 
     class WithTensors(D.learning_rate_scheduler.LearningRateDecay):
         def step(self):
-            return 0.1 * (L.cos(self.create_lr_var(self.step_num / 3)) + 1)
+            self._rate = 0.1  # a subclass's own name
+            return self._rate * (L.cos(self.create_lr_var(self.step_num / 3)) + 1)
 
     class Floored(D.ExponentialDecay):
         def step(self):
