@@ -5,23 +5,14 @@ import time
 
 import pytest
 
+from bench.timing import calls_per_block, seconds
+
 BLOCKS = 6
 #: Long enough for the thread pool of whoever ran last to stop spinning.
 SETTLE_SECONDS = 0.2
 BLOCK_SECONDS = 0.25
 
 _rows = []
-
-
-def _seconds(run):
-    start = time.perf_counter()
-    run()
-    return time.perf_counter() - start
-
-
-def _calls_per_block(run):
-    run()
-    return max(3, min(200, int(BLOCK_SECONDS / _seconds(run))))
 
 
 def _settle(run):
@@ -34,8 +25,8 @@ def race(benchmark, request):
     """`race(ours, {name: peer})` benchmarks `ours`, in blocks between those of its peers."""
 
     def measure(ours, peers):
-        per_block = _calls_per_block(ours)
-        peer_calls = {name: _calls_per_block(peer) for name, peer in peers.items()}
+        per_block = calls_per_block(ours, BLOCK_SECONDS)
+        peer_calls = {name: calls_per_block(peer, BLOCK_SECONDS) for name, peer in peers.items()}
         times = {name: [] for name in peers}
         rounds = iter(range(BLOCKS * per_block))
 
@@ -43,13 +34,13 @@ def race(benchmark, request):
             if next(rounds) % per_block == 0:
                 for name, peer in peers.items():
                     _settle(peer)
-                    times[name] += [_seconds(peer) for _ in range(peer_calls[name])]
+                    times[name] += [seconds(peer) for _ in range(peer_calls[name])]
                 _settle(ours)
 
         benchmark.pedantic(ours, setup=between_blocks, rounds=BLOCKS * per_block)
         own = benchmark.stats.stats.median
-        for name, seconds in times.items():
-            median = statistics.median(seconds)
+        for name, each in times.items():
+            median = statistics.median(each)
             benchmark.extra_info[name] = {"median": median, "ratio": own / median}
             _rows.append((request.node.name.removeprefix("test_"), own, name, median))
 

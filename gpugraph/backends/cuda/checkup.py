@@ -9,7 +9,6 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from gpugraph.backends import cuda
@@ -33,16 +32,15 @@ def in_subprocess(
     module: str, function: str, *args: Any, seconds: float = _SECONDS
 ) -> tuple[list[Any], str]:
     """What a generator yields in a new process, as JSON carries it; and why that ended early."""
+    # With our own path, the child finds this very package, whatever lies in the working folder.
     code = (
-        f"import json, sys; from {module} import {function} as work\n"
+        "import sys; sys.path[:] = sys.argv[2:]\n"
+        f"import json; from {module} import {function} as work\n"
         "for item in work(*json.loads(sys.argv[1])): print('=', json.dumps(item), flush=True)"
     )
-    # The child must find this very package, which may be a checkout that is not installed.
-    paths = [str(Path(__file__).resolve().parents[3]), os.environ.get("PYTHONPATH", "")]
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, paths))}
-    command = [sys.executable, "-c", code, json.dumps(args)]
+    command = [sys.executable, "-c", code, json.dumps(args), *map(str, sys.path)]
     try:
-        done = subprocess.run(command, capture_output=True, env=environment, timeout=seconds)
+        done = subprocess.run(command, capture_output=True, timeout=seconds)
         output, death = done.stdout, ""
         if done.returncode:
             last = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
@@ -93,5 +91,5 @@ def examine(
         cases = range(len(VARIANTS[name].examples))[:most]
         jobs += [(name, cases[i : i + _CASES_PER_PROCESS]) for i in cases[::_CASES_PER_PROCESS]]
     with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_PROCESSES)) as pool:
-        groups = pool.map(lambda job: _examine(device_id, *job, deadline), jobs)
+        groups = pool.map(lambda job: _examine(device_id, job[0], job[1], deadline), jobs)
         return [finding for group in groups for finding in group]

@@ -1,0 +1,104 @@
+"""Every kernel in checked mode, on ragged shapes. test_tensor_cores.py adds the tensor-core tiles.
+
+`GPUGRAPH_CUDA=emulate-checked pytest tests/backends` does the same for all of their tests.
+"""
+
+import pytest
+
+from gpugraph.backends.base import Epilogue
+from gpugraph.backends.cuda import geometry, tiling
+from gpugraph.backends.cuda.backend import CudaBackend
+from gpugraph.backends.cuda.emulator.checked import CheckedDevice
+from gpugraph.backends.cuda.kernel import source_folder
+from gpugraph.backends.formula import Formula
+from tests.backends import test_folding, test_updates
+from tests.backends.checks import channels_last, check, sample, scattered
+from tests.backends.test_pooling import WINDOWS, check_pooling
+from tests.backends.test_products import CONVOLUTIONS, SAME, UNEVEN, check_convolution
+
+pytestmark = pytest.mark.slow
+
+
+def force(monkeypatch, tile, splits):
+    monkeypatch.setattr(tiling, "choose", lambda *_: tiling.Choice(tile, splits))
+
+
+def elementwise(gpu, rng, monkeypatch):
+    x, add = sample(rng, (3, 37, 44)), Formula.single("add", 2)
+    check(gpu, "fused", [x[0, :, 0].copy(), 2], add, exact=True)
+    check(gpu, "fused", [x, x[0, 0]], add, exact=True)
+    check(gpu, "fused", [x, scattered(x)], add, exact=True)
+    check(gpu, "copy", x.swapaxes(1, 2), exact=True)
+    check(gpu, "uniform", (2053,), 3, 4, exact=True, takes_out=False)
+
+
+def reductions(gpu, rng, monkeypatch):
+    check(gpu, "reduce", channels_last(sample(rng, (5, 12, 33, 35))), "mean", (0, 2, 3))
+    check(gpu, "reduce", sample(rng, (3, 20012), "float16"), "max", (1,))
+    check(gpu, "argmax", sample(rng, (3, 20011)), False)
+
+
+def indexing(gpu, rng, monkeypatch):
+    index = rng.integers(5, size=(2, 301))
+    check(gpu, "argsort", sample(rng, (3, 777)), True)
+    check(gpu, "gather", sample(rng, (2, 5, 3)), index, "index", exact=True)
+    check(gpu, "scatter_add", sample(rng, (2, 301, 4)), index, 5, "index")
+
+
+def pooling(gpu, rng, monkeypatch):
+    check_pooling(gpu, rng, channels_last(sample(rng, (2, 12, 9, 11))), WINDOWS["overlapping"])
+
+
+def depthwise(gpu, rng, monkeypatch):
+    for name in ("large depthwise", "uneven depthwise"):
+        check_convolution(gpu, rng, *CONVOLUTIONS[name])
+
+
+def tiled_products(gpu, rng, monkeypatch):
+    force(monkeypatch, tiling.GENERAL_TILE, 3)
+    check_convolution(gpu, rng, (2, 36, 11, 10), 68, UNEVEN, 1)
+    a, b = sample(rng, (2, 67, 77)), sample(rng, (2, 77, 69))
+    check(gpu, "matmul", a, b, Epilogue(sample(rng, 69), sample(rng, (2, 67, 69))))
+
+
+def plain_products(gpu, rng, monkeypatch):
+    force(monkeypatch, tiling.PLAIN_TILE, 1)
+    monkeypatch.setattr(geometry, "NARROW_LIMIT", 0)
+    check_convolution(gpu, rng, *CONVOLUTIONS["uneven"])
+
+
+def padded_stem(gpu, rng, monkeypatch):
+    x, weight = sample(rng, (2, 3, 9, 11), "float16"), sample(rng, (8, 3, 3, 3), "float16")
+    check(gpu, "conv2d", x, weight, SAME, 1)
+
+
+def tables(gpu, rng, monkeypatch):
+    test_folding.test_every_kind_of_fold_in_one_call(gpu, rng)
+    test_updates.test_update_all(gpu, rng, "float32")
+    test_updates.test_sums_of_squares(gpu, rng, "float32")
+
+
+#: Each piece of work, with the files of `cuda/` that it must run.
+WORK = {
+    elementwise: {"elementwise", "transpose", "random"},
+    reductions: {"reduce"},
+    indexing: {"sort", "gather"},
+    pooling: {"pool"},
+    depthwise: {"depthwise"},
+    tiled_products: {"conv", "matmul", "split_sum"},
+    plain_products: {"conv"},
+    padded_stem: {"pad_channels"},
+    tables: {"fold", "update", "squares"},
+}
+
+
+def test_no_kernel_is_left_out():
+    assert set.union(*WORK.values()) == {path.stem for path in source_folder().glob("*.cu")}
+
+
+@pytest.mark.parametrize("work", WORK, ids=lambda work: work.__name__)
+def test_kernels_have_no_fault(work, rng, monkeypatch):
+    device = CheckedDevice(0)
+    device.identity = None  # no self-check, which would only double the kernels to compile
+    work(CudaBackend(device), rng, monkeypatch)
+    assert WORK[work] <= set(device.counts.kernels)
