@@ -19,6 +19,11 @@ LARGE = 2**30
 
 
 def _own(gpu: Launcher, a: Array, b: Array, epilogue: Epilogue, out: Array) -> Array:
+    if gpu.is_frozen(b) and selection.uses_tensor_cores(gpu, b.dtype, precision.switches.tf32):
+        # A weight whose rows are ragged, as for a vocabulary, is turned to allow whole copies.
+        pack = 16 // b.dtype.itemsize
+        if len(b.shape) == 2 and b.shape[1] % pack and not b.shape[0] % pack:
+            b = gpu.packed(b, (1, 0))
     return selection.multiply(gpu, problems.matmul, a, b, epilogue, out, None)
 
 

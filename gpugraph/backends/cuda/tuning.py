@@ -20,7 +20,7 @@ Work = Callable[[], object]
 #: Readies some work on a backend of its own, with scratch outputs. None if it cannot be used.
 Entrant = Callable[[Launcher], Work | None]
 
-#: Seconds for one plan, compiling included. What is left over is tuned by a later process.
+#: Seconds for one plan, compiling its rivals included. A later plan tunes the rest.
 BUDGET = 20.0
 _VERSION = "1"
 _SAMPLES, _REPEATS = 5, 8
@@ -29,7 +29,8 @@ _MARGIN = 0.97
 
 
 class _State(threading.local):
-    deadline: float | None = None
+    #: The seconds that the plan in progress may still spend; None where nothing is being tuned.
+    budget: float | None = None
 
 
 class _UnfinishedError(Exception):
@@ -44,18 +45,18 @@ def is_allowed(gpu: Launcher) -> bool:
 
 
 def is_wanted() -> bool:
-    return _state.deadline is not None
+    return _state.budget is not None
 
 
 @contextmanager
 def wanted(gpu: Launcher) -> Iterator[None]:
     """Products in this block are tuned, while the budget lasts."""
-    before = _state.deadline
-    _state.deadline = time.monotonic() + BUDGET if is_allowed(gpu) else None
+    before = _state.budget
+    _state.budget = BUDGET if is_allowed(gpu) else None
     try:
         yield
     finally:
-        _state.deadline = before
+        _state.budget = before
 
 
 def as_graph(gpu: Launcher, work: Work) -> Work:
@@ -68,19 +69,19 @@ def as_graph(gpu: Launcher, work: Work) -> Work:
     return lambda: (replay(), recording)  # which owns the temporaries
 
 
-def _check_time() -> None:
-    if _state.deadline is not None and time.monotonic() >= _state.deadline:
+def _check_time(deadline: float) -> None:
+    if time.monotonic() >= deadline:
         raise _UnfinishedError
 
 
-def _median_time(gpu: Launcher, entrant: Entrant) -> float:
-    _check_time()
+def _median_time(gpu: Launcher, entrant: Entrant, deadline: float) -> float:
+    _check_time(deadline)
     if (work := entrant(type(gpu)(gpu.device))) is None:
         return math.inf
     work()
     times = []
     for _ in range(_SAMPLES):
-        _check_time()
+        _check_time(deadline)
         times.append(gpu.device.time(work))
     return statistics.median(times)
 
@@ -89,8 +90,13 @@ def fastest(gpu: Launcher, subject: str, entrants: Sequence[Entrant]) -> int:
     """The winner's position, kept on disk under `subject`; 0 if time or memory runs out."""
 
     def contest() -> bytes:
-        with gpu.device.uncounted():
-            times = [_median_time(gpu, entrant) for entrant in entrants]
+        deadline = time.monotonic() + (BUDGET if _state.budget is None else _state.budget)
+        try:
+            with gpu.device.uncounted():
+                times = [_median_time(gpu, entrant, deadline) for entrant in entrants]
+        finally:
+            if _state.budget is not None:
+                _state.budget = deadline - time.monotonic()
         times[0] *= _MARGIN
         return str(times.index(min(times))).encode()
 

@@ -1,18 +1,26 @@
-"""The kernels under the real compiler, which needs no GPU."""
+"""The kernels under the real compiler, which needs no GPU.
 
+The slow tests take the targets in turns. GPUGRAPH_ALL_TARGETS=1 builds everything for every one.
+"""
+
+import os
 import re
 
 import pytest
 
-from gpugraph.backends.cuda import geometry, nvrtc, tiling
+from gpugraph.backends.cuda import geometry, nvrtc, tensor_tiling, tiling
 from gpugraph.backends.cuda.kernel import Kernel, source_folder
+from gpugraph.backends.precision import BFLOAT16
 from gpugraph.errors import DeviceError
 from tests.backends.cuda import variants
+from tests.backends.cuda.formats import FORMATS
 from tests.backends.cuda.variants import DOUBLE, FLOAT, HALF, collect
 
 pytest.importorskip("cuda.bindings.nvrtc")
 
-TARGETS = (75, 80, 90, 120)
+#: With the kilobytes of shared memory that a block may have.
+TARGETS = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
+ALL_TARGETS = os.environ.get("GPUGRAPH_ALL_TARGETS") == "1"
 
 
 def force(monkeypatch, tile, splits=1):
@@ -29,6 +37,9 @@ def check_builds(kernels, target):
         assert re.findall(r"\.param .*\[(\d+)\]", parameters) == [str(kernel.signature.size)]
         if target >= 90:
             assert re.search(r"griddepcontrol\.wait|\b(ld|st)\.(?!param)", built.ptx)[0][0] == "g"
+        static = sum(map(int, re.findall(r"(\d+) bytes smem", built.log)))
+        assert static <= 48 * 1024
+        assert static + kernel.shared_bytes <= TARGETS[target] * 1024
         spills = re.findall(r"(\d+) bytes spill", built.log)
         assert set(spills) == {"0"}, (kernel, built.log)
         # CUDA's own sine and cosine keep a table on the stack for huge arguments.
@@ -53,28 +64,65 @@ def test_one_kernel_of_each_file_builds(monkeypatch):
     check_builds(by_family.values(), 90)
 
 
+def check_in_turns(kernels, targets=tuple(TARGETS), first=0):
+    assert kernels
+    for i, kernel in enumerate(kernels, first):
+        for target in targets if ALL_TARGETS else [targets[i % len(targets)]]:
+            check_builds([kernel], target)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("target", TARGETS)
-def test_simple_kernels_build_without_spills(target):
-    check_builds(collect(variants.elementwise), target)
+def test_simple_kernels_build_without_spills():
+    check_in_turns(collect(variants.elementwise))
     for work in (variants.reductions, variants.pooling, variants.updates, variants.depthwise):
-        check_builds({k for dtype in (HALF, FLOAT, DOUBLE) for k in collect(work, dtype)}, target)
+        kernels = [kernel for dtype in (HALF, FLOAT, DOUBLE) for kernel in collect(work, dtype)]
+        check_in_turns(list(dict.fromkeys(kernels)))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("tile", tiling.TILES, ids=lambda tile: f"{tile.m}x{tile.n}x{tile.k}")
-def test_every_tile_builds_without_spills(monkeypatch, tile, target):
+def test_every_tile_builds_without_spills(monkeypatch, tile):
     force(monkeypatch, tile)
-    check_builds(collect(variants.products, FLOAT), target)
+    check_in_turns(collect(variants.products, FLOAT), first=list(tiling.TILES).index(tile))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", TARGETS)
-def test_unusual_products_build_without_spills(monkeypatch, target):
-    force(monkeypatch, tiling.GENERAL_TILE, splits=2)
-    for dtype in (HALF, DOUBLE):
-        check_builds(collect(variants.ragged_products, dtype), target)
+@pytest.mark.parametrize("tile", [tiling.GENERAL_TILE, tiling.PLAIN_TILE], ids=["general", "plain"])
+def test_unusual_products_build_without_spills(monkeypatch, tile):
+    force(monkeypatch, tile, splits=2)
+    for first, dtype in enumerate((HALF, DOUBLE)):
+        check_in_turns(collect(variants.ragged_products, dtype, capability=75), first=4 * first)
+
+
+def tensor_core_cases():
+    tiles = [(copied, tile) for copied, group in tensor_tiling.TILES.items() for tile in group]
+    for name, dtype in FORMATS.items():
+        for copied, tile in tiles:
+            targets = tuple(
+                target
+                for target in list(TARGETS)[1:]
+                if tile in tensor_tiling.usable(dtype, copied, True, tensor_tiling.Card(target, 1))
+            )
+            if targets and copied >= dtype.itemsize:
+                yield f"{name}-{tile.m}x{tile.n}-{copied}", (dtype, copied, tile, targets)
+
+
+TENSOR_CORE_CASES = dict(tensor_core_cases())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", TENSOR_CORE_CASES)
+def test_every_tensor_core_tile_builds_without_spills(case):
+    dtype, copied, tile, targets = TENSOR_CORE_CASES[case]
+    turn = list(TENSOR_CORE_CASES).index(case)
+    kernels = [recipe.kernel() for recipe in variants.recipes(dtype, copied, tile, turn)]
+    check_in_turns(kernels, targets, turn)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [HALF, BFLOAT16], ids=["float16", "bfloat16"])
+def test_the_kernels_of_a_16_bit_model_build_without_spills(dtype):
+    check_in_turns(collect(variants.between_products, dtype), tuple(TARGETS)[1:])
 
 
 @pytest.mark.slow
@@ -88,6 +136,7 @@ def test_wide_indices_build(monkeypatch):
         variants.products,
     ):
         check_builds(collect(work, FLOAT), 90)
+    check_builds(collect(variants.products, HALF), 90)
 
 
 @pytest.mark.parametrize("dtype", [HALF, FLOAT, DOUBLE], ids=str)

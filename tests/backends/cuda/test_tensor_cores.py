@@ -100,6 +100,14 @@ def test_matmul_of_odd_sizes_and_any_layout(strict, rng, arrange):
         exact(strict, HALF, "matmul", whole(rng, m, k), whole(rng, n, k).T, arrange=arrange)
 
 
+def test_a_frozen_weight_with_ragged_rows_is_turned_once(strict, rng):
+    a, b = whole(rng, 5, 24), whole(rng, 24, 37)
+    x, weight = strict.from_host(a.astype(HALF)), strict.freeze(strict.from_host(b.astype(HALF)))
+    np.testing.assert_array_equal(strict.to_host(strict.matmul(x, weight)), a @ b)
+    (command,) = strict.record(lambda: strict.matmul(x, weight)).commands
+    assert command.kernel.settings["WIDTH"] == 8
+
+
 def test_the_stem_gets_a_fourth_channel(strict, rng):
     convolve(strict, rng, HALF, *CONVOLUTIONS["stem"], passes="fw")
     stem = CONVOLUTIONS["stem"][2]

@@ -8,8 +8,12 @@ from gpugraph.backends.base import Epilogue, Fold, Window
 from gpugraph.backends.cpu.functions import FUNCTIONS
 from gpugraph.backends.cuda.backend import CudaBackend
 from gpugraph.backends.cuda.emulator.device import IdleDevice
+from gpugraph.backends.cuda.epilogue import Form
+from gpugraph.backends.cuda.gemm import Recipe
+from gpugraph.backends.cuda.problems import Access
 from gpugraph.backends.formula import DTYPES, Formula, Step
 from gpugraph.backends.layout import CHANNELS_LAST
+from gpugraph.backends.precision import name_of
 from gpugraph.fluid.optimizer._base import _whole
 from gpugraph.fluid.optimizer._formulas import centered_rmsprop
 from gpugraph.fluid.regularizer import L2Decay
@@ -135,3 +139,46 @@ def ragged_products(gpu, dtype):
     convolve(gpu, dtype, 5, SAME)
     a = gpu.empty((7, 7), dtype)
     gpu.matmul(a, a, Epilogue(activation="hard_swish", parameters=(6, 6, 3)))
+
+
+def between_products(gpu, dtype):
+    """What a model compiled in 16 bits runs beside its products."""
+    wide = gpu.empty((2, 16, 64, 64), FLOAT, CHANNELS_LAST)
+    x = gpu.fused([wide], Formula.single(f"to_{name_of(dtype)}", 1))
+    gpu.fused([x, 0], chain(["to_float32", "relu", f"to_{name_of(dtype)}"]))
+    gpu.max_pool(x, HALVING)
+    gpu.avg_pool(x, HALVING, True)
+    gpu.avg_pool(x, Window((64, 64)), True)
+    epilogue = Epilogue(gpu.empty((16,), FLOAT), None, "clip", (0, 6))
+    for window in (SAME, HALVING, Window((5, 5)), Window((7, 7), (2, 2))):
+        gpu.conv2d(x, gpu.empty((16, 1, *window.size), dtype, (1, 2, 3, 0)), window, 16, epilogue)
+
+
+#: Each kind of product, and whether its operands are contiguous along the depth.
+KINDS = [
+    ("Forward", True, True),
+    ("Matmul", True, True),
+    ("DataGrad", True, False),
+    ("Matmul", True, False),
+    ("StridedDataGrad", True, False),
+    ("Matmul", False, False),
+    ("WeightGrad", False, False),
+    ("Matmul", False, True),
+]
+
+
+def recipes(dtype, copied, tile, turn=0):
+    """Each kind on one tensor-core tile. The epilogues, which come after the sums, take turns."""
+    forms = [
+        (Form(FLOAT, dtype, dtype, "relu"), 16 // dtype.itemsize),
+        (Form.plain(FLOAT), 4),
+        (Form(FLOAT, FLOAT, dtype, "clip", 2), 16 // dtype.itemsize),
+        (Form.plain(dtype), 1),
+        (Form(FLOAT, dtype, dtype, "hard_swish", 3), 16 // dtype.itemsize),
+    ]
+    for i, (kind, *along_k) in enumerate(KINDS, turn):
+        form, out_width = forms[i % len(forms)]
+        if kind.endswith("Grad"):
+            form = Form.plain(form.result)
+        a, b = (Access(each, copied // dtype.itemsize) for each in along_k)
+        yield Recipe(kind, dtype, tile, a, b, out_width, form)

@@ -1,0 +1,89 @@
+"""The machine code holds the instructions that the kernels were designed around."""
+
+import importlib.metadata
+import os
+import re
+import subprocess
+from collections import Counter
+
+import pytest
+
+from gpugraph.backends.cuda import nvrtc, tensor_tiling
+from tests.backends.cuda import variants
+from tests.backends.cuda.formats import FORMATS
+from tests.backends.cuda.variants import FLOAT, HALF, collect
+
+pytest.importorskip("cuda.bindings.nvrtc")
+pytestmark = pytest.mark.slow
+
+TARGETS = (80, 86, 89, 90, 100, 120)
+
+
+def tool(name):
+    files = importlib.metadata.files(f"nvidia-cuda-{name}")
+    return next(file.locate() for file in files if file.stem == name)
+
+
+@pytest.fixture
+def instructions(tmp_path):
+    """Counts a kernel's instructions by their whole names, such as LDG.E.128."""
+
+    def count(kernel, target):
+        path = tmp_path / "kernel.cubin"
+        path.write_bytes(nvrtc.compile_kernel(kernel, target).cubin)
+        environment = {**os.environ, "NVDISASM_PATH": str(tool("nvdisasm").parent)}
+        text = subprocess.check_output(
+            [tool("cuobjdump"), "-sass", path], env=environment, text=True
+        )
+        return Counter(re.findall(r"^\s+/\*\w+\*/\s+(?:@\S+\s+)?([A-Z][\w.]*)", text, re.MULTILINE))
+
+    return count
+
+
+def total(found, pattern):
+    return sum(n for name, n in found.items() if re.fullmatch(pattern, name))
+
+
+@pytest.mark.parametrize("turn", range(12))
+def test_products_use_tensor_cores_and_asynchronous_copies(instructions, turn):
+    name, target = list(FORMATS)[turn % 3], TARGETS[turn // 2]
+    dtype, tile = FORMATS[name], tensor_tiling.TILES[16][turn % 6]
+    recipe = list(variants.recipes(dtype, 16, tile))[turn % 8]
+    recipe = recipe._replace(out_width=16 // recipe.form.result.itemsize)
+    found = instructions(recipe.kernel(), target)
+
+    multiply = {"float16": "16816.F32", "bfloat16": "16816.F32.BF16", "tf32": "1688.F32.TF32"}[name]
+    slices = tile.bytes // 32
+    assert found[f"HMMA.{multiply}"] == slices * (tile.warp_m // 16) * (tile.warp_n // 8)
+    assert total(found, r"LDGSTS\..*BYPASS.*\.128") == total(found, r"LDGSTS.*") > 0
+    ways = {recipe.a.along_k, recipe.b.along_k}
+    assert (found["LDSM.16.M88.4"] > 0) == (True in ways)
+    assert (found["LDSM.16.MT88.4"] > 0) == (False in ways and name != "tf32")
+    assert total(found, r"STG\..*\.(128|256)") == total(found, r"STG.*") > 0
+    assert total(found, r"BAR\..*") == 4  # only one of them in the loop
+    assert total(found, r"(LDL|STL).*") == 0
+
+
+def dense_relu(gpu, dtype):
+    gpu.elementwise("relu", 1)(gpu.empty((64,), dtype))
+
+
+STREAMING = {
+    "float32 elementwise": (dense_relu, FLOAT, "elementwise", 0),
+    "float16 elementwise": (dense_relu, HALF, "elementwise", 0),
+    "bfloat16 chain": (variants.between_products, FORMATS["bfloat16"], "elementwise", 1),
+    "fold": (variants.pooling, FLOAT, "fold", 0),
+    "float16 pooling": (variants.between_products, HALF, "pool", 0),
+    "bfloat16 depthwise": (variants.between_products, FORMATS["bfloat16"], "depthwise", 0),
+}
+
+
+@pytest.mark.parametrize("name", STREAMING)
+def test_streaming_kernels_move_128_bits_at_a_time(instructions, name):
+    work, dtype, family, position = STREAMING[name]
+    kernel = [each for each in collect(work, dtype) if each.family == family][position]
+    found = instructions(kernel, 90)
+    assert total(found, r"LDG?\.E\.128.*") > 0
+    assert total(found, r"STG?\.E\.128.*") > 0
+    if family in ("pool", "depthwise"):  # the others have a ragged end
+        assert total(found, r"(LDG|STG)\..*") == total(found, r"(LDG|STG)\.E\.128.*")
