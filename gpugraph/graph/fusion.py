@@ -91,9 +91,9 @@ class _Epilogues:
                 continue
             args = (*product.args[: _PRODUCTS[product.kernel][0]], epilogue)
             if product.shape == value.shape:
-                value.kernel, value.args = product.kernel, args
+                value.kernel, value.args, value.operator = product.kernel, args, product.operator
             else:
-                merged = Value(product.shape, product.dtype, product.kernel, args)
+                merged = Value(product.shape, product.dtype, product.kernel, args, product.operator)
                 self.result.append(merged)
                 self.uses[merged] = 1
                 value.kernel, value.args = "reshape", (merged, value.shape)

@@ -25,6 +25,11 @@ from gpugraph.graph.fusion import live
 from gpugraph.graph.recorder import CONSTANT, Value, constant, substituted
 
 _PRODUCTS = frozenset({"matmul", "conv2d", "conv2d_data_grad"})
+#: The layers of a network. Other operators use products for coordinates, pooling or probabilities.
+_LAYERS = frozenset(
+    {"mul", "matmul", "bmm", "addmm", "rnn", "gru_unit"}
+    | {"conv2d", "conv2d_transpose", "conv3d", "conv3d_transpose"}
+)
 _VIEWS = frozenset({"reshape", "transpose", "broadcast_to"})
 #: Kernels that only move or pick elements, so that rounding before or after them is the same.
 _MOVES = _VIEWS | {"slice", "unslice", "concat", "copy", "gather", "max_pool"}
@@ -110,7 +115,8 @@ class _Choices:
         self.products = {
             value
             for value in values
-            if value.kernel in _PRODUCTS and value.dtype == FLOAT32 and value not in exact
+            if value.kernel in _PRODUCTS and value.operator in _LAYERS
+            if value.dtype == FLOAT32 and value not in exact
             if all(_fits(x, offer.factors, backend) for x in value.args[:2])
         }
         self._readers: dict[Value, list[Value]] = defaultdict(list)

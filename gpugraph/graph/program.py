@@ -19,7 +19,7 @@ from gpugraph.core.places import CPUPlace, Place
 from gpugraph.core.tensor import Tensor, Variable, wrap
 from gpugraph.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError, WeightsError
 from gpugraph.graph.nesting import Keys, keyed_leaves, mapped
-from gpugraph.graph.recorder import UnknownValueError
+from gpugraph.graph.recorder import RecordingPlace, UnknownValueError
 from gpugraph.graph.sizes import Assumption
 from gpugraph.ops.operator import OPERATORS, members
 
@@ -341,6 +341,8 @@ class Program:
                     assumption.check(shapes)
                 if op is None:
                     break
+                if isinstance(place, RecordingPlace):
+                    place.recorder.operator = op.type
                 run_op(op, values)
                 if checks:
                     shapes.update((name, tuple(values[name].shape)) for name in op.output_arg_names)

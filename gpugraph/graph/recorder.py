@@ -30,6 +30,8 @@ class Value:
     dtype: DType
     kernel: str
     args: tuple[Any, ...] = ()
+    #: The type of the operator whose formula made the call.
+    operator: str = ""
 
     @property
     def array(self) -> Array:
@@ -92,11 +94,13 @@ class Recorder:
     def __init__(self, real: Backend | None) -> None:
         self._real = real
         self.values: list[Value] = []
+        self.operator = ""  # the one that is running
 
     def add(self, value: Value) -> Value:
         if self._real is not None and all(x.kernel == CONSTANT for x in value.operands):
             args = [substituted(arg, lambda x: x.array) for arg in value.args]
             return constant(self._real.freeze(getattr(self._real, value.kernel)(*args)))
+        value.operator = self.operator
         self.values.append(value)
         return value
 

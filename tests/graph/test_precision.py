@@ -8,6 +8,7 @@ import pytest
 
 import gpugraph as gg
 from gpugraph.backends import precision
+from gpugraph.backends.cpu.reference import NumpyBackend
 from gpugraph.backends.precision import Precision, name_of
 from gpugraph.fluid import layers
 from gpugraph.fluid.dygraph import BatchNorm, Conv2D, Embedding, LayerNorm, Linear, Sequential
@@ -113,6 +114,11 @@ class TestWhatIsRounded:
         found = summary(lambda net, n: net.f(layers.cast(n, "float32")), counts, f=Linear(8, 8))
         assert found == "fused:32 matmul:32>32"
 
+    def test_products_inside_other_operators_stay_float32(self):
+        found = summary(lambda net, theta: layers.affine_grid(theta, [2, 1, 4, 4]), normal(2, 2, 3))
+        assert "matmul:32>32" in found
+        assert "16" not in found
+
     def test_an_embedding_is_no_index_arithmetic(self):
         parts = {"table": Embedding([9, 8]), "f": Linear(8, 8)}
         found = summary(lambda net, i: net.f(net.table(i)), np.ones((4, 3), "int64"), **parts)
@@ -210,3 +216,45 @@ def test_the_cpu_keeps_full_precision_and_a_copy_its_dtype(on_cpu, dtype):
     fast = gg.compile(net, dtype)
     np.testing.assert_array_equal(fast(x).numpy(), gg.compile(net)(x).numpy())
     assert pickle.loads(pickle.dumps(fast))._allowed == fast._allowed != np.float32
+
+
+#: Each keeps the shape [2, 8, 4, 4], and values of about 1.
+STEPS = [
+    lambda net, x, y: net.f(x),
+    lambda net, x, y: layers.relu(net.f(x) + y),
+    lambda net, x, y: net.f(x) + x,
+    lambda net, x, y: net.g(layers.concat([x, y], 1)),
+    lambda net, x, y: net.h(x),
+    lambda net, x, y: layers.matmul(x, y, alpha=0.25),
+    lambda net, x, y: layers.transpose(x, [0, 1, 3, 2]),
+    lambda net, x, y: layers.pad2d(x[:, :, 1:], [1, 0, 0, 0], pad_value=0.5),
+    lambda net, x, y: layers.pool2d(x, 3, "max", 1, 1),
+    lambda net, x, y: layers.sigmoid(layers.reduce_mean(y, [2, 3], True)) * x,
+    lambda net, x, y: layers.softmax(x) - y,
+    lambda net, x, y: layers.concat([x[:, :4], layers.ones([2, 4, 4, 4], "float32")], 1),
+]
+
+
+@pytest.mark.parametrize("storage", ["float16", "float32"])
+def test_random_graphs_keep_their_meaning(on_cpu, monkeypatch, storage):
+    """On NumPy's kernels, which take float16 as a GPU's do."""
+    backend = NumpyBackend()
+    backend.precision = lambda allowed: Precision(allowed, np.dtype(storage))
+    monkeypatch.setattr(gg.CPUPlace(), "_backend", backend)
+    parts = {"f": Conv2D(8, 8, 3, 1, 1), "g": Conv2D(16, 8, 1), "h": Linear(4, 4)}
+    random, x, narrowed = np.random.default_rng(0), normal(2, 8, 4, 4), 0
+    for _ in range(25):
+        choices = random.integers(0, (len(STEPS), 2, 4), (8, 3))
+
+        def forward(net, x, choices=choices):
+            values = [x] * 4
+            for step, first, second in choices:
+                values.append(STEPS[step](net, values[-1 - first], values[-1 - second]))
+            return values[-1], values[-1 - choices[0, 2]]
+
+        net = as_trained(Net(forward, **parts))
+        for actual, expected in zip(gg.compile(net, "float16")(x), gg.compile(net)(x), strict=True):
+            assert actual.dtype == expected.dtype
+            assert_close(actual, expected, 2 * len(choices) * UNIT["float16"])
+            narrowed += not np.array_equal(actual, expected)
+    assert narrowed > 25
