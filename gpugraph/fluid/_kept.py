@@ -1,4 +1,4 @@
-"""Parameters that functions make, and those that later calls must find again by name."""
+"""Parameters of the functions whose later calls must find them again by name."""
 
 from __future__ import annotations
 
@@ -10,28 +10,10 @@ from gpugraph.core.modes import state
 from gpugraph.core.names import UniqueNameGenerator
 from gpugraph.core.tensor import Parameter
 from gpugraph.errors import ArgumentError
-from gpugraph.fluid._parameters import Create
-from gpugraph.fluid.initializer import Initializer
 from gpugraph.fluid.param_attr import Attr, _as_attr, _create_parameter
 
 #: A parameter is kept for as long as its name is taken.
 _KEPT: WeakKeyDictionary[UniqueNameGenerator, dict[str, Parameter]] = WeakKeyDictionary()
-
-
-def creator(function: str, name: str | None = None) -> Create:
-    """Makes the parameters of one call."""
-    owner = name or state.names(function)
-
-    def create(
-        shape: Sequence[int],
-        attr: Attr,
-        dtype: Any,
-        is_bias: bool = False,
-        default_initializer: Initializer | None = None,
-    ) -> Any:
-        return _create_parameter(owner, shape, attr, dtype, is_bias, default_initializer)
-
-    return create
 
 
 def find(attr: Attr) -> Parameter | None:

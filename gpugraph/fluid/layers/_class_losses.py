@@ -11,8 +11,7 @@ from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError
 from gpugraph.fluid import _kept
 from gpugraph.fluid._arguments import integer
-from gpugraph.fluid._kept import creator
-from gpugraph.fluid._parameters import Create, constant, require, shape_of
+from gpugraph.fluid._parameters import Create, constant, creator, require, shape_of
 from gpugraph.fluid.initializer import NumpyArrayInitializer
 from gpugraph.fluid.layers._creation import fill_constant
 from gpugraph.fluid.layers._elementwise import cast

@@ -9,8 +9,7 @@ from typing import Any
 
 from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError, ShapeError
-from gpugraph.fluid._kept import creator
-from gpugraph.fluid._parameters import fully_connected, require, shape_of
+from gpugraph.fluid._parameters import creator, fully_connected, require, shape_of
 from gpugraph.fluid.initializer import Initializer
 from gpugraph.fluid.layers._creation import fill_constant_batch_size_like
 from gpugraph.fluid.layers._nn import dropout

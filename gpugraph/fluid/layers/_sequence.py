@@ -9,8 +9,7 @@ from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError, UnsupportedError
 from gpugraph.fluid import _kept
 from gpugraph.fluid._arguments import activate, integer, number
-from gpugraph.fluid._kept import creator
-from gpugraph.fluid._parameters import require, shape_of
+from gpugraph.fluid._parameters import creator, require, shape_of
 from gpugraph.fluid.layers._reduction import argmax
 from gpugraph.fluid.param_attr import Attr
 from gpugraph.ops import labelling, sequences
