@@ -14,6 +14,8 @@ class UniqueNameGenerator:
         self.parameters: set[str] = set()
         #: For each layer that was given a `name_scope`, the name that Paddle 1.6 would give it.
         self.old_scopes: dict[str, str] = {}
+        #: Whether a constructor of Paddle 1.6 was used, which shows the program to be for 1.6.
+        self.seen_old = False
 
     def __call__(self, key: str) -> str:
         number = self.ids[key]

@@ -9,7 +9,7 @@ import pytest
 
 import gpugraph as gg
 from gpugraph import fluid
-from gpugraph.errors import ArgumentTypeError, ShapeError, WeightsError
+from gpugraph.errors import ArgumentError, ArgumentTypeError, ShapeError, WeightsError
 from gpugraph.fluid import dygraph as D
 from gpugraph.fluid import layers as L
 from tests.support import assert_close, normal
@@ -107,6 +107,15 @@ def test_a_computed_weight_hides_the_parameter(on_cpu):
     assert conv.parameters()[0] is parameter
 
 
+def test_tree_conv_is_zero_past_the_tree_and_checks_its_edges(on_cpu):
+    bias = fluid.initializer.NumpyArrayInitializer(np.array([1.0, 2.0]))
+    layer, x = D.TreeConv("net", 3, 2, act=None, bias_attr=bias), tensor(1, 4, 5)
+    out = layer(x, gg.to_variable(np.array([[[1, 2], [0, 0]]], "int32"))).numpy()
+    assert (out[0, 2:] == [1, 2]).all()
+    with pytest.raises(ArgumentError, match="nodes 1 to 4"):
+        layer(x, gg.to_variable(np.array([[[1, 5]]], "int32")))
+
+
 def test_mistakes_are_explained(on_cpu):
     with pytest.raises(ArgumentTypeError, match=r"num_channels.*Paddle 1\.6"):
         D.Conv2D("net", num_channels=3, num_filters=2, filter_size=1)
@@ -160,6 +169,7 @@ def test_weights_set_before_the_first_call(place, tmp_path, keys):
     x, trained = tensor(*IMAGE), Model()
     expected = trained(x).numpy()
     state = trained.state_dict()
+    assert [p.name for p in state.values()] == OLD_NAMES
     if keys == "1.6's names":
         state = dict(zip(OLD_NAMES, (p.numpy() for p in state.values()), strict=True))
     elif keys == "paths":
@@ -172,6 +182,17 @@ def test_weights_set_before_the_first_call(place, tmp_path, keys):
         assert_close(
             copy.deepcopy(model)(x).numpy() if keys == "live" else model(x).numpy(), expected
         )
+
+
+def test_an_early_parameter_loads_by_its_name_in_1_6(on_cpu):
+    layer = fluid.Layer("net")
+    layer.w = layer.create_parameter([2])
+    layer.fc = D.FC(layer.full_name(), 1, bias_attr=False)
+    weights = {"net/Layer_0.w_0": normal(2), "net/Layer_0/FC_0.w_0": normal(3, 1)}
+    layer.set_dict(weights)
+    layer.fc(tensor(1, 3))
+    for parameter, expected in zip(layer.parameters(), weights.values(), strict=True):
+        assert_close(parameter.numpy(), expected)
 
 
 def test_a_missing_weight_stops_every_call(on_cpu):

@@ -105,6 +105,7 @@ class Layer:
             self._gpugraph_old_name = name = old_name(scope, self)
             self._full_name = name if self._gpugraph_old else state.names(scope)
             state.names.old_scopes[self._full_name] = name
+            state.names.seen_old |= self._gpugraph_old is not None
         else:
             raise ArgumentTypeError(f"name_scope must be a string, got {scope!r}")
         self._dtype = dtype
@@ -214,7 +215,8 @@ class Layer:
         # Paddle 1.6 puts the layer's name before a given one, so that many layers can use it.
         attr = copy.copy(_as_attr(attr))
         given, taken = attr.name, state.names.parameters
-        if given and (self._gpugraph_old or given in taken):
+        owner = old if state.names.seen_old else owner
+        if given and (owner == old or given in taken):
             attr.name = f"{old}.{given}"
             if attr.name in taken:
                 attr.name = state.names(attr.name)

@@ -256,7 +256,7 @@ def unfold(
 def affine_grid(theta: Tensor, out_shape: Any, name: str | None = None) -> Tensor:
     """The grid, for `grid_sampler`, of each 2 by 3 map; `out_shape` is that of NCHW images."""
     if isinstance(out_shape, Tensor):
-        return sampling.affine_grid(theta, out_shape)  # type: ignore[call-arg]
+        return sampling.affine_grid(theta, out_shape)  # type: ignore[call-arg, arg-type]
     shape = integers(out_shape)
     # The batch size is theta's, so a trace need not depend on the one that is given.
     return sampling.affine_grid(
