@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpugraph.backends.layout import CHANNELS_LAST
+from gpugraph.core.dtypes import FLOAT32
 from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError, ShapeError
 from gpugraph.ops import checks
@@ -90,6 +91,9 @@ def _interpolation(type: str) -> Callable[..., Tensor]:
         align_mode: int = 1,
         data_layout: str = "NCHW",
     ) -> Tensor:
+        dtype = x._dtype
+        if interp_method == "nearest" and dtype == np.uint8:
+            x = P.cast(x, FLOAT32)
         # Images lie channels-last in memory, where whole pixels are copied at once.
         if volume := type == "trilinear_interp":
             checks.one_of("interp_method", interp_method, "trilinear")
@@ -112,7 +116,7 @@ def _interpolation(type: str) -> Callable[..., Tensor]:
             out = _resized(out, axis, lengths[axis - 1], interp_method, align_corners, align_mode)
         if volume:
             return from_channels_last(out, data_layout)
-        return out if data_layout == "NHWC" else P.transpose(out, (0, 3, 1, 2))
+        return P.cast(out if data_layout == "NHWC" else P.transpose(out, (0, 3, 1, 2)), dtype)
 
     return formula
 

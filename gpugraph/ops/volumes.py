@@ -71,8 +71,14 @@ def _windows(
     sides = tuple(n for n in paddings for _ in range(6 // len(paddings)))
     named = ("the window's size", size), ("strides", strides), ("dilations", dilations)
     k, s, d = (_three(*pair) for pair in named)
-    across = make((volume[0], 1), (k[0], 1), (s[0], 1), (*sides[:2], 0, 0), (d[0], 1), *more)
-    return across, make(volume[1:], k[1:], s[1:], sides[2:], d[1:], *more)
+    try:
+        across = make((volume[0], 1), (k[0], 1), (s[0], 1), (*sides[:2], 0, 0), (d[0], 1), *more)
+        return across, make(volume[1:], k[1:], s[1:], sides[2:], d[1:], *more)
+    except ShapeError:
+        raise ShapeError(
+            f"the volume is {list(volume)}, smaller than the window {list(k)} with its padding "
+            "and dilation; use a larger input"
+        ) from None
 
 
 def _on_images(x: Tensor, shape: Shape, apply: Callable[[Tensor], Tensor]) -> Tensor:

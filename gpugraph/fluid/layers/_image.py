@@ -186,6 +186,7 @@ def affine_channel(
 def prelu(x: Tensor, mode: str, param_attr: Attr = None, name: str | None = None) -> Tensor:
     """A leaky ReLU whose slopes are a new parameter: one in "all", per "channel" or "element"."""
     checks.one_of("mode", mode, "all", "channel", "element")
+    shape_of("prelu", x, 1)
     shape = {"all": [1], "channel": [1, *x._shape[1:2], 1, 1], "element": [1, *x._shape[1:]]}[mode]
     require("prelu", param_attr=param_attr)
     slopes = creator("prelu", name)(shape, param_attr, x.dtype, False, Constant(0.25))

@@ -23,7 +23,7 @@ _TAKE_BOOL = frozenset(
     | {"assign", "expand", "fill_any_like", "fill_constant", "fill_constant_batch_size_like"}
 )
 #: Operators that we have for integers, and Paddle 1.8 only for floats.
-_ONLY_FLOATS = frozenset({"clip", "sign", "top_k", "lookup_table_v2"})
+_ONLY_FLOATS = frozenset({"clip", "sign", "top_k", "lookup_table_v2", "nearest_interp"})
 #: Slots that Paddle 1.8 reads as int32.
 _SIZES = frozenset(
     {"Shape", "ShapeTensor", "ExpandTimes", "expand_times_tensor", "SectionsTensorList", "K"}

@@ -93,7 +93,8 @@ class _Translation:
         for slot, names in op.inputs.items():
             values = [self._read(name) for name in names]
             # An attribute that variables supply comes as an input under its own name.
-            if values and slot.islower() and not slot.endswith("_tensor"):
+            real = slot.endswith("_tensor") or op.type == "data_norm"
+            if values and slot.islower() and not real:
                 attrs[slot] = computed(values)
             else:
                 inputs[slot] = values

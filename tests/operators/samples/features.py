@@ -1,7 +1,7 @@
 import numpy as np
 
 from .layers import layer
-from .record import Input, N, Sample, function, operator, real
+from .record import Input, N, Sample, function, operator, real, whole
 
 IMAGE = real(N, 2, 4, 5)
 
@@ -123,6 +123,7 @@ SAMPLES = [
     function("image_resize_short", IMAGE, out_short_len=6),
     function("image_resize_short", IMAGE, case="nearest", out_short_len=3, resample="NEAREST"),
     function("interpolate", IMAGE, case="to fractions", out_shape=[6.5, 3.0]),
+    function("resize_nearest", whole(0, 256, N, 1, 2, 3, dtype="uint8"), case="of bytes", scale=2),
     bicubic("corners", out_shape=[7, 3]),
     bicubic("shrunk", out_shape=[3, 2], align_corners=False),
     bicubic("enlarged", real(N, 4, 3, 2), scale=2, align_corners=False, data_format="NHWC"),
