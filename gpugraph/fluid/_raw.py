@@ -102,6 +102,14 @@ def _run_declared(declared: Operator, inputs: Slots, attrs: dict[str, Any]) -> S
     return {slot.name: list(members(slot, value)) for slot, value in declared.results(returned)}
 
 
+def _needs_adapter(declared: Operator, inputs: Slots, attrs: dict[str, Any]) -> bool:
+    """Whether the call uses a slot or an attribute that only the operator's importer reads."""
+    if declared.type not in ADAPTERS:
+        return False
+    unread = material({k: value for k, value in attrs.items() if k not in declared.attributes})
+    return bool(unread or inputs.keys() - {slot.name for slot in declared.inputs})
+
+
 def _run_translated(type: str, inputs: Slots, attrs: dict[str, Any], outputs: Slots) -> Slots:
     """An operator that gpugraph has in another form, as if it came from a file."""
 
@@ -130,7 +138,7 @@ def run_operator(
     plain = {name: _plain(value) for name, value in (attrs or {}).items() if value is not None}
     try:
         with switched(recording=state.recording and not stop_gradient):
-            if type in OPERATORS:
+            if type in OPERATORS and not _needs_adapter(OPERATORS[type], given, plain):
                 results = _run_declared(OPERATORS[type], given, plain)
             elif type in ADAPTERS:
                 results = _run_translated(type, given, plain, targets)

@@ -40,6 +40,12 @@ def _frobenius_norm(g: Builder, n: Node) -> Result:
     return g.op("sqrt", n.direct(g, "reduce_sum")["Out"][0])
 
 
+@adapter("squared_l2_norm", "l1_norm")
+def _whole_norm(g: Builder, n: Node) -> Result:
+    sizes = g.op("abs" if n.type == "l1_norm" else "square", n.input())
+    return g.op("reduce_sum", sizes, reduce_all=True)
+
+
 @adapter("eye")
 def _eye(g: Builder, n: Node) -> Result:
     sizes = [n.attrs.get(name) for name in ("num_rows", "num_columns")]

@@ -13,6 +13,7 @@ renamed("softmax", "softmax", "data_format")
 renamed("share_data", "assign")
 renamed("memcpy", "assign", "dst_place_type")
 renamed("fill_zeros_like", "fill_any_like")
+renamed("minus", "elementwise_sub")
 renamed("silu", "swish")
 renamed("cross_entropy2", "cross_entropy")
 

@@ -134,6 +134,56 @@ def loose_arguments(paddle):
     }
 
 
+def raw_operators(paddle):
+    F, x = paddle.fluid, _variable(paddle, [[1, -2], [4, 3]])
+    helper = F.layer_helper.LayerHelper("raw")
+
+    def run(type, inputs, **attrs):
+        out = helper.create_variable_for_type_inference("float32")
+        helper.append_op(type=type, inputs=inputs, outputs={"Out": out}, attrs=attrs)
+        return out
+
+    return {
+        "softshrink": run("softshrink", {"X": x}, **{"lambda": 1.5}),
+        "fill_constant": run("fill_constant", {}, shape=[2], dtype=3, str_value=str(2**40 + 1)),
+        "assign_value": run("assign_value", {}, shape=[2], dtype=0, bool_values=[True, False]),
+        "arg_max": run("arg_max", {"X": x}, axis=1, dtype=2),
+        "reduce_sum": run("reduce_sum", {"X": x}, dim=[0], in_dtype=5, out_dtype=6),
+        "minus": run("minus", {"X": x, "Y": x * x}),
+        "squared_l2_norm": run("squared_l2_norm", {"X": x}),
+        "l1_norm": run("l1_norm", {"X": x}),
+    }
+
+
+def _with_callbacks(L, x, out):
+    def backward(y, gradient):
+        return np.array(gradient) * (1 - np.array(y) ** 2)
+
+    L.py_func(lambda x: np.tanh(np.array(x)), x, out, backward, skip_vars_in_backward_input=x)
+    return L.reduce_sum(L.square(L.Print(out, message="tanh", summarize=2)))
+
+
+def python_callbacks(paddle):
+    """Paddle runs these two in a static graph only."""
+    F, values = paddle.fluid, np.array([[0.5, -1], [2, 0.1]], "float32")
+    if paddle.__name__ != "paddle":
+        x = _variable(paddle, values)
+        total = _with_callbacks(F.layers, x, F.layers.create_tensor("float32"))
+        total.backward()
+        return {"total": total, "gradient": x.gradient()}
+    program = F.Program()
+    with F.framework._dygraph_guard(None), F.program_guard(program):
+        x = F.data("x", [2, 2])
+        x.stop_gradient = False
+        total = _with_callbacks(
+            F.layers, x, program.global_block().create_var(shape=[2, 2], dtype="float32")
+        )
+        found = F.Executor(F.CPUPlace()).run(
+            program, {"x": values}, [total, *F.gradients(total, x)]
+        )
+    return {"total": found[0], "gradient": found[1]}
+
+
 def norm_of_a_sparse_gradient(paddle):
     F, L = paddle.fluid, paddle.fluid.layers
     table = F.dygraph.Embedding([6, 2], is_sparse=True)

@@ -48,9 +48,10 @@ def reals(paddle):
     normal = L.randn([2, COUNT], dtype="float64", stop_gradient=False)
     uniform = L.uniform_random_batch_size_like(like, [3, 1], "float64", 1, 1, min=2.0, max=3.4)
     gaussian = L.gaussian_random_batch_size_like(like, [-1, COUNT], mean=-2.0, std=0.5, seed=3)
+    plain = [L.uniform_random([COUNT], max=0.4), L.gaussian_random([COUNT], 1.0, 0.3, 2, "float64")]
     return {
-        "kinds": list(map(_described, (normal, uniform, gaussian, L.randn([1])))),
-        "moments": [_moments(x) for x in (normal, uniform, gaussian)],
+        "kinds": list(map(_described, (normal, uniform, gaussian, L.randn([1]), *plain))),
+        "moments": [_moments(x) for x in (normal, uniform, gaussian, *plain)],
         "stop_gradient": [normal.stop_gradient, L.randn([1]).stop_gradient],
     }
 
