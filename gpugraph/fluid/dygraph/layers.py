@@ -215,8 +215,9 @@ class Layer:
         # Paddle 1.6 puts the layer's name before a given one, so that many layers can use it.
         attr = copy.copy(_as_attr(attr))
         given, taken = attr.name, state.names.parameters
-        owner = old if state.names.seen_old else owner
-        if given and (owner == old or given in taken):
+        as_old = state.names.seen_old or self._gpugraph_old is not None
+        owner = old if as_old else owner
+        if given and (as_old or given in taken):
             attr.name = f"{old}.{given}"
             if attr.name in taken:
                 attr.name = state.names(attr.name)
