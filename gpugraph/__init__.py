@@ -2,18 +2,16 @@
 
 import sys as _sys
 
-from gpugraph import dataset as dataset
-from gpugraph import errors, fluid, models, pretrained, v2
-from gpugraph import reader as reader
+from gpugraph import dataset, errors, fluid, models, pretrained, reader, v2
 from gpugraph._porting import install_as_paddle
 from gpugraph.backends.cpu import set_num_threads
 from gpugraph.backends.precision import set_deterministic, set_tf32
-from gpugraph.batch import batch as batch
+from gpugraph.batch import batch
 from gpugraph.core.modes import guard, no_grad
 from gpugraph.core.places import CPUPlace, CUDAPinnedPlace, CUDAPlace
 from gpugraph.core.random import seed
 from gpugraph.core.tensor import Tensor, to_variable
-from gpugraph.fluid import io as io
+from gpugraph.fluid import io
 from gpugraph.fluid.dygraph.checkpoint import load_dygraph, save_dygraph
 from gpugraph.fluid.dygraph.jit import trace
 from gpugraph.fluid.dygraph.layers import Layer
@@ -34,12 +32,15 @@ __all__ = [
     "Layer",
     "Program",
     "Tensor",
+    "batch",
     "compile",
+    "dataset",
     "errors",
     "fluid",
     "fuse_bn",
     "guard",
     "install_as_paddle",
+    "io",
     "load_dygraph",
     "load_program",
     "load_weights",
@@ -47,6 +48,7 @@ __all__ = [
     "no_grad",
     "pretrained",
     "read_weights",
+    "reader",
     "save_dygraph",
     "seed",
     "set_deterministic",

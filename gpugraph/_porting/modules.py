@@ -8,15 +8,24 @@ import sys
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
+from typing import Any
 
 from gpugraph.fluid import _namespace
 
 #: Paddle's packages that gpugraph has under the same name. The rest are in `_porting.paddle`.
 _SHARED = ("batch", "dataset", "fluid", "io", "reader", "v2")
+#: Modules whose names gpugraph keeps in another.
+_MOVED = {
+    "paddle.fluid.core_avx": "paddle.fluid.core",
+    "paddle.fluid.dygraph.backward_strategy": "paddle.fluid.dygraph",
+    "paddle.fluid.dygraph.layer_object_helper": "paddle.fluid.layer_helper",
+    "paddle.fluid.layer_helper_base": "paddle.fluid.layer_helper",
+}
+MISSING = object()
 
 
 def _ours(name: str) -> str:
-    _, *parts = name.split(".")
+    _, *parts = _MOVED.get(name, name).split(".")
     root = ["gpugraph"] if parts and parts[0] in _SHARED else ["gpugraph._porting.paddle"]
     return ".".join(root + parts)
 
@@ -30,6 +39,23 @@ def module_for(name: str) -> ModuleType | None:
         if not f"{ours}.".startswith(f"{error.name}."):
             raise
     return _namespace.left_out_module(name.partition(".")[2])
+
+
+def lookup(path: str) -> Any:
+    """What a dotted name under `paddle` stands for: MISSING, or None if only a run can tell."""
+    name, *parts = path.split(".")
+    found: Any = module_for(name)
+    for part in parts:
+        name = f"{name}.{part}"
+        if not isinstance(found, ModuleType | type):
+            return None
+        owner, found = found, getattr(found, part, MISSING)
+        # `layers.rnn` is a function and a module.
+        if isinstance(owner, ModuleType) and (found is MISSING or name != path):
+            found = module_for(name) or found
+        if found is MISSING:
+            break
+    return found
 
 
 class PaddleFinder:

@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import ast
-import inspect
 import json
 import os
 import re
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from types import ModuleType
-from typing import Any
 
-from gpugraph._porting.modules import module_for
+from gpugraph._porting.modules import MISSING, lookup
 from gpugraph._porting.uses import Use, uses_in
 from gpugraph.cli._terminal import counted, say
 from gpugraph.errors import MissingFileError
@@ -54,33 +51,16 @@ def _notebook(data: bytes) -> tuple[str, list[str]]:
     return "\n".join(lines), places
 
 
-def _lookup(path: str) -> tuple[Any, str | None]:
-    """The object of a dotted name, or what is wrong with the name."""
-    name, *parts = path.split(".")
-    found: Any = module_for(name)
-    for part in parts:
-        name = f"{name}.{part}"
-        if not isinstance(found, ModuleType | type):
-            return None, None  # attributes of other objects depend on the run
-        owner, found = found, getattr(found, part, inspect.Parameter.empty)
-        # `layers.rnn` is a function and a module.
-        if isinstance(owner, ModuleType) and (found is inspect.Parameter.empty or name != path):
-            found = module_for(name) or found
-        if found is inspect.Parameter.empty:
-            return None, f"{path} is not in gpugraph"
-    if why := _namespace.reason_for(found):
-        return None, f"{path} {why}"
-    return found, None
-
-
 def _problems(use: Use) -> Iterator[str]:
     if use.operator:
         if use.path not in OPERATORS and use.path not in ADAPTERS:
             yield f"the operator {use.path} is not in gpugraph"
         return
-    found, problem = _lookup(use.path)
-    if problem:
-        yield problem
+    found = lookup(use.path)
+    if found is MISSING:
+        yield f"{use.path} is not in gpugraph"
+    elif why := _namespace.reason_for(found):
+        yield f"{use.path} {why}"
     elif use.keywords and callable(found):
         for keyword in use.keywords:
             if not _namespace.takes(found, keyword):

@@ -67,6 +67,10 @@ def numpy_dtype(dtype: Any) -> DType:
             return _BY_NUMBER[VAR_TYPES[np.dtype(dtype)]]
     except (KeyError, TypeError):
         pass
+    if "complex" in str(dtype):
+        raise DTypeError(
+            f"dtype {dtype} is not supported: keep the real and imaginary parts in two tensors"
+        )
     known = ", ".join(d.name for d in VAR_TYPES)
     raise DTypeError(f"dtype {dtype} is not supported; use one of {known}")
 

@@ -1,10 +1,9 @@
 """`paddle.dataset`: readers of public data sets. Each module is imported at its first use."""
 
 import importlib
-from types import ModuleType
+from typing import Any
 
-from gpugraph.errors import UnsupportedError
-from gpugraph.fluid._unsupported import REASONS
+from gpugraph.fluid import _namespace
 
 __all__ = [
     "cifar",
@@ -22,9 +21,7 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> ModuleType:
+def __getattr__(name: str) -> Any:
     if name in __all__:
         return importlib.import_module(f"{__name__}.{name}")
-    if reason := REASONS.get(f"dataset.{name}"):
-        raise UnsupportedError(f"dataset.{name} {reason}")
-    raise AttributeError(f"dataset has no {name!r} in gpugraph, which follows Paddle 1.8")
+    return _namespace.explain_missing(__name__)(name)

@@ -78,7 +78,13 @@ def takes(function: Callable[..., Any], keyword: str) -> bool:
         parameters = inspect.signature(function).parameters
     except ValueError:
         return True
-    return keyword in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    # A layer may take Paddle 1.6's arguments too.
+    other = getattr(getattr(function, "__init__", None), "other_signature", inspect.Signature())
+    return (
+        keyword in parameters
+        or keyword in other.parameters
+        or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    )
 
 
 def add_views(package: str, names: str) -> None:

@@ -52,6 +52,14 @@ _ROWS = [
     ("fluid", "incubate", INCUBATE),
     ("fluid", "install_check", "checks Paddle's installation: run `gpugraph doctor`"),
     ("fluid", "save", SAVING),
+    ("fluid", "LoDTensorArray", "is a static graph's list of tensors: use a Python list"),
+    ("fluid", "annotations", "marks Paddle's own functions: use warnings.warn"),
+    ("fluid.layers", "layer_function_generator", "writes Paddle's own functions: use LayerHelper"),
+    (
+        "fluid.core",
+        "AnalysisConfig PaddleBuf PaddleTensor create_paddle_predictor",
+        "belongs to Paddle's inference engine: use gpugraph.load_program and gpugraph.compile",
+    ),
     *((module, "ComplexVariable", COMPLEX) for module in ("fluid", "fluid.framework")),
     *(
         (module, "load_op_library", "loads C++ operators built for Paddle: use fluid.layers")

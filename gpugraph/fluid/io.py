@@ -17,6 +17,7 @@ from gpugraph.batch import batch
 from gpugraph.core.places import CPUPlace, Place
 from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError, ArgumentTypeError, MissingFileError, WeightsError
+from gpugraph.fluid import _namespace
 from gpugraph.fluid.dataloader import BatchSampler, Dataset, IterableDataset, get_worker_info
 from gpugraph.fluid.executor import Executor, global_scope
 from gpugraph.fluid.framework import default_main_program
@@ -68,6 +69,7 @@ __all__ = [
     "shuffle",
     "xmap_readers",
 ]
+__getattr__ = _namespace.explain_missing(__name__)
 
 Arrays = Mapping[str, NDArray[Any]]
 

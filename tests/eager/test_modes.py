@@ -51,6 +51,15 @@ def test_a_device_that_does_not_exist(cuda):
         pass
 
 
+def test_lists_of_places(cuda, monkeypatch):
+    every = [gg.CUDAPlace(n) for n in range(gg.fluid.core.get_cuda_device_count())]
+    assert gg.fluid.cuda_places() == every
+    assert gg.fluid.cuda_places(0) == [cuda]
+    monkeypatch.setenv("FLAGS_selected_gpus", "0,0")
+    assert gg.fluid.cuda_places() == [cuda, cuda]
+    assert gg.fluid.cuda_pinned_places() == [gg.CUDAPinnedPlace()] * 2
+
+
 def test_pinned_tensors_compute_on_the_host(cuda):
     with gg.guard(gg.CUDAPinnedPlace()):
         y = gg.to_variable(np.arange(3.0)) * 2

@@ -12,6 +12,7 @@ import argparse
 import inspect
 import json
 import re
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -116,6 +117,17 @@ def signatures(fluid):
     }
 
 
+def exported_names():
+    """The `__all__` of each module that `import paddle` loads, outside the experimental ones."""
+    skipped = ("complex", "contrib", "distributed", "dygraph_to_static", "incubate", "transpiler")
+    return {
+        name: sorted({word for entry in module.__all__ for word in entry.split(", ")})
+        for name, module in sorted(sys.modules.items())
+        if name.startswith("paddle.") and not set(name.split(".")) & set(skipped)
+        if getattr(module, "__all__", None)
+    }
+
+
 def write_json(path, entries):
     lines = [json.dumps(key) + ": " + json.dumps(value) for key, value in entries.items()]
     path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
@@ -138,6 +150,7 @@ def main(folder, names):
         write_json(folder / "layers.json", networks.describe(networks.zoo(fluid)))
     write_json(folder / "operators.json", operator_declarations(fluid))
     write_json(CORE_OPS if folder == RECORDED else folder / CORE_OPS.name, core_functions(fluid))
+    write_json(folder / "names.json", exported_names())
     write_json(folder / "signatures.json", signatures(fluid))
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-import gpugraph
+from gpugraph._porting import paddle
 from tests.paddle import recordings
 from tests.paddle.scenarios import TOPICS, run
 
@@ -15,4 +15,4 @@ CASES = [
 
 @pytest.mark.parametrize(("topic", "scenario"), CASES)
 def test_scenario(place, topic, scenario):
-    recordings.assert_same(run(scenario, gpugraph), recordings.arrays(topic, scenario.__name__))
+    recordings.assert_same(run(scenario, paddle), recordings.arrays(topic, scenario.__name__))

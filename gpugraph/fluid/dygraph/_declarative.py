@@ -13,23 +13,23 @@ from gpugraph.core.tensor import to_variable
 from gpugraph.errors import UnsupportedError
 
 
-def declarative(dygraph_func: Callable[..., Any]) -> Callable[..., Any]:
+def declarative(func: Callable[..., Any]) -> Callable[..., Any]:
     """Decorate a function so that NumPy arguments reach it as tensors. It runs eagerly."""
 
-    @functools.wraps(dygraph_func)
+    @functools.wraps(func)
     def call(*args: Any, **kwargs: Any) -> Any:
         if not in_dygraph_mode():
             with guard():
                 return call(*args, **kwargs)
         tensors = [to_variable(x) if isinstance(x, np.ndarray) else x for x in args]
-        return dygraph_func(*tensors, **kwargs)
+        return func(*tensors, **kwargs)
 
     return call
 
 
-def dygraph_to_static_func(dygraph_func: Callable[..., Any]) -> Callable[..., Any]:
+def dygraph_to_static_func(func: Callable[..., Any]) -> Callable[..., Any]:
     """The function itself, which is what Paddle runs in dygraph mode."""
-    return dygraph_func
+    return func
 
 
 class ProgramTranslator:

@@ -94,6 +94,7 @@ def old_constructor(
             )
             return init(self, **given, **dict.fromkeys(inferred.split()))
 
+        vars(either)["other_signature"] = signature
         return either
 
     return decorate

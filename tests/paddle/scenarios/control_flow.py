@@ -227,3 +227,27 @@ def nested_structures(paddle):
             outcome(U.convert_to_list, 1.5, 2, "stride"),
         ],
     }
+
+
+def printing_and_python_functions(paddle):
+    """Paddle runs these two in static graphs only."""
+    fluid, values = paddle.fluid, np.array([[1, -2]], "float32")
+
+    def network(x, out):
+        doubled = fluid.layers.py_func(lambda x: np.array(x) * 2, x, out)
+        return fluid.layers.Print(doubled, summarize=1) + 1
+
+    @fluid.dygraph.base.switch_to_static_graph
+    def in_a_graph():
+        with fluid.program_guard(fluid.Program()):
+            out = (
+                fluid.default_main_program()
+                .current_block()
+                .create_var(dtype="float32", shape=[1, 2])
+            )
+            y = network(fluid.data("x", [1, 2]), out)
+            return fluid.Executor(fluid.CPUPlace()).run(feed={"x": values}, fetch_list=[y])[0]
+
+    if paddle.__name__ == "paddle":
+        return {"y": in_a_graph()}
+    return {"y": network(fluid.dygraph.to_variable(values), fluid.layers.create_tensor("float32"))}

@@ -236,6 +236,13 @@ _PAIRS = "two dogs run\tzwei Hunde\nno tab\na dogs a b\tgrüne Hunde zwei Hunde\
 def wmt16(paddle):
     archive = _tar({"wmt16/train": _PAIRS, "wmt16/test": b"a x\tzwei", "wmt16/val": b"dogs\ty\n"})
     with _cache(paddle, "wmt16", {"DATA_MD5": ("wmt16.tar.gz", archive)}) as module:
+        # Paddle's `fetch` fails on a misspelt name before it makes this call.
+        if paddle.__name__ == "paddle":
+            paddle.dataset.common.download(
+                module.DATA_URL, "wmt16", module.DATA_MD5, "wmt16.tar.gz"
+            )
+        else:
+            module.fetch()
         samples = [*module.train(6, 5)(), *module.test(6, 5)(), *module.validation(9, 7, "de")()]
         words = [module.get_dict("en", 6), module.get_dict("de", 5, reverse=True)]
         return {"samples": _exact(samples), "words": repr(words)}

@@ -175,3 +175,33 @@ def decorators_and_loggers(paddle):
         "events": [*events, twice("b"), twice.__name__],
         "logger": [logger.level, logger.propagate],
     }
+
+
+def python_2_helpers(paddle):
+    compat = paddle.compat
+    words = [b"a", "b"]
+    compat.to_text(words, inplace=True)
+    return {
+        "text": [*words, compat.to_text("é".encode()), compat.get_exception_message(KeyError(1))],
+        "bytes": compat.to_bytes(["é", b"b"]),
+        "numbers": [compat.round(2.5), compat.round(-0.125, 2), compat.floor_division(-7, 2)],
+        "long": compat.long_type("12"),
+    }
+
+
+def first_moments_of_random_functions(paddle):
+    L = paddle.fluid.layers
+    uniform = L.uniform_random([300, 200], min=1, max=4).numpy()
+    normal = L.gaussian_random([300, 200], mean=-1, std=2, dtype="float64").numpy()
+    moments = [uniform.min(), uniform.max(), uniform.mean(), normal.mean(), normal.std()]
+    return {
+        "moments": np.round(np.array(moments, float), 1),
+        "types": [str(uniform.dtype), str(normal.dtype)],
+    }
+
+
+def collating(paddle):
+    images, labels = paddle.fluid.io.default_collate_fn(
+        [(np.ones(2, "float32") * i, i) for i in (1, 2)]
+    )
+    return {"images": images, "labels": labels}

@@ -18,3 +18,39 @@ def gradient_of_a_gradient(paddle):
     (slope,) = D.grad(x * x, x, create_graph=True)
     (slope * x).backward()
     return {"slope": slope, "second": x.gradient()}
+
+
+def switched_names(paddle):
+    names = paddle.fluid.unique_name
+    names.generate("fc")
+    before = names.switch()
+    fresh = names.generate("fc")
+    names.switch(*(before if isinstance(before, tuple) else [before]))
+    return {"names": [fresh, names.generate("fc")]}
+
+
+def enabling_and_disabling(paddle):
+    fluid = paddle.fluid
+
+    @fluid.dygraph.base.switch_to_static_graph
+    def modes():
+        seen = [fluid.in_dygraph_mode()]
+        for switch in (fluid.enable_imperative, fluid.disable_imperative):
+            switch()
+            seen.append(fluid.in_dygraph_mode())
+        for switch in (fluid.enable_dygraph, fluid.disable_dygraph):
+            switch()
+            seen.append(fluid.in_dygraph_mode())
+        return seen
+
+    return {"modes": modes()}
+
+
+def backward_strategy(paddle):
+    D = paddle.fluid.dygraph
+    x = D.to_variable(np.array([1.0, 2.0], "float32"))
+    x.stop_gradient = False
+    strategy = D.BackwardStrategy()
+    default, strategy.sort_sum_gradient = strategy.sort_sum_gradient, True
+    (x * x + x).backward(strategy)
+    return {"default": default, "x": x.gradient()}
