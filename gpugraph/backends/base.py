@@ -104,6 +104,10 @@ class Backend(ABC):
     def from_host(self, x: NDArray[Any]) -> Array:
         """A C-ordered copy of `x`, complete enough that the caller may change `x` at once."""
 
+    def from_pinned(self, x: NDArray[Any]) -> Array:
+        """`from_host` for a C-ordered array in page-locked memory, which will never change."""
+        return self.from_host(x)
+
     @abstractmethod
     def to_host(self, x: Array) -> NDArray[Any]:
         """A new C-ordered NumPy array."""

@@ -167,10 +167,11 @@ class Device(ABC):
     def copy_bytes(self, target: int, source: int, size: int) -> None:
         """Queue a copy between two addresses, each on the host or the device."""
 
-    def upload(self, source: NDArray[Any], target: Array) -> None:
-        """Copy to a C-ordered array. The caller may change `source` at once."""
+    def upload(self, source: NDArray[Any], target: Array, pinned: bool = False) -> None:
+        """Copy to a C-ordered array. The caller may change `source` at once, unless it says that
+        `source` is pinned and laid out as `target` is: then the device reads it where it lies."""
         with self.active():
-            self._uploads.send(source, target)
+            self._uploads.send(source, target, pinned)
 
     def download(self, source: Array, target: NDArray[Any]) -> None:
         """Wait for earlier work, and copy between C-ordered arrays."""

@@ -80,6 +80,12 @@ class Launcher(Backend):
             self.device.upload(x, out)
         return out
 
+    def from_pinned(self, x: NDArray[Any]) -> Array:
+        if not (x.size and x.flags.c_contiguous and x.dtype.isnative):
+            return self.from_host(x)
+        self.device.upload(x, out := self.empty(x.shape, x.dtype), pinned=True)
+        return out
+
     def to_host(self, x: Array) -> NDArray[Any]:
         out = np.empty(x.shape, x.dtype)
         self.address(x)

@@ -18,6 +18,7 @@ from gpugraph.backends.cuda.selfcheck import Outcome, Variant, sample, variant
 from gpugraph.backends.cuda.signature import c_type
 from gpugraph.backends.formula import Formula
 from gpugraph.backends.layout import DType
+from gpugraph.backends.updates import Update
 
 Values = NDArray[Any]
 
@@ -148,3 +149,14 @@ def fold(gpu: Launcher, dtype: DType) -> list[Outcome]:
         Outcome(new_weight, weight * factor[:, None]),
         Outcome(new_bias, (bias - mean) * factor + offset),
     ]
+
+
+_STEP = Update(lambda x, y: (x - y, x * y), 2)
+
+
+@variant("packed optimizer step", [(dtype,) for dtype in _USUAL])
+def update(gpu: Launcher, dtype: DType) -> list[Outcome]:
+    pairs = [(sample((n,), dtype), sample((n,), dtype, 1)) for n in (7, 9001)]
+    results = gpu.update_all([list(map(gpu.from_host, pair)) for pair in pairs], _STEP)
+    expected = [values for x, y in pairs for values in (x - y, x * y)]
+    return list(map(Outcome, itertools.chain(*results), expected))

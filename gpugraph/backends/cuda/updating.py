@@ -10,6 +10,7 @@ import numpy as np
 
 from gpugraph.backends import layout
 from gpugraph.backends.base import Array
+from gpugraph.backends.cuda import trials
 from gpugraph.backends.cuda.elementwise import generate
 from gpugraph.backends.cuda.geometry import Walk, ceil_div, placed, steps, wide
 from gpugraph.backends.cuda.kernel import Kernel, Launch, kernel
@@ -70,7 +71,7 @@ def _order(inputs: Sequence[Layout]) -> Order | None:
 
 
 def _plan_job(
-    inputs: tuple[Layout, ...], dtypes: tuple[DType, ...], results: tuple[DType, ...]
+    gpu: Launcher, inputs: tuple[Layout, ...], dtypes: tuple[DType, ...], results: tuple[DType, ...]
 ) -> _Job | None:
     """None if the arrays need more axes than the kernel has."""
     if (given := tuple(x.dtype for x in inputs)) != dtypes:
@@ -86,6 +87,7 @@ def _plan_job(
         step == 0 or (step == 1 and x.offset == 0)
         for x, (step,) in zip(inputs, walk.steps[1:], strict=True)
     )
+    packed = packed and trials.passes(trials.update, gpu, results[0])
     (sizes, strides), count = walk.padded(_AXES), math.prod(shape)
     return _Job(outs, ceil_div(count, _CHUNK), (count, packed, *sizes, *strides[_AXES:]))
 
@@ -94,7 +96,7 @@ def _bind(
     gpu: Launcher, arrays: list[Array], dtypes: tuple[DType, ...], program: _Program
 ) -> tuple[list[Array], list[int], _Job]:
     addresses = [gpu.address(x) for x in arrays]
-    plan = gpu.planned(_plan_job, tuple(map(placed, arrays)), dtypes, program.results)
+    plan = gpu.planned(_plan_job, gpu, tuple(map(placed, arrays)), dtypes, program.results)
     if plan is None:
         return _bind(gpu, [gpu.packed(x) for x in arrays], dtypes, program)
     return arrays, addresses, plan

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpugraph.backends.base import Array
-from gpugraph.backends.layout import dense
+from gpugraph.backends.layout import DType, dense
 
 if TYPE_CHECKING:
     from gpugraph.backends.cuda.device import Device, Event, Stream
@@ -51,16 +51,16 @@ class Uploads:
             self._anchor = self._device.allocate(dense((1,), np.dtype(np.uint8)), 1)
         return stream
 
-    def send(self, source: NDArray[Any], target: Array) -> None:
+    def send(self, source: NDArray[Any], target: Array, is_pinned: bool) -> None:
         device = self._device
         if source.nbytes <= SMALL:
-            pinned = self._pinned(source, target.dtype)
+            pinned = self._pinned(source, target.dtype, is_pinned)
             device.copy_bytes(target.data.ptr, pinned.ctypes.data, pinned.nbytes)
             self._hold(pinned, None)
             return
         flat = np.ascontiguousarray(source, target.dtype).reshape(-1).view(np.uint8)
         for start in range(0, flat.size, PIECE):
-            pinned = self._pinned(flat[start : start + PIECE], flat.dtype)
+            pinned = self._pinned(flat[start : start + PIECE], flat.dtype, is_pinned)
             with self._stream:
                 landing = device.allocate(dense(pinned.shape, pinned.dtype), pinned.size)
                 device.copy_bytes(landing.data.ptr, pinned.ctypes.data, pinned.size)
@@ -69,8 +69,10 @@ class Uploads:
             device.copy_bytes(target.data.ptr + start, landing.data.ptr, pinned.size)
             self._hold(pinned, landing)
 
-    def _pinned(self, source: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    def _pinned(self, source: NDArray[Any], dtype: DType, already: bool) -> NDArray[Any]:
         self.release(keep=MOST_HELD)
+        if already:
+            return source
         pinned = self._device.pinned(source.shape, dtype)
         pinned[...] = source
         return pinned

@@ -72,6 +72,10 @@ def default_collate_fn(batch: Sequence[Any]) -> Batch:
     return as_arrays([batch] if isinstance(batch[0], np.ndarray | Tensor) else columns(batch))
 
 
+class _Pinned(Batch):
+    """A batch that a GPU can read where it lies."""
+
+
 def staged(batch: Batch, place: Place) -> Batch:
     """The batch in the host memory that `place` reads fastest."""
     if not isinstance(place, CUDAPlace):
@@ -79,11 +83,13 @@ def staged(batch: Batch, place: Place) -> Batch:
     pinned = [cuda.pinned_empty(array.shape, array.dtype) for array in batch]
     for target, array in zip(pinned, batch, strict=True):
         target[...] = array
-    return pinned
+    return _Pinned(pinned)
 
 
 def upload(batch: Batch, place: Place) -> list[Tensor]:
     """Tensors that take the arrays over. It runs in the thread that consumes the batch."""
     if isinstance(place, CPUPlace):
         return [wrap(array, place) for array in batch]
-    return [wrap(place._upload(array), place) for array in batch]
+    direct = isinstance(batch, _Pinned) and isinstance(place, CUDAPlace)
+    send = place._backend.from_pinned if direct else place._upload
+    return [wrap(send(array), place) for array in batch]

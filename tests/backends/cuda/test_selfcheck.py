@@ -13,6 +13,7 @@ from gpugraph.backends.cuda.device import OutOfMemoryError
 from gpugraph.backends.cuda.kernel import Kernel, read_source
 from gpugraph.backends.formula import Formula
 from gpugraph.errors import DeviceError, PerformanceWarning
+from tests.backends import test_updates
 from tests.backends.checks import REFERENCE, assert_close, channels_last, check, map_arrays, sample
 from tests.backends.test_pooling import WINDOWS, check_pooling
 from tests.backends.test_products import SAME, check_convolution
@@ -97,12 +98,21 @@ FAULTS = {
         lambda gpu, rng: check_convolution(gpu, rng, (2, 8, 9, 9), 8, SAME, 8),
     ),
     "packed batch-norm fold": (("fold", "scaled(packs[step][j], i)", "packs[step][j]"), fold),
+    "packed optimizer step": (
+        ("update", "splat<N>(*x) : load<N>(x + i)", "splat<N>(*x) : load<N>(x)"),
+        lambda gpu, rng: test_updates.test_update_all(gpu, rng, "float32"),
+    ),
 }
+
+
+def test_each_trial_has_a_planted_fault():
+    declared = [x for x in vars(trials).values() if isinstance(x, selfcheck.Variant)]
+    assert {variant.name for variant in declared} == set(FAULTS)
 
 
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(n, marks=[pytest.mark.slow] * ("pool" in n or "depth" in n)) for n in FAULTS],
+    [pytest.param(name, marks=[pytest.mark.slow] * (i > 1)) for i, name in enumerate(FAULTS)],
 )
 def test_a_faulty_variant_gives_way_to_the_reference(device, monkeypatch, rng, name):
     plant, work = FAULTS[name]

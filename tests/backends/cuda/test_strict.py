@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import gpugraph as gg
 from gpugraph.backends.base import Call
 from gpugraph.backends.cuda import uploads
 from gpugraph.backends.cuda.backend import CudaBackend
@@ -122,6 +123,24 @@ def test_uploads_wait_rather_than_lock_memory_without_limit(strict, small_pieces
         x = strict.from_host(VALUES)
     assert counts.synchronizations == 1
     np.testing.assert_array_equal(strict.to_host(x), VALUES)
+
+
+@pytest.mark.parametrize("rows", [1, 300])
+def test_a_loader_sends_its_pinned_batches_without_a_copy_or_a_wait(
+    emulated_device, monkeypatch, rows
+):
+    def batches():
+        for i in range(5):
+            yield [np.tile(VALUES + i, (rows, 1))]
+
+    loader = gg.fluid.io.DataLoader.from_generator(capacity=2, return_list=True)
+    loader.set_batch_generator(batches, gg.CUDAPlace(0))
+    monkeypatch.setattr(emulated_device, "pinned", None)
+    with emulated_device.counting() as counts:
+        tensors = [x for (x,) in loader]
+    assert (counts.uploads, counts.synchronizations) == (5, 0)
+    for x, (expected,) in zip(tensors, batches(), strict=True):
+        np.testing.assert_array_equal(x.numpy(), expected)
 
 
 @pytest.mark.parametrize("rows", [3, 600, 5000])

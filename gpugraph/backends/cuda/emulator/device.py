@@ -175,9 +175,9 @@ class EmulatedDevice(Device):
         stream.forbid_in_capture("Copying")
         stream.put(move)
 
-    def upload(self, source: NDArray[Any], target: Array) -> None:
+    def upload(self, source: NDArray[Any], target: Array, pinned: bool = False) -> None:
         self.counts.uploads += 1
-        super().upload(source, target)
+        super().upload(source, target, pinned)
 
     def download(self, source: Array, target: NDArray[Any]) -> None:
         self.counts.downloads += 1
@@ -266,7 +266,7 @@ class IdleDevice(EmulatedDevice):
         self.counts.allocations += 1
         return EmulatedArray(Span(256, size, self.id), 256, where)
 
-    def upload(self, source: NDArray[Any], target: Array) -> None:
+    def upload(self, source: NDArray[Any], target: Array, pinned: bool = False) -> None:
         self.counts.uploads += 1
 
     def download(self, source: Array, target: NDArray[Any]) -> None:
