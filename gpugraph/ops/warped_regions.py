@@ -126,11 +126,13 @@ def _homographies(quads: Floats, height: int, width: int) -> Floats:
         product: Floats = p[:, :1] * q[:, 1:] - p[:, 1:] * q[:, :1]
         return product
 
-    bend, turn = a - b + c - d, cross(b - c, d - c) + 1e-5
-    g, h = cross(bend, d - c) / turn, cross(b - c, bend) / turn
-    sides = [b - a + g * b, g], [d - a + h * d, h], [a, np.ones_like(g)]
-    scales = wide, tall, 1
-    return np.stack([np.hstack(side) / n for side, n in zip(sides, scales, strict=True)], 2)
+    # The outermost pixels lie on the outline, so rounding decides them. This order is Paddle's.
+    bend, turn = a - b + c - d, cross(b - c, d - c).astype(np.float64) + 1e-5
+    sides = []
+    for corner, lean, steps in ((b, cross(bend, d - c), wide), (d, cross(b - c, bend), tall)):
+        lean = (lean / turn / steps).astype(quads.dtype)
+        sides.append(np.hstack([(corner - a + lean * steps * corner) / steps, lean]))
+    return np.stack([*sides, np.hstack([a, np.ones_like(wide)])], 2)
 
 
 def _within(quads: Floats, xs: Floats, ys: Floats) -> NDArray[Any]:
@@ -164,7 +166,8 @@ def roi_perspective_transform(
     row, column = np.indices(size, x._dtype).reshape(2, -1)
     with np.errstate(invalid="ignore", divide="ignore"):
         matrices = _homographies(quads, *size)
-        xs, ys, depth = (matrices @ np.stack([column, row, np.ones_like(row)])).swapaxes(0, 1)
+        across, down, origin = matrices.T[..., None]
+        xs, ys, depth = across * column + down * row + origin
         xs, ys = xs / depth, ys / depth
         mask = _within(quads, xs, ys)
     for at, length in ((xs, width), (ys, height)):
