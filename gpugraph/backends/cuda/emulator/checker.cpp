@@ -128,7 +128,11 @@ void make_shadow(Region& region, unsigned shift) {
   const size_t count = (region.size >> shift) + 1;
   Cell* cells = static_cast<Cell*>(calloc(count, sizeof(Cell)));
   if (!cells) fail("needs more memory for checking than the host has");
-  for (size_t i = 0; region.cells && i < count; ++i) cells[i] = region.cells[i >> 2];
+  for (size_t i = 0; region.cells && i < count; ++i) {
+    const Cell& wider = region.cells[i >> (region.shift - shift)];
+    // Untouched pages cost no memory, which matters for the arena of a compiled model.
+    if (wider.write.time || wider.read.time) cells[i] = wider;
+  }
   free(region.cells);
   region.cells = cells;
   region.shift = shift;
@@ -166,7 +170,7 @@ void check(const void* pointer, size_t size, bool writes, bool in_flight) {
   if (!region || region->on_host) return;
   catch_up();
   const size_t offset = address - region->start;
-  const unsigned shift = (offset | size) % 4 ? 0 : 2;
+  const unsigned shift = __builtin_ctzll(offset | size | 4);
   if (!region->cells || shift < region->shift) make_shadow(*region, shift);
   const Stamp stamp{now, uint16_t(state.thread), in_flight};
   bool written = false;  // in any part: a struct may be read with its padding
