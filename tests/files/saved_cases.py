@@ -8,6 +8,7 @@ import gpugraph as gg
 from gpugraph import fluid
 from gpugraph.fluid import layers as L
 from gpugraph.fluid.dygraph import BatchNorm, Conv2D, Linear
+from gpugraph.formats.exporters import sequences
 from gpugraph.formats.exporters.detection import RETIRED_OPERATORS
 from tests.operators.samples import FAMILIES
 from tests.operators.samples.record import N, Sample, exactly, function, real, whole
@@ -51,7 +52,7 @@ DIFFERENCES = [
 SAMPLES = [sample for family in FAMILIES.values() for sample in family] + DIFFERENCES
 #: Operators that `save` refuses to write for Paddle 2 and 3.
 CLASSIC_ONLY = {"hash", "similarity_focus", "unique", "unique_with_counts"}
-CLASSIC_ONLY |= RETIRED_OPERATORS
+CLASSIC_ONLY |= RETIRED_OPERATORS | sequences.CLASSIC_ONLY
 
 
 def is_refused(program, path):

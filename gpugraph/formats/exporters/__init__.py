@@ -17,7 +17,10 @@ from gpugraph.core.dtypes import VarType, var_type
 from gpugraph.errors import ArgumentError, TraceWarning, UnsupportedOperatorError
 from gpugraph.formats import program_desc, streams
 from gpugraph.formats.description import Description
-from gpugraph.formats.exporters import retired  # noqa: F401
+from gpugraph.formats.exporters import (
+    retired,  # noqa: F401
+    sequences,  # noqa: F401
+)
 from gpugraph.formats.exporters.builder import Builder, Inexpressible
 from gpugraph.formats.exporters.detection import for_target
 from gpugraph.formats.exporters.guards import guarded

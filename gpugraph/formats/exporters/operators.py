@@ -27,7 +27,7 @@ _ONLY_FLOATS = frozenset({"clip", "sign", "top_k", "lookup_table_v2", "nearest_i
 #: Slots that Paddle 1.8 reads as int32.
 _SIZES = frozenset(
     {"Shape", "ShapeTensor", "ExpandTimes", "expand_times_tensor", "SectionsTensorList", "K"}
-    | {"OutSize", "SizeTensor", "OutputShape", "Paddings", "depth_tensor"}
+    | {"OutSize", "SizeTensor", "OutputShape", "Paddings", "depth_tensor", "MaxLenTensor"}
 )
 #: Outputs that Paddle insists on and we do not compute.
 _SIDE_OUTPUTS = {
@@ -36,6 +36,9 @@ _SIDE_OUTPUTS = {
     "dropout": ("Mask",),
     "group_norm": ("Mean", "Variance"),
     "instance_norm": ("SavedMean", "SavedVariance"),
+    "hierarchical_sigmoid": ("W_Out",),
+    "sample_logits": ("LogitsDim", "LabelsDim"),
+    "warpctc": ("WarpCTCGrad",),
     "lrn": ("MidOut",),
     "layer_norm": ("Mean", "Variance"),
     **dict.fromkeys(("reshape2", "flatten2", "squeeze2", "unsqueeze2", "transpose2"), ("XShape",)),

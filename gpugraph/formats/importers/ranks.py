@@ -46,6 +46,12 @@ _RULES: dict[str, Rule] = {
     **_each("where_index eye diag cos_sim", lambda r, a: 2),
     **_each("crop crop_tensor random_crop index_select scatter scatter_nd_add", lambda r, a: r[0]),
     **_each("diag_embed hash", lambda r, a: r[0] + 1),
+    **_each("chunk_eval mean_iou", lambda r, a: 1),
+    **_each("linear_chain_crf crf_decoding warpctc edit_distance smooth_l1_loss", lambda r, a: 2),
+    "sequence_mask": lambda r, a: r[0] + 1,
+    "label_smooth": lambda r, a: r[0],
+    "kldiv_loss": lambda r, a: r[0] if a["reduction"] == "none" else 1,
+    "nll_loss": lambda r, a: r[0] - 1 if a["reduction"] == "none" else 1,
     "trace": lambda r, a: max(r[0] - 2, 1),
     "meshgrid": lambda r, a: len(r),
     "unstack": lambda r, a: r[0] - 1,
@@ -72,6 +78,10 @@ def dtype(type: str, slot: str, dtypes: Sequence[VarType], attrs: Mapping[str, A
         return VarType.BOOL
     if type in ("where_index", "size", "sampling_id"):
         return VarType.INT64
+    if slot in ("ViterbiPath", "SequenceNum", "Samples") or slot.endswith(("Chunks", "Labels")):
+        return VarType.INT64
+    if type in ("chunk_eval", "edit_distance", "mean_iou"):
+        return VarType.INT32 if slot in ("OutWrong", "OutCorrect") else VarType.FP32
     if type.startswith("unique"):
         return dtypes[0] if slot == "Out" else var_type(attrs["dtype"])
     if type in ("arg_max", "arg_min") or slot == "Indices":
