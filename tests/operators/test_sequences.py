@@ -1,6 +1,7 @@
 """What the recordings of losses and sequence operators cannot show: draws, extremes, bad input."""
 
 import itertools
+import pickle
 
 import numpy as np
 import pytest
@@ -89,6 +90,24 @@ def test_edit_distance_leaves_out_ignored_tokens(place):
     guess, truth = ints([[0, 1, 9, 2, 2, 7]]), ints([[1, 0, 0, 2, 3]])
     distance, _ = L.edit_distance(guess, truth, True, [0, 9], ints([5]), ints([5]))
     assert float(distance) == pytest.approx(1 / 3)
+
+
+def test_a_beam_search_whose_cache_starts_empty(place):
+    def cell(tokens, cache):
+        seen = L.concat([cache, L.reshape(tokens, [-1, 1])], 1)
+        return L.gather(floats(5, 5), tokens), seen
+
+    decoder = L.BeamSearchDecoder(cell, start_token=0, end_token=4, beam_size=2)
+    tokens, states = L.dynamic_decode(decoder, L.zeros([3, 0], "int64"), max_step_num=3)
+    fed = states.cell_states.numpy().transpose(0, 2, 1)
+    assert tokens.shape[1] > 1
+    np.testing.assert_array_equal(fed[:, 1:], tokens.numpy()[:, :-1])
+
+
+def test_a_built_cell_can_be_pickled(on_cpu):
+    cell, inputs = L.GRUCell(2), (floats(1, 3), floats(1, 2))
+    expected = cell(*inputs)[0].numpy()
+    assert_close(pickle.loads(pickle.dumps(cell))(*inputs)[0].numpy(), expected)
 
 
 def test_the_1_6_constructors(on_cpu):

@@ -66,10 +66,14 @@ def _tiled(x: Tensor, beams: int) -> Tensor:
     return expand(unsqueeze(x, [1]), [1, beams] + [1] * (len(x._shape) - 1))
 
 
+def _reshaped(x: Tensor, sizes: list[int]) -> Tensor:
+    """A cache may start empty, and to `reshape` a length of 0 means something else."""
+    return fill_constant(sizes, x.dtype, 0) if 0 in x._shape else reshape(x, sizes)
+
+
 def _merged(x: Tensor) -> Tensor:
     batch, beams, *rest = x.shape
-    # A length of -1 keeps the batch size free in a trace, but says nothing of an empty cache.
-    return reshape(x, [batch * beams if 0 in x._shape else -1, *rest])
+    return _reshaped(x, [batch * beams, *rest])
 
 
 class Decoder:
@@ -135,7 +139,7 @@ class BeamSearchDecoder(Decoder):
         return _merged(x)
 
     def _split_batch_beams(self, x: Tensor) -> Tensor:
-        return reshape(x, [-1, self.beam_size, *x.shape[1:]])
+        return _reshaped(x, [x.shape[0] // self.beam_size, self.beam_size, *x.shape[1:]])
 
     def _mask_probs(self, probs: Tensor, finished: Tensor) -> Any:
         """A finished beam can only repeat the end token, and at no cost."""
@@ -147,7 +151,7 @@ class BeamSearchDecoder(Decoder):
         batch, choices = x.shape[:2]
         starts = assign(np.arange(batch, dtype="int64")[:, None] * choices)
         rows = reshape(cast(indices, "int64") + starts, [-1])
-        return reshape(gather(_merged(x), rows), [*indices.shape, *x.shape[2:]])
+        return _reshaped(gather(_merged(x), rows), [*indices.shape, *x.shape[2:]])
 
     def initialize(self, initial_cell_states: Any) -> tuple[Any, Any, Tensor]:
         """The start tokens, and states in which only each sequence's first beam is alive."""

@@ -129,7 +129,7 @@ def dice_loss(
     axes = list(range(1, len(input.shape)))
     sizes = reduce_sum(input, axes) + reduce_sum(wanted, axes)
     overlap = binary.elementwise_div(reduce_sum(input * wanted, axes) * 2, sizes + epsilon)
-    return reduce_mean(1 - overlap)
+    return unary.scale(reduce_mean(overlap), scale=-1.0, bias=1.0)
 
 
 def bpr_loss(input: Tensor, label: Tensor, name: str | None = None) -> Tensor:

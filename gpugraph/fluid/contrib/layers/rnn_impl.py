@@ -48,8 +48,8 @@ class _Unit(Layer):
         self._hidden_size = hidden_size
         self._param_attr = param_attr
         self._bias_attr = bias_attr
-        self._gate_activation = gate_activation or unary.sigmoid
-        self._activation = activation or unary.tanh
+        self._gate_activation = gate_activation
+        self._activation = activation
 
     def _gpugraph_weight(self, x: Tensor, gates: int, suffix: str = "") -> Any:
         width = shape_of(type(self).__name__, x, 2, 2)[1] + self._hidden_size
@@ -72,9 +72,9 @@ class BasicGRUUnit(_Unit):
 
     def forward(self, input: Tensor, pre_hidden: Tensor) -> Tensor:
         gates = _projected(input, pre_hidden, self._gate_weight, self._gate_bias)
-        reset, keep = split(self._gate_activation(gates), 2)
+        reset, keep = split((self._gate_activation or unary.sigmoid)(gates), 2)
         new = _projected(input, reset * pre_hidden, self._candidate_weight, self._candidate_bias)
-        new = self._activation(new)
+        new = (self._activation or unary.tanh)(new)
         return new + keep * (pre_hidden - new)
 
 
