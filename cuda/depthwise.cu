@@ -125,7 +125,8 @@ INLINE void weight_grad(const Args& a, Index part, Index channel) {
     store(a.partials + ((part * TAPS_X + s) * channels(a) + channel), sums[s]);
 }
 
-KERNEL __launch_bounds__(THREADS) NAME(const Args a) {
+// Left to choose, the compiler would spill a little of the widest variants to fit one more block.
+KERNEL __launch_bounds__(THREADS, WIDTH == 8 ? 3 : 0) NAME(const Args a) {
   await_earlier_kernels();
   Index rest = thread_number();
   if (rest >= a.count) return;

@@ -102,7 +102,7 @@ INLINE void accumulate(const Args& a, Index base, Index position, Total (&totals
   }
 }
 
-KERNEL __launch_bounds__(THREADS) NAME(const Args a) {
+KERNEL __launch_bounds__(THREADS, sizeof(Value) == 8 ? 4 : 0) NAME(const Args a) {
   await_earlier_kernels();
   SHARED(Board, board);
   const int thread = threadIdx.x, team = 1 << a.team_bits, teams = THREADS >> a.team_bits;

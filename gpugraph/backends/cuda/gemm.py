@@ -49,7 +49,7 @@ class Recipe(NamedTuple):
         tile = self.tile
         if self.index_type != INT32 or (isinstance(tile, Tile) and self.a.width == 1):
             return 1
-        if isinstance(tile, Tile) and (self.b.width == 1 or self.kind == "StridedDataGrad"):
+        if self.kind == "StridedDataGrad" or (isinstance(tile, Tile) and self.b.width == 1):
             return max(tile.resident * 3 // 4, 1)
         return tile.resident
 

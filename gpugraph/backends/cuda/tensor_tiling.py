@@ -51,14 +51,15 @@ def copy_bytes(product: Product) -> int:
     return min(min(product.a.width, product.b.width) * product.dtype.itemsize, 16)
 
 
-def usable(dtype: DType, copied: int, narrow_index: bool, card: Card) -> list[TensorTile]:
-    """Those that fit in shared memory and in registers, which TF32 and wide indices crowd."""
-    most_sums = 64 * 64 if not narrow_index else 128 * 128 if dtype.itemsize == 4 else 256 * 128
-    return [
-        tile
-        for tile in TILES[copied]
-        if tile.m * tile.n <= most_sums and tile.shared_bytes <= card.shared_bytes
-    ]
+def fits(tile: TensorTile, kind: str, dtype: DType, narrow_index: bool, card: Card) -> bool:
+    """In shared memory and in registers, which wide indices, phases and TF32 crowd."""
+    if not narrow_index:
+        most_sums = 64 * 64
+    elif kind == "StridedDataGrad":
+        most_sums = 128 * 64
+    else:
+        most_sums = 128 * 128 if dtype.itemsize == 4 else 256 * 128
+    return tile.m * tile.n <= most_sums and tile.shared_bytes <= card.shared_bytes
 
 
 def _time(tile: TensorTile, blocks: int, steps: int, card: Card) -> float:
@@ -80,7 +81,9 @@ def ranked(product: Product, narrow_index: bool, card: Card) -> list[Choice]:
     """From the fastest to the slowest."""
     batches, m, n, k = product.batches, product.m, product.n, product.k
     times = {}
-    for tile in usable(product.dtype, copy_bytes(product), narrow_index, card):
+    for tile in TILES[copy_bytes(product)]:
+        if not fits(tile, product.kind, product.dtype, narrow_index, card):
+            continue
         tiles = max(batches * ceil_div(m, tile.m) * ceil_div(n, tile.n), 1)
         step = tile.depth(product.dtype)
         for depth, splits in tiling.ways_to_split(k, step, tiles, card.processors):

@@ -94,29 +94,26 @@ def test_unusual_products_build_without_spills(monkeypatch, tile):
         check_in_turns(collect(variants.ragged_products, dtype, capability=75), first=4 * first)
 
 
-def tensor_core_cases():
-    tiles = [(copied, tile) for copied, group in tensor_tiling.TILES.items() for tile in group]
-    for name, dtype in FORMATS.items():
-        for copied, tile in tiles:
-            targets = tuple(
-                target
-                for target in list(TARGETS)[1:]
-                if tile in tensor_tiling.usable(dtype, copied, True, tensor_tiling.Card(target, 1))
-            )
-            if targets and copied >= dtype.itemsize:
-                yield f"{name}-{tile.m}x{tile.n}-{copied}", (dtype, copied, tile, targets)
-
-
-TENSOR_CORE_CASES = dict(tensor_core_cases())
+TENSOR_CORE_CASES = {
+    f"{name}-{tile.m}x{tile.n}-{copied}": (dtype, copied, tile)
+    for name, dtype in FORMATS.items()
+    for copied, tiles in tensor_tiling.TILES.items()
+    for tile in tiles
+    if copied >= dtype.itemsize
+    if tensor_tiling.fits(tile, "Matmul", dtype, True, tensor_tiling.Card(90, 1))
+}
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", TENSOR_CORE_CASES)
 def test_every_tensor_core_tile_builds_without_spills(case):
-    dtype, copied, tile, targets = TENSOR_CORE_CASES[case]
-    turn = list(TENSOR_CORE_CASES).index(case)
-    kernels = [recipe.kernel() for recipe in variants.recipes(dtype, copied, tile, turn)]
-    check_in_turns(kernels, targets, turn)
+    dtype, copied, tile = TENSOR_CORE_CASES[case]
+    first = list(TENSOR_CORE_CASES).index(case)
+    for turn, recipe in enumerate(variants.recipes(dtype, copied, tile, first), first):
+        cards = [tensor_tiling.Card(target, 1) for target in list(TARGETS)[1:]]
+        able = [card for card in cards if tensor_tiling.fits(tile, recipe.kind, dtype, True, card)]
+        if able:
+            check_in_turns([recipe.kernel()], [card.capability for card in able], turn)
 
 
 @pytest.mark.slow
