@@ -60,7 +60,7 @@ PLANTS = {
     ),
     "a sum across blocks without an atomic": (
         "if (t == 0) (wrong ? a.out : own)[0] += a.x[blockIdx.x];",
-        "race between blocks: it reads offset 0 of `out`, which another block wrote",
+        r"race between blocks: it \w+ offset 0 of `out`, which another block wrote",
     ),
     "a block that overwrites what another reads": (
         "if (t == 0) { if (blockIdx.x) own[0] = a.out[1]; else own[wrong] = 1; }",

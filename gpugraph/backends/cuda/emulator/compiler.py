@@ -121,10 +121,12 @@ def _library(
 
 
 def _instruments() -> list[str]:
-    # Plain `bounds` lets the last array of a struct run on, and only GCC has the strict kind.
-    bounds = "array-bounds" if "clang" in find().version else "bounds-strict"
+    # Unless told to be strict, compilers let the last array of a struct run on.
+    clang = re.search(r"clang version (\d+)", find().version)
+    strict = ["-fstrict-flex-arrays=1"] if clang and int(clang[1]) >= 15 else []
+    bounds = "array-bounds" if clang else "bounds-strict"
     undefined = f"alignment,signed-integer-overflow,integer-divide-by-zero,{bounds}"
-    return [f"-fsanitize=thread,{undefined}", f"-fno-sanitize-recover={undefined}"]
+    return [f"-fsanitize=thread,{undefined}", f"-fno-sanitize-recover={undefined}", *strict]
 
 
 def build_kernel(kernel: Kernel, checked: bool = False) -> ctypes.CDLL:
