@@ -4,6 +4,8 @@ once, so that a run which is cut short still leaves its results."""
 import json
 import os
 
+from gpugraph.backends.cuda import tuning
+
 
 def _note(test, outcome, detail=""):
     if "PYTEST_XDIST_WORKER" not in os.environ:
@@ -15,6 +17,10 @@ def _uses_the_gpu(item):
     values = item.callspec.params.values() if hasattr(item, "callspec") else ()
     by_parameter = any(isinstance(value, str) and value == "cuda" for value in values)
     return by_parameter or not {"cuda", "gpu", "real_gpu"}.isdisjoint(item.fixturenames)
+
+
+def pytest_configure():
+    tuning.BUDGET = 0  # it would take most of the stage's time, and the next stage tunes
 
 
 def pytest_collection_modifyitems(items):

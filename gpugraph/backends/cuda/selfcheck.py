@@ -18,7 +18,7 @@ import warnings
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,7 +28,7 @@ from gpugraph.backends.cuda import cache as disk
 from gpugraph.backends.cuda.device import Device, OutOfMemoryError
 from gpugraph.backends.cuda.kernel import source_folder
 from gpugraph.backends.cuda.launcher import Launcher
-from gpugraph.backends.layout import DType, Shape
+from gpugraph.backends.layout import DType, Layout, Shape, dense
 from gpugraph.errors import DeviceError, PerformanceWarning
 
 #: Its items must have a `str` that is the same in every process.
@@ -81,6 +81,23 @@ def _mismatch(gpu: Launcher, outcome: Outcome) -> str:
     if right.all():
         return ""
     return f"{right.size - right.sum()} of {right.size} values are off, by up to {error.max():.3g}"
+
+
+class _Poisoning:
+    """A device whose new arrays hold NaN. The pool would hand a variant the very memory that the
+    reference has just filled with the right answer."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._device, name)
+
+    def allocate(self, where: Layout, size: int) -> Array:
+        x, poison = self._device.allocate(where, size), np.full(size, 0xFF, np.uint8)
+        if size:
+            self._device.upload(poison, self._device.view(x, dense((size,), poison.dtype)))
+        return x
 
 
 class Variant:
@@ -139,7 +156,7 @@ class Variant:
                 return str(error)
 
     def _run(self, gpu: Launcher, key: Key, allowed: bool) -> str:
-        scratch = type(gpu)(gpu.device)
+        scratch = type(gpu)(cast(Device, _Poisoning(gpu.device)))
         scratch.on_trial, scratch.verdicts[self, key] = True, allowed
         faults = [_mismatch(scratch, outcome) for outcome in self._trial(scratch, *key)]
         return next(filter(None, faults), "")

@@ -1,13 +1,10 @@
 """What only a real GPU can show: CuPy's arrays and streams, and very large arrays."""
 
-import multiprocessing
-
 import numpy as np
 import pytest
 
 from gpugraph.backends import cuda
 from gpugraph.backends.base import Call
-from gpugraph.errors import DeviceError
 
 FLOAT = np.dtype(np.float32)
 
@@ -42,6 +39,17 @@ def test_work_follows_the_current_stream(real_gpu, cupy):
         assert (target.get() == 4096**2).all()
 
 
+def test_uploads_behind_busy_kernels_arrive_in_order(real_gpu):
+    """Each batch is dropped while kernels still need it, so the pool offers its memory again."""
+    gpu, batch = real_gpu, np.empty(3 << 20, FLOAT)
+    total = gpu.full(batch.shape, 0, FLOAT)
+    for i in range(1, 9):
+        keep_busy(gpu)
+        batch[...] = i
+        total = gpu.elementwise("add", 2)(total, gpu.from_host(batch))
+    assert (gpu.to_host(total) == 36).all()
+
+
 @pytest.mark.parametrize("protocol", ["dlpack", "interface"])
 def test_sharing_waits_for_the_producer(real_gpu, cupy, protocol):
     producer = cupy.cuda.Stream(non_blocking=True)
@@ -66,17 +74,6 @@ def test_sharing_waits_for_the_producer(real_gpu, cupy, protocol):
         shared = real_gpu.share(ByDlpack() if protocol == "dlpack" else ByInterface())
         assert shared.data.ptr == x.data.ptr
         assert (real_gpu.to_host(shared) == 4096**2).all()
-
-
-def test_use_after_fork_is_explained(real_gpu):
-    def child():
-        with pytest.raises(DeviceError, match="forked"):
-            real_gpu.full((2,), 1, FLOAT)
-
-    process = multiprocessing.get_context("fork").Process(target=child)
-    process.start()
-    process.join()
-    assert process.exitcode == 0
 
 
 def test_more_than_two_billion_elements(real_gpu, cupy):

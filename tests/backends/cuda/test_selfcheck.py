@@ -127,6 +127,13 @@ def test_a_variant_that_cannot_run_is_disabled(device, monkeypatch, rng):
         transpose(CudaBackend(device), rng)
 
 
+def test_what_the_reference_left_in_memory_does_not_pass_for_a_result(device, monkeypatch):
+    allocate, pool = device.allocate, {}
+    monkeypatch.setattr(device, "allocate", lambda *key: pool.setdefault(key, allocate(*key)))
+    intercept(monkeypatch, device, lambda kernel: None if kernel.family == "transpose" else kernel)
+    assert "values are off" in trials.transpose.fault(CudaBackend(device), (FLOAT,))
+
+
 def test_a_faulty_reference_is_an_error(device, monkeypatch, rng):
     intercept(monkeypatch, device, edited("elementwise", "= result;", "= result + 1;"))
     with pytest.raises(DeviceError, match=r"wrong results: the reference .* differs from NumPy"):
