@@ -50,7 +50,7 @@ class NativeBackend(NumpyBackend):
     ) -> list[Sequence[Array]]:
         literals, loop = update.literals, super().update_all
         program = program_for(update.formula, (*jobs[0], *literals)) if jobs else None
-        if program is None or not hasattr(self._queue, "update"):
+        if program is None:
             return loop(jobs, update)
         run, results = self._queue.update, update.results
         return [run(program, (*job, *literals), results) or loop([job], update)[0] for job in jobs]
