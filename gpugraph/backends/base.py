@@ -217,7 +217,10 @@ class Backend(ABC):
 
     def elementwise(self, function: str, arity: int) -> Callable[..., Array]:
         """A callable for one function of positional operands. Callers keep it."""
-        formula = Formula.single(function, arity)
+        return self.chained(Formula.single(function, arity))
+
+    def chained(self, formula: Formula) -> Callable[..., Array]:
+        """The same for a whole formula."""
         return lambda *operands: self.fused(operands, formula)
 
     @abstractmethod

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
+from operator import attrgetter
 from typing import Any
 
 from gpugraph.backends.layout import Shape
@@ -16,7 +17,7 @@ from gpugraph.errors import GradientError
 #: An input's node, the rule that carries a gradient to it, and what the rule saved.
 Edge = tuple["Node", Any, Sequence[Any]]
 
-_tick = itertools.count().__next__
+tick = itertools.count().__next__
 
 
 class Node:
@@ -32,7 +33,7 @@ class Node:
     def __init__(self, shape: Shape, edges: Sequence[Edge] = ()) -> None:
         self.shape = shape
         self.edges: Sequence[Edge] | None = edges
-        self.time = _tick()
+        self.time = tick()
         self.stopped = False
         self.grad: Any = None
 
@@ -45,7 +46,7 @@ def _history(roots: Collection[Node], barriers: Collection[Node]) -> list[Node]:
             if parent not in seen and not parent.stopped and parent not in barriers:
                 seen.add(parent)
                 stack.append(parent)
-    return sorted(seen, key=lambda node: node.time)
+    return sorted(seen, key=attrgetter("time"))
 
 
 def sources(root: Node) -> list[Any]:
@@ -88,24 +89,23 @@ def walk(
     history = _history(seeds, barriers)
     if targets is not None:
         history = _leading_to(history, targets)
-    if any(n.edges is None and not (targets and n in targets) for n in history):
+    if [n for n in history if n.edges is None and not (targets and n in targets)]:
         raise GradientError(
             "an earlier backward() or grad() has freed part of this graph: pass "
             "retain_graph=True to it, or detach() the value that both use"
         )
-    wanted = set(history)
-    pending = dict(seeds)
+    # Each node's gradient so far; a node that is not here is not wanted.
+    pending = dict.fromkeys(history) | seeds
     while history:
         node = history.pop()
-        wanted.remove(node)
-        gradient = pending.pop(node, None)
+        gradient = pending.pop(node)
         if gradient is None:
             continue
         yield node, gradient
-        edges = [edge for edge in node.edges or () if edge[0] in wanted]
-        for edge in edges:
-            share = carry(node, edge, gradient)
-            earlier = pending.get(edge[0])
-            pending[edge[0]] = share if earlier is None else add(earlier, share)
-        if edges and not retain:
-            node.edges = None
+        for edge in node.edges or ():
+            parent = edge[0]
+            if parent in pending:
+                share, earlier = carry(node, edge, gradient), pending[parent]
+                pending[parent] = share if earlier is None else add(earlier, share)
+                if not retain:
+                    node.edges = None

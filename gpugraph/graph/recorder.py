@@ -115,7 +115,10 @@ class Recorder:
         return self.add(Value(shape, dtype, "fused", (list(operands), formula)))
 
     def elementwise(self, function: str, arity: int) -> Callable[..., Value]:
-        return lambda *operands: self.fused(operands, Formula.single(function, arity))
+        return self.chained(Formula.single(function, arity))
+
+    def chained(self, formula: Formula) -> Callable[..., Value]:
+        return lambda *operands: self.fused(operands, formula)
 
     def full(self, shape: Shape, value: Scalar, dtype: DType) -> Value:
         return self.add(Value(shape, dtype, "full", (shape, value, dtype)))

@@ -23,7 +23,7 @@ from gpugraph.errors import (
 )
 from gpugraph.ops import nans
 from gpugraph.ops import primitives as P
-from gpugraph.ops.primitives.declare import Saved, SavedOutput
+from gpugraph.ops.primitives.calls import SavedOutput
 
 Tensors = Tensor | Sequence[Tensor]
 
@@ -43,22 +43,28 @@ def _fit(g: Tensor, shape: Shape) -> Tensor:
 
 def _carry(node: Node, edge: Edge, g: Tensor) -> Tensor:
     parent, rule, saved = edge
-    args = []
-    for item in saved:
-        if isinstance(item, Saved):
-            tensor = wrap(item.array, g._place)
-            tensor._node = node if isinstance(item, SavedOutput) else item.node
-            item = tensor
-        args.append(item)
-    share: Tensor = rule(g, *args)
+    share: Tensor = rule(g, *saved)
     return share if share._data.shape == parent.shape else _fit(share, parent.shape)
+
+
+def _carry_recording(node: Node, edge: Edge, g: Tensor) -> Tensor:
+    """For a second derivative, a saved output needs its node back."""
+
+    def restored(output: Tensor) -> Tensor:
+        tensor = wrap(output._data, output._place)
+        tensor._node = node
+        return tensor
+
+    saved = [restored(x) if isinstance(x, SavedOutput) else x for x in edge[2]]
+    return _carry(node, (edge[0], edge[1], saved), g)
 
 
 def _walk(what: str, seeds: dict[Node, Tensor], **options: Any) -> Iterator[tuple[Node, Tensor]]:
     current_place(what)
     if state.tracer is not None and state.tracing:
         raise ModeError(f"{what} cannot be traced: a Program holds forward operators only")
-    return tape.walk(seeds, nans.checking(_carry) if nans.watching() else _carry, P.add, **options)
+    carry = _carry_recording if state.recording else _carry
+    return tape.walk(seeds, nans.checking(carry) if nans.watching() else carry, P.add, **options)
 
 
 def _ones_like(x: Tensor) -> Tensor:

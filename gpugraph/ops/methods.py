@@ -7,11 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from gpugraph.core.dtypes import var_type
-from gpugraph.core.modes import switched
+from gpugraph.core.dtypes import FLOAT32, var_type
+from gpugraph.core.modes import state, switched
 from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError, ArgumentTypeError, DTypeError, OutOfRangeError
 from gpugraph.ops import autograd, binary, creation, indexing, shapes, unary
+from gpugraph.ops import primitives as P
+from gpugraph.ops.operator import observers
 
 #: Stands for an open end of a slice, so that a traced slice fits any length.
 _FAR = 2**31 - 1
@@ -49,9 +51,22 @@ def _arithmetic(
     operator: Callable[..., Tensor],
     with_number: Callable[[Tensor, float], Tensor | None] | None = None,
     reflected: bool = False,
+    primitive: Callable[..., Tensor] | None = None,
 ) -> Method:
     def method(self: Tensor, other: Any) -> Any:
-        if not isinstance(other, Tensor):
+        if isinstance(other, Tensor):
+            # Between like floats, and with nobody listening, the operator would add only checks.
+            x, y = self._data, other._data
+            if (
+                primitive is not None
+                and self._place is other._place is state.place
+                and x.dtype is y.dtype is FLOAT32
+                and x.shape == y.shape
+                and state.tracer is None
+                and not observers
+            ):
+                return primitive(self, other)
+        else:
             number = _number(other, symbol)
             if number is None:
                 return NotImplemented
@@ -159,19 +174,25 @@ def _getitem(self: Tensor, key: Any) -> Tensor:
     return shapes.unsqueeze2(out, axes=added) if added else out
 
 
-_add = _arithmetic("+", binary.elementwise_add, lambda x, n: unary.scale(x, bias=n))
-_multiply = _arithmetic("*", binary.elementwise_mul, lambda x, n: unary.scale(x, scale=n))
+_add = _arithmetic(
+    "+", binary.elementwise_add, lambda x, n: unary.scale(x, bias=n), primitive=P.add
+)
+_multiply = _arithmetic(
+    "*", binary.elementwise_mul, lambda x, n: unary.scale(x, scale=n), primitive=P.multiply
+)
 
 _METHODS: dict[str, Callable[..., Any]] = {
     "__add__": _add,
     "__radd__": _add,
     "__mul__": _multiply,
     "__rmul__": _multiply,
-    "__sub__": _arithmetic("-", binary.elementwise_sub, lambda x, n: unary.scale(x, bias=-n)),
+    "__sub__": _arithmetic(
+        "-", binary.elementwise_sub, lambda x, n: unary.scale(x, bias=-n), primitive=P.subtract
+    ),
     "__rsub__": _arithmetic(
         "-", binary.elementwise_sub, lambda x, n: unary.scale(x, scale=-1, bias=n), reflected=True
     ),
-    "__truediv__": _arithmetic("/", binary.elementwise_div, _divided),
+    "__truediv__": _arithmetic("/", binary.elementwise_div, _divided, primitive=P.divide),
     "__rtruediv__": _arithmetic("/", binary.elementwise_div, reflected=True),
     "__pow__": _arithmetic("**", binary.elementwise_pow, lambda x, n: unary.pow(x, factor=n)),
     "__rpow__": _arithmetic("**", binary.elementwise_pow, reflected=True),

@@ -41,9 +41,11 @@ class NativeBackend(NumpyBackend):
         return super().fused(operands, formula, out=out) if result is None else result
 
     def elementwise(self, function: str, arity: int) -> Callable[..., Array]:
-        return self._queue.eager(
-            programs_for(function, arity), super().elementwise(function, arity)
-        )
+        programs = programs_for(Formula.single(function, arity))
+        return self._queue.eager(programs, super().elementwise(function, arity))
+
+    def chained(self, formula: Formula) -> Callable[..., Array]:
+        return self._queue.eager(programs_for(formula), super().chained(formula))
 
     def update_all(
         self, jobs: Sequence[Sequence[Array | Scalar]], update: Update

@@ -24,10 +24,10 @@ def program_for(formula: Formula, operands: Sequence[Array | Scalar]) -> Program
     return _translate(formula, "".join(kinds))
 
 
-def programs_for(function: str, arity: int) -> list[Program]:
-    """A function's programs for every mix of operands, the likeliest first."""
-    formula = Formula.single(function, arity)
-    mixes = ("".join(kinds) for kinds in itertools.product("fsb", repeat=arity))
+def programs_for(formula: Formula) -> list[Program]:
+    """A formula's programs for the usual mixes of operands, the likeliest first."""
+    kinds = "fsb" if formula.arity <= 3 else "fs" if formula.arity <= 5 else "f"
+    mixes = map("".join, itertools.product(kinds, repeat=formula.arity))
     return [program for kinds in mixes if (program := _translate(formula, kinds)) is not None]
 
 

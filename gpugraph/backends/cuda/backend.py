@@ -60,8 +60,8 @@ class CudaBackend(Launcher):
     ) -> Array:
         return elementwise.fused(self, operands, formula, out)
 
-    def elementwise(self, function: str, arity: int) -> Callable[..., Array]:
-        return elementwise.single(self, function, arity)
+    def chained(self, formula: Formula) -> Callable[..., Array]:
+        return elementwise.eager(self, formula)
 
     def reduce(self, x: Array, how: Reduction, axes: Shape, *, out: Array | None = None) -> Array:
         return reductions.reduce(self, x, how, axes, out)

@@ -120,9 +120,8 @@ def fused(
     return out
 
 
-def single(gpu: Launcher, function: str, arity: int) -> Callable[..., Array]:
-    """`fused` for one function, with as little Python as possible once its shapes are known."""
-    formula = Formula.single(function, arity)
+def eager(gpu: Launcher, formula: Formula) -> Callable[..., Array]:
+    """`fused` for one formula, with as little Python as possible once its shapes are known."""
     plans: dict[tuple[Any, ...], Plan] = {}
     array_type = gpu.device.array_type
     allocate, submit = gpu.device.allocate, gpu.submit

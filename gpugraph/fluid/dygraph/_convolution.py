@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError
@@ -14,9 +14,10 @@ from gpugraph.fluid.dygraph._lazy import Lazy
 from gpugraph.fluid.dygraph._old import old_constructor
 from gpugraph.fluid.dygraph.layers import Layer
 from gpugraph.fluid.param_attr import Attr
-from gpugraph.ops import checks, convolution, volumes
+from gpugraph.ops import affine, checks, convolution, volumes
 
 _COMMON = "dilation groups param_attr bias_attr use_cudnn act"
+T = TypeVar("T")
 _OLD = f"num_filters filter_size stride padding {_COMMON}"
 _OLD_TRANSPOSED = f"num_filters output_size filter_size padding stride {_COMMON}"
 _ALIASES = {"_filter_param": "weight", "_img_filter": "weight", "_bias_param": "bias"}
@@ -92,7 +93,7 @@ class _Convolution(Lazy):
         )
         self.bias = self.create_parameter([self._num_filters], self._bias_attr, self._dtype, True)
 
-    def _gpugraph_apply(self, operator: Callable[..., Tensor], x: Tensor, **more: Any) -> Tensor:
+    def _gpugraph_apply(self, operator: Callable[..., T], x: Tensor, **more: Any) -> T:
         return operator(
             x,
             self.weight,
@@ -129,7 +130,10 @@ class Conv2D(_Convolution):
         super().__init__(num_channels, num_filters, *window, *rest)
 
     def forward(self, input: Tensor) -> Tensor:
-        return finish(self._gpugraph_apply(convolution.conv2d, input), self.bias, 1, self._act)
+        bias, act = self.bias, self._act
+        if (out := self._gpugraph_apply(affine.convolution, input, bias=bias, act=act)) is not None:
+            return out
+        return finish(self._gpugraph_apply(convolution.conv2d, input), bias, 1, act)
 
 
 class Conv3D(_Convolution):

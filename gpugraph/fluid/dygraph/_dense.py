@@ -13,7 +13,7 @@ from gpugraph.fluid.dygraph._lazy import Lazy
 from gpugraph.fluid.dygraph._old import Old, old_constructor
 from gpugraph.fluid.dygraph.layers import Layer
 from gpugraph.fluid.param_attr import Attr
-from gpugraph.ops import features, indexing, linear, sparse
+from gpugraph.ops import affine, features, indexing, linear, sparse
 
 
 class Linear(Layer):
@@ -36,7 +36,9 @@ class Linear(Layer):
         self.bias = self.create_parameter([output_dim], bias_attr, dtype, is_bias=True)
 
     def forward(self, input: Tensor) -> Tensor:
-        return finish(linear.matmul(input, self.weight), self.bias, -1, self._act)
+        weight, bias = self.weight, self.bias
+        out = affine.dense(input, weight, bias, self._act)
+        return finish(linear.matmul(input, weight), bias, -1, self._act) if out is None else out
 
 
 class FC(Lazy):

@@ -117,8 +117,34 @@ acos = elementwise(
     "acos", "x", x=lambda g, x: negative(multiply(g, rsqrt(subtract(1, multiply(x, x)))))
 )
 atan = elementwise("atan", "x", x=lambda g, x: divide(g, multiply_add(x, x, 1)))
-tanh = elementwise("tanh", "x", x=lambda g, out: multiply(g, subtract(1, multiply(out, out))))
-sigmoid = elementwise("sigmoid", "x", x=lambda g, out: multiply(multiply(g, out), subtract(1, out)))
+#: `value * (1 - y * y)`.
+_times_tanh_slope: Function = chain(
+    "times_tanh_slope",
+    "value y one",
+    Formula(3, (Step("multiply", (1, 1)), Step("subtract", (2, 3)), Step("multiply", (0, 4)))),
+    value=lambda g, y: _times_tanh_slope(g, y, 1),
+    y=lambda g, value, y: multiply(multiply(g, value), multiply(y, -2)),
+)
+#: `value * y * (1 - y)`.
+_times_sigmoid_slope: Function = chain(
+    "times_sigmoid_slope",
+    "value y one",
+    Formula(3, (Step("multiply", (0, 1)), Step("subtract", (2, 1)), Step("multiply", (3, 4)))),
+    value=lambda g, y: _times_sigmoid_slope(g, y, 1),
+    y=lambda g, value, y: multiply(multiply(g, value), multiply_add(y, -2, 1)),
+)
+
+
+def tanh_gradient(g: Tensor, out: Tensor) -> Tensor:
+    return _times_tanh_slope(g, out, 1)
+
+
+def sigmoid_gradient(g: Tensor, out: Tensor) -> Tensor:
+    return _times_sigmoid_slope(g, out, 1)
+
+
+tanh = elementwise("tanh", "x", x=tanh_gradient)
+sigmoid = elementwise("sigmoid", "x", x=sigmoid_gradient)
 erf = elementwise(
     "erf",
     "x",

@@ -1,0 +1,135 @@
+"""A product with its bias and activation in one kernel, for layers that run eagerly.
+
+Each function returns None unless its inputs are of the plain kind and nobody is listening. The
+layer then calls Paddle's three operators, which explain what is wrong and can be traced.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from gpugraph.backends.base import Array, Epilogue
+from gpugraph.core.modes import state
+from gpugraph.core.tape import Edge, Node
+from gpugraph.core.tensor import Tensor, wrap
+from gpugraph.errors import Error
+from gpugraph.ops import primitives as P
+from gpugraph.ops.convolution import check_filter, sliding
+from gpugraph.ops.operator import observers
+from gpugraph.ops.primitives.calls import Rule, SavedOutput, saved
+
+#: The activations whose gradient follows from their result: the kernel's name for each, its
+#: parameters, and the rule.
+_ACTIVATIONS: dict[str, tuple[str, tuple[float, ...], Rule]] = {
+    "relu": ("relu", (), lambda g, out: P.keep_above(g, out, 0, 0)),
+    "relu6": ("clip", (0.0, 6.0), lambda g, out: P.keep_between(g, out, 0, 6, 0)),
+    "sigmoid": ("sigmoid", (), P.sigmoid_gradient),
+    "tanh": ("tanh", (), P.tanh_gradient),
+}
+
+
+def _plain(x: Any, weight: Any, bias: Any, act: str | None, channel_axis: int) -> bool:
+    if state.tracer is not None or observers or not (act is None or act in _ACTIVATIONS):
+        return False
+    place = state.place
+    for each in (x, weight) if bias is None else (x, weight, bias):
+        if not isinstance(each, Tensor) or each._place is not place:
+            return False
+        if each._data.dtype != x._data.dtype:
+            return False
+    shape = weight._data.shape
+    if x._data.dtype.kind != "f" or len(shape) < 2:
+        return False
+    return bias is None or bias._data.shape == (shape[channel_axis],)
+
+
+def _epilogue(bias: Tensor | None, act: str | None) -> Epilogue:
+    added = None if bias is None else bias._data
+    return Epilogue(added) if act is None else Epilogue(added, None, *_ACTIVATIONS[act][:2])
+
+
+def _flows(x: Tensor | None) -> Node | None:
+    node = None if x is None else x._node
+    return None if node is None or node.stopped else node
+
+
+def _recorded(
+    result: Array,
+    inputs: tuple[Tensor, Tensor, Tensor | None],
+    rules: Sequence[Callable[..., Tensor]],
+    settings: tuple[Any, ...],
+    act: str | None,
+) -> Tensor:
+    """The result, on the tape as a product followed by an activation."""
+    x, weight, bias = inputs
+    out = wrap(result, x._place)
+    if not state.recording:
+        return out
+    edges: list[Edge] = []
+    if node := _flows(x):
+        edges.append((node, rules[0], (saved(weight), *settings)))
+    if node := _flows(weight):
+        edges.append((node, rules[1], (saved(x), *settings)))
+    if node := _flows(bias):
+        edges.append((node, _bias_gradient, ()))
+    if edges:
+        out._node = Node(result.shape, edges)
+        if act is not None:
+            kept = (wrap(result, x._place, SavedOutput),)
+            out._node = Node(result.shape, [(out._node, _ACTIVATIONS[act][2], kept)])
+    return out
+
+
+def _bias_gradient(g: Tensor) -> Tensor:
+    shape = g._data.shape
+    return P.reshape(P.reduce(g, "sum", (0, *range(2, len(shape)))), shape[1:2])
+
+
+_DENSE_RULES = (
+    lambda g, weight: P.matmul(g, P.flip(weight)),
+    lambda g, x: P.matmul(P.flip(x), g),
+)
+_CONVOLUTION_RULES = (
+    lambda g, weight, window, groups, image: P.conv2d_data_grad(g, weight, window, groups, image),
+    lambda g, x, window, groups, image: P.conv2d_weight_grad(x, g, window, groups),
+)
+
+
+def dense(x: Tensor, weight: Tensor, bias: Tensor | None, act: str | None) -> Tensor | None:
+    """`act(x @ weight + bias)`."""
+    if not _plain(x, weight, bias, act, 1):
+        return None
+    shape, (inner, *width) = x._data.shape, weight._data.shape
+    if len(shape) < 2 or len(width) != 1 or shape[-1] != inner:
+        return None
+    rows = x if len(shape) == 2 else P.reshape(x, (math.prod(shape[:-1]), inner))
+    result = x._place._backend.matmul(rows._data, weight._data, _epilogue(bias, act))
+    out = _recorded(result, (rows, weight, bias), _DENSE_RULES, (), act)
+    return out if rows is x else P.reshape(out, (*shape[:-1], *width))
+
+
+def convolution(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    act: str | None,
+    *,
+    strides: Sequence[int],
+    paddings: Sequence[int],
+    dilations: Sequence[int],
+    groups: int,
+    padding_algorithm: str = "EXPLICIT",
+) -> Tensor | None:
+    """`act(conv2d(x, weight) + bias)`, for NCHW images."""
+    if not _plain(x, weight, bias, act, 0) or len(x._data.shape) != 4:
+        return None
+    image, settings = x._data.shape[2:], (tuple(strides), tuple(paddings), tuple(dilations))
+    try:
+        check_filter(x, weight, groups, transposed=False)
+        window = sliding(image, weight._data.shape[2:], *settings, padding_algorithm)
+    except Error:
+        return None
+    result = x._place._backend.conv2d(x._data, weight._data, window, groups, _epilogue(bias, act))
+    return _recorded(result, (x, weight, bias), _CONVOLUTION_RULES, (window, groups, image), act)

@@ -1,0 +1,35 @@
+"""The eager shortcuts give what Paddle's separate operators give."""
+
+import numpy as np
+import pytest
+
+from gpugraph import fluid
+from gpugraph.fluid import layers as L
+from gpugraph.fluid.dygraph import Conv2D, Linear
+from gpugraph.ops import affine
+from tests.support import as_trained, assert_close, normal, variable
+
+LAYERS = {
+    "dense": (lambda act: Linear(5, 3, act=act), (2, 4, 5)),
+    "convolution": (lambda act: Conv2D(4, 6, 3, 2, 1, groups=2, act=act), (2, 4, 5, 6)),
+}
+
+
+def two_derivatives(layer, shape):
+    x = variable(3 * normal(*shape))
+    y = layer(x)
+    first = fluid.dygraph.grad(y * y, [x, layer.weight, layer.bias], create_graph=True)
+    L.sums([L.reduce_sum(g * g) for g in first]).backward()
+    return [t.numpy() for t in (y, *first)] + [t.gradient() for t in (x, *layer.parameters())]
+
+
+@pytest.mark.parametrize("act", [None, "relu", "relu6", "sigmoid", "tanh"])
+@pytest.mark.parametrize("kind", LAYERS)
+def test_products_with_bias_and_activation(place, monkeypatch, kind, act):
+    make, shape = LAYERS[kind]
+    layer = as_trained(make(act))
+    assert affine.dense(variable(np.ones((1, 1))), variable([[1]]), None, act) is not None
+    fused = two_derivatives(layer, shape)
+    monkeypatch.setattr(affine, "_plain", lambda *arguments: False)
+    for actual, expected in zip(fused, two_derivatives(layer, shape), strict=True):
+        assert_close(actual, expected)
