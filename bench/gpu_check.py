@@ -9,6 +9,7 @@ import argparse
 import json
 import os
 import platform
+import re
 import shutil
 import signal
 import subprocess
@@ -30,6 +31,7 @@ from gpugraph.errors import DeviceError
 
 ROOT = Path(__file__).resolve().parents[1]
 CORES = os.cpu_count() or 1
+WORKERS = min(CORES, 14)
 LATE = "out of time"
 _MOST_FAILURES = 40
 
@@ -87,7 +89,8 @@ def _pytest(paths, seconds, workers):
 
 
 def self_check(seconds):
-    findings = checkup.examine(0, most=1 if cuda.emulating() else None, seconds=seconds)
+    most = 1 if cuda.emulating() else None
+    findings = checkup.examine(0, most=most, seconds=seconds, processes=WORKERS)
     return _of_parts(
         {f.case: _death(f.fault) if f.fault else {"status": "passed"} for f in findings}
     )
@@ -96,8 +99,9 @@ def self_check(seconds):
 def operators(seconds):
     if cuda.emulating():
         return _pytest(["tests/backends/test_folding.py"], seconds, 1)
-    folders = [f"tests/{name}" for name in ("backends", "eager", "graph", "paddle", "operators")]
-    return _pytest([*folders, "--dist", "worksteal"], seconds, min(CORES, 14))
+    names = "backends", "eager", "graph", "training", "data", "paddle", "operators"
+    folders = [f"tests/{name}" for name in names]
+    return _pytest([*folders, "--dist", "worksteal"], seconds, WORKERS)
 
 
 def models(seconds):
@@ -134,8 +138,8 @@ def sanitizer(seconds):
             status, output = _run([program, *options, *work], seconds)
         if "Device not supported" in output:
             return {"status": "skipped", "reason": "compute-sanitizer does not support this device"}
-        # Its findings are the lines with this prefix; all others come from the trials.
-        found = status or (status is None and "========= Invalid" in output)
+        # A run that is cut short has no status, but may have printed findings.
+        found = status or re.search("^=+ (Invalid|Error)", output, re.MULTILINE)
         verdict = "failed" if found else LATE if status is None else "passed"
         return {"status": verdict, "cases": output.count("ok: "), "output": output[-2000:]}
 

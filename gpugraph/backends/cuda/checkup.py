@@ -18,7 +18,8 @@ from gpugraph.errors import DeviceError
 OUT_OF_TIME = "it had not finished in time"
 
 _SECONDS = 600
-_MOST_PROCESSES = 8
+#: Each takes some hundred megabytes of the GPU.
+_PROCESSES = min(os.cpu_count() or 1, 4)
 _CASES_PER_PROCESS = 4
 
 
@@ -82,7 +83,11 @@ def _examine(device_id: int, name: str, cases: range, deadline: float) -> list[F
 
 
 def examine(
-    device_id: int, names: Sequence[str] = (), most: int | None = None, seconds: float = _SECONDS
+    device_id: int,
+    names: Sequence[str] = (),
+    most: int | None = None,
+    seconds: float = _SECONDS,
+    processes: int = _PROCESSES,
 ) -> list[Finding]:
     """Try at most `most` examples of the named variants, by default all that the GPU can run."""
     device, deadline = cuda.open_backend(device_id).device, time.monotonic() + seconds
@@ -90,6 +95,6 @@ def examine(
     for name in names or [name for name, variant in VARIANTS.items() if variant.suits(device)]:
         cases = range(len(VARIANTS[name].examples))[:most]
         jobs += [(name, cases[i : i + _CASES_PER_PROCESS]) for i in cases[::_CASES_PER_PROCESS]]
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_PROCESSES)) as pool:
+    with ThreadPoolExecutor(processes) as pool:
         groups = pool.map(lambda job: _examine(device_id, job[0], job[1], deadline), jobs)
         return [finding for group in groups for finding in group]

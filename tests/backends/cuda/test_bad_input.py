@@ -141,7 +141,7 @@ def test_a_launch_covers_every_one_of_five_billion_elements():
 
 
 def test_strides_of_more_than_two_billion_elements_are_followed(emulated):
-    """The arrays are far apart in the host's address space, with nothing mapped between."""
+    """Over host memory, of which only two pages are ever touched."""
     near, room = emulated.from_host(np.array([3], np.uint8)), np.zeros(2**32 + 8, np.uint8)
     room[[1, 2**32 + 1]] = 5, 7
     far = emulated.broadcast_to(near, (2,))
