@@ -16,7 +16,7 @@ from gpugraph.core.dtypes import VAR_TYPES
 from gpugraph.errors import MissingFileError, UnsupportedOperatorError
 from gpugraph.formats import importers
 from gpugraph.formats.archives import located
-from gpugraph.formats.description import Description
+from gpugraph.formats.description import Description, nested
 from gpugraph.formats.streams import TensorInfo
 from gpugraph.formats.v2 import merged
 from gpugraph.formats.v2.translation import translate
@@ -61,7 +61,7 @@ def _program_facts(description: Description, unsupported: list[str]) -> Facts:
         else None,
         "inputs": [_variable(name, description.vars) for name in description.feeds],
         "outputs": [_variable(name, description.vars) for name in description.fetches],
-        "operators": dict(Counter(op.type for op in description.ops).most_common()),
+        "operators": dict(Counter(op.type for op in nested(description.ops)).most_common()),
         "unsupported_operators": unsupported,
     }
 

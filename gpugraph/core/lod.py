@@ -46,6 +46,6 @@ def inherit(outputs: Iterable[Tensor], inputs: Sequence[Tensor]) -> None:
     for out in outputs:
         if not lod_of(out):
             for x in inputs:
-                if (lod := lod_of(x)) and out._shape[:1] == lod[-1][-1:]:
+                if (lod := lod_of(x)) and out._shape[:1] == x._shape[:1]:
                     out._lod = lod
                     break

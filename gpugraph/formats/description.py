@@ -2,9 +2,39 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from gpugraph.graph.program import Op, Var
+
+#: How deep blocks may lie in one another.
+DEEPEST = 32
+
+
+@dataclass(frozen=True)
+class ArrayVar(Var):
+    """A tensor array. The shape and type are those of an item."""
+
+
+@dataclass(frozen=True, eq=False)
+class Body:
+    """A block that an operator has as an attribute. It may assign to the variables around it."""
+
+    ops: list[Op]
+    #: The variables that are its own.
+    vars: dict[str, Var]
+
+
+def bodies(op: Op) -> list[Body]:
+    return [value for value in op.attrs.values() if isinstance(value, Body)]
+
+
+def nested(ops: Iterable[Op]) -> Iterator[Op]:
+    """The operators, and those in their blocks."""
+    for op in ops:
+        yield op
+        for body in bodies(op):
+            yield from nested(body.ops)
 
 
 @dataclass(frozen=True)

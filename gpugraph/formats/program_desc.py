@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from gpugraph.core.dtypes import VAR_TYPES, VarType
 from gpugraph.errors import FormatError
-from gpugraph.formats.description import Description
+from gpugraph.formats.description import DEEPEST, ArrayVar, Body, Description
 from gpugraph.formats.files import printable
 from gpugraph.formats.messages import Schema
 from gpugraph.graph.program import Op, Var
@@ -21,7 +21,7 @@ _SCHEMA = Schema(
         "Version": "1 version i64",
         "BlockDesc": "1 idx i32!; 2 parent_idx i32!; 3 vars VarDesc*; 4 ops OpDesc*",
         "VarDesc": "1 name string!; 2 type VarType!; 3 persistable bool",
-        "VarType": "1 type i32!; 3 lod_tensor LoDTensorDesc",
+        "VarType": "1 type i32!; 3 lod_tensor LoDTensorDesc; 4 tensor_array LoDTensorDesc",
         "LoDTensorDesc": "1 tensor TensorDesc!; 2 lod_level i32",
         "TensorDesc": "1 data_type i32!; 2 dims i64*",
         "OpDesc": "1 inputs Slot*; 2 outputs Slot*; 3 type string!; 4 attrs Attr*",
@@ -44,7 +44,9 @@ _FIELDS = (
     *("longs", "float64s", "var_name", "vars_name", "float64", "scalar", "scalars"),
 )
 _BOOKKEEPING = frozenset({"op_role", "op_role_var", "op_namescope", "op_device", "op_callstack"})
-_TENSOR, _SELECTED_ROWS, _FEED, _FETCH, _BFLOAT16 = 7, 8, 9, 10, 22
+_TENSOR, _SELECTED_ROWS, _FEED, _FETCH, _SCOPES, _ARRAY, _BFLOAT16 = 7, 8, 9, 10, 11, 13, 22
+#: The operators whose blocks are read, each with the output that keeps its scopes.
+_OWNERS = {"while": "StepScopes", "conditional_block": "Scope", "conditional_block_infer": "Scope"}
 #: bfloat16 weights are read as float32, which holds them exactly.
 _DTYPES = {int(kind): kind for kind in VAR_TYPES.values()} | {_BFLOAT16: VarType.FP32}
 #: The bits of `op_role` for gradients, optimizers, communication and schedules.
@@ -107,15 +109,19 @@ def _op(message: Any, name: object) -> Op:
     return Op(message.type, inputs, outputs, attrs)
 
 
-def _variables(blocks: Sequence[Any], name: object) -> dict[str, Var]:
+def _variables(blocks: Sequence[Any], name: object) -> list[dict[str, Var]]:
+    """Those of each block. The first has every stored variable."""
     fed = {a for op in blocks[0].ops if op.type == "feed" for s in op.outputs for a in s.arguments}
-    found: dict[str, Var] = {}
+    found: list[dict[str, Var]] = [{} for _ in blocks]
     for index, block in enumerate(blocks):
         for var in block.vars:
             subject = f"{name}: variable '{printable(var.name)}'"
             if var.type.type == _SELECTED_ROWS and var.persistable:
                 raise FormatError(f"{subject} is stored as SelectedRows, which is not supported")
-            if var.type.type != _TENSOR or (index and not var.persistable):
+            if var.type.type == _ARRAY:
+                kind = _DTYPES.get(var.type.tensor_array.tensor.data_type, VarType.FP32)
+                found[index].setdefault(var.name, ArrayVar(var.name, (), kind))
+            if var.type.type != _TENSOR:
                 continue
             tensor = var.type.lod_tensor.tensor
             number = tensor.data_type if var.type.HasField("lod_tensor") else VarType.FP32
@@ -123,8 +129,40 @@ def _variables(blocks: Sequence[Any], name: object) -> dict[str, Var]:
                 raise FormatError(f"{subject} has the unsupported element type {number}")
             shape = tuple(max(n, -1) for n in tensor.dims)
             dtype = _DTYPES.get(number, VarType.FP32)
-            found.setdefault(var.name, Var(var.name, shape, dtype, var.persistable))
+            home = found[0 if var.persistable else index]
+            home.setdefault(var.name, Var(var.name, shape, dtype, var.persistable))
     return found
+
+
+class _Blocks:
+    """Reads operators along with the blocks that they own."""
+
+    def __init__(self, blocks: Sequence[Any], name: object, forward_only: bool) -> None:
+        self._blocks, self._name, self._forward_only = blocks, name, forward_only
+        self.variables = _variables(blocks, name)
+        self._unowned = set(range(1, len(blocks)))
+
+    def ops(self, index: int, depth: int = 0) -> list[Op]:
+        messages = self._blocks[index].ops
+        ops = [
+            _op(op, self._name) for op in (_forward(messages) if self._forward_only else messages)
+        ]
+        if self._forward_only:
+            ops = [_with(op, is_test=True) if "is_test" in op.attrs else op for op in ops]
+        return [self._with_body(op, depth) if op.type in _OWNERS else op for op in ops]
+
+    def _with_body(self, op: Op, depth: int) -> Op:
+        index = op.attrs.get("sub_block")
+        if type(index) is not int or index not in self._unowned:
+            raise FormatError(f"{self._name}: a {op.type} operator lacks a block of its own")
+        if depth == DEEPEST:
+            raise FormatError(f"{self._name}: its blocks are nested more than {DEEPEST} deep")
+        self._unowned.remove(index)
+        return _with(op, sub_block=Body(self.ops(index, depth + 1), self.variables[index]))
+
+
+def _with(op: Op, **attrs: Any) -> Op:
+    return replace(op, attrs={**op.attrs, **attrs})
 
 
 def _ends(ops: Sequence[Op], kind: str, name: object) -> list[str]:
@@ -147,18 +185,14 @@ def _forward(messages: Sequence[Any]) -> list[Any]:
 
 
 def _with_open_ends(description: Description) -> Description:
-    """Feed what nothing computes, fetch what nothing uses, and switch to test mode."""
-    ops = [
-        replace(op, attrs={**op.attrs, "is_test": True}) if "is_test" in op.attrs else op
-        for op in description.ops
-    ]
+    """Feed what nothing computes, and fetch what nothing uses."""
+    ops = description.ops
     read = dict.fromkeys(name for op in ops for name in op.input_arg_names)
     written = {name for op in ops for name in op.output_arg_names}
     stored = set(description.stored)
     last = [op for op in ops if all(n not in read or n in stored for n in op.output_arg_names)]
     return replace(
         description,
-        ops=ops,
         vars={n: var for n, var in description.vars.items() if n in read or n in written},
         feeds=description.feeds or [n for n in read if n not in written and n not in stored],
         fetches=[
@@ -176,13 +210,13 @@ def parse(data: bytes, name: object, forward_only: bool = False) -> Description:
     program = _SCHEMA.parse("ProgramDesc", data, name)
     if not program.blocks:
         raise FormatError(f"{name} is not a Paddle program: it has no block")
-    messages = program.blocks[0].ops
-    ops = [_op(op, name) for op in (_forward(messages) if forward_only else messages)]
+    blocks = _Blocks(program.blocks, name, forward_only)
+    ops = blocks.ops(0)
     description = Description(
         "ProgramDesc",
         program.version.version,
         [op for op in ops if op.type not in ("feed", "fetch")],
-        _variables(program.blocks, name),
+        blocks.variables[0],
         _ends(ops, "feed", name),
         _ends(ops, "fetch", name),
     )
@@ -206,17 +240,42 @@ def _op_message(op: Op) -> Any:
     return _SCHEMA.OpDesc(type=op.type, inputs=inputs, outputs=outputs, attrs=attrs)
 
 
+def _declare(block: Any, variables: Iterable[Var]) -> None:
+    for var in variables:
+        message = block.vars.add(name=var.name, persistable=var.persistable)
+        is_array = isinstance(var, ArrayVar)
+        message.type.type = _ARRAY if is_array else _TENSOR
+        tensor = (message.type.tensor_array if is_array else message.type.lod_tensor).tensor
+        tensor.data_type = int(var.dtype)
+        tensor.dims.extend(var.shape)
+
+
+def _append(program: Any, block: Any, ops: Iterable[Op]) -> None:
+    for op in ops:
+        if op.type not in _OWNERS:
+            block.ops.append(_op_message(op))
+            continue
+        attrs = dict(op.attrs)
+        body = attrs.pop("sub_block")
+        inner = program.blocks.add(idx=len(program.blocks), parent_idx=block.idx)
+        scopes = f"@scopes@{inner.idx}"
+        block.vars.add(name=scopes, type=_SCHEMA.VarType(type=_SCOPES))
+        message = _op_message(
+            Op(op.type, op.inputs, {**op.outputs, _OWNERS[op.type]: [scopes]}, attrs)
+        )
+        message.attrs.add(name="sub_block", type=_FIELDS.index("block_idx"), block_idx=inner.idx)
+        block.ops.append(message)
+        _declare(inner, body.vars.values())
+        _append(program, inner, body.ops)
+
+
 def serialize(description: Description) -> bytes:
     """The Python type of each attribute decides its type in the file."""
     program = _SCHEMA.ProgramDesc(version=_SCHEMA.Version(version=description.version))
     block = program.blocks.add(idx=0, parent_idx=-1)
     for name, kind in (("feed", _FEED), ("fetch", _FETCH)):
         block.vars.add(name=name, type=_SCHEMA.VarType(type=kind), persistable=True)
-    for var in description.vars.values():
-        message = block.vars.add(name=var.name, persistable=var.persistable)
-        message.type.type = _TENSOR
-        message.type.lod_tensor.tensor.data_type = int(var.dtype)
-        message.type.lod_tensor.tensor.dims.extend(var.shape)
+    _declare(block, description.vars.values())
     # Last first, as Paddle writes them: `paddle.jit.load` goes by this order, not by the columns.
     feeds = (
         Op("feed", {"X": ["feed"]}, {"Out": [name]}, {"col": column})
@@ -226,6 +285,6 @@ def serialize(description: Description) -> bytes:
         Op("fetch", {"X": [name]}, {"Out": ["fetch"]}, {"col": column})
         for column, name in enumerate(description.fetches)
     )
-    block.ops.extend(map(_op_message, [*feeds, *description.ops, *fetches]))
+    _append(program, block, [*feeds, *description.ops, *fetches])
     data: bytes = program.SerializeToString()
     return data

@@ -12,6 +12,7 @@ from gpugraph.core.lod import lod_of, with_lod
 from gpugraph.core.modes import switched
 from gpugraph.core.places import Place
 from gpugraph.core.tensor import Tensor, wrap
+from gpugraph.graph.control import TensorArray
 from gpugraph.graph.fusion import fuse
 from gpugraph.graph.memory import lay_out
 from gpugraph.graph.precision import narrow
@@ -60,10 +61,20 @@ class Executable:
             try:
                 with switched(tracer=None):
                     fetched = planned._run(recording, [wrap(x, recording) for x in inputs], weights)
-                break
             except UnknownValueError as error:
                 unplanned.add(error.op)
-                planned, self._rest = _split(program, unplanned)
+            else:
+                # A plan can use tensor arrays, but not hand one on.
+                passed = zip(planned._fetches, fetched, strict=True)
+                lists = {name for name, x in passed if isinstance(x, TensorArray)}
+                if not lists:
+                    break
+                unplanned.update(
+                    op
+                    for op in planned.ops
+                    if op.type == "create_array" or lists.intersection(op.output_arg_names)
+                )
+            planned, self._rest = _split(program, unplanned)
         outputs = [tensor._data for tensor in fetched]
         values = fuse(recording.recorder.values, outputs, backend)
         values = narrow(values, outputs, backend.precision(allowed), backend)

@@ -14,6 +14,7 @@ from gpugraph.core.modes import state, switched
 from gpugraph.core.places import CPUPlace, Place
 from gpugraph.core.tensor import Tensor, wrap
 from gpugraph.errors import ArgumentTypeError
+from gpugraph.graph.inner_weights import rewritten_inside
 from gpugraph.graph.program import Op, Program, Var, run_op
 from gpugraph.graph.recorder import RecordingPlace
 from gpugraph.ops import primitives as P
@@ -326,8 +327,16 @@ def fuse_bn(program: Program) -> tuple[Program, FoldReport]:
             f"fuse_bn takes a Program, got {type(program).__name__}; make one with trace"
         )
     place = state.place or CPUPlace()
-    program = _with_fills_stored(program)
     folded: list[Folded] = []
+    left_inside: list[Left] = []
+
+    def fold_inner(inner: Program) -> Program:
+        inner, report = fuse_bn(inner)
+        folded.extend(report.folded)
+        left_inside.extend(report.left)
+        return inner
+
+    program = _with_fills_stored(rewritten_inside(program, fold_inner))
     # A second round is needed only where one batch norm follows another.
     while True:
         matcher, matches, left = _Matcher(program), [], []
@@ -344,6 +353,6 @@ def fuse_bn(program: Program) -> tuple[Program, FoldReport]:
             left += [Left(op.input("Scale")[0], "float16 cannot hold the fold") for op in too_large]
             matches = [match for match in matches if match.recipe in computed]
         if not matches:
-            return program, FoldReport(folded, left)
+            return program, FoldReport(folded, left + left_inside)
         program, more = _rewrite(program, matches, computed, weights)
         folded += more

@@ -29,7 +29,7 @@ def warn(line: Line, message: str) -> None:
 
 def _typed(value: Any, annotation: str) -> Any:
     """An attribute as the plain Python type that its operator declares."""
-    if type(value) is Size:
+    if type(value) is Size or annotation == "Program":
         return value
     if annotation.startswith("Sequence["):
         return [_typed(item, annotation[len("Sequence[") : -1]) for item in value]

@@ -1,4 +1,4 @@
-"""Recurrent cells and layers. `rnn` is Paddle 2's, and the one operator that Paddle 1.8 lacks."""
+"""Recurrent cells and layers. `rnn` is Paddle 2's; Paddle 1.8 lacks it."""
 
 from __future__ import annotations
 

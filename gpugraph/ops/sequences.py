@@ -7,10 +7,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from gpugraph.core.dtypes import INT32, INT64, numpy_dtype
+from gpugraph.core.lod import lod_of, with_lod
 from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError, ShapeError
 from gpugraph.ops import checks
 from gpugraph.ops import primitives as P
+from gpugraph.ops.lod import by_image, joined
 from gpugraph.ops.operator import numbers_in, operator
 from gpugraph.ops.reductions import pick
 from gpugraph.ops.shapes import pieces_of
@@ -109,15 +111,35 @@ def row_conv(x: Tensor, weights: Tensor) -> Tensor:
     return out
 
 
-@operator("ctc_align", "Input InputLength", "Output OutputLength")
+def _aligned_by_lod(x: Tensor, blank: int, merge_repeated: bool) -> tuple[Tensor, Tensor]:
+    """As in Paddle, a lone -1 stands for a batch of which nothing is left."""
+    if not lod_of(x):
+        raise ArgumentError("Input has no LoD to say where its sequences start, and no lengths")
+    checks.indices("Input", x)
+    checks.shape("Input", x, (*x._shape[:1], 1), "for one token per row")
+    parts = []
+    for tokens in by_image("Input", x):
+        kept = tokens[:, 0] != blank
+        if merge_repeated:
+            kept[1:] &= tokens[1:, 0] != tokens[:-1, 0]
+        parts.append(tokens[kept])
+    out = joined(x, parts)
+    if not out._shape[0]:
+        out = with_lod(P.full(x._place, (1, 1), -1, x._dtype), lod_of(out))
+    return out, P.constant(x._place, np.array([[len(part)] for part in parts], x._dtype))
+
+
+@operator("ctc_align", "Input InputLength?", "Output OutputLength")
 def ctc_align(
     x: Tensor,
-    lengths: Tensor,
+    lengths: Tensor | None = None,
     *,
     blank: int = 0,
     merge_repeated: bool = True,
     padding_value: int = 0,
 ) -> tuple[Tensor, Tensor]:
+    if lengths is None:
+        return _aligned_by_lod(x, blank, merge_repeated)
     tokens = token_matrix("Input", x)
     batch, steps = tokens._shape
     live = within(length_column(lengths, batch, steps, "ctc_align: InputLength"), steps)

@@ -84,11 +84,10 @@ def test_a_batch_norm_without_scale_and_bias_folds(exported, paddle):
     assert "batch_norm" in set(op_types(program)) - set(op_types(gg.fuse_bn(program)[0]))
 
 
-@pytest.mark.parametrize("target", ["classic", "modern.pdmodel"])
-def test_recurrent_layers_are_not_saved(exported, tmp_path, target):
+def test_recurrent_layers_are_not_saved_for_paddle_1(exported, tmp_path):
     program = load_program(exported("export_operators.py", PADDLES[0]) / "recurrent")
-    with pytest.raises(UnsupportedOperatorError, match="rnn: recurrent layers"):
-        program.save(tmp_path / target)
+    with pytest.raises(UnsupportedOperatorError, match=r"rnn: Paddle 1.8 lacks it; .* \.pdmodel"):
+        program.save(tmp_path / "classic")
     assert not list(tmp_path.iterdir())
 
 

@@ -66,14 +66,14 @@ def test_golden_models_fold_and_compile(place, name, shapes):
 
 def test_everything_unsupported_is_listed_at_once():
     description = described(
-        op("warpctc", "x", "a"),
+        op("unheard_of", "x", "a"),
         op("conv2d", {"Input": "a", "Filter": "x", "ResidualData": "x"}, "b", fuse_relu=True),
         op("relu", "b", "c", use_mkldnn=True, out_threshold=3.0, fuse_activation=""),
         op("softmax", "c", "d", axis="last"),
         op("pool2d", "d", "e", pooling_type="max"),
         op("concat", {"X": "e e", "AxisTensor": "x"}, "f"),
         Op("layer_norm", {"X": ["f"]}, {"Y": ["g"], "Mean": ["y"]}),
-        op("warpctc", "g", "h"),
+        op("unheard_of", "g", "h"),
     )
     assert importers.unsupported(description) == [
         "concat (axis is computed while the program runs)",
@@ -81,7 +81,7 @@ def test_everything_unsupported_is_listed_at_once():
         "layer_norm (output Mean)",
         "pool2d (attribute ksize is missing)",
         "softmax (axis is 'last', expected int)",
-        "warpctc",
+        "unheard_of",
     ]
     with pytest.raises(UnsupportedOperatorError, match=r"concat.*conv2d.*warpctc"):
         importers.build(description, {})

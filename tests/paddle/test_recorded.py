@@ -8,6 +8,7 @@ import pytest
 
 from gpugraph import fluid
 from gpugraph.formats.exporters.detection import MODERN_OPERATORS, MODERN_PARTS
+from gpugraph.graph.control import CONTROL_OPERATORS
 from gpugraph.ops.operator import OPERATORS
 from tests.paddle import networks, recordings
 from tests.paddle.record import CORE_OPS, RECORDED, signature
@@ -36,7 +37,9 @@ def test_names_and_first_values_are_paddles(place):
 
 
 #: Paddle 1.8.5 lacks the others, so a program with one cannot be saved for it.
-CLASSIC = [OPERATORS[type] for type in OPERATORS if type not in {"rnn", *MODERN_OPERATORS}]
+CLASSIC = [
+    OPERATORS[type] for type in OPERATORS if type not in CONTROL_OPERATORS | MODERN_OPERATORS
+]
 
 
 @pytest.mark.parametrize("declared", CLASSIC, ids=lambda declared: declared.type)

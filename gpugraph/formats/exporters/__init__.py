@@ -18,6 +18,7 @@ from gpugraph.errors import ArgumentError, TraceWarning, UnsupportedOperatorErro
 from gpugraph.formats import program_desc, streams
 from gpugraph.formats.description import Description
 from gpugraph.formats.exporters import (
+    blocks,
     retired,  # noqa: F401
     sequences,  # noqa: F401
 )
@@ -28,6 +29,7 @@ from gpugraph.formats.exporters.modern import modernised
 from gpugraph.formats.exporters.operators import finished, with_kernel
 from gpugraph.formats.exporters.rewrites import REWRITES, trains
 from gpugraph.formats.files import PathLike, as_path, inside, printable, writing
+from gpugraph.graph.control import every_op
 from gpugraph.graph.program import Op, Program, Var
 
 _CLASSIC_VERSION, _MODERN_VERSION = 1008005, 2006002
@@ -101,16 +103,16 @@ def export(program: Program, modern: bool = False) -> Export:
         for name in ("feed", "fetch")
         if program.global_block().has_var(name)
     ]
-    if any(op.type == "rnn" for op in program.ops):
-        # At once, since finding the shapes would unroll the sequence.
-        raise _refusal(modern, [*problems, "rnn: recurrent layers can be run, but not saved"])
     try:
         program = guarded(program)
     except Inexpressible as error:
         problems.append(str(error))
     variables = program.global_block().vars
     b = Builder(program, {name: variables[name].shape for name in program.feed_names}, modern)
-    b.ops = list(program.ops)
+    try:
+        blocks.spread(b, program)
+    except Inexpressible as error:
+        raise _refusal(modern, [*problems, str(error)]) from None
     passes: list[Callable[[Builder, Op], None]] = [
         _rewritten,
         with_kernel,
@@ -119,25 +121,28 @@ def export(program: Program, modern: bool = False) -> Export:
     for step in passes:
         ops, b.ops = b.ops, []
         for op in ops:
+            if isinstance(op, blocks.Final):
+                b.ops.append(op)
+                continue
             try:
                 step(b, op)
             except Inexpressible as error:
                 problems.append(f"{printable(op.type)}: {error}")
     if problems:
         raise _refusal(modern, problems)
-    if training := sorted({op.type for op in program.ops if trains(op)}):
+    if training := sorted({op.type for op in every_op(program) if trains(op)}):
         warnings.warn(
             f"the program is saved with {' and '.join(training)} in training mode; call eval() "
             "before tracing a layer for inference",
             TraceWarning,
             stacklevel=3,
         )
-    used = {*program.feed_names, *program.fetch_names}
-    used.update(name for op in b.ops for name in op.input_arg_names + op.output_arg_names)
+    ops, used = blocks.gathered(b), {*program.feed_names, *program.fetch_names}
+    used.update(name for op in ops for name in op.input_arg_names + op.output_arg_names)
     description = Description(
         "ProgramDesc",
         _MODERN_VERSION if modern else _CLASSIC_VERSION,
-        b.ops,
+        ops,
         {name: var for name, var in b.vars.items() if name in used},
         program.feed_names,
         program.fetch_names,

@@ -15,7 +15,7 @@ from gpugraph.ops.detection import dense_boxes
 from gpugraph.ops.operator import OPERATORS
 
 #: The operators, and the slots and attributes of others, that came with Paddle 2.
-MODERN_OPERATORS = frozenset({"generate_proposals_v2", "nms"})
+MODERN_OPERATORS = frozenset({"generate_proposals_v2", "nms", "rnn"})
 MODERN_PARTS = {
     "roi_align": {"RoisNum", "aligned"},
     "roi_pool": {"RoisNum"},

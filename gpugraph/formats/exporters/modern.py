@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from gpugraph.core.dtypes import VarType
-from gpugraph.formats.exporters.builder import Builder, Inexpressible
+from gpugraph.formats.exporters.builder import Builder
 from gpugraph.formats.exporters.operators import finished
 from gpugraph.formats.exporters.rewrites import END
 from gpugraph.formats.exporters.tensors import renamed
@@ -42,10 +42,9 @@ def _reshaping(b: Builder, type: str, x: str, out: str, **attrs: list[int]) -> O
 
 def _pad(b: Builder, op: Op) -> list[Op]:
     """As a volume of depth 1."""
-    if op.input("Paddings"):
-        raise Inexpressible("its paddings are computed")
     (x,), (out,), last = op.input("X"), op.output("Out"), op.attrs["data_format"] == "NHWC"
-    axis, (top, bottom, left, right) = 1 if last else 2, op.attrs["paddings"]
+    axis = 1 if last else 2
+    top, bottom, left, right = [0] * 4 if op.input("Paddings") else op.attrs["paddings"]
     volume, padded = (
         b.fresh("tmp", (*b.shape(name)[:axis], 1, *b.shape(name)[axis:]), b.dtype(x))
         for name in (x, out)
@@ -56,11 +55,33 @@ def _pad(b: Builder, op: Op) -> list[Op]:
         "value": op.attrs["pad_value"],
         "data_format": "NDHWC" if last else "NCDHW",
     }
+    inputs, before = {"X": [volume]}, []
+    if given := op.input("Paddings"):
+        rows, columns, none, sides = (b.fresh("tmp", (n,), VarType.INT32) for n in (2, 2, 2, 6))
+        steps = [
+            Op("split", {"X": given}, {"Out": [rows, columns]}, {"num": 2}),
+            Op("fill_constant", {}, {"Out": [none]}, {"shape": [2], "dtype": int(VarType.INT32)}),
+            Op("concat", {"X": [columns, rows, none]}, {"Out": [sides]}),
+        ]
+        before = [finished(b, replace(step, attrs=step.all_attrs())) for step in steps]
+        inputs["Paddings"] = [sides]
     return [
+        *before,
         _reshaping(b, "unsqueeze2", x, volume, axes=[axis]),
-        Op("pad3d", {"X": [volume]}, {"Out": [padded]}, attrs),
+        Op("pad3d", inputs, {"Out": [padded]}, attrs),
         _reshaping(b, "squeeze2", padded, out, axes=[axis]),
     ]
+
+
+def _recurrent(b: Builder, op: Op) -> Op:
+    unused = {
+        slot: [b.fresh("unused", (-1,), VarType.UINT8)] for slot in ("DropoutState", "Reserve")
+    }
+    features = b.shape(op.input("WeightList")[0])[-1]
+    attrs = {"input_size": features, "dropout_prob": 0.0, "is_test": True, "seed": 0}
+    # `paddle.jit.load` looks up the unused slot.
+    inputs = {"SequenceLength": [], **op.inputs}
+    return Op(op.type, inputs, {**op.outputs, **unused}, {**op.attrs, **attrs})
 
 
 def _resize(op: Op) -> Op:
@@ -90,6 +111,8 @@ def modernised(b: Builder, op: Op) -> list[Op]:
     op = renamed(b, op)
     if op.type == "pad2d":
         return _pad(b, op)
+    if op.type == "rnn":
+        return [_recurrent(b, op)]
     if op.type.endswith("_interp"):
         return [_resize(op)]
     if op.type in ("expand", "layer_norm"):

@@ -27,6 +27,7 @@ _ONLY_FLOATS = frozenset({"clip", "sign", "top_k", "lookup_table_v2", "nearest_i
 #: Slots that Paddle 1.8 reads as int32.
 _SIZES = frozenset(
     {"Shape", "ShapeTensor", "ExpandTimes", "expand_times_tensor", "SectionsTensorList", "K"}
+    | {"SequenceLength"}
     | {"OutSize", "SizeTensor", "OutputShape", "Paddings", "depth_tensor", "MaxLenTensor"}
 )
 #: Outputs that Paddle insists on and we do not compute.
@@ -39,7 +40,9 @@ _SIDE_OUTPUTS = {
     "hierarchical_sigmoid": ("W_Out",),
     "sample_logits": ("LogitsDim", "LabelsDim"),
     "warpctc": ("WarpCTCGrad",),
+    "gru": ("BatchGate", "BatchResetHiddenPrev", "BatchHidden"),
     "lrn": ("MidOut",),
+    "lstm": ("BatchGate", "BatchCellPreAct"),
     "layer_norm": ("Mean", "Variance"),
     **dict.fromkeys(("reshape2", "flatten2", "squeeze2", "unsqueeze2", "transpose2"), ("XShape",)),
 }

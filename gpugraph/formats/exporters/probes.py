@@ -9,6 +9,7 @@ from gpugraph.core.dtypes import numpy_dtype
 from gpugraph.core.modes import switched
 from gpugraph.core.tensor import Tensor, wrap
 from gpugraph.errors import Error
+from gpugraph.graph.control import CONTROL_OPERATORS
 from gpugraph.graph.program import Op, Program, run_op
 from gpugraph.graph.recorder import RecordingPlace, UnknownValueError
 
@@ -33,7 +34,8 @@ class Probe:
             self.run(op)
 
     def run(self, op: Op) -> None:
-        if all(name in self.values for name in op.input_arg_names):
+        # At other sizes, a condition may choose other shapes.
+        if op.type not in CONTROL_OPERATORS and all(n in self.values for n in op.input_arg_names):
             try:
                 with switched(place=self._place, tracer=None):
                     run_op(op, self.values)

@@ -31,6 +31,8 @@ class Value:
     scalar: bool = False
     #: Its elements, if it is a short vector of constants.
     numbers: list[Any] | None = None
+    #: Whether it is a tensor array. The fields above then describe its items.
+    array: bool = False
 
     @property
     def rank(self) -> int:

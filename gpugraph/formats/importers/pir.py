@@ -9,11 +9,12 @@ from __future__ import annotations
 import json
 import math
 import reprlib
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from gpugraph.core.dtypes import VarType
 from gpugraph.errors import FormatError
-from gpugraph.formats.description import Description
+from gpugraph.formats.description import DEEPEST, ArrayVar, Body, Description
 from gpugraph.graph.program import Op, Var
 
 T = TypeVar("T")
@@ -70,6 +71,7 @@ class _Reader:
         self.fetches: list[tuple[int, str]] = []
         #: The variables that each of the file's numbers stands for; 0 is an omitted input.
         self._values: dict[int, list[str]] = {0: []}
+        self._depth = 0
         for op in ops:
             self._read(op)
 
@@ -79,13 +81,13 @@ class _Reader:
             parts = enumerate(_field(type, "D", list))
             return [each for i, part in parts for each in self._declare(f"{name}.{i}", part)]
         var = Var(name, (), VarType.FP32, persistable)
-        if kind == "0.t_dtensor":
+        if kind == "0.t_dtensor" or kind.endswith("tensor_array"):
             element, dims, *_ = *_field(type, "D", list), None, None
             shape = tuple(_expect(n, int, "a length") for n in _expect(dims, list, "a shape"))
             dtype = _ELEMENTS.get(_field(element, "#", str))
             if dtype is None:
                 raise _Malformed(f"tensors of {reprlib.repr(element['#'])} are not supported")
-            var = Var(name, shape, dtype, persistable)
+            var = (Var if kind == "0.t_dtensor" else ArrayVar)(name, shape, dtype, persistable)
         if self.vars.setdefault(name, var) is not var and not (
             self.vars[name] == var and persistable
         ):
@@ -108,6 +110,67 @@ class _Reader:
         if (number := _field(operand, "%", int)) not in self._values:
             raise _Malformed(f"value {number} is read before it is defined")
         return self._values[number]
+
+    def _assign(self, sources: list[str], targets: list[str]) -> None:
+        """All at once, so that two variables may swap."""
+        if len(sources) != len(targets):
+            raise _Malformed(f"a block passes on {len(sources)} values, expected {len(targets)}")
+        pairs = [pair for pair in zip(sources, targets, strict=True) if pair[0] != pair[1]]
+        held = [self._twin(source) if source in targets else source for source, _ in pairs]
+        for source, (_, target) in zip(held, pairs, strict=True):
+            self.ops.append(Op("assign", {"0": [source]}, {"0": [target]}))
+
+    def _twin(self, name: str) -> str:
+        twin = f"{name}.copy_{len(self.vars)}"
+        self.vars[twin] = replace(self.vars[name], name=twin, persistable=False)
+        self.ops.append(Op("assign", {"0": [name]}, {"0": [twin]}))
+        return twin
+
+    def _body(self, region: Any, arguments: list[str], results: list[str]) -> Body:
+        """A region as a block of a ProgramDesc: what it yields, it assigns to `results`."""
+        if self._depth == DEEPEST:
+            raise _Malformed("it is nested too deeply")
+        outside, known = (self.ops, self._values), len(self.vars)
+        self.ops, self._values, self._depth = [], dict(self._values), self._depth + 1
+        for block in _field(region, "blocks", list)[:1]:
+            for argument, name in zip(_field(block, "args", list), arguments, strict=True):
+                self._values[_field(argument, "#", int)] = [name]
+            for op in _field(block, "ops", list):
+                if _field(op, "#", str) == "2.yield":
+                    yielded = [n for x in _field(op, "I", list) for n in self._operand(x)]
+                    self._assign(yielded, results)
+                else:
+                    self._read(op)
+        own = [name for name in list(self.vars)[known:] if not self.vars[name].persistable]
+        body = Body(self.ops, {name: self.vars.pop(name) for name in own})
+        (self.ops, self._values), self._depth = outside, self._depth - 1
+        return body
+
+    def _control(self, kind: str, op: Any, operands: list[str]) -> None:
+        results = [name for result in _field(op, "O", list) for name in self._result(result)]
+        regions = _field(op, "regions", list)
+        if not operands or len(regions) != (1 if kind == "while" else 2):
+            raise _Malformed(f"a {kind} has {len(operands)} inputs and {len(regions)} regions")
+        if kind == "while":
+            condition = self._twin(operands[0])
+            self._assign(operands[1:], results)
+            blocks = [self._body(regions[0], results, [condition, *results])]
+        else:
+            condition, blocks = operands[0], [self._body(region, [], results) for region in regions]
+        attrs = dict(zip(("sub_block", "else_block"), blocks, strict=False))
+        self.ops.append(Op(kind, {"Cond": [condition]}, {"Out": results}, attrs))
+
+    def _changed(self, kind: str, inputs: list[list[str]], outputs: list[str]) -> list[str]:
+        """The variables that an operator overwrites with its first result, if any.
+
+        Batch norm is marked so for its statistics, and a reshape leaves the old shape alone.
+        """
+        if not kind.endswith("_") or "batch_norm" in kind or not inputs:
+            return []
+        if kind in ("1.assign_out_", "1.array_write_"):
+            return inputs[-1 if kind == "1.assign_out_" else 0]
+        old, new = ([self.vars[name].shape for name in x] for x in (inputs[0], outputs))
+        return inputs[0] if old == new else []
 
     def _read(self, op: Any) -> None:
         kind = _field(op, "#", str)
@@ -140,16 +203,17 @@ class _Reader:
                 self._define(result, [name])
         elif kind == "0.slice" and len(results) == 1:
             self._define(results[0], flat[_field(attrs, "index", int) :][:1])
+        elif kind in ("1.if", "1.while"):
+            self._control(kind.removeprefix("1."), op, flat)
         else:
             slots = {str(i): names for i, names in enumerate(inputs)}
             outputs = {str(i): self._result(result) for i, result in enumerate(results)}
+            # Whoever reads the input of an operator that works in place sees the result.
+            if results and (changed := self._changed(kind, inputs, outputs["0"])):
+                outputs["0"] = self._define(results[0], changed)
+            if kind == "1.select_input":
+                slots = {"0": flat[:1], "1": flat[1:]}
             self.ops.append(Op(kind.removeprefix("1."), slots, outputs, attrs))
-            # Whoever reads the input of an operator that works in place sees the result. Batch
-            # norm is marked so for its statistics, and a reshape leaves the old shape alone.
-            if kind.endswith("_") and "batch_norm" not in kind and inputs and results:
-                old, new = ([self.vars[n].shape for n in x] for x in (inputs[0], outputs["0"]))
-                if old == new:
-                    self._define(op["I"][0], outputs["0"])
 
 
 def parse(data: bytes, name: object) -> Description:

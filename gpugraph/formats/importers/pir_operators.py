@@ -156,6 +156,17 @@ _ROWS = {
     "unsqueeze": _Row("unsqueeze2", "X axes", "Out XShape"),
     "unstack": _Row("unstack", outputs="Y"),
     "where": _Row("where", "Condition X Y"),
+    # Tensor arrays
+    "create_array": _Row("create_array", ""),
+    "array_write": _Row("write_to_array", "Array X I"),
+    "array_read": _Row("read_from_array", "X I"),
+    "array_length": _Row("lod_array_length"),
+    "array_to_tensor": _Row("tensor_array_to_tensor", outputs="Out OutIndex"),
+    "assign_array": _Row("assign"),
+    "slice_array": _Row("slice", "Input starts ends"),
+    "slice_array_dense": _Row("slice", "Input starts", implied=(("decrease_axis", [0]),)),
+    "select_input": _Row("select_input", "Mask X"),
+    "assign_out": _Row("assign", "X -"),
     # Layers
     "affine_channel": _Row("affine_channel", "X Scale Bias"),
     "batch_norm": _Row("batch_norm", *_STATISTICS, _LAYOUT),

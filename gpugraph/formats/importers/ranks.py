@@ -30,6 +30,7 @@ _RULES: dict[str, Rule] = {
     **_each("flatten2 multiclass_nms multiclass_nms2 matrix_nms", lambda r, a: 2),
     **_each("generate_proposals generate_proposals_v2 locality_aware_nms", lambda r, a: 2),
     **_each("retinanet_detection_output", lambda r, a: 2),
+    "im2sequence": lambda r, a: 2,
     **_each("nms yolov3_loss", lambda r, a: 1),
     **_each("lod_reset sequence_expand", lambda r, a: r[0]),
     "density_prior_box": lambda r, a: 2 if a["flatten_to_2d"] else 4,

@@ -1,4 +1,4 @@
-"""The adapter for recurrent layers. A free number of steps rules out unrolling them."""
+"""Adapters for recurrent layers, which a free number of steps keeps from being unrolled."""
 
 from __future__ import annotations
 
@@ -19,3 +19,9 @@ def _rnn(g: Builder, n: Node) -> Result:
     sizes = [name for name in ("hidden_size", "num_layers", "is_bidirec") if name in n.attrs]
     attrs: dict[str, object] = {name: n.attrs.pop(name) for name in sizes}
     return g.emit("rnn", inputs, {**attrs, "mode": mode}, MODES[mode][1])
+
+
+@adapter("im2sequence")
+def _im2sequence(g: Builder, n: Node) -> Result:
+    n.ignore("out_stride")  # it applies to the sizes in Y, which is refused
+    return n.direct(g, n.type)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,10 +13,11 @@ from gpugraph.core.dtypes import VAR_TYPES, VarType
 from gpugraph.core.places import CPUPlace
 from gpugraph.core.tensor import Tensor, wrap
 from gpugraph.errors import Error, FormatError, UnsupportedOperatorError, WeightsError
-from gpugraph.formats.description import Description
-from gpugraph.formats.importers import pir_operators
-from gpugraph.formats.importers.builder import Builder, Unsupported, Value
+from gpugraph.formats.description import ArrayVar, Description, bodies
+from gpugraph.formats.importers import arrays, blocks, pir_operators
+from gpugraph.formats.importers.builder import Builder, Step, Unsupported, Value
 from gpugraph.formats.importers.node import ADAPTERS, Node, Result, computed
+from gpugraph.graph.control import CONTROL_OPERATORS
 from gpugraph.graph.program import Op, Program, Var
 from gpugraph.ops.operator import OPERATORS
 
@@ -37,6 +39,9 @@ class _Translation:
         self.description, self.g = description, Builder()
         #: What each of the file's names stands for at this point: a file may reuse them.
         self.current: dict[str, Value | _Absent] = {}
+        #: The file's variables, those of the innermost block first.
+        self.variables = ChainMap(description.vars)
+        self.wanted = blocks.read_by(description.ops).union(description.fetches)
         self.feeds: dict[str, Value] = {}
         self.stored: dict[str, Value] = {}
         self.unsupported: set[str] = set()
@@ -60,7 +65,7 @@ class _Translation:
         self.fetches = [self._fetched(name) for name in description.fetches]
 
     def _declared(self, name: str) -> Var:
-        return self.description.vars.get(name) or Var(name, (), VarType.FP32)
+        return self.variables.get(name) or Var(name, (), VarType.FP32)
 
     def _start(self, name: str, group: dict[str, Value]) -> None:
         var = self._declared(name)
@@ -73,6 +78,8 @@ class _Translation:
         var = self._declared(name)
         if name not in self.current and var.persistable:
             self._start(name, self.stored)
+        elif name not in self.current and isinstance(var, ArrayVar):
+            self.current[name] = arrays.created(self.g, var.dtype)
         value = self.current.get(name)
         if isinstance(value, Value):
             return value
@@ -84,7 +91,9 @@ class _Translation:
 
     def _fetched(self, name: str) -> Value:
         value = self._read(name)
-        if value.scalar:
+        if value.array:
+            self.unsupported.add("fetch (of a tensor array)")
+        elif value.scalar:
             value = self.g.op("reshape2", value, shape=[])
         return value
 
@@ -108,13 +117,23 @@ class _Translation:
 
     def _translate(self, written: Op) -> None:
         try:
+            if bodies(written):
+                return blocks.translate(self, written)
             op = pir_operators.named(written) if self.description.format == "PIR" else written
-            if op.type not in ADAPTERS and op.type not in OPERATORS:
+            if op.type not in ADAPTERS and (
+                op.type not in OPERATORS or op.type in CONTROL_OPERATORS
+            ):
                 raise Unsupported
+            if op.type == "write_to_array":
+                op = replace(op, inputs={"Array": op.output("Out"), **op.inputs})
             node = self._node(op)
             scalars = any(x.scalar for values in node.inputs.values() for x in values)
             first = len(self.g.steps)
             adapt = ADAPTERS.get(op.type)
+            if any(x.array for values in node.inputs.values() for x in values):
+                if op.type not in arrays.ARRAY_ADAPTERS:
+                    raise Unsupported("an input is a tensor array")
+                adapt, scalars = arrays.ARRAY_ADAPTERS[op.type], False
             result = adapt(self.g, node) if adapt else node.direct(self.g, op.type)
             node.finish()
             self._bind(op, result, first, scalars)
@@ -122,7 +141,8 @@ class _Translation:
             self.unsupported.add(f"{written.type} ({reason})" if reason.args else written.type)
             for name in written.output_arg_names:
                 var = self._declared(name)
-                self.current[name] = Value(var.shape or (1,), var.dtype)
+                is_array = isinstance(var, ArrayVar)
+                self.current[name] = Value(var.shape or (1,), var.dtype, array=is_array)
 
     def _bind(self, op: Op, result: Result, first_step: int, has_scalar_input: bool) -> None:
         if not isinstance(result, Mapping):
@@ -140,10 +160,13 @@ class _Translation:
             for name, value in zip(names, values, strict=False):
                 if name in self.stored:
                     raise Unsupported("it changes a stored variable from run to run")
+                if value.array:
+                    self.current[name] = value
+                    continue
                 own = value if value in new else self.g.op("assign", value)
                 var = self._declared(name)
                 copied = op.type in ("scale", "assign", "cast") and self.counts & {*op.input("X")}
-                if copied or slot.lower().endswith("roisnum"):
+                if copied or slot.lower().endswith("roisnum") or slot == "OutIndex":
                     self.counts.add(name)
                     var = replace(var, shape=(-1,))
                 self.current[name] = self._described(own, var, has_scalar_input)
@@ -181,25 +204,46 @@ class _Translation:
         for name, latest in self.current.items():
             if isinstance(latest, Value) and latest.name is None and name not in taken:
                 latest.name = name
-        for i, step in enumerate(self.g.steps):
-            for value in (x for values in step.outputs.values() for x in values):
+        pending = list(self.g.steps)
+        for i, step in enumerate(pending):
+            inners = [x for x in step.attrs.values() if isinstance(x, blocks.Inner)]
+            pending += [each for inner in inners for each in inner.steps]
+            for value in blocks.made_by([step]) + [x for inner in inners for x in inner.feeds]:
                 value.name = value.name or unused(f"{step.type}_{i}.imported")
 
     def named_steps(self) -> list[Op]:
         self._name_variables()
-
-        def names(slots: dict[str, list[Value]]) -> dict[str, list[str]]:
-            return {slot: [str(x.name) for x in values] for slot, values in slots.items()}
-
-        return [Op(s.type, names(s.inputs), names(s.outputs), s.attrs) for s in self.g.steps]
+        return list(map(_named, self.g.steps))
 
     def program(self) -> Program:
         ops = self.named_steps()
-        made = [x for step in self.g.steps for values in step.outputs.values() for x in values]
         variables = [Var(name, x.shape, x.dtype, True) for name, x in self.stored.items()]
-        variables += [Var(str(x.name), x.shape, x.dtype) for x in (*self.feeds.values(), *made)]
+        variables += _variables([*self.feeds.values(), *blocks.made_by(self.g.steps)])
         feeds = dict.fromkeys(self.feeds, ())
         return Program._assemble(ops, variables, {}, feeds, [str(x.name) for x in self.fetches], [])
+
+
+def _variables(values: Sequence[Value]) -> list[Var]:
+    return [Var(str(x.name), x.shape, x.dtype) for x in values]
+
+
+def _inner_program(inner: blocks.Inner) -> Program:
+    variables = _variables(inner.feeds + blocks.made_by(inner.steps))
+    feeds = dict.fromkeys((str(x.name) for x in inner.feeds), ())
+    fetches = [str(x.name) for x in inner.fetches]
+    return Program._assemble(list(map(_named, inner.steps)), variables, {}, feeds, fetches, [])
+
+
+def _named(step: Step) -> Op:
+    inputs, outputs = (
+        {slot: [str(x.name) for x in values] for slot, values in slots.items()}
+        for slots in (step.inputs, step.outputs)
+    )
+    attrs = {
+        name: _inner_program(value) if isinstance(value, blocks.Inner) else value
+        for name, value in step.attrs.items()
+    }
+    return Op(step.type, inputs, outputs, attrs)
 
 
 def unsupported(description: Description) -> list[str]:
