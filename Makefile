@@ -36,7 +36,7 @@ bench: $(call with,bench)
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE \
 		$(BIN)/pytest bench --benchmark-json bench/results/latest.json
 
-# For a machine with a GPU. It installs nothing, so it needs no network: see docs/kernels.md.
+# For a machine with a GPU. It installs nothing, so it needs no network: see docs/gpu-checks.md.
 gpu-check:
 	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m bench.gpu_check $(STAGES) \
 		$(if $(REPORT),--report $(REPORT))
