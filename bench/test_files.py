@@ -5,7 +5,6 @@ the bytes that it read. The files are in the page cache for both sides.
 """
 
 import json
-import os
 import statistics
 import subprocess
 import sys
@@ -18,8 +17,8 @@ import gpugraph as gg
 from gpugraph.fluid.dygraph import Linear, Sequential
 from gpugraph.fluid.dygraph.checkpoint import save_dygraph
 
-SIZE = int(os.environ.get("GPUGRAPH_BENCH_BYTES", 10**9))
-ROUNDS = 3
+#: By pickle protocol. Paddle takes about ten seconds for protocol 2.
+ROUNDS = {4: 3, 2: 1}
 
 pytestmark = pytest.mark.skipif(not Path("/proc/self/io").exists(), reason="needs Linux's counters")
 
@@ -48,45 +47,33 @@ def probe(python, job, path):
     return json.loads(done.stdout.splitlines()[-1])
 
 
-@pytest.fixture
-def show(capsys, request):
-    def write(line):
-        with capsys.disabled():
-            print(f"\n{request.node.name.removeprefix('test_')}: {line}")
-
-    return write
-
-
-@pytest.mark.parametrize("protocol", [4, 2], ids=["Paddle's protocol 4", "our protocol 2"])
-@pytest.mark.parametrize("tensors", [1, 250], ids=["1 tensor", "250 tensors"])
-def test_load_checkpoint(show, tensors, protocol, tmp_path):
-    paddle = os.environ.get("PADDLE3_PYTHON") or pytest.skip("PADDLE3_PYTHON is not set")
+@pytest.mark.parametrize("protocol", ROUNDS, ids="protocol{}".format)
+@pytest.mark.parametrize("tensors", [1, 250], ids="tensors{}".format)
+def test_load_checkpoint(record, sizes, paddle_python, tensors, protocol, tmp_path):
+    paddle, size = paddle_python or pytest.skip("PADDLE3_PYTHON is not set"), sizes.file_bytes
     path = tmp_path / "model.pdparams"
-    values = np.random.default_rng(0).standard_normal(SIZE // 4 // tensors, np.float32)
+    values = np.random.default_rng(0).standard_normal(size // 4 // tensors, np.float32)
     with gg.guard(gg.CPUPlace()):
         save_dygraph({f"w{i}": gg.to_variable(values) for i in range(tensors)}, path)
     del values
     if protocol == 4:
         probe(paddle, RESAVE, path)
     rounds = [
-        (probe(sys.executable, OURS, path), probe(paddle, THEIRS, path)) for _ in range(ROUNDS)
+        (probe(sys.executable, OURS, path), probe(paddle, THEIRS, path))
+        for _ in range(ROUNDS[protocol])
     ]
     path.unlink()
     ours, theirs = (
         {key: statistics.median(run[key] for run in runs) for key in runs[0]}
         for runs in zip(*rounds, strict=True)
     )
-    show(
-        f"{ours['seconds']:.3f} s and a peak of {ours['peak'] / SIZE:.2f} times the weights; "
-        f"Paddle {theirs['seconds']:.3f} s and {theirs['peak'] / SIZE:.2f}"
-    )
-    assert ours["seconds"] <= theirs["seconds"]
-    # The interpreter's own memory counts too, unless the size was reduced.
-    assert ours["peak"] - (ours["base"] if SIZE < 10**9 else 0) <= 1.3 * SIZE
+    record(ours["seconds"], {"Paddle": theirs["seconds"]}, 1)
+    also = {"Paddle": theirs["peak"]}
+    record(ours["peak"], {"the weights": size}, 1.3, also=also, unit="B", detail="memory")
 
 
-def test_inspect_model(show, tmp_path):
-    width = int((SIZE / 4 / 16) ** 0.5)
+def test_inspect_model(record, sizes, tmp_path):
+    width = int((sizes.file_bytes / 4 / 16) ** 0.5)
     with gg.guard(gg.CPUPlace()):
         zeros = gg.fluid.ParamAttr(initializer=gg.fluid.initializer.Constant(0))
         model = Sequential(*(Linear(width, width, zeros) for _ in range(16)))
@@ -95,6 +82,6 @@ def test_inspect_model(show, tmp_path):
     found = probe(sys.executable, INSPECT, tmp_path)
     (tmp_path / "__params__").unlink()
     growth = found["peak"] - found["base"]
-    show(f"{found['seconds']:.3f} s, {found['read'] / 1e6:.1f} MB read, {growth / 1e6:.1f} MB held")
+    record(found["read"], {"the weights": sizes.file_bytes}, unit="B", detail="read")
     # Modules that are imported on the way count as read. One tensor of the full size is 62 MB.
     assert max(found["read"], growth) < 30e6

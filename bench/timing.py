@@ -23,3 +23,13 @@ def medians(runs, blocks, block_seconds):
         for name, run in runs.items():
             times[name] += [seconds(run) for _ in range(calls[name])]
     return {name: statistics.median(each) for name, each in times.items()}
+
+
+def wait_until_idle(patience=1.0):
+    """Returns once no thread of this process is spinning, as pools do for a while after work."""
+    deadline = time.perf_counter() + patience
+    while time.perf_counter() < deadline:
+        before = time.process_time()
+        time.sleep(0.012)
+        if time.process_time() - before < 0.002:
+            return

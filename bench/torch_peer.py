@@ -67,7 +67,7 @@ def _mobilenet_v2():
     return [*layers, *_unit(channels, 1280, 1, activation=nn.ReLU6), *_head(1280, 1000)]
 
 
-_NETWORKS = {
+NETWORKS = {
     "resnet50": _resnet50,
     "mobilenet_v2": _mobilenet_v2,
     "tiny": lambda: [*_unit(3, 8, 1, activation=nn.ReLU), *_head(8, 8)],
@@ -75,7 +75,7 @@ _NETWORKS = {
 
 
 def _twin(name, model):
-    peer = nn.Sequential(*_NETWORKS[name]())
+    peer = nn.Sequential(*NETWORKS[name]())
     # Both libraries list a network's arrays in the same order.
     own = [x for key, x in peer.state_dict().items() if not key.endswith("num_batches_tracked")]
     for target, parameter in zip(own, model.state_dict().values(), strict=True):

@@ -1,7 +1,6 @@
-"""The benchmark's networks in ONNX Runtime, which optimises them its own way."""
+"""The benchmark's networks in ONNX, for peers that then optimise them their own way."""
 
 import numpy as np
-import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
 
 
@@ -28,8 +27,8 @@ def _translate(op):
     return plain[op.type], {}, []
 
 
-def session(model, program, shape, threads):
-    """`program` is the unfolded trace of `model`."""
+def exported(model, program, shape):
+    """The bytes of an ONNX model. `program` is the unfolded trace of `model`."""
     constants = {p.name: p.numpy() for p in model.parameters()}
     nodes = []
     for op in program.ops:
@@ -45,9 +44,5 @@ def session(model, program, shape, threads):
         [helper.make_tensor_value_info(program.fetch_names[0], TensorProto.FLOAT, None)],
         [numpy_helper.from_array(array, name) for name, array in constants.items()],
     )
-    exported = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    return onnxruntime.InferenceSession(
-        exported.SerializeToString(), options, providers=["CPUExecutionProvider"]
-    )
+    opsets = [helper.make_opsetid("", 17)]
+    return helper.make_model(graph, opset_imports=opsets, ir_version=8).SerializeToString()

@@ -1,0 +1,82 @@
+"""Inference on the CPU, from a NumPy image to NumPy results."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import gpugraph as gg
+from bench import engines, report
+from bench.workloads import FULL, agree, arrays_of, classifier
+from tests.support import normal
+
+batches = pytest.mark.parametrize("batch", [1, 8], ids="batch{}".format)
+TARGETS = {"resnet34": 0.85, "resnet50": 0.85, "mobilenet_v2": 0.9}
+#: A page for the detector, and PaddleOCR's batch of six lines for the recogniser.
+OCR = {"det": (1, 3, 640, 640), "rec": (6, 3, 48, 320)}
+
+
+def as_onnx(name, shape):
+    if not engines.installed("onnx"):
+        return None
+    from bench.onnx_export import exported
+
+    return exported(*classifier(name), shape)
+
+
+def compiled(program, x, dtype="float32"):
+    fast = gg.compile(program, dtype)
+    return lambda: fast(x).numpy()
+
+
+@batches
+@pytest.mark.parametrize("name", TARGETS)
+def test_compiled(race, sizes, saved, paddle, name, batch, threads):
+    x = sizes.images(batch)
+    ours, model = compiled(classifier(name)[1], x), as_onnx(name, x.shape)
+    peers = engines.onnx_runtime(model, x, threads) | engines.openvino(model, x, threads)
+    peers |= paddle(saved(name), x)
+    agree(ours, peers)
+    race(ours, peers, TARGETS[name])
+
+
+def page(shape):
+    """Lines of dark strokes on a light ground, in which the detector finds some text."""
+    strokes = normal(shape[0], 1, shape[2] // 2, shape[3] // 2).repeat(2, 2).repeat(2, 3) > 0.3
+    lines = abs(np.arange(shape[2]) % 32 - 16)[:, None] < 8
+    return (np.where(strokes & lines, -1, 1) + 0.05 * normal(*shape)).astype(np.float32)
+
+
+@pytest.mark.parametrize("task", OCR)
+def test_ppocr(race, sizes, paddle, task, threads):
+    models = os.environ.get("GPUGRAPH_PPOCR") or pytest.skip("GPUGRAPH_PPOCR is not set")
+    folder = next(Path(models).resolve().rglob(f"ch_PP-OCRv4_{task}_infer"))
+    x = page(OCR[task] if sizes is FULL else np.minimum(OCR[task], (1, 3, 96, 96)))
+    ours, peers = compiled(gg.load_program(folder), x), paddle(folder / "inference", x)
+    agree(ours, peers, 1e-3)
+    race(ours, peers, 0.8)
+
+
+@batches
+def test_bfloat16(race, sizes, batch, threads):
+    if not {"avx512_bf16", "amx_bf16"} & set(report.processor("flags").split()):
+        pytest.skip("needs AVX-512 BF16 or AMX")
+    x, (_, program) = sizes.images(batch), classifier("resnet50")
+    ours, peers = compiled(program, x, "bfloat16"), {"our float32": compiled(program, x)}
+    also = engines.openvino(as_onnx("resnet50", x.shape), x, threads, "bf16")
+    agree(ours, peers | also, 3e-2)
+    race(ours, peers, 0.65, also=also)
+
+
+@pytest.mark.parametrize("name", ["resnet50", "mobilenet_v2"])
+def test_eager(race, sizes, torch_cpu, name):
+    images, (model, _) = sizes.images(1), classifier(name)
+    x, peers, also = gg.to_variable(images), {}, {}
+    ours = gg.no_grad(lambda: model(x).numpy())
+    if torch_cpu:
+        arrays = arrays_of(model)
+        peers["PyTorch"] = torch_cpu.inference(name, arrays, images, False)
+        also["PyTorch channels-last"] = torch_cpu.inference(name, arrays, images, True)
+    agree(ours, peers | also)
+    race(ours, peers, 0.7, also=also)
