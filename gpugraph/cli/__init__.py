@@ -139,7 +139,15 @@ def _infer_arguments(parser: Parser) -> Runner:
     parser.add_argument("--inputs", required=True, metavar="IN.npz", help="arrays by input name")
     parser.add_argument("--outputs", required=True, metavar="OUT.npz", help="the file to write")
     _add_place(parser)
-    return lambda args: _infer.run(_source(args), args.inputs, args.outputs, _place(args.place))
+    parser.add_argument(
+        "--profile",
+        action="store_true",
+        help="print the time of each operator, and of each kernel of the compiled model",
+    )
+    parser.add_argument("--trace", metavar="FILE", help="profile, and write a Chrome trace too")
+    return lambda args: _infer.run(
+        _source(args), args.inputs, args.outputs, _place(args.place), args.profile, args.trace
+    )
 
 
 def _run_arguments(parser: Parser) -> Runner:

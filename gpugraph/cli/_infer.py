@@ -2,24 +2,62 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+from typing import Any
+
 from gpugraph.cli._paths import Source, require_other, weight_file
 from gpugraph.cli._running import outputs_of, read_inputs
 from gpugraph.cli._terminal import counted, progress, say, table
+from gpugraph.core.modes import guard, no_grad
 from gpugraph.core.places import Place
+from gpugraph.fluid import _profile_report
 from gpugraph.formats.weights import write_weights
+from gpugraph.graph.program import Program
+from gpugraph.inference import compile
+from gpugraph.ops import profiling
 
 EXAMPLES = """\
 gpugraph infer exported/ --inputs in.npz --outputs out.npz
 gpugraph infer det_infer.tar --inputs in.npz --outputs out.npz --place cuda:0
+gpugraph infer exported/ --inputs in.npz --outputs out.npz --profile --trace trace.json
 
 numpy.savez("in.npz", image=batch) writes an input named "image";
 `gpugraph inspect` shows the names that a model takes.
 """
 
 
-def run(source: Source, inputs: str, outputs: str, place: Place) -> int:
+def _events(model: Callable[..., Any], feeds: Sequence[Any]) -> list[profiling.Event]:
+    """Of a second call, since the first builds kernels and packs weights."""
+    profile = profiling.start()
+    try:
+        model(*feeds)
+        profile.events.clear()
+        model(*feeds)
+    finally:
+        profiling.stop()
+    return profile.events
+
+
+def _profile(program: Program, feeds: Sequence[Any], place: Place, trace: str | None) -> None:
+    events = []
+    with guard(place), no_grad():
+        for title, model in (("Operators", program), ("Compiled kernels", compile(program))):
+            found = _events(model, feeds)
+            print(f"\n{title}\n{_profile_report.table(found, 'total')}")
+            events += found
+    if trace is not None:
+        _profile_report.write_trace(events, trace)
+        say(f"Wrote the trace to {trace}")
+
+
+def run(
+    source: Source, inputs: str, outputs: str, place: Place, profile: bool, trace: str | None
+) -> int:
     target = weight_file(outputs)
     require_other(inputs, outputs)
+    if trace is not None:
+        for other in (inputs, outputs):
+            require_other(other, trace)
     with progress(3) as step:
         step("Loading")
         program = source.program()
@@ -34,4 +72,6 @@ def run(source: Source, inputs: str, outputs: str, place: Place) -> int:
         ("Output", "Variable", "Type", "Shape"),
         ((key, name, x.dtype, list(x.shape)) for (key, x), name in rows),
     )
+    if profile or trace is not None:
+        _profile(program, feeds, place, trace)
     return 0

@@ -40,7 +40,6 @@ _ROWS = [
     ),
     ("", "sysconfig", "finds Paddle's C++ headers: write an operator from fluid.layers instead"),
     ("", "distributed", "starts several processes, which gpugraph cannot yet join"),
-    ("fluid", "profiler", "is not in gpugraph yet: time the code with cProfile"),
     ("fluid", "BuildStrategy CompiledProgram ExecutionStrategy ParallelExecutor", STATIC),
     ("fluid", "append_backward backward compiler gradients parallel_executor", STATIC),
     ("fluid", "data learning_rate_decay memory_optimize release_memory", STATIC),

@@ -18,6 +18,7 @@ from gpugraph.graph.memory import lay_out
 from gpugraph.graph.precision import narrow
 from gpugraph.graph.program import Op, Program
 from gpugraph.graph.recorder import RANDOM, RecordingPlace, UnknownValueError, constant
+from gpugraph.ops import profiling
 from gpugraph.ops.primitives.declare import Spec
 
 
@@ -88,6 +89,7 @@ class Executable:
         # Random numbers are drawn outside the plan, whose arguments are fixed.
         self._draws = [(arrays[x], x.args[0]) for x in values if x.kernel == RANDOM]
         self._replay: Callable[[], None] | None = None
+        self._profiled_steps: list[Callable[[], None]] = []
         self._lock = threading.Lock()
 
     def __call__(self, feeds: Sequence[Array]) -> list[Tensor]:
@@ -98,9 +100,11 @@ class Executable:
                 backend.copy(feed, out=array)
             for array, seed in self._draws:
                 backend.copy(self._place._draw(array.shape, seed), out=array)
-            if self._replay is None:
-                self._replay = backend.plan(self.arena.calls)
-            self._replay()
+            if profiling.current is not None:
+                profiling.current.replay(self._place, self.arena.calls, self._profiled_steps)
+            else:
+                self._replay = self._replay or backend.plan(self.arena.calls)
+                self._replay()
             outputs = [wrap(backend.copy(array), self._place) for array in self._outputs]
         for i, lod in self._lods:
             with_lod(outputs[i], lod)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from gpugraph.backends.layout import Shape
@@ -21,7 +21,7 @@ from gpugraph.errors import (
     PlaceError,
     ShapeError,
 )
-from gpugraph.ops import nans
+from gpugraph.ops import nans, profiling
 from gpugraph.ops import primitives as P
 from gpugraph.ops.primitives.calls import SavedOutput
 
@@ -63,8 +63,11 @@ def _walk(what: str, seeds: dict[Node, Tensor], **options: Any) -> Iterator[tupl
     current_place(what)
     if state.tracer is not None and state.tracing:
         raise ModeError(f"{what} cannot be traced: a Program holds forward operators only")
-    carry = _carry_recording if state.recording else _carry
-    return tape.walk(seeds, nans.checking(carry) if nans.watching() else carry, P.add, **options)
+    carry: Callable[..., Tensor] = _carry_recording if state.recording else _carry
+    add: Callable[..., Tensor] = P.add
+    if profiling.current is not None:
+        carry, add = profiling.current.gradients(carry, add)
+    return tape.walk(seeds, nans.checking(carry) if nans.watching() else carry, add, **options)
 
 
 def _ones_like(x: Tensor) -> Tensor:

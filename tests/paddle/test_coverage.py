@@ -24,6 +24,7 @@ TESTS = str(Path(__file__).parents[1])
 ELSEWHERE = {
     **dict.fromkeys(["CUDAPlace", "is_compiled_with_cuda"], "every recording is run on CUDAPlace"),
     **dict.fromkeys(["CUDAPinnedPlace", "cuda_pinned_places", "cuda_places"], "test_modes.py"),
+    "cuda_profiler": "test_profiler.py",
 }
 with Path(__file__).with_name("usage.tsv").open() as file:
     USAGE = list(csv.DictReader((line for line in file if line[0] != "#"), delimiter="\t"))
@@ -104,8 +105,6 @@ def lacks(row):
 
 LEFT_OUT = {
     "paddle.fluid.ComplexVariable",
-    "paddle.fluid.profiler",
-    "paddle.fluid.profiler.profiler",
     "paddle.incubate.hapi",
 }
 

@@ -23,7 +23,7 @@ from gpugraph.fluid.regularizer import (
     WeightDecayRegularizer,
     append_regularization_ops,
 )
-from gpugraph.ops import many
+from gpugraph.ops import many, profiling
 from gpugraph.ops import primitives as P
 from gpugraph.ops.many import Rule, Term
 
@@ -165,7 +165,7 @@ class Optimizer(Stateful):
         return done, pairs
 
     def _clip_and_step(self, params_grads: Pairs) -> list[Any]:
-        with switched(recording=False):
+        with switched(recording=False), profiling.span(type(self).__name__, "optimizer"):
             if self._grad_clip is not None:
                 params_grads = self._grad_clip(params_grads)
             if self._is_extended():
