@@ -94,7 +94,8 @@ def _chart(rows, path, title):
     # Longer bars are cut off, so that one of them cannot squeeze the rest. Its label tells.
     ends = [min(row.ratio, 2) for row in rows]
     bars = axes.barh(places, ends, color=["#56b4e9" if row.met else "#e69f00" for row in rows])
-    axes.scatter([row.target for row in rows], places, 150, "black", "|", label="target", zorder=3)
+    targets = [row.target for row in rows]
+    axes.scatter(targets, places, s=150, c="black", marker="|", label="target", zorder=3)
     axes.axvline(1, color="gray", linewidth=0.8)
     axes.set_yticks(places, [row.name for row in rows])
     axes.set(ylim=(len(rows) - 0.4, -0.6), xlabel="gpugraph over the best peer (lower is better)")

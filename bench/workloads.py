@@ -46,6 +46,10 @@ def untrained(name):
     """Without dropout, whose masks no peer would share."""
     gg.seed(0)
     model = getattr(gg.models, name)()
+    for key, parameter in model.state_dict().items():
+        # With small residual branches, rounding does not decide where the first step leads.
+        if key.endswith("bn3.weight"):
+            parameter.set_value(parameter.numpy() / 10)
     for layer in model.sublayers():
         if isinstance(layer, dygraph.Dropout):
             layer.eval()
