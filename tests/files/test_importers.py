@@ -83,7 +83,7 @@ def test_everything_unsupported_is_listed_at_once():
         "softmax (axis is 'last', expected int)",
         "unheard_of",
     ]
-    with pytest.raises(UnsupportedOperatorError, match=r"concat.*conv2d.*warpctc"):
+    with pytest.raises(UnsupportedOperatorError, match=r"concat.*conv2d.*unheard_of"):
         importers.build(description, {})
 
 
