@@ -1,8 +1,9 @@
 """Fold the batch norms of a model, or of a PaddleX weight folder, and check the result.
 
-A model is run before and after, on seeded inputs unless --inputs is given. In weights that come
-without a program, each scale and offset is rewritten for `affine_channel`, the mean and variance
-are dropped, and the new values are compared with float64. If the check fails, nothing is written.
+A model is run before, and again from the new files, on seeded inputs unless --inputs is given. In
+weights that come without a program, each scale and offset is rewritten for `affine_channel`, the
+mean and variance are dropped, and the new values are compared with float64. If the check fails,
+nothing is written.
 """
 
 from __future__ import annotations
@@ -27,6 +28,7 @@ from gpugraph.errors import ArgumentError, OutOfRangeError, ShapeError, WeightsE
 from gpugraph.formats import exporters
 from gpugraph.formats.archives import located
 from gpugraph.formats.files import as_path
+from gpugraph.formats.programs import ModelFiles
 from gpugraph.formats.v2 import merged
 from gpugraph.formats.weights import completed
 from gpugraph.graph.fold import fuse_bn
@@ -53,6 +55,7 @@ class Options:
 
 def _change(before: NDArray[Any], after: NDArray[Any]) -> float:
     """The largest difference, over the largest magnitude if that is above 1."""
+    before, after = np.atleast_1d(before, after)  # for Paddle 1.8, a scalar is given an axis
     if before.shape != after.shape:
         return math.inf
     if before.dtype.kind != "f":
@@ -96,23 +99,24 @@ def _fuse_model(program: Program, destination: str, options: Options) -> None:
     if options.inputs:
         inputs = read_inputs(options.inputs, program)
     else:
-        inputs = seeded_inputs(program, options.shapes)
+        inputs = seeded_inputs(program, options.shapes, options.place)
     with progress(4) as step:
         step("Running the original")
         before = _reference(program, inputs, options)
         step("Folding")
         with guard(options.place):
             fused, report = fuse_bn(program)
-        step("Running the result")
-        after = outputs_of(fused, inputs, options.place)
-        changes = list(zip(program.fetch_names, map(_change, before, after), strict=True))
-        if wrong := [f"{name} by {x:.1e}" for name, x in changes if x > options.tolerance]:
-            raise WeightsError(
-                f"nothing was written: the outputs differ after folding, {', '.join(wrong)}, "
-                f"where {options.tolerance:g} is allowed"
-            )
         step("Writing")
-        exporters.save(fused, destination)
+        exported = exporters.export(fused, exporters.is_modern(destination))
+        with exporters.saving(exported, destination) as written:
+            step("Running what was written")
+            after = outputs_of(ModelFiles(*written).program(), inputs, options.place)
+            changes = list(zip(program.fetch_names, map(_change, before, after), strict=True))
+            if wrong := [f"{name} by {x:.1e}" for name, x in changes if x > options.tolerance]:
+                raise WeightsError(
+                    f"nothing was written: the outputs differ after folding, {', '.join(wrong)}, "
+                    f"where {options.tolerance:g} is allowed"
+                )
     say(f"{counted(len(report.folded), 'batch norm')} folded, {len(report.left)} left")
     table(("Folded", "Into", "Weight"), ((f.batch_norm, f.into, f.weight) for f in report.folded))
     table(("Left", "Because"), ((left.batch_norm, left.reason) for left in report.left))

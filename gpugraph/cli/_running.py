@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import math
+import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,16 +16,20 @@ from numpy.typing import NDArray
 from gpugraph.backends.layout import Shape
 from gpugraph.core.dtypes import numpy_dtype
 from gpugraph.core.modes import guard, no_grad
-from gpugraph.core.places import Place
+from gpugraph.core.places import CPUPlace, Place
 from gpugraph.errors import ArgumentError
+from gpugraph.formats.exporters.probes import Probe, filled
 from gpugraph.formats.weights import read_weights
-from gpugraph.graph.program import Program, Var
+from gpugraph.graph.program import Program
 
 #: An input's name, if one was given, and its shape.
 GivenShape = tuple[str | None, Shape]
 
-#: For free lengths after the batch. Both divide by the strides of usual networks.
-_IMAGE_SIDE, _OTHER_LENGTH = 224, 32
+#: For free lengths after the batch. All divide by the strides of usual networks.
+_IMAGE_SIDES, _OTHER_LENGTH = (224, 128, 64, 32), 32
+#: Attention between pixels grows with the fourth power of the side. A smaller side is taken where
+#: one value would have more bytes than this, and than the largest weight.
+_MODEST = 256 << 20
 
 
 def read_inputs(path: str, program: Program) -> list[NDArray[Any]]:
@@ -36,9 +44,43 @@ def read_inputs(path: str, program: Program) -> list[NDArray[Any]]:
     return [arrays[name] for name in names]
 
 
-def _default_shape(var: Var) -> Shape:
-    free = _IMAGE_SIDE if len(var.shape) == 4 else _OTHER_LENGTH
-    return tuple(n if n >= 0 else free if axis else 1 for axis, n in enumerate(var.shape))
+def _largest_value(program: Program, shapes: Sequence[Shape]) -> int:
+    """The bytes of the largest value of a run, as far as they follow from shapes."""
+    values = Probe(program, dict(zip(program.feed_names, shapes, strict=True))).values
+    return max((math.prod(x._shape) * x._dtype.itemsize for x in values.values()), default=0)
+
+
+def _memory() -> float:
+    """The bytes that this process can have before the system ends it."""
+    limits = [math.inf]
+    with suppress(AttributeError, ValueError, OSError):
+        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+    with suppress(ValueError, OSError):  # a container's share; the text "max" if it has none
+        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return min(limits)
+
+
+def _seeded_shapes(program: Program, given: Mapping[str, Shape], place: Place) -> list[Shape]:
+    variables = [program.global_block().var(name) for name in program.feed_names]
+    weights = (math.prod(w._shape) * w._dtype.itemsize for w in program._weights.values())
+    modest = max([_MODEST, *weights])
+    for side in _IMAGE_SIDES:
+        shapes = [
+            given.get(
+                var.name, filled(var.shape, 1, side if len(var.shape) == 4 else _OTHER_LENGTH)
+            )
+            for var in variables
+        ]
+        if (largest := _largest_value(program, shapes)) <= modest:
+            return shapes
+    # An operator holds its input and its result at once. A GPU says so itself when it is full.
+    if isinstance(place, CPUPlace) and 2 * largest > _memory():
+        raise ArgumentError(
+            f"on inputs of shape {[list(shape) for shape in shapes]} the model makes a value of "
+            f"{largest / 2**30:.1f} GiB, which is too much for this machine's memory; give smaller "
+            "ones with --shape or --inputs"
+        )
+    return shapes
 
 
 def _about_the_image(name: str, size: Shape) -> Shape:
@@ -47,7 +89,9 @@ def _about_the_image(name: str, size: Shape) -> Shape:
     return known.get(name, ())
 
 
-def seeded_inputs(program: Program, shapes: Sequence[GivenShape]) -> list[NDArray[Any]]:
+def seeded_inputs(
+    program: Program, shapes: Sequence[GivenShape], place: Place
+) -> list[NDArray[Any]]:
     """Normal floats, and integers of 0 and 1, which index any table."""
     names = program.feed_names
     given = {}
@@ -58,7 +102,7 @@ def seeded_inputs(program: Program, shapes: Sequence[GivenShape]) -> list[NDArra
             raise ArgumentError(f"--shape names the input {name!r}, but the model takes {names}")
         given[name or names[0]] = shape
     variables = [program.global_block().var(name) for name in names]
-    chosen = [given.get(var.name, _default_shape(var)) for var in variables]
+    chosen = _seeded_shapes(program, given, place)
     image = next((shape[2:] for shape in chosen if len(shape) == 4), ())
     numbers = np.random.default_rng(0)
     inputs = []

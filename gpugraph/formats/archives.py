@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import lzma
 import re
+import shutil
 import stat
 import tarfile
 import tempfile
@@ -23,8 +24,20 @@ MOST_MEMBERS = 100_000
 _COMPRESSED = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ")
 _NOTE = re.compile(r"readme|licen[cs]e|.*\.(md|txt|ya?ml|log)", re.IGNORECASE)
 
-#: A name, a size, and the data.
-Member = tuple[str, int, IO[bytes]]
+#: What the standard library raises while it reads a damaged archive.
+DAMAGE = (
+    tarfile.TarError,
+    zipfile.BadZipFile,
+    zlib.error,
+    lzma.LZMAError,
+    EOFError,
+    OSError,
+    RuntimeError,
+    ValueError,
+)
+
+#: A name, and the size and data, or else the name of an earlier member with the same data.
+Member = tuple[str, tuple[int, IO[bytes]] | str]
 
 
 def _kind(path: Path) -> str | None:
@@ -43,7 +56,7 @@ def _zip_members(path: Path) -> Iterator[Member]:
                 raise FormatError(f"{path}: '{printable(info.filename)}' is a link, not a file")
             if not info.is_dir():
                 with archive.open(info) as data:
-                    yield info.filename, info.file_size, data
+                    yield info.filename, (info.file_size, data)
 
 
 def _tar_members(path: Path) -> Iterator[Member]:
@@ -53,12 +66,15 @@ def _tar_members(path: Path) -> Iterator[Member]:
             last = info.name
             if info.isdir():
                 continue
+            if info.islnk():
+                yield info.name, info.linkname
+                continue
             data = archive.extractfile(info) if info.isfile() else None
             if data is None:
                 raise FormatError(
                     f"{path}: '{printable(info.name)}' is a link or device, not a file"
                 )
-            yield info.name, info.size, data
+            yield info.name, (info.size, data)
         # tarfile takes a cut or damaged header for the end. Whole blocks of zeros must follow,
         # except in Paddle v2's files; reading it also checks a compressed stream's sum.
         archive.fileobj.seek(archive.offset)
@@ -70,18 +86,25 @@ def _tar_members(path: Path) -> Iterator[Member]:
 
 def _unpack(path: Path, members: Iterator[Member], folder: Path) -> None:
     room = max(MOST_EXPANSION * path.stat().st_size, ALWAYS_ALLOWED)
-    for count, (name, size, data) in enumerate(members, 1):
-        room -= size
+    for count, (name, content) in enumerate(members, 1):
+        target = inside(folder, name)
+        if not isinstance(content, str):
+            room -= content[0]
+        elif (original := inside(folder, content)).is_file():
+            room -= original.stat().st_size
+        else:
+            raise FormatError(f"{path}: '{printable(name)}' is a link to no file before it")
         if room < 0 or count > MOST_MEMBERS:
             raise FormatError(
                 f"{path} unpacks to more than {MOST_EXPANSION} times its size or {MOST_MEMBERS} "
                 "files; if you trust it, unpack it yourself"
             )
-        target = inside(folder, name)
         target.parent.mkdir(parents=True, exist_ok=True)
-        with target.open("wb") as file:
-            while chunk := data.read(1 << 20):
-                file.write(chunk)
+        if not isinstance(content, str):
+            with target.open("wb") as file:
+                shutil.copyfileobj(content[1], file, 1 << 20)
+        elif original != target:  # tar links a file that it is given twice to itself
+            shutil.copyfile(original, target)
 
 
 def _without_notes(folder: Path) -> list[Path]:
@@ -115,16 +138,7 @@ def located(path: PathLike) -> Iterator[Path]:
                 )
             except Error:
                 raise
-            except (
-                tarfile.TarError,
-                zipfile.BadZipFile,
-                zlib.error,
-                lzma.LZMAError,
-                EOFError,
-                OSError,
-                RuntimeError,
-                ValueError,
-            ) as error:
+            except DAMAGE as error:
                 cause = str(error).partition("\n")[0].rstrip(":")
                 raise FormatError(f"{given}: cannot unpack this {kind} archive: {cause}") from error
             yield _unwrapped(Path(folder))

@@ -125,6 +125,7 @@ def writing(*paths: PathLike) -> Iterator[Sequence[BinaryIO]]:
     """
     targets = [Path(os.path.realpath(as_path(path))) for path in paths]
     drafts = [target.with_name(f".{secrets.token_hex(8)}.tmp") for target in targets]
+    new_folders = {folder for target in targets for folder in target.parents if not folder.exists()}
     try:
         with ExitStack() as stack:
             files = []
@@ -149,3 +150,6 @@ def writing(*paths: PathLike) -> Iterator[Sequence[BinaryIO]]:
         for draft in drafts:
             with suppress(OSError):
                 draft.unlink()
+        for folder in sorted(new_folders, reverse=True):
+            with suppress(OSError):
+                folder.rmdir()  # which succeeds only if nothing was written

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import json
-import lzma
 import re
 import struct
 import zipfile
-import zlib
 from collections.abc import Iterator, Mapping
 from typing import IO, Any, BinaryIO
 
@@ -16,7 +14,7 @@ from numpy.typing import NDArray
 
 from gpugraph.errors import ArgumentError, Error
 from gpugraph.formats import streams
-from gpugraph.formats.archives import ALWAYS_ALLOWED, MOST_EXPANSION
+from gpugraph.formats.archives import ALWAYS_ALLOWED, DAMAGE, MOST_EXPANSION
 from gpugraph.formats.files import Reader, printable
 from gpugraph.formats.streams import TensorInfo
 
@@ -145,15 +143,7 @@ def npz_entries(reader: Reader, data: bool) -> Iterator[Entry]:
                     yield _npy_entry(reader, stream, name, member.file_size, data)
     except Error:
         raise
-    except (
-        zipfile.BadZipFile,
-        zlib.error,
-        lzma.LZMAError,
-        EOFError,
-        OSError,
-        RuntimeError,
-        ValueError,
-    ) as error:
+    except DAMAGE as error:
         raise reader.error(f"this .npz file is truncated or damaged: {error}") from error
 
 

@@ -271,8 +271,9 @@ def opened(path: PathLike) -> Iterator[Path]:
 
 
 def no_program(path: Path) -> FormatError:
-    if path.is_file():
-        refuse_placeholder(path)
+    for file in entries(path) if path.is_dir() else [path]:
+        if file.is_file() and (file == path or file.name.strip("_") == "model"):
+            refuse_placeholder(file)
     verb = "holds no" if path.is_dir() else "is no"
     return FormatError(
         f"{path} {verb} Paddle program (__model__, .pdmodel or .json); weights alone can be read "

@@ -1,8 +1,9 @@
-"""The sequence operators of Paddle 1's text recognisers. A LoD says where each sequence lies."""
+"""Sequence operators that loaded models use. A LoD says where each sequence lies."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 
 import numpy as np
 
@@ -21,8 +22,10 @@ Step = Callable[[Tensor, list[Tensor]], list[Tensor]]
 
 def _starts(x: Tensor) -> tuple[int, ...]:
     if not lod_of(x):
-        raise ArgumentError("Input has no LoD to say where its sequences start; feed a LoDTensor")
-    return offsets("Input", x)
+        raise ArgumentError(
+            "its input has no LoD to say where its sequences start; feed a LoDTensor"
+        )
+    return offsets("its input", x)
 
 
 def _scan(
@@ -133,6 +136,16 @@ def gru(
         return [unit(fed, states[0], weight, bias, origin_mode=origin_mode, **codes)[2]]
 
     return _scan(x, {"H0": hidden}, width, is_reverse, step)[0]
+
+
+@operator("sequence_softmax")
+def sequence_softmax(x: Tensor) -> Tensor:
+    checks.floats("X", x)
+    starts = _starts(x)
+    checks.shape("X", x, (starts[-1], 1)[: len(x._shape)], "for one value a row")
+    softmax = OPERATORS["softmax"].formula
+    parts = [softmax(part(x, 0, a, b), axis=0) for a, b in pairwise(starts) if a < b]
+    return with_lod(P.concat(parts, 0) if parts else P.identity(x), lod_of(x))
 
 
 @operator("im2sequence")

@@ -205,7 +205,7 @@ def img_cmrnorm(
     num_channels: int | None = None,
     layer_attr: ExtraAttr | None = None,
 ) -> LayerOutput:
-    """Response normalization across `size` channels. It can be merged, but not run."""
+    """Response normalization across `size` channels."""
     channels, height, width = expect("input", input, LayerOutput)._image(num_channels)
     size = count("size", size)
     layer = LayerOutput(named(name, "crmnorm"), "norm", [input], Linear(), layer_attr)

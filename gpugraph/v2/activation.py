@@ -98,7 +98,7 @@ class STanh(Base):
 
 
 class SequenceSoftmax(Base):
-    """Softmax along each sequence. It can be merged, but not run: a Program has no sequences."""
+    """Softmax along each sequence, of a layer of size 1. The input must be fed with a LoD."""
 
     name = "sequence_softmax"
 

@@ -98,6 +98,35 @@ def test_links_and_devices_in_a_tar_are_refused(tmp_path, kind):
         unpacked(tmp_path / "m.tar")
 
 
+def linked(path, *targets):
+    """A tar with the file `m/a`, and a hard link to each target."""
+    with tarfile.open(path, "w") as archive:
+        info = tarfile.TarInfo("m/a")
+        info.size = 1 << 20
+        archive.addfile(info, io.BytesIO(b"x" * info.size))
+        for i, target in enumerate(targets):
+            info = tarfile.TarInfo(f"m/{i}")
+            info.type, info.linkname = tarfile.LNKTYPE, target
+            archive.addfile(info)
+    return path
+
+
+def test_hard_links_are_copies_within_the_limits(tmp_path, monkeypatch):
+    path = linked(tmp_path / "m.tar", "m/a", "./m/0")
+    assert unpacked(path) == dict.fromkeys(["0", "1", "a"], b"x" * (1 << 20))
+    monkeypatch.setattr(archives, "ALWAYS_ALLOWED", 2 << 20)
+    monkeypatch.setattr(archives, "MOST_EXPANSION", 2)
+    with pytest.raises(FormatError, match="times its size"):
+        unpacked(path)
+
+
+@pytest.mark.parametrize("target", ["m/1", "m", "../m.tar", "absolute"])
+def test_a_hard_link_to_anything_else_is_refused(tmp_path, target):
+    path = tmp_path / "m.tar"
+    with pytest.raises(FormatError, match=r"link to no file|leave the folder"):
+        unpacked(linked(path, target.replace("absolute", str(path))))
+
+
 def test_links_in_a_zip_are_refused(tmp_path):
     info = zipfile.ZipInfo("weights")
     info.external_attr = (stat.S_IFLNK | 0o777) << 16

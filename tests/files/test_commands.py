@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import tracemalloc
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ import gpugraph as gg
 from gpugraph import fluid, pretrained, v2
 from gpugraph.cli import _fuse_bn, _running, main
 from gpugraph.fluid.dygraph import BatchNorm, Conv2D, Linear, Sequential
-from gpugraph.formats import streams
+from gpugraph.formats import exporters, streams
 from gpugraph.formats.programs import load_program
 from gpugraph.formats.weights import read_weights, write_weights
 from gpugraph.pretrained import _affine
@@ -213,6 +214,36 @@ def test_a_fold_that_loses_precision_is_not_written(on_cpu, tmp_path):
     succeeds("fuse-bn", model, tmp_path / "new", "--tolerance", "10", *CPU)
 
 
+def test_the_files_are_checked_and_not_just_the_fold(tmp_path, monkeypatch):
+    def doubled(b, op):
+        return b.scale(op.input("X")[0], 2.0, out=op.output("Out")[0])
+
+    monkeypatch.setitem(exporters.REWRITES, "relu", doubled)
+    for target in ("new/folder", "new/m.pdmodel"):
+        assert "outputs differ" in fails("fuse-bn", MODEL, tmp_path / target, *CPU)
+    assert not os.listdir(tmp_path)
+
+
+def test_attention_between_pixels_gets_a_smaller_image(on_cpu, tmp_path):
+    def attend(net, x):
+        pixels = fluid.layers.reshape(x, [0, 0, -1])
+        return fluid.layers.reduce_mean(fluid.layers.matmul(pixels, pixels, transpose_x=True))
+
+    program = gg.trace(Net(attend), gg.to_variable(normal(1, 3, 4, 4)), ["x"])[1]
+    variables = program.global_block().vars
+    variables["x"] = replace(variables["x"], shape=(-1, 3, -1, -1))
+    program.save(tmp_path / "model")
+    fuse = "fuse-bn", tmp_path / "model", tmp_path / "fused", *CPU
+    assert "65536.0 GiB, which is too much" in fails(*fuse, "--shape", "1,3,2048,2048")
+    assert "[1, 3, 64, 64]" in succeeds(*fuse)
+
+
+def test_a_pointer_in_place_of_a_program_without_a_suffix(tmp_path):
+    shutil.copy(MODEL / "__params__", tmp_path / "params")
+    (tmp_path / "model").write_text("version https://git-lfs.github.com/spec/v1\n")
+    assert "model is a Git LFS" in fails("infer", tmp_path, "--inputs", FEEDS, "--outputs", "o.npz")
+
+
 @pytest.mark.parametrize(
     ("before", "after", "change"),
     [
@@ -295,7 +326,7 @@ def test_a_detector_is_told_the_size_of_its_image(on_cpu):
     feeds = {"im_shape": normal(1, 2), "image": normal(1, 3, 8, 6), "scale_factor": normal(1, 2)}
     layer = Net(lambda net, *inputs: [x * 2 for x in inputs])
     _, program = gg.trace(layer, list(map(gg.to_variable, feeds.values())), feed_names=list(feeds))
-    size, _, factor = _running.seeded_inputs(program, [("image", (1, 3, 64, 32))])
+    size, _, factor = _running.seeded_inputs(program, [("image", (1, 3, 64, 32))], gg.CPUPlace())
     assert (size.tolist(), factor.tolist()) == ([[64, 32]], [[1, 1]])
 
 

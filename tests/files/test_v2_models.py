@@ -174,6 +174,16 @@ def convolutions():
     ]
 
 
+def transposed_and_normalized():
+    x, options = image(), {"trans": True, "act": A.Linear()}
+    return [
+        layer.img_conv(x, (3, 2), 6, stride=(2, 3), padding=(0, 1), groups=2, **options),
+        layer.batch_norm(layer.img_conv(x, 3, 3, padding=1, layer_type="cudnn_convt", **options)),
+        *(layer.img_cmrnorm(x, size, scale=2.0, power=0.6) for size in (1, 3, 4, 9)),
+        layer.img_pool(layer.img_cmrnorm(layer.img_conv(x, 2, 5), 2, scale=0.5), 2),
+    ]
+
+
 def mixtures():
     x, y = image(), v2.data_layer("vector", 280)
     conv = layer.img_conv(x, 1, 4)
@@ -233,7 +243,7 @@ def check(results, expected):
         np.testing.assert_allclose(np.asarray(result), wanted, rtol=1e-4, atol=2e-5)
 
 
-NETWORKS = [residual, pools, convolutions, mixtures, activations, groups]
+NETWORKS = [residual, pools, convolutions, mixtures, activations, groups, transposed_and_normalized]
 
 
 @pytest.mark.parametrize("build", NETWORKS)
@@ -279,14 +289,29 @@ def test_generated_names_are_v2s():
     assert layer.dropout(image(), 0.5).name == "__dropout_0__"
 
 
-def test_all_that_cannot_be_run_is_reported_at_load(tmp_path):
-    net = layer.img_cmrnorm(layer.img_conv(image(), 2, 2, trans=True, act=A.SequenceSoftmax()), 3)
-    v2.parameters.create(net).to_tar(tmp_path / "p.tar")
+def test_sequence_softmax_goes_by_the_lod(place, tmp_path):
+    net = layer.fc(v2.data_layer("x", 4), 1, A.SequenceSoftmax(), bias_attr=False)
+    x = np.random.default_rng(0).normal(size=(5, 4)).astype("float32")
+    parameters = v2.parameters.create(net)
+    parameters.to_tar(tmp_path / "p.tar")
     v2.merge_v2_model(net, tmp_path / "p.tar", tmp_path / "merged")
+    program, fed = v2.load_merged_model(tmp_path / "merged"), gg.to_variable(x)
+    with pytest.raises(ArgumentError, match="no LoD"):
+        program(fed)
+    fed.value().get_tensor().set_recursive_sequence_lengths([[2, 0, 3]])
+    powers = np.split(np.exp(x.astype(float) @ parameters["___fc_layer_0__.w0"]), [2])
+    for run in (program, gg.compile(program)):
+        check(run(fed), [np.concatenate([part / part.sum() for part in powers])])
+
+
+def test_all_that_cannot_be_run_is_reported_at_load(tmp_path):
+    model = v2.Topology(layer.img_cmrnorm(layer.img_conv(image(), 2, 2), 3)).proto()
+    model.layers[1].type, model.layers[1].active_type = "conv3d", "unheard_of"
+    model.layers[2].inputs[0].norm_conf.norm_type = "rnorm"
     with pytest.raises(
-        UnsupportedOperatorError, match="sequence_softmax, layer exconvt, layer norm"
+        UnsupportedOperatorError, match="unheard_of, layer conv3d, normalization rn"
     ):
-        v2.load_merged_model(tmp_path / "merged")
+        prepared(model, tmp_path)
     assert len(containers.read(tmp_path / "merged")[1]) == 2
 
 

@@ -33,6 +33,25 @@ def convolve(x, weight, c, filters):
     return out.reshape(len(x), -1)
 
 
+def spread(x, weight, c):
+    x = x.reshape(len(x), c.groups, -1, c.output_y, c.output_x)
+    weight = weight.reshape(c.groups, -1, c.filter_channels, c.filter_size_y, c.filter_size)
+    out = np.zeros((len(x), c.groups, c.filter_channels, c.img_size_y, c.img_size))
+    for i, j, u, v in np.ndindex(c.output_y, c.output_x, c.filter_size_y, c.filter_size):
+        row = i * c.stride_y - c.padding_y + u * c.dilation_y
+        column = j * c.stride - c.padding + v * c.dilation
+        if 0 <= row < c.img_size_y and 0 <= column < c.img_size:
+            out[..., row, column] += np.einsum("ngc,gcf->ngf", x[..., i, j], weight[..., u, v])
+    return out.reshape(len(x), -1)
+
+
+def damp(x, c):
+    x = x.reshape(len(x), c.channels, -1)
+    firsts = np.arange(c.channels) - (c.size - 1) // 2
+    sums = np.stack([(x[:, max(i, 0) : i + c.size] ** 2).sum(1) for i in firsts], 1)
+    return (x * (1 + c.scale * sums) ** -c.pow).reshape(len(x), -1)
+
+
 def pool(x, c):
     x = x.reshape(len(x), c.channels, c.img_size_y, c.img_size)
     out = np.zeros((len(x), c.channels, c.output_y, c.output_x))
@@ -66,6 +85,10 @@ def run(model, parameters, feeds):
             y = sum(x @ w.reshape(-1, layer.size) for x, w, _ in parts)
         elif layer.type.endswith("conv"):
             y = sum(convolve(x, w, s.conv_conf, layer.num_filters) for x, w, s in parts)
+        elif layer.type.endswith("convt"):
+            y = sum(spread(x, w, s.conv_conf) for x, w, s in parts)
+        elif layer.type == "norm":
+            y = damp(xs[0], layer.inputs[0].norm_conf)
         elif layer.type == "pool":
             y = pool(xs[0], layer.inputs[0].pool_conf)
         elif layer.type.endswith("batch_norm"):

@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import tempfile
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -160,15 +161,27 @@ def save(self: Program, path: PathLike) -> None:
     A path that ends in `.pdmodel` gets Paddle 2's program, with a `.pdiparams` beside it.
     Whatever the target cannot compute is listed in an error, and then nothing is written.
     """
+    with saving(export(self, is_modern(path)), path):
+        pass
+
+
+def is_modern(path: PathLike) -> bool:
+    return as_path(path).suffix == ".pdmodel"
+
+
+@contextmanager
+def saving(exported: Export, path: PathLike) -> Iterator[tuple[Path, Path]]:
+    """Gives the program's and the parameters' file, which take their places after the block."""
     target = as_path(path)
-    modern = target.suffix == ".pdmodel"
-    exported = export(self, modern)
-    if modern:
+    if is_modern(target):
         paths = target.with_suffix(".pdiparams"), target
     else:
         paths = target / "__params__", target / "__model__"
     with writing(*paths) as (parameters, model):
         exported.write(model, parameters)
+        model.flush()
+        parameters.flush()
+        yield Path(model.name), Path(parameters.name)
 
 
 Program.save = save

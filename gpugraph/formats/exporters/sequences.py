@@ -14,7 +14,7 @@ CLASSIC_ONLY = frozenset(
     | {"smooth_l1_loss", "teacher_student_sigmoid_loss", "hierarchical_sigmoid", "nce"}
     | {"sample_logits", "linear_chain_crf", "crf_decoding", "warpctc", "ctc_align", "chunk_eval"}
     | {"edit_distance", "mean_iou", "auc", "gru_unit", "lstm_unit", "row_conv"}
-    | {"im2sequence", "lstm", "gru"}
+    | {"im2sequence", "lstm", "gru", "sequence_softmax"}
 )
 
 

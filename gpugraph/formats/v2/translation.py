@@ -23,7 +23,7 @@ from gpugraph.graph.program import Op, Var
 
 Step = tuple[str, dict[str, Any]]
 
-_SAME_NAME = "relu sigmoid tanh softmax softsign abs square sqrt log reciprocal"
+_SAME_NAME = "relu sigmoid tanh softmax sequence_softmax softsign abs square sqrt log reciprocal"
 _ACTIVATIONS: dict[str, list[Step]] = {
     "": [],
     "linear": [],
@@ -37,7 +37,7 @@ _POOLS = {
     **dict.fromkeys(("max-projection", "cudnn-max-pool", "max-pool-with-mask"), "max"),
     **dict.fromkeys(("avg-projection", "cudnn-avg-pool", "cudnn-avg-incl-pad-pool"), "avg"),
 }
-_OUTPUT_SLOTS = {"conv2d": "Output", "batch_norm": "Y"}
+_OUTPUT_SLOTS = {"conv2d": "Output", "conv2d_transpose": "Output", "batch_norm": "Y"}
 #: Paddle's attributes are 32-bit.
 _MOST = 2**31 - 1
 
@@ -157,35 +157,40 @@ def _fc(graph: _Graph, layer: Any, inputs: list[_Value]) -> _Value:
     return graph.biased(layer, graph.total(products), (layer.size,))
 
 
-def _convolved(graph: _Graph, filters: int, source: Any, x: _Value) -> _Value:
-    conf = source.conv_conf
+def _convolved(graph: _Graph, layer: Any, source: Any, x: _Value) -> _Value:
+    """A transposed convolution is described by the plain one that it undoes."""
+    conf, filters, transposed = source.conv_conf, layer.num_filters, layer.type.endswith("convt")
     image, out = _pair(conf, "img_size_y", "img_size"), _pair(conf, "output_y", "output_x")
     size, strides = _pair(conf, "filter_size_y", "filter_size"), _pair(conf, "stride_y", "stride")
     paddings, dilations = (
         _pair(conf, "padding_y", "padding", 0),
         _pair(conf, "dilation_y", "dilation"),
     )
-    if (
-        not conf.groups
-        or filters % conf.groups
-        or conf.filter_channels * conf.groups != conf.channels
-    ):
+    whole, divided = (conf.channels, filters) if transposed else (filters, conf.channels)
+    if not conf.groups or whole % conf.groups or conf.filter_channels * conf.groups != divided:
         raise _Damaged(f"cannot divide its channels and filters into {conf.groups} groups")
     spans = [(k - 1) * d + 1 for k, d in zip(size, dilations, strict=True)]
     if out != _extents(image, spans, paddings, strides, round_up=not conf.caffe_mode):
         raise _Damaged(f"states the output {out}, which its window does not give")
-    if not conf.caffe_mode:
+    if transposed:
+        axes = zip(image, out, spans, strides, paddings, strict=True)
+        rests = [(m - 1) * stride + k - p - n for n, m, k, stride, p in axes]
+        if min(rests) < 0:
+            raise _Damaged(f"states the output {image}, which its window does not give")
+        paddings = [side for pair in zip(paddings, rests, strict=True) for side in pair]
+    elif not conf.caffe_mode:
         # Rounding up is as much padding after the image as one more window can need.
         paddings = [n for p, s in zip(paddings, strides, strict=True) for n in (p, p + s - 1)]
-    weight = graph.weight(source.input_parameter_name, (filters, conf.filter_channels, *size))
+    weight = graph.weight(source.input_parameter_name, (whole, conf.filter_channels, *size))
+    kind, image, out = ("conv2d_transpose", out, image) if transposed else ("conv2d", image, out)
     slots = {"Input": graph.view(x, (conf.channels, *image)).name, "Filter": weight}
     attrs = {"strides": strides, "paddings": paddings, "dilations": dilations}
-    return graph.emit("conv2d", slots, (filters, *out), None, groups=conf.groups, **attrs)
+    return graph.emit(kind, slots, (filters, *out), None, groups=conf.groups, **attrs)
 
 
 def _conv(graph: _Graph, layer: Any, inputs: list[_Value]) -> _Value:
     pairs = zip(layer.inputs, inputs, strict=True)
-    y = graph.total([_convolved(graph, layer.num_filters, source, x) for source, x in pairs])
+    y = graph.total([_convolved(graph, layer, source, x) for source, x in pairs])
     return graph.biased(layer, y, y.shape[:1] if layer.shared_biases else y.shape)
 
 
@@ -252,6 +257,27 @@ def _batch_norm(graph: _Graph, layer: Any, inputs: list[_Value]) -> _Value:
     return graph.emit("batch_norm", slots, x.shape, is_test=True, epsilon=epsilon)
 
 
+def _response_norm(graph: _Graph, layer: Any, inputs: list[_Value]) -> _Value:
+    """Not by `lrn`, which Paddle has for odd sizes only."""
+    conf = layer.inputs[0].norm_conf
+    if len(inputs) != 1 or not 0 < conf.size <= _MOST or not conf.channels:
+        raise _Damaged("needs one input, with the settings of a response normalization")
+    pixels, before = inputs[0].size // conf.channels, (conf.size - 1) // 2
+    x = graph.view(inputs[0], (1, conf.channels, pixels))
+    padded = graph.emit(
+        "pad",
+        {"X": graph.unary("square", x).name},
+        (1, conf.channels + conf.size - 1, pixels),
+        paddings=[0, 0, 0, 0, before, conf.size - 1 - before, 0, 0],
+    )
+    mean = graph.emit(
+        "pool2d", {"X": padded.name}, x.shape, pooling_type="avg", ksize=[conf.size, 1]
+    )
+    divisor = graph.unary("scale", mean, scale=conf.scale * conf.size, bias=1.0)
+    y = graph.binary("mul", x, graph.unary("pow", divisor, factor=-conf.pow).name)
+    return graph.view(y, inputs[0].shape)
+
+
 def _addto(graph: _Graph, layer: Any, inputs: list[_Value]) -> _Value:
     y = graph.total(inputs)
     return graph.biased(layer, y, y.shape)
@@ -268,6 +294,9 @@ _LAYERS: dict[str, Callable[[_Graph, Any, list[_Value]], _Value]] = {
     "fc": _fc,
     "exconv": _conv,
     "cudnn_conv": _conv,
+    "exconvt": _conv,
+    "cudnn_convt": _conv,
+    "norm": _response_norm,
     "pool": _pool,
     "batch_norm": _batch_norm,
     "cudnn_batch_norm": _batch_norm,
@@ -284,6 +313,8 @@ def _unsupported(layers: Sequence[Any]) -> list[str]:
         for source in layer.inputs:
             if source.HasField("pool_conf") and source.pool_conf.pool_type not in _POOLS:
                 found.add(f"pooling {source.pool_conf.pool_type}")
+            if layer.type == "norm" and source.norm_conf.norm_type != "cmrnorm-projection":
+                found.add(f"normalization {source.norm_conf.norm_type}")
             if source.input_layer_argument:
                 found.add(f"second output {source.input_layer_argument}")
     return sorted(found)
@@ -303,7 +334,9 @@ def _layer(graph: _Graph, layer: Any, values: Mapping[str, _Value]) -> _Value:
     y = _LAYERS[layer.type](graph, layer, [values[name] for name in names])
     if y.size != layer.size:
         raise _Damaged(f"gives {y.size} values, but states the size {layer.size}")
-    if layer.active_type == "softmax":
+    if layer.active_type == "sequence_softmax" and y.size != 1:
+        raise _Damaged(f"has {y.size} values a row, but sequence_softmax takes one")
+    if layer.active_type.endswith("softmax"):
         y = graph.view(y, (y.size,))
     for kind, attrs in _ACTIVATIONS[layer.active_type]:
         y = graph.unary(kind, y, **attrs)
