@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from typing import Any
+from weakref import WeakSet
 
 
 class UniqueNameGenerator:
@@ -16,6 +18,8 @@ class UniqueNameGenerator:
         self.old_scopes: dict[str, str] = {}
         #: Whether a constructor of Paddle 1.6 was used, which shows the program to be for 1.6.
         self.seen_old = False
+        #: The layers of 1.6 that have yet to make their parameters.
+        self.unbuilt: WeakSet[Any] = WeakSet()
 
     def __call__(self, key: str) -> str:
         number = self.ids[key]

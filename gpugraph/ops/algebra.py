@@ -10,7 +10,9 @@ from gpugraph.errors import ArgumentError, ShapeError
 from gpugraph.ops import checks
 from gpugraph.ops import primitives as P
 from gpugraph.ops.binary import align
+from gpugraph.ops.norms import widened
 from gpugraph.ops.operator import operator
+from gpugraph.ops.unary import dead_end
 
 #: What `cross` takes to mean "the first axis of length 3".
 ANY_AXIS = 9
@@ -102,12 +104,13 @@ def cos_sim(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     checks.rank("X", x, 2, None, "[batch, features]")
     if y._shape != (1, *x._shape[1:]):
         checks.shape("Y", y, x._shape, "like X, or one row")
-    a, b = (P.reshape(v, (v._shape[0], math.prod(v._shape[1:]))) for v in (x, y))
+    a, b = (P.reshape(widened(v), (v._shape[0], math.prod(v._shape[1:]))) for v in (x, y))
     squares = (P.reduce(P.multiply(v, v), "sum", (1,)) for v in (a, b))
     # With Paddle's length for it, a row of zeros has similarity 0.
     first, second = (P.sqrt(P.where(P.equal(total, 0), 1e-8, total)) for total in squares)
     out = P.divide(P.reduce(P.multiply(a, b), "sum", (1,)), P.multiply(first, second))
-    return out, P.detach(first), P.detach(second)
+    first, second = (P.cast(P.detach(length), x._dtype) for length in (first, second))
+    return P.cast(out, x._dtype), first, second
 
 
 @operator("clip_by_norm")
@@ -115,9 +118,9 @@ def clip_by_norm(x: Tensor, *, max_norm: float) -> Tensor:
     checks.floats("X", x)
     if not max_norm > 0:
         raise ArgumentError(f"max_norm is {max_norm}, expected more than 0")
-    x = P.detach(x)
-    length = _length(x, tuple(range(len(x._shape))), 0)
-    return P.multiply(x, P.minimum(P.divide(max_norm, length), 1))
+    fixed = P.detach(x)
+    length = _length(fixed, tuple(range(len(x._shape))), 0)
+    return dead_end(P.multiply(fixed, P.minimum(P.divide(max_norm, length), 1)), x)
 
 
 @operator("dist", "X Y")

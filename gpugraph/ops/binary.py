@@ -10,6 +10,7 @@ from gpugraph.errors import DTypeError, ShapeError
 from gpugraph.ops import checks
 from gpugraph.ops import primitives as P
 from gpugraph.ops.operator import operator
+from gpugraph.ops.unary import dead_end
 
 Check = Callable[[str, Tensor], None]
 
@@ -72,8 +73,19 @@ def _divisible(name: str, x: Tensor) -> None:
 def _modulo(x: Tensor, y: Tensor) -> Tensor:
     """In Paddle 1.8 the result has the divisor's sign for floats, the dividend's for integers."""
     if x._dtype.kind == "f":
-        return P.remainder(x, y)
+        return dead_end(P.remainder(x, y), x, y)
     return P.subtract(x, P.multiply(P.divide(x, y), y))
+
+
+def _equal(x: Tensor, y: Tensor) -> Tensor:
+    """In Paddle, floats that differ by less than 1e-8 are equal."""
+    if x._dtype.kind != "f" or x._dtype.itemsize == 2:
+        return P.equal(x, y)
+    return P.logical_or(P.equal(x, y), P.less(P.abs(P.subtract(x, y)), 1e-8))
+
+
+def _not_equal(x: Tensor, y: Tensor) -> Tensor:
+    return P.logical_not(_equal(x, y)) if x._dtype.kind == "f" else P.not_equal(x, y)
 
 
 elementwise_add = _binary("elementwise_add", P.add)
@@ -86,8 +98,8 @@ elementwise_min = _binary("elementwise_min", P.minimum)
 elementwise_mod = _binary("elementwise_mod", _modulo)
 elementwise_floordiv = _binary("elementwise_floordiv", P.divide, _integers)
 
-equal = _binary("equal", P.equal, None)
-not_equal = _binary("not_equal", P.not_equal, None)
+equal = _binary("equal", _equal, None)
+not_equal = _binary("not_equal", _not_equal, None)
 less_than = _binary("less_than", P.less, None)
 less_equal = _binary("less_equal", P.less_equal, None)
 greater_than = _binary("greater_than", P.greater, None)

@@ -25,12 +25,14 @@ def _pair(name: str, values: Sequence[int], lowest: int = 1) -> Pair:
     return height, width
 
 
-def channels_first(name: str, x: Tensor, data_format: str) -> Tensor:
+def channels_first(
+    name: str, x: Tensor, data_format: str, check: Callable[[str, Tensor], None] = checks.floats
+) -> Tensor:
     checks.one_of("data_format", data_format, "NCHW", "NHWC", "AnyLayout")
     last = data_format == "NHWC"
     axes = "height, width, channels" if last else "channels, height, width"
     checks.rank(name, x, 4, 4, f"[batch, {axes}]")
-    checks.floats(name, x)
+    check(name, x)
     return P.transpose(x, (0, 3, 1, 2)) if last else x
 
 

@@ -16,6 +16,7 @@ from gpugraph.ops import primitives as P
 from gpugraph.ops.lod import offsets, owners, rows_at
 from gpugraph.ops.operator import operator
 from gpugraph.ops.overlaps import rounded
+from gpugraph.ops.sequences import part
 
 _MOST_BOXES_IN_A_CELL = 10_000
 
@@ -25,7 +26,7 @@ def like(x: Tensor, values: Any) -> Tensor:
 
 
 def columns(x: Tensor, start: int, stop: int) -> Tensor:
-    return P.slice(x, P.along(x._shape, len(x._shape) - 1, range(start, stop)))
+    return part(x, len(x._shape) - 1, start, stop)
 
 
 @operator("yolo_box", "X ImgSize", "Boxes Scores")

@@ -14,16 +14,11 @@ from gpugraph.ops import primitives as P
 from gpugraph.ops.detection import columns, like, overlap
 from gpugraph.ops.lod import rows_at
 from gpugraph.ops.operator import operator
-
-
-def _softplus(x: Tensor) -> Tensor:
-    """Written so that its gradient is right at 0 too."""
-    size = P.abs(x)
-    return P.multiply_add(P.add(x, size), 0.5, P.log1p(P.exp(P.negative(size))))
+from gpugraph.ops.unary import soft_plus
 
 
 def _entropy(logits: Tensor, targets: Tensor) -> Tensor:
-    return P.subtract(_softplus(logits), P.multiply(logits, targets))
+    return P.subtract(soft_plus(logits), P.multiply(logits, targets))
 
 
 def _is_class(labels: Tensor, classes: range, allowed: range, what: str) -> Tensor:
@@ -47,12 +42,12 @@ def sigmoid_focal_loss(
     end = x._shape[1] + 1
     hit = _is_class(label, range(1, end), range(-1, end), "sigmoid_focal_loss: a label plus 1")
     wrong = P.where(hit, P.negative(x), x)
-    focus = P.exp(P.multiply(_softplus(P.negative(wrong)), -gamma))
+    focus = P.exp(P.multiply(soft_plus(P.negative(wrong)), -gamma))
     share = P.divide(
         P.cast(P.not_equal(label, -1), x._dtype), P.maximum(P.cast(positives, x._dtype), 1)
     )
     weights = P.where(hit, P.multiply(share, alpha), P.multiply(share, 1 - alpha))
-    return P.multiply(P.multiply(focus, _softplus(wrong)), weights)
+    return P.multiply(P.multiply(focus, soft_plus(wrong)), weights)
 
 
 def _spans(centres: Tensor | float, sizes: Tensor) -> tuple[Tensor, Tensor]:
@@ -135,7 +130,17 @@ def yolov3_loss(
     position = P.where(_all(P.less_equal(P.abs(within), 1)), position, -1)
     index = P.reshape(P.cast(P.where(matched, position, 0), INT64), (batch, count))
     outside = "yolov3_loss: GTBox holds fractions of the image, but the cell of a centre"
+
+    # Of several boxes in one cell, the last sets its score. All of them count in the loss, but
+    # as in Paddle only the last has a gradient.
+    position = P.where(matched, position, -1)
+    later = P.multiply(
+        P.cast(P.equal(position, P.reshape(position, (batch, 1, count))), dtype),
+        like(x, np.tri(count, k=-1).T),
+    )
+    last = P.cast(P.logical_and(matched, P.equal(P.reduce(later, "sum", (2,)), 0)), dtype)
     chosen = P.gather(cells, index, outside)
+    chosen = P.where(P.greater(last, 0), chosen, P.detach(chosen))
 
     weights = P.where(matched, P.reshape(P.detach(scores), each), 0)
     ratios = P.divide(sizes, rows_at(like(x, shapes), P.reshape(anchor, (batch, count))))
@@ -148,19 +153,12 @@ def yolov3_loss(
     kinds = _entropy(columns(chosen, 5, depth), P.multiply_add(hit, 1 - 2 * doubt, doubt))
     found = P.reduce(P.multiply(P.concat([places, kinds], 2), weights), "sum", (1, 2))
 
-    # Of several boxes in one cell, the last sets its score.
-    position = P.where(matched, position, -1)
-    later = P.multiply(
-        P.cast(P.equal(position, P.reshape(position, (batch, 1, count))), dtype),
-        like(x, np.tri(count, k=-1).T),
-    )
-    last = P.cast(P.logical_and(matched, P.equal(P.reduce(later, "sum", (2,)), 0)), dtype)
     marks = P.scatter_add(P.concat([last, P.multiply(last, weights)], 2), index, total, outside)
     ignored = P.negative(P.cast(P.greater(closest, ignore_thresh), dtype))
     mask = P.where(P.greater(columns(marks, 0, 1), 0), columns(marks, 1, 2), ignored)
     logits, positive = columns(cells, 4, 5), P.greater(mask, 1e-5)
     objects = P.multiply(
-        _softplus(P.where(positive, P.negative(logits), logits)),
+        soft_plus(P.where(positive, P.negative(logits), logits)),
         P.where(positive, mask, P.cast(P.greater(mask, -0.5), dtype)),
     )
     return (

@@ -140,7 +140,7 @@ def pad2d(
     widths = checks.sizes("paddings", paddings)
     if len(widths) != 4:
         raise ArgumentError(f"paddings is {list(widths)}, expected [top, bottom, left, right]")
-    x = channels_first("X", x, data_format)
+    x = channels_first("X", x, data_format, checks.numbers)
     if mode == "constant":
         return restored(padded(x, (0, 0, 0, 0, *widths), pad_value), data_format)
     for axis, (before, after) in ((2, widths[:2]), (3, widths[2:])):

@@ -14,7 +14,9 @@ from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError, ArgumentTypeError, OutOfRangeError, ShapeError
 from gpugraph.ops import checks
 from gpugraph.ops import primitives as P
+from gpugraph.ops.lod import rows_at
 from gpugraph.ops.operator import operator
+from gpugraph.ops.reductions import pick
 
 
 def _sliced(
@@ -83,23 +85,37 @@ def strided_slice(
     return _sliced(x, axes, starts, ends, strides, decrease_axis)
 
 
-def _rows(x: Tensor, index: Tensor, what: str) -> Tensor:
-    """The rows of `x` at `index`, as [1, index size, row size]."""
-    table = P.reshape(x, (1, x._shape[0], math.prod(x._shape[1:])))
-    return P.gather(table, P.reshape(index, (1, math.prod(index._shape))), what)
-
-
 def check_positions(name: str, index: Tensor) -> None:
     checks.indices(name, index)
     if not index._shape or index._shape[1:] not in ((), (1,)):
         raise ShapeError(f"{name} has shape {list(index._shape)}, expected [n] or [n, 1]")
 
 
+def last_writers(rows: Tensor, length: int, what: str) -> Tensor:
+    """For each of `length` rows, its last position in `rows` counted from 1, or else 0."""
+    count = rows._shape[1]
+    order = P.argsort(rows, False)
+    ranked = pick(rows, order, what)
+    following = P.slice(ranked, (range(1), range(1, count)))
+    following = P.concat([following, P.full(rows._place, (1, 1), -1, rows._dtype)], 1)
+    writers = P.where(P.equal(ranked, following), 0, P.add(order, 1))
+    return P.scatter_add(P.reshape(writers, (1, count, 1)), ranked, length, what)
+
+
 @operator("gather", "X Index")
-def gather(x: Tensor, index: Tensor) -> Tensor:
+def gather(x: Tensor, index: Tensor, *, overwrite: bool = True) -> Tensor:
+    """A repeated row gets the gradient of its last use with `overwrite`, and else of all."""
     checks.rank("X", x, 1, None, "at least one axis")
     check_positions("Index", index)
-    return P.reshape(_rows(x, index, "gather: Index"), (index._shape[0], *x._shape[1:]))
+    count, what = index._shape[0], "gather: Index"
+    rows = P.reshape(index, (count,))
+    out = rows_at(x, rows, what)
+    if not overwrite or count < 2 or out._node is None:
+        return out
+    writers = last_writers(P.reshape(rows, (1, count)), x._shape[0], what)
+    last = rows_at(P.reshape(writers, x._shape[:1]), rows, what)
+    kept = P.equal(P.subtract(last, 1), P.positions(x._place, count, last._dtype))
+    return P.where(P.reshape(kept, (count, *[1] * (len(x._shape) - 1))), out, P.detach(out))
 
 
 def addressed(x: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
@@ -129,7 +145,7 @@ def addressed(x: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
 @operator("gather_nd", "X Index")
 def gather_nd(x: Tensor, index: Tensor) -> Tensor:
     table, rows = addressed(x, index)
-    return P.reshape(_rows(table, rows, "gather_nd: Index"), (*rows._shape, *table._shape[1:]))
+    return rows_at(table, rows, "gather_nd: Index")
 
 
 @operator("where", "Condition X Y")
@@ -145,7 +161,7 @@ def where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
 def lookup_table_v2(table: Tensor, ids: Tensor, *, padding_idx: int = -1) -> Tensor:
     checks.rank("W", table, 2, 2, "[vocabulary, width]")
     checks.indices("Ids", ids)
-    out = P.reshape(_rows(table, ids, "lookup_table_v2: Ids"), (*ids._shape, table._shape[1]))
+    out = rows_at(table, ids, "lookup_table_v2: Ids")
     if padding_idx == -1:
         return out
     return P.where(P.equal(P.reshape(ids, (*ids._shape, 1)), padding_idx), 0, out)

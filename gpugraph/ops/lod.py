@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
@@ -76,7 +77,7 @@ def rows_at(x: Tensor, index: Tensor | NDArray[Any], what: str = "a row") -> Ten
     """`x[index]`."""
     if not isinstance(index, Tensor):
         index = P.constant(x._place, index.astype(np.int64))
-    width, count = (int(np.prod(shape)) for shape in (x._shape[1:], index._shape))
+    width, count = math.prod(x._shape[1:]), math.prod(index._shape)
     found = P.gather(P.reshape(x, (1, x._shape[0], width)), P.reshape(index, (1, count)), what)
     return P.reshape(found, (*index._shape, *x._shape[1:]))
 

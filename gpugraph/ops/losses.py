@@ -87,6 +87,9 @@ def softmax_with_cross_entropy(
         weights = widened(target(label, "Logits", logits))
         surprise = P.where(P.equal(weights, 0), 0, P.subtract(P.log(norm), shifted))
         loss = P.reduce(P.multiply(weights, surprise), "sum", (axis,))
+        # Paddle's gradient is softmax - label, even for labels that do not sum to 1.
+        missing, scale = P.subtract(1, P.reduce(weights, "sum", (axis,))), P.log(norm)
+        loss = P.multiply_add(missing, P.subtract(scale, P.detach(scale)), loss)
     else:
         checks.indices("Label", label)
         checks.shape("Label", label, norm._shape, "for one class per row; or pass soft_label=True")
@@ -98,7 +101,8 @@ def softmax_with_cross_entropy(
         )
         loss = P.subtract(P.log(norm), swap_with_last(chosen, axis))
         loss = P.where(swap_with_last(ignored, axis), 0, loss)
-    return P.cast(P.divide(powers, norm), logits._dtype), P.cast(loss, logits._dtype)
+    softmax = P.divide(P.detach(powers), P.detach(norm))
+    return P.cast(softmax, logits._dtype), P.cast(loss, logits._dtype)
 
 
 @operator("sigmoid_cross_entropy_with_logits", "X Label")

@@ -223,7 +223,7 @@ def data_norm(
     # A slot whose first number is 0 is empty, and stays zeros.
     slots = x._shape[0], x._shape[1] // slot_dim, slot_dim
     first = P.slice(P.reshape(P.detach(x), slots), P.along(slots, 2, range(1)))
-    empty = P.less(P.multiply(first, first), 1e-14)
+    empty = P.less(P.abs(widened(first)), 1e-7)
     return P.reshape(P.where(empty, 0, P.reshape(y, slots)), x._shape)
 
 

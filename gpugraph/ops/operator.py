@@ -45,7 +45,7 @@ class Operator:
     updates: dict[str, str]
     #: Input slots whose values replace an attribute. Of two for one attribute, the later wins.
     overrides: dict[str, str]
-    #: Whether the formula computes on the host, as Paddle's kernel does, whatever the place.
+    #: Whether the formula reads values to the host, whatever the place, and so waits for it.
     on_host: bool
     formula: Callable[..., Any]
     call: Callable[..., Any]

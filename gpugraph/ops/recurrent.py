@@ -11,7 +11,7 @@ from gpugraph.errors import ArgumentError
 from gpugraph.ops import checks
 from gpugraph.ops import primitives as P
 from gpugraph.ops.operator import operator
-from gpugraph.ops.sequences import row, rows, stacked
+from gpugraph.ops.sequences import part, row, rows, stacked
 
 #: For each mode, the number of gates and of states.
 MODES = {"LSTM": (4, 2), "GRU": (3, 1), "RNN_TANH": (1, 1), "RNN_RELU": (1, 1)}
@@ -21,7 +21,7 @@ ACTIVATIONS = {"identity": P.identity, "sigmoid": P.sigmoid, "tanh": P.tanh, "re
 
 def _columns(x: Tensor, width: int, first: int, count: int = 1) -> Tensor:
     """`count` gates of a matrix that has them side by side."""
-    return P.slice(x, P.along(x._shape, 1, range(first * width, (first + count) * width)))
+    return part(x, 1, first * width, (first + count) * width)
 
 
 @operator("gru_unit", "Input HiddenPrev Weight Bias?", "Gate ResetHiddenPrev Hidden")

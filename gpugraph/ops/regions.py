@@ -123,7 +123,7 @@ def _weighted(
     return P.transpose(_in_order(parts), (0, 3, 1, 2))
 
 
-@operator("roi_align", "X ROIs RoisLod? RoisNum?")
+@operator("roi_align", "X ROIs RoisLod? RoisNum?", on_host=True)
 def roi_align(
     x: Tensor,
     rois: Tensor,
@@ -162,7 +162,7 @@ def roi_align(
     return _weighted(x, images, np.minimum(low, high), np.maximum(low, high), bins, weights)
 
 
-@operator("psroi_pool", "X ROIs RoisNum?")
+@operator("psroi_pool", "X ROIs RoisNum?", on_host=True)
 def psroi_pool(
     x: Tensor,
     rois: Tensor,
@@ -191,7 +191,7 @@ def psroi_pool(
     return _weighted(x, images, low, low + sizes, bins, weights, by_position=True)
 
 
-@operator("prroi_pool", "X ROIs BatchRoINums?")
+@operator("prroi_pool", "X ROIs BatchRoINums?", on_host=True)
 def prroi_pool(
     x: Tensor,
     rois: Tensor,
@@ -221,7 +221,7 @@ def prroi_pool(
     return _weighted(x, images, boxes[:, :2], boxes[:, 2:], bins, weights)
 
 
-@operator("roi_pool", "X ROIs RoisLod? RoisNum?", "Out Argmax")
+@operator("roi_pool", "X ROIs RoisLod? RoisNum?", "Out Argmax", on_host=True)
 def roi_pool(
     x: Tensor,
     rois: Tensor,

@@ -15,6 +15,7 @@ from gpugraph.ops import checks
 from gpugraph.ops import primitives as P
 from gpugraph.ops.convolution import channels_first, check_filter, sliding
 from gpugraph.ops.operator import operator
+from gpugraph.ops.sequences import part
 
 
 def _neighbours(positions: Tensor, length: int) -> list[tuple[Tensor, Tensor]]:
@@ -42,7 +43,7 @@ def _sampled(x: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
 
 
 def _coordinate(pairs: Tensor, axis: int, which: int, shape: tuple[int, int]) -> Tensor:
-    return P.reshape(P.slice(pairs, P.along(pairs._shape, axis, range(which, which + 1))), shape)
+    return P.reshape(part(pairs, axis, which, which + 1), shape)
 
 
 @operator("grid_sampler", "X Grid", "Output")
@@ -131,7 +132,9 @@ def _deformed(
     for i in (0, 1):
         start = steps[i] * window.dilation[i] + steps[2 + i] * window.stride[i] - window.before[i]
         origins = P.constant(x._place, start.ravel().astype(x._dtype))
-        moved.append(P.add(_coordinate(pairs, 2, i, flat), origins))
+        at = P.add(_coordinate(pairs, 2, i, flat), origins)
+        # Offsets start at 0, which puts padded taps at exactly -1: no gradient there in Paddle.
+        moved.append(P.where(P.greater(at, -1), at, P.detach(at)))
     samples = _sampled(P.reshape(x, (flat[0], channels // parts, *image)), *moved)
     if mask is not None:
         samples = P.multiply(samples, P.reshape(mask, (*flat, 1)))

@@ -14,7 +14,7 @@ from gpugraph.core.tensor import Tensor
 from gpugraph.errors import DTypeError
 from gpugraph.ops import checks
 from gpugraph.ops import primitives as P
-from gpugraph.ops.indexing import addressed, check_positions
+from gpugraph.ops.indexing import addressed, check_positions, last_writers
 from gpugraph.ops.operator import operator
 from gpugraph.ops.reductions import pick
 
@@ -59,34 +59,29 @@ def _as_rows(x: Tensor, updates: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
     return P.reshape(updates, (1, count, math.prod(x._shape[1:]))), P.reshape(rows, (1, count))
 
 
-def _last_writers(rows: Tensor, length: int, what: str) -> Tensor:
-    """For each of `length` rows, its last position in `rows` counted from 1, or else 0."""
-    count = rows._shape[1]
-    order = P.argsort(rows, False)
-    ranked = pick(rows, order, what)
-    following = P.slice(ranked, (range(1), range(1, count)))
-    following = P.concat([following, P.full(rows._place, (1, 1), -1, rows._dtype)], 1)
-    writers = P.where(P.equal(ranked, following), 0, P.add(order, 1))
-    return P.scatter_add(P.reshape(writers, (1, count, 1)), ranked, length, what)
-
-
 @operator("scatter", "X Ids Updates")
 def scatter(x: Tensor, ids: Tensor, updates: Tensor, *, overwrite: bool = True) -> Tensor:
-    """The named rows are replaced: by their last update, or by the sum of all."""
+    """The named rows are replaced: by their last update, or by the sum of all.
+
+    As in Paddle, the rows and updates that are overwritten get their row's gradient too.
+    """
     checks.rank("X", x, 1, None, "at least one axis")
     check_positions("Ids", ids)
     parts, rows = _as_rows(x, updates, P.reshape(ids, ids._shape[:1]))
     (length, *_), count, what = x._shape, ids._shape[0], "scatter: Ids"
     if not count:
         return P.identity(x)
+    old, fixed = P.reshape(x, (1, length, parts._shape[2])), P.detach(parts)
     if overwrite:
-        hits = _last_writers(rows, length, what)
-        new = P.gather(parts, P.reshape(P.maximum(P.subtract(hits, 1), 0), (1, length)), what)
+        hits = last_writers(rows, length, what)
+        new = P.gather(fixed, P.reshape(P.maximum(P.subtract(hits, 1), 0), (1, length)), what)
     else:
         checks.numbers("X", x)
         hits = P.scatter_add(P.full(x._place, (1, count, 1), 1, INT32), rows, length, what)
-        new = P.scatter_add(parts, rows, length, what)
-    return P.reshape(P.where(P.greater(hits, 0), new, P.reshape(x, new._shape)), x._shape)
+        new = P.scatter_add(fixed, rows, length, what)
+    out = P.where(P.greater(hits, 0), new, P.detach(old))
+    rules = [(old, lambda g: g), (parts, lambda g: P.gather(g, rows, what))]
+    return P.reshape(P.with_gradients(out, rules), x._shape)
 
 
 @operator("scatter_nd_add", "X Index Updates")

@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from gpugraph.core.dtypes import numpy_dtype
+from gpugraph.core.dtypes import FLOAT64, numpy_dtype
 from gpugraph.core.lod import lod_of, with_lod
+from gpugraph.core.modes import state
 from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError
 from gpugraph.ops import checks
@@ -27,10 +28,21 @@ def _plain(
     return formula
 
 
+def dead_end(out: Tensor, *inputs: Tensor) -> Tensor:
+    """`out`, which passes no gradient on but, as in Paddle, takes one if an input does."""
+    if state.recording and out._dtype.kind == "f" and any(x._node for x in inputs):
+        out.stop_gradient = False
+    return out
+
+
 def soft_plus(x: Tensor) -> Tensor:
     """log(1 + exp(x)) without overflow, in a form whose derivatives are also right at 0."""
     positive = P.greater(x, 0)
     return P.add(P.where(positive, x, 0), P.log1p(P.exp(P.where(positive, P.negative(x), x))))
+
+
+def _exponential(x: Tensor) -> Tensor:
+    return P.exp(x) if x._dtype.kind == "f" else P.cast(P.exp(P.cast(x, FLOAT64)), x._dtype)
 
 
 abs = _plain("abs", P.abs, checks.numbers)
@@ -43,7 +55,7 @@ atan = _plain("atan", P.atan)
 ceil = _plain("ceil", P.ceil)
 cos = _plain("cos", P.cos)
 erf = _plain("erf", P.erf)
-exp = _plain("exp", P.exp)
+exp = _plain("exp", _exponential, checks.numbers)
 floor = _plain("floor", P.floor)
 log = _plain("log", P.log)
 log1p = _plain("log1p", P.log1p)
@@ -211,4 +223,4 @@ def assign(x: Tensor) -> Tensor:
 def increment(x: Tensor, *, step: float = 1.0) -> Tensor:
     checks.numbers("X", x)
     checks.shape("X", x, (1,) * len(x._shape), "for one element")
-    return P.add(P.detach(x), step)
+    return dead_end(P.add(P.detach(x), step), x)

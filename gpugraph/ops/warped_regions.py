@@ -43,7 +43,7 @@ def _bilinear(
     return total
 
 
-@operator("deformable_psroi_pooling", "Input ROIs Trans", "Output TopCount")
+@operator("deformable_psroi_pooling", "Input ROIs Trans", "Output TopCount", on_host=True)
 def deformable_psroi_pooling(
     x: Tensor,
     rois: Tensor,
@@ -149,7 +149,7 @@ def _within(quads: Floats, xs: Floats, ys: Floats) -> NDArray[Any]:
     return inside
 
 
-@operator("roi_perspective_transform", "X ROIs", "Out Mask TransformMatrix")
+@operator("roi_perspective_transform", "X ROIs", "Out Mask TransformMatrix", on_host=True)
 def roi_perspective_transform(
     x: Tensor,
     rois: Tensor,

@@ -226,3 +226,30 @@ def test_trains_without_a_parameter_list(on_cpu):
         model.clear_gradients()
         losses.append(float(loss))
     assert losses[0] > losses[1] > losses[2]
+
+
+@pytest.mark.parametrize(
+    "listing",
+    [
+        lambda a, b: fluid.dygraph.Sequential(a, b).parameters(),
+        lambda a, b: a.parameters() + b.parameters(),
+        lambda a, b: b.parameters() + a.parameters(),
+    ],
+)
+def test_an_optimizer_trains_parameters_that_are_made_after_it(on_cpu, listing):
+    layers = fluid.dygraph.Linear(2, 2), fluid.dygraph.FC("late", 2)
+    other = fluid.dygraph.FC("other", 1)
+    optimizer = fluid.optimizer.SGD(0.5, listing(*layers))
+    loss = other(layers[1](layers[0](fluid.layers.ones([1, 2], "float32"))))
+    loss.backward()
+    expected = [layer.weight.numpy() - 0.5 * layer.weight.gradient() for layer in layers]
+    expected.append(other.weight.numpy())
+    optimizer.minimize(loss)
+    for layer, want in zip((*layers, other), expected, strict=True):
+        np.testing.assert_allclose(layer.weight.numpy(), want, atol=1e-6)
+
+
+def test_a_filtered_list_that_lacks_late_parameters_is_warned_of(on_cpu):
+    model = fluid.dygraph.Sequential(fluid.dygraph.Linear(2, 2), fluid.dygraph.FC("late", 2))
+    with pytest.warns(UserWarning, match="lacks the layers .* such as late/FC_0"):
+        fluid.optimizer.SGD(0.5, [p for p in model.parameters() if p.trainable])

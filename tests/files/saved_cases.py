@@ -18,7 +18,7 @@ DIFFERENCES = [
     function("leaky_relu", real(N, 4), case="steep", alpha=3.0),
     function("leaky_relu", real(N, 4), case="folding", alpha=-0.5),
     function("elu", real(N, 4), case="steep", alpha=2.5),
-    function("swish", real(N, 4), case="with beta", beta=2.0),
+    Sample("swish with beta", lambda F, x: F.core.ops.swish(x, "beta", 2.0), real(N, 4)),
     function("round", exactly([0.5, 1.5, 2.5, -0.5, -2.5, 0.49999997] * 3), case="of halves"),
     function("reduce_sum", real(N, 4), case="listing all", dim=[0, -1]),
     function("reduce_max", real(N, 4, 2), case="listing all", dim=[0, 1, 2], keep_dim=True),

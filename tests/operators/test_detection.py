@@ -38,10 +38,10 @@ def yolo(x, boxes, labels, anchors=(6, 4)):
 FEATURES, REGIONS = real(2, 4, 6, 8), exactly(ROIS, constant=True)
 SMOOTH = [
     Sample(
-        "two boxes in one cell",
+        "an oblong grid",
         lambda F, *inputs: yolo(*inputs),
         real(1, 7, 2, 3),
-        exactly([[[0.1, 0.2, 0.3, 0.4], [0.2, 0.3, 0.2, 0.5]]], constant=True),
+        exactly([[[0.1, 0.2, 0.3, 0.4], [0.8, 0.3, 0.2, 0.5]]], constant=True),
         exactly([[0, 1]], "int32"),
     ),
     Sample("align", lambda F, x, r: L.roi_align(x, grouped(r), 2, 3), FEATURES, REGIONS),

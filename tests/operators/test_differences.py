@@ -14,10 +14,12 @@ from tests.support import assert_close, normal, variable
 quick = settings(derandomize=True, max_examples=200, deadline=None, database=None)
 
 
-def test_arguments_that_paddle_drops_count(place):
+def test_arguments_that_paddle_drops_are_warned_of(place):
     x = normal(9).astype(np.float64)
-    assert_close(layers.swish(variable(x), beta=1.7), x / (1 + np.exp(-1.7 * x)))
-    assert_close(layers.scale(variable(x), 2, 1, act="relu"), np.maximum(2 * x + 1, 0))
+    with pytest.warns(UserWarning, match="beta has no effect"):
+        assert_close(layers.swish(variable(x), beta=1.7), x / (1 + np.exp(-x)))
+    with pytest.warns(UserWarning, match="act has no effect"):
+        assert_close(layers.scale(variable(x), 2, 1, act="relu"), 2 * x + 1)
 
 
 def test_halves_round_away_from_zero(place):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from gpugraph.core.modes import state
 from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentTypeError
 from gpugraph.fluid.dygraph.layers import Layer
@@ -16,8 +17,6 @@ class Lazy(Layer):
     `__init__` keeps its settings as attributes and ends with `_gpugraph_start()`.
     """
 
-    _gpugraph_deferred = False
-
     def _gpugraph_infer(self, *inputs: Any, **kwargs: Any) -> None:
         """Set the attributes that a 1.6 constructor left as None, given `forward`'s arguments."""
 
@@ -28,6 +27,7 @@ class Lazy(Layer):
     def _gpugraph_start(self) -> None:
         if self._gpugraph_old and self._gpugraph_old.lazy:
             self._gpugraph_deferred = True
+            state.names.unbuilt.add(self)
         else:
             self._gpugraph_create()
 
@@ -50,3 +50,4 @@ class Lazy(Layer):
         self._gpugraph_infer(*inputs, **kwargs)
         self._gpugraph_create()
         self._gpugraph_deferred = False
+        state.names.unbuilt.discard(self)

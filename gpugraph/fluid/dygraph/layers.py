@@ -19,6 +19,7 @@ from gpugraph.core.tensor import Parameter, Revision, Tensor
 from gpugraph.errors import ArgumentError, ArgumentTypeError
 from gpugraph.fluid.dygraph import _loading
 from gpugraph.fluid.dygraph._old import Old, old_name
+from gpugraph.fluid.dygraph._unbuilt import Incomplete
 from gpugraph.fluid.initializer import Initializer
 from gpugraph.fluid.layer_helper import LayerObjectHelper
 from gpugraph.fluid.param_attr import Attr, _as_attr, _create_parameter
@@ -89,6 +90,8 @@ class Layer:
     #: Replaced at every change to the layer, so that a compiled form can tell that it is stale.
     _gpugraph_version: object
     _gpugraph_built = False
+    #: Whether a 1.6 constructor has left the parameters to the first call.
+    _gpugraph_deferred = False
     #: Set by a 1.6 constructor.
     _gpugraph_old: Old | None = None
     #: The name that 1.6 would give this layer, if it was given a `name_scope`.
@@ -338,7 +341,12 @@ class Layer:
                     yield _joined(prefix, _joined(path, name)), parameter
 
     def parameters(self, include_sublayers: bool = True) -> list[Parameter]:
-        return [parameter for _, parameter in self.named_parameters("", include_sublayers)]
+        found = [parameter for _, parameter in self.named_parameters("", include_sublayers)]
+        if not state.names.seen_old:
+            return found
+        layers = self.named_sublayers("", include_sublayers, include_self=True)
+        waiting = [layer for _, layer in layers if layer._gpugraph_deferred]
+        return Incomplete(found, waiting) if waiting else found
 
     def clear_gradients(self) -> None:
         """Set the gradients of the trainable parameters to zeros."""

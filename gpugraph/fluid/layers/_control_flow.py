@@ -118,7 +118,7 @@ def while_loop(
 
 
 def increment(x: Tensor, value: float = 1.0, in_place: bool = True) -> Tensor:
-    """`x + value`, for one element: in `x` itself, or in a new tensor that stops gradients."""
+    """`x + value`, for one element: in `x` itself, or in a new tensor that passes no gradient."""
     result = unary.increment(x, step=number(value))
     if not in_place:
         return result

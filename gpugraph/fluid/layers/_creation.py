@@ -136,7 +136,7 @@ def zeros_like(x: Tensor, out: Tensor | None = None) -> Tensor:
 
 def ones_like(x: Tensor, out: Tensor | None = None) -> Tensor:
     """Ones with the shape and dtype of `x`."""
-    return stored(creation.fill_any_like(x, value=1), out)
+    return stored(unary.dead_end(creation.fill_any_like(x, value=1), x), out)
 
 
 def create_tensor(dtype: Any, name: str | None = None, persistable: bool = False) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -282,8 +283,10 @@ def hard_swish(
 
 
 def swish(x: Tensor, beta: float = 1.0, name: str | None = None) -> Tensor:
-    """`x * sigmoid(beta * x)`."""
-    return unary.swish(x, beta=number(beta))
+    """`x * sigmoid(x)`. Paddle drops `beta`, so its weights were trained without it."""
+    if number(beta) != 1:
+        warnings.warn("swish: beta has no effect, as in Paddle 1.8", stacklevel=2)
+    return unary.swish(x)
 
 
 def pow(x: Tensor, factor: float | Tensor = 1.0, name: str | None = None) -> Tensor:
@@ -336,7 +339,9 @@ def scale(
         out = unary.scale(binary.elementwise_mul(x, _setting(scale, x)), bias=bias)
     else:
         out = binary.elementwise_mul(unary.scale(x, bias=bias), _setting(scale, x))
-    return activate(out, act)
+    if act is not None:
+        warnings.warn("scale: act has no effect, as in Paddle 1.8's dygraph mode", stacklevel=2)
+    return out
 
 
 def _setting(value: Tensor, like: Tensor) -> Tensor:

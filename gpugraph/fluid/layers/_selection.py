@@ -53,8 +53,8 @@ def strided_slice(
 
 
 def gather(input: Tensor, index: Tensor, overwrite: bool = True) -> Tensor:
-    """The rows at `index`. Gradients of repeated rows add up, whatever `overwrite` says."""
-    return indexing.gather(input, index)
+    """The rows at `index`. With `overwrite`, only the last use of a row sends it a gradient."""
+    return indexing.gather(input, index, overwrite=bool(overwrite))
 
 
 def gather_nd(input: Tensor, index: Tensor, name: str | None = None) -> Tensor:

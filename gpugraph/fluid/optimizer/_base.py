@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from typing import Any, ClassVar, cast
@@ -14,6 +14,7 @@ from gpugraph.core import tape
 from gpugraph.core.modes import current_place, switched
 from gpugraph.core.tensor import Parameter, Tensor, wrap
 from gpugraph.errors import ArgumentTypeError, PlaceError
+from gpugraph.fluid.dygraph import _unbuilt
 from gpugraph.fluid.framework import default_main_program
 from gpugraph.fluid.optimizer import _resuming
 from gpugraph.fluid.optimizer._rate import Rate
@@ -77,6 +78,7 @@ class Optimizer(Stateful):
             )
         if parameter_list is not None:
             self._parameter_list = self._listed(parameter_list)
+            _unbuilt.warn_if_incomplete(self._class_name, self._parameter_list)
         self.regularization = regularization
         self._grad_clip = self._clip_of(grad_clip)
 
@@ -127,7 +129,7 @@ class Optimizer(Stateful):
         if not isinstance(loss, Tensor):
             raise ArgumentTypeError(f"minimize: loss must be a Tensor, got {type(loss).__name__}")
         if self._parameter_list is not None:
-            parameters = self._distinct()
+            parameters = _unbuilt.completed(self._parameter_list)
         elif parameter_list is not None:
             parameters = list({id(p): p for p in self._listed(parameter_list)}.values())
         else:
@@ -172,9 +174,12 @@ class Optimizer(Stateful):
                 decayed = append_regularization_ops(params_grads, self.regularization)
                 return self._create_optimization_pass(decayed)
             pairs = self._pairs_to_step(params_grads)
-            if not self._decays_late:
-                pairs = append_regularization_ops(pairs, self.regularization)
-            self._apply_rule(pairs, self._decays_late)
+            rounds = _rounds(pairs)
+            late = self._decays_late and len(rounds) == 1
+            if not late:
+                rounds = [append_regularization_ops(each, self.regularization) for each in rounds]
+            for each in rounds:
+                self._apply_rule(each, late)
         return []
 
     def _pairs_to_step(self, params_grads: Pairs) -> Pairs:
@@ -278,6 +283,18 @@ class Optimizer(Stateful):
 
     def _finish_update(self, block: Any, parameters_and_grads: Pairs) -> None:
         """Called once every parameter has taken its step."""
+
+
+def _rounds(pairs: Pairs) -> list[Pairs]:
+    """Groups without repeats. As in Paddle, a parameter takes a step each time it is listed."""
+    if len({id(p) for p, _ in pairs}) == len(pairs):
+        return [pairs]
+    rounds: dict[int, Pairs] = defaultdict(list)
+    seen: Counter[int] = Counter()
+    for p, g in pairs:
+        rounds[seen[id(p)]].append((p, g))
+        seen[id(p)] += 1
+    return list(rounds.values())
 
 
 def _reached(loss: Tensor) -> list[Parameter]:

@@ -197,7 +197,8 @@ class Builder:
         return self.op("transpose2", x, axis=order)
 
     def taken(self, x: Value, index: Value, axis: int) -> Value:
-        return self.swapped(self.op("gather", self.swapped(x, 0, axis), index), 0, axis)
+        rows = self.op("gather", self.swapped(x, 0, axis), index, overwrite=False)
+        return self.swapped(rows, 0, axis)
 
     def raised(self, x: Value, rank: int) -> Value:
         """`x` with axes of length 1 put in front, up to `rank`."""

@@ -201,7 +201,10 @@ def _gather(g: Builder, n: Node) -> Result:
     x, index = n.input(), n.input("Index")
     n.override("axis", "Axis")
     axis = n.axis("axis" if n.type == "gather" else "dim", x.rank, 0)
-    out = g.op("index_select", x, index, dim=axis) if axis else g.op("gather", x, index)
+    if axis:
+        out = g.op("index_select", x, index, dim=axis)
+    else:
+        out = g.op("gather", x, index, overwrite=False)
     return g.op("squeeze2", out, axes=[axis]) if index.scalar and x.rank > 1 else out
 
 

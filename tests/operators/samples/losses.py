@@ -34,7 +34,7 @@ SAMPLES = [
         LABELS,
         case="with softmax",
         return_softmax=True,
-        paddle_gradient=False,
+        smooth=False,
     ),
     function(
         "softmax_with_cross_entropy",

@@ -35,10 +35,8 @@ SAMPLES = [
     ),
     # Paddle sends gradients to the rows and the updates that were overwritten.
     function("scatter", real(5, 2, constant=True), exactly([4, 0], "int32"), real(2, 2)),
-    function("scatter", real(6, 2, 2), REPEATS, real(5, 2, 2), case="last", paddle_gradient=False),
-    function(
-        "scatter", real(6), REPEATS, real(5), case="sum", overwrite=False, paddle_gradient=False
-    ),
+    function("scatter", real(6, 2, 2), REPEATS, real(5, 2, 2), case="last", smooth=False),
+    function("scatter", real(6), REPEATS, real(5), case="sum", overwrite=False, smooth=False),
     function("scatter", whole(0, 9, 4), REPEATS, whole(10, 99, 5), case="integers"),
     function("scatter_nd_add", real(3, 2, 4), whole(0, 2, N, 3, 2), real(N, 3, 4)),
     function(

@@ -54,3 +54,14 @@ def backward_strategy(paddle):
     default, strategy.sort_sum_gradient = strategy.sort_sum_gradient, True
     (x * x + x).backward(strategy)
     return {"default": default, "x": x.gradient()}
+
+
+def results_that_pass_no_gradient(paddle):
+    L, found = paddle.fluid.layers, {}
+    for stop in (False, True):
+        x = paddle.fluid.dygraph.to_variable(np.float32([2.5]))
+        x.stop_gradient = stop
+        results = L.ones_like(x), L.zeros_like(x), x % 2, L.clip_by_norm(x, 1.0), L.topk(x, 1)[0]
+        results += (L.increment(x, in_place=False),)
+        found[str(stop)] = [result.stop_gradient for result in results]
+    return found

@@ -271,3 +271,16 @@ def sparse_embeddings(paddle):
         "clipped": trained(lambda p: M.Adam(0.1, parameter_list=p, lazy_mode=True, grad_clip=clip)),
         "tied": trained(lambda p: M.Adam(0.1, parameter_list=p, lazy_mode=True), tied=True),
     }
+
+
+def parameters_listed_twice(paddle):
+    fluid, M = paddle.fluid, paddle.fluid.optimizer
+    both = {
+        "regularization": fluid.regularizer.L2Decay(0.05),
+        "grad_clip": fluid.clip.GradientClipByGlobalNorm(0.7),
+    }
+    return {
+        "sgd": _trained(fluid, lambda p: M.SGD(0.1, p + p[:2], **both)),
+        "momentum": _trained(fluid, lambda p: M.Momentum(0.1, 0.9, p[2:] + p)),
+        "adam": _trained(fluid, lambda p: M.Adam(0.1, parameter_list=p + p[:2] + p[:1], **both)),
+    }
