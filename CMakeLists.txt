@@ -31,6 +31,7 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN gpugraph
   ${source}/copy.cpp
   ${source}/elementwise.cpp
   ${source}/module.cpp
+  ${source}/norms.cpp
   ${source}/products.cpp
   ${source}/queue.cpp
   ${source}/reductions.cpp

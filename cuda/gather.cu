@@ -6,13 +6,9 @@
 // Value, Position  the types of the data and of the index
 // SCATTER          whether to scatter `x` into a zeroed `out`
 // WIDTH            elements per thread, along the last axis
+#include "complaint.cuh"
 #include "functions.cuh"
 #include "index.cuh"
-
-// In host memory, where it is read after each wait for the device.
-struct Complaint {
-  i64 what, index, length;
-};
 
 struct Args {
   const Value* x;
@@ -25,15 +21,6 @@ struct Args {
   Divisor packs, picks;
   Index x_strides[3], index_strides[2];
 };
-
-INLINE void complain(const Args& a, i64 index) {
-  volatile Complaint* complaint = a.complaint;
-  if (complaint->what != 0) return;
-  complaint->index = index;
-  complaint->length = a.length;
-  __threadfence_system();
-  complaint->what = a.what;
-}
 
 // One row of the index, in sorted order if there is one.
 struct Picks {

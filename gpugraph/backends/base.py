@@ -209,6 +209,10 @@ class Backend(ABC):
         """What it offers where float16 or BFLOAT16 is allowed: full precision, unless less pays."""
         return Precision()
 
+    def offers(self, kernel: str, x: Array, axis: int) -> bool:
+        """Whether it has this kernel of norms.py for a non-empty `x`, along or from `axis`."""
+        return False
+
     @abstractmethod
     def fused(
         self, operands: Sequence[Array | Scalar], formula: Formula, *, out: Array | None = None

@@ -10,8 +10,9 @@ import numpy as np
 
 from gpugraph.core.tensor import Tensor, to_variable
 from gpugraph.errors import ArgumentError, ArgumentTypeError
-from gpugraph.ops import checks, norms, unary
+from gpugraph.ops import checks, unary
 from gpugraph.ops.operator import OPERATORS
+from gpugraph.ops.softmax import softmax
 
 F = TypeVar("F", bound=Callable[..., Any])
 #: Integers, one-element tensors, or a tensor of integers.
@@ -22,7 +23,7 @@ _ACTIVATIONS = {
     for name, declared in OPERATORS.items()
     if declared.formula.__module__ == unary.__name__
     and len(declared.defaults) == len(declared.attributes)
-} | {"softmax": norms.softmax}
+} | {"softmax": softmax}
 
 
 def from_array(value: Any) -> Any:

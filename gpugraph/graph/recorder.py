@@ -109,6 +109,12 @@ class Recorder:
             raise AttributeError(kernel)
         return lambda *args: self.add(Value(*SHAPE_RULES[kernel](*args), kernel, args))
 
+    def offers(self, kernel: str, x: Value, axis: int) -> bool:
+        """Only a plan gains from fast kernels, and it takes those with a shape rule."""
+        return (
+            self._real is not None and kernel in SHAPE_RULES and self._real.offers(kernel, x, axis)
+        )
+
     def fused(self, operands: Any, formula: Formula) -> Value:
         shape = np.broadcast_shapes(*(x.shape for x in _values_in(operands)))
         _, dtype = formula.dtypes([x.dtype if isinstance(x, Value) else None for x in operands])[-1]

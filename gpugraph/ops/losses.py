@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import math
 
+from gpugraph.core.dtypes import INT32, INT64
 from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError, ShapeError
-from gpugraph.ops import checks
+from gpugraph.ops import checks, fast
 from gpugraph.ops import primitives as P
-from gpugraph.ops.norms import below_largest, widened
+from gpugraph.ops.norms import widened
 from gpugraph.ops.operator import operator
 from gpugraph.ops.reductions import pick, swap_with_last
+from gpugraph.ops.softmax import below_largest, row_kernels
 from gpugraph.ops.unary import soft_plus
 
 #: What Paddle gives for minus the logarithm of 0.
 _HUGE = 1e20
 #: In `bce_loss`, Paddle's floors on a logarithm and on the divisor of the gradient.
 _LOWEST_LOG, _LEAST_VARIANCE = -100.0, 1e-12
+_LABEL = "softmax_with_cross_entropy: Label"
 
 
 def with_gradient_of(value: Tensor, other: Tensor) -> Tensor:
@@ -68,14 +71,8 @@ def cross_entropy(
     return P.reshape(loss, label._shape)
 
 
-@operator("softmax_with_cross_entropy", "Logits Label", "Softmax Loss")
-def softmax_with_cross_entropy(
-    logits: Tensor,
-    label: Tensor,
-    *,
-    soft_label: bool = False,
-    ignore_index: int = -100,
-    axis: int = -1,
+def _softmax_and_loss(
+    logits: Tensor, label: Tensor, soft_label: bool, ignore_index: int, axis: int
 ) -> tuple[Tensor, Tensor]:
     checks.floats("Logits", logits)
     shape = logits._shape
@@ -97,12 +94,61 @@ def softmax_with_cross_entropy(
             swap_with_last(shifted, axis),
             swap_with_last(label, axis),
             ignore_index,
-            "softmax_with_cross_entropy: Label",
+            _LABEL,
         )
         loss = P.subtract(P.log(norm), swap_with_last(chosen, axis))
         loss = P.where(swap_with_last(ignored, axis), 0, loss)
     softmax = P.divide(P.detach(powers), P.detach(norm))
     return P.cast(softmax, logits._dtype), P.cast(loss, logits._dtype)
+
+
+def _fast_loss(
+    logits: Tensor, label: Tensor, soft_label: bool, ignore_index: int, axis: int
+) -> Tensor | None:
+    """It declines bad input too, which the formula then explains."""
+    if soft_label:
+        fits = (label._shape, label._dtype) == (logits._shape, logits._dtype)
+    else:
+        fits = label._shape == (*logits._shape[:-1], 1) and label._dtype in (INT32, INT64)
+    usable = fits and type(ignore_index) is int and abs(ignore_index) < 2**31
+    if not usable or (backend := row_kernels("cross_entropy", logits, axis)) is None:
+        return None
+    label = P.detach(label)
+    loss, statistics = backend.cross_entropy(logits._data, label._data, ignore_index, _LABEL)
+    return fast.result(
+        loss,
+        [logits],
+        lambda g, x: [backend.cross_entropy_grad(x, label._data, ignore_index, statistics, g)],
+        lambda x: _softmax_and_loss(x, label, soft_label, ignore_index, axis)[1],
+    )
+
+
+@operator("softmax_with_cross_entropy", "Logits Label", "Softmax Loss")
+def softmax_with_cross_entropy(
+    logits: Tensor,
+    label: Tensor,
+    *,
+    soft_label: bool = False,
+    ignore_index: int = -100,
+    axis: int = -1,
+) -> tuple[Tensor, Tensor]:
+    loss = _fast_loss(logits, label, soft_label, ignore_index, axis)
+    if loss is not None and row_kernels("softmax", logits, axis):
+        return P.softmax(logits, -math.inf, False), loss
+    return _softmax_and_loss(logits, label, soft_label, ignore_index, axis)
+
+
+def softmax_loss(
+    logits: Tensor, label: Tensor, soft_label: bool, ignore_index: int, axis: int
+) -> Tensor:
+    """The loss of `softmax_with_cross_entropy`, if possible without storing the softmax."""
+    if fast.unobserved(logits, label):
+        loss = _fast_loss(logits, label, soft_label, ignore_index, axis)
+        if loss is not None:
+            return loss
+    return softmax_with_cross_entropy(
+        logits, label, soft_label=soft_label, ignore_index=ignore_index, axis=axis
+    )[1]
 
 
 @operator("sigmoid_cross_entropy_with_logits", "X Label")

@@ -1,22 +1,22 @@
-"""Normalisation: by batch, layer, group, instance and spectrum, and softmax."""
+"""Normalisation: by batch, layer, group, instance and spectrum."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 
+from gpugraph.backends.base import Array
 from gpugraph.backends.formula import Formula, Step
 from gpugraph.backends.layout import Shape
-from gpugraph.core.dtypes import FLOAT16, FLOAT32
-from gpugraph.core.tensor import Tensor
+from gpugraph.backends.norms import Gradients, Norm
+from gpugraph.core.dtypes import FLOAT16, FLOAT32, FLOAT64
+from gpugraph.core.tensor import Tensor, wrap
 from gpugraph.errors import ArgumentError, ShapeError
-from gpugraph.ops import checks
+from gpugraph.ops import checks, fast
 from gpugraph.ops import primitives as P
 from gpugraph.ops.operator import operator
 from gpugraph.ops.primitives.declare import chain
-
-#: Paddle's floor on a logit below the largest, which keeps log(softmax(x)) finite.
-_LOWEST_LOGIT = -64.0
 
 # Running statistics take no gradient. At small batches these few launches are most of the cost.
 _factor: Callable[..., Tensor] = chain(
@@ -32,6 +32,13 @@ _shift = chain(
     bias=lambda g: g,
     factor=lambda g, mean: P.negative(P.multiply(g, mean)),
 )
+#: The activations of layers that a batch norm's kernel can apply: as a Norm has them, and alone.
+_MERGED: dict[str | None, tuple[str | None, float, Callable[[Tensor], Tensor]]] = {
+    None: (None, 0.0, lambda x: x),
+    "relu": ("relu", 0.0, P.relu),
+    "relu6": ("clip", 6.0, lambda x: P.clip(x, 0, 6.0)),
+    "leaky_relu": ("leaky_relu", 0.02, lambda x: P.leaky_relu(x, 0.02)),
+}
 
 
 def widened(x: Tensor) -> Tensor:
@@ -55,6 +62,74 @@ def _centred(x: Tensor, axes: Shape) -> tuple[Tensor, Tensor, Tensor]:
     return centred, mean, P.reduce(P.multiply(centred, centred), "mean", axes)
 
 
+def _spread(vector: Tensor, x: Tensor, axis: int) -> Tensor:
+    return P.reshape(vector, (x._shape[axis], *[1] * (len(x._shape) - axis - 1)))
+
+
+def _by_statistics(
+    x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, var: Tensor, axis: int, epsilon: float
+) -> Tensor:
+    factor = _factor(scale, var, epsilon)
+    shift = _shift(bias, mean, factor)
+    y = P.multiply_add(widened(x), _spread(factor, x, axis), _spread(shift, x, axis))
+    return P.cast(y, x._dtype)
+
+
+def _by_batch(
+    x: Tensor, scale: Tensor, bias: Tensor, axis: int, epsilon: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The result, with the batch's mean and variance."""
+    centred, mean, variance = _centred(x, tuple(i for i in range(len(x._shape)) if i != axis))
+    factor = P.multiply(_spread(scale, x, axis), P.rsqrt(P.add(variance, epsilon)))
+    return P.multiply_add(centred, factor, _spread(bias, x, axis)), mean, variance
+
+
+def _fast_batch_norm(
+    inputs: Sequence[Tensor],
+    act: str | None,
+    by_batch: bool,
+    momentum: float,
+    epsilon: float,
+    data_layout: str,
+) -> tuple[Tensor, Tensor | None, Tensor | None] | None:
+    """The operator's outputs. It declines bad input too, which the formula then explains."""
+    x, scale, bias, mean, variance = inputs
+    shape, place = x._shape, x._place
+    axis = len(shape) - 1 if data_layout == "NHWC" else 1
+    if len(shape) < 2 or (by_batch and math.prod(shape) <= shape[axis]):
+        return None
+    for vector in inputs[1:]:
+        if vector._data.shape != (shape[axis],) or vector._data.dtype != FLOAT32:
+            return None
+    if (backend := fast.kernels("batch_norm", x, axis)) is None:
+        return None
+
+    function, parameter, activate = _MERGED[act]
+    statistics = mean._value_on(place), variance._value_on(place)
+    norm = Norm(axis, scale._data, bias._data, *statistics, epsilon, function, parameter)
+    if by_batch:
+        y, found = backend.batch_norm_training(x._data, norm, momentum)
+        statistics = found.mean, found.variance
+    else:
+        y = backend.batch_norm(x._data, norm)
+    affine = fast.is_tracked(scale) or fast.is_tracked(bias)
+
+    def backward(g: Array, x: Array, scale: Array, bias: Array) -> Gradients:
+        norm = Norm(axis, scale, bias, *statistics, epsilon, function, parameter)
+        return backend.batch_norm_grad(x, g, norm, by_batch, affine)
+
+    def formula(x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
+        if by_batch:
+            return activate(P.cast(_by_batch(widened(x), scale, bias, axis, epsilon)[0], x._dtype))
+        mean, variance = (wrap(each, place) for each in statistics)
+        return activate(_by_statistics(x, scale, bias, mean, variance, axis, epsilon))
+
+    out = fast.result(y, inputs[:3], backward, formula)
+    if by_batch:
+        return out, wrap(found.running_mean, place), wrap(found.running_variance, place)
+    return out, None, None
+
+
 @operator(
     "batch_norm",
     "X Scale Bias Mean Variance",
@@ -76,10 +151,12 @@ def batch_norm(
     trainable_statistics: bool = False,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     checks.rank("X", x, 2, None, "a batch axis and a channel axis")
-    wide = widened(x)
-    rank = len(x._shape)
-    axis = channel_axis(rank, data_layout)
-    channels = x._shape[axis]
+    axis = channel_axis(len(x._shape), data_layout)
+    by_batch = uses_batch_statistics(is_test, use_global_stats, trainable_statistics)
+    inputs = x, scale, bias, mean, variance
+    if found := _fast_batch_norm(inputs, None, by_batch, momentum, epsilon, data_layout):
+        return found
+    wide, channels = widened(x), x._shape[axis]
     for name, vector in (("Scale", scale), ("Bias", bias), ("Mean", mean), ("Variance", variance)):
         checks.same_dtype("X", wide, name, vector)
         if vector._shape != (channels,):
@@ -87,28 +164,70 @@ def batch_norm(
                 f"X of shape {list(x._shape)} has {channels} channels on axis {axis}, but {name} "
                 f"has shape {list(vector._shape)}; change num_channels or data_layout"
             )
-    spread = (channels, *[1] * (rank - axis - 1))
     mean, variance = P.detach(mean), P.detach(variance)
-
-    if not uses_batch_statistics(is_test, use_global_stats, trainable_statistics):
-        factor = _factor(scale, variance, epsilon)
-        shift = _shift(bias, mean, factor)
-        y = P.multiply_add(wide, P.reshape(factor, spread), P.reshape(shift, spread))
+    if not by_batch:
+        y = _by_statistics(wide, scale, bias, mean, variance, axis, epsilon)
         return P.cast(y, x._dtype), None, None
     if math.prod(x._shape) <= channels:
         # One value per channel has no spread; Paddle passes it through, with zero gradients.
-        y = P.multiply_add(P.reshape(P.add(scale, bias), spread), 0, wide)
-        return P.cast(y, x._dtype), P.detach(mean), P.detach(variance)
-
-    centred, batch_mean, batch_variance = _centred(wide, tuple(i for i in range(rank) if i != axis))
-    factor = P.multiply(P.reshape(scale, spread), P.rsqrt(P.add(batch_variance, epsilon)))
-    y = P.multiply_add(centred, factor, P.reshape(bias, spread))
+        y = P.multiply_add(_spread(P.add(scale, bias), x, axis), 0, wide)
+        return P.cast(y, x._dtype), mean, variance
+    y, batch_mean, batch_variance = _by_batch(wide, scale, bias, axis, epsilon)
 
     def moved(running: Tensor, seen: Tensor) -> Tensor:
         seen = P.reshape(P.detach(seen), (channels,))
         return P.multiply_add(running, momentum, P.multiply(seen, 1 - momentum))
 
     return P.cast(y, x._dtype), moved(mean, batch_mean), moved(variance, batch_variance)
+
+
+def activated_batch_norm(
+    inputs: Sequence[Tensor],
+    act: str | None,
+    by_batch: bool,
+    momentum: float,
+    epsilon: float,
+    data_layout: str,
+) -> Tensor | None:
+    """`batch_norm` and then a layer's `act`, merged; None if they must run apart."""
+    if act not in _MERGED or not fast.unobserved(*inputs):
+        return None
+    found = _fast_batch_norm(inputs, act, by_batch, momentum, epsilon, data_layout)
+    if found is None:
+        return None
+    for running, moved in zip(inputs[3:], found[1:], strict=True):
+        if moved is not None:
+            running._assign(moved._data)
+    return found[0]
+
+
+def _by_rows(
+    x: Tensor, scale: Tensor | None, bias: Tensor | None, start: int, epsilon: float
+) -> Tensor:
+    centred, _, variance = _centred(widened(x), tuple(range(start, len(x._shape))))
+    y = P.multiply(centred, P.rsqrt(P.add(variance, epsilon)))
+    for vector, apply in ((scale, P.multiply), (bias, P.add)):
+        if vector is not None:
+            y = apply(y, P.reshape(widened(vector), x._shape[start:]))
+    return P.cast(y, x._dtype)
+
+
+def _normalised_rows(
+    x: Tensor, scale: Tensor | None, bias: Tensor | None, start: int, epsilon: float
+) -> Tensor:
+    formula = partial(_by_rows, start=start, epsilon=epsilon)
+    dtype, *others = {v._dtype for v in (scale, bias) if v is not None} or {x._dtype}
+    backend = fast.kernels("layer_norm", x, start)
+    if backend is None or others or dtype not in (x._dtype, FLOAT32):
+        return formula(x, scale, bias)
+    affine = dtype if fast.is_tracked(scale) or fast.is_tracked(bias) else None
+    vectors = [None if vector is None else vector._data for vector in (scale, bias)]
+    return fast.result(
+        backend.layer_norm(x._data, vectors[0], vectors[1], start, epsilon),
+        (x, scale, bias),
+        lambda g, x, scale, _: backend.layer_norm_grad(x, g, scale, start, epsilon, affine),
+        formula,
+    )
 
 
 @operator("layer_norm", "X Scale? Bias?", "Y")
@@ -122,22 +241,25 @@ def layer_norm(
 ) -> Tensor:
     checks.floats("X", x)
     start = checks.axis(begin_norm_axis, len(x._shape))
-    tail = x._shape[start:]
-    centred, _, variance = _centred(widened(x), tuple(range(start, len(x._shape))))
-    y = P.multiply(centred, P.rsqrt(P.add(variance, epsilon)))
-    for name, vector, apply in (("Scale", scale, P.multiply), ("Bias", bias, P.add)):
-        if vector is not None:
-            checks.same_dtype("X", y, name, widened(vector))
-            checks.shape(name, vector, (math.prod(tail),), f"for X of shape {list(x._shape)}")
-            y = apply(y, P.reshape(widened(vector), tail))
-    return P.cast(y, x._dtype)
+    length = (math.prod(x._shape[start:]),)
+    for name, vector in (("Scale", scale), ("Bias", bias)):
+        if (
+            vector is not None
+            and vector._dtype != x._dtype
+            and FLOAT64 in (x._dtype, vector._dtype)
+        ):
+            checks.same_dtype("X", x, name, vector)
+        if vector is not None and (vector._shape != length or vector._dtype.kind != "f"):
+            checks.floats(name, vector)
+            checks.shape(name, vector, length, f"for X of shape {list(x._shape)}")
+    return _normalised_rows(x, scale, bias, start, epsilon)
 
 
 def per_channel(name: str, vector: Tensor, x: Tensor, axis: int) -> Tensor:
     """`vector`, shaped to broadcast along `axis` of `x`."""
     checks.same_dtype("X", x, name, vector)
     checks.shape(name, vector, (x._shape[axis],), f"for the channels of X, {list(x._shape)}")
-    return P.reshape(vector, (x._shape[axis], *[1] * (len(x._shape) - axis - 1)))
+    return _spread(vector, x, axis)
 
 
 @operator("affine_channel", "X Scale Bias")
@@ -162,8 +284,11 @@ def _normalised_in_groups(
         raise ShapeError(f"groups is {groups}, expected a divisor of {shape[axis]} channels")
     inner = shape[axis] // groups * math.prod(shape[axis + 1 :])
     grouped = P.reshape(widened(x), (shape[0], math.prod(shape[1:axis]), groups, inner))
-    centred, _, variance = _centred(grouped, (1, 3))
-    y = P.reshape(P.multiply(centred, P.rsqrt(P.add(variance, epsilon))), shape)
+    if grouped._shape[1] == 1:
+        y = P.reshape(_normalised_rows(grouped, None, None, 3, epsilon), shape)
+    else:
+        centred, _, variance = _centred(grouped, (1, 3))
+        y = P.reshape(P.multiply(centred, P.rsqrt(P.add(variance, epsilon))), shape)
     for name, vector, apply in (("Scale", scale, P.multiply), ("Bias", bias, P.add)):
         if vector is not None:
             y = apply(y, per_channel(name, widened(vector), y, axis))
@@ -257,18 +382,3 @@ def spectral_norm(
     share = P.divide(P.reduce(fixed, "sum", (0, 1, 2)), P.multiply(sigma, sigma))
     slant = P.multiply(outer, P.subtract(fixed, live))
     return P.reshape(P.multiply_add(slant, share, P.divide(live, sigma)), shape)
-
-
-def below_largest(x: Tensor, axis: int) -> Tensor:
-    """`x` less its maximum along `axis`, which a softmax does not depend on."""
-    if x._shape[axis] == 0:
-        raise ShapeError(f"axis {axis} of shape {list(x._shape)} is empty")
-    return P.subtract(x, P.reduce(P.detach(x), "max", (axis,)))
-
-
-@operator("softmax")
-def softmax(x: Tensor, *, axis: int = -1) -> Tensor:
-    checks.floats("X", x)
-    axis = checks.axis(axis, len(x._shape))
-    powers = P.floored_exp(below_largest(widened(x), axis), _LOWEST_LOGIT)
-    return P.cast(P.divide(powers, P.reduce(powers, "sum", (axis,))), x._dtype)

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from gpugraph.backends.base import Array, Epilogue, Window
 from gpugraph.backends.formula import Scalar
 from gpugraph.backends.layout import DType, Order, Shape
+from gpugraph.backends.norms import Norm
 
 INTERFACE: int
 MAX_RANK: int
@@ -79,6 +80,67 @@ class Queue:
     def sum(self, x: Array, divisor: float, out: Array, /) -> None:
         """Over axes 0 and 2 of a C-ordered array with four axes."""
 
+    # The norms take C-ordered arrays: [outer, channels, inner], or rows of `length` elements.
+    # Only `softmax` and the layer norms can be recorded. Given `dy`, a kernel finds gradients.
+    def batch_norm(self, x: Array, norm: Norm, inner: int, out: Array, /) -> None: ...
+    def batch_norm_training(
+        self,
+        x: Array,
+        norm: Norm,
+        inner: int,
+        momentum: float,
+        out: Array,
+        statistics: tuple[Array, ...],
+        /,
+    ) -> None: ...
+    def batch_norm_grad(
+        self,
+        x: Array,
+        dy: Array,
+        norm: Norm,
+        inner: int,
+        of_batch: bool,
+        dx: Array,
+        dscale: Array | None,
+        dbias: Array | None,
+        /,
+    ) -> None: ...
+    def softmax(
+        self, x: Array, dy: Array | None, length: int, floor: float, log: bool, out: Array, /
+    ) -> None: ...
+    def layer_norm(
+        self,
+        x: Array,
+        scale: Array | None,
+        bias: Array | None,
+        length: int,
+        epsilon: float,
+        out: Array,
+        /,
+    ) -> None: ...
+    def layer_norm_grad(
+        self,
+        x: Array,
+        dy: Array,
+        scale: Array | None,
+        length: int,
+        epsilon: float,
+        dx: Array,
+        dscale: Array | None,
+        dbias: Array | None,
+        /,
+    ) -> None: ...
+    def cross_entropy(
+        self,
+        x: Array,
+        label: Array,
+        dy: Array | None,
+        length: int,
+        ignore_index: int,
+        statistics: Array,
+        out: Array,
+        /,
+    ) -> None: ...
     def fused(
         self, program: Program, operands: tuple[Array | Scalar, ...], out: Array | None, /
     ) -> Array | None:

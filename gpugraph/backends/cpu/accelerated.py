@@ -10,6 +10,7 @@ import numpy as np
 from gpugraph.backends.base import NO_EPILOGUE, Array, Call, Epilogue, Pair, Reduction, Window
 from gpugraph.backends.cpu._native import Queue, empty
 from gpugraph.backends.cpu.convolution import FullLowering
+from gpugraph.backends.cpu.norms import NativeNorms
 from gpugraph.backends.cpu.programs import program_for, programs_for
 from gpugraph.backends.cpu.reference import NumpyBackend
 from gpugraph.backends.formula import Formula, Scalar
@@ -20,11 +21,11 @@ from gpugraph.backends.updates import Update
 _SMALL_COPY = 4096
 
 
-class NativeBackend(NumpyBackend):
+class NativeBackend(NativeNorms, NumpyBackend):
     def __init__(self, level: str) -> None:
         super().__init__()
         self.level = level
-        self._queue = Queue(level, False)
+        self._queue = self.queue = Queue(level, False)
         self._native = FullLowering(self, self._queue, self._queue)
 
     def empty(self, shape: Shape, dtype: DType, order: Order | None = None) -> Array:

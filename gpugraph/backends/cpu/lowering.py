@@ -22,6 +22,7 @@ from gpugraph.backends.base import (
     zero_dimensional,
 )
 from gpugraph.backends.cpu._native import MAX_RANK, THIN_ROWS, Pooling, Queue, empty, takes
+from gpugraph.backends.cpu.norms import NativeNorms
 from gpugraph.backends.cpu.programs import FLOAT32, program_for
 from gpugraph.backends.formula import Formula, Scalar
 from gpugraph.backends.layout import CHANNELS_LAST, Index, Order, Shape
@@ -48,7 +49,7 @@ def packed_weights(queue: Queue, weights: Array) -> Array:
     return packed
 
 
-class Lowering:
+class Lowering(NativeNorms):
     """The kernels other than convolution. `immediate` runs what is needed only once."""
 
     def __init__(self, backend: Backend, queue: Queue, immediate: Queue) -> None:

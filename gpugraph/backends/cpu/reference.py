@@ -52,7 +52,7 @@ def _nhwc(x: Array) -> Array:
     return _wide(x).transpose(CHANNELS_LAST)
 
 
-def _check_range(index: Array, length: int, what: str) -> None:
+def check_range(index: Array, length: int, what: str) -> None:
     if index.size and (index.min() < 0 or index.max() >= length):
         bad = index[(index < 0) | (index >= length)][0]
         raise OutOfRangeError(f"{what} must lie in [0, {length}), but holds {bad}")
@@ -144,13 +144,13 @@ class NumpyBackend(Backend):
         return out
 
     def gather(self, x: Array, index: Array, what: str, *, out: Array | None = None) -> Array:
-        _check_range(index, x.shape[1], what)
+        check_range(index, x.shape[1], what)
         return self._store(x[np.arange(len(x))[:, None], index], x.dtype, out)
 
     def scatter_add(
         self, updates: Array, index: Array, length: int, what: str, *, out: Array | None = None
     ) -> Array:
-        _check_range(index, length, what)
+        check_range(index, length, what)
         wide = _wide(updates)
         total = np.zeros((len(updates), length, updates.shape[2]), wide.dtype)
         with _quiet():

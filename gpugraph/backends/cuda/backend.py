@@ -20,7 +20,8 @@ from gpugraph.backends.cuda import (
 )
 from gpugraph.backends.cuda.geometry import FLOAT32, ceil_div, index_type
 from gpugraph.backends.cuda.kernel import Launch, kernel
-from gpugraph.backends.cuda.launcher import Launcher, Replay
+from gpugraph.backends.cuda.launcher import Replay
+from gpugraph.backends.cuda.norms import CudaNorms
 from gpugraph.backends.formula import Formula, Scalar
 from gpugraph.backends.layout import DType, Shape
 from gpugraph.backends.precision import Precision
@@ -31,7 +32,7 @@ def _plan_uniform(count: int) -> Launch:
     return kernel("random", Index=index_type(count)).over(ceil_div(count, 8), count=count)
 
 
-class CudaBackend(Launcher):
+class CudaBackend(CudaNorms):
     def copy(self, x: Array, *, out: Array | None = None) -> Array:
         return elementwise.copy(self, x, out)
 

@@ -65,7 +65,7 @@ class Launcher(Backend):
         self.on_trial = False
         self._plans = lru_cache(4096)(lambda planner, *key: planner(*key))
         self._recordings: dict[int, Recording] = {}  # by thread
-        # gather.cu's Complaint, and the subjects that its first word numbers from 1.
+        # complaint.cuh's Complaint, and the subjects that its first word numbers from 1.
         self._complaint, self.complaint = device.mailbox(3)
         self._subjects: list[str] = []
 

@@ -89,12 +89,15 @@ class BatchNorm(Layer):
                 "Paddle 1.8; use_global_stats=True keeps the running statistics in training",
                 stacklevel=1,
             )
+        inputs = input, self.weight, self.bias, self._mean, self._variance
+        by_batch = norms.uses_batch_statistics(is_test, self._use_global_stats, trainable)
+        out = norms.activated_batch_norm(
+            inputs, self._act, by_batch, self._momentum, self._epsilon, self._data_layout
+        )
+        if out is not None:
+            return out
         out, _, _ = norms.batch_norm(
-            input,
-            self.weight,
-            self.bias,
-            self._mean,
-            self._variance,
+            *inputs,
             is_test=is_test,
             momentum=self._momentum,
             epsilon=self._epsilon,

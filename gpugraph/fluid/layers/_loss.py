@@ -50,10 +50,12 @@ def softmax_with_cross_entropy(
     axis: int = -1,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """The cross-entropy of the softmax of `logits`, always computed the stable way."""
+    if not return_softmax:
+        return losses.softmax_loss(logits, label, soft_label, ignore_index, axis)
     softmax, loss = losses.softmax_with_cross_entropy(
         logits, label, soft_label=soft_label, ignore_index=ignore_index, axis=axis
     )
-    return (loss, softmax) if return_softmax else loss
+    return loss, softmax
 
 
 def sigmoid_cross_entropy_with_logits(

@@ -7,7 +7,8 @@ from typing import Any
 from gpugraph.core.modes import state
 from gpugraph.core.tensor import Tensor
 from gpugraph.fluid._arguments import extents, number, padding, pair
-from gpugraph.ops import checks, convolution, creation, linear, methods, norms, unary, volumes
+from gpugraph.ops import checks, convolution, creation, linear, methods, volumes
+from gpugraph.ops import softmax as softmaxes
 
 __all__ = [
     "adaptive_pool2d",
@@ -47,7 +48,7 @@ def softmax(
     input: Tensor, use_cudnn: bool = False, name: str | None = None, axis: int = -1
 ) -> Tensor:
     """Probabilities along `axis`."""
-    return norms.softmax(input, axis=axis)
+    return softmaxes.softmax(input, axis=axis)
 
 
 def log_softmax(
@@ -55,7 +56,7 @@ def log_softmax(
 ) -> Tensor:
     """The logarithm of `softmax`, by default along the last axis."""
     x = input if dtype is None else methods.astype(input, dtype)
-    return unary.log(norms.softmax(x, axis=-1 if axis is None else axis))
+    return softmaxes.log_softmax(x, -1 if axis is None else axis)
 
 
 def pool2d(

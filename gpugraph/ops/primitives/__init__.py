@@ -3,3 +3,4 @@
 from gpugraph.ops.primitives.arithmetic import *  # noqa: F403
 from gpugraph.ops.primitives.movement import *  # noqa: F403
 from gpugraph.ops.primitives.products import *  # noqa: F403
+from gpugraph.ops.primitives.rows import *  # noqa: F403

@@ -11,7 +11,7 @@ from gpugraph.backends.cuda.backend import CudaBackend
 from gpugraph.backends.cuda.emulator.checked import CheckedDevice
 from gpugraph.backends.cuda.kernel import source_folder
 from gpugraph.backends.formula import Formula
-from tests.backends import test_folding, test_updates
+from tests.backends import norm_checks, test_folding, test_updates
 from tests.backends.checks import channels_last, check, sample, scattered
 from tests.backends.test_pooling import WINDOWS, check_pooling
 from tests.backends.test_products import CONVOLUTIONS, SAME, UNEVEN, check_convolution
@@ -78,6 +78,14 @@ def tables(gpu, rng, monkeypatch):
     test_updates.test_sums_of_squares(gpu, rng, "float32")
 
 
+def norms(gpu, rng, monkeypatch):
+    norm_checks.check_batch_norm(gpu, rng, "channels last", "relu")
+    norm_checks.check_batch_norm(gpu, rng, "odd planes", None)
+    norm_checks.check_layer_norm(gpu, rng, (131, 44))
+    norm_checks.check_softmax(gpu, rng, (5, 1001), False)
+    norm_checks.check_cross_entropy(gpu, rng, (3, 8204), "int64")
+
+
 #: Each piece of work, with the files of `cuda/` that it must run.
 WORK = {
     elementwise: {"elementwise", "transpose", "random"},
@@ -88,6 +96,7 @@ WORK = {
     tiled_products: {"conv", "matmul", "split_sum"},
     plain_products: {"conv"},
     padded_stem: {"pad_channels"},
+    norms: {"batch_norm", "layer_norm", "affine_grad", "softmax", "cross_entropy"},
     tables: {"fold", "update", "squares"},
 }
 

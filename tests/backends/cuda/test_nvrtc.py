@@ -54,6 +54,7 @@ def test_one_kernel_of_each_file_builds(monkeypatch):
         variants.reductions,
         variants.pooling,
         variants.updates,
+        variants.norms,
         variants.depthwise,
         variants.products,
     ):
@@ -77,6 +78,12 @@ def test_simple_kernels_build_without_spills():
     for work in (variants.reductions, variants.pooling, variants.updates, variants.depthwise):
         kernels = [kernel for dtype in (HALF, FLOAT, DOUBLE) for kernel in collect(work, dtype)]
         check_in_turns(list(dict.fromkeys(kernels)))
+
+
+@pytest.mark.slow
+def test_the_norms_build_without_spills():
+    for work in (variants.norms, variants.unusual_norms):
+        check_in_turns(collect(work, FLOAT) + collect(work, HALF))
 
 
 @pytest.mark.slow
@@ -129,6 +136,7 @@ def test_wide_indices_build(monkeypatch):
         variants.reductions,
         variants.pooling,
         variants.updates,
+        variants.norms,
         variants.depthwise,
         variants.products,
     ):

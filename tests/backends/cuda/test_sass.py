@@ -72,6 +72,8 @@ STREAMING = {
     "float32 elementwise": (dense_relu, FLOAT, "elementwise", 0),
     "float16 elementwise": (dense_relu, HALF, "elementwise", 0),
     "bfloat16 chain": (variants.between_products, FORMATS["bfloat16"], "elementwise", 1),
+    "batch norm": (variants.norms, FLOAT, "batch_norm", 3),
+    "float16 softmax": (variants.norms, HALF, "softmax", 0),
     "fold": (variants.pooling, FLOAT, "fold", 0),
     "float16 pooling": (variants.between_products, HALF, "pool", 0),
     "bfloat16 depthwise": (variants.between_products, FORMATS["bfloat16"], "depthwise", 0),

@@ -13,6 +13,7 @@ from gpugraph.backends.cuda.gemm import Recipe
 from gpugraph.backends.cuda.problems import Access
 from gpugraph.backends.formula import DTYPES, Formula, Step
 from gpugraph.backends.layout import CHANNELS_LAST
+from gpugraph.backends.norms import Norm
 from gpugraph.backends.precision import name_of
 from gpugraph.fluid.optimizer._base import _whole
 from gpugraph.fluid.optimizer._formulas import centered_rmsprop
@@ -112,6 +113,34 @@ def updates(gpu, dtype):
     )
     gpu.update_all([[x, x, 0.1, state, state, state, *[0.5] * 5]], update)
     gpu.sums_of_squares([x])
+
+
+def batch_norm(gpu, x, activation):
+    norm = Norm(1, *[gpu.empty(x.shape[1:2], FLOAT)] * 4, 1e-5, activation)
+    gpu.batch_norm_training(x, norm, 0.9)
+    gpu.batch_norm_grad(x, x, norm, True, True)
+
+
+def rows(gpu, x, soft):
+    scale = gpu.empty(x.shape[1:], FLOAT)
+    gpu.layer_norm(x, scale, scale, 1, 1e-5)
+    gpu.layer_norm_grad(x, x, scale, 1, 1e-5, FLOAT)
+    gpu.softmax_grad(gpu.softmax(x, -64.0, soft), x, soft)
+    label = x if soft else gpu.empty((x.shape[0], 1), LONG)
+    loss, statistics = gpu.cross_entropy(x, label, -100, "label")
+    gpu.cross_entropy_grad(x, label, -100, statistics, loss)
+
+
+def norms(gpu, dtype):
+    batch_norm(gpu, gpu.empty((2, 16, 8, 8), dtype, CHANNELS_LAST), "relu")
+    rows(gpu, gpu.empty((4, 64), dtype), False)
+
+
+def unusual_norms(gpu, dtype):
+    batch_norm(gpu, gpu.empty((2, 16, 8, 8), dtype), "clip")
+    batch_norm(gpu, gpu.empty((9, 5), dtype), "leaky_relu")
+    for length, soft in ((63, True), (8000, True), (8001, False)):
+        rows(gpu, gpu.empty((4, length), dtype), soft)
 
 
 def convolve(gpu, dtype, channels, window, groups=1, order=CHANNELS_LAST, size=8):

@@ -165,6 +165,8 @@ struct Formula {
   char* kept[kMaxKept];
 };
 
+struct NormKernels;  // in norms.h
+
 struct Kernels {
   const char* name;
   Int lanes, panel;  // floats in a vector, and in a row of a weight panel
@@ -174,6 +176,7 @@ struct Kernels {
   void (*depthwise)(const Depthwise&, Int task, Worker&);
   void (*depthwise_grad)(const DepthwiseGrad&, Int task);
   void (*thin_matmul)(const ThinMatmul&, Int task);
+  const NormKernels* norms;
   void (*pool)(const Pool&, Int task);
   void (*formula)(const Formula&, Int first_block, Int end_block, Worker&);
   double (*sum)(const float* x, Int count);

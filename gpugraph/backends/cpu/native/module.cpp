@@ -125,7 +125,9 @@ NB_MODULE(_native, m) {
 
   nb::class_<Program>(m, "Program").def("__init__", make_program);
 
-  nb::class_<Queue>(m, "Queue")
+  nb::class_<Queue> queues(m, "Queue");
+  bind_norms(queues);
+  queues
       .def("__init__", [](Queue* self, const std::string& level,
                           bool records) { new (self) Queue(kernels_named(level), records); })
       .def_prop_ro("lanes", [](const Queue& queue) { return queue.kernels.lanes; })

@@ -6,13 +6,26 @@
 #include <stdexcept>
 
 namespace gpugraph {
-namespace {
 
-// The Python side sees to all these conditions. They are checked again because breaking one
-// would corrupt memory.
 void require(bool condition, const char* what) {
   if (!condition) throw std::invalid_argument(std::string("a CPU kernel needs ") + what);
 }
+
+nb::handle writable(nb::handle object) {
+  require(PyArray_Check(object.ptr()) &&
+              PyArray_ISWRITEABLE(reinterpret_cast<PyArrayObject*>(object.ptr())),
+          "a writable result");
+  return object;
+}
+
+float* dense_floats(nb::handle object, Int size) {
+  PyArrayObject* array = array_of(object.ptr(), NPY_FLOAT);
+  require(array && PyArray_IS_C_CONTIGUOUS(array) && PyArray_SIZE(array) == size,
+          "a C-ordered float32 array of the right size");
+  return static_cast<float*>(PyArray_DATA(array));
+}
+
+namespace {
 
 Strided strided(nb::handle object) {
   require(PyArray_Check(object.ptr()), "an array");
@@ -26,25 +39,11 @@ Strided strided(nb::handle object) {
   return x;
 }
 
-nb::handle writable(nb::handle object) {
-  require(PyArray_Check(object.ptr()) &&
-              PyArray_ISWRITEABLE(reinterpret_cast<PyArrayObject*>(object.ptr())),
-          "a writable result");
-  return object;
-}
-
 Strided floats(nb::handle object, int rank) {
   require(array_of(object.ptr(), NPY_FLOAT), "aligned float32 arrays");
   const Strided x = strided(object);
   require(x.rank == rank && x.size() > 0, "non-empty arrays of its own rank");
   return x;
-}
-
-float* dense_floats(nb::handle object, Int size) {
-  PyArrayObject* array = array_of(object.ptr(), NPY_FLOAT);
-  require(array && PyArray_IS_C_CONTIGUOUS(array) && PyArray_SIZE(array) == size,
-          "a C-ordered float32 array of the right size");
-  return static_cast<float*>(PyArray_DATA(array));
 }
 
 bool adjacent(const Strided& x, int axis) { return x.shape[axis] == 1 || x.strides[axis] == 4; }

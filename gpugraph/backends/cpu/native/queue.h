@@ -26,6 +26,19 @@ class Queue {
   nb::object fused(const Program& program, nb::tuple operands, Object out);
   nb::object update(const Program& program, nb::tuple operands, nb::tuple results);
 
+  // norms.cpp
+  void batch_norm(Object x, Object norm, Int inner, Object out);
+  void batch_norm_training(Object x, Object norm, Int inner, double momentum, Object out,
+                           nb::tuple statistics);
+  void batch_norm_grad(Object x, Object dy, Object norm, Int inner, bool of_batch, Object dx,
+                       Object dscale, Object dbias);
+  void softmax(Object x, Object dy, Int length, double floor, bool logarithm, Object out);
+  void layer_norm(Object x, Object scale, Object bias, Int length, double epsilon, Object out);
+  void layer_norm_grad(Object x, Object dy, Object scale, Int length, double epsilon, Object dx,
+                       Object dscale, Object dbias);
+  void cross_entropy(Object x, Object label, Object dy, Int length, std::int64_t ignore_index,
+                     Object statistics, Object out);
+
   void replay() const;
   size_t size() const { return tasks_.size(); }
 
@@ -39,5 +52,13 @@ class Queue {
   std::vector<Task> tasks_;
   std::vector<nb::object> kept_;
 };
+
+void bind_norms(nb::class_<Queue>& queue);
+
+// The Python side sees to all these conditions. They are checked again because breaking one
+// would corrupt memory.
+void require(bool condition, const char* what);
+nb::handle writable(nb::handle object);
+float* dense_floats(nb::handle object, Int size);
 
 }  // namespace gpugraph

@@ -2,6 +2,7 @@
 // width. Everything but the table has internal linkage, and no library template is used, so no
 // wide instruction can reach code that runs on a narrower processor.
 
+#include "batch_norm.h"
 #include "conv.h"
 #include "depthwise.h"
 #include "formula.h"
@@ -26,6 +27,7 @@ const Kernels TABLE(GPUGRAPH_LEVEL) = {
     .depthwise = depthwise,
     .depthwise_grad = depthwise_grad,
     .thin_matmul = thin_matmul,
+    .norms = &kNormKernels,
     .pool = pool,
     .formula = evaluate,
     .sum = sum,

@@ -1,0 +1,124 @@
+"""The norms and softmax, over the kernels of native/norms.cpp."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from gpugraph.backends.base import Array
+from gpugraph.backends.cpu._native import MAX_RANK, Queue, empty
+from gpugraph.backends.cpu.programs import FLOAT32
+from gpugraph.backends.cpu.reference import check_range
+from gpugraph.backends.layout import DType, Order
+from gpugraph.backends.norms import LONGEST_ROW, Gradients, Norm, Norms, Statistics, arrangement
+
+
+def _vectors(count: int, length: int) -> list[Array]:
+    return [np.empty(length, FLOAT32) for _ in range(count)]
+
+
+class NativeNorms(Norms):
+    queue: Queue
+
+    def offers(self, kernel: str, x: Array, axis: int) -> bool:
+        fits = kernel == "batch_norm" or math.prod(x.shape[axis:]) <= LONGEST_ROW
+        return fits and x.dtype == FLOAT32 and len(x.shape) <= MAX_RANK
+
+    def _dense(self, x: Array | None) -> Array:
+        if x is None or ((flags := x.flags).c_contiguous and flags.aligned):
+            return x
+        self.queue.copy(x, result := empty(x.shape, FLOAT32, ()))
+        return result
+
+    def _channels(self, x: Array, norm: Norm) -> tuple[Order, Norm, int, Array]:
+        """The order to work in, the arguments that follow the arrays, and room for a result."""
+        order, _, _, inner = arrangement(x.shape, x.strides, FLOAT32, norm.axis)
+        dense = Norm._make((norm.axis, *map(self._dense, norm[1:5]), *norm[5:]))
+        return order, dense, inner, empty(x.shape, FLOAT32, order)
+
+    def batch_norm(self, x: Array, norm: Norm) -> Array:
+        order, norm, inner, out = self._channels(x, norm)
+        self.queue.batch_norm(self._dense(x.transpose(order)), norm, inner, out.transpose(order))
+        return out
+
+    def batch_norm_training(
+        self, x: Array, norm: Norm, momentum: float
+    ) -> tuple[Array, Statistics]:
+        order, norm, inner, out = self._channels(x, norm)
+        found = Statistics(*_vectors(4, len(norm.scale)))
+        x = self._dense(x.transpose(order))
+        self.queue.batch_norm_training(x, norm, inner, momentum, out.transpose(order), found)
+        return out, found
+
+    def batch_norm_grad(
+        self, x: Array, dy: Array, norm: Norm, of_batch: bool, affine: bool
+    ) -> Gradients:
+        order, norm, inner, dx = self._channels(x, norm)
+        dscale, dbias = _vectors(2, len(norm.scale)) if of_batch or affine else (None, None)
+        x, dy = self._dense(x.transpose(order)), self._dense(dy.transpose(order))
+        self.queue.batch_norm_grad(x, dy, norm, inner, of_batch, dx.transpose(order), dscale, dbias)
+        return dx, dscale, dbias
+
+    def layer_norm(
+        self,
+        x: Array,
+        scale: Array | None,
+        bias: Array | None,
+        axis: int,
+        epsilon: float,
+        *,
+        out: Array | None = None,
+    ) -> Array:
+        out = empty(x.shape, FLOAT32, ()) if out is None else out
+        x, scale, bias = map(self._dense, (x, scale, bias))
+        self.queue.layer_norm(x, scale, bias, math.prod(x.shape[axis:]), epsilon, out)
+        return out
+
+    def layer_norm_grad(
+        self,
+        x: Array,
+        dy: Array,
+        scale: Array | None,
+        axis: int,
+        epsilon: float,
+        affine: DType | None,
+    ) -> Gradients:
+        length, dx = math.prod(x.shape[axis:]), empty(x.shape, FLOAT32, ())
+        dscale, dbias = (None, None) if affine is None else _vectors(2, length)
+        x, dy, scale = map(self._dense, (x, dy, scale))
+        self.queue.layer_norm_grad(x, dy, scale, length, epsilon, dx, dscale, dbias)
+        return dx, dscale, dbias
+
+    def softmax(
+        self, x: Array, floor: float, logarithm: bool, *, out: Array | None = None
+    ) -> Array:
+        out = empty(x.shape, FLOAT32, ()) if out is None else out
+        self.queue.softmax(self._dense(x), None, x.shape[-1], floor, logarithm, out)
+        return out
+
+    def softmax_grad(self, y: Array, dy: Array, logarithm: bool) -> Array:
+        dx = empty(y.shape, FLOAT32, ())
+        self.queue.softmax(self._dense(y), self._dense(dy), y.shape[-1], 0.0, logarithm, dx)
+        return dx
+
+    def _labels(self, label: Array) -> Array:
+        return self._dense(label) if label.dtype == FLOAT32 else label.astype(np.int64, "C")
+
+    def cross_entropy(
+        self, x: Array, label: Array, ignore_index: int, what: str
+    ) -> tuple[Array, Array]:
+        x, label, length = self._dense(x), self._labels(label), x.shape[-1]
+        if label.dtype != FLOAT32:
+            check_range(label[label != ignore_index], length, what)
+        loss, statistics = (np.empty((*x.shape[:-1], n), FLOAT32) for n in (1, 2))
+        self.queue.cross_entropy(x, label, None, length, ignore_index, statistics, loss)
+        return loss, statistics
+
+    def cross_entropy_grad(
+        self, x: Array, label: Array, ignore_index: int, statistics: Array, dy: Array
+    ) -> Array:
+        x, label, dy = self._dense(x), self._labels(label), self._dense(dy)
+        dx = empty(x.shape, FLOAT32, ())
+        self.queue.cross_entropy(x, label, dy, x.shape[-1], ignore_index, statistics, dx)
+        return dx
