@@ -11,7 +11,7 @@
 using Floats = Pack<float, WIDTH>;
 
 // The accesses that a thread has in flight.
-constexpr int BATCH = 16 / WIDTH;
+constexpr int BATCH = LONG && WIDTH == 1 ? 8 : 16 / WIDTH;
 
 struct Board {
   float of_warp[THREADS / 32];
