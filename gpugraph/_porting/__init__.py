@@ -6,9 +6,12 @@ import os
 import sys
 from pathlib import Path
 
-from gpugraph._porting import legacy, scalars
+import numpy as np
+
+from gpugraph._porting import legacy, threads
 from gpugraph._porting.modules import PaddleFinder
 from gpugraph.core import places
+from gpugraph.core.narrowing import Narrowing
 from gpugraph.errors import ModeError
 
 #: Python runs the `sitecustomize` in it at start-up, in every process that has it on its path.
@@ -27,7 +30,8 @@ def pass_on(place: str | None) -> None:
 def resolve_paddle() -> None:
     if not any(isinstance(finder, PaddleFinder) for finder in sys.meta_path):
         sys.meta_path.insert(0, PaddleFinder())
-        scalars.restore()
+        threads.share_guards()
+        Narrowing.on = int(np.__version__.partition(".")[0]) >= 2
 
 
 def install_as_paddle(place: str | None = None) -> None:

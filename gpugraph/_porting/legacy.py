@@ -71,6 +71,53 @@ def _numpy(np: Any) -> None:
         return np.frombuffer(data, dtype, count).copy()
 
     np.fromstring = fromstring
+    np.array = _taking_ragged(np.array)
+    _old_arrays(np.ndarray)
+
+
+def _taking_ragged(array: Any) -> Any:
+    """`np.array`, which made objects of rows of different lengths."""
+
+    @functools.wraps(array)
+    def either(*args: Any, **options: Any) -> Any:
+        try:
+            return array(*args, **options)
+        except ValueError as error:
+            caller = sys._getframe(1)
+            # Today's libraries count on the error.
+            library = "-packages" in caller.f_code.co_filename
+            ours = caller.f_globals.get("__name__", "").startswith("gpugraph.")
+            typed = len(args) != 1 or options.get("dtype") is not None
+            if library or ours or typed or "inhomogeneous" not in str(error):
+                raise
+        return array(*args, **{**options, "dtype": object})
+
+    return either
+
+
+def _old_arrays(ndarray: Any) -> None:
+    """Give every array back `tostring`, and `float()`, `int()` and `%f` of a single element."""
+
+    def converting(kind: type) -> Callable[[Any], Any]:
+        strict = getattr(ndarray, f"__{kind.__name__}__")
+        return lambda self: kind(self.item()) if self.ndim and self.size == 1 else strict(self)
+
+    if sys.implementation.name != "cpython" or importlib.util.find_spec("_ctypes") is None:
+        return
+    import ctypes
+
+    # One flag, 19 words past a type's header, keeps Python from setting a C type's attributes.
+    offset = object.__basicsize__ + 19 * ctypes.sizeof(ctypes.c_void_p)
+    flags, immutable = ctypes.c_ulong.from_address(id(ndarray) + offset), 1 << 8
+    if flags.value != ndarray.__flags__:
+        return
+    was = flags.value & immutable
+    flags.value &= ~immutable
+    try:
+        ndarray.__float__, ndarray.__int__ = converting(float), converting(int)
+        _add(ndarray, tostring=ndarray.tobytes)
+    finally:
+        flags.value |= was
 
 
 def _inspect(inspect: Any) -> None:

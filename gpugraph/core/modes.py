@@ -87,11 +87,31 @@ def _fresh_guard(place: Place | None) -> dict[str, Any]:
     }
 
 
-@contextmanager
-def guard(place: Place | None = None) -> Iterator[None]:
+class _Guard:
+    """Not a generator, whose collection would end the `guard().__enter__()` of a notebook."""
+
+    def __init__(self, place: Place | None) -> None:
+        self._place = place
+        self._before: list[dict[str, Any]] = []
+
+    def __enter__(self) -> None:
+        self._before.append(_swap(_fresh_guard(self._place)))
+
+    def __exit__(self, *error: object) -> None:
+        _swap(self._before.pop())
+
+    def __call__(self, function: F) -> F:
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with _Guard(self._place):
+                return function(*args, **kwargs)
+
+        return cast(F, call)
+
+
+def guard(place: Place | None = None) -> _Guard:
     """Run the block in dygraph mode on `place`: by default the GPU if one works, else the CPU."""
-    with switched(**_fresh_guard(place)):
-        yield
+    return _Guard(place)
 
 
 def enable_dygraph(place: Place | None = None) -> None:

@@ -19,9 +19,11 @@ from numpy.typing import NDArray
 
 from gpugraph.backends.base import Array
 from gpugraph.backends.layout import DType, Shape
-from gpugraph.core.dtypes import VAR_TYPES, VarType, conversion_advice
+from gpugraph.core.dtypes import FLOAT32, FLOAT64, VAR_TYPES, VarType, conversion_advice
 from gpugraph.core.exchange import import_array
+from gpugraph.core.lines import Line, user_line
 from gpugraph.core.modes import current_place, state
+from gpugraph.core.narrowing import Narrowing
 from gpugraph.core.places import CUDAPlace, Place
 from gpugraph.core.tape import Node
 from gpugraph.errors import ArgumentTypeError, DTypeError, ShapeError
@@ -29,6 +31,7 @@ from gpugraph.errors import ArgumentTypeError, DTypeError, ShapeError
 #: Stands for a gradient of zeros until somebody needs it.
 _CLEARED = object()
 _numbers = itertools.count()
+_presence_tests: set[Line] = set()
 
 
 class Revision:
@@ -185,6 +188,14 @@ class Tensor(Variable):
         grad: Tensor | None = node.grad
         return grad
 
+    def _grad_name(self) -> str:
+        return f"{self.name}@GRAD"
+
+    @property
+    def _ivar(self) -> Tensor:
+        """Paddle 1.6 keeps a tensor's values and gradient in an inner object of this name."""
+        return self
+
     def gradient(self) -> NDArray[Any] | None:
         """A copy of what the last `backward` that reached this tensor left, or None."""
         grad = self._grad_ivar()
@@ -237,6 +248,8 @@ class Tensor(Variable):
             array, _ = import_array(value, self._place, False)
         if array.shape != self._shape:
             raise ShapeError(f"{what}: expected shape {list(self._shape)}, got {list(array.shape)}")
+        if self._dtype == FLOAT32 and array.dtype == FLOAT64 and Narrowing.permits(what):
+            return self._place._upload(self._place._backend.to_host(array).astype(FLOAT32))
         if array.dtype != self._dtype:
             raise DTypeError(
                 f"{what}: expected {self._dtype}, got {array.dtype}; "
@@ -284,6 +297,14 @@ class Tensor(Variable):
         return int(self)
 
     def __bool__(self) -> bool:
+        # Programs for 1.6 and 1.7, where every tensor is true, write `if bias:` for `is not None`.
+        # A line that did so once still means that when a last batch has one element.
+        if self._dtype.kind != "b":
+            line = user_line()
+            if math.prod(self._shape) != 1:
+                _presence_tests.add(line)
+            if line in _presence_tests:
+                return True
         # Paddle counts negative numbers as false.
         return bool(self._item("bool") > 0)
 
@@ -351,6 +372,7 @@ class Parameter(Tensor):
     optimize_attr: dict[str, Any]
     regularizer: Any
     do_model_average: bool
+    is_distributed = False
     # Generated names differ in a rebuilt model. These two let an optimizer find its saved state.
     #: The variable name that the values had in the file they were loaded from.
     _stored_name: str | None = None

@@ -86,6 +86,15 @@ _ROWS = [
         "clips in static graphs only: pass grad_clip= to the optimizer",
     ),
     ("fluid.layers", "data", STATIC),
+    # Projects with a static path import these at the top of modules that their dygraph path needs.
+    ("fluid", "proto", STATIC),
+    ("fluid.framework", "IrGraph IrNode IrOpNode IrVarNode OpProtoHolder Operator", STATIC),
+    ("fluid.framework", "_get_var switch_main_program switch_startup_program", STATIC),
+    ("fluid.core", "BlockDesc Graph LoDTensorArray OpDesc ProgramDesc", STATIC),
+    ("fluid.clip", "append_gradient_clip_ops error_clip_callback", STATIC),
+    ("fluid.contrib", "utils", SERVERS),
+    ("fluid.contrib.layers", "metric_op nn", STATIC),
+    ("fluid.layers", "device", STATIC),
     (
         "fluid.dygraph",
         "load_persistables save_persistables",
@@ -130,7 +139,7 @@ _ROWS = [
     ),
     *(
         (module, "basic_gru basic_lstm", "unrolls in a static graph: use layers.rnn with a cell")
-        for module in ("fluid.contrib", "fluid.contrib.layers")
+        for module in ("fluid.contrib", "fluid.contrib.layers", "fluid.contrib.layers.rnn_impl")
     ),
     ("fluid.evaluator", "DetectionMAP", STATIC),
     ("fluid.metrics", "DetectionMAP", STATIC),

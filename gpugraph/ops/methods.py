@@ -46,6 +46,14 @@ def _constant_like(x: Tensor, number: float) -> Tensor:
     return creation.fill_constant(shape=[1] if x._shape else [], dtype=x.dtype, value=number)
 
 
+def _widened(right: Tensor, left: Tensor) -> Tensor:
+    """Paddle 1.6 gives the right operand the left's type. That is safe for masks and integers."""
+    if right._dtype.kind == "f" or right._dtype == left._dtype:
+        return right
+    safe = left._dtype.kind == "f" or np.can_cast(right._dtype, left._dtype)
+    return astype(right, left.dtype) if safe else right
+
+
 def _arithmetic(
     symbol: str,
     operator: Callable[..., Tensor],
@@ -66,6 +74,8 @@ def _arithmetic(
                 and not observers
             ):
                 return primitive(self, other)
+            if x.dtype is not y.dtype:
+                other = _widened(other, self)
         else:
             number = _number(other, symbol)
             if number is None:
@@ -94,6 +104,8 @@ def _comparison(symbol: str, operator: Callable[..., Tensor]) -> Method:
             if not _holds(self, number):
                 self = astype(self, "float64")
             other = _constant_like(self, number)
+        elif other._data.dtype != self._data.dtype:
+            other = _widened(other, self)
         return operator(self, other)
 
     return method

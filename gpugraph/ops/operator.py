@@ -17,10 +17,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
+from gpugraph.core.dtypes import FLOAT32, FLOAT64, VarType
 from gpugraph.core.modes import outside_guard, state
+from gpugraph.core.narrowing import Narrowing
 from gpugraph.core.places import Place
 from gpugraph.core.tensor import Tensor
-from gpugraph.errors import ArgumentTypeError, Error, PlaceError, ShapeError
+from gpugraph.errors import ArgumentTypeError, DTypeError, Error, PlaceError, ShapeError
 from gpugraph.ops import checks
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -93,6 +95,26 @@ def _check_inputs(declared: Operator, inputs: Sequence[Any], place: Place | None
                     f"{name} is on {x._place}, expected the guard's {place}; create it inside "
                     "this guard, or copy it with to_variable(x.numpy())"
                 )
+
+
+def _narrowed(type: str, inputs: Sequence[Any]) -> list[Any] | None:
+    """The inputs with float64 as float32, if they mix the two and that is permitted."""
+    tensors = [x for value in inputs for x in _flat(value) if isinstance(x, Tensor)]
+    wide = [x for x in tensors if x._dtype == FLOAT64]
+    if not wide or any(x.persistable for x in wide) or all(x._dtype != FLOAT32 for x in tensors):
+        return None
+    if not Narrowing.permits(type):
+        return None
+    convert = OPERATORS["cast"].call
+    made = {id(x): convert(x, in_dtype=VarType.FP64, out_dtype=VarType.FP32) for x in wide}
+    return [
+        [made.get(id(x), x) for x in value] if _flat(value) is value else made.get(id(value), value)
+        for value in inputs
+    ]
+
+
+def _flat(value: Any) -> Sequence[Any]:
+    return value if isinstance(value, list | tuple) else [value]
 
 
 def _applying_updates(
@@ -183,6 +205,8 @@ def operator(
                     return chosen(*inputs, **attrs)
                 return state.tracer.run(declared, chosen, inputs, attrs)
             except Error as error:
+                if isinstance(error, DTypeError) and (narrow := _narrowed(type, inputs)):
+                    return call(*narrow, **attrs)
                 if not str(error).startswith(f"{type}:"):
                     error.args = (f"{type}: {error}",)
                 raise

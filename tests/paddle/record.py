@@ -81,12 +81,15 @@ def core_functions(fluid):
     }
     given = {
         "accuracy": "Correct Total",
+        "adam": "ParamOut Moment1Out Moment2Out Beta1PowOut Beta2PowOut",
         "batch_norm": "MeanOut VarianceOut",
         "fill_constant": "Out",
         "matmul": "Out",
+        "momentum": "ParamOut VelocityOut",
+        "sgd": "ParamOut",
     }
     found = {}
-    for name in sorted(set(dir(fluid.core.ops)) & set(protos) - {"adam", "momentum", "sgd"}):
+    for name in sorted(set(dir(fluid.core.ops)) & set(protos)):
         outputs = [slot for slot in protos[name].outputs if not slot.dispensable]
         slots = [slot.name for slot in protos[name].inputs if not slot.dispensable]
         slots += also.get(name, "").split()

@@ -7,6 +7,7 @@ import sys
 import textwrap
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 ROOT = Path(__file__).parents[2]
@@ -161,7 +162,7 @@ def test_names_of_2020(python):
         import paddle.fluid as fluid
 
         print(np.zeros(1, np.float).dtype, np.int("3"), np.zeros(1, np.bool).dtype, np.Inf)
-        print(isinstance([], collections.Sequence), distutils.util.strtobool("True"))
+        print(isinstance([], collections.Sequence), int(distutils.util.strtobool("True")))
         print(np.fromstring(b"ab", dtype="uint8"), Image.ANTIALIAS == Image.LANCZOS)
         with fluid.dygraph.guard(fluid.CPUPlace()):
             x = fluid.dygraph.to_variable(np.array([[1.5], [2.5]], "float32"))
@@ -180,6 +181,69 @@ def test_names_of_2020(python):
         "1.0",
         "array([2.], dtype=float32) float32 False",
     ]
+
+
+def test_arrays_of_2020(python):
+    script = """
+        import numpy as np
+
+        one = np.mean([[1.5], [2.5]], axis=0)
+        print("%.1f %d" % (one, one), int(np.where(one)[0]), len(one.tostring()))
+        print(np.array([[1], [2, 3]]).dtype, np.array([(np.zeros(3), 1), (np.ones(3), 0)]).shape)
+        for bad in ("float(np.ones(2))", "np.array([[1], [2, 3]], int)", "np.ndarray.x = 1"):
+            try:
+                exec(bad)
+            except (TypeError, ValueError):
+                print("refused")
+    """
+    assert output(python(*RUN, "a.py", a=script)) == [
+        "2.0 2 0 8",
+        "object (2, 2)",
+        *["refused"] * 3,
+    ]
+
+
+def test_a_float64_scalar_does_not_stop_a_float32_program(python):
+    script = """
+        import numpy as np
+        import paddle.fluid as fluid
+
+        fluid.dygraph.guard(fluid.CPUPlace()).__enter__()
+        layer = fluid.Linear(2, 1)
+        layer.weight.set_value(np.ones((2, 1), "float32") * np.sqrt(4))
+        x = fluid.dygraph.to_variable(np.ones((1, 2), "float32") / np.sqrt(16))
+        x.stop_gradient = False
+        for _ in range(3):
+            y = layer(x)
+        y.backward()
+        print(y.numpy(), y.dtype, x.gradient(), fluid.layers.concat([y, x], 1).dtype)
+        print((fluid.dygraph.to_variable(np.ones(1)) * 2).dtype)
+    """
+    done = python(*RUN, "a.py", a=script)
+    assert output(done) == ["[[1.]] VarType.FP32 [[2. 2.]] VarType.FP32", "VarType.FP64"]
+    assert done.stderr.count("a.py:11: UserWarning") == int(np.__version__ >= "2")
+
+
+def test_threads_start_inside_the_guard(python):
+    script = """
+        from concurrent.futures import ThreadPoolExecutor
+        from threading import Thread, Timer
+        import paddle.fluid as fluid
+
+        def work(width=2):
+            layer = fluid.Linear(width, 1)
+            print(layer(fluid.layers.ones([1, 2], "float32")).shape, layer.full_name())
+
+        with fluid.dygraph.guard(fluid.CPUPlace()):
+            work()
+            for thread in (Thread(target=work), Timer(0, work)):
+                thread.start()
+                thread.join()
+            ThreadPoolExecutor().submit(work).result()
+        print(ThreadPoolExecutor().submit(fluid.in_dygraph_mode).result())
+    """
+    expected = [f"[1, 1] linear_{i}" for i in range(4)]
+    assert output(python(*RUN, "a.py", a=script)) == [*expected, "False"]
 
 
 NEEDS_A_GPU = """

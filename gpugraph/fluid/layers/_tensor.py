@@ -98,8 +98,9 @@ def _listed(tensors: Tensor | Sequence[Tensor]) -> Sequence[Tensor]:
 
 
 def concat(input: Sequence[Tensor], axis: int | Tensor = 0, name: str | None = None) -> Tensor:
-    """Join tensors along an axis that they have."""
-    return shapes.concat(_listed(input), axis=integer(axis))
+    """Join tensors along an axis that they have. One tensor stands for the list of its rows."""
+    parts = [*input] if isinstance(input, Tensor) else _listed(input)
+    return shapes.concat(parts, axis=integer(axis))
 
 
 def stack(x: Sequence[Tensor], axis: int = 0) -> Tensor:

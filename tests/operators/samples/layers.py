@@ -187,6 +187,7 @@ for kind in ("max", "avg"):
     ]
 
 UNSAMPLED = {
+    **dict.fromkeys(("adam", "momentum", "sgd"), "the scenario update_operators compares it"),
     "uniform_random": "test_random.py checks the distribution",
     "gaussian_random": "test_random.py checks the distribution",
     "truncated_gaussian_random": "test_random.py checks the distribution",

@@ -205,3 +205,24 @@ def collating(paddle):
         [(np.ones(2, "float32") * i, i) for i in (1, 2)]
     )
     return {"images": images, "labels": labels}
+
+
+def concat_of_one_tensor(paddle):
+    x = _variable(paddle.fluid, 2, 3, 4)
+    return {str(axis): paddle.fluid.layers.concat(x, axis) for axis in (0, 1)}
+
+
+def update_operators(paddle):
+    fluid = paddle.fluid
+    ops, full = fluid.core.ops, fluid.layers.fill_constant
+    rate = full([1], "float32", 0.1)
+    a, b, c, d = (_variable(fluid, 2, 3, seed=i) for i in range(4))
+    plain, ahead, first, second = (full([2, 3], "float32", 0) for _ in range(4))
+    moments = [first, second, full([1], "float32", 0.8), full([1], "float32", 0.999)]
+    for step in range(3):
+        g = _variable(fluid, 2, 3, seed=10 + step).detach()
+        ops.sgd(a, rate, g, a)
+        ops.momentum(b, g, plain, rate, b, plain, "mu", 0.9)
+        ops.momentum(c, g, ahead, rate, c, ahead, "mu", 0.5, "use_nesterov", True)
+        ops.adam(d, g, rate, *moments, d, *moments, "beta1", 0.8, "epsilon", 1e-3)
+    return dict(zip("abcdefghij", [a, b, c, d, plain, ahead, *moments]))

@@ -7,7 +7,7 @@ import warnings
 from typing import Any
 
 from gpugraph.core.tensor import Tensor
-from gpugraph.fluid import layers
+from gpugraph.fluid import _namespace, layers
 from gpugraph.fluid._parameters import finish, require, shape_of
 from gpugraph.fluid.dygraph.layers import Layer
 from gpugraph.fluid.layers._recurrent import Activation
@@ -16,6 +16,7 @@ from gpugraph.fluid.param_attr import Attr, _as_attr
 from gpugraph.ops import linear, unary
 
 __all__ = ["BasicGRUUnit", "BasicLSTMUnit"]
+__getattr__ = _namespace.explain_missing(__name__)
 
 
 def _suffixed(attr: Attr, suffix: str) -> Attr:

@@ -1,0 +1,28 @@
+"""Paddle's guard is global, so a program's threads make tensors and call layers without one."""
+
+from __future__ import annotations
+
+import functools
+import threading
+
+from gpugraph.core.modes import state
+
+
+def share_guards() -> None:
+    """A thread that is started inside a guard begins on its place, and with its names."""
+    start = threading.Thread.start
+
+    @functools.wraps(start)
+    def start_inside(thread: threading.Thread) -> None:
+        place, names, run = state.place, state.names, thread.run
+
+        def run_inside() -> None:
+            del thread.run  # or the thread would keep itself alive
+            state.place, state.names = place, names
+            run()
+
+        if place is not None and thread.ident is None and "run" not in vars(thread):
+            thread.run = run_inside  # type: ignore[method-assign]
+        start(thread)
+
+    threading.Thread.start = start_inside  # type: ignore[method-assign,assignment]
