@@ -1,0 +1,30 @@
+"""Keeps the benchmarks working: one row of each kind, small, with the peers that are installed."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.slow
+
+#: The other rows differ from these in their parameters, or start many processes.
+ROWS = (
+    "threads1 and (compiled and mobilenet and batch1 or ppocr and rec or eager and mobilenet"
+    " or train or small_add or fold and (whole or mobilenet)) and not (resnet or peak_memory)"
+    " or length and compile or inspect"
+)
+
+
+def test_quick_run(tmp_path):
+    command = [sys.executable, "-m", "pytest", "bench", "--quick", "-k", ROWS]
+    command += [f"--results={tmp_path}", f"--benchmark-storage={tmp_path}"]
+    settings = {key: x for key, x in os.environ.items() if not key.startswith("PYTEST_XDIST")}
+    subprocess.run(command, cwd=Path(__file__).parents[2], env=settings, check=True)
+    rows = json.loads((tmp_path / "summary.json").read_text())["rows"]
+    kinds = {row["name"].split("[")[0] for row in rows}
+    assert kinds >= {"compiled", "eager", "train", "train_adam", "fold", "growth_with_length"}
+    table = (tmp_path / "summary.md").read_text(encoding="utf-8")
+    assert all(row["name"] in table for row in rows)
