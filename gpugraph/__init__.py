@@ -1,8 +1,10 @@
 """A GPU-accelerated dygraph runtime for Paddle 1.x code and weights."""
 
+import importlib as _importlib
 import sys as _sys
+import typing as _typing
 
-from gpugraph import dataset, errors, fluid, models, pretrained, reader, v2
+from gpugraph import errors, fluid, reader
 from gpugraph._porting import install_as_paddle
 from gpugraph.backends.cpu import set_num_threads
 from gpugraph.backends.precision import set_deterministic, set_tf32
@@ -20,6 +22,20 @@ from gpugraph.graph.fold import fuse_bn
 from gpugraph.graph.program import Program
 from gpugraph.inference import compile
 from gpugraph.weights import load_weights, read_weights
+
+if _typing.TYPE_CHECKING:
+    from gpugraph import dataset, models, pretrained, v2
+else:
+
+    def __getattr__(name):
+        """Imports the packages that most programs do without at their first use."""
+        if name in ("dataset", "models", "pretrained", "v2"):
+            return _importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__():
+        return sorted({*globals(), *__all__})
+
 
 _sys.modules[f"{__name__}.io"] = io
 

@@ -39,31 +39,7 @@ from gpugraph.fluid.dygraph.base import (
 )
 from gpugraph.fluid.dygraph.checkpoint import load_dygraph, save_dygraph
 from gpugraph.fluid.dygraph.layers import Layer
-from gpugraph.fluid.dygraph.nn import (
-    FC,
-    NCE,
-    BatchNorm,
-    BCELoss,
-    BilinearTensorProduct,
-    Conv2D,
-    Conv2DTranspose,
-    Conv3D,
-    Conv3DTranspose,
-    Dropout,
-    Embedding,
-    GroupNorm,
-    GRUUnit,
-    InstanceNorm,
-    L1Loss,
-    LayerNorm,
-    Linear,
-    MSELoss,
-    NLLLoss,
-    Pool2D,
-    PRelu,
-    SpectralNorm,
-    TreeConv,
-)
+from gpugraph.fluid.dygraph.nn import *  # noqa: F403
 from gpugraph.fluid.executor import Executor, LoDTensor, Scope, global_scope, scope_guard
 from gpugraph.fluid.framework import (
     Program,
@@ -90,39 +66,16 @@ from gpugraph.fluid.param_attr import ParamAttr
 Tensor = LoDTensor
 
 __all__ = [
-    "FC",
-    "NCE",
-    "BCELoss",
-    "BatchNorm",
-    "BilinearTensorProduct",
     "CPUPlace",
     "CUDAPinnedPlace",
     "CUDAPlace",
-    "Conv2D",
-    "Conv2DTranspose",
-    "Conv3D",
-    "Conv3DTranspose",
-    "Dropout",
-    "Embedding",
     "Executor",
-    "GRUUnit",
-    "GroupNorm",
-    "InstanceNorm",
-    "L1Loss",
     "Layer",
-    "LayerNorm",
-    "Linear",
     "LoDTensor",
-    "MSELoss",
-    "NLLLoss",
-    "PRelu",
     "ParamAttr",
-    "Pool2D",
     "Program",
     "Scope",
-    "SpectralNorm",
     "Tensor",
-    "TreeConv",
     "VarBase",
     "Variable",
     "average",
@@ -181,4 +134,5 @@ __all__ = [
     "unique_name",
     "wrapped_decorator",
 ]
+__all__ += dygraph.nn.__all__
 __getattr__ = _namespace.explain_missing(__name__)

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import os
-import secrets
-import shutil
+import stat
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -33,6 +32,8 @@ def existing(path: PathLike) -> Path:
 
 def printable(name: str) -> str:
     """A name from a file, with whatever a terminal would act on written as an escape."""
+    if name.isprintable():
+        return name
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in name)
 
 
@@ -124,7 +125,7 @@ def writing(*paths: PathLike) -> Iterator[Sequence[BinaryIO]]:
     Missing parent folders are made. A file that is replaced keeps its mode, and a link its target.
     """
     targets = [Path(os.path.realpath(as_path(path))) for path in paths]
-    drafts = [target.with_name(f".{secrets.token_hex(8)}.tmp") for target in targets]
+    drafts = [target.with_name(f".{os.urandom(8).hex()}.tmp") for target in targets]
     new_folders = {folder for target in targets for folder in target.parents if not folder.exists()}
     try:
         with ExitStack() as stack:
@@ -140,7 +141,7 @@ def writing(*paths: PathLike) -> Iterator[Sequence[BinaryIO]]:
                 os.fsync(file.fileno())
         for target, draft in zip(targets, drafts, strict=True):
             if target.exists():
-                shutil.copymode(target, draft)
+                draft.chmod(stat.S_IMODE(target.stat().st_mode))
             os.replace(draft, target)
     except OSError as error:
         if error.errno is None:

@@ -6,7 +6,6 @@ import io
 import mmap
 import os
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
@@ -174,6 +173,8 @@ def read_ahead(arrays: Iterable[StoredArray]) -> None:
         if x.size >= _LEAST_MAPPED and _is_shareable(x.parts[0][0].reader)
     ]
     if len(large) > 1:
+        from concurrent.futures import ThreadPoolExecutor
+
         with ThreadPoolExecutor(min(_MOST_READERS, os.cpu_count() or 1)) as pool:
             for stored, array in zip(large, pool.map(StoredArray.read, large), strict=True):
                 stored.array = array

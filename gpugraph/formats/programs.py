@@ -212,9 +212,7 @@ class ModelFiles:
         if not self.runnable.fetches:
             raise FormatError(f"{self.model}: the program has no output")
         try:
-            if importers.unsupported(self.runnable):
-                importers.build(self.runnable, None)  # says so before the weights are read
-            return importers.build(self.runnable, self.read())
+            return importers.build(self.runnable, self.read)
         except Error as error:
             if str(self.model.parent) not in str(error) or not self.model.parent.name:
                 error.args = (f"{self.model}: {error}",)
@@ -299,3 +297,17 @@ def load_program(
         if program is None:
             raise no_program(found)
         return program
+
+
+def _save(self: Program, path: PathLike) -> None:
+    """Write Paddle 1.8's `__model__` and `__params__` into the folder `path`, making it if need be.
+
+    A path that ends in `.pdmodel` gets Paddle 2's program, with a `.pdiparams` beside it.
+    Whatever the target cannot compute is listed in an error, and then nothing is written.
+    """
+    from gpugraph.formats import exporters
+
+    exporters.save(self, path)
+
+
+Program.save = _save

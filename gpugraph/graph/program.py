@@ -234,7 +234,7 @@ class Program:
             random.seed(seed)
         self._random_seed = seed
 
-    if TYPE_CHECKING:  # formats/exporters adds it
+    if TYPE_CHECKING:  # formats/programs.py adds it
         save: ClassVar[Callable[[Program, str | PathLike[str]], None]]
 
     def __repr__(self) -> str:

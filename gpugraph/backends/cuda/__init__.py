@@ -1,6 +1,7 @@
 """The CUDA backend: the kernels of `cuda/`, on a GPU through CuPy or on the emulator.
 
-Importing this package loads neither CuPy nor NVRTC.
+Importing this package loads none of its modules, nor CuPy or NVRTC: each function imports what it
+needs, so a program on the CPU pays for none of them.
 """
 
 from __future__ import annotations
@@ -9,21 +10,16 @@ import os
 import sys
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from gpugraph.backends.cuda import cache, cupy_device, nvrtc
-from gpugraph.backends.cuda.backend import CudaBackend
-from gpugraph.backends.cuda.device import Device
-from gpugraph.backends.cuda.emulator import compiler
-from gpugraph.backends.cuda.emulator.array import EmulatedArray
-from gpugraph.backends.cuda.emulator.checked import CheckedDevice
-from gpugraph.backends.cuda.emulator.device import DEVICE_COUNT, EmulatedDevice, fork_guard
-from gpugraph.backends.cuda.kernel import source_folder
 from gpugraph.backends.layout import Shape
 from gpugraph.errors import DeviceError
+
+if TYPE_CHECKING:
+    from gpugraph.backends.cuda.backend import CudaBackend
 
 __all__ = [
     "describe",
@@ -34,12 +30,8 @@ __all__ = [
     "pinned_empty",
 ]
 
-#: The device for each value of `GPUGRAPH_CUDA`.
-_DEVICES: dict[str, Callable[[int], Device]] = {
-    "": cupy_device.CupyDevice,
-    "emulate": EmulatedDevice,
-    "emulate-checked": CheckedDevice,
-}
+#: The values of `GPUGRAPH_CUDA` that ask for the emulator.
+_EMULATED = ("emulate", "emulate-checked")
 
 _backends: dict[tuple[int, str], CudaBackend] = {}
 _opening = threading.Lock()
@@ -47,16 +39,29 @@ _opening = threading.Lock()
 
 def emulating() -> bool:
     """Whether `GPUGRAPH_CUDA` asks for the emulator."""
-    return os.environ.get("GPUGRAPH_CUDA") in ("emulate", "emulate-checked")
+    return os.environ.get("GPUGRAPH_CUDA") in _EMULATED
 
 
 def _mode() -> str:
-    if (mode := os.environ.get("GPUGRAPH_CUDA", "")) not in _DEVICES:
+    if (mode := os.environ.get("GPUGRAPH_CUDA", "")) not in ("", *_EMULATED):
         raise DeviceError(
             f"GPUGRAPH_CUDA is {mode!r}. Leave it unset to use a GPU, or set it to 'emulate' or "
             "'emulate-checked' to run the CUDA kernels on the CPU."
         )
     return mode
+
+
+def _new_backend(device_id: int, mode: str) -> CudaBackend:
+    from gpugraph.backends.cuda.backend import CudaBackend
+
+    if not mode:
+        from gpugraph.backends.cuda.cupy_device import CupyDevice
+
+        return CudaBackend(CupyDevice(device_id))
+    from gpugraph.backends.cuda.emulator.checked import CheckedDevice
+    from gpugraph.backends.cuda.emulator.device import EmulatedDevice
+
+    return CudaBackend((EmulatedDevice if mode == "emulate" else CheckedDevice)(device_id))
 
 
 def open_backend(device_id: int) -> CudaBackend:
@@ -66,13 +71,13 @@ def open_backend(device_id: int) -> CudaBackend:
         return backend
     with _opening:
         if (device_id, mode) not in _backends:
-            device = _DEVICES[mode](device_id)
+            backend = _new_backend(device_id, mode)
             if mode and not any(earlier for _, earlier in _backends):
                 print(
                     f"gpugraph: GPUGRAPH_CUDA={mode}, so CUDA kernels run slowly on the CPU.",
                     file=sys.stderr,
                 )
-            _backends[device_id, mode] = CudaBackend(device)
+            _backends[device_id, mode] = backend
         return _backends[device_id, mode]
 
 
@@ -80,8 +85,12 @@ def device_count() -> int:
     """How many devices `open_backend` can open; 0 if anything that it needs is missing."""
     try:
         if _mode():
+            from gpugraph.backends.cuda.emulator.device import DEVICE_COUNT, fork_guard
+
             fork_guard.check()
             return DEVICE_COUNT
+        from gpugraph.backends.cuda import cupy_device, nvrtc
+
         count = cupy_device.count_devices()
         nvrtc.version()
     except DeviceError:
@@ -91,6 +100,9 @@ def device_count() -> int:
 
 def describe() -> dict[str, str]:
     """What was found, or else the problem and its cure, under a label for each part."""
+    from gpugraph.backends.cuda import cache, cupy_device, nvrtc
+    from gpugraph.backends.cuda.emulator import compiler
+    from gpugraph.backends.cuda.kernel import source_folder
 
     def mode() -> str:
         return f"emulated on the CPU (GPUGRAPH_CUDA={_mode()})" if _mode() else "GPU"
@@ -116,6 +128,8 @@ def describe() -> dict[str, str]:
 
 def pinned_empty(shape: Shape, dtype: DTypeLike) -> NDArray[Any]:
     """Page-locked host memory, which a GPU reads without staging; plain under the emulator."""
+    from gpugraph.backends.cuda import cupy_device
+
     if _mode():
         return np.empty(shape, dtype)
     return cupy_device.pinned_empty(shape, np.dtype(dtype))
@@ -123,6 +137,9 @@ def pinned_empty(shape: Shape, dtype: DTypeLike) -> NDArray[Any]:
 
 def foreign_to_host(obj: Any) -> NDArray[Any]:
     """A host copy of a CuPy array, `__cuda_array_interface__` object or GPU DLPack tensor."""
+    from gpugraph.backends.cuda import cupy_device
+    from gpugraph.backends.cuda.emulator.array import EmulatedArray
+
     emulated = obj if isinstance(obj, EmulatedArray) else EmulatedArray.behind(obj)
     if emulated is not None:
         return np.array(emulated.host_view(), order="C")

@@ -18,7 +18,6 @@ from gpugraph.fluid.dygraph._tracing import Trace, for_inference, numbered, reco
 from gpugraph.fluid.dygraph.layers import Layer, _home
 from gpugraph.fluid.executor import Executor
 from gpugraph.formats import pickles
-from gpugraph.formats.exporters import export
 from gpugraph.formats.files import PathLike, as_path, writing
 from gpugraph.formats.programs import load_program
 from gpugraph.graph.program import Program, arrays_on_place, on_place, one_or_list
@@ -121,6 +120,8 @@ class TracedLayer:
         needed = program.global_block().vars
         if missing := [n for n in whole.feed_names if n in needed and n not in feeds]:
             raise ArgumentError(f"feed leaves out {missing}, which the fetches need")
+        from gpugraph.formats.exporters import export
+
         export(program).write_separately(as_path(dirname))
 
 
@@ -142,6 +143,8 @@ def save(layer: Layer, folder: PathLike, input_spec: Any) -> None:
 
     with switched(place=place, inference=True, recording=False):
         traced = record(layer, arrays_on_place(input_spec, place), numbered)
+    from gpugraph.formats.exporters import export
+
     exported = export(traced.program)
     variables = {id(p): name for name, p in traced.parameters.items() if name in exported.arrays}
     info: dict[str, dict[str, Any]] = {name: {"stop_gradient": True} for name in exported.arrays}

@@ -155,13 +155,9 @@ def export(program: Program, modern: bool = False) -> Export:
     return exported.with_stored({b.fresh("unused", (1,), VarType.FP32): np.zeros(1, "float32")})
 
 
-def save(self: Program, path: PathLike) -> None:
-    """Write Paddle 1.8's `__model__` and `__params__` into the folder `path`, making it if need be.
-
-    A path that ends in `.pdmodel` gets Paddle 2's program, with a `.pdiparams` beside it.
-    Whatever the target cannot compute is listed in an error, and then nothing is written.
-    """
-    with saving(export(self, is_modern(path)), path):
+def save(program: Program, path: PathLike) -> None:
+    """What `Program.save` does."""
+    with saving(export(program, is_modern(path)), path):
         pass
 
 
@@ -182,6 +178,3 @@ def saving(exported: Export, path: PathLike) -> Iterator[tuple[Path, Path]]:
         model.flush()
         parameters.flush()
         yield Path(model.name), Path(parameters.name)
-
-
-Program.save = save

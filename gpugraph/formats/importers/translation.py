@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -32,6 +32,9 @@ class _Absent:
 
     type: str
     slot: str
+
+
+Arrays = Mapping[str, NDArray[Any]]
 
 
 class _Translation:
@@ -259,7 +262,8 @@ def steps(description: Description) -> list[Op]:
     return translation.named_steps()
 
 
-def _weights(program: Program, arrays: Mapping[str, NDArray[Any]]) -> dict[str, Tensor]:
+def _weights(program: Program, source: Arrays | Callable[[], Arrays]) -> dict[str, Tensor]:
+    arrays = source() if callable(source) else source
     place, weights, problems = CPUPlace(), {}, []
     for var in program.all_parameters():
         array = arrays.get(var.name)
@@ -273,14 +277,19 @@ def _weights(program: Program, arrays: Mapping[str, NDArray[Any]]) -> dict[str, 
         ):
             problems.append(f"{var.name!r} has shape {list(array.shape)}, not {list(var.shape)}")
         else:
-            weights[var.name] = wrap(place._backend.from_host(array), place)
+            kept = callable(source) and array.flags.owndata and array.flags.c_contiguous
+            weights[var.name] = wrap(array if kept else place._backend.from_host(array), place)
     if problems:
         raise WeightsError(f"the weights do not fit the program: {'; '.join(problems)}")
     return weights
 
 
-def build(description: Description, arrays: Mapping[str, NDArray[Any]] | None) -> Program:
-    """The program in our operators. Without `arrays`, its weights are to be bound later."""
+def build(description: Description, arrays: Arrays | Callable[[], Arrays] | None) -> Program:
+    """The program in our operators. Without `arrays`, its weights are to be bound later.
+
+    A function is called only once the program is known to be supported. It hands over new arrays,
+    which are not copied.
+    """
     translation = _Translation(description)
     if found := sorted(translation.unsupported):
         # The types come from the file, and may hold anything.
