@@ -60,6 +60,7 @@ class Tensor(Variable):
         "_node",
         "_shared",
         "_parked",
+        "_stops",
         "_name",
         "_persistable",
         "__dict__",  # Paddle 1.6's tensors took any attribute, as in `label.trainable = False`
@@ -71,6 +72,7 @@ class Tensor(Variable):
     #: None while gradients are stopped; `_parked` then keeps any node that the tensor had.
     _node: Node | None
     _parked: Node | None
+    _stops: bool
     _shared: bool
     _lod: tuple[tuple[int, ...], ...]
 
@@ -174,6 +176,11 @@ class Tensor(Variable):
         if node is not None:
             node.stopped = bool(stop) or self._dtype.kind != "f"
         self._node, self._parked = (None, node) if stop else (node, None)
+        self._stops = bool(stop)
+
+    def _told_to_stop(self) -> bool:
+        """Whether `stop_gradient` was set to True, as opposed to being so by default."""
+        return getattr(self, "_stops", False)
 
     def _any_node(self) -> Node | None:
         return self._node or getattr(self, "_parked", None)

@@ -10,7 +10,7 @@ import numpy as np
 
 from gpugraph.core.tensor import Tensor, to_variable
 from gpugraph.errors import ArgumentError, ArgumentTypeError
-from gpugraph.ops import checks, unary
+from gpugraph.ops import checks, methods, unary
 from gpugraph.ops.operator import OPERATORS
 from gpugraph.ops.softmax import softmax
 
@@ -123,10 +123,13 @@ def activate(x: Tensor, act: str | None) -> Tensor:
 
 
 def stored(result: Tensor, target: Tensor | None) -> Tensor:
-    """`result`, put into the tensor that the caller gave for it, if any."""
+    """`result`, put into the tensor that the caller gave for it, if any.
+
+    As in Paddle, a target that was told to stop gradients goes on stopping them.
+    """
     if target is None:
         return result
-    target._become(result)
+    target._become(methods.detach(result) if target._told_to_stop() else result)
     return target
 
 

@@ -92,7 +92,7 @@ def _interpolation(type: str) -> Callable[..., Tensor]:
         data_layout: str = "NCHW",
     ) -> Tensor:
         dtype = x._dtype
-        if interp_method == "nearest" and dtype == np.uint8:
+        if interp_method in ("nearest", "bilinear") and dtype == np.uint8:
             x = P.cast(x, FLOAT32)
         # Images lie channels-last in memory, where whole pixels are copied at once.
         if volume := type == "trilinear_interp":

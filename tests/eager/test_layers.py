@@ -87,7 +87,7 @@ def test_batch_norm_warns_that_is_test_does_not_freeze_it(on_cpu):
 
 
 def test_functions_fill_the_outputs_that_they_are_given(place):
-    x, out = variable([1, 2]), layers.zeros([1], "int32")
+    x, out = variable([1, 2]), gg.to_variable(np.int32([0]))
     assert layers.assign(x * 2, out) is out
     out.backward()
     assert (out.numpy().tolist(), x.gradient().tolist()) == ([2, 4], [2, 2])

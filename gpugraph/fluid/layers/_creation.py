@@ -64,6 +64,12 @@ def chosen_dtype(dtype: Any, out: Tensor | None, default: Any) -> Any:
     return out.dtype if out is not None else default if dtype is None else dtype
 
 
+def _constant(x: Tensor) -> Tensor:
+    """`x`, which stops gradients even after `assign` has put another value into it."""
+    x.stop_gradient = True
+    return x
+
+
 def create_parameter(
     shape: Sequence[int],
     dtype: Any,
@@ -98,7 +104,7 @@ def fill_constant(
         shape = [int(n) if isinstance(n, float) and n.is_integer() else n for n in shape]
     kind = var_type(dtype if out is None else out.dtype)
     filled = creation.fill_constant(shape=integers(shape), dtype=kind, value=number(value))
-    return stored(filled, out)
+    return _constant(stored(filled, out))
 
 
 def fill_constant_batch_size_like(
@@ -111,12 +117,13 @@ def fill_constant_batch_size_like(
     force_cpu: bool = False,
 ) -> Tensor:
     """`fill_constant`, with one length taken from `input`."""
-    return creation.fill_constant_batch_size_like(
+    filled = creation.fill_constant_batch_size_like(
         input,
         **with_free_batch(shape, input_dim_idx, output_dim_idx),
         dtype=var_type(dtype),
         value=number(value),
     )
+    return _constant(filled)
 
 
 def zeros(shape: Sizes, dtype: Any, force_cpu: bool = False) -> Tensor:
@@ -131,7 +138,7 @@ def ones(shape: Sizes, dtype: Any, force_cpu: bool = False) -> Tensor:
 
 def zeros_like(x: Tensor, out: Tensor | None = None) -> Tensor:
     """Zeros with the shape and dtype of `x`."""
-    return stored(creation.fill_any_like(x, value=0), out)
+    return _constant(stored(creation.fill_any_like(x, value=0), out))
 
 
 def ones_like(x: Tensor, out: Tensor | None = None) -> Tensor:
@@ -155,7 +162,9 @@ def create_global_var(
     name: str | None = None,
 ) -> Tensor:
     """A tensor whose every element is `value`, with a name."""
-    tensor = fill_constant(shape, dtype, value)
+    tensor = creation.fill_constant(
+        shape=integers(shape), dtype=var_type(dtype), value=number(value)
+    )
     tensor.persistable = persistable
     if name is not None:
         tensor.name = name

@@ -42,6 +42,9 @@ SAMPLES = [
     ),
     function("equal", *TINY, case="of tiny numbers"),
     function("not_equal", *TINY, case="of tiny numbers"),
+    function(
+        "resize_bilinear", whole(0, 256, N, 1, 3, 3, dtype="uint8"), case="bytes", out_shape=[5, 9]
+    ),
     function("exp", whole(-2, 9, N, 3), case="of integers"),
     function("pad2d", whole(0, 9, N, 1, 2, 2), case="of integers", paddings=[1, 0, 0, 2]),
 ]

@@ -65,3 +65,29 @@ def results_that_pass_no_gradient(paddle):
         results += (L.increment(x, in_place=False),)
         found[str(stop)] = [result.stop_gradient for result in results]
     return found
+
+
+def assigning_into_a_tensor_that_stops_gradients(paddle):
+    L, found = paddle.fluid.layers, {}
+
+    def fed(stop=None):
+        x = paddle.fluid.dygraph.to_variable(np.float32([2, 3]))
+        if stop is not None:
+            x.stop_gradient = stop
+        return x
+
+    targets = {
+        "zeros": L.zeros([2], "float32"),
+        "zeros_like": L.zeros_like(fed()),
+        "batch_size_like": L.fill_constant_batch_size_like(fed(), [2], "float32", 1),
+        "global": L.create_global_var([2], 1.0, "float32"),
+        "fed": fed(),
+        "stopped": fed(True),
+        "flowing": fed(False),
+    }
+    for name, target in targets.items():
+        x = fed(False)
+        L.assign(x, target)
+        L.reduce_sum(target * x).backward()
+        found[name] = [*x.gradient(), target.stop_gradient]
+    return found
