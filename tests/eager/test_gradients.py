@@ -134,7 +134,7 @@ def test_the_options_of_grad(on_cpu):
 
 def test_momentum_moves_a_parameter_whose_gradient_was_cleared(place):
     w = layers.create_parameter([1], "float32", is_bias=True)
-    optimizer = fluid.optimizer.Momentum(1.0, 0.5, [w, w])
+    optimizer = fluid.optimizer.Momentum(1.0, 0.5, [w])
     loss = w * 2
     loss.backward()
     for expected in (-2, -3):

@@ -162,9 +162,8 @@ def create_global_var(
     name: str | None = None,
 ) -> Tensor:
     """A tensor whose every element is `value`, with a name."""
-    tensor = creation.fill_constant(
-        shape=integers(shape), dtype=var_type(dtype), value=number(value)
-    )
+    kind = var_type(dtype)
+    tensor = creation.fill_constant(shape=integers(shape), dtype=kind, value=number(value))
     tensor.persistable = persistable
     if name is not None:
         tensor.name = name
