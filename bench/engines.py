@@ -25,6 +25,7 @@ def onnx_runtime(model, x, threads):
     """`model` is the bytes of an ONNX model, or None. Every optimisation is on by default."""
     if model is None or not installed("onnxruntime"):
         return {}
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
