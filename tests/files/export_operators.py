@@ -182,6 +182,34 @@ def assignments(m, x):
     return [a, b, c, d, e, f]
 
 
+def extras(m, x):
+    width, grid = paddle.shape(x)[3:].astype("int32"), 2 * x[:, :2].transpose([0, 2, 3, 1])
+    sides = paddle.concat([width * 0, width % 3, width * 0 + 1, width % 4])
+    first, second = paddle.to_tensor([0, 0]), paddle.to_tensor([3, 1])
+    a, b, c, d, e = (x * factor for factor in (2, 3, 4, 5, 6))
+    a[x > 0] = 0.5
+    b[:, [0, 2]] = 7.0
+    c[first, second - 4] = x[0, 0]
+    d = paddle.index_put(d, (x > 0,), -paddle.masked_select(x, x > 0))
+    e[x[:, :, 0, 0] > 0] = 1.5
+    return [
+        *(a, b, c, d, e, x[first, second]),
+        paddle.index_put(x, (first, first), x[0, 1, 0], accumulate=True),
+        *(F.pad(x, sides, mode, 1.5) for mode in ("constant", "reflect", "replicate", "circular")),
+        F.pad(x, [-1, 1, 0, -2]),
+        paddle.roll(x, paddle.concat([width // 2, -3 * width - 1]).astype("int64"), [2, -1]),
+        *(
+            F.grid_sample(x, grid, padding_mode=mode, align_corners=corners)
+            for mode in ("border", "reflection")
+            for corners in (False, True)
+        ),
+        *(paddle.tan(x.tanh()), paddle.sinh(x), paddle.cosh(x), paddle.expm1(x * 1e-6) * 1e6),
+        *(paddle.log2(x.abs()), paddle.log10(x.abs()), paddle.trunc(3 * x)),
+        *(paddle.amax(x, 1), paddle.amin(x, [0, -1], True), paddle.lerp(x, x[0] * 2, 0.3)),
+        *(paddle.logit(F.sigmoid(3 * x), 0.01), paddle.mv(x[0, 0], x[0, 1, 0])),
+    ]
+
+
 def algebra(m, x):
     rows, vector = x.transpose([0, 2, 3, 1]).reshape([-1, 4]), x[0, :, 0, 0]
     square, odd = rows[:4].reshape([4, 4]), paddle.log(paddle.floor(x))
@@ -285,8 +313,8 @@ CASES = {
     case.__name__: case
     for case in (
         *(activations, arithmetic, shapes, images, layers, detection, edges, suppression),
-        *(plain_norms, recurrent, rarities, assignments, algebra, einsums, selections),
-        *(volumes, resampling),
+        *(plain_norms, recurrent, rarities, assignments, algebra, einsums, extras, selections),
+        *(volumes, resampling, extras),
     )
 }
 

@@ -22,7 +22,7 @@ VISION = dict.fromkeys(("resnet", "mobilenet_v1", "mobilenet_v2", "mobilenet_v3"
 VISION |= {"shufflenet": 0, "inception": 0, "densenet": 62}
 CASES = ["activations", "arithmetic", "shapes", "images", "layers", "detection", "suppression"]
 CASES += ["edges", "plain_norms", "recurrent", "rarities", "assignments"]
-CASES += ["algebra", "einsums", "selections", "volumes", "resampling"]
+CASES += ["algebra", "einsums", "selections", "volumes", "resampling", "extras"]
 OCR = {
     "ch_PP-OCRv4_det_infer": [(1, 3, 96, 128), (2, 3, 64, 32)],
     "ch_PP-OCRv4_rec_infer": [(1, 3, 48, 320), (2, 3, 48, 100)],

@@ -4,6 +4,7 @@ from gpugraph.formats.importers import (  # noqa: F401
     algebra,
     arithmetic,
     detection,
+    functions,
     movement,
     pir,
     recurrent,

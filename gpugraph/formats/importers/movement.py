@@ -221,16 +221,28 @@ def _flip(g: Builder, n: Node) -> Result:
     )
 
 
+def _rolled(g: Builder, x: Value, shifts: Any, axes: list[int]) -> Value:
+    if not isinstance(shifts, Computed):
+        return g.op("roll", x, shifts=shifts, dims=axes)
+    vector = _vector(g, shifts, len(axes), 0)
+    for i, axis in enumerate([front_axis(axis, x.rank) for axis in axes]):
+        length = g.length(x, axis)
+        shift = g.op("elementwise_mod", g.part(vector, 0, i, i + 1), length)
+        ahead = g.op("elementwise_add", g.counting(length), g.op("elementwise_sub", length, shift))
+        x = g.op("index_select", x, g.op("elementwise_mod", ahead, length), dim=axis)
+    return x
+
+
 @adapter("roll")
 def _roll(g: Builder, n: Node) -> Result:
     n.override("shifts", "ShiftsTensor")
-    x, shifts = n.input(), n.get("shifts", "Sequence[int]")
+    x, shifts = n.input(), n.sizes("shifts")
     axes = n.get("dims" if "dims" in n.attrs else "axis", "Sequence[int]", [])
-    if len(shifts) != (len(axes) or 1):
+    if _count(shifts) != (len(axes) or 1):
         raise Unsupported("it does not name one axis for each shift")
     if axes:
-        return g.op("roll", x, shifts=shifts, dims=axes)
-    flat = g.op("roll", g.op("reshape2", x, shape=[-1]), shifts=shifts, dims=[0])
+        return _rolled(g, x, shifts, axes)
+    flat = _rolled(g, g.op("reshape2", x, shape=[-1]), shifts, [0])
     return g.op("reshape2", flat, shape=shape_of(g, x))
 
 

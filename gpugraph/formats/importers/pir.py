@@ -32,7 +32,7 @@ _ELEMENTS = {
     "0.t_f32": VarType.FP32,
     "0.t_f64": VarType.FP64,
 }
-#: Marks a parameter that the weights file leaves out: the dropout state of a recurrent layer.
+#: Marks the dropout state of a recurrent layer. It is stored only if its first flag says so.
 _NOT_STORED = "__non_persistable"
 #: JSON has no such numbers, so they are spelled out.
 _SPECIAL = {"NaN": math.nan, "INF": math.inf, "-INF": -math.inf}
@@ -176,10 +176,11 @@ class _Reader:
         kind = _field(op, "#", str)
         if kind == "p":
             name = next(iter(_field(op, "A", list)[3:]), None)
-            if _expect(name, str, "a parameter's name").endswith(_NOT_STORED):
-                self._define(_field(op, "O", dict), [])
-            else:
+            is_idle = _expect(name, str, "a parameter's name").endswith(_NOT_STORED)
+            if not is_idle or _expect(op.get("OA", []), list, "'OA'")[:1] == [1]:
                 self._result(_field(op, "O", dict), name, True)
+            if is_idle:
+                self._define(_field(op, "O", dict), [])
             return
         attrs = {
             _field(item, "N", str): _attribute(_field(item, "AT", dict))

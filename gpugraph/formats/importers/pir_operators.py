@@ -25,7 +25,7 @@ _UNARY = """abs assign bitwise_not ceil cos elu erf exp floor gelu log log_softm
     logsigmoid pixel_shuffle channel_shuffle reciprocal relu relu6 round rsqrt sigmoid sign silu
     sin softmax softplus softsign sqrt square swish tanh flip unbind p_norm selu tanh_shrink
     celu logsumexp maxout pixel_unshuffle thresholded_relu acos asin atan log1p stanh is_empty
-    shard_index clip_by_norm"""
+    log2 log10 tan sinh cosh expm1 trunc logit shard_index clip_by_norm"""
 _BINARY = """bitwise_and bitwise_or bitwise_xor bmm equal greater_equal greater_than less_equal
     less_than logical_and logical_or logical_xor not_equal dot kron dist"""
 _ELEMENTWISE = {
@@ -49,7 +49,7 @@ _ROWS = {
     **{name: _Row(f"elementwise_{how}", "X Y") for name, how in _ELEMENTWISE.items()},
     **{
         how: _Row(f"reduce_{how}", "X dim", attrs="axis:dim keepdim:keep_dim dtype:out_dtype")
-        for how in ("sum", "mean", "prod", "max", "min", "all", "any")
+        for how in ("sum", "mean", "prod", "max", "min", "all", "any", "amax", "amin")
     },
     **{
         name: _Row(name, "Input Filter", "Output")
@@ -111,7 +111,13 @@ _ROWS = {
     "norm": _Row("norm", outputs="Out Norm"),
     "trace": _Row("trace", "Input"),
     **{name: _Row(f"{name}_v2") for name in ("isnan", "isinf", "isfinite")},
+    "lerp": _Row("lerp", "X Y Weight"),
+    "mv": _Row("mv", "X Vec"),
     # Selection
+    "broadcast_tensors": _Row("broadcast_tensors"),
+    "index_put": _Row("index_put", "x indices value", "out"),
+    "gather_tree": _Row("gather_tree", "Ids Parents"),
+    "sequence_mask": _Row("sequence_mask", "X maxlen", "Y", "max_len:maxlen"),
     "crop": _Row("crop_tensor", "X shape offsets"),
     "index_sample": _Row("index_sample", "X Index"),
     "masked_select": _Row("masked_select", "X Mask", "Y"),
@@ -234,7 +240,7 @@ def named(op: Op) -> Op:
     renames = dict(pair.split(":") for pair in row.attrs.split())
     attrs = dict(row.implied)
     for name, value in op.attrs.items():
-        attrs[renames.get(name, name)] = _dtype_number(value) if name == "dtype" else value
+        attrs[renames.get(name, name)] = _dtype_number(value) if name.endswith("dtype") else value
     given = zip(slots, op.inputs.values(), strict=False)
     inputs = {slot: names for slot, names in given if names and slot != "-"}
     return Op(row.type, inputs, dict(zip(results, op.outputs.values(), strict=False)), attrs)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial, reduce
+
 from gpugraph.core.dtypes import VarType
 from gpugraph.formats.importers.builder import (
     INT32_MAX,
@@ -21,7 +23,7 @@ def _zeros_like(g: Builder, x: Value) -> Value:
 
 def _wrapped(g: Builder, position: Value, length: Value) -> Value:
     """A negative position counts from the end."""
-    negative = g.cast(g.op("less_than", position, g.number(0)), VarType.INT32)
+    negative = g.cast(g.op("less_than", position, g.number(0, position.dtype)), position.dtype)
     return g.op("elementwise_add", position, g.op("elementwise_mul", negative, length))
 
 
@@ -153,3 +155,66 @@ def _set_value(g: Builder, n: Node) -> Result:
             last = g.op("elementwise_sub", g.length(value, axis), g.number(1))
             value = g.taken(value, g.op("elementwise_min", source, last), axis)
     return _replaced(g, x, mask, value)
+
+
+def _alike(g: Builder, xs: list[Value]) -> list[Value]:
+    """Broadcast against each other."""
+    if len(xs) < 2:
+        return xs
+    zeros = reduce(partial(g.op, "elementwise_add"), (_zeros_like(g, x) for x in xs))
+    return [broadcast(g, x, shape_of(g, zeros)) for x in xs]
+
+
+@adapter("broadcast_tensors")
+def _broadcast_tensors(g: Builder, n: Node) -> Result:
+    return _alike(g, n.many("X"))
+
+
+@adapter("gather_nd")
+def _gather_nd(g: Builder, n: Node) -> Result:
+    """From Paddle 3 on, a negative position counts from the end."""
+    if n.release >= (3, 0) and (index := n.peek("Index")).rank and index.shape[-1] > 0:
+        lengths = g.cast(g.part(g.op("shape", n.peek()), 0, 0, index.shape[-1]), index.dtype)
+        n.inputs["Index"] = [_wrapped(g, index, lengths)]
+    return n.direct(g, n.type)
+
+
+@adapter("index_put")
+def _index_put(g: Builder, n: Node) -> Result:
+    """`x[indices] = value`, where a mask stands for the coordinates of its true elements."""
+    x, given, value = n.input("x"), n.many("indices"), n.input("value")
+    adds = n.get("accumulate", "bool", False)
+    if [i.dtype for i in given] == [VarType.BOOL] and set(value.shape) == {1} and not adds:
+        mask, extra = g.cast(given[0], VarType.INT32), list(range(given[0].rank, x.rank))
+        mask = g.op("unsqueeze2", mask, axes=extra) if extra else mask
+        return {"out": _replaced(g, x, mask, g.op("reshape2", value, shape=[1]))}
+    indices = []
+    for index in given:
+        if index.dtype != VarType.BOOL:
+            indices.append(g.cast(index, VarType.INT64))
+            continue
+        found = g.op("where_index", index)
+        indices += [
+            g.op("squeeze2", g.part(found, 1, i, i + 1), axes=[1]) for i in range(index.rank)
+        ]
+    if not 0 < len(indices) <= x.rank:
+        raise Unsupported(f"{len(indices)} indices for {x.rank} axes")
+    lengths = [g.cast(g.length(x, axis), VarType.INT64) for axis in range(x.rank)]
+    # The coordinates of one mask agree already, and there may be none.
+    indices = _alike(g, indices) if len(given) > 1 else indices
+    indices = [_wrapped(g, *pair) for pair in zip(indices, lengths, strict=False)]
+    dtype = VarType.INT32 if x.dtype == VarType.BOOL else x.dtype
+    numbers, coordinates = g.cast(x, dtype), g.op("stack", indices, axis=indices[0].rank)
+    # Reading the old values gives the new ones their shape, and checks the indices.
+    old = g.op("gather_nd", numbers, coordinates)
+    old.shape = (-1,) * (indices[0].rank + x.rank - len(indices))
+    new = g.op("elementwise_add", g.op("fill_any_like", old), g.cast(value, dtype))
+    if adds:
+        return {"out": g.cast(g.op("scatter_nd_add", numbers, coordinates, new), x.dtype)}
+    row = indices[0]
+    for index, length in zip(indices[1:], lengths[1:], strict=False):
+        row = g.op("elementwise_add", g.op("elementwise_mul", row, length), index)
+    rest = g.sizes([-1, *lengths[len(indices) :]])
+    rows, new = (g.op("reshape2", each, shape=rest) for each in (numbers, new))
+    out = g.op("scatter", rows, g.op("reshape2", row, shape=[-1]), new)
+    return {"out": g.cast(g.op("reshape2", out, shape=shape_of(g, x)), x.dtype)}

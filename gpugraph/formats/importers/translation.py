@@ -105,7 +105,7 @@ class _Translation:
         for slot, names in op.inputs.items():
             values = [self._read(name) for name in names]
             # An attribute that variables supply comes as an input under its own name.
-            real = slot.endswith("_tensor") or op.type == "data_norm"
+            real = slot.endswith("_tensor") or op.type in ("data_norm", "index_put")
             if values and slot.islower() and not real:
                 attrs[slot] = computed(values)
             else:

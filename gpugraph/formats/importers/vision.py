@@ -137,11 +137,11 @@ def _channel_shuffle(g: Builder, n: Node) -> Result:
     return _channels_first(g, n, "shuffle_channel", group=n.get("groups", "int"))
 
 
-def _extended(g: Builder, x: Value, axis: int, before: int, after: int, mode: str) -> Value:
+def _extended(g: Builder, x: Value, axis: int, before: Value, after: Value, mode: str) -> Value:
     """`x` with copies of its own elements around one axis."""
     length = g.length(x, axis)
-    steps = g.counting(g.op("scale", length, bias=float(before + after)))
-    index, last = g.op("scale", steps, bias=float(-before)), g.op("scale", length, bias=-1.0)
+    steps = g.counting(g.op("elementwise_add", g.op("elementwise_add", before, length), after))
+    index, last = g.op("elementwise_sub", steps, before), g.op("scale", length, bias=-1.0)
     if mode == "circular":
         index = g.op("elementwise_mod", g.op("elementwise_add", index, length), length)
     elif mode == "replicate":
@@ -155,25 +155,45 @@ def _extended(g: Builder, x: Value, axis: int, before: int, after: int, mode: st
     return g.taken(x, index, axis)
 
 
+def _padded_by(
+    g: Builder, x: Value, sides: list[Value], depth: int, mode: str, value: float
+) -> Value:
+    """For paddings that are computed, or negative. Each axis is gathered anew."""
+    if mode == "constant":
+        # Then the outermost elements, which are repeated, have the value.
+        x = g.op(
+            "pad", x, paddings=[0] * 2 * depth + [1] * 6 + [0, 0] * (2 - depth), pad_value=value
+        )
+        sides, mode = [g.op("scale", side, bias=-1.0) for side in sides], "replicate"
+    for i in (2, 1, 0):
+        x = _extended(g, x, depth + 2 - i, sides[2 * i], sides[2 * i + 1], mode)
+    return x
+
+
 @adapter("pad3d")
 def _pad3d(g: Builder, n: Node) -> Result:
     """Paddle 2 pads images as volumes of depth 1."""
-    n.override("paddings", "Paddings")
-    x, widths = n.input(), n.get("paddings", "Sequence[int]")
+    x, widths = n.input(), n.sizes("paddings", "Paddings")
     mode, value = n.get("mode", "str", "constant"), n.get("value", "float", 0.0)
     last = n.get("data_format", "str", "NCDHW") == "NDHWC"
-    if len(widths) != 6 or x.rank != 5:
+    computed, depth = isinstance(widths, Computed), 1 if last else 2
+    if (widths.count not in (6, -1) if computed else len(widths) != 6) or x.rank != 5:
         raise Unsupported("expected five axes and six paddings")
-    sides, depth = [*widths[2:4], *widths[:2]], 1 if last else 2
+    if mode not in ("constant", "reflect", "replicate", "circular"):
+        raise Unsupported(f"mode={mode[:20]!r}")
+    if computed:
+        vector = g.joined([g.cast(each, VarType.INT32) for each in widths.values])
+        return _padded_by(g, x, [g.part(vector, 0, i, i + 1) for i in range(6)], depth, mode, value)
+    if min(widths) < 0:
+        return _padded_by(g, x, list(map(g.number, widths)), depth, mode, value)
+    sides = [*widths[2:4], *widths[:2]]
     if mode == "constant":
         around = [0] * 2 * depth + widths[4:] + sides + [0, 0] * last
         return g.op("pad", x, paddings=around, pad_value=value)
-    if mode not in ("reflect", "replicate", "circular") or min(widths) < 0:
-        raise Unsupported(f"mode={mode[:20]!r} with these paddings")
     if mode == "circular" or any(widths[4:]) or x.shape[depth] != 1:
         for i in range(3):
             if any(pair := widths[2 * i : 2 * i + 2]):
-                x = _extended(g, x, depth + 2 - i, pair[0], pair[1], mode)
+                x = _extended(g, x, depth + 2 - i, g.number(pair[0]), g.number(pair[1]), mode)
         return x
     image = g.op(
         "pad2d",
@@ -190,17 +210,27 @@ def _pad3d(g: Builder, n: Node) -> Result:
 
 @adapter("grid_sampler")
 def _grid_sample(g: Builder, n: Node) -> Result:
-    for name, only in (("mode", "bilinear"), ("padding_mode", "zeros")):
-        if n.attrs.get(name) == only:
-            n.ignore(name)
-    x, grid = n.input(), n.input("Grid")
+    mode, outside = n.get("mode", "str", "bilinear"), n.get("padding_mode", "str", "zeros")
+    x, grid, corners = n.input(), n.input("Grid"), n.get("align_corners", "bool", True)
     if x.rank != 4:
         raise Unsupported(f"its input has {x.rank} axes")
-    if not n.get("align_corners", "bool", True):
-        # Then -1 and 1 are the image's edges, which lie inside the centres of a border of zeros.
+    if mode != "bilinear":
+        raise Unsupported(f"mode={mode[:20]!r}")
+    if outside not in ("zeros", "border", "reflection"):
+        raise Unsupported(f"padding_mode={outside[:20]!r}")
+    if outside == "reflection":
+        # A triangular wave, which is the identity from -1 to 1.
+        turns = g.op("floor", g.op("scale", grid, scale=0.25, bias=0.25))
+        phase = g.op("elementwise_sub", grid, g.op("scale", turns, scale=4.0, bias=1.0))
+        grid = g.op("scale", g.op("abs", phase), scale=-1.0, bias=1.0)
+    if outside != "zeros":
+        grid = g.op("clip", grid, min=-1.0, max=1.0)
+    if not corners:
+        # Then -1 and 1 are the image's edges, which lie inside the centres of a border.
         sizes = g.cast(g.joined([g.length(x, 3), g.length(x, 2)]), grid.dtype)
         shrink = g.op("elementwise_div", sizes, g.op("scale", sizes, bias=1.0))
-        x, grid = g.op("pad2d", x, paddings=[1] * 4), g.op("elementwise_mul", grid, shrink)
+        x = g.op("pad2d", x, paddings=[1] * 4, mode="constant" if outside == "zeros" else "edge")
+        grid = g.op("elementwise_mul", grid, shrink)
     return g.op("grid_sampler", x, grid)
 
 
