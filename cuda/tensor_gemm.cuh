@@ -46,7 +46,9 @@ template <int LINES, bool ALONG_K, bool IS_A> struct Panel {
 
   // Reading: 16 lines of a slice are four matrices of 8 lines by 16 bytes. A wants them with the
   // lines changing first, and B with the depths.
-  INLINE static constexpr u32 matrix_line(u32 matrix) { return (IS_A ? matrix % 2 : matrix / 2) * 8; }
+  INLINE static constexpr u32 matrix_line(u32 matrix) {
+    return (IS_A ? matrix % 2 : matrix / 2) * 8;
+  }
   INLINE static constexpr u32 matrix_depth(u32 matrix) {
     return (IS_A ? matrix / 2 : matrix % 2) * SLICE_K / 2;
   }
@@ -100,7 +102,8 @@ template <int LINES, bool ALONG_K, bool IS_A> struct Panel {
 #pragma unroll
     for (int step = 0; step < STEPS; ++step) {
       if (step * parts / STEPS != part) continue;
-      const int k = first + (ALONG_K ? own_column(threadIdx.x) : own_row(threadIdx.x) + step * JUMP);
+      const int k =
+          first + (ALONG_K ? own_column(threadIdx.x) : own_row(threadIdx.x) + step * JUMP);
       const Spot line = lines[ALONG_K ? step : 0], depth = operand.depth(k);
       const bool present = (k < end) & operand.holds(line, depth);
       const Value* from = data + (line.offset + settled(depth.offset));
@@ -156,7 +159,9 @@ struct Board {
     return at(warp_top(thread) + thread % 32 / 4, warp_left(thread) + thread % 4 * 2 + columns) +
            rows * TILE_N * 4;
   }
-  INLINE static constexpr u32 own_row(u32 thread, u32 step) { return thread / ACROSS + step * JUMP; }
+  INLINE static constexpr u32 own_row(u32 thread, u32 step) {
+    return thread / ACROSS + step * JUMP;
+  }
   INLINE static constexpr u32 own_column(u32 thread) { return thread % ACROSS * OUT_WIDTH; }
   INLINE static constexpr u32 source(u32 thread, u32 step, u32 columns) {
     return at(own_row(thread, step), own_column(thread) + columns);
@@ -174,7 +179,8 @@ struct Board {
   }
 };
 static_assert(conflict_free<8>([](u32 thread) { return Board::target(thread, 0, 0); }));
-static_assert(conflict_free<4 * Board::READ>([](u32 thread) { return Board::source(thread, 0, 0); }));
+static_assert(
+    conflict_free<4 * Board::READ>([](u32 thread) { return Board::source(thread, 0, 0); }));
 
 struct Sums {
   float items[WARP_M / 16][WARP_N / 8][4] = {};
@@ -283,7 +289,8 @@ INLINE void finish(const Arguments& args, const Problem& problem, const u8* boar
     if (args.partials) {
 #pragma unroll
       for (int i = 0; i < TOGETHER; ++i)
-        if (row(i) < problem.m) store(args.partials + (split * args.out_size + offsets[i]), sums[i]);
+        if (row(i) < problem.m)
+          store(args.partials + (split * args.out_size + offsets[i]), sums[i]);
     } else {
 #pragma unroll
       for (int i = 0; i < TOGETHER; ++i)
