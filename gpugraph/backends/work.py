@@ -2,6 +2,7 @@
 
 A multiplication and an addition are two, and an elementwise function is one. A convolution counts
 as the direct sum, padding included, whichever way a backend computes it. Moving data is free.
+The counts of the norms and softmax are nominal, as those of their plainest formulas.
 """
 
 from __future__ import annotations
@@ -20,6 +21,11 @@ def _convolution(image: Any, weight: Any) -> int:
     return 2 * _size(image) * math.prod(weight.shape[1:])
 
 
+def _each(count: int) -> Callable[..., int]:
+    """So many for each element of the first argument."""
+    return lambda out, x, *_: count * _size(x)
+
+
 #: By kernel name, which is also its primitive's. A rule takes the result, then the kernel's
 #: arguments, and reads only shapes of the arrays.
 RULES: dict[str, Callable[..., int]] = {
@@ -32,10 +38,19 @@ RULES: dict[str, Callable[..., int]] = {
     "max_pool_grad": lambda out, x, dy, window: _size(dy) * math.prod(window.size),
     "avg_pool": lambda out, x, window, *_: _size(out) * math.prod(window.size),
     "avg_pool_grad": lambda out, dy, window, *_: _size(dy) * math.prod(window.size),
-    "reduce": lambda out, x, *_: _size(x),
-    "argmax": lambda out, x, *_: _size(x),
-    "scatter_add": lambda out, updates, *_: _size(updates),
-    "fused": lambda out, operands, formula: _size(out) * len(formula.steps),
+    "reduce": _each(1),
+    "argmax": _each(1),
+    "scatter_add": _each(1),
+    "batch_norm": _each(2),
+    "batch_norm_training": _each(6),
+    "batch_norm_grad": _each(8),
+    "layer_norm": _each(8),
+    "layer_norm_grad": _each(12),
+    "softmax": _each(5),
+    "softmax_grad": _each(4),
+    "cross_entropy": _each(4),
+    "cross_entropy_grad": _each(4),
+    "fused": lambda out, operands, formula: elementwise_flops(len(formula.steps), out),
     "sums_of_squares": lambda out, arrays: 2 * sum(map(_size, arrays)),
     "update_all": lambda out, jobs, update: (
         sum(_size(job[0]) for job in jobs) * len(update.formula.steps)
@@ -48,6 +63,6 @@ def flops(kernel: str, args: Sequence[Any], out: Any) -> int:
     return RULES[kernel](out, *args) if kernel in RULES else 0
 
 
-def elementwise_flops(out: Any) -> int:
-    """The operations of one elementwise function."""
-    return _size(out)
+def elementwise_flops(functions: int, out: Any) -> int:
+    """The operations of a chain of so many elementwise functions."""
+    return functions * _size(out)

@@ -63,12 +63,20 @@ def _counted(kernel: Callable[..., Any], rule: Callable[..., int]) -> Callable[.
 
 
 def _counting_methods(backend: Backend) -> dict[str, Callable[..., Any]]:
-    bind = backend.elementwise
-    methods = {name: _counted(getattr(backend, name), rule) for name, rule in work.RULES.items()}
-    methods["elementwise"] = lambda *which: _counted(
-        bind(*which), lambda out, *_: work.elementwise_flops(out)
-    )
-    return methods
+    single, chained = backend.elementwise, backend.chained
+
+    def bound(kernel: Callable[..., Any], functions: int) -> Callable[..., Any]:
+        return _counted(kernel, lambda out, *_: work.elementwise_flops(functions, out))
+
+    return {
+        "elementwise": lambda function, arity: bound(single(function, arity), 1),
+        "chained": lambda formula: bound(chained(formula), len(formula.steps)),
+        **{
+            name: _counted(getattr(backend, name), rule)
+            for name, rule in work.RULES.items()
+            if hasattr(backend, name)
+        },
+    }
 
 
 def _label(call: Call) -> str:
@@ -134,7 +142,7 @@ class Profile:
         with self._lock:
             for place, kernels in self._places.items():
                 place._kernels = kernels
-                for name in (*work.RULES, "elementwise"):
+                for name in (*work.RULES, "elementwise", "chained"):
                     vars(place._backend).pop(name, None)
 
     def span(

@@ -83,6 +83,15 @@ def test_products_and_elementwise_functions(on_cpu, path):
     assert [event["args"]["flops"] for event in events_in(path)] == [2 * 7 * 3 * 4 * 5, 7 * 3 * 5]
 
 
+def test_fast_kernels_are_counted(on_cpu, path):
+    x, norms = variable(IMAGES), Sequential(BatchNorm(4), fluid.LayerNorm(5))
+    with profiler.profiler("CPU", profile_path=path):
+        layers.softmax(layers.gelu(norms(x))).backward()
+    events = events_in(path)
+    assert {"batch_norm_grad", "layer_norm_grad", "gelu_grad"} < {e["name"] for e in events}
+    assert [e["name"] for e in events if e["args"]["flops"] < IMAGES.size] == []
+
+
 def test_gradients_are_the_same_and_all_are_timed(on_cpu, path):
     x = variable([1, 2, 3])
     square = x * x
