@@ -22,8 +22,10 @@ _TAKE_BOOL = frozenset(
     {"logical_and", "logical_or", "logical_xor", "logical_not", "reduce_all", "reduce_any"}
     | {"assign", "expand", "fill_any_like", "fill_constant", "fill_constant_batch_size_like"}
 )
-#: Operators that we have for integers, and Paddle 1.8 only for floats.
-_ONLY_FLOATS = frozenset({"clip", "sign", "top_k", "lookup_table_v2", "nearest_interp"})
+#: Operators that we have for integers, and some Paddle only for floats.
+_ONLY_FLOATS = frozenset(
+    {"clip", "exp", "sign", "top_k", "lookup_table_v2", "nearest_interp", "bilinear_interp"}
+)
 #: Slots that Paddle 1.8 reads as int32.
 _SIZES = frozenset(
     {"Shape", "ShapeTensor", "ExpandTimes", "expand_times_tensor", "SectionsTensorList", "K"}

@@ -124,6 +124,15 @@ def _binary(b: Builder, op: Op) -> bool:
         else:
             quotient = b.emit("elementwise_div", x, y, axis=axis)
             b.emit("elementwise_sub", x, b.emit("elementwise_mul", quotient, y, axis=axis), out=out)
+    elif b.modern and op.type in ("equal", "not_equal") and b.dtype(x) in _FLOATS[1:]:
+        # Paddle 3 allows no difference of 1e-8.
+        gap = b.emit("abs", b.emit("elementwise_sub", x, y, out=b.like(out, b.dtype(x))))
+        limit = b.emit("fill_constant", shape=[1], dtype=int(b.dtype(x)), value=1e-8)
+        near = b.emit("less_than", gap, limit, out=b.like(out, VarType.BOOL))
+        same = b.emit("equal", x, y, out=b.like(out, VarType.BOOL))
+        either = b.emit("logical_or", near, same, out=out if op.type == "equal" else "")
+        if op.type == "not_equal":
+            b.emit("logical_not", either, out=out)
     else:
         b.emit(op.type, x, y, out=out, axis=axis)
     return True
