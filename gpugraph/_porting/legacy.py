@@ -71,12 +71,13 @@ def _numpy(np: Any) -> None:
         return np.frombuffer(data, dtype, count).copy()
 
     np.fromstring = fromstring
-    np.array = _taking_ragged(np.array)
+    np.array = _lenient(np.array)
+    _add(np.lib, pad=np.pad)
     _old_arrays(np.ndarray)
 
 
-def _taking_ragged(array: Any) -> Any:
-    """`np.array`, which made objects of rows of different lengths."""
+def _lenient(array: Any) -> Any:
+    """`np.array`, which took ragged rows, and copied in spite of `copy=False` if it had to."""
 
     @functools.wraps(array)
     def either(*args: Any, **options: Any) -> Any:
@@ -88,9 +89,15 @@ def _taking_ragged(array: Any) -> Any:
             library = "-packages" in caller.f_code.co_filename
             ours = caller.f_globals.get("__name__", "").startswith("gpugraph.")
             typed = len(args) != 1 or options.get("dtype") is not None
-            if library or ours or typed or "inhomogeneous" not in str(error):
+            if library or ours:
                 raise
-        return array(*args, **{**options, "dtype": object})
+            if "avoid copy" in str(error):
+                options["copy"] = None
+            elif "inhomogeneous" in str(error) and not typed:
+                options["dtype"] = object
+            else:
+                raise
+        return array(*args, **options)
 
     return either
 
@@ -125,6 +132,16 @@ def _inspect(inspect: Any) -> None:
     _add(inspect, getargspec=lambda function: spec(*inspect.getfullargspec(function)[:4]))
 
 
+def _json(json: Any) -> None:
+    loads = json.loads  # `load` calls it too
+
+    @functools.wraps(loads)
+    def ignoring(*args: Any, encoding: str | None = None, **options: Any) -> Any:
+        return loads(*args, **options)
+
+    json.loads = ignoring
+
+
 def _yaml(yaml: Any) -> None:
     if hasattr(yaml, "FullLoader"):
         load = yaml.load
@@ -145,6 +162,7 @@ _PATCHES: dict[str, Callable[[Any], None]] = {
     "collections": _collections,
     "fractions": lambda m: _add(m, gcd=math.gcd),
     "inspect": _inspect,
+    "json": _json,
     "numpy": _numpy,
     "threading": lambda m: _add(m.Thread, isAlive=m.Thread.is_alive),
     "time": lambda m: _add(m, clock=m.process_time),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import json
 import os
 import re
@@ -24,6 +25,12 @@ gpugraph check train.py model.ipynb
 """
 
 _SUFFIXES = (".py", ".ipynb")
+#: A shell command or magic, with its continuation lines. IPython takes some without a sign.
+_COMMAND = re.compile(
+    r"^([ \t]*)(?:(?:\w+ *= *)?(?:!(?!=)|%%?[a-z])|(?:cd|cp|ls|mkdir|mv|pip|rm) +[^ =(])"
+    r"(?:.*\\\n)*.*",
+    re.MULTILINE,
+)
 
 
 def _files(path: Path) -> Iterator[Path]:
@@ -39,16 +46,39 @@ def _files(path: Path) -> Iterator[Path]:
         yield from (Path(folder, name) for name in sorted(names) if name.endswith(_SUFFIXES))
 
 
-def _notebook(data: bytes) -> tuple[str, list[str]]:
-    """The code cells as one module, and where each of its lines came from."""
-    lines, places = [], []
+def _python_of(cell: str) -> str:
+    """A cell without IPython's commands, line for line."""
+    with contextlib.suppress(SyntaxError):
+        ast.parse(cell)
+        return cell
+
+    def blanked(command: re.Match[str]) -> str:
+        return command[1] + "pass" + "\n" * command[0].count("\n")
+
+    return _COMMAND.sub(blanked, cell)
+
+
+def _notebook(data: bytes) -> tuple[ast.Module, list[str], list[str]]:
+    """The code cells as one module, where each of its lines came from, and the cells left out."""
+    lines, places, skipped = [], [], []
     for number, cell in enumerate(json.loads(data)["cells"], 1):
         source = "".join(cell["source"])
-        if cell["cell_type"] == "code" and not re.match(r"%%(?!time|capture)", source):
-            for row, line in enumerate(source.split("\n"), 1):
-                lines.append(re.sub(r"^(\s*)(?:!(?!=)|%%?[a-z]).*", r"\1pass", line))
-                places.append(f"cell {number}:{row}")
-    return "\n".join(lines), places
+        if cell["cell_type"] != "code" or re.match(r"%%(?!time|capture)", source):
+            continue
+        source = _python_of(source)
+        try:
+            ast.parse(source)
+        except SyntaxError as error:
+            skipped.append(f"cell {number}:{_not_python(error)}")
+            continue
+        for row, line in enumerate(source.split("\n"), 1):
+            lines.append(line)
+            places.append(f"cell {number}:{row}")
+    return ast.parse("\n".join(lines)), places, skipped
+
+
+def _not_python(error: SyntaxError) -> str:
+    return f"{error.lineno or 1}: not checked, since it is not Python 3: {error.msg}"
 
 
 def _problems(use: Use) -> Iterator[str]:
@@ -70,16 +100,18 @@ def _problems(use: Use) -> Iterator[str]:
 def _report(path: Path) -> list[str]:
     try:
         data = path.read_bytes()
-        source, places = _notebook(data) if path.suffix == ".ipynb" else (data, None)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            uses = uses_in(ast.parse(source))
+            notebook = path.suffix == ".ipynb"
+            tree, places, skipped = _notebook(data) if notebook else (ast.parse(data), [], [])
+            uses = uses_in(tree)
     except SyntaxError as error:
-        return [f"{path}:{error.lineno or 1}: not checked, since it is not Python 3: {error.msg}"]
+        return [f"{path}:{_not_python(error)}"]
     except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
         return [f"{path}:1: not checked, since it cannot be read: {error!r}"]
     found = sorted({(use.line, problem) for use in uses for problem in _problems(use)})
-    return [f"{path}:{places[line - 1] if places else line}: {text}" for line, text in found]
+    lines = [f"{places[line - 1] if places else line}: {text}" for line, text in found]
+    return [f"{path}:{line}" for line in skipped + lines]
 
 
 def run(paths: Sequence[str]) -> int:

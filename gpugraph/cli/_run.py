@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -21,7 +22,9 @@ gpugraph run --check-nan -m ernie.finetune --lr 5e-5
 def _interpreter() -> list[str]:
     """This Python with its options, less those that would keep it from reading PYTHONPATH."""
     options = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv)]
-    return [sys.executable, *(o for o in options if o not in ("-m", "-c", "-E", "-I", "-S"))]
+    # Letters may be joined, as in `-um`; those after W or X are that option's value.
+    kept = (re.sub("[mcEIS]", "", o) if re.fullmatch(r"-[^-WX]+", o) else o for o in options)
+    return [sys.executable, *(o for o in kept if o != "-")]
 
 
 def run(program: Sequence[str], place: str | None, check_nan: bool) -> NoReturn:

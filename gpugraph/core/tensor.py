@@ -19,7 +19,14 @@ from numpy.typing import NDArray
 
 from gpugraph.backends.base import Array
 from gpugraph.backends.layout import DType, Shape
-from gpugraph.core.dtypes import FLOAT32, FLOAT64, VAR_TYPES, VarType, conversion_advice
+from gpugraph.core.dtypes import (
+    FLOAT32,
+    FLOAT64,
+    VAR_TYPES,
+    VarType,
+    conversion_advice,
+    numpy_dtype,
+)
 from gpugraph.core.exchange import import_array
 from gpugraph.core.lines import Line, user_line
 from gpugraph.core.modes import current_place, state
@@ -86,6 +93,11 @@ class Tensor(Variable):
         zero_copy: bool | None = None,
         name: str | None = None,
     ) -> None:
+        if isinstance(value, VarType):
+            # Paddle's other form, (dtype, shape, name, type, persistable), is for `assign` to fill.
+            others: Any = persistable, name
+            name, persistable = others
+            value, place, zero_copy = np.empty(0, numpy_dtype(value)), None, False
         self._place = place or current_place("Tensor")
         self._data, self._shared = import_array(value, self._place, zero_copy)
         self._node = None
@@ -274,14 +286,15 @@ class Tensor(Variable):
     def _become(self, result: Tensor) -> None:
         """Serve as the output of the operator that made `result`."""
         fits = (self._shape, self._dtype) == (result._shape, result._dtype)
-        if self.persistable or (self._shared and fits):
+        stores = self.persistable and self._shape != (0,)  # an empty one waits to be filled
+        if stores or (self._shared and fits):
             self.set_value(result)
         else:
             if state.tracer is not None:
                 state.tracer.note_write(self, result)
             self._place, self._shared = result._place, False
             self._assign(result._data)
-        if not self.persistable:
+        if not stores:
             self._node, self._parked = result._node, None
 
     def _item(self, kind: str) -> Any:

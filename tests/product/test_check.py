@@ -81,7 +81,9 @@ def test_notebooks_and_files_that_cannot_be_read(check):
     cells = [
         {"cell_type": "markdown", "source": ["fluid.data"]},
         {"cell_type": "code", "source": ["!ls\n", "%time 1\n", "from paddle import fluid"]},
-        {"cell_type": "code", "source": ["x = 1\n", "fluid.gone()"]},
+        {"cell_type": "code", "source": ["x = (1\n %b)\n", "fluid.gone()"]},
+        {"cell_type": "code", "source": "cd work\nx = !ls\n!python a.py \\\n  --lr 3\nfluid.lost"},
+        {"cell_type": "code", "source": "print 'two'"},
     ]
     check("print 'two'", "old.py")
     check("import paddle.gone", ".hidden/b.py")
@@ -90,7 +92,9 @@ def test_notebooks_and_files_that_cannot_be_read(check):
     assert [line.split(", since")[0] for line in lines] == [
         "old.py:1: not checked",
         "torn.ipynb:1: not checked",
-        "笔记 1.ipynb:cell 3:2: paddle.fluid.gone is not in gpugraph",
+        "笔记 1.ipynb:cell 5:1: not checked",
+        "笔记 1.ipynb:cell 3:3: paddle.fluid.gone is not in gpugraph",
+        "笔记 1.ipynb:cell 4:5: paddle.fluid.lost is not in gpugraph",
     ]
 
 

@@ -59,6 +59,12 @@ def test_tracebacks_and_signals_are_pythons(python):
     assert killed.returncode == -signal.SIGTERM
 
 
+@pytest.mark.parametrize("options", [("-O", "-m"), ("-Om",), ("-O", "-Wi::::0", "-um")])
+def test_pythons_own_options_carry_over(python, options):
+    done = python(*options, "gpugraph", "run", "a.py", a="import paddle; print(__debug__)")
+    assert output(done) == ["False"]
+
+
 def test_bad_commands(python):
     missing = python(*RUN, "nothing.py")
     assert (missing.returncode, missing.stderr) == (
@@ -185,11 +191,13 @@ def test_names_of_2020(python):
 
 def test_arrays_of_2020(python):
     script = """
+        import json
         import numpy as np
 
         one = np.mean([[1.5], [2.5]], axis=0)
         print("%.1f %d" % (one, one), int(np.where(one)[0]), len(one.tostring()))
         print(np.array([[1], [2, 3]]).dtype, np.array([(np.zeros(3), 1), (np.ones(3), 0)]).shape)
+        print(np.lib.pad(np.array([1], "int8", copy=False), 1), json.loads("2", encoding="utf8"))
         for bad in ("float(np.ones(2))", "np.array([[1], [2, 3]], int)", "np.ndarray.x = 1"):
             try:
                 exec(bad)
@@ -199,6 +207,7 @@ def test_arrays_of_2020(python):
     assert output(python(*RUN, "a.py", a=script)) == [
         "2.0 2 0 8",
         "object (2, 2)",
+        "[0 1 0] 2",
         *["refused"] * 3,
     ]
 

@@ -207,6 +207,20 @@ def collating(paddle):
     return {"images": images, "labels": labels}
 
 
+def subclass_of_the_tensor(paddle):
+    fluid = paddle.fluid
+
+    class Mine(fluid.core.VarBase):
+        def __init__(self, x):
+            super().__init__(x.dtype, x.shape, x.name + "_mine", x.type, True)
+            fluid.layers.assign(x, self)
+
+    x = _variable(fluid, 2, 3)
+    y = Mine(x * 2)
+    (y * y).backward()
+    return {"y": y, "x": x.gradient(), "facts": [y.persistable, y.name.endswith("_mine")]}
+
+
 def concat_of_one_tensor(paddle):
     x = _variable(paddle.fluid, 2, 3, 4)
     return {str(axis): paddle.fluid.layers.concat(x, axis) for axis in (0, 1)}
