@@ -22,7 +22,8 @@ set(source gpugraph/backends/cpu/native)
 # The kernels say where they fuse a multiply and an add, and rely on IEEE rules elsewhere.
 set(options -Wall -Wextra -fno-fast-math -ffp-contract=off)
 if(GPUGRAPH_SANITIZE)
-  add_compile_options(-fsanitize=${GPUGRAPH_SANITIZE} -fno-sanitize-recover=all -g1)
+  add_compile_options(-fsanitize=${GPUGRAPH_SANITIZE} -fno-sanitize-recover=all -g1 -Og)
+  add_compile_definitions(GPUGRAPH_SANITIZE)
   add_link_options(-fsanitize=${GPUGRAPH_SANITIZE})
 endif()
 
@@ -30,17 +31,21 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN gpugraph
   ${source}/arrays.cpp
   ${source}/copy.cpp
   ${source}/elementwise.cpp
+  ${source}/gradients.cpp
+  ${source}/indexing.cpp
+  ${source}/memory.cpp
   ${source}/module.cpp
   ${source}/norms.cpp
   ${source}/products.cpp
   ${source}/queue.cpp
+  ${source}/random.cpp
   ${source}/reductions.cpp
   ${source}/threads.cpp)
 target_compile_options(_native PRIVATE ${options})
 target_link_libraries(_native PRIVATE Python::NumPy Threads::Threads)
 
-function(add_kernels level lanes)
-  add_library(${level} OBJECT ${source}/simd/kernels.cpp)
+function(add_kernels level file lanes)
+  add_library(${level} OBJECT ${source}/simd/${file}.cpp)
   target_compile_definitions(${level} PRIVATE GPUGRAPH_LEVEL=${level} GPUGRAPH_LANES=${lanes})
   target_compile_options(${level} PRIVATE ${options} ${ARGN})
   # A tile uses every register, so it spills if GCC reorders it before allocating them.
@@ -50,18 +55,27 @@ function(add_kernels level lanes)
   target_link_libraries(_native PRIVATE ${level})
 endfunction()
 
-add_kernels(baseline 4)
+add_kernels(baseline kernels 4)
 include(CheckCXXSymbolExists)
 check_cxx_symbol_exists(__x86_64__ "" GPUGRAPH_X86)
 if(GPUGRAPH_X86)
   target_compile_definitions(_native PRIVATE GPUGRAPH_X86)
-  add_kernels(avx2 8 -mavx2 -mfma)
+  add_kernels(avx2 kernels 8 -mavx2 -mfma)
   if(GPUGRAPH_EMULATE_AVX512)
     target_compile_definitions(_native PRIVATE GPUGRAPH_EMULATE_AVX512)
-    add_kernels(avx512 16 -mavx2 -mfma -Wno-psabi)
+    add_kernels(avx512 kernels 16 -mavx2 -mfma -Wno-psabi)
   else()
     # GCC 12 warns about its own AVX-512 header.
-    add_kernels(avx512 16 -mavx512f -mavx2 -mfma $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+    set(avx512 -mavx512f -mavx2 -mfma $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+    add_kernels(avx512 kernels 16 ${avx512})
+    include(CheckCXXSourceCompiles)
+    set(CMAKE_REQUIRED_FLAGS -mavx512bf16)
+    check_cxx_source_compiles("int main() { return __builtin_cpu_supports(\"avx512bf16\"); }"
+      GPUGRAPH_BFLOAT16)
+    if(GPUGRAPH_BFLOAT16)
+      target_compile_definitions(_native PRIVATE GPUGRAPH_BFLOAT16)
+      add_kernels(bfloat16 bfloat16 16 ${avx512} -mavx512bw -mavx512bf16)
+    endif()
   endif()
 endif()
 

@@ -11,7 +11,7 @@ comma := ,
 # The stamp file of an install with one extra, and with CuPy if it is wanted.
 with = $(VENV)/installed-$(1)$(if $(CUDA),+$(CUDA))
 
-.PHONY: demo test test-slow lint bench bench-peers gpu-check clean
+.PHONY: demo test test-slow test-sanitizers lint bench bench-peers gpu-check clean
 
 demo: $(call with,hub)
 	$(BIN)/gpugraph demo
@@ -24,6 +24,12 @@ test: $(call with,dev)
 test-slow: $(call with,dev) $(VENV)/ppocr $(VENV)/cupy/cuda12 $(VENV)/cupy/cuda13
 	GPUGRAPH_PPOCR=$(abspath $(VENV)/ppocr) GPUGRAPH_CUPY=$(abspath $(VENV)/cupy) \
 		$(BIN)/pytest -n 2 --dist loadfile -m slow
+
+# The CPU kernels under AddressSanitizer and UBSan, built with GCC beside the ordinary extension.
+test-sanitizers: $(call with,dev) $(VENV)/sanitized
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
+		$(BIN)/python -m tests.backends.cpu.sanitized $(VENV)/sanitized/gpugraph/backends/cpu -q
 
 lint: $(call with,dev)
 	$(BIN)/ruff check .
@@ -59,6 +65,11 @@ $(VENV)/paddle/installed: | $(BIN)/python
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet paddlepaddle==3.3.1 setuptools
 	touch $@
+
+$(VENV)/sanitized: $(SOURCES) | $(BIN)/python
+	rm -rf $@
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ . \
+		-C cmake.define.GPUGRAPH_SANITIZE=address,undefined
 
 # The published PP-OCR models, for tests and benchmarks only.
 $(VENV)/ppocr: | $(BIN)/python

@@ -59,6 +59,8 @@ class Epilogue(NamedTuple):
     residual: Array | None = None  # the result's shape
     activation: str | None = None  # one of formula.ACTIVATIONS
     parameters: tuple[float, ...] = ()
+    #: A scale and a shift for the activation's result; only for a backend that `rescales`.
+    affine: tuple[float, float] | None = None
 
 
 NO_EPILOGUE = Epilogue()
@@ -91,6 +93,9 @@ class Call(NamedTuple):
 
 class Backend(ABC):
     """The kernels and the memory of one device."""
+
+    #: Whether its products take an epilogue's `affine`.
+    rescales = False
 
     def __init__(self) -> None:
         self._frozen: dict[int, dict[Hashable, Any]] = {}
@@ -261,6 +266,21 @@ class Backend(ABC):
         out: Array | None = None,
     ) -> Array:
         """The weight is [out channels, in channels / groups, height, width]."""
+
+    def chains_through(self, shape: Shape) -> bool:
+        """Whether `conv2d_chain` gains by never storing a whole float32 image of this shape."""
+        return False
+
+    def conv2d_chain(
+        self, x: Array, stages: Sequence[Sequence[Any]], *, out: Array | None = None
+    ) -> Array:
+        """A depthwise convolution with a 1x1 one before it, after it, or both.
+
+        A stage is the arguments of `conv2d` that follow the image. Only the last has a residual.
+        """
+        for stage in stages[:-1]:
+            x = self.conv2d(x, *stage)
+        return self.conv2d(x, *stages[-1], out=out)
 
     @abstractmethod
     def conv2d_data_grad(

@@ -28,6 +28,9 @@ class Precision(NamedTuple):
 
     factors: DType = np.dtype(np.float32)
     storage: DType = np.dtype(np.float32)  # of the activations between products
+    #: Instead, every array stays float32. `conv2d` and `matmul` take `factors` after the epilogue,
+    #: and round where that pays.
+    in_kernel: bool = False
 
 
 class Switches(NamedTuple):

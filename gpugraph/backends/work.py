@@ -26,11 +26,20 @@ def _each(count: int) -> Callable[..., int]:
     return lambda out, x, *_: count * _size(x)
 
 
+def _chain(out: Any, x: Any, stages: Sequence[Sequence[Any]]) -> int:
+    total, image = 0, x.shape[2:]
+    for weight, window, *_ in stages:
+        image = window.positions(image)
+        total += 2 * x.shape[0] * math.prod(image) * _size(weight)
+    return total
+
+
 #: By kernel name, which is also its primitive's. A rule takes the result, then the kernel's
 #: arguments, and reads only shapes of the arrays.
 RULES: dict[str, Callable[..., int]] = {
     "matmul": lambda out, a, *_: 2 * _size(out) * a.shape[-1],
     "conv2d": lambda out, x, weight, *_: _convolution(out, weight),
+    "conv2d_chain": _chain,
     "conv2d_data_grad": lambda out, dy, weight, *_: _convolution(dy, weight),
     "conv2d_weight_grad": lambda out, x, dy, *_: _convolution(dy, out),
     "max_pool": lambda out, x, window: _size(out) * math.prod(window.size),

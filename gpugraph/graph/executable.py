@@ -12,6 +12,7 @@ from gpugraph.core.lod import lod_of, with_lod
 from gpugraph.core.modes import switched
 from gpugraph.core.places import Place
 from gpugraph.core.tensor import Tensor, wrap
+from gpugraph.graph.chains import join_chains
 from gpugraph.graph.control import TensorArray
 from gpugraph.graph.fusion import fuse
 from gpugraph.graph.memory import lay_out
@@ -79,6 +80,7 @@ class Executable:
         outputs = [tensor._data for tensor in fetched]
         values = fuse(recording.recorder.values, outputs, backend)
         values = narrow(values, outputs, backend.precision(allowed), backend)
+        values = join_chains(values, outputs, backend)
 
         self.arena = lay_out(values, outputs, backend)
         arrays = self.arena.arrays

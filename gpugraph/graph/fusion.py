@@ -7,14 +7,18 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from gpugraph.backends.base import NO_EPILOGUE, Backend, Epilogue
 from gpugraph.backends.formula import ACTIVATIONS, Formula, Step
 from gpugraph.graph.recorder import CONSTANT, INPUT, Value, constant
 
 #: Per kernel that takes an epilogue: its arguments before it, and its result's channel axis.
-_PRODUCTS = {"conv2d": (4, 1), "matmul": (2, -1)}
+PRODUCTS = {"conv2d": (4, 1), "matmul": (2, -1)}
 # Longer chains save little more, and take long to compile.
 _MOST_STEPS, _MOST_OPERANDS = 16, 12
+# A scale or a shift beyond this could overflow a weight, or be there for the sake of its rounding.
+_LARGEST_FOLDED = 2.0**16
 
 
 def live(values: Sequence[Value], outputs: Sequence[Value]) -> list[Value]:
@@ -32,7 +36,10 @@ def _per_channel(x: Value, like: Value, axis: int) -> bool:
 
 
 class _Epilogues:
-    """Moves a bias, a residual and an activation, in that order, into the product before them."""
+    """Moves a bias, a residual and an activation, in that order, into the product before them.
+
+    Constant scales and shifts go into its weight and bias or, after the activation, into `affine`.
+    """
 
     def __init__(self, values: Sequence[Value], outputs: Sequence[Value], backend: Backend) -> None:
         self.backend = backend
@@ -51,7 +58,7 @@ class _Epilogues:
             inner: Value = x.args[0]
             if inner.kernel == "matmul" and inner.shape[-1:] == x.shape[-1:]:
                 return inner if self.uses[inner] == 1 else None
-        return x if x.kernel in _PRODUCTS else None
+        return x if x.kernel in PRODUCTS else None
 
     def _reshaped(self, x: Value, like: Value) -> Value:
         if x.shape == like.shape:
@@ -64,9 +71,9 @@ class _Epilogues:
     def _extended(
         self, product: Value, reader: Value, function: str, others: list[Any]
     ) -> Epilogue | None:
-        count, axis = _PRODUCTS[product.kernel]
+        count, axis = PRODUCTS[product.kernel]
         so_far: Epilogue = product.args[count] if len(product.args) > count else NO_EPILOGUE
-        if so_far.activation is not None:
+        if so_far.activation is not None or so_far.affine is not None:
             return None
         if function in ACTIVATIONS and not any(isinstance(x, Value) for x in others):
             return so_far._replace(activation=function, parameters=tuple(map(float, others)))
@@ -79,17 +86,66 @@ class _Epilogues:
             return so_far._replace(residual=self._reshaped(other, product))
         return None
 
+    def _number(self, x: Any) -> float | None:
+        """The one value of a scalar or a constant, if it is of moderate size."""
+        if isinstance(x, Value):
+            if x.kernel != CONSTANT or math.prod(x.shape) != 1:
+                return None
+            x = self.backend.to_host(x.array).item()
+        return float(x) if 1 / _LARGEST_FOLDED <= abs(x) <= _LARGEST_FOLDED else None
+
+    def _changed(self, x: Value, function: str, number: float) -> Value:
+        """One new constant for all the shapes that a model is compiled for."""
+        backend, formula = self.backend, Formula.single(function, 2)
+
+        def build() -> Any:
+            return backend.freeze(backend.fused([x.array, number], formula))
+
+        return constant(backend.derived(x.array, (function, number), build))
+
+    def _rescaled(self, product: Value, function: str, other: Any) -> tuple[Any, ...] | None:
+        """The product's arguments, with a constant factor or term folded in."""
+        if product.dtype != np.float32 or not self.backend.rescales:
+            return None
+        if (number := self._number(other)) is None:
+            return None
+        count, axis = PRODUCTS[product.kernel]
+        x, weight, *settings, epilogue = (*product.args, NO_EPILOGUE)[: count + 1]
+        bias, residual, activation, _, affine = epilogue
+        if activation is not None or affine is not None:
+            scale, shift = affine or (1.0, -0.0)
+            affine = (
+                (scale, shift + number) if function == "add" else (scale * number, shift * number)
+            )
+            if not 1 / _LARGEST_FOLDED <= abs(affine[0]) <= _LARGEST_FOLDED:
+                return None
+            return x, weight, *settings, epilogue._replace(affine=affine)
+        if function == "multiply":
+            # A broadcast weight would be written out.
+            if residual is not None or weight.kernel != CONSTANT or len(weight.shape) == 3:
+                return None
+            weight = self._changed(weight, function, number)
+        if bias is not None:
+            bias = self._changed(bias, function, number)
+        elif function == "add":
+            filled = self.backend.full((product.shape[axis],), number, product.dtype)
+            bias = constant(self.backend.freeze(filled))
+        return x, weight, *settings, epilogue._replace(bias=bias)
+
     def _absorb(self, value: Value) -> None:
         """Make `value` the product itself, which then runs late enough to have its residual."""
         operands, formula = value.args
         function = formula.steps[0].function
-        for position in range(2 if function == "add" else 1):
-            product = self._product_behind(operands[position], value)
-            others = operands[:position] + operands[position + 1 :]
-            epilogue = product and self._extended(product, value, function, others)
-            if product is None or epilogue is None:
+        commutes = function in ("add", "multiply")
+        for position in range(2 if commutes else 1):
+            if (product := self._product_behind(operands[position], value)) is None:
                 continue
-            args = (*product.args[: _PRODUCTS[product.kernel][0]], epilogue)
+            others = operands[:position] + operands[position + 1 :]
+            args = self._rescaled(product, function, others[0]) if commutes else None
+            if args is None:
+                if (epilogue := self._extended(product, value, function, others)) is None:
+                    continue
+                args = (*product.args[: PRODUCTS[product.kernel][0]], epilogue)
             if product.shape == value.shape:
                 value.kernel, value.args, value.operator = product.kernel, args, product.operator
             else:

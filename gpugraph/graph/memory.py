@@ -16,7 +16,9 @@ from gpugraph.backends.layout import CHANNELS_LAST, Layout, Order
 from gpugraph.graph.recorder import CONSTANT, INPUT, RANDOM, Value, substituted
 
 _ALIGNMENT = 256
-_WINDOWS = frozenset({"conv2d", "conv2d_data_grad", "max_pool", "max_pool_pick", "avg_pool"})
+_WINDOWS = frozenset(
+    {"conv2d", "conv2d_chain", "conv2d_data_grad", "max_pool", "max_pool_pick", "avg_pool"}
+)
 _VIEWS = {
     "reshape": layout.reshaped,
     "transpose": layout.transposed,

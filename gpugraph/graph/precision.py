@@ -16,12 +16,12 @@ from typing import Any
 
 import numpy as np
 
-from gpugraph.backends.base import Backend
+from gpugraph.backends.base import NO_EPILOGUE, Backend
 from gpugraph.backends.formula import ACTIVATIONS, Formula, Step
 from gpugraph.backends.layout import DType
 from gpugraph.backends.precision import Precision, name_of
 from gpugraph.core.dtypes import FLOAT16, FLOAT32
-from gpugraph.graph.fusion import live
+from gpugraph.graph.fusion import PRODUCTS, live
 from gpugraph.graph.recorder import CONSTANT, Value, constant, substituted
 
 _PRODUCTS = frozenset({"matmul", "conv2d", "conv2d_data_grad"})
@@ -218,6 +218,12 @@ def narrow(
         return list(values)
     chosen, rewriter = _Choices(values, outputs, offer, backend), _Rewriter(backend)
     stored, dtype = chosen.stored, offer.factors
+    if offer.in_kernel:
+        for value in chosen.products:
+            if value.kernel in PRODUCTS:
+                count, _ = PRODUCTS[value.kernel]
+                value.args = (*(*value.args, NO_EPILOGUE)[: count + 1], dtype)
+        return list(values)
 
     def widened(x: Value) -> Value:
         return rewriter.cast(x, FLOAT32) if x in stored else x

@@ -211,7 +211,9 @@ def test_weights_outside_the_range_of_float16_stay_float32(tensor_cores, scale):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", np.float16, gg.fluid.core.VarDesc.VarType.FP16])
-def test_the_cpu_keeps_full_precision_and_a_copy_its_dtype(on_cpu, dtype):
+def test_the_cpu_keeps_full_precision_and_a_copy_its_dtype(on_cpu, monkeypatch, dtype):
+    """One that has AVX-512 BF16 does round to bfloat16: see tests/backends/cpu."""
+    monkeypatch.setattr("gpugraph.backends.cpu.accelerated.has_bfloat16", lambda: False)
     net, x = Linear(8, 4), normal(2, 8)
     fast = gg.compile(net, dtype)
     np.testing.assert_array_equal(fast(x).numpy(), gg.compile(net)(x).numpy())

@@ -22,6 +22,15 @@ FUNCTIONS: list[str]
 def levels() -> list[str]:
     """The SIMD levels that this processor runs, the widest first."""
 
+def has_bfloat16() -> bool:
+    """Whether the build and the processor have AVX-512 BF16."""
+
+def cache_floats() -> int:
+    """The size of a core's second-level cache."""
+
+def reserved_memory() -> int:
+    """The bytes that are mapped for large arrays, in use or not."""
+
 def set_thread_count(count: int, /) -> None: ...
 def empty(shape: Shape, dtype: DType, order: Order, /) -> Array:
     """A dense array, on a cache line if it is large. An empty order is C order."""
@@ -72,6 +81,31 @@ class Queue:
         """`taps` is [height, width, channels]."""
 
     def depthwise_grad(self, x: Array, dy: Array, w: Window, out: Array, /) -> None: ...
+    def weight_grad(
+        self, x: Array, dy: Array, w: Window, groups: int, tile: int, out: Array, /
+    ) -> None:
+        """`out` is [outputs, height, width, inputs]. A `tile` other than 0 is Winograd's."""
+
+    def transposed_matmul(self, a: Array, b: Array, out: Array, /) -> None:
+        """[batch, k, m] by [batch, k, n]."""
+
+    def pool_grad(self, x: Array, dy: Array, w: Window, how: Pooling, out: Array, /) -> None:
+        """Only max pooling reads `x`."""
+
+    def conv_pairs(self, x: Array, packed: Array, w: Window, e: Epilogue, out: Array, /) -> None:
+        """`conv` for one group, rounding `x` to bfloat16. Each weight is a pair of those."""
+
+    def gather(self, x: Array, index: Array, what: str, out: Array, /) -> None:
+        """For any dtype. The last axis is adjacent, here and in `scatter_add`."""
+
+    def scatter_add(self, updates: Array, index: Array, what: str, out: Array, /) -> None: ...
+    def uniform(self, seed: int, stream: int, out: Array, /) -> None: ...
+    def extreme(self, x: Array, largest: bool, out: Array, /) -> None:
+        """Over the same axes as `sum`."""
+
+    def side_by_side(self, queues: tuple[Queue, ...], /) -> None:
+        """Replay each queue on one thread. They must write to different memory."""
+
     def matmul(self, a: Array, packed: Array, e: Epilogue, out: Array, /) -> None:
         """Batched; `packed` may have one row for the whole batch."""
 

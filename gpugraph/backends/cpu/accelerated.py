@@ -2,31 +2,56 @@
 
 from __future__ import annotations
 
+import math
+import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from gpugraph.backends import layout
 from gpugraph.backends.base import NO_EPILOGUE, Array, Call, Epilogue, Pair, Reduction, Window
-from gpugraph.backends.cpu._native import Queue, empty
-from gpugraph.backends.cpu.convolution import FullLowering
+from gpugraph.backends.cpu import chains
+from gpugraph.backends.cpu._native import Queue, empty, has_bfloat16
+from gpugraph.backends.cpu.gradients import GradientLowering
 from gpugraph.backends.cpu.norms import NativeNorms
-from gpugraph.backends.cpu.programs import program_for, programs_for
+from gpugraph.backends.cpu.programs import FLOAT32, program_for, programs_for
 from gpugraph.backends.cpu.reference import NumpyBackend
 from gpugraph.backends.formula import Formula, Scalar
 from gpugraph.backends.layout import DType, Order, Shape
+from gpugraph.backends.precision import BFLOAT16, Precision
 from gpugraph.backends.updates import Update
 
 #: NumPy copies fewer elements than this sooner than the native call can be set up.
 _SMALL_COPY = 4096
+_SMALL_FILL = 1 << 16
+
+
+class _Recording(GradientLowering):
+    """What only a plan can run."""
+
+    def __init__(self, backend: NativeBackend) -> None:
+        super().__init__(backend, Queue(backend.level, True), backend._queue)
+        self._another = partial(_Recording, backend)
+
+    def conv2d_chain(self, x: Array, stages: Sequence[chains.Stage], *, out: Array) -> Array | None:
+        queues = chains.record(x, stages, out, self._another)
+        if queues is None:
+            return None
+        self.queue.side_by_side(queues)
+        return out
 
 
 class NativeBackend(NativeNorms, NumpyBackend):
+    rescales = True
+
     def __init__(self, level: str) -> None:
         super().__init__()
         self.level = level
         self._queue = self.queue = Queue(level, False)
-        self._native = FullLowering(self, self._queue, self._queue)
+        self._native = GradientLowering(self, self._queue, self._queue)
 
     def empty(self, shape: Shape, dtype: DType, order: Order | None = None) -> Array:
         return empty(shape, np.dtype(dtype), order or ())
@@ -34,6 +59,51 @@ class NativeBackend(NativeNorms, NumpyBackend):
     def copy(self, x: Array, *, out: Array | None = None) -> Array:
         result = self._native.copy(x, out=out) if x.size >= _SMALL_COPY else None
         return super().copy(x, out=out) if result is None else result
+
+    def from_host(self, x: NDArray[Any]) -> Array:
+        return self.copy(np.asarray(x))
+
+    def reshape(self, x: Array, shape: Shape) -> Array:
+        if x.size >= _SMALL_COPY and not x.flags.c_contiguous and layout.reshaped(x, shape) is None:
+            x = self.copy(x)
+        return x.reshape(shape)
+
+    def transpose(self, x: Array, axes: Order) -> Array:
+        view = x.transpose(axes)
+        if id(x) in self._frozen:
+            # Every such view shares one set of packed forms, which lives as long as `x`.
+            self._frozen[id(view)] = self.derived(x, ("transposed", tuple(axes)), dict)
+            weakref.finalize(view, self._frozen.pop, id(view), None).atexit = False
+        return view
+
+    def fill(self, value: Scalar, *, out: Array) -> Array:
+        result = self._native.fill(value, out=out) if out.size >= _SMALL_FILL else None
+        return super().fill(value, out=out) if result is None else result
+
+    def gather(self, x: Array, index: Array, what: str, *, out: Array | None = None) -> Array:
+        result = self._native.gather(x, index, what, out=out)
+        return super().gather(x, index, what, out=out) if result is None else result
+
+    def scatter_add(
+        self, updates: Array, index: Array, length: int, what: str, *, out: Array | None = None
+    ) -> Array:
+        args = (updates, index, length, what)
+        result = self._native.scatter_add(*args, out=out)
+        return super().scatter_add(*args, out=out) if result is None else result
+
+    def uniform(self, shape: Shape, seed: int, stream: int) -> Array:
+        out = self.empty(shape, FLOAT32)
+        if math.prod(shape):
+            self._queue.uniform(int(seed), int(stream), out.reshape(-1))
+        return out
+
+    def precision(self, allowed: DType) -> Precision:
+        if allowed == BFLOAT16 and self.level == "avx512" and has_bfloat16():
+            return Precision(BFLOAT16, in_kernel=True)
+        return Precision()
+
+    def chains_through(self, shape: Shape) -> bool:
+        return chains.pays(shape)
 
     def fused(
         self, operands: Sequence[Array | Scalar], formula: Formula, *, out: Array | None = None
@@ -63,9 +133,15 @@ class NativeBackend(NativeNorms, NumpyBackend):
         return super().reduce(x, how, axes, out=out) if result is None else result
 
     def matmul(
-        self, a: Array, b: Array, epilogue: Epilogue = NO_EPILOGUE, *, out: Array | None = None
+        self,
+        a: Array,
+        b: Array,
+        epilogue: Epilogue = NO_EPILOGUE,
+        factors: DType = FLOAT32,
+        *,
+        out: Array | None = None,
     ) -> Array:
-        result = self._native.matmul(a, b, epilogue, out=out)
+        result = self._native.matmul(a, b, epilogue, factors, out=out)
         return super().matmul(a, b, epilogue, out=out) if result is None else result
 
     def conv2d(
@@ -75,11 +151,12 @@ class NativeBackend(NativeNorms, NumpyBackend):
         window: Window,
         groups: int,
         epilogue: Epilogue = NO_EPILOGUE,
+        factors: DType = FLOAT32,
         *,
         out: Array | None = None,
     ) -> Array:
         args = (x, weight, window, groups, epilogue)
-        result = self._native.conv2d(*args, out=out)
+        result = self._native.conv2d(*args, factors, out=out)
         return super().conv2d(*args, out=out) if result is None else result
 
     def conv2d_data_grad(
@@ -110,10 +187,19 @@ class NativeBackend(NativeNorms, NumpyBackend):
         result = self._native.avg_pool(x, window, exclusive, out=out)
         return super().avg_pool(x, window, exclusive, out=out) if result is None else result
 
+    def max_pool_grad(self, x: Array, dy: Array, window: Window) -> Array:
+        result = self._native.max_pool_grad(x, dy, window)
+        return super().max_pool_grad(x, dy, window) if result is None else result
+
+    def avg_pool_grad(self, dy: Array, window: Window, exclusive: bool, image: Pair) -> Array:
+        args = (dy, window, exclusive, image)
+        result = self._native.avg_pool_grad(*args)
+        return super().avg_pool_grad(*args) if result is None else result
+
     def plan(self, calls: Sequence[Call]) -> Callable[[], None]:
         """Each run of calls that have a native form is replayed by one native call."""
         steps: list[Callable[[], object]] = []
-        recorder = FullLowering(self, Queue(self.level, True), self._queue)
+        recorder = _Recording(self)
         for kernel, args, out in calls:
             lower = getattr(recorder, kernel, None)
             if lower is not None and lower(*args, out=out) is not None:

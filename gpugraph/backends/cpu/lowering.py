@@ -25,7 +25,11 @@ from gpugraph.backends.cpu._native import MAX_RANK, THIN_ROWS, Pooling, Queue, e
 from gpugraph.backends.cpu.norms import NativeNorms
 from gpugraph.backends.cpu.programs import FLOAT32, program_for
 from gpugraph.backends.formula import Formula, Scalar
-from gpugraph.backends.layout import CHANNELS_LAST, Index, Order, Shape
+from gpugraph.backends.layout import CHANNELS_LAST, DType, Index, Order, Shape
+
+#: Elements in the largest weight whose packed form is kept from its first use.
+_SMALL_WEIGHT = 1 << 16
+_POINTWISE = Window((1, 1))
 
 
 def floats(shape: Shape, order: Order = ()) -> Array:
@@ -38,7 +42,10 @@ def adjacent(x: Array, axis: int) -> bool:
 
 def takes_epilogue(epilogue: Epilogue) -> bool:
     """A clamp in registers would not spread a limit that is NaN."""
-    return takes(epilogue.bias, epilogue.residual) and not any(map(math.isnan, epilogue.parameters))
+    bias, residual, activation, parameters, _ = epilogue
+    if activation == "hard_swish" and not abs(parameters[1]) > 1e-30:  # it must have a reciprocal
+        return False
+    return takes(bias, residual) and not any(map(math.isnan, parameters))
 
 
 def packed_weights(queue: Queue, weights: Array) -> Array:
@@ -47,6 +54,15 @@ def packed_weights(queue: Queue, weights: Array) -> Array:
     packed = floats((groups, (outputs + -outputs % queue.lanes) * math.prod(depth)))
     queue.pack(weights, packed)
     return packed
+
+
+def _bfloat16_pairs(weights: Array) -> Array:
+    """Weights rounded to nearest even, with two neighbouring inputs in the place of each float."""
+    bits, inputs = weights.view(np.uint32), weights.shape[-1]
+    halves = np.zeros((*weights.shape[:-1], inputs + inputs % 2), np.uint16)
+    rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+    halves[..., :inputs] = np.where(np.isnan(weights), 0x7FC0, rounded)
+    return halves.view(FLOAT32)
 
 
 class Lowering(NativeNorms):
@@ -66,20 +82,32 @@ class Lowering(NativeNorms):
         return x if adjacent(x, 1) else self._copied(x, CHANNELS_LAST)
 
     def _prepared(self, weight: Array, key: Hashable, build: Callable[[Queue], Array]) -> Array:
-        """A form of a weight, made once if it is frozen and before every use otherwise."""
-        if self.backend.is_frozen(weight):
-            return self.backend.derived(
-                weight, (self.queue.lanes, key), lambda: build(self.immediate)
-            )
-        return build(self.queue)
+        """A form of a weight, kept if it is frozen and made before every use otherwise.
+
+        Training uses most weights once and replaces them, so large forms are kept from the second
+        use on.
+        """
+        backend = self.backend
+        if not backend.is_frozen(weight):
+            return build(self.queue)
+        lazy = self.queue is self.immediate and weight.size > _SMALL_WEIGHT
+        if lazy and not next(backend.derived(weight, ("uses", key), itertools.count)):
+            return build(self.queue)
+        return backend.derived(weight, (self.queue.lanes, key), lambda: build(self.immediate))
+
+    def _paired(self, weight: Array, key: Hashable, weights: Array) -> Array:
+        """The bfloat16 panels of `weights`, a view of a frozen weight."""
+        return self.backend.derived(
+            weight, ("pairs", key), lambda: packed_weights(self.immediate, _bfloat16_pairs(weights))
+        )
 
     def _epilogue(self, epilogue: Epilogue, out: Array) -> Epilogue:
-        bias, residual, activation, parameters = epilogue
+        bias, residual, activation, parameters, affine = epilogue
         if bias is not None and not bias.flags.c_contiguous:
             bias = self._copied(bias)
         if residual is not None and not _lie_alike(residual, out):
             residual = self._copied(residual, layout.order_of(out))
-        return Epilogue(bias, residual, activation, parameters)
+        return Epilogue(bias, residual, activation, parameters, affine)
 
     def copy(self, x: Array, *, out: Array | None = None) -> Array | None:
         if x.ndim > MAX_RANK:
@@ -107,6 +135,29 @@ class Lowering(NativeNorms):
             self.queue.copy(part, target)
         return out
 
+    def gather(
+        self, x: Array, index: Array, what: str, *, out: Array | None = None
+    ) -> Array | None:
+        if not (x.size and index.size and index.flags.aligned):
+            return None
+        if not adjacent(x, 2):
+            if x.shape[1] > 2 * index.shape[1]:  # a copy would cost more than NumPy's gather
+                return None
+            x = self.copy(x)
+        out = empty((*index.shape, x.shape[2]), x.dtype, ()) if out is None else out
+        self.queue.gather(x, index, what, out)
+        return out
+
+    def scatter_add(
+        self, updates: Array, index: Array, length: int, what: str, *, out: Array | None = None
+    ) -> Array | None:
+        if not (takes(updates, out) and length and index.flags.aligned):
+            return None
+        out = floats((len(updates), length, updates.shape[2])) if out is None else out
+        rows = updates if adjacent(updates, 2) else self._copied(updates)
+        self.queue.scatter_add(rows, index, what, out)
+        return out
+
     def fused(
         self, operands: Sequence[Array | Scalar], formula: Formula, *, out: Array | None = None
     ) -> Array | None:
@@ -116,7 +167,7 @@ class Lowering(NativeNorms):
     def reduce(
         self, x: Array, how: Reduction, axes: Shape, *, out: Array | None = None
     ) -> Array | None:
-        if how not in ("sum", "mean") or not takes(x, out):
+        if how == "prod" or not takes(x, out):
             return None
         if out is None:
             out = floats(tuple(1 if axis in axes else n for axis, n in enumerate(x.shape)))
@@ -129,14 +180,25 @@ class Lowering(NativeNorms):
             )
             x, shape = self._copied(x, order), (1, out.size, x.size // out.size, 1)
         total = out if layout.is_dense(out, order) else floats(out.shape, order)
-        divisor = x.size // out.size if how == "mean" else 1
-        self.queue.sum(x.transpose(order).reshape(shape), divisor, total.transpose(order))
+        terms = x.transpose(order).reshape(shape)
+        if how in ("max", "min"):
+            self.queue.extreme(terms, how == "max", total.transpose(order))
+        else:
+            self.queue.sum(
+                terms, x.size // out.size if how == "mean" else 1, total.transpose(order)
+            )
         if total is not out:
             self.queue.copy(total, out)
         return out
 
     def matmul(
-        self, a: Array, b: Array, epilogue: Epilogue = NO_EPILOGUE, *, out: Array | None = None
+        self,
+        a: Array,
+        b: Array,
+        epilogue: Epilogue = NO_EPILOGUE,
+        factors: DType = FLOAT32,
+        *,
+        out: Array | None = None,
     ) -> Array | None:
         if not takes(a, b, out) or not (epilogue is NO_EPILOGUE or takes_epilogue(epilogue)):
             return None
@@ -144,6 +206,10 @@ class Lowering(NativeNorms):
         if epilogue is not NO_EPILOGUE:
             epilogue = self._epilogue(epilogue, out)
         if not adjacent(a, -1):
+            if epilogue is NO_EPILOGUE and adjacent(a, -2) and adjacent(b, -1):
+                left, right, sums = (a, b, out) if a.ndim == 3 else (a[None], b[None], out[None])
+                self.queue.transposed_matmul(left.swapaxes(1, 2), right, sums)
+                return out
             a = self._copied(a)
         matrices, result = b, out
         if a.ndim == 2:
@@ -164,6 +230,12 @@ class Lowering(NativeNorms):
             return out
         distinct = matrices if matrices.strides[0] else matrices[:1]
         weights = distinct.transpose(0, 2, 1)[:, :, None, None]
+        if factors != FLOAT32 and len(distinct) == 1 and self.backend.is_frozen(b):
+            if epilogue.residual is not None:
+                epilogue = epilogue._replace(residual=_as_image(epilogue.residual))
+            pairs = self._paired(b, "matmul", weights)
+            self.queue.conv_pairs(_as_image(a), pairs, _POINTWISE, epilogue, _as_image(result))
+            return out
         packed = self._prepared(b, "matmul", lambda queue: packed_weights(queue, weights))
         self.queue.matmul(a, packed, epilogue, result)
         return out
@@ -184,6 +256,10 @@ class Lowering(NativeNorms):
     ) -> Array | None:
         how = Pooling.EXCLUSIVE_AVERAGE if exclusive else Pooling.AVERAGE
         return self._pool(x, window, how, out)
+
+
+def _as_image(matrices: Array) -> Array:
+    return matrices.swapaxes(1, 2)[:, :, None]
 
 
 def _lie_alike(x: Array, y: Array) -> bool:

@@ -218,10 +218,13 @@ class NumpyBackend(Backend):
             product += epilogue.bias.reshape(bias_shape)
         if epilogue.residual is not None:
             product += epilogue.residual
-        if epilogue.activation is None:
+        if epilogue.activation is not None:
+            parameters = (zero_dimensional(p, product.dtype) for p in epilogue.parameters)
+            product = FUNCTIONS[epilogue.activation](product, *parameters)
+        if epilogue.affine is None:
             return product
-        parameters = (zero_dimensional(p, product.dtype) for p in epilogue.parameters)
-        return FUNCTIONS[epilogue.activation](product, *parameters)
+        scale, shift = (zero_dimensional(p, product.dtype) for p in epilogue.affine)
+        return product * scale + shift
 
     def matmul(
         self, a: Array, b: Array, epilogue: Epilogue = NO_EPILOGUE, *, out: Array | None = None

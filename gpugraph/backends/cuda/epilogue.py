@@ -39,7 +39,7 @@ class Form(NamedTuple):
 
 
 def form(epilogue: Epilogue, out: Array) -> Form:
-    bias, residual, activation, parameters = epilogue
+    bias, residual, activation, parameters, _ = epilogue
     result = out.dtype
     return Form(
         result if bias is None else bias.dtype,
@@ -58,7 +58,7 @@ def arguments(
     gpu: Launcher, epilogue: Epilogue, order: Order | None
 ) -> tuple[Array | None, Array | None, tuple[float, ...]]:
     """The bias, the residual in the output's order, and all three parameters."""
-    bias, residual, _, parameters = epilogue
+    bias, residual, _, parameters, _ = epilogue
     return (
         None if bias is None else gpu.packed(bias),
         None if residual is None else gpu.packed(residual, order),

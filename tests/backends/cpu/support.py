@@ -10,6 +10,7 @@ from gpugraph.backends.base import Epilogue, Window
 from gpugraph.backends.cpu.reference import NumpyBackend
 
 REFERENCE = NumpyBackend()
+ANY_ORDER = object()
 ACTIVATIONS = {
     None: (),
     "relu": (),
@@ -67,7 +68,8 @@ def random_epilogue(rng, shape, channels):
     activation = pick(rng, ACTIVATIONS)
     bias = operand(rng, (channels,)) if rng.integers(2) else None
     residual = operand(rng, shape) if rng.integers(2) else None
-    return Epilogue(bias, residual, activation, ACTIVATIONS[activation])
+    affine = pick(rng, (None, None, (-0.75, 0.25)))
+    return Epilogue(bias, residual, activation, ACTIVATIONS[activation], affine)
 
 
 def widened(value):
@@ -104,7 +106,7 @@ def check(backend, kernel, *args, order=None, tolerance=1e-5):
             cpu.set_num_threads(threads)
             results.append(getattr(backend, kernel)(*args))
     assert results[0].dtype == np.float32
-    assert layout.is_dense(results[0], order)
+    assert layout.is_dense(results[0], layout.order_of(results[0]) if order is ANY_ORDER else order)
     assert_close(results[0], expected, tolerance)
     np.testing.assert_array_equal(*results)
     return results[0]

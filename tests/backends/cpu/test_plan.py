@@ -4,6 +4,7 @@ import gc
 import multiprocessing
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -96,6 +97,16 @@ def test_concurrent_callers_get_the_same_results(native):
 
     with ThreadPoolExecutor(4) as callers:
         assert len(set().union(*callers.map(work, range(4)))) == 1
+
+
+def test_an_idle_pool_does_not_spin(native, rng):
+    """It counts the processor time of three threads that have no work, whatever the load."""
+    a = normal(rng, (200, 200))
+    native.matmul(a, a)
+    time.sleep(0.05)
+    before = time.process_time()
+    time.sleep(0.2)
+    assert time.process_time() - before < 0.02
 
 
 def test_the_process_exits_while_daemon_threads_compute():

@@ -1,6 +1,7 @@
 """Native convolution and matmul at every SIMD level."""
 
 import math
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from gpugraph.backends.formula import ACTIVATIONS as FUSABLE
 from gpugraph.backends.layout import CHANNELS_LAST
 from tests.backends.cpu.support import (
     ACTIVATIONS,
+    ANY_ORDER,
     REFERENCE,
     assert_close,
     check,
@@ -33,15 +35,14 @@ def check_convolution(backend, rng, window, image, groups, inputs, outputs, batc
     epilogue = random_epilogue(rng, dy.shape, len(weight))
     check(backend, "conv2d", x, weight, window, groups, epilogue, order=CHANNELS_LAST)
     check(backend, "conv2d_data_grad", dy, weight, window, groups, image, order=CHANNELS_LAST)
-    check(backend, "conv2d_weight_grad", x, dy, window, groups)
+    check(backend, "conv2d_weight_grad", x, dy, window, groups, order=ANY_ORDER)
 
 
 @pytest.fixture(params=[2, 4])
 def winograd(request, native, monkeypatch):
     """A backend that uses one tile size for every convolution it is given."""
-    monkeypatch.setattr(
-        "gpugraph.backends.cpu.convolution.winograd_tile", lambda *args: request.param
-    )
+    for choice in ("winograd_tile", "weight_grad_tile"):
+        monkeypatch.setattr(f"gpugraph.backends.cpu.estimates.{choice}", lambda *_: request.param)
     return native
 
 
@@ -75,7 +76,7 @@ def test_common_depthwise_windows_at_every_width(native, rng, size, stride):
         (Window((3, 3), (2, 2), (1, 1), (1, 1)), (7, 7), 300, 150),  # and over the taps
         (Window((9, 9), before=(4, 4), after=(4, 4)), (6, 6), 9, 9),  # more taps than a pass holds
         (Window((7, 7), (2, 2), (3, 3), (3, 3)), (61, 61), 3, 64),  # a stem, in several slabs
-        (SAME, (44, 44), 136, 8),  # a weight gradient in several steps
+        (SAME, (44, 44), 136, 8),  # a weight gradient in several parts
         (SAME, (14, 14), 64, 64),  # whichever algorithm is chosen
     ],
 )
@@ -153,6 +154,39 @@ def test_only_frozen_weights_are_remembered(native, rng):
     np.testing.assert_array_equal(native.conv2d(x, native.freeze(weight), SAME, 1), 2 * first)
     weight *= 2  # breaks the promise, which shows that the packed form is reused
     np.testing.assert_array_equal(native.conv2d(x, weight, SAME, 1), 2 * first)
+
+
+def test_large_and_transposed_weights_are_remembered_from_their_second_use(native, rng):
+    x, weight = normal(rng, (8, 300)), native.freeze(normal(rng, (310, 300)))
+    results = []
+    for _ in range(3):
+        results.append(native.matmul(x, native.transpose(weight, (1, 0))))
+        weight *= 2  # breaks the promise
+    np.testing.assert_array_equal(results[1:], [2 * results[0]] * 2)
+    del weight
+    assert not native._frozen
+
+
+def test_products_with_a_transposed_left_operand(native, rng):
+    for batch, m, k, n in [((), 270, 9, 300), ((), 7, 5000, 19), ((5,), 13, 257, 64)]:
+        a, b = normal(rng, (*batch, k, m)), normal(rng, (*batch, k, n))
+        with mock.patch.object(native._native, "_copied", side_effect=AssertionError):
+            check(native, "matmul", a.swapaxes(-1, -2), b)
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_weight_gradients_keep_extreme_values_in_their_place(winograd, rng, value):
+    x, dy = normal(rng, (1, 16, 9, 9)), normal(rng, (1, 32, 9, 9))
+    x[0, 3, 0, 0] = value
+    assert np.isfinite(
+        check(winograd, "conv2d_weight_grad", x, dy, SAME, 1, order=ANY_ORDER)[:, 3, 2]
+    ).all()
+
+
+def test_a_winograd_weight_gradient_in_several_steps(winograd, rng, monkeypatch):
+    monkeypatch.setattr("gpugraph.backends.cpu.gradients._TRANSFORMED_FLOATS", 20_000)
+    x, dy = normal(rng, (5, 16, 9, 9)), normal(rng, (5, 32, 9, 9))
+    check(winograd, "conv2d_weight_grad", x, dy, SAME, 1, order=ANY_ORDER)
 
 
 def test_empty_and_foreign_operands_go_to_numpy(native, rng):

@@ -6,11 +6,22 @@
 #include <memory>
 #include <stdexcept>
 
+#include "memory.h"
+
+// Before 3.13, Python's headers declare these without C linkage.
+namespace tracing {
+extern "C" __attribute__((visibility("default"))) int PyTraceMalloc_Track(unsigned, std::uintptr_t,
+                                                                          std::size_t);
+extern "C" __attribute__((visibility("default"))) int PyTraceMalloc_Untrack(unsigned,
+                                                                            std::uintptr_t);
+}  // namespace tracing
+
 namespace gpugraph {
 namespace {
 
 constexpr Int kAlignedBytes = 4096;
 constexpr Int kElementsUnderGil = 8192;
+constexpr unsigned kNumpyDomain = 389047;  // where tracemalloc counts the data of arrays
 
 nb::object checked(PyObject* object) {
   if (!object) throw nb::python_error();
@@ -19,6 +30,23 @@ nb::object checked(PyObject* object) {
 
 PyArrayObject* as_array(nb::handle object) {
   return reinterpret_cast<PyArrayObject*>(object.ptr());
+}
+
+// A capsule that owns a block, and has its size for a context.
+nb::object new_block(std::size_t bytes) {
+  void* block = take_memory(bytes);
+  PyObject* capsule = PyCapsule_New(block, nullptr, [](PyObject* self) {
+    void* own = PyCapsule_GetPointer(self, nullptr);
+    tracing::PyTraceMalloc_Untrack(kNumpyDomain, reinterpret_cast<std::uintptr_t>(own));
+    give_memory(own, reinterpret_cast<std::size_t>(PyCapsule_GetContext(self)));
+  });
+  if (!capsule) {
+    give_memory(block, bytes);
+    throw nb::python_error();
+  }
+  PyCapsule_SetContext(capsule, reinterpret_cast<void*>(bytes));
+  tracing::PyTraceMalloc_Track(kNumpyDomain, reinterpret_cast<std::uintptr_t>(block), bytes);
+  return nb::steal(capsule);
 }
 
 bool read_scalar(PyObject* object, float& value) {
@@ -106,12 +134,13 @@ nb::object new_array(PyArray_Descr* dtype, int rank, const Int* shape, const Int
 
   nb::object owner;
   char* data = nullptr;
-  // NumPy reports the sizes that are too large to be true.
+  // NumPy reports the sizes that are too large, with the shape.
   if (bytes >= kAlignedBytes && bytes < 0x1p52) {
-    npy_intp length = npy_intp(bytes) + 63;
-    owner = checked(PyArray_SimpleNew(1, &length, NPY_UINT8));
-    data = PyArray_BYTES(as_array(owner));
-    data += -reinterpret_cast<std::uintptr_t>(data) % 64;
+    try {
+      owner = new_block(std::size_t(bytes));
+      data = static_cast<char*>(PyCapsule_GetPointer(owner.ptr(), nullptr));
+    } catch (const std::bad_alloc&) {
+    }
   }
   Py_INCREF(dtype);
   nb::object array = checked(PyArray_NewFromDescr(&PyArray_Type, dtype, rank, shape, strides, data,

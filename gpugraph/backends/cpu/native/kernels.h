@@ -16,6 +16,9 @@ constexpr Int kTileRows = 6;     // pixels in a register tile
 constexpr Int kMaxDepth = 1024;  // products summed in one pass over a tile
 constexpr Int kThinRows = 4;     // most rows of a matmul that reads its weights unpacked
 constexpr Int kThinColumns = 256;
+constexpr Int kOuterDepth = 256;    // pixels that a weight gradient holds in panels at a time
+constexpr Int kOuterColumns = 256;  // most columns of those panels
+constexpr Int kOuterStrip = kOuterDepth * kTileRows + kLine;  // an odd number of lines
 constexpr int kMaxRank = 8;
 constexpr int kMaxOperands = 24;
 constexpr int kMaxKept = 4;
@@ -60,13 +63,15 @@ struct Window {
   Int height, width, stride_y, stride_x, top, left, dilation_y, dilation_x;
 };
 
-// Adds the bias and the residual, clamps, then applies the activation (to_float32 does nothing).
+// Adds the bias and the residual, clamps, then applies the activation, the scale and the shift. As
+// activations, multiply_add applies only the last two, and to_float32 nothing at all.
 struct Epilogue {
   const float* bias;
   const float* residual;  // laid out like the output
   float low, high;
   Function activation;
   float parameters[3];
+  float scale = 1, shift = -0.0f;
 };
 
 // A convolution, or a matmul as one of size 1x1 whose groups are the batch. A task is a slab of
@@ -99,6 +104,27 @@ struct WinogradWeights {
   const float* from;
   float* to;
   Int tile, outputs, inputs, strides[4];
+};
+
+// Sums dy[pixel][output] * x[pixel + tap][input] over the pixels. A task takes one part of them,
+// for a block of `rows` outputs by `columns` taps and inputs.
+struct WeightGrad {
+  Image x, dy;  // the first group
+  Window window;
+  float* sums;  // [part][group][output][tap][input]
+  Int groups, x_group, dy_group;
+  Int part_pixels, rows, columns;
+};
+
+// The stages before and after the product, for a 3x3 window of stride 1.
+struct WinogradGrad {
+  Conv conv;  // its `y` is the gradient
+  Int tile;
+  float *inputs, *grads;  // [element][tile][channel]
+  Int input_plane, grad_plane;
+  float* sums;  // [element][output][input]
+  float* out;   // [output][tap][input]
+  int* nonfinite;
 };
 
 // A task is a band of output rows, which is a single row if the window's rows are dilated.
@@ -135,6 +161,14 @@ struct Pool {
   Image x, y;
   Window window;
   Pooling how;
+};
+
+// A task is a band of rows of `dx`, which is dense. Only max pooling reads `x`.
+struct PoolGrad {
+  Image x, dy, dx;
+  Window window;
+  Pooling how;
+  Int band;
 };
 
 // Values are numbered: the operands, then the steps' results.
@@ -181,8 +215,18 @@ struct Kernels {
   void (*formula)(const Formula&, Int first_block, Int end_block, Worker&);
   double (*sum)(const float* x, Int count);
   void (*add_rows)(const float* x, Int rows, Int stride, Int columns, double* totals);
+  float (*extreme)(const float* x, Int count, bool largest);
+  void (*extreme_rows)(const float* x, Int rows, Int stride, Int columns, bool largest, float* out);
+  void (*weight_grad)(const WeightGrad&, Int task, Worker&);
+  void (*winograd_operands)(const WinogradGrad&, Int task);
+  void (*winograd_sums)(const WinogradGrad&, Int task);
+  void (*pool_grad)(const PoolGrad&, Int task);
 };
 
 extern const Kernels baseline_kernels, avx2_kernels, avx512_kernels;
+
+// Built only where GPUGRAPH_BFLOAT16 is defined. One group, a dense result, and weights that hold
+// pairs of inputs. The scratch memory holds plane_size(1, pairs in a window) for each pixel.
+void convolve_pairs(const Conv&, Int task, Worker&);
 
 }  // namespace gpugraph

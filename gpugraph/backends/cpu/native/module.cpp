@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <stdexcept>
 
+#include "memory.h"
 #include "queue.h"
 #include "threads.h"
 
@@ -117,6 +118,18 @@ NB_MODULE(_native, m) {
   m.def("set_thread_count", set_thread_count);
   m.def("empty", empty);
   m.def("takes", takes);
+  m.def("has_bfloat16", has_bfloat16);
+  m.def("cache_floats", cache_floats);
+  m.def("reserved_memory", reserved_memory);
+
+  nb::register_exception_translator([](const std::exception_ptr& thrown, void*) {
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const OutOfRange& error) {
+      const nb::object kind = nb::module_::import_("gpugraph.errors").attr("OutOfRangeError");
+      PyErr_SetString(kind.ptr(), error.what());
+    }
+  });
 
   nb::enum_<Pooling>(m, "Pooling")
       .value("MAX", Pooling::max)
@@ -138,6 +151,15 @@ NB_MODULE(_native, m) {
       .def("winograd", &Queue::winograd)
       .def("depthwise", &Queue::depthwise)
       .def("depthwise_grad", &Queue::depthwise_grad)
+      .def("weight_grad", &Queue::weight_grad)
+      .def("transposed_matmul", &Queue::transposed_matmul)
+      .def("pool_grad", &Queue::pool_grad)
+      .def("conv_pairs", &Queue::conv_pairs)
+      .def("gather", &Queue::gather)
+      .def("scatter_add", &Queue::scatter_add)
+      .def("uniform", &Queue::uniform)
+      .def("extreme", &Queue::extreme)
+      .def("side_by_side", &Queue::side_by_side)
       .def("matmul", &Queue::matmul)
       .def("thin_matmul", &Queue::thin_matmul)
       .def("pool", &Queue::pool)

@@ -14,23 +14,6 @@ namespace {
 constexpr Int kTasksPerThread = 8;
 constexpr Int kPointerFloats = 2;
 
-// Floats in a core's second-level cache.
-Int cache_floats() {
-  static const Int floats = [] {
-    Int bytes = 0;
-#ifdef _SC_LEVEL2_CACHE_SIZE
-    bytes = sysconf(_SC_LEVEL2_CACHE_SIZE);
-#endif
-    return std::clamp<Int>(bytes > 0 ? bytes : 512 << 10, 256 << 10, 2 << 20) / 4;
-  }();
-  return floats;
-}
-
-// The size, in whole units, of the fewest near-equal pieces that are no larger than about `most`.
-Int even_piece(Int total, Int most, Int unit = 1) {
-  return round_up(ceil_div(total, ceil_div(total, larger(most, 1))), unit);
-}
-
 // Sets the slab and block sizes, shrinking them until every thread has several tasks.
 void cut(Conv& conv, Int rows, Int panels, Int groups, Int cycles, Int least_slab,
          auto prefer_blocks) {
@@ -68,6 +51,21 @@ void flatten(Conv& conv) {
 }
 
 }  // namespace
+
+Int cache_floats() {
+  static const Int floats = [] {
+    Int bytes = 0;
+#ifdef _SC_LEVEL2_CACHE_SIZE
+    bytes = sysconf(_SC_LEVEL2_CACHE_SIZE);
+#endif
+    return std::clamp<Int>(bytes > 0 ? bytes : 512 << 10, 256 << 10, 2 << 20) / 4;
+  }();
+  return floats;
+}
+
+Int even_piece(Int total, Int most, Int unit) {
+  return round_up(ceil_div(total, ceil_div(total, larger(most, 1))), unit);
+}
 
 Int packed_size(const Kernels& kernels, const Strided& weights) {
   const Int* shape = weights.shape;
@@ -126,6 +124,23 @@ Task conv_task(const Kernels& kernels, Conv conv, Int groups) {
     parallel_for(loop, [&](Int task, Worker& worker) { kernels.conv(conv, task, worker); });
   };
 }
+
+#ifdef GPUGRAPH_BFLOAT16
+// A slab's rounded windows stay in the cache while every block of weights passes.
+Task pairs_task(const Kernels& kernels, Conv conv) {
+  const Int pixels = conv.y.batch * conv.y.height * conv.y.width;
+  const Int depth = conv.window.height * conv.window.width * ceil_div(conv.x.channels, 2);
+  const Int cycles = pixels * (depth + 8) * ceil_div(conv.y.channels, kernels.lanes) / 2;
+
+  conv.block = cache_floats() / 4 / (smaller(depth, kMaxDepth) * kernels.panel);
+  conv.slab = std::clamp<Int>(cache_floats() / 4 / depth, 60, 240);
+  cut(conv, pixels, ceil_div(conv.y.channels, kernels.panel), 1, cycles, 2 * kTileRows,
+      [&] { return conv.block * kernels.panel > 2 * conv.slab; });
+  return [conv, loop = Loop{conv.slabs * conv.blocks, cycles, conv.slab * plane_size(1, depth)}] {
+    parallel_for(loop, [&](Int task, Worker& worker) { convolve_pairs(conv, task, worker); });
+  };
+}
+#endif
 
 Task winograd_pack_task(const Kernels& kernels, const Strided& weights, Int tile, float* packed) {
   WinogradWeights job{weights.floats(), packed, tile, weights.shape[1], weights.shape[4], {}};

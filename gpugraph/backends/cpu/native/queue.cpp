@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <stdexcept>
 
+#include "threads.h"
+
 namespace gpugraph {
 
 void require(bool condition, const char* what) {
@@ -84,6 +86,11 @@ Epilogue epilogue_of(nb::handle given, nb::handle out, Int channels) {
             "a residual that lies like the result");
     epilogue.residual = r.floats();
   }
+  if (const nb::object affine = given[4]; !affine.is_none()) {
+    epilogue.scale = float(nb::cast<double>(affine[0]));
+    epilogue.shift = float(nb::cast<double>(affine[1]));
+    epilogue.activation = Function::multiply_add;
+  }
   if (activation.is_none()) return epilogue;
 
   const nb::object parameters = given[3];
@@ -98,6 +105,7 @@ Epilogue epilogue_of(nb::handle given, nb::handle out, Int channels) {
     epilogue.high = epilogue.parameters[1];
   } else {
     epilogue.activation = function;
+    if (function == Function::hard_swish) epilogue.scale /= epilogue.parameters[1];
   }
   return epilogue;
 }
@@ -122,6 +130,23 @@ void attach_weights(const Kernels& kernels, Conv& conv, nb::handle packed, Int g
   conv.weights_group = rows == 1 ? 0 : size;
 }
 
+// An index of shape [layers, count].
+Strided index_of(nb::handle object, Int layers, Int count) {
+  const Strided index = strided(object);
+  auto* array = reinterpret_cast<PyArrayObject*>(object.ptr());
+  require(PyArray_ISSIGNED(array) && index.itemsize >= 4 &&
+              array_of(object.ptr(), PyArray_TYPE(array)) && index.rank == 2 &&
+              index.shape[0] == layers && index.shape[1] == count,
+          "a matching int32 or int64 index");
+  return index;
+}
+
+bool is_dense(const Image& x) {
+  return (x.width == 1 || x.pixel_stride == x.channels) &&
+         (x.height == 1 || x.row_stride == x.width * x.channels) &&
+         (x.batch == 1 || x.batch_stride == x.height * x.width * x.channels);
+}
+
 // Returns the size of the transformed weights.
 Int check_winograd(const Kernels& kernels, const Strided& weights, Int tile) {
   const Int* shape = weights.shape;
@@ -133,6 +158,14 @@ Int check_winograd(const Kernels& kernels, const Strided& weights, Int tile) {
 }
 
 }  // namespace
+
+bool has_bfloat16() {
+#ifdef GPUGRAPH_BFLOAT16
+  return __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512bf16");
+#else
+  return false;
+#endif
+}
 
 void Queue::submit(Task task, std::initializer_list<Object> used) {
   if (records) {
@@ -207,6 +240,105 @@ void Queue::depthwise_grad(Object x, Object dy, Object window, Object out) {
   require(job.x.batch == job.dy.batch && job.x.channels == job.dy.channels, "matching images");
   float* to = dense_floats(writable(out), job.x.channels * job.window.height * job.window.width);
   submit(depthwise_grad_task(kernels, job, to), {x, dy, out});
+}
+
+void Queue::weight_grad(Object x, Object dy, Object window, Int groups, Int tile, Object out) {
+  WeightGrad job{image(x), image(dy), window_of(window), nullptr, groups, 0, 0, 0, 0, 0};
+  require(groups > 0 && job.x.batch == job.dy.batch && job.x.channels % groups == 0 &&
+              job.dy.channels % groups == 0,
+          "matching images in whole groups");
+  const Int inputs = job.x_group = job.x.channels /= groups;
+  const Int outputs = job.dy_group = job.dy.channels /= groups;
+  const Window& w = job.window;
+  job.sums = dense_floats(writable(out), groups * outputs * w.height * w.width * inputs);
+  if (!tile) return submit(weight_grad_task(kernels, job), {x, dy, out});
+  check_winograd(kernels, {nullptr, 4, 5, {groups, outputs, w.height, w.width, inputs}, {}}, tile);
+  require(w.stride_y * w.stride_x * w.dilation_y * w.dilation_x == 1 && outputs <= kMaxDepth,
+          "a plain 3x3 window");
+  submit(winograd_grad_task(kernels, job, tile), {x, dy, out});
+}
+
+void Queue::transposed_matmul(Object a, Object b, Object out) {
+  const Strided left = floats(a, 3), right = floats(b, 3);
+  require(left.shape[0] == right.shape[0] && left.shape[1] == right.shape[1], "matching matrices");
+  WeightGrad job{};
+  job.x = matrix(right), job.dy = matrix(left);
+  job.window = {1, 1, 1, 1, 0, 0, 1, 1};
+  job.groups = left.shape[0];
+  job.x_group = right.float_stride(0), job.dy_group = left.float_stride(0);
+  job.sums = dense_floats(writable(out), job.groups * left.shape[2] * right.shape[2]);
+  submit(weight_grad_task(kernels, job), {a, b, out});
+}
+
+void Queue::pool_grad(Object x, Object dy, Object window, Pooling how, Object out) {
+  const PoolGrad job{image(x), image(dy), image(writable(out)), window_of(window), how, 0};
+  require(same_shape(strided(x), strided(out)) && is_dense(job.dx) &&
+              job.dy.batch == job.dx.batch && job.dy.channels == job.dx.channels,
+          "matching images");
+  submit(pool_grad_task(kernels, job), {x, dy, out});
+}
+
+void Queue::conv_pairs(Object x, Object packed, Object window, Object epilogue, Object out) {
+  require(has_bfloat16() && kernels.lanes == 16, "AVX-512 BF16");
+  Conv conv = conv_of(x, window, epilogue, out);
+  require(is_dense(conv.y), "a dense result");
+  const Int depth = conv.window.height * conv.window.width * ceil_div(conv.x.channels, 2);
+  conv.weights = dense_floats(packed, round_up(conv.y.channels, kernels.lanes) * depth);
+#ifdef GPUGRAPH_BFLOAT16
+  submit(pairs_task(kernels, conv), {x, packed, epilogue, out});
+#endif
+}
+
+void Queue::gather(Object x, Object index, const std::string& what, Object out) {
+  const Strided from = strided(x), to = strided(writable(out));
+  require(from.rank == 3 && to.rank == 3 && to.size() > 0 && from.itemsize == to.itemsize &&
+              from.shape[0] == to.shape[0] && from.shape[2] == to.shape[2] &&
+              (from.shape[2] == 1 || from.strides[2] == from.itemsize) &&
+              PyArray_IS_C_CONTIGUOUS(reinterpret_cast<PyArrayObject*>(out.ptr())),
+          "matching dense rows");
+  submit(gather_task(from, index_of(index, to.shape[0], to.shape[1]), what, to.data),
+         {x, index, out});
+}
+
+void Queue::scatter_add(Object updates, Object index, const std::string& what, Object out) {
+  const Strided from = floats(updates, 3);
+  const Int length = floats(out, 3).shape[1];
+  require(adjacent(from, 2), "dense rows");
+  float* to = dense_floats(writable(out), from.shape[0] * length * from.shape[2]);
+  submit(scatter_add_task(from, index_of(index, from.shape[0], from.shape[1]), length, what, to),
+         {updates, index, out});
+}
+
+void Queue::uniform(std::uint64_t seed, std::uint64_t stream, Object out) {
+  const Int size = floats(out, 1).size();
+  submit(uniform_task(seed, stream, size, dense_floats(writable(out), size)), {out});
+}
+
+void Queue::extreme(Object x, bool largest, Object out) {
+  const Strided from = floats(x, 4);
+  dense_floats(x, from.size());
+  float* to = dense_floats(writable(out), from.shape[1] * from.shape[3]);
+  submit(extreme_task(kernels, from, largest, to), {x, out});
+}
+
+void Queue::side_by_side(nb::tuple queues) {
+  std::vector<std::vector<Task>> lanes;
+  for (nb::handle queue : queues) lanes.push_back(nb::cast<const Queue&>(queue).tasks_);
+  auto task = [lanes = std::move(lanes)] {
+    std::vector<std::exception_ptr> errors(lanes.size());
+    parallel_for({Int(lanes.size()), Int(1) << 30, 0}, [&](Int lane, Worker&) {
+      const Alone alone;
+      try {
+        for (const Task& step : lanes[lane]) step();
+      } catch (...) {
+        errors[lane] = std::current_exception();
+      }
+    });
+    for (const std::exception_ptr& error : errors) {
+      if (error) std::rethrow_exception(error);
+    }
+  };
+  submit(std::move(task), {queues});
 }
 
 void Queue::matmul(Object a, Object packed, Object epilogue, Object out) {

@@ -5,6 +5,9 @@
 
 namespace gpugraph {
 
+// Whether the build and the processor have AVX-512 BF16.
+bool has_bfloat16();
+
 class Queue {
  public:
   using Object = nb::handle;
@@ -19,6 +22,15 @@ class Queue {
                 Object out);
   void depthwise(Object x, Object weights, Object window, Object epilogue, Object out);
   void depthwise_grad(Object x, Object dy, Object window, Object out);
+  void weight_grad(Object x, Object dy, Object window, Int groups, Int tile, Object out);
+  void transposed_matmul(Object a, Object b, Object out);
+  void pool_grad(Object x, Object dy, Object window, Pooling how, Object out);
+  void conv_pairs(Object x, Object packed, Object window, Object epilogue, Object out);
+  void gather(Object x, Object index, const std::string& what, Object out);
+  void scatter_add(Object updates, Object index, const std::string& what, Object out);
+  void uniform(std::uint64_t seed, std::uint64_t stream, Object out);
+  void extreme(Object x, bool largest, Object out);
+  void side_by_side(nb::tuple queues);
   void matmul(Object a, Object packed, Object epilogue, Object out);
   void thin_matmul(Object a, Object b, Object epilogue, Object out);
   void pool(Object x, Object window, Pooling how, Object out);

@@ -71,4 +71,33 @@ Task sum_task(const Kernels& kernels, const Strided& x, double divisor, float* o
   };
 }
 
+// Shaped as for a sum. A task takes a block of results.
+Task extreme_task(const Kernels& kernels, const Strided& x, bool largest, float* out) {
+  const Int layers = x.shape[0], kept = x.shape[1], rows = x.shape[2], columns = x.shape[3];
+  const Int width = smaller(columns, kColumns), across = ceil_div(columns, width);
+  const Int height = std::clamp<Int>(kTaskElements / (layers * rows * width), 1, kept);
+  const Loop loop{ceil_div(kept, height) * across, x.size() / 4, 0};
+  const float* data = x.floats();
+
+  return [=, &kernels] {
+    parallel_for(loop, [&](Int task, Worker&) {
+      const Int top = task / across * height, left = task % across * width;
+      const Int count = smaller(width, columns - left);
+      for (Int k = top; k < smaller(top + height, kept); ++k) {
+        float* best = out + k * columns + left;
+        std::fill_n(best, count, largest ? -kInfinity : kInfinity);
+        for (Int layer = 0; layer < layers; ++layer) {
+          const float* from = data + (layer * kept + k) * rows * columns + left;
+          if (columns > 1) {
+            kernels.extreme_rows(from, rows, columns, count, largest, best);
+          } else if (const float value = kernels.extreme(from, rows, largest);
+                     (largest ? value > *best : value < *best) || value != value) {
+            *best = value;
+          }
+        }
+      }
+    });
+  };
+}
+
 }  // namespace gpugraph

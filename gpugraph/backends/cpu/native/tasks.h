@@ -3,6 +3,8 @@
 #pragma once
 
 #include <functional>
+#include <stdexcept>
+#include <string>
 
 #include "kernels.h"
 
@@ -30,13 +32,42 @@ struct Strided {
 
 Task copy_task(const Strided& from, const Strided& to);
 
+// gradients.cpp
+
+// The shape's `sums` is the result.
+Task weight_grad_task(const Kernels&, WeightGrad shape);
+Task winograd_grad_task(const Kernels&, const WeightGrad& direct, Int tile);
+Task pool_grad_task(const Kernels&, PoolGrad);
+
+// indexing.cpp
+
+// Python sees it as gpugraph.errors.OutOfRangeError.
+struct OutOfRange : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+// Arrays of rank 3 whose last axis is adjacent, an index of rank 2, and a C-ordered result.
+Task gather_task(const Strided& x, const Strided& index, const std::string& what, char* out);
+Task scatter_add_task(const Strided& updates, const Strided& index, Int length,
+                      const std::string& what, float* out);
+
+// random.cpp
+
+Task uniform_task(std::uint64_t seed, std::uint64_t stream, Int size, float* out);
+
 // products.cpp
+
+// Floats in a core's second-level cache.
+Int cache_floats();
+// The size, in whole units, of the fewest near-equal pieces that are no larger than about `most`.
+Int even_piece(Int total, Int most, Int unit = 1);
 
 // Packs weights of shape [groups, outputs, height, width, inputs] for Conv. Each group takes
 // packed_size floats.
 Task pack_task(const Kernels&, const Strided& weights, float* packed);
 Int packed_size(const Kernels&, const Strided& weights);
 Task conv_task(const Kernels&, Conv conv, Int groups);
+Task pairs_task(const Kernels&, Conv conv);
 Task winograd_pack_task(const Kernels&, const Strided& weights, Int tile, float* packed);
 // `weights` are the untransformed ones, shaped as for pack_task.
 Task winograd_task(const Kernels&, Conv conv, Int tile, const Strided& weights);
@@ -50,6 +81,7 @@ Task thin_matmul_task(const Kernels&, const ThinMatmul&, Int batch);
 Task pool_task(const Kernels&, const Pool&);
 // Sums axes 0 and 2 of a dense array of rank 4 and divides.
 Task sum_task(const Kernels&, const Strided& x, double divisor, float* out);
+Task extreme_task(const Kernels&, const Strided& x, bool largest, float* out);
 
 // elementwise.cpp
 

@@ -13,13 +13,14 @@
 #include <thread>
 #include <vector>
 
+#include "memory.h"
+
 namespace gpugraph {
 namespace {
 
 constexpr Int kCyclesPerThread = 10'000;
 // Long enough to bridge the Python between two eager kernels.
 constexpr auto kSpinTime = std::chrono::microseconds(500);
-constexpr std::align_val_t kAlignment{64};
 
 // Spins until `ready()`, or for kSpinTime. It yields now and then, in case the thread it waits
 // for needs this very core.
@@ -160,6 +161,7 @@ class Pool {
 };
 
 std::atomic<int> chosen_threads{1};
+thread_local int alone = 0;
 
 // Never destroyed: its threads may outlive the interpreter. A forked child has none of them, and
 // may have inherited held locks, so it abandons the pool for a new one.
@@ -174,7 +176,11 @@ void set_thread_count(int count) { chosen_threads = std::max(count, 1); }
 
 int thread_count() { return chosen_threads.load(std::memory_order_relaxed); }
 
+Alone::Alone() { ++alone; }
+Alone::~Alone() { --alone; }
+
 int threads_for(Int cycles) {
+  if (cycles < 2 * kCyclesPerThread || alone) return 1;
   return int(std::clamp<Int>(cycles / kCyclesPerThread, 1, thread_count()));
 }
 
@@ -190,12 +196,12 @@ void run_loop(const Loop& loop, LoopBody body, const void* context) {
   for (Int task = 0; task < loop.tasks; ++task) body(context, task, worker);
 }
 
-Buffer::~Buffer() { operator delete(data_, kAlignment); }
+Buffer::~Buffer() { give_memory(data_, size_ * sizeof(float)); }
 
 float* Buffer::reserve(Int floats) {
   if (floats > size_) {
-    void* grown = operator new(floats * sizeof(float), kAlignment);
-    operator delete(data_, kAlignment);
+    void* grown = take_memory(floats * sizeof(float));
+    give_memory(data_, size_ * sizeof(float));
     data_ = static_cast<float*>(grown);
     size_ = floats;
   }

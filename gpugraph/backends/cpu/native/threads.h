@@ -21,8 +21,8 @@ int threads_for(Int cycles);
 using LoopBody = void (*)(const void* context, Int task, Worker&);
 void run_loop(const Loop& loop, LoopBody body, const void* context);
 
-// Calls body(task, worker) for every task and returns when all are done. It must not throw or
-// start another loop.
+// Calls body(task, worker) for every task and returns when all are done. It must not throw. It may
+// start other loops only under an `Alone`.
 template <class Body>
 void parallel_for(const Loop& loop, const Body& body) {
   auto call = [](const void* context, Int task, Worker& worker) {
@@ -30,6 +30,12 @@ void parallel_for(const Loop& loop, const Body& body) {
   };
   run_loop(loop, call, &body);
 }
+
+// While one exists, the loops that its thread starts use no other thread.
+struct Alone {
+  Alone();
+  ~Alone();
+};
 
 // Uninitialised floats that start on a cache line.
 class Buffer {

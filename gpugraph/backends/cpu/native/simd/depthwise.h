@@ -138,6 +138,8 @@ void depthwise(const Depthwise& job, Int task, Worker& worker) {
     depthwise_band<3, 2>(job, band);
   } else if (is(5, 1)) {
     depthwise_band<5, 1>(job, band);
+  } else if (is(5, 2)) {
+    depthwise_band<5, 2>(job, band);
   } else {
     depthwise_band<1, 1>(job, band);
   }
@@ -146,7 +148,48 @@ void depthwise(const Depthwise& job, Int task, Worker& worker) {
     if (y.pixel_stride == y.channels) {
       activate(job.epilogue, pixel(y, band.n, row, 0), y.width * y.channels);
     } else {
-      for (Int x = 0; x < y.width; ++x) activate(job.epilogue, pixel(y, band.n, row, x), y.channels);
+      for (Int x = 0; x < y.width; ++x)
+        activate(job.epilogue, pixel(y, band.n, row, x), y.channels);
+    }
+  }
+}
+
+// One row of `dy` for a 3x3 window, with all nine sums in registers. Each pixel of `x` is loaded
+// once and then slides through the window.
+template <int Stride>
+NOINLINE void depthwise_grad_row(const DepthwiseGrad& job, Int n, Int row, float* sums) {
+  constexpr Int kPixels = 28;  // few enough that every channel of them stays in the first cache
+  const Image x = job.x, dy = job.dy;
+  const Int top = row * job.window.stride_y - job.window.top, channels = dy.channels;
+  const float* lines[3];
+  for (int i = 0; i < 3; ++i) {
+    lines[i] = inside(top + i, x.height) ? pixel(x, n, top + i, 0) : nullptr;
+  }
+  for (Int first = 0; first < dy.width; first += kPixels) {
+    for (Int c = 0; c < channels; c += kLanes) {
+      const Int count = channels - c;
+      auto read = [&](int i, Int column) __attribute__((always_inline)) {
+        const bool real = lines[i] && inside(column, x.width);
+        return real ? load(lines[i] + column * x.pixel_stride + c, count) : Vec{};
+      };
+      Int left = first * Stride - job.window.left;
+      Vec totals[3][3] = {}, held[3][3];
+      UNROLL for (int i = 0; i < 3; ++i) {
+        UNROLL for (int j = Stride; j < 3; ++j) held[i][j] = read(i, left + j - Stride);
+      }
+      for (Int p = first; p < smaller(first + kPixels, dy.width); ++p, left += Stride) {
+        const Vec grad = load(pixel(dy, n, row, p) + c, count);
+        UNROLL for (int i = 0; i < 3; ++i) {
+          UNROLL for (int j = 0; j < 3; ++j) {
+            held[i][j] = j + Stride < 3 ? held[i][(j + Stride) % 3] : read(i, left + j);
+            totals[i][j] = fma(held[i][j], grad, totals[i][j]);
+          }
+        }
+      }
+      UNROLL for (int tap = 0; tap < 9; ++tap) {
+        float* total = sums + tap * channels + c;
+        store(total, load(total, count) + totals[tap / 3][tap % 3], count);
+      }
     }
   }
 }
@@ -162,6 +205,11 @@ void depthwise_grad(const DepthwiseGrad& job, Int task) {
   const Int end_row = smaller((task + 1) * job.rows, dy.batch * dy.height);
   for (Int index = task * job.rows; index < end_row; ++index) {
     const Int n = index / dy.height, row = index % dy.height;
+    if (window.height == 3 && window.width == 3 && window.dilation_y * window.dilation_x == 1 &&
+        window.stride_x <= 2) {
+      (window.stride_x == 1 ? depthwise_grad_row<1> : depthwise_grad_row<2>)(job, n, row, sums);
+      continue;
+    }
     for (Int tap = 0; tap < taps; ++tap) {
       const Int top = row * window.stride_y - window.top + tap / window.width * window.dilation_y;
       const Int left = tap % window.width * window.dilation_x - window.left;

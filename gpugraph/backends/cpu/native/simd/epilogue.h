@@ -7,28 +7,32 @@ namespace gpugraph {
 namespace {
 
 template <class Map>
-INLINE void map_in_place(float* y, Int count, Map map) {
-  for (Int i = 0; i < count; i += kLanes) store(y + i, map(load(y + i, count - i)), count - i);
+INLINE void map_in_place(const Epilogue& epilogue, float* y, Int count, Map map) {
+  const Vec scale = splat(epilogue.scale), shift = splat(epilogue.shift);
+  Int i = 0;
+  for (; i + kLanes <= count; i += kLanes) store(y + i, fma(map(load(y + i)), scale, shift));
+  if (i < count) store_part(y + i, fma(map(load_part(y + i, count - i)), scale, shift), count - i);
 }
 
 // Activations other than a clamp need more registers than a tile leaves free, so they take a
 // second pass while the results are still in the first-level cache.
 NOINLINE void activate_in_place(const Epilogue& epilogue, float* y, Int count) {
-  Vec a = splat(epilogue.parameters[0]), b = splat(epilogue.parameters[1]);
-  Vec c = splat(epilogue.parameters[2]);
+  const Vec a = splat(epilogue.parameters[0]), c = splat(epilogue.parameters[2]);
+  auto apply = [&](auto map)
+                   __attribute__((always_inline)) { map_in_place(epilogue, y, count, map); };
   switch (epilogue.activation) {
     case Function::leaky_relu:
-      return map_in_place(y, count, [=](Vec x) { return math::leaky_relu(x, a); });
-    case Function::hard_swish:
-      return map_in_place(y, count, [=](Vec x) { return math::hard_swish(x, a, b, c); });
+      return apply([=](Vec x) { return math::leaky_relu(x, a); });
+    case Function::hard_swish:  // its divisor is part of the scale
+      return apply([=](Vec x) { return x * at_most(math::relu(x + c), a); });
     case Function::swish:
-      return map_in_place(y, count, [=](Vec x) { return math::swish(x, a); });
+      return apply([=](Vec x) { return math::swish(x, a); });
     case Function::sigmoid:
-      return map_in_place(y, count, [](Vec x) { return math::sigmoid(x); });
+      return apply([](Vec x) { return math::sigmoid(x); });
     case Function::tanh:
-      return map_in_place(y, count, [](Vec x) { return math::tanh(x); });
+      return apply([](Vec x) { return math::tanh(x); });
     default:
-      return;
+      return apply([](Vec x) { return x; });
   }
 }
 

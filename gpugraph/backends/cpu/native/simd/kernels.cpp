@@ -6,8 +6,10 @@
 #include "conv.h"
 #include "depthwise.h"
 #include "formula.h"
+#include "outer.h"
 #include "reduce.h"
 #include "thin.h"
+#include "unpool.h"
 #include "winograd.h"
 
 #define TABLE(level) TABLE_OF(level)
@@ -32,6 +34,12 @@ const Kernels TABLE(GPUGRAPH_LEVEL) = {
     .formula = evaluate,
     .sum = sum,
     .add_rows = add_rows,
+    .extreme = extreme,
+    .extreme_rows = extreme_rows,
+    .weight_grad = weight_grad,
+    .winograd_operands = winograd_operands,
+    .winograd_sums = winograd_sums,
+    .pool_grad = pool_grad,
 };
 
 }  // namespace gpugraph

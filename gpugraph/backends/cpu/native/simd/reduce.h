@@ -57,6 +57,40 @@ void pool(const Pool& job, Int task) {
   job.how == Pooling::max ? pool_row<true>(job, n, row) : pool_row<false>(job, n, row);
 }
 
+INLINE Vec better(Vec a, Vec b, bool largest) {
+  return largest ? math::maximum(a, b) : math::minimum(a, b);
+}
+
+float extreme(const float* x, Int count, bool largest) {
+  float best = x[0];
+  auto consider = [&](float value) {
+    if ((largest ? value > best : value < best) || value != value) best = value;
+  };
+  if (count < kLanes) {
+    for (Int i = 1; i < count; ++i) consider(x[i]);
+    return best;
+  }
+  // The last vectors may overlap the ones before them.
+  Vec even = load(x + count - kLanes), odd = load(x + larger(count - 2 * kLanes, 0));
+  for (Int i = 0; i + 2 * kLanes < count; i += 2 * kLanes) {
+    even = better(even, load(x + i), largest);
+    odd = better(odd, load(x + i + kLanes), largest);
+  }
+  even = better(even, odd, largest);
+  UNROLL for (Int i = 0; i < kLanes; ++i) consider(even[i]);
+  return best;
+}
+
+// Improves on what `out` holds.
+void extreme_rows(const float* x, Int rows, Int stride, Int columns, bool largest, float* out) {
+  for (Int r = 0; r < rows; ++r) {
+    for (Int j = 0; j < columns; j += kLanes) {
+      const Int count = columns - j;
+      store(out + j, better(load(out + j, count), load(x + r * stride + j, count), largest), count);
+    }
+  }
+}
+
 // The compiler vectorises the plain loops of the two sums below.
 
 double sum(const float* x, Int count) {

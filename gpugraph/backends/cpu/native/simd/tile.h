@@ -44,6 +44,14 @@ struct Prefetch {
   }
 };
 
+INLINE Vec add_product(Vec x, Vec w, Vec sum) {
+#ifdef GPUGRAPH_PAIRS
+  return _mm512_dpbf16_ps(sum, __m512bh(x), __m512bh(w));
+#else
+  return fma(x, w, sum);
+#endif
+}
+
 template <int Rows, int Vectors>
 INLINE void multiply_step(Vec (&sums)[Rows][Vectors], const float* const (&rows)[Rows], Int k,
                           const float* weights) {
@@ -51,7 +59,7 @@ INLINE void multiply_step(Vec (&sums)[Rows][Vectors], const float* const (&rows)
   UNROLL for (int v = 0; v < Vectors; ++v) w[v] = load(weights + v * kLanes);
   UNROLL for (int r = 0; r < Rows; ++r) {
     Vec x = splat(rows[r][k]);
-    UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = fma(x, w[v], sums[r][v]);
+    UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = add_product(x, w[v], sums[r][v]);
   }
 }
 

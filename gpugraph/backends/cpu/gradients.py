@@ -1,0 +1,59 @@
+"""The gradients of convolution for its weights, and of pooling. None of them is ever recorded."""
+
+from __future__ import annotations
+
+import math
+
+from gpugraph.backends.base import Array, Pair, Window
+from gpugraph.backends.cpu import estimates
+from gpugraph.backends.cpu._native import Pooling, takes
+from gpugraph.backends.cpu.convolution import ConvolutionLowering, reads_runs
+from gpugraph.backends.cpu.lowering import floats
+from gpugraph.backends.formula import Formula
+from gpugraph.backends.layout import CHANNELS_LAST
+
+#: Floats of transformed images that a Winograd weight gradient holds at a time.
+_TRANSFORMED_FLOATS = 1 << 22
+_ADD = Formula.single("add", 2)
+
+
+class GradientLowering(ConvolutionLowering):
+    def conv2d_weight_grad(self, x: Array, dy: Array, window: Window, groups: int) -> Array | None:
+        if not takes(x, dy):
+            return None
+        channels, outputs, dy = x.shape[1], dy.shape[1], self._image(dy)
+        shape = (outputs, channels // groups, *window.size)
+        if groups == channels == outputs:
+            out = floats(shape)
+            self.queue.depthwise_grad(self._image(x), dy, window, out)
+            return out
+
+        x, window = self._runs(x, window) if reads_runs(x, window, groups) else (x, window)
+        x, step = self._image(x), len(x)
+        if tile := estimates.weight_grad_tile(x, dy, window, groups, self.queue.lanes):
+            transformed = (x.size + dy.size) * (1 + 2 / tile) ** 2
+            step = math.ceil(len(x) / math.ceil(transformed / _TRANSFORMED_FLOATS))
+        total = None
+        for first in range(0, len(x), step):
+            part, images = floats(shape, CHANNELS_LAST), slice(first, first + step)
+            sums = part.transpose(CHANNELS_LAST)
+            self.queue.weight_grad(x[images], dy[images], window, groups, tile, sums)
+            total = part if total is None else self.fused((total, part), _ADD)
+        return total
+
+    def max_pool_grad(self, x: Array, dy: Array, window: Window) -> Array | None:
+        if not takes(x, dy):
+            return None
+        out = floats(x.shape, CHANNELS_LAST)
+        self.queue.pool_grad(self._image(x), self._image(dy), window, Pooling.MAX, out)
+        return out
+
+    def avg_pool_grad(
+        self, dy: Array, window: Window, exclusive: bool, image: Pair
+    ) -> Array | None:
+        out = floats((*dy.shape[:2], *image), CHANNELS_LAST)
+        if not takes(dy, out):
+            return None
+        how = Pooling.EXCLUSIVE_AVERAGE if exclusive else Pooling.AVERAGE
+        self.queue.pool_grad(out, self._image(dy), window, how, out)
+        return out

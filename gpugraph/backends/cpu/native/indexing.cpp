@@ -1,0 +1,81 @@
+// Gathering and scattering of rows. They wait on memory, so baseline instructions are enough.
+
+#include <algorithm>
+#include <cstring>
+
+#include "tasks.h"
+#include "threads.h"
+
+namespace gpugraph {
+namespace {
+
+constexpr Int kTaskBytes = 1 << 16, kMostScans = 8;
+
+Int position(const Strided& index, Int layer, Int k) {
+  const char* at = index.data + layer * index.strides[0] + k * index.strides[1];
+  return index.itemsize == 4 ? *reinterpret_cast<const std::int32_t*>(at)
+                             : *reinterpret_cast<const std::int64_t*>(at);
+}
+
+void check_range(const Strided& index, Int length, const std::string& what) {
+  for (Int layer = 0; layer < (index.strides[0] ? index.shape[0] : 1); ++layer) {
+    for (Int k = 0; k < index.shape[1]; ++k) {
+      const Int at = position(index, layer, k);
+      if (at >= 0 && at < length) continue;
+      throw OutOfRange(what + " must lie in [0, " + std::to_string(length) + "), but holds " +
+                       std::to_string(at));
+    }
+  }
+}
+
+// Rows [first, end) of the result. `Bytes` is their size, or 0 if it is not a common one.
+template <Int Bytes>
+void gather_rows(const Strided x, const Strided index, char* out, Int first, Int end) {
+  const Int bytes = Bytes ? Bytes : x.shape[2] * x.itemsize, count = index.shape[1];
+  for (Int row = first, layer = first / count, k = first % count; row < end; ++row) {
+    const char* from = x.data + layer * x.strides[0] + position(index, layer, k) * x.strides[1];
+    std::memcpy(out + row * bytes, from, bytes);
+    if (++k == count) k = 0, ++layer;
+  }
+}
+
+}  // namespace
+
+Task gather_task(const Strided& x, const Strided& index, const std::string& what, char* out) {
+  const Int rows = index.size(), bytes = x.shape[2] * x.itemsize;
+  const Int step = ceil_div(kTaskBytes, bytes);
+  const auto gather = bytes == 4 ? gather_rows<4> : bytes == 8 ? gather_rows<8> : gather_rows<0>;
+  return [=] {
+    check_range(index, x.shape[1], what);
+    parallel_for({ceil_div(rows, step), rows * (bytes / 8 + 2), 0}, [&](Int task, Worker&) {
+      gather(x, index, out, task * step, smaller((task + 1) * step, rows));
+    });
+  };
+}
+
+// A task owns some rows of the result, and looks through the index for the updates to them.
+Task scatter_add_task(const Strided& updates, const Strided& index, Int length,
+                      const std::string& what, float* out) {
+  const Int layers = updates.shape[0], count = updates.shape[1], width = updates.shape[2];
+  const Int cycles = layers * (length + count) * (width / 2 + 1);
+  const Int scans = std::clamp<Int>(threads_for(cycles) / layers, 1, kMostScans);
+  const Int step = ceil_div(length, scans), pieces = ceil_div(length, step);
+  return [=] {
+    check_range(index, length, what);
+    parallel_for({layers * pieces, cycles, 0}, [&](Int task, Worker&) {
+      const Int layer = task / pieces, first = task % pieces * step;
+      const Int end = smaller(first + step, length);
+      float* rows = out + layer * length * width;
+      std::fill(rows + first * width, rows + end * width, 0.0f);
+      for (Int k = 0; k < count; ++k) {
+        const Int row = position(index, layer, k);
+        if (row < first || row >= end) continue;
+        const float* from =
+            updates.floats() + layer * updates.float_stride(0) + k * updates.float_stride(1);
+        for (Int j = 0; j < width; ++j) rows[row * width + j] += from[j];
+      }
+    });
+  };
+}
+
+}  // namespace gpugraph

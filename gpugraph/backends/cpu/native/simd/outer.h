@@ -1,0 +1,232 @@
+// Weight gradients: sums of outer products over pixels. A task copies a run of pixels of both
+// operands into cache-sized panels, so no unfolded image ever exists.
+#pragma once
+
+#include "winograd.h"
+
+namespace gpugraph {
+namespace {
+
+// `left` is [pixel][kTileRows] and `right` is [pixel][kPanel]. The last vector has `lanes` lanes.
+template <int Vectors>
+NOINLINE void outer_tile(const float* left, const float* right, Int pixels, float* y, Int stride,
+                         Int rows, Int lanes, bool accumulate) {
+  Vec sums[kTileRows][Vectors];
+  for_each_sum(sums, [](Vec& sum, int, Int) { sum = Vec{}; });
+  UNROLL for (int r = 0; r < kTileRows; ++r) {
+    UNROLL for (Int at = 0; at < Vectors * kLanes; at += kLine) {
+      __builtin_prefetch(y + smaller(r, rows - 1) * stride + at, 1);
+    }
+  }
+  const float* end = left + pixels * kTileRows;
+  do {
+    const float* factors[kTileRows];
+    UNROLL for (int r = 0; r < kTileRows; ++r) factors[r] = left + r;
+    multiply_step(sums, factors, 0, right);
+    right += kPanel;
+  } while ((left += kTileRows) != end);
+
+  for_each_sum(sums, [&](Vec& sum, int r, Int at) __attribute__((always_inline)) {
+    if (r >= rows) return;
+    const Int count = at + kLanes < Vectors * kLanes ? kLanes : lanes;
+    float* to = y + r * stride + at;
+    store(to, accumulate ? sum + load(to, count) : sum, count);
+  });
+}
+
+template <int Vectors = kTileVectors, class... Args>
+INLINE void outer_sized(Int vectors, Args... args) {
+  if constexpr (Vectors > 1) {
+    if (vectors < Vectors) return outer_sized<Vectors - 1>(vectors, args...);
+  }
+  outer_tile<Vectors>(args...);
+}
+
+// Channels of one tap that land side by side in a panel.
+struct Run {
+  Int down, across, from, to, count;
+};
+
+Int list_runs(const WeightGrad& job, Int first, Int columns, Run* runs) {
+  const Window& window = job.window;
+  Int count = 0;
+  for (Int j = 0; j < columns; j += runs[count++].count) {
+    const Int tap = (first + j) / job.x.channels, channel = (first + j) % job.x.channels;
+    const Int down = tap / window.width * window.dilation_y - window.top;
+    const Int across = tap % window.width * window.dilation_x - window.left;
+    runs[count] = {down, across, down * job.x.row_stride + across * job.x.pixel_stride + channel,
+                   j / kPanel * kOuterDepth * kPanel + j % kPanel,
+                   smaller(smaller(job.x.channels - channel, columns - j), kPanel - j % kPanel)};
+  }
+  return count;
+}
+
+// The scratch memory holds kOuterDepth pixels of a block's columns, then of its rows.
+void weight_grad(const WeightGrad& job, Int task, Worker& worker) {
+  const Int width = job.window.height * job.window.width * job.x.channels;
+  const Int across = ceil_div(width, job.columns), down = ceil_div(job.dy.channels, job.rows);
+  const Int column = task % across * job.columns, row = task / across % down * job.rows;
+  const Int group = task / across / down % job.groups, part = task / across / down / job.groups;
+  const Int columns = smaller(job.columns, width - column);
+  const Int rows = smaller(job.rows, job.dy.channels - row);
+  float* sums = job.sums + ((part * job.groups + group) * job.dy.channels + row) * width + column;
+
+  Image x = job.x, dy = job.dy;
+  x.data += group * job.x_group;
+  dy.data += group * job.dy_group + row;
+  float *right = worker.scratch, *left = right + job.columns * kOuterDepth;
+  Run runs[kOuterColumns];
+  const Int run_count = list_runs(job, column, columns, runs);
+
+  const Int first = part * job.part_pixels;
+  const Int end = smaller(first + job.part_pixels, dy.batch * dy.height * dy.width);
+  const Int step = ceil_div(end - first, ceil_div(end - first, kOuterDepth));
+  // Lanes past the last column are multiplied too, and must hold nothing that is slow to multiply.
+  for (Int k = 0; columns % kLanes && k < step; ++k) {
+    store(
+        right + (columns / kPanel * kOuterDepth + k) * kPanel + columns % kPanel / kLanes * kLanes,
+        Vec{});
+  }
+  Position at(first, dy.height, dy.width);
+  for (Int start = first; start < end; start += step) {
+    const Int pixels = smaller(step, end - start);
+    for (Int k = 0; k < pixels; ++k, at.advance(dy.height, dy.width)) {
+      const Int top = at.y * job.window.stride_y, edge = at.x * job.window.stride_x;
+      const Int corner = at.n * x.batch_stride + top * x.row_stride + edge * x.pixel_stride;
+      for (const Run* run = runs; run != runs + run_count; ++run) {
+        const bool real = inside(top + run->down, x.height) && inside(edge + run->across, x.width);
+        const float* from = real ? x.data + (corner + run->from) : kZeros;
+        float* to = right + run->to + k * kPanel;
+        const Int count = run->count;
+        UNROLL for (Int j = 0; j < kPanel; j += kLanes) {
+          if (j < count) store(to + j, load(from + j, count - j), count - j);
+        }
+      }
+      const float* grads = pixel(dy, at.n, at.y, at.x);
+      float* to = left + k * kTileRows;
+      Int r = 0;
+      for (; r + kTileRows <= rows; r += kTileRows, to += kOuterStrip) {
+        __builtin_memcpy(to, grads + r, kTileRows * sizeof(float));
+      }
+      if (r == rows) continue;
+      UNROLL for (Int i = 0; i < kTileRows; ++i) to[i] = r + i < rows ? grads[r + i] : 0;
+    }
+    for (Int r = 0; r < rows; r += kTileRows) {
+      for (Int j = 0; j < columns; j += kPanel) {
+        const Int count = smaller(kPanel, columns - j), vectors = ceil_div(count, kLanes);
+        outer_sized(vectors, left + r / kTileRows * kOuterStrip, right + j * kOuterDepth, pixels,
+                    sums + r * width + j, width, rows - r, count - (vectors - 1) * kLanes,
+                    start > first);
+      }
+    }
+  }
+}
+
+// The transposes of Winograd's output and weight transforms.
+template <int Tile>
+struct Transposed;
+
+template <>
+struct Transposed<2> {
+  static INLINE void output(const Vec* y, Vec* m) {
+    m[0] = y[0];
+    m[1] = y[0] + y[1];
+    m[2] = y[0] - y[1];
+    m[3] = y[1];
+  }
+  static INLINE void weight(const Vec* u, Vec* g) {
+    const Vec half = (u[1] + u[2]) * 0.5f;
+    g[0] = u[0] + half;
+    g[1] = (u[1] - u[2]) * 0.5f;
+    g[2] = u[3] + half;
+  }
+};
+
+template <>
+struct Transposed<4> {
+  static constexpr float a = Transform<4>::a, b = Transform<4>::b, a2 = a * a, b2 = b * b;
+
+  static INLINE void output(const Vec* y, Vec* m) {
+    const Vec even_a = fma(y[2], a2, y[0]), odd_a = fma(y[3], a2, y[1]);
+    const Vec even_b = fma(y[2], b2, y[0]), odd_b = fma(y[3], b2, y[1]);
+    m[0] = y[0];
+    m[1] = fma(odd_a, a, even_a);
+    m[2] = fma(odd_a, -a, even_a);
+    m[3] = fma(odd_b, b, even_b);
+    m[4] = fma(odd_b, -b, even_b);
+    m[5] = y[3];
+  }
+  static INLINE void weight(const Vec* u, Vec* g) {
+    constexpr float scale_a = 1 / (2.0 * a2 * (a2 - b2)), scale_b = 1 / (2.0 * b2 * (b2 - a2));
+    const Vec sum_a = (u[1] + u[2]) * scale_a, sum_b = (u[3] + u[4]) * scale_b;
+    g[0] = fma(u[0], 1 / (a2 * b2), sum_a + sum_b);
+    g[1] = fma(u[1] - u[2], a * scale_a, (u[3] - u[4]) * (b * scale_b));
+    g[2] = fma(sum_a, a2, fma(sum_b, b2, u[5]));
+  }
+};
+
+// Transforms one row of tiles of both images.
+template <int Tile>
+void transform_operands(const WinogradGrad& job, Int task) {
+  constexpr int kSide = Tile + 2;
+  const Image dy = job.conv.y;
+  const Int down = ceil_div(dy.height, Tile), across = ceil_div(dy.width, Tile);
+  Position at(task * across, down, across);
+  for (Int t = task * across; t < (task + 1) * across; ++t, ++at.x) {
+    transform_input<Tile>(job.conv, at, job.inputs + t * job.conv.x.channels, job.input_plane);
+    const float* from[Tile][Tile];
+    for (int i = 0; i < Tile; ++i) {
+      for (int j = 0; j < Tile; ++j) {
+        const Int row = at.y * Tile + i, column = at.x * Tile + j;
+        from[i][j] = row < dy.height && column < dy.width ? pixel(dy, at.n, row, column) : kZeros;
+      }
+    }
+    float* to = job.grads + t * dy.channels;
+    const Int plane = job.grad_plane;
+    for (Int c = 0; c < dy.channels; c += kLanes) {
+      transform_square<Tile, kSide, Transposed<Tile>::output>(
+          [&](int i, int j) { return load(from[i][j] + c); },
+          [&](int i, int j, Vec m) { store(to + (i * kSide + j) * plane + c, m); });
+    }
+  }
+}
+
+// Turns the sums of one output channel into its taps.
+template <int Tile>
+void transform_sums(const WinogradGrad& job, Int output) {
+  constexpr int kSide = Tile + 2;
+  const Int inputs = job.conv.x.channels, plane = job.conv.y.channels * inputs;
+  const float* from = job.sums + output * inputs;
+  float* to = job.out + output * 9 * inputs;
+  // The planes are often a power of two apart, so each is read in one run and then left alone.
+  constexpr Int kRun = 128;
+  float runs[kSide * kSide][kRun];
+  Bits flaws{};
+  for (Int first = 0; first < inputs; first += kRun) {
+    const Int count = smaller(kRun, inputs - first);
+    for (int e = 0; e < kSide * kSide; ++e) {
+      for (Int c = 0; c < count; c += kLanes)
+        store(runs[e] + c, load(from + e * plane + first + c));
+    }
+    for (Int c = 0; c < count; c += kLanes) {
+      transform_square<kSide, 3, Transposed<Tile>::weight>(
+          [&](int i, int j) { return load(runs[i * kSide + j] + c); },
+          [&](int i, int j, Vec g) {
+            flaws |= Bits(g - g);
+            store(to + (i * 3 + j) * inputs + first + c, g);
+          });
+    }
+  }
+  if (sum_lanes(Vec(flaws)) != 0) __atomic_store_n(job.nonfinite, 1, __ATOMIC_RELAXED);
+}
+
+void winograd_operands(const WinogradGrad& job, Int task) {
+  job.tile == 2 ? transform_operands<2>(job, task) : transform_operands<4>(job, task);
+}
+
+void winograd_sums(const WinogradGrad& job, Int task) {
+  job.tile == 2 ? transform_sums<2>(job, task) : transform_sums<4>(job, task);
+}
+
+}  // namespace
+}  // namespace gpugraph

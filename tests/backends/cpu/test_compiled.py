@@ -1,0 +1,148 @@
+"""What only compiled models use: bands of rows, folded scales, and bfloat16 factors."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import gpugraph as gg
+from gpugraph import fluid
+from gpugraph.backends import cpu
+from gpugraph.backends.base import Call, Window
+from gpugraph.backends.layout import CHANNELS_LAST
+from gpugraph.backends.precision import BFLOAT16
+from gpugraph.fluid import layers
+from tests.backends.cpu.support import (
+    REFERENCE,
+    assert_close,
+    normal,
+    operand,
+    pick,
+    random_epilogue,
+    random_window,
+    widened,
+)
+
+POINT = Window((1, 1))
+
+
+@pytest.fixture
+def kernels(native, monkeypatch):
+    """Gives CPUPlace this backend, and lists the kernels that it plans."""
+    seen, plan = [], native.plan
+    monkeypatch.setattr(gg.CPUPlace(), "_backend", native)
+    monkeypatch.setattr(native, "plan", lambda calls: seen.extend(calls) or plan(calls))
+    with gg.guard(gg.CPUPlace()):
+        yield seen
+
+
+def small_cache(monkeypatch, floats):
+    monkeypatch.setattr("gpugraph.backends.cpu.chains.cache_floats", lambda: floats)
+
+
+def test_bands_give_the_bits_of_separate_kernels(native, rng, monkeypatch):
+    def stage(outputs, inputs, window, groups, last_shape=None):
+        epilogue = random_epilogue(rng, last_shape or (), outputs)
+        weight = native.freeze(normal(rng, (outputs, inputs, *window.size), 0.3))
+        return [
+            weight,
+            window,
+            groups,
+            epilogue if last_shape else epilogue._replace(residual=None),
+        ]
+
+    for _ in range(40):
+        small_cache(monkeypatch, pick(rng, (100, 8000, 30_000)))
+        cpu.set_num_threads(pick(rng, (1, 2, 3)))
+        window, (height, width) = random_window(rng)
+        reach = window.dilation[0] * (window.size[0] - 1)
+        if max(window.before[0], window.after[0]) > reach:
+            continue
+        image, wide = (height + 14, width), pick(rng, (5, 24))
+        before, after = pick(rng, [(1, 1), (1, 0), (0, 1)])
+        x = operand(rng, (pick(rng, (1, 3)), 9 if before else wide, *image))
+        shape = (len(x), 7 if after else wide, *window.positions(image))
+        stages = [stage(wide, 9, POINT, 1)] * before
+        stages += [stage(wide, 1, window, wide, None if after else shape)]
+        stages += [stage(7, wide, POINT, 1, shape)] * after
+        out = native.empty(shape, x.dtype, CHANNELS_LAST)
+        replay = native.plan([Call("conv2d_chain", (x, stages), out)])
+        assert type(replay.__self__).__name__ == "Queue"
+        replay()
+        np.testing.assert_array_equal(out, native.conv2d_chain(x, stages))
+        assert_close(out, REFERENCE.conv2d_chain(widened(x), widened(stages)))
+
+
+class Block(fluid.dygraph.Layer):
+    def __init__(self, shows_middle=False):
+        super().__init__()
+        self.expand = fluid.dygraph.Conv2D(8, 20, 1)
+        self.filter = fluid.dygraph.Conv2D(20, 20, 3, padding=1, groups=20, bias_attr=False)
+        self.project = fluid.dygraph.Conv2D(20, 8, 1)
+        self.shows_middle = shows_middle
+
+    def forward(self, x):
+        wide = layers.hard_swish(self.expand(x) * 1.5 + 0.25) * -0.5 + 2.0
+        middle = layers.relu(self.filter(wide) * 3.0 + 1.0) + 0.5
+        y = (self.project(middle) + x) * 2.0
+        return [y, middle] if self.shows_middle else [y, x]
+
+
+@pytest.mark.parametrize(
+    ("shows_middle", "expected"),
+    [(False, ["conv2d_chain", "fused"]), (True, ["conv2d_chain", "conv2d", "fused"])],
+)
+def test_a_block_with_scales_and_shifts(kernels, rng, monkeypatch, shows_middle, expected):
+    small_cache(monkeypatch, 4000)
+    block, x = Block(shows_middle), normal(rng, (2, 8, 19, 11))
+    for found, eager in zip(gg.compile(block)(x), block(fluid.dygraph.to_variable(x)), strict=True):
+        assert_close(found.numpy(), eager.numpy())
+    assert [call.kernel for call in kernels] == expected
+
+
+def test_threads_share_one_compiled_model(kernels, rng, monkeypatch):
+    small_cache(monkeypatch, 4000)
+    model = gg.compile(Block())
+    images = [normal(rng, (1 + i % 2, 8, 19, 11)) for i in range(6)]
+    with ThreadPoolExecutor(4) as callers:
+        found = list(callers.map(lambda x: model(x)[0].numpy(), images * 5))
+    for x, y in zip(images * 5, found, strict=True):
+        np.testing.assert_array_equal(y, model(x)[0].numpy())
+
+
+def rounded(x):
+    """To eight significant bits, in float64."""
+    fraction, exponent = np.frexp(x.astype(np.float64))
+    return np.ldexp(np.rint(fraction * 256) / 256, exponent)
+
+
+def test_bfloat16_products_round_their_factors_and_nothing_else(native, rng, monkeypatch):
+    offer = native.precision(BFLOAT16)
+    factor = rounded if offer.in_kernel else widened
+    monkeypatch.setattr("gpugraph.backends.cpu.estimates.winograd_tile", lambda *_: 0)
+    for turn in range(40):
+        window, image = random_window(rng) if turn else (Window((3, 3)), (5, 9))
+        inputs = pick(rng, (1, 3, 16, 21, 32, 49)) if turn else 301
+        outputs = pick(rng, (1, 16, 67, 130))
+        x = operand(rng, (2, inputs, *image))
+        x[0, 0, 0, 0] = pick(rng, (0, 0, np.nan))
+        weight = native.freeze(operand(rng, (outputs, inputs, *window.size), 0.05))
+        epilogue = random_epilogue(rng, (2, outputs, *window.positions(image)), outputs)
+        assert_close(
+            native.conv2d(x, weight, window, 1, epilogue, offer.factors),
+            REFERENCE.conv2d(factor(x), factor(weight), window, 1, widened(epilogue)),
+        )
+        a, b = normal(rng, (pick(rng, (1, 7, 300)), inputs)), normal(rng, (inputs, outputs), 0.1)
+        epilogue = random_epilogue(rng, (len(a), outputs), outputs)
+        assert_close(
+            native.matmul(a, native.freeze(b), epilogue, offer.factors),
+            REFERENCE.matmul(factor(a), factor(b), widened(epilogue)),
+        )
+
+
+def test_a_model_compiled_for_bfloat16(native, kernels, rng):
+    layer, x = fluid.dygraph.Linear(33, 20, act="relu"), normal(rng, (9, 33))
+    factor = rounded if native.precision(BFLOAT16).in_kernel else widened
+    expected = np.maximum(factor(x) @ factor(layer.weight.numpy()) + layer.bias.numpy(), 0)
+    assert_close(gg.compile(layer, dtype="bfloat16")(x).numpy(), expected)
+    assert [call.kernel for call in kernels] == ["matmul"]
