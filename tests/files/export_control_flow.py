@@ -70,7 +70,8 @@ class MaskHead(Net):
                 part = paddle.gather(pixels, kept)
             else:
                 part = -paddle.gather(pixels, kept[1:])
-            rows.append(part)
+            if kept.shape[0] > 2:
+                rows.append(part)
             counts.append(paddle.shape(part)[0:1])
         return masks, paddle.concat(rows), paddle.concat(counts)
 

@@ -39,7 +39,13 @@ class _Spreader:
     def _move(self, source: str, target: str) -> None:
         if self._is_array(source):
             self._mark_array(target)
-        if source != target:
+        if source == target:
+            return
+        if self._is_array(source) and not self.b.modern:
+            # Paddle 1.8's `assign` fails on an array that is still empty.
+            first = self.b.emit("fill_constant", shape=[1], dtype=int(VarType.INT32), value=0)
+            self._add("select_input", target, X=source, Mask=first)
+        else:
             self._add("assign", target, X=source)
 
     def _copy(self, name: str) -> str:
