@@ -151,7 +151,8 @@ class BeamSearchDecoder(Decoder):
         batch, choices = x.shape[:2]
         starts = assign(np.arange(batch, dtype="int64")[:, None] * choices)
         rows = reshape(cast(indices, "int64") + starts, [-1])
-        return _reshaped(gather(_merged(x), rows), [*indices.shape, *x.shape[2:]])
+        chosen = gather(_merged(x), rows, overwrite=False)  # beams share parents
+        return _reshaped(chosen, [*indices.shape, *x.shape[2:]])
 
     def initialize(self, initial_cell_states: Any) -> tuple[Any, Any, Tensor]:
         """The start tokens, and states in which only each sequence's first beam is alive."""
