@@ -16,7 +16,7 @@ from gpugraph.core.dtypes import VAR_TYPES
 from gpugraph.errors import MissingFileError, UnsupportedOperatorError
 from gpugraph.formats import importers
 from gpugraph.formats.archives import located
-from gpugraph.formats.description import Description, nested
+from gpugraph.formats.description import Description, Implied, nested
 from gpugraph.formats.streams import TensorInfo
 from gpugraph.formats.v2 import merged
 from gpugraph.formats.v2.translation import translate
@@ -55,13 +55,14 @@ def _tensor_facts(tensors: Mapping[str, TensorInfo]) -> Facts:
 
 def _program_facts(description: Description, unsupported: list[str]) -> Facts:
     version = description.version
+    types = [op.type for op in nested(description.ops) if not isinstance(op, Implied)]
     return {
         "paddle_version": f"{version // 10**6}.{version // 1000 % 1000}.{version % 1000}"
         if version >= 10**6
         else None,
         "inputs": [_variable(name, description.vars) for name in description.feeds],
         "outputs": [_variable(name, description.vars) for name in description.fetches],
-        "operators": dict(Counter(op.type for op in nested(description.ops)).most_common()),
+        "operators": dict(Counter(types).most_common()),
         "unsupported_operators": unsupported,
     }
 

@@ -16,6 +16,10 @@ class ArrayVar(Var):
     """A tensor array. The shape and type are those of an item."""
 
 
+class Implied(Op):
+    """An assignment that the file does not spell out, such as that of what a region yields."""
+
+
 @dataclass(frozen=True, eq=False)
 class Body:
     """A block that an operator has as an attribute. It may assign to the variables around it."""

@@ -151,6 +151,7 @@ def recurrent(m, x):
         ),
         *(*m.gru(rows), *m.gru(rows, sequence_length=lengths)),
         *(*m.tanh_rnn(rows), *m.relu_rnn(rows[:, :4])),
+        F.sequence_mask(lengths, dtype="float32"),
     ]
 
 

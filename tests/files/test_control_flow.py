@@ -24,6 +24,7 @@ from gpugraph.formats.importers import pir
 from gpugraph.graph.control import every_op
 from gpugraph.graph.program import Op
 from gpugraph.ops import lod_sequences
+from tests.files.commands import succeeds
 from tests.files.test_imported_models import PADDLES, check, exported  # noqa: F401
 from tests.files.test_importers import described, op
 from tests.files.test_saved_in_paddle import TARGETS, Batch
@@ -98,6 +99,12 @@ def test_a_short_counted_loop_is_planned(on_cpu, turns, planned):
     assert_close(fast(x).numpy(), np.stack([x.astype(float) * 2.0**i for i in range(turns + 1)]))
     (executable,) = fast._executables.values()
     assert (executable._rest is None) == planned
+
+
+def test_inspect_counts_what_is_in_blocks(tmp_path):
+    (tmp_path / "__model__").write_bytes(program_desc.serialize(BY_VALUE))
+    counts = json.loads(succeeds("inspect", tmp_path, "--json"))["operators"]
+    assert (counts["while"], counts["write_to_array"], counts["scale"]) == (1, 2, 1)
 
 
 def test_unsupported_operators_in_blocks_are_listed():
@@ -193,8 +200,7 @@ def test_sequences_have_paddles_lod(models, name):
 @pytest.mark.parametrize("version", TARGETS)
 def test_paddle_runs_them_folded(models, on_cpu, tmp_path, version):
     batch = Batch(tmp_path, version)
-    recurrent = [("export_operators.py", PADDLES[0], "recurrent")] * bool(batch.file)
-    for script, paddle, name in MODELS + recurrent:
+    for script, paddle, name in MODELS:
         folder = models(script, paddle) / name
         folded = gg.fuse_bn(gg.load_program(folder))[0]
         if batch.file and name in ("decoder", "crnn", "recurrences"):

@@ -11,6 +11,7 @@ import pytest
 import gpugraph as gg
 from gpugraph.errors import UnsupportedOperatorError
 from gpugraph.formats.programs import load_program
+from tests.files.test_saved_in_paddle import Batch
 from tests.support import assert_close, normal, op_types
 
 pytestmark = pytest.mark.slow
@@ -82,6 +83,18 @@ def test_operators(exported, place, paddle, name):
 def test_a_batch_norm_without_scale_and_bias_folds(exported, paddle):
     program = load_program(exported("export_operators.py", paddle) / "plain_norms")
     assert "batch_norm" in set(op_types(program)) - set(op_types(gg.fuse_bn(program)[0]))
+
+
+@pytest.mark.parametrize("version", ["2.6.2", "3.3.1"])
+def test_later_operators_are_saved_for_later_paddles(exported, on_cpu, tmp_path, version):
+    batch = Batch(tmp_path, version)
+    for name in ("recurrent", "extras"):
+        folder = exported("export_operators.py", PADDLES[0]) / name
+        program = load_program(folder)
+        with np.load(folder / "results.npz") as arrays:
+            results = [arrays[key] for key in arrays if key.startswith("y1")]
+            program.save(batch.expect(name, program, [arrays["x1"]], results) / batch.file)
+    assert batch.failures() == {}
 
 
 def test_recurrent_layers_are_not_saved_for_paddle_1(exported, tmp_path):

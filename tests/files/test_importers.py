@@ -299,3 +299,12 @@ def test_altered_operators_give_our_errors(name):
         except Error:
             refused += 1
     assert 50 < refused < 200
+
+
+@pytest.mark.parametrize("flag", [0, 1])
+def test_a_dropout_state_is_stored_only_if_its_flag_says_so(flag):
+    top, name = json.loads(PIR), "dropout_state__non_persistable"
+    kind = {"#": "0.t_dtensor", "D": [{"#": "0.t_ui8"}, [0]]}
+    state = {"#": "p", "A": [0, 1, 1, name], "O": {"%": 9999, "TT": kind}, "OA": [flag, 1, 0]}
+    top["program"]["regions"][0]["blocks"][0]["ops"].insert(0, state)
+    assert (name in pir.parse(json.dumps(top).encode(), "m").stored) == bool(flag)

@@ -48,6 +48,10 @@ class Builder:
     def shape(self, name: str) -> Shape:
         return self.vars[name].shape
 
+    def is_probed(self, name: str) -> bool:
+        """Whether its shape was seen. Otherwise two free lengths need not be the same one."""
+        return any(name in probe.values for probe in self._probes)
+
     def rank(self, name: str) -> int:
         return len(self.vars[name].shape)
 

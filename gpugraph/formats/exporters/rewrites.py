@@ -114,7 +114,8 @@ def _binary(b: Builder, op: Op) -> bool:
         small = b.emit("unsqueeze2", small, axes=added)
     x, y = (small, y) if swapped else (x, small)
     axis = -1 if b.rank(small) == rank else axis
-    if compares and not b.modern and b.shape(x) != b.shape(out):
+    unsure = not b.is_probed(out) and set(b.shape(y)) != {1}
+    if compares and not b.modern and (unsure or b.shape(x) != b.shape(out)):
         # In Paddle 1.8 the result has the shape of X.
         x = _broadcast(b, x, y, axis)
     if b.modern and b.dtype(x) not in _FLOATS and op.type.endswith(("_mod", "_floordiv")):

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 from gpugraph.core.dtypes import VarType
 from gpugraph.errors import FormatError
-from gpugraph.formats.description import DEEPEST, ArrayVar, Body, Description
+from gpugraph.formats.description import DEEPEST, ArrayVar, Body, Description, Implied
 from gpugraph.graph.program import Op, Var
 
 T = TypeVar("T")
@@ -118,12 +118,12 @@ class _Reader:
         pairs = [pair for pair in zip(sources, targets, strict=True) if pair[0] != pair[1]]
         held = [self._twin(source) if source in targets else source for source, _ in pairs]
         for source, (_, target) in zip(held, pairs, strict=True):
-            self.ops.append(Op("assign", {"0": [source]}, {"0": [target]}))
+            self.ops.append(Implied("assign", {"0": [source]}, {"0": [target]}))
 
     def _twin(self, name: str) -> str:
         twin = f"{name}.copy_{len(self.vars)}"
         self.vars[twin] = replace(self.vars[name], name=twin, persistable=False)
-        self.ops.append(Op("assign", {"0": [name]}, {"0": [twin]}))
+        self.ops.append(Implied("assign", {"0": [name]}, {"0": [twin]}))
         return twin
 
     def _body(self, region: Any, arguments: list[str], results: list[str]) -> Body:

@@ -116,7 +116,6 @@ _ROWS = {
     # Selection
     "broadcast_tensors": _Row("broadcast_tensors"),
     "index_put": _Row("index_put", "x indices value", "out"),
-    "gather_tree": _Row("gather_tree", "Ids Parents"),
     "sequence_mask": _Row("sequence_mask", "X maxlen", "Y", "max_len:maxlen"),
     "crop": _Row("crop_tensor", "X shape offsets"),
     "index_sample": _Row("index_sample", "X Index"),
