@@ -20,6 +20,7 @@ struct Board {
 struct Team {
   int size, member;
   Index row, start, length;  // past the last row, the length is 0
+  Index last;                // the column of a row's last access
   Board& board;
 
   template <class Arguments> INLINE Team(const Arguments& a, Board& board) : board(board) {
@@ -28,6 +29,7 @@ struct Team {
     row = Index(blockIdx.x) * (THREADS >> a.team_bits) + Index(threadIdx.x >> a.team_bits);
     length = row < a.rows ? a.length : 0;
     start = row * length;
+    last = a.length - WIDTH;
   }
 
   INLINE bool leads() const { return member == 0 && length > 0; }
@@ -54,7 +56,7 @@ template <class Fetch> struct Share {
   using Item = decltype(fetch(Index()));
   Item items[BATCH];
 
-  INLINE Share(const Team& team, Fetch fetch) : team(team), fetch(fetch), items{} {
+  INLINE Share(const Team& team, Fetch fetch) : team(team), fetch(fetch) {
     if constexpr (!LONG) read(0);
   }
 
@@ -62,10 +64,10 @@ template <class Fetch> struct Share {
     return first + (k * team.size + team.member) * WIDTH;
   }
 
+  // Past the end it reads the last columns again, since a branch would hold up the next load.
   INLINE void read(Index first) {
 #pragma unroll
-    for (int k = 0; k < BATCH; ++k)
-      if (column(first, k) < team.length) items[k] = fetch(column(first, k));
+    for (int k = 0; k < BATCH; ++k) items[k] = fetch(lesser(column(first, k), team.last));
   }
 
   template <class Visit> INLINE void each(Visit visit) {

@@ -10,7 +10,7 @@ from gpugraph.backends.base import Array
 from gpugraph.backends.formula import Formula, Step
 from gpugraph.backends.layout import Shape
 from gpugraph.backends.norms import Gradients, Norm
-from gpugraph.core.dtypes import FLOAT16, FLOAT32, FLOAT64
+from gpugraph.core.dtypes import FLOAT16, FLOAT32
 from gpugraph.core.tensor import Tensor, wrap
 from gpugraph.errors import ArgumentError, ShapeError
 from gpugraph.ops import checks, fast
@@ -243,14 +243,11 @@ def layer_norm(
     start = checks.axis(begin_norm_axis, len(x._shape))
     length = (math.prod(x._shape[start:]),)
     for name, vector in (("Scale", scale), ("Bias", bias)):
-        if (
-            vector is not None
-            and vector._dtype != x._dtype
-            and FLOAT64 in (x._dtype, vector._dtype)
-        ):
+        if vector is None:
+            continue
+        if {x._dtype, vector._dtype} != {FLOAT16, FLOAT32}:
             checks.same_dtype("X", x, name, vector)
-        if vector is not None and (vector._shape != length or vector._dtype.kind != "f"):
-            checks.floats(name, vector)
+        if vector._shape != length:
             checks.shape(name, vector, length, f"for X of shape {list(x._shape)}")
     return _normalised_rows(x, scale, bias, start, epsilon)
 
@@ -289,9 +286,11 @@ def _normalised_in_groups(
     else:
         centred, _, variance = _centred(grouped, (1, 3))
         y = P.reshape(P.multiply(centred, P.rsqrt(P.add(variance, epsilon))), shape)
-    for name, vector, apply in (("Scale", scale, P.multiply), ("Bias", bias, P.add)):
-        if vector is not None:
-            y = apply(y, per_channel(name, widened(vector), y, axis))
+    named = ("Scale", scale), ("Bias", bias)
+    vectors = [per_channel(name, widened(v), y, axis) for name, v in named if v is not None]
+    if vectors:
+        apply = P.add if scale is None else P.multiply if bias is None else P.multiply_add
+        y = apply(y, *vectors)
     return P.cast(y, x._dtype)
 
 

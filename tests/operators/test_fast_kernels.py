@@ -86,6 +86,18 @@ def test_values_and_two_derivatives(on_cpu, name):
         assert_close(*pair)
 
 
+def test_a_residual_sum_and_its_relu_merge(on_cpu):
+    def block(merged):
+        def run(x, dtype):
+            y = tensor(wave(*SHAPE), dtype)
+            return L.elementwise_add(x, y, act="relu") if merged else L.relu(x + y), [y], []
+
+        return derivatives(run, "float32")
+
+    for pair in zip(block(True), block(False), strict=True):
+        np.testing.assert_array_equal(*pair)
+
+
 def test_a_merged_batch_norm_keeps_only_its_input(idle_device):
     x, layer = tensor(normal(*SHAPE)), BatchNorm(8, "relu")
     with idle_device.counting() as counts:

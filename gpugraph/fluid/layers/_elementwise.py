@@ -9,7 +9,7 @@ from typing import Any
 from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError
 from gpugraph.fluid._arguments import activate, from_array, named, number, stored
-from gpugraph.ops import binary, checks, creation, methods, unary
+from gpugraph.ops import binary, checks, creation, methods, residual, unary
 
 __all__ = [
     "abs",
@@ -83,11 +83,13 @@ __all__ = [
 
 
 def _arithmetic(name: str, meaning: str) -> Callable[..., Tensor]:
-    operator = getattr(binary, name)
+    operator, adds = getattr(binary, name), name == "elementwise_add"
 
     def function(
         x: Tensor, y: Tensor, axis: int = -1, act: str | None = None, name: str | None = None
     ) -> Tensor:
+        if adds and act == "relu" and (merged := residual.add_relu(x, y)) is not None:
+            return merged
         return activate(operator(x, y, axis=axis), act)
 
     return named(function, name, f"`{meaning}`, with the lower rank aligned from `axis`.")
