@@ -19,7 +19,7 @@ struct Args {
 
 constexpr bool SOFT = is_same<Label, Value>;
 
-KERNEL __launch_bounds__(THREADS) NAME(const Args a) {
+KERNEL __launch_bounds__(THREADS, RESIDENT) NAME(const Args a) {
   await_earlier_kernels();
   SHARED(Board, board);
   const Team team(a, board);

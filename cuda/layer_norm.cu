@@ -21,7 +21,7 @@ INLINE Floats weights(const Weight* values, Index column, float absent) {
   return values ? load_wide<WIDTH>(values + column) : splat<WIDTH>(absent);
 }
 
-KERNEL __launch_bounds__(THREADS) NAME(const Args a) {
+KERNEL __launch_bounds__(THREADS, RESIDENT) NAME(const Args a) {
   await_earlier_kernels();
   SHARED(Board, board);
   const Team team(a, board);

@@ -13,6 +13,9 @@ using Floats = Pack<float, WIDTH>;
 // The accesses that a thread has in flight.
 constexpr int BATCH = LONG && WIDTH == 1 ? 8 : 16 / WIDTH;
 
+// The blocks that a processor must have room for. Left to itself, the compiler spills to fit more.
+constexpr int RESIDENT = LONG ? 1 : 3;
+
 struct Board {
   float of_warp[THREADS / 32];
 };

@@ -36,7 +36,7 @@ INLINE void backward(const Args& a, const Team& team) {
   });
 }
 
-KERNEL __launch_bounds__(THREADS) NAME(const Args a) {
+KERNEL __launch_bounds__(THREADS, RESIDENT) NAME(const Args a) {
   await_earlier_kernels();
   SHARED(Board, board);
   const Team team(a, board);

@@ -47,8 +47,9 @@ def test_folding_resnet50_is_one_launch(idle_device, resnet50):
 def test_a_training_step_has_few_launches_beside_its_products(idle_device):
     model = gg.models.resnet18()
     x, labels = gg.to_variable(normal(2, 3, 64, 64)), gg.to_variable(np.array([[1], [2]]))
-    with idle_device.counting() as counts:
-        fluid.layers.mean(fluid.layers.softmax_with_cross_entropy(model(x), labels)).backward()
+    for _ in range(2):  # the first also packs the weights
+        with idle_device.counting() as counts:
+            fluid.layers.mean(fluid.layers.softmax_with_cross_entropy(model(x), labels)).backward()
     assert (counts.kernels["batch_norm"], counts.kernels["cross_entropy"]) == (4 * 20, 2)
     # Each of 8 blocks adds its shortcut, masks that sum's gradient, and adds up its input's.
     assert counts.kernels["elementwise"] <= 3 * 8 + 6
