@@ -1,7 +1,7 @@
 // The cross-entropy of the softmax of rows, and its gradient. See rows.cuh for the other settings.
 //
 // Label     an integer type, for one class per row; or Value, for a weight on every class
-// GRADIENT  whether `out` gets the gradient for `dy`, which has one element per row, as the loss does
+// GRADIENT  whether `out` gets the gradient for `dy`, which is shaped like the loss
 #include "complaint.cuh"
 #include "rows.cuh"
 
@@ -9,7 +9,7 @@ struct Args {
   const Value* x;
   const Label* labels;
   const Value* dy;
-  float* statistics;  // per row: its maximum, and the factor of exp(x - maximum) in the gradient
+  float* statistics;  // per row: its maximum, and the inverse of the sum of exp(x - maximum)
   Value* out;
   Complaint* complaint;
   i64 what, ignore_index;
@@ -44,9 +44,8 @@ KERNEL __launch_bounds__(THREADS, RESIDENT) NAME(const Args a) {
     const float top = row.largest([](const Both& at, int i) { return at.x[i]; });
     const float total = row.sum([&](const Both& at, int i) { return fn::exp(at.x[i] - top); });
     const float level = fn::log(total);
-    float weight = 1, loss = 0;
+    float loss = 0;
     if constexpr (SOFT) {
-      weight = row.sum([](const Both& at, int i) { return at.y[i]; });
       // A class of weight 0 adds nothing, even where its logit is minus infinity.
       loss = row.sum([&](const Both& at, int i) {
         return at.y[i] == 0 ? 0.f : at.y[i] * (level - (at.x[i] - top));
@@ -56,6 +55,6 @@ KERNEL __launch_bounds__(THREADS, RESIDENT) NAME(const Args a) {
     if (!SOFT && counts) loss = level - (widen(a.x[team.start + Index(label)]) - top);
     if (!counts && !ignored) complain(a, label);
     a.out[team.row] = convert<Value>(loss);
-    store(a.statistics + 2 * team.row, Pack<float, 2>{top, weight / total});
+    store(a.statistics + 2 * team.row, Pack<float, 2>{top, 1 / total});
   }
 }

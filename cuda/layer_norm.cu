@@ -38,7 +38,8 @@ KERNEL __launch_bounds__(THREADS, RESIDENT) NAME(const Args a) {
 
   // Measuring from the first element keeps the mean accurate for values far from zero.
   const float pivot = widen(a.x[team.start]), share = 1 / float(a.length);
-  const float mean = pivot + share * row.sum([&](const Both& at, int i) { return at.x[i] - pivot; });
+  const float excess = row.sum([&](const Both& at, int i) { return at.x[i] - pivot; });
+  const float mean = pivot + share * excess;
   const float squares =
       row.sum([&](const Both& at, int i) { return (at.x[i] - mean) * (at.x[i] - mean); });
   const float inverse = fn::rsqrt(squares * share + a.epsilon);

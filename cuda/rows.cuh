@@ -1,5 +1,5 @@
-// Work on the rows of dense arrays, each served by a team of threads. The kernel's Args have `rows`,
-// `length` and `team_bits`.
+// Work on the rows of dense arrays, each served by a team of threads. The kernel's Args have
+// `rows`, `length` and `team_bits`.
 //
 // Value  the elements' type
 // WIDTH  elements per access

@@ -26,7 +26,8 @@ INLINE void forward(const Args& a, const Team& team) {
 
 INLINE void backward(const Args& a, const Team& team) {
   auto row = share_of(team, [&](Index c) {
-    return Both{load_wide<WIDTH>(a.dy + (team.start + c)), load_wide<WIDTH>(a.x + (team.start + c))};
+    const Index at = team.start + c;
+    return Both{load_wide<WIDTH>(a.dy + at), load_wide<WIDTH>(a.x + at)};
   });
   const float total =
       row.sum([](const Both& at, int i) { return LOGARITHM ? at.x[i] : at.x[i] * at.y[i]; });

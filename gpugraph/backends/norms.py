@@ -131,4 +131,5 @@ class Norms(ABC):
     @abstractmethod
     def cross_entropy_grad(
         self, x: Array, label: Array, ignore_index: int, statistics: Array, dy: Array
-    ) -> Array: ...
+    ) -> Array:
+        """`dy * (softmax - label)`, as in Paddle even for weights that do not sum to 1."""

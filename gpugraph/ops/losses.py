@@ -134,7 +134,7 @@ def softmax_with_cross_entropy(
 ) -> tuple[Tensor, Tensor]:
     loss = _fast_loss(logits, label, soft_label, ignore_index, axis)
     if loss is not None and row_kernels("softmax", logits, axis):
-        return P.softmax(logits, -math.inf, False), loss
+        return P.softmax(P.detach(logits), -math.inf, False), loss
     return _softmax_and_loss(logits, label, soft_label, ignore_index, axis)
 
 

@@ -128,7 +128,7 @@ def check_cross_entropy(backend, rng, shape, labels, dtype="float32", arranged=n
     assert backend.offers("cross_entropy", given, x.ndim - 1)
     loss, notes = backend.cross_entropy(given, label, -7, "a label")
     dx = backend.cross_entropy_grad(given, label, -7, notes, upload(backend, dy))
-    slope = np.exp(logs) * weights.sum(-1, keepdims=True) - weights
+    slope = (np.exp(logs) - weights) * (labels == "soft" or weights.sum(-1, keepdims=True))
     return compare(backend, [loss, dx], [-(weights * logs).sum(-1, keepdims=True), dy * slope])
 
 

@@ -54,7 +54,7 @@ struct CrossEntropy {
   const std::int64_t* labels;  // in range, or ignore_index; null if there are weights
   const float* weights;
   std::int64_t ignore_index;
-  float* statistics;  // for each row, its maximum and the factor of exp(x - maximum) in its gradient
+  float* statistics;  // per row: its maximum, and the inverse of the sum of exp(x - maximum)
 };
 
 // The row kernels take the rows from `first` to before `end`. Given dy, they compute gradients.

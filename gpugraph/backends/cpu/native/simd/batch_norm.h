@@ -47,8 +47,9 @@ struct Lanes {
   }
 };
 
-// Adds sums of `count` terms. Those of the forward pass were measured from the mean of a few of them,
-// which keeps float32 accurate, and are moved here to be measured from the channel's first element.
+// Adds sums of `count` terms. Those of the forward pass were measured from the mean of a few of
+// them, which keeps float32 accurate, and are moved here to be measured from the channel's first
+// element.
 INLINE void add_sums(double first, double second, double shift, Int count, double& firsts,
                      double& seconds) {
   firsts += first + double(count) * shift;
@@ -107,7 +108,8 @@ void planes(const BatchNorm job, const Block block) {
         Vec first{}, second{};
         each_vector(count, [&](Int i, Int n) LAMBDA { work.visit(job, at + i, n, first, second); });
         if (!Work::kSums) continue;
-        const double shift = Pass == BatchNorm::sums ? double(work.mean[0]) - job.x[c * job.inner] : 0;
+        const double shift =
+            Pass == BatchNorm::sums ? double(work.mean[0]) - job.x[c * job.inner] : 0;
         add_sums(join_lanes(first, add), join_lanes(second, add), shift, count, block.firsts[c],
                  block.seconds[c]);
       }

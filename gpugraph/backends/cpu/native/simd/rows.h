@@ -73,8 +73,8 @@ constexpr float kNegligible = -80;
 
 INLINE double sum_of_powers(const float* x, Int length, float top, float floor = kNegligible) {
   const Vec limit = splat(floor > kNegligible ? floor : kNegligible);
-  return sum_run(
-      length, [=](Int i, Int n) LAMBDA { return math::exp(at_least(load(x + i, n) - top, limit)); });
+  return sum_run(length, [=](Int i, Int n)
+                             LAMBDA { return math::exp(at_least(load(x + i, n) - top, limit)); });
 }
 
 INLINE void softmax_row(const float* x, float* y, Int length, float floor, bool logarithm) {
@@ -82,7 +82,8 @@ INLINE void softmax_row(const float* x, float* y, Int length, float floor, bool 
   auto shifted = [=](Int i, Int n) LAMBDA { return at_least(load(x + i, n) - top, splat(floor)); };
   if (logarithm) {
     const float level = __builtin_logf(float(sum_of_powers(x, length, top, floor)));
-    return each_vector(length, [=](Int i, Int n) LAMBDA { store(y + i, shifted(i, n) - level, n); });
+    return each_vector(length,
+                       [=](Int i, Int n) LAMBDA { store(y + i, shifted(i, n) - level, n); });
   }
   const float share = 1 / float(sum_run(length, [=](Int i, Int n) LAMBDA {
                         const Vec power = math::exp(first_lanes_of(shifted(i, n), n));
@@ -155,7 +156,8 @@ void layer_norm_grad(const LayerNorm& job, Int first, Int end, double* sums, Wor
     if (sums && term == 0) __builtin_memset(of_scale, 0, 2 * length * sizeof(float));
 
     const Spread spread = spread_of(x, length, job.epsilon);
-    auto unit = [=](Int i, Int n) LAMBDA { return (load(x + i, n) - spread.mean) * spread.inverse; };
+    auto unit = [=](Int i, Int n)
+                    LAMBDA { return (load(x + i, n) - spread.mean) * spread.inverse; };
     auto scaled = [=](Int i, Int n) LAMBDA {
       return scale ? load(dy + i, n) * load(scale + i, n) : load(dy + i, n);
     };
@@ -182,12 +184,10 @@ INLINE void cross_entropy_row(const CrossEntropy& job, Int row) {
   const float top = largest(x, length);
   const double total = sum_of_powers(x, length, top);
   const float level = float(__builtin_log(total));
-  double weight = 1;
   if (job.labels) {
     job.rows.out[row] = level - (x[job.labels[row]] - top);
   } else {
     const float* weights = job.weights + row * length;
-    weight = sum_run(length, [=](Int i, Int n) LAMBDA { return load(weights + i, n); });
     job.rows.out[row] = float(sum_run(length, [=](Int i, Int n) LAMBDA {
       // A class of weight 0 adds nothing, even where its logit is minus infinity.
       const Vec w = load(weights + i, n);
@@ -195,12 +195,12 @@ INLINE void cross_entropy_row(const CrossEntropy& job, Int row) {
     }));
   }
   job.statistics[2 * row] = top;
-  job.statistics[2 * row + 1] = float(weight / total);
+  job.statistics[2 * row + 1] = float(1 / total);
 }
 
 INLINE void cross_entropy_grad_row(const CrossEntropy& job, Int row) {
   const Int length = job.rows.length;
-  const float *x = job.rows.x + row * length;
+  const float* x = job.rows.x + row * length;
   const float* weights = job.labels ? nullptr : job.weights + row * length;
   float* dx = job.rows.out + row * length;
   const float g = job.rows.dy[row], top = job.statistics[2 * row];
