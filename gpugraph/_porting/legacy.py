@@ -74,6 +74,8 @@ def _numpy(np: Any) -> None:
     np.array = _lenient(np.array)
     _add(np.lib, pad=np.pad)
     _old_arrays(np.ndarray)
+    if repr(np.int8(1)) != "1":  # programs write lists of scalars to files with `str`
+        np.set_printoptions(legacy="1.25")
 
 
 def _lenient(array: Any) -> Any:

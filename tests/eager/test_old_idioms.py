@@ -53,3 +53,10 @@ def test_the_inner_tensor(on_cpu):
     x = variable([3])
     (x * x).backward()
     assert_close(np.array(x._ivar._grad_ivar().value().get_tensor()), [6])
+
+
+def test_prelu_takes_its_channels_from_the_input_shape(on_cpu):
+    shape = [2, 3, 4, 5]
+    assert fluid.PRelu("channel", shape).weight.shape == [1, 3, 1, 1]
+    assert fluid.PRelu("channel", input_shape=shape).weight.shape == [1, 3, 1, 1]
+    assert fluid.PRelu("element", shape).weight.shape == [1, 3, 4, 5]

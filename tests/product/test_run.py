@@ -198,6 +198,7 @@ def test_arrays_of_2020(python):
         print("%.1f %d" % (one, one), int(np.where(one)[0]), len(one.tostring()))
         print(np.array([[1], [2, 3]]).dtype, np.array([(np.zeros(3), 1), (np.ones(3), 0)]).shape)
         print(np.lib.pad(np.array([1], "int8", copy=False), 1), json.loads("2", encoding="utf8"))
+        print([np.float32(1.5), np.int64(2)])
         for bad in ("float(np.ones(2))", "np.array([[1], [2, 3]], int)", "np.ndarray.x = 1"):
             try:
                 exec(bad)
@@ -208,6 +209,7 @@ def test_arrays_of_2020(python):
         "2.0 2 0 8",
         "object (2, 2)",
         "[0 1 0] 2",
+        "[1.5, 2]",
         *["refused"] * 3,
     ]
 

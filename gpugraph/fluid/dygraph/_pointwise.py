@@ -44,6 +44,10 @@ class PRelu(Lazy):
         checks.one_of("PRelu: mode", mode, "all", "channel", "element")
         self._mode = mode
         self._param_attr = param_attr
+        # Paddle 1.7 has `input_shape` in second place, and takes the channels from it.
+        shape: Any = channel if isinstance(channel, list | tuple) else input_shape
+        if shape is not None and (channel is None or channel is shape):
+            input_shape, channel = shape, shape[1] if len(shape) > 1 else None
         if mode == "all" or self._gpugraph_old:
             self._alpha_shape = [1]
         elif mode == "channel" and channel is not None:
