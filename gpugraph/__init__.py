@@ -5,6 +5,7 @@ import sys as _sys
 import typing as _typing
 
 from gpugraph import errors, fluid, reader
+from gpugraph._export import export_onnx
 from gpugraph._porting import install_as_paddle
 from gpugraph.backends.cpu import set_num_threads
 from gpugraph.backends.precision import set_deterministic, set_tf32
@@ -52,6 +53,7 @@ __all__ = [
     "compile",
     "dataset",
     "errors",
+    "export_onnx",
     "fluid",
     "fuse_bn",
     "guard",

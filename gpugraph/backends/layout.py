@@ -18,6 +18,10 @@ Index = tuple[range, ...]
 CHANNELS_LAST: Order = (0, 2, 3, 1)
 
 
+class FreeLength:
+    """Base class of the lengths that an exporter leaves open while it runs a formula."""
+
+
 class Strided(Protocol):
     """What every array, and every description of one, offers."""
 

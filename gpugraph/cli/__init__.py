@@ -36,13 +36,14 @@ def _place(name: str | None) -> Place:
     return default_place() if name is None else named(name)
 
 
-def _shape(text: str) -> GivenShape:
+def _shape(text: str, free: bool = False) -> GivenShape:
     name, _, lengths = text.rpartition("=")
-    if not re.fullmatch(r"[1-9]\d*([,x] ?[1-9]\d*)*", lengths):
+    length = r"([1-9]\d*|-1|\?)" if free else r"[1-9]\d*"
+    if not re.fullmatch(f"{length}([,x] ?{length})*", lengths):
         raise argparse.ArgumentTypeError(
             f"expected positive lengths, as in 1,3,224,224 or image=1,3,224,224, got {text!r}"
         )
-    return name or None, tuple(map(int, re.split("[,x]", lengths)))
+    return name or None, tuple(map(int, re.split("[,x]", lengths.replace("?", "-1"))))
 
 
 def _small_number(text: str) -> float:
@@ -95,9 +96,19 @@ def _inspect_arguments(parser: Parser) -> Runner:
 
 
 def _convert_arguments(parser: Parser) -> Runner:
-    parser.add_argument("source", metavar="SRC", help="a file, folder, tar or zip archive")
-    parser.add_argument("destination", metavar="DST", help="a .pdparams, .safetensors or .npz file")
-    return lambda args: _convert.run(args.source, args.destination)
+    _add_source(parser, "SRC")
+    parser.add_argument(
+        "destination", metavar="DST", help="a .pdparams, .safetensors, .npz or .onnx file"
+    )
+    parser.add_argument(
+        "--shape",
+        type=lambda text: _shape(text, free=True),
+        action="append",
+        default=[],
+        metavar="[NAME=]N,C,H,W",
+        help="an ONNX input's shape, with ? for a free length; repeat it for several",
+    )
+    return lambda args: _convert.run(_source(args), args.destination, args.shape)
 
 
 def _fuse_bn_arguments(parser: Parser) -> Runner:
@@ -192,7 +203,12 @@ _COMMANDS = (
         _check_arguments,
     ),
     ("inspect", "show a file's format, tensors and operators", _inspect, _inspect_arguments),
-    ("convert", "write weights in another format", _convert, _convert_arguments),
+    (
+        "convert",
+        "write weights in another format, or a model as ONNX",
+        _convert,
+        _convert_arguments,
+    ),
     ("fuse-bn", "fold batch norms, and check the result", _fuse_bn, _fuse_bn_arguments),
     ("infer", "run an inference model on arrays in a file", _infer, _infer_arguments),
     ("doctor", "report what was found on this machine, and check it", _doctor, _doctor_arguments),

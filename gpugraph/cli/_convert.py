@@ -1,21 +1,48 @@
-"""Write the tensors of any checkpoint, weight folder or model in another format."""
+"""Write the tensors of any weights or model in another format, or a model as ONNX."""
 
 from __future__ import annotations
 
-from gpugraph.cli._paths import require_other, weight_file
+from collections.abc import Sequence
+
+from gpugraph._export import export_onnx
+from gpugraph.cli._paths import Source, require_other, weight_file
+from gpugraph.cli._running import GivenShape
 from gpugraph.cli._terminal import byte_size, counted, progress, say
+from gpugraph.errors import ArgumentError
 from gpugraph.formats import checkpoints
-from gpugraph.formats.files import writing
+from gpugraph.formats.files import as_path, writing
 from gpugraph.formats.weights import contents, write_weights
 
 EXAMPLES = """\
 gpugraph convert epoch_9.pdparams weights.safetensors
 gpugraph convert ResNet50_pretrained.tar weights.npz
 gpugraph convert model.safetensors model.pdparams
+gpugraph convert ch_PP-OCRv4_det_infer det.onnx
 """
 
 
-def run(source: str, destination: str) -> int:
+def _export(source: Source, destination: str, shapes: Sequence[GivenShape]) -> int:
+    target = as_path(destination)
+    require_other(source.path, destination)
+    with progress(2) as step:
+        step("Reading")
+        program = source.program()
+        if len(shapes) > len(program.feed_names):
+            raise ArgumentError(f"there are more shapes than the inputs {program.feed_names}")
+        pairs = zip(shapes, program.feed_names, strict=False)
+        step("Writing")
+        export_onnx(program, target, input_shapes={name or feed: s for (name, s), feed in pairs})
+    size = byte_size(target.stat().st_size)
+    say(f"Wrote {counted(len(program.ops), 'operator')} to {target} ({size})")
+    return 0
+
+
+def run(given: Source, destination: str, shapes: Sequence[GivenShape]) -> int:
+    if as_path(destination).suffix == ".onnx":
+        return _export(given, destination, shapes)
+    source = given.path
+    if shapes or given != Source(source):
+        raise ArgumentError("--shape, --model-filename and --params-filename are only for ONNX")
     target = weight_file(destination)
     require_other(source, destination)
     with progress(2) as step:

@@ -39,7 +39,9 @@ def weight_file(destination: str) -> Path:
     """The path of a file to write, checked before any work is done."""
     path = as_path(destination)
     if path.suffix not in WEIGHT_SUFFIXES:
-        cause = "ONNX is not supported" if path.suffix == ".onnx" else "unknown suffix"
+        cause = (
+            "only `gpugraph convert` writes ONNX" if path.suffix == ".onnx" else "unknown suffix"
+        )
         raise ArgumentError(
             f"cannot write {path}: {cause}; end the name in one of {', '.join(WEIGHT_SUFFIXES)}"
         )

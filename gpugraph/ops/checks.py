@@ -7,7 +7,7 @@ from numbers import Integral
 from operator import index
 from typing import Any
 
-from gpugraph.backends.layout import Shape
+from gpugraph.backends.layout import FreeLength, Shape
 from gpugraph.core.dtypes import FLOAT64, INT32, INT64, conversion_advice
 from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
@@ -87,7 +87,11 @@ def sizes(name: str, values: Sequence[int], lowest: int = 0) -> Shape:
     try:
         result = tuple(map(index, values))
     except TypeError:
-        raise ArgumentTypeError(f"{name} is {values!r}, expected integers") from None
+        if not (
+            isinstance(values, list | tuple) and any(isinstance(n, FreeLength) for n in values)
+        ):
+            raise ArgumentTypeError(f"{name} is {values!r}, expected integers") from None
+        result = tuple(values)
     if any(n < lowest for n in result):
         raise ArgumentError(f"{name} is {list(result)}, expected numbers of at least {lowest}")
     return result

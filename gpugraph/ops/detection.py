@@ -52,7 +52,9 @@ def yolo_box(
 
     cells = P.reshape(P.detach(x), (batch, count, depth, height, width))
     cells = P.transpose(cells, (0, 1, 3, 4, 2))
-    sizes = P.slice(P.cast(P.detach(image_sizes), x._dtype), (range(batch), range(1, -1, -1)))
+    sizes = P.slice(
+        P.cast(P.detach(image_sizes), x._dtype), P.along((batch, 2), 1, range(1, -1, -1))
+    )
     sizes = P.reshape(sizes, (batch, 1, 1, 1, 2))
     grid = np.array([width, height])
     origins = np.stack(np.meshgrid(np.arange(width), np.arange(height)), -1) - (scale_x_y - 1) / 2

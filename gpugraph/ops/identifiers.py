@@ -57,7 +57,7 @@ def cvm(x: Tensor, counts: Tensor, *, use_cvm: bool = True) -> Tensor:
     values, counts = P.detach(x), P.detach(counts)
 
     def columns(matrix: Tensor, start: int, stop: int) -> Tensor:
-        return P.slice(matrix, (range(rows), range(start, stop)))
+        return P.slice(matrix, P.along(matrix._shape, 1, range(start, stop)))
 
     out = columns(values, 2, width)
     if use_cvm:

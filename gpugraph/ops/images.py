@@ -286,5 +286,5 @@ def unfold(
         [range(start, start + (count - 1) * step + 1, step) for start in range(0, k * gap, gap)]
         for count, k, step, gap in zip(counts, window.size, strides, dilations, strict=True)
     )
-    taps = [P.slice(x, (range(batch), range(channels), i, j)) for i in rows for j in columns]
+    taps = [P.slice(x, (P.whole(batch), range(channels), i, j)) for i in rows for j in columns]
     return P.reshape(P.concat(taps, 2), (batch, channels * len(taps), math.prod(counts)))

@@ -121,7 +121,7 @@ def padded(x: Tensor, widths: Sequence[int], value: float = 0.0) -> Tensor:
     """`widths` has the numbers of elements to put before and after each axis in turn."""
     axes = list(zip(widths[::2], x._shape, widths[1::2], strict=True))
     shape = tuple(before + n + after for before, n, after in axes)
-    index = tuple(range(before, before + n) for before, n, _ in axes)
+    index = tuple(range(before, before + n) if before else P.whole(n) for before, n, _ in axes)
     out = P.unslice(x, shape, index)
     if value == 0:
         return out

@@ -137,7 +137,7 @@ def test_a_terminal_gets_a_bar_and_an_ascii_one_gets_escapes(tmp_path):
     assert b"1/2" in shown
 
 
-@pytest.mark.parametrize(("name", "cause"), [("m.onnx", "ONNX is not"), ("m.h5", ".safetensors")])
+@pytest.mark.parametrize(("name", "cause"), [("m.h5", ".safetensors")])
 def test_convert_refuses_other_suffixes(tmp_path, name, cause):
     assert cause in fails("convert", MODEL, tmp_path / name)
     assert not os.listdir(tmp_path)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from gpugraph.backends.base import Reduction
 from gpugraph.backends.formula import Scalar
-from gpugraph.backends.layout import DType, Index, Order, Shape
+from gpugraph.backends.layout import DType, FreeLength, Index, Order, Shape
 from gpugraph.core.dtypes import INT64
 from gpugraph.core.modes import state
 from gpugraph.core.places import Place
@@ -31,6 +31,9 @@ def constant(place: Place, values: NDArray[Any]) -> Tensor:
 
 def positions(place: Place, count: int, dtype: DType) -> Tensor:
     """0, 1, ... up to, but without, `count`."""
+    if isinstance(count, FreeLength):
+        exporter: Any = place._backend
+        return wrap(exporter.positions(count, dtype), place)
     return constant(place, np.arange(count, dtype=dtype))
 
 
@@ -104,9 +107,14 @@ def unslice(x: Operand, shape: Shape, index: Index) -> Spec:
     return Spec(shape, x.dtype)
 
 
+def whole(length: Any) -> Any:
+    """Every position of an axis. A free length stands for its own."""
+    return length if isinstance(length, FreeLength) else range(length)
+
+
 def along(shape: Shape, axis: int, positions: range) -> Index:
     """The index that takes `positions` on one axis and the whole of the others."""
-    return tuple(positions if i == axis else range(n) for i, n in enumerate(shape))
+    return tuple(positions if i == axis else whole(n) for i, n in enumerate(shape))
 
 
 def _concat_shape(parts: Sequence[Operand], axis: int) -> Spec:

@@ -1,0 +1,244 @@
+"""Operators whose sizes come from tensors, or whose formulas count along an axis."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gpugraph.core.dtypes import FLOAT64, INT32, INT64, numpy_dtype
+from gpugraph.formats.exporters.builder import Inexpressible
+from gpugraph.formats.onnx.elementwise import apply, computable
+from gpugraph.formats.onnx.graph import Graph, Value
+from gpugraph.formats.onnx.lengths import Extent, is_fixed, same
+from gpugraph.formats.onnx.primitives import LARGEST, Kernels, checked_index
+from gpugraph.formats.onnx.rules import rule
+from gpugraph.ops import checks
+
+
+def _with(shape: Sequence[Extent], axis: int, length: Extent | None) -> list[Extent | None]:
+    return [*shape[:axis], length, *shape[axis + 1 :]]
+
+
+@rule("shape")
+def _shape(g: Graph, x: Value) -> Value:
+    return g.cast(g.ints(x.shape), INT32)
+
+
+@rule("size")
+def _size(g: Graph, x: Value) -> Value:
+    return g.ints([math.prod(x.shape)])
+
+
+@rule("is_empty")
+def _is_empty(g: Graph, x: Value) -> Value:
+    return g("Equal", g.ints([math.prod(x.shape)]), 0)
+
+
+@rule("fill_constant")
+def _fill_constant(g: Graph, *, shape: Sequence[Extent], dtype: int, value: Any) -> Value:
+    return Kernels(g).full(tuple(shape), value, numpy_dtype(dtype))
+
+
+@rule("reshape2")
+def _reshape(g: Graph, x: Value, *, shape: Sequence[Extent]) -> Value | None:
+    """0 and -1 mean in ONNX what they mean in Paddle."""
+    if is_fixed(*x.shape, *shape):
+        return None
+    target, lengths = list(shape), []
+    for axis, n in enumerate(shape):
+        if same([n], [0]) or (not is_fixed(n) and same([n], x.shape[axis : axis + 1])):
+            target[axis], n = 0, x.shape[axis]
+        elif not g.lengths.never_negative(n):
+            n = None
+        lengths.append(n)
+    unknown = [axis for axis, n in enumerate(lengths) if n is None]
+    known = math.prod(n for n in lengths if n is not None)
+    if len(unknown) == 1 and not same([known], [0]):
+        rest = math.prod(x.shape) // known
+        if same([rest * known], [math.prod(x.shape)]):
+            lengths[unknown[0]] = rest
+    out = g("Reshape", x, target, shape=lengths)
+    out.items = x.items
+    return out
+
+
+@rule("squeeze2")
+def _squeeze(g: Graph, x: Value, *, axes: Sequence[int]) -> Value | None:
+    return g("Squeeze", x, sorted({a % x.rank for a in axes})) if axes and not x.items else None
+
+
+@rule("concat")
+def _concat(g: Graph, xs: Sequence[Value], *, axis: int) -> Value:
+    return Kernels(g).concat(list(xs), checks.axis(axis, xs[0].rank))
+
+
+@rule("stack")
+def _stack(g: Graph, xs: Sequence[Value], *, axis: int) -> Value:
+    axis = checks.axis(axis, xs[0].rank + 1)
+    return Kernels(g).concat(
+        [g.reshape(x, [*x.shape[:axis], 1, *x.shape[axis:]]) for x in xs], axis
+    )
+
+
+@rule("expand")
+def _expand(g: Graph, x: Value, *, expand_times: Sequence[Extent]) -> Value:
+    shape = [n * times for n, times in zip(x.shape, expand_times, strict=True)]
+    return g.cast(g("Tile", g.cast(x, computable(x.dtype)), [*expand_times], shape=shape), x.dtype)
+
+
+@rule("split")
+def _split(g: Graph, x: Value, *, sections: Sequence[Extent], num: int, axis: int) -> list[Value]:
+    axis = checks.axis(axis, x.rank)
+    total = x.shape[axis]
+    lengths = [total // num] * num if num > 0 else list(sections)
+    lengths = [total - sum(lengths) - 1 if n == -1 else n for n in lengths]
+    shapes = [_with(x.shape, axis, n) for n in lengths]
+    return g.nodes_of("Split", [x, g.ints(lengths)], shapes, axis=axis)
+
+
+@rule("slice", "strided_slice")
+def _slice(
+    g: Graph,
+    x: Value,
+    *,
+    axes: Sequence[int],
+    starts: Sequence[Extent],
+    ends: Sequence[Extent],
+    decrease_axis: Sequence[int],
+    strides: Sequence[Extent] = (),
+) -> Value | None:
+    if is_fixed(*x.shape, *starts, *ends, *strides):
+        return None
+    dropped = checks.axes(decrease_axis, x.rank)
+    steps = strides or [1] * len(axes)
+    for axis, start, end, step in zip(checks.axes(axes, x.rank), starts, ends, steps, strict=True):
+        n, count = x.shape[axis], None
+        if axis in dropped:
+            x = g("Gather", x, [start], axis=axis)
+            continue
+        if step < 0:
+            end = -LARGEST if end == -1 else end
+            # From before the first element ONNX takes that element, and Python nothing.
+            if not is_fixed(start, n):
+                g.require(start + n, "a backward slice starts before the axis")
+            elif start < -n:
+                start, end, step = 0, 0, 1
+        if is_fixed(n, start, end, step):
+            count = len(range(n)[start:end:step])
+        x = g("Slice", x, [start], [end], [axis], [step], shape=_with(x.shape, axis, count))
+    kept = [n for axis, n in enumerate(x.shape) if axis not in dropped]
+    return g.reshape(x, kept or [1]) if dropped else x
+
+
+@rule("flip", "reverse")
+def _flip(g: Graph, x: Value, **attrs: Sequence[int]) -> Value:
+    (axes,) = attrs.values()
+    for axis in checks.axes(axes, x.rank):
+        x = g("Slice", x, [-1], [-LARGEST], [axis], [-1], shape=x.shape)
+    return x
+
+
+@rule("roll")
+def _roll(g: Graph, x: Value, *, shifts: Sequence[int], dims: Sequence[int]) -> Value:
+    for shift, dim in zip(shifts, dims, strict=True):
+        n = x.shape[dim]
+        x = g("Gather", x, g("Mod", g("Sub", g.positions(n), shift), n), axis=dim)
+    return x
+
+
+@rule("crop", "crop_tensor")
+def _crop(
+    g: Graph,
+    x: Value,
+    y: Value | None = None,
+    *,
+    offsets: Sequence[Extent],
+    shape: Sequence[Extent],
+) -> Value:
+    starts = list(offsets or [0] * x.rank)
+    axes = list(zip(starts, y.shape if y else shape, x.shape, strict=True))
+    lengths = [n - start if length == -1 else length for start, length, n in axes]
+    ends = [start + length for start, length in zip(starts, lengths, strict=True)]
+    for spare in (*starts, *lengths, *(n - end for n, end in zip(x.shape, ends, strict=True))):
+        g.require(spare, "the part does not lie inside X")
+    return g("Slice", x, starts, ends, shape=lengths)
+
+
+@rule("tril_triu")
+def _triangle(g: Graph, x: Value, *, diagonal: int, lower: bool) -> Value:
+    rows, columns = x.shape[-2:]
+    limits = g("Add", g.reshape(g.positions(rows), [rows, 1]), diagonal)
+    kept = g("LessOrEqual" if lower else "GreaterOrEqual", g.positions(columns), limits)
+    return apply(g, "where", kept, x, 0)
+
+
+@rule("cumsum")
+def _cumsum(g: Graph, x: Value, *, axis: int, exclusive: bool, reverse: bool) -> Value:
+    settings: dict[str, Any] = {"exclusive": int(exclusive), "reverse": int(reverse)}
+    out = g("CumSum", g.cast(x, computable(x.dtype)), g.operand(axis, INT64), **settings)
+    return g.cast(out, x.dtype)
+
+
+@rule("top_k")
+def _top_k(g: Graph, x: Value, *, k: Extent) -> tuple[Value, Value]:
+    inputs = [g.cast(x, computable(x.dtype)), g.ints([k])]
+    values, indices = g.nodes_of("TopK", inputs, [[*x.shape[:-1], k]] * 2)
+    return g.cast(values, x.dtype), indices
+
+
+@rule("range")
+def _range(g: Graph, start: Value, end: Value, step: Value) -> Value:
+    first, last, stride = (g.reshape(g.cast(x, start.dtype), ()) for x in (start, end, step))
+    if start.dtype.kind != "f":
+        counting = first.items is not None and same(first.items + g.items(stride), [0, 1])
+        count = g.items(last)[0] if counting else None
+        known = counting and g.lengths.never_negative(count)
+        return g("Range", first, last, stride, shape=[count if known else None])
+    # Range would add up its steps, and their errors.
+    count = g("Relu", g("Ceil", g("Div", g("Sub", last, first), stride)))
+    steps = g.cast(g.positions(g.items(g.cast(count, INT64))[0]), FLOAT64)
+    out = g("Add", g.cast(first, FLOAT64), g("Mul", steps, g.cast(stride, FLOAT64)))
+    return g.cast(out, start.dtype)
+
+
+@rule("linspace")
+def _linspace(g: Graph, start: Value, stop: Value, num: Value) -> Value:
+    first, last = (g.reshape(g.cast(x, FLOAT64), ()) for x in (start, stop))
+    (count,) = g.items(num)
+    stride = g("Div", g("Sub", last, first), g("Max", g.operand(count - 1, FLOAT64), 1))
+    steps = g.cast(g.positions(count), FLOAT64)
+    return g.cast(g("Add", first, g("Mul", steps, stride)), start.dtype)
+
+
+@rule("lookup_table_v2")
+def _lookup(g: Graph, table: Value, ids: Value, *, padding_idx: int) -> Value:
+    out = g("Gather", table, checked_index(g, ids))
+    if padding_idx == -1:
+        return out
+    return apply(g, "where", g("Equal", g.reshape(ids, [*ids.shape, 1]), padding_idx), 0, out)
+
+
+@rule("gather", "index_select")
+def _gather(g: Graph, x: Value, index: Value, *, dim: int = 0, overwrite: bool = True) -> Value:
+    """`overwrite` changes only the gradient."""
+    return g("Gather", x, checked_index(g, g.reshape(index, index.shape[:1])), axis=dim)
+
+
+@rule("gather_nd")
+def _gather_nd(g: Graph, x: Value, index: Value) -> Value | None:
+    depth = index.shape[-1]
+    if not is_fixed(depth) or not depth:
+        return None
+    shape = [*index.shape[:-1], *x.shape[depth:]]
+    return g("GatherND", x, checked_index(g, g.cast(index, INT64)), shape=shape)
+
+
+@rule("where_index")
+def _where_index(g: Graph, condition: Value) -> Value:
+    if not condition.rank:
+        raise Inexpressible("Condition has no axes")
+    found = g("NonZero", g.cast(condition, np.dtype(bool)), shape=[condition.rank, None])
+    return g.transpose(found, [1, 0])

@@ -1,0 +1,178 @@
+"""Turns a Program's operators into nodes: by a rule if there is one, else by their formulas."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from gpugraph.core.dtypes import numpy_dtype
+from gpugraph.core.lod import lod_of
+from gpugraph.core.modes import switched
+from gpugraph.core.tensor import Tensor, wrap
+from gpugraph.errors import Error, UnsupportedOperatorError
+from gpugraph.formats.exporters.builder import Inexpressible
+from gpugraph.formats.files import printable
+from gpugraph.formats.onnx import layers, resizing, sequences, tensors  # noqa: F401
+from gpugraph.formats.onnx.checks import assume, checked
+from gpugraph.formats.onnx.control import CONTROL
+from gpugraph.formats.onnx.graph import Graph, Value
+from gpugraph.formats.onnx.lengths import Extent, is_fixed
+from gpugraph.formats.onnx.primitives import ExportPlace
+from gpugraph.formats.onnx.rules import RULES
+from gpugraph.graph.control import TensorArray
+from gpugraph.graph.program import Op, Program, run_op
+from gpugraph.ops.operator import OPERATORS, members
+
+#: How often a formula is run again with other answers to its comparisons.
+_ATTEMPTS = 16
+_NEEDS_NUMBER = "it needs a number for a length that is free; fix that length with input_shapes"
+#: Operators that make much of a tiny number, and those after which it no longer counts.
+_MAGNIFYING = frozenset(
+    {"log", "reciprocal", "rsqrt", "pow", "elementwise_pow", "elementwise_div"}
+    | {"cross_entropy", "bce_loss", "log_loss", "kldiv_loss"}
+)
+_MIXING = frozenset({"matmul", "mul", "bmm", "conv2d"})
+
+
+def _magnified(program: Program) -> set[str]:
+    """The variables in which a tiny probability must not be rounded to zero."""
+    names: set[str] = set()
+    for op in reversed(program.ops):
+        if op.type in _MAGNIFYING or (op.type not in _MIXING and names & {*op.output_arg_names}):
+            names.update(op.input_arg_names)
+    return names
+
+
+class Translation:
+    def __init__(self, program: Program, shapes: Mapping[str, Sequence[int]]) -> None:
+        variables = program.global_block().vars
+        self.g = g = Graph(variables)
+        self._place = ExportPlace(g)
+        self._problems: list[str] = []
+        self.inputs = [
+            g.value(
+                [n if n >= 0 else None for n in shape], numpy_dtype(variables[name].dtype), name
+            )
+            for name, shape in shapes.items()
+        ]
+        program._require(program._weights)
+        weights = [g.constant(w._host(), name) for name, w in program._weights.items()]
+        with switched(place=self._place, tracer=None):
+            results = self._run(
+                program, {x.name: wrap(x, self._place) for x in weights + self.inputs}
+            )
+        if any(isinstance(x, TensorArray) for x in results):
+            self._problems.append("an output is a tensor array")
+        if self._problems:
+            lines = "\n  ".join(dict.fromkeys(self._problems))
+            raise UnsupportedOperatorError(
+                f"cannot export this program to ONNX, and nothing was written:\n  {lines}"
+            )
+        g.stem = "output"
+        #: The result for each fetch.
+        self.outputs = dict(
+            zip(program.fetch_names, checked(g, [x._data for x in results]), strict=True)
+        )
+
+    def _run(self, program: Program, values: dict[str, Tensor]) -> list[Tensor]:
+        g, variables = self.g, program.global_block().vars
+        magnified = _magnified(program)
+        for op in program.ops:
+            g.stem = g.lengths.asker = op.type
+            g.magnified = not magnified.isdisjoint(op.output_arg_names)
+            try:
+                self._translate(op, values)
+            except (Inexpressible, Error, TypeError, ValueError, LookupError) as error:
+                # A free length is no number, which Python and NumPy report as a TypeError.
+                free = isinstance(error, TypeError) and not isinstance(error, Error)
+                cause = _NEEDS_NUMBER if free else str(error).removeprefix(f"{op.type}: ")
+                # An operator may fail only because what it reads is a stand-in.
+                if free or isinstance(error, Inexpressible) or not self._problems:
+                    self._problems.append(printable(f"{op.type}: {cause}"))
+                # Carry on with what the program declares, to list every problem at once.
+                for var in (variables[name] for name in op.output_arg_names):
+                    shape = [n if n >= 0 else None for n in var.shape]
+                    values[var.name] = wrap(g.value(shape, numpy_dtype(var.dtype)), self._place)
+        shapes = {name: x._shape for name, x in values.items()}
+        for assumption in program._assumptions:
+            if not assume(g, assumption, shapes):
+                self._problems.append(f"{assumption.line} baked other sizes in; trace it again")
+        return [values[name] for name in program.fetch_names]
+
+    def _inner(self, program: Program, feeds: Sequence[Tensor]) -> list[Tensor]:
+        return self._run(program, dict(zip(program.feed_names, feeds, strict=True)))
+
+    def _attributes(self, op: Op, values: Mapping[str, Tensor]) -> dict[str, Any]:
+        """The attributes, with what tensors put in their place."""
+        declared = OPERATORS[op.type]
+        attrs = {**declared.defaults, **op.attrs}
+        for slot, name in declared.overrides.items():
+            if not (given := [values[n]._data for n in op.input(slot)]):
+                continue
+            numbers: list[Extent]
+            if all(x.array is not None for x in given):
+                numbers = [n for x in given for n in x.array.ravel().tolist()]
+            elif declared.attributes[name] == "float":
+                numbers = [self.g.reshape(given[0], ())]
+            else:
+                numbers = [n for x in given for n in self.g.items(x)]
+            attrs[name] = numbers if declared.attributes[name].startswith("Seq") else numbers[0]
+        return attrs
+
+    def _translate(self, op: Op, values: dict[str, Tensor]) -> None:
+        declared, attrs = OPERATORS[op.type], self._attributes(op, values)
+        if op.type in CONTROL:
+            inputs = [values[name] for slot in declared.inputs for name in op.input(slot.name)]
+            results = CONTROL[op.type](self.g, self._inner, op, inputs)
+            values.update(zip(op.output_arg_names, results, strict=True))
+            return
+        own = {slot: names for slot, names in op.inputs.items() if slot not in declared.overrides}
+        op = replace(op, inputs=own, attrs=attrs)
+        self._search(lambda: self._by_rule(op, values) or self._by_formula(op, values))
+
+    def _by_rule(self, op: Op, values: dict[str, Tensor]) -> bool:
+        given, declared = [values[name] for name in op.input_arg_names], OPERATORS[op.type]
+        settings = [n for a in op.attrs.values() for n in (a if isinstance(a, list) else [a])]
+        constant = all(x._data.array is not None for x in given) and is_fixed(*settings)
+        if op.type not in RULES or any(map(lod_of, given)):
+            return False
+        if constant and not any(isinstance(n, Value) for n in settings):
+            return False
+        inputs: list[Any] = []
+        for slot in declared.inputs:
+            if slot.name not in declared.overrides:
+                found = [values[name]._data for name in op.input(slot.name)]
+                inputs.append(None if not found else found if slot.many else found[0])
+        returned = RULES[op.type](self.g, *inputs, **op.attrs)
+        if returned is None:
+            return False
+        for slot, result in declared.results(returned):
+            results = [wrap(x, self._place) for x in members(slot, result)]
+            values.update(zip(op.output(slot.name), results, strict=False))
+        return True
+
+    def _by_formula(self, op: Op, values: dict[str, Tensor]) -> bool:
+        if any(isinstance(attribute, Value) for attribute in op.attrs.values()):
+            raise Inexpressible("one of its attributes follows the inputs")
+        run_op(op, values)
+        return True
+
+    def _search(self, attempt: Callable[[], object]) -> None:
+        """Run `attempt`. If it refuses its inputs, answer its last comparison the other way."""
+        lengths, first = self.g.lengths, None
+        before, lengths.forced = lengths.assumed, {}
+        for _ in range(_ATTEMPTS):
+            lengths.assumed = dict(before)
+            try:
+                attempt()
+                return
+            except Error as error:
+                first = first or error
+            fresh = [c for c in lengths.assumed if c not in before and c not in lengths.forced]
+            if not fresh:
+                break
+            lengths.forced[fresh[-1]] = not lengths.assumed[fresh[-1]][0]
+        lengths.assumed = before
+        assert first is not None
+        raise first

@@ -1,0 +1,258 @@
+"""Exported models pass ONNX's checker, and ONNX Runtime computes our results from them."""
+
+import importlib.util
+import runpy
+import subprocess
+import sys
+from argparse import Namespace
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+import gpugraph as gg
+from gpugraph import cli, v2
+from gpugraph.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    ShapeError,
+    TraceWarning,
+    UnsupportedError,
+    UnsupportedOperatorError,
+)
+from gpugraph.fluid import layers as L
+from gpugraph.formats import importers
+from gpugraph.formats.onnx import model as writer
+from tests.files import test_control_flow as control
+from tests.files import test_v2_models as v2_models
+from tests.files.onnx_runtime import Exported
+from tests.files.saved_cases import classifier
+from tests.files.test_imported_models import page, setting
+from tests.support import Net, as_trained, normal
+
+pytestmark = pytest.mark.usefixtures("on_cpu")
+
+ROOT = Path(__file__).parents[2]
+GOLDEN = ROOT / "tests" / "golden" / "inference"
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "m.onnx"
+
+
+def traced(function, *arrays):
+    net = function if isinstance(function, gg.Layer) else Net(lambda net, *xs: function(*xs))
+    return gg.trace(net, [gg.to_variable(x) for x in arrays], [*"xyz"[: len(arrays)]])[1]
+
+
+@pytest.mark.parametrize("name", sorted(p.name for p in GOLDEN.iterdir() if p.is_dir()))
+def test_golden_models(path, name):
+    program, arrays = gg.load_program(GOLDEN / name), np.load(GOLDEN / f"{name}.feeds.npz")
+    feeds = [arrays[feed] for feed in program.feed_names]
+    model = Exported(program, path)
+    assert [x.name for x in model.graph.input] == program.feed_names
+    assert [x.name for x in model.graph.output] == program.fetch_names
+    model.compare(*feeds)
+    if program.global_block().var(program.feed_names[0]).shape[0] == -1:
+        model.compare(*(x[:1] for x in feeds))
+
+
+@pytest.mark.parametrize("build", v2_models.NETWORKS)
+def test_v2_models(path, build):
+    v2.reset_parser()
+    program, feeds, expected = v2_models.prepared(v2.Topology(build()).proto(), path.parent)
+    model = Exported(program, path)
+    v2_models.check(model(*feeds), expected)
+    model.compare(*(x[:1] for x in feeds))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        name if name == "mobilenet_v2" else pytest.param(name, marks=pytest.mark.slow)
+        for name in gg.models.__all__
+    ],
+)
+def test_our_networks(path, name):
+    gg.seed(0)
+    net = getattr(gg.models, name)()
+    net.eval()
+    model = Exported(traced(net, normal(1, 3, 32, 32)), path, x=[-1, 3, -1, -1])
+    assert {"Conv", "BatchNormalization", "GlobalAveragePool"} <= model.types
+    assert "Shape" not in model.types
+    model.compare(normal(2, 3, 32, 32))
+    model.compare(normal(1, 3, 45, 70))
+
+
+def test_the_transformer(path, monkeypatch):
+    for name in ("", ".fluid", ".fluid.dygraph"):
+        monkeypatch.setitem(sys.modules, f"paddle{name}", sys.modules[f"gpugraph{name}"])
+    example = runpy.run_path(str(ROOT / "examples" / "transformer.py"))
+    gg.seed(0)
+    net = example["Transformer"](Namespace(width=16, heads=2, layers=2, dropout=0.1))
+    net.eval()
+
+    def inputs(batch, steps):
+        random = np.random.default_rng(steps)
+        tokens = random.integers(10, size=(batch, 6))
+        return tokens, normal(batch, steps, 16), normal(batch, 1, 1, steps)
+
+    free = {"y": [-1, -1, 16], "z": [-1, 1, 1, -1]}
+    model = Exported(traced(net, *inputs(2, 5)), path, **free)
+    assert {"LayerNormalization", "Softmax"} <= model.types
+    model.compare(*inputs(3, 5))
+    model.compare(*inputs(1, 9))
+
+    whole = Net(lambda own, x, y, z: own.net(z, *own.net.encode(x, y)), net=net)
+    source, lengths = np.arange(20).reshape(4, 5) % 10, np.array([5, 1, 3, 2])
+    model = Exported(traced(whole, source[:2], lengths[:2], source[:2]), path)
+    model.compare(source, lengths, source)
+    model.compare(source[:1], lengths[:1], source[:1])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "shapes"),
+    [
+        ("det", [(1, 3, 96, 128), (2, 3, 64, 32)]),
+        ("rec", [(2, 3, 48, 160), (1, 3, 48, 58)]),
+        ("cls", [(2, 3, 48, 192), (1, 3, 64, 100)]),
+    ],
+)
+def test_pp_ocr(path, kind, shapes):
+    (folder,) = Path(setting("GPUGRAPH_PPOCR")).rglob(f"*_{kind}_infer")
+    model = Exported(gg.load_program(folder), path)
+    for shape in shapes:
+        model.compare(page(shape, 0), tolerance=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("function", "type"),
+    [
+        (lambda x: L.pool2d(x, 3, "max", 2, 1, ceil_mode=True), "MaxPool"),
+        (lambda x: L.pool2d(x, 2, "avg", 2, ceil_mode=True), "AveragePool"),
+        (lambda x: L.pool2d(x, 3, "avg", 3, 1, ceil_mode=True, exclusive=False), "AveragePool"),
+        (lambda x: L.pool2d(x, 3, "avg", 2, "SAME"), "AveragePool"),
+        (lambda x: L.pool2d(x, [3, 1], "max", [2, 1], "SAME"), "MaxPool"),
+        (lambda x: L.adaptive_pool2d(x, [3, 2], "avg"), "ReduceMean"),
+        (lambda x: L.resize_nearest(x, scale=3.0, align_corners=False), "Resize"),
+        (lambda x: L.resize_nearest(x, scale=1.7, align_corners=False), "Gather"),
+        (lambda x: L.resize_nearest(x, [14, 21]), "Gather"),
+        (lambda x: L.resize_bilinear(x, scale=1.7), "Resize"),
+        (lambda x: L.resize_bilinear(x, [1, 9], align_corners=False, align_mode=0), "Resize"),
+        (lambda x: L.resize_bilinear(x, L.shape(x)[2:] * 2, align_corners=False), "Resize"),
+        (lambda x: L.softmax(x, axis=1), "Softmax"),
+        (lambda x: L.log(L.sigmoid(x * 20)) + L.log(L.softmax(x * 50)), "Log"),
+        (lambda x: L.hard_swish(x), "HardSwish"),
+        (lambda x: L.lrn(x, 3), "LRN"),
+        (lambda x: L.pad2d(x, [1, 2, 0, 3], "reflect"), "Pad"),
+        (lambda x: x[:, ::-1, 1:-1, -1], "Slice"),
+        (lambda x: L.reshape(x, [x.shape[0], 4, -1]), "Reshape"),
+        (lambda x: L.pixel_shuffle(x, 2), "Transpose"),
+    ],
+)
+def test_images_of_any_size(path, function, type):
+    model = Exported(traced(function, normal(2, 4, 8, 8)), path, x=[-1, 4, -1, -1])
+    assert type in model.types
+    for height, width in ((8, 8), (4, 13), (9, 6), (23, 10)):
+        model.compare(normal(height % 3 + 1, 4, height, width))
+
+
+def test_a_loop_that_follows_the_values(path):
+    below = [control.op("mean", "x", "mean"), *control.below("mean", 20, control.VarType.FP32)]
+    grow = control.op("concat", {"X": "x x"}, "x", axis=1)
+    loop = control.block("while", "go", control.op("scale", "x", "x", scale=2.0), grow, *below)
+    description = control.described(*below, loop, control.op("relu", "x"), feeds={"x": control.X})
+    model = Exported(importers.build(description, {}), path)
+    assert "Loop" in model.types
+    for factor in (1, 10, 1000):
+        model.compare(control.X * np.float32(factor))
+
+
+@pytest.mark.parametrize(
+    ("function", "good", "bad"),
+    [
+        (lambda x: x / float(x.shape[0]), (3, 7), (4, 4)),
+        (lambda x: x / float(x.shape[1]), (5, 4), (3, 5)),
+        (lambda x: x + 1 if x.shape[0] > 2 else x - 1, (9, 2), (2, 4)),
+        (lambda x: x + 1 if x.shape[0] * x.shape[1] % 5 else x - 1, (2, 2), (5, 4)),
+        (lambda x: L.squeeze(x, []), (2, 2), (1, 4)),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::gpugraph.errors.TraceWarning")
+def test_what_was_assumed_about_sizes_is_checked(path, function, good, bad):
+    model = Exported(traced(function, normal(3, 4)), path, x=[-1, -1])
+    model.compare(normal(*good))
+    with pytest.raises(Exception, match="was exported for other sizes"):
+        model(normal(*bad))
+
+
+def test_a_negative_index_is_an_error(path):
+    model = Exported(traced(L.gather, normal(5, 2), np.array([0, 4])), path)
+    with pytest.raises(Exception, match="out of data bounds"):
+        model(normal(5, 2), np.array([0, -1]))
+
+
+def test_all_that_cannot_be_exported_is_listed(path):
+    def function(x):
+        return L.unique(x)[0] * 2, L.diag(x), L.uniform_random([2], seed=3), x / float(x.shape[0])
+
+    path.write_text("before")
+    with pytest.warns(TraceWarning):
+        program = traced(function, normal(3))
+    with pytest.raises(
+        UnsupportedOperatorError, match=r"(?s)unique: .*diag: .*free.*uniform_random"
+    ):
+        gg.export_onnx(program, path, input_shapes={"x": [-1]})
+    with pytest.raises(UnsupportedOperatorError, match=r"test_onnx\.py.* baked other sizes"):
+        gg.export_onnx(program, path, input_shapes={"x": [4]})
+    assert [file.read_text() for file in path.parent.iterdir()] == ["before"]
+
+
+def test_large_weights_go_beside_the_model(path, monkeypatch):
+    monkeypatch.setattr(writer, "LARGEST_FILE", 10_000)
+    first, second = gg.fluid.dygraph.Linear(40, 50), gg.fluid.dygraph.Linear(50, 30)
+    net = as_trained(Net(lambda net, x: net.b(net.a(x)), a=first, b=second))
+    Exported(traced(net, normal(2, 40)), path).compare(normal(3, 40))
+    assert {file.name for file in path.parent.iterdir()} == {"m.onnx", "m.onnx.data"}
+    assert path.stat().st_size < 2000
+
+
+def test_training_mode_is_exported_with_a_warning(path):
+    with pytest.warns(TraceWarning, match="dropout in training mode"):
+        model = Exported(traced(lambda x: L.dropout(x, 0.25), normal(2, 100)), path)
+    (out,) = model(np.ones((100, 100), "float32"))
+    assert abs(out.mean() - 0.75) < 0.05
+
+
+def test_bad_arguments(path, monkeypatch):
+    net = classifier()
+    program = traced(net, normal(2, 3, 8, 8))
+    with pytest.raises(ArgumentTypeError, match=r"gpugraph\.trace"):
+        gg.export_onnx(net, path)
+    with pytest.raises(ArgumentError, match="no input 'image'"):
+        gg.export_onnx(program, path, input_shapes={"image": [1, 3, 8, 8]})
+    with pytest.raises(ShapeError, match="expected 4 lengths"):
+        gg.export_onnx(program, path, input_shapes={"x": [3, 8, 8]})
+    with pytest.raises(UnsupportedOperatorError, match="5 channels"):
+        gg.export_onnx(program, path, input_shapes={"x": [1, 5, 8, 8]})
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    with pytest.raises(UnsupportedError, match=r"gpugraph\[onnx\]"):
+        gg.export_onnx(program, path)
+    assert not path.exists()
+
+
+def test_the_command(path, capsys):
+    source = str(GOLDEN / "v18_traced")
+    assert cli.main(["convert", source, str(path), "--shape", "?,3,8,8"]) == 0
+    (feed,) = onnx.load(path).graph.input
+    assert [d.dim_value for d in feed.type.tensor_type.shape.dim] == [0, 3, 8, 8]
+    assert cli.main(["convert", source, str(path.with_suffix(".npz")), "--shape", "1"]) != 0
+    assert "only for ONNX" in capsys.readouterr().err
+
+
+def test_nothing_of_it_is_imported_beforehand():
+    code = "import sys, gpugraph.cli; sys.exit(any('onnx' in name for name in sys.modules))"
+    subprocess.run([sys.executable, "-c", code], check=True)
