@@ -67,7 +67,7 @@ class Lengths:
         #: Answers to give in place of the typical ones.
         self.forced: dict[Claim, bool] = {}
         self.asker = ""
-        #: While set, lengths that may be equal are said to be, and nothing is assumed.
+        #: While set, a free length is said to equal any other but 0, and that is not recorded.
         self.lenient = False
 
     def atom(self, atom: Atom) -> Length:
@@ -114,8 +114,6 @@ class Lengths:
         if self.never_negative(-n - 1) or (equality and self.never_negative(n - 1)):
             return False
         if not equality and self.never_negative(n):
-            return True
-        if self.lenient and equality and len(n.terms) > 1:
             return True
         claim = Claim(max(n.terms, (-n).terms) if equality else n.terms, equality)
         if claim not in self.assumed:
@@ -166,6 +164,8 @@ class Length(FreeLength):
         return other - other // self * self
 
     def __eq__(self, other: Extent) -> bool:
+        if self.scope.lenient and terms_of(other):
+            return True
         return other is not None and self.scope.holds(self - other, True)
 
     def __bool__(self) -> bool:
