@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -55,8 +56,8 @@ class Memory(Span):
         self.settle, self._free = settle, free
         allocations[self.address] = self
 
-    def __del__(self) -> None:
-        if hasattr(self, "_free"):
+    def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not exiting() and hasattr(self, "_free"):  # at exit, modules have lost their names
             self._free(self.size, self._raw)
 
     @property
