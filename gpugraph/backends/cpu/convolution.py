@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Hashable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 from gpugraph.backends.base import NO_EPILOGUE, Array, Epilogue, Pair, Window
@@ -142,6 +143,23 @@ class ConvolutionLowering(Lowering):
             self.queue.conv(runs, packed, narrow, epilogue, out)
         return out
 
+    def _spread_patches(self, dy: Array, weight: Array, out: Array) -> None:
+        """Windows that tile the image: each of their rows is one 1x1 convolution's pixel."""
+        inputs, outputs, height, width = weight.shape
+
+        def build(row: int, queue: Queue) -> Array:
+            taps = floats((inputs, width, outputs))
+            queue.copy(weight[:, :, row].transpose(0, 2, 1), taps)
+            return packed_weights(queue, taps.reshape(1, inputs, 1, 1, -1).swapaxes(1, 4))
+
+        pixels = out.transpose(CHANNELS_LAST).reshape(
+            len(dy), -1, height, dy.shape[3], width * outputs
+        )
+        for row in range(height):
+            packed = self._prepared(weight, ("patches", row), partial(build, row))
+            part = pixels[:, :, row].transpose(0, 3, 1, 2)
+            self.queue.conv(dy, packed, Window((1, 1)), NO_EPILOGUE, part)
+
     def conv2d_data_grad(
         self,
         dy: Array,
@@ -158,6 +176,11 @@ class ConvolutionLowering(Lowering):
         if not takes(dy, weight, out):
             return None
         dy = self._image(dy)
+        (height, width), (rows, columns) = window.size, dy.shape[2:]
+        tiles = window == Window(window.size, window.size) and width > 1
+        if tiles and groups == 1 and tuple(image) == (rows * height, columns * width):
+            self._spread_patches(dy, weight, out)
+            return out
         # Outside a plan this is a training step, whose weights are replaced before the next.
         kept = self.queue is not self.immediate and self.backend.is_frozen(weight)
         swapped = _by_group(weight, groups).transpose(0, 4, 2, 3, 1)

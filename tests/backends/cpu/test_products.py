@@ -84,6 +84,12 @@ def test_large_convolutions(native, rng, window, image, inputs, outputs):
     check_convolution(native, rng, window, image, 1, inputs, outputs)
 
 
+def test_windows_that_tile_the_image(native, rng):
+    for size, image in [((2, 2), (6, 14)), ((3, 2), (3, 2)), ((1, 4), (5, 8)), ((2, 2), (7, 6))]:
+        for inputs in (1, 24):
+            check_convolution(native, rng, Window(size, size), image, 1, inputs, 9)
+
+
 def test_winograd(winograd, rng):
     for _ in range(10):
         window, _ = random_window(rng)
