@@ -14,7 +14,7 @@ using Floats = Pack<float, WIDTH>;
 constexpr int BATCH = LONG && WIDTH == 1 ? 8 : 16 / WIDTH;
 
 // The blocks that a processor must have room for. Left to itself, the compiler spills to fit more.
-constexpr int RESIDENT = LONG ? 1 : 3;
+constexpr int RESIDENT = LONG ? 1 : WIDTH == 1 ? 2 : 3;
 
 struct Board {
   float of_warp[THREADS / 32];
