@@ -18,7 +18,8 @@ from gpugraph.core.places import Place
 from gpugraph.core.tape import Edge, Node
 from gpugraph.core.tensor import Tensor, wrap
 from gpugraph.ops.primitives import arithmetic
-from gpugraph.ops.primitives.declare import SHAPE_RULES, Operand, P, Rule, Spec, primitive
+from gpugraph.ops.primitives.calls import Rule
+from gpugraph.ops.primitives.declare import SHAPE_RULES, Operand, P, Spec, primitive
 
 
 def full(place: Place, shape: Shape, value: Scalar, dtype: DType) -> Tensor:
