@@ -46,6 +46,10 @@ class NaNError(Error, FloatingPointError):
     """An operator or its gradient gave NaN while FLAGS_check_nan_inf was on."""
 
 
+class JobError(Error, RuntimeError):
+    """The processes of a data-parallel job cannot be joined, or do not do the same."""
+
+
 class DeviceError(Error, RuntimeError):
     """The GPU, its driver, CuPy or a compiler is missing or failed."""
 

@@ -66,12 +66,17 @@ class PaddleFinder:
     ) -> ModuleSpec | None:
         if name.partition(".")[0] != "paddle":
             return None
-        if module_for(name) is None:
+        if (module := module_for(name)) is None:
             # Another finder would load our files a second time, under Paddle's name.
             raise ModuleNotFoundError(
                 f"No module named {name!r} in gpugraph, which follows Paddle 1.8", name=name
             )
-        return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
+        return ModuleSpec(name, self, is_package=hasattr(module, "__path__"))  # type: ignore[arg-type]
+
+    def get_code(self, name: str) -> Any:
+        """For `python -m`."""
+        ours: Any = module_for(name)
+        return ours.__loader__.get_code(ours.__name__)
 
     def create_module(self, spec: ModuleSpec) -> None:
         return None

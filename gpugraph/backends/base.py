@@ -24,6 +24,7 @@ from numpy.typing import NDArray
 from gpugraph.backends import layout
 from gpugraph.backends.formula import Formula, Scalar
 from gpugraph.backends.layout import DType, Index, Layout, Order, Shape
+from gpugraph.backends.peers import Exchange, Peers
 from gpugraph.backends.precision import Precision
 from gpugraph.backends.updates import Update
 
@@ -354,6 +355,10 @@ class Backend(ABC):
             total = self.reduce(square(wide, wide), "sum", tuple(range(len(x.shape))))
             sums.append(self.reshape(total, (1,)))
         return self.concat(sums, 0)
+
+    def exchange(self, peers: Peers) -> Exchange:
+        """How this backend's arrays travel between processes. All ranks ask at the same step."""
+        return peers
 
     # Replay
 

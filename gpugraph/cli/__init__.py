@@ -15,7 +15,7 @@ from contextlib import suppress
 from typing import Any
 
 import gpugraph
-from gpugraph.cli import _check, _convert, _demo, _doctor, _fuse_bn, _infer, _inspect, _run
+from gpugraph.cli import _check, _convert, _demo, _doctor, _fuse_bn, _infer, _inspect, _launch, _run
 from gpugraph.cli._paths import Source
 from gpugraph.cli._running import GivenShape
 from gpugraph.core.places import PLACE_NAMES, Place, default_place, named
@@ -161,8 +161,11 @@ def _infer_arguments(parser: Parser) -> Runner:
     )
 
 
-def _run_arguments(parser: Parser) -> Runner:
-    parser.usage = "gpugraph run [--place PLACE] [--check-nan] (SCRIPT | -m MODULE) [ARGS ...]"
+def _add_program(parser: Parser, required: str = "") -> Callable[[argparse.Namespace], list[str]]:
+    """The arguments of `run` and `launch`. The result reads what would follow `python`."""
+    parser.usage = (
+        f"%(prog)s {required}[--place PLACE] [--check-nan] (SCRIPT | -m MODULE) [ARGS ...]"
+    )
     parser.add_argument(
         "--place", type=_place_name, help="cpu or cuda:N, in place of what the program asks for"
     )
@@ -174,13 +177,30 @@ def _run_arguments(parser: Parser) -> Runner:
     )
     parser.add_argument("program", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
-    def run(args: argparse.Namespace) -> int:
-        program = args.program[args.program[:1] == ["--"] :]
-        if not program:
+    def program(args: argparse.Namespace) -> list[str]:
+        words: list[str] = args.program[args.program[:1] == ["--"] :]
+        if not words:
             parser.error("name a script, or a module after -m")
-        _run.run(["-m"] * args.module + program, args.place, args.check_nan)
+        return ["-m", *words] if args.module else words
 
-    return run
+    return program
+
+
+def _run_arguments(parser: Parser) -> Runner:
+    program = _add_program(parser)
+    return lambda args: _run.run(program(args), args.place, args.check_nan)
+
+
+def _rank_count(text: str) -> int:
+    if not re.fullmatch(r"[1-9]\d*", text):
+        raise argparse.ArgumentTypeError(f"expected a positive number, got {text!r}")
+    return int(text)
+
+
+def _launch_arguments(parser: Parser) -> Runner:
+    parser.add_argument("-n", type=_rank_count, required=True, help="the number of ranks")
+    program = _add_program(parser, "-n N ")
+    return lambda args: _launch.run(args.n, program(args), args.place, args.check_nan)
 
 
 def _check_arguments(parser: Parser) -> Runner:
@@ -196,6 +216,7 @@ def _doctor_arguments(parser: Parser) -> Runner:
 _COMMANDS = (
     ("demo", "classify a picture: eager, folded and compiled", _demo, _demo_arguments),
     ("run", "run an unedited Paddle 1.x program", _run, _run_arguments),
+    ("launch", "run one on several data-parallel ranks", _launch, _launch_arguments),
     (
         "check",
         "list the Paddle names that a project uses and gpugraph lacks",

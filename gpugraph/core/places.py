@@ -136,5 +136,6 @@ def is_compiled_with_cuda() -> bool:
 
 
 def default_place() -> Place:
-    """The first GPU if one works, else the CPU."""
-    return CUDAPlace(0) if gpu_count() else CPUPlace()
+    """The first GPU, or the one that a launcher gave this rank, if one works; else the CPU."""
+    chosen = os.environ.get("FLAGS_selected_gpus", "").partition(",")[0]  # noqa: SIM112
+    return CUDAPlace(int(chosen or 0)) if gpu_count() else CPUPlace()

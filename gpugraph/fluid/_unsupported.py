@@ -39,7 +39,7 @@ _ROWS = [
         "holds the messages of Paddle v2: gpugraph.v2.Topology.proto() gives a network's",
     ),
     ("", "sysconfig", "finds Paddle's C++ headers: write an operator from fluid.layers instead"),
-    ("", "distributed", "starts several processes, which gpugraph cannot yet join"),
+    ("distributed", "launch_ps", SERVERS),
     ("fluid", "BuildStrategy CompiledProgram ExecutionStrategy ParallelExecutor", STATIC),
     ("fluid", "append_backward backward compiler gradients parallel_executor", STATIC),
     ("fluid", "data learning_rate_decay memory_optimize release_memory", STATIC),

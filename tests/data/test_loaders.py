@@ -111,11 +111,10 @@ def test_one_rank_exchanges_with_itself(place):
     [
         fluid.dygraph.prepare_context,
         lambda: fluid.dygraph.DataParallel(gg.Layer(), None),
-        lambda: fluid.contrib.reader.distributed_batch_reader(list),
         lambda: collective._allreduce(gg.to_variable(np.ones(1))),
     ],
 )
-def test_several_ranks_are_refused(on_cpu, monkeypatch, call):
+def test_ranks_that_no_launcher_started_are_refused(on_cpu, monkeypatch, call):
     monkeypatch.setenv("PADDLE_TRAINERS_NUM", "4")
-    with pytest.raises(errors.UnsupportedError, match="4 ranks"):
+    with pytest.raises(errors.JobError, match="4 ranks"):
         call()

@@ -17,6 +17,6 @@ _missing = _namespace.explain_missing("gpugraph")
 def __getattr__(name: str) -> Any:
     if name in ("batch", "dataset", "io", "reader", "v2"):
         return getattr(gpugraph, name)
-    if name in ("trainer_config_helpers", "utils"):
+    if name in ("distributed", "trainer_config_helpers", "utils"):
         return importlib.import_module(f"{__name__}.{name}")
     return _missing(name)

@@ -25,13 +25,17 @@ def _load(name, path):  # type: (str, str) -> object
     return module
 
 
+def _import_gpugraph():  # type: () -> None
+    """The copy that started the script, whatever the script's path holds."""
+    if "gpugraph" not in sys.modules:
+        _load("gpugraph", os.path.join(os.path.dirname(os.path.dirname(_HERE)), "__init__.py"))
+
+
 class _FirstImport:
     def find_spec(self, name, path=None, target=None):  # type: ignore[no-untyped-def]
         if name != "paddle":
             return None
-        # The copy that started the script, whatever the script's path holds.
-        if "gpugraph" not in sys.modules:
-            _load("gpugraph", os.path.join(os.path.dirname(os.path.dirname(_HERE)), "__init__.py"))
+        _import_gpugraph()
         from gpugraph import _porting
 
         _porting.resolve_paddle()
@@ -52,3 +56,14 @@ if sys.version_info >= (3, 10):  # noqa: UP036
         sys.modules[__name__] = _ours
         if error.name != __name__:
             raise
+
+    # A rank joins before the script starts, so that the others notice whenever it ends.
+    if os.environ.pop("GPUGRAPH_JOIN", None):
+        _import_gpugraph()
+        from gpugraph.distributed.job import job
+
+        try:
+            job()
+        except RuntimeError as error:
+            sys.stderr.write("gpugraph: error: " + str(error) + "\n")
+            os._exit(1)

@@ -21,9 +21,11 @@ from gpugraph.backends.cuda import (
 from gpugraph.backends.cuda.geometry import FLOAT32, ceil_div, index_type
 from gpugraph.backends.cuda.kernel import Launch, kernel
 from gpugraph.backends.cuda.launcher import Replay
+from gpugraph.backends.cuda.nccl import NcclExchange
 from gpugraph.backends.cuda.norms import CudaNorms
 from gpugraph.backends.formula import Formula, Scalar
 from gpugraph.backends.layout import DType, Shape
+from gpugraph.backends.peers import Exchange, Peers
 from gpugraph.backends.precision import Precision
 from gpugraph.backends.updates import Update
 
@@ -51,6 +53,9 @@ class CudaBackend(CudaNorms):
         # Without tensor cores, the float32 kernels are the fastest.
         pays = selection.uses_tensor_cores(self, allowed, tf32=False)
         return Precision(allowed, allowed) if pays else Precision()
+
+    def exchange(self, peers: Peers) -> Exchange:
+        return NcclExchange(self, peers)
 
     def plan(self, calls: Sequence[Call]) -> Replay:
         with tuning.wanted(self):

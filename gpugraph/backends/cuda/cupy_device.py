@@ -28,6 +28,7 @@ from gpugraph.backends.cuda.device import (
 )
 from gpugraph.backends.cuda.kernel import Kernel
 from gpugraph.backends.layout import DType, Layout, Shape, byte_size
+from gpugraph.backends.peers import Peers
 from gpugraph.errors import ArgumentTypeError, DeviceError, Error
 
 _INSUFFICIENT_DRIVER, _NO_DEVICE = 35, 100
@@ -256,6 +257,17 @@ class CupyDevice(Device):
     def share(self, foreign: Any) -> Array | None:
         fork_guard.check()
         return _import(foreign, only_from=self.id)
+
+    def nccl(self, peers: Peers) -> Any:
+        library = importlib.import_module("cupy.cuda.nccl")
+        if not library.available:
+            raise DeviceError(
+                "Several GPUs need NCCL: pip install nvidia-nccl-cu12, or -cu13 for CUDA 13."
+            )
+        return library
+
+    def bus_id(self) -> str:
+        return str(self._cuda.runtime.deviceGetPCIBusId(self.id))
 
     def _function(self, kernel: Kernel) -> Any:
         if kernel not in self._functions:

@@ -16,6 +16,7 @@ from gpugraph.backends.base import Array
 from gpugraph.backends.cuda.kernel import Kernel
 from gpugraph.backends.cuda.uploads import Uploads
 from gpugraph.backends.layout import DType, Layout, Shape, dense
+from gpugraph.backends.peers import Peers
 from gpugraph.errors import DeviceError
 
 
@@ -186,6 +187,16 @@ class Device(ABC):
     @abstractmethod
     def share(self, foreign: Any) -> Array | None:
         """An array over the memory of another library's array, if that is on this device."""
+
+    # Other processes
+
+    @abstractmethod
+    def nccl(self, peers: Peers) -> Any:
+        """`cupy.cuda.nccl`, or what stands in for it."""
+
+    @abstractmethod
+    def bus_id(self) -> str:
+        """Tells this device from the others of its machine, however a process numbers them."""
 
     # Launches
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from gpugraph.core.tensor import Parameter, Tensor
+from gpugraph.distributed import ranks
 from gpugraph.errors import ArgumentError, ArgumentTypeError, MissingFileError, WeightsError
 from gpugraph.formats import checkpoints, files
 from gpugraph.formats.checkpoints import NAME_TABLE, SUFFIXES, StateDict
@@ -68,7 +69,7 @@ def save_dygraph(state_dict: Mapping[str, Any], model_path: PathLike) -> None:
     """Write a layer's state to `model_path` + ".pdparams", or an optimizer's to ".pdopt".
 
     A state dict or a loaded one knows which it is. For any other dict a suffix on `model_path`
-    decides, and failing that, whether the dict holds a Parameter.
+    decides, and failing that, whether the dict holds a Parameter. Of a job's ranks, only 0 writes.
     """
     if not isinstance(state_dict, Mapping):
         raise ArgumentTypeError(
@@ -79,6 +80,8 @@ def save_dygraph(state_dict: Mapping[str, Any], model_path: PathLike) -> None:
         raise NothingToSaveError(f"'{model_path}' has no file name; use the form folder/name")
     if not state_dict and getattr(state_dict, "kind", named) != "optimizer":
         raise NothingToSaveError("the state dict is empty, so there is nothing to save")
+    if ranks.current().number:
+        return
     stored = _on_host(state_dict)
     names = stored.pop(NAME_TABLE, {})
     with files.writing(prefix + SUFFIXES[_kind(state_dict, named)]) as (file,):

@@ -144,6 +144,16 @@ class Layer:
         """Whether the first call, which is yet to come, may make parameters."""
         return not self._gpugraph_built and type(self)._build_once is not Layer._build_once
 
+    def _gpugraph_build(self, inputs: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        after = vars(self).get("_gpugraph_after_build")
+        before = set(map(id, Layer.parameters(self))) if after else set()
+        with switched(tracer=None):
+            self._build_once(*inputs, **kwargs)
+            _loading.set_waiting(self)
+            if after and (new := [p for p in Layer.parameters(self) if id(p) not in before]):
+                after(new)
+        vars(self)["_gpugraph_built"] = True
+
     def __call__(self, *inputs: Any, **kwargs: Any) -> Any:
         outer = state.stack_training
         state.stack_training = outer is not False and self.training
@@ -153,10 +163,7 @@ class Layer:
                 if changed is not None:
                     inputs = changed if isinstance(changed, tuple) else (changed,)
             if not self._gpugraph_built:
-                with switched(tracer=None):
-                    self._build_once(*inputs, **kwargs)
-                    _loading.set_waiting(self)
-                vars(self)["_gpugraph_built"] = True
+                self._gpugraph_build(inputs, kwargs)
             outputs = self.forward(*inputs, **kwargs)
             for hook in [*self._forward_post_hooks.values()] if self._forward_post_hooks else ():
                 changed = hook(self, inputs, outputs)

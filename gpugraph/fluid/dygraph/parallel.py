@@ -1,4 +1,4 @@
-"""Data-parallel training, for a job of one process."""
+"""Data-parallel training: each process has the model, and their gradients are summed."""
 
 from __future__ import annotations
 
@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gpugraph.core.tensor import Parameter, Tensor
+from gpugraph.distributed import ranks, tensors
+from gpugraph.distributed.job import job
 from gpugraph.errors import ArgumentTypeError
-from gpugraph.fluid._ranks import rank_count, require_one_rank
 from gpugraph.fluid.dygraph.layers import Layer
 
 __all__ = ["DataParallel", "Env", "ParallelEnv", "ParallelStrategy", "prepare_context"]
@@ -29,9 +30,9 @@ class ParallelEnv:
     """What a launcher's environment variables say about this process."""
 
     def __init__(self) -> None:
-        self.nranks = rank_count()
-        self.local_rank = int(os.environ.get("PADDLE_TRAINER_ID", "0"))
-        self.dev_id = int(os.environ.get("FLAGS_selected_gpus", "0"))  # noqa: SIM112
+        # Despite its name, Paddle's `local_rank` counts over all machines.
+        self.nranks, self.local_rank, _, on_machine = ranks.current()
+        self.dev_id = int(os.environ.get("FLAGS_selected_gpus", on_machine))  # noqa: SIM112
         self.trainer_endpoints = os.environ.get("PADDLE_TRAINER_ENDPOINTS", "").split(",")
         self.current_endpoint = os.environ.get("PADDLE_CURRENT_ENDPOINT", "")
 
@@ -41,35 +42,44 @@ Env = ParallelEnv
 
 def prepare_context(strategy: ParallelStrategy | None = None) -> ParallelStrategy | None:
     """Join the job's other processes. With only one there is nothing to do, and it gives None."""
-    require_one_rank("prepare_context", rank_count() if strategy is None else strategy.nranks)
-    return None
+    if strategy is None:
+        env = ParallelEnv()
+        endpoints = env.trainer_endpoints, env.current_endpoint
+        strategy = ParallelStrategy(env.nranks, env.local_rank, *endpoints)
+    return None if job(strategy.nranks) is None else strategy
+
+
+def _broadcast_new(parameters: list[Parameter]) -> None:
+    """For a layer that makes its parameters at its first call."""
+    if peers := job():
+        tensors.broadcast_weights(peers, parameters)
 
 
 class DataParallel(Layer):
-    """Wraps a layer whose gradients are averaged over the job's processes."""
+    """Wraps a layer that starts from rank 0's weights in every process."""
 
     def __init__(self, layers: Layer, strategy: ParallelStrategy | None = None) -> None:
         if not isinstance(layers, Layer):
             raise ArgumentTypeError(f"DataParallel wraps a Layer, not a {type(layers).__name__}")
         super().__init__(layers.full_name() + "_data_parallel")
         self._layers, self._strategy = layers, strategy
-        self._check_ranks()
-
-    def _check_ranks(self) -> None:
-        strategy = self._strategy
-        require_one_rank("DataParallel", rank_count() if strategy is None else strategy.nranks)
+        self._gpugraph_ranks = ranks.current().size if strategy is None else strategy.nranks
+        if peers := job(self._gpugraph_ranks):
+            tensors.broadcast_weights(peers, layers.parameters())
+            for layer in (layers, *layers.sublayers()):
+                vars(layer)["_gpugraph_after_build"] = _broadcast_new
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         return self._layers(*inputs, **kwargs)
 
     def scale_loss(self, loss: Tensor) -> Tensor:
         """The loss divided by the number of processes."""
-        self._check_ranks()
-        return loss
+        return loss if self._gpugraph_ranks < 2 else loss * (1 / self._gpugraph_ranks)
 
     def apply_collective_grads(self) -> None:
         """Sum each gradient over the processes."""
-        self._check_ranks()
+        if peers := job(self._gpugraph_ranks):
+            tensors.sum_gradients(peers, [p for p in self._layers.parameters() if p.trainable])
 
     def state_dict(
         self,

@@ -172,6 +172,8 @@ def one_process(paddle):
     found.update(keys=list(model.state_dict()), named=[n for n, _ in model.named_parameters()])
     readers = importlib.import_module(fluid.__name__ + ".contrib.reader")
     found["share"] = list(readers.distributed_batch_reader(paddle.batch(_count(0, 4), 2))())
+    with mock.patch.dict(os.environ, launched):
+        found["second"] = list(readers.distributed_batch_reader(paddle.batch(_count(0, 9), 2))())
     return found
 
 

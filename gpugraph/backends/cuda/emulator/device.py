@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import os
 import re
 import weakref
 from collections import Counter
@@ -20,9 +21,11 @@ from gpugraph.backends.cuda.device import Command, Device, ForkGuard, MemoryUse,
 from gpugraph.backends.cuda.emulator import compiler
 from gpugraph.backends.cuda.emulator.array import EmulatedArray
 from gpugraph.backends.cuda.emulator.memory import Directory, Memory, Span, poison
+from gpugraph.backends.cuda.emulator.nccl import EmulatedNccl
 from gpugraph.backends.cuda.emulator.streams import Event, Stream, Timeline, running
 from gpugraph.backends.cuda.kernel import Kernel
 from gpugraph.backends.layout import DType, Layout, Shape, byte_size, dense
+from gpugraph.backends.peers import Peers
 from gpugraph.errors import DeviceError
 
 DEVICE_COUNT = 2
@@ -198,6 +201,12 @@ class EmulatedDevice(Device):
         return shared if shared is not None and shared.data.device_id == self.id else None
 
     # Launches
+
+    def nccl(self, peers: Peers) -> EmulatedNccl:
+        return EmulatedNccl(peers, self._timeline.finish)
+
+    def bus_id(self) -> str:
+        return f"{os.getpid()}:{self.id}"  # each process has devices of its own
 
     def launch(self, kernel: Kernel, blocks: int, arguments: bytes) -> None:
         stream, work = self.current_stream(), self._prepare(kernel, blocks, arguments)

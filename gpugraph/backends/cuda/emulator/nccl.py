@@ -1,0 +1,49 @@
+"""Stands in for `cupy.cuda.nccl`: the same calls on addresses, made over the host's peers."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpugraph.backends.cuda.nccl import REDUCTIONS, TYPES
+from gpugraph.backends.peers import Peers
+
+_DTYPES = {number: np.dtype(name) for name, number in TYPES.items()}
+_REDUCTIONS: dict[int, Any] = {number: name for name, number in REDUCTIONS.items()}
+
+
+class EmulatedNccl:
+    """Serves as both the module and its communicator."""
+
+    def __init__(self, peers: Peers, settle: Callable[[], None]) -> None:
+        self._peers, self._settle = peers, settle
+
+    def get_unique_id(self) -> bytes:
+        return b""
+
+    def NcclCommunicator(self, size: int, identifier: bytes, rank: int) -> EmulatedNccl:
+        return self
+
+    def check_async_error(self) -> None:
+        """Errors here are raised at once."""
+
+    def _read(self, address: int, count: int, type: int) -> NDArray[Any]:
+        self._settle()
+        dtype = _DTYPES[type]
+        return np.frombuffer(ctypes.string_at(address, count * dtype.itemsize), dtype)
+
+    def _write(self, address: int, values: NDArray[Any]) -> None:
+        ctypes.memmove(address, values.ctypes.data, values.nbytes)
+
+    def allReduce(self, x: int, out: int, count: int, type: int, how: int, stream: int) -> None:
+        self._write(out, self._peers.all_reduce(self._read(x, count, type), _REDUCTIONS[how]))
+
+    def broadcast(self, x: int, out: int, count: int, type: int, root: int, stream: int) -> None:
+        self._write(out, self._peers.broadcast(self._read(x, count, type), root))
+
+    def allGather(self, x: int, out: int, count: int, type: int, stream: int) -> None:
+        self._write(out, self._peers.all_gather(self._read(x, count, type)))

@@ -1,0 +1,23 @@
+"""Run an unedited Paddle 1.x program as several data-parallel ranks on this machine."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NoReturn
+
+from gpugraph._porting import launching
+from gpugraph.cli import _run
+
+EXAMPLES = """\
+gpugraph launch -n 4 train.py --use_data_parallel 1
+gpugraph launch -n 2 --place cpu train.py
+mpiexec -n 16 -f hosts gpugraph run train.py      across machines
+"""
+
+
+def run(count: int, program: Sequence[str], place: str | None, check_nan: bool) -> NoReturn:
+    if count == 1:
+        _run.run(program, place, check_nan)
+    _run.require(program)
+    options = (["--place", place] if place else []) + ["--check-nan"] * check_nan
+    launching.start(count, [*options, *program])

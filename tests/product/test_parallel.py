@@ -1,0 +1,117 @@
+"""Jobs of several ranks, through `gpugraph launch` and real MPI."""
+
+import os
+import re
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import gpugraph as gg
+from tests.support import assert_close
+
+ROOT = Path(__file__).parents[2]
+SCRIPT = str(Path(__file__).with_name("parallel_job.py"))
+
+
+def start(folder, *arguments, **variables):
+    """Runs `gpugraph ARGUMENTS`, and checks that no process of it is left."""
+    environment = {**os.environ, "PYTHONPATH": str(ROOT), "JOB_MARK": str(folder), **variables}
+    done = subprocess.run(
+        [sys.executable, "-m", "gpugraph", *arguments],
+        cwd=folder,
+        env=environment,
+        capture_output=True,
+        text=True,
+        timeout=200,
+    )
+    for _ in range(50):
+        if not (left := marked(folder)):
+            break
+        time.sleep(0.1)
+    assert left == []
+    return done
+
+
+def marked(folder):
+    found = []
+    for path in Path("/proc").glob("[0-9]*/environ"):
+        try:
+            found += [path] * (f"JOB_MARK={folder}\0".encode() in path.read_bytes())
+        except OSError:
+            continue
+    return found
+
+
+@pytest.fixture(scope="module")
+def alone(tmp_path_factory):
+    """The weights that one process reaches on whole batches."""
+    folder = tmp_path_factory.mktemp("alone")
+    done = start(folder, "launch", "-n", "1", "--place", "cpu", SCRIPT, "train")
+    assert done.returncode == 0, done.stderr
+    return gg.read_weights(folder / "model_0.pdparams")
+
+
+def assert_trained(folder, done, count, alone):
+    assert done.returncode == 0, done.stderr
+    assert [path.name for path in folder.glob("*.pdparams")] == ["model_0.pdparams"]
+    for rank in range(count):
+        with np.load(folder / f"weights_{rank}.npz") as weights:
+            for name, expected in alone.items():
+                assert_close(weights[name], expected, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("count", "place"),
+    [
+        (2, "cpu"),
+        pytest.param(3, "cpu", marks=pytest.mark.slow),
+        pytest.param(2, "cuda", marks=pytest.mark.slow),
+        pytest.param(3, "cuda", marks=pytest.mark.slow),
+    ],
+)
+def test_ranks_reach_the_weights_of_one_process(tmp_path, alone, count, place):
+    arguments = "launch", "-n", str(count), "--place", place, SCRIPT, "train"
+    assert_trained(tmp_path, start(tmp_path, *arguments, GPUGRAPH_CUDA="emulate"), count, alone)
+
+
+@pytest.mark.slow
+def test_paddles_launcher(tmp_path, alone):
+    launcher = "-m", "paddle.distributed.launch", "--selected_gpus=1,0", "--log_dir=logs"
+    done = start(tmp_path, "run", *launcher, SCRIPT, "train", GPUGRAPH_CUDA="emulate")
+    assert_trained(tmp_path, done, 2, alone)
+    assert "CUDAPlace(1)" in (tmp_path / "logs" / "workerlog.0").read_text()
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("raise", r"rank 1 of 2 failed:.*Traceback.*ZeroDivisionError"),
+        ("fewer", r"Rank 0 is in apply_collective_grads, but rank 1 has ended"),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [
+                ("die", r"rank 1 of 2 ended with signal SIGKILL"),
+                ("leave", r"Rank 0 is in the model's parameters, but rank 1 has ended"),
+                ("model", r"rank 0 has float32\[4, 1, 3, 3\].*rank 1 has float32\[5, 1, 3, 3\]"),
+            ]
+        ),
+    ],
+)
+def test_a_fault_ends_the_job(tmp_path, fault, message):
+    done = start(tmp_path, "launch", "-n", "2", "--place", "cpu", SCRIPT, fault)
+    assert done.returncode != 0
+    assert re.search(message, done.stderr, re.DOTALL), done.stderr
+
+
+def test_without_mpi(tmp_path):
+    (tmp_path / "mpi4py.py").write_text("raise ImportError('not here')")
+    hidden = {"PYTHONPATH": f"{tmp_path}{os.pathsep}{ROOT}"}
+    one = start(tmp_path, "launch", "-n", "1", "--place", "cpu", SCRIPT, "train", **hidden)
+    assert one.returncode == 0, one.stderr
+    two = start(tmp_path, "launch", "-n", "2", "--place", "cpu", SCRIPT, "train", **hidden)
+    assert two.returncode != 0
+    assert "gpugraph[mpi]" in two.stderr
