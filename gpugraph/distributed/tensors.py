@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import weakref
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -20,6 +21,7 @@ from gpugraph.distributed.job import Job
 BUCKET_BYTES = 32 << 20
 #: Each tensor starts at a multiple of this many bytes, so that the kernels take it as it lies.
 _ALIGNMENT = 64
+_used_elsewhere: list[weakref.ref[Parameter]] = []
 
 
 @functools.cache
@@ -88,11 +90,15 @@ def broadcast_weights(job: Job, parameters: Sequence[Parameter]) -> None:
 
 def sum_gradients(job: Job, parameters: Sequence[Parameter]) -> None:
     """A parameter that only some ranks have used counts as zero on the others."""
-    grads = [parameter._grad_ivar() for parameter in parameters]
+    # A cleared gradient is not a Tensor. If it is cleared everywhere, so is its sum.
+    held = [getattr(parameter._any_node(), "grad", None) for parameter in parameters]
+    grads = [g if isinstance(g, Tensor) else None for g in held]
     used = np.array([g is not None for g in grads], np.int32)
-    if len(set(job.agree("apply_collective_grads", _described(parameters), zlib.crc32(used)))) > 1:
+    notes = job.agree("apply_collective_grads", _described(parameters), zlib.crc32(used.tobytes()))
+    if len(set(notes)) > 1:
         used = job.all_reduce(used, "max")
     chosen = [(p, g) for p, g, wanted in zip(parameters, grads, used, strict=True) if wanted]
+    _used_elsewhere[:] = [weakref.ref(p) for p, g in chosen if g is None]
     shares = [
         wrap(p._place._backend.full(p._shape, 0, p._dtype), p._place) if g is None else g
         for p, g in chosen
@@ -101,3 +107,10 @@ def sum_gradients(job: Job, parameters: Sequence[Parameter]) -> None:
     for (parameter, _), total in zip(chosen, sums, strict=True):
         if (node := parameter._any_node()) is not None:
             node.grad = wrap(total, parameter._place)
+
+
+def take_used_elsewhere() -> list[Parameter]:
+    """The parameters that only other ranks' losses reached, before the last sum of gradients."""
+    found = [parameter for each in _used_elsewhere if (parameter := each()) is not None]
+    _used_elsewhere.clear()
+    return found

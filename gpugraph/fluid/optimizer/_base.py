@@ -13,6 +13,7 @@ import numpy as np
 from gpugraph.core import tape
 from gpugraph.core.modes import current_place, switched
 from gpugraph.core.tensor import Parameter, Tensor, wrap
+from gpugraph.distributed.tensors import take_used_elsewhere
 from gpugraph.errors import ArgumentTypeError, PlaceError
 from gpugraph.fluid.dygraph import _unbuilt
 from gpugraph.fluid.framework import default_main_program
@@ -298,9 +299,10 @@ def _rounds(pairs: Pairs) -> list[Pairs]:
 
 
 def _reached(loss: Tensor) -> list[Parameter]:
-    """The parameters that `loss` was computed from, oldest first."""
+    """The parameters that `loss` was computed from, on any rank, oldest first."""
     root = loss._any_node()
     found = [p for p in tape.sources(root) if isinstance(p, Parameter)] if root else []
+    found += take_used_elsewhere()
     if not found:
         warnings.warn(
             "minimize did nothing: the optimizer has no parameter_list, and the loss reaches "
