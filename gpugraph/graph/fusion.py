@@ -110,7 +110,8 @@ class _Epilogues:
         if (number := self._number(other)) is None:
             return None
         count, axis = PRODUCTS[product.kernel]
-        x, weight, *settings, epilogue = (*product.args, NO_EPILOGUE)[: count + 1]
+        x, weight, *settings = product.args[:count]
+        epilogue: Epilogue = product.args[count] if len(product.args) > count else NO_EPILOGUE
         bias, residual, activation, _, affine = epilogue
         if activation is not None or affine is not None:
             scale, shift = affine or (1.0, -0.0)
