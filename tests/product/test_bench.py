@@ -14,7 +14,7 @@ pytestmark = pytest.mark.slow
 ROWS = (
     "threads1 and (compiled and mobilenet and batch1 or ppocr and rec or eager and mobilenet"
     " or train or small_add or fold and (whole or mobilenet)) and not (resnet or peak_memory)"
-    " or length and compile or inspect"
+    " or length and compile or inspect or host_cost and add"
 )
 
 
