@@ -24,6 +24,7 @@ from gpugraph.errors import (
 from gpugraph.fluid import layers as L
 from gpugraph.formats import importers
 from gpugraph.formats.onnx import model as writer
+from gpugraph.ops.recurrent import MODES, rnn
 from tests.files import test_control_flow as control
 from tests.files import test_v2_models as v2_models
 from tests.files.onnx_runtime import Exported
@@ -158,6 +159,57 @@ def test_images_of_any_size(path, function, type):
     assert type in model.types
     for height, width in ((8, 8), (4, 13), (9, 6), (23, 10)):
         model.compare(normal(height % 3 + 1, 4, height, width))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"nms_top_k": 30, "keep_top_k": 20, "normalized": False, "background_label": -1},
+        {"nms_top_k": -1, "keep_top_k": -1, "nms_threshold": 0.7, "nms_eta": 0.9},
+        {"nms_top_k": 400, "keep_top_k": 3, "score_threshold": 2.0},
+    ],
+)
+def test_a_detector_with_its_suppression(path, options):
+    def detect(x, sizes):
+        boxes, scores = L.yolo_box(x, sizes, [40, 50, 90, 60], 3, 0.1, 16)
+        scores = L.transpose(scores, [0, 2, 1])
+        return L.multiclass_nms(boxes, scores, **{"score_threshold": 0.1, **options})
+
+    def inputs(batch, side):
+        return normal(batch, 16, side, side), np.array([[90, 120]] * batch, "int32")
+
+    model = Exported(traced(detect, *inputs(3, 4)), path, x=[-1, 16, -1, -1], y=[-1, 2])
+    for batch, side in ((1, 2), (4, 7)):
+        model.compare(*inputs(batch, side))
+
+
+@pytest.mark.parametrize("mode", ["LSTM", "GRU", "RNN_TANH", "RNN_RELU"])
+def test_recurrent_layers_of_any_length(path, mode):
+    gates, states = MODES[mode]
+    shapes = [(gates * 3, n) for n in (4, 3, 4, 3, 6, 3, 6, 3)] + [(gates * 3,)] * 8
+    weights = [gg.to_variable(normal(*shape, seed=i) / 2) for i, shape in enumerate(shapes)]
+
+    def run(x, first, lengths):
+        options = {"mode": mode, "hidden_size": 3, "num_layers": 2, "is_bidirec": True}
+        return rnn(x, [first, first * 2][:states], weights, lengths, **options)
+
+    def inputs(steps, *lengths):
+        return normal(steps, len(lengths), 4), normal(4, len(lengths), 3), np.array(lengths)
+
+    model = Exported(traced(run, *inputs(2, 1, 2)), path, x=[-1, -1, 4], y=[4, -1, 3], z=[-1])
+    assert mode.split("_")[0] in model.types
+    model.compare(*inputs(5, 5, 0, 2))
+
+
+def test_a_branch_that_follows_the_values(path):
+    ops = [control.op("mean", "x", "mean"), *control.below("mean", 20, control.VarType.FP32)]
+    ops += [control.op("relu", "x", "z")]
+    ops += [control.block("conditional_block", "go", control.op("exp", "x", "z"))]
+    description = control.described(*ops, control.op("abs", "z"), feeds={"x": control.X})
+    model = Exported(importers.build(description, {}), path)
+    assert "If" in model.types
+    model.compare(control.X)
+    model.compare(control.X[:1] + 30)
 
 
 def test_a_loop_that_follows_the_values(path):

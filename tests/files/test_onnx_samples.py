@@ -10,8 +10,9 @@ from tests.support import op_types
 
 #: They compute on the host, from the values of their inputs.
 REFUSED = {"chunk_eval", "edit_distance", "hash", "similarity_focus", "unique"}
-REFUSED |= {"unique_with_counts", "locality_aware_nms", "matrix_nms", "multiclass_nms"}
-REFUSED |= {"multiclass_nms2", "retinanet_detection_output"}
+REFUSED |= {"unique_with_counts", "locality_aware_nms", "matrix_nms", "retinanet_detection_output"}
+#: Samples of operators that are exported in other uses.
+REFUSED_USES = {"multiclass_nms of quadrilaterals"}
 #: Their samples need a fixed batch size.
 FIXED = {"diag", "max_pool2d_with_index", "max_pool3d_with_index", "warpctc"}
 #: A batch of 1 is too small for them, or changes what they do, so the model fails on it.
@@ -33,10 +34,10 @@ def test_sample(on_cpu, tmp_path, sample):
         model, batches = Exported(program, path, **free), (5, 1)
     except UnsupportedOperatorError as error:
         named = {line.split(":")[0].strip() for line in str(error).splitlines()[1:]}
-        assert named <= REFUSED | FIXED
         assert not path.exists()
-        if named & REFUSED:
+        if named & REFUSED or sample.name in REFUSED_USES:
             return
+        assert named <= FIXED
         model, batches = Exported(program, path, **fixed), (5,)
     assert not types & REFUSED
     for batch in batches[: 1 if sample.name in LARGE_BATCHES else 2]:

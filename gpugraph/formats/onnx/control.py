@@ -39,7 +39,7 @@ def _truth(g: Graph, x: Value) -> Value:
     return g.reshape(g.cast(x, BOOL), ())
 
 
-def _subgraph(
+def subgraph(
     g: Graph, inputs: Sequence[Value], build: Callable[[], list[Value]]
 ) -> tuple[onnx.GraphProto, list[Value]]:
     with g.nested() as known:
@@ -63,7 +63,7 @@ def _either(
     then: Callable[[], list[Value]],
     otherwise: Callable[[], list[Value]],
 ) -> list[Value]:
-    (first, ones), (second, others) = _subgraph(g, [], then), _subgraph(g, [], otherwise)
+    (first, ones), (second, others) = subgraph(g, [], then), subgraph(g, [], otherwise)
     results = [g.value(_common(*pair), pair[0].dtype) for pair in zip(ones, others, strict=True)]
     inputs, outputs = [_truth(g, condition).name], [x.name for x in results]
     g.nodes.append(helper.make_node("If", inputs, outputs, then_branch=first, else_branch=second))
@@ -114,7 +114,7 @@ def _loop(g: Graph, run: Run, op: Op, inputs: list[Tensor]) -> list[Tensor]:
     while True:  # until no further length turns out to change from turn to turn
         given = [g.value(shape, x.dtype) for shape, x in zip(shapes, first, strict=True)]
         counters = [g.value((), INT64), g.value((), BOOL)]
-        graph, results = _subgraph(g, counters + given, partial(turn, given))
+        graph, results = subgraph(g, counters + given, partial(turn, given))
         before, shapes = shapes, [_common(*pair) for pair in zip(given, results[1:], strict=True)]
         if shapes == before:
             break

@@ -91,6 +91,16 @@ def _matmul(
     return out if alpha == 1 else g("Mul", out, alpha)
 
 
+@rule("mul")
+def _mul(g: Graph, x: Value, y: Value, *, x_num_col_dims: int, y_num_col_dims: int) -> Value | None:
+    if is_fixed(*x.shape, *y.shape):
+        return None
+    outer, columns = x.shape[:x_num_col_dims], math.prod(x.shape[x_num_col_dims:])
+    rows, inner = math.prod(y.shape[:y_num_col_dims]), y.shape[y_num_col_dims:]
+    a, b = g.reshape(x, [*outer, columns]), g.reshape(y, [rows, math.prod(inner)])
+    return g.reshape(g("MatMul", a, b, shape=[*outer, b.shape[1]]), [*outer, *inner])
+
+
 @rule("softmax")
 def _softmax(g: Graph, x: Value, *, axis: int) -> Value | None:
     """ONNX's lacks Paddle's floor, which keeps a logarithm finite."""

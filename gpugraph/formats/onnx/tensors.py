@@ -236,6 +236,15 @@ def _gather_nd(g: Graph, x: Value, index: Value) -> Value | None:
     return g("GatherND", x, checked_index(g, g.cast(index, INT64)), shape=shape)
 
 
+@rule("scatter_nd_add")
+def _scatter_nd_add(g: Graph, x: Value, index: Value, updates: Value) -> Value | None:
+    depth = index.shape[-1]
+    if not is_fixed(depth) or not depth or x.dtype.itemsize < 4:
+        return None
+    updates = g.reshape(updates, [*index.shape[:-1], *x.shape[depth:]])
+    return g("ScatterND", x, checked_index(g, g.cast(index, INT64)), updates, reduction="add")
+
+
 @rule("where_index")
 def _where_index(g: Graph, condition: Value) -> Value:
     if not condition.rank:

@@ -13,7 +13,7 @@ from gpugraph.core.tensor import Tensor, wrap
 from gpugraph.errors import Error, UnsupportedOperatorError
 from gpugraph.formats.exporters.builder import Inexpressible
 from gpugraph.formats.files import printable
-from gpugraph.formats.onnx import layers, resizing, sequences, tensors  # noqa: F401
+from gpugraph.formats.onnx import detection, layers, resizing, sequences, tensors  # noqa: F401
 from gpugraph.formats.onnx.checks import assume, checked
 from gpugraph.formats.onnx.control import CONTROL
 from gpugraph.formats.onnx.graph import Graph, Value
@@ -22,11 +22,12 @@ from gpugraph.formats.onnx.primitives import ExportPlace
 from gpugraph.formats.onnx.rules import RULES
 from gpugraph.graph.control import TensorArray
 from gpugraph.graph.program import Op, Program, run_op
+from gpugraph.ops import lod_sequences
 from gpugraph.ops.operator import OPERATORS, members
 
 #: How often a formula is run again with other answers to its comparisons.
 _ATTEMPTS = 16
-_NEEDS_NUMBER = "it needs a number for a length that is free; fix that length with input_shapes"
+_NEEDS_NUMBER = "it needs a number for a length that is free; input_shapes fixes an input's"
 #: Operators that make much of a tiny number, and those after which it no longer counts.
 _MAGNIFYING = frozenset(
     {"log", "reciprocal", "rsqrt", "pow", "elementwise_pow", "elementwise_div"}
@@ -50,6 +51,8 @@ class Translation:
         self.g = g = Graph(variables)
         self._place = ExportPlace(g)
         self._problems: list[str] = []
+        #: Variables that may have a LoD which the model does not keep.
+        self._grouped: set[str] = set()
         self.inputs = [
             g.value(
                 [n if n >= 0 else None for n in shape], numpy_dtype(variables[name].dtype), name
@@ -79,6 +82,10 @@ class Translation:
         g, variables = self.g, program.global_block().vars
         magnified = _magnified(program)
         for op in program.ops:
+            if "_nms" in op.type or not self._grouped.isdisjoint(op.input_arg_names):
+                self._grouped.update(op.output_arg_names)
+                if OPERATORS[op.type].formula.__module__ == lod_sequences.__name__:
+                    self._problems.append(f"{op.type}: it needs a LoD that follows the inputs")
             g.stem = g.lengths.asker = op.type
             g.magnified = not magnified.isdisjoint(op.output_arg_names)
             try:
