@@ -1,6 +1,7 @@
 """Inference on the CPU, from a NumPy image to NumPy results."""
 
 import os
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -20,9 +21,11 @@ OCR = {"det": (1, 3, 640, 640), "rec": (6, 3, 48, 320)}
 def as_onnx(name, shape):
     if not engines.installed("onnx"):
         return None
-    from bench.onnx_export import exported
-
-    return exported(*classifier(name), shape)
+    program = classifier(name)[1]
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model.onnx")
+        gg.export_onnx(program, path, input_shapes={program.feed_names[0]: shape})
+        return path.read_bytes()
 
 
 def compiled(program, x, dtype="float32"):
