@@ -212,6 +212,15 @@ def test_a_branch_that_follows_the_values(path):
     model.compare(control.X[:1] + 30)
 
 
+def test_a_loop_may_give_a_placeholder_its_rank(path):
+    count = [control.op("increment", "n", "n"), *control.below("n", 3)]
+    body = control.op("scale", "x", "x", scale=2.0), control.op("exp", "x", "z"), *count
+    ops = [control.number("n", 0), control.number("z", 0), *control.below("n", 3)]
+    ops += [control.block("while", "go", *body), control.op("abs", "z")]
+    program = importers.build(control.described(*ops, feeds={"x": control.X}), {})
+    Exported(program, path).compare(control.X / 8)
+
+
 def test_a_loop_that_follows_the_values(path):
     below = [control.op("mean", "x", "mean"), *control.below("mean", 20, control.VarType.FP32)]
     grow = control.op("concat", {"X": "x x"}, "x", axis=1)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial
 
+import numpy as np
 import onnx
 from onnx import helper
 
@@ -52,7 +53,10 @@ def subgraph(
 def _common(first: Value, second: Value) -> list[Extent | None]:
     """The shape that covers both."""
     if (first.rank, first.dtype) != (second.rank, second.dtype):
-        raise Inexpressible("the rank or type of a value depends on the path that is taken")
+        raise Inexpressible(
+            f"a value is {first.dtype} of shape {list(first.shape)} on one path, but "
+            f"{second.dtype} of shape {list(second.shape)} on another"
+        )
     pairs = zip(first.shape, second.shape, strict=True)
     return [n if is_fixed(n) and same([n], [m]) else None for n, m in pairs]
 
@@ -110,16 +114,30 @@ def _loop(g: Graph, run: Run, op: Op, inputs: list[Tensor]) -> list[Tensor]:
         return [_truth(g, results[0]), *results]
 
     first = _plain(states)
-    shapes = [_common(x, x) for x in first]
+    shapes, entered = [_common(x, x) for x in first], _truth(g, first[0])
     while True:  # until no further length turns out to change from turn to turn
         given = [g.value(shape, x.dtype) for shape, x in zip(shapes, first, strict=True)]
         counters = [g.value((), INT64), g.value((), BOOL)]
         graph, results = subgraph(g, counters + given, partial(turn, given))
+        if entered.array is not None and entered.array.item():
+            # What the body writes without reading it starts as a placeholder of any type.
+            read = pruned(graph.node, [x.name for x in results])[1]
+            unlike = [
+                i
+                for i, (x, out) in enumerate(zip(given, results[1:], strict=True))
+                if x.name not in read and (x.rank, x.dtype) != (out.rank, out.dtype)
+            ]
+            for i in unlike:
+                out = results[1 + i]
+                first[i] = g.constant(np.zeros([1] * out.rank, out.dtype))
+                shapes[i] = _common(first[i], first[i])
+            if unlike:
+                continue
         before, shapes = shapes, [_common(*pair) for pair in zip(given, results[1:], strict=True)]
         if shapes == before:
             break
     last = [g.value(shape, x.dtype) for shape, x in zip(shapes, first, strict=True)]
-    names = ["", _truth(g, first[0]).name, *(x.name for x in first)]
+    names = ["", entered.name, *(x.name for x in first)]
     g.nodes.append(helper.make_node("Loop", names, [x.name for x in last], body=graph))
     return _tensors(last)
 

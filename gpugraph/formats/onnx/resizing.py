@@ -73,6 +73,8 @@ def _resize(
     elif isinstance(scale, Value) or 0 < scale < np.inf:
         size = [_scaled(g, n, scale) for n in image]
         factor = scale if not isinstance(scale, Value) and scale == int(scale) else None
+    if any(is_fixed(n) and n < 1 for n in (*image, *size)):
+        return None  # the formula says what is wrong
     settings: dict[str, Any] = {"mode": "linear"}
     transform = "pytorch_half_pixel" if attrs["align_mode"] == 0 else "asymmetric"
     if interp_method == "nearest":
