@@ -162,3 +162,13 @@ def test_one_callable_serves_changing_operands(backend, rng):
     for operands in cases * 2:
         given = [upload(backend, x) if isinstance(x, np.ndarray) else x for x in operands]
         np.testing.assert_array_equal(backend.to_host(subtract(*given)), operands[0] - operands[1])
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+def test_integer_power_is_exact_and_wraps(backend, dtype):
+    pairs = [(3, 19), (3, 39), (-7, 41), (2, 64), (-1, -3), (-1, -2), (1, -5), (0, -1), (5, -2)]
+    half = 1 << np.iinfo(dtype).bits - 1
+    expected = [(int(x**y if y >= 0 or x else 0) + half) % (2 * half) - half for x, y in pairs]
+    operands = [backend.from_host(np.array(each, dtype)) for each in zip(*pairs, strict=True)]
+    found = backend.to_host(backend.fused(operands, Formula.single("power", 2)))
+    assert (found.dtype, found.tolist()) == (dtype, expected)

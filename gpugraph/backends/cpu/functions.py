@@ -20,12 +20,10 @@ def _divide(x: Values, y: Values) -> Any:
 
 
 def _power(x: Values, y: Values) -> Any:
-    """Integers go through float64, so that a negative exponent gives a truncated fraction."""
+    """Integers wrap as their products do, and a negative exponent gives a truncated fraction."""
     if x.dtype.kind == "f":
         return np.power(x, y)
-    return np.rint(np.power(x, np.abs(y), dtype=np.float64) * ((y >= 0) | (abs(x) == 1))).astype(
-        x.dtype
-    )
+    return np.power(x, np.where(y < 0, y & 1, y)) * ((y >= 0) | (abs(x) == 1))
 
 
 def _round(x: Values) -> Any:
