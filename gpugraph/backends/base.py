@@ -242,6 +242,16 @@ class Backend(ABC):
         """The int64 position of the first extreme (or NaN) on the last axis, kept at length 1."""
 
     @abstractmethod
+    def region_argmax(
+        self, pixels: Array, windows: Array, width: int, *, out: Array | None = None
+    ) -> Array:
+        """For each window and channel, the int64 pixel with the first maximum (or NaN), or -1.
+
+        `pixels` is [pixel, channel], for images of this width. Each row of the int64 `windows`
+        holds a first pixel and the numbers of rows and columns, which must stay within `pixels`.
+        """
+
+    @abstractmethod
     def argsort(self, x: Array, descending: bool, *, out: Array | None = None) -> Array:
         """The int64 order of the last axis. Ties keep their order; NaN counts as the largest."""
 

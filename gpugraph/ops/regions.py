@@ -1,7 +1,7 @@
 """Pools a feature map over regions of interest.
 
-The regions decide how many pixels are read, so their corners come to the host, where proposals
-are made anyway. The feature map stays on its place.
+Where the regions decide how many pixels are read, their corners come to the host, where proposals
+are made anyway. The feature map stays on its place. For the other cases, see region_bins.py.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpugraph.backends.layout import CHANNELS_LAST
+from gpugraph.core.places import CUDAPlace
 from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError
 from gpugraph.ops import checks
@@ -21,6 +22,7 @@ from gpugraph.ops.detection import columns, like
 from gpugraph.ops.lod import offsets, owners, rows_at
 from gpugraph.ops.operator import operator
 from gpugraph.ops.overlaps import Floats, rounded
+from gpugraph.ops.region_bins import Grid
 
 Integers = NDArray[Any]
 #: From some regions, an axis (0 is x) and their [regions, pixels] on it to [regions, bins, pixels].
@@ -29,6 +31,15 @@ Weights = Callable[[Integers, int, Integers], Tensor]
 #: The most elements of the feature map that are gathered at once.
 _MOST_GATHERED = 1 << 22
 _MOST_SAMPLES = 1 << 12
+_MOST_SAMPLES_ON_DEVICE = 8
+
+
+def _check(x: Tensor, rois: Tensor, bins: Sequence[int], corners: int = 4) -> None:
+    checks.floats("X", x)
+    checks.rank("X", x, 4, 4, "[batch, channels, height, width]")
+    checks.same_dtype("ROIs", rois, "X", x)
+    checks.shape("ROIs", rois, (*rois._shape[:1], corners), "for the corners of each region")
+    checks.sizes("the result's width and height", bins, 1)
 
 
 def regions(
@@ -40,15 +51,21 @@ def regions(
     corners: int = 4,
 ) -> tuple[Floats, Integers]:
     """The corners of the regions, and the image of each."""
-    checks.floats("X", x)
-    checks.rank("X", x, 4, 4, "[batch, channels, height, width]")
-    checks.same_dtype("ROIs", rois, "X", x)
-    checks.shape("ROIs", rois, (*rois._shape[:1], corners), "for the corners of each region")
-    checks.sizes("the result's width and height", bins, 1)
+    _check(x, rois, bins, corners)
     boxes = rois._host()
     if not np.isfinite(boxes).all():
         raise ArgumentError("ROIs holds corners that are infinite or NaN")
     return boxes, owners(offsets("ROIs", rois, x._shape[0], counts, starts))
+
+
+def _images(
+    x: Tensor, rois: Tensor, bins: Sequence[int], counts: Tensor | None, starts: Tensor | None
+) -> Integers:
+    """The image of each region. Corners on a GPU stay there, and are checked there."""
+    if not isinstance(x._place, CUDAPlace):
+        return regions(x, rois, bins, counts, starts)[1]
+    _check(x, rois, bins)
+    return owners(offsets("ROIs", rois, x._shape[0], counts, starts))
 
 
 def pixels_of(x: Tensor) -> Tensor:
@@ -138,6 +155,11 @@ def roi_align(
 ) -> Tensor:
     """The mean of bilinear samples in each bin; by default, about one for each pixel."""
     bins = pooled_width, pooled_height
+    # Sampling reads more pixels than the crops below, so it pays only where it saves a wait.
+    if isinstance(x._place, CUDAPlace) and 0 < sampling_ratio <= _MOST_SAMPLES_ON_DEVICE:
+        images = _images(x, rois, bins, counts, starts)
+        grid = Grid(x._shape, rois, images, bins, spatial_scale, 0.5 * aligned)
+        return grid.means(pixels_of(x), sampling_ratio, None if aligned else 1)
     boxes, images = regions(x, rois, bins, counts, starts)
     boxes = boxes * spatial_scale - 0.5 * aligned
     low, sizes = boxes[:, :2], boxes[:, 2:] - boxes[:, :2]
@@ -221,7 +243,7 @@ def prroi_pool(
     return _weighted(x, images, boxes[:, :2], boxes[:, 2:], bins, weights)
 
 
-@operator("roi_pool", "X ROIs RoisLod? RoisNum?", "Out Argmax", on_host=True)
+@operator("roi_pool", "X ROIs RoisLod? RoisNum?", "Out Argmax")
 def roi_pool(
     x: Tensor,
     rois: Tensor,
@@ -234,42 +256,5 @@ def roi_pool(
 ) -> tuple[Tensor, Tensor]:
     """The maximum of each bin and its pixel; 0 and -1 for a bin outside the image."""
     bins = pooled_width, pooled_height
-    boxes, images = regions(x, rois, bins, counts, starts)
-    (_, channels, height, width), whole = x._shape, np.dtype(np.int64)
-    shape = len(boxes), pooled_height, pooled_width, channels
-    boxes, limits = rounded(boxes * spatial_scale), []
-    for axis, count in enumerate(bins):
-        low, high = boxes[:, axis, None], boxes[:, axis + 2, None]
-        edges = np.arange(count + 1, dtype=boxes.dtype) * (np.maximum(high - low + 1, 1) / count)
-        for edge in np.floor(edges[:, :-1]), np.ceil(edges[:, 1:]):
-            edge = (edge + low).clip(0, x._shape[3 - axis]).astype(whole)
-            limits.append(np.broadcast_to(np.expand_dims(edge, 1 + axis), shape[:3]).ravel())
-    left, right, top, bottom = limits
-    if not len(boxes):
-        empty = (0, channels, pooled_height, pooled_width)
-        return P.full(x._place, empty, 0, x._dtype), P.full(x._place, empty, 0, whole)
-
-    table, bases = pixels_of(x), np.repeat(images * height * width, pooled_height * pooled_width)
-    values, parts = P.detach(table), []
-    for members, wide, tall in _groups(np.stack([right - left, bottom - top], 1), channels):
-        # A smaller bin repeats its last row and column, which never come first among equals.
-        xs, ys = (
-            np.minimum(start[members, None] + np.arange(span), end[members, None] - 1).clip(0)
-            for start, end, span in ((left, right, wide), (top, bottom, tall))
-        )
-        window = (ys[..., None] * width + xs[:, None]).reshape(len(members), -1)
-        winners = P.argmax(P.flip(rows_at(values, window + bases[members, None])), False)
-        choices = P.constant(x._place, window[..., None])
-        parts.append(
-            (members, P.gather(choices, P.reshape(winners, winners._shape[:2]), "a pixel"))
-        )
-    found = P.reshape(_in_order(parts), (len(bases), channels))
-    rows = P.add(found, P.constant(x._place, bases[:, None]))
-    index = P.multiply_add(rows, channels, P.constant(x._place, np.arange(channels)))
-    out = rows_at(P.reshape(table, (table._shape[0] * channels,)), index)
-    solid = P.constant(x._place, ((right > left) & (bottom > top))[:, None])
-    out, found = (
-        P.transpose(P.reshape(P.where(solid, result, blank), shape), (0, 3, 1, 2))
-        for result, blank in ((out, 0), (found, -1))
-    )
-    return out, found
+    images = _images(x, rois, bins, counts, starts)
+    return Grid(x._shape, rois, images, bins, spatial_scale).maxima(pixels_of(x))

@@ -37,6 +37,9 @@ _REDUCERS = {
     "min": np.minimum,
 }
 
+#: The most elements that `region_argmax` copies at once.
+_MOST_GATHERED = 1 << 22
+
 
 def _quiet() -> np.errstate:
     """Kernels return infinity and NaN without comment, as they do on a GPU."""
@@ -201,6 +204,22 @@ class NumpyBackend(Backend):
     def argmax(self, x: Array, smallest: bool, *, out: Array | None = None) -> Array:
         found = (x.argmin if smallest else x.argmax)(-1, keepdims=True)
         return self._store(found, np.dtype(np.int64), out)
+
+    def region_argmax(
+        self, pixels: Array, windows: Array, width: int, *, out: Array | None = None
+    ) -> Array:
+        found = np.full((len(windows), pixels.shape[1]), -1, np.int64)
+        sizes, kinds = np.unique(windows[:, 1:], axis=0, return_inverse=True)
+        for kind, (rows, columns) in enumerate(sizes.tolist()):
+            if rows <= 0 or columns <= 0:
+                continue
+            offsets = (np.arange(rows)[:, None] * width + np.arange(columns)).ravel()
+            members = np.flatnonzero(kinds == kind)
+            step = max(_MOST_GATHERED // max(offsets.size * pixels.shape[1], 1), 1)
+            for start in range(0, len(members), step):
+                firsts = windows[some := members[start : start + step], :1]
+                found[some] = firsts + offsets[pixels[firsts + offsets].argmax(1)]
+        return self._store(found, found.dtype, out)
 
     def argsort(self, x: Array, descending: bool, *, out: Array | None = None) -> Array:
         if descending:

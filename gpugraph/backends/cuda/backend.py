@@ -75,6 +75,11 @@ class CudaBackend(CudaNorms):
     def argmax(self, x: Array, smallest: bool, *, out: Array | None = None) -> Array:
         return reductions.argmax(self, x, smallest, out)
 
+    def region_argmax(
+        self, pixels: Array, windows: Array, width: int, *, out: Array | None = None
+    ) -> Array:
+        return indexing.region_argmax(self, pixels, windows, width, out)
+
     def argsort(self, x: Array, descending: bool, *, out: Array | None = None) -> Array:
         return indexing.argsort(self, x, descending, out)
 

@@ -1,4 +1,4 @@
-"""Sorting, gather and scatter-add."""
+"""Sorting, searching windows, gather and scatter-add."""
 
 from __future__ import annotations
 
@@ -53,6 +53,25 @@ def argsort(gpu: Launcher, x: Array, descending: bool, out: Array | None) -> Arr
         target = out if (len(passes) - i) % 2 else spare  # the last pass writes `out`
         gpu.run(launch, [rows, previous, target])
         previous = target
+    return out
+
+
+def _plan_regions(pixels: Layout, windows: int, width: int) -> Launch:
+    count = windows * pixels.shape[1]
+    index = index_type(pixels, count, 3 * windows)
+    return kernel("region_argmax", Index=index, Value=pixels.dtype).over(
+        count, count=count, width=width, channels=max(pixels.shape[1], 1)
+    )
+
+
+def region_argmax(
+    gpu: Launcher, pixels: Array, windows: Array, width: int, out: Array | None
+) -> Array:
+    if out is None:
+        out = gpu.empty((windows.shape[0], pixels.shape[1]), INT64)
+    pixels, windows = gpu.packed(pixels), gpu.packed(windows)
+    launch = gpu.planned(_plan_regions, placed(pixels), windows.shape[0], width)
+    gpu.run(launch, [pixels, windows, out])
     return out
 
 

@@ -203,5 +203,10 @@ def argmax(x: Operand, smallest: bool) -> Spec:
 
 
 @primitive()
+def region_argmax(pixels: Operand, windows: Operand, width: int) -> Spec:
+    return Spec((windows.shape[0], pixels.shape[1]), INT64)
+
+
+@primitive()
 def argsort(x: Operand, descending: bool) -> Spec:
     return Spec(x.shape, INT64)

@@ -90,6 +90,7 @@ def reductions(gpu, dtype):
     gpu.argmax(gpu.empty((2, 50000), dtype), True)
     rows, index = gpu.empty((2, 9, 8), dtype), gpu.empty((2, 9), LONG)
     gpu.argsort(rows, False)
+    gpu.region_argmax(gpu.empty((9, 8), dtype), gpu.empty((2, 3), LONG), 3)
     gpu.gather(rows, index, "index")
     gpu.scatter_add(rows, index, 5, "index")
 

@@ -1,0 +1,86 @@
+"""roi_align and roi_pool with their corners left on the GPU."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import gpugraph as gg
+from gpugraph.errors import OutOfRangeError
+from gpugraph.fluid import layers as L
+from gpugraph.ops import region_bins, regions
+from tests.operators.test_detection import tensor
+from tests.support import assert_close, normal
+
+#: Within the image, over each edge, wholly outside, inverted, and a point.
+ROIS = np.float32(
+    [
+        [1.3, 2.2, 12.6, 9.1],
+        [-5, -4, 6.5, 5],
+        [9, 7, 30, 25],
+        [40, 40, 50, 44],
+        [9, 8, 3, 2],
+        [4] * 4,
+    ]
+)
+POOLS = {
+    "align": lambda x, rois: L.roi_align(x, rois, 2, 3, 0.5, 2),
+    "aligned": lambda x, rois: regions.roi_align(
+        x, rois, pooled_height=2, pooled_width=3, spatial_scale=0.5, sampling_ratio=2, aligned=True
+    ),
+    "pool": lambda x, rois: L.roi_pool(x, rois, 2, 3, 0.5),
+}
+each = pytest.mark.parametrize("pool", POOLS.values(), ids=POOLS)
+
+
+def with_gradient(pool, values):
+    x = tensor(values)
+    x.stop_gradient = False
+    out = pool(x, tensor(ROIS, [2, 4]))
+    L.reduce_sum(out * out).backward()
+    return out.numpy(), x.gradient()
+
+
+@each
+def test_a_gpu_agrees_with_the_cpu(cuda, monkeypatch, pool):
+    monkeypatch.setattr(region_bins, "_MOST_SAMPLED", 1000)
+    values, results = normal(2, 4, 6, 8), []
+    for place in (cuda, gg.CPUPlace()):
+        with gg.guard(place):
+            results.append(with_gradient(pool, values))
+    for found, expected in zip(*results, strict=True):
+        assert_close(found, expected)
+
+
+@each
+def test_nothing_waits_for_the_gpu(idle_device, pool):
+    x, rois = tensor(normal(2, 4, 6, 8)), tensor(ROIS, [2, 4])
+    x.stop_gradient = False
+    with idle_device.counting() as counts:
+        L.reduce_sum(pool(x, rois)).backward()
+        assert pool(x[:1], tensor(np.zeros((0, 4)))).shape == [0, 4, 2, 3]
+    assert (counts.downloads, counts.synchronizations) == (0, 0)
+
+
+@each
+def test_corners_must_be_finite_on_a_gpu(cuda, pool):
+    with gg.guard(cuda):
+        x = tensor(normal(2, 4, 6, 8))
+        for bad in (np.nan, np.inf):
+            with pytest.raises(OutOfRangeError, match="infinite or NaN"):
+                pool(x, tensor(np.where(ROIS == 30, bad, ROIS), [2, 4])).numpy()
+
+
+def test_the_first_maximum_or_nan_wins(place):
+    backend = place._backend
+    image = np.random.RandomState(0).randint(3, size=(5, 7, 3)).astype(np.float32)
+    image[2, 3:5, 1] = np.nan
+    boxes = list(itertools.product((0, 2), (0, 3), (0, 1, 3), (0, 4)))
+    expected = np.full((len(boxes), 3), -1)
+    for row, (top, left, tall, wide) in zip(expected, boxes, strict=True):
+        if tall and wide:
+            best = image[top : top + tall, left : left + wide].reshape(-1, 3).argmax(0)
+            row[:] = (top + best // wide) * 7 + left + best % wide
+    windows = np.int64([(top * 7 + left, tall, wide) for top, left, tall, wide in boxes])
+    found = backend.region_argmax(*map(backend.from_host, (image.reshape(35, 3), windows)), 7)
+    assert backend.to_host(found).tolist() == expected.tolist()
