@@ -133,6 +133,8 @@ def writing(*paths: PathLike) -> Iterator[Sequence[BinaryIO]]:
             for target, draft in zip(targets, drafts, strict=True):
                 if target.is_dir():
                     raise IsADirectoryError(f"cannot write {target}: it is a folder")
+                if target.exists() and not target.is_file():
+                    raise OSError(f"cannot write {target}: it is a device, pipe or socket")
                 target.parent.mkdir(parents=True, exist_ok=True)
                 files.append(stack.enter_context(draft.open("xb")))
             yield files

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 import threading
 from itertools import pairwise
 
@@ -128,6 +129,15 @@ def test_nothing_stays_on_after_an_error(on_cpu, path):
 def test_a_wrong_key_is_refused_before_the_work(path):
     with pytest.raises(ArgumentError, match="sorted_key is 'time'"):
         profiler.profiler("CPU", "time", path).__enter__()
+    assert not observers
+
+
+def test_a_trace_never_replaces_a_pipe_or_device(path):
+    os.mkfifo(path)
+    profiler.start_profiler("CPU")
+    with pytest.raises(OSError, match="device, pipe or socket"):
+        profiler.stop_profiler(None, path)
+    assert path.is_fifo()
     assert not observers
 
 
