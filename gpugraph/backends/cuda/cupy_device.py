@@ -22,6 +22,7 @@ from gpugraph.backends.cuda.device import (
     Event,
     ForkGuard,
     MemoryUse,
+    OutOfMemoryError,
     Stream,
     byte_range,
     read_interface,
@@ -31,7 +32,7 @@ from gpugraph.backends.layout import DType, Layout, Shape, byte_size
 from gpugraph.backends.peers import Peers
 from gpugraph.errors import ArgumentTypeError, DeviceError, Error
 
-_INSUFFICIENT_DRIVER, _NO_DEVICE = 35, 100
+_NO_MEMORY, _INSUFFICIENT_DRIVER, _NO_DEVICE = 2, 35, 100
 _MOST_DYNAMIC_SHARED = 8  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 _DLPACK_GPU = (2, 13)  # device and managed memory
 _ON_GPU = (2, 3)  # the same two, as cudaMemoryType
@@ -166,6 +167,13 @@ def _copy(target: int, source: int, size: int) -> Any:
     return stream
 
 
+def _is_full(error: Any) -> bool:
+    """Whether CUDA itself, rather than the pool, has found no memory."""
+    cuda = _cupy().cuda
+    kinds = cuda.runtime.CUDARuntimeError, cuda.driver.CUDADriverError
+    return isinstance(error, kinds) and error.status == _NO_MEMORY
+
+
 class CupyDevice(Device):
     keeps_time = True
 
@@ -201,7 +209,9 @@ class CupyDevice(Device):
         except Error:
             raise
         except RuntimeError as error:
-            raise DeviceError(f"GPU {self.id} failed: {error}") from error
+            # A self-check remembers other errors for good, as faults of the kernel on trial.
+            kind = OutOfMemoryError if _is_full(error) else DeviceError
+            raise kind(f"GPU {self.id} failed: {error}") from error
 
     def current_stream(self) -> Stream:
         stream: Stream = self._current_stream(self.id)
@@ -269,13 +279,23 @@ class CupyDevice(Device):
     def bus_id(self) -> str:
         return str(self._cuda.runtime.deviceGetPCIBusId(self.id))
 
+    def _load(self, kernel: Kernel) -> Any:
+        module = self._cuda.Module()
+        module.load(nvrtc.cubin(kernel, self.capability))
+        function = module.get_function(kernel.name)
+        if size := kernel.shared_bytes:
+            self._cuda.driver.funcSetAttribute(function.ptr, _MOST_DYNAMIC_SHARED, size)
+        return function
+
     def _function(self, kernel: Kernel) -> Any:
         if kernel not in self._functions:
-            module = self._cuda.Module()
-            module.load(nvrtc.cubin(kernel, self.capability))
-            function = module.get_function(kernel.name)
-            if size := kernel.shared_bytes:
-                self._cuda.driver.funcSetAttribute(function.ptr, _MOST_DYNAMIC_SHARED, size)
+            try:
+                function = self._load(kernel)
+            except RuntimeError as error:
+                if not _is_full(error):
+                    raise
+                self._empty_pool()  # code needs memory too, and the pool may hold all that is left
+                function = self._load(kernel)
             self._functions.setdefault(kernel, function)
         return self._functions[kernel]
 

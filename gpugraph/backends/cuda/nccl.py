@@ -21,8 +21,9 @@ class NcclExchange:
         self._gpu, self._size = gpu, peers.size
         library = gpu.device.nccl(peers)
         with gpu.device.active():
-            offer = socket.gethostname(), gpu.device.bus_id(), library.get_unique_id()
-            offers = peers.gather_objects(offer)
+            # Making an id starts a listener, which lives until all ranks have called on it.
+            name = library.get_unique_id() if peers.rank == 0 else None
+            offers = peers.gather_objects((socket.gethostname(), gpu.device.bus_id(), name))
             if len({(host, bus) for host, bus, _ in offers}) < peers.size:
                 raise DeviceError(
                     "Two ranks use one GPU, which NCCL refuses. Give each its own, with "

@@ -6,9 +6,13 @@ Everything else, such as arrays and pointers, is CuPy's own code.
 
 import ast
 import ctypes
+import importlib
 import inspect
+import os
 import re
+import subprocess
 import sys
+import tempfile
 from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
@@ -18,8 +22,10 @@ import numpy as np
 import pytest
 from cuda.bindings import driver as bindings
 
-from gpugraph.backends.cuda import cupy_device, nvrtc
+from gpugraph.backends.cuda import cupy_device, nccl, nvrtc
+from gpugraph.backends.cuda.backend import CudaBackend
 from gpugraph.backends.cuda.device import Command, OutOfMemoryError
+from gpugraph.backends.cuda.emulator import compiler
 from gpugraph.backends.cuda.kernel import Kernel
 from gpugraph.backends.layout import dense
 from gpugraph.errors import DeviceError
@@ -86,13 +92,18 @@ def array(*shape):
     return cupy.ndarray(shape, FLOAT, pointer(4 * int(np.prod(shape))))
 
 
-launches, copies, state = [], [], SimpleNamespace(status=0)
+launches, copies, state = [], [], SimpleNamespace(status=0, refusals=[])
 
 
 def count():
     if state.status:
         raise cuda.runtime.CUDARuntimeError(state.status)
     return 1
+
+
+def load(self, cubin):
+    if state.refusals:
+        raise cuda.runtime.CUDARuntimeError(state.refusals.pop())
 
 
 def note_launch(f, grid_dim_x, block_dim_x, shared_mem_bytes, kernel_params, **others):
@@ -125,6 +136,7 @@ def plant_answers():
         getDeviceCount=count,
         getDevice=0,
         setDevice=None,
+        deviceGetPCIBusId="0000:01:00.0",
         getDeviceProperties={**card, "totalGlobalMem": 2**33, "multiProcessorCount": 8},
         deviceSynchronize=None,
         streamSynchronize=None,
@@ -139,7 +151,7 @@ def plant_answers():
         Device=nullcontext(),
         Event=event,
         Stream=stream,
-        Module=instance(cuda.Module, load=None, get_function=instance(cuda.Function, ptr=11)),
+        Module=instance(cuda.Module, load=load, get_function=instance(cuda.Function, ptr=11)),
         alloc=pointer,
         alloc_pinned_memory=lambda size: bytearray(size),
         get_current_stream=stream,
@@ -195,6 +207,59 @@ def use_kernels(device):
     assert device.library_matmul(array(2, 2), array(2, 2), array(2, 2))
 
 
+def load_on_a_full_device(device):
+    def launch(*refusals):
+        state.refusals[:] = refusals
+        device.launch(Kernel("probe", "struct Args { float* x; };", 64, {}), 1, b"8 bytes.")
+
+    launch(2)
+    with pytest.raises(OutOfMemoryError):
+        launch(2, 2)
+    with pytest.raises(DeviceError) as caught:
+        launch(700)
+    assert caught.type is DeviceError
+
+
+def nccl_wrapper():
+    """CuPy's own, linked to an empty library in place of NCCL, since none of that is called."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = f"{folder}/libnccl.so.2"
+        options = "-shared", "-Wl,-soname,libnccl.so.2", "-x", "c++", os.devnull, "-o", path
+        subprocess.run([*compiler.find().command, *options], check=True)
+        ctypes.CDLL(path)
+    sys.setdlopenflags(os.RTLD_LAZY)
+    return importlib.import_module("cupy.cuda.nccl")
+
+
+def use_nccl(device):
+    library, calls = nccl_wrapper(), []
+    assert {name: getattr(library, f"NCCL_{name.upper()}") for name in nccl.TYPES} == nccl.TYPES
+    assert {n: getattr(library, f"NCCL_{n.upper()}") for n in nccl.REDUCTIONS} == nccl.REDUCTIONS
+
+    def note(self, **arguments):
+        calls.append(arguments)
+
+    methods = dict.fromkeys(["allReduce", "broadcast", "allGather"], note)
+    communicator = instance(library.NcclCommunicator, **methods, check_async_error=None)
+
+    def connect(**arguments):
+        assert arguments == {"ndev": 2, "commId": b"name", "rank": 0}
+        return communicator
+
+    replace(library, get_unique_id=b"name", NcclCommunicator=connect)
+    peers = SimpleNamespace(rank=0, size=2, gather_objects=lambda own: [own, ("other", "", None)])
+    exchange, x = nccl.NcclExchange(CudaBackend(device), peers), array(2, 3)
+    exchange.all_reduce(x, "max")
+    exchange.broadcast(x, 1)
+    assert exchange.all_gather(x).shape == (2, 2, 3)
+    numbers = [{k: n for k, n in call.items() if "buf" not in k} for call in calls]
+    assert numbers == [
+        {"count": 6, "datatype": library.NCCL_FLOAT32, "op": library.NCCL_MAX, "stream": 7},
+        {"count": 24, "datatype": library.NCCL_UINT8, "root": 1, "stream": 7},
+        {"count": 24, "datatype": library.NCCL_UINT8, "stream": 7},
+    ]
+
+
 def use_everything():
     assert cupy_device.cupy_version() == cupy.__version__
     assert list(cupy_device.device_names()) == ["0: Card, sm_90, 8 GiB"]
@@ -202,6 +267,8 @@ def use_everything():
     use_memory(device)
     use_foreign_arrays(device)
     use_kernels(device)
+    load_on_a_full_device(device)
+    use_nccl(device)
     state.status = 35
     with pytest.raises(DeviceError, match="too old"):
         cupy_device.count_devices()
