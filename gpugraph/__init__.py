@@ -5,7 +5,6 @@ import sys as _sys
 import typing as _typing
 
 from gpugraph import errors, fluid, reader
-from gpugraph._export import export_onnx
 from gpugraph._porting import install_as_paddle
 from gpugraph.backends.cpu import set_num_threads
 from gpugraph.backends.precision import set_deterministic, set_tf32
@@ -26,12 +25,15 @@ from gpugraph.weights import load_weights, read_weights
 
 if _typing.TYPE_CHECKING:
     from gpugraph import dataset, models, pretrained, v2
+    from gpugraph._export import export_onnx
 else:
 
     def __getattr__(name):
         """Imports the packages that most programs do without at their first use."""
         if name in ("dataset", "models", "pretrained", "v2"):
             return _importlib.import_module(f"{__name__}.{name}")
+        if name == "export_onnx":
+            return _importlib.import_module(f"{__name__}._export").export_onnx
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__():
