@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from functools import partial
 
 import numpy as np
@@ -29,10 +30,14 @@ def _own(gpu: Launcher, a: Array, b: Array, epilogue: Epilogue, out: Array) -> A
 
 @variant("cuBLAS product", examples=[])
 def _cublas(gpu: Launcher, dtype: DType) -> list[Outcome]:
-    """The factors use all their bits, so a library that rounds them to TF32 fails."""
-    left, right = sample((136, 264), dtype), sample((200, 264), dtype, seed=1)
+    """The factors use all their bits, so a library that rounds them to TF32 fails.
+
+    CuPy leaves cuBLAS to choose its kernel by size, so the case is as large as those it will serve.
+    """
+    rows = math.isqrt(LARGE // 264) // 8 * 8 + 8
+    left, right = sample((rows, 264), dtype), sample((rows + 8, 264), dtype, seed=1)
     a, b = gpu.from_host(left), gpu.transpose(gpu.from_host(right), (1, 0))
-    out = gpu.from_host(np.full((136, 200), np.nan, dtype))
+    out = gpu.from_host(np.full((rows, rows + 8), np.nan, dtype))
     if _cublas.passes(gpu, dtype):
         gpu.device.library_matmul(a, b, out)
     else:

@@ -3,6 +3,7 @@
 `GPUGRAPH_CUDA=emulate-checked pytest tests/backends` does the same for all of their tests.
 """
 
+import numpy as np
 import pytest
 
 from gpugraph.backends.base import Epilogue
@@ -41,6 +42,8 @@ def reductions(gpu, rng, monkeypatch):
 def indexing(gpu, rng, monkeypatch):
     index = rng.integers(5, size=(2, 301))
     check(gpu, "argsort", sample(rng, (3, 777)), True)
+    windows = np.int64([[0, 5, 7], [34, 1, 1], [35, 0, 3], [10, 2, 4]])
+    check(gpu, "region_argmax", sample(rng, (35, 67)), windows, 7)
     check(gpu, "gather", sample(rng, (2, 5, 3)), index, "index", exact=True)
     check(gpu, "scatter_add", sample(rng, (2, 301, 4)), index, 5, "index")
 

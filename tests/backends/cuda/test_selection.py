@@ -223,3 +223,13 @@ class TestLibrary:
 
         with pytest.warns(PerformanceWarning, match="cuBLAS product .* fails its self-check"):
             assert square(Bench(name, library=careless)) != "library"
+
+    def test_it_is_checked_at_a_size_that_it_would_serve(self, name, monkeypatch):
+        def careless_when_large(a, b):
+            large = a.size * b.shape[1] >= matmul.LARGE
+            return (a.astype(HALF).astype(FLOAT) if large else a) @ b
+
+        monkeypatch.setattr(matmul, "LARGE", 2**23)
+        gpu = CudaBackend(Bench(name, library=careless_when_large))
+        with pytest.warns(PerformanceWarning, match="cuBLAS product .* fails its self-check"):
+            assert not matmul._cublas.passes(gpu, FLOAT)
