@@ -26,6 +26,7 @@ from gpugraph.weights import load_weights, read_weights
 if _typing.TYPE_CHECKING:
     from gpugraph import dataset, models, pretrained, v2
     from gpugraph._export import export_onnx
+    from gpugraph._summary import summary
 else:
 
     def __getattr__(name):
@@ -34,6 +35,8 @@ else:
             return _importlib.import_module(f"{__name__}.{name}")
         if name == "export_onnx":
             return _importlib.import_module(f"{__name__}._export").export_onnx
+        if name == "summary":
+            return _importlib.import_module(f"{__name__}._summary").summary
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__():
@@ -74,6 +77,7 @@ __all__ = [
     "set_deterministic",
     "set_num_threads",
     "set_tf32",
+    "summary",
     "to_variable",
     "trace",
     "v2",

@@ -14,6 +14,7 @@ import numpy as np
 
 from gpugraph.backends import precision
 from gpugraph.backends.layout import DType
+from gpugraph.core.display import counted
 from gpugraph.core.dtypes import FLOAT16, FLOAT32, numpy_dtype
 from gpugraph.core.lod import lod_of
 from gpugraph.core.modes import state, switched
@@ -88,7 +89,11 @@ class CompiledModel(ABC):
         return type(self), (self._source, self.place, self._allowed)
 
     def __repr__(self) -> str:
-        return f"CompiledModel(place={self.place}, {len(self._executables)} input shapes seen)"
+        source = self._source
+        what = repr(source) if isinstance(source, Program) else type(source).__name__
+        dtype = "bfloat16" if self._allowed == precision.BFLOAT16 else self._allowed.name
+        plans = counted(len(self._executables), "input shape")
+        return f"CompiledModel({what}, place={self.place}, dtype={dtype}, {plans} planned)"
 
 
 class _CompiledProgram(CompiledModel):

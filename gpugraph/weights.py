@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from gpugraph.core.display import bounded, html_table
 from gpugraph.core.tensor import Parameter
 from gpugraph.errors import ArgumentTypeError, Error, WeightsError
 from gpugraph.fluid.dygraph._matching import match, stored_name
@@ -16,7 +17,7 @@ from gpugraph.formats.weights import Contents, contents, read_weights
 __all__ = ["LoadReport", "load_weights", "read_weights"]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class LoadReport:
     """What a load did."""
 
@@ -32,6 +33,18 @@ class LoadReport:
         lines = [f"skipped {name}: {reason}" for name, reason in self.skipped.items()]
         lines += [f"unused {name}" for name in self.unused]
         return "\n  ".join([head, *map(printable, lines)])
+
+    def __repr__(self) -> str:
+        head, *lines = str(self).split("\n  ")
+        return bounded(head, lines)
+
+    def _rows(self) -> list[tuple[str, str, str]]:
+        rows = [(name, "skipped", reason) for name, reason in self.skipped.items()]
+        return rows + [(name, "unused", "") for name in self.unused]
+
+    def _repr_html_(self) -> str:
+        head = str(self).partition("\n")[0]
+        return html_table(head, ("Tensor", "Outcome", "Because"), self._rows())
 
 
 def group_for(own: dict[str, Parameter], found: Contents, path: PathLike) -> str:

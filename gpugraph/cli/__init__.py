@@ -79,6 +79,10 @@ def _add_source(parser: Parser, metavar: str) -> None:
         )
 
 
+def _add_graph(parser: Parser, purpose: str) -> None:
+    parser.add_argument("--graph", metavar="FILE", help=f"{purpose}, as .svg, .png, .pdf or .dot")
+
+
 def _source(args: argparse.Namespace) -> Source:
     return Source(args.source, args.model_filename, args.params_filename)
 
@@ -92,7 +96,8 @@ def _demo_arguments(parser: Parser) -> Runner:
 def _inspect_arguments(parser: Parser) -> Runner:
     _add_source(parser, "PATH")
     parser.add_argument("--json", action="store_true", help="print one JSON object, not tables")
-    return lambda args: _inspect.run(_source(args), args.json)
+    _add_graph(parser, "draw the model")
+    return lambda args: _inspect.run(_source(args), args.json, args.graph)
 
 
 def _convert_arguments(parser: Parser) -> Runner:
@@ -137,11 +142,13 @@ def _fuse_bn_arguments(parser: Parser) -> Runner:
     parser.add_argument(
         "--epsilon", type=_small_number, help="for weights without a program (default: 1e-5)"
     )
+    _add_graph(parser, "draw what was folded and what was left")
     _add_place(parser)
     return lambda args: _fuse_bn.run(
         _source(args),
         args.destination,
         _fuse_bn.Options(_place(args.place), args.inputs, args.shape, args.tolerance, args.epsilon),
+        args.graph,
     )
 
 

@@ -11,6 +11,7 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,9 +20,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpugraph.cli import _fuse_weights
+from gpugraph.cli._drawing import AMBER, GREEN, Mark, dot_source
 from gpugraph.cli._paths import WEIGHT_SUFFIXES, Source, merged_file, require_other
+from gpugraph.cli._pictures import Picture
 from gpugraph.cli._running import GivenShape, outputs_of, read_inputs, seeded_inputs
-from gpugraph.cli._terminal import counted, progress, say, table
+from gpugraph.cli._terminal import progress, say, table
 from gpugraph.core.modes import guard
 from gpugraph.core.places import Place
 from gpugraph.errors import ArgumentError, OutOfRangeError, ShapeError, WeightsError
@@ -31,8 +34,9 @@ from gpugraph.formats.files import as_path
 from gpugraph.formats.programs import ModelFiles
 from gpugraph.formats.v2 import merged
 from gpugraph.formats.weights import completed
-from gpugraph.graph.fold import fuse_bn
-from gpugraph.graph.program import Program
+from gpugraph.graph.control import every_op
+from gpugraph.graph.fold import FoldReport, fuse_bn
+from gpugraph.graph.program import Op, Program
 from gpugraph.pretrained._affine import EPSILON
 
 EXAMPLES = """\
@@ -40,6 +44,7 @@ gpugraph fuse-bn exported/ fused/                       writes __model__ and __p
 gpugraph fuse-bn det_infer.tar fused/det.pdmodel        writes the pair of Paddle 2.x
 gpugraph fuse-bn rec_infer/ fused/ --shape 1,3,48,320
 gpugraph fuse-bn exported/ fused/ --inputs in.npz --place cuda:0
+gpugraph fuse-bn exported/ fused/ --graph folds.svg
 gpugraph fuse-bn ResNet50_pretrained/ ResNet50_affine/
 """
 
@@ -91,7 +96,28 @@ def _reference(
     return outputs
 
 
-def _fuse_model(program: Program, destination: str, options: Options) -> None:
+def _drawn(program: Program, fused: Program, report: FoldReport) -> str:
+    """The original program, with what became of each batch norm."""
+
+    def norms(each: Program) -> dict[Op, tuple[str, str]]:
+        """The report names them by scale, but two may share one, so the result tells them apart."""
+        ops = (op for op in every_op(each) if op.type == "batch_norm")
+        return {op: (op.input("Scale")[0], op.output("Y")[0]) for op in ops}
+
+    kept, left, marks = set(norms(fused).values()), list(report.left), {}
+    for op, (scale, result) in norms(program).items():
+        found = next((each for each in left if each.batch_norm == scale), None)
+        if found and (scale, result) in kept:
+            left.remove(found)
+            marks[op] = Mark(AMBER, f"left, because {found.reason}")
+        else:
+            marks[op] = Mark(GREEN, "folded")
+    return dot_source(program, report._head(), marks)
+
+
+def _fuse_model(
+    program: Program, destination: str, options: Options, picture: Picture | None
+) -> None:
     if options.epsilon is not None:
         raise ArgumentError("--epsilon is for weights alone: a model states its own")
     if as_path(destination).suffix in (*WEIGHT_SUFFIXES, ".onnx"):
@@ -108,7 +134,8 @@ def _fuse_model(program: Program, destination: str, options: Options) -> None:
             fused, report = fuse_bn(program)
         step("Writing")
         exported = exporters.export(fused, exporters.is_modern(destination))
-        with exporters.saving(exported, destination) as written:
+        drawing = picture.saving(_drawn(program, fused, report)) if picture else nullcontext()
+        with drawing, exporters.saving(exported, destination) as written:
             step("Running what was written")
             after = outputs_of(ModelFiles(*written).program(), inputs, options.place)
             changes = list(zip(program.fetch_names, map(_change, before, after), strict=True))
@@ -117,7 +144,7 @@ def _fuse_model(program: Program, destination: str, options: Options) -> None:
                     f"nothing was written: the outputs differ after folding, {', '.join(wrong)}, "
                     f"where {options.tolerance:g} is allowed"
                 )
-    say(f"{counted(len(report.folded), 'batch norm')} folded, {len(report.left)} left")
+    say(report._head())
     table(("Folded", "Into", "Weight"), ((f.batch_norm, f.into, f.weight) for f in report.folded))
     table(("Left", "Because"), ((left.batch_norm, left.reason) for left in report.left))
     shapes = zip(program.feed_names, inputs, strict=True)
@@ -126,7 +153,8 @@ def _fuse_model(program: Program, destination: str, options: Options) -> None:
     table(("Output", "Largest change"), ((name, f"{x:.1e}") for name, x in changes))
 
 
-def run(source: Source, destination: str, options: Options) -> int:
+def run(source: Source, destination: str, options: Options, graph_path: str | None) -> int:
+    picture = None if graph_path is None else Picture(graph_path, source.path)
     require_other(source.path, destination)
     path = completed(source.path)
     with located(path) as found:
@@ -137,7 +165,9 @@ def run(source: Source, destination: str, options: Options) -> int:
         else:
             program = merged.load(file) if (file := merged_file(found)) else None
         if program is not None:
-            _fuse_model(program, destination, options)
+            _fuse_model(program, destination, options, picture)
+        elif picture:
+            raise ArgumentError(f"{source.path} has no program that --graph could draw")
         elif options.inputs or options.shapes:
             raise ArgumentError(f"{source.path} has no program that --inputs or --shape could feed")
         else:
@@ -145,5 +175,6 @@ def run(source: Source, destination: str, options: Options) -> int:
             scope = found.relative_to(path) if found.is_relative_to(path) else Path()
             _fuse_weights.run(found, scope, destination, options.place, epsilon, options.tolerance)
     say()
-    say(f"Checked on {options.place} within {options.tolerance:g}, and wrote {destination}")
+    written = f"{destination} and {picture.path}" if picture else destination
+    say(f"Checked on {options.place} within {options.tolerance:g}, and wrote {written}")
     return 0

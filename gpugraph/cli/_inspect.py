@@ -6,30 +6,36 @@ import json
 import math
 import warnings
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from gpugraph.cli._drawing import RED, Mark, dot_source
 from gpugraph.cli._paths import Source, merged_file
+from gpugraph.cli._pictures import Picture
 from gpugraph.cli._terminal import counted, progress, say, table
 from gpugraph.core.dtypes import VAR_TYPES
-from gpugraph.errors import MissingFileError, UnsupportedOperatorError
+from gpugraph.errors import ArgumentError, MissingFileError, UnsupportedOperatorError
 from gpugraph.formats import importers
 from gpugraph.formats.archives import located
 from gpugraph.formats.description import Description, Implied, nested
 from gpugraph.formats.streams import TensorInfo
 from gpugraph.formats.v2 import merged
 from gpugraph.formats.v2.translation import translate
+from gpugraph.formats.v2.translation import unsupported as unsupported_in
 from gpugraph.formats.weights import completed, describe
-from gpugraph.graph.program import Var
+from gpugraph.graph.program import Op, Var
 
 EXAMPLES = """\
 gpugraph inspect epoch_9.pdparams
 gpugraph inspect det_infer.tar
 gpugraph inspect exported/ --json
+gpugraph inspect exported/ --graph model.svg
 """
 
 Facts = dict[str, Any]
+#: Gives a program to draw, and those of its operators that cannot run, with any reason.
+Graph = Callable[[], tuple[Description, dict[Op, str]]]
 
 _NO_PROGRAM = Description("", 0, [], {}, [], [])
 _DTYPE_NAMES = {number: dtype.name for dtype, number in VAR_TYPES.items()}
@@ -67,21 +73,35 @@ def _program_facts(description: Description, unsupported: list[str]) -> Facts:
     }
 
 
-def _merged_facts(file: Path) -> Facts:
+def _layer_graph(model: Any) -> tuple[Description, dict[Op, str]]:
+    """A v2 model that cannot be translated, with an operator for each layer."""
+    lacking = {}
+    for layer in model.layers:
+        if layer.type != "data":
+            inputs = {"X": [given.input_layer_name for given in layer.inputs]}
+            lacking[Op(layer.type, inputs, {"Out": [layer.name]})] = unsupported_in([layer])
+    feeds = [layer.name for layer in model.layers if layer.type == "data"]
+    graph = Description("", 0, list(lacking), {}, feeds, list(model.output_layer_names))
+    return graph, {op: ", ".join(parts) for op, parts in lacking.items() if parts}
+
+
+def _merged_facts(file: Path) -> tuple[Facts, Graph]:
     """Paddle v2 has layers where later files have operators."""
     model, arrays = merged.read(file)
+    layers = {"operators": dict(Counter(layer.type for layer in model.layers).most_common())}
     try:
-        facts = _program_facts(translate(model, arrays, file)[0], [])
+        description = translate(model, arrays, file)[0]
     except UnsupportedOperatorError as error:
-        facts = _program_facts(_NO_PROGRAM, str(error).partition("cannot run: ")[2].split(", "))
-    return facts | {"operators": dict(Counter(layer.type for layer in model.layers).most_common())}
+        lacking = str(error).partition("cannot run: ")[2].split(", ")
+        return _program_facts(_NO_PROGRAM, lacking) | layers, lambda: _layer_graph(model)
+    return _program_facts(description, []) | layers, lambda: (description, {})
 
 
-def _facts(source: Source) -> Facts:
+def _facts(source: Source) -> tuple[Facts, Graph | None]:
     with located(completed(source.path)) as found:
         if files := source.model_files(found):
-            description = files.description
-            program = _program_facts(description, importers.unsupported(files.runnable))
+            description, runnable = files.description, files.runnable
+            program = _program_facts(description, importers.unsupported(runnable))
             try:
                 tensors = files.tensors()
             except MissingFileError:
@@ -89,11 +109,21 @@ def _facts(source: Source) -> Facts:
                     raise
                 warnings.warn(f"the parameters of {found} are missing", stacklevel=1)
                 tensors = {}
-            return {"format": description.format, **program, **_tensor_facts(tensors)}
+            facts = {"format": description.format, **program, **_tensor_facts(tensors)}
+            return facts, lambda: (runnable, importers.refused(runnable))
         file = merged_file(found)
         name, tensors = describe(file or found)
-        program = _merged_facts(file) if file else _program_facts(_NO_PROGRAM, [])
-        return {"format": name, **program, **_tensor_facts(tensors)}
+        program, graph = _merged_facts(file) if file else (_program_facts(_NO_PROGRAM, []), None)
+        return {"format": name, **program, **_tensor_facts(tensors)}, graph
+
+
+def _draw(path: str, graph: Graph | None, picture: Picture) -> None:
+    if graph is None:
+        raise ArgumentError(f"{path} holds only weights, so --graph has no program to draw")
+    description, refused = graph()
+    marks = {op: Mark(RED, f"unsupported: {why}".removesuffix(": ")) for op, why in refused.items()}
+    with picture.saving(dot_source(description, path, marks)):
+        pass
 
 
 def _show(facts: Facts) -> None:
@@ -117,12 +147,19 @@ def _show(facts: Facts) -> None:
     say(totals)
 
 
-def run(source: Source, as_json: bool) -> int:
-    with progress(1) as step:
+def run(source: Source, as_json: bool, graph_path: str | None) -> int:
+    picture = None if graph_path is None else Picture(graph_path, source.path)
+    with progress(2 if picture else 1) as step:
         step("Reading")
-        facts = {"path": source.path, **_facts(source)}
+        found, graph = _facts(source)
+        if picture:
+            step("Drawing")
+            _draw(source.path, graph, picture)
+    facts = {"path": source.path, **found}
     if as_json:
         print(json.dumps(facts, indent=2))
     else:
         _show(facts)
+        if picture:
+            say(f"Wrote {picture.path}")
     return 0

@@ -4,16 +4,11 @@ from __future__ import annotations
 
 import shutil
 import sys
-import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
-from gpugraph.formats.files import printable
-
-
-def _width(text: str) -> int:
-    wide = sum(unicodedata.east_asian_width(c) in "WF" for c in text)
-    return len(text) + wide - sum(unicodedata.combining(c) > 0 for c in text)
+from gpugraph.core.display import counted as counted
+from gpugraph.core.display import printable, table_lines
 
 
 def say(text: str = "") -> None:
@@ -23,25 +18,8 @@ def say(text: str = "") -> None:
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Print aligned columns after an empty line, counts to the right; without rows, nothing."""
-    body = list(rows)
-    if not body:
-        return
-    counts = [isinstance(cell, int) for cell in body[0]]
-    lines = [
-        [f"{cell:,}" if isinstance(cell, int) else printable(str(cell)) for cell in row]
-        for row in (header, *body)
-    ]
-    widths = [max(map(_width, column)) for column in zip(*lines, strict=True)]
-    lines.insert(1, ["-" * width for width in widths])
-    print()
-    for line in lines:
-        gaps = (" " * (width - _width(cell)) for cell, width in zip(line, widths, strict=True))
-        cells = zip(line, gaps, counts, strict=True)
-        print("  ".join(gap + c if right else c + gap for c, gap, right in cells).rstrip())
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+    if lines := table_lines(header, rows):
+        print("", *lines, sep="\n")
 
 
 def byte_size(count: int) -> str:

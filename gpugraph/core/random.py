@@ -5,6 +5,8 @@ from __future__ import annotations
 import itertools
 import operator
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from gpugraph.errors import ArgumentTypeError
 
@@ -37,6 +39,17 @@ def seed(n: int) -> None:
         _stream.restart(operator.index(n))
     except TypeError:
         raise ArgumentTypeError(f"seed takes an integer, not {n!r}") from None
+
+
+@contextmanager
+def preserved() -> Iterator[None]:
+    """After the block, the stream goes on as if nothing had been drawn or seeded in it."""
+    before = _stream.seeded, _stream.seed
+    _stream.draws = itertools.count(position := next(_stream.draws))
+    try:
+        yield
+    finally:
+        (_stream.seeded, _stream.seed), _stream.draws = before, itertools.count(position)
 
 
 def next_key(own_seed: int | None) -> tuple[int, int]:

@@ -163,7 +163,10 @@ class Tensor(Variable):
         return (self[i] for i in range(len(self)))
 
     def __repr__(self) -> str:
-        values = np.array2string(self._host(), separator=", ", prefix="  ")
+        # NumPy shows both ends of every axis, which for many axes is thousands of values.
+        axes = sum(n > 2 for n in self._shape)
+        ends = None if axes < 4 else 2 if axes == 4 else 1
+        values = np.array2string(self._host(), separator=", ", prefix="  ", edgeitems=ends)
         return (
             f"{type(self).__name__}(name={self.name!r}, shape={list(self._shape)}, "
             f"dtype={self._dtype.name}, place={self._place}, "

@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any, BinaryIO
 
+from gpugraph.core.display import printable as printable
 from gpugraph.errors import ArgumentTypeError, FormatError, MissingFileError
 
 PathLike = str | os.PathLike[str]
@@ -28,13 +29,6 @@ def existing(path: PathLike) -> Path:
     if not found.exists():
         raise MissingFileError(f"there is no file or folder {found}")
     return found
-
-
-def printable(name: str) -> str:
-    """A name from a file, with whatever a terminal would act on written as an escape."""
-    if name.isprintable():
-        return name
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in name)
 
 
 def inside(folder: Path, name: str) -> Path:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 
 from gpugraph.backends.base import Fold
 from gpugraph.backends.layout import Shape
+from gpugraph.core.display import bounded, counted, html_table, printable
 from gpugraph.core.dtypes import FLOAT16
 from gpugraph.core.modes import state, switched
 from gpugraph.core.places import CPUPlace, Place
@@ -61,9 +62,20 @@ class FoldReport:
     folded: list[Folded] = field(default_factory=list)
     left: list[Left] = field(default_factory=list)
 
+    def _head(self) -> str:
+        return f"{counted(len(self.folded), 'batch norm')} folded, {len(self.left)} left"
+
+    def __str__(self) -> str:
+        lines = (printable(str(each)) for each in (*self.folded, *self.left))
+        return "\n  ".join([self._head(), *lines])
+
     def __repr__(self) -> str:
-        head = f"{len(self.folded)} batch norms folded, {len(self.left)} left"
-        return "\n  ".join([head, *map(str, self.folded), *map(str, self.left)])
+        return bounded(self._head(), [*map(str, self.left), *map(str, self.folded)])
+
+    def _repr_html_(self) -> str:
+        rows = [(left.batch_norm, "left", left.reason) for left in self.left]
+        rows += [(f.batch_norm, "folded", f"into {f.into} {f.weight}") for f in self.folded]
+        return html_table(self._head(), ("Batch norm", "Outcome", "Detail"), rows)
 
 
 class _Unfoldable(Exception):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from gpugraph.backends.layout import DType, Shape
 from gpugraph.core import random
+from gpugraph.core.display import bounded, counted, html_table, printable, shortened
 from gpugraph.core.dtypes import VarType, conversion_advice, numpy_dtype
 from gpugraph.core.exchange import import_array, is_array
 from gpugraph.core.lod import inherit, lod_of, with_lod
@@ -84,6 +86,9 @@ class Op:
         arguments = ", ".join(self.input_arg_names + attrs)
         return f"{', '.join(self.output_arg_names)} = {self.type}({arguments})"
 
+    def __repr__(self) -> str:
+        return f"Op({shortened(str(self))})"
+
 
 def run_op(op: Op, values: dict[str, Tensor]) -> None:
     """Run `op` in the current mode, reading and extending `values`."""
@@ -115,6 +120,10 @@ class Block:
     ops: list[Op]
     vars: dict[str, Var]
     idx: int = 0
+
+    def __repr__(self) -> str:
+        head = f"Block({counted(len(self.ops), 'operator')}, {counted(len(self.vars), 'variable')})"
+        return bounded(head, list(map(str, self.ops)))
 
     def has_var(self, name: str) -> bool:
         return name in self.vars
@@ -237,14 +246,31 @@ class Program:
     if TYPE_CHECKING:  # formats/programs.py adds it
         save: ClassVar[Callable[[Program, str | PathLike[str]], None]]
 
+    def _described(self, names: Sequence[str], most: int = 4) -> str:
+        """Such as "image: float32[-1, 3, 224, 224]"."""
+        variables = [self.global_block().vars[name] for name in names[:most]]
+        shown = [
+            f"{shortened(v.name, 48)}: {numpy_dtype(v.dtype)}{list(v.shape)}" for v in variables
+        ]
+        return ", ".join(shown) + (f" and {len(names) - most} more" if names[most:] else "")
+
     def __repr__(self) -> str:
+        values = sum(math.prod(w._shape) for w in self._weights.values())
         return (
-            f"Program(feeds={self.feed_names}, fetches={self._fetches}, "
-            f"{len(self.ops)} operators, {len(self._weights)} weights)"
+            f"Program(({self._described(self.feed_names)}) -> ({self._described(self._fetches)}), "
+            f"{counted(len(self.ops), 'operator')}, {counted(len(self._weights), 'weight')} "
+            f"with {counted(values, 'value')})"
         )
 
     def __str__(self) -> str:
-        return "\n  ".join([repr(self), *map(str, self.ops)])
+        return "\n  ".join([repr(self), *(printable(str(op)) for op in self.ops)])
+
+    def _repr_html_(self) -> str:
+        rows = (
+            (op.type, ", ".join(op.input_arg_names), self._described(op.output_arg_names, 1))
+            for op in self.ops
+        )
+        return html_table(repr(self), ("Operator", "Inputs", "Outputs"), rows)
 
     def __getstate__(self) -> dict[str, Any]:
         """Weights go by way of the host, so that a pickle opens on a machine with no GPU."""
@@ -328,7 +354,11 @@ class Program:
         return dict(checks), dict(frees)
 
     def _run(
-        self, place: Place, feeds: Sequence[Tensor], weights: Mapping[str, Any]
+        self,
+        place: Place,
+        feeds: Sequence[Tensor],
+        weights: Mapping[str, Any],
+        step: Callable[[Op, dict[str, Tensor]], None] = run_op,
     ) -> list[Tensor]:
         values = {name: wrap(array, place) for name, array in weights.items()}
         values.update(zip(self._feeds, feeds, strict=True))
@@ -343,7 +373,7 @@ class Program:
                     break
                 if isinstance(place, RecordingPlace):
                     place.recorder.operator = op.type
-                run_op(op, values)
+                step(op, values)
                 if checks:
                     shapes.update((name, tuple(values[name].shape)) for name in op.output_arg_names)
                 for name in frees.get(i, ()):

@@ -26,7 +26,7 @@ _log = logging.getLogger("gpugraph.pretrained")
 _ABSENT = "it is not among the pretrained weights"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class PretrainedReport(LoadReport):
     """Also says what became of each `affine_channel`, which is named by its scale."""
 
@@ -39,6 +39,10 @@ class PretrainedReport(LoadReport):
             lines.append(f"fused {len(self.fused)} of {len(self.fused) + len(self.unfused)}")
         lines += [printable(f"not fused {name}: {why}") for name, why in self.unfused.items()]
         return "\n  ".join(lines)
+
+    def _rows(self) -> list[tuple[str, str, str]]:
+        rows = [(name, "not fused", why) for name, why in self.unfused.items()]
+        return rows + super()._rows() + [(name, "fused", "") for name in self.fused]
 
 
 def parse_param_file(

@@ -367,3 +367,5 @@ def test_a_merged_model_of_paddle_v2(tmp_path):
     model.write_bytes(model.read_bytes().replace(b"\x12\x06exconv", b"\x12\x06maxout"))
     (unsupported,) = json.loads(succeeds("inspect", model, "--json"))["unsupported_operators"]
     assert "maxout" in unsupported
+    succeeds("inspect", model, "--graph", tmp_path / "g.dot")
+    assert "unsupported: layer maxout" in (tmp_path / "g.dot").read_text(encoding="utf-8")

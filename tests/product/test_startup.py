@@ -11,7 +11,7 @@ from tests.support import normal
 ON_DEMAND = (
     *("concurrent.", "cuda.", "cupy.", "google.protobuf.", "huggingface_hub.", "multiprocessing."),
     *("PIL.", "subprocess.", "tqdm."),
-    *(f"gpugraph.{name}." for name in ("cli", "dataset", "models", "pretrained", "v2")),
+    *(f"gpugraph.{name}." for name in ("_summary", "cli", "dataset", "models", "pretrained", "v2")),
     *(f"gpugraph.formats.{name}." for name in ("exporters", "importers", "v2")),
 )
 SCRIPT = """

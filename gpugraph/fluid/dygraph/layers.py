@@ -398,7 +398,6 @@ class Layer:
     load_dict = set_dict
 
     def __repr__(self) -> str:
-        shapes = [f"{n}={list(p._shape)}" for n, p in self._parameters.items() if p is not None]
-        head = f"{type(self).__name__}({', '.join(shapes)})"
-        children = (f"\n{name}: {layer!r}" for name, layer in self._sub_layers.items())
-        return head + "".join(children).replace("\n", "\n  ")
+        from gpugraph.fluid.dygraph._outline import outline
+
+        return outline(self)

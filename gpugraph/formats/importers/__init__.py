@@ -12,6 +12,6 @@ from gpugraph.formats.importers import (  # noqa: F401
     selection,
     vision,
 )
-from gpugraph.formats.importers.translation import build, unsupported
+from gpugraph.formats.importers.translation import build, refused, unsupported
 
-__all__ = ["build", "pir", "unsupported"]
+__all__ = ["build", "pir", "refused", "unsupported"]

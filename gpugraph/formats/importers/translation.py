@@ -13,7 +13,7 @@ from gpugraph.core.dtypes import VAR_TYPES, VarType
 from gpugraph.core.places import CPUPlace
 from gpugraph.core.tensor import Tensor, wrap
 from gpugraph.errors import Error, FormatError, UnsupportedOperatorError, WeightsError
-from gpugraph.formats.description import ArrayVar, Description, bodies
+from gpugraph.formats.description import ArrayVar, Description, bodies, nested
 from gpugraph.formats.importers import arrays, blocks, pir_operators
 from gpugraph.formats.importers.builder import Builder, Step, Unsupported, Value
 from gpugraph.formats.importers.node import ADAPTERS, Node, Result, computed
@@ -48,6 +48,8 @@ class _Translation:
         self.feeds: dict[str, Value] = {}
         self.stored: dict[str, Value] = {}
         self.unsupported: set[str] = set()
+        #: The operators of the file that could not be translated, with any reason.
+        self.refused: dict[Op, str] = {}
         self.unwritten: dict[str, None] = {}
         #: Counts of regions. Paddle 2 may state no shape for them, as if they had no axes.
         self.counts: set[str] = set()
@@ -142,6 +144,7 @@ class _Translation:
             self._bind(op, result, first, scalars)
         except (Unsupported, Error) as reason:
             self.unsupported.add(f"{written.type} ({reason})" if reason.args else written.type)
+            self.refused[written] = str(reason)
             for name in written.output_arg_names:
                 var = self._declared(name)
                 is_array = isinstance(var, ArrayVar)
@@ -252,6 +255,17 @@ def _named(step: Step) -> Op:
 def unsupported(description: Description) -> list[str]:
     """The operators that we cannot run; where only some use of one is beyond us, which."""
     return sorted(_Translation(description).unsupported)
+
+
+def refused(description: Description) -> dict[Op, str]:
+    """Each use of an operator that we cannot run, with the reason if other uses of it do run."""
+    translation = _Translation(description)
+    found = translation.refused
+    # An output that we do not compute is noticed only where it is read.
+    for kind, _, reason in (text.partition(" (") for text in sorted(translation.unsupported)):
+        if not any(op.type == kind for op in found):
+            found |= {op: reason[:-1] for op in nested(description.ops) if op.type == kind}
+    return found
 
 
 def steps(description: Description) -> list[Op]:

@@ -305,7 +305,8 @@ _LAYERS: dict[str, Callable[[_Graph, Any, list[_Value]], _Value]] = {
 }
 
 
-def _unsupported(layers: Sequence[Any]) -> list[str]:
+def unsupported(layers: Sequence[Any]) -> list[str]:
+    """What keeps these layers from running."""
     found = {f"layer {layer.type}" for layer in layers if layer.type not in ("data", *_LAYERS)}
     for layer in layers:
         if layer.active_type not in _ACTIVATIONS:
@@ -356,7 +357,7 @@ def translate(
         if layer.name in needed:
             needed.update(given.input_layer_name for given in layer.inputs)
     layers = [layer for layer in model.layers if layer.name in needed]
-    if missing := _unsupported(layers):
+    if missing := unsupported(layers):
         raise UnsupportedOperatorError(
             f"{source} uses parts of v2 that gpugraph cannot run: {printable(', '.join(missing))}"
         )
