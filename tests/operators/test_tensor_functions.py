@@ -1,5 +1,7 @@
 """Tensor functions where Paddle 1.8.5 fails or is wrong, against NumPy; and their errors."""
 
+from collections import Counter
+
 import numpy as np
 import pytest
 
@@ -60,7 +62,9 @@ def test_randperm_favours_no_position(on_cpu):
     np.testing.assert_allclose((orders[..., None] == np.arange(4)).mean(0), 0.25, atol=0.05)
 
 
-def test_print_shows_values_and_gradients(place, capsys):
+def test_print_shows_values_and_gradients(place, capsys, monkeypatch):
+    # The counts last as long as the process, which runs these lines once for each place.
+    monkeypatch.setattr("gpugraph.fluid.layers._callbacks._printed", Counter())
     x = variable([[1, 2, 3]])
     x.name = "x"
     for _ in range(3):
