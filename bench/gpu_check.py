@@ -51,11 +51,13 @@ def _death(reason):
 
 def _run(command, seconds, **variables):
     """The exit status, or None if time ran out; and the output."""
+    # Started from a test, a stage's own pytest must not take itself for one of that run's workers.
+    inherited = {name: x for name, x in os.environ.items() if not name.startswith("PYTEST_")}
     with tempfile.TemporaryFile("w+", errors="replace") as output:
         process = subprocess.Popen(
             command,
             cwd=ROOT,
-            env={**os.environ, **variables},
+            env=inherited | variables,
             stdout=output,
             stderr=subprocess.STDOUT,
             start_new_session=True,

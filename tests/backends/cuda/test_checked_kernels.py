@@ -93,7 +93,7 @@ def norms(gpu, rng, monkeypatch):
 WORK = {
     elementwise: {"elementwise", "transpose", "random"},
     reductions: {"reduce"},
-    indexing: {"sort", "gather"},
+    indexing: {"sort", "gather", "region_argmax"},
     pooling: {"pool"},
     depthwise: {"depthwise"},
     tiled_products: {"conv", "matmul", "split_sum"},
