@@ -87,6 +87,13 @@ NOINLINE void multiply_panels(const Strip& strip, Int first, Int end) {
       }
     }
 
+    // A result that is not in the cache would stall every store at the end.
+    UNROLL for (int r = 0; r < Rows; ++r) {
+      UNROLL for (Int at = 0; at < kWidth; at += kLine) {
+        __builtin_prefetch(strip.y + column + strip.offsets[r] + at, 1);
+      }
+    }
+
     Vec sums[Rows][Vectors];
     if (const float* bias = strip.bias) {
       for_each_sum(sums, [&](Vec& sum, int, Int at) { sum = load(bias + column + at); });
