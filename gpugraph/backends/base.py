@@ -16,7 +16,7 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from typing import Any, Literal, NamedTuple, TypeVar, cast
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -99,7 +99,8 @@ class Backend(ABC):
     rescales = False
 
     def __init__(self) -> None:
-        self._frozen: dict[int, dict[Hashable, Any]] = {}
+        #: By an array's id: its packed forms, and the weak reference whose end removes them.
+        self._frozen: dict[int, tuple[dict[Hashable, Any], object]] = {}
 
     # Memory
 
@@ -133,21 +134,24 @@ class Backend(ABC):
     def freeze(self, x: Array) -> Array:
         """Promise that `x` never changes, so that kernels may keep packed forms of it."""
         if id(x) not in self._frozen:
-            self._frozen[id(x)] = {}
-            weakref.finalize(x, self._frozen.pop, id(x), None).atexit = False
+            self._keep_forms(x, {})
         return x
+
+    def _keep_forms(self, x: Array, forms: dict[Hashable, Any]) -> None:
+        self._frozen[id(x)] = forms, weakref.ref(x, partial(self._frozen.pop, id(x)))
 
     def is_frozen(self, x: Array) -> bool:
         return id(x) in self._frozen
 
     def derived(self, x: Array, key: Hashable, build: Callable[[], T]) -> T:
         """`build()`, kept as long as `x` lives if `x` is frozen. It must not refer to `x`."""
-        forms = self._frozen.get(id(x))
-        if forms is None:
+        if (entry := self._frozen.get(id(x))) is None:
             return build()
+        forms = entry[0]
         if key not in forms:
             forms[key] = build()
-        return cast(T, forms[key])
+        form: T = forms[key]
+        return form
 
     # Views and data movement
 

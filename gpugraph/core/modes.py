@@ -48,14 +48,19 @@ def _swap(changes: dict[str, Any]) -> dict[str, Any]:
     return before
 
 
-@contextmanager
-def switched(**changes: Any) -> Iterator[None]:
+class switched:
     """Change some modes until the block ends, however it ends."""
-    before = _swap(changes)
-    try:
-        yield
-    finally:
-        _swap(before)
+
+    __slots__ = ("_before", "_changes")
+
+    def __init__(self, **changes: Any) -> None:
+        self._changes = changes
+
+    def __enter__(self) -> None:
+        self._before = _swap(self._changes)
+
+    def __exit__(self, *error: object) -> None:
+        vars(state).update(self._before)
 
 
 def outside_guard(what: str) -> ModeError:

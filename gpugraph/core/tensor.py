@@ -256,7 +256,7 @@ class Tensor(Variable):
 
     def _assign(self, array: Array) -> None:
         """Take on new values of the same shape and dtype."""
-        Revision.advance()
+        Revision.current = object()  # `advance`, without the call
         if self._shared and getattr(getattr(self._data, "flags", None), "writeable", True):
             self._place._backend.copy(array, out=self._data)
         else:

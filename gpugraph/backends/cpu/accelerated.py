@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -72,8 +71,7 @@ class NativeBackend(NativeNorms, NumpyBackend):
         view = x.transpose(axes)
         if id(x) in self._frozen:
             # Every such view shares one set of packed forms, which lives as long as `x`.
-            self._frozen[id(view)] = self.derived(x, ("transposed", tuple(axes)), dict)
-            weakref.finalize(view, self._frozen.pop, id(view), None).atexit = False
+            self._keep_forms(view, self.derived(x, ("transposed", tuple(axes)), dict))
         return view
 
     def fill(self, value: Scalar, *, out: Array) -> Array:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Hashable, Sequence
+from functools import lru_cache
 
 import numpy as np
 
@@ -103,6 +104,8 @@ class Lowering(NativeNorms):
 
     def _epilogue(self, epilogue: Epilogue, out: Array) -> Epilogue:
         bias, residual, activation, parameters, affine = epilogue
+        if residual is None and (bias is None or bias.flags.c_contiguous):
+            return epilogue
         if bias is not None and not bias.flags.c_contiguous:
             bias = self._copied(bias)
         if residual is not None and not _lie_alike(residual, out):
@@ -170,25 +173,22 @@ class Lowering(NativeNorms):
         if how == "prod" or not takes(x, out):
             return None
         if out is None:
-            out = floats(tuple(1 if axis in axes else n for axis, n in enumerate(x.shape)))
-        order = layout.order_of(x)
-        shape = _alternating(x.shape, order, axes)
-        if shape is None or not layout.is_dense(x, order):
+            out = floats(tuple([1 if axis in axes else n for axis, n in enumerate(x.shape)]))
+        order, shape = _walk(x.shape, x.strides, axes)
+        if shape is None:
             order = (
                 *(axis for axis in order if axis not in axes),
                 *(a for a in order if a in axes),
             )
             x, shape = self._copied(x, order), (1, out.size, x.size // out.size, 1)
-        total = out if layout.is_dense(out, order) else floats(out.shape, order)
-        terms = x.transpose(order).reshape(shape)
+        terms, sums = x.transpose(order).reshape(shape), out.transpose(order)
+        total = sums if sums.flags.c_contiguous else floats(sums.shape)
         if how in ("max", "min"):
-            self.queue.extreme(terms, how == "max", total.transpose(order))
+            self.queue.extreme(terms, how == "max", total)
         else:
-            self.queue.sum(
-                terms, x.size // out.size if how == "mean" else 1, total.transpose(order)
-            )
-        if total is not out:
-            self.queue.copy(total, out)
+            self.queue.sum(terms, x.size // out.size if how == "mean" else 1, total)
+        if total is not sums:
+            self.queue.copy(total, sums)
         return out
 
     def matmul(
@@ -264,6 +264,14 @@ def _as_image(matrices: Array) -> Array:
 
 def _lie_alike(x: Array, y: Array) -> bool:
     return all(n == 1 or s == t for n, s, t in zip(x.shape, x.strides, y.strides, strict=True))
+
+
+@lru_cache(1024)
+def _walk(shape: Shape, strides: Shape, axes: Shape) -> tuple[Order, Shape | None]:
+    """An array's order in memory, and its shape for a reduction unless it must be copied."""
+    x = layout.Layout(shape, strides, FLOAT32)
+    order = layout.order_of(x)
+    return order, _alternating(shape, order, axes) if layout.is_dense(x, order) else None
 
 
 def _alternating(shape: Shape, order: Order, axes: Shape) -> Shape | None:

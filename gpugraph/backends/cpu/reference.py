@@ -114,6 +114,8 @@ class NumpyBackend(Backend):
         return x.transpose(axes)
 
     def broadcast_to(self, x: Array, shape: Shape) -> Array:
+        if x.size == 1 and x.flags.aligned:  # as for the gradient of a loss, and sooner than NumPy
+            return np.ndarray(shape, x.dtype, x, 0, (0,) * len(shape))
         return np.broadcast_to(x, shape)
 
     def slice(self, x: Array, index: layout.Index) -> Array:
@@ -323,6 +325,7 @@ class NumpyBackend(Backend):
             shift += fold.bias
         groups, _, channels, _ = fold.split
         wide = _wide(fold.weight).reshape(fold.split)
-        weight = wide * factor.astype(wide.dtype).reshape(groups, 1, channels, 1)
+        factors = factor.astype(wide.dtype).reshape(groups, 1, channels, 1)
+        weight = self.fused((wide, factors), Formula.single("multiply", 2))
         bias = shift * factor + fold.offset
         return self._store(weight.reshape(fold.weight.shape), dtype, None), bias.astype(dtype)

@@ -69,6 +69,16 @@ def _has_setter(layer: Layer, name: str) -> bool:
     return getattr(getattr(type(layer), name, None), "fset", None) is not None
 
 
+def _every_parameter(layer: Layer) -> list[Parameter]:
+    layers, seen = [layer], {id(layer)}
+    for each in layers:
+        for child in each._sub_layers.values():
+            if child is not None and id(child) not in seen:
+                seen.add(id(child))
+                layers.append(child)
+    return [p for each in layers for p in each._parameters.values() if p is not None]
+
+
 def _note_path(parameter: Parameter, path: str) -> None:
     """Keep the deepest path, which is the one from the outermost layer."""
     if path.count(".") >= (parameter._structured_name or "").count("."):
@@ -357,7 +367,9 @@ class Layer:
 
     def clear_gradients(self) -> None:
         """Set the gradients of the trainable parameters to zeros."""
-        for parameter in self.parameters():
+        own = type(self).parameters is Layer.parameters
+        # Every training step comes here, so the walk does not spell out each parameter's path.
+        for parameter in _every_parameter(self) if own else self.parameters():
             if parameter.trainable:
                 parameter.clear_gradient()
 

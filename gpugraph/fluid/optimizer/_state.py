@@ -94,7 +94,7 @@ class Stateful(Rated):
         for power in powers:
             if power._data is not old:  # those that began together share an array
                 old = power._data
-                value, new = old.item(), old * old.dtype.type(beta)
+                value, new = old.item(), old * beta
             values.append(value)
             power._assign(new)
         return values
