@@ -143,3 +143,8 @@ def job(size: int | None = None) -> Job | None:
     """This process's job, joined at the first call; None if it has one rank."""
     size = ranks.current().size if size is None else size
     return _joined(size) if size > 1 else None
+
+
+def writes_checkpoints() -> bool:
+    """Only rank 0 of a job does. Processes that srun starts side by side may be no job at all."""
+    return not (_joined.cache_info().currsize and ranks.current().number)

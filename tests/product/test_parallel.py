@@ -115,3 +115,10 @@ def test_without_mpi(tmp_path):
     two = start(tmp_path, "launch", "-n", "2", "--place", "cpu", SCRIPT, "train", **hidden)
     assert two.returncode != 0
     assert "gpugraph[mpi]" in two.stderr
+
+
+def test_a_process_that_has_joined_no_job_keeps_its_checkpoints(on_cpu, tmp_path, monkeypatch):
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "4")
+    monkeypatch.setenv("SLURM_PROCID", "2")
+    gg.save_dygraph(gg.fluid.Linear(2, 3).state_dict(), tmp_path / "sweep")
+    assert gg.read_weights(tmp_path / "sweep.pdparams")["weight"].shape == (2, 3)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from gpugraph.core.tensor import Parameter, Tensor
-from gpugraph.distributed import ranks
+from gpugraph.distributed.job import writes_checkpoints
 from gpugraph.errors import ArgumentError, ArgumentTypeError, MissingFileError, WeightsError
 from gpugraph.formats import checkpoints, files
 from gpugraph.formats.checkpoints import NAME_TABLE, SUFFIXES, StateDict
@@ -80,7 +80,7 @@ def save_dygraph(state_dict: Mapping[str, Any], model_path: PathLike) -> None:
         raise NothingToSaveError(f"'{model_path}' has no file name; use the form folder/name")
     if not state_dict and getattr(state_dict, "kind", named) != "optimizer":
         raise NothingToSaveError("the state dict is empty, so there is nothing to save")
-    if ranks.current().number:
+    if not writes_checkpoints():
         return
     stored = _on_host(state_dict)
     names = stored.pop(NAME_TABLE, {})
