@@ -256,6 +256,29 @@ class Backend(ABC):
         """
 
     @abstractmethod
+    def region_product(
+        self,
+        a: Array,
+        b: Array,
+        c: Array,
+        spans: Array,
+        wanted: int,
+        shape: Shape,
+        *,
+        out: Array | None = None,
+    ) -> Array:
+        """Factor number `wanted`, of `shape`, as the sum of products of the three others.
+
+        The factors are bins [region, down, across, depth], pixels [image, row, column, channel],
+        and weights [region, down, row] and [region, across, column]. With more channels than
+        depth, they are [depth, down, across], and each bin has its own.
+
+        The int64 `spans` [region, 3 + down + across, 2] hold ranges, each a first and an end: the
+        region's one image, in ascending order; its rows; its columns; the rows of each bin down;
+        and the columns of each bin across. Only pixels within a bin's ranges count for it.
+        """
+
+    @abstractmethod
     def argsort(self, x: Array, descending: bool, *, out: Array | None = None) -> Array:
         """The int64 order of the last axis. Ties keep their order; NaN counts as the largest."""
 

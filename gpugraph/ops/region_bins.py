@@ -38,6 +38,7 @@ class Grid:
     ) -> None:
         _, self._channels, height, width = shape
         self._count, self._bins, self._lengths = len(images), bins, (width, height)
+        self._images = images
         corners = P.cast(P.detach(rois), np.promote_types(rois._dtype, FLOAT32))
         corners = P.multiply_add(corners, scale, -shift)
         finite = P.less(P.abs(corners), _FAR)
@@ -53,6 +54,10 @@ class Grid:
         """Out of range for each region whose corners are not finite, so that a gather raises."""
         ones = (1,) * (len(index._shape) - 1)
         return P.where(P.reshape(self._finite, (self._count, *ones)), index, -1)
+
+    def if_finite(self, rows: Tensor) -> Tensor:
+        """`rows`, one for each region, through a gather that raises for corners not finite."""
+        return rows_at(rows, self._checked(P.positions(rows._place, self._count, INT64)), _WHAT)
 
     def _as_images(self, x: Tensor) -> Tensor:
         across, down = self._bins

@@ -1,7 +1,7 @@
 """Pools a feature map over regions of interest.
 
-Where the regions decide how many pixels are read, their corners come to the host, where proposals
-are made anyway. The feature map stays on its place. For the other cases, see region_bins.py.
+On a CPU, the corners choose crops of the feature map to multiply. On a GPU, reading them would
+wait for the device, so they stay there: see region_bins.py and region_weights.py.
 """
 
 from __future__ import annotations
@@ -23,6 +23,7 @@ from gpugraph.ops.lod import offsets, owners, rows_at
 from gpugraph.ops.operator import operator
 from gpugraph.ops.overlaps import Floats, rounded
 from gpugraph.ops.region_bins import Grid
+from gpugraph.ops.region_weights import MOST_SAMPLES, WeightedGrid
 
 Integers = NDArray[Any]
 #: From some regions, an axis (0 is x) and their [regions, pixels] on it to [regions, bins, pixels].
@@ -30,8 +31,8 @@ Weights = Callable[[Integers, int, Integers], Tensor]
 
 #: The most elements of the feature map that are gathered at once.
 _MOST_GATHERED = 1 << 22
-_MOST_SAMPLES = 1 << 12
-_MOST_SAMPLES_ON_DEVICE = 8
+#: Up to this ratio, a GPU gathers each sample, which needs no table of weights.
+_MOST_TAPS = 8
 
 
 def _check(x: Tensor, rois: Tensor, bins: Sequence[int], corners: int = 4) -> None:
@@ -140,7 +141,7 @@ def _weighted(
     return P.transpose(_in_order(parts), (0, 3, 1, 2))
 
 
-@operator("roi_align", "X ROIs RoisLod? RoisNum?", on_host=True)
+@operator("roi_align", "X ROIs RoisLod? RoisNum?")
 def roi_align(
     x: Tensor,
     rois: Tensor,
@@ -155,18 +156,21 @@ def roi_align(
 ) -> Tensor:
     """The mean of bilinear samples in each bin; by default, about one for each pixel."""
     bins = pooled_width, pooled_height
-    # Sampling reads more pixels than the crops below, so it pays only where it saves a wait.
-    if isinstance(x._place, CUDAPlace) and 0 < sampling_ratio <= _MOST_SAMPLES_ON_DEVICE:
-        images = _images(x, rois, bins, counts, starts)
-        grid = Grid(x._shape, rois, images, bins, spatial_scale, 0.5 * aligned)
-        return grid.means(pixels_of(x), sampling_ratio, None if aligned else 1)
+    if sampling_ratio > MOST_SAMPLES:
+        raise ArgumentError(f"a bin would take {sampling_ratio} samples along one side")
+    if isinstance(x._place, CUDAPlace):
+        images, least = _images(x, rois, bins, counts, starts), None if aligned else 1
+        grid = WeightedGrid(x._shape, rois, images, bins, spatial_scale, 0.5 * aligned)
+        if 0 < sampling_ratio <= _MOST_TAPS:
+            return grid.means(pixels_of(x), sampling_ratio, least)
+        return grid.sampled_means(x, sampling_ratio, least)
     boxes, images = regions(x, rois, bins, counts, starts)
     boxes = boxes * spatial_scale - 0.5 * aligned
     low, sizes = boxes[:, :2], boxes[:, 2:] - boxes[:, :2]
     sizes = sizes if aligned else np.maximum(sizes, 1)
     steps = sizes / np.array(bins, boxes.dtype)
     samples = np.full_like(steps, sampling_ratio) if sampling_ratio > 0 else np.ceil(steps)
-    if samples.max(initial=0) > _MOST_SAMPLES:
+    if samples.max(initial=0) > MOST_SAMPLES:
         raise ArgumentError(f"a bin would take {samples.max():.0f} samples along one side")
 
     def weights(members: Integers, axis: int, pixels: Integers) -> Tensor:

@@ -1,4 +1,4 @@
-"""roi_align and roi_pool with their corners left on the GPU."""
+"""The poolings of regions, with their corners left on the GPU."""
 
 import itertools
 
@@ -9,7 +9,8 @@ import gpugraph as gg
 from gpugraph.errors import OutOfRangeError
 from gpugraph.fluid import layers as L
 from gpugraph.ops import region_bins, regions
-from tests.operators.test_detection import tensor
+from tests.operators.test_detection import SMOOTH, tensor
+from tests.operators.test_samples import check_derivatives
 from tests.support import assert_close, normal
 
 #: Within the image, over each edge, wholly outside, inverted, and a point.
@@ -27,6 +28,13 @@ POOLS = {
     "align": lambda x, rois: L.roi_align(x, rois, 2, 3, 0.5, 2),
     "aligned": lambda x, rois: regions.roi_align(
         x, rois, pooled_height=2, pooled_width=3, spatial_scale=0.5, sampling_ratio=2, aligned=True
+    ),
+    "adaptive": lambda x, rois: L.roi_align(x, rois, 2, 3, 0.5),
+    "adaptive and aligned": lambda x, rois: regions.roi_align(
+        x, rois, pooled_height=2, pooled_width=3, spatial_scale=0.7, aligned=True
+    ),
+    "nine samples": lambda x, rois: regions.roi_align(
+        x, rois, pooled_height=2, pooled_width=3, spatial_scale=0.5, sampling_ratio=9, aligned=True
     ),
     "pool": lambda x, rois: L.roi_pool(x, rois, 2, 3, 0.5),
 }
@@ -69,6 +77,17 @@ def test_corners_must_be_finite_on_a_gpu(cuda, pool):
         for bad in (np.nan, np.inf):
             with pytest.raises(OutOfRangeError, match="infinite or NaN"):
                 pool(x, tensor(np.where(ROIS == 30, bad, ROIS), [2, 4])).numpy()
+
+
+@pytest.mark.parametrize("name", ["align"])
+def test_derivatives_on_a_gpu(cuda, name):
+    with gg.guard(cuda):
+        check_derivatives(next(sample for sample in SMOOTH if sample.name == name))
+
+
+def test_a_gpu_refuses_too_many_samples(cuda):
+    with gg.guard(cuda), pytest.raises(OutOfRangeError, match="4096 samples"):
+        L.roi_align(tensor(normal(1, 4, 6, 8)), tensor([[0, 0, 5000, 3]])).numpy()
 
 
 def test_the_first_maximum_or_nan_wins(place):

@@ -223,6 +223,34 @@ class NumpyBackend(Backend):
                 found[some] = firsts + offsets[pixels[firsts + offsets].argmax(1)]
         return self._store(found, found.dtype, out)
 
+    def region_product(
+        self,
+        a: Array,
+        b: Array,
+        c: Array,
+        spans: Array,
+        wanted: int,
+        shape: Shape,
+        *,
+        out: Array | None = None,
+    ) -> Array:
+        factors, found = [a, b, c], np.zeros(shape, np.promote_types(a.dtype, np.float32))
+        factors.insert(wanted, found)
+        bins, pixels, downward, sideways = factors
+        _, down, across, depth = bins.shape
+        axes = ["k", "yxk", "y", "x"]
+        result = axes.pop(wanted)
+        for region, i, j in np.ndindex(*bins.shape[:3]):
+            ys, xs = slice(*spans[region, 3 + i]), slice(*spans[region, 3 + down + j])
+            own = slice(i * across + j, None, down * across)
+            window = pixels[spans[region, 0, 0], ys, xs]
+            window = window if depth == pixels.shape[3] else window[..., own]
+            parts = [bins[region, i, j], window, downward[region, i, ys], sideways[region, j, xs]]
+            target = parts.pop(wanted)
+            with _quiet():
+                target += np.einsum(f"{','.join(axes)}->{result}", *parts, dtype=found.dtype)
+        return self._store(found, a.dtype, out)
+
     def argsort(self, x: Array, descending: bool, *, out: Array | None = None) -> Array:
         if descending:
             order = x.shape[-1] - 1 - np.argsort(x[..., ::-1], kind="stable")[..., ::-1]

@@ -80,6 +80,19 @@ class CudaBackend(CudaNorms):
     ) -> Array:
         return indexing.region_argmax(self, pixels, windows, width, out)
 
+    def region_product(
+        self,
+        a: Array,
+        b: Array,
+        c: Array,
+        spans: Array,
+        wanted: int,
+        shape: Shape,
+        *,
+        out: Array | None = None,
+    ) -> Array:
+        return indexing.region_product(self, [a, b, c], spans, wanted, shape, out)
+
     def argsort(self, x: Array, descending: bool, *, out: Array | None = None) -> Array:
         return indexing.argsort(self, x, descending, out)
 

@@ -1,4 +1,4 @@
-"""Sorting, searching windows, gather and scatter-add."""
+"""Sorting, searching and summing windows, gather and scatter-add."""
 
 from __future__ import annotations
 
@@ -15,10 +15,12 @@ from gpugraph.backends.cuda.geometry import (
 )
 from gpugraph.backends.cuda.kernel import Launch, kernel
 from gpugraph.backends.cuda.launcher import Launcher
-from gpugraph.backends.layout import Layout
+from gpugraph.backends.layout import DType, Layout, Shape
 
 #: The length of the runs that the first pass sorts by counting; a power of two.
 _FIRST_RUN = 128
+#: The channels of a pixel for which one thread looks through the regions.
+_LANES = 8
 
 
 def _plan_sort(x: Layout, descending: bool) -> list[Launch]:
@@ -72,6 +74,39 @@ def region_argmax(
     pixels, windows = gpu.packed(pixels), gpu.packed(windows)
     launch = gpu.planned(_plan_regions, placed(pixels), windows.shape[0], width)
     gpu.run(launch, [pixels, windows, out])
+    return out
+
+
+def _plan_product(dtype: DType, wanted: int, *shapes: Shape) -> Launch:
+    (regions, down, across, depth), (batch, height, width, channels) = shapes[:2]
+    groups = -(-channels // _LANES)
+    count = batch * height * width * groups if wanted == 1 else math.prod(shapes[wanted])
+    index = index_type(*map(math.prod, shapes), channels + _LANES)
+    return kernel("region_product", Index=index, Value=dtype, WANTED=wanted, LANES=_LANES).over(
+        count,
+        count=count,
+        regions=regions,
+        channels=channels,
+        down=down,
+        across=across,
+        depth=max(depth, 1),
+        height=max(height, 1),
+        width=max(width, 1),
+        groups=max(groups, 1),
+    )
+
+
+def region_product(
+    gpu: Launcher, given: list[Array], spans: Array, wanted: int, shape: Shape, out: Array | None
+) -> Array:
+    if out is None:
+        out = gpu.empty(shape, given[0].dtype)
+    arrays = [gpu.packed(x) for x in (*given, spans)]
+    if not all(math.prod(x.shape) for x in arrays):
+        gpu.fill(0, out=out)
+        return out
+    arrays.insert(wanted, out)
+    gpu.run(gpu.planned(_plan_product, out.dtype, wanted, *(x.shape for x in arrays)), arrays)
     return out
 
 

@@ -207,6 +207,28 @@ def region_argmax(pixels: Operand, windows: Operand, width: int) -> Spec:
     return Spec((windows.shape[0], pixels.shape[1]), INT64)
 
 
+def _other_factor(
+    g: Tensor, others: list[Tensor], spans: Tensor, wanted: int, operand: int, shape: Shape
+) -> Tensor:
+    """The product is linear in each factor, so `g` stands in for the result, and an operand is
+    wanted in its turn."""
+    factor = operand + (operand >= wanted)
+    others.insert(wanted - (factor < wanted), g)
+    a, b, c = others
+    return region_product(a, b, c, spans, factor, shape)
+
+
+@primitive(
+    a=lambda g, a_shape, b, c, spans, wanted: _other_factor(g, [b, c], spans, wanted, 0, a_shape),
+    b=lambda g, a, b_shape, c, spans, wanted: _other_factor(g, [a, c], spans, wanted, 1, b_shape),
+    c=lambda g, a, b, c_shape, spans, wanted: _other_factor(g, [a, b], spans, wanted, 2, c_shape),
+)
+def region_product(
+    a: Operand, b: Operand, c: Operand, spans: Operand, wanted: int, shape: Shape
+) -> Spec:
+    return Spec(shape, a.dtype)
+
+
 @primitive()
 def argsort(x: Operand, descending: bool) -> Spec:
     return Spec(x.shape, INT64)

@@ -44,6 +44,14 @@ def indexing(gpu, rng, monkeypatch):
     check(gpu, "argsort", sample(rng, (3, 777)), True)
     windows = np.int64([[0, 5, 7], [34, 1, 1], [35, 0, 3], [10, 2, 4]])
     check(gpu, "region_argmax", sample(rng, (35, 67)), windows, 7)
+    spans = np.int64(
+        [[[n, n + 1], [0, 5], [1, 7], [0, 3], [2, 5], [1, 7], [4, 4]] for n in (0, 2, 2)]
+    )
+    for channels in (11, 44):
+        shapes = (3, 2, 2, 11), (3, 5, 7, channels), (3, 2, 5), (3, 2, 7)
+        for wanted, shape in enumerate(shapes):
+            given = [sample(rng, other) for other in shapes if other != shape]
+            check(gpu, "region_product", *given, spans, wanted, shape)
     check(gpu, "gather", sample(rng, (2, 5, 3)), index, "index", exact=True)
     check(gpu, "scatter_add", sample(rng, (2, 301, 4)), index, 5, "index")
 
@@ -93,7 +101,7 @@ def norms(gpu, rng, monkeypatch):
 WORK = {
     elementwise: {"elementwise", "transpose", "random"},
     reductions: {"reduce"},
-    indexing: {"sort", "gather", "region_argmax"},
+    indexing: {"sort", "gather", "region_argmax", "region_product"},
     pooling: {"pool"},
     depthwise: {"depthwise"},
     tiled_products: {"conv", "matmul", "split_sum"},

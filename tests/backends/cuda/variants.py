@@ -91,6 +91,10 @@ def reductions(gpu, dtype):
     rows, index = gpu.empty((2, 9, 8), dtype), gpu.empty((2, 9), LONG)
     gpu.argsort(rows, False)
     gpu.region_argmax(gpu.empty((9, 8), dtype), gpu.empty((2, 3), LONG), 3)
+    shapes = (2, 2, 3, 8), (1, 5, 7, 8), (2, 2, 5), (2, 3, 7)
+    for wanted, shape in enumerate(shapes):
+        given = [gpu.empty(other, dtype) for other in shapes if other != shape]
+        gpu.region_product(*given, gpu.empty((2, 8, 2), LONG), wanted, shape)
     gpu.gather(rows, index, "index")
     gpu.scatter_add(rows, index, 5, "index")
 
