@@ -14,7 +14,7 @@ from gpugraph.backends.layout import CHANNELS_LAST
 from gpugraph.core.dtypes import INT64
 from gpugraph.core.tensor import Tensor
 from gpugraph.ops import primitives as P
-from gpugraph.ops.detection import like
+from gpugraph.ops.detection import columns, like
 from gpugraph.ops.lod import rows_at
 from gpugraph.ops.region_bins import Grid
 
@@ -86,3 +86,17 @@ class WeightedGrid(Grid):
     def sampled_means(self, x: Tensor, ratio: int, least: float | None) -> Tensor:
         """As `means`, for any `ratio`. Below 1, there is about one sample for each pixel."""
         return self._pooled(x, [self._sampled(axis, ratio, least) for axis in (0, 1)], x._shape[1])
+
+    def _covered(self, axis: int, scale: float) -> Side:
+        corners = P.reshape(P.round(self._corners), (self._count, 1, 4))
+        low = P.multiply(columns(corners, axis, axis + 1), scale)
+        high = P.multiply(P.add(columns(corners, axis + 2, axis + 3), 1), scale)
+        step = P.divide(P.maximum(P.subtract(high, low), 0.1), self._bins[axis])
+        (start, end), length = self._edges(low, step, axis), self._lengths[axis]
+        first, end = P.clip(P.floor(start), 0, length), P.clip(P.ceil(end), 0, length)
+        share = P.divide(1, P.maximum(P.subtract(end, first), 1))
+        return P.broadcast_to(share, (*share._shape[:2], length)), first, end
+
+    def means_by_position(self, x: Tensor, scale: float, depth: int) -> Tensor:
+        """Of each bin's own channels. The corners are rounded first, and then take `scale`."""
+        return self._pooled(x, [self._covered(axis, scale) for axis in (0, 1)], depth)

@@ -188,7 +188,7 @@ def roi_align(
     return _weighted(x, images, np.minimum(low, high), np.maximum(low, high), bins, weights)
 
 
-@operator("psroi_pool", "X ROIs RoisNum?", on_host=True)
+@operator("psroi_pool", "X ROIs RoisNum?")
 def psroi_pool(
     x: Tensor,
     rois: Tensor,
@@ -201,9 +201,13 @@ def psroi_pool(
 ) -> Tensor:
     """The mean over each bin, of channels that belong to that bin alone."""
     bins = pooled_width, pooled_height
-    boxes, images = regions(x, rois, bins, counts)
+    images = _images(x, rois, bins, counts, None)
     expected = (x._shape[0], output_channels * pooled_height * pooled_width, *x._shape[2:])
     checks.shape("X", x, expected, "for output_channels in each bin")
+    if isinstance(x._place, CUDAPlace):
+        grid = WeightedGrid(x._shape, rois, images, bins, 1)
+        return grid.means_by_position(x, spatial_scale, output_channels)
+    boxes = rois._host()
     low = rounded(boxes[:, :2]) * spatial_scale
     sizes = np.maximum((rounded(boxes[:, 2:]) + 1) * spatial_scale - low, 0.1)
 

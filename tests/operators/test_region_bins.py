@@ -36,6 +36,9 @@ POOLS = {
     "nine samples": lambda x, rois: regions.roi_align(
         x, rois, pooled_height=2, pooled_width=3, spatial_scale=0.5, sampling_ratio=9, aligned=True
     ),
+    "by position": lambda x, rois: L.psroi_pool(
+        L.concat([x * n for n in range(1, 7)], 1), rois, 4, 0.5, 2, 3
+    ),
     "pool": lambda x, rois: L.roi_pool(x, rois, 2, 3, 0.5),
 }
 each = pytest.mark.parametrize("pool", POOLS.values(), ids=POOLS)
@@ -79,7 +82,7 @@ def test_corners_must_be_finite_on_a_gpu(cuda, pool):
                 pool(x, tensor(np.where(ROIS == 30, bad, ROIS), [2, 4])).numpy()
 
 
-@pytest.mark.parametrize("name", ["align"])
+@pytest.mark.parametrize("name", ["align", "position"])
 def test_derivatives_on_a_gpu(cuda, name):
     with gg.guard(cuda):
         check_derivatives(next(sample for sample in SMOOTH if sample.name == name))
