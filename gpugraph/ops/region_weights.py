@@ -27,12 +27,24 @@ _NEARBY = 6
 Side = tuple[Tensor, Tensor, Tensor]
 
 
+def integral_weights(
+    corners: Tensor, axis: int, bins: int, pixels: Tensor
+) -> tuple[Tensor, Tensor]:
+    """For corners [region, 1, 4] and a column of pixels: each pixel's share in the mean over a bin,
+    as [region, bin, pixel], and the bins' edges, as [region, 1, edge]."""
+    start, end = (columns(corners, i, i + 1) for i in (axis, axis + 2))
+    step = P.divide(P.relu(P.subtract(end, start)), bins)
+    edges = P.multiply_add(like(corners, np.arange(bins + 1)), step, start)
+    # The integral of a pixel's triangle of influence, from its centre to each edge.
+    gaps = P.clip(P.subtract(edges, pixels), -1, 1)
+    covered = P.subtract(gaps, P.multiply(P.multiply(gaps, P.abs(gaps)), 0.5))
+    shares = P.subtract(columns(covered, 1, bins + 1), columns(covered, 0, bins))
+    solid = P.greater(step, 0)
+    return P.flip(P.where(solid, P.divide(shares, P.where(solid, step, 1)), 0)), edges
+
+
 class WeightedGrid(Grid):
     """A grid whose methods take the feature map itself."""
-
-    def _extent(self, corners: Tensor, axis: int) -> tuple[Tensor, Tensor]:
-        low, size = (P.reshape(x, (self._count, 1, 1)) for x in self._span(corners, axis))
-        return low, size
 
     def _edges(self, low: Tensor, step: Tensor, axis: int) -> tuple[Tensor, Tensor]:
         """Where each bin starts and ends, as [region, bin, 1]."""
@@ -61,7 +73,7 @@ class WeightedGrid(Grid):
         return P.transpose(P.cast(out, x._dtype), (0, 3, 1, 2))
 
     def _sampled(self, axis: int, ratio: int, least: float | None) -> Side:
-        low, size = self._extent(self._corners, axis)
+        low, size = (P.reshape(x, (self._count, 1, 1)) for x in self._span(self._corners, axis))
         step = P.divide(size if least is None else P.maximum(size, least), self._bins[axis])
         (start, end), length = self._edges(low, step, axis), self._lengths[axis]
         pixels = self._pixels(axis)
@@ -100,3 +112,18 @@ class WeightedGrid(Grid):
     def means_by_position(self, x: Tensor, scale: float, depth: int) -> Tensor:
         """Of each bin's own channels. The corners are rounded first, and then take `scale`."""
         return self._pooled(x, [self._covered(axis, scale) for axis in (0, 1)], depth)
+
+    def integrals(self, x: Tensor, rois: Tensor, scale: float) -> Tensor:
+        """The exact mean of the bilinear surface over each bin, with gradients for `rois`."""
+        corners = P.multiply(P.cast(rois, self._corners._dtype), scale)
+        corners = P.reshape(P.where(self._finite, corners, 0), (self._count, 1, 4))
+        sides = []
+        for axis, bins in enumerate(self._bins):
+            pixels = P.reshape(self._pixels(axis), (self._lengths[axis], 1))
+            weights, edges = integral_weights(corners, axis, bins, pixels)
+            edges = P.flip(edges)
+            start, end = (
+                P.slice(edges, P.along(edges._shape, 1, range(i, bins + i))) for i in (0, 1)
+            )
+            sides.append((weights, *self._reach(start, end, axis)))
+        return self._pooled(x, sides, x._shape[1])

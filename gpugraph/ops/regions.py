@@ -18,12 +18,12 @@ from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError
 from gpugraph.ops import checks
 from gpugraph.ops import primitives as P
-from gpugraph.ops.detection import columns, like
+from gpugraph.ops.detection import like
 from gpugraph.ops.lod import offsets, owners, rows_at
 from gpugraph.ops.operator import operator
 from gpugraph.ops.overlaps import Floats, rounded
 from gpugraph.ops.region_bins import Grid
-from gpugraph.ops.region_weights import MOST_SAMPLES, WeightedGrid
+from gpugraph.ops.region_weights import MOST_SAMPLES, WeightedGrid, integral_weights
 
 Integers = NDArray[Any]
 #: From some regions, an axis (0 is x) and their [regions, pixels] on it to [regions, bins, pixels].
@@ -221,7 +221,7 @@ def psroi_pool(
     return _weighted(x, images, low, low + sizes, bins, weights, by_position=True)
 
 
-@operator("prroi_pool", "X ROIs BatchRoINums?", on_host=True)
+@operator("prroi_pool", "X ROIs BatchRoINums?")
 def prroi_pool(
     x: Tensor,
     rois: Tensor,
@@ -233,21 +233,16 @@ def prroi_pool(
 ) -> Tensor:
     """The exact mean of the bilinear surface over each bin. The corners get gradients too."""
     bins = pooled_width, pooled_height
-    boxes, images = regions(x, rois, bins, counts)
+    images = _images(x, rois, bins, counts, None)
+    if isinstance(x._place, CUDAPlace):
+        grid = WeightedGrid(x._shape, rois, images, bins, spatial_scale)
+        return grid.integrals(x, rois, spatial_scale)
 
     def weights(members: Integers, axis: int, pixels: Integers) -> Tensor:
         own = P.reshape(P.multiply(rows_at(rois, members), spatial_scale), (len(members), 1, 4))
-        start, end = (columns(own, i, i + 1) for i in (axis, axis + 2))
-        step = P.divide(P.relu(P.subtract(end, start)), bins[axis])
-        edges = P.multiply_add(like(x, np.arange(bins[axis] + 1)), step, start)
-        # The integral of a pixel's triangle of influence, from its centre to each edge.
-        gaps = P.clip(P.subtract(edges, like(x, pixels[..., None])), -1, 1)
-        covered = P.subtract(gaps, P.multiply(P.multiply(gaps, P.abs(gaps)), 0.5))
-        shares = P.subtract(columns(covered, 1, bins[axis] + 1), columns(covered, 0, bins[axis]))
-        solid = P.greater(step, 0)
-        return P.flip(P.where(solid, P.divide(shares, P.where(solid, step, 1)), 0))
+        return integral_weights(own, axis, bins[axis], like(x, pixels[..., None]))[0]
 
-    boxes = boxes * spatial_scale
+    boxes = rois._host() * spatial_scale
     return _weighted(x, images, boxes[:, :2], boxes[:, 2:], bins, weights)
 
 

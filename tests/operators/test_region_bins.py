@@ -39,6 +39,7 @@ POOLS = {
     "by position": lambda x, rois: L.psroi_pool(
         L.concat([x * n for n in range(1, 7)], 1), rois, 4, 0.5, 2, 3
     ),
+    "precise": lambda x, rois: L.prroi_pool(x, rois, 0.5, 2, 3),
     "pool": lambda x, rois: L.roi_pool(x, rois, 2, 3, 0.5),
 }
 each = pytest.mark.parametrize("pool", POOLS.values(), ids=POOLS)
@@ -82,7 +83,7 @@ def test_corners_must_be_finite_on_a_gpu(cuda, pool):
                 pool(x, tensor(np.where(ROIS == 30, bad, ROIS), [2, 4])).numpy()
 
 
-@pytest.mark.parametrize("name", ["align", "position"])
+@pytest.mark.parametrize("name", ["align", "position", "precise"])
 def test_derivatives_on_a_gpu(cuda, name):
     with gg.guard(cuda):
         check_derivatives(next(sample for sample in SMOOTH if sample.name == name))
