@@ -21,6 +21,15 @@ _FAR = 1e30
 _WHAT = "a pixel of ROIs, which is negative for corners that are infinite or NaN,"
 
 
+def finite_rows(rois: Tensor) -> Tensor:
+    """`rois`, through a gather that raises for corners that are not finite."""
+    largest = P.reduce(P.abs(P.cast(rois, np.promote_types(rois._dtype, FLOAT32))), "max", (1,))
+    finite = P.reshape(P.less(largest, _FAR), rois._shape[:1])
+    return rows_at(
+        rois, P.where(finite, P.positions(rois._place, rois._shape[0], INT64), -1), _WHAT
+    )
+
+
 class Grid:
     """Regions cut into `bins`, across and down. Axis 0 is x, and axis 1 is y.
 

@@ -22,7 +22,7 @@ from gpugraph.ops.detection import like
 from gpugraph.ops.lod import offsets, owners, rows_at
 from gpugraph.ops.operator import operator
 from gpugraph.ops.overlaps import Floats, rounded
-from gpugraph.ops.region_bins import Grid
+from gpugraph.ops.region_bins import Grid, finite_rows
 from gpugraph.ops.region_weights import MOST_SAMPLES, WeightedGrid, integral_weights
 
 Integers = NDArray[Any]
@@ -60,13 +60,26 @@ def regions(
 
 
 def _images(
-    x: Tensor, rois: Tensor, bins: Sequence[int], counts: Tensor | None, starts: Tensor | None
+    x: Tensor,
+    rois: Tensor,
+    bins: Sequence[int],
+    counts: Tensor | None,
+    starts: Tensor | None,
+    corners: int = 4,
 ) -> Integers:
     """The image of each region. Corners on a GPU stay there, and are checked there."""
     if not isinstance(x._place, CUDAPlace):
-        return regions(x, rois, bins, counts, starts)[1]
-    _check(x, rois, bins)
+        return regions(x, rois, bins, counts, starts, corners)[1]
+    _check(x, rois, bins, corners)
     return owners(offsets("ROIs", rois, x._shape[0], counts, starts))
+
+
+def placed_regions(
+    x: Tensor, rois: Tensor, bins: Sequence[int], corners: int = 4
+) -> tuple[Tensor, Integers]:
+    """As `regions`, but the corners stay on their place. No gradient flows to them."""
+    images, rois = _images(x, rois, bins, None, None, corners), P.detach(rois)
+    return finite_rows(rois) if isinstance(x._place, CUDAPlace) else rois, images
 
 
 def pixels_of(x: Tensor) -> Tensor:

@@ -14,11 +14,11 @@ from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError, ShapeError
 from gpugraph.ops import checks
 from gpugraph.ops import primitives as P
-from gpugraph.ops.detection import like
+from gpugraph.ops.detection import columns, like
 from gpugraph.ops.lod import rows_at
 from gpugraph.ops.operator import operator
 from gpugraph.ops.overlaps import Floats, rounded
-from gpugraph.ops.regions import pixels_of, regions
+from gpugraph.ops.regions import pixels_of, placed_regions, regions
 
 _SLACK = 1e-4
 
@@ -43,7 +43,7 @@ def _bilinear(
     return total
 
 
-@operator("deformable_psroi_pooling", "Input ROIs Trans", "Output TopCount", on_host=True)
+@operator("deformable_psroi_pooling", "Input ROIs Trans", "Output TopCount")
 def deformable_psroi_pooling(
     x: Tensor,
     rois: Tensor,
@@ -61,11 +61,11 @@ def deformable_psroi_pooling(
 ) -> tuple[Tensor, Tensor]:
     """The mean of those samples of each shifted bin that lie in the image, and their number."""
     bins = pooled_width, pooled_height
-    boxes, images = regions(x, rois, bins)
+    boxes, images = placed_regions(x, rois, bins)
     checks.sizes("[output_dim, sample_per_part]", [output_dim, sample_per_part], 1)
     if len(checks.sizes("group_size", group_size, 1)) != 2 or len(part_size) != 2:
         raise ArgumentError("group_size and part_size must each be a height and a width")
-    (_, channels, height, width), count = x._shape, len(boxes)
+    (_, channels, height, width), count = x._shape, len(images)
     if output_dim * math.prod(group_size) > channels:
         raise ShapeError(
             f"Input has {channels} channels, expected {output_dim} for each of "
@@ -83,23 +83,25 @@ def deformable_psroi_pooling(
         checks.shape("Trans", shifts, (count, 2 * classes, *part_size), "for each region and part")
         if output_dim % classes:
             raise ShapeError(f"Trans has {classes} classes, expected a divisor of {output_dim}")
-    low = rounded(boxes[:, :2]) * spatial_scale - 0.5
-    sizes = np.maximum((rounded(boxes[:, 2:]) + 1) * spatial_scale - 0.5 - low, 0.1)
+    boxes = P.round(P.reshape(boxes, (count, 1, 1, 1, 1, 4)))
+    low = P.subtract(P.multiply(columns(boxes, 0, 2), spatial_scale), 0.5)
+    high = P.subtract(P.multiply(P.add(columns(boxes, 2, 4), 1), spatial_scale), 0.5)
+    sizes = P.maximum(P.subtract(high, low), 0.1)
     parts = [
         (cell.astype(x._dtype) / n * size).astype(np.int64)
         for cell, n, size in zip((row, column), bins[::-1], part_size, strict=True)
     ]
     positions, inside = [], like(x, 1)
     for axis, cell in enumerate((column, row)):
-        size = sizes[region, axis]
-        step = size / bins[axis]
-        at = like(x, cell.astype(x._dtype) * step + low[region, axis])
+        size = columns(sizes, axis, axis + 1)
+        step = P.divide(size, bins[axis])
+        at = P.add(P.multiply(like(x, cell), step), columns(low, axis, axis + 1))
         if not no_trans:
             plane = 2 * (channel // (output_dim // classes)) + axis
             index = np.ravel_multi_index((region, plane, *parts), shifts._shape)
             moves = rows_at(P.reshape(shifts, (math.prod(shifts._shape),)), index)
-            at = P.multiply_add(moves, like(x, size * trans_std), at)
-        at = P.add(at, like(x, taps[1 - axis].astype(x._dtype) * (step / sample_per_part)))
+            at = P.multiply_add(moves, P.multiply(size, trans_std), at)
+        at = P.add(at, P.multiply(like(x, taps[1 - axis]), P.divide(step, sample_per_part)))
         near = P.logical_and(P.greater_equal(at, -0.5), P.less_equal(at, x._shape[3 - axis] - 0.5))
         positions.append(at)
         inside = P.where(near, inside, 0)

@@ -40,6 +40,9 @@ POOLS = {
         L.concat([x * n for n in range(1, 7)], 1), rois, 4, 0.5, 2, 3
     ),
     "precise": lambda x, rois: L.prroi_pool(x, rois, 0.5, 2, 3),
+    "deformable": lambda x, rois: L.deformable_roi_pooling(
+        x, rois, tensor(normal(6, 2, 2, 3)[: rois.shape[0]]), False, 0.5, [1, 1], 2, 3, [2, 3], 2
+    ),
     "pool": lambda x, rois: L.roi_pool(x, rois, 2, 3, 0.5),
 }
 each = pytest.mark.parametrize("pool", POOLS.values(), ids=POOLS)
