@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpugraph.core.dtypes import INT64
+from gpugraph.core.dtypes import FLOAT64, INT32, INT64
 from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError, ShapeError
 from gpugraph.ops import checks
@@ -17,8 +18,8 @@ from gpugraph.ops import primitives as P
 from gpugraph.ops.detection import columns, like
 from gpugraph.ops.lod import rows_at
 from gpugraph.ops.operator import operator
-from gpugraph.ops.overlaps import Floats, rounded
-from gpugraph.ops.regions import pixels_of, placed_regions, regions
+from gpugraph.ops.regions import pixels_of, placed_regions
+from gpugraph.ops.sequences import part
 
 _SLACK = 1e-4
 
@@ -116,42 +117,70 @@ def deformable_psroi_pooling(
     return P.reshape(out, shape), P.reshape(P.broadcast_to(taken, total._shape), shape)
 
 
-def _homographies(quads: Floats, height: int, width: int) -> Floats:
-    """Matrices from the result's pixels to each quadrilateral, which keeps its aspect ratio."""
-    lengths = np.linalg.norm(quads - np.roll(quads, -1, 1), axis=2)
-    tall = max(height, 2) - 1
-    wide = rounded((lengths[:, 0] + lengths[:, 2]) * tall / (lengths[:, 1] + lengths[:, 3]))
-    wide = np.fmax(np.minimum(wide, width - 1), 1)[:, None]
-    a, b, c, d = quads.swapaxes(0, 1)
+def _cross(p: Tensor, q: Tensor) -> Tensor:
+    (px, py), (qx, qy) = ((columns(v, 0, 1), columns(v, 1, 2)) for v in (p, q))
+    return P.subtract(P.multiply(px, qy), P.multiply(py, qx))
 
-    def cross(p: Floats, q: Floats) -> Floats:
-        product: Floats = p[:, :1] * q[:, 1:] - p[:, 1:] * q[:, :1]
-        return product
+
+def _homographies(quads: Tensor, ends: Tensor, height: int, width: int) -> list[Tensor]:
+    """The [regions, 1, 3] columns of matrices from the result's pixels to each quadrilateral, which
+    keeps its aspect ratio. Its sides run from `quads` to `ends`."""
+    sides, tall = P.subtract(quads, ends), max(height, 2) - 1
+    lengths = P.sqrt(P.reduce(P.multiply(sides, sides), "sum", (2,)))
+    pairs = P.add(part(lengths, 1, 0, 2), part(lengths, 1, 2, 4))
+    wide = P.round(P.divide(P.multiply(part(pairs, 1, 0, 1), tall), part(pairs, 1, 1, 2)))
+    wide = P.minimum(wide, width - 1)
+    wide = P.where(P.greater(wide, 1), wide, 1)  # also for the NaN of a point
+    a, b, c, d = (part(quads, 1, i, i + 1) for i in range(4))
 
     # The outermost pixels lie on the outline, so rounding decides them. This order is Paddle's.
-    bend, turn = a - b + c - d, cross(b - c, d - c).astype(np.float64) + 1e-5
-    sides = []
-    for corner, lean, steps in ((b, cross(bend, d - c), wide), (d, cross(b - c, bend), tall)):
-        lean = (lean / turn / steps).astype(quads.dtype)
-        sides.append(np.hstack([(corner - a + lean * steps * corner) / steps, lean]))
-    return np.stack([*sides, np.hstack([a, np.ones_like(wide)])], 2)
+    bend, right, bottom = (
+        P.subtract(P.add(P.subtract(a, b), c), d),
+        P.subtract(b, c),
+        P.subtract(d, c),
+    )
+    turn, found = P.add(P.cast(_cross(right, bottom), FLOAT64), 1e-5), []
+    for corner, lean, steps in (
+        (b, _cross(bend, bottom), wide),
+        (d, _cross(right, bend), like(a, tall)),
+    ):
+        lean = P.divide(P.divide(P.cast(lean, FLOAT64), turn), P.cast(steps, FLOAT64))
+        lean = P.cast(lean, quads._dtype)
+        reach = P.add(P.subtract(corner, a), P.multiply(P.multiply(lean, steps), corner))
+        found.append(P.concat([P.divide(reach, steps), lean], 2))
+    return [*found, P.concat([a, P.full(a._place, wide._shape, 1, a._dtype)], 2)]
 
 
-def _within(quads: Floats, xs: Floats, ys: Floats) -> NDArray[Any]:
-    """Whether the [regions, points] lie inside their quadrilateral, or on its outline."""
-    on_edge, odd = np.zeros((2, *xs.shape), bool)
-    for i in range(4):
-        (x0, y0), (x1, y1) = (quads[:, n % 4].T[..., None] for n in (i, i + 1))
-        level, gap = abs(y0 - y1) < _SLACK, (ys - y0) * (x1 - x0) / (y1 - y0) + x0 - xs
-        above, below = ys - np.minimum(y0, y1), ys - np.maximum(y0, y1) < _SLACK
-        beside = (xs > np.minimum(x0, x1) - _SLACK) & (xs < np.maximum(x0, x1) + _SLACK)
-        on_edge |= np.where(level, beside, abs(gap) < _SLACK) & (above > -_SLACK) & below
-        odd ^= ~level & (above >= _SLACK) & below & (gap > _SLACK)
-    inside: NDArray[Any] = on_edge | odd
-    return inside
+def _all(*conditions: Tensor) -> Tensor:
+    return functools.reduce(P.logical_and, conditions)
 
 
-@operator("roi_perspective_transform", "X ROIs", "Out Mask TransformMatrix", on_host=True)
+def _within(quads: Tensor, ends: Tensor, xs: Tensor, ys: Tensor) -> Tensor:
+    """Whether the [regions, 1, points] lie inside their quadrilateral, or on its outline."""
+    (x0, y0), (x1, y1) = ((columns(v, 0, 1), columns(v, 1, 2)) for v in (quads, ends))
+    rise = P.subtract(y1, y0)
+    gap = P.divide(P.multiply(P.subtract(ys, y0), P.subtract(x1, x0)), rise)
+    level, gap = P.less(P.abs(rise), _SLACK), P.subtract(P.add(gap, x0), xs)
+    above = P.subtract(ys, P.minimum(y0, y1))
+    below = P.less(P.subtract(ys, P.maximum(y0, y1)), _SLACK)
+    beside = _all(
+        P.greater(xs, P.subtract(P.minimum(x0, x1), _SLACK)),
+        P.less(xs, P.add(P.maximum(x0, x1), _SLACK)),
+    )
+    on_side = _all(
+        P.where(level, beside, P.less(P.abs(gap), _SLACK)), P.greater(above, -_SLACK), below
+    )
+    crossed = _all(
+        P.logical_not(level), P.greater_equal(above, _SLACK), below, P.greater(gap, _SLACK)
+    )
+    on_edge, odd = (
+        functools.reduce(join, (part(found, 1, i, i + 1) for i in range(4)))
+        for join, found in ((P.logical_or, on_side), (P.logical_xor, crossed))
+    )
+    return P.logical_or(on_edge, odd)
+
+
+@operator("roi_perspective_transform", "X ROIs", "Out Mask TransformMatrix")
 def roi_perspective_transform(
     x: Tensor,
     rois: Tensor,
@@ -162,24 +191,21 @@ def roi_perspective_transform(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Each quadrilateral straightened, where the result shows it, and the matrix that was used."""
     size = transformed_height, transformed_width
-    corners, images = regions(x, rois, size[::-1], corners=8)
+    corners, images = placed_regions(x, rois, size[::-1], corners=8)
     (_, channels, height, width), count = x._shape, len(images)
-    quads = (corners * spatial_scale).reshape(count, 4, 2)
-    row, column = np.indices(size, x._dtype).reshape(2, -1)
-    with np.errstate(invalid="ignore", divide="ignore"):
-        matrices = _homographies(quads, *size)
-        across, down, origin = matrices.T[..., None]
-        xs, ys, depth = across * column + down * row + origin
-        xs, ys = xs / depth, ys / depth
-        mask = _within(quads, xs, ys)
+    quads = P.reshape(P.multiply(corners, spatial_scale), (count, 4, 2))
+    ends = P.concat([part(quads, 1, 1, 4), part(quads, 1, 0, 1)], 1)
+    row, column = (like(x, steps) for steps in np.indices(size).reshape(2, -1))
+    across, down, origin = map(P.flip, _homographies(quads, ends, *size))
+    mapped = P.add(P.add(P.multiply(across, column), P.multiply(down, row)), origin)
+    xs, ys = (P.divide(part(mapped, 1, i, i + 1), part(mapped, 1, 2, 3)) for i in (0, 1))
+    mask = _within(quads, ends, xs, ys)
     for at, length in ((xs, width), (ys, height)):
-        mask &= (at > -0.5 + _SLACK) & (at < length - 0.5 - _SLACK)
-    points = [like(x, np.where(mask, at, 0)) for at in (xs, ys)]
-    bases = images[:, None] * height * width
-    samples = _bilinear(pixels_of(x), bases, points[0], points[1], height, width)
-    out = P.where(P.constant(x._place, mask[..., None]), samples, 0)
+        mask = _all(mask, P.greater(at, -0.5 + _SLACK), P.less(at, length - 0.5 - _SLACK))
+    xs, ys = (P.reshape(P.where(mask, at, 0), (count, math.prod(size))) for at in (xs, ys))
+    samples = _bilinear(pixels_of(x), images[:, None] * height * width, xs, ys, height, width)
     return (
-        P.reshape(P.flip(out), (count, channels, *size)),
-        P.constant(x._place, mask.reshape(count, 1, *size).astype(np.int32)),
-        like(x, matrices.reshape(count, 9)),
+        P.reshape(P.flip(P.where(P.flip(mask), samples, 0)), (count, channels, *size)),
+        P.reshape(P.cast(mask, INT32), (count, 1, *size)),
+        P.reshape(P.concat([across, down, origin], 2), (count, 9)),
     )

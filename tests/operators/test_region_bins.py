@@ -11,7 +11,7 @@ from gpugraph.fluid import layers as L
 from gpugraph.ops import region_bins, regions
 from tests.operators.test_detection import SMOOTH, tensor
 from tests.operators.test_samples import check_derivatives
-from tests.support import assert_close, normal
+from tests.support import Net, assert_close, normal
 
 #: Within the image, over each edge, wholly outside, inverted, and a point.
 ROIS = np.float32(
@@ -24,6 +24,14 @@ ROIS = np.float32(
         [4] * 4,
     ]
 )
+
+
+def straightened(x, rois):
+    quads = L.concat([rois[:, i : i + 1] for i in (0, 1, 2, 1, 2, 3, 0, 3)], 1)
+    quads.value().get_tensor().set_lod(rois.value().get_tensor().lod())
+    return L.roi_perspective_transform(x, quads, 2, 3, 0.5)[0]
+
+
 POOLS = {
     "align": lambda x, rois: L.roi_align(x, rois, 2, 3, 0.5, 2),
     "aligned": lambda x, rois: regions.roi_align(
@@ -43,6 +51,7 @@ POOLS = {
     "deformable": lambda x, rois: L.deformable_roi_pooling(
         x, rois, tensor(normal(6, 2, 2, 3)[: rois.shape[0]]), False, 0.5, [1, 1], 2, 3, [2, 3], 2
     ),
+    "perspective": straightened,
     "pool": lambda x, rois: L.roi_pool(x, rois, 2, 3, 0.5),
 }
 each = pytest.mark.parametrize("pool", POOLS.values(), ids=POOLS)
@@ -90,6 +99,14 @@ def test_corners_must_be_finite_on_a_gpu(cuda, pool):
 def test_derivatives_on_a_gpu(cuda, name):
     with gg.guard(cuda):
         check_derivatives(next(sample for sample in SMOOTH if sample.name == name))
+
+
+@pytest.mark.parametrize("name", ["adaptive", "by position", "precise", "deformable"])
+def test_a_compiled_model_follows_its_corners(cuda, name):
+    with gg.guard(cuda):
+        x, compiled = tensor(normal(1, 4, 6, 8)), gg.compile(Net(lambda net, *xs: POOLS[name](*xs)))
+        for rois in (tensor(ROIS * scale) for scale in (1, 0.5, 0.8)):
+            assert_close(compiled(x, rois).numpy(), POOLS[name](x, rois).numpy())
 
 
 def test_a_gpu_refuses_too_many_samples(cuda):
