@@ -149,7 +149,8 @@ INLINE void spread(const Args& a, Index n) {
   }
 }
 
-KERNEL __launch_bounds__(THREADS) NAME(const Args a) {
+// Without the second bound, the assembler spills a few registers to fit more blocks.
+KERNEL __launch_bounds__(THREADS, 2) NAME(const Args a) {
   await_earlier_kernels();
   const Index thread = thread_number();
   if (thread >= a.count) return;
