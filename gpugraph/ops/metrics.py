@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from gpugraph.backends.layout import DType
 from gpugraph.core.dtypes import FLOAT32, FLOAT64, INT32, INT64
 from gpugraph.core.tensor import Tensor
-from gpugraph.errors import ArgumentError, OutOfRangeError, ShapeError
+from gpugraph.errors import OutOfRangeError, ShapeError
 from gpugraph.ops import checks
 from gpugraph.ops import primitives as P
 from gpugraph.ops.losses import total
@@ -189,7 +189,7 @@ def chunk_eval(
     return *scores, *(P.full(label._place, (1,), n, INT64) for n in (*sizes[:2], right))
 
 
-@operator("edit_distance", "Hyps Refs HypsLength RefsLength", "SequenceNum Out", on_host=True)
+@operator("edit_distance", "Hyps Refs HypsLength RefsLength", "SequenceNum Out")
 def edit_distance(
     hyps: Tensor,
     refs: Tensor,
@@ -198,21 +198,31 @@ def edit_distance(
     *,
     normalized: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    guess, guess_sizes = _on_host(hyps, hyps_length, "Hyps", "edit_distance: HypsLength")
-    truth, truth_sizes = _on_host(refs, refs_length, "Refs", "edit_distance: RefsLength")
-    batch = len(guess)
-    if len(truth) != batch:
-        raise ShapeError(f"Refs has {len(truth)} sequences, expected {batch} like Hyps")
-    if normalized and not truth_sizes.all():
-        raise ArgumentError("a reference is empty, so its distance cannot be normalized")
-    columns = np.arange(truth.shape[1] + 1)
-    costs = np.tile(columns, (batch, 1))
-    for step in range(guess_sizes.max(initial=0)):
-        new = costs + 1
-        new[:, 1:] = np.minimum(new[:, 1:], costs[:, :-1] + (guess[:, step, None] != truth))
-        # Insertions chain along the row, each at a cost of 1.
-        new = np.minimum.accumulate(new - columns, axis=1) + columns
-        costs = np.where((step < guess_sizes)[:, None], new, costs)
-    distances = costs[np.arange(batch), truth_sizes] / (truth_sizes if normalized else 1)
-    out = P.constant(hyps._place, distances.astype(FLOAT32).reshape(batch, 1))
-    return P.full(hyps._place, (1,), batch, INT64), out
+    guess, truth = (P.cast(token_matrix(*x), INT64) for x in (("Hyps", hyps), ("Refs", refs)))
+    (batch, steps), (rows, width), place = guess._shape, truth._shape, hyps._place
+    if rows != batch:
+        raise ShapeError(f"Refs has {rows} sequences, expected {batch} like Hyps")
+    guess_sizes = length_column(hyps_length, batch, steps, "edit_distance: HypsLength")
+    truth_sizes = length_column(refs_length, batch, width, "edit_distance: RefsLength")
+
+    def lowered(costs: Tensor, start: int, bound: Tensor) -> Tensor:
+        kept, rest = part(costs, 1, 0, start), part(costs, 1, start, width + 1)
+        return P.concat([kept, P.minimum(rest, bound)], 1)
+
+    costs = P.broadcast_to(P.positions(place, width + 1, INT64), (batch, width + 1))
+    for step in range(steps):
+        differs = P.cast(P.not_equal(part(guess, 1, step, step + 1), truth), INT64)
+        new = lowered(P.add(costs, 1), 1, P.add(part(costs, 1, 0, width), differs))
+        # Insertions chain along the row, each at a cost of 1; doubling covers every run of them.
+        for run in (2**i for i in range(width.bit_length())):
+            new = lowered(new, run, P.add(part(new, 1, 0, width + 1 - run), run))
+        costs = P.where(P.greater(guess_sizes, step), new, costs)
+    # A reference that is to be normalized needs a last token, which the gather then checks.
+    first = int(normalized)
+    what = "edit_distance: to be normalized, RefsLength less 1"
+    table = P.reshape(part(costs, 1, first, width + 1), (batch, width + 1 - first, 1))
+    found = P.reshape(P.gather(table, P.subtract(truth_sizes, first), what), (batch, 1))
+    distances = P.cast(found, FLOAT32)
+    if normalized:
+        distances = P.divide(distances, P.cast(truth_sizes, FLOAT32))
+    return P.full(place, (1,), batch, INT64), distances

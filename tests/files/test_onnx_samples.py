@@ -9,7 +9,7 @@ from tests.operators.samples.record import N
 from tests.support import op_types
 
 #: They compute on the host, from the values of their inputs.
-REFUSED = {"chunk_eval", "edit_distance", "hash", "similarity_focus", "unique"}
+REFUSED = {"chunk_eval", "hash", "similarity_focus", "unique"}
 REFUSED |= {"unique_with_counts", "locality_aware_nms", "matrix_nms", "retinanet_detection_output"}
 #: Samples of operators that are exported in other uses.
 REFUSED_USES = {"multiclass_nms of quadrilaterals"}

@@ -180,3 +180,23 @@ REFUSED = {
 def test_errors_name_their_cause(on_cpu, cause):
     with pytest.raises(errors.Error, match=cause):
         REFUSED[cause]()
+
+
+def levenshtein(a, b):
+    row = list(range(len(b) + 1))
+    for i, x in enumerate(a, 1):
+        above, row = row, [i]
+        for j, y in enumerate(b):
+            row.append(min(above[j + 1] + 1, row[j] + 1, above[j] + (x != y)))
+    return row[-1]
+
+
+def test_edit_distance_of_random_sequences(place):
+    random = np.random.default_rng(0)
+    a, b = random.integers(3, size=(40, 5)), random.integers(3, size=(40, 16))
+    m, n = random.integers(6, size=40), random.integers(17, size=40)
+    distance, _ = L.edit_distance(ints(a), ints(b), False, None, ints(m), ints(n))
+    expected = [[levenshtein(x[:i], y[:j])] for x, y, i, j in zip(a, b, m, n, strict=True)]
+    assert distance.numpy().tolist() == expected
+    with pytest.raises(ValueError, match="to be normalized"):
+        L.edit_distance(ints(a), ints(b), True, None, ints(m), ints(0 * n))[0].numpy()
