@@ -35,9 +35,12 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN gpugraph
   ${source}/indexing.cpp
   ${source}/memory.cpp
   ${source}/module.cpp
-  ${source}/norms.cpp
+  ${source}/operands.cpp
   ${source}/products.cpp
   ${source}/queue.cpp
+  ${source}/queue_matmul.cpp
+  ${source}/queue_norms.cpp
+  ${source}/queue_windows.cpp
   ${source}/random.cpp
   ${source}/reductions.cpp
   ${source}/threads.cpp)

@@ -1,4 +1,4 @@
-"""The norms and softmax, over the kernels of native/norms.cpp."""
+"""The norms and softmax, over the kernels of native/queue_norms.cpp."""
 
 from __future__ import annotations
 

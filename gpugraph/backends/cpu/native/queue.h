@@ -1,7 +1,7 @@
 // Kernel calls on NumPy arrays, run at once or recorded for replay. _native.pyi describes them.
 #pragma once
 
-#include "arrays.h"
+#include "operands.h"
 
 namespace gpugraph {
 
@@ -15,30 +15,34 @@ class Queue {
   Queue(const Kernels& kernels, bool records) : kernels(kernels), records(records) {}
 
   void copy(Object x, Object out);
+  void gather(Object x, Object index, const std::string& what, Object out);
+  void scatter_add(Object updates, Object index, const std::string& what, Object out);
+  void uniform(std::uint64_t seed, std::uint64_t stream, Object out);
+  void sum(Object x, double divisor, Object out);
+  void extreme(Object x, bool largest, Object out);
+  nb::object fused(const Program& program, nb::tuple operands, Object out);
+  nb::object update(const Program& program, nb::tuple operands, nb::tuple results);
+  void side_by_side(nb::tuple queues);
+
+  // queue_windows.cpp
   void pack(Object weights, Object packed);
   void conv(Object x, Object packed, Object window, Object epilogue, Object out);
+  void conv_pairs(Object x, Object packed, Object window, Object epilogue, Object out);
   void winograd_pack(Object weights, Int tile, Object packed);
   void winograd(Object x, Object packed, Int tile, Object weights, Object window, Object epilogue,
                 Object out);
   void depthwise(Object x, Object weights, Object window, Object epilogue, Object out);
   void depthwise_grad(Object x, Object dy, Object window, Object out);
   void weight_grad(Object x, Object dy, Object window, Int groups, Int tile, Object out);
-  void transposed_matmul(Object a, Object b, Object out);
+  void pool(Object x, Object window, Pooling how, Object out);
   void pool_grad(Object x, Object dy, Object window, Pooling how, Object out);
-  void conv_pairs(Object x, Object packed, Object window, Object epilogue, Object out);
-  void gather(Object x, Object index, const std::string& what, Object out);
-  void scatter_add(Object updates, Object index, const std::string& what, Object out);
-  void uniform(std::uint64_t seed, std::uint64_t stream, Object out);
-  void extreme(Object x, bool largest, Object out);
-  void side_by_side(nb::tuple queues);
+
+  // queue_matmul.cpp
   void matmul(Object a, Object packed, Object epilogue, Object out);
   void thin_matmul(Object a, Object b, Object epilogue, Object out);
-  void pool(Object x, Object window, Pooling how, Object out);
-  void sum(Object x, double divisor, Object out);
-  nb::object fused(const Program& program, nb::tuple operands, Object out);
-  nb::object update(const Program& program, nb::tuple operands, nb::tuple results);
+  void transposed_matmul(Object a, Object b, Object out);
 
-  // norms.cpp
+  // queue_norms.cpp
   void batch_norm(Object x, Object norm, Int inner, Object out);
   void batch_norm_training(Object x, Object norm, Int inner, double momentum, Object out,
                            nb::tuple statistics);
@@ -66,11 +70,5 @@ class Queue {
 };
 
 void bind_norms(nb::class_<Queue>& queue);
-
-// The Python side sees to all these conditions. They are checked again because breaking one
-// would corrupt memory.
-void require(bool condition, const char* what);
-nb::handle writable(nb::handle object);
-float* dense_floats(nb::handle object, Int size);
 
 }  // namespace gpugraph
