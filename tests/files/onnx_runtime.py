@@ -2,7 +2,7 @@
 
 import numpy as np
 import onnx
-import onnxruntime
+import pytest
 
 import gpugraph as gg
 from tests.files.saved_cases import results
@@ -13,6 +13,7 @@ class Exported:
     def __init__(self, program, path, /, **shapes):
         gg.export_onnx(program, path, input_shapes=shapes)
         onnx.checker.check_model(path, full_check=True)
+        onnxruntime = pytest.importorskip("onnxruntime")
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = 1, 4
         self.session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])

@@ -23,6 +23,8 @@ def test_page(page, from_hub, capsys, monkeypatch, tmp_path):
     for code, output in EXAMPLE.findall(text):
         if "pretrained=True" in code:
             from_hub("timm/resnet50.a1_in1k")
+        if "import onnxruntime" in code:
+            pytest.importorskip("onnxruntime")
         exec(code, {})
         assert capsys.readouterr().out == output
 
