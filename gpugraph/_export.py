@@ -14,7 +14,7 @@ from gpugraph.errors import (
     TraceWarning,
     UnsupportedError,
 )
-from gpugraph.formats.exporters.rewrites import trains
+from gpugraph.formats.exporters.layers import trains
 from gpugraph.formats.files import PathLike, as_path
 from gpugraph.graph.control import every_op
 from gpugraph.graph.program import Program

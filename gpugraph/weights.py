@@ -11,8 +11,9 @@ from gpugraph.core.tensor import Parameter
 from gpugraph.errors import ArgumentTypeError, Error, WeightsError
 from gpugraph.fluid.dygraph._matching import match, stored_name
 from gpugraph.fluid.dygraph.layers import Layer
+from gpugraph.formats.contents import Contents
 from gpugraph.formats.files import PathLike, printable
-from gpugraph.formats.weights import Contents, contents, read_weights
+from gpugraph.formats.weights import contents, read_weights
 
 __all__ = ["LoadReport", "load_weights", "read_weights"]
 

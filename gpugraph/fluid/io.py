@@ -24,7 +24,7 @@ from gpugraph.fluid.framework import default_main_program
 from gpugraph.fluid.reader import DataLoader, PyReader, default_collate_fn
 from gpugraph.formats import pickles, programs, streams
 from gpugraph.formats.archives import located
-from gpugraph.formats.files import PathLike, as_path, inside, printable
+from gpugraph.formats.files import PathLike, as_path, inside, listed, printable
 from gpugraph.formats.weights import read_weights
 from gpugraph.graph.program import Program, Var
 from gpugraph.reader.decorator import (
@@ -225,7 +225,7 @@ def load_program_state(
         with programs.opened(path) as found:
             state = read_weights(found)
     if missing := [name for name in names if name not in state]:
-        raise MissingFileError(f"{path} lacks {programs.listed(missing)}")
+        raise MissingFileError(f"{path} lacks {listed(missing)}")
     return {name: state[name] for name in names}
 
 
@@ -236,7 +236,7 @@ def set_program_state(program: Program, state_dict: Mapping[str, Any]) -> None:
     arrays = {n: v.numpy() if isinstance(v, Tensor) else np.asarray(v) for n, v in values.items()}
     _assign(program, variables, arrays, CPUPlace(), "the state")
     if unused := [str(name) for name in state_dict if name not in arrays]:
-        warnings.warn(f"the program has no variable for {programs.listed(unused)}", stacklevel=2)
+        warnings.warn(f"the program has no variable for {listed(unused)}", stacklevel=2)
 
 
 def load(

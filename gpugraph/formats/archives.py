@@ -40,6 +40,11 @@ DAMAGE = (
 Member = tuple[str, tuple[int, IO[bytes]] | str]
 
 
+def most_unpacked(size: int) -> int:
+    """How many bytes an archive of `size` bytes may unpack to."""
+    return max(MOST_EXPANSION * size, ALWAYS_ALLOWED)
+
+
 def _kind(path: Path) -> str | None:
     start = head(path) if path.is_file() else b""
     if start.startswith(b"PK\x03\x04"):
@@ -85,7 +90,7 @@ def _tar_members(path: Path) -> Iterator[Member]:
 
 
 def _unpack(path: Path, members: Iterator[Member], folder: Path) -> None:
-    room = max(MOST_EXPANSION * path.stat().st_size, ALWAYS_ALLOWED)
+    room = most_unpacked(path.stat().st_size)
     for count, (name, content) in enumerate(members, 1):
         target = inside(folder, name)
         if not isinstance(content, str):
@@ -133,9 +138,8 @@ def located(path: PathLike) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="gpugraph-") as folder:
         try:
             try:
-                _unpack(
-                    given, (_zip_members if kind == "zip" else _tar_members)(given), Path(folder)
-                )
+                members = _zip_members(given) if kind == "zip" else _tar_members(given)
+                _unpack(given, members, Path(folder))
             except Error:
                 raise
             except DAMAGE as error:

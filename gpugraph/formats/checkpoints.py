@@ -140,14 +140,6 @@ def _stored_in(value: Any) -> Iterator[StoredArray]:
             yield from _stored_in(item)
 
 
-def _with_arrays(value: Any) -> Any:
-    if isinstance(value, dict):
-        value.update({key: _with_arrays(item) for key, item in value.items()})
-    elif isinstance(value, list | tuple):
-        return type(value)(map(_with_arrays, value))
-    return value.array if isinstance(value, StoredArray) else value
-
-
 def read(path: PathLike, kind: str = "params") -> StateDict:
     """A checkpoint of any generation. bfloat16 stays a uint16 array of bits, as in Paddle."""
     with reading(path) as reader:
@@ -165,7 +157,7 @@ def read(path: PathLike, kind: str = "params") -> StateDict:
         if not isinstance(state, dict):
             raise reader.error("the pickle holds no dict; read_weights lists the arrays in it")
         read_ahead(_stored_in(state))
-        return StateDict(_with_arrays(state), kind, getattr(state, "names", None))
+        return StateDict(pickles.with_arrays(state), kind, getattr(state, "names", None))
 
 
 def write(file: BinaryIO, state: Mapping[str, Any], names: Mapping[str, str] | None) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import stat
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any, BinaryIO
@@ -16,6 +16,12 @@ from gpugraph.errors import ArgumentTypeError, FormatError, MissingFileError
 PathLike = str | os.PathLike[str]
 
 _STRAY_NAMES = frozenset({"__MACOSX", "Thumbs.db", "desktop.ini"})
+
+
+def listed(names: Iterable[str], most: int = 10) -> str:
+    """Names from a file, for a message."""
+    shown = [printable(name) for name in names]
+    return ", ".join(shown[:most]) + (f" and {len(shown) - most} more" if shown[most:] else "")
 
 
 def as_path(path: PathLike) -> Path:
@@ -42,6 +48,15 @@ def inside(folder: Path, name: str) -> Path:
 def entries(folder: Path) -> list[Path]:
     """What a folder holds, sorted, without hidden files and those that desktops leave."""
     return sorted(p for p in folder.iterdir() if p.name[0] != "." and p.name not in _STRAY_NAMES)
+
+
+def files_under(folder: Path) -> Iterator[Path]:
+    """The `entries` of a folder and of those in it. Links to folders are not followed."""
+    for path in entries(folder):
+        if not path.is_dir():
+            yield path
+        elif not path.is_symlink():
+            yield from files_under(path)
 
 
 def head(path: Path, size: int = 512) -> bytes:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from gpugraph.errors import ArgumentError, Error
 from gpugraph.formats import streams
-from gpugraph.formats.archives import ALWAYS_ALLOWED, DAMAGE, MOST_EXPANSION
+from gpugraph.formats.archives import DAMAGE, MOST_EXPANSION, most_unpacked
 from gpugraph.formats.files import Reader, printable
 from gpugraph.formats.streams import TensorInfo
 
@@ -127,8 +127,7 @@ def npz_entries(reader: Reader, data: bool) -> Iterator[Entry]:
     try:
         with zipfile.ZipFile(reader.file) as archive:
             members = archive.infolist()
-            room = max(MOST_EXPANSION * reader.size, ALWAYS_ALLOWED)
-            if sum(member.file_size for member in members) > room:
+            if sum(member.file_size for member in members) > most_unpacked(reader.size):
                 raise reader.error(f"it unpacks to more than {MOST_EXPANSION} times its size")
             # The directory ends in a record of 22 bytes, which counts the members.
             reader.file.seek(reader.size - 22 - len(archive.comment))

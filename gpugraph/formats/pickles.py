@@ -27,22 +27,23 @@ def parse(reader: Reader) -> Any:
     return Unpickler(reader).parse()
 
 
-def _with_arrays(value: Any) -> Any:
+def with_arrays(value: Any) -> Any:
+    """What `parse` gave, with its arrays read. Dicts are changed in place."""
     if isinstance(value, dict):
-        return type(value)((key, _with_arrays(item)) for key, item in value.items())
-    if isinstance(value, list | tuple):
-        return type(value)(map(_with_arrays, value))
+        value.update({key: with_arrays(item) for key, item in value.items()})
+    elif isinstance(value, list | tuple):
+        return type(value)(map(with_arrays, value))
     return value.array if isinstance(value, StoredArray) else value
 
 
 def load(path: PathLike) -> Any:
     with reading(path) as reader:
-        return _with_arrays(parse(reader))
+        return with_arrays(parse(reader))
 
 
 def loads(data: bytes, name: object) -> Any:
     """As `load`; `name` stands for the file in errors."""
-    return _with_arrays(parse(Reader(io.BytesIO(data), name)))
+    return with_arrays(parse(Reader(io.BytesIO(data), name)))
 
 
 def dump(obj: object, file: BinaryIO) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
@@ -24,6 +24,7 @@ from gpugraph.formats.files import (
     existing,
     head,
     inside,
+    listed,
     printable,
     reading,
     refuse_placeholder,
@@ -61,11 +62,6 @@ def _programs_in(folder: Path) -> list[Path]:
     """A damaged file under a program's name counts if there is no other, so that it is reported."""
     files = entries(folder)
     return [p for p in files if _is_program(p)] or [p for p in files if _is_named_as_program(p)]
-
-
-def listed(names: Iterable[str], most: int = 10) -> str:
-    shown = [printable(name) for name in names]
-    return ", ".join(shown[:most]) + (f" and {len(shown) - most} more" if shown[most:] else "")
 
 
 def mismatch(var: Var, shape: tuple[int, ...], dtype: Any) -> str | None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +13,18 @@ from numpy.typing import NDArray
 from gpugraph.errors import ArgumentError, ArgumentTypeError, DTypeError, FormatError
 from gpugraph.formats import checkpoints, files, interchange, pickles, streams
 from gpugraph.formats.archives import located
-from gpugraph.formats.files import PathLike, Reader, printable
+from gpugraph.formats.contents import (
+    Contents,
+    collected,
+    container_entries,
+    first_tensor,
+    from_pickle,
+    from_streams,
+    next_tensor,
+)
+from gpugraph.formats.files import PathLike, printable
 from gpugraph.formats.interchange import Entry
-from gpugraph.formats.pickled_arrays import StoredArray, read_ahead
 from gpugraph.formats.streams import TensorInfo
-
-__all__ = ["describe", "read_weights", "write_weights"]
 
 JIT_INFO, JIT_VARIABLES = "__variables.info__", "__variables__"
 #: What a path may lack, being the prefix that was given to Paddle.
@@ -34,155 +39,30 @@ _STRAY_SUFFIXES = {
 _STRAY_NAMES = ("SUCCESS", "_SUCCESS", "success", "__model__", JIT_INFO, "vdlrecords.", "events.")
 
 
-@dataclass
-class Contents:
-    format: str
-    tensors: dict[str, TensorInfo] = field(default_factory=dict)
-    #: Empty unless the data was asked for.
-    arrays: dict[str, NDArray[Any]] = field(default_factory=dict)
-    #: Variable names by structured name, where the files tell. Either may be a tensor's key.
-    names: dict[str, str] = field(default_factory=dict)
-    #: The prefixes of the keys that come from nested dicts, such as "model.".
-    groups: list[str] = field(default_factory=list)
-
-    def within(self, group: str) -> tuple[dict[str, NDArray[Any]], dict[str, str]]:
-        """The arrays and the names of one nested dict, without its prefix."""
-        arrays = {k.removeprefix(group): v for k, v in self.arrays.items() if k.startswith(group)}
-        names = {k.removeprefix(group): v for k, v in self.names.items() if k.startswith(group)}
-        return arrays, names
-
-
-def _collected(kind: str, path: object, entries: Iterable[Entry]) -> Contents:
-    found = Contents(kind)
-    for name, info, array in entries:
-        if name in found.tensors:
-            raise FormatError(f"{path}: two tensors have the name '{printable(name)}'")
-        found.tensors[name] = info
-        if array is not None:
-            found.arrays[name] = array
-    return found
-
-
-# Single files
-
-
-def _nodes(reader: Reader, value: Any, name: str) -> Iterator[tuple[str, Any]]:
-    """Every dict and array in a checkpoint, with its dotted path."""
-    if len(name) > checkpoints.LONGEST_NAME:
-        raise reader.error(f"a name is longer than {checkpoints.LONGEST_NAME} characters")
-    if isinstance(value, dict | StoredArray):
-        yield name, value
-    if isinstance(value, dict | list | tuple):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            if isinstance(item, dict | list | tuple | StoredArray):
-                yield from _nodes(reader, item, f"{name}.{key}" if name else str(key))
-
-
-def _pickle(reader: Reader, stem: str, data: bool) -> Contents:
-    state = checkpoints.parse(reader)
-    nodes = list(_nodes(reader, state, stem if isinstance(state, StoredArray) else ""))
-    values: dict[StoredArray, NDArray[Any]] = {}
-    if data:
-        read_ahead(node for _, node in nodes if isinstance(node, StoredArray))
-
-    def entry(name: str, stored: StoredArray) -> Entry:
-        bits = stored.dtype == np.uint16
-        if data and stored not in values:
-            values[stored] = streams.widened(stored.array) if bits else stored.array
-            del stored.array  # the cached bits
-        dtype = np.dtype("float32") if bits else stored.dtype
-        return name, TensorInfo(stored.shape, dtype, bfloat16=bits), values.get(stored)
-
-    arrays = (entry(name, node) for name, node in nodes if isinstance(node, StoredArray))
-    found = _collected("pickled checkpoint", reader.name, arrays)
-    if not found.tensors and not isinstance(state, dict):
-        raise reader.error("the pickle holds no arrays")
-    for name, node in nodes:
-        prefix = f"{name}." if name else ""
-        if isinstance(node, dict) and name:
-            found.groups.append(prefix)
-        table = getattr(node, "names", None) or {}
-        found.names.update({f"{prefix}{k}": table[k] for k in table if k in node})
-    return found
-
-
-def _container(reader: Reader, data: bool) -> Iterator[Entry]:
-    for name, info in checkpoints.container_tensors(reader):
-        yield name, info, streams.read_data(reader, info, name) if data else None
-
-
-def _next_tensor(reader: Reader, name: str, data: bool) -> Entry:
-    info = streams.header(reader, f"'{printable(name)}'")
-    what = f"the data of '{printable(name)}'"
-    if not data:
-        reader.skip(info.nbytes, what)
-    return name, info, streams.read_data(reader, info, what) if data else None
-
-
-def _first_tensor(reader: Reader, name: str, data: bool) -> Entry:
-    if not streams.holds_rows(reader):
-        return _next_tensor(reader, name, data)
-    if not data:
-        info = streams.rows_header(reader)[2]
-        reader.skip(info.nbytes, "the table")
-        return name, info, None
-    table = streams.read_rows(reader)
-    if not table.complete:
-        warnings.warn(
-            f"'{printable(name)}' holds only {len(table.rows)} rows of a table of {table.height}: "
-            f"in this order, rows {np.array2string(table.rows, threshold=20)}",
-            stacklevel=2,
-        )
-    return name, TensorInfo(table.values.shape, table.values.dtype), table.array()
-
-
-def _streams(reader: Reader, path: Path, data: bool) -> Contents:
-    """One tensor, named as its file is; or several, numbered, since only a program names them."""
-    entries = [_first_tensor(reader, path.name, data)]
-    while reader.remaining:
-        start = reader.file.tell()
-        try:
-            streams.header(reader)
-        except FormatError:
-            raise reader.error(
-                f"{reader.size - start} trailing bytes follow the data, or a further tensor is "
-                "truncated or damaged"
-            ) from None
-        reader.file.seek(start)
-        entries.append(_next_tensor(reader, f"{path.name}.{len(entries)}", data))
-    if len(entries) == 1:
-        return _collected("tensor stream", path, entries)
-    entries[0] = (f"{path.name}.0", *entries[0][1:])
-    return _collected("combined tensor streams", path, entries)
-
-
 def _file(path: Path, data: bool) -> Contents:
     with files.reading(path) as reader:
         start = files.head(path)
         if checkpoints.is_container(start):
-            return _collected("Paddle 1.6 checkpoint", path, _container(reader, data))
+            return collected("Paddle 1.6 checkpoint", path, container_entries(reader, data))
         if interchange.is_safetensors(start):
-            return _collected("safetensors", path, interchange.safetensors_entries(reader, data))
+            return collected("safetensors", path, interchange.safetensors_entries(reader, data))
         if interchange.is_npz(start):
-            return _collected("npz", path, interchange.npz_entries(reader, data))
+            return collected("npz", path, interchange.npz_entries(reader, data))
         # A merged v2 file starts with a length, whose first byte may be a pickle's.
         if checkpoints.is_pickle(start) and start[4:8] != bytes(4):
-            return _pickle(reader, path.stem, data)
+            return from_pickle(reader, path.stem, data)
         is_stream = streams.is_stream(path)
         found = None if is_stream else _v2(path, data)
         if found := found or _program(path, data):
             return found
         if start.startswith(b"\x80") and start[1:2] <= b"\x05":
-            return _pickle(reader, path.stem, data)
+            return from_pickle(reader, path.stem, data)
         if is_stream or start[:16].count(0) >= 12:
-            return _streams(reader, path, data)
+            return from_streams(reader, path, data)
         raise reader.error(
             "this is not a weight file, or it is truncated: it is no checkpoint, tensor stream, "
             "inference model, v2 model, .safetensors or .npz"
         )
-
-
-# Models
 
 
 def structured_names(info: Path) -> dict[str, str | None]:
@@ -223,8 +103,8 @@ def _program(path: Path, data: bool) -> Contents | None:
         found.arrays = model.read() if data else {}
     elif info is not None and (combined := _described_by(info)).is_file():
         with files.reading(combined) as reader:
-            tensors = (_next_tensor(reader, name, data) for name in sorted(structured_names(info)))
-            found = _collected("combined tensor streams", combined, tensors)
+            tensors = (next_tensor(reader, name, data) for name in sorted(structured_names(info)))
+            found = collected("combined tensor streams", combined, tensors)
             reader.finish()
     else:
         return None
@@ -248,17 +128,6 @@ def _v2(path: Path, data: bool) -> Contents | None:
     return Contents(kind, tensors, arrays if data else {})
 
 
-# Folders
-
-
-def _walk(folder: Path) -> Iterator[Path]:
-    for path in files.entries(folder):
-        if not path.is_dir():
-            yield path
-        elif not path.is_symlink():
-            yield from _walk(path)
-
-
 def _is_stray(path: Path) -> bool:
     if path.suffix.lower() in _STRAY_SUFFIXES or path.name.startswith(_STRAY_NAMES):
         return not streams.is_stream(path)
@@ -273,7 +142,7 @@ def _is_stray(path: Path) -> bool:
 def _stream_folder(folder: Path, paths: list[Path], data: bool) -> Iterator[Entry]:
     for path in paths:
         with files.reading(path) as reader:
-            yield _first_tensor(reader, path.relative_to(folder).as_posix(), data)
+            yield first_tensor(reader, path.relative_to(folder).as_posix(), data)
             reader.finish()
 
 
@@ -294,7 +163,7 @@ def _folder(folder: Path, data: bool) -> Contents:
         return found
     if path := only_file(folder, ".safetensors"):
         return _file(path, data)
-    paths = list(_walk(folder))
+    paths = list(files.files_under(folder))
     models = sorted({p.parent for p in paths if p.name.endswith(_MODEL_FILES)})
     if len(models) > 1:
         names = ", ".join(printable(str(model.relative_to(folder))) for model in models)
@@ -305,7 +174,7 @@ def _folder(folder: Path, data: bool) -> Contents:
     if len(kept) == 1 and kept[0].parent == folder:
         return _file(kept[0], data)
     if kept:
-        return _collected("folder of tensor streams", folder, _stream_folder(folder, kept, data))
+        return collected("folder of tensor streams", folder, _stream_folder(folder, kept, data))
     if path := only_file(folder, ".npz") or only_file(folder, ".pdopt"):
         return _file(path, data)
     raise FormatError(f"{folder} holds no weights")

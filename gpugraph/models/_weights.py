@@ -16,8 +16,9 @@ from gpugraph.errors import ArgumentTypeError, DownloadError, FormatError, Weigh
 from gpugraph.fluid.dygraph import Layer
 from gpugraph.fluid.dygraph._matching import match, stored_name
 from gpugraph.formats.checkpoints import StateDict
+from gpugraph.formats.contents import Contents
 from gpugraph.formats.files import printable
-from gpugraph.formats.weights import Contents, completed, contents
+from gpugraph.formats.weights import completed, contents
 from gpugraph.weights import group_for
 
 Pretrained = bool | str | os.PathLike[str] | None

@@ -13,13 +13,11 @@ from gpugraph.core.tensor import Parameter
 from gpugraph.errors import Error, WeightsError
 from gpugraph.fluid.dygraph._matching import match, stored_name
 from gpugraph.formats.checkpoints import NAME_TABLE, StateDict
-from gpugraph.formats.files import printable
+from gpugraph.formats.files import listed
 from gpugraph.formats.streams import widened
 
 if TYPE_CHECKING:
     from gpugraph.fluid.dygraph.layers import Layer
-
-_MOST_KEYS_SHOWN = 10
 
 
 class _Source(NamedTuple):
@@ -103,7 +101,7 @@ def set_dict(layer: Layer, values: Mapping[str, Any], deep: bool, by_path: bool)
         kept = {key: copy.deepcopy(values[key]) for key in unused}
         _leave_for_later(unbuilt, source._replace(values=kept))
     elif deep and unused:
-        warnings.warn(f"set_dict did not use {_some(unused)}", stacklevel=3)
+        warnings.warn(f"set_dict did not use {listed(map(str, unused))}", stacklevel=3)
 
 
 def set_waiting(layer: Layer) -> None:
@@ -118,9 +116,3 @@ def set_waiting(layer: Layer) -> None:
     below = layer.named_sublayers(prefix.removesuffix("."))
     unbuilt = [(path, each) for path, each in below if each._gpugraph_will_build()]
     _leave_for_later([pair for pair in unbuilt if "_gpugraph_waiting" not in vars(pair[1])], source)
-
-
-def _some(keys: Sequence[object]) -> str:
-    rest = len(keys) - _MOST_KEYS_SHOWN
-    more = [f"and {rest} more"] if rest > 0 else []
-    return printable(", ".join([*map(str, keys[:_MOST_KEYS_SHOWN]), *more]))

@@ -83,14 +83,7 @@ class TracedLayer:
             if parameter._data is not old._weights[name]._data
         }
         if changed:
-            self._program = Program._assemble(
-                old.ops,
-                old.list_vars(),
-                old._weights | changed,
-                old._feeds,
-                old.fetch_names,
-                old._assumptions,
-            )
+            self._program = old._with_weights(changed)
         return self._program
 
     def set_strategy(self, build_strategy: Any = None, exec_strategy: Any = None) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import tempfile
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -18,17 +18,14 @@ from gpugraph.core.dtypes import VarType, var_type
 from gpugraph.errors import ArgumentError, TraceWarning, UnsupportedOperatorError
 from gpugraph.formats import program_desc, streams
 from gpugraph.formats.description import Description
-from gpugraph.formats.exporters import (
-    blocks,
-    retired,  # noqa: F401
-    sequences,  # noqa: F401
-)
+from gpugraph.formats.exporters import blocks, elementwise, movement, retired, sequences  # noqa: F401
 from gpugraph.formats.exporters.builder import Builder, Inexpressible
 from gpugraph.formats.exporters.detection import for_target
 from gpugraph.formats.exporters.guards import guarded
+from gpugraph.formats.exporters.layers import trains
 from gpugraph.formats.exporters.modern import modernised
 from gpugraph.formats.exporters.operators import finished, with_kernel
-from gpugraph.formats.exporters.rewrites import REWRITES, trains
+from gpugraph.formats.exporters.rewrites import REWRITES
 from gpugraph.formats.files import PathLike, as_path, inside, printable, writing
 from gpugraph.graph.control import every_op
 from gpugraph.graph.program import Op, Program, Var
@@ -114,12 +111,7 @@ def export(program: Program, modern: bool = False) -> Export:
         blocks.spread(b, program)
     except Inexpressible as error:
         raise _refusal(modern, [*problems, str(error)]) from None
-    passes: list[Callable[[Builder, Op], None]] = [
-        _rewritten,
-        with_kernel,
-        _stated,
-    ]
-    for step in passes:
+    for step in (_rewritten, with_kernel, _stated):
         ops, b.ops = b.ops, []
         for op in ops:
             if isinstance(op, blocks.Final):

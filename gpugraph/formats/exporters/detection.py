@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from dataclasses import replace
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from gpugraph.core.dtypes import VarType
 from gpugraph.formats.exporters.builder import Builder, Inexpressible
-from gpugraph.formats.exporters.rewrites import END, _rewrite
+from gpugraph.formats.exporters.rewrites import END, rewrite
 from gpugraph.graph.program import Op
 from gpugraph.ops.detection import dense_boxes
 from gpugraph.ops.operator import OPERATORS
@@ -62,7 +63,7 @@ def for_target(b: Builder, op: Op) -> Op:
     return Op(op.type, inputs, outputs, attrs)
 
 
-@_rewrite("density_prior_box")
+@rewrite("density_prior_box")
 def _density_prior_box(b: Builder, op: Op) -> bool:
     """Spelled out for Paddle 3, at any size of the image."""
     if not b.modern:
@@ -107,3 +108,14 @@ def _density_prior_box(b: Builder, op: Op) -> bool:
     for slot, result in (("Boxes", out), ("Variances", spread)):
         b.cast(result, b.dtype(x), out=op.output(slot)[0])
     return True
+
+
+@rewrite("yolo_box")
+def _yolo_box(b: Builder, op: Op) -> bool:
+    """Paddle 1.8 takes the grid to be square."""
+    height, width = b.shape(op.input("X")[0])[2:]
+    if not b.modern and min(height, width) < 0:
+        warnings.warn("in Paddle 1.8, yolo_box will be right for square images only", stacklevel=5)
+    elif not b.modern and height != width:
+        raise Inexpressible(f"its grid is {height} by {width}, but Paddle 1.8 needs a square one")
+    return False

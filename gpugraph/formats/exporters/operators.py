@@ -10,7 +10,7 @@ import numpy as np
 
 from gpugraph.core.dtypes import VarType, numpy_dtype
 from gpugraph.formats.exporters.builder import Builder, Inexpressible
-from gpugraph.formats.exporters.rewrites import adaptive_maximum
+from gpugraph.formats.exporters.layers import adaptive_maximum
 from gpugraph.formats.program_desc import Floats, Long, Longs
 from gpugraph.graph.program import Op
 from gpugraph.ops.operator import OPERATORS

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from gpugraph.formats.exporters.builder import Builder, Inexpressible
-from gpugraph.formats.exporters.rewrites import _rewrite
+from gpugraph.formats.exporters.rewrites import rewrite
 from gpugraph.graph.program import Op
 
 
-@_rewrite("fsp")
+@rewrite("fsp")
 def _fsp(b: Builder, op: Op) -> bool:
     if not b.modern:
         return False
@@ -19,7 +19,7 @@ def _fsp(b: Builder, op: Op) -> bool:
     return True
 
 
-@_rewrite("space_to_depth")
+@rewrite("space_to_depth")
 def _space_to_depth(b: Builder, op: Op) -> bool:
     if not b.modern:
         return False
@@ -33,7 +33,7 @@ def _space_to_depth(b: Builder, op: Op) -> bool:
     return True
 
 
-@_rewrite("data_norm")
+@rewrite("data_norm")
 def _data_norm(b: Builder, op: Op) -> bool:
     if not b.modern:
         return False
@@ -52,7 +52,7 @@ def _data_norm(b: Builder, op: Op) -> bool:
     return True
 
 
-@_rewrite("tree_conv")
+@rewrite("tree_conv")
 def _tree_conv(b: Builder, op: Op) -> bool:
     if b.modern:
         raise Inexpressible("Paddle 2 has no such operator")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from gpugraph.formats.exporters.builder import Builder, Inexpressible
-from gpugraph.formats.exporters.rewrites import _rewrite
+from gpugraph.formats.exporters.rewrites import rewrite
 from gpugraph.graph.program import Op
 
 #: Paddle 2 or 3 has dropped many of these. The others are not known to keep their results there.
@@ -18,7 +18,7 @@ CLASSIC_ONLY = frozenset(
 )
 
 
-@_rewrite(*CLASSIC_ONLY)
+@rewrite(*CLASSIC_ONLY)
 def _classic(b: Builder, op: Op) -> bool:
     if b.modern:
         raise Inexpressible("it is saved only for Paddle 1.8; give a folder as the path")

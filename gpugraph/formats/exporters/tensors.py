@@ -8,7 +8,7 @@ from typing import Any
 
 from gpugraph.core.dtypes import VarType
 from gpugraph.formats.exporters.builder import Builder, Inexpressible
-from gpugraph.formats.exporters.rewrites import END, _ends, _rewrite
+from gpugraph.formats.exporters.rewrites import END, input_and_output, rewrite
 from gpugraph.graph.program import Op
 
 #: By our type: Paddle 2's, and the attributes that it renames.
@@ -37,45 +37,45 @@ def _test(b: Builder, type: str, x: str, y: str) -> str:
     return b.emit(type, x, y, out=b.like(x, VarType.BOOL))
 
 
-@_rewrite("random_crop")
+@rewrite("random_crop")
 def _unsaved(b: Builder, op: Op) -> bool:
     raise Inexpressible("it is for training, and Paddle would want a variable for its seed")
 
 
-@_rewrite("hash", "similarity_focus", "unique", "unique_with_counts")
+@rewrite("hash", "similarity_focus", "unique", "unique_with_counts")
 def _classic_only(b: Builder, op: Op) -> bool:
     if b.modern:
         raise Inexpressible("Paddle 3 has no such operator")
     return False
 
 
-@_rewrite("soft_relu")
+@rewrite("soft_relu")
 def _soft_relu(b: Builder, op: Op) -> bool:
-    x, out = _ends(op)
+    x, out = input_and_output(op)
     b.emit("softplus", b.emit("clip", x, min=-(most := op.attr("threshold")), max=most), out=out)
     return True
 
 
-@_rewrite("hard_shrink")
+@rewrite("hard_shrink")
 def _hard_shrink(b: Builder, op: Op) -> bool:
     """Paddle 3 keeps a value that equals the threshold."""
     if not b.modern:
         return False
-    x, out = _ends(op)
+    x, out = input_and_output(op)
     small = _test(b, "less_equal", b.emit("abs", x), _number(b, x, op.attr("threshold")))
     b.emit("where", small, b.emit("fill_any_like", x), x, out=out)
     return True
 
 
-@_rewrite("increment")
+@rewrite("increment")
 def _increment(b: Builder, op: Op) -> bool:
     """Paddle 3's changes its input."""
-    x, out = _ends(op)
+    x, out = input_and_output(op)
     b.emit("elementwise_add", x, _number(b, x, op.attr("step")), out=out)
     return True
 
 
-@_rewrite("dot")
+@rewrite("dot")
 def _dot(b: Builder, op: Op) -> bool:
     """Paddle 2's drops the last axis."""
     product = b.emit("elementwise_mul", *op.input_arg_names)
@@ -83,17 +83,17 @@ def _dot(b: Builder, op: Op) -> bool:
     return True
 
 
-@_rewrite("clip_by_norm")
+@rewrite("clip_by_norm")
 def _clip_by_norm(b: Builder, op: Op) -> bool:
     """Paddle 1.8 turns zeros into NaN."""
-    (x, out), most = _ends(op), op.attr("max_norm")
+    (x, out), most = input_and_output(op), op.attr("max_norm")
     length = b.emit("sqrt", b.emit("reduce_sum", b.emit("square", x), reduce_all=True))
     excess = b.scale(b.emit("elementwise_max", length, _number(b, x, most)), 1 / most)
     b.emit("elementwise_div", x, excess, out=out)
     return True
 
 
-@_rewrite("cos_sim")
+@rewrite("cos_sim")
 def _cos_sim(b: Builder, op: Op) -> bool:
     if not b.modern:
         return False
@@ -127,11 +127,11 @@ def _flat(b: Builder, x: str) -> str:
     return b.emit("reshape2", x, shape=[-1])
 
 
-@_rewrite("isnan", "isinf", "isfinite")
+@rewrite("isnan", "isinf", "isfinite")
 def _any_special(b: Builder, op: Op) -> bool:
     if not b.modern:
         return False
-    x, out = _ends(op)
+    x, out = input_and_output(op)
     x = _flat(b, x if b.dtype(x) == VarType.FP64 else b.cast(x, VarType.FP32))
     if op.type == "isfinite":
         b.emit("reduce_all", _is_finite(b, x), out=out, keep_dim=True)
@@ -143,7 +143,7 @@ def _any_special(b: Builder, op: Op) -> bool:
     return True
 
 
-@_rewrite("allclose")
+@rewrite("allclose")
 def _allclose(b: Builder, op: Op) -> bool:
     """Paddle 1.8 takes an infinity to be close to anything but itself."""
     x, y = (_flat(b, *op.input(slot)) for slot in ("Input", "Other"))
@@ -158,13 +158,13 @@ def _allclose(b: Builder, op: Op) -> bool:
     return True
 
 
-@_rewrite("diag")
+@rewrite("diag")
 def _diag(b: Builder, op: Op) -> bool:
-    x, out = _ends(op)
+    x, out = input_and_output(op)
     return b.modern and bool(b.emit("diag_embed", x, out=out))
 
 
-@_rewrite("trace")
+@rewrite("trace")
 def _trace(b: Builder, op: Op) -> bool:
     """Paddle 1.8 reads past the matrix if the diagonal lies outside it."""
     (x,) = op.input("Input")
@@ -176,7 +176,7 @@ def _trace(b: Builder, op: Op) -> bool:
     return True
 
 
-@_rewrite("crop")
+@rewrite("crop")
 def _crop(b: Builder, op: Op) -> bool:
     """`crop_tensor` is in every release, and takes -1 on any axis."""
     inputs = {slot: names for slot, names in op.inputs.items() if slot != "Y"}
@@ -188,7 +188,7 @@ def _crop(b: Builder, op: Op) -> bool:
     return True
 
 
-@_rewrite("pad_constant_like")
+@rewrite("pad_constant_like")
 def _pad_constant_like(b: Builder, op: Op) -> bool:
     """For Paddle 2, a block of the value is joined to one axis after another."""
     if not b.modern:
@@ -210,21 +210,21 @@ def _pad_constant_like(b: Builder, op: Op) -> bool:
     return True
 
 
-@_rewrite("multiplex")
+@rewrite("multiplex")
 def _multiplex(b: Builder, op: Op) -> bool:
     """Paddle reads the choices as int32."""
     b.add(replace(op, inputs={**op.inputs, "Ids": [b.cast(op.input("Ids")[0], VarType.INT32)]}))
     return True
 
 
-@_rewrite("scatter")
+@rewrite("scatter")
 def _scatter(b: Builder, op: Op) -> bool:
     """Paddle 1.8 takes only a vector of rows."""
     b.add(replace(op, inputs={**op.inputs, "Ids": [_flat(b, *op.input("Ids"))]}))
     return True
 
 
-@_rewrite("cvm")
+@rewrite("cvm")
 def _cvm(b: Builder, op: Op) -> bool:
     if not b.modern:
         return False

@@ -2,29 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from numpy.typing import NDArray
 
-from gpugraph.formats.files import entries, head, reading
+from gpugraph.formats.files import entries, files_under, head, reading
 from gpugraph.formats.v2 import merged, records, tars
-
-
-def _files(folder: Path) -> Iterator[Path]:
-    for path in entries(folder):
-        if path.is_file():
-            yield path
-        elif path.is_dir() and not path.is_symlink():
-            yield from _files(path)
 
 
 def unpacked_tar(folder: Path) -> dict[str, tars.Stored]:
     """The parameters of a tar that was unpacked to `folder`; empty if that is something else."""
     if not any(p.suffix == tars.SUFFIX and p.with_suffix("").is_file() for p in entries(folder)):
         return {}
-    paths = {p.relative_to(folder).as_posix(): p for p in _files(folder)}
+    paths = {p.relative_to(folder).as_posix(): p for p in files_under(folder) if p.is_file()}
     # A stray file may be empty or a web page, which `reading` would refuse.
     paths = {
         name: path

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpugraph.formats.files import Reader, printable
+from gpugraph.formats.streams import fill
 
 _HEADER = struct.Struct("<iIQ")
 #: The second is a dense layer's weight as MKL-DNN builds keep it, [outputs, inputs].
@@ -41,8 +42,7 @@ def read(
         raise reader.error(f"{name} is in MKL-DNN's order, and its own shape is not known")
     reader.require(count * width, name)
     values = np.empty(count, f"<f{width}")
-    if reader.file.readinto(values.data.cast("B")) != values.nbytes:  # type: ignore[attr-defined]
-        raise reader.error(f"the file ended while {name} was read")
+    fill(reader, values, name)
     if shape is not None and layout == _TRANSPOSED:
         return np.ascontiguousarray(values.reshape(shape[::-1]).T)
     return values.reshape(shape or (1, count))

@@ -7,7 +7,6 @@ import gzip
 import io
 import lzma
 import tarfile
-import zlib
 from collections.abc import Callable, Collection, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import PurePosixPath
@@ -16,7 +15,7 @@ from typing import IO, Any, NamedTuple
 from numpy.typing import NDArray
 
 from gpugraph.errors import Error, FormatError
-from gpugraph.formats.archives import ALWAYS_ALLOWED, MOST_EXPANSION
+from gpugraph.formats.archives import DAMAGE, MOST_EXPANSION, most_unpacked
 from gpugraph.formats.files import Reader, printable
 from gpugraph.formats.v2 import records
 from gpugraph.formats.v2.config import V2, shape_of
@@ -62,7 +61,7 @@ def gather(
 def _expanded(data: bytes, source: object) -> bytes:
     for magic, opener in _OPENERS.items():
         if data.startswith(magic):
-            most, plain = max(MOST_EXPANSION * len(data), ALWAYS_ALLOWED), io.BytesIO()
+            most, plain = most_unpacked(len(data)), io.BytesIO()
             with opener(io.BytesIO(data)) as file:
                 while chunk := file.read(1 << 20):
                     if plain.write(chunk) and plain.tell() > most:
@@ -99,7 +98,7 @@ def read(file: IO[bytes], source: object) -> dict[str, Stored]:
         members = _members(_expanded(file.read(), source), source)
     except Error:
         raise
-    except (tarfile.TarError, zlib.error, lzma.LZMAError, EOFError, OSError, ValueError) as error:
+    except DAMAGE as error:
         raise FormatError(f"{source} is not a whole parameter tar: {error}") from error
 
     def opened(name: str) -> AbstractContextManager[Reader]:
