@@ -40,9 +40,11 @@ else:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__():
-        return sorted({*globals(), *__all__})
+        """Leaves out the internal packages, which importing makes attributes of this one."""
+        return [*__all__, *(name for name in globals() if name.startswith("__"))]
 
 
+# So that `from gpugraph.io import ...` works, as it does under `paddle`.
 _sys.modules[f"{__name__}.io"] = io
 
 __version__ = "0.1.0"
