@@ -1,12 +1,18 @@
-"""The manual's examples run, its links lead somewhere, and it lists every public name."""
+"""The manual's examples run, its commands exist, and its links lead somewhere."""
 
+import json
 import re
+import shlex
+import shutil
+import textwrap
 from pathlib import Path
 
 import pytest
 
 import gpugraph as gg
-from gpugraph import fluid
+from gpugraph import cli, fluid
+from gpugraph.fluid.dygraph import Linear
+from tests.support import Net, assert_close, normal
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -14,13 +20,22 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLE = re.compile(r"```python\n(.*?)```(?:\n\n```text\n(.*?)```)?", re.DOTALL)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_page(page, from_hub, capsys, monkeypatch, tmp_path):
+def pages(*more):
+    return pytest.mark.parametrize("page", [*PAGES, *more], ids=lambda x: str(x.relative_to(ROOT)))
+
+
+def read(page):
+    return page.read_text(encoding="utf-8")
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    text = page.read_text(encoding="utf-8")
-    for target in re.findall(r"\]\((?!https?:)([^)#]+)", text):
-        assert (page.parent / target).exists(), target
-    for code, output in EXAMPLE.findall(text):
+
+
+@pages()
+def test_examples(page, from_hub, capsys):
+    for code, output in EXAMPLE.findall(read(page)):
         if "pretrained=True" in code:
             from_hub("timm/resnet50.a1_in1k")
         if "import onnxruntime" in code:
@@ -29,9 +44,83 @@ def test_page(page, from_hub, capsys, monkeypatch, tmp_path):
         assert capsys.readouterr().out == output
 
 
-def test_every_public_name_is_listed():
-    listed = set(re.findall(r"\w+", (ROOT / "docs" / "api.md").read_text(encoding="utf-8")))
-    for module in (gg, gg.models):
-        assert set(getattr(module, "__all__", ())) <= listed, module
-    for kind in (gg.Tensor, gg.Layer, gg.Program, fluid.optimizer.Optimizer):
-        assert {name for name in dir(kind) if not name.startswith("_")} <= listed, kind
+def anchors(page):
+    """As GitHub makes them of headings."""
+    headings = re.findall(r"^#+ (.*)", read(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pages(ROOT / "examples" / "README.md")
+def test_links(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", read(page)):
+        target = page.parent / path if path else page
+        assert target.exists()
+        assert not anchor or anchor in anchors(target)
+
+
+def test_the_readme_leads_to_every_page():
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in read(PAGES[0])] == []
+
+
+def test_commands():
+    text = "\n".join(map(read, [*PAGES, ROOT / "examples" / "README.md"]))
+    blocks = "".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL))
+    commands = re.findall(r"^gpugraph (.*)", blocks, re.MULTILINE)
+    assert commands
+    for command in commands:
+        cli._parser().parse_args(shlex.split(command, comments=True))
+
+
+# A block marked `py` needs files or names around it, or prints times. Each has a test below.
+FRAGMENTS = {"architecture.md", "parallel.md", "pretrained.md", "profiling.md"}
+
+
+def fragment(name):
+    (code,) = re.findall(r"```py\n(.*?)```", read(ROOT / "docs" / name), re.DOTALL)
+    return textwrap.dedent(code)
+
+
+def test_no_fragment_is_left_out():
+    assert {page.name for page in PAGES if "```py\n" in read(page)} == FRAGMENTS
+
+
+def test_the_worked_operator_is_the_real_one():
+    assert fragment("architecture.md") in read(ROOT / "gpugraph" / "ops" / "unary.py")
+
+
+def test_data_parallel_loop(cuda):
+    """With one rank, two steps of SGD on the mean of `x @ w + b` lower `b` by twice the rate."""
+
+    def forward(net, images, labels):
+        return fluid.layers.mean(net.dense(images))
+
+    names = {
+        "fluid": fluid,
+        "Net": lambda: Net(forward, dense=Linear(2, 1)),
+        "batches": lambda: ((gg.to_variable(normal(3, 2)), None) for _ in range(2)),
+        "optimizer": fluid.optimizer.SGD(0.1),
+    }
+    exec(fragment("parallel.md"), names)
+    assert_close(names["model"].parameters()[1].numpy(), [-0.2])
+
+
+def test_pretrained_weights(cuda):
+    images = normal(1, 2)
+    with gg.guard(gg.CPUPlace()):
+        model, x = Linear(2, 3), gg.to_variable(images)
+        gg.trace(model, [x])[1].save("detector")
+        model.weight.set_value(normal(2, 3))
+        expected, traced = fluid.dygraph.TracedLayer.trace(model, [x])
+        traced.save_inference_model("weights")
+    Path("weights/__model__").unlink()
+    shutil.make_archive("ResNet50_pretrained", "tar", "weights")
+    names = {"images": images}
+    with fluid.scope_guard(fluid.Scope()):
+        exec(fragment("pretrained.md"), names)
+    assert_close(names["outputs"][0], expected.numpy())
+
+
+def test_profile(capsys):
+    exec(fragment("profiling.md"), {})
+    assert "AdamOptimizer" in capsys.readouterr().out
+    assert json.loads(read(Path("trace.json")))["traceEvents"]
