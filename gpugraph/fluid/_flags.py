@@ -1,14 +1,22 @@
-"""Paddle's global flags. One has an effect; the rest tune what gpugraph does not have."""
+"""Paddle's global flags. Two have an effect; the rest tune what gpugraph does not have."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from gpugraph.backends import precision
 from gpugraph.errors import ArgumentError, ArgumentTypeError
 from gpugraph.ops import nans
 
-_CHECK = "FLAGS_check_nan_inf"
+#: How to read and to set each flag that has an effect.
+_SWITCHES: dict[str, tuple[Callable[[], bool], Callable[[bool], object]]] = {
+    "FLAGS_check_nan_inf": (nans.watching, nans.watch),
+    "FLAGS_cudnn_deterministic": (
+        lambda: precision.switches.deterministic,
+        precision.set_deterministic,
+    ),
+}
 #: None of these can change a result.
 _values: dict[str, Any] = {
     "FLAGS_allocator_strategy": "auto_growth",
@@ -16,7 +24,6 @@ _values: dict[str, Any] = {
     "FLAGS_conv_workspace_size_limit": 512,
     "FLAGS_cpu_deterministic": False,
     "FLAGS_cudnn_batchnorm_spatial_persistent": False,
-    "FLAGS_cudnn_deterministic": False,
     "FLAGS_cudnn_exhaustive_search": False,
     "FLAGS_eager_delete_tensor_gb": 0.0,
     "FLAGS_fraction_of_cpu_memory_to_use": 1.0,
@@ -35,18 +42,21 @@ _values: dict[str, Any] = {
 
 
 def _known(names: Any) -> None:
-    if unknown := [name for name in names if name != _CHECK and name not in _values]:
+    if unknown := [name for name in names if name not in _SWITCHES and name not in _values]:
         raise ArgumentError(f"gpugraph has no flag {', '.join(map(repr, unknown))}")
 
 
 def set_flags(flags: Mapping[str, Any]) -> None:
-    """`FLAGS_check_nan_inf` stops at the first NaN. Flags that tune Paddle are only remembered."""
+    """`FLAGS_check_nan_inf` stops at the first NaN, and `FLAGS_cudnn_deterministic` makes runs on
+    a GPU repeat. Flags that tune Paddle are only remembered.
+    """
     if not isinstance(flags, Mapping):
         raise ArgumentTypeError(f"set_flags takes a dict, got {flags!r}")
     _known(flags)
     for name, value in flags.items():
-        if name == _CHECK:
-            nans.watch(bool(value))
+        if name in _SWITCHES:
+            _, switch = _SWITCHES[name]
+            switch(bool(value))
         else:
             _values[name] = value
 
@@ -57,4 +67,4 @@ def get_flags(flags: str | Sequence[str]) -> dict[str, Any]:
         raise ArgumentTypeError(f"get_flags takes a name or a list of names, got {flags!r}")
     names = [flags] if isinstance(flags, str) else flags
     _known(names)
-    return {name: nans.watching() if name == _CHECK else _values[name] for name in names}
+    return {name: _SWITCHES[name][0]() if name in _SWITCHES else _values[name] for name in names}

@@ -103,3 +103,13 @@ def test_gradients_undo_broadcasting(shapes):
     assert x.gradient().shape == a.shape
     # The product is linear in x, so x . dx is its sum.
     assert (x.gradient() * a).sum() == pytest.approx((a * b).sum(), abs=1e-4)
+
+
+def test_paddles_flag_for_repeatable_runs_is_our_switch():
+    flag, before = "FLAGS_cudnn_deterministic", gg.set_deterministic(False)
+    try:
+        assert gg.fluid.get_flags(flag) == {flag: False}
+        gg.fluid.set_flags({flag: True})
+        assert gg.fluid.get_flags(flag) == {flag: True}
+    finally:
+        assert gg.set_deterministic(before) is True
