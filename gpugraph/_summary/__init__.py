@@ -30,7 +30,7 @@ Meter = Callable[[], int]
 def _metered() -> Iterator[Meter]:
     """A function that gives this thread's FLOPs since its last call, as the profiler counts."""
     was_profiling = profiling.current is not None
-    events, thread = profiling.start().events, threading.get_ident()
+    events, thread = profiling.start().events, threading.get_native_id()
     taken = len(events)
 
     def meter() -> int:

@@ -10,7 +10,9 @@ from gpugraph.cli._running import outputs_of, read_inputs
 from gpugraph.cli._terminal import counted, progress, say, table
 from gpugraph.core.modes import guard, no_grad
 from gpugraph.core.places import Place
+from gpugraph.errors import ArgumentError
 from gpugraph.fluid import _profile_report
+from gpugraph.formats.files import as_path
 from gpugraph.formats.weights import write_weights
 from gpugraph.graph.program import Program
 from gpugraph.inference import compile
@@ -50,14 +52,21 @@ def _profile(program: Program, feeds: Sequence[Any], place: Place, trace: str | 
         say(f"Wrote the trace to {trace}")
 
 
+def _check_trace(trace: str, inputs: str, outputs: str) -> None:
+    """Only an earlier trace may be replaced: a model's files can have any name, `.json` too."""
+    path = as_path(trace)
+    taken = path.resolve() in (as_path(inputs).resolve(), as_path(outputs).resolve())
+    if taken or (path.exists() and not _profile_report.is_trace(path)):
+        raise ArgumentError(f"the trace would overwrite {trace}, which is no trace; name another")
+
+
 def run(
     source: Source, inputs: str, outputs: str, place: Place, profile: bool, trace: str | None
 ) -> int:
     target = weight_file(outputs)
     require_other(inputs, outputs)
     if trace is not None:
-        for other in (inputs, outputs):
-            require_other(other, trace)
+        _check_trace(trace, inputs, outputs)
     with progress(3) as step:
         step("Loading")
         program = source.program()

@@ -1,11 +1,14 @@
-"""A profile's events as a table and as a Chrome trace."""
+"""A profile's events as a table, as a Chrome trace, and as lines of text."""
 
 from __future__ import annotations
 
+import csv
+import io
 import json
 import os
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from gpugraph.formats.files import PathLike, writing
 from gpugraph.ops.profiling import Event
@@ -68,3 +71,24 @@ def write_trace(events: Sequence[Event], path: PathLike) -> None:
     ]
     with writing(path) as (file,):
         file.write(json.dumps({"traceEvents": listed}).encode())
+
+
+def is_trace(path: Path) -> bool:
+    """Whether a file is empty, or starts as those of `write_trace` do."""
+    start = b'{"traceEvents"'
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(len(start)) in (start, b"")
+
+
+def write_lines(events: Sequence[Event], path: PathLike, mode: str) -> None:
+    """A line for each event, as "csv" or as key-value pairs ("kvp")."""
+    keys, text = ("method", "place", "microseconds", "flops"), io.StringIO()
+    rows = [(e.name, e.place, f"{1e6 * e.seconds:.3f}", e.flops) for e in events]
+    if mode == "csv":
+        csv.writer(text, lineterminator="\n").writerows([keys, *rows])
+    else:
+        text.writelines(" ".join(map("{}=[ {} ]".format, keys, row)) + "\n" for row in rows)
+    with writing(path) as (file,):
+        file.write(text.getvalue().encode())

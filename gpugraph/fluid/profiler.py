@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import csv
-import io
+import os
+import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 
 from gpugraph.errors import ArgumentError
 from gpugraph.fluid import _namespace, _profile_report
-from gpugraph.formats.files import PathLike, as_path, writing
+from gpugraph.formats.files import PathLike, as_path
 from gpugraph.ops import profiling
 
 __all__ = ["cuda_profiler", "profiler", "reset_profiler", "start_profiler", "stop_profiler"]
@@ -43,12 +43,16 @@ def reset_profiler() -> None:
 
 
 def stop_profiler(sorted_key: str | None = None, profile_path: PathLike = "/tmp/profile") -> None:
-    """Print the table, by "calls", "total", "max", "min" or "ave", and write a Chrome trace."""
+    """Print the table, by "calls", "total", "max", "min" or "ave", and write a Chrome trace.
+
+    A `profile_path` of `os.devnull` asks for the table alone.
+    """
     if profiling.current is not None:
         key, path = _sorting(sorted_key), as_path(profile_path)
         events = profiling.stop()
         print(_profile_report.table(events, key))
-        _profile_report.write_trace(events, path)
+        if str(path) != os.devnull:
+            _profile_report.write_trace(events, path)
 
 
 @contextmanager
@@ -77,21 +81,13 @@ def cuda_profiler(
     """
     mode = _choice("output_mode", "csv" if output_mode is None else output_mode, ("csv", "kvp"))
     path, outer = as_path(output_file), profiling.current
-    events = profiling.start().events
-    earlier = len(events)
+    events, began = profiling.start().events, time.perf_counter()
     try:
         yield
     finally:
         if outer is None:
             profiling.stop()
-        keys, text = ("method", "place", "microseconds", "flops"), io.StringIO()
-        rows = [(e.name, e.place, f"{1e6 * e.seconds:.3f}", e.flops) for e in events[earlier:]]
-        if mode == "csv":
-            csv.writer(text, lineterminator="\n").writerows([keys, *rows])
-        else:
-            text.writelines(" ".join(map("{}=[ {} ]".format, keys, row)) + "\n" for row in rows)
-        with writing(path) as (file,):
-            file.write(text.getvalue().encode())
+        _profile_report.write_lines([e for e in events if e.start >= began], path, mode)
 
 
 __getattr__ = _namespace.explain_missing(__name__)

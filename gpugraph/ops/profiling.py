@@ -29,7 +29,7 @@ class Event:
     name: str
     kind: str  # "forward", "backward", "optimizer" or "kernel"
     place: str
-    thread: int
+    thread: int  # the system's number for it, which trace viewers can hold
     start: float  # by `time.perf_counter`
     seconds: float = 0.0
     flops: int = 0
@@ -79,18 +79,24 @@ def _counting_methods(backend: Backend) -> dict[str, Callable[..., Any]]:
     }
 
 
+def _window(window: Window) -> str:
+    return "{}x{}/{}".format(*window.size, max(window.stride))
+
+
 def _label(call: Call) -> str:
     """Such as "conv2d 3x3/2 relu [1,64,56,56] -> [1,128,28,28]"."""
     words = [call.kernel]
     for arg in call.args:
         if isinstance(arg, Window):
-            words.append("{}x{}/{}".format(*arg.size, max(arg.stride)))
+            words.append(_window(arg))
         elif isinstance(arg, Formula):
             words.append(",".join(step.function for step in arg.steps))
         elif isinstance(arg, Epilogue):
             words += ["residual"] * (arg.residual is not None) + [arg.activation or ""]
     if call.kernel == "conv2d" and call.args[3] > 1:
         words.insert(2, f"groups={call.args[3]}")
+    elif call.kernel == "conv2d_chain":
+        words.append(",".join(_window(window) for _, window, *_ in call.args[1]))
     arrays = [x for x in (call.args[0], call.out) if hasattr(x, "shape")]
     words.append(" -> ".join(f"[{','.join(map(str, x.shape))}]" for x in arrays))
     return " ".join(filter(None, words))
@@ -153,7 +159,7 @@ class Profile:
         if _thread.event or not isinstance(place, CPUPlace | CUDAPlace | CUDAPinnedPlace):
             return nullcontext()
         self._count_on(place)
-        event = Event(name, kind, repr(place), threading.get_ident(), 0)
+        event = Event(name, kind, repr(place), threading.get_native_id(), 0)
         return _Span(self.events, event, place, merge)
 
     def _observe(self, type: str, inputs: Sequence[Any], run: Callable[[], T]) -> T:
@@ -166,7 +172,7 @@ class Profile:
 
     def _origin(self, node: Node) -> tuple[str, int]:
         """The operator that made a node, and which of its calls that was."""
-        own = self._origins.get(threading.get_ident(), [])
+        own = self._origins.get(threading.get_native_id(), [])
         for calls in (own, *self._origins.values()):
             at = bisect.bisect(calls, (node.time,))
             if at and node.time < calls[at - 1][1]:

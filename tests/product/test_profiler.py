@@ -113,7 +113,8 @@ def test_threads_are_told_apart(on_cpu, path):
         thread.start()
         work()
         thread.join()
-    assert len({event["tid"] for event in events_in(path)}) == 2
+    threads = {thread.native_id, threading.get_native_id()}
+    assert {event["tid"] for event in events_in(path)} == threads
     assert sorted(event["name"] for event in events_in(path)) == ["exp"] * 2 + ["exp_grad"] * 2
 
 
@@ -141,6 +142,22 @@ def test_a_trace_never_replaces_a_pipe_or_device(path):
     assert not observers
 
 
+def test_the_table_alone(on_cpu, capsys):
+    with profiler.profiler("CPU", profile_path=os.devnull):
+        layers.exp(variable([1, 2]))
+    assert "exp" in capsys.readouterr().out
+
+
+def test_cuda_profiler_keeps_what_follows_a_reset(on_cpu, path):
+    x = variable([1, 2])
+    with profiler.profiler("CPU", profile_path=os.devnull):
+        layers.exp(x)
+        with profiler.cuda_profiler(path):
+            profiler.reset_profiler()
+            layers.log(x)
+    assert [row["method"] for row in csv.DictReader(path.read_text().splitlines())] == ["log"]
+
+
 def test_cuda_profiler(on_cpu, tmp_path):
     model, x = Linear(3, 2, bias_attr=False), variable(normal(4, 3))
     pairs, rows = tmp_path / "kvp", tmp_path / "csv"
@@ -164,4 +181,10 @@ def test_the_command(on_cpu, tmp_path, path, capsys, monkeypatch):
     assert "batch_norm" in operators
     assert "conv2d 3x3/1" in kernels
     assert flops_in(path, "conv2d") == [CONVOLUTION]
-    assert main([*command, "--trace", "out.npz"]) == 1
+    assert main([*command, "--trace", str(path)]) == 0
+    os.remove("out.npz")
+    before = {file: file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()}
+    for taken in ("out.npz", "in.npz", "model", "model/__model__"):
+        assert main([*command, "--trace", taken]) == 1
+        assert "is no trace" in capsys.readouterr().err
+    assert {file: file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()} == before
