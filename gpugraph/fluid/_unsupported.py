@@ -72,7 +72,6 @@ _ROWS = [
     ("fluid.io", "is_belong_to_optimizer", STATIC),
     ("fluid.io", "save save_inference_model save_params save_persistables save_vars", SAVING),
     ("fluid.layers", "create_py_reader_by_data double_buffer load py_reader read_file", STATIC),
-    ("fluid", "data", STATIC),
     (
         "fluid.optimizer",
         "DGCMomentumOptimizer ExponentialMovingAverage LookaheadOptimizer ModelAverage "

@@ -20,7 +20,8 @@ from gpugraph.graph.program import Op, Program, Var, run_op
 from gpugraph.graph.recorder import RecordingPlace
 from gpugraph.ops import primitives as P
 from gpugraph.ops.binary import aligned_shape
-from gpugraph.ops.norms import channel_axis, uses_batch_statistics, widened
+from gpugraph.ops.halves import widened
+from gpugraph.ops.norms import channel_axis, uses_batch_statistics
 
 _DENSE = ("matmul", "mul")
 _RESHAPES = ("reshape2", "unsqueeze2", "squeeze2", "assign")

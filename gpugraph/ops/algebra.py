@@ -10,7 +10,7 @@ from gpugraph.errors import ArgumentError, ShapeError
 from gpugraph.ops import checks
 from gpugraph.ops import primitives as P
 from gpugraph.ops.binary import align
-from gpugraph.ops.norms import widened
+from gpugraph.ops.halves import widened
 from gpugraph.ops.operator import operator
 from gpugraph.ops.unary import dead_end
 

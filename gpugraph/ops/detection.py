@@ -16,7 +16,7 @@ from gpugraph.ops import primitives as P
 from gpugraph.ops.lod import offsets, owners, rows_at
 from gpugraph.ops.operator import operator
 from gpugraph.ops.overlaps import rounded
-from gpugraph.ops.sequences import part
+from gpugraph.ops.parts import part
 
 _MOST_BOXES_IN_A_CELL = 10_000
 

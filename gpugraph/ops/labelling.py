@@ -9,11 +9,12 @@ from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError
 from gpugraph.ops import checks
 from gpugraph.ops import primitives as P
+from gpugraph.ops.halves import widened
 from gpugraph.ops.losses import with_gradient_of
-from gpugraph.ops.norms import widened
 from gpugraph.ops.operator import operator
+from gpugraph.ops.parts import part, rows, stacked
 from gpugraph.ops.reductions import pick
-from gpugraph.ops.sequences import length_column, part, rows, stacked, token_matrix, within
+from gpugraph.ops.sequences import length_column, token_matrix, within
 
 #: The logarithm of an impossible path's probability. Minus infinity would give NaN gradients.
 _IMPOSSIBLE = -1e30

@@ -14,8 +14,8 @@ from gpugraph.ops import checks
 from gpugraph.ops import primitives as P
 from gpugraph.ops.lod import offsets, owners, rows_at
 from gpugraph.ops.operator import OPERATORS, operator
+from gpugraph.ops.parts import part, rows, stacked
 from gpugraph.ops.recurrent import ACTIVATIONS
-from gpugraph.ops.sequences import part, rows, stacked
 
 Step = Callable[[Tensor, list[Tensor]], list[Tensor]]
 

@@ -9,7 +9,7 @@ from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError, ShapeError
 from gpugraph.ops import checks, fast
 from gpugraph.ops import primitives as P
-from gpugraph.ops.norms import widened
+from gpugraph.ops.halves import widened
 from gpugraph.ops.operator import operator
 from gpugraph.ops.reductions import pick, swap_with_last
 from gpugraph.ops.softmax import below_largest, row_kernels

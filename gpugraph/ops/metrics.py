@@ -17,8 +17,9 @@ from gpugraph.ops import checks
 from gpugraph.ops import primitives as P
 from gpugraph.ops.losses import total
 from gpugraph.ops.operator import operator
+from gpugraph.ops.parts import part
 from gpugraph.ops.reductions import cumsum
-from gpugraph.ops.sequences import length_column, part, token_matrix
+from gpugraph.ops.sequences import length_column, token_matrix
 
 #: For each scheme, the number of tags, those that open a chunk, and those that close one.
 _SCHEMES: dict[str, tuple[int, list[int], list[int]]] = {

@@ -15,6 +15,7 @@ from gpugraph.core.tensor import Tensor, wrap
 from gpugraph.errors import ArgumentError, ShapeError
 from gpugraph.ops import checks, fast
 from gpugraph.ops import primitives as P
+from gpugraph.ops.halves import widened
 from gpugraph.ops.operator import operator
 from gpugraph.ops.primitives.declare import chain
 
@@ -39,11 +40,6 @@ _MERGED: dict[str | None, tuple[str | None, float, Callable[[Tensor], Tensor]]] 
     "relu6": ("clip", 6.0, lambda x: P.clip(x, 0, 6.0)),
     "leaky_relu": ("leaky_relu", 0.02, lambda x: P.leaky_relu(x, 0.02)),
 }
-
-
-def widened(x: Tensor) -> Tensor:
-    """Statistics of float16 are computed in float32."""
-    return P.cast(x, FLOAT32) if x._dtype == FLOAT16 else x
 
 
 def channel_axis(rank: int, data_layout: str) -> int:

@@ -11,7 +11,7 @@ from gpugraph.errors import ArgumentError
 from gpugraph.ops import checks
 from gpugraph.ops import primitives as P
 from gpugraph.ops.operator import operator
-from gpugraph.ops.sequences import part, row, rows, stacked
+from gpugraph.ops.parts import part, row, rows, stacked
 
 #: For each mode, the number of gates and of states.
 MODES = {"LSTM": (4, 2), "GRU": (3, 1), "RNN_TANH": (1, 1), "RNN_RELU": (1, 1)}

@@ -14,8 +14,8 @@ from gpugraph.ops import checks
 from gpugraph.ops import primitives as P
 from gpugraph.ops.losses import with_gradient_of
 from gpugraph.ops.operator import operator
+from gpugraph.ops.parts import part, row
 from gpugraph.ops.reductions import pick
-from gpugraph.ops.sequences import part, row
 from gpugraph.ops.unary import soft_plus
 
 #: The samplers of `nce`, in the order of their codes.

@@ -15,7 +15,7 @@ from gpugraph.ops import checks
 from gpugraph.ops import primitives as P
 from gpugraph.ops.convolution import channels_first, check_filter, sliding
 from gpugraph.ops.operator import operator
-from gpugraph.ops.sequences import part
+from gpugraph.ops.parts import part
 
 
 def _neighbours(positions: Tensor, length: int) -> list[tuple[Tensor, Tensor]]:

@@ -1,8 +1,6 @@
-"""Operators on padded batches of sequences, and the steps that their formulas share."""
+"""Operators on padded batches of sequences, and the checks of their lengths."""
 
 from __future__ import annotations
-
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -14,24 +12,8 @@ from gpugraph.ops import checks
 from gpugraph.ops import primitives as P
 from gpugraph.ops.lod import by_image, joined
 from gpugraph.ops.operator import numbers_in, operator
+from gpugraph.ops.parts import part, row, rows, stacked
 from gpugraph.ops.reductions import pick
-from gpugraph.ops.shapes import pieces_of
-
-
-def part(x: Tensor, axis: int, start: int, stop: int) -> Tensor:
-    return P.slice(x, P.along(x._shape, axis, range(start, stop)))
-
-
-def row(x: Tensor, index: int) -> Tensor:
-    return P.reshape(part(x, 0, index, index + 1), x._shape[1:])
-
-
-def rows(x: Tensor) -> list[Tensor]:
-    return [P.reshape(piece, x._shape[1:]) for piece in pieces_of(x, 0, [1] * x._shape[0])]
-
-
-def stacked(xs: Sequence[Tensor]) -> Tensor:
-    return P.concat([P.reshape(x, (1, *x._shape)) for x in xs], 0)
 
 
 def length_column(lengths: Tensor, batch: int, steps: int, what: str) -> Tensor:

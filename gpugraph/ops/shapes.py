@@ -13,8 +13,7 @@ from gpugraph.errors import ArgumentError, ShapeError
 from gpugraph.ops import checks
 from gpugraph.ops import primitives as P
 from gpugraph.ops.operator import operator
-
-_FEW_PIECES = 4
+from gpugraph.ops.parts import pieces_of
 
 
 @operator("reshape2", overrides={"Shape": "shape", "ShapeTensor*": "shape"})
@@ -152,20 +151,6 @@ def stack(xs: Sequence[Tensor], *, axis: int = 0) -> Tensor:
     for i, x in enumerate(xs):
         checks.shape(f"X[{i}]", x, first, "like X[0]")
     return _join([P.reshape(x, (*first[:axis], 1, *first[axis:])) for x in xs], axis)
-
-
-def pieces_of(x: Tensor, axis: int, lengths: Sequence[int]) -> list[Tensor]:
-    x = P.identity(x) if x._shared else x  # one copy rather than one per piece
-    if len(lengths) > _FEW_PIECES:
-        # A slice's gradient is as large as its source, so halving avoids a quadratic backward.
-        front, back = lengths[: len(lengths) // 2], lengths[len(lengths) // 2 :]
-        first, second = pieces_of(x, axis, [sum(front), sum(back)])
-        return pieces_of(first, axis, front) + pieces_of(second, axis, back)
-    pieces, start = [], 0
-    for length in lengths:
-        pieces.append(P.slice(x, P.along(x._shape, axis, range(start, start + length))))
-        start += length
-    return pieces
 
 
 @operator("split", outputs="Out*", overrides={"SectionsTensorList*": "sections"})

@@ -7,7 +7,7 @@ from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ShapeError
 from gpugraph.ops import checks, fast, unary
 from gpugraph.ops import primitives as P
-from gpugraph.ops.norms import widened
+from gpugraph.ops.halves import widened
 from gpugraph.ops.operator import operator
 
 #: Paddle's floor on a logit below the largest, which keeps log(softmax(x)) finite.

@@ -28,7 +28,7 @@ from gpugraph.ops.convolution import (
     sliding,
     unextended,
 )
-from gpugraph.ops.norms import widened
+from gpugraph.ops.halves import widened
 from gpugraph.ops.operator import operator
 from gpugraph.ops.shapes import padded
 

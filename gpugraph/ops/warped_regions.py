@@ -18,8 +18,8 @@ from gpugraph.ops import primitives as P
 from gpugraph.ops.detection import columns, like
 from gpugraph.ops.lod import rows_at
 from gpugraph.ops.operator import operator
+from gpugraph.ops.parts import part
 from gpugraph.ops.regions import pixels_of, placed_regions
-from gpugraph.ops.sequences import part
 
 _SLACK = 1e-4
 

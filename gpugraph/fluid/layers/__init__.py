@@ -15,11 +15,11 @@ from gpugraph.fluid.layers._image import *  # noqa: F403
 from gpugraph.fluid.layers._loss import *  # noqa: F403
 from gpugraph.fluid.layers._math import *  # noqa: F403
 from gpugraph.fluid.layers._metrics import *  # noqa: F403
-from gpugraph.fluid.layers._nn import *  # noqa: F403  # noqa: F403  # noqa: F403
+from gpugraph.fluid.layers._nn import *  # noqa: F403
 from gpugraph.fluid.layers._norms import *  # noqa: F403
 from gpugraph.fluid.layers._random import *  # noqa: F403
 from gpugraph.fluid.layers._recurrent import *  # noqa: F403
-from gpugraph.fluid.layers._reduction import *  # noqa: F403  # noqa: F403
+from gpugraph.fluid.layers._reduction import *  # noqa: F403
 from gpugraph.fluid.layers._regions import *  # noqa: F403
 from gpugraph.fluid.layers._selection import *  # noqa: F403
 from gpugraph.fluid.layers._sequence import *  # noqa: F403
