@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from gpugraph.core.dtypes import FLOAT32
 from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError, ShapeError
 from gpugraph.ops import checks
@@ -27,6 +28,16 @@ def like(x: Tensor, values: Any) -> Tensor:
 
 def columns(x: Tensor, start: int, stop: int) -> Tensor:
     return part(x, len(x._shape) - 1, start, stop)
+
+
+def corners_of(boxes: Tensor) -> tuple[Tensor, Tensor]:
+    """The near and the far (x, y) of each box."""
+    return columns(boxes, 0, 2), columns(boxes, 2, 4)
+
+
+def widened(x: Tensor) -> Tensor:
+    """The values of `x` in at least float32, since areas in pixels overflow float16."""
+    return P.cast(P.detach(x), np.promote_types(x._dtype, FLOAT32))
 
 
 @operator("yolo_box", "X ImgSize", "Boxes Scores")
@@ -260,6 +271,16 @@ def _boxes(name: str, x: Tensor) -> Tensor:
     return P.detach(x)
 
 
+def decoded(priors: Tensor, deltas: Tensor, extra: int, most_growth: float) -> Tensor:
+    """Boxes, moved and grown. `extra` is 1 if a box includes both of its ends."""
+    (low, high), (shifts, growth) = corners_of(priors), corners_of(deltas)
+    sizes = P.add(P.subtract(high, low), extra)
+    centres = P.multiply_add(shifts, sizes, P.multiply_add(sizes, 0.5, low))
+    reach = P.multiply(P.multiply(P.exp(P.minimum(growth, most_growth)), sizes), 0.5)
+    sides = [P.subtract(centres, reach), P.subtract(P.add(centres, reach), extra)]
+    return P.concat(sides, len(deltas._shape) - 1)
+
+
 def _area(low: Tensor, high: Tensor, extra: int, solid: bool = False) -> Tensor:
     sides = P.add(P.subtract(high, low), extra)
     sides = P.maximum(sides, 0) if solid else sides
@@ -273,17 +294,13 @@ def overlap(a: Sequence[Tensor], b: Sequence[Tensor], extra: int = 0) -> Tensor:
     return P.where(P.equal(shared, 0), 0, P.divide(shared, union))
 
 
-def _corners(boxes: Tensor) -> tuple[Tensor, Tensor]:
-    return columns(boxes, 0, 2), columns(boxes, 2, 4)
-
-
 @operator("iou_similarity", "X Y")
 def iou_similarity(x: Tensor, y: Tensor, *, box_normalized: bool = True) -> Tensor:
     x, y = _boxes("X", x), _boxes("Y", y)
     checks.same_dtype("Y", y, "X", x)
-    rows = P.reshape(x, (x._shape[0], 1, 4))
-    found = overlap(_corners(rows), _corners(y), 0 if box_normalized else 1)
-    return P.reshape(found, found._shape[:2])
+    rows = P.reshape(widened(x), (x._shape[0], 1, 4))
+    found = overlap(corners_of(rows), corners_of(widened(y)), 0 if box_normalized else 1)
+    return P.cast(P.reshape(found, found._shape[:2]), x._dtype)
 
 
 @operator("box_clip", "Input ImInfo", "Output")
@@ -328,11 +345,7 @@ def box_decoder_and_assign(
     checks.shape("TargetBox", targets, (count, 4 * classes), "for each prior box and class")
     priors = P.reshape(priors, (count, 1, 4))
     deltas = P.multiply(P.reshape(P.detach(targets), (count, classes, 4)), P.detach(variances))
-    (low, high), (shifts, growth) = _corners(priors), _corners(deltas)
-    sizes = P.add(P.subtract(high, low), 1)
-    centres = P.multiply_add(shifts, sizes, P.multiply_add(sizes, 0.5, low))
-    reach = P.multiply(P.multiply(P.exp(P.minimum(growth, box_clip)), sizes), 0.5)
-    boxes = P.concat([P.subtract(centres, reach), P.subtract(P.add(centres, reach), 1)], 2)
+    boxes = decoded(priors, deltas, 1, box_clip)
     # The prior box stands in for the background, and wins if no score is above -1.
     floor = P.full(scores._place, (count, 1), -1, scores._dtype)
     winners = P.argmax(P.concat([floor, columns(P.detach(scores), 1, classes)], 1), False)

@@ -18,7 +18,12 @@ def rounded(x: Floats) -> Floats:
     return np.where(abs(x - whole) >= 0.5, whole + np.sign(x), whole)
 
 
-def areas(boxes: Floats, normalized: bool) -> Floats:
+def _widened(x: Floats) -> Floats:
+    """Areas in pixels overflow float16."""
+    return x.astype(np.float32) if x.dtype == np.float16 else x
+
+
+def _areas(boxes: Floats, normalized: bool) -> Floats:
     """0 for a box that is inside out. In pixels, a box includes both of its ends."""
     wide, tall, extra = boxes[..., 2] - boxes[..., 0], boxes[..., 3] - boxes[..., 1], not normalized
     return np.where((wide < 0) | (tall < 0), 0, (wide + extra) * (tall + extra))
@@ -59,6 +64,7 @@ def _polygon_overlap(a: Points, b: Points) -> float:
 
 def overlaps(a: Floats, b: Floats, normalized: bool) -> Floats:
     """Intersection over union of boxes, or of one polygon `a` with the polygons `b`."""
+    a, b = _widened(a), _widened(b)
     if a.shape[-1] != 4:
         one, others = a.reshape(-1, 2), b.reshape(len(b), len(a) // 2, 2)
         near = ((others.min(1) < one.max(0)) & (others.max(1) > one.min(0))).all(1)
@@ -71,7 +77,7 @@ def overlaps(a: Floats, b: Floats, normalized: bool) -> Floats:
     extra = not normalized
     shared = (wide + extra) * (tall + extra)
     with np.errstate(invalid="ignore", divide="ignore"):
-        ratio = shared / (areas(a, normalized) + areas(b, normalized) - shared)
+        ratio = shared / (_areas(a, normalized) + _areas(b, normalized) - shared)
     return np.where((wide < 0) | (tall < 0), 0, ratio)
 
 
@@ -98,12 +104,12 @@ def survivors(
     return np.array(kept, np.int64)
 
 
-def decoded(anchors: Floats, deltas: Floats, extra: int, most_growth: float = math.inf) -> Floats:
-    """Anchors, moved and grown. `extra` is 1 if a box includes both of its ends."""
-    sizes = anchors[:, 2:] - anchors[:, :2] + extra
+def decoded(anchors: Floats, deltas: Floats) -> Floats:
+    """Anchors in pixels, moved and grown."""
+    sizes = anchors[:, 2:] - anchors[:, :2] + 1
     centres = deltas[:, :2] * sizes + (anchors[:, :2] + sizes / 2)
-    reach = np.exp(np.minimum(deltas[:, 2:], most_growth)) * sizes / 2
-    return np.concatenate([centres - reach, centres + reach - extra], 1)
+    reach = np.exp(deltas[:, 2:]) * sizes / 2
+    return np.concatenate([centres - reach, centres + reach - 1], 1)
 
 
 def encoded(anchors: Floats, boxes: Floats) -> Floats:
@@ -113,7 +119,7 @@ def encoded(anchors: Floats, boxes: Floats) -> Floats:
     return np.concatenate([shifts / own, np.log(wanted / own)], 1)
 
 
-def clipped(boxes: Floats, size: Floats, extra: int) -> Floats:
-    """Boxes cut to an image, whose `size` starts with its height and width."""
-    inside: Floats = np.maximum(np.minimum(boxes, size[[1, 0, 1, 0]] - extra), 0)
+def clipped(boxes: Floats, size: Floats) -> Floats:
+    """Boxes in pixels, cut to an image whose `size` starts with its height and width."""
+    inside: Floats = np.maximum(np.minimum(boxes, size[[1, 0, 1, 0]] - 1), 0)
     return inside

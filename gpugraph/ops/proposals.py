@@ -1,4 +1,4 @@
-"""Region proposals of two-stage detectors. The values decide their number, so they run on the host.
+"""Region proposals of two-stage detectors. Only their numbers are read back from a GPU.
 
 Paddle 1.8 tells the images apart by a LoD, and Paddle 2 by counts in the slots named `RoisNum`.
 """
@@ -10,17 +10,55 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gpugraph.core.lod import lod_of
+from gpugraph.backends.layout import CHANNELS_LAST
+from gpugraph.core.dtypes import INT32, INT64
+from gpugraph.core.lod import from_lengths, lod_of, with_lod
 from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError, ShapeError
 from gpugraph.ops import checks
 from gpugraph.ops import primitives as P
-from gpugraph.ops.lod import counts_of, joined, offsets, owners
+from gpugraph.ops.detection import columns, corners_of, decoded, like, widened
+from gpugraph.ops.lod import counts_of, offsets, owners, rows_at
 from gpugraph.ops.operator import operator
-from gpugraph.ops.overlaps import areas, best, clipped, decoded, survivors
+from gpugraph.ops.selection import true_positions
+from gpugraph.ops.suppression import on_both_axes, surviving
 
 _MOST_GROWTH = math.log(1000 / 16)
 _MOST_LEVELS = 64
+
+
+def _best(scores: Tensor, most: int) -> Tensor:
+    """Where the highest scores are on the last axis. Equals keep their order, and NaN is last."""
+    return columns(P.argsort(P.negative(scores), False), 0, min(most, scores._shape[-1]))
+
+
+def _numbers(counts: Tensor) -> list[int]:
+    return list(map(int, counts._host().flat))
+
+
+def _tally(keys: Tensor, length: int) -> list[int]:
+    """How often each number below `length` occurs in a vector."""
+    (count,) = keys._shape
+    ones = P.full(keys._place, (1, count, 1), 1, INT64)
+    return _numbers(P.scatter_add(ones, P.reshape(keys, (1, count)), length, "an image"))
+
+
+def _kept_rows(
+    boxes: Tensor, scores: Tensor, kept: Tensor, never_empty: bool
+) -> tuple[Tensor, list[int]]:
+    """Rows of four corners and a score, image after image, and how many each image has.
+
+    If `never_empty`, an image that keeps none gets a row of zeros.
+    """
+    rows, (batch, length) = P.concat([boxes, scores], 2), kept._shape
+    counts = P.reduce(P.cast(kept, INT64), "sum", (1,))
+    if never_empty:
+        length += 1
+        rows = P.unslice(rows, (batch, length, 5), P.along(rows._shape, 1, range(length - 1)))
+        kept, counts = P.concat([kept, P.equal(counts, 0)], 1), P.maximum(counts, 1)
+    lengths = _numbers(counts)
+    at = true_positions(kept, sum(lengths))
+    return rows_at(P.reshape(rows, (batch * length, 5)), at), lengths
 
 
 def _propose(
@@ -48,32 +86,34 @@ def _propose(
             raise ShapeError(
                 f"{name} has shape {list(x._shape)}, expected {[height, width, depth, 4]}"
             )
-    corners, factors = (x._host().reshape(count, 4) for x in (anchors, variances))
-    table = scores._host().transpose(0, 2, 3, 1).reshape(batch, count)
-    moves = deltas._host().transpose(0, 2, 3, 1).reshape(batch, count, 4)
-    before, after = (n if n > 0 else -1 for n in limits)
-    rois, chances = [], []
-    for row, move, size in zip(table, moves, images._host().astype(scores._dtype), strict=True):
-        at = best(row, before)
-        boxes = clipped(
-            decoded(corners[at], move[at] * factors[at], extra, _MOST_GROWTH), size, extra
-        )
-        sides = (boxes[:, 2:] - boxes[:, :2]) / (size[2] if len(size) > 2 else 1) + extra
-        kept = np.flatnonzero((sides >= np.float32(max(min_size, 1))).all(1))
-        if threshold > 0:
-            kept = kept[survivors(boxes[kept], threshold, eta, not extra, after)]
-        # In Paddle 2, whose images have no scale, one without proposals gets a row of zeros.
-        blank = not len(kept) and len(size) == 2
-        rois.append(np.zeros((1, 4)) if blank else boxes[kept])
-        chances.append(np.zeros((1, 1)) if blank else row[at[kept], None])
-    return joined(scores, rois), joined(scores, chances)
+    before, after = (min(n, count) if n > 0 else count for n in limits)
+    chances, moves = (
+        P.reshape(P.transpose(P.detach(x), CHANNELS_LAST), (batch, count, n))
+        for x, n in ((scores, 1), (deltas, 4))
+    )
+    at = _best(P.reshape(chances, (batch, count)), before)
+    chances, moves = (widened(P.gather(x, at, "an anchor")) for x in (chances, moves))
+    priors, factors = (widened(rows_at(P.reshape(x, (count, 4)), at)) for x in (anchors, variances))
+    boxes = decoded(priors, P.multiply(moves, factors), extra, _MOST_GROWTH)
+
+    info = P.reshape(P.cast(P.detach(images), boxes._dtype), (batch, 1, images._shape[1]))
+    ends = P.subtract(P.concat([columns(info, i, i + 1) for i in (1, 0, 1, 0)], 2), extra)
+    boxes = P.maximum(P.minimum(boxes, ends), 0)
+    (low, high), scaled = corners_of(boxes), images._shape[1] == 3
+    sides = P.add(P.divide(P.subtract(high, low), columns(info, 2, 3) if scaled else 1), extra)
+    kept = on_both_axes(P.greater_equal(sides, float(np.float32(max(min_size, 1)))))
+    if threshold > 0:
+        kept = surviving(boxes, kept, threshold, eta, extra, min(before, after))
+    # Only Paddle 2, whose images have no scale, leaves none without a row.
+    rows, lengths = _kept_rows(boxes, chances, kept, never_empty=not scaled)
+    rois, chances = (P.cast(columns(rows, *span), scores._dtype) for span in ((0, 4), (4, 5)))
+    return with_lod(rois, from_lengths(lengths)), with_lod(chances, from_lengths(lengths))
 
 
 @operator(
     "generate_proposals",
     "Scores BboxDeltas ImInfo Anchors Variances",
     "RpnRois RpnRoiProbs RpnRoisLod",
-    on_host=True,
 )
 def generate_proposals(
     scores: Tensor,
@@ -99,7 +139,6 @@ def generate_proposals(
     "generate_proposals_v2",
     "Scores BboxDeltas ImShape Anchors Variances",
     "RpnRois RpnRoiProbs RpnRoisNum",
-    on_host=True,
 )
 def generate_proposals_v2(
     scores: Tensor,
@@ -121,11 +160,22 @@ def generate_proposals_v2(
     return rois, chances, counts_of(rois)
 
 
+def _levels(rois: Tensor, extra: int, scale: int, exponents: range) -> Tensor:
+    """For each region, how many of these powers of two its side reaches, in units of `scale`."""
+    low, high = corners_of(widened(rois))
+    sides = P.subtract(high, low)
+    area = P.reduce(P.where(P.less(sides, 0), 0, P.add(sides, extra)), "prod", (1,))
+    sizes = P.add(P.divide(P.sqrt(area), scale), 1e-6)
+    # Comparisons are exact, where a logarithm might round a power of two down a level.
+    with np.errstate(over="ignore"):
+        reached = P.greater_equal(sizes, like(sizes, np.exp2(np.array(exponents, np.float64))))
+    return P.reshape(P.reduce(P.cast(reached, INT64), "sum", (1,)), rois._shape[:1])
+
+
 @operator(
     "distribute_fpn_proposals",
     "FpnRois RoisNum?",
     "MultiFpnRois* RestoreIndex MultiLevelRoIsNum*",
-    on_host=True,
 )
 def distribute_fpn_proposals(
     rois: Tensor,
@@ -145,24 +195,25 @@ def distribute_fpn_proposals(
             f"the levels run from {min_level} to {max_level} and refer_scale is {refer_scale}; "
             "expected a few ascending levels and a positive scale"
         )
-    boxes, cuts = rois._host(), offsets("FpnRois", rois, counts=counts)[1:-1]
-    sides = np.sqrt(areas(boxes, not pixel_offset))
-    levels = np.floor(np.log2(sides / refer_scale + np.float32(1e-6)) + refer_level)
-    levels = np.nan_to_num(levels, nan=min_level).clip(min_level, max_level)
-    images = list(zip(np.split(boxes, cuts), np.split(levels, cuts), strict=True))
-    parts = [
-        joined(rois, [own[at == level] for own, at in images])
-        for level in range(min_level, max_level + 1)
-    ]
-    restore = np.argsort(np.argsort(levels, kind="stable")).astype(np.int32)[:, None]
-    return parts, P.constant(rois._place, restore), [counts_of(part) for part in parts]
+    starts = offsets("FpnRois", rois, counts=counts)
+    batch, exponents = len(starts) - 1, range(min_level - refer_level, max_level - refer_level + 1)
+    levels = _levels(rois, int(pixel_offset), refer_scale, exponents[1:])
+    keys = P.multiply_add(levels, batch, P.constant(rois._place, owners(starts).astype(INT64)))
+    order = P.argsort(keys, False)
+    rows, lengths = rows_at(P.detach(rois), order), _tally(keys, len(exponents) * batch)
+    parts, end = [], 0
+    for first in range(0, len(lengths), batch):
+        own = lengths[first : first + batch]
+        start, end = end, end + sum(own)
+        parts.append(with_lod(P.slice(rows, (range(start, end), range(4))), from_lengths(own)))
+    restore = P.reshape(P.cast(P.argsort(order, False), INT32), (rois._shape[0], 1))
+    return parts, restore, [counts_of(part) for part in parts]
 
 
 @operator(
     "collect_fpn_proposals",
     "MultiLevelRois* MultiLevelScores* MultiLevelRoIsNum*?",
     "FpnRois RoisNum",
-    on_host=True,
 )
 def collect_fpn_proposals(
     rois: Sequence[Tensor],
@@ -177,14 +228,18 @@ def collect_fpn_proposals(
         raise ShapeError(f"there are regions for {len(rois)} levels, but scores for {len(scores)}")
     batch, images = None, []
     for i, (boxes, chances) in enumerate(zip(rois, scores, strict=True)):
-        checks.floats("MultiLevelRois", boxes)
+        for name, x, first in (("Rois", boxes, rois[0]), ("Scores", chances, scores[0])):
+            checks.floats(f"MultiLevel{name}", x)
+            checks.same_dtype(f"MultiLevel{name}[{i}]", x, "the first level", first)
         checks.shape("MultiLevelRois", boxes, (*boxes._shape[:1], 4), "for four corners")
         checks.shape("MultiLevelScores", chances, (boxes._shape[0], 1), "for its level's regions")
         grouped = chances if lod_of(chances) else boxes
         starts = offsets("MultiLevelScores", grouped, batch, counts[i] if counts else None)
         batch = len(starts) - 1
         images.append(owners(starts))
-    chosen = best(np.concatenate([x._host()[:, 0] for x in scores]), post_nms_topN)
-    table, image = np.concatenate([x._host() for x in rois])[chosen], np.concatenate(images)[chosen]
-    out = joined(rois[0], [table[image == i] for i in range(batch or 1)])
+    table, chances = (P.concat([P.detach(x) for x in xs], 0) for xs in (rois, scores))
+    chosen = _best(P.reshape(chances, chances._shape[:1]), post_nms_topN)
+    image = rows_at(P.constant(table._place, np.concatenate(images).astype(INT64)), chosen)
+    out = rows_at(table, rows_at(chosen, P.argsort(image, False)))
+    with_lod(out, from_lengths(_tally(image, batch or 1)))
     return out, counts_of(out)

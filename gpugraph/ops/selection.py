@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpugraph.core.dtypes import INT32, INT64, numpy_dtype
+from gpugraph.core.places import CUDAPlace
 from gpugraph.core.tensor import Tensor
 from gpugraph.errors import DTypeError
 from gpugraph.ops import checks
@@ -94,9 +95,24 @@ def scatter_nd_add(x: Tensor, index: Tensor, updates: Tensor) -> Tensor:
     return P.add(x, P.reshape(added, x._shape))
 
 
-@operator("where_index", "Condition", on_host=True)
+def true_positions(mask: Tensor, count: int | None = None) -> Tensor:
+    """Where the flattened `mask` is true. A GPU is asked only for their `count`, unless given."""
+    if not isinstance(mask._place, CUDAPlace):
+        return P.constant(mask._place, np.flatnonzero(mask._host()).astype(INT64))
+    flat = P.reshape(mask, (math.prod(mask._shape),))
+    if count is None:
+        count = P.reduce(P.cast(flat, INT64), "sum", (0,))._host().item()
+    return P.slice(P.argsort(flat, True), (range(count),))
+
+
+@operator("where_index", "Condition")
 def where_index(condition: Tensor) -> Tensor:
-    return P.constant(condition._place, np.argwhere(condition._host()).astype(INT64))
+    if not isinstance(condition._place, CUDAPlace):
+        return P.constant(condition._place, np.argwhere(condition._host()).astype(INT64))
+    found, shape = true_positions(P.cast(condition, np.dtype(np.bool_))), condition._shape
+    steps = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    strides, sizes = (P.constant(found._place, np.array(x, INT64)) for x in (steps, shape))
+    return P.remainder(P.divide(P.reshape(found, (*found._shape, 1)), strides), sizes)
 
 
 def _distinct(x: Tensor, dtype: int) -> list[NDArray[Any]]:

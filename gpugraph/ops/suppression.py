@@ -1,21 +1,27 @@
-"""Non-maximum suppression. It runs on the host, since the values decide the result's size."""
+"""Non-maximum suppression. As in Paddle, that of several classes at once runs on the host."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gpugraph.core.tensor import Tensor
+from gpugraph.core.places import CUDAPlace
+from gpugraph.core.tensor import Tensor, wrap
 from gpugraph.errors import ShapeError
 from gpugraph.ops import checks
 from gpugraph.ops import primitives as P
+from gpugraph.ops.detection import columns, corners_of, widened
 from gpugraph.ops.lod import joined, offsets
 from gpugraph.ops.operator import operator
 from gpugraph.ops.overlaps import Floats, best, clipped, decoded, overlaps, rounded, survivors
+from gpugraph.ops.selection import true_positions
+
+if TYPE_CHECKING:
+    from gpugraph.backends.cuda.backend import CudaBackend
 
 #: From one class's boxes and scores, best first, to the positions that stay and their scores.
 Filter = Callable[[Floats, Floats], tuple[NDArray[Any], Floats]]
@@ -226,22 +232,44 @@ def retinanet_detection_output(
             chosen = np.flatnonzero(row > np.float32(score_threshold * (number < len(levels))))
             chosen = chosen[best(row[chosen], nms_top_k)]
             at = chosen // classes
-            parts.append((decoded(corners[at], moves[image, at], 1), row[chosen], chosen % classes))
+            parts.append((decoded(corners[at], moves[image, at]), row[chosen], chosen % classes))
         boxes, values, labels = map(np.concatenate, zip(*parts, strict=True))
-        boxes = clipped(boxes / info[2], rounded(info / info[2]), 1)
+        boxes = clipped(boxes / info[2], rounded(info / info[2]))
         table = np.where(labels + 1 == np.arange(classes + 1)[:, None], values, -np.inf)
         images = [(table, np.broadcast_to(np.arange(len(boxes)), table.shape))]
         found += _detections(boxes, images, keep, 0, -np.inf, -1, keep_top_k, "score")[0]
     return joined(scores[0], found)
 
 
-@operator("nms", "Boxes", "KeepBoxesIdxs", on_host=True)
+def on_both_axes(holds: Tensor) -> Tensor:
+    """[..., 2] to [...]."""
+    return P.reshape(P.logical_and(columns(holds, 0, 1), columns(holds, 1, 2)), holds._shape[:-1])
+
+
+def surviving(
+    boxes: Tensor, eligible: Tensor, threshold: float, eta: float, extra: int, most: int
+) -> Tensor:
+    """Whether each eligible box is among the `most` first of its image that no better survivor
+    overlaps. `boxes` is [image, box, 4], best first, and stays on a GPU."""
+    place = boxes._place
+    if isinstance(place, CUDAPlace):
+        gpu = cast("CudaBackend", place._backend)
+        return wrap(gpu.suppress(boxes._data, eligible._data, threshold, eta, extra, most), place)
+    kept = np.zeros(eligible._shape, np.bool_)
+    for own, allowed, row in zip(boxes._host(), eligible._host(), kept, strict=True):
+        at = np.flatnonzero(allowed)
+        row[at[survivors(own[at], threshold, eta, not extra, most)]] = True
+    return P.constant(place, kept)
+
+
+@operator("nms", "Boxes", "KeepBoxesIdxs")
 def nms(boxes: Tensor, *, iou_threshold: float = 1.0) -> Tensor:
     """Paddle 2's operator: the positions that stay, of boxes that are given best first."""
     checks.floats("Boxes", boxes)
     checks.shape("Boxes", boxes, (*boxes._shape[:1], 4), "for four corners per box")
-    corners = boxes._host()
+    count = boxes._shape[0]
+    boxes = P.reshape(widened(boxes), (1, count, 4))
     # Two boxes without area do not suppress each other here.
-    solid = (corners[:, 2:] > corners[:, :2]).all(1)
-    kept = np.flatnonzero(solid)[survivors(corners[solid], iou_threshold, 1, True)]
-    return P.constant(boxes._place, np.union1d(kept, np.flatnonzero(~solid)).astype(np.int64))
+    solid = on_both_axes(P.less(*corners_of(boxes)))
+    kept = surviving(boxes, solid, iou_threshold, 1, 0, count)
+    return true_positions(P.logical_or(kept, P.logical_not(solid)))

@@ -13,6 +13,9 @@ from tests.support import op_types
 #: Samples in which a tensor's values set the size of a result.
 SIZED_BY_VALUES = {
     "affine_grid",
+    "nonzero",
+    "nonzero columns",
+    "where true",
     "sequence_mask longest",
     "sequence_mask tensor",
     "sizes as tensors",

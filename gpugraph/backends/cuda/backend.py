@@ -14,6 +14,7 @@ from gpugraph.backends.cuda import (
     matmul,
     pooling,
     reductions,
+    regions,
     selection,
     tuning,
     updating,
@@ -78,7 +79,7 @@ class CudaBackend(CudaNorms):
     def region_argmax(
         self, pixels: Array, windows: Array, width: int, *, out: Array | None = None
     ) -> Array:
-        return indexing.region_argmax(self, pixels, windows, width, out)
+        return regions.region_argmax(self, pixels, windows, width, out)
 
     def region_product(
         self,
@@ -91,7 +92,13 @@ class CudaBackend(CudaNorms):
         *,
         out: Array | None = None,
     ) -> Array:
-        return indexing.region_product(self, [a, b, c], spans, wanted, shape, out)
+        return regions.region_product(self, [a, b, c], spans, wanted, shape, out)
+
+    def suppress(
+        self, boxes: Array, eligible: Array, threshold: float, eta: float, extra: int, most: int
+    ) -> Array:
+        """Only a GPU has this kernel: elsewhere, ops/overlaps.py reads the boxes where they lie."""
+        return regions.suppress(self, boxes, eligible, threshold, eta, extra, most)
 
     def argsort(self, x: Array, descending: bool, *, out: Array | None = None) -> Array:
         return indexing.argsort(self, x, descending, out)

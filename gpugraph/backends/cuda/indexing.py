@@ -1,26 +1,17 @@
-"""Sorting, searching and summing windows, gather and scatter-add."""
+"""Sorting, gather and scatter-add."""
 
 from __future__ import annotations
 
 import math
 
 from gpugraph.backends.base import Array
-from gpugraph.backends.cuda.geometry import (
-    INT64,
-    aligned,
-    index_type,
-    packs_along,
-    placed,
-    steps,
-)
+from gpugraph.backends.cuda.geometry import INT64, aligned, index_type, packs_along, placed, steps
 from gpugraph.backends.cuda.kernel import Launch, kernel
 from gpugraph.backends.cuda.launcher import Launcher
-from gpugraph.backends.layout import DType, Layout, Shape
+from gpugraph.backends.layout import Layout
 
 #: The length of the runs that the first pass sorts by counting; a power of two.
 _FIRST_RUN = 128
-#: The channels of a pixel for which one thread looks through the regions.
-_LANES = 8
 
 
 def _plan_sort(x: Layout, descending: bool) -> list[Launch]:
@@ -55,58 +46,6 @@ def argsort(gpu: Launcher, x: Array, descending: bool, out: Array | None) -> Arr
         target = out if (len(passes) - i) % 2 else spare  # the last pass writes `out`
         gpu.run(launch, [rows, previous, target])
         previous = target
-    return out
-
-
-def _plan_regions(pixels: Layout, windows: int, width: int) -> Launch:
-    count = windows * pixels.shape[1]
-    index = index_type(pixels, count, 3 * windows)
-    return kernel("region_argmax", Index=index, Value=pixels.dtype).over(
-        count, count=count, width=width, channels=max(pixels.shape[1], 1)
-    )
-
-
-def region_argmax(
-    gpu: Launcher, pixels: Array, windows: Array, width: int, out: Array | None
-) -> Array:
-    if out is None:
-        out = gpu.empty((windows.shape[0], pixels.shape[1]), INT64)
-    pixels, windows = gpu.packed(pixels), gpu.packed(windows)
-    launch = gpu.planned(_plan_regions, placed(pixels), windows.shape[0], width)
-    gpu.run(launch, [pixels, windows, out])
-    return out
-
-
-def _plan_product(dtype: DType, wanted: int, *shapes: Shape) -> Launch:
-    (regions, down, across, depth), (batch, height, width, channels) = shapes[:2]
-    groups = -(-channels // _LANES)
-    count = batch * height * width * groups if wanted == 1 else math.prod(shapes[wanted])
-    index = index_type(*map(math.prod, shapes), channels + _LANES)
-    return kernel("region_product", Index=index, Value=dtype, WANTED=wanted, LANES=_LANES).over(
-        count,
-        count=count,
-        regions=regions,
-        channels=channels,
-        down=down,
-        across=across,
-        depth=max(depth, 1),
-        height=max(height, 1),
-        width=max(width, 1),
-        groups=max(groups, 1),
-    )
-
-
-def region_product(
-    gpu: Launcher, given: list[Array], spans: Array, wanted: int, shape: Shape, out: Array | None
-) -> Array:
-    if out is None:
-        out = gpu.empty(shape, given[0].dtype)
-    arrays = [gpu.packed(x) for x in (*given, spans)]
-    if not all(math.prod(x.shape) for x in arrays):
-        gpu.fill(0, out=out)
-        return out
-    arrays.insert(wanted, out)
-    gpu.run(gpu.planned(_plan_product, out.dtype, wanted, *(x.shape for x in arrays)), arrays)
     return out
 
 

@@ -14,6 +14,7 @@ from gpugraph.backends.cuda.kernel import source_folder
 from gpugraph.backends.formula import Formula
 from tests.backends import norm_checks, test_folding, test_updates
 from tests.backends.checks import channels_last, check, sample, scattered
+from tests.backends.cuda.test_suppression import check_suppression
 from tests.backends.test_pooling import WINDOWS, check_pooling
 from tests.backends.test_products import CONVOLUTIONS, SAME, UNEVEN, check_convolution
 
@@ -54,6 +55,11 @@ def indexing(gpu, rng, monkeypatch):
             check(gpu, "region_product", *given, spans, wanted, shape)
     check(gpu, "gather", sample(rng, (2, 5, 3)), index, "index", exact=True)
     check(gpu, "scatter_add", sample(rng, (2, 301, 4)), index, 5, "index")
+
+
+def suppression(gpu, rng, monkeypatch):
+    check_suppression(gpu, rng, 300, 0.7, 0.9, 1, 300)
+    check_suppression(gpu, rng, 300, 0.5, 1, 0, 7)
 
 
 def pooling(gpu, rng, monkeypatch):
@@ -102,6 +108,7 @@ WORK = {
     elementwise: {"elementwise", "transpose", "random"},
     reductions: {"reduce"},
     indexing: {"sort", "gather", "region_argmax", "region_product"},
+    suppression: {"suppress"},
     pooling: {"pool"},
     depthwise: {"depthwise"},
     tiled_products: {"conv", "matmul", "split_sum"},

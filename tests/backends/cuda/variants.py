@@ -91,6 +91,8 @@ def reductions(gpu, dtype):
     rows, index = gpu.empty((2, 9, 8), dtype), gpu.empty((2, 9), LONG)
     gpu.argsort(rows, False)
     gpu.region_argmax(gpu.empty((9, 8), dtype), gpu.empty((2, 3), LONG), 3)
+    if dtype in (FLOAT, DOUBLE):
+        gpu.suppress(gpu.empty((2, 9, 4), dtype), gpu.empty((2, 9), np.dtype(bool)), 0.5, 1, 0, 9)
     shapes = (2, 2, 3, 8), (1, 5, 7, 8), (2, 2, 5), (2, 3, 7)
     for wanted, shape in enumerate(shapes):
         given = [gpu.empty(other, dtype) for other in shapes if other != shape]
