@@ -122,6 +122,13 @@ def activate(x: Tensor, act: str | None) -> Tensor:
     return out
 
 
+def in_single(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+    """`function` of float16 inputs by way of float32, in which its sums cannot overflow."""
+    if not all(isinstance(x, Tensor) and x._dtype == np.float16 for x in inputs):
+        return function(*inputs)
+    return methods.astype(function(*(methods.astype(x, "float32") for x in inputs)), "float16")
+
+
 def stored(result: Tensor, target: Tensor | None) -> Tensor:
     """`result`, put into the tensor that the caller gave for it, if any.
 

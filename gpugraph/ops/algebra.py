@@ -94,8 +94,9 @@ def _length(x: Tensor, axes: Shape, epsilon: float) -> Tensor:
 @operator("norm", outputs="Out Norm")
 def norm(x: Tensor, *, axis: int, epsilon: float = 1e-10) -> tuple[Tensor, Tensor]:
     checks.floats("X", x)
-    length = _length(x, (checks.axis(axis, len(x._shape)),), epsilon)
-    return P.divide(x, length), P.detach(length)
+    wide = widened(x)
+    length = _length(wide, (checks.axis(axis, len(x._shape)),), epsilon)
+    return P.cast(P.divide(wide, length), x._dtype), P.cast(P.detach(length), x._dtype)
 
 
 @operator("cos_sim", "X Y", "Out XNorm YNorm")
@@ -118,16 +119,20 @@ def clip_by_norm(x: Tensor, *, max_norm: float) -> Tensor:
     checks.floats("X", x)
     if not max_norm > 0:
         raise ArgumentError(f"max_norm is {max_norm}, expected more than 0")
-    fixed = P.detach(x)
+    fixed = widened(P.detach(x))
     length = _length(fixed, tuple(range(len(x._shape))), 0)
-    return dead_end(P.multiply(fixed, P.minimum(P.divide(max_norm, length), 1)), x)
+    clipped = P.multiply(fixed, P.minimum(P.divide(max_norm, length), 1))
+    return dead_end(P.cast(clipped, x._dtype), x)
 
 
 @operator("dist", "X Y")
 def dist(x: Tensor, y: Tensor, *, p: float = 2.0) -> Tensor:
     _check_pair(x, y)
-    gaps = P.abs(P.subtract(*align(x, y, -1)))
-    gaps = P.reshape(gaps, (math.prod(gaps._shape),))
+    gaps = P.abs(P.subtract(*align(widened(x), widened(y), -1)))
+    return P.cast(_vector_norm(P.reshape(gaps, (math.prod(gaps._shape),)), p), x._dtype)
+
+
+def _vector_norm(gaps: Tensor, p: float) -> Tensor:
     if p == 0:
         return P.reduce(P.sign(gaps), "sum", (0,))
     if math.isinf(p):

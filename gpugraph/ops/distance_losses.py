@@ -8,6 +8,7 @@ from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError
 from gpugraph.ops import checks
 from gpugraph.ops import primitives as P
+from gpugraph.ops.halves import widened
 from gpugraph.ops.losses import target
 from gpugraph.ops.operator import operator
 from gpugraph.ops.reductions import pick
@@ -85,7 +86,8 @@ def bpr_loss(x: Tensor, label: Tensor) -> Tensor:
     classes = x._shape[-1]
     terms = soft_plus(P.subtract(x, pick(x, label, "bpr_loss: Label")))
     others = P.where(P.equal(label, P.positions(x._place, classes, label._dtype)), 0, terms)
-    return P.divide(P.reduce(others, "sum", (len(x._shape) - 1,)), classes - 1)
+    mean = P.divide(P.reduce(widened(others), "sum", (len(x._shape) - 1,)), classes - 1)
+    return P.cast(mean, x._dtype)
 
 
 @operator(

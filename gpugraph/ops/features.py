@@ -13,6 +13,7 @@ from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError
 from gpugraph.ops import checks
 from gpugraph.ops import primitives as P
+from gpugraph.ops.halves import widened
 from gpugraph.ops.operator import operator
 
 
@@ -46,8 +47,8 @@ def fsp(x: Tensor, y: Tensor) -> Tensor:
         checks.rank(name, tensor, 4, 4, "[batch, channels, height, width]")
     checks.shape("Y", y, (x._shape[0], y._shape[1], *x._shape[2:]), "to match X")
     pixels = math.prod(x._shape[2:])
-    first, second = (P.reshape(each, (*each._shape[:2], pixels)) for each in (x, y))
-    return P.divide(P.matmul(first, P.flip(second)), pixels)
+    first, second = (P.reshape(widened(each), (*each._shape[:2], pixels)) for each in (x, y))
+    return P.cast(P.divide(P.matmul(first, P.flip(second)), pixels), x._dtype)
 
 
 def _tree_shares(edges: NDArray[Any], nodes: int, max_depth: int) -> NDArray[Any]:

@@ -16,6 +16,7 @@ from gpugraph.errors import ArgumentError, ShapeError
 from gpugraph.ops import checks
 from gpugraph.ops import primitives as P
 from gpugraph.ops.convolution import channels_first, restored, sliding
+from gpugraph.ops.halves import widened
 from gpugraph.ops.norms import per_channel
 from gpugraph.ops.operator import numbers_in, operator
 from gpugraph.ops.shapes import padded
@@ -183,7 +184,7 @@ def lrn(
     """Divide by a power of the sum of squares over `n` neighbouring channels."""
     if n < 1 or n % 2 == 0:
         raise ArgumentError(f"n is {n}, expected a positive odd number")
-    x = channels_first("X", x, data_format)
+    dtype, x = x._dtype, widened(channels_first("X", x, data_format))
     channels = x._shape[1]
     reach = min(n // 2, channels)
     squares = padded(P.multiply(x, x), (0, 0, reach, reach, 0, 0, 0, 0))
@@ -193,7 +194,8 @@ def lrn(
     )
     for other in others:
         total = P.add(total, other)
-    return restored(P.multiply(x, P.power(P.multiply_add(total, alpha, k), -beta)), data_format)
+    out = P.multiply(x, P.power(P.multiply_add(total, alpha, k), -beta))
+    return restored(P.cast(out, dtype), data_format)
 
 
 def _channels_per_part(x: Tensor, parts: int) -> int:

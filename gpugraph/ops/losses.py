@@ -160,8 +160,9 @@ def sigmoid_cross_entropy_with_logits(
     loss = P.where(counted, P.subtract(soft_plus(x), P.multiply(x, label)), 0)
     if not normalize:
         return loss
-    count = P.reduce(P.cast(counted, x._dtype), "sum", tuple(range(len(x._shape))))
-    return P.divide(loss, P.maximum(count, 1))
+    loss = widened(loss)
+    count = P.reduce(P.cast(counted, loss._dtype), "sum", tuple(range(len(x._shape))))
+    return P.cast(P.divide(loss, P.maximum(count, 1)), x._dtype)
 
 
 @operator("bce_loss", "X Label")
@@ -213,12 +214,12 @@ def nll_loss(
         flat = P.reshape(P.where(ignored, 0, label), (math.prod(label._shape),))
         weights = P.reshape(pick(P.detach(weight), flat, "nll_loss: Label"), label._shape)
         weights = P.where(ignored, 0, weights)
-    loss, count = P.where(ignored, 0, P.negative(P.multiply(chosen, weights))), total(weights)
-    if reduction == "none":
-        return P.reshape(loss, (samples, *rest)), count
-    if reduction == "sum":
-        return total(loss), count
-    return P.divide(total(loss), P.where(P.equal(count, 0), 1, count)), count
+    loss = widened(P.where(ignored, 0, P.negative(P.multiply(chosen, weights))))
+    out = P.reshape(loss, (samples, *rest)) if reduction == "none" else total(loss)
+    count = total(widened(weights))
+    if reduction == "mean":
+        out = P.divide(out, P.where(P.equal(count, 0), 1, count))
+    return P.cast(out, x._dtype), P.cast(count, x._dtype)
 
 
 @operator("kldiv_loss", "X Target", "Loss")
@@ -231,7 +232,7 @@ def kldiv_loss(x: Tensor, wanted: Tensor, *, reduction: str = "mean") -> Tensor:
     if reduction == "none":
         return loss
     count = {"sum": 1, "mean": math.prod(x._shape), "batchmean": math.prod(x._shape[:1])}
-    return P.divide(total(loss), count[reduction])
+    return P.cast(P.divide(total(widened(loss)), count[reduction]), x._dtype)
 
 
 @operator("label_smooth", "X PriorDist?")

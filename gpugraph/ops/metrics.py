@@ -15,6 +15,7 @@ from gpugraph.core.tensor import Tensor
 from gpugraph.errors import OutOfRangeError, ShapeError
 from gpugraph.ops import checks
 from gpugraph.ops import primitives as P
+from gpugraph.ops.halves import widened
 from gpugraph.ops.losses import total
 from gpugraph.ops.operator import operator
 from gpugraph.ops.parts import part
@@ -124,7 +125,7 @@ def auc(
     samples, classes = predicted._shape
     checks.indices("Label", label)
     checks.shape("Label", label, (samples, 1), "for one label per sample")
-    chance = part(P.detach(predicted), 1, classes - 1, classes)
+    chance = part(widened(P.detach(predicted)), 1, classes - 1, classes)
     valid = P.logical_and(P.less_equal(0, chance), P.less_equal(chance, 1))
     bins = P.cast(P.where(valid, P.multiply(chance, num_thresholds), -1), INT64)
     what = "auc: Predict must lie in [0, 1]; its bin"

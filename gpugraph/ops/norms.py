@@ -361,6 +361,8 @@ def spectral_norm(
     for name, vector, length in (("U", u, height), ("V", v, before * after)):
         checks.same_dtype("Weight", weight, name, vector)
         checks.shape(name, vector, (length,), f"for Weight of shape {list(shape)}")
+    dtype = weight._dtype
+    weight, u, v = map(widened, (weight, u, v))
     fixed = P.reshape(P.detach(weight), (before, height, after))
     u, v = P.reshape(P.detach(u), (1, height, 1)), P.reshape(P.detach(v), (before, 1, after))
 
@@ -376,4 +378,4 @@ def spectral_norm(
     # the derivative only if g is uniform. The second term, whose value is zero, gives it.
     share = P.divide(P.reduce(fixed, "sum", (0, 1, 2)), P.multiply(sigma, sigma))
     slant = P.multiply(outer, P.subtract(fixed, live))
-    return P.reshape(P.multiply_add(slant, share, P.divide(live, sigma)), shape)
+    return P.cast(P.reshape(P.multiply_add(slant, share, P.divide(live, sigma)), shape), dtype)

@@ -14,6 +14,7 @@ from gpugraph.errors import ShapeError
 from gpugraph.ops import checks
 from gpugraph.ops import primitives as P
 from gpugraph.ops.convolution import channels_first, check_filter, sliding
+from gpugraph.ops.halves import widened
 from gpugraph.ops.operator import operator
 from gpugraph.ops.parts import part
 
@@ -37,7 +38,7 @@ def _sampled(x: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
     for row, down in _neighbours(rows, height):
         for column, across in sideways:
             pixels = P.gather(table, P.add(P.multiply(row, width), column), "a position")
-            weights = P.reshape(P.multiply(down, across), (*rows._shape, 1))
+            weights = P.reshape(P.cast(P.multiply(down, across), x._dtype), (*rows._shape, 1))
             total = P.multiply_add(pixels, weights, total)
     return total
 
@@ -54,6 +55,7 @@ def grid_sampler(x: Tensor, grid: Tensor) -> Tensor:
     checks.rank("Grid", grid, 4, 4, "[batch, height, width, 2]")
     (batch, channels, height, width), (_, tall, wide, _) = x._shape, grid._shape
     checks.shape("Grid", grid, (batch, tall, wide, 2), f"for X of shape {list(x._shape)}")
+    grid = widened(grid)
     columns, rows = (
         P.multiply(P.add(_coordinate(grid, 3, i, (batch, tall * wide)), 1), (length - 1) / 2)
         for i, length in enumerate((width, height))
@@ -127,11 +129,11 @@ def _deformed(
             )
 
     flat = batch * parts, taps * size[0] * size[1]
-    pairs, steps = P.reshape(offset, (flat[0], taps, 2, *size)), np.indices((*window.size, *size))
-    moved = []
+    pairs = P.reshape(widened(offset), (flat[0], taps, 2, *size))
+    steps, moved = np.indices((*window.size, *size)), []
     for i in (0, 1):
         start = steps[i] * window.dilation[i] + steps[2 + i] * window.stride[i] - window.before[i]
-        origins = P.constant(x._place, start.ravel().astype(x._dtype))
+        origins = P.constant(x._place, start.ravel().astype(pairs._dtype))
         at = P.add(_coordinate(pairs, 2, i, flat), origins)
         # Offsets start at 0, which puts padded taps at exactly -1: no gradient there in Paddle.
         moved.append(P.where(P.greater(at, -1), at, P.detach(at)))

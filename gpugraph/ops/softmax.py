@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from gpugraph.backends.norms import Norms
+from gpugraph.core.dtypes import FLOAT16, VarType
 from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ShapeError
 from gpugraph.ops import checks, fast, unary
@@ -42,4 +43,8 @@ def log_softmax(x: Tensor, axis: int) -> Tensor:
     """The operators `softmax` and `log`, merged where that cannot be seen."""
     if fast.unobserved(x) and row_kernels("softmax", x, axis):
         return P.softmax(x, _LOWEST_LOGIT, True)
+    if isinstance(x, Tensor) and x._dtype == FLOAT16:
+        # A probability that float16 rounds to 0 has a logarithm that it holds well.
+        wide = unary.cast(x, in_dtype=VarType.FP16, out_dtype=VarType.FP32)
+        return unary.cast(log_softmax(wide, axis), in_dtype=VarType.FP32, out_dtype=VarType.FP16)
     return unary.log(softmax(x, axis=axis))

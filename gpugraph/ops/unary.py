@@ -12,6 +12,7 @@ from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError
 from gpugraph.ops import checks
 from gpugraph.ops import primitives as P
+from gpugraph.ops.halves import widened
 from gpugraph.ops.operator import operator
 
 
@@ -145,12 +146,13 @@ def softshrink(x: Tensor, *, lambda_: float = 0.5) -> Tensor:
 @operator("gelu")
 def gelu(x: Tensor, *, approximate: bool = False) -> Tensor:
     checks.floats("X", x)
+    dtype = x._dtype
     if approximate:
-        root = math.sqrt(2 / math.pi)
+        x, root = widened(x), math.sqrt(2 / math.pi)
         curve = P.tanh(P.multiply(x, P.multiply_add(P.multiply(x, x), 0.044715 * root, root)))
     else:
         curve = P.erf(P.multiply(x, math.sqrt(0.5)))
-    return P.multiply(x, P.multiply_add(curve, 0.5, 0.5))
+    return P.cast(P.multiply(x, P.multiply_add(curve, 0.5, 0.5)), dtype)
 
 
 @operator("hard_sigmoid")

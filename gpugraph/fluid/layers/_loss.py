@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from gpugraph.core.tensor import Tensor
-from gpugraph.fluid._arguments import number
+from gpugraph.fluid._arguments import in_single, number
 from gpugraph.fluid.layers._elementwise import cast, equal
 from gpugraph.fluid.layers._nn import matmul
 from gpugraph.fluid.layers._reduction import reduce_mean, reduce_sum
@@ -127,6 +127,10 @@ def dice_loss(
     input: Tensor, label: Tensor, epsilon: float = 1e-5, name: str | None = None
 ) -> Tensor:
     """The mean over samples of 1 less the Dice overlap of probabilities and labels."""
+    return in_single(lambda x: _dice_loss(x, label, epsilon), input)
+
+
+def _dice_loss(input: Tensor, label: Tensor, epsilon: float) -> Tensor:
     wanted = cast(one_hot(label, input.shape[-1]), input.dtype)
     axes = list(range(1, len(input.shape)))
     sizes = reduce_sum(input, axes) + reduce_sum(wanted, axes)
@@ -168,6 +172,10 @@ def teacher_student_sigmoid_loss(
 
 def npair_loss(anchor: Tensor, positive: Tensor, labels: Tensor, l2_reg: float = 0.002) -> Tensor:
     """The mean N-pair loss of metric learning, plus a penalty on the embeddings' lengths."""
+    return in_single(lambda x, y: _npair_loss(x, y, labels, l2_reg), anchor, positive)
+
+
+def _npair_loss(anchor: Tensor, positive: Tensor, labels: Tensor, l2_reg: float) -> Tensor:
     same = cast(equal(reshape(labels, [-1, 1]), reshape(labels, [1, -1])), anchor.dtype)
     shares = binary.elementwise_div(same, reduce_sum(same, 1, keep_dim=True))
     similarity = matmul(anchor, positive, transpose_y=True)

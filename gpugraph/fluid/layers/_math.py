@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from gpugraph.core.dtypes import VarType
 from gpugraph.core.tensor import Tensor
-from gpugraph.fluid._arguments import integer, number, stored
+from gpugraph.fluid._arguments import in_single, integer, number, stored
 from gpugraph.fluid.layers._reduction import reduce_max, reduce_sum
 from gpugraph.ops import algebra, binary, checks, diagonals, methods, predicates, shapes, unary
 
@@ -39,12 +38,14 @@ def logsumexp(
     name: str | None = None,
 ) -> Tensor:
     """`log(reduce_sum(exp(x)))` along `dim`, without overflow."""
-    top = methods.detach(reduce_max(x, dim, keep_dim=True))
-    # An infinite maximum cannot be taken out of the sum.
-    limit = 6e4 if top.dtype == VarType.FP16 else 3e38
-    top = unary.clip(top, min=-limit, max=limit)
-    total = reduce_sum(unary.exp(binary.elementwise_sub(x, top)), dim, keepdim)
-    return stored(binary.elementwise_add(unary.log(total), reduce_max(top, dim, keepdim)), out)
+
+    def formula(x: Tensor) -> Tensor:
+        # An infinite maximum cannot be taken out of the sum.
+        top = unary.clip(methods.detach(reduce_max(x, dim, keep_dim=True)), min=-3e38, max=3e38)
+        total = reduce_sum(unary.exp(binary.elementwise_sub(x, top)), dim, keepdim)
+        return binary.elementwise_add(unary.log(total), reduce_max(top, dim, keepdim))
+
+    return stored(in_single(formula, x), out)
 
 
 def addmm(
