@@ -63,6 +63,21 @@ class switched:
         vars(state).update(self._before)
 
 
+class recording:
+    """`switched(recording=on)` at a third of the cost, for what every training step does."""
+
+    __slots__ = ("_before", "_on")
+
+    def __init__(self, on: bool) -> None:
+        self._on = on
+
+    def __enter__(self) -> None:
+        self._before, state.recording = state.recording, self._on
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        state.recording = self._before
+
+
 def outside_guard(what: str) -> ModeError:
     return ModeError(
         f"{what} works only in dygraph mode, since gpugraph builds no static graphs: call it "

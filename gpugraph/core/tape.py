@@ -18,6 +18,7 @@ from gpugraph.errors import GradientError
 Edge = tuple["Node", Any, Sequence[Any]]
 
 tick = itertools.count().__next__
+_time = attrgetter("time")
 
 
 class Node:
@@ -40,13 +41,15 @@ class Node:
 
 def _history(roots: Collection[Node], barriers: Collection[Node]) -> list[Node]:
     """Every node that gradients reach from `roots`, oldest first."""
-    seen, stack = set(roots), list(roots)
-    while stack:
-        for parent, _, _ in stack.pop().edges or ():
-            if parent not in seen and not parent.stopped and parent not in barriers:
-                seen.add(parent)
-                stack.append(parent)
-    return sorted(seen, key=attrgetter("time"))
+    seen, found = {*roots, *barriers}, list(roots)
+    for node in found:
+        if node.edges:
+            for parent, _, _ in node.edges:
+                if parent not in seen and not parent.stopped:
+                    seen.add(parent)
+                    found.append(parent)
+    found.sort(key=_time)
+    return found
 
 
 def sources(root: Node) -> list[Any]:
@@ -95,7 +98,8 @@ def walk(
             "retain_graph=True to it, or detach() the value that both use"
         )
     # Each node's gradient so far; a node that is not here is not wanted.
-    pending = dict.fromkeys(history) | seeds
+    pending = dict.fromkeys(history)
+    pending.update(seeds)
     while history:
         node = history.pop()
         gradient = pending.pop(node)

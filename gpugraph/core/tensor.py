@@ -11,7 +11,7 @@ import copy
 import itertools
 import math
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -37,6 +37,7 @@ from gpugraph.errors import ArgumentTypeError, DTypeError, ShapeError
 
 #: Stands for a gradient of zeros until somebody needs it.
 _CLEARED = object()
+_new = object.__new__
 _numbers = itertools.count()
 _presence_tests: set[Line] = set()
 
@@ -377,8 +378,7 @@ class Tensor(Variable):
         settings = copy.deepcopy(self._settings(), memo)
         return _rebuild(type(self), self._value_on(self._place), self._place, settings)
 
-    def __hash__(self) -> int:
-        return id(self)
+    __hash__ = object.__hash__  # by identity, though `==` compares elements
 
     if TYPE_CHECKING:  # ops/methods.py adds these, with the other arithmetic and comparisons.
         __add__: ClassVar[Callable[[Tensor, Tensor | float], Tensor]]
@@ -403,19 +403,31 @@ class Parameter(Tensor):
     _structured_name: str | None = None
 
     def _assign(self, array: Array) -> None:
-        super()._assign(array)
+        if self._shared:
+            super()._assign(array)
         if not self._shared:
-            self._place._backend.freeze(array)
+            Revision.current = object()
+            self._data = self._place._backend.freeze(array)
 
 
 def wrap(array: Array, place: Place, kind: type[Tensor] = Tensor) -> Tensor:
     """A tensor over an array that nobody will change."""
-    tensor = object.__new__(kind)
+    tensor = _new(kind)
     tensor._data = array
     tensor._place = place
     tensor._node = None
     tensor._shared = False
     return tensor
+
+
+def assign_all(tensors: Sequence[Tensor], arrays: Sequence[Array]) -> None:
+    """`_assign` for each, with no call for the plain tensors that an optimizer's state is."""
+    Revision.advance()
+    for tensor, array in zip(tensors, arrays, strict=True):
+        if tensor._shared or type(tensor) is not Tensor:
+            tensor._assign(array)
+        else:
+            tensor._data = array
 
 
 def _rebuild(kind: type[Tensor], array: Array, place: Place, settings: dict[str, Any]) -> Tensor:

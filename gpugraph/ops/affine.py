@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from gpugraph.backends.base import Array, Epilogue
+from gpugraph.backends.base import NO_EPILOGUE, Array, Epilogue
 from gpugraph.core.modes import state
 from gpugraph.core.tape import Edge, Node
 from gpugraph.core.tensor import Tensor, wrap
@@ -33,26 +33,26 @@ _ACTIVATIONS: dict[str, tuple[str, tuple[float, ...], Rule]] = {
 def _plain(x: Any, weight: Any, bias: Any, act: str | None, channel_axis: int) -> bool:
     if state.tracer is not None or observers or not (act is None or act in _ACTIVATIONS):
         return False
-    place = state.place
-    for each in (x, weight) if bias is None else (x, weight, bias):
-        if not isinstance(each, Tensor) or each._place is not place:
-            return False
-        if each._data.dtype != x._data.dtype:
-            return False
-    shape = weight._data.shape
-    if x._data.dtype.kind != "f" or len(shape) < 2:
+    if not (isinstance(x, Tensor) and isinstance(weight, Tensor)):
         return False
-    return bias is None or bias._data.shape == (shape[channel_axis],)
+    place, dtype, shape = state.place, weight._data.dtype, weight._data.shape
+    if not (x._place is weight._place is place and x._data.dtype == dtype):
+        return False
+    if dtype.kind != "f" or len(shape) < 2:
+        return False
+    return bias is None or (
+        isinstance(bias, Tensor)
+        and bias._place is place
+        and bias._data.dtype == dtype
+        and bias._data.shape == (shape[channel_axis],)
+    )
 
 
 def _epilogue(bias: Tensor | None, act: str | None) -> Epilogue:
+    if bias is None and act is None:
+        return NO_EPILOGUE
     added = None if bias is None else bias._data
     return Epilogue(added) if act is None else Epilogue(added, None, *_ACTIVATIONS[act][:2])
-
-
-def _flows(x: Tensor | None) -> Node | None:
-    node = None if x is None else x._node
-    return None if node is None or node.stopped else node
 
 
 def _recorded(
@@ -68,11 +68,11 @@ def _recorded(
     if not state.recording:
         return out
     edges: list[Edge] = []
-    if node := _flows(x):
+    if (node := x._node) and not node.stopped:
         edges.append((node, rules[0], (saved(weight), *settings)))
-    if node := _flows(weight):
+    if (node := weight._node) and not node.stopped:
         edges.append((node, rules[1], (saved(x), *settings)))
-    if node := _flows(bias):
+    if bias is not None and (node := bias._node) and not node.stopped:
         edges.append((node, _bias_gradient, ()))
     if edges:
         out._node = Node(result.shape, edges)
@@ -82,15 +82,32 @@ def _recorded(
     return out
 
 
+# Gradients that will not be differentiated go straight to the kernels.
+
+
 def _bias_gradient(g: Tensor) -> Tensor:
-    shape = g._data.shape
-    return P.reshape(P.reduce(g, "sum", (0, *range(2, len(shape)))), shape[1:2])
+    shape, backend = g._data.shape, g._place._backend
+    axes = (0,) if len(shape) == 2 else (0, 2, 3)
+    if state.recording:
+        return P.reshape(P.reduce(g, "sum", axes), shape[1:2])
+    return wrap(backend.reshape(backend.reduce(g._data, "sum", axes), shape[1:2]), g._place)
 
 
-_DENSE_RULES = (
-    lambda g, weight: P.matmul(g, P.flip(weight)),
-    lambda g, x: P.matmul(P.flip(x), g),
-)
+def _rows_gradient(g: Tensor, weight: Tensor) -> Tensor:
+    if state.recording:
+        return P.matmul(g, P.flip(weight))
+    backend = g._place._backend
+    return wrap(backend.matmul(g._data, backend.transpose(weight._data, (1, 0))), g._place)
+
+
+def _matrix_gradient(g: Tensor, x: Tensor) -> Tensor:
+    if state.recording:
+        return P.matmul(P.flip(x), g)
+    backend = g._place._backend
+    return wrap(backend.matmul(backend.transpose(x._data, (1, 0)), g._data), g._place)
+
+
+_DENSE_RULES = _rows_gradient, _matrix_gradient
 _CONVOLUTION_RULES = (
     lambda g, weight, window, groups, image: P.conv2d_data_grad(g, weight, window, groups, image),
     lambda g, x, window, groups, image: P.conv2d_weight_grad(x, g, window, groups),
@@ -101,13 +118,13 @@ def dense(x: Tensor, weight: Tensor, bias: Tensor | None, act: str | None) -> Te
     """`act(x @ weight + bias)`."""
     if not _plain(x, weight, bias, act, 1):
         return None
-    shape, (inner, *width) = x._data.shape, weight._data.shape
-    if len(shape) < 2 or len(width) != 1 or shape[-1] != inner:
+    shape, matrix = x._data.shape, weight._data.shape
+    if len(shape) < 2 or len(matrix) != 2 or shape[-1] != matrix[0]:
         return None
-    rows = x if len(shape) == 2 else P.reshape(x, (math.prod(shape[:-1]), inner))
+    rows = x if len(shape) == 2 else P.reshape(x, (math.prod(shape[:-1]), matrix[0]))
     result = x._place._backend.matmul(rows._data, weight._data, _epilogue(bias, act))
     out = _recorded(result, (rows, weight, bias), _DENSE_RULES, (), act)
-    return out if rows is x else P.reshape(out, (*shape[:-1], *width))
+    return out if rows is x else P.reshape(out, (*shape[:-1], matrix[1]))
 
 
 def convolution(

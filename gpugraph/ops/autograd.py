@@ -9,7 +9,7 @@ from typing import Any
 from gpugraph.backends.layout import Shape
 from gpugraph.core import tape
 from gpugraph.core.dtypes import conversion_advice
-from gpugraph.core.modes import current_place, state, switched
+from gpugraph.core.modes import current_place, recording, state
 from gpugraph.core.tape import Edge, Node
 from gpugraph.core.tensor import Tensor, wrap
 from gpugraph.errors import (
@@ -87,7 +87,7 @@ def backward(
     `retain_graph`.
     """
     current_place("backward")
-    if not isinstance(backward_strategy, BackwardStrategy | None):
+    if backward_strategy is not None and not isinstance(backward_strategy, BackwardStrategy):
         raise ArgumentTypeError(
             f"backward: the first argument is a BackwardStrategy, not {type(backward_strategy)}; "
             "to weight the gradient, multiply this tensor or use grad(grad_outputs=...)"
@@ -103,14 +103,16 @@ def backward(
         warnings.warn(f"backward() did nothing: {why}", stacklevel=2)
         return
     reached: list[Any] = []
-    with switched(recording=False):
+    with recording(False):
         for node, g in _walk("backward", {root: _ones_like(self)}, retain=retain_graph):
             if not node.edges:
                 reached += getattr(node, "owners", ())
             elif not retain_graph:
                 node.owners = reached
-            adding = accumulate and isinstance(node.grad, Tensor)
-            node.grad = P.add(node.grad, g) if adding else wrap(g._data, g._place)
+            if accumulate and isinstance(node.grad, Tensor):
+                node.grad = P.add(node.grad, g)
+            else:
+                node.grad = wrap(g._data, g._place)
 
 
 def _listed(name: str, value: Any, *, optional: bool = False) -> list[Any]:
@@ -169,7 +171,7 @@ def grad(
         x._node for x in _listed("no_grad_vars", no_grad_vars, optional=True) if x is not None
     }
     retain = create_graph if retain_graph is None else retain_graph
-    with switched(recording=create_graph):
+    with recording(create_graph):
         seeds: dict[Node, Tensor] = {}
         for index, y in enumerate(ends):
             if y._node is not None:

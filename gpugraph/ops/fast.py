@@ -26,9 +26,8 @@ Backward = Callable[..., Sequence[Array | None]]
 def kernels(name: str, x: Tensor, axis: int) -> Norms | None:
     """The backend, if it offers this kernel for `x`."""
     backend, data = x._place._backend, x._data
-    return (
-        cast(Norms, backend) if 0 not in data.shape and backend.offers(name, data, axis) else None
-    )
+    offered = 0 not in data.shape and backend.offers(name, data, axis)
+    return cast(Norms, backend) if offered else None
 
 
 def unobserved(*inputs: Any) -> bool:
@@ -36,7 +35,10 @@ def unobserved(*inputs: Any) -> bool:
     if state.tracer is not None or observers:
         return False
     place = state.place
-    return all(isinstance(x, Tensor) and x._place is place for x in inputs)
+    for x in inputs:  # noqa: SIM110 (a generator would double the cost)
+        if not isinstance(x, Tensor) or x._place is not place:
+            return False
+    return True
 
 
 def is_tracked(x: Tensor | None) -> bool:

@@ -2,22 +2,46 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import cache
+from operator import attrgetter
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
+from gpugraph.backends.base import Array
 from gpugraph.backends.formula import Scalar
 from gpugraph.backends.layout import DType, Layout
 from gpugraph.backends.updates import Term, Update
+from gpugraph.core.dtypes import FLOAT16
+from gpugraph.core.places import Place
 from gpugraph.core.tensor import Tensor, wrap
 from gpugraph.ops import primitives as P
 
-__all__ = ["Rule", "Term", "each", "mapped", "sums_of_squares", "total_of_squares"]
+__all__ = [
+    "Rule",
+    "Term",
+    "applied",
+    "arrays_of",
+    "each",
+    "grouped",
+    "mapped",
+    "sums_of_squares",
+    "total_of_squares",
+]
 
+K = TypeVar("K", bound=Hashable)
 Rule = Callable[..., Sequence[Term]]
 Row = Sequence[Tensor | Scalar]
+#: Arrays and numbers.
+Job = Sequence[Any]
+
+_data, _dtype = attrgetter("_data"), attrgetter("dtype")
+
+
+@cache
+def _traced(rule: Rule, arity: int) -> Update:
+    return Update(rule, arity)
 
 
 @cache
@@ -32,29 +56,50 @@ def _widened(rule: Rule, halves: tuple[bool, ...], narrow: int) -> Update:
     return Update(wide, len(halves))
 
 
-def _by_dtype(tensors: Sequence[Tensor]) -> dict[DType, list[int]]:
-    groups = defaultdict(list)
-    for i, x in enumerate(tensors):
-        groups[x._data.dtype].append(i)
-    return groups
+def arrays_of(tensors: Iterable[Tensor]) -> list[Array]:
+    return list(map(_data, tensors))
+
+
+def grouped(keys: Sequence[K]) -> dict[K, Sequence[int]]:
+    """The positions of each distinct key."""
+    distinct = dict.fromkeys(keys)
+    if len(distinct) == 1:
+        return {keys[0]: range(len(keys))}
+    return {key: [i for i, own in enumerate(keys) if own == key] for key in distinct}
+
+
+def _by_dtype(tensors: Sequence[Tensor]) -> dict[DType, Sequence[int]]:
+    return grouped(list(map(_dtype, arrays_of(tensors))))
+
+
+def applied(
+    rule: Rule, place: Place, jobs: Sequence[Job], narrow: int = 1
+) -> list[Sequence[Array]]:
+    """`rule` on each job's operands, in one kernel for each dtype of the first operand.
+
+    Other arrays have its shape or no axes, and are float16 only if it is. Float16 is computed in
+    float32, and only the first `narrow` results are rounded back.
+    """
+    groups = grouped([job[0].dtype for job in jobs])
+    if len(groups) != 1:
+        results: dict[int, Sequence[Array]] = {}
+        for members in groups.values():
+            found = applied(rule, place, [jobs[i] for i in members], narrow)
+            results.update(zip(members, found, strict=True))
+        return [results[i] for i in range(len(jobs))]
+    if FLOAT16 in groups:
+        halves = tuple(not isinstance(x, Scalar) and x.dtype == FLOAT16 for x in jobs[0])
+        return place._backend.update_all(jobs, _widened(rule, halves, narrow))
+    return place._backend.update_all(jobs, _traced(rule, len(jobs[0])))
 
 
 def mapped(rule: Rule, rows: Sequence[Row], narrow: int = 1) -> list[Sequence[Tensor]]:
-    """`rule` on each row of operands, in one kernel for each dtype of the first operand.
-
-    Other tensors have its shape or no axes. Float16 is computed in float32, and only the
-    first `narrow` results are rounded back.
-    """
-    firsts: list[Tensor] = [row[0] for row in rows]  # type: ignore[misc]
-    results: list[Sequence[Tensor]] = [()] * len(rows)
-    for dtype, members in _by_dtype(firsts).items():
-        place = firsts[members[0]]._place
-        jobs = [[x._data if isinstance(x, Tensor) else x for x in rows[i]] for i in members]
-        halves = tuple(isinstance(x, Tensor) and x._dtype == np.float16 for x in rows[members[0]])
-        update = _widened(rule, halves, narrow if dtype == np.float16 else 0)
-        for i, arrays in zip(members, place._backend.update_all(jobs, update), strict=True):
-            results[i] = [wrap(array, place) for array in arrays]
-    return results
+    """`applied` for rows of tensors, all on one place, and numbers."""
+    if not rows:
+        return []
+    place = cast(Tensor, rows[0][0])._place
+    jobs = [[x._data if isinstance(x, Tensor) else x for x in row] for row in rows]
+    return [[wrap(x, place) for x in arrays] for arrays in applied(rule, place, jobs, narrow)]
 
 
 def _sums(tensors: Sequence[Tensor]) -> Tensor:

@@ -16,7 +16,6 @@ INTERFACE: int
 MAX_RANK: int
 MAX_OPERANDS: int
 MAX_DEPTH: int
-THIN_ROWS: int
 FUNCTIONS: list[str]
 
 def levels() -> list[str]:
@@ -86,9 +85,6 @@ class Queue:
     ) -> None:
         """`out` is [outputs, height, width, inputs]. A `tile` other than 0 is Winograd's."""
 
-    def transposed_matmul(self, a: Array, b: Array, out: Array, /) -> None:
-        """[batch, k, m] by [batch, k, n]."""
-
     def pool_grad(self, x: Array, dy: Array, w: Window, how: Pooling, out: Array, /) -> None:
         """Only max pooling reads `x`."""
 
@@ -106,10 +102,14 @@ class Queue:
     def side_by_side(self, queues: tuple[Queue, ...], /) -> None:
         """Replay each queue on one thread. They must write to different memory."""
 
-    def matmul(self, a: Array, packed: Array, e: Epilogue, out: Array, /) -> None:
-        """Batched; `packed` may have one row for the whole batch."""
+    def matmul(
+        self, a: Array, b: Array, packed: Array | None, e: Epilogue, out: Array | None, /
+    ) -> Array | None:
+        """For any strides; None unless it `takes` the arrays.
 
-    def thin_matmul(self, a: Array, b: Array, e: Epilogue, out: Array, /) -> None: ...
+        `packed` spares it packing `b`, and may have one row for the whole batch.
+        """
+
     def pool(self, x: Array, w: Window, how: Pooling, out: Array, /) -> None: ...
     def sum(self, x: Array, divisor: float, out: Array, /) -> None:
         """Over axes 0 and 2 of a C-ordered array with four axes."""
@@ -181,9 +181,14 @@ class Queue:
         """None if the program does not take these operands."""
 
     def update(
-        self, program: Program, operands: tuple[Array | Scalar, ...], results: tuple[int, ...], /
-    ) -> list[Array] | None:
-        """Likewise, giving several of the program's float values in one pass. Never recorded."""
+        self,
+        program: Program,
+        jobs: list[Sequence[Array | Scalar]],
+        literals: tuple[Scalar, ...],
+        results: tuple[int, ...],
+        /,
+    ) -> list[list[Array] | None]:
+        """Likewise for each job, giving several float values in one pass. Never recorded."""
 
     def eager(
         self, programs: Sequence[Program], fallback: Callable[..., Array], /

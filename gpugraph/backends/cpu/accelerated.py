@@ -16,7 +16,7 @@ from gpugraph.backends.cpu import chains
 from gpugraph.backends.cpu._native import Queue, empty, has_bfloat16
 from gpugraph.backends.cpu.gradients import GradientLowering
 from gpugraph.backends.cpu.norms import NativeNorms
-from gpugraph.backends.cpu.programs import FLOAT32, program_for, programs_for
+from gpugraph.backends.cpu.programs import FLOAT32, programs_for, update_program
 from gpugraph.backends.cpu.reference import NumpyBackend
 from gpugraph.backends.formula import Formula, Scalar
 from gpugraph.backends.layout import DType, Order, Shape
@@ -119,12 +119,14 @@ class NativeBackend(NativeNorms, NumpyBackend):
     def update_all(
         self, jobs: Sequence[Sequence[Array | Scalar]], update: Update
     ) -> list[Sequence[Array]]:
-        literals, loop = update.literals, super().update_all
-        program = program_for(update.formula, (*jobs[0], *literals)) if jobs else None
+        loop = super().update_all
+        program = update_program(update, tuple(map(type, jobs[0]))) if jobs else None
         if program is None:
             return loop(jobs, update)
-        run, results = self._queue.update, update.results
-        return [run(program, (*job, *literals), results) or loop([job], update)[0] for job in jobs]
+        found: list[Any] = self._queue.update(program, list(jobs), update.literals, update.results)
+        if all(found):
+            return found
+        return [arrays or loop([job], update)[0] for job, arrays in zip(jobs, found, strict=True)]
 
     def reduce(self, x: Array, how: Reduction, axes: Shape, *, out: Array | None = None) -> Array:
         result = self._native.reduce(x, how, axes, out=out)

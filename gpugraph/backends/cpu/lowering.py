@@ -22,7 +22,7 @@ from gpugraph.backends.base import (
     Window,
     zero_dimensional,
 )
-from gpugraph.backends.cpu._native import MAX_RANK, THIN_ROWS, Pooling, Queue, empty, takes
+from gpugraph.backends.cpu._native import MAX_RANK, Pooling, Queue, empty, takes
 from gpugraph.backends.cpu.norms import NativeNorms
 from gpugraph.backends.cpu.programs import FLOAT32, program_for
 from gpugraph.backends.formula import Formula, Scalar
@@ -30,6 +30,8 @@ from gpugraph.backends.layout import CHANNELS_LAST, DType, Index, Order, Shape
 
 #: Elements in the largest weight whose packed form is kept from its first use.
 _SMALL_WEIGHT = 1 << 16
+#: Elements in the largest matrix that an eager product packs sooner than Python finds it packed.
+_TINY_WEIGHT = 1 << 14
 _POINTWISE = Window((1, 1))
 
 
@@ -46,7 +48,7 @@ def takes_epilogue(epilogue: Epilogue) -> bool:
     bias, residual, activation, parameters, _ = epilogue
     if activation == "hard_swish" and not abs(parameters[1]) > 1e-30:  # it must have a reciprocal
         return False
-    return takes(bias, residual) and not any(map(math.isnan, parameters))
+    return takes(bias, residual) and not (parameters and any(map(math.isnan, parameters)))
 
 
 def packed_weights(queue: Queue, weights: Array) -> Array:
@@ -102,13 +104,16 @@ class Lowering(NativeNorms):
             weight, ("pairs", key), lambda: packed_weights(self.immediate, _bfloat16_pairs(weights))
         )
 
-    def _epilogue(self, epilogue: Epilogue, out: Array) -> Epilogue:
+    def _epilogue(self, epilogue: Epilogue, out: Array | None) -> Epilogue:
+        """Its bias dense, and its residual lying like `out`, or else in C order."""
         bias, residual, activation, parameters, affine = epilogue
         if residual is None and (bias is None or bias.flags.c_contiguous):
             return epilogue
         if bias is not None and not bias.flags.c_contiguous:
             bias = self._copied(bias)
-        if residual is not None and not _lie_alike(residual, out):
+        if residual is not None and out is None:
+            residual = self._dense(residual)
+        elif residual is not None and not _lie_alike(residual, out):
             residual = self._copied(residual, layout.order_of(out))
         return Epilogue(bias, residual, activation, parameters, affine)
 
@@ -172,16 +177,11 @@ class Lowering(NativeNorms):
     ) -> Array | None:
         if how == "prod" or not takes(x, out):
             return None
-        if out is None:
-            out = floats(tuple([1 if axis in axes else n for axis, n in enumerate(x.shape)]))
-        order, shape = _walk(x.shape, x.strides, axes)
-        if shape is None:
-            order = (
-                *(axis for axis in order if axis not in axes),
-                *(a for a in order if a in axes),
-            )
-            x, shape = self._copied(x, order), (1, out.size, x.size // out.size, 1)
-        terms, sums = x.transpose(order).reshape(shape), out.transpose(order)
+        kept, order, shape = _reduction(x.shape, x.strides, axes)
+        out = sums = empty(kept, FLOAT32, ()) if out is None else out
+        if order:
+            x, sums = x.transpose(order), out.transpose(order)
+        terms = (x if x.flags.c_contiguous else self._copied(x)).reshape(shape)
         total = sums if sums.flags.c_contiguous else floats(sums.shape)
         if how in ("max", "min"):
             self.queue.extreme(terms, how == "max", total)
@@ -200,45 +200,27 @@ class Lowering(NativeNorms):
         *,
         out: Array | None = None,
     ) -> Array | None:
-        if not takes(a, b, out) or not (epilogue is NO_EPILOGUE or takes_epilogue(epilogue)):
-            return None
-        out = floats((*a.shape[:-1], b.shape[-1])) if out is None else out
         if epilogue is not NO_EPILOGUE:
+            if not (takes(a, b, out) and takes_epilogue(epilogue)):
+                return None
             epilogue = self._epilogue(epilogue, out)
-        if not adjacent(a, -1):
-            if epilogue is NO_EPILOGUE and adjacent(a, -2) and adjacent(b, -1):
-                left, right, sums = (a, b, out) if a.ndim == 3 else (a[None], b[None], out[None])
-                self.queue.transposed_matmul(left.swapaxes(1, 2), right, sums)
-                return out
-            a = self._copied(a)
-        matrices, result = b, out
-        if a.ndim == 2:
-            a, matrices, result = a[None], b[None], out[None]
-            if epilogue.residual is not None:
-                epilogue = epilogue._replace(residual=epilogue.residual[None])
+        tiny = b.size <= _TINY_WEIGHT and self.queue is self.immediate and factors is FLOAT32
+        if tiny or not (self.backend.is_frozen(b) and takes(a, b, out)):
+            return self.queue.matmul(a, b, None, epilogue, out)
 
-        if result.shape[2] == 1 and result.shape[1] > THIN_ROWS and epilogue is NO_EPILOGUE:
-            # A single column would use one lane of each vector; transposed, it is a single row.
-            row = matrices if adjacent(matrices, 1) else self._copied(matrices)
-            self.queue.thin_matmul(
-                row.swapaxes(1, 2), a.swapaxes(1, 2), epilogue, result.swapaxes(1, 2)
-            )
-            return out
-        thin = a.shape[1] <= THIN_ROWS and (adjacent(b, -1) or adjacent(b, -2))
-        if thin and not self.backend.is_frozen(b):
-            self.queue.thin_matmul(a, matrices, epilogue, result)
-            return out
-        distinct = matrices if matrices.strides[0] else matrices[:1]
-        weights = distinct.transpose(0, 2, 1)[:, :, None, None]
-        if factors != FLOAT32 and len(distinct) == 1 and self.backend.is_frozen(b):
+        matrices = b[None] if b.ndim == 2 else b if b.strides[0] else b[:1]
+        weights = matrices.transpose(0, 2, 1)[:, :, None, None]
+        one_column = b.shape[-1] == 1 and epilogue is NO_EPILOGUE  # it has a faster kernel
+        if factors != FLOAT32 and len(weights) == 1 and not one_column:
+            out = floats((*a.shape[:-1], b.shape[-1])) if out is None else out
             if epilogue.residual is not None:
                 epilogue = epilogue._replace(residual=_as_image(epilogue.residual))
+            image = _as_image(a if adjacent(a, -1) else self._copied(a))
             pairs = self._paired(b, "matmul", weights)
-            self.queue.conv_pairs(_as_image(a), pairs, _POINTWISE, epilogue, _as_image(result))
+            self.queue.conv_pairs(image, pairs, _POINTWISE, epilogue, _as_image(out))
             return out
         packed = self._prepared(b, "matmul", lambda queue: packed_weights(queue, weights))
-        self.queue.matmul(a, packed, epilogue, result)
-        return out
+        return self.queue.matmul(a, b, packed, epilogue, out)
 
     def _pool(self, x: Array, window: Window, how: Pooling, out: Array | None) -> Array | None:
         if out is None:
@@ -259,7 +241,8 @@ class Lowering(NativeNorms):
 
 
 def _as_image(matrices: Array) -> Array:
-    return matrices.swapaxes(1, 2)[:, :, None]
+    batch = matrices if matrices.ndim == 3 else matrices[None]
+    return batch.swapaxes(1, 2)[:, :, None]
 
 
 def _lie_alike(x: Array, y: Array) -> bool:
@@ -267,11 +250,16 @@ def _lie_alike(x: Array, y: Array) -> bool:
 
 
 @lru_cache(1024)
-def _walk(shape: Shape, strides: Shape, axes: Shape) -> tuple[Order, Shape | None]:
-    """An array's order in memory, and its shape for a reduction unless it must be copied."""
+def _reduction(shape: Shape, strides: Shape, axes: Shape) -> tuple[Shape, Order, Shape]:
+    """The result's shape, the order to read the axes in (empty for theirs), and the merged axes."""
     x = layout.Layout(shape, strides, FLOAT32)
+    kept = tuple(1 if axis in axes else n for axis, n in enumerate(shape))
     order = layout.order_of(x)
-    return order, _alternating(shape, order, axes) if layout.is_dense(x, order) else None
+    merged = _alternating(shape, order, axes) if layout.is_dense(x, order) else None
+    if merged is None:
+        order = tuple(sorted(order, key=axes.__contains__))
+        merged = (1, math.prod(kept), math.prod(shape[axis] for axis in axes), 1)
+    return kept, () if list(order) == sorted(order) else order, merged
 
 
 def _alternating(shape: Shape, order: Order, axes: Shape) -> Shape | None:

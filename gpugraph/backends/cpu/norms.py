@@ -109,10 +109,14 @@ class NativeNorms(Norms):
         self, x: Array, label: Array, ignore_index: int, what: str
     ) -> tuple[Array, Array]:
         x, label, length = self._dense(x), self._labels(label), x.shape[-1]
-        if label.dtype != FLOAT32:
+        rows = x.shape[:-1]
+        loss, statistics = np.empty((*rows, 1), FLOAT32), np.empty((*rows, 2), FLOAT32)
+        try:
+            self.queue.cross_entropy(x, label, None, length, ignore_index, statistics, loss)
+        except ValueError:
+            # The kernel checks the labels, but does not name a bad one.
             check_range(label[label != ignore_index], length, what)
-        loss, statistics = (np.empty((*x.shape[:-1], n), FLOAT32) for n in (1, 2))
-        self.queue.cross_entropy(x, label, None, length, ignore_index, statistics, loss)
+            raise
         return loss, statistics
 
     def cross_entropy_grad(

@@ -11,6 +11,7 @@ import numpy as np
 from gpugraph.backends.base import Array
 from gpugraph.backends.cpu._native import FUNCTIONS, MAX_OPERANDS, Program
 from gpugraph.backends.formula import BOOL, RESULT_DTYPES, Formula, Scalar
+from gpugraph.backends.updates import Update
 
 FLOAT32 = np.dtype(np.float32)
 
@@ -29,6 +30,13 @@ def programs_for(formula: Formula) -> list[Program]:
     kinds = "fsb" if formula.arity <= 3 else "fs" if formula.arity <= 5 else "f"
     mixes = map("".join, itertools.product(kinds, repeat=formula.arity))
     return [program for kinds in mixes if (program := _translate(formula, kinds)) is not None]
+
+
+@lru_cache(maxsize=256)
+def update_program(update: Update, types: tuple[type, ...]) -> Program | None:
+    """For jobs whose operands have these types. It declines arrays that are not float32."""
+    kinds = "".join("f" if issubclass(kind, np.ndarray) else "s" for kind in types)
+    return _translate(update.formula, kinds + "s" * len(update.literals))
 
 
 @lru_cache(maxsize=4096)

@@ -58,7 +58,7 @@ def _nhwc(x: Array) -> Array:
 def check_range(index: Array, length: int, what: str) -> None:
     if index.size and (index.min() < 0 or index.max() >= length):
         bad = index[(index < 0) | (index >= length)][0]
-        raise OutOfRangeError(f"{what} must lie in [0, {length}), but holds {bad}")
+        raise OutOfRangeError(f"{what} must lie in [0, {length}), but holds {bad}") from None
 
 
 class _Memory:
@@ -133,7 +133,8 @@ class NumpyBackend(Backend):
         return out
 
     def fill(self, value: Scalar, *, out: Array) -> Array:
-        out[...] = zero_dimensional(value, out.dtype)
+        # Every dtype holds 0 and 1, so the usual values skip the slow conversion.
+        out[...] = value if value in (0, 1) else zero_dimensional(value, out.dtype)
         return out
 
     def _store(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from gpugraph.core.tensor import Parameter, Tensor
 from gpugraph.errors import ArgumentError
 from gpugraph.fluid.optimizer import _formulas
-from gpugraph.fluid.optimizer._base import Clip, Decay, Optimizer, Pairs, Parameters
+from gpugraph.fluid.optimizer._base import Clip, Decay, Optimizer, Pairs, Parameters, parameters_of
 from gpugraph.fluid.optimizer._rate import Rate
 from gpugraph.ops import many, sparse
 
@@ -48,11 +48,6 @@ class _Averaging(Optimizer):
         # As in Paddle, the powers of a tensor start from the default.
         return _USUAL_BETAS[slot] if isinstance(beta, Tensor) else float(np.float32(beta))
 
-    def _columns(self, slots: Sequence[str], pairs: Pairs) -> list[list[Tensor]]:
-        parameters = [p for p, _ in pairs]
-        keys = self._keys_of(parameters)
-        return [self._column(slot, parameters, keys) for slot in slots]
-
 
 class AdamOptimizer(_Averaging):
     """Adam as in Paddle 1.8, where `epsilon` is added before the bias correction.
@@ -85,22 +80,22 @@ class AdamOptimizer(_Averaging):
     def _apply_rule(self, pairs: Pairs, decay: bool) -> None:
         beta1, beta2 = self._checked_betas()
         constants = beta1, 1 - beta1, beta2, 1 - beta2, self._epsilon
-        firsts, seconds = self._columns(self._power_slots, pairs)
+        firsts, seconds = self._columns(self._power_slots, parameters_of(pairs))
         powers = zip(self._advanced(firsts, beta1), self._advanced(seconds, beta2), strict=True)
-        dense, settings = [], []
-        for (p, g), (power1, power2) in zip(pairs, powers, strict=True):
+        dense, corrections = [], []
+        for pair, (power1, power2) in zip(pairs, powers, strict=True):
+            p, g = pair
             # Weight decay makes a gradient dense.
-            by_rows = sparse.has_rows(p) and not (p.regularizer or self.regularization)
-            # Paddle's sparse kernel advances the powers before it reads them.
-            ahead1, ahead2 = (beta1, beta2) if by_rows else (1, 1)
-            correction = math.sqrt(1 - power2 * ahead2) / (1 - power1 * ahead1)
-            if by_rows and self._lazy_mode:
-                own = correction, (*constants, sparse.row_sizes(g))
-                self._descend(_formulas.lazy_adam, [(p, g)], False, self._slots, [own])
-            else:
-                dense.append((p, g))
-                settings.append((correction, constants))
-        self._descend(_formulas.adam, dense, decay, self._slots, settings)
+            if sparse.has_rows(p) and not (p.regularizer or self.regularization):
+                # Paddle's sparse kernel advances the powers before it reads them.
+                power1, power2 = power1 * beta1, power2 * beta2
+                if self._lazy_mode:
+                    own, used = [math.sqrt(1 - power2) / (1 - power1)], [sparse.row_sizes(g)]
+                    self._descend(_formulas.lazy_adam, [pair], False, *constants, used, factors=own)
+                    continue
+            dense.append(pair)
+            corrections.append(math.sqrt(1 - power2) / (1 - power1))
+        self._descend(_formulas.adam, dense, decay, *constants, factors=corrections)
 
 
 class AdamaxOptimizer(_Averaging):
@@ -127,9 +122,9 @@ class AdamaxOptimizer(_Averaging):
     def _apply_rule(self, pairs: Pairs, decay: bool) -> None:
         beta1, beta2 = self._checked_betas()
         constants = beta1, 1 - beta1, beta2, self._epsilon
-        (powers,) = self._columns(self._power_slots, pairs)
-        settings = [(1 / (1 - power), constants) for power in self._advanced(powers, beta1)]
-        self._descend(_formulas.adamax, pairs, decay, self._slots, settings)
+        (powers,) = self._columns(self._power_slots, parameters_of(pairs))
+        corrections = [1 / (1 - power) for power in self._advanced(powers, beta1)]
+        self._descend(_formulas.adamax, pairs, decay, *constants, factors=corrections)
 
 
 class LambOptimizer(AdamOptimizer):
@@ -173,7 +168,7 @@ class LambOptimizer(AdamOptimizer):
     def _apply_rule(self, pairs: Pairs, decay: bool) -> None:
         beta1, beta2 = self._checked_betas()
         excluded = self._exclude_from_weight_decay_fn
-        columns = self._columns(self._slots + self._power_slots, pairs)
+        columns = self._columns(self._slots + self._power_slots, parameters_of(pairs))
         rows: list[list[Any]] = []
         for (p, g), first, second, *powers in zip(pairs, *columns, strict=True):
             shrink = 0.0 if excluded and excluded(p) else self._weight_decay
@@ -184,8 +179,7 @@ class LambOptimizer(AdamOptimizer):
         for row, (_, first, second) in zip(rows, results, strict=True):
             row[2]._assign(first._data)
             row[3]._assign(second._data)
-        sums, count = many.sums_of_squares([p for p, _ in pairs] + directions), len(pairs)
+        sums, count = many.sums_of_squares([*parameters_of(pairs), *directions]), len(pairs)
         norms = [(sums[i], sums[count + i], 1.0, 0.0) for i in range(count)]
-        trusts = many.mapped(_formulas.trust, norms)
-        settings = [(1.0, (d, *trust)) for d, trust in zip(directions, trusts, strict=True)]
-        self._descend(_formulas.lamb, pairs, decay, (), settings)
+        trusts = [trust for (trust,) in many.mapped(_formulas.trust, norms)]
+        self._descend(_formulas.lamb, pairs, decay, directions, trusts, slots=())

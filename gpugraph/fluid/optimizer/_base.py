@@ -6,13 +6,16 @@ import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
+from itertools import repeat
+from operator import itemgetter
 from typing import Any, ClassVar, cast
 
 import numpy as np
 
+from gpugraph.backends.base import Array
 from gpugraph.core import tape
-from gpugraph.core.modes import current_place, switched
-from gpugraph.core.tensor import Parameter, Tensor, wrap
+from gpugraph.core.modes import current_place, recording
+from gpugraph.core.tensor import Parameter, Tensor, assign_all, wrap
 from gpugraph.distributed.tensors import take_used_elsewhere
 from gpugraph.errors import ArgumentTypeError, PlaceError
 from gpugraph.fluid.dygraph import _unbuilt
@@ -33,8 +36,15 @@ Pairs = list[tuple[Parameter, Tensor]]
 Parameters = Iterable[Parameter] | None
 Decay = WeightDecayRegularizer | None
 Clip = Callable[[Pairs], Pairs] | None
-#: For each parameter, a factor on the rate and the rule's last operands.
-Settings = Iterable[tuple[float, Sequence[Tensor | float]]]
+#: One of a rule's last operands: a number, or a tensor for each parameter.
+Setting = float | list[Tensor]
+
+
+_first = itemgetter(0)
+
+
+def parameters_of(pairs: Pairs) -> list[Parameter]:
+    return list(map(_first, pairs))
 
 
 @cache
@@ -49,6 +59,25 @@ def _whole(rule: Rule, decay: type | None, device_rate: bool) -> Rule:
         return rule(value, grad, rate, *rest)
 
     return step
+
+
+def _penalized(
+    rule: Rule, pairs: Pairs, penalties: Sequence[Any], jobs: list[Any], device_rate: bool
+) -> list[Sequence[Array]]:
+    """The results of `rule` after weight decay, which joins its kernel if it is of a known kind."""
+    kinds: list[type | None] = [None] * len(jobs)
+    for i, penalty in enumerate(penalties):
+        if type(penalty) in _RULES:
+            kinds[i] = type(penalty)
+            jobs[i] += (float(penalty._regularization_coeff),)
+        elif penalty is not None:
+            p, g = pairs[i]
+            jobs[i] = (jobs[i][0], (g + penalty(p, g, None))._data, *jobs[i][2:])
+    place, results = pairs[0][0]._place, {}
+    for kind, members in many.grouped(kinds).items():
+        found = many.applied(_whole(rule, kind, device_rate), place, [jobs[i] for i in members])
+        results.update(zip(members, found, strict=True))
+    return [results[i] for i in range(len(jobs))]
 
 
 class Optimizer(Stateful):
@@ -135,8 +164,7 @@ class Optimizer(Stateful):
             parameters = list({id(p): p for p in self._listed(parameter_list)}.values())
         else:
             parameters = _reached(loss)
-        pairs = [(p, p._grad_ivar()) for p in parameters if p.trainable]
-        return [(parameter, grad) for parameter, grad in pairs if grad is not None]
+        return [(p, g) for p in parameters if p.trainable and (g := p._grad_ivar()) is not None]
 
     def apply_gradients(self, params_grads: Pairs) -> list[Any]:
         """Take one step with these gradients, after `grad_clip` and weight decay."""
@@ -155,7 +183,7 @@ class Optimizer(Stateful):
         grad_clip: Clip = None,
     ) -> tuple[list[Any], Pairs]:
         """Take one step with the gradients that `loss.backward()` left."""
-        with switched(recording=False):
+        with recording(False):
             pairs = self.backward(
                 loss,
                 startup_program=startup_program,
@@ -168,7 +196,7 @@ class Optimizer(Stateful):
         return done, pairs
 
     def _clip_and_step(self, params_grads: Pairs) -> list[Any]:
-        with switched(recording=False), profiling.span(type(self).__name__, "optimizer"):
+        with recording(False), profiling.span(type(self).__name__, "optimizer"):
             if self._grad_clip is not None:
                 params_grads = self._grad_clip(params_grads)
             if self._is_extended():
@@ -196,7 +224,7 @@ class Optimizer(Stateful):
                 pairs.append((p, g))
             else:
                 pairs.append((p, wrap(p._fitting(g, f"the gradient of {p.name}"), place)))
-        self._settle([p for p, _ in pairs])
+        self._settle(parameters_of(pairs))
         self._create_global_learning_rate()
         return pairs
 
@@ -207,41 +235,44 @@ class Optimizer(Stateful):
         raise NotImplementedError(f"{self._class_name} must define _append_optimize_op")
 
     def _descend(
-        self, rule: Rule, pairs: Pairs, decay: bool, slots: Sequence[str], settings: Settings
+        self,
+        rule: Rule,
+        pairs: Pairs,
+        decay: bool,
+        *settings: Setting,
+        slots: Sequence[str] | None = None,
+        factors: Sequence[float] | None = None,
     ) -> None:
         """Step by `rule(value, grad, rate, *accumulators, *settings)`, in a few kernels.
 
-        The rule returns the new value, and the first so many accumulators.
+        The accumulators are those of `slots`, by default `_slots`. The rule returns the new value,
+        and the first so many of them. Each parameter's rate is multiplied by its one of `factors`.
         """
-        parameters = [p for p, _ in pairs]
-        keys = self._keys_of(parameters)
-        columns = [self._column(slot, parameters, keys) for slot in slots]
-        rate = self._latest_rates[default_main_program()]
-        rates = None
-        if isinstance(rate, Tensor):
-            place = current_place("minimize")
-            rates, rate = many.each(wrap(rate._value_on(place), place), parameters), 1.0
-        groups: dict[type | None, list[list[Any]]] = defaultdict(list)
-        everything = zip(pairs, settings, *columns, strict=False)  # settings may repeat for ever
-        for i, ((p, g), (factor, operands), *held) in enumerate(everything):
-            row = [p, g, rate * factor * float(p.optimize_attr["learning_rate"]), *held, *operands]
-            if rates is not None:
-                row.append(rates[i])
-            penalty: Any = (p.regularizer or self.regularization) if decay else None
-            if type(penalty) in _RULES:
-                row.append(float(penalty._regularization_coeff))
-                groups[type(penalty)].append(row)
-                continue
-            if penalty is not None:
-                row[1] = g + penalty(p, g, None)
-            groups[None].append(row)
-        for kind, rows in groups.items():
-            results = many.mapped(_whole(rule, kind, rates is not None), rows)
-            for row, (value, *accumulators) in zip(rows, results, strict=True):
-                row[0]._assign(value._data)
-                _resuming.note_step(row[0])
-                for i, accumulator in enumerate(accumulators, 3):
-                    row[i]._assign(accumulator._data)
+        if not pairs:
+            return
+        parameters, grads = zip(*pairs, strict=True)
+        place, rate = parameters[0]._place, self._latest_rates[default_main_program()]
+        if on_device := isinstance(rate, Tensor):
+            settings += (many.each(wrap(rate._value_on(place), place), parameters),)
+            rate = 1.0
+        rates = [
+            rate * factor * float(p.optimize_attr["learning_rate"])
+            for p, factor in zip(parameters, factors or repeat(1.0), strict=False)
+        ]
+        held = self._columns(self._slots if slots is None else slots, parameters)
+        columns = [many.arrays_of(parameters), many.arrays_of(grads), rates]
+        for each in (*held, *settings):
+            columns.append(many.arrays_of(each) if type(each) is list else [each] * len(pairs))
+        jobs = list(zip(*columns, strict=True))
+
+        penalties = [p.regularizer or self.regularization for p in parameters] if decay else []
+        if any(penalties):
+            results = _penalized(rule, pairs, penalties, jobs, on_device)
+        else:
+            results = many.applied(_whole(rule, None, on_device), place, jobs)
+        for tensors, arrays in zip((parameters, *held), zip(*results, strict=True), strict=False):
+            assign_all(tensors, arrays)
+        _resuming.note_step(parameters)
 
     # Paddle's hooks for subclasses. One that overrides any is stepped a parameter at a time.
 
@@ -260,7 +291,7 @@ class Optimizer(Stateful):
             self._pairs_to_step(parameters_and_grads),
             default_main_program().global_block(),
         )
-        self._keys_of(parameters := [p for p, _ in pairs])
+        self._keys_of(parameters := parameters_of(pairs))
         self._create_accumulators(block, parameters)
         for pair in pairs:
             self._append_optimize_op(block, pair)
@@ -288,7 +319,7 @@ class Optimizer(Stateful):
 
 def _rounds(pairs: Pairs) -> list[Pairs]:
     """Groups without repeats. As in Paddle, a parameter takes a step each time it is listed."""
-    if len({id(p) for p, _ in pairs}) == len(pairs):
+    if len(dict(pairs)) == len(pairs):
         return [pairs]
     rounds: dict[int, Pairs] = defaultdict(list)
     seen: Counter[int] = Counter()

@@ -48,10 +48,11 @@ def numbered(parameters: Sequence[Parameter]) -> Iterator[tuple[Parameter, int]]
         seen[parameter.name] += 1
 
 
-def note_step(parameter: Parameter) -> None:
+def note_step(parameters: Sequence[Parameter]) -> None:
     """Once trained, a parameter may be saved anew, so the name in its old file proves less."""
-    if parameter._stored_name is not None:
-        vars(parameter).update(_former_name=parameter._stored_name, _stored_name=None)
+    for parameter in parameters:
+        if parameter._stored_name is not None:
+            vars(parameter).update(_former_name=parameter._stored_name, _stored_name=None)
 
 
 def refuse(optimizer: str, problems: Sequence[str]) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import warnings
-from itertools import repeat
 from typing import Any
 
 from gpugraph.fluid.optimizer import _formulas
@@ -18,7 +17,7 @@ class SGDOptimizer(Optimizer):
     type = "sgd"
 
     def _apply_rule(self, pairs: Pairs, decay: bool) -> None:
-        self._descend(_formulas.sgd, pairs, decay, (), repeat((1.0, ())))
+        self._descend(_formulas.sgd, pairs, decay)
 
 
 class MomentumOptimizer(Optimizer):
@@ -47,7 +46,7 @@ class MomentumOptimizer(Optimizer):
 
     def _apply_rule(self, pairs: Pairs, decay: bool) -> None:
         rule = _formulas.nesterov if self._use_nesterov else _formulas.momentum
-        self._descend(rule, pairs, decay, self._slots, repeat((1.0, (self._momentum,))))
+        self._descend(rule, pairs, decay, self._momentum)
 
 
 class AdagradOptimizer(Optimizer):
@@ -73,9 +72,7 @@ class AdagradOptimizer(Optimizer):
         )
 
     def _apply_rule(self, pairs: Pairs, decay: bool) -> None:
-        self._descend(
-            _formulas.adagrad, pairs, decay, self._slots, repeat((1.0, (1.0, 1.0, self._epsilon)))
-        )
+        self._descend(_formulas.adagrad, pairs, decay, 1.0, 1.0, self._epsilon)
 
     def _first_value(self, slot: str) -> float:
         return self.initial_accumulator_value
@@ -103,7 +100,7 @@ class DecayedAdagradOptimizer(Optimizer):
 
     def _apply_rule(self, pairs: Pairs, decay: bool) -> None:
         constants = self._decay, 1 - self._decay, self._epsilon
-        self._descend(_formulas.adagrad, pairs, decay, self._slots, repeat((1.0, constants)))
+        self._descend(_formulas.adagrad, pairs, decay, *constants)
 
 
 class AdadeltaOptimizer(Optimizer):
@@ -128,7 +125,7 @@ class AdadeltaOptimizer(Optimizer):
 
     def _apply_rule(self, pairs: Pairs, decay: bool) -> None:
         constants = self._rho, 1 - self._rho, self._epsilon
-        self._descend(_formulas.adadelta, pairs, decay, self._slots, repeat((1.0, constants)))
+        self._descend(_formulas.adadelta, pairs, decay, *constants)
 
 
 class RMSPropOptimizer(Optimizer):
@@ -158,7 +155,7 @@ class RMSPropOptimizer(Optimizer):
     def _apply_rule(self, pairs: Pairs, decay: bool) -> None:
         rule = _formulas.centered_rmsprop if self._centered else _formulas.rmsprop
         constants = self._rho, 1 - self._rho, self._epsilon, self._momentum
-        self._descend(rule, pairs, decay, self._slots, repeat((1.0, constants)))
+        self._descend(rule, pairs, decay, *constants)
 
 
 class FtrlOptimizer(Optimizer):
@@ -189,7 +186,7 @@ class FtrlOptimizer(Optimizer):
 
     def _apply_rule(self, pairs: Pairs, decay: bool) -> None:
         constants = self._l1, 2 * self._l1, -self._lr_power
-        self._descend(_formulas.ftrl, pairs, decay, self._slots, repeat((1.0, constants)))
+        self._descend(_formulas.ftrl, pairs, decay, *constants)
 
 
 class LarsMomentumOptimizer(Optimizer):
@@ -220,9 +217,8 @@ class LarsMomentumOptimizer(Optimizer):
         sums = many.sums_of_squares([tensor for pair in pairs for tensor in pair])
         norms = zip(sums[::2], sums[1::2], strict=True)
         rows = [(value, grad, self._lars_coeff, shrink) for value, grad in norms]
-        trusts = many.mapped(_formulas.trust, rows)
-        settings = [(1.0, (trust, self._momentum, shrink)) for (trust,) in trusts]
-        self._descend(_formulas.lars, pairs, decay, self._slots, settings)
+        trusts = [trust for (trust,) in many.mapped(_formulas.trust, rows)]
+        self._descend(_formulas.lars, pairs, decay, trusts, self._momentum, shrink)
 
 
 class DpsgdOptimizer(Optimizer):
@@ -250,5 +246,4 @@ class DpsgdOptimizer(Optimizer):
             creation.gaussian_random(shape=g._shape, std=spread, dtype=g.dtype) for g in grads
         ]
         sums = many.sums_of_squares(grads)
-        settings = [(1.0, (*both, self._clip)) for both in zip(noises, sums, strict=True)]
-        self._descend(_formulas.dpsgd, pairs, decay, (), settings)
+        self._descend(_formulas.dpsgd, pairs, decay, noises, sums, self._clip)

@@ -11,7 +11,7 @@ import numpy as np
 
 from gpugraph.core.dtypes import numpy_dtype
 from gpugraph.core.places import CPUPlace
-from gpugraph.core.tensor import Parameter, Tensor, wrap
+from gpugraph.core.tensor import Parameter, Tensor, assign_all, wrap
 from gpugraph.errors import ArgumentError, ArgumentTypeError, WeightsError
 from gpugraph.fluid.dygraph.learning_rate_scheduler import LearningRateDecay
 from gpugraph.fluid.optimizer import _resuming
@@ -48,7 +48,7 @@ class Stateful(Rated):
     def _keys_of(self, parameters: Sequence[Parameter]) -> list[str]:
         keys = self._parameter_keys
         try:
-            return [keys[p] for p in parameters]
+            return list(map(keys.__getitem__, parameters))
         except KeyError:
             taken = set(keys.values())
             for p in parameters:
@@ -67,44 +67,47 @@ class Stateful(Rated):
     def _first_value(self, slot: str) -> float:
         return 0.0
 
-    def _column(self, slot: str, parameters: Sequence[Parameter], keys: list[str]) -> list[Tensor]:
-        """Each parameter's accumulator. New ones are all views of one number."""
-        table = self._slot_table(slot)
-        try:
-            return [table[key] for key in keys]
-        except KeyError:
-            power, first = slot in self._power_slots, self._first_value(slot)
-            numbers: dict[Any, Tensor] = {}
-            for p, key in zip(parameters, keys, strict=True):
-                if key not in table:
-                    place, dtype = CPUPlace() if power else p._place, _resuming.state_dtype(p)
-                    if (place, dtype) not in numbers:
-                        numbers[place, dtype] = P.full(place, (), first, dtype)
-                    first_values = P.broadcast_to(
-                        numbers[place, dtype], (1,) if power else p._shape
-                    )
-                    self._keep_accumulator(slot, p, first_values)
-            return [table[key] for key in keys]
+    def _columns(self, slots: Sequence[str], parameters: Sequence[Parameter]) -> list[list[Tensor]]:
+        """For each slot, each parameter's accumulator."""
+        keys, columns = self._keys_of(parameters), []
+        for slot in slots:
+            table = self._slot_table(slot)
+            try:
+                columns.append(list(map(table.__getitem__, keys)))
+            except KeyError:
+                self._start(slot, [p for p in parameters if self._parameter_keys[p] not in table])
+                columns.append([table[key] for key in keys])
+        return columns
+
+    def _start(self, slot: str, parameters: Sequence[Parameter]) -> None:
+        """Make these parameters' accumulators, all as views of one number."""
+        power, first = slot in self._power_slots, self._first_value(slot)
+        numbers: dict[Any, Tensor] = {}
+        for p in parameters:
+            place, dtype = CPUPlace() if power else p._place, _resuming.state_dtype(p)
+            if (place, dtype) not in numbers:
+                numbers[place, dtype] = P.full(place, (), first, dtype)
+            values = P.broadcast_to(numbers[place, dtype], (1,) if power else p._shape)
+            self._keep_accumulator(slot, p, values)
 
     @staticmethod
     def _advanced(powers: Sequence[Tensor], beta: float) -> list[float]:
         """These powers, which move on to the next, rounded as saved so that resuming is exact."""
-        values = []
+        values, arrays = [], []
         old = new = None
         for power in powers:
             if power._data is not old:  # those that began together share an array
                 old = power._data
                 value, new = old.item(), old * beta
             values.append(value)
-            power._assign(new)
+            arrays.append(new)
+        assign_all(powers, arrays)
         return values
 
     # Paddle's hooks for subclasses
 
     def _create_accumulators(self, block: Any, parameters: Sequence[Parameter]) -> None:
-        keys = self._keys_of(parameters)
-        for slot in self._slots + self._power_slots:
-            self._column(slot, parameters, keys)
+        self._columns(self._slots + self._power_slots, parameters)
 
     def _add_accumulator(
         self,

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, Literal
 
 from gpugraph.backends.base import Array, Backend
 from gpugraph.core.modes import state
@@ -16,6 +16,8 @@ from gpugraph.core.tape import Node, tick
 from gpugraph.core.tensor import Tensor, wrap
 
 Rule = Callable[..., Tensor]
+#: What an argument of a primitive is.
+Kind = Literal["tensor", "viewed", "tensor or number", "setting"]
 
 
 class SavedOutput(Tensor):
@@ -52,12 +54,27 @@ def make(key, bind, {rules}):
         return out
     return primitive
 """
-_UNWRAP = """
+_TENSOR = """
+        place, array{0}, node{0} = x{0}._place, x{0}._data, x{0}._node
+"""
+_UNWRAP: dict[Kind, str] = {
+    "tensor": _TENSOR,
+    # A view of shared memory would change with it.
+    "viewed": """
+        if x{0}._shared:
+            x{0} = saved(x{0})
+"""
+    + _TENSOR,
+    "tensor or number": """
         if isinstance(x{0}, Tensor):
             place, array{0}, node{0} = x{0}._place, x{0}._data, x{0}._node
         else:
             array{0}, node{0} = x{0}, None
-"""
+""",
+    "setting": """
+        array{0} = x{0}
+""",
+}
 _RECORD = """
             if node{0} is not None and not node{0}.stopped:
                 edges.append((node{0}, rule{0}, ({1})))
@@ -90,12 +107,12 @@ def _saving(need: str, names: Sequence[str]) -> str:
 
 def build(
     key: str,
-    names: Sequence[str],
+    kinds: dict[str, Kind],
     rules: dict[str, Rule],
     bind: Callable[[Backend], Callable[..., Array]],
 ) -> Rule:
-    """A primitive of the arguments `names`. Each place binds its kernel once, under `key`."""
-    every = range(len(names))
+    """A primitive of these arguments. Each place binds its kernel once, under `key`."""
+    names, every = list(kinds), range(len(kinds))
     saving = {
         names.index(name): "".join(f"{_saving(need, names)}, " for need in parameters(rule)[1:])
         for name, rule in rules.items()
@@ -103,7 +120,7 @@ def build(
     source = _FUNCTION.format(
         rules=", ".join(f"rule{i}" for i in saving),
         arguments=", ".join(f"x{i}" for i in every),
-        unwrap="".join(map(_UNWRAP.format, every)),
+        unwrap="".join(_UNWRAP[kind].format(i) for i, kind in enumerate(kinds.values())),
         arrays=", ".join(f"array{i}" for i in every),
         tracked=" or ".join(f"node{i} is not None" for i in saving) or "False",
         record="".join(_RECORD.format(*item) for item in saving.items()),

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, ParamSpec
 from gpugraph.backends.formula import Formula
 from gpugraph.backends.layout import DType, Shape
 from gpugraph.core.tensor import Tensor
-from gpugraph.ops.primitives.calls import Rule, build, parameters
+from gpugraph.ops.primitives.calls import Kind, Rule, build, parameters
 
 P = ParamSpec("P")
 #: A tensor to the callers of a primitive, and an array to its shape rule.
@@ -31,23 +31,37 @@ class Spec(NamedTuple):
 SHAPE_RULES: dict[str, Callable[..., Spec]] = {}
 
 
-def primitive(**rules: Rule) -> Callable[[Callable[P, Spec]], Callable[P, Tensor]]:
-    """Declare the primitive of the backend kernel that the decorated shape rule is named after."""
+def primitive(
+    *, view: bool = False, **rules: Rule
+) -> Callable[[Callable[P, Spec]], Callable[P, Tensor]]:
+    """Declare the primitive of the backend kernel that the decorated shape rule is named after.
+
+    Its tensors are the parameters annotated `Operand`. A `view` shares its operand's memory.
+    """
+    operand: Kind = "viewed" if view else "tensor"
 
     def declare(shape_rule: Callable[P, Spec]) -> Callable[P, Tensor]:
-        name = shape_rule.__name__
+        name, types = shape_rule.__name__, shape_rule.__annotations__
         SHAPE_RULES[name] = shape_rule
-        return build(name, parameters(shape_rule), rules, lambda backend: getattr(backend, name))
+        kinds: dict[str, Kind] = {
+            each: operand if types[each] == "Operand" else "setting"
+            for each in parameters(shape_rule)
+        }
+        return build(name, kinds, rules, lambda backend: getattr(backend, name))
 
     return declare
 
 
+def _broadcasting(arguments: str) -> dict[str, Kind]:
+    return dict.fromkeys(arguments.split(), "tensor or number")
+
+
 def elementwise(function: str, arguments: str, /, **rules: Rule) -> Callable[..., Tensor]:
     """Declare a broadcasting function of tensors and Python scalars."""
-    names = arguments.split()
-    return build(function, names, rules, lambda backend: backend.elementwise(function, len(names)))
+    kinds = _broadcasting(arguments)
+    return build(function, kinds, rules, lambda backend: backend.elementwise(function, len(kinds)))
 
 
 def chain(name: str, arguments: str, formula: Formula, /, **rules: Rule) -> Callable[..., Tensor]:
     """Declare several elementwise functions that run as one kernel."""
-    return build(name, arguments.split(), rules, lambda backend: backend.chained(formula))
+    return build(name, _broadcasting(arguments), rules, lambda backend: backend.chained(formula))

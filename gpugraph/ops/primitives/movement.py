@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, Concatenate
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,7 +19,7 @@ from gpugraph.core.tape import Edge, Node
 from gpugraph.core.tensor import Tensor, wrap
 from gpugraph.ops.primitives import arithmetic
 from gpugraph.ops.primitives.calls import Rule
-from gpugraph.ops.primitives.declare import SHAPE_RULES, Operand, P, Spec, primitive
+from gpugraph.ops.primitives.declare import SHAPE_RULES, Operand, Spec, primitive
 
 
 def full(place: Place, shape: Shape, value: Scalar, dtype: DType) -> Tensor:
@@ -63,42 +63,27 @@ def with_gradients(value: Tensor, rules: Sequence[tuple[Tensor, Rule]]) -> Tenso
     return _on_tape(detach(value), [(x._node, rule, ()) for x, rule in rules if x._node])
 
 
-def _viewing(
-    function: Callable[Concatenate[Tensor, P], Tensor],
-) -> Callable[Concatenate[Tensor, P], Tensor]:
-    """A view of shared memory would change with it, so such an input is copied first."""
-
-    def call(x: Tensor, /, *args: P.args, **kwargs: P.kwargs) -> Tensor:
-        return function(identity(x) if x._shared else x, *args, **kwargs)
-
-    return call
-
-
 def _inverse(axes: Order) -> Order:
     return tuple(sorted(range(len(axes)), key=axes.__getitem__))
 
 
-@_viewing
-@primitive(x=lambda g, x_shape: reshape(g, x_shape))
+@primitive(view=True, x=lambda g, x_shape: reshape(g, x_shape))
 def reshape(x: Operand, shape: Shape) -> Spec:
     return Spec(shape, x.dtype)
 
 
-@_viewing
-@primitive(x=lambda g, axes: transpose(g, _inverse(axes)))
+@primitive(view=True, x=lambda g, axes: transpose(g, _inverse(axes)))
 def transpose(x: Operand, axes: Order) -> Spec:
     return Spec(tuple(x.shape[axis] for axis in axes), x.dtype)
 
 
 # The walk sums a broadcast gradient back to its input's shape.
-@_viewing
-@primitive(x=lambda g: g)
+@primitive(view=True, x=lambda g: g)
 def broadcast_to(x: Operand, shape: Shape) -> Spec:
     return Spec(shape, x.dtype)
 
 
-@_viewing
-@primitive(x=lambda g, x_shape, index: unslice(g, x_shape, index))
+@primitive(view=True, x=lambda g, x_shape, index: unslice(g, x_shape, index))
 def slice(x: Operand, index: Index) -> Spec:
     return Spec(tuple(len(positions) for positions in index), x.dtype)
 

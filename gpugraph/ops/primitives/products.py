@@ -10,8 +10,8 @@ from gpugraph.ops.primitives.movement import transpose
 
 def flip(x: Tensor) -> Tensor:
     """Swap the last two axes."""
-    *batch, rows, columns = range(len(x._shape))
-    return transpose(x, (*batch, columns, rows))
+    rank = len(x._data.shape)
+    return transpose(x, (*range(rank - 2), rank - 1, rank - 2))
 
 
 @primitive(a=lambda g, b: matmul(g, flip(b)), b=lambda g, a: matmul(flip(a), g))

@@ -35,6 +35,13 @@ inline PyArrayObject* array_of(PyObject* object, int type) {
   return usable ? array : nullptr;
 }
 
+// Whether it is None, or such an array of float32 that is not empty.
+inline bool takes(nb::handle object) {
+  if (object.is_none()) return true;
+  PyArrayObject* array = array_of(object.ptr(), NPY_FLOAT);
+  return array && PyArray_SIZE(array) > 0;
+}
+
 // Runs `work` while other Python threads go on.
 template <class Work>
 void without_gil(const Work& work) {
@@ -54,7 +61,7 @@ void without_gil(const Work& work) {
   if (error) std::rethrow_exception(error);
 }
 
-// A dense array with these strides. A large one starts on a cache line.
+// A dense array with these strides, or else in C order. A large one starts on a cache line.
 nb::object new_array(PyArray_Descr* dtype, int rank, const Int* shape, const Int* strides);
 
 // A formula of formula.py, for operands that are float32 arrays, boolean arrays or scalars.

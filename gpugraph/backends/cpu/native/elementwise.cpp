@@ -10,6 +10,28 @@ namespace {
 constexpr Int kCachedFloats = 4096;  // all the values of a block, in half a first-level cache
 constexpr Int kTaskElements = 16384;
 
+// A formula's blocks, grouped into tasks of about `task_elements`.
+struct Blocks {
+  Int count, per_task;
+  Loop loop;
+
+  Blocks(const Formula& formula, Int task_elements) {
+    const int row = formula.rank - 2;
+    count = ceil_div(formula.shape[row], formula.block_rows) *
+            ceil_div(formula.shape[row + 1], formula.block_columns);
+    for (int axis = 0; axis < row; ++axis) count *= formula.shape[axis];
+
+    const Int elements = formula.block_rows * formula.block_columns;
+    per_task = ceil_div(task_elements, elements);
+    loop = {ceil_div(count, per_task), count * elements * (formula.step_count + 1) / 4,
+            (formula.arity + formula.step_count) * (round_up(elements, kLine) + kLine)};
+  }
+
+  void run(const Kernels& kernels, const Formula& formula, Int task, Worker& worker) const {
+    kernels.formula(formula, task * per_task, smaller((task + 1) * per_task, count), worker);
+  }
+};
+
 }  // namespace
 
 void prepare_formula(Formula& formula) {
@@ -29,17 +51,26 @@ void prepare_formula(Formula& formula) {
 }
 
 void run_formula(const Kernels& kernels, const Formula& formula) {
-  const int row = formula.rank - 2;
-  Int blocks = ceil_div(formula.shape[row], formula.block_rows) *
-               ceil_div(formula.shape[row + 1], formula.block_columns);
-  for (int axis = 0; axis < row; ++axis) blocks *= formula.shape[axis];
+  const Blocks blocks(formula, kTaskElements);
+  parallel_for(blocks.loop,
+               [&](Int task, Worker& worker) { blocks.run(kernels, formula, task, worker); });
+}
 
-  const Int elements = formula.block_rows * formula.block_columns;
-  const Int per_task = ceil_div(kTaskElements, elements);
-  const Loop loop{ceil_div(blocks, per_task), blocks * elements * (formula.step_count + 1) / 4,
-                  (formula.arity + formula.step_count) * (round_up(elements, kLine) + kLine)};
-  parallel_for(loop, [&](Int task, Worker& worker) {
-    kernels.formula(formula, task * per_task, smaller((task + 1) * per_task, blocks), worker);
+void run_formulas(const Kernels& kernels, const std::vector<Formula>& formulas) {
+  std::vector<Blocks> blocks;
+  std::vector<Int> firsts;  // each formula's first task
+  Loop all{0, 0, 0};
+  for (const Formula& formula : formulas) {
+    const Loop own = blocks.emplace_back(formula, kTaskElements / 2).loop;
+    firsts.push_back(all.tasks);
+    all = {all.tasks + own.tasks, all.cycles + own.cycles, larger(all.scratch, own.scratch)};
+  }
+  parallel_for(all, [&](Int task, Worker& worker) {
+    const Int i = std::upper_bound(firsts.begin(), firsts.end(), task) - firsts.begin() - 1;
+    // The scratch memory holds the scalars of the formula that this thread ran last.
+    if (worker.memo != i) worker.memo = -1;
+    blocks[i].run(kernels, formulas[i], task - firsts[i], worker);
+    worker.memo = i;
   });
 }
 

@@ -15,7 +15,7 @@
 namespace gpugraph {
 namespace {
 
-constexpr int kInterface = 2;
+constexpr int kInterface = 3;
 
 // The kernels that this processor can run, the widest first.
 std::vector<const Kernels*> usable_kernels() {
@@ -87,11 +87,9 @@ nb::object empty(const std::vector<Int>& shape, nb::handle dtype, const std::vec
   return new_array(descr, rank, shape.data(), strides.data());
 }
 
-bool takes(nb::args arrays) {
+bool takes_all(nb::args arrays) {
   for (nb::handle object : arrays) {
-    if (object.is_none()) continue;
-    PyArrayObject* array = array_of(object.ptr(), NPY_FLOAT);
-    if (!array || PyArray_SIZE(array) == 0) return false;
+    if (!takes(object)) return false;
   }
   return true;
 }
@@ -109,7 +107,6 @@ NB_MODULE(_native, m) {
   m.attr("MAX_RANK") = kMaxRank;
   m.attr("MAX_OPERANDS") = kMaxOperands;
   m.attr("MAX_DEPTH") = kMaxDepth;
-  m.attr("THIN_ROWS") = kThinRows;
 #define X(name) #name,
   m.attr("FUNCTIONS") = std::vector<std::string>{GPUGRAPH_FUNCTIONS(X)};
 #undef X
@@ -117,7 +114,7 @@ NB_MODULE(_native, m) {
   m.def("levels", levels);
   m.def("set_thread_count", set_thread_count);
   m.def("empty", empty);
-  m.def("takes", takes);
+  m.def("takes", takes_all);
   m.def("has_bfloat16", has_bfloat16);
   m.def("cache_floats", cache_floats);
   m.def("reserved_memory", reserved_memory);
@@ -152,7 +149,6 @@ NB_MODULE(_native, m) {
       .def("depthwise", &Queue::depthwise)
       .def("depthwise_grad", &Queue::depthwise_grad)
       .def("weight_grad", &Queue::weight_grad)
-      .def("transposed_matmul", &Queue::transposed_matmul)
       .def("pool_grad", &Queue::pool_grad)
       .def("conv_pairs", &Queue::conv_pairs)
       .def("gather", &Queue::gather)
@@ -160,8 +156,8 @@ NB_MODULE(_native, m) {
       .def("uniform", &Queue::uniform)
       .def("extreme", &Queue::extreme)
       .def("side_by_side", &Queue::side_by_side)
-      .def("matmul", &Queue::matmul)
-      .def("thin_matmul", &Queue::thin_matmul)
+      .def("matmul", &Queue::matmul, nb::arg(), nb::arg(), nb::arg().none(), nb::arg(),
+           nb::arg().none())
       .def("pool", &Queue::pool)
       .def("sum", &Queue::sum)
       .def("fused", &Queue::fused, nb::arg(), nb::arg(), nb::arg().none())

@@ -19,6 +19,27 @@ Strided index_of(nb::handle object, Int layers, Int count) {
   return index;
 }
 
+// Makes room for the values that `results` names, like `last`, which holds the last of them.
+nb::list bind_results(Formula& formula, nb::handle last, nb::tuple results) {
+  auto* like = reinterpret_cast<PyArrayObject*>(last.ptr());
+  nb::list arrays;
+  for (nb::handle value : results) {
+    const int step = nb::cast<int>(value) - formula.arity;
+    require(step >= 0 && step < formula.step_count, "results that are steps");
+    if (step == formula.step_count - 1) {
+      arrays.append(last);
+      continue;
+    }
+    nb::object kept = new_array(PyArray_DESCR(like), PyArray_NDIM(like), PyArray_DIMS(like),
+                                PyArray_STRIDES(like));
+    formula.kept_steps[formula.kept_count] = step;
+    formula.kept[formula.kept_count++] =
+        PyArray_BYTES(reinterpret_cast<PyArrayObject*>(kept.ptr()));
+    arrays.append(kept);
+  }
+  return arrays;
+}
+
 }  // namespace
 
 void Queue::submit(Task task, std::initializer_list<Object> used) {
@@ -122,32 +143,29 @@ nb::object Queue::fused(const Program& program, nb::tuple operands, Object out) 
   return result;
 }
 
-nb::object Queue::update(const Program& program, nb::tuple operands, nb::tuple results) {
-  if (records || program.boolean || results.size() > kMaxKept) return nb::none();
-  Formula formula;
-  nb::object last =
-      program.bind(PySequence_Fast_ITEMS(operands.ptr()), operands.size(), nb::none(), formula);
-  if (!last) return nb::none();
-  auto* like = reinterpret_cast<PyArrayObject*>(last.ptr());
-  Int shape[kMaxRank], strides[kMaxRank];
-  std::copy_n(PyArray_DIMS(like), PyArray_NDIM(like), shape);
-  std::copy_n(PyArray_STRIDES(like), PyArray_NDIM(like), strides);
-  nb::list arrays;
-  for (nb::handle value : results) {
-    const int step = nb::cast<int>(value) - formula.arity;
-    if (step < 0 || step >= formula.step_count) throw std::invalid_argument("no such step");
-    if (step == formula.step_count - 1) {
-      arrays.append(last);
+nb::object Queue::update(const Program& program, nb::list jobs, nb::tuple literals,
+                         nb::tuple results) {
+  require(!records, "to run at once");
+  const bool fits = !program.boolean && results.size() <= kMaxKept;
+  nb::list found;
+  std::vector<Formula> formulas;
+  std::vector<nb::object> used;
+  formulas.reserve(jobs.size());
+  for (nb::handle job : jobs) {
+    const nb::object operands = nb::tuple(job) + literals;
+    Formula formula;
+    const nb::object last = program.bind(PySequence_Fast_ITEMS(operands.ptr()), nb::len(operands),
+                                         nb::none(), formula);
+    if (!fits || !last) {
+      found.append(nb::none());
       continue;
     }
-    nb::object kept = new_array(PyArray_DESCR(like), PyArray_NDIM(like), shape, strides);
-    formula.kept_steps[formula.kept_count] = step;
-    formula.kept[formula.kept_count++] =
-        PyArray_BYTES(reinterpret_cast<PyArrayObject*>(kept.ptr()));
-    arrays.append(kept);
+    found.append(bind_results(formula, last, results));
+    formulas.push_back(formula);
+    used.insert(used.end(), {operands, last});
   }
-  evaluate(kernels, formula);
-  return arrays;
+  without_gil([&] { run_formulas(kernels, formulas); });
+  return found;
 }
 
 }  // namespace gpugraph

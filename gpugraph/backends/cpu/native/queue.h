@@ -21,7 +21,7 @@ class Queue {
   void sum(Object x, double divisor, Object out);
   void extreme(Object x, bool largest, Object out);
   nb::object fused(const Program& program, nb::tuple operands, Object out);
-  nb::object update(const Program& program, nb::tuple operands, nb::tuple results);
+  nb::object update(const Program& program, nb::list jobs, nb::tuple literals, nb::tuple results);
   void side_by_side(nb::tuple queues);
 
   // queue_windows.cpp
@@ -38,9 +38,7 @@ class Queue {
   void pool_grad(Object x, Object dy, Object window, Pooling how, Object out);
 
   // queue_matmul.cpp
-  void matmul(Object a, Object packed, Object epilogue, Object out);
-  void thin_matmul(Object a, Object b, Object epilogue, Object out);
-  void transposed_matmul(Object a, Object b, Object out);
+  nb::object matmul(Object a, Object b, Object packed, Object epilogue, Object out);
 
   // queue_norms.cpp
   void batch_norm(Object x, Object norm, Int inner, Object out);
@@ -64,6 +62,10 @@ class Queue {
  private:
   // A recorded task keeps alive the objects whose memory it uses.
   void submit(Task task, std::initializer_list<Object> used);
+
+  // For `matmul`: new arrays that the queue fills from a view of `owner`.
+  nb::object copied(const Strided& x, Object owner);
+  nb::object panels_of(const Strided& b, Object owner);
 
   std::vector<Task> tasks_;
   std::vector<nb::object> kept_;

@@ -1,57 +1,136 @@
-// The Queue's matrix products.
+// The Queue's matrix product, which chooses its kernel by the operands' shapes and strides.
+
+#include <algorithm>
+#include <utility>
 
 #include "queue.h"
 
 namespace gpugraph {
+namespace {
 
-void Queue::matmul(Object a, Object packed, Object epilogue, Object out) {
-  const Strided x = floats(a, 3), y = floats(writable(out), 3);
-  require(x.shape[0] == y.shape[0] && x.shape[1] == y.shape[1], "matching matrices");
-  Conv conv{};
-  conv.x = matrix(x);
-  conv.y = matrix(y);
-  conv.window = {1, 1, 1, 1, 0, 0, 1, 1};
-  conv.epilogue = epilogue_of(epilogue, out, y.shape[2]);
-  conv.x_group = x.float_stride(0);
-  conv.y_group = y.float_stride(0);
-  attach_weights(kernels, conv, packed, y.shape[0]);
-  submit(conv_task(kernels, conv, y.shape[0]), {a, packed, epilogue, out});
+// One matrix or a batch of them, with three axes.
+Strided batch_of(nb::handle object) {
+  const Strided x = strided(object);
+  if (x.rank != 2) return floats(object, 3);
+  return {x.data, x.itemsize, 3, {1, x.shape[0], x.shape[1]}, {0, x.strides[0], x.strides[1]}};
 }
 
-void Queue::thin_matmul(Object a, Object b, Object epilogue, Object out) {
-  const Strided x = floats(a, 3), w = floats(b, 3), y = floats(writable(out), 3);
-  require(x.shape[0] == y.shape[0] && w.shape[0] == y.shape[0] && x.shape[1] == y.shape[1] &&
-              x.shape[2] == w.shape[1] && w.shape[2] == y.shape[2] && y.shape[1] <= kThinRows,
-          "matching matrices");
-  require(adjacent(x, 2) && adjacent(y, 2) && (adjacent(w, 1) || adjacent(w, 2)),
-          "adjacent elements");
-  const ThinMatmul job{.a = x.floats(),
-                       .b = w.floats(),
+Strided transposed(Strided x) {
+  std::swap(x.shape[1], x.shape[2]);
+  std::swap(x.strides[1], x.strides[2]);
+  return x;
+}
+
+nb::object new_floats(int rank, const Int* shape) {
+  static PyArray_Descr* const dtype = PyArray_DescrFromType(NPY_FLOAT);
+  return new_array(dtype, rank, shape, nullptr);
+}
+
+bool does_nothing(const Epilogue& epilogue) {
+  return !epilogue.bias && !epilogue.residual && epilogue.activation == Function::to_float32 &&
+         epilogue.low == -kInfinity && epilogue.high == kInfinity;
+}
+
+// The weight gradient's kernel, which reads the columns of `a` and the rows of `b`.
+Task outer_product(const Kernels& kernels, const Strided& a, const Strided& b, float* sums) {
+  WeightGrad job{};
+  job.x = matrix(b), job.dy = matrix(transposed(a));
+  job.window = {1, 1, 1, 1, 0, 0, 1, 1};
+  job.groups = a.shape[0];
+  job.x_group = b.float_stride(0), job.dy_group = a.float_stride(0);
+  job.sums = sums;
+  return weight_grad_task(kernels, job);
+}
+
+// For a few rows. It reads `b` as it lies.
+Task thin_product(const Kernels& kernels, const Strided& a, const Strided& b,
+                  const Epilogue& epilogue, const Strided& y) {
+  const ThinMatmul job{.a = a.floats(),
+                       .b = b.floats(),
                        .y = y.floats(),
-                       .epilogue = epilogue_of(epilogue, out, y.shape[2]),
+                       .epilogue = epilogue,
                        .rows = y.shape[1],
-                       .depth = w.shape[1],
+                       .depth = b.shape[1],
                        .columns = y.shape[2],
-                       .a_batch = x.float_stride(0),
-                       .a_row = x.float_stride(1),
-                       .b_batch = w.float_stride(0),
-                       .b_row = adjacent(w, 2) ? w.float_stride(1) : 1,
-                       .b_column = w.float_stride(2),
+                       .a_batch = a.float_stride(0),
+                       .a_row = a.float_stride(1),
+                       .b_batch = b.float_stride(0),
+                       .b_row = adjacent(b, 2) ? b.float_stride(1) : 1,
+                       .b_column = b.float_stride(2),
                        .y_batch = y.float_stride(0),
                        .y_row = y.float_stride(1)};
-  submit(thin_matmul_task(kernels, job, y.shape[0]), {a, b, epilogue, out});
+  return thin_matmul_task(kernels, job, y.shape[0]);
 }
 
-void Queue::transposed_matmul(Object a, Object b, Object out) {
-  const Strided left = floats(a, 3), right = floats(b, 3);
-  require(left.shape[0] == right.shape[0] && left.shape[1] == right.shape[1], "matching matrices");
-  WeightGrad job{};
-  job.x = matrix(right), job.dy = matrix(left);
-  job.window = {1, 1, 1, 1, 0, 0, 1, 1};
-  job.groups = left.shape[0];
-  job.x_group = right.float_stride(0), job.dy_group = left.float_stride(0);
-  job.sums = dense_floats(writable(out), job.groups * left.shape[2] * right.shape[2]);
-  submit(weight_grad_task(kernels, job), {a, b, out});
+// The convolution's kernel, whose groups are the batch.
+Task packed_product(const Kernels& kernels, const Strided& a, nb::handle packed,
+                    const Epilogue& epilogue, const Strided& y) {
+  Conv conv{};
+  conv.x = matrix(a);
+  conv.y = matrix(y);
+  conv.window = {1, 1, 1, 1, 0, 0, 1, 1};
+  conv.epilogue = epilogue;
+  conv.x_group = a.float_stride(0);
+  conv.y_group = y.float_stride(0);
+  attach_weights(kernels, conv, packed, y.shape[0]);
+  return conv_task(kernels, conv, y.shape[0]);
+}
+
+}  // namespace
+
+nb::object Queue::copied(const Strided& x, Object owner) {
+  nb::object copy = new_floats(x.rank, x.shape);
+  submit(copy_task(x, strided(copy)), {owner, copy});
+  return copy;
+}
+
+nb::object Queue::panels_of(const Strided& b, Object owner) {
+  const Strided weights{b.data,
+                        b.itemsize,
+                        5,
+                        {b.strides[0] ? b.shape[0] : 1, b.shape[2], 1, 1, b.shape[1]},
+                        {b.strides[0], b.strides[2], 0, 0, b.strides[1]}};
+  const Int shape[] = {weights.shape[0], packed_size(kernels, weights)};
+  nb::object packed = new_floats(2, shape);
+  submit(pack_task(kernels, weights, strided(packed).floats()), {owner, packed});
+  return packed;
+}
+
+nb::object Queue::matmul(Object a, Object b, Object packed, Object epilogue, Object out) {
+  if (!takes(a) || !takes(b) || !takes(out)) return nb::none();
+  Strided left = batch_of(a), right = batch_of(b);
+  require(left.shape[0] == right.shape[0] && left.shape[2] == right.shape[1], "matching matrices");
+  const Int shape[] = {left.shape[0], left.shape[1], right.shape[2]};
+  const Int rows = shape[1], columns = shape[2];
+  const int rank = strided(a).rank;
+
+  const nb::object result = out.is_none() ? new_floats(rank, shape + 3 - rank) : nb::borrow(out);
+  const Strided y = batch_of(writable(result));
+  require(std::equal(shape, shape + 3, y.shape) && adjacent(y, 2), "a matching result");
+  const Epilogue after = epilogue_of(epilogue, result, columns);
+
+  nb::object of_left = nb::borrow(a), of_right = nb::borrow(b);
+  if (!adjacent(left, 2)) {
+    if (does_nothing(after) && adjacent(left, 1) && adjacent(right, 2)) {
+      submit(outer_product(kernels, left, right, dense_floats(result, y.size())), {a, b, result});
+      return result;
+    }
+    left = strided(of_left = copied(left, a));
+  }
+
+  Task task;
+  if (columns == 1 && rows > kThinRows && does_nothing(after) && adjacent(y, 1)) {
+    // A single column would use one lane of each vector; transposed, it is a single row.
+    if (!adjacent(right, 1)) right = strided(of_right = copied(right, b));
+    task = thin_product(kernels, transposed(right), transposed(left), after, transposed(y));
+  } else if (packed.is_none() && rows <= kThinRows && (adjacent(right, 1) || adjacent(right, 2))) {
+    task = thin_product(kernels, left, right, after, y);
+  } else {
+    of_right = packed.is_none() ? panels_of(right, b) : nb::borrow(packed);
+    task = packed_product(kernels, left, of_right, after, y);
+  }
+  submit(std::move(task), {of_left, of_right, epilogue, result});
+  return result;
 }
 
 }  // namespace gpugraph

@@ -5,6 +5,7 @@
 #include <functional>
 #include <stdexcept>
 #include <string>
+#include <vector>
 
 #include "kernels.h"
 
@@ -88,5 +89,7 @@ Task extreme_task(const Kernels&, const Strided& x, bool largest, float* out);
 // `formula` comes with the result's shape and with strides for each of its axes.
 void prepare_formula(Formula& formula);
 void run_formula(const Kernels&, const Formula& formula);
+// In one loop, so that even small ones are shared among threads.
+void run_formulas(const Kernels&, const std::vector<Formula>& formulas);
 
 }  // namespace gpugraph
