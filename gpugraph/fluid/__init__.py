@@ -136,3 +136,4 @@ __all__ = [
 ]
 __all__ += dygraph.nn.__all__
 __getattr__ = _namespace.explain_missing(__name__)
+_namespace.hide_helpers(__name__)

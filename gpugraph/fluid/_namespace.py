@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import sys
 from collections.abc import Callable
@@ -96,3 +97,19 @@ def add_views(package: str, names: str) -> None:
         offered = {key: getattr(parent, key) for key in parent.__all__}
         vars(view).update(offered, __all__=parent.__all__, __getattr__=parent.__getattr__)
         vars(parent).setdefault(name, view)
+
+
+def hide_helpers(package: str) -> None:
+    """Have `dir`, and so completion, leave out what a package's public modules import or use."""
+    for path, module in list(sys.modules.items()):
+        if f"{path}.".startswith(f"{package}.") and "._" not in path and "__all__" in vars(module):
+            vars(module)["__dir__"] = functools.partial(_offered, module)
+
+
+def _offered(module: ModuleType) -> list[str]:
+    names = [
+        name
+        for name in vars(module)
+        if name.startswith("__") or (name[0] != "_" and f"{module.__name__}.{name}" in sys.modules)
+    ]
+    return list({*module.__all__, *names})

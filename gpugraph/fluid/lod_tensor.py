@@ -163,12 +163,12 @@ class _Inside(LoDTensor):
         own.set_value(tensor)
 
 
-def value(self: Tensor) -> _Inside:
+def _inside(self: Tensor) -> _Inside:
     """`x.value().get_tensor()` is a LoDTensor through which to read or set values and LoD."""
     return _Inside(self)
 
 
-Tensor.value = value
+Tensor.value = _inside
 
 
 def create_lod_tensor(

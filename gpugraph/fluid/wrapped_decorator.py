@@ -9,15 +9,15 @@ from typing import Any
 
 __all__ = ["signature_safe_contextmanager", "wrap_decorator"]
 
-Function = Callable[..., Any]
+_Function = Callable[..., Any]
 
 
 def wrap_decorator(
-    decorator_func: Callable[[Function], Function],
-) -> Callable[[Function], Function]:
+    decorator_func: Callable[[_Function], _Function],
+) -> Callable[[_Function], _Function]:
     """`decorator_func`, with results that look like the function they wrap."""
 
-    def decorate(function: Function) -> Function:
+    def decorate(function: _Function) -> _Function:
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
             return decorator_func(function)(*args, **kwargs)

@@ -25,7 +25,8 @@ HEAD = """\
 Every name in the `__all__` lists of Paddle 1.8.5, by module. A supported name takes Paddle's
 arguments, and a test compares it with results recorded from Paddle. A name that is left out can be
 imported, and raises `UnsupportedError` with its reason when it is called. "Also" lists what
-gpugraph offers beyond the module's list, mostly names of Paddle 1.6 and private ones in use.
+gpugraph offers beyond the module's list, mostly names of Paddle 1.6 and private ones in use. What a
+module only imports is not public, and `dir` leaves it out.
 
 `python -m tests.paddle.coverage` writes this page from the code.
 """

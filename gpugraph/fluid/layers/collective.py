@@ -17,6 +17,17 @@ from gpugraph.fluid._arguments import stored
 from gpugraph.ops import primitives as P
 from gpugraph.ops import unary
 
+__all__ = [
+    "_allreduce",
+    "_broadcast",
+    "_c_allgather",
+    "_c_allreduce",
+    "_c_broadcast",
+    "_c_reducescatter",
+    "_c_sync_calc_stream",
+    "_c_sync_comm_stream",
+]
+
 
 def _exchanged(
     what: str, x: Tensor, call: Callable[[Exchange, Array], Array], nranks: int | None = None
