@@ -8,7 +8,7 @@ import gpugraph as gg
 from bench import gpu_cases, timing
 from bench.gpu_cases import CASES, COMPARED, FULL, OURS, TINY, difference, first_results
 from gpugraph.backends import cuda
-from gpugraph.backends.cuda import selfcheck, trials, tuning
+from gpugraph.backends.cuda import matmul, selfcheck, trials, tuning
 
 
 def _verdict(found, case):
@@ -66,7 +66,9 @@ def run_trials():
     if not tiny:
         # Inside the pool's large blocks, an overrun would pass for a valid access.
         importlib.import_module("cupy").cuda.set_allocator(None)
-    variants = [v for v in selfcheck.VARIANTS.values() if v.suits(gpu.device) and v.examples]
+    # cuBLAS is not ours to watch, and its large case would take most of the time.
+    variants = [v for v in selfcheck.VARIANTS.values() if v is not matmul.CUBLAS]
+    variants = [v for v in variants if v.suits(gpu.device)]
     for variant in [trials.transpose] if tiny else variants:
         for key in variant.examples[: 1 if tiny else None]:
             if fault := variant.fault(gpu, key, afresh=True):

@@ -52,7 +52,8 @@ struct Region {
   INLINE bool by_position() const { return a.depth.value != a.channels; }
   INLINE Sum pixel(Index i, Index j, Index k, Index y, Index x) const {
     const Index channel = by_position() ? (k * a.down.value + i) * a.across.value + j : k;
-    return widen(a.pixels[((image() * a.height.value + y) * a.width.value + x) * a.channels + channel]);
+    const Index at = (image() * a.height.value + y) * a.width.value + x;
+    return widen(a.pixels[at * a.channels + channel]);
   }
   INLINE Sum over_depth(Index i, Index j, Index y, Index x) const {
     Sum total = 0;

@@ -1,7 +1,7 @@
 // Greedy non-maximum suppression, as `survivors` in ops/overlaps.py does it on the host.
 //
 // A block serves one image, and a thread holds one of its next THREADS boxes. Each is compared with
-// all earlier survivors. Then, round after round, the best that is left survives and meets the rest.
+// all earlier survivors. Then, in each round, the best that is left survives and meets the rest.
 //
 // Value  float or double
 #include "functions.cuh"

@@ -82,23 +82,29 @@ def check_gpu(number: int) -> Iterator[tuple[bool, str]]:
     yield _check(partial(gg.CUDAPlace, number))
 
 
-def _gpu_checks(number: int) -> dict[str, tuple[bool, str]]:
-    """Each fast variant, then a network, which by then uses only those that passed."""
+def _variant_checks(number: int) -> dict[str, tuple[bool, str]]:
+    # The emulator has no hardware to examine, and compiles slowly.
+    findings = checkup.examine(number, most=1 if cuda.emulating() else None)
     checks = {}
-    try:
-        # The emulator has no hardware to examine, and compiles slowly.
-        findings = checkup.examine(number, most=1 if cuda.emulating() else None)
-    except DeviceError as error:
-        return {f"CUDAPlace({number})": (False, f"FAILED: {error}")}
-    for name in dict.fromkeys(finding.variant for finding in findings):
+    for name, variant in selfcheck.VARIANTS.items():
         own = [finding for finding in findings if finding.variant == name]
-        checks[f"GPU {number}: {name}"] = (
-            True,
-            f"ok in {sum(not f.fault for f in own)} of {len(own)} cases",
-        )
+        if own:
+            right = sum(not finding.fault for finding in own)
+            checks[f"GPU {number}: {name}"] = True, f"ok in {right} of {len(own)} cases"
+        elif variant.need:
+            checks[f"GPU {number}: {name}"] = True, f"not used, since it needs {variant.need.what}"
         for _, case, fault in own:
             if fault:
                 checks[f"GPU {number}: {case}"] = False, f"FAILED: {fault}"
+    return checks
+
+
+def _gpu_checks(number: int) -> dict[str, tuple[bool, str]]:
+    """Each fast variant, then a network, which by then uses only those that passed."""
+    try:
+        checks = _variant_checks(number)
+    except DeviceError as error:
+        return {f"CUDAPlace({number})": (False, f"FAILED: {error}")}
     found, death = checkup.in_subprocess(__name__, check_gpu.__name__, number)
     checks[f"CUDAPlace({number})"] = tuple(found[0]) if found else (False, f"FAILED: {death}")
     return checks

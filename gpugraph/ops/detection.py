@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from gpugraph.backends.layout import DType
 from gpugraph.core.dtypes import FLOAT32
 from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError, ShapeError
@@ -35,9 +36,13 @@ def corners_of(boxes: Tensor) -> tuple[Tensor, Tensor]:
     return columns(boxes, 0, 2), columns(boxes, 2, 4)
 
 
+def wide_type(x: Tensor) -> DType:
+    """At least float32: in float16, areas overflow and large corners lose their fractions."""
+    return np.promote_types(x._dtype, FLOAT32)
+
+
 def widened(x: Tensor) -> Tensor:
-    """The values of `x` in at least float32, since areas in pixels overflow float16."""
-    return P.cast(P.detach(x), np.promote_types(x._dtype, FLOAT32))
+    return P.cast(P.detach(x), wide_type(x))
 
 
 @operator("yolo_box", "X ImgSize", "Boxes Scores")
@@ -257,7 +262,7 @@ def anchor_generator(
     cells, numbers = _cells(x), (*anchor_sizes, *aspect_ratios, *stride)
     if not (anchor_sizes and aspect_ratios and len(stride) == 2 and all(n > 0 for n in numbers)):
         raise ArgumentError("expected positive sizes and aspect ratios, and two positive strides")
-    steps, ratios = np.array(stride, x._dtype), np.array(aspect_ratios, x._dtype)
+    steps, ratios = np.array(stride, wide_type(x)), np.array(aspect_ratios, wide_type(x))
     widths = rounded(np.sqrt(steps.prod() / ratios))
     bases = np.stack([widths, rounded(widths * ratios)], 1)
     sides = bases[:, None] * (np.array(anchor_sizes)[:, None] / steps)

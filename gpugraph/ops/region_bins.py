@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpugraph.backends.layout import Shape
-from gpugraph.core.dtypes import FLOAT32, INT64
+from gpugraph.core.dtypes import INT64
 from gpugraph.core.tensor import Tensor
 from gpugraph.ops import primitives as P
-from gpugraph.ops.detection import columns, like
+from gpugraph.ops.detection import columns, like, widened
 from gpugraph.ops.lod import rows_at
 
 #: The most elements of the feature map that are sampled at once.
@@ -22,8 +22,8 @@ _WHAT = "a pixel of ROIs, which is negative for corners that are infinite or NaN
 
 
 def finite_rows(rois: Tensor) -> Tensor:
-    """`rois`, through a gather that raises for corners that are not finite."""
-    largest = P.reduce(P.abs(P.cast(rois, np.promote_types(rois._dtype, FLOAT32))), "max", (1,))
+    """Widened `rois`, through a gather that raises for corners that are not finite."""
+    largest = P.reduce(P.abs(rois), "max", (1,))
     finite = P.reshape(P.less(largest, _FAR), rois._shape[:1])
     return rows_at(
         rois, P.where(finite, P.positions(rois._place, rois._shape[0], INT64), -1), _WHAT
@@ -48,8 +48,7 @@ class Grid:
         _, self._channels, height, width = shape
         self._count, self._bins, self._lengths = len(images), bins, (width, height)
         self._images = images
-        corners = P.cast(P.detach(rois), np.promote_types(rois._dtype, FLOAT32))
-        corners = P.multiply_add(corners, scale, -shift)
+        corners = P.multiply_add(widened(rois), scale, -shift)
         finite = P.less(P.abs(corners), _FAR)
         self._corners = P.where(finite, corners, 0)
         self._finite = P.greater(P.reduce(P.cast(finite, INT64), "min", (1,)), 0)

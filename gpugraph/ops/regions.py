@@ -18,7 +18,7 @@ from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError
 from gpugraph.ops import checks
 from gpugraph.ops import primitives as P
-from gpugraph.ops.detection import like
+from gpugraph.ops.detection import like, wide_type, widened
 from gpugraph.ops.lod import offsets, owners, rows_at
 from gpugraph.ops.operator import operator
 from gpugraph.ops.overlaps import Floats, rounded
@@ -35,50 +35,30 @@ _MOST_GATHERED = 1 << 22
 _MOST_TAPS = 8
 
 
-def _check(x: Tensor, rois: Tensor, bins: Sequence[int], corners: int = 4) -> None:
-    checks.floats("X", x)
-    checks.rank("X", x, 4, 4, "[batch, channels, height, width]")
-    checks.same_dtype("ROIs", rois, "X", x)
-    checks.shape("ROIs", rois, (*rois._shape[:1], corners), "for the corners of each region")
-    checks.sizes("the result's width and height", bins, 1)
-
-
-def regions(
+def _images(
     x: Tensor,
     rois: Tensor,
     bins: Sequence[int],
     counts: Tensor | None = None,
     starts: Tensor | None = None,
     corners: int = 4,
-) -> tuple[Floats, Integers]:
-    """The corners of the regions, and the image of each."""
-    _check(x, rois, bins, corners)
-    boxes = rois._host()
-    if not np.isfinite(boxes).all():
-        raise ArgumentError("ROIs holds corners that are infinite or NaN")
-    return boxes, owners(offsets("ROIs", rois, x._shape[0], counts, starts))
-
-
-def _images(
-    x: Tensor,
-    rois: Tensor,
-    bins: Sequence[int],
-    counts: Tensor | None,
-    starts: Tensor | None,
-    corners: int = 4,
 ) -> Integers:
     """The image of each region. Corners on a GPU stay there, and are checked there."""
-    if not isinstance(x._place, CUDAPlace):
-        return regions(x, rois, bins, counts, starts, corners)[1]
-    _check(x, rois, bins, corners)
+    checks.floats("X", x)
+    checks.rank("X", x, 4, 4, "[batch, channels, height, width]")
+    checks.same_dtype("ROIs", rois, "X", x)
+    checks.shape("ROIs", rois, (*rois._shape[:1], corners), "for the corners of each region")
+    checks.sizes("the result's width and height", bins, 1)
+    if not isinstance(x._place, CUDAPlace) and not np.isfinite(rois._host()).all():
+        raise ArgumentError("ROIs holds corners that are infinite or NaN")
     return owners(offsets("ROIs", rois, x._shape[0], counts, starts))
 
 
 def placed_regions(
     x: Tensor, rois: Tensor, bins: Sequence[int], corners: int = 4
 ) -> tuple[Tensor, Integers]:
-    """As `regions`, but the corners stay on their place. No gradient flows to them."""
-    images, rois = _images(x, rois, bins, None, None, corners), P.detach(rois)
+    """The checked corners, in at least float32 and without a gradient, and each region's image."""
+    images, rois = _images(x, rois, bins, corners=corners), widened(rois)
     return finite_rows(rois) if isinstance(x._place, CUDAPlace) else rois, images
 
 
@@ -171,14 +151,14 @@ def roi_align(
     bins = pooled_width, pooled_height
     if sampling_ratio > MOST_SAMPLES:
         raise ArgumentError(f"a bin would take {sampling_ratio} samples along one side")
+    images = _images(x, rois, bins, counts, starts)
     if isinstance(x._place, CUDAPlace):
-        images, least = _images(x, rois, bins, counts, starts), None if aligned else 1
+        least = None if aligned else 1
         grid = WeightedGrid(x._shape, rois, images, bins, spatial_scale, 0.5 * aligned)
         if 0 < sampling_ratio <= _MOST_TAPS:
             return grid.means(pixels_of(x), sampling_ratio, least)
         return grid.sampled_means(x, sampling_ratio, least)
-    boxes, images = regions(x, rois, bins, counts, starts)
-    boxes = boxes * spatial_scale - 0.5 * aligned
+    boxes = widened(rois)._host() * spatial_scale - 0.5 * aligned
     low, sizes = boxes[:, :2], boxes[:, 2:] - boxes[:, :2]
     sizes = sizes if aligned else np.maximum(sizes, 1)
     steps = sizes / np.array(bins, boxes.dtype)
@@ -214,13 +194,13 @@ def psroi_pool(
 ) -> Tensor:
     """The mean over each bin, of channels that belong to that bin alone."""
     bins = pooled_width, pooled_height
-    images = _images(x, rois, bins, counts, None)
+    images = _images(x, rois, bins, counts)
     expected = (x._shape[0], output_channels * pooled_height * pooled_width, *x._shape[2:])
     checks.shape("X", x, expected, "for output_channels in each bin")
     if isinstance(x._place, CUDAPlace):
         grid = WeightedGrid(x._shape, rois, images, bins, 1)
         return grid.means_by_position(x, spatial_scale, output_channels)
-    boxes = rois._host()
+    boxes = widened(rois)._host()
     low = rounded(boxes[:, :2]) * spatial_scale
     sizes = np.maximum((rounded(boxes[:, 2:]) + 1) * spatial_scale - low, 0.1)
 
@@ -246,16 +226,18 @@ def prroi_pool(
 ) -> Tensor:
     """The exact mean of the bilinear surface over each bin. The corners get gradients too."""
     bins = pooled_width, pooled_height
-    images = _images(x, rois, bins, counts, None)
+    images = _images(x, rois, bins, counts)
     if isinstance(x._place, CUDAPlace):
         grid = WeightedGrid(x._shape, rois, images, bins, spatial_scale)
         return grid.integrals(x, rois, spatial_scale)
+    corners = P.multiply(P.cast(rois, wide_type(rois)), spatial_scale)
 
     def weights(members: Integers, axis: int, pixels: Integers) -> Tensor:
-        own = P.reshape(P.multiply(rows_at(rois, members), spatial_scale), (len(members), 1, 4))
-        return integral_weights(own, axis, bins[axis], like(x, pixels[..., None]))[0]
+        own = P.reshape(rows_at(corners, members), (len(members), 1, 4))
+        found, _ = integral_weights(own, axis, bins[axis], like(own, pixels[..., None]))
+        return P.cast(found, x._dtype)
 
-    boxes = rois._host() * spatial_scale
+    boxes = corners._host()
     return _weighted(x, images, boxes[:, :2], boxes[:, 2:], bins, weights)
 
 

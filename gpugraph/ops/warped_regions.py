@@ -38,7 +38,7 @@ def _bilinear(
     first, total = P.constant(table._place, bases.astype(np.int64)), like(table, 0)
     for row, down in sides[0]:
         for column, across in sides[1]:
-            weights = P.multiply(down, across)
+            weights = P.cast(P.multiply(down, across), table._dtype)
             pixels = rows_at(table, P.add(P.add(first, row), column), "a position")
             total = P.multiply_add(pixels, P.reshape(weights, (*weights._shape, 1)), total)
     return total
@@ -89,20 +89,20 @@ def deformable_psroi_pooling(
     high = P.subtract(P.multiply(P.add(columns(boxes, 2, 4), 1), spatial_scale), 0.5)
     sizes = P.maximum(P.subtract(high, low), 0.1)
     parts = [
-        (cell.astype(x._dtype) / n * size).astype(np.int64)
+        (cell.astype(boxes._dtype) / n * size).astype(np.int64)
         for cell, n, size in zip((row, column), bins[::-1], part_size, strict=True)
     ]
     positions, inside = [], like(x, 1)
     for axis, cell in enumerate((column, row)):
         size = columns(sizes, axis, axis + 1)
         step = P.divide(size, bins[axis])
-        at = P.add(P.multiply(like(x, cell), step), columns(low, axis, axis + 1))
+        at = P.add(P.multiply(like(boxes, cell), step), columns(low, axis, axis + 1))
         if not no_trans:
             plane = 2 * (channel // (output_dim // classes)) + axis
             index = np.ravel_multi_index((region, plane, *parts), shifts._shape)
             moves = rows_at(P.reshape(shifts, (math.prod(shifts._shape),)), index)
-            at = P.multiply_add(moves, P.multiply(size, trans_std), at)
-        at = P.add(at, P.multiply(like(x, taps[1 - axis]), P.divide(step, sample_per_part)))
+            at = P.multiply_add(P.cast(moves, boxes._dtype), P.multiply(size, trans_std), at)
+        at = P.add(at, P.multiply(like(boxes, taps[1 - axis]), P.divide(step, sample_per_part)))
         near = P.logical_and(P.greater_equal(at, -0.5), P.less_equal(at, x._shape[3 - axis] - 0.5))
         positions.append(at)
         inside = P.where(near, inside, 0)
@@ -195,7 +195,7 @@ def roi_perspective_transform(
     (_, channels, height, width), count = x._shape, len(images)
     quads = P.reshape(P.multiply(corners, spatial_scale), (count, 4, 2))
     ends = P.concat([part(quads, 1, 1, 4), part(quads, 1, 0, 1)], 1)
-    row, column = (like(x, steps) for steps in np.indices(size).reshape(2, -1))
+    row, column = (like(quads, steps) for steps in np.indices(size).reshape(2, -1))
     across, down, origin = map(P.flip, _homographies(quads, ends, *size))
     mapped = P.add(P.add(P.multiply(across, column), P.multiply(down, row)), origin)
     xs, ys = (P.divide(part(mapped, 1, i, i + 1), part(mapped, 1, 2, 3)) for i in (0, 1))
@@ -207,5 +207,5 @@ def roi_perspective_transform(
     return (
         P.reshape(P.flip(P.where(P.flip(mask), samples, 0)), (count, channels, *size)),
         P.reshape(P.cast(mask, INT32), (count, 1, *size)),
-        P.reshape(P.concat([across, down, origin], 2), (count, 9)),
+        P.reshape(P.cast(P.concat([across, down, origin], 2), x._dtype), (count, 9)),
     )

@@ -32,6 +32,13 @@ def straightened(x, rois):
     return L.roi_perspective_transform(x, quads, 2, 3, 0.5)[0]
 
 
+def deformed(x, rois):
+    shifts = normal(6, 2, 2, 3)[: rois.shape[0]].astype("float16")
+    return L.deformable_roi_pooling(
+        x, rois, tensor(shifts).astype(x.dtype), False, 0.5, [1, 1], 2, 3, [2, 3], 2
+    )
+
+
 POOLS = {
     "align": lambda x, rois: L.roi_align(x, rois, 2, 3, 0.5, 2),
     "aligned": lambda x, rois: regions.roi_align(
@@ -48,9 +55,7 @@ POOLS = {
         L.concat([x * n for n in range(1, 7)], 1), rois, 4, 0.5, 2, 3
     ),
     "precise": lambda x, rois: L.prroi_pool(x, rois, 0.5, 2, 3),
-    "deformable": lambda x, rois: L.deformable_roi_pooling(
-        x, rois, tensor(normal(6, 2, 2, 3)[: rois.shape[0]]), False, 0.5, [1, 1], 2, 3, [2, 3], 2
-    ),
+    "deformable": deformed,
     "perspective": straightened,
     "pool": lambda x, rois: L.roi_pool(x, rois, 2, 3, 0.5),
 }
@@ -127,3 +132,14 @@ def test_the_first_maximum_or_nan_wins(place):
     windows = np.int64([(top * 7 + left, tall, wide) for top, left, tall, wide in boxes])
     found = backend.region_argmax(*map(backend.from_host, (image.reshape(35, 3), windows)), 7)
     assert backend.to_host(found).tolist() == expected.tolist()
+
+
+@each
+def test_float16_pools_large_regions_as_float32_does(on_cpu, pool):
+    x = normal(1, 4, 8, 700).astype("float16")
+    rois = np.float16([[1001, 1, 1397, 13], [3, 2, 1203, 401], [1300, 2, 1311, 9]])
+    half, single = (
+        pool(tensor(x, dtype=dtype), tensor(rois, [3], dtype)).numpy() for dtype in ("f2", "f4")
+    )
+    assert half.dtype == np.float16
+    np.testing.assert_allclose(half, single, rtol=0, atol=0.004 * np.abs(single).max())

@@ -20,7 +20,7 @@ from gpugraph.backends.cuda.gemm import Recipe
 from gpugraph.backends.cuda.geometry import FLOAT32, ceil_div, placed, wide
 from gpugraph.backends.cuda.launcher import Launcher
 from gpugraph.backends.cuda.problems import Access, Product
-from gpugraph.backends.cuda.selfcheck import Outcome, Variant, variant
+from gpugraph.backends.cuda.selfcheck import Need, Outcome, Variant, variant
 from gpugraph.backends.formula import Formula
 from gpugraph.backends.layout import CHANNELS_LAST, DType, Order, Shape
 from gpugraph.backends.precision import BFLOAT16
@@ -179,7 +179,7 @@ _TENSOR = variant(
         _example(kind, dtype, tensor_tiling.TILES[16][1 + (i + j) % 5])
         for (i, kind), (j, dtype) in itertools.product(enumerate(_KINDS), enumerate(_FORMATS))
     ],
-    lambda device: device.capability >= tensor_tiling.FIRST_CAPABILITY,
+    Need("sm_80", lambda device: device.capability >= tensor_tiling.FIRST_CAPABILITY),
 )(_trial)
 
 

@@ -11,8 +11,10 @@ from gpugraph.backends import layout, precision
 from gpugraph.backends.base import NO_EPILOGUE, Array, Epilogue
 from gpugraph.backends.cuda import epilogue as epilogues
 from gpugraph.backends.cuda import problems, selection, tuning
+from gpugraph.backends.cuda.device import Device
+from gpugraph.backends.cuda.geometry import FLOAT32
 from gpugraph.backends.cuda.launcher import Launcher
-from gpugraph.backends.cuda.selfcheck import Outcome, sample, variant
+from gpugraph.backends.cuda.selfcheck import Need, Outcome, sample, variant
 from gpugraph.backends.layout import DType
 
 #: Multiply-adds below which CuPy's own time on the host outweighs any gain.
@@ -28,8 +30,15 @@ def _own(gpu: Launcher, a: Array, b: Array, epilogue: Epilogue, out: Array) -> A
     return selection.multiply(gpu, problems.matmul, a, b, epilogue, out, None)
 
 
-@variant("cuBLAS product", examples=[])
-def _cublas(gpu: Launcher, dtype: DType) -> list[Outcome]:
+def _has_library(device: Device) -> bool:
+    """CuPy loads cuBLAS at its first use, so only a product can tell."""
+    where, size = layout.dense((8, 8), FLOAT32), layout.byte_size((8, 8), FLOAT32)
+    factor, out = device.allocate(where, size), device.allocate(where, size)
+    device.upload(np.zeros(where.shape, FLOAT32), factor)
+    return device.library_matmul(factor, factor, out)
+
+
+def _trial(gpu: Launcher, dtype: DType) -> list[Outcome]:
     """The factors use all their bits, so a library that rounds them to TF32 fails.
 
     CuPy leaves cuBLAS to choose its kernel by size, so the case is as large as those it will serve.
@@ -38,11 +47,18 @@ def _cublas(gpu: Launcher, dtype: DType) -> list[Outcome]:
     left, right = sample((rows, 264), dtype), sample((rows + 8, 264), dtype, seed=1)
     a, b = gpu.from_host(left), gpu.transpose(gpu.from_host(right), (1, 0))
     out = gpu.from_host(np.full((rows, rows + 8), np.nan, dtype))
-    if _cublas.passes(gpu, dtype):
+    if CUBLAS.passes(gpu, dtype):
         gpu.device.library_matmul(a, b, out)
     else:
         _own(gpu, a, b, NO_EPILOGUE, out)
     return [Outcome(out, left.astype(np.float64) @ right.T)]
+
+
+CUBLAS = variant(
+    "cuBLAS product",
+    [(np.dtype(name),) for name in ("float32", "float16", "float64")],
+    Need("cuBLAS, with CUPY_TF32 unset", _has_library),
+)(_trial)
 
 
 def _library_is_faster(gpu: Launcher, a: Array, b: Array, out: Array) -> bool:
@@ -58,7 +74,7 @@ def _library_is_faster(gpu: Launcher, a: Array, b: Array, out: Array) -> bool:
             lambda scratch: partial(_own, scratch, a, b, NO_EPILOGUE, out),
             lambda scratch: partial(scratch.device.library_matmul, a, b, out),
         ]
-        usable = gpu.device.library_matmul(a, b, out) and _cublas.passes(gpu, a.dtype)
+        usable = gpu.device.library_matmul(a, b, out) and CUBLAS.passes(gpu, a.dtype)
         gpu.verdicts[subject] = usable and tuning.fastest(gpu, subject, entrants) == 1
     return gpu.verdicts[subject]
 

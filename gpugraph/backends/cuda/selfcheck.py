@@ -47,7 +47,13 @@ class Outcome(NamedTuple):
 
 
 Trial = Callable[..., Sequence[Outcome]]
-Suits = Callable[[Device], bool]
+
+
+class Need(NamedTuple):
+    """What a variant cannot run without."""
+
+    what: str
+    is_met: Callable[[Device], bool]
 
 
 def sample(shape: Shape, dtype: DType, seed: int = 0) -> NDArray[Any]:
@@ -103,9 +109,12 @@ class _Poisoning:
 class Variant:
     """A fast path of some kernel, whose keys tell apart the cases that are checked separately."""
 
-    def __init__(self, name: str, trial: Trial, examples: Sequence[Key], suits: Suits) -> None:
-        self.name, self.examples, self.suits = name, examples, suits
+    def __init__(self, name: str, trial: Trial, examples: Sequence[Key], need: Need | None) -> None:
+        self.name, self.examples, self.need = name, examples, need
         self._trial = trial
+
+    def suits(self, device: Device) -> bool:
+        return self.need is None or self.need.is_met(device)
 
     def label(self, key: Key) -> str:
         return f"{self.name} ({', '.join(map(str, key))})" if key else self.name
@@ -167,12 +176,12 @@ VARIANTS: dict[str, Variant] = {}
 
 
 def variant(
-    name: str, examples: Sequence[Key], suits: Suits = lambda device: True
+    name: str, examples: Sequence[Key], need: Need | None = None
 ) -> Callable[[Trial], Variant]:
-    """Declare a variant by its trial, `trial(gpu, *key)`, for the devices that it suits."""
+    """Declare a variant by its trial, `trial(gpu, *key)`."""
 
     def declare(trial: Trial) -> Variant:
-        VARIANTS[name] = Variant(name, trial, examples, suits)
+        VARIANTS[name] = Variant(name, trial, examples, need)
         return VARIANTS[name]
 
     return declare

@@ -25,19 +25,24 @@ def tool(name):
 
 
 @pytest.fixture
-def instructions(tmp_path):
-    """Counts a kernel's instructions by their whole names, such as LDG.E.128."""
+def listing(tmp_path):
+    """A kernel's instructions in order, by their whole names, such as LDG.E.128."""
 
-    def count(kernel, target):
+    def disassemble(kernel, target):
         path = tmp_path / "kernel.cubin"
         path.write_bytes(nvrtc.compile_kernel(kernel, target).cubin)
         environment = {**os.environ, "NVDISASM_PATH": str(tool("nvdisasm").parent)}
         text = subprocess.check_output(
             [tool("cuobjdump"), "-sass", path], env=environment, text=True
         )
-        return Counter(re.findall(r"^\s+/\*\w+\*/\s+(?:@\S+\s+)?([A-Z][\w.]*)", text, re.MULTILINE))
+        return re.findall(r"^\s+/\*\w+\*/\s+(?:@\S+\s+)?([A-Z][\w.]*)", text, re.MULTILINE)
 
-    return count
+    return disassemble
+
+
+@pytest.fixture
+def instructions(listing):
+    return lambda kernel, target: Counter(listing(kernel, target))
 
 
 def total(found, pattern):
@@ -89,3 +94,23 @@ def test_streaming_kernels_move_128_bits_at_a_time(instructions, name):
     assert total(found, r"STG?\.E\.128.*") > 0
     if family in ("pool", "depthwise"):  # the others have a ragged end
         assert total(found, r"(LDG|STG)\..*") == total(found, r"(LDG|STG)\.E\.128.*")
+
+
+EARLY_STARTERS = [
+    (dense_relu, FLOAT),
+    (variants.reductions, FLOAT),
+    (variants.pooling, FLOAT),
+    (variants.updates, FLOAT),
+    (variants.norms, FLOAT),
+    (variants.depthwise, FLOAT),
+    (variants.products, FLOAT),
+    (variants.products, HALF),
+]
+
+
+@pytest.mark.parametrize(("work", "dtype"), EARLY_STARTERS)
+def test_no_access_to_memory_moves_ahead_of_the_wait_for_earlier_kernels(listing, work, dtype):
+    """In a graph it would race with the kernel before, which the emulator cannot show."""
+    for kernel in {each.family: each for each in collect(work, dtype)}.values():
+        names = [name.partition(".")[0] for name in listing(kernel, 90)]
+        assert not {"LD", "LDG", "LDGSTS", "ST", "STG"} & set(names[: names.index("ACQBULK")])

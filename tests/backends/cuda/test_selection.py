@@ -4,12 +4,13 @@ import numpy as np
 import pytest
 
 import gpugraph as gg
-from gpugraph.backends import precision
+from gpugraph.backends import cuda, precision
 from gpugraph.backends.base import NO_EPILOGUE, Call
-from gpugraph.backends.cuda import gemm_trial, kernel, matmul, tiling, tuning
+from gpugraph.backends.cuda import checkup, gemm_trial, kernel, matmul, tiling, tuning
 from gpugraph.backends.cuda.backend import CudaBackend
 from gpugraph.backends.cuda.emulator.device import EmulatedDevice
 from gpugraph.backends.precision import BFLOAT16, Precision
+from gpugraph.cli import _doctor
 from gpugraph.errors import ArgumentTypeError, PerformanceWarning
 from tests.backends.cuda import variants
 from tests.backends.cuda.variants import DOUBLE, FLOAT, HALF, Collector
@@ -232,4 +233,26 @@ class TestLibrary:
         monkeypatch.setattr(matmul, "LARGE", 2**23)
         gpu = CudaBackend(Bench(name, library=careless_when_large))
         with pytest.warns(PerformanceWarning, match="cuBLAS product .* fails its self-check"):
-            assert not matmul._cublas.passes(gpu, FLOAT)
+            assert not matmul.CUBLAS.passes(gpu, FLOAT)
+
+    @pytest.mark.parametrize(
+        ("library", "passed", "line"),
+        [
+            (np.matmul, True, "ok in 3 of 3 cases"),
+            (lambda a, b: a.astype(HALF).astype(DOUBLE) @ b, False, "ok in 1 of 3 cases"),
+            (None, True, "not used, since it needs cuBLAS, with CUPY_TF32 unset"),
+        ],
+        ids=["right", "rounding", "absent"],
+    )
+    def test_the_doctor_tries_it(self, name, monkeypatch, library, passed, line):
+        def in_this_process(module, function, *args, seconds):
+            return list(checkup.try_examples(*args)), ""
+
+        gpu = CudaBackend(Bench(name, library=library))
+        monkeypatch.setattr(cuda, "open_backend", lambda number: gpu)
+        monkeypatch.setattr(cuda, "emulating", lambda: False)
+        monkeypatch.setattr(checkup, "VARIANTS", {matmul.CUBLAS.name: matmul.CUBLAS})
+        monkeypatch.setattr(checkup, "in_subprocess", in_this_process)
+        checks = _doctor._variant_checks(0)
+        assert checks["GPU 0: cuBLAS product"][1] == line
+        assert all(ok for ok, _ in checks.values()) == passed
