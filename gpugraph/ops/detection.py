@@ -36,6 +36,11 @@ def corners_of(boxes: Tensor) -> tuple[Tensor, Tensor]:
     return columns(boxes, 0, 2), columns(boxes, 2, 4)
 
 
+def on_both_axes(holds: Tensor) -> Tensor:
+    """Whether something holds for both x and y, which the last axis tells apart. It is kept."""
+    return P.logical_and(columns(holds, 0, 1), columns(holds, 1, 2))
+
+
 def wide_type(x: Tensor) -> DType:
     """At least float32: in float16, areas overflow and large corners lose their fractions."""
     return np.promote_types(x._dtype, FLOAT32)

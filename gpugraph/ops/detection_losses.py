@@ -11,7 +11,7 @@ from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError
 from gpugraph.ops import checks
 from gpugraph.ops import primitives as P
-from gpugraph.ops.detection import columns, like, overlap
+from gpugraph.ops.detection import columns, like, on_both_axes, overlap, wide_type, widened
 from gpugraph.ops.lod import rows_at
 from gpugraph.ops.operator import operator
 from gpugraph.ops.unary import soft_plus
@@ -54,10 +54,6 @@ def _spans(centres: Tensor | float, sizes: Tensor) -> tuple[Tensor, Tensor]:
     return P.multiply_add(sizes, -0.5, centres), P.multiply_add(sizes, 0.5, centres)
 
 
-def _all(x: Tensor) -> Tensor:
-    return P.logical_and(columns(x, 0, 1), columns(x, 1, 2))
-
-
 @operator("yolov3_loss", "X GTBox GTLabel GTScore?", "Loss ObjectnessMask GTMatchMask")
 def yolov3_loss(
     x: Tensor,
@@ -94,13 +90,15 @@ def yolov3_loss(
     checks.same_dtype("GTScore", scores, "X", x)
     checks.shape("GTScore", scores, (batch, count), "for each box")
 
+    # The cells are numbered in floats, and float16 counts only to 2048.
+    given, dtype = dtype, wide_type(x)
+    x, boxes, scores = P.cast(x, dtype), widened(boxes), widened(scores)
     each, grid = (batch, count, 1), np.array([width, height])
     shapes = np.reshape(anchors, (known, 2)) / (downsample_ratio * grid)
     cells = P.transpose(P.reshape(x, (batch, len(own), depth, height, width)), (0, 1, 3, 4, 2))
     cells = P.reshape(cells, (batch, total, depth))
-    boxes = P.detach(boxes)
     # Padding has no size. It becomes a point, which overlaps nothing.
-    real = _all(P.greater_equal(columns(boxes, 2, 4), 1e-6))
+    real = on_both_axes(P.greater_equal(columns(boxes, 2, 4), 1e-6))
     centres, sizes = (P.where(real, columns(boxes, i, i + 2), 0) for i in (0, 2))
 
     # Predictions that are close to some true box are not punished for seeing an object.
@@ -127,7 +125,7 @@ def yolov3_loss(
     position = P.multiply_add(
         P.multiply_add(match, height, columns(cell, 1, 2)), width, columns(cell, 0, 1)
     )
-    position = P.where(_all(P.less_equal(P.abs(within), 1)), position, -1)
+    position = P.where(on_both_axes(P.less_equal(P.abs(within), 1)), position, -1)
     index = P.reshape(P.cast(P.where(matched, position, 0), INT64), (batch, count))
     outside = "yolov3_loss: GTBox holds fractions of the image, but the cell of a centre"
 
@@ -142,7 +140,7 @@ def yolov3_loss(
     chosen = P.gather(cells, index, outside)
     chosen = P.where(P.greater(last, 0), chosen, P.detach(chosen))
 
-    weights = P.where(matched, P.reshape(P.detach(scores), each), 0)
+    weights = P.where(matched, P.reshape(scores, each), 0)
     ratios = P.divide(sizes, rows_at(like(x, shapes), P.reshape(anchor, (batch, count))))
     misses = P.abs(P.subtract(columns(chosen, 2, 4), P.log(P.where(real, ratios, 1))))
     smallness = P.subtract(2, P.multiply(columns(sizes, 0, 1), columns(sizes, 1, 2)))
@@ -162,7 +160,7 @@ def yolov3_loss(
         P.where(positive, mask, P.cast(P.greater(mask, -0.5), dtype)),
     )
     return (
-        P.reshape(P.add(found, P.reduce(objects, "sum", (1, 2))), (batch,)),
-        P.reshape(mask, (batch, len(own), height, width)),
+        P.reshape(P.cast(P.add(found, P.reduce(objects, "sum", (1, 2))), given), (batch,)),
+        P.reshape(P.cast(mask, given), (batch, len(own), height, width)),
         P.reshape(P.cast(match, INT32), (batch, count)),
     )

@@ -18,8 +18,8 @@ def rounded(x: Floats) -> Floats:
     return np.where(abs(x - whole) >= 0.5, whole + np.sign(x), whole)
 
 
-def _widened(x: Floats) -> Floats:
-    """Areas in pixels overflow float16."""
+def with_room(x: Floats) -> Floats:
+    """`x` in at least float32, since areas in pixels overflow float16."""
     return x.astype(np.float32) if x.dtype == np.float16 else x
 
 
@@ -64,7 +64,7 @@ def _polygon_overlap(a: Points, b: Points) -> float:
 
 def overlaps(a: Floats, b: Floats, normalized: bool) -> Floats:
     """Intersection over union of boxes, or of one polygon `a` with the polygons `b`."""
-    a, b = _widened(a), _widened(b)
+    a, b = with_room(a), with_room(b)
     if a.shape[-1] != 4:
         one, others = a.reshape(-1, 2), b.reshape(len(b), len(a) // 2, 2)
         near = ((others.min(1) < one.max(0)) & (others.max(1) > one.min(0))).all(1)

@@ -17,11 +17,11 @@ from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError, ShapeError
 from gpugraph.ops import checks
 from gpugraph.ops import primitives as P
-from gpugraph.ops.detection import columns, corners_of, decoded, like, widened
+from gpugraph.ops.detection import columns, corners_of, decoded, like, on_both_axes, widened
 from gpugraph.ops.lod import counts_of, offsets, owners, rows_at
 from gpugraph.ops.operator import operator
 from gpugraph.ops.selection import true_positions
-from gpugraph.ops.suppression import on_both_axes, surviving
+from gpugraph.ops.suppression import surviving
 
 _MOST_GROWTH = math.log(1000 / 16)
 _MOST_LEVELS = 64
@@ -101,7 +101,8 @@ def _propose(
     boxes = P.maximum(P.minimum(boxes, ends), 0)
     (low, high), scaled = corners_of(boxes), images._shape[1] == 3
     sides = P.add(P.divide(P.subtract(high, low), columns(info, 2, 3) if scaled else 1), extra)
-    kept = on_both_axes(P.greater_equal(sides, float(np.float32(max(min_size, 1)))))
+    large = P.greater_equal(sides, float(np.float32(max(min_size, 1))))
+    kept = P.reshape(on_both_axes(large), at._shape)
     if threshold > 0:
         kept = surviving(boxes, kept, threshold, eta, extra, min(before, after))
     # Only Paddle 2, whose images have no scale, leaves none without a row.

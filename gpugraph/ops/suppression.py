@@ -14,7 +14,7 @@ from gpugraph.core.tensor import Tensor, wrap
 from gpugraph.errors import ShapeError
 from gpugraph.ops import checks
 from gpugraph.ops import primitives as P
-from gpugraph.ops.detection import columns, corners_of, widened
+from gpugraph.ops.detection import corners_of, on_both_axes, widened
 from gpugraph.ops.lod import joined, offsets
 from gpugraph.ops.operator import operator
 from gpugraph.ops.overlaps import Floats, best, clipped, decoded, overlaps, rounded, survivors
@@ -241,11 +241,6 @@ def retinanet_detection_output(
     return joined(scores[0], found)
 
 
-def on_both_axes(holds: Tensor) -> Tensor:
-    """[..., 2] to [...]."""
-    return P.reshape(P.logical_and(columns(holds, 0, 1), columns(holds, 1, 2)), holds._shape[:-1])
-
-
 def surviving(
     boxes: Tensor, eligible: Tensor, threshold: float, eta: float, extra: int, most: int
 ) -> Tensor:
@@ -270,6 +265,6 @@ def nms(boxes: Tensor, *, iou_threshold: float = 1.0) -> Tensor:
     count = boxes._shape[0]
     boxes = P.reshape(widened(boxes), (1, count, 4))
     # Two boxes without area do not suppress each other here.
-    solid = on_both_axes(P.less(*corners_of(boxes)))
+    solid = P.reshape(on_both_axes(P.less(*corners_of(boxes))), (1, count))
     kept = surviving(boxes, solid, iou_threshold, 1, 0, count)
     return true_positions(P.logical_or(kept, P.logical_not(solid)))

@@ -16,7 +16,7 @@ from gpugraph.ops import checks
 from gpugraph.ops import primitives as P
 from gpugraph.ops.lod import by_image, joined, offsets
 from gpugraph.ops.operator import operator
-from gpugraph.ops.overlaps import Floats, encoded
+from gpugraph.ops.overlaps import Floats, encoded, with_room
 
 Integers = NDArray[Any]
 
@@ -27,6 +27,7 @@ _FINE = 5
 
 def _table(a: Floats, b: Floats) -> Floats:
     """Intersection over union of every pair of boxes in pixels. Those that touch overlap."""
+    a, b = with_room(a), with_room(b)
     sides = np.minimum(a[:, None, 2:], b[:, 2:]) - np.maximum(a[:, None, :2], b[:, :2]) + 1
     shared = np.maximum(sides[..., 0], 0) * np.maximum(sides[..., 1], 0)
     first, second = ((x[:, 2:] - x[:, :2] + 1).prod(1) for x in (a, b))

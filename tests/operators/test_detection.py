@@ -74,6 +74,27 @@ def test_yolo_loss_treats_width_and_height_alike(on_cpu):
     assert_close(yolo(tensor(x), tensor(boxes), labels).numpy(), turned.numpy())
 
 
+def test_float16_yolo_loss_finds_cells_beyond_2048(on_cpu):
+    boxes, labels = tensor([[[61.5 / 64, 50.5 / 64, 0.1, 0.1]]]), tensor([[1]], dtype="int32")
+    x = tensor(np.zeros((1, 7, 64, 64)), dtype="float16")
+    x.stop_gradient = False
+    loss = yolo(x, boxes.astype("float16"), labels)
+    loss.backward()
+    assert loss.numpy().dtype == np.float16
+    assert np.argwhere(x.gradient()[0, 4] < 0).tolist() == [[50, 61]]
+
+
+def test_float16_anchors_of_a_large_area_are_matched(on_cpu):
+    def labels(dtype):
+        anchors = tensor([[0, 0, 400, 390], [500, 500, 900, 900], [0, 0, 400, 400]], dtype=dtype)
+        predictions = (tensor(normal(1, 3, n), dtype=dtype) for n in (4, 1))
+        truth = anchors[2:], tensor([[0]], dtype="int32"), tensor([[999, 999, 1]], dtype=dtype)
+        found = L.rpn_target_assign(*predictions, anchors, None, *truth, use_random=False)
+        return found[2].numpy().ravel().tolist()
+
+    assert labels("float16") == labels("float32") == [1, 1, 0]
+
+
 def test_an_oblong_yolo_loss_is_not_saved(on_cpu, tmp_path):
     inputs = tensor(normal(1, 7, 2, 5)), tensor([[[0.5] * 4]]), tensor([[0]], dtype="int32")
     program = gg.trace(Net(lambda net, *xs: yolo(*xs)), list(inputs))[1]
