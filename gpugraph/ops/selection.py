@@ -17,17 +17,14 @@ from gpugraph.ops import checks
 from gpugraph.ops import primitives as P
 from gpugraph.ops.indexing import addressed, check_positions, last_writers
 from gpugraph.ops.operator import operator
+from gpugraph.ops.parts import taken
 from gpugraph.ops.reductions import pick
 
 
 @operator("index_select", "X Index")
 def index_select(x: Tensor, index: Tensor, *, dim: int = 0) -> Tensor:
     check_positions("Index", index)
-    axis, count = checks.axis(dim, len(x._shape)), index._shape[0]
-    before, after = x._shape[:axis], x._shape[axis + 1 :]
-    table = P.reshape(x, (math.prod(before), x._shape[axis], math.prod(after)))
-    positions = P.broadcast_to(P.reshape(index, (1, count)), (table._shape[0], count))
-    return P.reshape(P.gather(table, positions, "index_select: Index"), (*before, count, *after))
+    return taken(x, checks.axis(dim, len(x._shape)), index, "index_select: Index")
 
 
 @operator("index_sample", "X Index")

@@ -13,7 +13,7 @@ from gpugraph.fluid._arguments import activate, integer, integers, number, pair
 from gpugraph.fluid._parameters import creator, require, shape_of
 from gpugraph.fluid.initializer import Constant
 from gpugraph.fluid.param_attr import Attr
-from gpugraph.ops import checks, features, images, norms, sampling
+from gpugraph.ops import checks, features, images, norms, resizing, sampling
 
 __all__ = [
     "affine_channel",
@@ -37,10 +37,10 @@ __all__ = [
 ]
 
 _RESIZERS = {
-    "BILINEAR": images.bilinear_interp,
-    "NEAREST": images.nearest_interp,
-    "BICUBIC": images.bicubic_interp,
-    "TRILINEAR": images.trilinear_interp,
+    "BILINEAR": resizing.bilinear_interp,
+    "NEAREST": resizing.nearest_interp,
+    "BICUBIC": resizing.bicubic_interp,
+    "TRILINEAR": resizing.trilinear_interp,
 }
 
 
