@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from itertools import chain
+from typing import NamedTuple
 
-from gpugraph.backends.base import Fold
+from gpugraph.backends.base import Array, Fold
 from gpugraph.backends.layout import Shape
 from gpugraph.core.display import bounded, counted, html_table, printable
 from gpugraph.core.dtypes import FLOAT16
@@ -15,13 +17,14 @@ from gpugraph.core.modes import state, switched
 from gpugraph.core.places import CPUPlace, Place
 from gpugraph.core.tensor import Tensor, wrap
 from gpugraph.errors import ArgumentTypeError
-from gpugraph.graph.inner_weights import rewritten_inside
+from gpugraph.graph.inner_weights import rewritten_inside, unused_name
 from gpugraph.graph.program import Op, Program, Var, run_op
 from gpugraph.graph.recorder import RecordingPlace
 from gpugraph.ops import primitives as P
 from gpugraph.ops.binary import aligned_shape
 from gpugraph.ops.halves import widened
 from gpugraph.ops.norms import channel_axis, uses_batch_statistics
+from gpugraph.ops.operator import OPERATORS
 
 _DENSE = ("matmul", "mul")
 _RESHAPES = ("reshape2", "unsqueeze2", "squeeze2", "assign")
@@ -83,27 +86,26 @@ class _Unfoldable(Exception):
     """Carries the reason, worded to follow "left, because"."""
 
 
-@dataclass
-class _Match:
+class _Recipe(NamedTuple):
+    """What decides a folded weight and bias. The turns of an unrolled loop share one."""
+
+    weight: str
+    split: tuple[int, int, int, int]
+    biases: tuple[str, ...]
+    #: The scale, offset, mean and variance.
+    statistics: tuple[str, ...]
+    epsilon: float
+
+
+class _Match(NamedTuple):
     """`norm(product(x, weight) + biases)`, where nothing else sees the values in between."""
 
     norm: Op
     product: Op
     adds: list[Op]
     weight_slot: str
-    split: tuple[int, int, int, int]
-    biases: list[str]
     axis: int
-
-    @property
-    def weight(self) -> str:
-        return self.product.input(self.weight_slot)[0]
-
-    @property
-    def recipe(self) -> Hashable:
-        """Equal for matches that fold to the same weight and bias, as in an unrolled loop."""
-        statistics = *(self.norm.input(slot)[0] for slot in _STATISTICS), self.norm.attr("epsilon")
-        return self.weight, self.split, tuple(self.biases), statistics
+    recipe: _Recipe
 
 
 class _Matcher:
@@ -113,16 +115,14 @@ class _Matcher:
         self.program = program
         self.vars = program.global_block().vars
         self.fetches = set(program._fetches)
-        self.readers = Counter(name for op in program.ops for name in op.input_arg_names)
+        self.readers = Counter(chain.from_iterable([op.input_arg_names for op in program.ops]))
         self.producers = {name: op for op in program.ops for name in op.output_arg_names}
-
-    def _is_constant(self, name: str) -> bool:
-        return name in self.program._weights and name not in self.producers
+        self.constants = program._weights.keys() - self.producers.keys()
 
     def _reshaped_constant(self, name: str) -> tuple[str, Shape] | None:
         """The weight whose values `name` holds, and their shape. Paddle 2 reshapes its biases."""
         place, steps = RecordingPlace(), []
-        while not self._is_constant(name):
+        while name not in self.constants:
             op = self.producers.get(name)
             if op is None or op.type not in _RESHAPES or len(op.input_arg_names) != 1:
                 return None
@@ -160,7 +160,7 @@ class _Matcher:
             raise _Unfoldable(f"it follows {product.type}, not a convolution or dense layer")
         slot = "Y" if product.type in _DENSE else "Filter"
         (name,) = product.input(slot)
-        if not self._is_constant(name):
+        if name not in self.constants:
             raise _Unfoldable(
                 f"the weight {name} of the {product.type} before it is not a constant"
             )
@@ -179,15 +179,18 @@ class _Matcher:
         return slot, (groups, shape[0] // groups, shape[1], math.prod(shape[2:])), axis
 
     def match(self, norm: Op) -> _Match:
-        modes = (norm.attr(n) for n in ("is_test", "use_global_stats", "trainable_statistics"))
-        if uses_batch_statistics(*modes):
+        attrs = {**OPERATORS[norm.type].defaults, **norm.attrs}
+        if uses_batch_statistics(
+            attrs["is_test"], attrs["use_global_stats"], attrs["trainable_statistics"]
+        ):
             raise _Unfoldable("it is in training mode; call eval() before tracing")
-        for slot in _STATISTICS:
-            if not self._is_constant(name := norm.input(slot)[0]):
+        statistics = [norm.inputs[slot][0] for slot in _STATISTICS]
+        for slot, name in zip(_STATISTICS, statistics, strict=True):
+            if name not in self.constants:
                 raise _Unfoldable(f"its {slot.lower()} {name} changes while the program runs")
         (name,) = norm.input("X")
         rank = len(self.vars[name].shape)
-        axis = channel_axis(rank, norm.attr("data_layout"))
+        axis = channel_axis(rank, attrs["data_layout"])
         adds, biases, shapes = [], [], []
         while (op := self._private_producer(name)).type == "elementwise_add":
             bias, stored, name = self._addends(op)
@@ -207,44 +210,40 @@ class _Matcher:
                 raise _Unfoldable(f"adding {bias} before it changes the shape")
             if shape is None or any(n != 1 for i, n in enumerate(shape) if i != axis):
                 raise _Unfoldable(f"the constant {bias} before it is not one value per channel")
-        for name in (norm.input(slot)[0] for slot in _STATISTICS):
+        for name in statistics:
             if self.vars[name].shape != (channels,):
                 raise _Unfoldable(f"{name} does not have one value for each of {channels} channels")
-        return _Match(norm, op, adds, slot, split, biases, axis)
+        weight = op.inputs[slot][0]
+        recipe = _Recipe(weight, split, tuple(biases), tuple(statistics), attrs["epsilon"])
+        return _Match(norm, op, adds, slot, axis, recipe)
 
 
-def _fold_of(match: _Match, weights: dict[str, Tensor]) -> Fold:
-    statistics = [weights[match.norm.input(slot)[0]]._data for slot in _STATISTICS]
+def _fold_of(recipe: _Recipe, arrays: Mapping[str, Array], place: Place) -> Fold:
+    scale, offset, mean, variance = map(arrays.__getitem__, recipe.statistics)
     total = None
-    for name in match.biases:
-        bias = widened(weights[name])
-        bias = P.broadcast_to(P.reshape(bias, (math.prod(bias._shape),)), statistics[0].shape)
+    for name in recipe.biases:
+        bias = widened(wrap(arrays[name], place))
+        bias = P.broadcast_to(P.reshape(bias, (math.prod(bias._shape),)), scale.shape)
         total = bias if total is None else P.add(total, bias)
-    scale, offset, mean, variance = statistics
-    return Fold(
-        widened(weights[match.weight])._data,
-        match.split,
-        None if total is None else total._data,
-        scale,
-        offset,
-        mean,
-        variance,
-        match.norm.attr("epsilon"),
-    )
+    weight = widened(wrap(arrays[recipe.weight], place))._data
+    added = None if total is None else total._data
+    return Fold(weight, recipe.split, added, scale, offset, mean, variance, recipe.epsilon)
 
 
 def _compute(
-    matches: list[_Match], weights: dict[str, Tensor], place: Place
-) -> dict[Hashable, tuple[Tensor, Tensor]]:
+    matches: list[_Match], arrays: Mapping[str, Array], place: Place
+) -> dict[_Recipe, tuple[Tensor, Tensor]]:
     """The folded weight and bias for each recipe whose values fit their dtype."""
-    distinct = {match.recipe: match for match in matches}
-    results = place._backend.fold_batch_norms([_fold_of(m, weights) for m in distinct.values()])
+    recipes = dict.fromkeys([match.recipe for match in matches])
+    results = place._backend.fold_batch_norms([_fold_of(r, arrays, place) for r in recipes])
     computed = {}
-    for (recipe, match), arrays in zip(distinct.items(), results, strict=True):
-        dtype = weights[match.weight]._dtype
-        weight, bias = (P.cast(wrap(array, place), dtype) for array in arrays)
-        if dtype != FLOAT16 or (_is_finite(weight) and _is_finite(bias)):
-            computed[recipe] = weight, bias
+    for recipe, (folded, shift) in zip(recipes, results, strict=True):
+        weight, bias = wrap(folded, place), wrap(shift, place)
+        if arrays[recipe.weight].dtype == FLOAT16:
+            weight, bias = P.cast(weight, FLOAT16), P.cast(bias, FLOAT16)
+            if not (_is_finite(weight) and _is_finite(bias)):
+                continue
+        computed[recipe] = weight, bias
     return computed
 
 
@@ -255,70 +254,71 @@ def _is_finite(x: Tensor) -> bool:
 def _rewrite(
     program: Program,
     matches: list[_Match],
-    computed: dict[Hashable, tuple[Tensor, Tensor]],
-    weights: dict[str, Tensor],
+    computed: Mapping[_Recipe, tuple[Tensor, Tensor]],
+    readers: Counter[str],
+    place: Place,
 ) -> tuple[Program, list[Folded]]:
     variables = dict(program.global_block().vars)
-    readers = Counter(name for op in program.ops for name in op.input_arg_names)
+    weights: dict[str, Tensor] = {}
     replacements: dict[Op, Op] = {}
     aliases: dict[str, str] = {}
-    stored: dict[Hashable, tuple[str, str]] = {}
+    stored: dict[_Recipe, tuple[str, str]] = {}
     folded = []
 
-    def store(stem: str, tensor: Tensor, reuse: bool = False) -> str:
-        name, number = stem, 0
-        while name in variables and not reuse:
-            name, number = f"{stem}.folded_{number}", number + 1
+    def store(stem: str, tensor: Tensor) -> str:
+        name = unused_name(stem, variables)
         variables[name], weights[name] = Var(name, tensor._shape, tensor.dtype, True), tensor
         return name
 
-    for match in matches:
-        norm, product = match.norm, match.product
-        if match.recipe not in stored:
-            weight, bias = computed[match.recipe]
-            stored[match.recipe] = (
-                store(match.weight, weight, reuse=readers[match.weight] == 1),
-                store(norm.input("Bias")[0], bias),
-            )
-        new_weight, bias_name = stored[match.recipe]
+    for norm, product, adds, slot, axis, recipe in matches:
+        scale, offset, _, _ = recipe.statistics
+        if recipe not in stored:
+            name, (weight, bias) = recipe.weight, computed[recipe]
+            if readers[name] == 1:
+                weights[name] = weight
+            else:
+                name = store(name, weight)
+            stored[recipe] = name, store(offset, bias)
+        new_weight, new_bias = stored[recipe]
+        if new_weight != recipe.weight:
+            replacements[product] = replace(product, inputs={**product.inputs, slot: [new_weight]})
         (raw,) = product.output_arg_names
-        replacements[product] = replace(
-            product, inputs={**product.inputs, match.weight_slot: [new_weight]}
-        )
-        replacements[norm] = Op(
-            "elementwise_add",
-            {"X": [raw], "Y": [bias_name]},
-            {"Out": norm.output("Y")},
-            {"axis": match.axis},
-        )
-        aliases.update((add.output("Out")[0], raw) for add in match.adds)
-        folded.append(Folded(norm.input("Scale")[0], product.type, match.weight, new_weight))
+        inputs, outputs = {"X": [raw], "Y": [new_bias]}, {"Out": norm.output("Y")}
+        replacements[norm] = Op("elementwise_add", inputs, outputs, {"axis": axis})
+        for add in adds:
+            aliases[add.output("Out")[0]] = raw
+        folded.append(Folded(scale, product.type, recipe.weight, new_weight))
 
     # The old bias additions now have no reader, and drop out.
     rewritten = Program._assemble(
         [replacements.get(op, op) for op in program.ops],
         variables.values(),
-        weights,
+        program._weights | weights,
         program._feeds,
         program._fetches,
         [assumption.renamed(aliases) for assumption in program._assumptions],
     )
+    # The weights that stay were copied to the place along with the rest.
+    arrays = program._weights_on(place)
+    for name in rewritten._weights.keys() - weights.keys():
+        rewritten._weights[name] = wrap(arrays[name], place)
     return rewritten, folded
+
+
+def _of_type(program: Program, type: str) -> list[Op]:
+    return [op for op in program.ops if op.type == type]
 
 
 def _with_fills_stored(program: Program) -> Program:
     """Makes weights of the ones and zeros that stand in for a batch norm's scale and bias."""
-    norms = [op for op in program.ops if op.type == "batch_norm"]
-    wanted = {name for op in norms for name in op.input("Scale") + op.input("Bias")}
     fills = [
-        op
-        for op in program.ops
-        if op.type == "fill_any_like"
-        and op.output("Out")[0] in wanted
-        and op.input("X")[0] in program._weights
+        op for op in _of_type(program, "fill_any_like") if op.input("X")[0] in program._weights
     ]
     if not fills:
         return program
+    norms = _of_type(program, "batch_norm")
+    wanted = {name for op in norms for name in op.input("Scale") + op.input("Bias")}
+    fills = [op for op in fills if op.output("Out")[0] in wanted]
     variables, weights = dict(program.global_block().vars), dict(program._weights)
     for op in fills:
         (name,), like = op.output("Out"), weights[op.input("X")[0]]
@@ -351,21 +351,19 @@ def fuse_bn(program: Program) -> tuple[Program, FoldReport]:
 
     program = _with_fills_stored(rewritten_inside(program, fold_inner))
     # A second round is needed only where one batch norm follows another.
-    while True:
+    while norms := _of_type(program, "batch_norm"):
         matcher, matches, left = _Matcher(program), [], []
-        for op in program.ops:
-            if op.type == "batch_norm":
-                try:
-                    matches.append(matcher.match(op))
-                except _Unfoldable as reason:
-                    left.append(Left(op.input("Scale")[0], str(reason)))
-        if matches:
-            weights = {name: wrap(x, place) for name, x in program._weights_on(place).items()}
-            computed = _compute(matches, weights, place)
-            too_large = [match.norm for match in matches if match.recipe not in computed]
-            left += [Left(op.input("Scale")[0], "float16 cannot hold the fold") for op in too_large]
-            matches = [match for match in matches if match.recipe in computed]
-        if not matches:
+        for op in norms:
+            try:
+                matches.append(matcher.match(op))
+            except _Unfoldable as reason:
+                left.append(Left(op.input("Scale")[0], str(reason)))
+        computed = _compute(matches, program._weights_on(place), place) if matches else {}
+        if not computed:
+            too_large = [match.norm.input("Scale")[0] for match in matches]
+            left += [Left(name, "float16 cannot hold the fold") for name in too_large]
             return program, FoldReport(folded, left + left_inside)
-        program, more = _rewrite(program, matches, computed, weights)
+        matches = [match for match in matches if match.recipe in computed]
+        program, more = _rewrite(program, matches, computed, matcher.readers, place)
         folded += more
+    return program, FoldReport(folded, left_inside)

@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import replace
 
 from gpugraph.core.tensor import Tensor
-from gpugraph.graph.control import inner_programs
+from gpugraph.graph.control import CONTROL_OPERATORS, inner_programs
 from gpugraph.graph.program import Op, Program, Var
 
 Rewrite = Callable[[Program], Program]
+
+
+def unused_name(stem: str, taken: Container[str]) -> str:
+    """For a rewritten weight."""
+    name, number = stem, 0
+    while name in taken:
+        name, number = f"{stem}.folded_{number}", number + 1
+    return name
 
 
 def _holding(inner: Program, weights: dict[str, Tensor]) -> Program:
@@ -34,7 +42,7 @@ def _fed(inner: Program, added: list[Tensor]) -> Program:
 
 def rewritten_inside(program: Program, rewrite: Rewrite) -> Program:
     """`program`, with `rewrite` applied to each inner program while that holds its weights."""
-    if not any(map(inner_programs, program.ops)):
+    if CONTROL_OPERATORS.isdisjoint([op.type for op in program.ops]):
         return program
     variables, weights = dict(program.global_block().vars), dict(program._weights)
     changing = {name for op in program.ops for name in op.output_arg_names}
@@ -42,9 +50,7 @@ def rewritten_inside(program: Program, rewrite: Rewrite) -> Program:
 
     def outer_name(stem: str, weight: Tensor) -> str:
         if id(weight) not in names:
-            name, number = stem, 0
-            while name in variables:
-                name, number = f"{stem}.folded_{number}", number + 1
+            name = unused_name(stem, variables)
             variables[name], weights[name] = Var(name, weight._shape, weight.dtype, True), weight
             names[id(weight)] = name
         return names[id(weight)]

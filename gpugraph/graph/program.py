@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain
 from os import PathLike
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -61,11 +62,11 @@ class Op:
 
     @property
     def input_arg_names(self) -> list[str]:
-        return [name for names in self.inputs.values() for name in names]
+        return list(chain.from_iterable(self.inputs.values()))
 
     @property
     def output_arg_names(self) -> list[str]:
-        return [name for names in self.outputs.values() for name in names]
+        return list(chain.from_iterable(self.outputs.values()))
 
     @property
     def attr_names(self) -> list[str]:
@@ -76,10 +77,11 @@ class Op:
         return {k: list(v) if isinstance(v, list | tuple) else v for k, v in attrs.items()}
 
     def has_attr(self, name: str) -> bool:
-        return name in self.all_attrs()
+        return name in self.attrs or name in OPERATORS[self.type].defaults
 
     def attr(self, name: str) -> Any:
-        return self.all_attrs()[name]
+        value = self.attrs[name] if name in self.attrs else OPERATORS[self.type].defaults[name]
+        return list(value) if isinstance(value, (list, tuple)) else value
 
     def __str__(self) -> str:
         attrs = [f"{name}={value!r}" for name, value in self.attrs.items()]
@@ -192,11 +194,13 @@ class Program:
         """A program of those operators, variables and weights that the fetches need."""
         needed = set(fetches).union(*(a.variables for a in assumptions))
         kept: list[Op] = []
+        results: list[str] = []
         for op in reversed(ops):
-            if needed.intersection(op.output_arg_names):
+            if not needed.isdisjoint(written := op.output_arg_names):
                 kept.append(op)
-                needed.update(op.input_arg_names)
-        needed.update(feeds, *(op.output_arg_names for op in kept))
+                results += written
+                needed.update(*op.inputs.values())
+        needed.update(feeds, results)
         program = cls()
         program.blocks = [Block(kept[::-1], {v.name: v for v in variables if v.name in needed})]
         program._feeds, program._fetches = dict(feeds), list(fetches)
