@@ -274,7 +274,7 @@ def _rewrite(
         scale, offset, _, _ = recipe.statistics
         if recipe not in stored:
             name, (weight, bias) = recipe.weight, computed[recipe]
-            if readers[name] == 1:
+            if readers[name] == 1 and name not in program._fetches:
                 weights[name] = weight
             else:
                 name = store(name, weight)

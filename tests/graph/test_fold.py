@@ -231,3 +231,17 @@ def test_a_loop_shares_one_folded_weight(on_cpu):
     fused, report = gg.fuse_bn(program)
     assert (len(report.folded), len(fused.all_parameters())) == (5, 2)
     assert_close(fused(x), out)
+
+
+def test_a_fetched_weight_keeps_its_values(on_cpu):
+    """A loaded program can fetch a weight with no operator in between."""
+    net = as_trained(Parts("float32").net(lambda net, x: net.norm(net.conv(x))))
+    x = normal(2, *IMAGE)
+    out, traced = gg.trace(net, [gg.to_variable(x)])
+    fetches = [*traced.fetch_names, net.conv.weight.name]
+    parts = traced.ops, traced.list_vars(), traced._weights, traced._feeds
+    fused, report = gg.fuse_bn(gg.Program._assemble(*parts, fetches, []))
+    result, weight = fused(x)
+    assert len(report.folded) == 1
+    assert_close(result.numpy(), out.numpy())
+    np.testing.assert_array_equal(weight.numpy(), net.conv.weight.numpy())
