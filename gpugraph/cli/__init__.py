@@ -18,9 +18,9 @@ import gpugraph
 from gpugraph.cli import _check, _convert, _demo, _doctor, _fuse_bn, _infer, _inspect, _launch, _run
 from gpugraph.cli._paths import Source
 from gpugraph.cli._running import GivenShape
+from gpugraph.core.display import printable
 from gpugraph.core.places import PLACE_NAMES, Place, default_place, named
 from gpugraph.errors import Error
-from gpugraph.formats.files import printable
 
 Parser = argparse.ArgumentParser
 Runner = Callable[[argparse.Namespace], int]

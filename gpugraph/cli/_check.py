@@ -13,7 +13,8 @@ from pathlib import Path
 
 from gpugraph._porting.modules import MISSING, lookup
 from gpugraph._porting.uses import Use, uses_in
-from gpugraph.cli._terminal import counted, say
+from gpugraph.cli._terminal import say
+from gpugraph.core.display import counted
 from gpugraph.errors import MissingFileError
 from gpugraph.fluid import _namespace
 from gpugraph.formats.importers.node import ADAPTERS

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 from gpugraph._export import export_onnx
 from gpugraph.cli._paths import Source, require_other, weight_file
-from gpugraph.cli._running import GivenShape
-from gpugraph.cli._terminal import byte_size, counted, progress, say
+from gpugraph.cli._running import GivenShape, shapes_by_name
+from gpugraph.cli._terminal import byte_size, progress, say
+from gpugraph.core.display import counted
 from gpugraph.errors import ArgumentError
 from gpugraph.formats import checkpoints
 from gpugraph.formats.files import as_path, writing
@@ -27,11 +28,8 @@ def _export(source: Source, destination: str, shapes: Sequence[GivenShape]) -> i
     with progress(2) as step:
         step("Reading")
         program = source.program()
-        if len(shapes) > len(program.feed_names):
-            raise ArgumentError(f"there are more shapes than the inputs {program.feed_names}")
-        pairs = zip(shapes, program.feed_names, strict=False)
         step("Writing")
-        export_onnx(program, target, input_shapes={name or feed: s for (name, s), feed in pairs})
+        export_onnx(program, target, input_shapes=shapes_by_name(program, shapes))
     size = byte_size(target.stat().st_size)
     say(f"Wrote {counted(len(program.ops), 'operator')} to {target} ({size})")
     return 0

@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from gpugraph.cli._paths import WEIGHT_SUFFIXES
-from gpugraph.cli._terminal import counted, progress, say, table
+from gpugraph.cli._terminal import progress, say, table
+from gpugraph.core.display import counted
 from gpugraph.core.places import Place
 from gpugraph.errors import ArgumentError, WeightsError
 from gpugraph.formats import streams

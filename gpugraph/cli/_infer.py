@@ -7,7 +7,8 @@ from typing import Any
 
 from gpugraph.cli._paths import Source, require_other, weight_file
 from gpugraph.cli._running import outputs_of, read_inputs
-from gpugraph.cli._terminal import counted, progress, say, table
+from gpugraph.cli._terminal import progress, say, table
+from gpugraph.core.display import counted
 from gpugraph.core.modes import guard, no_grad
 from gpugraph.core.places import Place
 from gpugraph.errors import ArgumentError
@@ -65,6 +66,7 @@ def run(
 ) -> int:
     target = weight_file(outputs)
     require_other(inputs, outputs)
+    require_other(source.path, outputs)
     if trace is not None:
         _check_trace(trace, inputs, outputs)
     with progress(3) as step:

@@ -13,7 +13,8 @@ from typing import Any
 from gpugraph.cli._drawing import RED, Mark, dot_source
 from gpugraph.cli._paths import Source, merged_file
 from gpugraph.cli._pictures import Picture
-from gpugraph.cli._terminal import counted, progress, say, table
+from gpugraph.cli._terminal import progress, say, table
+from gpugraph.core.display import counted
 from gpugraph.core.dtypes import VAR_TYPES
 from gpugraph.errors import ArgumentError, MissingFileError, UnsupportedOperatorError
 from gpugraph.formats import importers

@@ -89,20 +89,26 @@ def _about_the_image(name: str, size: Shape) -> Shape:
     return known.get(name, ())
 
 
-def seeded_inputs(
-    program: Program, shapes: Sequence[GivenShape], place: Place
-) -> list[NDArray[Any]]:
-    """Normal floats, and integers of 0 and 1, which index any table."""
+def shapes_by_name(program: Program, shapes: Sequence[GivenShape]) -> dict[str, Shape]:
+    """The values of `--shape`. Only a model's sole input needs no name."""
     names = program.feed_names
-    given = {}
-    for name, shape in shapes:
+    for name, _ in shapes:
         if name is None and len(names) != 1:
             raise ArgumentError(f"the model takes {names}; say which is meant: --shape NAME=SHAPE")
         if name is not None and name not in names:
             raise ArgumentError(f"--shape names the input {name!r}, but the model takes {names}")
-        given[name or names[0]] = shape
-    variables = [program.global_block().var(name) for name in names]
-    chosen = _seeded_shapes(program, given, place)
+    found = {name or names[0]: shape for name, shape in shapes}
+    if len(found) < len(shapes):
+        raise ArgumentError("--shape is given twice for one input")
+    return found
+
+
+def seeded_inputs(
+    program: Program, shapes: Sequence[GivenShape], place: Place
+) -> list[NDArray[Any]]:
+    """Normal floats, and integers of 0 and 1, which index any table."""
+    variables = [program.global_block().var(name) for name in program.feed_names]
+    chosen = _seeded_shapes(program, shapes_by_name(program, shapes), place)
     image = next((shape[2:] for shape in chosen if len(shape) == 4), ())
     numbers = np.random.default_rng(0)
     inputs = []

@@ -7,8 +7,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
-from gpugraph.core.display import counted as counted
-from gpugraph.core.display import printable, table_lines
+from gpugraph.core.display import counted, printable, table_lines
 
 
 def say(text: str = "") -> None:

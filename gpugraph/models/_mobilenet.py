@@ -70,7 +70,7 @@ class MobileNetV2(Layer):
 
 
 def mobilenet_v2(pretrained: Pretrained = False, num_classes: int = 1000) -> Layer:
-    """MobileNetV2. `pretrained` is a safetensors file, its folder or a hub name."""
+    """MobileNetV2. `pretrained` is a weight file, a weight folder or a hub name."""
     first = first_values(pretrained)
     return build(
         "mobilenet_v2", lambda: MobileNetV2(num_classes, first), "classifier.1", pretrained

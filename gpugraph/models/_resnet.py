@@ -76,7 +76,7 @@ def _resnet(name: str, depths: Sequence[int], bottleneck: bool) -> Callable[...,
         first = first_values(pretrained)
         return build(name, lambda: ResNet(depths, bottleneck, num_classes, first), "fc", pretrained)
 
-    doc = "A residual network. `pretrained` is True, a safetensors file, its folder or a hub name."
+    doc = "A residual network. `pretrained` is True, a weight file or folder, or a hub name."
     return named(function, name, doc)
 
 

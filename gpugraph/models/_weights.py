@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from gpugraph.core.display import printable
 from gpugraph.errors import ArgumentTypeError, DownloadError, FormatError, WeightsError
 from gpugraph.fluid.dygraph import Layer
 from gpugraph.fluid.dygraph._matching import match, stored_name
 from gpugraph.formats.checkpoints import StateDict
 from gpugraph.formats.contents import Contents
-from gpugraph.formats.files import printable
 from gpugraph.formats.weights import completed, contents
 from gpugraph.weights import group_for
 
