@@ -54,9 +54,18 @@ def export_onnx(program: Program, path: PathLike, *, input_shapes: Shapes | None
     target, shapes = as_path(path), _feed_shapes(program, input_shapes or {})
     if importlib.util.find_spec("onnx") is None:
         raise UnsupportedError("ONNX export needs the onnx package: pip install 'gpugraph[onnx]'")
-    from gpugraph.formats.onnx import model
+    from gpugraph.formats.onnx.model import write
+    from gpugraph.formats.onnx.translation import Translation
 
-    model.write(program, target, shapes)
+    translation = Translation(program, shapes)
+    write(translation, target)
+    if translation.pinning:
+        warnings.warn(
+            f"a free length is baked in at {', '.join(map(str, translation.pinning))}, so the "
+            "model fails on other sizes than the traced ones",
+            TraceWarning,
+            stacklevel=2,
+        )
     if training := sorted({op.type for op in every_op(program) if trains(op)}):
         warnings.warn(
             f"the program is exported with {' and '.join(training)} in training mode; call eval() "

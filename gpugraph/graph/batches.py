@@ -26,6 +26,7 @@ from gpugraph.graph.sizes import (
     Expression,
     Listener,
     Size,
+    Use,
     evaluate,
     plain,
     sizes_in,
@@ -122,9 +123,12 @@ def _probe(
             if _has_literal_batch(attrs["shape"], x, probe):
                 probe.baked.append(line)
             attrs["shape"] = _freed_shape(attrs["shape"], x, line, probe)
-        for attribute in attrs.values():
-            for size in sizes_in(attribute):
-                probe.assume(Assumption(size.expression, size.value, line))
+        for name, attribute in attrs.items():
+            items = enumerate(attribute) if isinstance(attribute, list) else [(None, attribute)]
+            for item, size in items:
+                if type(size) is Size:
+                    use = Use(op.output_arg_names[0], name, item)
+                    probe.assume(Assumption(size.expression, size.value, line, use))
         op = replace(op, attrs={name: plain(value) for name, value in attrs.items()})
         probe.ops.append(op)
         if not probe.complete:

@@ -64,17 +64,29 @@ class BakedSizeError(ShapeError):
     """A program is run on sizes that its trace does not hold for."""
 
 
+class Use(NamedTuple):
+    """An attribute of the operator whose first result is `result`, or an item of one."""
+
+    result: str
+    attribute: str
+    item: int | None
+
+
 class Assumption(NamedTuple):
     expression: Expression
     value: int
     line: Line
+    #: Where the value was written, if Python only passed it on. An exporter that can compute
+    #: the expression there has nothing to check.
+    use: Use | None = None
 
     @property
     def variables(self) -> set[str]:
         return {dim.variable for dim in dims(self.expression)}
 
     def renamed(self, names: Mapping[str, str]) -> Assumption:
-        return self._replace(expression=renamed(self.expression, names))
+        use = self.use and self.use._replace(result=names.get(self.use.result, self.use.result))
+        return self._replace(expression=renamed(self.expression, names), use=use)
 
     def check(self, shapes: Mapping[str, Shape]) -> None:
         actual = evaluate(self.expression, shapes)

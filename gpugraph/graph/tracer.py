@@ -54,6 +54,8 @@ class Tracer:
         self._variables: dict[str, Var] = {}
         #: The variables that depend on the feeds or on random numbers.
         self._varying: set[str] = set()
+        #: The others that depend on sizes, such as `zeros(x.shape)`, each with those sizes.
+        self._sized: dict[str, set[tuple[Expression, int]]] = {}
         self._feeds: list[str] = []
         self._steps: list[tuple[Op, Line]] = []
         self._assumptions: dict[tuple[Expression, int], Assumption] = {}
@@ -116,7 +118,7 @@ class Tracer:
 
     def sizes(self, tensor: Tensor) -> list[Any]:
         key = self._find(tensor)
-        if key is None or key not in self._varying:
+        if key is None or not (key in self._varying or key in self._sized):
             return list(tensor._shape)
         return [Size(n, Dim(key, axis), self) for axis, n in enumerate(tensor._shape)]
 
@@ -129,7 +131,9 @@ class Tracer:
                 "value is fixed in the program, for every input"
             )
         else:
-            self._read(tensor)  # so that a compiled layer notices when it changes
+            key = self._read(tensor)  # so that a compiled layer notices when it changes
+            for size in self._sized.get(key, ()):
+                self.assume(*size)
 
     def note_write(self, tensor: Tensor, value: Any) -> None:
         before = self._find(tensor)
@@ -153,7 +157,8 @@ class Tracer:
     ) -> Any:
         slots = [(s, members(s, x)) for s, x in zip(declared.inputs, inputs, strict=False)]
         attrs = {name: _typed(value, declared.attributes[name]) for name, value in attrs.items()}
-        for size in (size for value in attrs.values() for size in sizes_in(value)):
+        sizes = [size for value in attrs.values() for size in sizes_in(value)]
+        for size in sizes:
             if size.listener is not self:  # left over from another trace
                 size.expression, size.listener = size.value, self
         numbers = {name: plain(value) for name, value in attrs.items()}
@@ -161,6 +166,8 @@ class Tracer:
             for _, tensors in slots:
                 for tensor in tensors:
                     self.note_read(tensor)
+            for size in sizes:
+                self.assume(size.expression, size.value)
             return formula(*inputs, **numbers)
 
         read = {slot.name: [self._read(x) for x in tensors] for slot, tensors in slots if tensors}
@@ -173,8 +180,13 @@ class Tracer:
             if result is not None
         }
         op = Op(declared.type, read, written, attrs)
+        made = [key for key in op.output_arg_names if key not in self.sources]
         if "seed" in declared.attributes or self._varying.intersection(op.input_arg_names):
-            self._varying.update(key for key in op.output_arg_names if key not in self.sources)
+            self._varying.update(made)
+        elif behind := {(size.expression, size.value) for size in sizes}.union(
+            *(self._sized.get(key, ()) for key in op.input_arg_names)
+        ):
+            self._sized.update(dict.fromkeys(made, behind))
         self._steps.append((op, user_line()))
         return returned
 

@@ -5,6 +5,8 @@ import runpy
 import subprocess
 import sys
 from argparse import Namespace
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -24,13 +26,15 @@ from gpugraph.errors import (
 from gpugraph.fluid import layers as L
 from gpugraph.formats import importers
 from gpugraph.formats.onnx import model as writer
+from gpugraph.ops.indexing import strided_slice
 from gpugraph.ops.recurrent import MODES, rnn
+from gpugraph.ops.volumes import max_pool2d_with_index
 from tests.files import test_control_flow as control
 from tests.files import test_v2_models as v2_models
 from tests.files.onnx_runtime import Exported
 from tests.files.saved_cases import classifier
 from tests.files.test_imported_models import page, setting
-from tests.support import Net, as_trained, normal
+from tests.support import Net, as_trained, assert_close, normal
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
 
@@ -152,6 +156,8 @@ def test_pp_ocr(path, kind, shapes):
         (lambda x: x[:, ::-1, 1:-1, -1], "Slice"),
         (lambda x: L.reshape(x, [x.shape[0], 4, -1]), "Reshape"),
         (lambda x: L.pixel_shuffle(x, 2), "Transpose"),
+        (lambda x: L.grid_sampler(x, L.transpose(x[:, :2], [0, 3, 2, 1])), "GridSample"),
+        (lambda x: max_pool2d_with_index(x, ksize=[3, 2], strides=[2, 1], paddings=[1, 0]), "Mod"),
     ],
 )
 def test_images_of_any_size(path, function, type):
@@ -159,6 +165,88 @@ def test_images_of_any_size(path, function, type):
     assert type in model.types
     for height, width in ((8, 8), (4, 13), (9, 6), (23, 10)):
         model.compare(normal(height % 3 + 1, 4, height, width))
+
+
+def attention(x, b, c, h, w):
+    pixels = L.reshape(x, [b, c, h * w])
+    weights = L.softmax(L.matmul(pixels, pixels, transpose_x=True))
+    return L.reshape(L.matmul(pixels, weights), [b, c, h, w])
+
+
+def zeros_and_their_size(x, b, c, h, w):
+    zeros = L.zeros([b, w], "float32") + 1
+    return zeros * zeros.shape[1]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        attention,
+        zeros_and_their_size,
+        lambda x, b, c, h, w: x + L.resize_bilinear(L.pool2d(x, 2, "max", 2), [h, w]),
+        lambda x, b, c, h, w: L.resize_nearest(x, [2 * h, w + 3]),
+        lambda x, b, c, h, w: L.reshape(x, [b, 2, c // 2, h, w]),
+        lambda x, b, c, h, w: L.pad2d(x, [0, -h % 4, 0, -w % 4]),
+        lambda x, b, c, h, w: x[:, :, : h // 2, w - 1],
+        lambda x, b, c, h, w: L.split(x, [h // 2, h - h // 2], 2)[1],
+        lambda x, b, c, h, w: L.pool2d(x, [h, w], "avg"),
+        lambda x, b, c, h, w: x + L.range(0, w, 1, "float32") * h,
+    ],
+)
+@pytest.mark.filterwarnings("ignore:the batch size is baked")
+def test_sizes_that_python_passed_on_follow_the_inputs(path, function):
+    norm = gg.fluid.dygraph.BatchNorm(4)
+
+    def forward(net, x):
+        y = net.conv(x)  # whose size is read, though folding takes the value away
+        return function(net.norm(y), *y.shape)
+
+    net = as_trained(Net(forward, conv=gg.fluid.dygraph.Conv2D(3, 4, 1), norm=norm))
+    program, report = gg.fuse_bn(traced(net, normal(2, 3, 8, 8)))
+    assert not report.left
+    for free, shape in (([-1, 3, -1, -1], (3, 3, 5, 11)), ([1, 3, 6, 7], (1, 3, 6, 7))):
+        (out,) = Exported(program, path, x=free)(normal(*shape))
+        assert_close(out, net(gg.to_variable(normal(*shape))).numpy())
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: sum(x[:, i] for i in range(x.shape[1])),
+        lambda x: x * L.ones([x.shape[1]], "float32").numpy().sum().item(),
+        lambda x: L.concat(L.split(x, x.shape[1], 1)[::-1], 1),
+    ],
+)
+def test_a_free_length_that_python_used_is_named_and_checked(path, function):
+    program = traced(function, normal(3, 4))
+    Exported(program, path).compare(normal(2, 4))
+    with pytest.warns(TraceWarning, match=r"free length is baked in at .*test_onnx\.py"):
+        model = Exported(program, path, x=[-1, -1])
+    model.compare(normal(2, 4))
+    with pytest.raises(Exception, match="was exported for other sizes"):
+        model(normal(2, 8))
+
+
+@pytest.mark.parametrize("end", [2**31 - 1, 5, 1])
+def test_a_backward_slice_does_not_pass_its_end(path, end):
+    def cut(x, ends):
+        backward = partial(strided_slice, axes=[1], starts=[3], strides=[-1])
+        return backward(x, ends=[end]), backward(x, None, None, None, ends)
+
+    inputs = normal(2, 6), np.array([end], "int32")
+    for out in Exported(traced(cut, *inputs), path)(*inputs):
+        np.testing.assert_array_equal(out, inputs[0][:, 3:end:-1], strict=True)
+
+
+@pytest.mark.parametrize("overwrite", [True, False])
+def test_scatter_to_any_number_of_rows(path, overwrite):
+    def inputs(*rows):
+        return normal(5, 2), np.array(rows, "int64"), normal(len(rows), 2, seed=1)
+
+    program = traced(lambda *xs: L.scatter(*xs, overwrite=overwrite), *inputs(0, 1))
+    model = Exported(program, path, y=[-1], z=[-1, 2])
+    for rows in ((3, 0, 3, 4, 3, 0), (2,), ()):
+        model.compare(*inputs(*rows))
 
 
 @pytest.mark.parametrize(
@@ -250,6 +338,14 @@ def test_what_was_assumed_about_sizes_is_checked(path, function, good, bad):
         model(normal(*bad))
 
 
+def test_a_repeated_fetch_keeps_its_position(path):
+    description = control.described(control.op("relu", "x", "z"), feeds={"x": control.X})
+    program = importers.build(replace(description, fetches=["z", "z", "x", "z"]), {})
+    model = Exported(program, path)
+    assert [out.name for out in model.graph.output] == ["z", "z.again", "x", "z.again.again"]
+    model.compare(control.X - 3)
+
+
 def test_a_negative_index_is_an_error(path):
     model = Exported(traced(L.gather, normal(5, 2), np.array([0, 4])), path)
     with pytest.raises(Exception, match="out of data bounds"):
@@ -310,6 +406,9 @@ def test_the_command(path, capsys):
     assert cli.main(["convert", source, str(path), "--shape", "?,3,8,8"]) == 0
     (feed,) = onnx.load(path).graph.input
     assert [d.dim_value for d in feed.type.tensor_type.shape.dim] == [0, 3, 8, 8]
+    two = str(GOLDEN / "v18_two_inputs")
+    assert cli.main(["convert", two, str(path), "--shape", "?,3,8,8"]) != 0
+    assert "say which is meant" in capsys.readouterr().err
     assert cli.main(["convert", source, str(path.with_suffix(".npz")), "--shape", "1"]) != 0
     assert "only for ONNX" in capsys.readouterr().err
 

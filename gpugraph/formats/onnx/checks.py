@@ -9,7 +9,7 @@ import numpy as np
 
 from gpugraph.core.dtypes import INT64
 from gpugraph.formats.onnx.graph import Graph, Value
-from gpugraph.formats.onnx.lengths import Claim
+from gpugraph.formats.onnx.lengths import Claim, is_fixed
 from gpugraph.graph.sizes import Apply, Assumption, evaluate
 
 #: Each comparison as a claim on `left - right`: its sign, whether it is an equality, its answer.
@@ -25,14 +25,21 @@ _CLAIMS = {
 
 def assume(g: Graph, assumption: Assumption, shapes: Mapping[str, Any]) -> bool:
     """Take over an assumption of a trace. False if it cannot hold for these shapes."""
-    expression, value, line = assumption
-    g.lengths.asker = f"the trace at {line}"
+    expression, value = assumption.expression, assumption.value
+    g.lengths.asker = f"the trace at {assumption.line}"
     if not (isinstance(expression, Apply) and expression.function in _CLAIMS):
         expression, value = Apply("eq", expression, value), True
     sign, equality, answer = _CLAIMS[expression.function]
     difference = sign * (evaluate(expression.left, shapes) - evaluate(expression.right, shapes))
     wanted = bool(value) == answer
     return g.lengths.holds(difference, equality, wanted) == wanted
+
+
+def pins_a_free_length(assumption: Assumption, shapes: Mapping[str, Any]) -> bool:
+    """Whether it holds for one value of a free length, and not for a range, as comparisons do."""
+    return not isinstance(assumption.value, bool) and not is_fixed(
+        evaluate(assumption.expression, shapes)
+    )
 
 
 def checked(g: Graph, results: Sequence[Value], known: Container[Claim] = ()) -> list[Value]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -15,7 +14,6 @@ from gpugraph.formats.files import writing
 from gpugraph.formats.onnx.graph import OPSET, described, element_type, pruned
 from gpugraph.formats.onnx.lengths import is_fixed
 from gpugraph.formats.onnx.translation import Translation
-from gpugraph.graph.program import Program
 
 _IR_VERSION = 8
 #: A protobuf message holds less than 2 GiB.
@@ -65,8 +63,8 @@ def _external(name: str, array: NDArray[Any], file: BinaryIO, location: str) -> 
     return tensor
 
 
-def write(program: Program, path: Path, shapes: Mapping[str, Sequence[int]]) -> None:
-    model, constants = _model(Translation(program, shapes))
+def write(translation: Translation, path: Path) -> None:
+    model, constants = _model(translation)
     size = model.ByteSize() + sum(a.nbytes + len(name) + 64 for name, a in constants.items())
     beside = [path.with_name(f"{path.name}.data")] if size > LARGEST_FILE else []
     with writing(*beside, path) as files:

@@ -21,6 +21,7 @@ from gpugraph.formats.onnx.graph import FEW, Graph, Value
 from gpugraph.formats.onnx.lengths import Extent, Length, is_fixed, same
 
 LARGEST = 2**63 - 1
+ON_HOST = "it computes on the host, from values that follow the inputs"
 
 
 class _NotConstantError(Exception):
@@ -80,7 +81,7 @@ class Kernels:
 
     def to_host(self, x: Value) -> NDArray[Any]:
         if x.array is None:
-            raise Inexpressible("it computes on the host, from values that follow the inputs")
+            raise Inexpressible(ON_HOST)
         return x.array.copy()
 
     def positions(self, count: Length, dtype: DType) -> Value:

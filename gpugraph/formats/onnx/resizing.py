@@ -1,4 +1,4 @@
-"""Resizing of images and volumes."""
+"""Resizing and sampling of images and volumes."""
 
 from __future__ import annotations
 
@@ -97,3 +97,10 @@ def _resize(
         scales = g.constant(np.array([1, 1, *[factor] * len(image)], FLOAT32))
         return restored(g, g("Resize", x, None, scales, shape=shape, **settings), data_layout)
     return restored(g, g("Resize", x, None, None, shape, shape=shape, **settings), data_layout)
+
+
+@rule("grid_sampler")
+def _grid_sampler(g: Graph, x: Value, grid: Value) -> Value | None:
+    if x.dtype != FLOAT32:
+        return None
+    return g("GridSample", x, grid, align_corners=1, shape=[*x.shape[:2], *grid.shape[1:3]])

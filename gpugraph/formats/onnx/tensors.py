@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gpugraph.core.dtypes import FLOAT64, INT32, INT64, numpy_dtype
+from gpugraph.core.dtypes import FLOAT16, FLOAT32, FLOAT64, INT32, INT64, numpy_dtype
 from gpugraph.formats.exporters.builder import Inexpressible
 from gpugraph.formats.onnx.elementwise import apply, computable
 from gpugraph.formats.onnx.graph import Graph, Value
@@ -99,6 +99,12 @@ def _split(g: Graph, x: Value, *, sections: Sequence[Extent], num: int, axis: in
     return g.nodes_of("Split", [x, g.ints(lengths)], shapes, axis=axis)
 
 
+def _short_of_open(g: Graph, end: Extent) -> Extent:
+    """ONNX Runtime reads the largest int32 or int64 as "all the way", even going backward."""
+    most = 2**31 - 2
+    return min(end, most) if is_fixed(end) else g.items(g("Min", g.ints([end]), most))[0]
+
+
 @rule("slice", "strided_slice")
 def _slice(
     g: Graph,
@@ -120,7 +126,7 @@ def _slice(
             x = g("Gather", x, [start], axis=axis)
             continue
         if step < 0:
-            end = -LARGEST if end == -1 else end
+            end = -LARGEST if end == -1 else _short_of_open(g, end)
             # From before the first element ONNX takes that element, and Python nothing.
             if not is_fixed(start, n):
                 g.require(start + n, "a backward slice starts before the axis")
@@ -234,6 +240,24 @@ def _gather_nd(g: Graph, x: Value, index: Value) -> Value | None:
         return None
     shape = [*index.shape[:-1], *x.shape[depth:]]
     return g("GatherND", x, checked_index(g, g.cast(index, INT64)), shape=shape)
+
+
+@rule("scatter")
+def _scatter(g: Graph, x: Value, ids: Value, updates: Value, *, overwrite: bool) -> Value:
+    count, dtype = ids.shape[0], x.dtype
+    rows = checked_index(g, g.cast(g.reshape(ids, [count]), INT64))
+    working = FLOAT32 if dtype == FLOAT16 else computable(dtype)
+    x, updates = g.cast(x, working), g.cast(updates, working)
+    if not overwrite:
+        index = g.reshape(rows, [count, 1])
+        cleared = g("ScatterND", x, index, g.expand(g.operand(0, x.dtype), updates.shape))
+        return g.cast(g("ScatterND", cleared, index, updates, reduction="add"), dtype)
+    # ONNX leaves open which update of a repeated row stays, so only the last is given to it.
+    ranked, order = g.nodes_of("TopK", [rows, g.ints([count])], [[count]] * 2, largest=0)
+    following = g("Slice", g("Pad", ranked, [0, 1], -1), [1], [LARGEST], shape=[count])
+    last = g("Compress", order, g("Not", g("Equal", ranked, following)), shape=[None])
+    index = g("Unsqueeze", g("Gather", rows, last), [1])
+    return g.cast(g("ScatterND", x, index, g("Gather", updates, last)), dtype)
 
 
 @rule("scatter_nd_add")

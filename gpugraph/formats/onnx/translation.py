@@ -2,31 +2,36 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from gpugraph.core.display import printable
 from gpugraph.core.dtypes import numpy_dtype
+from gpugraph.core.lines import Line
 from gpugraph.core.lod import lod_of
 from gpugraph.core.modes import switched
 from gpugraph.core.tensor import Tensor, wrap
 from gpugraph.errors import Error, UnsupportedOperatorError
 from gpugraph.formats.exporters.builder import Inexpressible
-from gpugraph.formats.files import printable
 from gpugraph.formats.onnx import detection, layers, resizing, sequences, tensors  # noqa: F401
-from gpugraph.formats.onnx.checks import assume, checked
+from gpugraph.formats.onnx.checks import assume, checked, pins_a_free_length
 from gpugraph.formats.onnx.control import CONTROL
 from gpugraph.formats.onnx.graph import Graph, Value
 from gpugraph.formats.onnx.lengths import Extent, is_fixed
-from gpugraph.formats.onnx.primitives import ExportPlace
+from gpugraph.formats.onnx.primitives import ON_HOST, ExportPlace
 from gpugraph.formats.onnx.rules import RULES
 from gpugraph.graph.control import TensorArray
 from gpugraph.graph.program import Op, Program, run_op
+from gpugraph.graph.sizes import Assumption, evaluate
 from gpugraph.ops import lod_sequences
 from gpugraph.ops.operator import OPERATORS, members
 
 #: How often a formula is run again with other answers to its comparisons.
 _ATTEMPTS = 16
+#: A free length is no number, which Python and NumPy report in several ways.
+_REFUSALS = (Inexpressible, Error, TypeError, ValueError, LookupError)
 _NEEDS_NUMBER = "it needs a number for a length that is free; input_shapes fixes an input's"
 #: Operators that make much of a tiny number, and those after which it no longer counts.
 _MAGNIFYING = frozenset(
@@ -51,6 +56,8 @@ class Translation:
         self.g = g = Graph(variables)
         self._place = ExportPlace(g)
         self._problems: list[str] = []
+        #: The lines at which a trace baked in a length that is free here.
+        self.pinning: dict[Line, None] = {}
         #: Variables that may have a LoD which the model does not keep.
         self._grouped: set[str] = set()
         self.inputs = [
@@ -73,14 +80,22 @@ class Translation:
                 f"cannot export this program to ONNX, and nothing was written:\n  {lines}"
             )
         g.stem = "output"
+        fetched = checked(g, [x._data for x in results])
         #: The result for each fetch.
-        self.outputs = dict(
-            zip(program.fetch_names, checked(g, [x._data for x in results]), strict=True)
-        )
+        self.outputs: dict[str, Value] = {}
+        for fetch, x in zip(program.fetch_names, fetched, strict=True):
+            name = fetch  # which a program may repeat, and ONNX may not
+            while name in self.outputs or (name != fetch and name in variables):
+                name += ".again"
+            self.outputs[name] = x
 
     def _run(self, program: Program, values: dict[str, Tensor]) -> list[Tensor]:
         g, variables = self.g, program.global_block().vars
-        magnified = _magnified(program)
+        magnified, unmet = _magnified(program), dict.fromkeys(program._assumptions)
+        uses = defaultdict(list)
+        for assumption in program._assumptions:
+            if assumption.use:
+                uses[assumption.use.result].append(assumption)
         for op in program.ops:
             if "_nms" in op.type or not self._grouped.isdisjoint(op.input_arg_names):
                 self._grouped.update(op.output_arg_names)
@@ -89,23 +104,52 @@ class Translation:
             g.stem = g.lengths.asker = op.type
             g.magnified = not magnified.isdisjoint(op.output_arg_names)
             try:
-                self._translate(op, values)
-            except (Inexpressible, Error, TypeError, ValueError, LookupError) as error:
-                # A free length is no number, which Python and NumPy report as a TypeError.
-                free = isinstance(error, TypeError) and not isinstance(error, Error)
-                cause = _NEEDS_NUMBER if free else str(error).removeprefix(f"{op.type}: ")
-                # An operator may fail only because what it reads is a stand-in.
-                if free or isinstance(error, Inexpressible) or not self._problems:
-                    self._problems.append(printable(f"{op.type}: {cause}"))
+                if (sizes := uses.get(op.output_arg_names[0])) and self._unbaked(op, sizes, values):
+                    for assumption in sizes:
+                        del unmet[assumption]
+                else:
+                    self._translate(op, values)
+            except _REFUSALS as error:
+                self._note_refusal(op, error)
                 # Carry on with what the program declares, to list every problem at once.
                 for var in (variables[name] for name in op.output_arg_names):
                     shape = [n if n >= 0 else None for n in var.shape]
                     values[var.name] = wrap(g.value(shape, numpy_dtype(var.dtype)), self._place)
         shapes = {name: x._shape for name, x in values.items()}
-        for assumption in program._assumptions:
+        for assumption in unmet:
             if not assume(g, assumption, shapes):
                 self._problems.append(f"{assumption.line} baked other sizes in; trace it again")
+            elif pins_a_free_length(assumption, shapes):
+                self.pinning[assumption.line] = None
         return [values[name] for name in program.fetch_names]
+
+    def _note_refusal(self, op: Op, error: Exception) -> None:
+        if isinstance(error, TypeError) and not isinstance(error, Error):
+            # It met a free length. Fixing that would not help an operator that reads values too.
+            hopeless = OPERATORS[op.type].on_host and op.type not in RULES
+            cause = ON_HOST if hopeless else _NEEDS_NUMBER
+        elif isinstance(error, Inexpressible) or not self._problems:
+            cause = str(error).removeprefix(f"{op.type}: ")
+        else:
+            return  # it may fail only because what it reads is a stand-in
+        self._problems.append(printable(f"{op.type}: {cause}"))
+
+    def _unbaked(self, op: Op, sizes: Sequence[Assumption], values: dict[str, Tensor]) -> bool:
+        """Translate `op` with the lengths that its traced numbers stood for, if it takes them."""
+        attrs, assumed = op.all_attrs(), dict(self.g.lengths.assumed)
+        try:
+            for size in sizes:
+                assert size.use is not None
+                length = evaluate(size.expression, {n: values[n]._shape for n in size.variables})
+                if size.use.item is None:
+                    attrs[size.use.attribute] = length
+                else:
+                    attrs[size.use.attribute][size.use.item] = length
+            self._translate(replace(op, attrs=attrs), values)
+        except _REFUSALS:
+            self.g.lengths.assumed = assumed
+            return False
+        return True
 
     def _inner(self, program: Program, feeds: Sequence[Tensor]) -> list[Tensor]:
         return self._run(program, dict(zip(program.feed_names, feeds, strict=True)))

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from gpugraph.core.dtypes import INT32
 from gpugraph.formats.exporters.builder import Inexpressible
 from gpugraph.formats.onnx.elementwise import computable
 from gpugraph.formats.onnx.graph import Graph, Value
-from gpugraph.formats.onnx.lengths import Extent, is_fixed
+from gpugraph.formats.onnx.lengths import Extent, is_fixed, same
 from gpugraph.formats.onnx.rules import rule
 
 #: The fields of `backends.base.Window`, for any number of axes. Padding may be free.
@@ -82,12 +84,14 @@ def _least(x: Value, window: Window) -> list[Extent]:
     ]
 
 
+def _pads_within(window: Window) -> bool:
+    return all(max(before, after) < k for k, _, before, after, _ in zip(*window, strict=True))
+
+
 def pooled(g: Graph, x: Value, window: Window, kind: str, exclusive: bool) -> Value:
     size, strides, before, after, dilations = window
     shape = [*x.shape[:2], *counts(x, window)]
-    if not is_fixed(*before, *after) or all(
-        max(a, b) < k for k, a, b in zip(size, before, after, strict=True)
-    ):
+    if not is_fixed(*before, *after) or _pads_within(window):
         if kind == "max":
             return g("MaxPool", x, shape=shape, **attributes(window))
         include = int(not exclusive)
@@ -197,11 +201,31 @@ def _pool(
     g: Graph, x: Value, *, pooling_type: str, ksize: Sequence[int], data_format: str, **attrs: Any
 ) -> Value:
     x = channels_first(g, x, data_format)
-    if attrs["global_pooling"] or attrs["adaptive"]:
-        out = _adaptive(g, x, [1] if attrs["global_pooling"] else ksize, pooling_type)
+    # A window that follows the image's size is how many networks spell global pooling.
+    unpadded = attrs["padding_algorithm"] != "SAME" and not any(attrs["paddings"])
+    whole = unpadded and not attrs["adaptive"] and same(ksize, x.shape[2:])
+    if attrs["global_pooling"] or whole:
+        out = _adaptive(g, x, [1], pooling_type)
+    elif attrs["adaptive"]:
+        out = _adaptive(g, x, ksize, pooling_type)
     else:
         out = pooled(g, x, _sliding(g, x, ksize, attrs), pooling_type, attrs["exclusive"])
     return restored(g, out, data_format)
+
+
+@rule("max_pool2d_with_index", "max_pool3d_with_index")
+def _pool_with_index(
+    g: Graph, x: Value, *, ksize: Sequence[int], global_pooling: bool, adaptive: bool, **attrs: Any
+) -> tuple[Value, Value] | None:
+    if global_pooling or adaptive:
+        return None
+    window = _sliding(g, x, ksize, {**attrs, "padding_algorithm": "EXPLICIT"})
+    if not _pads_within(window):
+        return None
+    shape = [*x.shape[:2], *counts(x, window)]
+    out, index = g.nodes_of("MaxPool", [x], [shape] * 2, **attributes(window))
+    # ONNX counts through the whole batch, and Paddle through one image.
+    return out, g.cast(g("Mod", index, math.prod(x.shape[2:])), INT32)
 
 
 @rule("pad2d")
