@@ -22,7 +22,7 @@ from gpugraph.fluid.dataloader import BatchSampler, Dataset, IterableDataset, ge
 from gpugraph.fluid.executor import Executor, global_scope
 from gpugraph.fluid.framework import default_main_program
 from gpugraph.fluid.reader import DataLoader, PyReader, default_collate_fn
-from gpugraph.formats import pickles, programs, streams
+from gpugraph.formats import checkpoints, programs, streams
 from gpugraph.formats.archives import located
 from gpugraph.formats.files import PathLike, as_path, inside, listed, printable
 from gpugraph.formats.weights import read_weights
@@ -209,10 +209,8 @@ def load_program_state(
         parameters, *optimizer = files
         state = read_weights(parameters)
         for file in optimizer:
-            # An optimizer without state leaves an empty dict.
-            held = pickles.load(file)
-            if isinstance(held, Mapping):
-                state.update((k, v) for k, v in held.items() if isinstance(v, np.ndarray))
+            held = checkpoints.read(file, "optimizer")
+            state.update((k, v) for k, v in held.items() if isinstance(v, np.ndarray))
         return state
     path = as_path(model_path)
     if var_list is None:

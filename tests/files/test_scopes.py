@@ -134,6 +134,12 @@ def test_the_state_of_fluid_save(executor):
     np.testing.assert_array_equal(held("fc_0.w_0"), state["fc_0.w_0"])
 
 
+def test_the_state_of_a_checkpoint_of_paddle_1_6():
+    prefix = GOLDEN / "checkpoints" / "v16_binary"
+    parameters, optimizer = (gg.read_weights(f"{prefix}.{end}") for end in ("pdparams", "pdopt"))
+    assert io.load_program_state(prefix).keys() == parameters.keys() | optimizer.keys()
+
+
 def test_a_failed_load_lists_every_mismatch_and_sets_nothing(executor):
     program = io.load_inference_model(GOLDEN / SEPARATE, executor)[0]
     state = arrays(COMBINED, "values")
