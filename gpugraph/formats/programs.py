@@ -37,7 +37,7 @@ _LARGEST_PROGRAM = 2**31
 _USUAL_PARAMETER_FILES = ("__params__", "__variables__", "params")
 
 
-def _is_pir(start: bytes) -> bool:
+def is_pir(start: bytes) -> bool:
     text = start.removeprefix(b"\xef\xbb\xbf").lstrip()
     return text.startswith(b"{") and (b'"base_code"' in text or b'"regions"' in text)
 
@@ -45,7 +45,7 @@ def _is_pir(start: bytes) -> bool:
 def _is_program(path: Path) -> bool:
     start = head(path) if path.is_file() else b""
     # A 1.6 checkpoint starts with 256 stray bytes, which may look like anything.
-    return (program_desc.recognises(start) or _is_pir(start)) and start[256:260] != b"TNUM"
+    return (program_desc.recognises(start) or is_pir(start)) and start[256:260] != b"TNUM"
 
 
 def _is_named_as_program(path: Path) -> bool:
@@ -91,7 +91,7 @@ class ModelFiles:
         #: The program as written, and as it runs. They differ for a training program.
         self.description: Description
         self.runnable: Description
-        if _is_pir(data[:512]) or (model.suffix == ".json" and not program_desc.recognises(data)):
+        if is_pir(data[:512]) or (model.suffix == ".json" and not program_desc.recognises(data)):
             from gpugraph.formats.importers import pir
 
             self.description = self.runnable = pir.parse(data, model)

@@ -1,6 +1,7 @@
 """What `Program.save`, `TracedLayer` and `jit.save` write loads back and computes the same."""
 
 import errno
+import shutil
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from gpugraph.fluid.dygraph.checkpoint import load_dygraph
 from gpugraph.formats import programs, streams
 from gpugraph.formats.programs import load_program
 from tests.files.saved_cases import SAMPLES, classifier, is_refused, results, save_quietly, traced
+from tests.files.stored import GOLDEN
 from tests.support import Net, assert_close, normal, op_types
 
 IMAGES = normal(4, 3, 9, 11, seed=1)
@@ -190,3 +192,12 @@ def test_jit_save_and_load(place, tmp_path):
         for run in (loaded, compiled):
             assert_same(results(run, [IMAGES]), [y.numpy() for y in net(gg.to_variable(IMAGES))])
     assert loaded(IMAGES)[0].stop_gradient
+
+
+def test_the_weights_of_a_paddle_3_model_are_not_replaced(tmp_path):
+    shutil.copytree(GOLDEN / "inference" / "v33_resnet", tmp_path, dirs_exist_ok=True)
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    folded = gg.fuse_bn(load_program(tmp_path))[0]
+    with pytest.raises(ArgumentError, match=r"belongs to the Paddle 3 model model\.json"):
+        folded.save(tmp_path / "model.pdmodel")
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before

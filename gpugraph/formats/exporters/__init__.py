@@ -26,7 +26,8 @@ from gpugraph.formats.exporters.layers import trains
 from gpugraph.formats.exporters.modern import modernised
 from gpugraph.formats.exporters.operators import finished, with_kernel
 from gpugraph.formats.exporters.rewrites import REWRITES
-from gpugraph.formats.files import PathLike, as_path, inside, printable, writing
+from gpugraph.formats.files import PathLike, as_path, head, inside, printable, writing
+from gpugraph.formats.programs import is_pir
 from gpugraph.graph.control import every_op
 from gpugraph.graph.program import Op, Program, Var
 
@@ -163,6 +164,11 @@ def saving(exported: Export, path: PathLike) -> Iterator[tuple[Path, Path]]:
     target = as_path(path)
     if is_modern(target):
         paths = target.with_suffix(".pdiparams"), target
+        if (other := target.with_suffix(".json")).is_file() and is_pir(head(other)):
+            raise ArgumentError(
+                f"cannot write {target}: {paths[0].name} belongs to the Paddle 3 model "
+                f"{other.name} beside it; choose another name or folder"
+            )
     else:
         paths = target / "__params__", target / "__model__"
     with writing(*paths) as (parameters, model):
