@@ -75,7 +75,7 @@ def transpose2(x: Tensor, *, axis: Sequence[int]) -> Tensor:
     "expand", overrides={"expand_times_tensor*": "expand_times", "ExpandTimes": "expand_times"}
 )
 def expand(x: Tensor, *, expand_times: Sequence[int] = ()) -> Tensor:
-    times = checks.sizes("expand_times", expand_times, 1)
+    times = checks.sizes("expand_times", expand_times, 0)
     if len(times) != len(x._shape):
         raise ShapeError(
             f"expand_times is {list(times)}, expected one number per axis of {list(x._shape)}"

@@ -127,6 +127,24 @@ class Lists(Net):
         return paddle.stack(history, 1), paddle.concat(history, 1), history[-1], paddle.stack(sums)
 
 
+class Stack(Net):
+    """Takes entries off both ends of a list, inside a loop and after it."""
+
+    def forward(self, x):
+        a = self.features(x).mean(1)
+        row = a[0]
+        kept, rows = [a], [row]
+        for _ in range(paddle.shape(x)[0] + 2):
+            kept.append(a * 2)
+            kept.append(a + 1)
+            a = kept.pop() * 0.5
+            row = row + 1
+            rows.append(row)
+        first = kept.pop(0)
+        last = kept.pop()
+        return first, last, paddle.stack(kept), rows.pop() * 2
+
+
 def export(kind, folder):
     paddle.seed(0)
     net, random = kind(), np.random.RandomState(0)
@@ -146,5 +164,5 @@ def export(kind, folder):
 
 
 if __name__ == "__main__":
-    for model in (Branches, MaskHead, TableHead, Decoder, Lists):
+    for model in (Branches, MaskHead, TableHead, Decoder, Lists, Stack):
         export(model, os.path.join(sys.argv[1], model.__name__))

@@ -183,6 +183,67 @@ def assignments(m, x):
     return [a, b, c, d, e, f]
 
 
+def backward_assignments(m, x):
+    a, b, c, d, e, f = (x * factor for factor in (2, 3, 4, 5, 6, 7))
+    a[:, :, ::-1] = x
+    b[:, :, 4:0:-2] = x[:, :, :2]
+    c[:, ::-3, 1, -2:-99:-3] = 2.0
+    d[:, :, 99:1:-3] = 3.0
+    e[:, :, 4:-1:-1] = 4.0
+    f[:, :, -99::-1] = 5.0
+    return [a, b, c, d, e, f]
+
+
+def nearest_samples(m, x):
+    """The second grid has points halfway between two pixels."""
+    grid = 1.3 * x[:, :2].transpose([0, 2, 3, 1])
+    return [
+        F.grid_sample(x, points, "nearest", outside, corners)
+        for points in (grid, paddle.floor(4 * grid) / 4)
+        for outside in ("zeros", "border", "reflection")
+        for corners in (False, True)
+    ]
+
+
+def novelties(m, x):
+    """Only Paddle 3 compares floats exactly, broadcasts to nothing and counts from the end."""
+    odd = paddle.log(paddle.floor(x))
+    results = [x * 1e-10 == x * 0, x * 1e-10 != x[0] * 0, odd != odd * 2]
+    if paddle.__version__ < "3":
+        return results[:2]
+    rows, ends = x.reshape([-1, 4]), paddle.to_tensor([-1, 0, -3])
+    none = paddle.gather(rows, paddle.nonzero(rows[:, 0] > 99).flatten())
+    return [
+        *(*results, rows[:1].expand([paddle.shape(none)[0], 4])),
+        paddle.masked_fill(none, none > 0, 1.0),
+        *(paddle.gather(rows, ends), paddle.index_select(x, x[:, 0, 0].argmax(1) % 4 - 4, 1)),
+    ]
+
+
+def margins(m, x):
+    """Odd paddings, scales that change no length, and arithmetic on masks."""
+    last, volume = x.transpose([0, 2, 3, 1]), x.unsqueeze(1)
+    return [
+        *(F.avg_pool2d(x, k, s, "SAME", exclusive=False) for k, s in ((3, 2), (2, 1), (2, 5))),
+        F.avg_pool2d(last, [5, 4], [3, 2], "SAME", exclusive=False, data_format="NHWC"),
+        F.avg_pool3d(volume, 3, 2, "SAME", exclusive=False),
+        *(F.interpolate(x, scale_factor=1.1, mode=mode) for mode in (*MODES, "bicubic")),
+        (x > 0) * (x[0] < 1),
+    ]
+
+
+def losses(m, x):
+    rows, odds = x.transpose([0, 2, 3, 1]).reshape([-1, 4]), F.sigmoid(x)
+    labels, parents = rows.argmin(1, keepdim=True), paddle.argsort(x[:, :, 0].transpose([2, 0, 1]))
+    return [
+        *(F.cross_entropy(rows, labels), F.cross_entropy(rows, F.softmax(-rows), soft_label=True)),
+        *(F.binary_cross_entropy_with_logits(2 * x, odds), F.binary_cross_entropy(odds, odds**2)),
+        F.log_loss(F.sigmoid(rows[:, :1]), F.sigmoid(rows[:, 1:2])),
+        *(F.smooth_l1_loss(x, 2 * x), F.label_smooth(odds), F.gather_tree(parents * 2, parents)),
+        paddle.metric.accuracy(rows * rows, labels, 2),
+    ]
+
+
 def extras(m, x):
     width, grid = paddle.shape(x)[3:].astype("int32"), 2 * x[:, :2].transpose([0, 2, 3, 1])
     sides = paddle.concat([width * 0, width % 3, width * 0 + 1, width % 4])
@@ -315,7 +376,8 @@ CASES = {
     for case in (
         *(activations, arithmetic, shapes, images, layers, detection, edges, suppression),
         *(plain_norms, recurrent, rarities, assignments, algebra, einsums, extras, selections),
-        *(volumes, resampling, extras),
+        *(volumes, resampling, backward_assignments, nearest_samples, novelties),
+        *(margins, losses),
     )
 }
 

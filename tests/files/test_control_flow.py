@@ -37,6 +37,8 @@ MODELS += [
     for paddle in PADDLES
     for name in ("Branches", "MaskHead", "TableHead", "Decoder", "Lists")
 ]
+#: These take parts of a list, and so cannot be saved.
+POPPING = [("export_control_flow.py", paddle, "Stack") for paddle in PADDLES]
 X = np.abs(normal(2, 3))
 
 
@@ -177,7 +179,7 @@ def test_sequences_of_unequal_length_do_not_disturb_each_other(place):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("script", "paddle", "name"), MODELS)
+@pytest.mark.parametrize(("script", "paddle", "name"), MODELS + POPPING)
 def test_loaded_folded_and_compiled(models, place, script, paddle, name):
     folder = models(script, paddle) / name
     program = gg.load_program(folder)

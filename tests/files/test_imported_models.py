@@ -24,6 +24,8 @@ VISION |= {"shufflenet": 0, "inception": 0, "densenet": 62}
 CASES = ["activations", "arithmetic", "shapes", "images", "layers", "detection", "suppression"]
 CASES += ["edges", "plain_norms", "recurrent", "rarities", "assignments"]
 CASES += ["algebra", "einsums", "selections", "volumes", "resampling", "extras"]
+CASES += ["backward_assignments", "nearest_samples", "novelties", "margins", "losses"]
+NETWORKS = ["Bert", "Translator", "Rotary", "Tagger", "Speech", "Segmenter", "Swin"]
 OCR = {
     "ch_PP-OCRv4_det_infer": [(1, 3, 96, 128), (2, 3, 64, 32)],
     "ch_PP-OCRv4_rec_infer": [(1, 3, 48, 320), (2, 3, 48, 100)],
@@ -72,6 +74,13 @@ def test_classifier(exported, paddle, name):
     check(program, folder / "results.npz", functools.partial(assert_close, tolerance=1e-4))
 
 
+@pytest.mark.parametrize("name", NETWORKS)
+@pytest.mark.parametrize("paddle", PADDLES)
+def test_network(exported, place, paddle, name):
+    folder = exported("export_networks.py", paddle) / name
+    check(load_program(folder), folder / "results.npz", assert_close)
+
+
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("paddle", PADDLES)
 def test_operators(exported, place, paddle, name):
@@ -88,9 +97,12 @@ def test_a_batch_norm_without_scale_and_bias_folds(exported, paddle):
 @pytest.mark.parametrize("version", ["2.6.2", "3.3.1"])
 def test_later_operators_are_saved_for_later_paddles(exported, on_cpu, tmp_path, version):
     batch = Batch(tmp_path, version)
-    for name in ("recurrent", "extras"):
-        folder = exported("export_operators.py", PADDLES[0]) / name
-        program = load_program(folder)
+    operators, networks = (
+        exported(script, PADDLES[0]) for script in ("export_operators.py", "export_networks.py")
+    )
+    cases = ("recurrent", "extras", "backward_assignments", "nearest_samples", "margins")
+    for folder in [*(operators / name for name in cases), *(networks / name for name in NETWORKS)]:
+        name, program = folder.name, load_program(folder)
         with np.load(folder / "results.npz") as arrays:
             results = [arrays[key] for key in arrays if key.startswith("y1")]
             program.save(batch.expect(name, program, [arrays["x1"]], results) / batch.file)

@@ -181,6 +181,24 @@ def test_a_remainder_has_the_sign_that_its_release_gives_it(version, expected):
     assert program(x).numpy().tolist() == expected
 
 
+@pytest.mark.parametrize(("version", "expected"), [(2006002, True), (3000000, False)])
+def test_floats_are_equal_as_their_release_has_it(version, expected):
+    tiny, zero = np.float32([1e-10]), np.float32([0])
+    equal = op("equal", {"X": "x", "Y": "w"})
+    program = built(equal, feeds={"x": tiny}, weights={"w": zero}, version=version)
+    assert program(tiny).numpy().tolist() == [expected]
+
+
+def test_a_row_is_broadcast_to_any_number_of_rows(place):
+    row = normal(1, 4)
+    expand = op("expand_as_v2", {"X": "w", "Y": "x"})
+    program = built(expand, feeds={"x": row}, weights={"w": row}, version=3000000)
+    for run in (program, gg.compile(program)):
+        for count in (0, 1, 3):
+            expected = np.broadcast_to(row, (count, 4))
+            np.testing.assert_array_equal(run(normal(count, 4)).numpy(), expected, strict=True)
+
+
 def test_a_reshaped_bias_that_is_not_per_channel_stays():
     weights = {name: np.abs(normal(4, seed=i)) for i, name in enumerate("bsomv")}
     statistics = {"Scale": "s", "Bias": "o", "Mean": "m", "Variance": "v"}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 from gpugraph.core.dtypes import VarType
@@ -109,14 +110,30 @@ def _resize(b: Builder, op: Op) -> bool:
     return True
 
 
+def _mean_padded_same(b: Builder, op: Op) -> bool:
+    """The exclusive mean, times the share of each window that lies in the image."""
+    (x, out), attrs = input_and_output(op), op.all_attrs()
+    if attrs["ceil_mode"]:
+        raise Inexpressible("an inclusive mean with ceil_mode and SAME padding")
+    size, channels = attrs["ksize"], b.rank(x) - 1 if attrs["data_format"].endswith("C") else 1
+    plane = b.emit("slice", x, axes=[0, channels], starts=[0, 0], ends=[1, 1])
+    window = b.emit(
+        "fill_constant", shape=[1, 1, *size], dtype=int(b.dtype(x)), value=1 / math.prod(size)
+    )
+    alike = {name: attrs[name] for name in ("strides", "padding_algorithm", "data_format")}
+    ones = b.emit("fill_any_like", plane, value=1.0)
+    shares = b.emit(op.type.replace("pool", "conv"), ones, window, **alike)
+    attrs["exclusive"] = True
+    b.emit("elementwise_mul", b.emit(op.type, x, **attrs), shares, out=out)
+    return True
+
+
 def _inclusive_mean(b: Builder, op: Op) -> bool:
     """Paddle 2 does not count what overhangs the padding, so that is padded beforehand."""
     x, out = input_and_output(op)
     attrs, layout = op.all_attrs(), op.attr("data_format")
     if attrs["padding_algorithm"] == "SAME":
-        if attrs["ceil_mode"]:
-            raise Inexpressible("an inclusive mean with ceil_mode and SAME padding")
-        return False
+        return _mean_padded_same(b, op)
     last = layout.endswith("C")
     image = b.shape(x)[1:-1] if last else b.shape(x)[2:]
     given = [0] * len(image) if attrs["padding_algorithm"] == "VALID" else attrs["paddings"]

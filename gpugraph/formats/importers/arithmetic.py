@@ -128,16 +128,19 @@ def _thresholded(g: Builder, n: Node) -> Result:
     return g.op("where", kept, x, g.op("fill_any_like", x, value=value))
 
 
-@adapter("round")
-def _round(g: Builder, n: Node) -> Result:
+def rounded(g: Builder, x: Value, release: tuple[int, int]) -> Value:
     """Paddle 3 rounds halves to the even number, where ours go away from zero."""
-    x = n.input()
     away = g.op("round", x)
-    if n.release < (3, 0):
+    if release < (3, 0):
         return away
     tie = g.op("equal", g.op("abs", g.op("elementwise_sub", x, away)), g.number(0.5, x.dtype))
     even = g.op("scale", g.op("round", g.op("scale", x, scale=0.5)), scale=2.0)
     return g.op("where", tie, even, away)
+
+
+@adapter("round")
+def _round(g: Builder, n: Node) -> Result:
+    return rounded(g, n.input(), n.release)
 
 
 @adapter("softplus")
@@ -186,6 +189,24 @@ def _integer_division(g: Builder, n: Node) -> Result:
     if axis != -1 and x.rank != y.rank:
         raise Unsupported(f"axis={axis}")
     return g.op(n.type, g.op("elementwise_sub", x, rest), y) if quotient else rest
+
+
+@adapter("elementwise_mul", "elementwise_add")
+def _on_masks(g: Builder, n: Node) -> Result:
+    if n.peek().dtype != VarType.BOOL:
+        return n.direct(g, n.type)
+    x, y = (g.cast(n.input(slot), VarType.INT32) for slot in "XY")
+    return g.cast(g.op(n.type, x, y, axis=n.get("axis", "int", -1)), VarType.BOOL)
+
+
+@adapter("equal", "not_equal")
+def _equal(g: Builder, n: Node) -> Result:
+    """Paddle 3 compares floats exactly, where ours allow a difference of 1e-8."""
+    if n.release < (3, 0) or not n.peek().is_float:
+        return n.direct(g, n.type)
+    x, y = n.input(), n.input("Y")
+    same = g.op("logical_and", g.op("less_equal", x, y), g.op("greater_equal", x, y))
+    return same if n.type == "equal" else g.op("logical_not", same)
 
 
 @adapter("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not")

@@ -75,6 +75,19 @@ def _slice(g: Builder, n: Node) -> Result:
     return _step(g, "array_slice", either([array]), Array=array, Start=start, End=end)
 
 
+def _pop(g: Builder, n: Node) -> Result:
+    array, index = _array(n), n.get("index", "int", -1)
+    if index not in (0, -1):
+        raise Unsupported(f"index={index}")
+    zero, one, length = g.number(0, VarType.INT64), g.number(1, VarType.INT64), _length(g, array)
+    last = g.op("elementwise_sub", length, one)
+    at, start, end = (zero, one, length) if index == 0 else (last, zero, last)
+    item = _item(g, array, at)
+    item.misstated = not array.scalar  # Paddle states that every item has no axes
+    rest = _step(g, "array_slice", either([array]), Array=array, Start=start, End=end)
+    return {"Rest": rest, "Out": item}
+
+
 def _to_tensor(g: Builder, n: Node) -> Result:
     array, axis = _array(n), n.get("axis", "int", 0)
     stacks = n.get("use_stack", "bool", False)
@@ -101,6 +114,7 @@ ARRAY_ADAPTERS |= {
     "write_to_array": _write,
     "read_from_array": lambda g, n: _item(g, _array(n), n.input("I")),
     "lod_array_length": lambda g, n: _length(g, _array(n)),
+    "array_pop": _pop,
     "tensor_array_to_tensor": _to_tensor,
 }
 ADAPTERS.update(ARRAY_ADAPTERS)

@@ -33,6 +33,8 @@ class Value:
     numbers: list[Any] | None = None
     #: Whether it is a tensor array. The fields above then describe its items.
     array: bool = False
+    #: Whether the file gives it the wrong number of axes, and so perhaps what is made of it.
+    misstated: bool = False
 
     @property
     def rank(self) -> int:

@@ -172,8 +172,10 @@ def _tile(g: Builder, n: Node) -> Result:
 def broadcast(g: Builder, x: Value, shape: Any) -> Value:
     """A negative length in `shape` keeps that of `x`."""
     x = g.raised(x, _count(shape))
-    times = g.op("elementwise_floordiv", _vector(g, shape, x.rank, -1), g.op("shape", x))
-    return _expanded(g, x, g.op("elementwise_max", times, g.number(1)))
+    wanted, one = _vector(g, shape, x.rank, -1), g.number(1)
+    times = g.op("elementwise_floordiv", wanted, g.op("elementwise_max", g.op("shape", x), one))
+    filled = g.cast(g.op("not_equal", wanted, g.number(0)), VarType.INT32)
+    return _expanded(g, x, g.op("elementwise_max", times, filled))
 
 
 def shape_of(g: Builder, x: Value) -> Computed:
@@ -196,15 +198,24 @@ def _expand_as(g: Builder, n: Node) -> Result:
 # Selecting
 
 
+def wrapped(g: Builder, position: Value, length: Value) -> Value:
+    """A negative position counts from the end."""
+    negative = g.cast(g.op("less_than", position, g.number(0, position.dtype)), position.dtype)
+    return g.op("elementwise_add", position, g.op("elementwise_mul", negative, length))
+
+
 @adapter("gather", "index_select")
 def _gather(g: Builder, n: Node) -> Result:
     x, index = n.input(), n.input("Index")
     n.override("axis", "Axis")
     axis = n.axis("axis" if n.type == "gather" else "dim", x.rank, 0)
+    positions = index
+    if n.release >= (3, 0) and (index.numbers is None or min(index.numbers, default=0) < 0):
+        positions = wrapped(g, index, g.cast(g.length(x, axis), index.dtype))
     if axis:
-        out = g.op("index_select", x, index, dim=axis)
+        out = g.op("index_select", x, positions, dim=axis)
     else:
-        out = g.op("gather", x, index, overwrite=False)
+        out = g.op("gather", x, positions, overwrite=False)
     return g.op("squeeze2", out, axes=[axis]) if index.scalar and x.rank > 1 else out
 
 

@@ -165,6 +165,8 @@ class _Reader:
 
         Batch norm is marked so for its statistics, and a reshape leaves the old shape alone.
         """
+        if kind == "1.array_pop" and inputs:
+            return inputs[0]
         if not kind.endswith("_") or "batch_norm" in kind or not inputs:
             return []
         if kind in ("1.assign_out_", "1.array_write_"):

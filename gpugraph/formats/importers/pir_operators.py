@@ -165,6 +165,7 @@ _ROWS = {
     "create_array": _Row("create_array", ""),
     "array_write": _Row("write_to_array", "Array X I"),
     "array_read": _Row("read_from_array", "X I"),
+    "array_pop": _Row("array_pop", outputs="Rest Out"),
     "array_length": _Row("lod_array_length"),
     "array_to_tensor": _Row("tensor_array_to_tensor", outputs="Out OutIndex"),
     "assign_array": _Row("assign"),
@@ -190,6 +191,20 @@ _ROWS = {
     "unfold": _Row("unfold", outputs="Y"),
     "rnn": _Row(
         "rnn", "Input PreState WeightList SequenceLength -", "Out DropoutState State Reserve"
+    ),
+    "gather_tree": _Row("gather_tree", "Ids Parents"),
+    # Losses
+    "accuracy": _Row("accuracy", "Out Indices Label", "Accuracy Correct Total"),
+    "bce_loss": _Row("bce_loss", "X Label"),
+    "cross_entropy_with_softmax": _Row(
+        "softmax_with_cross_entropy", "Logits Label", "Softmax Loss"
+    ),
+    "huber_loss": _Row("huber_loss", "X Y", "Out Residual"),
+    "label_smooth": _Row("label_smooth", "X PriorDist"),
+    "log_loss": _Row("log_loss", "Predicted Labels", "Loss"),
+    "mean_all": _Row("mean"),
+    "sigmoid_cross_entropy_with_logits": _Row(
+        "sigmoid_cross_entropy_with_logits", "X Label PosWeight"
     ),
     # Detection
     "box_coder": _Row("box_coder", "PriorBox PriorBoxVar TargetBox", "OutputBox"),

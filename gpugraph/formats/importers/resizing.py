@@ -23,11 +23,19 @@ def _scaled_length(g: Builder, x: Value, axis: int, scale: float) -> Value:
     return g.cast(g.op("scale", length, scale=scale), VarType.INT32)
 
 
-def _resampled(
-    g: Builder, x: Value, axis: int, scale: float, method: str, centred: bool, even_alone: bool
+def _grows(g: Builder, x: Value, scales: dict[int, float]) -> Value:
+    """1 if some axis gets longer, and otherwise 0."""
+    gains = [
+        g.op("elementwise_sub", _scaled_length(g, x, axis, scale), g.length(x, axis))
+        for axis, scale in scales.items()
+    ]
+    return g.op("sign", g.cast(g.op("reduce_max", g.joined(gains)), VarType.FP32))
+
+
+def _sources(
+    g: Builder, steps: Value, scale: float, method: str, centred: bool, even_alone: bool
 ) -> Value:
     """Steps of 1 / scale along an axis, where Paddle 1.8 steps by the ratio of the lengths."""
-    steps = g.cast(g.counting(_scaled_length(g, x, axis, scale)), VarType.FP32)
     if method == "bicubic" or (centred and method != "nearest"):
         centres = g.op("scale", steps, scale=1 / scale, bias=0.5 / scale)
         if not even_alone:
@@ -35,9 +43,12 @@ def _resampled(
             several = g.op("sign", g.op("reduce_max", steps, reduce_all=True))
             centres = g.op("elementwise_mul", centres, several)
         source = g.op("scale", centres, bias=-0.5)
-        source = source if method == "bicubic" else g.op("relu", source)
-    else:
-        source = g.op("scale", steps, scale=1 / scale)
+        return source if method == "bicubic" else g.op("relu", source)
+    return g.op("scale", steps, scale=1 / scale)
+
+
+def _resampled(g: Builder, x: Value, axis: int, source: Value, method: str) -> Value:
+    """`x` at the fractional positions `source` of an axis."""
     last, low = g.op("scale", g.length(x, axis), bias=-1.0), g.op("floor", source)
 
     def at(step: int) -> Value:
@@ -101,8 +112,17 @@ def _resized(g: Builder, n: Node, method: str, first: int, flat: bool) -> Value:
         n.inputs["SizeTensor"] = [_scaled_length(g, x, *item) for item in axes.items()]
         return direct()
     n.ignore("X", "out_d", "out_h", "out_w", "data_layout", "interp_method", "align_mode")
+    # An image whose size stays is copied, whatever the scale.
+    grows = _grows(g, x, axes) if all(1 <= scale < 2 for scale in scales) else None
     for axis, scale in axes.items():
-        x = x if scale == 1 else _resampled(g, x, axis, scale, method, centred, even_alone)
+        if scale == 1:
+            continue
+        steps = g.cast(g.counting(_scaled_length(g, x, axis, scale)), VarType.FP32)
+        source = _sources(g, steps, scale, method, centred, even_alone)
+        if grows is not None:
+            still = g.op("elementwise_mul", steps, g.op("scale", grows, scale=-1.0, bias=1.0))
+            source = g.op("elementwise_add", g.op("elementwise_mul", source, grows), still)
+        x = _resampled(g, x, axis, source, method)
     return x
 
 

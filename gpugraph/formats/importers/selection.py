@@ -13,18 +13,12 @@ from gpugraph.formats.importers.builder import (
     Value,
     element_type,
 )
-from gpugraph.formats.importers.movement import broadcast, shape_of
+from gpugraph.formats.importers.movement import broadcast, shape_of, wrapped
 from gpugraph.formats.importers.node import ADAPTERS, Node, Result, adapter, front_axis
 
 
 def _zeros_like(g: Builder, x: Value) -> Value:
     return g.op("fill_constant", shape=shape_of(g, x), dtype=int(VarType.INT32))
-
-
-def _wrapped(g: Builder, position: Value, length: Value) -> Value:
-    """A negative position counts from the end."""
-    negative = g.cast(g.op("less_than", position, g.number(0, position.dtype)), position.dtype)
-    return g.op("elementwise_add", position, g.op("elementwise_mul", negative, length))
 
 
 def _replaced(g: Builder, x: Value, mask: Value, value: Value) -> Value:
@@ -73,7 +67,7 @@ def _take_along_axis(g: Builder, n: Node) -> Result:
         raise Unsupported(f"its index has {index.rank} axes, and its input {x.rank}")
     along, zeros = n.axis("Axis", x.rank), _zeros_like(g, index)
     coordinates = [
-        _wrapped(g, index, g.length(x, axis))
+        wrapped(g, index, g.length(x, axis))
         if axis == along
         else g.op("elementwise_add", zeros, g.counting(g.length(index, axis)), axis=axis)
         for axis in range(x.rank)
@@ -105,6 +99,22 @@ def _assigned(g: Builder, n: Node, x: Value) -> Value:
     return value
 
 
+def _walk(
+    g: Builder, length: Value, start: Value, end: Value, backward: bool, release: tuple[int, int]
+) -> tuple[Value, Value]:
+    """For each position of an axis, how far past `start` it lies, and whether before `end`."""
+    positions, zero = g.counting(length), g.number(0)
+    first, stop = wrapped(g, start, length), wrapped(g, end, length)
+    if not backward or release < (3, 0):
+        first = g.op("elementwise_max", first, zero)
+    if not backward:
+        return g.op("elementwise_sub", positions, first), g.op("less_than", positions, stop)
+    if release < (3, 0):  # then an end of -1 lies before the first element
+        stop = g.op("where", g.op("equal", end, g.number(-1)), end, stop)
+    first = g.op("elementwise_min", first, g.op("elementwise_sub", length, g.number(1)))
+    return g.op("elementwise_sub", first, positions), g.op("greater_than", positions, stop)
+
+
 @adapter("set_value")
 def _set_value(g: Builder, n: Node) -> Result:
     """`x[start:end:step] = value`: each position works out whether it is hit, and by what."""
@@ -116,7 +126,7 @@ def _set_value(g: Builder, n: Node) -> Result:
     starts, ends = (_bounds(g, n, name, len(axes)) for name in ("starts", "ends"))
     n.override("steps", "StepsTensorList")
     steps = n.get("steps", "Sequence[int]", [1] * len(axes))
-    if len(steps) != len(axes) or not all(0 < step <= INT32_MAX for step in steps):
+    if len(steps) != len(axes) or not all(0 < abs(step) <= INT32_MAX for step in steps):
         raise Unsupported(f"steps={steps[:8]}")
     value = _assigned(g, n, x)
     single = value.scalar or (value.numbers is not None and len(value.numbers) == 1)
@@ -132,18 +142,14 @@ def _set_value(g: Builder, n: Node) -> Result:
 
     mask = g.raised(g.number(1), x.rank)
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
-        length, stride = g.length(x, axis), g.number(step)
-        start, positions = (
-            g.op("elementwise_max", _wrapped(g, start, length), zero),
-            g.counting(length),
-        )
-        offsets = g.op("elementwise_sub", positions, start)
+        length, stride = g.length(x, axis), g.number(abs(step))
+        offsets, before_end = _walk(g, length, start, end, step < 0, n.release)
         if axis in dropped:
             tests = [g.op("equal", offsets, zero)]
         else:
             tests = [
                 g.op("greater_equal", offsets, zero),
-                g.op("less_than", positions, _wrapped(g, end, length)),
+                before_end,
                 g.op("equal", g.op("elementwise_mod", offsets, stride), zero),
             ]
         line = [-1 if i == axis else 1 for i in range(x.rank)]
@@ -175,7 +181,7 @@ def _gather_nd(g: Builder, n: Node) -> Result:
     """From Paddle 3 on, a negative position counts from the end."""
     if n.release >= (3, 0) and (index := n.peek("Index")).rank and index.shape[-1] > 0:
         lengths = g.cast(g.part(g.op("shape", n.peek()), 0, 0, index.shape[-1]), index.dtype)
-        n.inputs["Index"] = [_wrapped(g, index, lengths)]
+        n.inputs["Index"] = [wrapped(g, index, lengths)]
     return n.direct(g, n.type)
 
 
@@ -202,7 +208,7 @@ def _index_put(g: Builder, n: Node) -> Result:
     lengths = [g.cast(g.length(x, axis), VarType.INT64) for axis in range(x.rank)]
     # The coordinates of one mask agree already, and there may be none.
     indices = _alike(g, indices) if len(given) > 1 else indices
-    indices = [_wrapped(g, *pair) for pair in zip(indices, lengths, strict=False)]
+    indices = [wrapped(g, *pair) for pair in zip(indices, lengths, strict=False)]
     dtype = VarType.INT32 if x.dtype == VarType.BOOL else x.dtype
     numbers, coordinates = g.cast(x, dtype), g.op("stack", indices, axis=indices[0].rank)
     # Reading the old values gives the new ones their shape, and checks the indices.

@@ -58,8 +58,10 @@ class _Translation:
         version = 3_000_000 if description.format == "PIR" else description.version or 2_006_000
         self.release = divmod(version // 1000, 1000)
         written = {name for op in description.ops for name in op.output_arg_names}
-        self.has_scalars = self.release >= _SCALARS_SINCE and any(
-            var.shape and not var.persistable for var in map(self._declared, written)
+        # In a ProgramDesc that states no shapes at all, an empty one does not mean a scalar.
+        stated = any(var.shape and not var.persistable for var in map(self._declared, written))
+        self.has_scalars = self.release >= _SCALARS_SINCE and (
+            stated or description.format == "PIR"
         )
         for name in description.feeds:
             if name not in description.vars:
@@ -132,16 +134,16 @@ class _Translation:
             if op.type == "write_to_array":
                 op = replace(op, inputs={"Array": op.output("Out"), **op.inputs})
             node = self._node(op)
-            scalars = any(x.scalar for values in node.inputs.values() for x in values)
+            operands = [x for values in node.inputs.values() for x in values]
             first = len(self.g.steps)
             adapt = ADAPTERS.get(op.type)
-            if any(x.array for values in node.inputs.values() for x in values):
+            if any(x.array for x in operands):
                 if op.type not in arrays.ARRAY_ADAPTERS:
                     raise Unsupported("an input is a tensor array")
-                adapt, scalars = arrays.ARRAY_ADAPTERS[op.type], False
+                adapt, operands = arrays.ARRAY_ADAPTERS[op.type], []
             result = adapt(self.g, node) if adapt else node.direct(self.g, op.type)
             node.finish()
-            self._bind(op, result, first, scalars)
+            self._bind(op, result, first, operands)
         except (Unsupported, Error) as reason:
             self.unsupported.add(f"{written.type} ({reason})" if reason.args else written.type)
             self.refused[written] = str(reason)
@@ -150,7 +152,7 @@ class _Translation:
                 is_array = isinstance(var, ArrayVar)
                 self.current[name] = Value(var.shape or (1,), var.dtype, array=is_array)
 
-    def _bind(self, op: Op, result: Result, first_step: int, has_scalar_input: bool) -> None:
+    def _bind(self, op: Op, result: Result, first_step: int, operands: list[Value]) -> None:
         if not isinstance(result, Mapping):
             result = {next((s for s in _MAIN_OUTPUTS if op.output(s)), "Out"): result}
         new = {x for step in self.g.steps[first_step:] for xs in step.outputs.values() for x in xs}
@@ -175,14 +177,18 @@ class _Translation:
                 if copied or slot.lower().endswith("roisnum") or slot == "OutIndex":
                     self.counts.add(name)
                     var = replace(var, shape=(-1,))
-                self.current[name] = self._described(own, var, has_scalar_input)
+                self.current[name] = self._described(own, var, operands)
 
-    def _described(self, value: Value, var: Var, has_scalar_input: bool) -> Value:
+    def _described(self, value: Value, var: Var, operands: list[Value]) -> Value:
         """`value`, with what the file says about it."""
+        doubted = any(x.misstated for x in (value, *operands))
+        value.misstated = doubted and len(var.shape) != value.rank and value.shape != (1,)
+        if value.misstated:
+            return value
         scalar = self.has_scalars and not var.shape and value.rank <= 1
         if value.rank == 0 and (scalar or var.shape == (1,)):
             value = self.g.op("reshape2", value, shape=[1])
-        if has_scalar_input and len(var.shape) == value.rank - 1 and not scalar:
+        if any(x.scalar for x in operands) and len(var.shape) == value.rank - 1 and not scalar:
             raise Unsupported("an input has no axes")
         value.shape, value.scalar = (1,) if scalar else var.shape or value.shape, scalar
         return value

@@ -5,8 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 
 from gpugraph.core.dtypes import VarType
+from gpugraph.formats.importers.arithmetic import rounded
 from gpugraph.formats.importers.builder import INT32_MAX, Builder, Computed, Unsupported, Value
 from gpugraph.formats.importers.node import Node, Result, adapter, renamed
+from gpugraph.ops.operator import OPERATORS
 
 renamed("depthwise_conv2d", "conv2d")
 
@@ -54,27 +56,53 @@ def _pooled(g: Builder, n: Node, type: str, **attrs: object) -> dict[str, list[V
     return results
 
 
+def _mean_padded_same(g: Builder, n: Node) -> Value:
+    """Where the padding is odd, the last window has one element fewer on that axis."""
+    if n.attrs.get("ceil_mode"):
+        raise Unsupported("ceil_mode with this padding")
+    x = n.peek()
+    (out,) = _pooled(g, n, n.type)["Out"]
+    attrs = OPERATORS[n.type].defaults | g.steps[-1].attrs
+    first, one = 1 if attrs["data_format"].endswith("C") else 2, g.number(1)
+    windows = zip(attrs["ksize"], attrs["strides"], strict=False)
+    for axis, (size, stride) in enumerate(windows, first):
+        if size == 1 or (stride == 1 and size % 2):
+            continue
+        last = g.op("elementwise_sub", g.length(x, axis), one)
+        covered = g.op("elementwise_mod", last, g.number(stride))
+        padding = g.op("elementwise_sub", g.number(size - 1), covered)
+        odd = g.op("elementwise_mod", g.op("elementwise_max", padding, g.number(0)), g.number(2))
+        count = g.length(out, axis)
+        at_end = g.op("equal", g.counting(count), g.op("elementwise_sub", count, one))
+        short = g.cast(g.op("elementwise_mul", g.cast(at_end, VarType.INT32), odd), x.dtype)
+        out = g.op(
+            "elementwise_div", out, g.op("scale", short, scale=-1 / size, bias=1.0), axis=axis
+        )
+    return out
+
+
 @adapter("pool2d", "pool3d")
 def _pool(g: Builder, n: Node) -> Result:
+    """From Paddle 2 on, a mean counts the padding, but not where a window overhangs that.
+
+    It also takes the padding after an axis to be no more than that before.
+    """
     attrs, axes = n.attrs, 3 if n.type == "pool3d" else 2
     sliding = not attrs.get("adaptive") and not attrs.get("global_pooling")
     inclusive = attrs.get("pooling_type") == "avg" and not attrs.get("exclusive", True)
-    if n.release >= (2, 0) and sliding and inclusive:
-        # From Paddle 2 on, a mean counts the padding, but not where a window overhangs that.
-        algorithm = attrs.get("padding_algorithm", "EXPLICIT")
-        if algorithm == "SAME" and attrs.get("ceil_mode"):
-            raise Unsupported("ceil_mode with this padding")
-        if algorithm != "SAME":
-            sides = _sides(n, axes) if algorithm != "VALID" else [0] * 2 * axes
-            # It also takes the padding after an axis to be no more than that before.
-            counted = [min(side, sides[i - i % 2]) for i, side in enumerate(sides)]
-            if counted == sides and attrs.get("strides", [1] * axes) == [1] * axes:
-                return _pooled(g, n, n.type, paddings=sides)
-            if any(counted):
-                n.inputs["X"] = [_zero_padded(g, n.input(), counted, attrs.get("data_format"))]
-            rest = [side - part for side, part in zip(sides, counted, strict=True)]
-            return _pooled(g, n, n.type, paddings=rest, exclusive=True)
-    return _pooled(g, n, n.type)
+    if n.release < (2, 0) or not (sliding and inclusive):
+        return _pooled(g, n, n.type)
+    algorithm = attrs.get("padding_algorithm", "EXPLICIT")
+    if algorithm == "SAME":
+        return _mean_padded_same(g, n)
+    sides = _sides(n, axes) if algorithm != "VALID" else [0] * 2 * axes
+    counted = [min(side, sides[i - i % 2]) for i, side in enumerate(sides)]
+    if counted == sides and attrs.get("strides", [1] * axes) == [1] * axes:
+        return _pooled(g, n, n.type, paddings=sides)
+    if any(counted):
+        n.inputs["X"] = [_zero_padded(g, n.input(), counted, attrs.get("data_format"))]
+    rest = [side - part for side, part in zip(sides, counted, strict=True)]
+    return _pooled(g, n, n.type, paddings=rest, exclusive=True)
 
 
 @adapter("max_pool2d_with_index", "max_pool3d_with_index")
@@ -208,13 +236,31 @@ def _pad3d(g: Builder, n: Node) -> Result:
 # Sampling
 
 
+def _nearest_pixels(
+    g: Builder, x: Value, grid: Value, corners: bool, zeros: bool, release: tuple[int, int]
+) -> Value:
+    """They are read from the image with a border, which stands for all that lies outside."""
+    sizes = g.cast(g.joined([g.length(x, 3), g.length(x, 2)]), grid.dtype)
+    halves = g.op("scale", sizes, scale=0.5, bias=-0.5 * corners)
+    spots = g.op("elementwise_mul", g.op("scale", grid, bias=1.0), halves)
+    spots = rounded(g, spots if corners else g.op("scale", spots, bias=-0.5), release)
+    spots = g.op("relu", g.op("scale", g.op("elementwise_min", spots, sizes), bias=1.0))
+    pixels = g.cast(g.op("flip", spots, dims=[3]), VarType.INT32)
+    blank = g.op("fill_any_like", g.part(pixels, 3, 0, 1))
+    images = g.op("elementwise_add", blank, g.counting(g.length(grid, 0)), axis=0)
+    x = g.op("pad2d", x, paddings=[1] * 4, mode="constant" if zeros else "edge")
+    x = g.op("transpose2", x, axis=[0, 2, 3, 1])
+    out = g.op("gather_nd", x, g.op("concat", [images, pixels], axis=3))
+    return g.op("transpose2", out, axis=[0, 3, 1, 2])
+
+
 @adapter("grid_sampler")
 def _grid_sample(g: Builder, n: Node) -> Result:
     mode, outside = n.get("mode", "str", "bilinear"), n.get("padding_mode", "str", "zeros")
     x, grid, corners = n.input(), n.input("Grid"), n.get("align_corners", "bool", True)
     if x.rank != 4:
         raise Unsupported(f"its input has {x.rank} axes")
-    if mode != "bilinear":
+    if mode not in ("bilinear", "nearest"):
         raise Unsupported(f"mode={mode[:20]!r}")
     if outside not in ("zeros", "border", "reflection"):
         raise Unsupported(f"padding_mode={outside[:20]!r}")
@@ -225,6 +271,8 @@ def _grid_sample(g: Builder, n: Node) -> Result:
         grid = g.op("scale", g.op("abs", phase), scale=-1.0, bias=1.0)
     if outside != "zeros":
         grid = g.op("clip", grid, min=-1.0, max=1.0)
+    if mode == "nearest":
+        return _nearest_pixels(g, x, grid, corners, outside == "zeros", n.release)
     if not corners:
         # Then -1 and 1 are the image's edges, which lie inside the centres of a border.
         sizes = g.cast(g.joined([g.length(x, 3), g.length(x, 2)]), grid.dtype)
