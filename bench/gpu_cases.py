@@ -53,7 +53,7 @@ class Case(NamedTuple):
 def _from_torch(function, *args):
     if importlib.util.find_spec("torch") is None:
         return {}
-    return getattr(importlib.import_module("bench.torch_peer"), function)(*args)
+    return getattr(importlib.import_module("bench.torch_gpu"), function)(*args)
 
 
 def _network(name):

@@ -18,14 +18,18 @@ TARGETS = {"resnet34": 0.85, "resnet50": 0.85, "mobilenet_v2": 0.9}
 OCR = {"det": (1, 3, 640, 640), "rec": (6, 3, 48, 320)}
 
 
-def as_onnx(name, shape):
+def as_onnx(program, shape):
     if not engines.installed("onnx"):
         return None
-    program = classifier(name)[1]
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.onnx")
         gg.export_onnx(program, path, input_shapes={program.feed_names[0]: shape})
         return path.read_bytes()
+
+
+def through_onnx(program, x, threads):
+    model = as_onnx(program, x.shape)
+    return engines.onnx_runtime(model, x, threads) | engines.openvino(model, x, threads)
 
 
 def compiled(program, x, dtype="float32"):
@@ -36,10 +40,9 @@ def compiled(program, x, dtype="float32"):
 @batches
 @pytest.mark.parametrize("name", TARGETS)
 def test_compiled(race, sizes, saved, paddle, name, batch, threads):
-    x = sizes.images(batch)
-    ours, model = compiled(classifier(name)[1], x), as_onnx(name, x.shape)
-    peers = engines.onnx_runtime(model, x, threads) | engines.openvino(model, x, threads)
-    peers |= paddle(saved(name), x)
+    x, (_, program) = sizes.images(batch), classifier(name)
+    ours = compiled(program, x)
+    peers = through_onnx(program, x, threads) | paddle(saved(name), x)
     agree(ours, peers)
     race(ours, peers, TARGETS[name])
 
@@ -56,9 +59,11 @@ def test_ppocr(race, sizes, paddle, task, threads):
     models = os.environ.get("GPUGRAPH_PPOCR") or pytest.skip("GPUGRAPH_PPOCR is not set")
     folder = next(Path(models).resolve().rglob(f"ch_PP-OCRv4_{task}_infer"))
     x = page(OCR[task] if sizes is FULL else np.minimum(OCR[task], (1, 3, 96, 96)))
-    ours, peers = compiled(gg.load_program(folder), x), paddle(folder / "inference", x)
-    agree(ours, peers, 1e-3)
-    race(ours, peers, 0.8)
+    program = gg.load_program(folder)
+    ours, peers = compiled(program, x), paddle(folder / "inference", x)
+    also = through_onnx(program, x, threads)
+    agree(ours, peers | also, 1e-3)
+    race(ours, peers, 0.8, also=also)
 
 
 @batches
@@ -67,7 +72,7 @@ def test_bfloat16(race, sizes, batch, threads):
         pytest.skip("needs AVX-512 BF16 or AMX")
     x, (_, program) = sizes.images(batch), classifier("resnet50")
     ours, peers = compiled(program, x, "bfloat16"), {"our float32": compiled(program, x)}
-    also = engines.openvino(as_onnx("resnet50", x.shape), x, threads, "bf16")
+    also = engines.openvino(as_onnx(program, x.shape), x, threads, "bf16")
     agree(ours, peers | also, 3e-2)
     race(ours, peers, 0.65, also=also)
 

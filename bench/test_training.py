@@ -20,13 +20,17 @@ def check(ours, peers):
 
 @pytest.mark.parametrize("name", ["resnet50", "mobilenet_v2"])
 def test_train(race, sizes, torch_cpu, name):
-    model, batches, peers = untrained(name), labelled(sizes.images(8)), {}
-    if torch_cpu:
+    model, batches, peers, also = untrained(name), labelled(sizes.images(8)), {}, {}
+
+    def in_torch(**options):
         twin = torch_cpu.classifier(name, arrays_of(model), channels_last=True)
-        peers["PyTorch"] = torch_cpu.training_step(twin, batches, "momentum")
+        return torch_cpu.training_step(twin, batches, "momentum", **options)
+
+    if torch_cpu:
+        peers["PyTorch"], also["PyTorch with fused SGD"] = in_torch(), in_torch(fused=True)
     ours = training_step(model, batches, "momentum")
-    check(ours, peers)
-    race(ours, peers, 0.85)
+    check(ours, peers | also)
+    race(ours, peers, 0.85, also=also)
 
 
 @pytest.mark.parametrize(
@@ -39,7 +43,7 @@ def test_train_adam(race, sizes, torch_cpu, name, target):
     model, batches = build(workloads.KIT, sizes)
 
     def in_torch(**options):
-        twin = torch_cpu.loaded(build(torch_cpu.KIT, sizes)[0], arrays_of(model))
+        twin = torch_cpu.portable(build, sizes, arrays_of(model))
         return torch_cpu.training_step(twin, batches, "adam", **options)
 
     if torch_cpu:

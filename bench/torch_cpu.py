@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import torch
 from torch import nn
 
-from bench.torch_peer import NETWORKS
+from bench.torch_networks import loaded, twin
 from bench.workloads import RATE
 
 
@@ -41,17 +41,13 @@ KIT = SimpleNamespace(
 )
 
 
-def loaded(model, arrays):
-    """Both libraries list a network's arrays in the same order."""
-    dense = {f"{name}.weight" for name, x in model.named_modules() if isinstance(x, nn.Linear)}
-    own = {k: x for k, x in model.state_dict().items() if not k.endswith("num_batches_tracked")}
-    for (name, target), array in zip(own.items(), arrays, strict=True):
-        target.copy_(torch.tensor(array.T if name in dense else array))
-    return model
+def portable(build, sizes, arrays):
+    """A network of portable.py."""
+    return loaded(build(KIT, sizes)[0], arrays)
 
 
 def classifier(name, arrays, channels_last):
-    model = loaded(nn.Sequential(*NETWORKS[name]()), arrays)
+    model = twin(name, arrays)
     return model.to(memory_format=torch.channels_last) if channels_last else model
 
 

@@ -1,18 +1,9 @@
-"""The networks of gpu_cases.py in PyTorch, as torchvision builds them, with the same weights."""
+"""Our classifiers in PyTorch, laid out as torchvision's are, and given our weights."""
 
 import torch
 from torch import nn
 
-from gpugraph.backends import cuda
 from gpugraph.models._mobilenet import _STAGES as MOBILENET_STAGES
-
-DEVICE = "cpu" if cuda.emulating() else "cuda"
-
-torch.backends.cudnn.benchmark = True
-
-
-def _allow_tf32(allowed):
-    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = allowed
 
 
 def _unit(inputs, outputs, size, stride=1, groups=1, activation=None):
@@ -67,58 +58,21 @@ def _mobilenet_v2():
     return [*layers, *_unit(channels, 1280, 1, activation=nn.ReLU6), *_head(1280, 1000)]
 
 
-NETWORKS = {
+_NETWORKS = {
     "resnet50": _resnet50,
     "mobilenet_v2": _mobilenet_v2,
     "tiny": lambda: [*_unit(3, 8, 1, activation=nn.ReLU), *_head(8, 8)],
 }
 
 
-def _twin(name, model):
-    peer = nn.Sequential(*NETWORKS[name]())
-    # Both libraries list a network's arrays in the same order.
-    own = [x for key, x in peer.state_dict().items() if not key.endswith("num_batches_tracked")]
-    for target, parameter in zip(own, model.state_dict().values(), strict=True):
-        array = parameter.numpy()
-        target.copy_(torch.tensor(array.T if array.ndim == 2 else array))
-    return peer.to(DEVICE)
+def loaded(model, arrays):
+    """Both libraries list a network's arrays in the same order."""
+    dense = {f"{name}.weight" for name, x in model.named_modules() if isinstance(x, nn.Linear)}
+    own = {k: x for k, x in model.state_dict().items() if not k.endswith("num_batches_tracked")}
+    for (name, target), array in zip(own.items(), arrays, strict=True):
+        target.copy_(torch.tensor(array.T if name in dense else array))
+    return model
 
 
-def _graphed(peer, x):
-    peer(x)  # cuDNN chooses its kernels outside the capture
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        out = peer(x)
-
-    def replay():
-        graph.replay()
-        return out.cpu().numpy()
-
-    replay.needs = peer, x  # a graph keeps neither alive
-    return replay
-
-
-def inference(name, model, images, dtype):
-    """In float16, PyTorch's input is already converted and channels-last; ours is not."""
-    _allow_tf32(False)
-    peer, x = _twin(name, model).eval().requires_grad_(False), torch.tensor(images, device=DEVICE)
-    if dtype == "float16":
-        peer, x = (part.half().to(memory_format=torch.channels_last) for part in (peer, x))
-    peers = {"PyTorch eager": lambda: peer(x).cpu().numpy()}
-    return peers | ({"PyTorch CUDA graph": _graphed(peer, x)} if DEVICE == "cuda" else {})
-
-
-def training(name, model, images, labels, rate, tf32):
-    _allow_tf32(tf32)
-    peer = _twin(name, model).train()
-    x, y = torch.tensor(images, device=DEVICE), torch.tensor(labels.ravel(), device=DEVICE)
-    optimizer = torch.optim.SGD(peer.parameters(), rate, 0.9)
-
-    def step():
-        loss = nn.functional.cross_entropy(peer(x), y)
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        return loss.item()
-
-    return {"PyTorch eager": step}
+def twin(name, arrays):
+    return loaded(nn.Sequential(*_NETWORKS[name]()), arrays)
