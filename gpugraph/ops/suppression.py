@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
+from gpugraph.backends.suppression import Suppressing
 from gpugraph.core.places import CUDAPlace
 from gpugraph.core.tensor import Tensor, wrap
 from gpugraph.errors import ShapeError
@@ -19,9 +20,6 @@ from gpugraph.ops.lod import joined, offsets
 from gpugraph.ops.operator import operator
 from gpugraph.ops.overlaps import Floats, best, clipped, decoded, overlaps, rounded, survivors
 from gpugraph.ops.selection import true_positions
-
-if TYPE_CHECKING:
-    from gpugraph.backends.cuda.backend import CudaBackend
 
 #: From one class's boxes and scores, best first, to the positions that stay and their scores.
 Filter = Callable[[Floats, Floats], tuple[NDArray[Any], Floats]]
@@ -248,7 +246,7 @@ def surviving(
     overlaps. `boxes` is [image, box, 4], best first, and stays on a GPU."""
     place = boxes._place
     if isinstance(place, CUDAPlace):
-        gpu = cast("CudaBackend", place._backend)
+        gpu = cast(Suppressing, place._backend)
         return wrap(gpu.suppress(boxes._data, eligible._data, threshold, eta, extra, most), place)
     kept = np.zeros(eligible._shape, np.bool_)
     for own, allowed, row in zip(boxes._host(), eligible._host(), kept, strict=True):

@@ -28,6 +28,7 @@ from gpugraph.backends.formula import Formula, Scalar
 from gpugraph.backends.layout import DType, Shape
 from gpugraph.backends.peers import Exchange, Peers
 from gpugraph.backends.precision import Precision
+from gpugraph.backends.suppression import Suppressing
 from gpugraph.backends.updates import Update
 
 
@@ -35,7 +36,7 @@ def _plan_uniform(count: int) -> Launch:
     return kernel("random", Index=index_type(count)).over(ceil_div(count, 8), count=count)
 
 
-class CudaBackend(CudaNorms):
+class CudaBackend(CudaNorms, Suppressing):
     def copy(self, x: Array, *, out: Array | None = None) -> Array:
         return elementwise.copy(self, x, out)
 
@@ -97,7 +98,6 @@ class CudaBackend(CudaNorms):
     def suppress(
         self, boxes: Array, eligible: Array, threshold: float, eta: float, extra: int, most: int
     ) -> Array:
-        """Only a GPU has this kernel: elsewhere, ops/overlaps.py reads the boxes where they lie."""
         return regions.suppress(self, boxes, eligible, threshold, eta, extra, most)
 
     def argsort(self, x: Array, descending: bool, *, out: Array | None = None) -> Array:

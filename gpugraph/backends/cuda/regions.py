@@ -83,8 +83,6 @@ def suppress(
     extra: int,
     most: int,
 ) -> Array:
-    """Whether each of the `eligible` boxes, [image, box, 4] and best first, is among the `most`
-    first that no better survivor overlaps. `extra` is 1 if a box includes both of its ends."""
     boxes, eligible = gpu.packed(boxes), gpu.packed(eligible)
     out = gpu.full(eligible.shape, False, np.dtype(np.bool_))
     survivors = gpu.empty((boxes.shape[0], most, 4), boxes.dtype)
