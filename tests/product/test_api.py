@@ -8,7 +8,8 @@ from gpugraph import fluid
 from gpugraph.fluid.dygraph import Linear
 from tests.support import normal
 
-PAGE = (Path(__file__).parents[2] / "docs" / "api.md").read_text(encoding="utf-8")
+ROOT = Path(__file__).parents[2]
+PAGE = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
 #: What the passes over a Program read. Users have Paddle's methods for the same.
 INTERNAL = {"its operators": {"attrs", "inputs", "outputs"}}
 
@@ -35,6 +36,10 @@ def test_names():
         if inner:
             assert quoted(inner) == public(getattr(gg, names.strip("`")))
     assert listed == public(gg) == set(gg.__all__)
+
+
+def test_version():
+    assert f'\nversion = "{gg.__version__}"\n' in (ROOT / "pyproject.toml").read_text("utf-8")
 
 
 def test_members(on_cpu, tmp_path):
