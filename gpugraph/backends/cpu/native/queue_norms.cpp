@@ -76,9 +76,8 @@ class Channels {
 
   void run(BatchNorm::Pass pass, double* sums = nullptr) const {
     const Int tasks = parts_ * across_, count = job.channels;
-    parallel_for({tasks, job.outer * count * job.inner / 2, 0}, [&](Int task, Worker&) {
-      // The pass after the sums starts where they ended, which is still in the cache.
-      if (!sums) task = tasks - 1 - task;
+    const bool backwards = !sums;
+    parallel_for({tasks, job.outer * count * job.inner / 2, 0, backwards}, [&](Int task, Worker&) {
       const Int part = task / across_, top = part * height_, left = task % across_ * width_;
       double* own = sums ? sums + 2 * part * count : nullptr;
       kernels_.batch_norm(job, pass,

@@ -81,6 +81,7 @@ class Pool {
     }
     body_ = body;
     context_ = context;
+    backwards_ = loop.backwards;
 
     ++round_;
     if (sleepers_) wake_all();
@@ -99,7 +100,8 @@ class Pool {
     Worker worker{seats_[index].scratch, -1};
     for (int i = 0; i < seated_; ++i) {
       Seat& seat = seats_[(index + i) % seated_];
-      for (Int task; (task = seat.take(i == 0)) >= 0;) body_(context_, task, worker);
+      const bool from_front = (i == 0) != backwards_;
+      for (Int task; (task = seat.take(from_front)) >= 0;) body_(context_, task, worker);
     }
   }
 
@@ -151,6 +153,7 @@ class Pool {
   int size_ = 0, seated_ = 0;
   LoopBody body_ = nullptr;
   const void* context_ = nullptr;
+  bool backwards_ = false;
 
   alignas(128) std::atomic<std::uint64_t> round_{0};  // odd while threads may join a loop
   std::atomic<bool> stopping_{false};
@@ -193,7 +196,9 @@ void run_loop(const Loop& loop, LoopBody body, const void* context) {
     return;
   }
   // A caller that finds the pool busy works alone rather than wait.
-  for (Int task = 0; task < loop.tasks; ++task) body(context, task, worker);
+  for (Int i = 0; i < loop.tasks; ++i) {
+    body(context, loop.backwards ? loop.tasks - 1 - i : i, worker);
+  }
 }
 
 Buffer::~Buffer() { give_memory(data_, size_ * sizeof(float)); }

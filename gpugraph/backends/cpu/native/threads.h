@@ -13,6 +13,8 @@ struct Loop {
   Int tasks;
   Int cycles;   // a rough total, which decides how many threads are worth using
   Int scratch;  // floats that each thread needs
+  // Each thread walks its tasks from the last, whose data the loop before left in its cache.
+  bool backwards = false;
 };
 
 // How many threads a loop of this many cycles will get.
