@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import gzip
 import tarfile
+import zlib
 from collections.abc import Callable, Iterator
 
 from gpugraph.errors import FormatError
@@ -15,7 +17,7 @@ def members(path: str, wanted: Callable[[str], object]) -> Iterator[tuple[str, b
             for entry in archive:
                 if entry.isfile() and wanted(entry.name) and (file := archive.extractfile(entry)):
                     yield entry.name, file.read()
-    except (tarfile.TarError, EOFError) as error:
+    except (tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError) as error:
         raise FormatError(f"{path} is not a whole tar file: {error}") from None
 
 

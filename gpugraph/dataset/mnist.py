@@ -5,6 +5,7 @@ from __future__ import annotations
 import gzip
 import math
 import struct
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -34,7 +35,7 @@ def _idx(path: str, rank: int) -> NDArray[np.uint8]:
         with gzip.open(path) as file:
             _, count, *shape = struct.unpack(f">{rank + 1}I", file.read(4 * rank + 4))
             return np.frombuffer(file.read(), np.uint8).reshape(count, math.prod(shape))
-    except (gzip.BadGzipFile, EOFError, struct.error, ValueError) as error:
+    except (gzip.BadGzipFile, zlib.error, EOFError, struct.error, ValueError) as error:
         raise FormatError(f"{path} is not a gzipped IDX file of rank {rank}: {error}") from None
 
 

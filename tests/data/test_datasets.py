@@ -85,6 +85,13 @@ def test_mnist_files_must_agree(tmp_path):
         next(mnist.reader_creator(tmp_path / "y", tmp_path / "y", 100)())
 
 
+def test_a_damaged_stream_is_named(tmp_path):
+    whole = datasets._idx(np.zeros((3, 2, 2), np.uint8))
+    (tmp_path / "x").write_bytes(whole[:10] + b"\xff" * 20)
+    with pytest.raises(FormatError, match="not a gzipped IDX file"):
+        next(mnist.reader_creator(tmp_path / "x", tmp_path / "x", 100)())
+
+
 def test_split_files_are_read_back(tmp_path):
     common.split(lambda: ((np.full(2, i), i) for i in range(5)), 2, str(tmp_path / "%d.pickle"))
     samples = common.cluster_files_reader(str(tmp_path / "*.pickle"), 1, 0)()
