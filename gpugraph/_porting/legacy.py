@@ -195,7 +195,9 @@ class _Patcher:
         if name not in _PATCHES:
             return None
         for finder in sys.meta_path:
-            if finder is not self and (spec := finder.find_spec(name, path, target)):
+            # The finders that old copies of `six` install lack the method.
+            usable = finder is not self and hasattr(finder, "find_spec")
+            if usable and (spec := finder.find_spec(name, path, target)):
                 if spec.loader is not None:
                     spec.loader = _PatchingLoader(spec)  # type: ignore[assignment]
                 return spec

@@ -189,6 +189,21 @@ def test_names_of_2020(python):
     ]
 
 
+def test_an_import_hook_of_2020(python):
+    script = """
+        import sys
+
+        class Finder:
+            def find_module(self, name, path=None):
+                return None
+
+        sys.meta_path.insert(1, Finder())
+        import fractions
+        print(fractions.gcd(4, 6))
+    """
+    assert output(python(*RUN, "a.py", a=script)) == ["2"]
+
+
 def test_arrays_of_2020(python):
     script = """
         import json
