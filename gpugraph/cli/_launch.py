@@ -16,8 +16,6 @@ mpiexec -n 16 -f hosts gpugraph run train.py      across machines
 
 
 def run(count: int, program: Sequence[str], place: str | None, check_nan: bool) -> NoReturn:
-    if count == 1:
-        _run.run(program, place, check_nan)
     _run.require(program)
     options = (["--place", place] if place else []) + ["--check-nan"] * check_nan
     launching.start(count, [*options, *program])

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from gpugraph import _porting
-from gpugraph._porting import launching
+from gpugraph._porting import launching, supervising
 from gpugraph.distributed import ranks
 from gpugraph.errors import MissingFileError
 
@@ -38,14 +38,13 @@ def run(program: Sequence[str], place: str | None, check_nan: bool) -> NoReturn:
     """`program` is what would follow `python`."""
     require(program)
     rank = ranks.launched()
-    # A rank's own children see the launcher's variables too.
-    is_rank = rank.size > 1 and "PADDLE_CURRENT_ENDPOINT" not in os.environ
+    is_rank = rank.size > 1 and not launching.inside_rank()
     if is_rank and place is not None and place != "cpu":
         place = f"cuda:{int(place.partition(':')[2] or 0) + launching.gpu_of(rank)}"
     _porting.pass_on(place)
     if check_nan:
         os.environ["FLAGS_check_nan_inf"] = "1"  # noqa: SIM112
     if is_rank:
-        launching.supervise(rank, [*_interpreter(), *program])
+        supervising.supervise(rank, [*_interpreter(), *program])
     # Python itself takes over, so argv, sys.path, tracebacks, signals and the status are its own.
     os.execv(sys.executable, [*_interpreter(), *program])

@@ -5,10 +5,17 @@ from __future__ import annotations
 import atexit
 import functools
 import importlib
+import io
+import math
 import os
+import re
 import sys
+import threading
 import time
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr, suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,12 +23,18 @@ from numpy.typing import NDArray
 
 from gpugraph.backends.peers import Combination
 from gpugraph.distributed import ranks
+from gpugraph.distributed.window import Window
 from gpugraph.errors import JobError
 
 INSTALL = 'Install the extra that brings MPI: pip install "gpugraph[mpi]".'
 _ENDED = "has ended"
 #: How long a rank spins for the others before it sleeps between looks.
 _SPIN_SECONDS = 0.02
+#: How long a rank that left an exchange unfinished lets the others go on, as they may be saving.
+_GRACE_SECONDS = 30.0
+#: MPI takes scratch memory the size of a message, and the pages of a large one are fresh each time.
+_MESSAGE_BYTES = 1 << 20
+_COMBINATIONS = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
 
 
 def _mpi() -> Any:
@@ -29,6 +42,13 @@ def _mpi() -> Any:
         return importlib.import_module("mpi4py.MPI")
     except (ImportError, RuntimeError) as error:
         raise JobError(f"Several ranks need mpi4py, which fails: {error}. {INSTALL}") from error
+
+
+def _unlink_scratch() -> None:
+    """MPICH keeps a name for the memory that all have mapped, so a job that fails would leak it."""
+    with suppress(OSError):
+        for path in re.findall(rb"/dev/shm/mpich_shm_\w+\n", Path("/proc/self/maps").read_bytes()):
+            os.unlink(path.strip())
 
 
 class Job:
@@ -49,29 +69,78 @@ class Job:
                 f"The launcher started {expected} ranks, but MPI sees {self.size}: mpi4py has "
                 "loaded another MPI than the launcher's."
             )
-        self._pid, self._failed = os.getpid(), False
+        self._pid = os.getpid()
+        #: It stays set if an exchange fails or is interrupted: the ranks are then out of step.
+        self._exchanging = False
+        self._signal_of_first: Any = None
+        #: Requests own their buffers, which MPI may still write after an interrupt.
+        self._unfinished: list[Any] = []
+        self._farewells = self._world.Dup()
+        self._window = self._shared_window()
+        _unlink_scratch()
         self._earlier_hook, sys.excepthook = sys.excepthook, self._report
         atexit.register(self._leave)
 
+    def _shared_window(self) -> Window | None:
+        if self._world.Split_type(self._mpi.COMM_TYPE_SHARED).size < self.size:
+            return None
+        try:
+            window = Window(self._mpi, self._world, self._wait)
+        except self._mpi.Exception:  # an MPI that was built or set up without them
+            window = None
+        return window if all(self.gather_objects(window is not None)) else None
+
     # Keeping in step
 
-    def agree(self, step: str, detail: str = "", note: int = 0) -> list[int]:
+    def _wait(self, request: Any, patience: float = math.inf) -> None:
+        """MPI itself would spin, on a core that the awaited rank may need."""
+        self._unfinished.append(request)
+        start = time.monotonic()
+        while not request.Test():
+            if (waited := time.monotonic() - start) > patience:
+                return
+            if waited < _SPIN_SECONDS:
+                os.sched_yield()
+            else:
+                time.sleep(0.001)
+        self._unfinished.pop()
+
+    def _await_first(self) -> None:
+        if self._signal_of_first is None:
+            self._signal_of_first = self._world.Ibcast(np.zeros(1, np.uint8), 0)
+        self._wait(self._signal_of_first)
+
+    def follow_first(self) -> None:
+        """Wait until rank 0 has reached its next exchange, and so has done all that precedes it."""
+        in_charge = (
+            os.getpid() == self._pid and threading.current_thread() is threading.main_thread()
+        )
+        if in_charge and not self._exchanging:
+            self._await_first()
+
+    @contextmanager
+    def together(self, step: str, detail: str = "", note: int = 0) -> Iterator[list[int]]:
         """Wait for all ranks, and raise unless they are at the same step. Gives their notes."""
+        if self._exchanging:
+            raise JobError(
+                f"Rank {self.rank} cannot enter {step}: its last exchange did not finish."
+            )
+        self._exchanging = True
+        self._await_first()
+        self._signal_of_first = None
         own = np.array([zlib.crc32(step.encode()), zlib.crc32(detail.encode()), note], np.int64)
         every = np.empty((self.size, 3), np.int64)
-        request, start = self._world.Iallgather(own, every), time.monotonic()
-        # MPI itself would spin, on a core that the awaited rank may need.
-        while not request.Test():
-            time.sleep(0.001) if time.monotonic() - start > _SPIN_SECONDS else os.sched_yield()
-        if (every[:, :2] == own[:2]).all():
-            notes: list[int] = every[:, 2].tolist()
-            return notes
-        self._failed = True
-        raise JobError(_disagreement(self.gather_objects((step, detail))))
+        self._wait(self._world.Iallgather(own, every))
+        if (every[:, :2] != own[:2]).any():
+            raise JobError(_disagreement(self.gather_objects((step, detail))))
+        yield every[:, 2].tolist()
+        self._exchanging = False
 
     def _report(self, *error: Any) -> None:
-        print(f"gpugraph: rank {self.rank} of {self.size} failed:", file=sys.stderr)
-        self._earlier_hook(*error)
+        # In one piece, or the tracebacks of several ranks would mix.
+        with redirect_stderr(io.StringIO()) as text:
+            self._earlier_hook(*error)
+        sys.stderr.write(f"gpugraph: rank {self.rank} of {self.size} failed:\n{text.getvalue()}")
         self._abort()
 
     def _abort(self) -> None:
@@ -84,11 +153,18 @@ class Job:
     def _leave(self) -> None:
         if os.getpid() != self._pid or self._mpi.Is_finalized():
             return
-        # A script may have caught the error, or have replaced the hook.
-        if self._failed or hasattr(sys, "last_value"):
+        if hasattr(sys, "last_value"):  # a script may have replaced the hook
+            self._abort()
+        everyone_ended = self._farewells.Ibarrier()
+        if self._exchanging:
+            self._wait(everyone_ended, _GRACE_SECONDS)
+            print(f"gpugraph: rank {self.rank} left an exchange unfinished", file=sys.stderr)
             self._abort()
         try:
-            self.agree(_ENDED)
+            with self.together(_ENDED):
+                self._wait(everyone_ended)
+                if self._window is not None:
+                    self._window.free()
         except JobError as error:
             print(f"gpugraph: rank {self.rank}: {error}", file=sys.stderr)
             self._abort()
@@ -100,12 +176,23 @@ class Job:
         return found
 
     def all_reduce(self, x: NDArray[Any], how: Combination) -> NDArray[Any]:
+        out = np.array(x, order="C")
+        self.reduce_in_place(out.reshape(-1), how)
+        return out
+
+    def reduce_in_place(self, flat: NDArray[Any], how: Combination) -> None:
         # MPI has no arithmetic on halves or booleans.
-        kind = {"float16": np.float32, "bool": np.int32}.get(x.dtype.name, x.dtype)
-        source = np.asarray(x, kind, order="C")
-        out = np.empty_like(source)
-        self._world.Allreduce(source, out, getattr(self._mpi, how.upper()))
-        return out.astype(x.dtype, copy=False)
+        kind = {"float16": np.float32, "bool": np.int32}.get(flat.dtype.name, flat.dtype)
+        with np.errstate(all="ignore"):
+            wide = flat.astype(kind, copy=False)
+            if self._window is not None:
+                self._window.reduce_in_place(wide, _COMBINATIONS[how])
+            else:
+                length, operation = _MESSAGE_BYTES // wide.itemsize, getattr(self._mpi, how.upper())
+                for i in range(0, wide.size, length):
+                    self._world.Allreduce(self._mpi.IN_PLACE, wide[i : i + length], operation)
+            if wide is not flat:
+                flat[:] = wide
 
     def broadcast(self, x: NDArray[Any], root: int) -> NDArray[Any]:
         out = np.array(x, order="C")
@@ -146,5 +233,10 @@ def job(size: int | None = None) -> Job | None:
 
 
 def writes_checkpoints() -> bool:
-    """Only rank 0 of a job does. Processes that srun starts side by side may be no job at all."""
-    return not (_joined.cache_info().currsize and ranks.current().number)
+    """Only rank 0 of a job does. The others wait for it, since they may go on to read the file."""
+    # Processes that srun starts side by side may be no job at all.
+    peers = job() if _joined.cache_info().currsize else None
+    if peers is None or peers.rank == 0:
+        return True
+    peers.follow_first()
+    return False

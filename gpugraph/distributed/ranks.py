@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from typing import NamedTuple
 
 from gpugraph.errors import ArgumentError
@@ -12,7 +13,7 @@ _LAUNCHERS = (
     "PMI_SIZE PMI_RANK MPI_LOCALNRANKS MPI_LOCALRANKID",
     "OMPI_COMM_WORLD_SIZE OMPI_COMM_WORLD_RANK "
     "OMPI_COMM_WORLD_LOCAL_SIZE OMPI_COMM_WORLD_LOCAL_RANK",
-    "SLURM_STEP_NUM_TASKS SLURM_PROCID SLURM_NTASKS_PER_NODE SLURM_LOCALID",
+    "SLURM_STEP_NUM_TASKS SLURM_PROCID",
 )
 _PADDLE = "PADDLE_TRAINERS_NUM PADDLE_TRAINER_ID"
 
@@ -38,10 +39,15 @@ def _read(variables: str) -> Rank | None:
 def launched() -> Rank:
     """What `mpiexec` or `srun` says."""
     found = next(filter(None, map(_read, _LAUNCHERS)), Rank())
-    # srun may set MPICH's first two variables, but not the others.
-    if "MPI_LOCALRANKID" not in os.environ and not found.local_number:
-        return found._replace(local_number=int(os.environ.get("SLURM_LOCALID", 0)))
-    return found
+    by_mpiexec = "MPI_LOCALRANKID" in os.environ or "OMPI_COMM_WORLD_SIZE" in os.environ
+    if by_mpiexec or "SLURM_STEP_NUM_TASKS" not in os.environ:
+        return found
+    # srun may set MPICH's first two variables. It lists the machines' counts as in "4(x2),3".
+    counts = re.findall(r"(?:^|,)(\d+)", os.environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
+    return found._replace(
+        local_size=max(map(int, counts), default=1),
+        local_number=int(os.environ.get("SLURM_LOCALID", 0)),
+    )
 
 
 def current() -> Rank:

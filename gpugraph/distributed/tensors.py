@@ -3,25 +3,34 @@
 from __future__ import annotations
 
 import functools
-import math
-import weakref
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate
+from weakref import WeakValueDictionary
 
 import numpy as np
 
 from gpugraph.backends.base import Array
-from gpugraph.backends.layout import DType, dense
+from gpugraph.backends.layout import DType, byte_size, dense
 from gpugraph.backends.peers import Exchange
-from gpugraph.core.places import Place
+from gpugraph.core.modes import switched
+from gpugraph.core.places import CUDAPlace, Place
 from gpugraph.core.tensor import Parameter, Tensor, wrap
 from gpugraph.distributed.job import Job
+from gpugraph.ops import sparse
 
-BUCKET_BYTES = 32 << 20
+#: On the CPU a bucket is summed while it is still in the cache. NCCL does best with few calls.
+CPU_BUCKET_BYTES, GPU_BUCKET_BYTES = 4 << 20, 32 << 20
 #: Each tensor starts at a multiple of this many bytes, so that the kernels take it as it lies.
 _ALIGNMENT = 64
-_used_elsewhere: list[weakref.ref[Parameter]] = []
+#: What a rank has to add for a parameter. The greatest among the ranks describes the sum.
+_NOTHING, _ROWS, _DENSE = range(3)
+
+# Each by the `id` of its values.
+_broadcast: WeakValueDictionary[int, Parameter] = WeakValueDictionary()
+_used_elsewhere: WeakValueDictionary[int, Parameter] = WeakValueDictionary()
+_sums: WeakValueDictionary[int, Array] = WeakValueDictionary()
 
 
 @functools.cache
@@ -34,83 +43,123 @@ def _described(tensors: Sequence[Tensor]) -> str:
 
 
 def exchanged(job: Job, step: str, x: Tensor, call: Callable[[Exchange, Array], Array]) -> Tensor:
-    job.agree(step, _described([x]))
-    return wrap(call(_exchange(job, x._place), x._data), x._place)
+    with job.together(step, _described([x])):
+        return wrap(call(_exchange(job, x._place), x._data), x._place)
 
 
 def _room(x: Tensor) -> int:
-    return -(-math.prod(x._shape) * x._dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+    return -(-byte_size(x._shape, x._dtype) // _ALIGNMENT) * _ALIGNMENT
 
 
-def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[int]]:
-    groups: dict[tuple[Place, DType], list[int]] = defaultdict(list)
-    for i, x in enumerate(tensors):
-        groups[x._place, x._dtype].append(i)
-    for members in groups.values():
+def _buckets(parameters: Sequence[Parameter]) -> Iterator[list[Parameter]]:
+    groups: dict[tuple[Place, DType], list[Parameter]] = defaultdict(list)
+    for parameter in parameters:
+        groups[parameter._place, parameter._dtype].append(parameter)
+    for (place, _), members in groups.items():
+        full = GPU_BUCKET_BYTES if isinstance(place, CUDAPlace) else CPU_BUCKET_BYTES
         bucket, size = [], 0
-        for i in members:
-            bucket.append(i)
-            size += _room(tensors[i])
-            if size >= BUCKET_BYTES or i == members[-1]:
+        for parameter in members:
+            bucket.append(parameter)
+            size += _room(parameter)
+            if size >= full or parameter is members[-1]:
                 yield bucket
                 bucket, size = [], 0
 
 
 def _in_buckets(
-    job: Job, tensors: Sequence[Tensor], call: Callable[[Exchange, Array], Array]
-) -> list[Array]:
-    results: list[Array] = [None] * len(tensors)
-    for bucket in _buckets(tensors):
-        members = [tensors[i] for i in bucket]
-        place, dtype = members[0]._place, members[0]._dtype
+    job: Job,
+    parameters: Sequence[Parameter],
+    array_of: Callable[[Parameter], Array | None],
+    call: Callable[[Exchange, Array], Array],
+) -> Iterator[tuple[Parameter, Array]]:
+    """Each parameter with what `call` makes of its array, or of zeros. `call` may overwrite."""
+    for bucket in _buckets(parameters):
+        place, dtype = bucket[0]._place, bucket[0]._dtype
         backend = place._backend
-        *starts, size = np.cumsum([0, *map(_room, members)]).tolist()
+        *starts, size = accumulate(map(_room, bucket), initial=0)
         # In C order, since ranks with other batch sizes may have chosen other layouts.
         slots = [
-            dense(x._shape, dtype)._replace(offset=start)
-            for x, start in zip(members, starts, strict=True)
+            (parameter, dense(parameter._shape, dtype)._replace(offset=start))
+            for parameter, start in zip(bucket, starts, strict=True)
         ]
-        flat = backend.full((size // dtype.itemsize,), 0, dtype)
-        for x, slot in zip(members, slots, strict=True):
-            backend.copy(x._data, out=backend.view(flat, slot))
+        flat = backend.empty((size // dtype.itemsize,), dtype)
+        for parameter, slot in slots:
+            if (array := array_of(parameter)) is None:
+                backend.fill(0, out=backend.view(flat, slot))
+            else:
+                backend.copy(array, out=backend.view(flat, slot))
         flat = call(_exchange(job, place), flat)
-        for i, slot in zip(bucket, slots, strict=True):
-            results[i] = backend.view(flat, slot)
-    return results
+        for parameter, slot in slots:
+            yield parameter, backend.view(flat, slot)
+
+
+def _of_first(exchange: Exchange, flat: Array) -> Array:
+    return exchange.broadcast(flat, 0)
 
 
 def broadcast_weights(job: Job, parameters: Sequence[Parameter]) -> None:
     """Give every rank the values that rank 0 has."""
-    job.agree("the model's parameters", _described(parameters))
-    arrays = _in_buckets(job, parameters, lambda exchange, x: exchange.broadcast(x, 0))
-    for parameter, array in zip(parameters, arrays, strict=True):
-        # A view would keep its whole bucket alive.
-        parameter._assign(parameter._place._backend.copy(array))
+    with job.together("the model's parameters", _described(parameters)):
+        for parameter, array in _in_buckets(job, parameters, lambda p: p._data, _of_first):
+            # A view would keep its whole bucket alive.
+            parameter._assign(parameter._place._backend.copy(array))
+            _broadcast[id(parameter)] = parameter
+
+
+def _new_gradient(parameter: Parameter) -> Array | None:
+    """None if it has none, if it was cleared, or if no `backward` has replaced the last sum."""
+    grad = getattr(parameter._any_node(), "grad", None)
+    return grad._data if isinstance(grad, Tensor) and id(grad._data) not in _sums else None
+
+
+def _contribution(parameter: Parameter) -> int:
+    if _new_gradient(parameter) is None:
+        return _NOTHING
+    return _ROWS if sparse.has_rows(parameter) else _DENSE
+
+
+def _summed(exchange: Exchange, flat: Array) -> Array:
+    if not isinstance(exchange, Job):
+        return exchange.all_reduce(flat, "sum")
+    exchange.reduce_in_place(flat, "sum")
+    return flat
+
+
+def _set_gradient(parameter: Parameter, array: Array, as_rows: bool) -> None:
+    _sums[id(array)] = array
+    nodes = [parameter._any_node()]
+    if as_rows:
+        # As though it had come through the node of the sparse lookups.
+        with switched(recording=True):
+            nodes.append(sparse.looked_up(parameter)._node)
+    for node in nodes:
+        if node is not None:
+            node.grad = wrap(array, parameter._place)
 
 
 def sum_gradients(job: Job, parameters: Sequence[Parameter]) -> None:
     """A parameter that only some ranks have used counts as zero on the others."""
-    # A cleared gradient is not a Tensor. If it is cleared everywhere, so is its sum.
-    held = [getattr(parameter._any_node(), "grad", None) for parameter in parameters]
-    grads = [g if isinstance(g, Tensor) else None for g in held]
-    used = np.array([g is not None for g in grads], np.int32)
-    notes = job.agree("apply_collective_grads", _described(parameters), zlib.crc32(used.tobytes()))
-    if len(set(notes)) > 1:
-        used = job.all_reduce(used, "max")
-    chosen = [(p, g) for p, g, wanted in zip(parameters, grads, used, strict=True) if wanted]
-    _used_elsewhere[:] = [weakref.ref(p) for p, g in chosen if g is None]
-    shares = [
-        wrap(p._place._backend.full(p._shape, 0, p._dtype), p._place) if g is None else g
-        for p, g in chosen
-    ]
-    sums = _in_buckets(job, shares, lambda exchange, x: exchange.all_reduce(x, "sum"))
-    for (parameter, _), total in zip(chosen, sums, strict=True):
-        if (node := parameter._any_node()) is not None:
-            node.grad = wrap(total, parameter._place)
+    own = np.array([_contribution(parameter) for parameter in parameters], np.int32)
+    note = zlib.crc32(own.tobytes())
+    with job.together("apply_collective_grads", _described(parameters), note) as notes:
+        combined = own if len(set(notes)) == 1 else job.all_reduce(own, "max")
+        kinds = dict(zip(map(id, parameters), combined, strict=True))
+        used = [parameter for parameter in parameters if kinds[id(parameter)] != _NOTHING]
+        # Each bucket frees its gradients, for the next to take their memory.
+        for parameter, total in _in_buckets(job, used, _new_gradient, _summed):
+            _set_gradient(parameter, total, kinds[id(parameter)] == _ROWS)
+    for parameter, here, overall in zip(parameters, own, combined, strict=True):
+        if here == _NOTHING and overall != _NOTHING:
+            _used_elsewhere[id(parameter)] = parameter
+        else:
+            _used_elsewhere.pop(id(parameter), None)
+    # Those that the model gained after it was wrapped would differ among the ranks for ever.
+    if late := [parameter for parameter in parameters if id(parameter) not in _broadcast]:
+        broadcast_weights(job, late)
 
 
 def take_used_elsewhere() -> list[Parameter]:
-    """The parameters that only other ranks' losses reached, before the last sum of gradients."""
-    found = [parameter for each in _used_elsewhere if (parameter := each()) is not None]
+    """The parameters that only other ranks' losses reached, before their last sum of gradients."""
+    found = list(_used_elsewhere.values())
     _used_elsewhere.clear()
     return found

@@ -1,11 +1,15 @@
 """A data-parallel program in Paddle's API. Its argument is "train", or a fault for rank 1."""
 
 import os
+import signal
 import sys
+import threading
+import time
 
 import numpy as np
 from paddle import fluid
 from paddle.fluid import layers as L
+from paddle.fluid.initializer import Constant
 from paddle.fluid.layers import collective
 
 D = fluid.dygraph
@@ -35,6 +39,77 @@ def batches():
             yield x[start : start + rows], y[start : start + rows], start
 
 
+class Awkward(D.Layer):
+    """Each row takes its own path, so the ranks use different parameters."""
+
+    def __init__(self):
+        super().__init__()
+        self.table = D.Embedding([40, 4], is_sparse=True)
+        self.double = self.create_parameter([3], dtype="float64")
+        self.large = self.create_parameter([700, 1001])  # in several pieces, the last one short
+        self.branches = D.ParameterList([self.create_parameter([2]) for _ in range(3)])
+
+    def forward(self, step, row):
+        terms = [self.double * (row + 1), self.large * self.large * 1e4 * row]
+        if row < 2:
+            terms.append(self.table(D.to_variable(np.array([step, 20 + row]))))
+        if row == 5 * (step % 2):
+            terms.append(self.branches[max(step - 1, 0) % 3] * (step + 1))
+        return sum(L.cast(L.mean(term), "float32") for term in terms)
+
+
+def train_awkward():
+    """Two wrappers and two optimizers, and gradients that are never cleared."""
+    net, other = Awkward(), D.Layer()
+    other.only_first = other.create_parameter([2])
+    wrappers = [D.DataParallel(layer, D.prepare_context()) for layer in (other, net)]
+    # Every rank makes its own, after the broadcast. Its gradient does not depend on its value.
+    net.late = net.create_parameter([2], default_initializer=Constant(env.local_rank))
+    lazy = fluid.optimizer.Adam(0.1, parameter_list=[net.table.weight], lazy_mode=True)
+    plain = fluid.optimizer.SGD(0.1, parameter_list=[*net.branches, net.double, net.large])
+    rows = range(env.local_rank, 6, env.nranks)
+    for step in range(4):
+        loss = sum(net(step, row) for row in rows) * (1 / 6)
+        loss.backward()
+        wrappers[1].apply_collective_grads()
+        lazy.minimize(loss)
+        plain.minimize(loss)
+
+    loss = wrappers[0].scale_loss(L.mean(net.late))
+    if env.local_rank == 0:
+        loss = loss + L.mean(other.only_first)
+    loss.backward()
+    for wrapper in wrappers:
+        wrapper.apply_collective_grads()
+    fluid.optimizer.SGD(0.1).minimize(loss)
+    return {**net.state_dict(), **other.state_dict()}
+
+
+def check_halves():
+    layer = D.Linear(2, 1, bias_attr=False, dtype="float16")
+    model = D.DataParallel(layer, D.prepare_context())
+    model(D.to_variable(np.full((1, 2), env.local_rank + 1, "float16"))).backward()
+    model.apply_collective_grads()
+    assert layer.weight.gradient().dtype == "float16"
+    assert (layer.weight.gradient() == env.nranks * (env.nranks + 1) // 2).all()
+
+
+def press_ctrl_c(model):
+    """As the launcher passes it on. Rank 1 gets it inside an exchange, and rank 0 outside."""
+    try:
+        if env.local_rank == 0:
+            time.sleep(0.3)
+            os.killpg(0, signal.SIGINT)
+            time.sleep(60)
+        else:
+            threading.Timer(0.3, os.killpg, (0, signal.SIGINT)).start()
+            model.apply_collective_grads()
+    except KeyboardInterrupt:
+        time.sleep(1.5 if env.local_rank == 0 else 0)
+        D.save_dygraph(model.state_dict(), "interrupted")
+        sys.exit()
+
+
 def check_collectives():
     size, rank = env.nranks, env.local_rank
     x = D.to_variable(np.full((size, 2), rank + 1, "float16"))
@@ -60,11 +135,24 @@ with D.guard(fluid.CUDAPlace(env.dev_id)):
             print(1 / 0)
         if step == 2 and fault == "die":
             os.kill(os.getpid(), 9)
+        if step == 2 and fault == "vanish":
+            os._exit(0)
+        if step == 2 and fault == "orphan":
+            os.kill(os.getppid(), 9)
+            time.sleep(300)
+        if step == 2 and sys.argv[1] == "interrupt":
+            press_ctrl_c(model)
         model.apply_collective_grads()
         optimizer.minimize(loss)
         model.clear_gradients()
     print(loss.place)
-    D.save_dygraph(model.state_dict(), f"model_{env.local_rank}")
-    np.savez(f"weights_{env.local_rank}", **{k: v.numpy() for k, v in model.state_dict().items()})
-    if sys.argv[1] == "train":
-        check_collectives()
+    if fault == "fewer":
+        sys.exit()
+    fluid.default_main_program().random_seed = 7 + env.local_rank
+    weights = {**model.state_dict(), **train_awkward()}
+    np.savez(f"weights_{env.local_rank}", **{k: v.numpy() for k, v in weights.items()})
+    check_collectives()
+    check_halves()
+    time.sleep(0.3 if env.local_rank == 0 else 0)
+    D.save_dygraph(weights, f"model_{env.local_rank}")
+    assert D.load_dygraph("model_0")[0].keys() == weights.keys()

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import gpugraph as gg
+from gpugraph.distributed import ranks
 from tests.support import assert_close
 
 ROOT = Path(__file__).parents[2]
@@ -95,6 +96,8 @@ def test_paddles_launcher(tmp_path, alone):
             pytest.param(*case, marks=pytest.mark.slow)
             for case in [
                 ("die", r"rank 1 of 2 ended with signal SIGKILL"),
+                ("vanish", r"rank 1 of 2 ended without waiting for the others"),
+                ("orphan", r""),  # nobody is left to say who died
                 ("leave", r"Rank 0 is in the model's parameters, but rank 1 has ended"),
                 ("model", r"rank 0 has float32\[4, 1, 3, 3\].*rank 1 has float32\[5, 1, 3, 3\]"),
             ]
@@ -107,14 +110,35 @@ def test_a_fault_ends_the_job(tmp_path, fault, message):
     assert re.search(message, done.stderr, re.DOTALL), done.stderr
 
 
+@pytest.mark.slow
+def test_a_script_may_save_after_ctrl_c(tmp_path):
+    start(tmp_path, "launch", "-n", "2", "--place", "cpu", SCRIPT, "interrupt")
+    assert "conv.weight" in gg.read_weights(tmp_path / "interrupted.pdparams")
+
+
+@pytest.mark.slow
+def test_ranks_that_share_no_memory(tmp_path, alone):
+    arguments = "launch", "-n", "2", "--place", "cpu", SCRIPT, "train"
+    assert_trained(tmp_path, start(tmp_path, *arguments, MPIR_CVAR_NOLOCAL="1"), 2, alone)
+
+
 def test_without_mpi(tmp_path):
     (tmp_path / "mpi4py.py").write_text("raise ImportError('not here')")
     hidden = {"PYTHONPATH": f"{tmp_path}{os.pathsep}{ROOT}"}
-    one = start(tmp_path, "launch", "-n", "1", "--place", "cpu", SCRIPT, "train", **hidden)
+    launcher = "run", "--place", "cpu", "-m", "paddle.distributed.launch", "--log_dir=logs"
+    one = start(tmp_path, *launcher, SCRIPT, "train", PATH="", **hidden)
     assert one.returncode == 0, one.stderr
+    assert "CPUPlace" in (tmp_path / "logs" / "workerlog.0").read_text()
     two = start(tmp_path, "launch", "-n", "2", "--place", "cpu", SCRIPT, "train", **hidden)
     assert two.returncode != 0
     assert "gpugraph[mpi]" in two.stderr
+
+
+def test_sruns_variables(monkeypatch):
+    for name, value in {"STEP_NUM_TASKS": 11, "PROCID": 6, "LOCALID": 2}.items():
+        monkeypatch.setenv(f"SLURM_{name}", str(value))
+    monkeypatch.setenv("SLURM_STEP_TASKS_PER_NODE", "4(x2),3")
+    assert ranks.launched() == ranks.Rank(size=11, number=6, local_size=4, local_number=2)
 
 
 def test_a_process_that_has_joined_no_job_keeps_its_checkpoints(on_cpu, tmp_path, monkeypatch):

@@ -57,13 +57,9 @@ if sys.version_info >= (3, 10):  # noqa: UP036
         if error.name != __name__:
             raise
 
-    # A rank joins before the script starts, so that the others notice whenever it ends.
-    if os.environ.pop("GPUGRAPH_JOIN", None):
+    if "GPUGRAPH_JOIN" in os.environ:
+        _supervisor = int(os.environ.pop("GPUGRAPH_JOIN"))
         _import_gpugraph()
-        from gpugraph.distributed.job import job
+        from gpugraph._porting import supervising
 
-        try:
-            job()
-        except RuntimeError as error:
-            sys.stderr.write("gpugraph: error: " + str(error) + "\n")
-            os._exit(1)
+        supervising.join(_supervisor)

@@ -7,7 +7,7 @@ import os
 from typing import NoReturn
 
 from gpugraph._porting import launching
-from gpugraph.core.places import gpu_count
+from gpugraph.core.places import CUDAPlace, forced, gpu_count
 from gpugraph.errors import Error
 
 
@@ -19,6 +19,7 @@ def launch() -> NoReturn:
     parser.add_argument("--cluster_node_ips", default="", help="at most one")
     for name in ("node_ip", "started_port", "print_config", "log_level"):
         parser.add_argument(f"--{name}", help="has no effect: MPI connects the ranks")
+    parser.add_argument("--use_paddlecloud", action="store_true", help="has no effect")
     parser.add_argument("training_script")
     parser.add_argument("training_script_args", nargs=argparse.REMAINDER)
     args = parser.parse_args()
@@ -30,14 +31,17 @@ def launch() -> NoReturn:
         if not set(gpus) <= set(numbers := visible.split(",")):
             parser.error(f"--selected_gpus must be among CUDA_VISIBLE_DEVICES, {visible}")
         gpus = [str(numbers.index(n)) for n in gpus]
+    if not all(n.isdecimal() for n in gpus):
+        parser.error(f"--selected_gpus takes numbers, as in 0,1, not {args.selected_gpus!r}")
     gpus = gpus or [str(n) for n in range(gpu_count())]
     if not gpus:
         parser.error("no GPU works here: use `gpugraph launch -n N --place cpu SCRIPT`")
     os.environ[launching.GPUS_VARIABLE] = ",".join(gpus)
-    os.environ["FLAGS_selected_gpus"] = gpus[0]  # noqa: SIM112
     os.environ[launching.LOGS_VARIABLE] = args.log_dir or ""
+    # Under `--place cuda`, all ranks would otherwise take that one GPU.
+    place = ["--place", "cuda"] if isinstance(forced(), CUDAPlace) and len(gpus) > 1 else []
     try:
-        launching.start(len(gpus), [args.training_script, *args.training_script_args])
+        launching.start(len(gpus), [*place, args.training_script, *args.training_script_args])
     except Error as error:
         parser.exit(1, f"gpugraph: error: {error}\n")
 
