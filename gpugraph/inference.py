@@ -19,7 +19,7 @@ from gpugraph.core.dtypes import FLOAT16, FLOAT32, numpy_dtype
 from gpugraph.core.lod import lod_of
 from gpugraph.core.modes import state, switched
 from gpugraph.core.places import CPUPlace, Place
-from gpugraph.core.tensor import Revision, Tensor, wrap
+from gpugraph.core.tensor import Tensor, revision, wrap
 from gpugraph.errors import ArgumentError, ArgumentTypeError, PerformanceWarning
 from gpugraph.fluid.dygraph._snapshot import Snapshot
 from gpugraph.fluid.dygraph.layers import Layer, _home
@@ -151,9 +151,9 @@ class _CompiledLayer(CompiledModel):
             tensor = reference()
             if tensor is not None and not np.array_equal(tensor._host(), values, equal_nan=True):
                 return True
-        if self._revision is Revision.current:
+        if self._revision is revision.current:
             return False
-        self._revision = Revision.current
+        self._revision = revision.current
         return self._versions != self._layer_versions() or any(
             (tensor := reference()) is not None and tensor._data is not array
             for reference, array in self._seen.values()

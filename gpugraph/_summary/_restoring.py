@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from gpugraph.core.modes import state, switched
-from gpugraph.core.tensor import Revision, Tensor, wrap
+from gpugraph.core.tensor import Tensor, revision, wrap
 from gpugraph.fluid.dygraph.layers import Layer
 
 
@@ -48,7 +48,7 @@ class _Saved:
             tensor._data, tensor._shared = data, shared
             if shared and tensor._host().tobytes() != wrap(values, tensor._place)._host().tobytes():
                 tensor._assign(values)
-        Revision.advance()
+        revision.advance()
 
 
 def _members(container: Any) -> list[int]:

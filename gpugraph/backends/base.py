@@ -46,11 +46,11 @@ class Window(NamedTuple):
 
     def positions(self, image: Sequence[int]) -> Pair:
         """The output's height and width for an image of the given height and width."""
-        height, width = (
-            (n + before + after - dilation * (size - 1) - 1) // stride + 1
-            for n, size, stride, before, after, dilation in zip(image, *self, strict=True)
-        )
-        return height, width
+        size, stride, before, after, dilation = self
+        height, width = image
+        down = height + before[0] + after[0] - dilation[0] * (size[0] - 1) - 1
+        across = width + before[1] + after[1] - dilation[1] * (size[1] - 1) - 1
+        return down // stride[0] + 1, across // stride[1] + 1
 
 
 class Epilogue(NamedTuple):
@@ -131,14 +131,15 @@ class Backend(ABC):
     def synchronize(self) -> None:
         """Wait for all work, and raise any error that a kernel has flagged."""
 
-    def freeze(self, x: Array) -> Array:
-        """Promise that `x` never changes, so that kernels may keep packed forms of it."""
-        if id(x) not in self._frozen:
-            self._keep_forms(x, {})
-        return x
+    def freeze(self, x: Array, forms: dict[Hashable, Any] | None = None) -> Array:
+        """Promise that `x` never changes, so that kernels may keep packed forms of it.
 
-    def _keep_forms(self, x: Array, forms: dict[Hashable, Any]) -> None:
-        self._frozen[id(x)] = forms, weakref.ref(x, partial(self._frozen.pop, id(x)))
+        Arrays that are alike in values and layout may share their `forms`.
+        """
+        frozen, key = self._frozen, id(x)
+        if key not in frozen:
+            frozen[key] = {} if forms is None else forms, weakref.ref(x, partial(frozen.pop, key))
+        return x
 
     def is_frozen(self, x: Array) -> bool:
         return id(x) in self._frozen

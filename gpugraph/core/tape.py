@@ -98,8 +98,7 @@ def walk(
             "retain_graph=True to it, or detach() the value that both use"
         )
     # Each node's gradient so far; a node that is not here is not wanted.
-    pending = dict.fromkeys(history)
-    pending.update(seeds)
+    pending = dict.fromkeys(history) | seeds
     while history:
         node = history.pop()
         gradient = pending.pop(node)

@@ -11,7 +11,7 @@ import copy
 import itertools
 import math
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -42,14 +42,19 @@ _numbers = itertools.count()
 _presence_tests: set[Line] = set()
 
 
-class Revision:
+class _Revision:
     """Changes whenever any tensor or layer is modified, so that caches can skip their checks."""
 
-    current: ClassVar[object] = object()
+    __slots__ = ("current",)
 
-    @staticmethod
-    def advance() -> None:
-        Revision.current = object()
+    def __init__(self) -> None:
+        self.current = object()
+
+    def advance(self) -> None:
+        self.current = object()
+
+
+revision = _Revision()
 
 
 class Variable:
@@ -203,7 +208,7 @@ class Tensor(Variable):
 
     def _grad_ivar(self) -> Tensor | None:
         """The gradient as a Tensor, under Paddle's name for it."""
-        node = self._any_node()
+        node = self._node or self._any_node()
         if node is None:
             return None
         if node.grad is _CLEARED:
@@ -226,7 +231,7 @@ class Tensor(Variable):
 
     def clear_gradient(self) -> None:
         """Set the gradient to zeros, if there is one."""
-        node = self._any_node()
+        node = self._node or self._any_node()
         if node is not None and node.grad is not None:
             node.grad = _CLEARED
 
@@ -257,7 +262,7 @@ class Tensor(Variable):
 
     def _assign(self, array: Array) -> None:
         """Take on new values of the same shape and dtype."""
-        Revision.current = object()  # `advance`, without the call
+        revision.current = object()  # `advance`, without the call
         if self._shared and getattr(getattr(self._data, "flags", None), "writeable", True):
             self._place._backend.copy(array, out=self._data)
         else:
@@ -340,7 +345,7 @@ class Tensor(Variable):
         if not self._shared:
             # Others may hold the present array, relying on it never to change.
             self._data, self._shared = self._place._backend.copy(self._data), True
-            Revision.advance()
+            revision.advance()
         return self._data
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
@@ -406,7 +411,7 @@ class Parameter(Tensor):
         if self._shared:
             super()._assign(array)
         if not self._shared:
-            Revision.current = object()
+            revision.current = object()
             self._data = self._place._backend.freeze(array)
 
 
@@ -418,16 +423,6 @@ def wrap(array: Array, place: Place, kind: type[Tensor] = Tensor) -> Tensor:
     tensor._node = None
     tensor._shared = False
     return tensor
-
-
-def assign_all(tensors: Sequence[Tensor], arrays: Sequence[Array]) -> None:
-    """`_assign` for each, with no call for the plain tensors that an optimizer's state is."""
-    Revision.advance()
-    for tensor, array in zip(tensors, arrays, strict=True):
-        if tensor._shared or type(tensor) is not Tensor:
-            tensor._assign(array)
-        else:
-            tensor._data = array
 
 
 def _rebuild(kind: type[Tensor], array: Array, place: Place, settings: dict[str, Any]) -> Tensor:

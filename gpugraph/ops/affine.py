@@ -16,7 +16,7 @@ from gpugraph.core.tape import Edge, Node
 from gpugraph.core.tensor import Tensor, wrap
 from gpugraph.errors import Error
 from gpugraph.ops import primitives as P
-from gpugraph.ops.convolution import check_filter, sliding
+from gpugraph.ops.convolution import sliding
 from gpugraph.ops.operator import observers
 from gpugraph.ops.primitives.calls import Rule, SavedOutput, saved
 
@@ -140,12 +140,16 @@ def convolution(
     padding_algorithm: str = "EXPLICIT",
 ) -> Tensor | None:
     """`act(conv2d(x, weight) + bias)`, for NCHW images."""
-    if not _plain(x, weight, bias, act, 0) or len(x._data.shape) != 4:
+    if not _plain(x, weight, bias, act, 0):
         return None
-    image, settings = x._data.shape[2:], (tuple(strides), tuple(paddings), tuple(dilations))
+    shape, filters = x._data.shape, weight._data.shape
+    if not (len(shape) == len(filters) == 4 and groups > 0):
+        return None
+    if filters[0] % groups or shape[1] != filters[1] * groups:
+        return None
+    image, settings = shape[2:], (tuple(strides), tuple(paddings), tuple(dilations))
     try:
-        check_filter(x, weight, groups, transposed=False)
-        window = sliding(image, weight._data.shape[2:], *settings, padding_algorithm)
+        window = sliding(image, filters[2:], *settings, padding_algorithm)
     except Error:
         return None
     result = x._place._backend.conv2d(x._data, weight._data, window, groups, _epilogue(bias, act))

@@ -42,9 +42,12 @@ def _fit(g: Tensor, shape: Shape) -> Tensor:
 
 
 def _carry(node: Node, edge: Edge, g: Tensor) -> Tensor:
+    """An input's share of `g`. Off the tape it is never `g` itself, since nodes keep theirs."""
     parent, rule, saved = edge
-    share: Tensor = rule(g, *saved)
-    return share if share._data.shape == parent.shape else _fit(share, parent.shape)
+    share: Tensor = rule(g, *saved) if saved else rule(g)
+    if share._data.shape != parent.shape:
+        return _fit(share, parent.shape)
+    return wrap(g._data, g._place) if share is g and g._node is None else share
 
 
 def _carry_recording(node: Node, edge: Edge, g: Tensor) -> Tensor:
@@ -109,10 +112,7 @@ def backward(
                 reached += getattr(node, "owners", ())
             elif not retain_graph:
                 node.owners = reached
-            if accumulate and isinstance(node.grad, Tensor):
-                node.grad = P.add(node.grad, g)
-            else:
-                node.grad = wrap(g._data, g._place)
+            node.grad = P.add(node.grad, g) if accumulate and isinstance(node.grad, Tensor) else g
 
 
 def _listed(name: str, value: Any, *, optional: bool = False) -> list[Any]:

@@ -53,8 +53,12 @@ class _Gradients:
     def __init__(
         self, inputs: Sequence[Tensor | None], backward: Backward, formula: Callable[..., Tensor]
     ) -> None:
-        self.arrays = [None if x is None else x._value_on(x._place) for x in inputs]
-        self.nodes = {i: x._node for i, x in enumerate(inputs) if x is not None and is_tracked(x)}
+        self.arrays: list[Array | None] = []
+        self.nodes: dict[int, Node] = {}
+        for i, x in enumerate(inputs):
+            self.arrays.append(None if x is None else x._value_on(x._place))
+            if x is not None and (node := x._node) and not node.stopped:
+                self.nodes[i] = node
         self.backward, self.formula = backward, formula
         #: The gradients that no edge has taken yet, and the one that they came from.
         self.pending: dict[int, Any] = {}
@@ -99,6 +103,6 @@ def result(
     out = wrap(array, cast(Tensor, inputs[0])._place)
     if state.recording and any(map(is_tracked, inputs)):
         rule = _Gradients(inputs, backward, formula)
-        edges = [(cast(Node, node), rule, (i,)) for i, node in rule.nodes.items()]
+        edges = [(node, rule, (i,)) for i, node in rule.nodes.items()]
         out._node = Node(array.shape, edges)
     return out

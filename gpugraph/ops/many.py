@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import cache
-from operator import attrgetter
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -22,7 +21,6 @@ __all__ = [
     "Rule",
     "Term",
     "applied",
-    "arrays_of",
     "each",
     "grouped",
     "mapped",
@@ -35,8 +33,6 @@ Rule = Callable[..., Sequence[Term]]
 Row = Sequence[Tensor | Scalar]
 #: Arrays and numbers.
 Job = Sequence[Any]
-
-_data, _dtype = attrgetter("_data"), attrgetter("dtype")
 
 
 @cache
@@ -56,20 +52,15 @@ def _widened(rule: Rule, halves: tuple[bool, ...], narrow: int) -> Update:
     return Update(wide, len(halves))
 
 
-def arrays_of(tensors: Iterable[Tensor]) -> list[Array]:
-    return list(map(_data, tensors))
-
-
 def grouped(keys: Sequence[K]) -> dict[K, Sequence[int]]:
     """The positions of each distinct key."""
-    distinct = dict.fromkeys(keys)
-    if len(distinct) == 1:
+    if keys and keys.count(keys[0]) == len(keys):
         return {keys[0]: range(len(keys))}
-    return {key: [i for i, own in enumerate(keys) if own == key] for key in distinct}
+    return {key: [i for i, own in enumerate(keys) if own == key] for key in dict.fromkeys(keys)}
 
 
 def _by_dtype(tensors: Sequence[Tensor]) -> dict[DType, Sequence[int]]:
-    return grouped(list(map(_dtype, arrays_of(tensors))))
+    return grouped([x._data.dtype for x in tensors])
 
 
 def applied(

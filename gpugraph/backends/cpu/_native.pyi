@@ -37,6 +37,9 @@ def empty(shape: Shape, dtype: DType, order: Order, /) -> Array:
 def takes(*arrays: Array | None) -> bool:
     """Whether each is None, or float32, aligned and not empty."""
 
+def are_dense(*arrays: Array) -> bool:
+    """Whether each is float32, aligned and in C order."""
+
 class Pooling(enum.Enum):
     MAX = 0
     AVERAGE = 1

@@ -15,6 +15,7 @@ from gpugraph.backends.base import NO_EPILOGUE, Array, Call, Epilogue, Pair, Red
 from gpugraph.backends.cpu import chains
 from gpugraph.backends.cpu._native import Queue, empty, has_bfloat16
 from gpugraph.backends.cpu.gradients import GradientLowering
+from gpugraph.backends.cpu.lowering import TINY_WEIGHT
 from gpugraph.backends.cpu.norms import NativeNorms
 from gpugraph.backends.cpu.programs import FLOAT32, programs_for, update_program
 from gpugraph.backends.cpu.reference import NumpyBackend
@@ -69,9 +70,9 @@ class NativeBackend(NativeNorms, NumpyBackend):
 
     def transpose(self, x: Array, axes: Order) -> Array:
         view = x.transpose(axes)
-        if id(x) in self._frozen:
+        if x.size > TINY_WEIGHT and self.is_frozen(x):
             # Every such view shares one set of packed forms, which lives as long as `x`.
-            self._keep_forms(view, self.derived(x, ("transposed", tuple(axes)), dict))
+            self.freeze(view, self.derived(x, ("transposed", tuple(axes)), dict))
         return view
 
     def fill(self, value: Scalar, *, out: Array) -> Array:

@@ -31,7 +31,7 @@ from gpugraph.backends.layout import CHANNELS_LAST, DType, Index, Order, Shape
 #: Elements in the largest weight whose packed form is kept from its first use.
 _SMALL_WEIGHT = 1 << 16
 #: Elements in the largest matrix that an eager product packs sooner than Python finds it packed.
-_TINY_WEIGHT = 1 << 14
+TINY_WEIGHT = 1 << 14
 _POINTWISE = Window((1, 1))
 
 
@@ -45,6 +45,8 @@ def adjacent(x: Array, axis: int) -> bool:
 
 def takes_epilogue(epilogue: Epilogue) -> bool:
     """A clamp in registers would not spread a limit that is NaN."""
+    if epilogue is NO_EPILOGUE:
+        return True
     bias, residual, activation, parameters, _ = epilogue
     if activation == "hard_swish" and not abs(parameters[1]) > 1e-30:  # it must have a reciprocal
         return False
@@ -111,10 +113,11 @@ class Lowering(NativeNorms):
             return epilogue
         if bias is not None and not bias.flags.c_contiguous:
             bias = self._copied(bias)
-        if residual is not None and out is None:
-            residual = self._dense(residual)
-        elif residual is not None and not _lie_alike(residual, out):
-            residual = self._copied(residual, layout.order_of(out))
+        if residual is not None:
+            if out is None:
+                residual = self._dense(residual)
+            elif not _lie_alike(residual, out):
+                residual = self._copied(residual, layout.order_of(out))
         return Epilogue(bias, residual, activation, parameters, affine)
 
     def copy(self, x: Array, *, out: Array | None = None) -> Array | None:
@@ -204,7 +207,7 @@ class Lowering(NativeNorms):
             if not (takes(a, b, out) and takes_epilogue(epilogue)):
                 return None
             epilogue = self._epilogue(epilogue, out)
-        tiny = b.size <= _TINY_WEIGHT and self.queue is self.immediate and factors is FLOAT32
+        tiny = b.size <= TINY_WEIGHT and self.queue is self.immediate and factors is FLOAT32
         if tiny or not (self.backend.is_frozen(b) and takes(a, b, out)):
             return self.queue.matmul(a, b, None, epilogue, out)
 

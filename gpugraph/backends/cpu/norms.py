@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from gpugraph.backends.base import Array
-from gpugraph.backends.cpu._native import MAX_RANK, Queue, empty
+from gpugraph.backends.cpu._native import MAX_RANK, Queue, are_dense, empty
 from gpugraph.backends.cpu.programs import FLOAT32
 from gpugraph.backends.cpu.reference import check_range
 from gpugraph.backends.layout import DType, Order
@@ -34,8 +34,9 @@ class NativeNorms(Norms):
     def _channels(self, x: Array, norm: Norm) -> tuple[Order, Norm, int, Array]:
         """The order to work in, the arguments that follow the arrays, and room for a result."""
         order, _, _, inner = arrangement(x.shape, x.strides, FLOAT32, norm.axis)
-        dense = Norm._make((norm.axis, *map(self._dense, norm[1:5]), *norm[5:]))
-        return order, dense, inner, empty(x.shape, FLOAT32, order)
+        if not are_dense(*norm[1:5]):
+            norm = Norm._make((norm.axis, *map(self._dense, norm[1:5]), *norm[5:]))
+        return order, norm, inner, empty(x.shape, FLOAT32, order)
 
     def batch_norm(self, x: Array, norm: Norm) -> Array:
         order, norm, inner, out = self._channels(x, norm)

@@ -12,7 +12,7 @@ from gpugraph.fluid._arguments import check_activation, extents, pair
 from gpugraph.fluid._parameters import Extent, finish
 from gpugraph.fluid.dygraph._lazy import Lazy
 from gpugraph.fluid.dygraph._old import old_constructor
-from gpugraph.fluid.dygraph.layers import Layer
+from gpugraph.fluid.dygraph.layers import Layer, OwnParameter
 from gpugraph.fluid.param_attr import Attr
 from gpugraph.ops import affine, checks, convolution, volumes
 
@@ -32,6 +32,8 @@ class _Convolution(Lazy):
     _gpugraph_axes: ClassVar[int] = 2
     _gpugraph_transposed: ClassVar[bool] = False
     _output_size: Any = None
+    weight: Any = OwnParameter()
+    bias: Any = OwnParameter()
 
     def __init__(
         self,

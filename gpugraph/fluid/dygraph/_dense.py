@@ -11,13 +11,16 @@ from gpugraph.fluid._arguments import activate, check_activation, integers
 from gpugraph.fluid._parameters import finish, require, shape_of
 from gpugraph.fluid.dygraph._lazy import Lazy
 from gpugraph.fluid.dygraph._old import Old, old_constructor
-from gpugraph.fluid.dygraph.layers import Layer
+from gpugraph.fluid.dygraph.layers import Layer, OwnParameter
 from gpugraph.fluid.param_attr import Attr
 from gpugraph.ops import affine, features, indexing, linear, sparse
 
 
 class Linear(Layer):
     """`act(input @ weight + bias)`; the weight is [input_dim, output_dim]."""
+
+    weight: Any = OwnParameter()
+    bias: Any = OwnParameter()
 
     def __init__(
         self,

@@ -14,7 +14,7 @@ from gpugraph.fluid import _parameters
 from gpugraph.fluid._arguments import activate, check_activation, integers
 from gpugraph.fluid.dygraph._lazy import Lazy
 from gpugraph.fluid.dygraph._old import old_constructor
-from gpugraph.fluid.dygraph.layers import Layer
+from gpugraph.fluid.dygraph.layers import Layer, OwnParameter
 from gpugraph.fluid.initializer import Constant
 from gpugraph.fluid.param_attr import Attr
 from gpugraph.ops import checks, norms
@@ -25,6 +25,11 @@ class BatchNorm(Layer):
 
     The statistics are the parameters `_mean` and `_variance`. The variance is the biased one.
     """
+
+    weight: Any = OwnParameter()
+    bias: Any = OwnParameter()
+    _mean: Any = OwnParameter()
+    _variance: Any = OwnParameter()
 
     @old_constructor(
         "num_channels act is_test momentum epsilon param_attr bias_attr dtype data_layout in_place "

@@ -15,7 +15,7 @@ import numpy as np
 from gpugraph.core.dtypes import VarType, numpy_dtype
 from gpugraph.core.modes import state, switched
 from gpugraph.core.places import Place
-from gpugraph.core.tensor import Parameter, Revision, Tensor
+from gpugraph.core.tensor import Parameter, Tensor, revision
 from gpugraph.errors import ArgumentError, ArgumentTypeError
 from gpugraph.fluid.dygraph import _loading
 from gpugraph.fluid.dygraph._old import Old, old_name
@@ -51,7 +51,7 @@ def _joined(prefix: str, name: str) -> str:
 
 def _changed(layer: Layer) -> None:
     vars(layer)["_gpugraph_version"] = object()
-    Revision.advance()
+    revision.advance()
 
 
 def _register(layer: Layer, table: str, name: str, value: Any) -> None:
@@ -69,14 +69,17 @@ def _has_setter(layer: Layer, name: str) -> bool:
     return getattr(getattr(type(layer), name, None), "fset", None) is not None
 
 
-def _every_parameter(layer: Layer) -> list[Parameter]:
+def _every_parameter(layer: Layer) -> list[Any]:
+    """With repeats, and None for those that were registered so."""
     layers, seen = [layer], {id(layer)}
+    found: list[Parameter | None] = []
     for each in layers:
+        found += each._parameters.values()
         for child in each._sub_layers.values():
             if child is not None and id(child) not in seen:
                 seen.add(id(child))
                 layers.append(child)
-    return [p for each in layers for p in each._parameters.values() if p is not None]
+    return found
 
 
 def _note_path(parameter: Parameter, path: str) -> None:
@@ -88,6 +91,26 @@ def _note_path(parameter: Parameter, path: str) -> None:
 def _home(layer: Layer) -> Place | None:
     """Where the layer's parameters are, if it has any."""
     return next((parameter._place for parameter in layer.parameters()), None)
+
+
+class OwnParameter:
+    """Declares a parameter's name on a class, for speed alone.
+
+    `Layer.__getattr__` finds it too, but only after Python has raised and caught an error.
+    """
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, layer: Layer | None, owner: type) -> Any:
+        if layer is None:
+            return self
+        try:
+            return layer._parameters[self._name]
+        except KeyError:
+            raise AttributeError(
+                f"{type(layer).__name__!r} object has no attribute {self._name!r}"
+            ) from None
 
 
 class Layer:
@@ -168,17 +191,17 @@ class Layer:
         outer = state.stack_training
         state.stack_training = outer is not False and self.training
         try:
-            for hook in [*self._forward_pre_hooks.values()] if self._forward_pre_hooks else ():
-                changed = hook(self, inputs)
-                if changed is not None:
-                    inputs = changed if isinstance(changed, tuple) else (changed,)
+            if self._forward_pre_hooks:
+                for hook in list(self._forward_pre_hooks.values()):
+                    if (changed := hook(self, inputs)) is not None:
+                        inputs = changed if isinstance(changed, tuple) else (changed,)
             if not self._gpugraph_built:
                 self._gpugraph_build(inputs, kwargs)
             outputs = self.forward(*inputs, **kwargs)
-            for hook in [*self._forward_post_hooks.values()] if self._forward_post_hooks else ():
-                changed = hook(self, inputs, outputs)
-                if changed is not None:
-                    outputs = changed
+            if self._forward_post_hooks:
+                for hook in list(self._forward_post_hooks.values()):
+                    if (changed := hook(self, inputs, outputs)) is not None:
+                        outputs = changed
             return outputs
         finally:
             state.stack_training = outer
@@ -275,9 +298,10 @@ class Layer:
 
     def __getattr__(self, name: str) -> Any:
         own = vars(self)
-        for table in ("_parameters", "_sub_layers"):
-            if name in own.get(table, ()):
-                return own[table][name]
+        if name in own.get("_parameters", ()):
+            return own["_parameters"][name]
+        if name in own.get("_sub_layers", ()):
+            return own["_sub_layers"][name]
         if self._gpugraph_old and name in self._gpugraph_old.aliases:
             return getattr(self, self._gpugraph_old.aliases[name])
         if name in ("weight", "bias") and own.get("_gpugraph_deferred"):
@@ -370,7 +394,7 @@ class Layer:
         own = type(self).parameters is Layer.parameters
         # Every training step comes here, so the walk does not spell out each parameter's path.
         for parameter in _every_parameter(self) if own else self.parameters():
-            if parameter.trainable:
+            if parameter is not None and parameter.trainable:
                 parameter.clear_gradient()
 
     # Weights

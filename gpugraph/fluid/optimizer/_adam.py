@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,17 @@ import numpy as np
 from gpugraph.core.tensor import Parameter, Tensor
 from gpugraph.errors import ArgumentError
 from gpugraph.fluid.optimizer import _formulas
-from gpugraph.fluid.optimizer._base import Clip, Decay, Optimizer, Pairs, Parameters, parameters_of
+from gpugraph.fluid.optimizer._base import Clip, Decay, Optimizer, Pairs, Parameters
 from gpugraph.fluid.optimizer._rate import Rate
 from gpugraph.ops import many, sparse
 
 _USUAL_BETAS = {"beta1_pow_acc": 0.9, "beta2_pow_acc": 0.999}
+
+
+@lru_cache(64)
+def _rounded(beta: float) -> float:
+    """As Paddle rounds it, which shows in `1 - beta`."""
+    return float(np.float32(beta))
 
 
 class _Averaging(Optimizer):
@@ -29,7 +36,7 @@ class _Averaging(Optimizer):
 
     def _beta_value(self, which: int, beta: float | Tensor) -> float:
         if not isinstance(beta, Tensor):
-            return float(np.float32(beta))  # as Paddle rounds it, which shows in `1 - beta`
+            return _rounded(beta)
         if beta._shared or self._betas_read.get(which, [None])[0] is not beta._data:
             self._betas_read[which] = beta._data, float(beta)
         return self._betas_read[which][1]
@@ -46,7 +53,7 @@ class _Averaging(Optimizer):
             return 0.0
         beta = self._beta1 if slot == "beta1_pow_acc" else self._beta2
         # As in Paddle, the powers of a tensor start from the default.
-        return _USUAL_BETAS[slot] if isinstance(beta, Tensor) else float(np.float32(beta))
+        return _USUAL_BETAS[slot] if isinstance(beta, Tensor) else _rounded(beta)
 
 
 class AdamOptimizer(_Averaging):
@@ -80,18 +87,19 @@ class AdamOptimizer(_Averaging):
     def _apply_rule(self, pairs: Pairs, decay: bool) -> None:
         beta1, beta2 = self._checked_betas()
         constants = beta1, 1 - beta1, beta2, 1 - beta2, self._epsilon
-        firsts, seconds = self._columns(self._power_slots, parameters_of(pairs))
-        powers = zip(self._advanced(firsts, beta1), self._advanced(seconds, beta2), strict=True)
+        firsts, seconds = self._columns(self._power_slots, [p for p, _ in pairs])
+        powers1, powers2 = self._advanced(firsts, beta1), self._advanced(seconds, beta2)
         dense, corrections = [], []
-        for pair, (power1, power2) in zip(pairs, powers, strict=True):
-            p, g = pair
+        for i, pair in enumerate(pairs):
+            (p, g), power1, power2 = pair, powers1[i], powers2[i]
             # Weight decay makes a gradient dense.
             if sparse.has_rows(p) and not (p.regularizer or self.regularization):
                 # Paddle's sparse kernel advances the powers before it reads them.
                 power1, power2 = power1 * beta1, power2 * beta2
                 if self._lazy_mode:
-                    own, used = [math.sqrt(1 - power2) / (1 - power1)], [sparse.row_sizes(g)]
-                    self._descend(_formulas.lazy_adam, [pair], False, *constants, used, factors=own)
+                    own, used = [math.sqrt(1 - power2) / (1 - power1)], [[sparse.row_sizes(g)]]
+                    rule = _formulas.lazy_adam
+                    self._descend(rule, [pair], False, *constants, tensors=used, factors=own)
                     continue
             dense.append(pair)
             corrections.append(math.sqrt(1 - power2) / (1 - power1))
@@ -122,7 +130,7 @@ class AdamaxOptimizer(_Averaging):
     def _apply_rule(self, pairs: Pairs, decay: bool) -> None:
         beta1, beta2 = self._checked_betas()
         constants = beta1, 1 - beta1, beta2, self._epsilon
-        (powers,) = self._columns(self._power_slots, parameters_of(pairs))
+        (powers,) = self._columns(self._power_slots, [p for p, _ in pairs])
         corrections = [1 / (1 - power) for power in self._advanced(powers, beta1)]
         self._descend(_formulas.adamax, pairs, decay, *constants, factors=corrections)
 
@@ -168,7 +176,7 @@ class LambOptimizer(AdamOptimizer):
     def _apply_rule(self, pairs: Pairs, decay: bool) -> None:
         beta1, beta2 = self._checked_betas()
         excluded = self._exclude_from_weight_decay_fn
-        columns = self._columns(self._slots + self._power_slots, parameters_of(pairs))
+        columns = self._columns(self._slots + self._power_slots, [p for p, _ in pairs])
         rows: list[list[Any]] = []
         for (p, g), first, second, *powers in zip(pairs, *columns, strict=True):
             shrink = 0.0 if excluded and excluded(p) else self._weight_decay
@@ -179,7 +187,7 @@ class LambOptimizer(AdamOptimizer):
         for row, (_, first, second) in zip(rows, results, strict=True):
             row[2]._assign(first._data)
             row[3]._assign(second._data)
-        sums, count = many.sums_of_squares([*parameters_of(pairs), *directions]), len(pairs)
+        sums, count = many.sums_of_squares([p for p, _ in pairs] + directions), len(pairs)
         norms = [(sums[i], sums[count + i], 1.0, 0.0) for i in range(count)]
         trusts = [trust for (trust,) in many.mapped(_formulas.trust, norms)]
-        self._descend(_formulas.lamb, pairs, decay, directions, trusts, slots=())
+        self._descend(_formulas.lamb, pairs, decay, tensors=[directions, trusts], slots=())

@@ -6,8 +6,6 @@ import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
-from itertools import repeat
-from operator import itemgetter
 from typing import Any, ClassVar, cast
 
 import numpy as np
@@ -15,7 +13,7 @@ import numpy as np
 from gpugraph.backends.base import Array
 from gpugraph.core import tape
 from gpugraph.core.modes import current_place, recording
-from gpugraph.core.tensor import Parameter, Tensor, assign_all, wrap
+from gpugraph.core.tensor import Parameter, Tensor, wrap
 from gpugraph.distributed.tensors import take_used_elsewhere
 from gpugraph.errors import ArgumentTypeError, PlaceError
 from gpugraph.fluid.dygraph import _unbuilt
@@ -36,15 +34,6 @@ Pairs = list[tuple[Parameter, Tensor]]
 Parameters = Iterable[Parameter] | None
 Decay = WeightDecayRegularizer | None
 Clip = Callable[[Pairs], Pairs] | None
-#: One of a rule's last operands: a number, or a tensor for each parameter.
-Setting = float | list[Tensor]
-
-
-_first = itemgetter(0)
-
-
-def parameters_of(pairs: Pairs) -> list[Parameter]:
-    return list(map(_first, pairs))
 
 
 @cache
@@ -62,18 +51,19 @@ def _whole(rule: Rule, decay: type | None, device_rate: bool) -> Rule:
 
 
 def _penalized(
-    rule: Rule, pairs: Pairs, penalties: Sequence[Any], jobs: list[Any], device_rate: bool
+    rule: Rule, pairs: Pairs, shared: Decay, jobs: list[list[Any]], device_rate: bool
 ) -> list[Sequence[Array]]:
     """The results of `rule` after weight decay, which joins its kernel if it is of a known kind."""
-    kinds: list[type | None] = [None] * len(jobs)
-    for i, penalty in enumerate(penalties):
-        if type(penalty) in _RULES:
-            kinds[i] = type(penalty)
-            jobs[i] += (float(penalty._regularization_coeff),)
+    kinds: list[type | None] = []
+    for (p, g), job in zip(pairs, jobs, strict=True):
+        penalty: Any = p.regularizer or shared
+        kinds.append(type(penalty) if type(penalty) in _RULES else None)
+        if kinds[-1] is not None:
+            job.append(float(penalty._regularization_coeff))
         elif penalty is not None:
-            p, g = pairs[i]
-            jobs[i] = (jobs[i][0], (g + penalty(p, g, None))._data, *jobs[i][2:])
-    place, results = pairs[0][0]._place, {}
+            job[1] = (g + penalty(p, g, None))._data
+    place = pairs[0][0]._place
+    results: dict[int, Sequence[Array]] = {}
     for kind, members in many.grouped(kinds).items():
         found = many.applied(_whole(rule, kind, device_rate), place, [jobs[i] for i in members])
         results.update(zip(members, found, strict=True))
@@ -224,7 +214,7 @@ class Optimizer(Stateful):
                 pairs.append((p, g))
             else:
                 pairs.append((p, wrap(p._fitting(g, f"the gradient of {p.name}"), place)))
-        self._settle(parameters_of(pairs))
+        self._settle([p for p, _ in pairs])
         self._create_global_learning_rate()
         return pairs
 
@@ -239,39 +229,46 @@ class Optimizer(Stateful):
         rule: Rule,
         pairs: Pairs,
         decay: bool,
-        *settings: Setting,
+        *numbers: float,
+        tensors: Sequence[Sequence[Tensor]] = (),
         slots: Sequence[str] | None = None,
         factors: Sequence[float] | None = None,
     ) -> None:
-        """Step by `rule(value, grad, rate, *accumulators, *settings)`, in a few kernels.
+        """Step by `rule(value, grad, rate, *accumulators, *tensors, *numbers)`, in a few kernels.
 
         The accumulators are those of `slots`, by default `_slots`. The rule returns the new value,
-        and the first so many of them. Each parameter's rate is multiplied by its one of `factors`.
+        and the first so many of them. `factors`, on the rate, and each of `tensors` have an item
+        for each parameter.
         """
         if not pairs:
             return
-        parameters, grads = zip(*pairs, strict=True)
+        parameters = [p for p, _ in pairs]
         place, rate = parameters[0]._place, self._latest_rates[default_main_program()]
-        if on_device := isinstance(rate, Tensor):
-            settings += (many.each(wrap(rate._value_on(place), place), parameters),)
-            rate = 1.0
-        rates = [
-            rate * factor * float(p.optimize_attr["learning_rate"])
-            for p, factor in zip(parameters, factors or repeat(1.0), strict=False)
-        ]
         held = self._columns(self._slots if slots is None else slots, parameters)
-        columns = [many.arrays_of(parameters), many.arrays_of(grads), rates]
-        for each in (*held, *settings):
-            columns.append(many.arrays_of(each) if type(each) is list else [each] * len(pairs))
-        jobs = list(zip(*columns, strict=True))
-
-        penalties = [p.regularizer or self.regularization for p in parameters] if decay else []
-        if any(penalties):
-            results = _penalized(rule, pairs, penalties, jobs, on_device)
+        columns = [*held, *tensors]
+        if isinstance(rate, Tensor):
+            rates, rate = many.each(wrap(rate._value_on(place), place), parameters), 1.0
         else:
-            results = many.applied(_whole(rule, None, on_device), place, jobs)
-        for tensors, arrays in zip((parameters, *held), zip(*results, strict=True), strict=False):
-            assign_all(tensors, arrays)
+            rates = None
+        jobs = []
+        for i, (p, g) in enumerate(pairs):
+            own = rate if factors is None else rate * factors[i]
+            job = [p._data, g._data, own * float(p.optimize_attr["learning_rate"])]
+            for column in columns:
+                job.append(column[i]._data)
+            job += numbers
+            if rates is not None:
+                job.append(rates[i]._data)
+            jobs.append(job)
+
+        if decay and (self.regularization or [p for p in parameters if p.regularizer]):
+            results = _penalized(rule, pairs, self.regularization, jobs, rates is not None)
+        else:
+            results = many.applied(_whole(rule, None, rates is not None), place, jobs)
+        stepped: list[Sequence[Tensor]] = [parameters, *held]
+        for k, column in enumerate(stepped[: len(results[0])]):
+            for i, tensor in enumerate(column):
+                tensor._assign(results[i][k])
         _resuming.note_step(parameters)
 
     # Paddle's hooks for subclasses. One that overrides any is stepped a parameter at a time.
@@ -291,7 +288,7 @@ class Optimizer(Stateful):
             self._pairs_to_step(parameters_and_grads),
             default_main_program().global_block(),
         )
-        self._keys_of(parameters := parameters_of(pairs))
+        self._keys_of(parameters := [p for p, _ in pairs])
         self._create_accumulators(block, parameters)
         for pair in pairs:
             self._append_optimize_op(block, pair)

@@ -79,9 +79,10 @@ def adam(value: Term, grad: Term, rate: Term, *rest: Term) -> Results:
 
 
 def lazy_adam(value: Term, grad: Term, rate: Term, *rest: Term) -> Results:
-    """Adam where the last operand is above 0. Elsewhere nothing changes."""
-    *usual, used = rest
-    pairs = zip(adam(value, grad, rate, *usual), (value, *usual[:2]), strict=True)
+    """Adam where `used` is above 0. Elsewhere nothing changes."""
+    first, second, used, *settings = rest
+    stepped = adam(value, grad, rate, first, second, *settings)
+    pairs = zip(stepped, (value, first, second), strict=True)
     return tuple(used.above(0, new, old) for new, old in pairs)
 
 

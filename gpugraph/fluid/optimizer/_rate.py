@@ -18,6 +18,7 @@ from gpugraph.ops import checks
 from gpugraph.ops import primitives as P
 
 Rate = float | LearningRateDecay | Tensor
+_NUMBERS = float, numbers.Real  # the first test is the quick one
 
 
 class Rated:
@@ -34,7 +35,7 @@ class Rated:
         self._rate_source: Rate | None = None
 
     def _number(self, name: str, value: Any) -> float:
-        if not isinstance(value, numbers.Real):
+        if not isinstance(value, _NUMBERS):
             raise ArgumentTypeError(
                 f"{self._class_name}: {name} must be a number, got {type(value).__name__}"
             )
@@ -62,7 +63,7 @@ class Rated:
                 "first step is ignored; use a schedule, or set_value on _global_learning_rate()",
                 stacklevel=6,
             )
-        self._rate_source = float(given) if isinstance(given, numbers.Real) else given
+        self._rate_source = float(given) if isinstance(given, _NUMBERS) else given
 
     @property
     def _learning_rate_map(self) -> dict[Any, Any]:

@@ -218,7 +218,7 @@ class LarsMomentumOptimizer(Optimizer):
         norms = zip(sums[::2], sums[1::2], strict=True)
         rows = [(value, grad, self._lars_coeff, shrink) for value, grad in norms]
         trusts = [trust for (trust,) in many.mapped(_formulas.trust, rows)]
-        self._descend(_formulas.lars, pairs, decay, trusts, self._momentum, shrink)
+        self._descend(_formulas.lars, pairs, decay, self._momentum, shrink, tensors=[trusts])
 
 
 class DpsgdOptimizer(Optimizer):
@@ -246,4 +246,4 @@ class DpsgdOptimizer(Optimizer):
             creation.gaussian_random(shape=g._shape, std=spread, dtype=g.dtype) for g in grads
         ]
         sums = many.sums_of_squares(grads)
-        self._descend(_formulas.dpsgd, pairs, decay, noises, sums, self._clip)
+        self._descend(_formulas.dpsgd, pairs, decay, self._clip, tensors=[noises, sums])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -11,7 +12,7 @@ import numpy as np
 
 from gpugraph.core.dtypes import numpy_dtype
 from gpugraph.core.places import CPUPlace
-from gpugraph.core.tensor import Parameter, Tensor, assign_all, wrap
+from gpugraph.core.tensor import Parameter, Tensor, wrap
 from gpugraph.errors import ArgumentError, ArgumentTypeError, WeightsError
 from gpugraph.fluid.dygraph.learning_rate_scheduler import LearningRateDecay
 from gpugraph.fluid.optimizer import _resuming
@@ -48,7 +49,7 @@ class Stateful(Rated):
     def _keys_of(self, parameters: Sequence[Parameter]) -> list[str]:
         keys = self._parameter_keys
         try:
-            return list(map(keys.__getitem__, parameters))
+            return [keys[p] for p in parameters]
         except KeyError:
             taken = set(keys.values())
             for p in parameters:
@@ -73,7 +74,7 @@ class Stateful(Rated):
         for slot in slots:
             table = self._slot_table(slot)
             try:
-                columns.append(list(map(table.__getitem__, keys)))
+                columns.append([table[key] for key in keys])
             except KeyError:
                 self._start(slot, [p for p in parameters if self._parameter_keys[p] not in table])
                 columns.append([table[key] for key in keys])
@@ -93,15 +94,16 @@ class Stateful(Rated):
     @staticmethod
     def _advanced(powers: Sequence[Tensor], beta: float) -> list[float]:
         """These powers, which move on to the next, rounded as saved so that resuming is exact."""
-        values, arrays = [], []
-        old = new = None
+        values, seen, value, following = [], None, math.nan, None
         for power in powers:
-            if power._data is not old:  # those that began together share an array
-                old = power._data
-                value, new = old.item(), old * beta
+            # Equal powers come to share an array, and so the work.
+            if (array := power._data) is not seen:
+                if seen is None or array.item() != value or array.dtype != seen.dtype:
+                    value, following = array.item(), array.copy()
+                    following.fill(value * beta)
+                seen = array
             values.append(value)
-            arrays.append(new)
-        assign_all(powers, arrays)
+            power._assign(following)
         return values
 
     # Paddle's hooks for subclasses

@@ -15,7 +15,7 @@
 namespace gpugraph {
 namespace {
 
-constexpr int kInterface = 3;
+constexpr int kInterface = 4;
 
 // The kernels that this processor can run, the widest first.
 std::vector<const Kernels*> usable_kernels() {
@@ -94,6 +94,14 @@ bool takes_all(nb::args arrays) {
   return true;
 }
 
+bool are_dense(nb::args arrays) {
+  for (nb::handle object : arrays) {
+    PyArrayObject* array = array_of(object.ptr(), NPY_FLOAT);
+    if (!array || !PyArray_IS_C_CONTIGUOUS(array)) return false;
+  }
+  return true;
+}
+
 }  // namespace
 }  // namespace gpugraph
 
@@ -115,6 +123,7 @@ NB_MODULE(_native, m) {
   m.def("set_thread_count", set_thread_count);
   m.def("empty", empty);
   m.def("takes", takes_all);
+  m.def("are_dense", are_dense);
   m.def("has_bfloat16", has_bfloat16);
   m.def("cache_floats", cache_floats);
   m.def("reserved_memory", reserved_memory);

@@ -25,6 +25,12 @@ float* dense_floats(nb::handle object, Int size) {
   return static_cast<float*>(PyArray_DATA(array));
 }
 
+nb::tuple fields(nb::handle object, size_t count) {
+  require(PyTuple_Check(object.ptr()) && size_t(PyTuple_GET_SIZE(object.ptr())) == count,
+          "a tuple of its settings");
+  return nb::borrow<nb::tuple>(object);
+}
+
 Strided strided(nb::handle object) {
   require(PyArray_Check(object.ptr()), "an array");
   auto* array = reinterpret_cast<PyArrayObject*>(object.ptr());
@@ -68,7 +74,8 @@ Image matrix(const Strided& x) {
   return {x.floats(), 1, 1, x.shape[1], x.shape[2], 0, 0, x.float_stride(1)};
 }
 
-Window window_of(nb::handle window) {
+Window window_of(nb::handle object) {
+  const nb::tuple window = fields(object, 5);
   auto get = [&](int field, int axis) { return nb::cast<Int>(nb::object(window[field])[axis]); };
   const Window w{get(0, 0), get(0, 1), get(1, 0), get(1, 1),
                  get(2, 0), get(2, 1), get(4, 0), get(4, 1)};
@@ -77,7 +84,8 @@ Window window_of(nb::handle window) {
   return w;
 }
 
-Epilogue epilogue_of(nb::handle given, nb::handle out, Int channels) {
+Epilogue epilogue_of(nb::handle object, nb::handle out, Int channels) {
+  const nb::tuple given = fields(object, 5);
   const nb::object bias = given[0], residual = given[1], activation = given[2];
   Epilogue epilogue{nullptr, nullptr, -kInfinity, kInfinity, Function::to_float32, {}};
   if (!bias.is_none()) epilogue.bias = dense_floats(bias, channels);

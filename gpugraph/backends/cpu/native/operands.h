@@ -11,6 +11,9 @@ void require(bool condition, const char* what);
 nb::handle writable(nb::handle object);
 float* dense_floats(nb::handle object, Int size);
 
+// A named tuple, whose items are slow to get through a plain handle.
+nb::tuple fields(nb::handle object, size_t count);
+
 Strided strided(nb::handle object);
 Strided floats(nb::handle object, int rank);
 bool adjacent(const Strided& x, int axis);

@@ -63,9 +63,8 @@ class Queue {
   // A recorded task keeps alive the objects whose memory it uses.
   void submit(Task task, std::initializer_list<Object> used);
 
-  // For `matmul`: new arrays that the queue fills from a view of `owner`.
+  // A new C-ordered array, which the queue fills from `x`, a view of `owner`.
   nb::object copied(const Strided& x, Object owner);
-  nb::object panels_of(const Strided& b, Object owner);
 
   std::vector<Task> tasks_;
   std::vector<nb::object> kept_;

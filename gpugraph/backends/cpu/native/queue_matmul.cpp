@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "queue.h"
+#include "threads.h"
 
 namespace gpugraph {
 namespace {
@@ -29,6 +30,15 @@ nb::object new_floats(int rank, const Int* shape) {
 bool does_nothing(const Epilogue& epilogue) {
   return !epilogue.bias && !epilogue.residual && epilogue.activation == Function::to_float32 &&
          epilogue.low == -kInfinity && epilogue.high == kInfinity;
+}
+
+// `b` as the weights of a 1x1 convolution: one group for each matrix, or one for all.
+Strided as_weights(const Strided& b) {
+  return {b.data,
+          b.itemsize,
+          5,
+          {b.strides[0] ? b.shape[0] : 1, b.shape[2], 1, 1, b.shape[1]},
+          {b.strides[0], b.strides[2], 0, 0, b.strides[1]}};
 }
 
 // The weight gradient's kernel, which reads the columns of `a` and the rows of `b`.
@@ -62,9 +72,8 @@ Task thin_product(const Kernels& kernels, const Strided& a, const Strided& b,
   return thin_matmul_task(kernels, job, y.shape[0]);
 }
 
-// The convolution's kernel, whose groups are the batch.
-Task packed_product(const Kernels& kernels, const Strided& a, nb::handle packed,
-                    const Epilogue& epilogue, const Strided& y) {
+// The product as a convolution whose groups are the batch, without its weights.
+Conv as_conv(const Strided& a, const Epilogue& epilogue, const Strided& y) {
   Conv conv{};
   conv.x = matrix(a);
   conv.y = matrix(y);
@@ -72,8 +81,20 @@ Task packed_product(const Kernels& kernels, const Strided& a, nb::handle packed,
   conv.epilogue = epilogue;
   conv.x_group = a.float_stride(0);
   conv.y_group = y.float_stride(0);
-  attach_weights(kernels, conv, packed, y.shape[0]);
-  return conv_task(kernels, conv, y.shape[0]);
+  return conv;
+}
+
+// Packs `b` anew at every run.
+Task packing_product(const Kernels& kernels, const Conv& shape, const Strided& b) {
+  return [&kernels, shape, weights = as_weights(b), batch = b.shape[0]] {
+    const Int groups = weights.shape[0], size = packed_size(kernels, weights);
+    Buffer buffer;
+    float* packed = buffer.reserve(groups * size);
+    pack_task(kernels, weights, packed)();
+    Conv conv = shape;
+    conv.weights = packed, conv.weights_group = groups == 1 ? 0 : size;
+    conv_task(kernels, conv, batch)();
+  };
 }
 
 }  // namespace
@@ -82,18 +103,6 @@ nb::object Queue::copied(const Strided& x, Object owner) {
   nb::object copy = new_floats(x.rank, x.shape);
   submit(copy_task(x, strided(copy)), {owner, copy});
   return copy;
-}
-
-nb::object Queue::panels_of(const Strided& b, Object owner) {
-  const Strided weights{b.data,
-                        b.itemsize,
-                        5,
-                        {b.strides[0] ? b.shape[0] : 1, b.shape[2], 1, 1, b.shape[1]},
-                        {b.strides[0], b.strides[2], 0, 0, b.strides[1]}};
-  const Int shape[] = {weights.shape[0], packed_size(kernels, weights)};
-  nb::object packed = new_floats(2, shape);
-  submit(pack_task(kernels, weights, strided(packed).floats()), {owner, packed});
-  return packed;
 }
 
 nb::object Queue::matmul(Object a, Object b, Object packed, Object epilogue, Object out) {
@@ -125,11 +134,14 @@ nb::object Queue::matmul(Object a, Object b, Object packed, Object epilogue, Obj
     task = thin_product(kernels, transposed(right), transposed(left), after, transposed(y));
   } else if (packed.is_none() && rows <= kThinRows && (adjacent(right, 1) || adjacent(right, 2))) {
     task = thin_product(kernels, left, right, after, y);
+  } else if (packed.is_none()) {
+    task = packing_product(kernels, as_conv(left, after, y), right);
   } else {
-    of_right = packed.is_none() ? panels_of(right, b) : nb::borrow(packed);
-    task = packed_product(kernels, left, of_right, after, y);
+    Conv conv = as_conv(left, after, y);
+    attach_weights(kernels, conv, packed, shape[0]);
+    task = conv_task(kernels, conv, shape[0]);
   }
-  submit(std::move(task), {of_left, of_right, epilogue, result});
+  submit(std::move(task), {of_left, of_right, packed, epilogue, result});
   return result;
 }
 

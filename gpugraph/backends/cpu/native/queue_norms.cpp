@@ -30,7 +30,7 @@ float* result(nb::handle object, Int size) { return dense_floats(writable(object
 // A batch norm, cut into blocks by its shape alone, with the vectors that its passes read.
 class Channels {
  public:
-  Channels(const Kernels& kernels, nb::handle x, nb::handle dy, nb::handle norm, Int inner,
+  Channels(const Kernels& kernels, nb::handle x, nb::handle dy, nb::tuple norm, Int inner,
            nb::handle out)
       : kernels_(*kernels.norms) {
     const Int size = size_of(x), count = size_of(norm[1]);
@@ -125,7 +125,7 @@ Task row_task(void (*kernel)(const Job&, Int, Int), const Job& job) {
 
 void Queue::batch_norm(Object x, Object norm, Int inner, Object out) {
   require(!records, "to run at once");
-  Channels channels(kernels, x, nb::none(), norm, inner, out);
+  Channels channels(kernels, x, nb::none(), fields(norm, 8), inner, out);
   without_gil([&] {
     channels.find_factors();
     channels.run(BatchNorm::forward);
@@ -135,7 +135,7 @@ void Queue::batch_norm(Object x, Object norm, Int inner, Object out) {
 void Queue::batch_norm_training(Object x, Object norm, Int inner, double momentum, Object out,
                                 nb::tuple statistics) {
   require(!records && statistics.size() == 4, "to run at once, with four statistics");
-  Channels channels(kernels, x, nb::none(), norm, inner, out);
+  Channels channels(kernels, x, nb::none(), fields(norm, 8), inner, out);
   BatchNorm& job = channels.job;
   float* found[4];
   for (int i = 0; i < 4; ++i) found[i] = result(statistics[i], job.channels);
@@ -159,7 +159,7 @@ void Queue::batch_norm_training(Object x, Object norm, Int inner, double momentu
 void Queue::batch_norm_grad(Object x, Object dy, Object norm, Int inner, bool of_batch, Object dx,
                             Object dscale, Object dbias) {
   require(!records && !dy.is_none(), "to run at once, on a gradient");
-  Channels channels(kernels, x, dy, norm, inner, dx);
+  Channels channels(kernels, x, dy, fields(norm, 8), inner, dx);
   BatchNorm& job = channels.job;
   const Int count = job.channels;
   const bool sums_wanted = of_batch || !dscale.is_none();
