@@ -31,6 +31,17 @@ def deformed(x):
 
 
 CASES = {
+    "mean": (LARGE, lambda x: 1000 * layers.mean(x)),
+    "reduce_mean": (LARGE[None], lambda x: 1000 * layers.reduce_mean(x, [1, 2])),
+    "global pool2d": (
+        LARGE[None, None],
+        lambda x: 1000 * layers.pool2d(x, pool_type="avg", global_pooling=True),
+    ),
+    "adaptive_pool2d": (LARGE[None, None], lambda x: 1000 * layers.adaptive_pool2d(x, 1, "avg")),
+    "pool2d": (LARGE[None, None], lambda x: 1000 * layers.pool2d(x, 299, "avg")),
+    "layer_norm": (LARGE[None], lambda x: layers.layer_norm(x, False, False)),
+    "batch_norm": (LARGE[None, None], layers.batch_norm),
+    "mse_loss": (LARGE, lambda x: 1000 * layers.mse_loss(x, like(x, LARGE.T))),
     "l2_normalize": (ROWS, lambda x: layers.l2_normalize(x, 1)),
     "l2_normalize of small": (1e-4 * normal(2, 8), lambda x: layers.l2_normalize(x, 1)),
     "clip_by_norm": (LARGE, lambda x: layers.clip_by_norm(x, 1.0)),
