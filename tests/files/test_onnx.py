@@ -368,6 +368,15 @@ def test_all_that_cannot_be_exported_is_listed(path):
     assert [file.read_text() for file in path.parent.iterdir()] == ["before"]
 
 
+def test_a_detector_is_not_told_to_fix_its_sizes(path):
+    def function(boxes):
+        return L.distribute_fpn_proposals(boxes, 2, 3, 2, 8)[0]
+
+    program = traced(function, np.array([[0, 0, 4, 4], [0, 0, 40, 40]], "float32"))
+    with pytest.raises(UnsupportedOperatorError, match="fpn_proposals: it computes on the host"):
+        gg.export_onnx(program, path, input_shapes={"x": [-1, 4]})
+
+
 def test_large_weights_go_beside_the_model(path, monkeypatch):
     monkeypatch.setattr(writer, "LARGEST_FILE", 10_000)
     first, second = gg.fluid.dygraph.Linear(40, 50), gg.fluid.dygraph.Linear(50, 30)

@@ -39,6 +39,11 @@ _MAGNIFYING = frozenset(
     | {"cross_entropy", "bce_loss", "log_loss", "kldiv_loss"}
 )
 _MIXING = frozenset({"matmul", "mul", "bmm", "conv2d"})
+#: They compute on their place, but read on the host how many boxes they have kept.
+_COUNTING = frozenset(
+    {"nms", "generate_proposals", "generate_proposals_v2"}
+    | {"distribute_fpn_proposals", "collect_fpn_proposals"}
+)
 
 
 def _magnified(program: Program) -> set[str]:
@@ -126,8 +131,8 @@ class Translation:
     def _note_refusal(self, op: Op, error: Exception) -> None:
         if isinstance(error, TypeError) and not isinstance(error, Error):
             # It met a free length. Fixing that would not help an operator that reads values too.
-            hopeless = OPERATORS[op.type].on_host and op.type not in RULES
-            cause = ON_HOST if hopeless else _NEEDS_NUMBER
+            reads_values = OPERATORS[op.type].on_host or op.type in _COUNTING
+            cause = ON_HOST if reads_values and op.type not in RULES else _NEEDS_NUMBER
         elif isinstance(error, Inexpressible) or not self._problems:
             cause = str(error).removeprefix(f"{op.type}: ")
         else:
