@@ -47,6 +47,7 @@ DIFFERENCES = [
     Sample("backward from past the end", lambda f, x: x[:, 99:1:-3], real(N, 9)),
     Sample("backward to before the start", lambda f, x: x[:, -2:-99:-1], real(N, 5)),
     Sample("steps and picks", lambda f, x: x[..., -1, None, 1::2], real(N, 3, 6)),
+    function("gather_nd", real(3, 4, 2), exactly([2, 1], "int64"), case="of one row"),
     Sample("last element", lambda f, x: x[-1, -1], real(N, 3)),
 ]
 SAMPLES = [sample for family in FAMILIES.values() for sample in family] + DIFFERENCES

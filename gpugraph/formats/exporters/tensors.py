@@ -75,6 +75,20 @@ def _increment(b: Builder, op: Op) -> bool:
     return True
 
 
+@rewrite("gather_nd")
+def _gather_nd(b: Builder, op: Op) -> bool:
+    """Paddle 1.8 wants an index of two axes or more."""
+    x, index = op.input_arg_names
+    if b.modern or b.rank(index) > 1:
+        return False
+    picked = b.emit("gather_nd", x, b.emit("unsqueeze2", index, axes=[0]))
+    if b.shape(index)[0] < b.rank(x):
+        b.emit("squeeze2", picked, out=op.output("Out")[0], axes=[0])
+    else:
+        b.emit("assign", picked, out=op.output("Out")[0])
+    return True
+
+
 @rewrite("dot")
 def _dot(b: Builder, op: Op) -> bool:
     """Paddle 2's drops the last axis."""
