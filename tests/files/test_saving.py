@@ -83,6 +83,16 @@ def test_what_the_target_lacks_is_listed_and_nothing_is_written(on_cpu, tmp_path
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.parametrize("dtype", ["int8", "int16"])
+def test_integers_that_paddle_1_cannot_widen_are_refused(on_cpu, tmp_path, dtype):
+    x = np.array([[1, -2]], dtype)
+    _, program = gg.trace(Net(lambda net, x: x + x), [gg.to_variable(x)])
+    with pytest.raises(UnsupportedOperatorError, match=f"elementwise_add: .*{dtype}"):
+        program.save(tmp_path / "model")
+    program.save(tmp_path / "m.pdmodel")
+    assert_close(load_program(tmp_path / "m.pdmodel")(x), x + x)
+
+
 def test_what_paddle_1_would_compute_wrongly_is_refused(on_cpu, tmp_path):
     net, x = Net(lambda net, x: L.reduce_sum(x, 1)), normal(2, 3, 2, 2, 2)
     _, program = gg.trace(net, [gg.to_variable(x)])

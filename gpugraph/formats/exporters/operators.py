@@ -62,9 +62,10 @@ def _widened(b: Builder, op: Op) -> bool:
     if not sources:
         return False
     dtype = b.dtype(sources[0])
+    # Paddle 1.8 can cast to these types but not from them, so they cannot be widened either.
+    if dtype in (VarType.INT8, VarType.INT16) and not (b.modern or made):
+        raise Inexpressible(f"Paddle 1.8 cannot compute with {numpy_dtype(dtype)}")
     if op.type == "cast":
-        if dtype in (VarType.INT8, VarType.INT16) and not b.modern:
-            raise Inexpressible(f"Paddle 1.8 cannot compute with {numpy_dtype(dtype)}")
         return False
     if op.type in _ONLY_FLOATS and dtype in _INTEGERS:
         wide = VarType.FP64
