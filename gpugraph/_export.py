@@ -53,7 +53,7 @@ def export_onnx(program: Program, path: PathLike, *, input_shapes: Shapes | None
         raise ArgumentError("cannot export a program that has no outputs")
     target, shapes = as_path(path), _feed_shapes(program, input_shapes or {})
     if importlib.util.find_spec("onnx") is None:
-        raise UnsupportedError("ONNX export needs the onnx package: pip install 'gpugraph[onnx]'")
+        raise UnsupportedError("ONNX export needs the onnx package: pip install onnx")
     from gpugraph.formats.onnx.model import write
     from gpugraph.formats.onnx.translation import Translation
 

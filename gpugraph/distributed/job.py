@@ -26,7 +26,7 @@ from gpugraph.distributed import ranks
 from gpugraph.distributed.window import Window
 from gpugraph.errors import JobError
 
-INSTALL = 'Install the extra that brings MPI: pip install "gpugraph[mpi]".'
+INSTALL = 'In the gpugraph checkout, run `pip install ".[mpi]"`; or run `pip install mpi4py mpich`.'
 _ENDED = "has ended"
 #: How long a rank spins for the others before it sleeps between looks.
 _SPIN_SECONDS = 0.02

@@ -131,7 +131,7 @@ def test_without_mpi(tmp_path):
     assert "CPUPlace" in (tmp_path / "logs" / "workerlog.0").read_text()
     two = start(tmp_path, "launch", "-n", "2", "--place", "cpu", SCRIPT, "train", **hidden)
     assert two.returncode != 0
-    assert "gpugraph[mpi]" in two.stderr
+    assert "pip install mpi4py mpich" in two.stderr
 
 
 def test_sruns_variables(monkeypatch):
