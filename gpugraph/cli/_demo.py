@@ -48,7 +48,9 @@ def _class_names() -> dict[str, str]:
 
 
 def _timed(run: Callable[[], Any]) -> tuple[NDArray[Any], float]:
-    """The result, and the median time after a first run, with the copy to the host."""
+    """The result, and the median time once warm, with the copy to the host."""
+    # The CPU keeps a packed weight only from its second use, so that run is slow too.
+    run()
     result = run().numpy()
     times: list[float] = []
     while len(times) < _MOST_RUNS and sum(times) < _MOST_SECONDS:
