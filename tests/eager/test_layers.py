@@ -106,3 +106,29 @@ def test_subclasses_may_use_any_private_name(on_cpu):
     net.eval()
     assert {name: getattr(net, name) for name in names} == names
     assert not net.dense.training
+
+
+class Intercepting(Linear):
+    def __getattr__(self, name):
+        found = super().__getattr__(name)
+        return found * 2 if name == "weight" else found
+
+
+class Doubling:
+    @property
+    def weight(self):
+        return self._parameters["weight"] * 2
+
+    @weight.setter
+    def weight(self, value):
+        self.add_parameter("weight", value)
+
+
+class Mixed(Linear, Doubling):
+    pass
+
+
+@pytest.mark.parametrize("kind", [Intercepting, Mixed])
+def test_a_subclass_may_compute_its_weight(on_cpu, kind):
+    layer = kind(2, 1, fluid.initializer.Constant(3.0))
+    assert float(layer(layers.ones([1, 2], "float32"))) == 12  # as on Paddle 1.8.5

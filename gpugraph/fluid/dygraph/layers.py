@@ -102,15 +102,17 @@ class OwnParameter:
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
 
-    def __get__(self, layer: Layer | None, owner: type) -> Any:
+    def __get__(self, layer: Layer | None, owner: type[Layer]) -> Any:
         if layer is None:
             return self
-        try:
+        # If that method has been replaced, the error makes Python ask the replacement.
+        if owner.__getattr__ is _plain_getattr and self._name in layer._parameters:
             return layer._parameters[self._name]
-        except KeyError:
-            raise AttributeError(
-                f"{type(layer).__name__!r} object has no attribute {self._name!r}"
-            ) from None
+        raise AttributeError(f"{owner.__name__!r} object has no attribute {self._name!r}")
+
+
+def _declares(attribute: Any) -> bool:
+    return isinstance(attribute, OwnParameter)
 
 
 class Layer:
@@ -129,6 +131,14 @@ class Layer:
     _gpugraph_old: Old | None = None
     #: The name that 1.6 would give this layer, if it was given a `name_scope`.
     _gpugraph_old_name: str | None = None
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        # An `OwnParameter` must not hide what a later base has under its name.
+        for name in {n for base in cls.__mro__ for n, x in vars(base).items() if _declares(x)}:
+            found = [vars(base)[name] for base in cls.__mro__ if name in vars(base)]
+            if _declares(found[0]) and (hidden := [x for x in found if not _declares(x)]):
+                setattr(cls, name, hidden[0])
 
     def __init__(self, name_scope: str | None = None, dtype: Any = VarType.FP32) -> None:
         vars(self).update(
@@ -437,3 +447,6 @@ class Layer:
         from gpugraph.fluid.dygraph._outline import outline
 
         return outline(self)
+
+
+_plain_getattr = Layer.__getattr__
