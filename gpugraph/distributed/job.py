@@ -28,6 +28,10 @@ from gpugraph.errors import JobError
 
 INSTALL = 'In the gpugraph checkout, run `pip install ".[mpi]"`; or run `pip install mpi4py mpich`.'
 _ENDED = "has ended"
+#: What rank 0 signals as it reaches an exchange. For a file, it signals the checksum of its path.
+_AT_EXCHANGE = -1
+#: How long rank 0 stays to see a file's signal off.
+_SIGNAL_SECONDS = 0.1
 #: How long a rank spins for the others before it sleeps between looks.
 _SPIN_SECONDS = 0.02
 #: How long a rank that left an exchange unfinished lets the others go on, as they may be saving.
@@ -105,18 +109,33 @@ class Job:
                 time.sleep(0.001)
         self._unfinished.pop()
 
-    def _await_first(self) -> None:
-        if self._signal_of_first is None:
-            self._signal_of_first = self._world.Ibcast(np.zeros(1, np.uint8), 0)
-        self._wait(self._signal_of_first)
+    def _await_first(self, written: int = _AT_EXCHANGE) -> None:
+        """Take rank 0's signals up to this one. That of an exchange is left for `together`."""
+        while True:
+            if self._signal_of_first is None:
+                signal = np.array([_AT_EXCHANGE], np.int64)
+                self._signal_of_first = self._world.Ibcast(signal, 0), signal
+            request, signal = self._signal_of_first
+            self._wait(request)
+            if signal[0] == _AT_EXCHANGE:
+                return
+            self._signal_of_first = None
+            if signal[0] == written:
+                return
 
-    def follow_first(self) -> None:
-        """Wait until rank 0 has reached its next exchange, and so has done all that precedes it."""
+    def follow_first(self, path: str) -> None:
+        """Rank 0 says that it has written this file. Others wait for that, or its next exchange."""
         in_charge = (
             os.getpid() == self._pid and threading.current_thread() is threading.main_thread()
         )
-        if in_charge and not self._exchanging:
-            self._await_first()
+        if not in_charge or self._exchanging:
+            return
+        written = zlib.crc32(os.fsencode(os.path.abspath(path)))
+        if self.rank == 0:
+            # The others may never listen before their next exchange.
+            self._wait(self._world.Ibcast(np.array([written], np.int64), 0), _SIGNAL_SECONDS)
+        else:
+            self._await_first(written)
 
     @contextmanager
     def together(self, step: str, detail: str = "", note: int = 0) -> Iterator[list[int]]:
@@ -232,11 +251,11 @@ def job(size: int | None = None) -> Job | None:
     return _joined(size) if size > 1 else None
 
 
-def writes_checkpoints() -> bool:
-    """Only rank 0 of a job does. The others wait for it, since they may go on to read the file."""
+@contextmanager
+def writing_checkpoint(path: str) -> Iterator[bool]:
+    """Whether to write it. Only rank 0 of a job does, and the others wait, as they may read it."""
     # Processes that srun starts side by side may be no job at all.
     peers = job() if _joined.cache_info().currsize else None
-    if peers is None or peers.rank == 0:
-        return True
-    peers.follow_first()
-    return False
+    yield peers is None or peers.rank == 0
+    if peers is not None:
+        peers.follow_first(path)

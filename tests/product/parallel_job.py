@@ -110,6 +110,20 @@ def press_ctrl_c(model):
         sys.exit()
 
 
+def check_meeting_through_files(model):
+    """All save, and then rank 0 waits for the others' results, as evaluation scripts do."""
+    if env.local_rank == 0:
+        D.save_dygraph(model.state_dict(), "meeting/only_first")
+        time.sleep(0.3)
+    D.save_dygraph(model.state_dict(), "meeting/common")
+    assert os.path.exists("meeting/common.pdparams")
+    os.mkdir(f"meeting/result_{env.local_rank}")
+    deadline = time.monotonic() + 60
+    while not all(os.path.exists(f"meeting/result_{rank}") for rank in range(env.nranks)):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
 def check_collectives():
     size, rank = env.nranks, env.local_rank
     x = D.to_variable(np.full((size, 2), rank + 1, "float16"))
@@ -151,6 +165,7 @@ with D.guard(fluid.CUDAPlace(env.dev_id)):
     fluid.default_main_program().random_seed = 7 + env.local_rank
     weights = {**model.state_dict(), **train_awkward()}
     np.savez(f"weights_{env.local_rank}", **{k: v.numpy() for k, v in weights.items()})
+    check_meeting_through_files(model)
     check_collectives()
     check_halves()
     time.sleep(0.3 if env.local_rank == 0 else 0)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from gpugraph.core.tensor import Parameter, Tensor
-from gpugraph.distributed.job import writes_checkpoints
+from gpugraph.distributed.job import writing_checkpoint
 from gpugraph.errors import ArgumentError, ArgumentTypeError, MissingFileError, WeightsError
 from gpugraph.formats import checkpoints, files
 from gpugraph.formats.checkpoints import NAME_TABLE, SUFFIXES, StateDict
@@ -80,12 +80,13 @@ def save_dygraph(state_dict: Mapping[str, Any], model_path: PathLike) -> None:
         raise NothingToSaveError(f"'{model_path}' has no file name; use the form folder/name")
     if not state_dict and getattr(state_dict, "kind", named) != "optimizer":
         raise NothingToSaveError("the state dict is empty, so there is nothing to save")
-    if not writes_checkpoints():
-        return
-    stored = _on_host(state_dict)
-    names = stored.pop(NAME_TABLE, {})
-    with files.writing(prefix + SUFFIXES[_kind(state_dict, named)]) as (file,):
-        checkpoints.write(file, stored, names)
+    path = prefix + SUFFIXES[_kind(state_dict, named)]
+    with writing_checkpoint(path) as writes:
+        if writes:
+            stored = _on_host(state_dict)
+            names = stored.pop(NAME_TABLE, {})
+            with files.writing(path) as (file,):
+                checkpoints.write(file, stored, names)
 
 
 def _pair(prefix: str, keep_name_table: bool) -> States | None:
