@@ -306,6 +306,10 @@ class Backend(ABC):
     ) -> Array:
         """The weight is [out channels, in channels / groups, height, width]."""
 
+    def overwrites_residual(self, window: Window, inputs: int) -> bool:
+        """Whether `conv2d` from so many channels, in one group, can take its residual as `out`."""
+        return False
+
     def chains_through(self, shape: Shape) -> bool:
         """Whether `conv2d_chain` gains by never storing a whole float32 image of this shape."""
         return False

@@ -35,6 +35,8 @@ class _Buffer:
     first: int
     last: int
     start: int = 0
+    #: The buffer whose memory this one takes over, at the call that reads it last.
+    before: _Buffer | None = None
 
 
 class _Home(NamedTuple):
@@ -85,12 +87,13 @@ def _place_buffers(buffers: Sequence[_Buffer]) -> int:
     for buffer in buffers:
         starting[buffer.first].append(buffer)
         ending[buffer.last].append(buffer)
-    free = _Free()
+    free, inherited = _Free(), {buffer.before for buffer in buffers}
     for time in sorted({*starting, *ending}):
         for buffer in starting[time]:
-            buffer.start = free.take(buffer.size)
+            buffer.start = buffer.before.start if buffer.before else free.take(buffer.size)
         for buffer in ending[time]:
-            free.give(buffer.start, buffer.start + buffer.size)
+            if buffer not in inherited:
+                free.give(buffer.start, buffer.start + buffer.size)
     return free.end
 
 
@@ -137,6 +140,20 @@ class _Planner:
             self.keep(x, len(self.calls))
         self.calls.append(value)
 
+    def overwrite_residuals(self, backend: Backend) -> None:
+        """A result that replaces a residual is stored to lines that are in the cache already."""
+        for time, value in enumerate(self.calls):
+            if value.kernel != "conv2d" or len(value.args) < 5:
+                continue
+            x, _, window, groups, epilogue = value.args[:5]
+            old, new = self.homes.get(epilogue.residual), self.homes[value]
+            if old is None or groups > 1 or not backend.overwrites_residual(window, x.shape[1]):
+                continue
+            read = [self.homes[each].buffer for each in value.operands if each in self.homes]
+            alike = old.where == new.where and old.buffer.size == new.buffer.size
+            if alike and old.buffer.last == time and read.count(old.buffer) == 1:
+                new.buffer.before = old.buffer
+
     def _view(self, value: Value) -> None:
         x, argument = value.args
         view: Any = _VIEWS[value.kernel]
@@ -156,6 +173,7 @@ def lay_out(values: Sequence[Value], outputs: Sequence[Value], backend: Backend)
     ends = [*(value for value in values if value.kernel in (INPUT, RANDOM)), *outputs]
     for value in ends:
         planner.keep(value, len(planner.calls))
+    planner.overwrite_residuals(backend)
     size = _place_buffers(planner.buffers)
     memory = backend.empty((size + _ALIGNMENT,), np.dtype(np.uint8))
     # NumPy aligns less strictly than a cache line; devices align enough.

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from gpugraph.backends import layout
 from gpugraph.backends.base import NO_EPILOGUE, Array, Call, Epilogue, Pair, Reduction, Window
 from gpugraph.backends.cpu import chains
-from gpugraph.backends.cpu._native import Queue, empty, has_bfloat16
+from gpugraph.backends.cpu._native import MAX_DEPTH, Queue, empty, has_bfloat16
 from gpugraph.backends.cpu.gradients import GradientLowering
 from gpugraph.backends.cpu.lowering import TINY_WEIGHT
 from gpugraph.backends.cpu.norms import NativeNorms
@@ -100,6 +100,10 @@ class NativeBackend(NativeNorms, NumpyBackend):
         if allowed == BFLOAT16 and self.level == "avx512" and has_bfloat16():
             return Precision(BFLOAT16, in_kernel=True)
         return Precision()
+
+    def overwrites_residual(self, window: Window, inputs: int) -> bool:
+        # Deeper sums pass through `out`, and Winograd's may be done again.
+        return window.size == (1, 1) and inputs <= MAX_DEPTH
 
     def chains_through(self, shape: Shape) -> bool:
         return chains.pays(shape)

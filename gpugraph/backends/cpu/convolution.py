@@ -97,7 +97,7 @@ class ConvolutionLowering(Lowering):
         if tile := estimates.winograd_tile(weights, window, out, self.queue.lanes, kept, pairs):
 
             def transformed(queue: Queue) -> Array:
-                packed = floats(((tile + 2) ** 2 * outputs * inputs,))
+                packed = floats(((tile + 2) ** 2 * (outputs + -outputs % queue.lanes) * inputs,))
                 queue.winograd_pack(weights, tile, packed)
                 return packed
 

@@ -13,9 +13,9 @@ _MEMORY_FLOATS_PER_CYCLE = 1.5
 _VECTORS_PER_CYCLE = 2
 
 
-def _has_tiles(window: Window, groups: int, inputs: int, outputs: int, lanes: int) -> bool:
+def _has_tiles(window: Window, groups: int, inputs: int, lanes: int) -> bool:
     plain = window.size == (3, 3) and window.stride == window.dilation == (1, 1)
-    return plain and groups == 1 and inputs % lanes == outputs % lanes == 0 and inputs <= MAX_DEPTH
+    return plain and groups == 1 and lanes <= inputs <= MAX_DEPTH
 
 
 def _tiling(image: Array, tile: int) -> tuple[int, int]:
@@ -36,8 +36,9 @@ def winograd_tile(
     takes bfloat16 factors.
     """
     groups, outputs, _, _, inputs = weights.shape
-    if not _has_tiles(window, groups, inputs, outputs, lanes):
+    if not _has_tiles(window, groups, inputs, lanes):
         return 0
+    outputs += -outputs % lanes
 
     def cycles(tile: int) -> float:
         rows, products = _tiling(out, tile)
@@ -53,7 +54,8 @@ def winograd_tile(
 def weight_grad_tile(x: Array, dy: Array, window: Window, groups: int, lanes: int) -> int:
     """Likewise for the weights' gradient, whose transformed operands and sums go to memory."""
     inputs, outputs = x.shape[1], dy.shape[1]
-    if not _has_tiles(window, groups, inputs, outputs, lanes) or outputs > MAX_DEPTH:
+    whole_vectors = inputs % lanes == outputs % lanes == 0
+    if not (whole_vectors and _has_tiles(window, groups, inputs, lanes)) or outputs > MAX_DEPTH:
         return 0
 
     def cycles(tile: int) -> float:

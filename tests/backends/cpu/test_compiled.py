@@ -22,6 +22,7 @@ from tests.backends.cpu.support import (
     random_window,
     widened,
 )
+from tests.support import Net
 
 POINT = Window((1, 1))
 
@@ -98,6 +99,42 @@ def test_a_block_with_scales_and_shifts(kernels, rng, monkeypatch, shows_middle,
     for found, eager in zip(gg.compile(block)(x), block(fluid.dygraph.to_variable(x)), strict=True):
         assert_close(found.numpy(), eager.numpy())
     assert [call.kernel for call in kernels] == expected
+
+
+@pytest.mark.parametrize(
+    ("wide", "size", "use", "in_place"),
+    [
+        (20, 1, "last", 2),
+        (20, 1, "again", 1),
+        (20, 1, "viewed", 1),
+        (20, 1, "as input", 1),
+        (20, 3, "last", 0),
+        (1100, 1, "last", 0),
+    ],
+)
+def test_a_result_replaces_a_residual_that_nothing_else_needs(
+    kernels, rng, wide, size, use, in_place
+):
+    def forward(net, x):
+        first = net.first(x)
+        view = layers.transpose(first, [0, 1, 3, 2])
+        if use == "as input":
+            y = net.square(first) + first
+        else:
+            y = net.narrow(net.widen(first)) + first
+        y = net.narrow(net.widen(y)) + y
+        return [y, {"again": first, "viewed": view}.get(use, y) * y]
+
+    shapes = {"first": (8, 19, 1), "square": (19, 19, 1), "widen": (19, wide, 1)}
+    parts = {name: fluid.dygraph.Conv2D(*shape) for name, shape in shapes.items()}
+    net = Net(forward, narrow=fluid.dygraph.Conv2D(wide, 19, size, padding=size // 2), **parts)
+    x, model = normal(rng, (2, 8, 9, 9)), gg.compile(net)
+    eager = net(gg.to_variable(x))
+    for _ in range(2):
+        for found, expected in zip(model(x), eager, strict=True):
+            assert_close(found.numpy(), expected.numpy())
+    residuals = [(call.args[4].residual, call.out) for call in kernels if len(call.args) > 4]
+    assert sum(np.shares_memory(*pair) for pair in residuals if pair[0] is not None) == in_place
 
 
 def test_threads_share_one_compiled_model(kernels, rng, monkeypatch):

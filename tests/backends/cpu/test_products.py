@@ -69,6 +69,22 @@ def test_common_depthwise_windows_at_every_width(native, rng, size, stride):
         check_convolution(native, rng, window, (3, width * stride), 20, 1, 1, batch=1)
 
 
+@pytest.mark.parametrize("stride", [1, 2])
+def test_depthwise_3x3_at_every_height_and_padding(native, rng, stride):
+    for height in range(3, 20):
+        before, after = rng.integers(4, size=(2, 2)).tolist()
+        window = Window((3, 3), (stride, stride), tuple(before), tuple(after))
+        check_convolution(native, rng, window, (height, pick(rng, (3, 10))), 37, 1, 1)
+
+
+def test_shallow_sums_over_long_rows(native, rng):
+    for outputs in (1, 9, 16, 24, 40, 64, 70, 96, 144):
+        window, (height, _) = random_window(rng)
+        for each in (window, Window((1, 1))):
+            image = height, pick(rng, (37, 61, 150))
+            check_convolution(native, rng, each, image, pick(rng, (1, 2)), 11, outputs, batch=1)
+
+
 @pytest.mark.parametrize(
     ("window", "image", "inputs", "outputs"),
     [
@@ -97,6 +113,14 @@ def test_winograd(winograd, rng):
         image = pick(rng, (3, 7, 14, 26)), pick(rng, (3, 4, 9, 21))
         inputs, outputs = pick(rng, (16, 48, 80)), pick(rng, (16, 80, 144))
         check_convolution(winograd, rng, window, image, 1, inputs, outputs)
+
+
+def test_winograd_with_channels_that_fit_no_vector(winograd, rng, monkeypatch):
+    monkeypatch.setattr("gpugraph.backends.cpu.estimates.weight_grad_tile", lambda *_: 0)
+    for inputs, outputs in [(17, 16), (16, 19), (24, 24), (37, 67), (70, 131)]:
+        check_convolution(winograd, rng, SAME, (9, 14), 1, inputs, outputs)
+    x, weight = normal(rng, (1, 21, 9, 9)), normal(rng, (1, 21, 3, 3), 0.1)
+    check(winograd, "conv2d", x, weight, SAME, 1, order=CHANNELS_LAST)
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf, 2e38])

@@ -83,6 +83,7 @@ struct Conv {
   const float* weights;  // [panel][tap][input][panel width], the last panel in whole vectors
   Int x_group, y_group, weights_group, bias_group;
   Int slab, slabs, block, blocks;
+  bool few_weights;  // they stay in the cache, and need no prefetching
 };
 
 // A 3x3 convolution of stride 1 over square output tiles. Here a slab counts tiles, and the

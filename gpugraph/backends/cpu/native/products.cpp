@@ -11,7 +11,7 @@
 namespace gpugraph {
 namespace {
 
-constexpr Int kTasksPerThread = 8;
+constexpr Int kTasksPerThread = 4;
 constexpr Int kPointerFloats = 2;
 
 // Sets the slab and block sizes, shrinking them until every thread has several tasks.
@@ -108,20 +108,23 @@ Task pack_task(const Kernels& kernels, const Strided& weights, float* packed) {
 }
 
 // A block of weights stays in the cache while a slab of pixels streams past it, and leaves room
-// for the next block to be prefetched.
-Task conv_task(const Kernels& kernels, Conv conv, Int groups) {
-  flatten(conv);
-  const Int pixels = conv.y.batch * conv.y.height * conv.y.width;
-  const Int depth = conv.window.height * conv.window.width * conv.x.channels;
-  const Int panels = ceil_div(conv.y.channels, kernels.panel);
-  const Int cycles = groups * pixels * (depth + 8) * ceil_div(conv.y.channels, kernels.lanes) / 2;
+// for the next block to be prefetched. The cut waits for the run, which may be on one thread alone.
+Task conv_task(const Kernels& kernels, Conv whole, Int groups) {
+  flatten(whole);
+  const Int pixels = whole.y.batch * whole.y.height * whole.y.width;
+  const Int depth = whole.window.height * whole.window.width * whole.x.channels;
+  const Int panels = ceil_div(whole.y.channels, kernels.panel);
+  const Int cycles = groups * pixels * (depth + 8) * ceil_div(whole.y.channels, kernels.lanes) / 2;
 
-  conv.block = cache_floats() / 4 / (smaller(depth, kMaxDepth) * kernels.panel);
-  conv.slab = std::clamp<Int>(cache_floats() / 4 / conv.x.channels, 60, 240);
-  cut(conv, pixels, panels, groups, cycles, 2 * kTileRows,
-      [&] { return conv.block * kernels.panel > conv.slab; });
-  return [&kernels, conv, loop = Loop{groups * conv.slabs * conv.blocks, cycles, 0}] {
-    parallel_for(loop, [&](Int task, Worker& worker) { kernels.conv(conv, task, worker); });
+  whole.block = cache_floats() / 4 / (smaller(depth, kMaxDepth) * kernels.panel);
+  whole.slab = std::clamp<Int>(cache_floats() / 4 / whole.x.channels, 60, 240);
+  whole.few_weights = panels <= whole.block;
+  return [=, &kernels] {
+    Conv conv = whole;
+    cut(conv, pixels, panels, groups, cycles, 2 * kTileRows,
+        [&] { return conv.block * kernels.panel > conv.slab; });
+    parallel_for({groups * conv.slabs * conv.blocks, cycles, 0},
+                 [&](Int task, Worker& worker) { kernels.conv(conv, task, worker); });
   };
 }
 
@@ -134,7 +137,9 @@ Task pairs_task(const Kernels& kernels, Conv conv) {
 
   conv.block = cache_floats() / 4 / (smaller(depth, kMaxDepth) * kernels.panel);
   conv.slab = std::clamp<Int>(cache_floats() / 4 / depth, 60, 240);
-  cut(conv, pixels, ceil_div(conv.y.channels, kernels.panel), 1, cycles, 2 * kTileRows,
+  const Int panels = ceil_div(conv.y.channels, kernels.panel);
+  conv.few_weights = panels <= conv.block;
+  cut(conv, pixels, panels, 1, cycles, 2 * kTileRows,
       [&] { return conv.block * kernels.panel > 2 * conv.slab; });
   return [conv, loop = Loop{conv.slabs * conv.blocks, cycles, conv.slab * plane_size(1, depth)}] {
     parallel_for(loop, [&](Int task, Worker& worker) { convolve_pairs(conv, task, worker); });
@@ -181,20 +186,21 @@ Task winograd_task(const Kernels& kernels, Conv conv, Int tile, const Strided& w
   };
 }
 
-Task depthwise_task(const Kernels& kernels, Depthwise job) {
-  const Image& y = job.y;
-  const Window& window = job.window;
-  const Int rows = y.batch * y.height, taps = window.height * window.width;
-  const Int cycles = rows * y.width * ceil_div(y.channels, kernels.lanes) * taps;
-  const int threads = threads_for(cycles);
-  const bool rows_overlap = window.dilation_y == 1 && window.stride_y < window.height;
-  const Int tallest = threads == 1 ? 8 : smaller(8, rows / (kTasksPerThread / 2 * threads));
-  job.band = rows_overlap ? even_piece(y.height, tallest) : 1;
+Task depthwise_task(const Kernels& kernels, Depthwise whole) {
+  return [&kernels, whole] {
+    Depthwise job = whole;
+    const Image& y = job.y;
+    const Window& window = job.window;
+    const Int rows = y.batch * y.height, taps = window.height * window.width;
+    const Int cycles = rows * y.width * ceil_div(y.channels, kernels.lanes) * taps;
+    const int threads = threads_for(cycles);
+    const bool rows_overlap = window.dilation_y == 1 && window.stride_y < window.height;
+    const Int tallest = threads == 1 ? 8 : smaller(8, rows / (kTasksPerThread / 2 * threads));
+    job.band = rows_overlap ? even_piece(y.height, tallest) : 1;
 
-  const Int pointers = ((job.band - 1) * window.stride_y + window.height) * window.width * 8;
-  const Loop loop{y.batch * ceil_div(y.height, job.band), cycles,
-                  round_up(y.channels, kLine) + pointers * kPointerFloats};
-  return [&kernels, job, loop] {
+    const Int pointers = ((job.band - 1) * window.stride_y + window.height) * window.width * 8;
+    const Loop loop{y.batch * ceil_div(y.height, job.band), cycles,
+                    round_up(y.channels, kLine) + pointers * kPointerFloats};
     parallel_for(loop, [&](Int task, Worker& worker) { kernels.depthwise(job, task, worker); });
   };
 }

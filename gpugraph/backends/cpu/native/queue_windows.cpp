@@ -19,10 +19,9 @@ Conv conv_of(nb::handle x, nb::handle window, nb::handle epilogue, nb::handle ou
 Int check_winograd(const Kernels& kernels, const Strided& weights, Int tile) {
   const Int* shape = weights.shape;
   require((tile == 2 || tile == 4) && shape[0] == 1 && shape[2] == 3 && shape[3] == 3 &&
-              shape[1] % kernels.lanes == 0 && shape[4] % kernels.lanes == 0 &&
-              shape[4] <= kMaxDepth,
-          "3x3 weights with whole vectors of channels");
-  return (tile + 2) * (tile + 2) * shape[1] * shape[4];
+              shape[4] >= kernels.lanes && shape[4] <= kMaxDepth,
+          "3x3 weights with at least a vector of inputs");
+  return (tile + 2) * (tile + 2) * round_up(shape[1], kernels.lanes) * shape[4];
 }
 
 }  // namespace
@@ -110,6 +109,7 @@ void Queue::weight_grad(Object x, Object dy, Object window, Int groups, Int tile
   check_winograd(kernels, {nullptr, 4, 5, {groups, outputs, w.height, w.width, inputs}, {}}, tile);
   require(w.stride_y * w.stride_x * w.dilation_y * w.dilation_x == 1 && outputs <= kMaxDepth,
           "a plain 3x3 window");
+  require(inputs % kernels.lanes == 0 && outputs % kernels.lanes == 0, "whole vectors of channels");
   submit(winograd_grad_task(kernels, job, tile), {x, dy, out});
 }
 

@@ -1,7 +1,7 @@
 // Direct convolution. Each tap of each pixel is a pointer into the image, or to zeros.
 #pragma once
 
-#include "tile.h"
+#include "sweep.h"
 
 namespace gpugraph {
 namespace {
@@ -15,8 +15,9 @@ struct Position {
   Position(Int index, Int height, Int width)
       : n(index / width / height), y(index / width % height), x(index % width) {}
 
-  void advance(Int height, Int width) {
-    if (++x < width) return;
+  // No further than the start of the next row.
+  void advance(Int height, Int width, Int pixels = 1) {
+    if ((x += pixels) < width) return;
     x = 0;
     if (++y == height) y = 0, ++n;
   }
@@ -26,6 +27,10 @@ struct Position {
 struct Pass {
   Int tap, taps, channel, channels;
 };
+
+// The most strips in a sweep. Their inputs are read again for a last, narrow panel, and their
+// results for an activation.
+constexpr Int kSweepStrips = 20;
 
 // One pass over a slab of pixels. `strip` holds what is the same for all of them.
 void convolve_pass(const Conv& conv, const Image x, const Pass pass, Strip& strip, Int first,
@@ -39,7 +44,8 @@ void convolve_pass(const Conv& conv, const Image x, const Pass pass, Strip& stri
     shift[t] = down[t] * x.row_stride + across[t] * x.pixel_stride + pass.channel;
   }
   const Int reach_y = (window.height - 1) * window.dilation_y;
-  const Int reach_x = (window.width - 1) * window.dilation_x + (kTileRows - 1) * window.stride_x;
+  const Int room = x.width + window.left - (window.width - 1) * window.dilation_x;
+  const Int clear_end = smaller(y.width, ceil_div(larger(room, 0), window.stride_x));
   const Int step = window.stride_x * x.pixel_stride;
 
   const float* table[kMaxSegments * kTileRows];
@@ -48,36 +54,49 @@ void convolve_pass(const Conv& conv, const Image x, const Pass pass, Strip& stri
   strip.length = pass.channels;
 
   const bool activates = last && conv.epilogue.activation != Function::to_float32;
+  const bool sweeps = conv.few_weights && last && !strip.accumulate;
   const EvenStrips strips(pixels);
   Prefetch prefetch(prefetch_distance, pass.taps * pass.channels, strips.count);
   Position at(first, y.height, y.width);
-  for (Int index = 0; index < strips.count; ++index) {
+  Int top, left, corner, offset;
+  auto locate = [&]() __attribute__((always_inline)) {
+    top = at.y * window.stride_y - window.top, left = at.x * window.stride_x - window.left;
+    corner = at.n * x.batch_stride + top * x.row_stride + left * x.pixel_stride;
+    offset = pixel(y, at.n, at.y, at.x) - y.data;
+  };
+  for (Int index = 0; index < strips.count;) {
+    locate();
+    // Most strips lie within one row and clear of the padding.
+    const Int clear = top >= 0 && left >= 0 && top + reach_y < x.height ? clear_end - at.x : 0;
+    const Int count = smaller(smaller(clear / kTileRows, strips.full() - index), kSweepStrips);
+    if (sweeps && count > 0) {
+      const Int rows = count * kTileRows;
+      multiply(strip, Sweep{x.data + corner, shift, offset, step, y.pixel_stride, rows});
+      if (activates) activate(conv.epilogue, strip.y + offset, strip.columns, rows, y.pixel_stride);
+      at.advance(y.height, y.width, rows);
+      index += count;
+      continue;
+    }
+
     const Int rows = strips.rows(index);
-    for (Int r = 0; r < rows;) {
-      const Int top = at.y * window.stride_y - window.top;
-      const Int left = at.x * window.stride_x - window.left;
-      const Int corner = at.n * x.batch_stride + top * x.row_stride + left * x.pixel_stride;
-      const Int offset = pixel(y, at.n, at.y, at.x) - y.data;
-      // Most strips lie within one row and clear of the padding.
-      if (r == 0 && at.x + kTileRows <= y.width && top >= 0 && left >= 0 &&
-          top + reach_y < x.height && left + reach_x < x.width) {
-        for (Int t = 0; t < pass.taps; ++t) {
-          const float* from = x.data + (corner + shift[t]);
-  UNROLL for (Int i = 0; i < kTileRows; ++i) table[t * kTileRows + i] = from + i * step;
-        }
-        UNROLL for (Int i = 0; i < kTileRows; ++i) strip.offsets[i] = offset + i * y.pixel_stride;
-        at.x += rows - 1;
-        r = rows;
-      } else {
+    if (clear >= kTileRows) {
+      for (Int t = 0; t < pass.taps; ++t) {
+        const float* from = x.data + (corner + shift[t]);
+        UNROLL for (Int r = 0; r < kTileRows; ++r) table[t * kTileRows + r] = from + r * step;
+      }
+      UNROLL for (Int r = 0; r < kTileRows; ++r) strip.offsets[r] = offset + r * y.pixel_stride;
+      at.advance(y.height, y.width, rows);
+    } else {
+      for (Int r = 0; r < rows; ++r, at.advance(y.height, y.width)) {
+        locate();
         for (Int t = 0; t < pass.taps; ++t) {
           const bool real = inside(top + down[t], x.height) && inside(left + across[t], x.width);
           table[t * kTileRows + r] = real ? x.data + (corner + shift[t]) : kZeros;
         }
-        strip.offsets[r++] = offset;
+        strip.offsets[r] = offset;
       }
-      at.advance(y.height, y.width);
     }
-    prefetch.assign(strip, index);
+    prefetch.assign(strip, index++);
     multiply(strip, rows);
     for (Int r = 0; activates && r < rows; ++r) {
       activate(conv.epilogue, strip.y + strip.offsets[r], strip.columns);

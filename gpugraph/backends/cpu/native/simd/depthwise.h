@@ -1,7 +1,7 @@
 // Depthwise convolution: vectors run along the channels, and a tile is a few pixels of one row.
 #pragma once
 
-#include "epilogue.h"
+#include "sliding.h"
 
 namespace gpugraph {
 namespace {
@@ -132,6 +132,8 @@ void depthwise(const Depthwise& job, Int task, Worker& worker) {
     depthwise_tiles<1, 1, 4, true>(job, band);
   } else if (y.channels < kLanes) {
     depthwise_tiles<1, 1, 1, true>(job, band);
+  } else if (slides(job)) {
+    (window.stride_y == 1 ? slide_band<1> : slide_band<2>)(job, band.n, top, band.rows, zeros);
   } else if (is(3, 1)) {
     depthwise_band<3, 1>(job, band);
   } else if (is(3, 2)) {
@@ -145,12 +147,7 @@ void depthwise(const Depthwise& job, Int task, Worker& worker) {
   }
   if (job.epilogue.activation == Function::to_float32) return;
   for (Int row = top; row < top + band.rows; ++row) {
-    if (y.pixel_stride == y.channels) {
-      activate(job.epilogue, pixel(y, band.n, row, 0), y.width * y.channels);
-    } else {
-      for (Int x = 0; x < y.width; ++x)
-        activate(job.epilogue, pixel(y, band.n, row, x), y.channels);
-    }
+    activate(job.epilogue, pixel(y, band.n, row, 0), y.channels, y.width, y.pixel_stride);
   }
 }
 

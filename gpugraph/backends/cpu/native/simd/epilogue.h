@@ -40,6 +40,12 @@ INLINE void activate(const Epilogue& epilogue, float* y, Int count) {
   if (epilogue.activation != Function::to_float32) activate_in_place(epilogue, y, count);
 }
 
+// For `rows` runs of `count` results, which start `stride` apart.
+INLINE void activate(const Epilogue& epilogue, float* y, Int count, Int rows, Int stride) {
+  if (stride == count) return activate(epilogue, y, rows * count);
+  for (Int r = 0; r < rows; ++r) activate(epilogue, y + r * stride, count);
+}
+
 INLINE Vec clamp(const Epilogue& epilogue, Vec x) {
   return at_most(at_least(x, splat(epilogue.low)), splat(epilogue.high));
 }

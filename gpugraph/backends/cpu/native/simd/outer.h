@@ -11,27 +11,22 @@ namespace {
 template <int Vectors>
 NOINLINE void outer_tile(const float* left, const float* right, Int pixels, float* y, Int stride,
                          Int rows, Int lanes, bool accumulate) {
-  Vec sums[kTileRows][Vectors];
-  for_each_sum(sums, [](Vec& sum, int, Int) { sum = Vec{}; });
-  UNROLL for (int r = 0; r < kTileRows; ++r) {
-    UNROLL for (Int at = 0; at < Vectors * kLanes; at += kLine) {
-      __builtin_prefetch(y + smaller(r, rows - 1) * stride + at, 1);
-    }
-  }
+  Sums<kTileRows, Vectors> tile(nullptr, 0, lanes);
+  tile.fetch(y, [&](int r) { return smaller(r, rows - 1) * stride; });
   const float* end = left + pixels * kTileRows;
   do {
-    const float* factors[kTileRows];
-    UNROLL for (int r = 0; r < kTileRows; ++r) factors[r] = left + r;
-    multiply_step(sums, factors, 0, right);
+    tile.add_step([&](int r, Int) { return left[r]; }, 0, right);
     right += kPanel;
   } while ((left += kTileRows) != end);
 
-  for_each_sum(sums, [&](Vec& sum, int r, Int at) __attribute__((always_inline)) {
+  UNROLL for (int r = 0; r < kTileRows; ++r, y += stride) {
     if (r >= rows) return;
-    const Int count = at + kLanes < Vectors * kLanes ? kLanes : lanes;
-    float* to = y + r * stride + at;
-    store(to, accumulate ? sum + load(to, count) : sum, count);
-  });
+    UNROLL for (int v = 0; v < Vectors; ++v) {
+      float* to = y + v * kLanes;
+      const Vec sum = tile.sums[r][v];
+      store(to, accumulate ? sum + load(to, tile.lanes(v)) : sum, tile.lanes(v));
+    }
+  }
 }
 
 template <int Vectors = kTileVectors, class... Args>

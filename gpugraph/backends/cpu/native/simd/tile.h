@@ -28,6 +28,16 @@ struct Strip {
 
 constexpr int kUnroll = 4;
 constexpr int kRequests = kPanel > kLine ? 4 : 2;  // prefetches in kUnroll steps
+// In bytes. Asked for every other line, the processor fetches the rest by itself.
+constexpr Int kFastestPace = 2 * 4 * kLine;
+
+// Memory that is fetched a line at a time between products. It may lie past the end of an array.
+struct Stream {
+  std::uintptr_t next;
+  Int pace;  // in bytes
+
+  INLINE void request() { prefetch_to_l2(next), next += pace; }
+};
 
 // Shares among `strips` the fetching of `depth` panel rows that lie `distance` floats ahead.
 struct Prefetch {
@@ -36,7 +46,7 @@ struct Prefetch {
   Prefetch(Int distance, Int depth, Int strips)
       : distance(distance),
         share(depth * kPanel / strips),
-        pace(smaller(ceil_div(4 * kUnroll * kPanel / kRequests, strips), 4 * kLine)) {}
+        pace(smaller(ceil_div(4 * kUnroll * kPanel / kRequests, strips), kFastestPace)) {}
 
   void assign(Strip& strip, Int index) const {
     strip.ahead = 4 * (distance + index * share);
@@ -52,90 +62,114 @@ INLINE Vec add_product(Vec x, Vec w, Vec sum) {
 #endif
 }
 
+// The sums of `Rows` rows by `Vectors` vectors, in registers. The last vector has `tail` lanes.
 template <int Rows, int Vectors>
-INLINE void multiply_step(Vec (&sums)[Rows][Vectors], const float* const (&rows)[Rows], Int k,
-                          const float* weights) {
-  Vec w[Vectors];
-  UNROLL for (int v = 0; v < Vectors; ++v) w[v] = load(weights + v * kLanes);
-  UNROLL for (int r = 0; r < Rows; ++r) {
-    Vec x = splat(rows[r][k]);
-    UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = add_product(x, w[v], sums[r][v]);
-  }
-}
+struct Sums {
+  static constexpr Int kWidth = Vectors * kLanes;
+  Vec sums[Rows][Vectors];
+  const Int tail;
 
-template <int Rows, int Vectors, class Map>
-INLINE void for_each_sum(Vec (&sums)[Rows][Vectors], Map map) {
-  UNROLL for (int r = 0; r < Rows; ++r) {
-    UNROLL for (int v = 0; v < Vectors; ++v) map(sums[r][v], r, v * kLanes);
+  INLINE Sums(const float* bias, Int column, Int tail) : tail(tail) {
+    UNROLL for (int v = 0; v < Vectors; ++v) {
+      const Vec start = bias ? load(bias + column + v * kLanes, lanes(v)) : Vec{};
+      UNROLL for (int r = 0; r < Rows; ++r) sums[r][v] = start;
+    }
   }
-}
+
+  INLINE Int lanes(int v) const { return v == Vectors - 1 ? tail : kLanes; }
+
+  // `x(r, k)` is an element of a row.
+  template <class Element>
+  INLINE void add_step(Element x, Int k, const float* weights) {
+    Vec w[Vectors];
+    UNROLL for (int v = 0; v < Vectors; ++v) w[v] = load(weights + v * kLanes);
+    UNROLL for (int r = 0; r < Rows; ++r) {
+      const Vec factor = splat(x(r, k));
+      UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = add_product(factor, w[v], sums[r][v]);
+    }
+  }
+
+  // Moves `weights` past those used, and `stream` along.
+  template <class Element>
+  INLINE void add_products(Element x, Int length, const float*& weights, Stream& stream) {
+    Int k = 0;
+    for (; k + kUnroll <= length; k += kUnroll, weights += kUnroll * kWidth) {
+      UNROLL for (int u = 0; u < kUnroll; ++u) {
+        if (u % (kUnroll / kRequests) == 0) stream.request();
+        add_step(x, k + u, weights + u * kWidth);
+      }
+    }
+    ROLLED for (; k < length; ++k, weights += kWidth) add_step(x, k, weights);
+  }
+
+  // In these, row `r` lies at `offset(r)`.
+
+  // A result that is not in the cache would stall every store at the end.
+  template <class Offset>
+  static INLINE void fetch(const float* y, Offset offset) {
+    UNROLL for (int r = 0; r < Rows; ++r) {
+      const float* row = opaque(y + offset(r));
+      UNROLL for (Int at = 0; at < kWidth; at += kLine) __builtin_prefetch(row + at);
+    }
+  }
+
+  template <class Offset>
+  INLINE void add(const float* x, Offset offset) {
+    each(x, offset, [](Vec& sum, const float* at, Int count) { sum += load(at, count); });
+  }
+
+  template <class Offset>
+  INLINE void clamp_into(float* y, Offset offset, float low, float high) {
+    if (low != -kInfinity) map([limit = splat(low)](Vec x) { return at_least(x, limit); });
+    if (high != kInfinity) map([limit = splat(high)](Vec x) { return at_most(x, limit); });
+    each(y, offset, [](Vec& sum, float* at, Int count) { store(at, sum, count); });
+  }
+
+ private:
+  template <class Map>
+  INLINE void map(Map function) {
+    UNROLL for (int r = 0; r < Rows; ++r) {
+      UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = function(sums[r][v]);
+    }
+  }
+
+  template <class Float, class Offset, class Visit>
+  INLINE void each(Float* start, Offset offset, Visit visit) {
+    auto all = [&](Int last) __attribute__((always_inline)) {
+      UNROLL for (int r = 0; r < Rows; ++r) {
+        Float* row = opaque(start + offset(r));
+        UNROLL for (int v = 0; v < Vectors; ++v) {
+          visit(sums[r][v], row + v * kLanes, v == Vectors - 1 ? last : kLanes);
+        }
+      }
+    };
+    tail >= kLanes ? all(kLanes) : all(tail);
+  }
+};
 
 // Columns [first, end) of a strip, in panels that are `Vectors` wide.
 template <int Rows, int Vectors>
 NOINLINE void multiply_panels(const Strip& strip, Int first, Int end) {
-  constexpr Int kWidth = Vectors * kLanes;
-  for (Int column = first; column < end; column += kWidth) {
-    const float* weights = strip.weights + column * strip.depth + strip.start * kWidth;
-    std::uintptr_t upcoming = reinterpret_cast<std::uintptr_t>(weights) + strip.ahead;
-    const Int pace = strip.pace, length = strip.length;
+  using Block = Sums<Rows, Vectors>;
+  auto offset = [&](int r) { return strip.offsets[r]; };
+  for (Int column = first; column < end; column += Block::kWidth) {
+    const float* weights = strip.weights + column * strip.depth + strip.start * Block::kWidth;
+    Stream stream{reinterpret_cast<std::uintptr_t>(weights) + strip.ahead, strip.pace};
+    if (strip.residual) Block::fetch(strip.residual + column, offset);
+    Block::fetch(strip.y + column, offset);
 
-    if (strip.residual) {
-      UNROLL for (int r = 0; r < Rows; ++r) {
-        UNROLL for (Int at = 0; at < kWidth; at += kLine) {
-          __builtin_prefetch(strip.residual + column + strip.offsets[r] + at);
-        }
-      }
-    }
-
-    // A result that is not in the cache would stall every store at the end.
-    UNROLL for (int r = 0; r < Rows; ++r) {
-      UNROLL for (Int at = 0; at < kWidth; at += kLine) {
-        __builtin_prefetch(strip.y + column + strip.offsets[r] + at, 1);
-      }
-    }
-
-    Vec sums[Rows][Vectors];
-    if (const float* bias = strip.bias) {
-      for_each_sum(sums, [&](Vec& sum, int, Int at) { sum = load(bias + column + at); });
-    } else {
-      for_each_sum(sums, [](Vec& sum, int, Int) { sum = Vec{}; });
-    }
-
+    Block tile(strip.bias, column, end - column - (Vectors - 1) * kLanes);
     const float* const* table = strip.rows;
     const float* const* table_end = table + strip.segments * kTileRows;
     do {
       const float* rows[Rows];
       UNROLL for (int r = 0; r < Rows; ++r) rows[r] = table[r];
-      Int k = 0;
-      for (; k + kUnroll <= length; k += kUnroll, weights += kUnroll * kWidth) {
-        UNROLL for (int u = 0; u < kUnroll; ++u) {
-          if (u % (kUnroll / kRequests) == 0) prefetch_to_l2(upcoming), upcoming += pace;
-          multiply_step(sums, rows, k + u, weights + u * kWidth);
-        }
-      }
-      ROLLED for (; k < length; ++k, weights += kWidth) {
-        multiply_step(sums, rows, k, weights);
-      }
+      tile.add_products([&](int r, Int k) { return rows[r][k]; }, strip.length, weights, stream);
     } while ((table += kTileRows) != table_end);
 
-    float* y = strip.y + column;
-    const Int* offsets = strip.offsets;
-    if (strip.accumulate) {
-      for_each_sum(sums, [&](Vec& sum, int r, Int at) { sum += load(y + offsets[r] + at); });
-    }
-    if (strip.residual) {
-      const float* residual = strip.residual + column;
-      for_each_sum(sums, [&](Vec& sum, int r, Int at) { sum += load(residual + offsets[r] + at); });
-    }
-    if (strip.low != -kInfinity) {
-      Vec low = splat(strip.low);
-      for_each_sum(sums, [&](Vec& sum, int, Int) { sum = at_least(sum, low); });
-    }
-    if (strip.high != kInfinity) {
-      Vec high = splat(strip.high);
-      for_each_sum(sums, [&](Vec& sum, int, Int) { sum = at_most(sum, high); });
-    }
-    for_each_sum(sums, [&](Vec& sum, int r, Int at) { store(y + offsets[r] + at, sum); });
+    if (strip.accumulate) tile.add(strip.y + column, offset);
+    if (strip.residual) tile.add(strip.residual + column, offset);
+    tile.clamp_into(strip.y + column, offset, strip.low, strip.high);
   }
 }
 
@@ -152,38 +186,10 @@ INLINE void multiply_sized(const Strip& strip, Int rows, Int vectors, Int first,
   multiply_panels<Rows, Vectors>(strip, first, end);
 }
 
-// A last panel that ends within a vector goes through a buffer.
-NOINLINE void multiply_ragged(const Strip& strip, Int rows, Int first) {
-  const Int count = strip.columns - first, vectors = ceil_div(count, kLanes);
-  float buffer[kTileRows * kPanel];
-  Strip plain = strip;
-  plain.weights += first * strip.depth;
-  plain.y = buffer;
-  for (Int r = 0; r < kTileRows; ++r) plain.offsets[r] = r * kPanel;
-  plain.bias = plain.residual = nullptr;
-  plain.accumulate = false;
-  plain.low = -kInfinity, plain.high = kInfinity;
-  multiply_sized(plain, rows, vectors, 0, vectors * kLanes);
-
-  const Epilogue epilogue{strip.bias, strip.residual, strip.low, strip.high, {}, {}};
-  for (Int r = 0; r < rows; ++r) {
-    for (Int i = 0; i < count; i += kLanes) {
-      const Int offset = strip.offsets[r] + first + i;
-      Vec sum = load(buffer + r * kPanel + i);
-      if (strip.accumulate) sum += load(strip.y + offset, count - i);
-      store(strip.y + offset, finish(epilogue, sum, first + i, offset, count - i), count - i);
-    }
-  }
-}
-
 void multiply(const Strip& strip, Int rows) {
   const Int rest = strip.columns % kPanel, whole = strip.columns - rest;
   if (whole) multiply_sized(strip, rows, kTileVectors, 0, whole);
-  if (rest % kLanes) {
-    multiply_ragged(strip, rows, whole);
-  } else if (rest) {
-    multiply_sized(strip, rows, rest / kLanes, whole, strip.columns);
-  }
+  if (rest) multiply_sized(strip, rows, ceil_div(rest, kLanes), whole, strip.columns);
 }
 
 // Rows are shared evenly among strips, since one or two rows cannot keep the multipliers busy.
@@ -191,6 +197,8 @@ struct EvenStrips {
   Int count, height, taller;
   explicit EvenStrips(Int rows)
       : count(ceil_div(rows, kTileRows)), height(rows / count), taller(rows % count) {}
+  // How many, at the start, have kTileRows rows.
+  Int full() const { return height == kTileRows ? count : height == kTileRows - 1 ? taller : 0; }
   Int rows(Int index) const { return height + (index < taller); }
 };
 

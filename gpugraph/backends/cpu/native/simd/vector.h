@@ -89,6 +89,13 @@ INLINE Vec in_register(Vec x) {
   return x;
 }
 
+// Keeps the compiler from working out every address near `x` beforehand, and spilling them.
+template <class Float>
+INLINE Float* opaque(Float* x) {
+  asm volatile("" : "+r"(x));
+  return x;
+}
+
 // a * b + c, rounded once where the processor can.
 INLINE Vec fma(Vec a, Vec b, Vec c) {
 #if defined(X86) && GPUGRAPH_LANES > 4

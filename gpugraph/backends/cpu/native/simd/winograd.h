@@ -83,12 +83,13 @@ INLINE void transform_square(Read read, Write write) {
 template <int Tile>
 void transform_weights(const WinogradWeights& job, Int panel) {
   constexpr int kSide = Tile + 2;
-  const Int first = panel * kPanel, width = smaller(kPanel, job.outputs - first);
+  const Int first = panel * kPanel, outputs = smaller(kPanel, job.outputs - first);
+  const Int width = round_up(outputs, kLanes);
   const Int* strides = job.strides;
   float* to = job.to + first * kSide * kSide * job.inputs;
+  float taps[9][kPanel] = {};
   for (Int c = 0; c < job.inputs; ++c) {
-    float taps[9][kPanel];
-    for (Int o = 0; o < width; ++o) {
+    for (Int o = 0; o < outputs; ++o) {
       const float* from = job.from + (first + o) * strides[0] + c * strides[3];
       UNROLL for (int t = 0; t < 9; ++t) taps[t][o] = from[t / 3 * strides[1] + t % 3 * strides[2]];
     }
@@ -114,7 +115,8 @@ NOINLINE void transform_input(const Conv& conv, Position at, float* to, Int plan
       from[i][j] = real ? pixel(x, at.n, row, column) : kZeros;
     }
   }
-  for (Int c = 0; c < x.channels; c += kLanes) {
+  for (Int next = 0; next < x.channels; next += kLanes) {
+    const Int c = smaller(next, x.channels - kLanes);  // the last vector overlaps the one before it
     transform_square<kSide, kSide, Transform<Tile>::input>(
         [&](int i, int j) { return load(from[i][j] + c); },
         [&](int i, int j, Vec v) { store(to + (i * kSide + j) * plane + c, v); });
@@ -132,25 +134,26 @@ NOINLINE Vec transform_output(const Conv& conv, Position at, const float* from, 
   const Int width = smaller(Tile, y.width - at.x * Tile);
   const Int corner = pixel(y, at.n, at.y * Tile, at.x * Tile) - y.data + column;
   Bits flaws{};
-  for (Int c = 0; c < columns; c += kLanes) {
+  auto transform = [&](Int c, Int count) __attribute__((always_inline)) {
     transform_square<kSide, Tile, Transform<Tile>::output>(
         [&](int i, int j) { return load(from + (i * kSide + j) * plane + c); },
-        [&](int i, int j, Vec sum) {
+        [&](int i, int j, Vec sum) __attribute__((always_inline)) {
           if (i >= height || j >= width) return;
           flaws |= Bits(sum - sum);
           const Int offset = corner + i * y.row_stride + j * y.pixel_stride + c;
-          store(y.data + offset, finish(epilogue, sum, column + c, offset, kLanes));
+          store(y.data + offset, finish(epilogue, sum, column + c, offset, count), count);
         });
-  }
+  };
+  Int c = 0;
+  for (; c + kLanes <= columns; c += kLanes) transform(c, kLanes);
+  if (c < columns) transform(c, columns - c);
   for (Int i = 0; epilogue.activation != Function::to_float32 && i < height; ++i) {
-    for (Int j = 0; j < width; ++j) {
-      activate(epilogue, y.data + corner + i * y.row_stride + j * y.pixel_stride, columns);
-    }
+    activate(epilogue, y.data + corner + i * y.row_stride, columns, width, y.pixel_stride);
   }
   return Vec(flaws);
 }
 
-// Both channel counts are whole vectors, and the inputs number at most kMaxDepth.
+// The inputs fill a vector at least, and number at most kMaxDepth.
 template <int Tile>
 void convolve_tiles(const Winograd& job, Int task, Worker& worker) {
   constexpr Int kElements = (Tile + 2) * (Tile + 2);
@@ -160,7 +163,8 @@ void convolve_tiles(const Winograd& job, Int task, Worker& worker) {
   const Int tiles = smaller(conv.slab, conv.y.batch * down * across - first);
   const Int inputs = conv.x.channels, column = task % conv.blocks * conv.block * kPanel;
   const Int columns = smaller(conv.block * kPanel, conv.y.channels - column);
-  const Int input_plane = plane_size(tiles, inputs), product_plane = plane_size(tiles, columns);
+  const Int padded = round_up(columns, kLanes);
+  const Int input_plane = plane_size(tiles, inputs), product_plane = plane_size(tiles, padded);
   float* transformed = worker.scratch;
   float* products = transformed + kElements * input_plane;
 
@@ -179,7 +183,7 @@ void convolve_tiles(const Winograd& job, Int task, Worker& worker) {
   strip.length = inputs;
   strip.depth = kElements * inputs;
   strip.weights = conv.weights + column * strip.depth;
-  strip.columns = columns;
+  strip.columns = padded;
   strip.low = -kInfinity, strip.high = kInfinity;
   const EvenStrips strips(tiles);
   const Int next_block = (column + columns < conv.y.channels ? columns : -column) * strip.depth;
@@ -193,7 +197,7 @@ void convolve_tiles(const Winograd& job, Int task, Worker& worker) {
       const Int rows = strips.rows(index);
       for (Int r = 0; r < rows; ++r, ++t) {
         table[r] = transformed + element * input_plane + t * inputs;
-        strip.offsets[r] = t * columns;
+        strip.offsets[r] = t * padded;
       }
       prefetch.assign(strip, index);
       multiply(strip, rows);
@@ -203,7 +207,7 @@ void convolve_tiles(const Winograd& job, Int task, Worker& worker) {
   Vec flaws{};
   Position at(first, down, across);
   for (Int t = 0; t < tiles; ++t, at.advance(down, across)) {
-    flaws += transform_output<Tile>(conv, at, products + t * columns, product_plane, column, columns);
+    flaws += transform_output<Tile>(conv, at, products + t * padded, product_plane, column, columns);
   }
   if (sum_lanes(flaws) != 0) __atomic_store_n(job.nonfinite, 1, __ATOMIC_RELAXED);
 }
