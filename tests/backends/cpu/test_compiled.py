@@ -118,10 +118,7 @@ def test_a_result_replaces_a_residual_that_nothing_else_needs(
     def forward(net, x):
         first = net.first(x)
         view = layers.transpose(first, [0, 1, 3, 2])
-        if use == "as input":
-            y = net.square(first) + first
-        else:
-            y = net.narrow(net.widen(first)) + first
+        y = (net.square(first) if use == "as input" else net.narrow(net.widen(first))) + first
         y = net.narrow(net.widen(y)) + y
         return [y, {"again": first, "viewed": view}.get(use, y) * y]
 

@@ -24,16 +24,21 @@ NOINLINE void multiply_rows(const Strip& strip, const Sweep& sweep, Int row, Int
   const Int x_step = sweep.x_step, y_step = sweep.y_step;
   auto offset = [&](int r) { return r * y_step; };
 
-  // With no weights to fetch, each strip fetches the next one's inputs or residual.
+  // With no weights to fetch, each strip fetches the next one's inputs and residual: the larger
+  // between its products, and the other at once.
   const bool of_residual = strip.residual && strip.columns > strip.depth;
-  const auto upcoming = reinterpret_cast<std::uintptr_t>(
-      of_residual ? strip.residual + sweep.offset : sweep.x + sweep.shifts[strip.segments - 1]);
+  const std::uintptr_t upcoming = of_residual ? address(strip.residual, sweep.offset)
+                                              : address(sweep.x, sweep.shifts[strip.segments - 1]);
   const Int row_bytes = 4 * (of_residual ? y_step : x_step);
   const Int requests = ceil_div(end - first, Block::kWidth) * strip.depth * kRequests / kUnroll;
   const Int pace = smaller(ceil_div(Rows * row_bytes, larger(requests, 1)), 4 * kLine);
 
   for (; row < end_row; row += Rows) {
     Stream stream{upcoming + (row + Rows) * row_bytes, pace};
+    if (of_residual && strip.segments == 1) {
+      Stream inputs{address(sweep.x, (row + Rows) * x_step), 4 * kLine};
+      inputs.request(ceil_div(Rows * strip.depth, kLine));
+    }
     for (Int column = first; column < end; column += Block::kWidth) {
       const float* weights = strip.weights + column * strip.depth;
       const Int corner = sweep.offset + row * y_step + column;
@@ -45,7 +50,9 @@ NOINLINE void multiply_rows(const Strip& strip, const Sweep& sweep, Int row, Int
         // There are registers for the pointers of one strip, so a second shares them.
         const float* rows[kTileRows] = {sweep.x + (row * x_step + sweep.shifts[segment])};
         UNROLL for (int r = 1; r < kTileRows; ++r) rows[r] = opaque(rows[r - 1] + x_step);
-        auto x = [&](int r, Int k) { return rows[r % kTileRows][k + (r - r % kTileRows) * x_step]; };
+        auto x = [&](int r, Int k) {
+          return rows[r % kTileRows][k + (r - r % kTileRows) * x_step];
+        };
         tile.add_products(x, strip.length, weights, stream);
       } while (++segment < strip.segments);
 

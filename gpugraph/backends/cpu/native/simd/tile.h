@@ -37,6 +37,9 @@ struct Stream {
   Int pace;  // in bytes
 
   INLINE void request() { prefetch_to_l2(next), next += pace; }
+  INLINE void request(Int count) {
+    ROLLED for (Int i = 0; i < count; ++i) request();
+  }
 };
 
 // Shares among `strips` the fetching of `depth` panel rows that lie `distance` floats ahead.
@@ -154,7 +157,7 @@ NOINLINE void multiply_panels(const Strip& strip, Int first, Int end) {
   auto offset = [&](int r) { return strip.offsets[r]; };
   for (Int column = first; column < end; column += Block::kWidth) {
     const float* weights = strip.weights + column * strip.depth + strip.start * Block::kWidth;
-    Stream stream{reinterpret_cast<std::uintptr_t>(weights) + strip.ahead, strip.pace};
+    Stream stream{address(weights) + strip.ahead, strip.pace};
     if (strip.residual) Block::fetch(strip.residual + column, offset);
     Block::fetch(strip.y + column, offset);
 

@@ -146,6 +146,9 @@ INLINE float sum_lanes(Vec x) {
 }
 
 // Addresses are integers here because they may lie past the end of an array.
+INLINE std::uintptr_t address(const float* x, Int floats = 0) {
+  return reinterpret_cast<std::uintptr_t>(x) + 4 * floats;
+}
 INLINE void prefetch_to_l2(std::uintptr_t address) {
   __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
 }

@@ -110,7 +110,8 @@ NOINLINE void transform_input(const Conv& conv, Position at, float* to, Int plan
   const float* from[kSide][kSide];
   for (int i = 0; i < kSide; ++i) {
     for (int j = 0; j < kSide; ++j) {
-      const Int row = at.y * Tile + i - conv.window.top, column = at.x * Tile + j - conv.window.left;
+      const Int row = at.y * Tile + i - conv.window.top;
+      const Int column = at.x * Tile + j - conv.window.left;
       const bool real = inside(row, x.height) && inside(column, x.width);
       from[i][j] = real ? pixel(x, at.n, row, column) : kZeros;
     }
@@ -153,6 +154,22 @@ NOINLINE Vec transform_output(const Conv& conv, Position at, const float* from, 
   return Vec(flaws);
 }
 
+// Fetches one of `parts` parts of some rows of a dense image, a few lines at each of `turns` turns.
+// The rows may run on into the next image, or past the last.
+struct RowStream {
+  Stream stream;
+  Int lines;  // in a turn
+
+  RowStream(const Image& image, Int n, Int row, Int pixels, Int part, Int parts, Int turns) {
+    const bool dense = image.pixel_stride == image.channels;
+    lines = dense ? ceil_div(pixels * image.channels, kLine * parts * turns) : 0;
+    const Int start = n * image.batch_stride + row * image.row_stride;
+    stream = {address(image.data, start + part * turns * lines * kLine), 4 * kLine};
+  }
+
+  INLINE void turn() { stream.request(lines); }
+};
+
 // The inputs fill a vector at least, and number at most kMaxDepth.
 template <int Tile>
 void convolve_tiles(const Winograd& job, Int task, Worker& worker) {
@@ -186,6 +203,12 @@ void convolve_tiles(const Winograd& job, Int task, Worker& worker) {
   strip.columns = padded;
   strip.low = -kInfinity, strip.high = kInfinity;
   const EvenStrips strips(tiles);
+  // The transforms would wait for memory, which is idle during the products.
+  const Position here(first, down, across), next(first + tiles, down, across);
+  const Int pixels = (tiles + across / 2) * Tile * Tile, block = task % conv.blocks;
+  const Int turns = kElements * strips.count;
+  RowStream next_inputs(conv.x, next.n, next.y * Tile + 1, pixels, block, conv.blocks, turns);
+  RowStream results(conv.y, here.n, here.y * Tile, pixels, block, conv.blocks, turns);
   const Int next_block = (column + columns < conv.y.channels ? columns : -column) * strip.depth;
   for (Int element = 0; element < kElements; ++element) {
     strip.start = element * inputs;
@@ -200,6 +223,7 @@ void convolve_tiles(const Winograd& job, Int task, Worker& worker) {
         strip.offsets[r] = t * padded;
       }
       prefetch.assign(strip, index);
+      next_inputs.turn(), results.turn();
       multiply(strip, rows);
     }
   }
@@ -207,7 +231,8 @@ void convolve_tiles(const Winograd& job, Int task, Worker& worker) {
   Vec flaws{};
   Position at(first, down, across);
   for (Int t = 0; t < tiles; ++t, at.advance(down, across)) {
-    flaws += transform_output<Tile>(conv, at, products + t * padded, product_plane, column, columns);
+    const float* sums = products + t * padded;
+    flaws += transform_output<Tile>(conv, at, sums, product_plane, column, columns);
   }
   if (sum_lanes(flaws) != 0) __atomic_store_n(job.nonfinite, 1, __ATOMIC_RELAXED);
 }
