@@ -51,9 +51,10 @@ function(add_kernels level file lanes)
   add_library(${level} OBJECT ${source}/simd/${file}.cpp)
   target_compile_definitions(${level} PRIVATE GPUGRAPH_LEVEL=${level} GPUGRAPH_LANES=${lanes})
   target_compile_options(${level} PRIVATE ${options} ${ARGN})
-  # A tile uses every register, so it spills if GCC reorders it before allocating them.
+  # A tile uses every register, so it spills if GCC reorders it before allocating them, or
+  # allocates them loop by loop.
   if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
-    target_compile_options(${level} PRIVATE -fno-tree-ter -fno-schedule-insns)
+    target_compile_options(${level} PRIVATE -fno-tree-ter -fno-schedule-insns -fira-region=one)
   endif()
   target_link_libraries(_native PRIVATE ${level})
 endfunction()

@@ -57,7 +57,7 @@ NOINLINE void multiply_rows(const Strip& strip, const Sweep& sweep, Int row, Int
       } while (++segment < strip.segments);
 
       if (strip.residual) tile.add(strip.residual + corner, offset);
-      tile.clamp_into(strip.y + corner, offset, strip.low, strip.high);
+      tile.clamp_into(strip.y + corner, offset, *opaque(&strip.low), *opaque(&strip.high));
     }
   }
 }

@@ -57,10 +57,19 @@ struct Prefetch {
   }
 };
 
+// In an unrolled loop GCC moves sums among the registers, and spills some, if it may choose the
+// instruction's form. In a rolled one it does better when left alone.
+template <bool Unrolled>
 INLINE Vec add_product(Vec x, Vec w, Vec sum) {
 #ifdef GPUGRAPH_PAIRS
   return _mm512_dpbf16_ps(sum, __m512bh(x), __m512bh(w));
 #else
+#if defined(X86) && GPUGRAPH_LANES > 4
+  if constexpr (Unrolled) {
+    asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
+    return sum;
+  }
+#endif
   return fma(x, w, sum);
 #endif
 }
@@ -82,13 +91,15 @@ struct Sums {
   INLINE Int lanes(int v) const { return v == Vectors - 1 ? tail : kLanes; }
 
   // `x(r, k)` is an element of a row.
-  template <class Element>
+  template <bool Unrolled = false, class Element>
   INLINE void add_step(Element x, Int k, const float* weights) {
     Vec w[Vectors];
     UNROLL for (int v = 0; v < Vectors; ++v) w[v] = load(weights + v * kLanes);
     UNROLL for (int r = 0; r < Rows; ++r) {
       const Vec factor = splat(x(r, k));
-      UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = add_product(factor, w[v], sums[r][v]);
+      UNROLL for (int v = 0; v < Vectors; ++v) {
+        sums[r][v] = add_product<Unrolled>(factor, w[v], sums[r][v]);
+      }
     }
   }
 
@@ -99,7 +110,7 @@ struct Sums {
     for (; k + kUnroll <= length; k += kUnroll, weights += kUnroll * kWidth) {
       UNROLL for (int u = 0; u < kUnroll; ++u) {
         if (u % (kUnroll / kRequests) == 0) stream.request();
-        add_step(x, k + u, weights + u * kWidth);
+        add_step<true>(x, k + u, weights + u * kWidth);
       }
     }
     ROLLED for (; k < length; ++k, weights += kWidth) add_step(x, k, weights);

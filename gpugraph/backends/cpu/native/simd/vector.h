@@ -89,7 +89,8 @@ INLINE Vec in_register(Vec x) {
   return x;
 }
 
-// Keeps the compiler from working out every address near `x` beforehand, and spilling them.
+// Keeps the compiler from loading `*x` or working out addresses near it ahead of a loop, which
+// would take registers from the sums.
 template <class Float>
 INLINE Float* opaque(Float* x) {
   asm volatile("" : "+r"(x));
