@@ -31,7 +31,7 @@ NOINLINE void multiply_rows(const Strip& strip, const Sweep& sweep, Int row, Int
                                               : address(sweep.x, sweep.shifts[strip.segments - 1]);
   const Int row_bytes = 4 * (of_residual ? y_step : x_step);
   const Int requests = ceil_div(end - first, Block::kWidth) * strip.depth * kRequests / kUnroll;
-  const Int pace = smaller(ceil_div(Rows * row_bytes, larger(requests, 1)), 4 * kLine);
+  const Int pace = smaller(ceil_div(Rows * row_bytes, larger(requests, 1)), kFastestPace);
 
   for (; row < end_row; row += Rows) {
     Stream stream{upcoming + (row + Rows) * row_bytes, pace};

@@ -28,8 +28,8 @@ struct Strip {
 
 constexpr int kUnroll = 4;
 constexpr int kRequests = kPanel > kLine ? 4 : 2;  // prefetches in kUnroll steps
-// In bytes. Asked for every other line, the processor fetches the rest by itself.
-constexpr Int kFastestPace = 2 * 4 * kLine;
+// In bytes. Zen 5 fetches skipped lines by itself, but Zen 4 stalls on them.
+constexpr Int kFastestPace = 4 * kLine;
 
 // Memory that is fetched a line at a time between products. It may lie past the end of an array.
 struct Stream {
