@@ -120,7 +120,12 @@ KIT = SimpleNamespace(
 
 def chain(units):
     """A long, thin network, whose cost lies in its graph rather than its arithmetic."""
+
+    def unit():
+        # Without the shortcut, gradients shrink to subnormal numbers, which some cores are slow on.
+        conv, norm = dygraph.Conv2D(16, 16, 3, padding=1), dygraph.BatchNorm(16, "tanh")
+        return Net(lambda net, x: x + net.norm(net.conv(x)), conv=conv, norm=norm)
+
     gg.seed(0)
-    unit = lambda: (dygraph.Conv2D(16, 16, 3, padding=1), dygraph.BatchNorm(16, "tanh"))  # noqa: E731
-    model = dygraph.Sequential(*(layer for _ in range(units) for layer in unit()))
+    model = dygraph.Sequential(*(unit() for _ in range(units)))
     return as_trained(model), gg.to_variable(normal(1, 16, 32, 32))
