@@ -405,7 +405,7 @@ def test_bad_arguments(path, monkeypatch):
     with pytest.raises(UnsupportedOperatorError, match="5 channels"):
         gg.export_onnx(program, path, input_shapes={"x": [1, 5, 8, 8]})
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    with pytest.raises(UnsupportedError, match=r"gpugraph\[onnx\]"):
+    with pytest.raises(UnsupportedError, match="pip install onnx"):
         gg.export_onnx(program, path)
     assert not path.exists()
 
