@@ -20,7 +20,7 @@ demo: $(call with,hub)
 	$(BIN)/gpugraph demo
 
 test: $(call with,dev)
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "not slow" $(ARGS)
 
 # NVRTC, packaging, and real Paddle: set PADDLE_PYTHON, PADDLE2_PYTHON and PADDLE3_PYTHON to
 # interpreters that have 1.8.5, 2.6.2 and 3.3.1.

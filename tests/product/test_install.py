@@ -26,6 +26,8 @@ def built(tmp_path_factory):
 
 @pytest.mark.parametrize("source", ["*.whl", "*.tar.gz", "git"])
 def test_demo_runs_and_the_kernels_are_found(source, request, tmp_path):
+    """The wheel is compiled from the sdist. The others show that no compiler is needed."""
+    compiled = source == "*.whl"
     if source != "git":
         (target,) = request.getfixturevalue("built").glob(source)
     elif (ROOT / ".git").exists():
@@ -34,7 +36,7 @@ def test_demo_runs_and_the_kernels_are_found(source, request, tmp_path):
         pytest.skip("not a git checkout")
     programs = tmp_path / "venv" / "bin"
     run(sys.executable, "-m", "venv", programs.parent)
-    run(programs / "pip", "install", target)
+    run(programs / "pip", "install", "--no-cache-dir", target, env=os.environ | {"CXX": "false"})
 
     environment = {k: v for k, v in os.environ.items() if k != "PYTHONPATH"}
     environment |= {"GPUGRAPH_CUDA": "emulate", "GPUGRAPH_CACHE_DIR": str(tmp_path / "cache")}
@@ -44,5 +46,5 @@ def test_demo_runs_and_the_kernels_are_found(source, request, tmp_path):
     )
     report = " ".join(run(programs / "gpugraph", "doctor", **options).split())
     assert f"Kernel folder {programs.parent}" in report
-    assert "extension loaded" in report
+    assert ("extension loaded" in report) == compiled
     assert "CUDAPlace(0) ok" in report
