@@ -61,20 +61,27 @@ def _arithmetic(
     reflected: bool = False,
     primitive: Callable[..., Tensor] | None = None,
 ) -> Method:
+    # Paddle divides by a number through its reciprocal, which rounds differently.
+    plain_numbers = () if symbol == "/" else (float, int)
+
     def method(self: Tensor, other: Any) -> Any:
-        if isinstance(other, Tensor):
-            # Between like floats, and with nobody listening, the operator would add only checks.
-            x, y = self._data, other._data
-            if (
-                primitive is not None
-                and self._place is other._place is state.place
-                and x.dtype is y.dtype is FLOAT32
-                and x.shape == y.shape
-                and state.tracer is None
-                and not observers
-            ):
+        x, place = self._data, self._place
+        # Between like floats, and with nobody listening, the operator would add only checks.
+        if (
+            primitive is not None
+            and x.dtype is FLOAT32
+            and place is state.place
+            and state.tracer is None
+            and not observers
+        ):
+            if isinstance(other, Tensor):
+                y = other._data
+                if other._place is place and y.dtype is FLOAT32 and y.shape == x.shape:
+                    return primitive(self, other)
+            elif type(other) in plain_numbers:
                 return primitive(self, other)
-            if x.dtype is not y.dtype:
+        if isinstance(other, Tensor):
+            if x.dtype is not other._data.dtype:
                 other = _widened(other, self)
         else:
             number = _number(other, symbol)

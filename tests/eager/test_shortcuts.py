@@ -1,12 +1,15 @@
 """The eager shortcuts give what Paddle's separate operators give."""
 
+import math
+import operator
+
 import numpy as np
 import pytest
 
 from gpugraph import fluid
 from gpugraph.fluid import layers as L
 from gpugraph.fluid.dygraph import Conv2D, Linear
-from gpugraph.ops import affine
+from gpugraph.ops import affine, checks, methods
 from tests.support import as_trained, assert_close, normal, variable
 
 LAYERS = {
@@ -33,3 +36,23 @@ def test_products_with_bias_and_activation(place, monkeypatch, kind, act):
     monkeypatch.setattr(affine, "_plain", lambda *arguments: False)
     for actual, expected in zip(fused, two_derivatives(layer, shape), strict=True):
         assert_close(actual, expected)
+
+
+def test_float32_arithmetic_takes_its_shortcut_on_every_place(place, monkeypatch):
+    x = variable(normal(3))
+    monkeypatch.setattr(checks, "numbers", lambda *_: pytest.fail("an operator ran"))
+    assert_close(((x + x) * 2 - 0.5).numpy(), 4 * x.numpy() - 0.5)
+
+
+@pytest.mark.parametrize("number", [0, 1, -3, 0.1, 1e30, 2**70, math.inf, math.nan])
+@pytest.mark.parametrize("symbol", [operator.add, operator.sub, operator.mul, operator.truediv])
+def test_arithmetic_with_a_number(place, monkeypatch, symbol, number):
+    def results():
+        x = variable([0, 0.3, -7, math.inf])
+        y = symbol(x, number)
+        y.backward()
+        return y.numpy(), x.gradient()
+
+    direct = results()
+    monkeypatch.setattr(methods, "observers", [None])
+    np.testing.assert_array_equal(direct, results())

@@ -33,7 +33,8 @@ _COMPARED_BYTES = 4 << 20
 
 @lru_cache(4096)
 def _dense(shape: Shape, dtype: DType, order: Order | None) -> tuple[Layout, int]:
-    dtype = np.dtype(dtype)
+    # By name, for the native byte order and for the one object that operators compare with `is`.
+    dtype = np.dtype(np.dtype(dtype).name)
     return layout.dense(shape, dtype, order), layout.byte_size(shape, dtype)
 
 
@@ -75,7 +76,7 @@ class Launcher(Backend):
         return self.device.allocate(*_dense(tuple(shape), dtype, order))
 
     def from_host(self, x: NDArray[Any]) -> Array:
-        out = self.empty(x.shape, x.dtype.newbyteorder("="))
+        out = self.empty(x.shape, x.dtype)
         if x.size:
             self.device.upload(x, out)
         return out
