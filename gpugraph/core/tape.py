@@ -39,6 +39,16 @@ class Node:
         self.grad: Any = None
 
 
+class Junction(Node):
+    """Where the results of one operation meet. It stands for no tensor, and is never freed.
+
+    Each result has an edge `(junction, None, (position,))`. The junction's own rule gets the
+    gradients of those that have one, in a dict by position.
+    """
+
+    __slots__ = ()
+
+
 def _history(roots: Collection[Node], barriers: Collection[Node]) -> list[Node]:
     """Every node that gradients reach from `roots`, oldest first."""
     seen, found = {*roots, *barriers}, list(roots)
@@ -104,11 +114,17 @@ def walk(
         gradient = pending.pop(node)
         if gradient is None:
             continue
-        yield node, gradient
+        if is_value := type(node) is not Junction:
+            yield node, gradient
         for edge in node.edges or ():
             parent = edge[0]
             if parent in pending:
-                share, earlier = carry(node, edge, gradient), pending[parent]
-                pending[parent] = share if earlier is None else add(earlier, share)
-                if not retain:
+                earlier = pending[parent]
+                if edge[1] is None:
+                    pending[parent] = gathered = earlier or {}
+                    gathered[edge[2][0]] = gradient
+                else:
+                    share = carry(node, edge, gradient)
+                    pending[parent] = share if earlier is None else add(earlier, share)
+                if is_value and not retain:
                     node.edges = None

@@ -13,7 +13,6 @@ from gpugraph.errors import ArgumentError, ShapeError
 from gpugraph.ops import checks
 from gpugraph.ops import primitives as P
 from gpugraph.ops.operator import operator
-from gpugraph.ops.parts import pieces_of
 
 
 @operator("reshape2", overrides={"Shape": "shape", "ShapeTensor*": "shape"})
@@ -163,7 +162,7 @@ def split(x: Tensor, *, sections: Sequence[int] = (), num: int = 0, axis: int = 
     if not lengths or sum(lengths) != total or min(lengths) < 0:
         parts = f"sections {list(sections)}" if sections else f"{num} equal parts"
         raise ShapeError(f"axis {axis} of X has length {total}, which does not split into {parts}")
-    return pieces_of(x, axis, lengths)
+    return P.split(x, axis, lengths)
 
 
 @operator("unstack", outputs="Y*")
@@ -172,4 +171,4 @@ def unstack(x: Tensor, *, axis: int = 0, num: int) -> list[Tensor]:
     if num != x._shape[axis]:
         raise ShapeError(f"num is {num}, expected {x._shape[axis]}, the length of axis {axis}")
     shape = x._shape[:axis] + x._shape[axis + 1 :]
-    return [P.reshape(piece, shape) for piece in pieces_of(x, axis, [1] * num)]
+    return [P.reshape(piece, shape) for piece in P.split(x, axis, [1] * num)]

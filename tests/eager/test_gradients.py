@@ -163,3 +163,37 @@ def test_an_optimizer_trains_what_is_added_to_its_list_later(on_cpu):
     w.backward()
     optimizer.minimize(w)
     assert float(w) == -1
+
+
+def test_pieces_that_are_unused_or_stopped_have_zero_gradients(place):
+    x = variable(np.arange(12).reshape(2, 6))
+    first, _, stopped, empty, last = layers.split(x, [1, 2, 1, 0, 2], dim=1)
+    terms = [first * 2, first, stopped, empty, last * last, x * 100]
+    loss = layers.sums([layers.reduce_sum(term) for term in terms])
+    stopped.stop_gradient = True
+    loss.backward()
+    assert (x.gradient() - 100).tolist() == [[3, 0, 0, 0, 8, 10], [3, 0, 0, 0, 20, 22]]
+    assert first.gradient().tolist() == [[3], [3]]
+
+
+def test_each_piece_can_have_a_backward_of_its_own(place):
+    x = variable([1, 2, 3])
+    a, b, c = layers.split(x, 3)
+    (a * 2).backward()
+    (b * 3).backward()
+    assert x.gradient().tolist() == [0, 3, 0]
+    loss = c * 4
+    for _ in range(2):
+        loss.backward(retain_graph=True, accumulate=True)
+    assert x.gradient().tolist() == [0, 3, 8]
+
+
+def test_grad_of_and_through_pieces(place):
+    x = variable([2, 3, 5])
+    a, b, _ = layers.split(x, 3)
+    y = a * a * b
+    assert grad(y, b, retain_graph=True)[0].numpy().tolist() == [4]
+    assert grad(y, x, retain_graph=True, no_grad_vars=b)[0].numpy().tolist() == [12, 0, 0]
+    (first,) = grad(y, x, create_graph=True)
+    assert first.numpy().tolist() == [12, 4, 0]
+    assert grad(first, x)[0].numpy().tolist() == [10, 4, 0]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +16,7 @@ from gpugraph.backends.layout import DType, FreeLength, Index, Order, Shape
 from gpugraph.core.dtypes import FLOAT16, FLOAT32, INT64
 from gpugraph.core.modes import state
 from gpugraph.core.places import Place
-from gpugraph.core.tape import Edge, Node
+from gpugraph.core.tape import Edge, Junction, Node
 from gpugraph.core.tensor import Tensor, wrap
 from gpugraph.ops.primitives import arithmetic
 from gpugraph.ops.primitives.calls import Rule
@@ -123,6 +124,30 @@ def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
             edges.append((part._node, slice, [along(out._shape, axis, range(start, stop))]))
         start = stop
     return _on_tape(out, edges)
+
+
+def split(x: Tensor, axis: int, lengths: Sequence[int]) -> list[Tensor]:
+    """Consecutive slices. Their gradients are joined at once, and not each padded to `x`'s size."""
+    values, shape, pieces, start = detach(x), x._shape, [], 0
+    for length in lengths:
+        pieces.append(slice(values, along(shape, axis, range(start, start + length))))
+        start += length
+    if state.recording and x._node is not None and not x._node.stopped:
+        junction = Junction(shape, [(x._node, _joined, (axis, tuple(lengths)))])
+        for position, piece in enumerate(pieces):
+            piece._node = Node(piece._shape, [(junction, None, (position,))])
+    return pieces
+
+
+def _joined(gradients: dict[int, Tensor], axis: int, lengths: Sequence[int]) -> Tensor:
+    some, parts = next(iter(gradients.values())), []
+    for reached, run in itertools.groupby(range(len(lengths)), gradients.__contains__):
+        if reached:
+            parts += [gradients[i] for i in run]
+        else:
+            shape = (*some._shape[:axis], sum(lengths[i] for i in run), *some._shape[axis + 1 :])
+            parts.append(full(some._place, shape, 0, some._dtype))
+    return concat(parts, axis)
 
 
 @primitive(x=lambda g, x_shape, index, what: scatter_add(g, index, x_shape[1], what))
