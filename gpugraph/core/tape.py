@@ -70,14 +70,13 @@ def sources(root: Node) -> list[Any]:
     return list({id(tensor): tensor for tensor in found if tensor is not None}.values())
 
 
-def _leading_to(history: list[Node], targets: Collection[Node]) -> list[Node]:
+def _leading_to(history: list[Node], targets: Collection[Node], oldest: Node) -> list[Node]:
     """The part of a history that lies between `targets` and its roots."""
-    oldest = min(node.time for node in targets)
     kept: dict[Node, None] = {}
     for node in history:
         if node.edges is None:
             # What a freed node was made from is unknown, unless it is older than every target.
-            leads = node.time > oldest
+            leads = node.time > oldest.time
         else:
             leads = any(parent in kept for parent, _, _ in node.edges)
         if leads or node in targets:
@@ -100,9 +99,12 @@ def walk(
     is visited. Unless `retain`, saved values are freed as soon as they have been used.
     """
     history = _history(seeds, barriers)
+    # Only the oldest target can do without its edges: any other may have been made from a target.
+    oldest = None
     if targets is not None:
-        history = _leading_to(history, targets)
-    if [n for n in history if n.edges is None and not (targets and n in targets)]:
+        oldest = min(targets, key=_time)
+        history = _leading_to(history, targets, oldest)
+    if [node for node in history if node.edges is None and node is not oldest]:
         raise GradientError(
             "an earlier backward() or grad() has freed part of this graph: pass "
             "retain_graph=True to it, or detach() the value that both use"

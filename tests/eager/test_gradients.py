@@ -60,6 +60,17 @@ def test_a_freed_graph_is_refused_and_a_retained_one_is_not(on_cpu):
     assert x.gradient().tolist() == [4, 8]
 
 
+def test_a_freed_input_of_grad_does_not_hide_the_path_to_another(on_cpu):
+    x = variable([1, 2])
+    hidden = x * 3
+    hidden.backward()
+    with pytest.raises(errors.GradientError, match="retain_graph=True"):
+        grad(hidden + x, [hidden, x])
+    later = hidden * 2
+    found = grad(later * 5 + hidden, [later, hidden])
+    assert [g.numpy().tolist() for g in found] == [[5, 5], [11, 11]]
+
+
 def test_gradients_use_the_values_of_the_forward_pass(place):
     x, w = variable([1, 2]), layers.create_parameter([2], "float32")
     w.set_value(np.array([3, 4], np.float32))
