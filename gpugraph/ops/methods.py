@@ -78,7 +78,7 @@ def _arithmetic(
                 y = other._data
                 if other._place is place and y.dtype is FLOAT32 and y.shape == x.shape:
                     return primitive(self, other)
-            elif type(other) in plain_numbers:
+            elif type(other) in plain_numbers and other:  # `scale` adds no zero, so -0.0 stays
                 return primitive(self, other)
         if isinstance(other, Tensor):
             if x.dtype is not other._data.dtype:

@@ -48,10 +48,10 @@ def test_float32_arithmetic_takes_its_shortcut_on_every_place(place, monkeypatch
 @pytest.mark.parametrize("symbol", [operator.add, operator.sub, operator.mul, operator.truediv])
 def test_arithmetic_with_a_number(place, monkeypatch, symbol, number):
     def results():
-        x = variable([0, 0.3, -7, math.inf])
+        x = variable([0, -0.0, 0.3, -7, math.inf])
         y = symbol(x, number)
         y.backward()
-        return y.numpy(), x.gradient()
+        return y.numpy(), x.gradient(), np.signbit(y.numpy()) & (y.numpy() == 0)
 
     direct = results()
     monkeypatch.setattr(methods, "observers", [None])
