@@ -28,7 +28,6 @@ from gpugraph.core.dtypes import (
     numpy_dtype,
 )
 from gpugraph.core.exchange import import_array
-from gpugraph.core.lines import Line, user_line
 from gpugraph.core.modes import current_place, state
 from gpugraph.core.narrowing import Narrowing
 from gpugraph.core.places import CUDAPlace, Place
@@ -39,7 +38,6 @@ from gpugraph.errors import ArgumentTypeError, DTypeError, ShapeError
 _CLEARED = object()
 _new = object.__new__
 _numbers = itertools.count()
-_presence_tests: set[Line] = set()
 
 
 class _Revision:
@@ -326,14 +324,9 @@ class Tensor(Variable):
         return int(self)
 
     def __bool__(self) -> bool:
-        # Programs for 1.6 and 1.7, where every tensor is true, write `if bias:` for `is not None`.
-        # A line that did so once still means that when a last batch has one element.
-        if self._dtype.kind != "b":
-            line = user_line()
-            if math.prod(self._shape) != 1:
-                _presence_tests.add(line)
-            if line in _presence_tests:
-                return True
+        if state.tracer is not None and math.prod(self._shape) == 1:
+            truth: bool = state.tracer.truth(self)
+            return truth
         # Paddle counts negative numbers as false.
         return bool(self._item("bool") > 0)
 

@@ -7,6 +7,7 @@ import pytest
 
 import gpugraph as gg
 from gpugraph import errors, fluid
+from gpugraph._porting import truth
 from tests.support import assert_close, variable
 
 
@@ -28,7 +29,16 @@ def test_a_guard_decorates():
     assert not fluid.in_dygraph_mode()
 
 
-def test_a_tensor_of_several_numbers_is_true_but_a_comparison_is_not(on_cpu):
+@pytest.mark.parametrize("dtype", ["float32", "int64", "bool"])
+@pytest.mark.parametrize("size", [0, 2])
+def test_only_one_number_has_a_truth(on_cpu, dtype, size):
+    with pytest.raises(errors.ShapeError, match="only a tensor of one element"):
+        bool(gg.to_variable(np.zeros(size, dtype)))
+
+
+def test_ported_programs_test_for_presence_but_not_with_a_comparison(on_cpu, monkeypatch):
+    monkeypatch.setattr(gg.Tensor, "__bool__", gg.Tensor.__bool__)  # to restore it
+    truth.allow_presence_tests()
     zeros = variable([0, 0])
     assert zeros
     assert zeros.astype("int64")
