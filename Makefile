@@ -8,8 +8,9 @@ BIN := $(VENV)/bin
 PYTEST := OMP_NUM_THREADS=2 $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
 SOURCES := pyproject.toml CMakeLists.txt $(shell find gpugraph/backends/cpu/native -type f 2>/dev/null)
 comma := ,
-# The stamp file of an install with one extra, and with CuPy if it is wanted.
-with = $(VENV)/installed-$(1)$(if $(CUDA),+$(CUDA))
+# The stamp file of an install with one extra, and with CuPy if it is wanted. Without CuPy, the
+# tests need an NVRTC of their own.
+with = $(VENV)/installed-$(1)$(if $(CUDA),+$(CUDA),$(if $(filter dev,$(1)),+nvrtc))
 # Stops with the second argument unless the first holds for the `version` of $(PYTHON).
 need = $(PYTHON) -c 'import sys; version = sys.version_info[:2]; \
 	sys.exit(0 if $(1) else "$(2), not %d.%d: pass PYTHON=... to make" % version)'
@@ -86,8 +87,13 @@ $(VENV)/ppocr: | $(BIN)/pip
 # Both builds of CuPy, which cannot be installed together, to check our calls against.
 $(VENV)/cupy/cuda%: | $(BIN)/pip
 	$(BIN)/python -m pip install --quiet --no-deps --target $@ \
-		"cupy-cuda$*x>=14.2,<15" "cuda-bindings==$*.*"
+		"cupy-cuda$*x>=14.2,<15" "cuda-bindings==$*.*" \
+		"nvmath-python>=1.1,<2; python_version >= '3.11'"
 
+# CUDA 13's NVRTC is found before CUDA 12's, so an environment has only one of them in use.
 $(VENV)/installed-%: $(SOURCES) | $(BIN)/pip
+	$(if $(filter %+cuda12,$*),rm -f $(VENV)/installed-*+nvrtc && \
+		$(BIN)/python -m pip uninstall --quiet --quiet --yes nvidia-cuda-nvrtc nvidia-cuda-runtime)
+	$(if $(filter %+nvrtc,$*),rm -f $(VENV)/installed-*+cuda12)
 	$(BIN)/python -m pip install --quiet --editable ".[$(subst +,$(comma),$*)]" $(PINS)
 	touch $@

@@ -230,7 +230,8 @@ def main(arguments=None):
     if unknown := set(options.stages) - set(STAGES):
         parser.error(f"there is no stage {min(unknown)!r}; choose from {', '.join(STAGES)}")
     try:
-        cuda.open_backend(0)
+        if not cuda.device_count():  # else it stays closed, and free for the stages' processes
+            cuda.open_backend(0)
     except DeviceError as error:
         parser.exit(1, f"{error}\nTo try this command without a GPU, set GPUGRAPH_CUDA=emulate.\n")
     status = check([name for name in STAGES if name in (options.stages or STAGES)], options.report)

@@ -71,6 +71,7 @@ def run_trials():
     variants = [v for v in variants if v.suits(gpu.device)]
     for variant in [trials.transpose] if tiny else variants:
         for key in variant.examples[: 1 if tiny else None]:
-            if fault := variant.fault(gpu, key, afresh=True):
+            variant.check_reference(gpu, key)
+            if fault := variant.judge(gpu, key):
                 raise SystemExit(f"{variant.label(key)}: {fault}")
             print("ok:", variant.label(key), flush=True)

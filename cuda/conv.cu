@@ -11,6 +11,8 @@ struct Args {
   const Residual* residual;
   Number* partials;
   Result* out;
+  Complaint* complaint;
+  int what;
   Number p0, p1, p2;
   int m, n, k, split_depth;
   Index out_size;

@@ -53,7 +53,7 @@ KERNEL __launch_bounds__(THREADS, RESIDENT) NAME(const Args a) {
     }
     if (!team.leads()) return;
     if (!SOFT && counts) loss = level - (widen(a.x[team.start + Index(label)]) - top);
-    if (!counts && !ignored) complain(a, label);
+    if (!counts && !ignored) complain_of_index(a, label);
     a.out[team.row] = convert<Value>(loss);
     store(a.statistics + 2 * team.row, Pack<float, 2>{top, 1 / total});
   }

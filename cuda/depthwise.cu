@@ -15,6 +15,8 @@ struct Args {
   const Residual* residual;
   Number* partials;
   Result* out;
+  Complaint* complaint;
+  int what;
   Number p0, p1, p2;
   Index count, runs;
   Divisor packs, columns, rows;  // `columns` counts runs
@@ -96,7 +98,7 @@ INLINE void data_grad(const Args& a, Index pixel, Index channel) {
       add_product(sums, read(a, image, y / STRIDE_Y, x / STRIDE_X, channel), tap(a, r, s, channel));
     }
   }
-  store(a.out + (pixel * channels(a) + channel), convert_all<Result>(sums));
+  store(a.out + (pixel * channels(a) + channel), narrowed<Result>(a, sums));
 }
 
 // A thread sums `chunk` runs for one row of the window; a reduction then adds the chunks.

@@ -1,12 +1,13 @@
 // Any chain of elementwise functions over strided operands; also copies and fills.
 //
 // Result    the output's type
-// OPERANDS  the fields of the array operands x0, x1, ... and of the scalars
+// OPERANDS  the fields of the array operands x0, x1, ..., of any complaint, and of the scalars
 // ARRAYS    the number of arrays, the output included
 // LOADS     LOAD(0) LOAD(1) ..., one for each array operand
 // FORMULA   statements that compute `result` from x0[lane], x1[lane], ... and the scalars
 // WIDTH     elements per thread; above 1, strides on the fastest axis are 1 or 0
 // RANK      the number of axes
+#include "complaint.cuh"
 #include "functions.cuh"
 #include "index.cuh"
 

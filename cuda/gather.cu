@@ -53,7 +53,7 @@ KERNEL __launch_bounds__(THREADS) NAME(const Args a) {
                     a.order ? a.order + outer * count : nullptr, a.index_strides[1]};
   const i64 index = picks[k];
   const bool valid = index >= 0 && index < a.length;
-  if (!valid && b == 0) complain(a, index);
+  if (!valid && b == 0) complain_of_index(a, index);
   if (a.inner == 0) return;
   const Value* x = a.x + (outer * a.x_strides[0] + b * a.x_strides[2]);
 

@@ -18,10 +18,12 @@ template <class To, class From> INLINE To* aligned_cast(From* pointer) {
 }
 
 // From sm_90, a kernel in a graph may start before the one ahead of it has finished, which hides
-// the time to launch it. So this is every kernel's first statement.
+// the time to launch it. So this is every kernel's first statement. The next one starts early only
+// if this one asks, and waits in its turn until this one has finished.
 INLINE void await_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 

@@ -4,6 +4,7 @@
 // Value   the element type
 // MODE    one of the enumerators below
 // WIDTH   channels per thread; above 1, the channels of the inputs are contiguous
+#include "complaint.cuh"
 #include "functions.cuh"
 #include "index.cuh"
 
@@ -21,6 +22,8 @@ struct Args {
   const Value* other;
   int* winners;
   Value* out;
+  Complaint* complaint;
+  int what;
   Index count;
   Divisor packs, columns, rows;
   Index x_strides[4], other_strides[4];
@@ -96,6 +99,7 @@ INLINE void pool(const Args& a, const Pixel& at, Index target) {
     }
   }
   if (MODE == WINNERS) store(a.winners + target, winners);
+  else if (MODE == AVERAGE) store(a.out + target, narrowed<Value>(a, result));  // a sum rounds
   else store(a.out + target, convert_all<Value>(result));
 }
 

@@ -9,6 +9,8 @@ struct Args {
   const Residual* residual;
   const Number* partials;
   Result* out;
+  Complaint* complaint;
+  int what;
   Number p0, p1, p2;
   int splits;
   Index out_size;

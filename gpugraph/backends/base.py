@@ -15,6 +15,7 @@ from __future__ import annotations
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, Literal, NamedTuple, TypeVar
 
@@ -92,6 +93,13 @@ class Call(NamedTuple):
     out: Array
 
 
+class NarrowedCall(Call):
+    """A call whose result is float16 only because `compile` chose so. A finite number that is too
+    large for it is an OutOfRangeError that starts with `what`, which a device may raise late."""
+
+    what: str
+
+
 class Backend(ABC):
     """The kernels and the memory of one device."""
 
@@ -130,6 +138,17 @@ class Backend(ABC):
     @abstractmethod
     def synchronize(self) -> None:
         """Wait for all work, and raise any error that a kernel has flagged."""
+
+    def exporting(self) -> AbstractContextManager[object]:
+        """Arrays are handed to other libraries in this block. It raises what kernels will flag."""
+        return nullcontext()
+
+    def take_turn(self, last: object) -> object:
+        """Order the caller's work after that of the turn `last`, which used the same memory.
+
+        Returns the caller's own turn. The first `last` is None.
+        """
+        return None
 
     def freeze(self, x: Array, forms: dict[Hashable, Any] | None = None) -> Array:
         """Promise that `x` never changes, so that kernels may keep packed forms of it.

@@ -102,7 +102,8 @@ class CUDAPinnedPlace(Place):
     def __new__(cls) -> CUDAPinnedPlace:
         if isinstance(place := forced(), CPUPlace):
             return cast(CUDAPinnedPlace, place)
-        cuda.open_backend(0)
+        if not cuda.device_count():
+            cuda.open_backend(0)  # for the error that says what is missing
         return _interned(cls, cpu.open_backend())
 
     def _upload(self, x: NDArray[Any]) -> Array:
@@ -137,5 +138,4 @@ def is_compiled_with_cuda() -> bool:
 
 def default_place() -> Place:
     """The first GPU, or the one that a launcher gave this rank, if one works; else the CPU."""
-    chosen = os.environ.get("FLAGS_selected_gpus", "").partition(",")[0]  # noqa: SIM112
-    return CUDAPlace(int(chosen or 0)) if gpu_count() else CPUPlace()
+    return CUDAPlace(cuda.own_gpu()) if gpu_count() else CPUPlace()

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpugraph.backends import layout
-from gpugraph.backends.base import Array, Backend, Call
+from gpugraph.backends.base import Array, Backend, Call, NarrowedCall
 from gpugraph.backends.layout import CHANNELS_LAST, Layout, Order
 from gpugraph.graph.recorder import CONSTANT, INPUT, RANDOM, Value, substituted
 
@@ -168,6 +168,7 @@ class _Planner:
 
 def lay_out(values: Sequence[Value], outputs: Sequence[Value], backend: Backend) -> Arena:
     """The calls that compute `values`, over views of one new array."""
+    backend.synchronize()  # a fault in the constants must stop every call, not only the first
     planner = _Planner(values)
     # Inputs stay intact, so that a backend can run the calls more than once while it plans.
     ends = [*(value for value in values if value.kernel in (INPUT, RANDOM)), *outputs]
@@ -185,8 +186,12 @@ def lay_out(values: Sequence[Value], outputs: Sequence[Value], backend: Backend)
         buffer, where = planner.homes[x]
         return backend.view(memory, where._replace(offset=skip + buffer.start + where.offset))
 
-    calls = [
-        Call(value.kernel, tuple(substituted(arg, array) for arg in value.args), array(value))
-        for value in planner.calls
-    ]
-    return Arena(calls, {value: array(value) for value in ends}, size)
+    def call(value: Value) -> Call:
+        args = tuple(substituted(arg, array) for arg in value.args)
+        if not value.narrowed:
+            return Call(value.kernel, args, array(value))
+        narrowed = NarrowedCall(value.kernel, args, array(value))
+        narrowed.what = value.narrowed
+        return narrowed
+
+    return Arena(list(map(call, planner.calls)), {value: array(value) for value in ends}, size)

@@ -5,7 +5,8 @@ All arithmetic stays in float32: only what is stored is rounded. A value is stor
 - it is only ever a product's factor, so that it would be rounded anyway; or
 - it is an activation on its way from products to products, through steps that magnify no error.
 
-Whatever a softmax, a norm, a sum or the caller reads therefore stays float32.
+Whatever a softmax, a norm, a sum or the caller reads therefore stays float32. float16 has a
+short range too: weights beyond it stay float32, and other values are checked as they are stored.
 """
 
 from __future__ import annotations
@@ -187,7 +188,7 @@ class _Rewriter:
         self.result: list[Value] = []
         self._casts: dict[Value, Value] = {}
 
-    def cast(self, x: Value, dtype: DType) -> Value:
+    def cast(self, x: Value, dtype: DType, reader: Value) -> Value:
         """A value is cast at most once, and beneath its views, so that they stay views."""
         if x.dtype == dtype:
             return x
@@ -202,9 +203,11 @@ class _Rewriter:
                 )
             else:
                 if x.kernel in _VIEWS:
-                    made = Value(x.shape, dtype, x.kernel, (self.cast(x.args[0], dtype), x.args[1]))
+                    base = self.cast(x.args[0], dtype, reader)
+                    made = Value(x.shape, dtype, x.kernel, (base, x.args[1]))
                 else:
                     made = Value(x.shape, dtype, "fused", ([x], formula))
+                    made.narrowed = f"an input of {reader.operator}" if dtype == FLOAT16 else ""
                 self._casts[x] = made
                 self.result.append(made)
         return self._casts[x]
@@ -226,13 +229,18 @@ def narrow(
         return list(values)
 
     def widened(x: Value) -> Value:
-        return rewriter.cast(x, FLOAT32) if x in stored else x
+        return rewriter.cast(x, FLOAT32, x) if x in stored else x
 
     for value in values:
         if value in stored:
             value.dtype = dtype
+            if dtype == FLOAT16 and value.kernel not in _MOVES:
+                value.narrowed = f"the result of {value.operator}"
         if value in chosen.products:
-            value.args = (*(rewriter.cast(x, dtype) for x in value.args[:2]), *value.args[2:])
+            value.args = (
+                *(rewriter.cast(x, dtype, value) for x in value.args[:2]),
+                *value.args[2:],
+            )
         elif value.kernel == "fused":
             operands, formula = value.args
             to = dtype if value in stored else FLOAT32

@@ -32,6 +32,8 @@ class Value:
     args: tuple[Any, ...] = ()
     #: The type of the operator whose formula made the call.
     operator: str = ""
+    #: What an error calls it, if `compile` chose float16 for it and it may overflow.
+    narrowed: str = ""
 
     @property
     def array(self) -> Array:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import os
 import sys
-import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +15,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from gpugraph.backends.layout import Shape
+from gpugraph.backends.locks import fork_safe_lock
 from gpugraph.errors import DeviceError
 
 if TYPE_CHECKING:
@@ -27,6 +27,7 @@ __all__ = [
     "emulating",
     "foreign_to_host",
     "open_backend",
+    "own_gpu",
     "pinned_empty",
 ]
 
@@ -34,7 +35,7 @@ __all__ = [
 _EMULATED = ("emulate", "emulate-checked")
 
 _backends: dict[tuple[int, str], CudaBackend] = {}
-_opening = threading.Lock()
+_opening = fork_safe_lock()
 
 
 def emulating() -> bool:
@@ -79,6 +80,11 @@ def open_backend(device_id: int) -> CudaBackend:
                 )
             _backends[device_id, mode] = backend
         return _backends[device_id, mode]
+
+
+def own_gpu() -> int:
+    """The GPU that a launcher gave this rank, or else the first."""
+    return int(os.environ.get("FLAGS_selected_gpus", "").partition(",")[0] or 0)  # noqa: SIM112
 
 
 def device_count() -> int:
@@ -128,11 +134,12 @@ def describe() -> dict[str, str]:
 
 def pinned_empty(shape: Shape, dtype: DTypeLike) -> NDArray[Any]:
     """Page-locked host memory, which a GPU reads without staging; plain under the emulator."""
-    from gpugraph.backends.cuda import cupy_device
-
     if _mode():
         return np.empty(shape, dtype)
-    return cupy_device.pinned_empty(shape, np.dtype(dtype))
+    # Any GPU can read it, but one must be open.
+    device = open_backend(next((n for n, mode in list(_backends) if not mode), own_gpu())).device
+    with device.active():
+        return device.pinned(shape, np.dtype(dtype))
 
 
 def foreign_to_host(obj: Any) -> NDArray[Any]:

@@ -23,21 +23,32 @@ def folder() -> Path | None:
         return None
 
 
-def fetch(
-    name: str, inputs: Sequence[str], build: Callable[[], bytes], afresh: bool = False
-) -> bytes:
-    """`build()`, or what it returned earlier. `inputs` is everything that the result depends on."""
+def _path(name: str, inputs: Sequence[str]) -> Path:
     if (root := folder()) is None:
-        return build()
+        raise FileNotFoundError
     key = hashlib.sha256("\0".join(inputs).encode()).hexdigest()[:32]
-    path = root / f"{name}-{key}"
+    return root / f"{name}-{key}"
+
+
+def read(name: str, inputs: Sequence[str]) -> bytes:
+    """What was written, or a KeyError. `inputs` is everything that it depends on."""
     with suppress(OSError):
-        stored = b"" if afresh else path.read_bytes()
+        stored = _path(name, inputs).read_bytes()
         if hashlib.sha256(content := stored[_DIGEST_SIZE:]).digest() == stored[:_DIGEST_SIZE]:
             return content
-    content = build()
+    raise KeyError(name)
+
+
+def write(name: str, inputs: Sequence[str], content: bytes) -> None:
     with suppress(OSError):
-        _write_atomically(path, hashlib.sha256(content).digest() + content)
+        _write_atomically(_path(name, inputs), hashlib.sha256(content).digest() + content)
+
+
+def fetch(name: str, inputs: Sequence[str], build: Callable[[], bytes]) -> bytes:
+    """`build()`, or what it returned earlier."""
+    with suppress(KeyError):
+        return read(name, inputs)
+    write(name, inputs, content := build())
     return content
 
 

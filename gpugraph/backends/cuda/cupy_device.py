@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,7 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpugraph.backends.base import Array
-from gpugraph.backends.cuda import nvrtc
+from gpugraph.backends.cuda import cublas, nvrtc
+from gpugraph.backends.cuda.contexts import made_current
 from gpugraph.backends.cuda.device import (
     Command,
     Device,
@@ -48,6 +48,22 @@ def _cupy() -> Any:
         absent = isinstance(error, ModuleNotFoundError) and error.name == "cupy"
         problem = "is not installed" if absent else f"fails to import ({str(error).strip()})"
         raise DeviceError(f"CUDAPlace needs CuPy, which {problem}. {nvrtc.INSTALL}") from error
+
+
+class _Runtime:
+    def current(self) -> int:
+        return int(_cupy().cuda.runtime.getDevice())
+
+    def choose(self, device_id: int) -> None:
+        _cupy().cuda.runtime.setDevice(device_id)
+
+    def is_open(self, device_id: int) -> bool:
+        driver = importlib.import_module("cuda.bindings.driver")  # CuPy cannot tell
+        failure, _, active = driver.cuDevicePrimaryCtxGetState(device_id)
+        return not failure and bool(active)
+
+
+_RUNTIME = _Runtime()
 
 
 def _dotted(version: int) -> str:
@@ -98,19 +114,6 @@ def device_names() -> Iterator[str]:
         )
 
 
-def _pinned(shape: Shape, dtype: DType) -> NDArray[Any]:
-    size = byte_size(shape, dtype)
-    return np.ndarray(shape, dtype, _cupy().cuda.alloc_pinned_memory(max(size, 1)))
-
-
-def pinned_empty(shape: Shape, dtype: DType) -> NDArray[Any]:
-    count_devices()
-    try:
-        return _pinned(shape, dtype)
-    except RuntimeError as error:
-        raise DeviceError(f"Cannot lock {byte_size(shape, dtype):,} bytes: {error}") from error
-
-
 def _import(foreign: Any, only_from: int | None = None) -> Array | None:
     """A CuPy array over a GPU array's memory, safe to use on its device's current stream."""
     cupy = _cupy()
@@ -121,21 +124,20 @@ def _import(foreign: Any, only_from: int | None = None) -> Array | None:
         kind, device_id = foreign.__dlpack_device__()
         if kind not in _DLPACK_GPU or only_from not in (None, device_id):
             return None
-        with cupy.cuda.Device(device_id):
+        with made_current(_RUNTIME, device_id):
             return cupy.from_dlpack(foreign)
     interface = getattr(foreign, "__cuda_array_interface__", None)
     if interface is None or interface.get("mask") is not None:
         return None
     where = read_interface(interface)
     if 0 in where.shape:
-        with cupy.cuda.Device(only_from):
-            return cupy.ndarray(where.shape, where.dtype)
+        return (np if only_from is None else cupy).ndarray(where.shape, where.dtype)
     found = cupy.cuda.runtime.pointerGetAttributes(where.offset)
     read_only = interface["data"][1]
     if found.type not in _ON_GPU or only_from not in (None, None if read_only else found.device):
         return None
     span = byte_range(where)
-    with cupy.cuda.Device(found.device):
+    with made_current(_RUNTIME, found.device):
         if (stream := interface.get("stream")) is not None:
             cupy.cuda.runtime.streamSynchronize(stream)
         memory = cupy.cuda.UnownedMemory(span.start, len(span), foreign, found.device)
@@ -148,12 +150,11 @@ def foreign_to_host(foreign: Any) -> NDArray[Any]:
     if (x := _import(foreign)) is None:
         raise ArgumentTypeError(f"expected an array on a GPU, got {type(foreign).__name__}")
     # Copy the bytes that the array spans, which takes no kernel and so serves every dtype.
-    cuda = _cupy().cuda
     span = byte_range(Layout(x.shape, x.strides, x.dtype))
     if not span:
         return np.empty(x.shape, x.dtype)
     raw = np.empty(len(span), np.uint8)
-    with cuda.Device(x.data.device_id):
+    with made_current(_RUNTIME, x.data.device_id):
         _copy(raw.ctypes.data, x.data.ptr + span.start, len(span)).synchronize()
     return np.asarray(np.ndarray(x.shape, x.dtype, raw, -span.start, x.strides), order="C")
 
@@ -176,6 +177,7 @@ def _is_full(error: Any) -> bool:
 
 class CupyDevice(Device):
     keeps_time = True
+    runtime = _RUNTIME
 
     def __init__(self, device_id: int) -> None:
         count = count_devices()
@@ -190,10 +192,12 @@ class CupyDevice(Device):
         self._current_id = cupy.cuda.runtime.getDevice
         self._current_stream = cupy.cuda.get_current_stream
         self._launch_kernel = cupy.cuda.driver.launchKernel
+        driver = cupy.cuda.runtime.driverGetVersion()
+        nvrtc.check_driver(driver // 1000)
         facts = cupy.cuda.runtime.getDeviceProperties(device_id)
         self.processors = facts["multiProcessorCount"]
         self.capability = nvrtc.target_for(facts["major"] * 10 + facts["minor"])
-        self._overlaps = self.capability >= 90 and cupy.cuda.runtime.driverGetVersion() >= 12030
+        self._overlaps = self.capability >= 90 and driver >= 12030
         self.identity = f"{facts['name'].decode()}, {driver_version()}, NVRTC {nvrtc.version()}"
         self._functions: dict[Kernel, Any] = {}
         # CUDA refuses to wait for a whole device while any thread captures a graph on it.
@@ -203,8 +207,7 @@ class CupyDevice(Device):
     def active(self) -> Iterator[None]:
         fork_guard.check()
         try:
-            with self._cuda.Device(self.id):
-                self._cuda.runtime.setDevice(self.id)  # a new thread gets its context here
+            with self.made_current():
                 yield
         except Error:
             raise
@@ -247,7 +250,8 @@ class CupyDevice(Device):
         return MemoryUse(_cupy().get_default_memory_pool().used_bytes(), free, total)
 
     def pinned(self, shape: Shape, dtype: DType) -> NDArray[Any]:
-        return _pinned(shape, dtype)
+        size = max(byte_size(shape, dtype), 1)
+        return np.ndarray(shape, dtype, self._cuda.alloc_pinned_memory(size))
 
     def view(self, base: Array, where: Layout) -> Array:
         pointer = base.data + where.offset if where.offset and base.data.ptr else base.data
@@ -258,7 +262,7 @@ class CupyDevice(Device):
 
     def mailbox(self, words: int) -> tuple[NDArray[np.int64], Array]:
         with self.active():
-            host = _pinned((words,), np.dtype(np.int64))
+            host = self.pinned((words,), np.dtype(np.int64))
             host[...] = 0
             # Under unified addressing, locked memory has the same address on every device.
             memory = self._cuda.UnownedMemory(host.ctypes.data, host.nbytes, host, self.id)
@@ -266,7 +270,8 @@ class CupyDevice(Device):
 
     def share(self, foreign: Any) -> Array | None:
         fork_guard.check()
-        return _import(foreign, only_from=self.id)
+        with self.made_current():
+            return _import(foreign, only_from=self.id)
 
     def nccl(self, peers: Peers) -> Any:
         library = importlib.import_module("cupy.cuda.nccl")
@@ -330,12 +335,10 @@ class CupyDevice(Device):
             end.synchronize()
             return float(self._cuda.get_elapsed_time(start, end)) / 1000
 
-    def library_matmul(self, a: Array, b: Array, out: Array) -> bool:
-        if os.environ.get("CUPY_TF32", "0") != "0":  # CuPy would round float32 factors
-            return False
+    def library_matmul(self, a: Array, b: Array, out: Array, tf32: bool) -> bool:
         with self.active():
             try:
-                _cupy().matmul(a, b, out=out)
+                cublas.multiply(self._cuda.cublas, self._cuda.get_cublas_handle(), a, b, out, tf32)
             except (ImportError, MemoryError, RuntimeError):  # also under a user's own capture
                 return False
         return True

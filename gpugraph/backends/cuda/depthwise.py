@@ -112,7 +112,9 @@ def _convolve(
     x = gpu.packed(x, CHANNELS_LAST)
     bias, residual, parameters = epilogues.arguments(gpu, epilogue, CHANNELS_LAST)
     key = gpu, placed(x), placed(out), window, epilogues.form(epilogue, out)
-    gpu.run(gpu.planned(_plan_forward, *key), [x, taps, bias, residual, None, out], parameters)
+    complaint, what = gpu.complaints.thread.overflow
+    arrays = [x, taps, bias, residual, None, out, complaint]
+    gpu.run(gpu.planned(_plan_forward, *key), arrays, (what, *parameters))
     return out
 
 
@@ -143,7 +145,8 @@ def data_grad(gpu: Launcher, dy: Array, weight: Array, window: Window, out: Arra
         return _convolve(gpu, dy, taps, window._replace(before=(top, left)), NO_EPILOGUE, out)
     dy, taps = gpu.packed(dy, CHANNELS_LAST), gpu.packed(weight, _TAPS_FIRST)
     launch = gpu.planned(_plan_data_grad, gpu, placed(dy), placed(out), window)
-    gpu.run(launch, [dy, taps, None, None, None, out], epilogues.NO_PARAMETERS)
+    complaint, what = gpu.complaints.thread.overflow
+    gpu.run(launch, [dy, taps, None, None, None, out, complaint], (what, *epilogues.NO_PARAMETERS))
     return out
 
 
@@ -164,6 +167,6 @@ def weight_grad(gpu: Launcher, x: Array, dy: Array, window: Window) -> Array:
     launch, chunks = gpu.planned(_plan_weight_grad, gpu, placed(x), placed(dy), window)
     shape = (*window.size, x.shape[1])
     partials = gpu.empty((chunks, *shape), wide(x.dtype))
-    gpu.run(launch, [x, dy, None, None, partials, None], epilogues.NO_PARAMETERS)
+    gpu.run(launch, [x, dy, None, None, partials, None, None], (0, *epilogues.NO_PARAMETERS))
     total = gpu.reduce(partials, "sum", (0,), out=gpu.empty((1, *shape), x.dtype))
     return gpu.transpose(total, (3, 0, 1, 2))

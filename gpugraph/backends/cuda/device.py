@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpugraph.backends.base import Array
+from gpugraph.backends.cuda import contexts
 from gpugraph.backends.cuda.kernel import Kernel
 from gpugraph.backends.cuda.uploads import Uploads
 from gpugraph.backends.layout import DType, Layout, Shape, dense
@@ -89,6 +90,7 @@ class Device(ABC):
     """
 
     id: int
+    runtime: contexts.Runtime
     array_type: Any
     #: The number of multiprocessors, by which kernels are tiled and split.
     processors: int
@@ -102,11 +104,15 @@ class Device(ABC):
     def __init__(self) -> None:
         self._uploads = Uploads(self)
 
+    def made_current(self) -> AbstractContextManager[None]:
+        """Make this the thread's device for a while."""
+        return contexts.made_current(self.runtime, self.id)
+
     # Streams. These calls, and `copy_bytes`, belong inside `active()`.
 
     @abstractmethod
     def active(self) -> AbstractContextManager[None]:
-        """Make this the thread's device for a while, and report its errors as DeviceError."""
+        """`made_current`, with the device's errors reported as DeviceError."""
 
     @abstractmethod
     def current_stream(self) -> Stream: ...
@@ -159,7 +165,10 @@ class Device(ABC):
 
     @abstractmethod
     def pinned(self, shape: Shape, dtype: DType) -> NDArray[Any]:
-        """Page-locked host memory. Keep it, unchanged, until the copies from it are over."""
+        """Page-locked host memory, for which CUDA opens the current device: call it in `active()`.
+
+        Keep it, unchanged, until the copies from it are over.
+        """
 
     @abstractmethod
     def view(self, base: Array, where: Layout) -> Array: ...
@@ -211,8 +220,8 @@ class Device(ABC):
         """The seconds that the device spends on what `work` queues."""
         raise DeviceError(f"GPU {self.id} is emulated, so it keeps no time.")
 
-    def library_matmul(self, a: Array, b: Array, out: Array) -> bool:
-        """Queue a 2-D product in cuBLAS. False if that is absent or refuses."""
+    def library_matmul(self, a: Array, b: Array, out: Array, tf32: bool) -> bool:
+        """Queue a product of dense matrices in cuBLAS. False if that is absent or refuses."""
         return False
 
     def uncounted(self) -> AbstractContextManager[object]:

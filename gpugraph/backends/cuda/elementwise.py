@@ -11,6 +11,7 @@ import numpy as np
 from gpugraph.backends import layout
 from gpugraph.backends.base import Array
 from gpugraph.backends.cuda import trials
+from gpugraph.backends.cuda.complaints import UNWATCHED
 from gpugraph.backends.cuda.geometry import Walk, aligned, ceil_div, index_type, placed, steps
 from gpugraph.backends.cuda.kernel import Launch, kernel
 from gpugraph.backends.cuda.launcher import Launcher
@@ -28,6 +29,7 @@ class Code(NamedTuple):
     statements: str
     scalars: tuple[tuple[int, DType], ...]  # each field's operand and dtype
     result: DType
+    complains: bool = False
 
 
 class Plan(NamedTuple):
@@ -35,14 +37,18 @@ class Plan(NamedTuple):
     out: Layout
     size: int
     scalars: tuple[int, ...]  # the operand for each scalar field
+    complains: bool
 
 
-def generate(formula: Formula, dtypes: Sequence[DType | None]) -> Code:
-    """Each step rounds to its own dtype, so that fusing steps never changes a result."""
+def generate(formula: Formula, dtypes: Sequence[DType | None], narrowed: bool = False) -> Code:
+    """Each step rounds to its own dtype, so that fusing steps never changes a result.
+
+    If `narrowed`, the last step is a cast to float16 that must not overflow.
+    """
     arrays = [i for i, dtype in enumerate(dtypes) if dtype is not None]
     names = {operand: f"x{i}[lane]" for i, operand in enumerate(arrays)}
     scalars: dict[tuple[int, DType], str] = {}
-    statements = []
+    statements, complains = [], narrowed
     types = formula.dtypes(dtypes)
     for i, ((function, args), (working, result)) in enumerate(
         zip(formula.steps, types, strict=True)
@@ -55,9 +61,14 @@ def generate(formula: Formula, dtypes: Sequence[DType | None]) -> Code:
             (value,) = given
         else:
             value = f"fn::{function}({', '.join(f'widen({name})' for name in given)})"
+        if function in ("divide", "remainder") and working.kind != "f":
+            statements.append(f"if ({given[1]} == 0) complain(a.complaint, DIVISION_BY_ZERO);")
+            complains = True
+        if narrowed and i == len(types) - 1:
+            statements.append(f"if (overflows({value})) complain(a.complaint, a.what);")
         name = names[formula.arity + i] = "result" if i == len(types) - 1 else f"v{i}"
         statements.append(f"const auto {name} = convert<{c_type(result)}>({value});")
-    return Code(" ".join(statements), tuple(scalars), types[-1][1])
+    return Code(" ".join(statements), tuple(scalars), types[-1][1], complains)
 
 
 def _bind(gpu: Launcher, code: Code, inputs: Sequence[Layout], out: Layout) -> Launch:
@@ -73,6 +84,7 @@ def _bind(gpu: Launcher, code: Code, inputs: Sequence[Layout], out: Layout) -> L
     packed = packed and (not count or trials.passes(trials.elementwise, gpu, widest))
     width, rank = (width, walk.rank) if packed else (1, max(walk.rank, 4))
     fields = [f"const {c_type(x.dtype)}* x{i};" for i, x in enumerate(inputs)]
+    fields += ["Complaint* complaint; int what;"] * code.complains
     fields += [f"{c_type(dtype)} s{i};" for i, (_, dtype) in enumerate(code.scalars)]
     sizes, strides = walk.padded(rank)
     return kernel(
@@ -89,15 +101,20 @@ def _bind(gpu: Launcher, code: Code, inputs: Sequence[Layout], out: Layout) -> L
 
 
 def _plan(
-    gpu: Launcher, formula: Formula, operands: Sequence[Layout | None], out: Layout | None
+    gpu: Launcher,
+    formula: Formula,
+    operands: Sequence[Layout | None],
+    out: Layout | None,
+    narrowed: bool,
 ) -> Plan:
     inputs = [x for x in operands if x is not None]
-    code = generate(formula, [None if x is None else x.dtype for x in operands])
+    code = generate(formula, [None if x is None else x.dtype for x in operands], narrowed)
     if out is None:
         shape = np.broadcast_shapes(*(x.shape for x in inputs))
         out = layout.dense(shape, code.result, layout.order_like(shape, inputs))
     size = layout.byte_size(out.shape, out.dtype)
-    return Plan(_bind(gpu, code, inputs, out), out, size, tuple(i for i, _ in code.scalars))
+    scalars = tuple(i for i, _ in code.scalars)
+    return Plan(_bind(gpu, code, inputs, out), out, size, scalars, code.complains)
 
 
 def _plan_for(gpu: Launcher, operands: Sequence[Any], formula: Formula, out: Array | None) -> Plan:
@@ -106,7 +123,10 @@ def _plan_for(gpu: Launcher, operands: Sequence[Any], formula: Formula, out: Arr
         if isinstance(x, arrays):
             gpu.address(x)
     layouts = tuple([placed(x) if isinstance(x, arrays) else None for x in operands])
-    return gpu.planned(_plan, gpu, formula, layouts, None if out is None else placed(out))
+    if out is None:
+        return gpu.planned(_plan, gpu, formula, layouts, None, False)
+    narrowed = gpu.complaints.thread.overflow is not UNWATCHED
+    return gpu.planned(_plan, gpu, formula, layouts, placed(out), narrowed)
 
 
 def fused(
@@ -116,7 +136,12 @@ def fused(
     if out is None:
         out = gpu.device.allocate(plan.out, plan.size)
     arrays = [x for x in operands if isinstance(x, gpu.device.array_type)]
-    gpu.run(plan.launch, [out, *arrays], [operands[i] for i in plan.scalars])
+    scalars = [operands[i] for i in plan.scalars]
+    if plan.complains:
+        gpu.complaints.expect()
+        arrays.append(gpu.complaints.mailbox)
+        scalars.insert(0, gpu.complaints.thread.overflow[1])
+    gpu.run(plan.launch, [out, *arrays], scalars)
     return out
 
 
@@ -140,7 +165,9 @@ def eager(gpu: Launcher, formula: Formula) -> Callable[..., Array]:
             if len(plans) >= _REMEMBERED_SHAPES:
                 plans.clear()
             plan = plans[key] = _plan_for(gpu, operands, formula, None)
-        launch, where, size, scalars = plan
+        launch, where, size, scalars, complains = plan
+        if complains:
+            return fused(gpu, operands, formula, None)
         out = allocate(where, size)
         addresses[0] = out.data.ptr
         values = [operands[i] for i in scalars] if scalars else ()

@@ -176,13 +176,15 @@ def run(
     order: Order | None,
 ) -> Array:
     bias, residual, parameters = epilogues.arguments(gpu, epilogue, order)
+    complaint, what = gpu.complaints.thread.overflow
+    scalars = what, *parameters
     if plan.finish is None:
-        gpu.run(plan.multiply, [a, b, bias, residual, None, out], parameters)
+        gpu.run(plan.multiply, [a, b, bias, residual, None, out, complaint], scalars)
     else:
         partials = gpu.empty((plan.splits, *out.shape), wide(out.dtype))
-        gpu.run(plan.multiply, [a, b, None, None, partials, None], parameters)
-        if plan.splits > tiling.FEW_SPLITS and epilogues.does_nothing(epilogue):
+        gpu.run(plan.multiply, [a, b, None, None, partials, None, complaint], scalars)
+        if plan.splits > tiling.FEW_SPLITS and not what and epilogues.does_nothing(epilogue):
             gpu.reduce(partials, "sum", (0,), out=gpu.view(out, dense((1, *out.shape), out.dtype)))
         else:
-            gpu.run(plan.finish, [bias, residual, partials, out], parameters)
+            gpu.run(plan.finish, [bias, residual, partials, out, complaint], scalars)
     return out

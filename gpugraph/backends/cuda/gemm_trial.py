@@ -138,7 +138,7 @@ def _trial(gpu: Launcher, recipe: Recipe) -> list[Outcome]:
     # Whatever is launched to sum the parts, the variant itself must write them correctly.
     parts = gemm.bind(recipe, product, placed(out), form, 2)
     partials = gpu.from_host(np.full((2, sums.size), np.nan, wide(recipe.dtype)))
-    gpu.run(parts.multiply, [a, b, None, None, partials, None], _PARAMETERS)
+    gpu.run(parts.multiply, [a, b, None, None, partials, None, None], (0, *_PARAMETERS))
     total = gpu.from_host(gpu.to_host(partials).sum(0))
     outcomes = [Outcome(total, (sums.transpose(order) if order else sums).ravel(), 0)]
 

@@ -83,7 +83,7 @@ def gather(gpu: Launcher, x: Array, index: Array, what: str, out: Array | None) 
     if out is None:
         out = gpu.empty((*index.shape, x.shape[2]), x.dtype)
     launch = gpu.planned(_plan_gather, placed(x), placed(index), placed(out), False)
-    gpu.run(launch, [x, index, None, out, gpu.complaint], [gpu.subject(what)])
+    gpu.run(launch, [x, index, None, out, gpu.complaints.mailbox], [gpu.complaints.of_index(what)])
     return out
 
 
@@ -96,5 +96,6 @@ def scatter_add(
     gpu.fill(0, out=out)
     order = argsort(gpu, index, False, None) if index.shape[1] > 1 else None
     launch = gpu.planned(_plan_gather, placed(updates), placed(index), placed(out), True)
-    gpu.run(launch, [updates, index, order, out, gpu.complaint], [gpu.subject(what)])
+    arrays = [updates, index, order, out, gpu.complaints.mailbox]
+    gpu.run(launch, arrays, [gpu.complaints.of_index(what)])
     return out

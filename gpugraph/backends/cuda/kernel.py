@@ -19,6 +19,10 @@ THREADS = 256
 _MAX_BLOCKS = 2**31 - 1
 
 
+class CompilerError(DeviceError):
+    """A kernel was not built, so the device is none the worse."""
+
+
 @cache
 def source_folder() -> Path:
     """Inside the package in a wheel, and at the root of a checkout."""

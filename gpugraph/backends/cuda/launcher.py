@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
@@ -13,22 +13,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpugraph.backends import layout
-from gpugraph.backends.base import Array, Backend, Call
+from gpugraph.backends.base import Array, Backend, Call, NarrowedCall
+from gpugraph.backends.cuda.complaints import Complaints
 from gpugraph.backends.cuda.device import Command, Device, kernels_can_read
 from gpugraph.backends.cuda.kernel import Launch
 from gpugraph.backends.formula import Scalar
 from gpugraph.backends.layout import DType, Layout, Order, Shape
-from gpugraph.errors import (
-    DeviceError,
-    DTypeError,
-    OutOfRangeError,
-    PerformanceWarning,
-    PlaceError,
-)
+from gpugraph.errors import DeviceError, DTypeError, PerformanceWarning, PlaceError
 
 T = TypeVar("T")
 
 _COMPARED_BYTES = 4 << 20
+_PER_THREAD_STREAM = 2  # cudaStreamPerThread: one handle for a stream in each thread
 
 
 @lru_cache(4096)
@@ -40,7 +36,8 @@ def _dense(shape: Shape, dtype: DType, order: Order | None) -> tuple[Layout, int
 
 class Recording(NamedTuple):
     commands: list[Command]
-    arrays: list[object]  # all that the commands point to, or the pool would hand it out again
+    #: All that the commands point to, or the pool would hand it out again.
+    arrays: list[Sequence[object]]
 
 
 class Replay:
@@ -49,8 +46,12 @@ class Replay:
     def __init__(self, launcher: Launcher, recording: Recording, start: Callable[[], None]):
         self.recording = recording
         self._launcher, self._start = launcher, start
+        mailbox = launcher.complaints.mailbox
+        self._may_complain = any(x is mailbox for arrays in recording.arrays for x in arrays)
 
     def __call__(self) -> None:
+        if self._may_complain:
+            self._launcher.complaints.expect()
         self._launcher.launches += len(self.recording.commands)
         self._start()
 
@@ -66,9 +67,7 @@ class Launcher(Backend):
         self.on_trial = False
         self._plans = lru_cache(4096)(lambda planner, *key: planner(*key))
         self._recordings: dict[int, Recording] = {}  # by thread
-        # complaint.cuh's Complaint, and the subjects that its first word numbers from 1.
-        self._complaint, self.complaint = device.mailbox(3)
-        self._subjects: list[str] = []
+        self.complaints = Complaints(device)
 
     # Memory
 
@@ -91,7 +90,7 @@ class Launcher(Backend):
         out = np.empty(x.shape, x.dtype)
         self.address(x)
         self.device.download(x if layout.is_dense(x) else self.copy(x), out)
-        self._raise_complaint()
+        self.complaints.check()
         return out
 
     def share(self, foreign: Any) -> Array | None:
@@ -117,23 +116,21 @@ class Launcher(Backend):
 
     def synchronize(self) -> None:
         self.device.synchronize()
-        self._raise_complaint()
+        self.complaints.check()
 
-    # Indices out of range
+    @contextmanager
+    def exporting(self) -> Iterator[None]:
+        if self.complaints.thread.since is not None:
+            self.synchronize()
+        with self.device.made_current():  # CuPy exports on the stream of the current device
+            yield
 
-    def subject(self, what: str) -> int:
-        """The number by which a kernel says that an index of `what` is out of range."""
-        if what not in self._subjects:
-            self._subjects.append(what)
-        return self._subjects.index(what) + 1
-
-    def _raise_complaint(self) -> None:
-        if self._complaint[0]:
-            subject, index, length = self._complaint.tolist()
-            self._complaint[0] = 0
-            raise OutOfRangeError(
-                f"{self._subjects[subject - 1]} must lie in [0, {length}), but holds {index}"
-            )
+    def take_turn(self, last: object) -> object:
+        stream = self.device.current_stream()
+        turn = stream, getattr(stream, "ptr", 0) == _PER_THREAD_STREAM and threading.get_ident()
+        if last is not None and last != turn:
+            self.device.synchronize()
+        return turn
 
     # Launches
 
@@ -168,7 +165,7 @@ class Launcher(Backend):
                 )
         self.submit(launch, launch.arguments(addresses, scalars), arrays)
 
-    def submit(self, launch: Launch, arguments: bytes, arrays: object) -> None:
+    def submit(self, launch: Launch, arguments: bytes, arrays: Sequence[object]) -> None:
         """Launch with checked arguments, which point into `arrays`."""
         if not launch.blocks:
             return
@@ -212,7 +209,9 @@ class Launcher(Backend):
         recording = Recording([], [])
         with self._recording_to(recording):
             for call in calls:
-                getattr(self, call.kernel)(*call.args, out=call.out)
+                narrowed = call.what if isinstance(call, NarrowedCall) else ""
+                with self.complaints.of_overflow(narrowed) if narrowed else nullcontext():
+                    getattr(self, call.kernel)(*call.args, out=call.out)
         self.device.synchronize()  # a replay may come on another stream
         try:
             start = self.device.capture(recording.commands)

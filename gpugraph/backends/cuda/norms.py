@@ -261,8 +261,16 @@ class CudaNorms(Launcher, Norms):
     ) -> tuple[Array, Array]:
         loss = self.empty((*x.shape[:-1], 1), x.dtype)
         statistics = self.empty((*x.shape[:-1], 2), FLOAT32)
-        arrays = [self.packed(x), self.packed(label), None, statistics, loss, self.complaint]
-        self.run(self._cross_entropy(x, label, False), arrays, [self.subject(what), ignore_index])
+        arrays = [
+            self.packed(x),
+            self.packed(label),
+            None,
+            statistics,
+            loss,
+            self.complaints.mailbox,
+        ]
+        scalars = [self.complaints.of_index(what), ignore_index]
+        self.run(self._cross_entropy(x, label, False), arrays, scalars)
         return loss, statistics
 
     def cross_entropy_grad(

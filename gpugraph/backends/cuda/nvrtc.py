@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from gpugraph.backends.cuda import cache as disk
-from gpugraph.backends.cuda.kernel import Kernel
+from gpugraph.backends.cuda.kernel import CompilerError, Kernel
 from gpugraph.errors import DeviceError
 
 INSTALL = (
@@ -16,6 +16,12 @@ INSTALL = (
 )
 # No fast math, and denormals are kept, as in NumPy. For contraction see `mad` in intrinsics.cuh.
 _OPTIONS = ("--std=c++17", "--fmad=false", "--device-as-default-execution-space")
+#: Tegra's chips, whose machine code runs on no other.
+_TEGRA = frozenset({53, 62, 72, 87, 101, 110})
+_USE_CUDA_12 = (
+    "Use an older CUDA: install the cuda12 extra, and run `pip uninstall nvidia-cuda-nvrtc`, since "
+    "that one is CUDA 13's and is found first."
+)
 
 
 class Compiled(NamedTuple):
@@ -50,13 +56,23 @@ def version() -> tuple[int, int]:
 def target_for(capability: int) -> int:
     """The newest target whose machine code runs on a GPU of this capability, such as 86."""
     (known,) = _call("nvrtcGetSupportedArchs")
-    if usable := [n for n in known if n // 10 == capability // 10 and n <= capability]:
-        return int(max(usable))
+    earlier = set(range(capability - capability % 10, capability)) - _TEGRA
+    if usable := {capability, *earlier}.intersection(known):
+        return max(usable)
     major, minor = version()
-    cure = "an older CUDA, such as the cuda12 extra" if capability < min(known) else "a newer CUDA"
+    cure = _USE_CUDA_12 if major > 12 else "Use an older CUDA."
     raise DeviceError(
-        f"NVRTC {major}.{minor} cannot compile for this GPU (sm_{capability}). Use {cure}."
+        f"NVRTC {major}.{minor} cannot compile for this GPU (sm_{capability}). "
+        + (cure if capability < min(known) else "Use a newer CUDA.")
     )
+
+
+def check_driver(driver_major: int) -> None:
+    """A driver refuses the machine code of a later major release."""
+    if (major := version()[0]) > driver_major:
+        raise DeviceError(
+            f"NVRTC {major} is too new for a CUDA {driver_major} driver. {_USE_CUDA_12}"
+        )
 
 
 def _output(program: Any, what: str) -> bytes:
@@ -76,7 +92,7 @@ def compile_kernel(kernel: Kernel, target: int, *extra_options: str) -> Compiled
         )
         log = _output(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
         if status:
-            raise DeviceError(f"NVRTC could not compile {kernel} for sm_{target}:\n{log}")
+            raise CompilerError(f"NVRTC could not compile {kernel} for sm_{target}:\n{log}")
         return Compiled(_output(program, "CUBIN"), _output(program, "PTX").decode(), log)
     finally:
         _call("nvrtcDestroyProgram", program)

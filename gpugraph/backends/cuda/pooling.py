@@ -71,7 +71,9 @@ def _run(
         out = _images(gpu, x, window.positions(x.shape[2:]), x.dtype)
     second = placed(x if other is None else other)
     launch = gpu.planned(_plan, gpu, mode, placed(x), second, placed(out), window, exclusive)
-    gpu.run(launch, [x, other, out, None] if mode == "WINNERS" else [x, other, winners, out])
+    complaint, what = gpu.complaints.thread.overflow
+    results = (out, None) if mode == "WINNERS" else (winners, out)
+    gpu.run(launch, [x, other, *results, complaint], [what])
     return out
 
 

@@ -16,6 +16,7 @@ from __future__ import annotations
 import hashlib
 import warnings
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple, cast
@@ -26,7 +27,7 @@ from numpy.typing import NDArray
 from gpugraph.backends.base import Array
 from gpugraph.backends.cuda import cache as disk
 from gpugraph.backends.cuda.device import Device, OutOfMemoryError
-from gpugraph.backends.cuda.kernel import source_folder
+from gpugraph.backends.cuda.kernel import CompilerError, source_folder
 from gpugraph.backends.cuda.launcher import Launcher
 from gpugraph.backends.layout import DType, Layout, Shape, dense
 from gpugraph.errors import DeviceError, PerformanceWarning
@@ -135,39 +136,47 @@ class Variant:
         gpu.verdicts[self, key] = not fault
         return not fault
 
-    def fault(self, gpu: Launcher, key: Key, afresh: bool = False) -> str:
+    def fault(self, gpu: Launcher, key: Key) -> str:
         """What is wrong with the variant, or nothing. The answer is kept on disk."""
         if gpu.device.identity is None:
             return ""
-        return self._stored(gpu, key, lambda: self._try(gpu, key), afresh)
+        with suppress(KeyError):
+            return disk.read("verdict", self._inputs(gpu.device.identity, key)).decode()
+        self.check_reference(gpu, key)
+        return self.judge(gpu, key)
 
-    def condemn(self, gpu: Launcher, key: Key, fault: str) -> None:
-        """Record a fault that its trial did not live to report."""
-        self._stored(gpu, key, lambda: fault, afresh=True)
+    def check_reference(self, gpu: Launcher, key: Key) -> None:
+        """This goes first, so that no earlier failure of the device is blamed on the variant."""
+        if fault := self._run(gpu, key, allowed=False):
+            raise DeviceError(
+                f"GPU {gpu.device.id} computes wrong results: the reference kernel for the "
+                f"{self.label(key)} differs from NumPy ({fault}). {_REPORT}"
+            )
 
-    def _stored(self, gpu: Launcher, key: Key, find: Callable[[], str], afresh: bool) -> str:
-        inputs = [str(gpu.device.identity), source_hash(), self.label(key)]
-        return disk.fetch("verdict", inputs, lambda: find().encode(), afresh).decode()
+    def judge(self, gpu: Launcher, key: Key) -> str:
+        """Try the variant afresh."""
+        try:
+            fault = self._run(gpu, key, allowed=True)
+        except OutOfMemoryError:
+            raise
+        except CompilerError as error:
+            return str(error)  # not remembered: a full disk or a signal may have caused it
+        except DeviceError as error:
+            fault = str(error)
+        self.remember(gpu.device.identity, key, fault)
+        return fault
 
-    def _try(self, gpu: Launcher, key: Key) -> str:
-        with gpu.device.uncounted():
-            # This goes first, so that no earlier failure of the device is blamed on the variant.
-            if fault := self._run(gpu, key, allowed=False):
-                raise DeviceError(
-                    f"GPU {gpu.device.id} computes wrong results: the reference kernel for the "
-                    f"{self.label(key)} differs from NumPy ({fault}). {_REPORT}"
-                )
-            try:
-                return self._run(gpu, key, allowed=True)
-            except OutOfMemoryError:
-                raise
-            except DeviceError as error:
-                return str(error)
+    def remember(self, identity: str | None, key: Key, fault: str) -> None:
+        disk.write("verdict", self._inputs(identity, key), fault.encode())
+
+    def _inputs(self, identity: str | None, key: Key) -> list[str]:
+        return [str(identity), source_hash(), self.label(key)]
 
     def _run(self, gpu: Launcher, key: Key, allowed: bool) -> str:
         scratch = type(gpu)(cast(Device, _Poisoning(gpu.device)))
         scratch.on_trial, scratch.verdicts[self, key] = True, allowed
-        faults = [_mismatch(scratch, outcome) for outcome in self._trial(scratch, *key)]
+        with gpu.device.uncounted():
+            faults = [_mismatch(scratch, outcome) for outcome in self._trial(scratch, *key)]
         return next(filter(None, faults), "")
 
 

@@ -13,19 +13,20 @@ import re
 import subprocess
 import sys
 import tempfile
-from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 
 import cupy
 import numpy as np
 import pytest
+from cuda.bindings import __version__ as bindings_version
 from cuda.bindings import driver as bindings
 
-from gpugraph.backends.cuda import cupy_device, nccl, nvrtc
+from gpugraph.backends.cuda import cublas, cupy_device, nccl, nvrtc
 from gpugraph.backends.cuda.backend import CudaBackend
 from gpugraph.backends.cuda.device import Command, OutOfMemoryError
 from gpugraph.backends.cuda.emulator import compiler
+from gpugraph.backends.cuda.emulator.runtime import EmulatedRuntime
 from gpugraph.backends.cuda.kernel import Kernel
 from gpugraph.backends.layout import dense
 from gpugraph.errors import DeviceError
@@ -85,20 +86,21 @@ def replace(module, **answers):
 def pointer(size):
     if size >= FULL:
         raise cuda.memory.OutOfMemoryError(size, 0)
-    return cuda.MemoryPointer(cuda.UnownedMemory(ADDRESS, size, None, 0), 0)
+    return cuda.MemoryPointer(cuda.UnownedMemory(ADDRESS, size, None, 1), 0)
 
 
 def array(*shape):
     return cupy.ndarray(shape, FLOAT, pointer(4 * int(np.prod(shape))))
 
 
+runtime = EmulatedRuntime()
 launches, copies, state = [], [], SimpleNamespace(status=0, refusals=[])
 
 
 def count():
     if state.status:
         raise cuda.runtime.CUDARuntimeError(state.status)
-    return 1
+    return 2
 
 
 def load(self, cubin):
@@ -134,21 +136,24 @@ def plant_answers():
         cuda.runtime,
         driverGetVersion=13000,
         getDeviceCount=count,
-        getDevice=0,
-        setDevice=None,
+        getDevice=runtime.current,
+        setDevice=lambda device: runtime.choose(device),
         deviceGetPCIBusId="0000:01:00.0",
         getDeviceProperties={**card, "totalGlobalMem": 2**33, "multiProcessorCount": 8},
         deviceSynchronize=None,
         streamSynchronize=None,
         memGetInfo=(2**20, 2**33),
         memcpyAsync=lambda dst, src, size, kind, stream: copies.append((dst, src, size)),
-        pointerGetAttributes=cuda.runtime.PointerAttributes(0, ADDRESS, 0, 2),
+        pointerGetAttributes=cuda.runtime.PointerAttributes(1, ADDRESS, 0, 2),
     )
     replace(cuda.driver, launchKernel=note_launch, funcSetAttribute=None)
-    replace(bindings, cuLaunchKernelEx=note_early_launch)
+    replace(
+        bindings,
+        cuLaunchKernelEx=note_early_launch,
+        cuDevicePrimaryCtxGetState=lambda dev: (bindings.CUresult(0), 0, int(runtime.is_open(dev))),
+    )
     replace(
         cuda,
-        Device=nullcontext(),
         Event=event,
         Stream=stream,
         Module=instance(cuda.Module, load=load, get_function=instance(cuda.Function, ptr=11)),
@@ -156,9 +161,10 @@ def plant_answers():
         alloc_pinned_memory=lambda size: bytearray(size),
         get_current_stream=stream,
         get_elapsed_time=2.0,
+        get_cublas_handle=5,
     )
     pool = instance(cuda.MemoryPool, free_all_blocks=None, used_bytes=2**21)
-    replace(cupy, get_default_memory_pool=pool, from_dlpack=lambda array: array.own, matmul=None)
+    replace(cupy, get_default_memory_pool=pool, from_dlpack=lambda array: array.own)
     nvrtc.target_for, nvrtc.version, nvrtc.cubin = lambda n: n, lambda: (13, 0), lambda *_: b""
 
 
@@ -167,7 +173,7 @@ def use_memory(device):
     assert device.view(x, dense((2,), FLOAT)._replace(offset=8)).data.ptr == ADDRESS + 8
     with pytest.raises(OutOfMemoryError, match="arrays hold 2 MiB, and 1 of 8,192 MiB"):
         device.allocate(dense((1,), FLOAT), FULL)
-    host = cupy_device.pinned_empty(x.shape, FLOAT)
+    host = device.pinned(x.shape, FLOAT)
     device.upload(host[:3], x)
     device.upload(host, x)
     device.download(x, host)
@@ -184,7 +190,7 @@ def use_foreign_arrays(device):
     x = array(2, 3)
     interface = {"shape": (2, 3), "typestr": "<f4", "data": (ADDRESS, False), "stream": 1}
     described = SimpleNamespace(__cuda_array_interface__=interface)
-    for foreign in (x, described, SimpleNamespace(__dlpack_device__=lambda: (2, 0), own=x)):
+    for foreign in (x, described, SimpleNamespace(__dlpack_device__=lambda: (2, 1), own=x)):
         assert device.share(foreign).data.ptr == ADDRESS
     assert cupy_device.foreign_to_host(x.T).shape == (3, 2)
     # CuPy's own allocator asks the driver for the current device, even for no bytes.
@@ -204,7 +210,25 @@ def use_kernels(device):
     device.capture([])()
     assert launches == [(11, 5, 64, 65536, b"8 bytes.")] * 4
     assert device.time(device.synchronize) == 0.002
-    assert device.library_matmul(array(2, 2), array(2, 2), array(2, 2))
+
+
+def use_cublas(device):
+    major, calls = bindings_version.partition(".")[0], []
+    cuda.cublas = library = wrapper("cupy_backends.cuda.libs.cublas", f"libcublas.so.{major}")
+    replace(library, getMathMode=0, setMathMode=None, gemmEx=lambda **given: calls.append(given))
+    for tf32 in (False, True):
+        assert device.library_matmul(array(2, 3), array(4, 3).T, array(2, 4), tf32)
+    names = "transa", "transb", "m", "n", "k", "lda", "ldb", "ldc"
+    expected = [library.CUBLAS_OP_T, library.CUBLAS_OP_N, 4, 2, 3, 3, 3, 4]
+    assert [calls[0][name] for name in names] == expected
+    assert [call["computeType"] for call in calls] == [
+        library.CUBLAS_COMPUTE_32F,
+        library.CUBLAS_COMPUTE_32F_FAST_TF32,
+    ]
+    assert cublas._IN_FLOAT64 == library.CUBLAS_COMPUTE_64F
+    assert calls[0]["algo"] == library.CUBLAS_GEMM_DEFAULT
+    types = {f"float{n}": getattr(cuda.runtime, f"CUDA_R_{n}F") for n in (16, 32, 64)}
+    assert types == cublas._DATA_TYPES
 
 
 def load_on_a_full_device(device):
@@ -220,19 +244,19 @@ def load_on_a_full_device(device):
     assert caught.type is DeviceError
 
 
-def nccl_wrapper():
-    """CuPy's own, linked to an empty library in place of NCCL, since none of that is called."""
+def wrapper(module, library):
+    """CuPy's own, linked to an empty library, since none of that is called."""
     with tempfile.TemporaryDirectory() as folder:
-        path = f"{folder}/libnccl.so.2"
-        options = "-shared", "-Wl,-soname,libnccl.so.2", "-x", "c++", os.devnull, "-o", path
+        path = f"{folder}/{library}"
+        options = "-shared", f"-Wl,-soname,{library}", "-x", "c++", os.devnull, "-o", path
         subprocess.run([*compiler.find().command, *options], check=True)
         ctypes.CDLL(path)
     sys.setdlopenflags(os.RTLD_LAZY)
-    return importlib.import_module("cupy.cuda.nccl")
+    return importlib.import_module(module)
 
 
 def use_nccl(device):
-    library, calls = nccl_wrapper(), []
+    library, calls = wrapper("cupy.cuda.nccl", "libnccl.so.2"), []
     assert {name: getattr(library, f"NCCL_{name.upper()}") for name in nccl.TYPES} == nccl.TYPES
     assert {n: getattr(library, f"NCCL_{n.upper()}") for n in nccl.REDUCTIONS} == nccl.REDUCTIONS
 
@@ -262,13 +286,15 @@ def use_nccl(device):
 
 def use_everything():
     assert cupy_device.cupy_version() == cupy.__version__
-    assert list(cupy_device.device_names()) == ["0: Card, sm_90, 8 GiB"]
-    device = cupy_device.CupyDevice(0)
+    assert list(cupy_device.device_names()) == [f"{n}: Card, sm_90, 8 GiB" for n in (0, 1)]
+    device = cupy_device.CupyDevice(1)
     use_memory(device)
     use_foreign_arrays(device)
     use_kernels(device)
     load_on_a_full_device(device)
     use_nccl(device)
+    use_cublas(device)
+    assert runtime.opened == {1}
     state.status = 35
     with pytest.raises(DeviceError, match="too old"):
         cupy_device.count_devices()

@@ -37,6 +37,7 @@ def check_builds(kernels, target):
         assert re.findall(r"\.param .*\[(\d+)\]", parameters) == [str(kernel.signature.size)]
         if target >= 90:
             assert re.search(r"griddepcontrol\.wait|\b(ld|st)\.(?!param)", built.ptx)[0][0] == "g"
+            assert re.findall(r"griddepcontrol\.(\w+)", built.ptx) == ["wait", "launch_dependents"]
         static = sum(map(int, re.findall(r"(\d+) bytes smem", built.log)))
         assert static <= 48 * 1024
         assert static + kernel.shared_bytes <= TARGETS[target] * 1024
@@ -167,6 +168,12 @@ def test_the_target_follows_the_gpu():
         nvrtc.target_for(35)
     with pytest.raises(DeviceError, match=r"sm_990.*newer CUDA"):
         nvrtc.target_for(990)
+
+
+def test_no_target_is_borrowed_from_a_tegra_chip(monkeypatch):
+    known = [50, 52, 53, 60, 61, 62, 70, 72, 75, 80, 86, 87, 89, 90, 100, 101, 120]  # NVRTC 12.8
+    monkeypatch.setattr(nvrtc, "_call", lambda name: [known])
+    assert [nvrtc.target_for(n) for n in (87, 88, 101, 103, 121)] == [87, 86, 101, 100, 120]
 
 
 def test_machine_code_is_cached_by_source_and_target(monkeypatch, tmp_path):

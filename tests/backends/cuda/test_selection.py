@@ -97,8 +97,9 @@ class Bench(EmulatedDevice):
         self.synchronize()
         return self.clock - start
 
-    def library_matmul(self, a, b, out):
+    def library_matmul(self, a, b, out, tf32):
         if self.library is not None:
+            self.tf32 = tf32
             self.synchronize()
             out.host_view()[...] = self.library(a.host_view(), b.host_view())
             self.launched.append("library")
@@ -211,6 +212,17 @@ class TestLibrary:
         assert square(Bench(name)) != "library"
         assert square(Bench(f"fast {name}", lambda kernel: 0.1, np.matmul)) != "library"
 
+    def test_it_follows_the_tf32_switch(self, name):
+        device = Bench(name, library=np.matmul)
+        for tf32 in (True, False):
+            gg.set_tf32(tf32)
+            assert (square(device), device.tf32) == ("library", tf32)
+
+    def test_one_that_finds_no_room_is_not_disabled(self, name):
+        with pytest.raises(gg.errors.DeviceError, match="no room"):
+            matmul.CUBLAS.passes(CudaBackend(Bench(name)), "float32")
+        assert matmul.CUBLAS.passes(CudaBackend(Bench(name, library=np.matmul)), "float32")
+
     def test_never_in_a_plan_or_a_deterministic_run(self, name):
         device = Bench(name, library=np.matmul)
         square(device, planned=True)
@@ -233,20 +245,20 @@ class TestLibrary:
         monkeypatch.setattr(matmul, "LARGE", 2**23)
         gpu = CudaBackend(Bench(name, library=careless_when_large))
         with pytest.warns(PerformanceWarning, match="cuBLAS product .* fails its self-check"):
-            assert not matmul.CUBLAS.passes(gpu, FLOAT)
+            assert not matmul.CUBLAS.passes(gpu, "float32")
 
     @pytest.mark.parametrize(
         ("library", "passed", "line"),
         [
-            (np.matmul, True, "ok in 3 of 3 cases"),
-            (lambda a, b: a.astype(HALF).astype(DOUBLE) @ b, False, "ok in 1 of 3 cases"),
-            (None, True, "not used, since it needs cuBLAS, with CUPY_TF32 unset"),
+            (np.matmul, True, "ok in 4 of 4 cases"),
+            (lambda a, b: a.astype(HALF).astype(DOUBLE) @ b, False, "ok in 2 of 4 cases"),
+            (None, True, "not used, since it needs cuBLAS"),
         ],
         ids=["right", "rounding", "absent"],
     )
     def test_the_doctor_tries_it(self, name, monkeypatch, library, passed, line):
         def in_this_process(module, function, *args, seconds):
-            return list(checkup.try_examples(*args)), ""
+            return list(getattr(checkup, function)(*args)), ""
 
         gpu = CudaBackend(Bench(name, library=library))
         monkeypatch.setattr(cuda, "open_backend", lambda number: gpu)

@@ -1,7 +1,10 @@
 """A fast variant that computes wrongly must be found, disabled and remembered."""
 
+import json
+import signal
 import subprocess
 import warnings
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -125,6 +128,8 @@ def test_a_variant_that_cannot_run_is_disabled(device, monkeypatch, rng):
     intercept(monkeypatch, device, edited("transpose", "__syncthreads();", "nonsense;"))
     with pytest.warns(PerformanceWarning, match="(?s)tiled transpose.*nonsense"):
         transpose(CudaBackend(device), rng)
+    monkeypatch.setattr(device, "launch", type(device).launch.__get__(device))
+    assert trials.transpose.passes(CudaBackend(device), FLOAT), "a failed build is no verdict"
 
 
 def test_what_the_reference_left_in_memory_does_not_pass_for_a_result(device, monkeypatch):
@@ -156,7 +161,7 @@ def test_a_verdict_lasts_until_the_gpu_or_the_source_changes(device, monkeypatch
 
 
 def test_a_failure_is_remembered_and_warns_once_in_each_process(device, monkeypatch, rng):
-    trials.transpose.condemn(CudaBackend(device), (FLOAT,), "it broke")
+    trials.transpose.remember(device.identity, (FLOAT,), "it broke")
     seen = intercept(monkeypatch, device, lambda kernel: kernel)
     gpu = CudaBackend(device)
     with warnings.catch_warnings(record=True) as caught:
@@ -180,16 +185,32 @@ def test_a_full_device_is_no_verdict(device, monkeypatch):
     assert trials.transpose.passes(CudaBackend(device), FLOAT)
 
 
-def test_the_checkup_outlives_a_variant_that_kills_its_process(device, monkeypatch):
-    run, commands = subprocess.run, []
+ON_TRIAL = b'= ["on trial", ""]\n'
 
-    def first_dies(command, **options):
-        commands.append(command)
-        dying = [command[0], "-c", "import os; os._exit(70)"]
-        return run(dying if len(commands) == 1 else command, **options)
 
-    monkeypatch.setattr(checkup.subprocess, "run", first_dies)
+@pytest.mark.parametrize(
+    ("status", "said", "is_blamed"),
+    [
+        (-signal.SIGSEGV, ON_TRIAL, True),
+        (1, b"", False),
+        (1, ON_TRIAL + b'= ["out of memory", ""]\n', False),
+        (-signal.SIGKILL, ON_TRIAL, False),
+    ],
+    ids=["in the variant", "before it", "on a full card", "killed"],
+)
+def test_a_death_disables_a_variant_only_if_that_caused_it(
+    device, monkeypatch, status, said, is_blamed
+):
+    def child(command, **options):
+        function, arguments = command[2], json.loads(command[3])
+        if "try_examples" in function and 0 in arguments[-1]:
+            return subprocess.CompletedProcess(command, status, said, b"")
+        work = checkup.survey if "survey" in function else checkup.try_examples
+        lines = [f"= {json.dumps(item)}\n" for item in work(*arguments)]
+        return subprocess.CompletedProcess(command, 0, "".join(lines).encode(), b"")
+
+    monkeypatch.setattr(checkup, "subprocess", SimpleNamespace(run=child))
     died, passed = checkup.examine(0, [trials.transpose.name], most=2)
     assert (died.case, passed.fault) == ("tiled transpose (float32)", "")
-    with pytest.warns(PerformanceWarning, match="its process ended with status 70"):
-        assert not trials.transpose.passes(CudaBackend(device), FLOAT)
+    assert "its process" in died.fault
+    assert trials.transpose.fault(CudaBackend(device), (FLOAT,)) == died.fault * is_blamed

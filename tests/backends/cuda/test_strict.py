@@ -49,6 +49,26 @@ def test_streams_are_ordered_only_by_events(strict, joined):
     assert outcomes(attempt) == ({True} if joined else {True, False})
 
 
+def test_turns_on_two_streams_do_not_overlap(strict):
+    other, source, x = (
+        strict.device.new_stream(),
+        strict.from_host(VALUES),
+        strict.from_host(VALUES),
+    )
+
+    def attempt():
+        strict.fill(0, out=x)
+        turn = strict.take_turn(None)
+        with strict.device.counting() as counts:
+            assert (strict.take_turn(turn), counts.synchronizations) == (turn, 0)
+        with other:
+            strict.take_turn(turn)
+            result = strict.to_host(strict.copy(source, out=x))
+        return np.minimum(result, strict.to_host(x))
+
+    assert outcomes(attempt) == {True}
+
+
 def test_memory_freed_under_another_stream_is_poisoned(strict):
     device, other = strict.device, strict.device.new_stream()
 

@@ -182,6 +182,9 @@ def between_products(gpu, dtype):
     wide = gpu.empty((2, 16, 64, 64), FLOAT, CHANNELS_LAST)
     x = gpu.fused([wide], Formula.single(f"to_{name_of(dtype)}", 1))
     gpu.fused([x, 0], chain(["to_float32", "relu", f"to_{name_of(dtype)}"]))
+    if dtype == HALF:
+        with gpu.complaints.of_overflow("an input"):
+            gpu.fused([wide], Formula.single("to_float16", 1), out=x)
     gpu.max_pool(x, HALVING)
     gpu.avg_pool(x, HALVING, True)
     gpu.avg_pool(x, Window((64, 64)), True)

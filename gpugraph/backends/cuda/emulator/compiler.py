@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gpugraph.backends.cuda import cache as disk
-from gpugraph.backends.cuda.kernel import Kernel
+from gpugraph.backends.cuda.kernel import CompilerError, Kernel
 from gpugraph.errors import DeviceError
 
 _HERE = Path(__file__).parent
@@ -96,7 +96,7 @@ def _library(
             command = [*compiler.command, *flags, f"-I{_HERE}", *words]
             done = subprocess.run(command, input=source, capture_output=True, encoding="utf-8")
             if done.returncode:
-                raise DeviceError(f"{compiler.version} could not compile {name}:\n{done.stderr}")
+                raise CompilerError(f"{compiler.version} could not compile {name}:\n{done.stderr}")
 
         def build() -> bytes:
             if instruments:
@@ -114,7 +114,7 @@ def _library(
         try:
             return ctypes.CDLL(str(path))
         except OSError as error:
-            raise DeviceError(
+            raise CompilerError(
                 f"The emulator cannot load what it built ({error}). Set TMPDIR to a folder from "
                 "which programs may run."
             ) from error

@@ -8,7 +8,7 @@ import re
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any
@@ -22,6 +22,7 @@ from gpugraph.backends.cuda.emulator import compiler
 from gpugraph.backends.cuda.emulator.array import EmulatedArray
 from gpugraph.backends.cuda.emulator.memory import Directory, Memory, Span, poison
 from gpugraph.backends.cuda.emulator.nccl import EmulatedNccl
+from gpugraph.backends.cuda.emulator.runtime import EmulatedRuntime
 from gpugraph.backends.cuda.emulator.streams import Event, Stream, Timeline, running
 from gpugraph.backends.cuda.kernel import Kernel
 from gpugraph.backends.layout import DType, Layout, Shape, byte_size, dense
@@ -66,6 +67,7 @@ class Counts:
 
 
 class EmulatedDevice(Device):
+    runtime = EmulatedRuntime()
     array_type = EmulatedArray
     processors = 4
     #: The bytes of memory that the device has, which a test may lower.
@@ -88,7 +90,8 @@ class EmulatedDevice(Device):
 
     def _open(self) -> None:
         fork_guard.start()
-        self.identity = f"{type(self).__name__}, {compiler.find().version}"
+        with self.active():
+            self.identity = f"{type(self).__name__}, {compiler.find().version}"
 
     @contextmanager
     def counting(self) -> Iterator[Counts]:
@@ -109,7 +112,7 @@ class EmulatedDevice(Device):
 
     def active(self) -> AbstractContextManager[None]:
         fork_guard.check()
-        return nullcontext()
+        return self.made_current()
 
     def current_stream(self) -> Stream:
         fork_guard.check()
