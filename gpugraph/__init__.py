@@ -9,6 +9,7 @@ from gpugraph._porting import install_as_paddle
 from gpugraph.backends.cpu import set_num_threads
 from gpugraph.backends.precision import set_deterministic, set_tf32
 from gpugraph.batch import batch
+from gpugraph.compiled import compile
 from gpugraph.core.modes import guard, no_grad
 from gpugraph.core.places import CPUPlace, CUDAPinnedPlace, CUDAPlace
 from gpugraph.core.random import seed
@@ -20,7 +21,6 @@ from gpugraph.fluid.dygraph.layers import Layer
 from gpugraph.formats.programs import load_program
 from gpugraph.graph.fold import fuse_bn
 from gpugraph.graph.program import Program
-from gpugraph.inference import compile
 from gpugraph.weights import load_weights, read_weights
 
 if _typing.TYPE_CHECKING:

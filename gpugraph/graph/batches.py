@@ -135,7 +135,7 @@ def _probe(
             continue
         try:
             with switched(place=place, tracer=None):
-                run_op(op, values)
+                run_op(replace(op, type="assign", attrs={}) if op.type == "check" else op, values)
             probe.shapes.update((name, values[name]._shape) for name in op.output_arg_names)
         except UnknownValueError:
             probe.complete = False

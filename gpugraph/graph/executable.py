@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Sequence
 
 from gpugraph.backends.base import Array
 from gpugraph.backends.layout import DType
+from gpugraph.backends.locks import fork_safe_lock
 from gpugraph.core.dtypes import FLOAT32
 from gpugraph.core.lod import lod_of, with_lod
 from gpugraph.core.modes import switched
@@ -89,10 +89,10 @@ class Executable:
         self._outputs = [arrays[x] for x in outputs]
         self._lods = [(i, lod_of(x)) for i, x in enumerate(fetched) if lod_of(x)]
         # Random numbers are drawn outside the plan, whose arguments are fixed.
-        self._draws = [(arrays[x], x.args[0]) for x in values if x.kernel == RANDOM]
+        self.draws = [(arrays[x], x.args[0]) for x in values if x.kernel == RANDOM]
         self._replay: Callable[[], None] | None = None
         self._profiled_steps: list[Callable[[], None]] = []
-        self._lock = threading.Lock()
+        self._lock = fork_safe_lock()
 
     def __call__(self, feeds: Sequence[Array]) -> list[Tensor]:
         """New tensors, which the next call leaves alone."""
@@ -100,7 +100,7 @@ class Executable:
         with self._lock:
             for array, feed in zip(self._inputs, feeds, strict=True):
                 backend.copy(feed, out=array)
-            for array, seed in self._draws:
+            for array, seed in self.draws:
                 backend.copy(self._place._draw(array.shape, seed), out=array)
             if profiling.current is not None:
                 profiling.current.replay(self._place, self.arena.calls, self._profiled_steps)

@@ -9,7 +9,9 @@ from __future__ import annotations
 
 import numbers
 import operator
+import sys
 from collections.abc import Callable, Iterator, Mapping
+from types import FrameType
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -181,9 +183,22 @@ class Size:
         return format(self)
 
     def __format__(self, spec: str) -> str:
-        # Printing a shape should not bake it in, though the text could also steer the code.
+        # Printing a shape should not bake it in, but other text may steer the code, as a key does.
         self.listener.note_text()
-        return format(self.value, spec)
+        return format(self.value if _is_printing() else int(self), spec)
+
+
+_PRINTING = frozenset({"print", "write", "log", "debug", "info", "warn", "warning"})
+
+
+def _is_printing() -> bool:
+    """Whether one of the functions that run inside the innermost layer prints or logs."""
+    frame: FrameType | None = sys._getframe(2)
+    while frame and not frame.f_globals.get("__name__", "").startswith("gpugraph.fluid.dygraph."):
+        if not _PRINTING.isdisjoint(frame.f_code.co_names):
+            return True
+        frame = frame.f_back
+    return False
 
 
 #: The most operations in an expression; a longer one is baked.

@@ -13,8 +13,10 @@ import numpy as np
 from gpugraph.core.lines import Line, user_line
 from gpugraph.core.lod import lod_of
 from gpugraph.core.modes import state, switched
+from gpugraph.core.places import Place
 from gpugraph.core.tensor import Tensor, wrap
 from gpugraph.errors import ArgumentError, ArgumentTypeError, TraceWarning
+from gpugraph.graph import conditions
 from gpugraph.graph.batches import probe_batch
 from gpugraph.graph.nesting import keyed_leaves, leaves, mapped
 from gpugraph.graph.program import Op, Program, Var
@@ -38,6 +40,14 @@ def _typed(value: Any, annotation: str) -> Any:
     return {"int": int, "float": float, "bool": bool, "str": str}[annotation](value)
 
 
+def returned_tensors(outputs: Any) -> list[Tensor]:
+    results = [x for x in leaves(outputs) if x is not None]
+    if not results or not all(isinstance(x, Tensor) for x in results):
+        found = ", ".join(type(x).__name__ for x in results) or "nothing"
+        raise ArgumentTypeError(f"trace: the layer must return Tensors, but returned {found}")
+    return results
+
+
 @dataclass
 class Source:
     """A tensor that became a weight, and the value that was taken from it."""
@@ -54,13 +64,20 @@ class Tracer:
         self._variables: dict[str, Var] = {}
         #: The variables that depend on the feeds or on random numbers.
         self._varying: set[str] = set()
+        #: Those of them that need more of the feeds than their shapes.
+        self._valued: set[str] = set()
         #: The others that depend on sizes, such as `zeros(x.shape)`, each with those sizes.
         self._sized: dict[str, set[tuple[Expression, int]]] = {}
         self._feeds: list[str] = []
         self._steps: list[tuple[Op, Line]] = []
         self._assumptions: dict[tuple[Expression, int], Assumption] = {}
         self._weight_names: dict[str, str] = {}
-        self._warned: set[Line] = set()
+        #: What must be true for Python to act as it did, and the lines that it acted at.
+        self._conditions: dict[str, Line] = {}
+        #: What a program cannot repeat, by line.
+        self.hazards: dict[Line, str] = {}
+        #: The first line at which Python looked at a value that shapes do not settle.
+        self.value_read: Line | None = None
         self.sources: dict[str, Source] = {}
         #: False once Python may have used a value or size in a way that the program cannot check.
         self.saw_all_uses = True
@@ -98,11 +115,8 @@ class Tracer:
         source = self.sources.get(key)
         return source is not None and source.value._host().tobytes() != tensor._host().tobytes()
 
-    def _warn_once(self, message: str) -> None:
-        line = user_line()
-        if line not in self._warned:
-            self._warned.add(line)
-            warn(line, message)
+    def _note_hazard(self, message: str) -> None:
+        self.hazards.setdefault(user_line(), message)
 
     def has_seen(self, tensor: Tensor) -> bool:
         return self._find(tensor) is not None
@@ -122,24 +136,48 @@ class Tracer:
             return list(tensor._shape)
         return [Size(n, Dim(key, axis), self) for axis, n in enumerate(tensor._shape)]
 
-    def note_read(self, tensor: Tensor) -> None:
+    def _is_fixed(self, tensor: Tensor) -> bool:
+        """Notes that Python looks at a tensor. False if its values may differ in another run."""
         key = self._find(tensor)
         if key in self._varying:
             self.saw_all_uses = False
-            self._warn_once(
-                "Python reads a traced value here, so whatever it decides or computes from the "
-                "value is fixed in the program, for every input"
-            )
-        else:
-            key = self._read(tensor)  # so that a compiled layer notices when it changes
-            for size in self._sized.get(key, ()):
-                self.assume(*size)
+            if key in self._valued:
+                self.value_read = self.value_read or user_line()
+            return False
+        # Reading it makes a compiled layer notice when it changes.
+        for size in self._sized.get(self._read(tensor), ()):
+            self.assume(*size)
+        return True
+
+    def _require(self, condition: Callable[[], Tensor], place: Place) -> None:
+        with switched(place=place, tracing=True, recording=False):
+            self._conditions[self._read(condition())] = user_line()
+
+    def truth(self, tensor: Tensor) -> bool:
+        """The truth of a tensor of one element, which the program will check."""
+        answer = bool(tensor._host().item() > 0)
+        if not self._is_fixed(tensor):
+            self._require(lambda: conditions.has_truth(tensor, answer), tensor._place)
+            self._note_hazard("the program keeps this branch, and raises when the other is due")
+        return answer
+
+    def note_read(self, tensor: Tensor) -> None:
+        if self._is_fixed(tensor):
+            return
+        if not state.tracing:
+            self._note_hazard("this block reads a traced value, and its results become constants")
+            return
+        for size in self.sizes(tensor):
+            self.assume(size.expression, size.value)
+        if 0 not in tensor._shape:
+            self._require(lambda: conditions.is_unchanged(tensor), tensor._place)
+        self._note_hazard("Python reads a traced value here, so the program raises on any other")
 
     def note_write(self, tensor: Tensor, value: Any) -> None:
         before = self._find(tensor)
         after = self._read(value) if isinstance(value, Tensor) else None
         if before in self.sources or (before is None and tensor.persistable):
-            self._warn_once(
+            self._note_hazard(
                 "a weight is overwritten here, but a program starts every run from the weights "
                 "that it was traced with"
             )
@@ -181,8 +219,11 @@ class Tracer:
         }
         op = Op(declared.type, read, written, attrs)
         made = [key for key in op.output_arg_names if key not in self.sources]
-        if "seed" in declared.attributes or self._varying.intersection(op.input_arg_names):
+        random = "seed" in declared.attributes
+        if random or self._varying.intersection(op.input_arg_names):
             self._varying.update(made)
+            if random or (op.type != "shape" and self._valued.intersection(op.input_arg_names)):
+                self._valued.update(made)
         elif behind := {(size.expression, size.value) for size in sizes}.union(
             *(self._sized.get(key, ()) for key in op.input_arg_names)
         ):
@@ -204,8 +245,9 @@ class Tracer:
             item = item if self._find(item) is None else P.identity(item)
             self._feeds.append(self._new(item))
             self._varying.add(self._feeds[-1])
+            self._valued.add(self._feeds[-1])
         elif isinstance(item, np.ndarray):
-            self._warn_once(
+            self._note_hazard(
                 "a NumPy input becomes a constant; pass it through to_variable to feed it"
             )
         return item
@@ -213,9 +255,9 @@ class Tracer:
     def _fetch(self, tensor: Tensor, taken: Container[str]) -> str:
         """A variable for this output alone, since a variable has only one name."""
         key = self._read(tensor)
-        if key in taken or key in self._feeds or key in self.sources:
+        if self._conditions or key in taken or key in self._feeds or key in self.sources:
             original, key = key, self._new(P.detach(tensor))
-            self._steps.append((Op("assign", {"X": [original]}, {"Out": [key]}), user_line()))
+            self._steps.append((conditions.checked(original, key, self._conditions), user_line()))
         return key
 
     def _names(self, given: dict[str, str], suggested: dict[str, str]) -> dict[str, str]:
@@ -238,10 +280,7 @@ class Tracer:
         feed_names: Sequence[str] | None = None,
         fetch_names: Sequence[str] | None = None,
     ) -> Program:
-        results = [x for x in leaves(outputs) if x is not None]
-        if not results or not all(isinstance(x, Tensor) for x in results):
-            found = ", ".join(type(x).__name__ for x in results) or "nothing"
-            raise ArgumentTypeError(f"trace: the layer must return Tensors, but returned {found}")
+        results = returned_tensors(outputs)
         taken: dict[str, None] = {}
         for tensor in results:
             taken[self._fetch(tensor, taken)] = None
@@ -260,9 +299,6 @@ class Tracer:
             probe.assume(assumption)
         self.baked = list(dict.fromkeys(probe.baked))
 
-        def named(slots: Any) -> dict[str, list[str]]:
-            return {slot: [names[key] for key in keys] for slot, keys in slots.items()}
-
         def described(var: Var) -> Var:
             other = probe.shapes.get(var.name, var.shape)
             shape = (
@@ -271,7 +307,7 @@ class Tracer:
             return replace(var, name=names[var.name], shape=tuple(shape))
 
         return Program._assemble(
-            [replace(op, inputs=named(op.inputs), outputs=named(op.outputs)) for op in probe.ops],
+            [op.renamed(names) for op in probe.ops],
             map(described, self._variables.values()),
             {names[key]: source.value for key, source in self.sources.items()},
             {names[key]: keys for key, (keys, _) in zip(self._feeds, fed, strict=True)},

@@ -1,18 +1,21 @@
 """Real Paddle loads what we save, and computes our results."""
 
 import os
+import re
 import subprocess
+import warnings
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import gpugraph as gg
-from gpugraph.fluid import layers as L
+from gpugraph.errors import TraceWarning
 from gpugraph.fluid.dygraph import jit
 from gpugraph.formats.programs import load_program
+from tests.files.baked_cases import CASES as BAKED
 from tests.files.saved_cases import SAMPLES, classifier, is_refused, results, save_quietly, traced
-from tests.support import Net, assert_close, normal
+from tests.support import assert_close, normal
 
 pytestmark = pytest.mark.slow
 
@@ -57,7 +60,7 @@ class Batch:
             error = folder / "error.txt"
             if error.exists() or expected is None:
                 cause = error.read_text() if error.exists() else "it ran"
-                if expected is not None or "reshape" not in cause.lower():
+                if expected is not None or not re.search("reshape|broadcast", cause, re.I):
                     found[name] = cause
                 continue
             try:
@@ -85,11 +88,14 @@ def add_layers(batch):
         jit.save(net, batch.expect("jit.save", layer.program, [x], eager), [example])
 
 
-def add_baked_size(batch):
-    net = Net(lambda net, x: L.reduce_sum(x, 1) / float(x.shape[1]))
-    program = gg.trace(net, gg.to_variable(normal(2, 4)))[1]
-    batch.add("at the baked size", program, [normal(3, 4)])
-    program.save(batch.expect("at another size", program, [normal(4, 3)], None) / batch.file)
+def add_baked_sizes(batch):
+    for name, case in BAKED.items():
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", TraceWarning)
+            program = case.program()
+        for i, x in enumerate([*case.good, *case.bad]):
+            expected = [case.expected(x)] if i < len(case.good) else None
+            program.save(batch.expect(f"{name} {i}", program, [x], expected) / batch.file)
 
 
 @pytest.mark.parametrize("version", TARGETS)
@@ -100,7 +106,7 @@ def test_paddle_gives_our_results(on_cpu, tmp_path, version):
         if (sample.name, batch.how) != ("pool2d with empty windows", "predictor"):
             batch.add(sample.name, traced(sample), sample.arrays(batch=5))
     add_layers(batch)
-    add_baked_size(batch)
+    add_baked_sizes(batch)
     for name in ("v18_two_inputs", "v26_resnet", "v33_resnet"):
         program, feeds = load_program(GOLDEN / name), np.load(GOLDEN / f"{name}.feeds.npz")
         batch.add(name, gg.fuse_bn(program)[0], [feeds[feed] for feed in program.feed_names])

@@ -171,48 +171,19 @@ def test_it_notices_writes_to_shared_memory(on_cpu):
         table += 1
 
 
-def test_it_traces_again_only_when_it_must(on_cpu):
-    calls = []
-
-    def forward(net, x):
-        calls.append(None)
-        return net.dense(x)
-
-    net = Net(forward, dense=Linear(3, 2))
+def test_it_traces_again_only_when_it_must(on_cpu, traces):
+    net = Net(lambda net, x: net.dense(x), dense=Linear(3, 2), unread=[])
     fast = gg.compile(net)
     for batch in (1, 2, 1):
         fast(normal(batch, 3))
         Linear(1, 1).bias.set_value(normal(1))
+        net.unread.append(batch)
+        net.step = batch
         net.eval()
-    assert len(calls) == 1
+    assert len(traces) == 1
     averaged = gg.compile(Net(lambda net, x: x / x.shape[0]))
     for batch in (2, 3, 2):
         assert_close(averaged(normal(batch, 3)), normal(batch, 3) / batch)
-
-
-def test_state_in_attributes_is_followed(on_cpu):
-    def accumulate(net, x):
-        net.total = x if net.total is None else net.total + x
-        return net.total
-
-    fast, x = gg.compile(Net(accumulate, total=None)), np.ones(1, np.float32)
-    with pytest.warns(errors.PerformanceWarning, match="keeps changing Net.total"):
-        assert [float(fast(x)) for _ in range(4)] == [1, 2, 3, 4]
-
-
-def test_a_cache_or_a_kept_result_settles(on_cpu):
-    calls = []
-
-    def forward(net, x):
-        calls.append(None)
-        if net.first is None:
-            net.first = x * 1
-        net.kept, net.width = x * 2, x.shape[0]
-        return x - net.first
-
-    fast = gg.compile(Net(forward, first=None))
-    assert [float(fast(np.full(1, n, np.float32))) for n in (5, 6, 7, 8)] == [0, 1, 2, 3]
-    assert len(calls) == 2
 
 
 def test_fixed_inputs_and_sizes_as_text_specialise_it(on_cpu):

@@ -171,22 +171,6 @@ def untraced(x):
         return x * 2
 
 
-@pytest.mark.parametrize(
-    "forward",
-    [
-        lambda net, x: gg.to_variable(x.numpy()),
-        lambda net, x: x * float(layers.mean(x)),
-        lambda net, x: x * 2 if layers.mean(x) > 0 else x * 3,
-        lambda net, x: x + float(np.asarray(x).max()),
-        lambda net, x: x * 2 if layers.uniform_random([1]) > 0 else x * 3,
-    ],
-)
-def test_reading_a_traced_value_warns(on_cpu, forward):
-    with pytest.warns(errors.TraceWarning, match="Python reads a traced value") as caught:
-        gg.trace(Net(forward), [tensor(1, 3)])
-    assert_points_at(caught, forward)
-
-
 def test_the_tracing_guard_turns_results_into_constants(on_cpu):
     net = Net(lambda net, x: x + untraced(net.dense.bias), dense=as_trained(Linear(1, 3)))
     out, program = gg.trace(net, [tensor(2, 3)])

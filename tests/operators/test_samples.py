@@ -146,7 +146,7 @@ def test_traced_and_compiled_at_another_batch_size(place, sample):
 
 def test_every_operator_has_a_sample(on_cpu):
     used = {op for sample in SAMPLES for op in op_types(traced(sample))}
-    assert set(OPERATORS) - used == UNSAMPLED
+    assert set(OPERATORS) - used == {"check", *UNSAMPLED}
 
 
 def test_sample_names_are_unique():

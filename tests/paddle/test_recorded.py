@@ -36,10 +36,9 @@ def test_names_and_first_values_are_paddles(place):
         np.testing.assert_allclose(actual["percentiles"][name], percentiles, atol=0.06 * spread)
 
 
-#: Paddle 1.8.5 lacks the others, so a program with one cannot be saved for it.
-CLASSIC = [
-    OPERATORS[type] for type in OPERATORS if type not in CONTROL_OPERATORS | MODERN_OPERATORS
-]
+#: Paddle 1.8.5 lacks these.
+LATER = {"check", *CONTROL_OPERATORS, *MODERN_OPERATORS}
+CLASSIC = [OPERATORS[type] for type in OPERATORS if type not in LATER]
 
 
 @pytest.mark.parametrize("declared", CLASSIC, ids=lambda declared: declared.type)

@@ -43,6 +43,8 @@ def record(layer: Layer, inputs: Any, names: Callable[[Any, Any], tuple[Names, N
     tracer, snapshot = Tracer(), Snapshot(layer)
     outputs = tracer.call(layer, arguments)
     program = tracer.finish(arguments, outputs, *names(arguments, outputs))
+    for line, hazard in tracer.hazards.items():
+        warn(line, hazard)
     for line in tracer.baked:
         warn(
             line,

@@ -35,6 +35,8 @@ class Probe:
 
     def run(self, op: Op) -> None:
         # At other sizes, a condition may choose other shapes.
+        if op.type == "check":
+            op = Op("assign", {"X": op.input("X")}, op.outputs)
         if op.type not in CONTROL_OPERATORS and all(n in self.values for n in op.input_arg_names):
             try:
                 with switched(place=self._place, tracer=None):

@@ -10,6 +10,7 @@ import numpy as np
 from gpugraph.core.dtypes import INT64
 from gpugraph.formats.onnx.graph import Graph, Value
 from gpugraph.formats.onnx.lengths import Claim, is_fixed
+from gpugraph.formats.onnx.rules import rule
 from gpugraph.graph.sizes import Apply, Assumption, evaluate
 
 #: Each comparison as a claim on `left - right`: its sign, whether it is an equality, its answer.
@@ -42,22 +43,35 @@ def pins_a_free_length(assumption: Assumption, shapes: Mapping[str, Any]) -> boo
     )
 
 
-def checked(g: Graph, results: Sequence[Value], known: Container[Claim] = ()) -> list[Value]:
-    """The results, by way of nodes that fail unless all that was assumed, and not `known`, holds.
+def _unless(g: Graph, results: Sequence[Value], faults: Sequence[tuple[Value, str]]) -> list[Value]:
+    """The results, by way of nodes that fail if any of the faults, each with its cause, is true.
 
     ONNX has no assertion, but an index out of range is an error.
     """
-    one = None
+    if not faults:
+        return list(results)
+    one = g.constant(np.ones(1, INT64))
+    for fault, cause in faults:
+        one = g("Gather", one, g.reshape(g.cast(fault, INT64), [1]))
+        g.nodes[-1].name = f"{cause} ({one.name})"  # runtimes name the node that failed
+    return [
+        g("Reshape", x, g("Mul", g("Shape", x), one), allowzero=1, shape=x.shape) for x in results
+    ]
+
+
+def checked(g: Graph, results: Sequence[Value], known: Container[Claim] = ()) -> list[Value]:
+    """The results, by way of nodes that fail unless what was assumed beyond `known` holds."""
+    faults = []
     for claim, (answer, asker) in list(g.lengths.assumed.items()):
         if claim not in known:
             size = g.ints([g.lengths.total(claim.terms)])
             found = g("Equal" if claim.equality else "GreaterOrEqual", size, 0)
-            index = g.cast(g("Not", found) if answer else found, INT64)
-            one = g("Gather", one or g.constant(np.ones(1, INT64)), index)
-            # Runtimes name the node that failed.
-            g.nodes[-1].name = f"{asker} was exported for other sizes ({one.name})"
-    if one is None:
-        return list(results)
-    return [
-        g("Reshape", x, g("Mul", g("Shape", x), one), allowzero=1, shape=x.shape) for x in results
-    ]
+            fault = g("Not", found) if answer else found
+            faults.append((fault, f"{asker} was exported for other sizes"))
+    return _unless(g, results, faults)
+
+
+@rule("check")
+def _check(g: Graph, x: Value, conditions: Sequence[Value], *, lines: Sequence[str]) -> Value:
+    causes = (f"the trace at {line} holds for other values" for line in lines)
+    return _unless(g, [x], [*zip((g("Not", c) for c in conditions), causes, strict=True)])[0]

@@ -1,0 +1,69 @@
+"""Layers whose traces hold for some inputs only, with inputs that they hold for and others."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+import gpugraph as gg
+from gpugraph.fluid import layers as L
+from tests.support import Net, normal
+
+
+@dataclass
+class Case:
+    forward: Any
+    #: The first is traced.
+    good: list
+    bad: list
+
+    def program(self):
+        net = Net(lambda net, x: self.forward(x))
+        return gg.trace(net, [gg.to_variable(self.good[0])], ["x"])[1]
+
+    def expected(self, x):
+        return self.forward(gg.to_variable(x)).numpy()
+
+
+def shaped(forward, good, bad=()):
+    return Case(forward, [normal(*shape) for shape in good], [normal(*shape) for shape in bad])
+
+
+ONES = np.ones((2, 3), "float32")
+CASES = {
+    "both sides": shaped(
+        lambda x: x * float(x.shape[1]) + float(x.shape[2]), [(2, 4, 6), (3, 4, 6)], [(2, 6, 4)]
+    ),
+    "one side": shaped(lambda x: x / float(x.shape[2]), [(2, 4, 6), (1, 5, 6)], [(2, 6, 4)]),
+    "area": shaped(
+        lambda x: x / float(x.shape[1] * x.shape[2]), [(2, 4, 6), (2, 6, 4)], [(2, 4, 4)]
+    ),
+    "only the batch": shaped(
+        lambda x: L.reshape(L.reduce_max(x, [2, 3], keep_dim=True), [x.shape[0], -1]),
+        [(1, 3, 4, 6), (1, 3, 6, 4), (5, 3, 2, 2)],
+    ),
+    "range": shaped(lambda x: x * (2 if x.shape[0] > 1 else 3), [(2, 3), (7, 1)], [(1, 3)]),
+    "padding": shaped(
+        lambda x: x * float(-x.shape[1] % 4) + float((1 - x.shape[1]) // 8),
+        [(2, 3), (2, 7)],
+        [(2, 4), (2, 11)],
+    ),
+    "size of an unused value": shaped(
+        lambda x: x * float(L.concat([x, x], 1).shape[1]), [(2, 3), (1, 3)], [(3, 2)]
+    ),
+    "text": shaped(lambda x: x * {"3": 2, "4": 5}[f"{x.shape[1]}"], [(2, 3), (1, 3)], [(2, 4)]),
+    "true": Case(lambda x: x * (2 if L.mean(x) > 0 else 3), [ONES, ONES[:1] * 7], [-ONES]),
+    "false": Case(lambda x: x * (2 if L.reduce_sum(x) else 3), [-ONES, ONES * 0], [ONES]),
+    "two tests": Case(
+        lambda x: x * (2 if L.mean(x) > 0 and L.reduce_max(x) < 5 else 3),
+        [ONES, ONES * 4],
+        [-ONES, ONES * 6],
+    ),
+    "number": Case(lambda x: x * float(L.reduce_max(x)), [ONES, ONES[:1]], [ONES * 1.01]),
+    "array": Case(lambda x: x + gg.to_variable(x.numpy()), [ONES], [-ONES, ONES.T, ONES[:1]]),
+    "integers": Case(
+        lambda x: x * int(L.argmax(x, 1)[0]),
+        [normal(2, 3), normal(2, 3) * 2],
+        [-normal(2, 3)],
+    ),
+}
