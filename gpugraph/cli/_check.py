@@ -44,7 +44,7 @@ def _files(path: Path) -> Iterator[Path]:
         children[:] = sorted(
             c for c in children if c[0] != "." and not Path(folder, c, "pyvenv.cfg").exists()
         )
-        yield from (Path(folder, name) for name in sorted(names) if name.endswith(_SUFFIXES))
+        yield from (Path(folder, n) for n in sorted(names) if n.lower().endswith(_SUFFIXES))
 
 
 def _python_of(cell: str) -> str:
@@ -103,7 +103,7 @@ def _report(path: Path) -> list[str]:
         data = path.read_bytes()
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            notebook = path.suffix == ".ipynb"
+            notebook = path.suffix.lower() == ".ipynb"
             tree, places, skipped = _notebook(data) if notebook else (ast.parse(data), [], [])
             uses = uses_in(tree)
     except SyntaxError as error:

@@ -10,8 +10,7 @@ from gpugraph.cli._running import GivenShape, shapes_by_name
 from gpugraph.cli._terminal import byte_size, progress, say
 from gpugraph.core.display import counted
 from gpugraph.errors import ArgumentError
-from gpugraph.formats import checkpoints
-from gpugraph.formats.files import as_path, writing
+from gpugraph.formats.files import as_path, suffix_of
 from gpugraph.formats.weights import contents, write_weights
 
 EXAMPLES = """\
@@ -36,7 +35,7 @@ def _export(source: Source, destination: str, shapes: Sequence[GivenShape]) -> i
 
 
 def run(given: Source, destination: str, shapes: Sequence[GivenShape]) -> int:
-    if as_path(destination).suffix == ".onnx":
+    if suffix_of(destination) == ".onnx":
         return _export(given, destination, shapes)
     source = given.path
     if shapes or given != Source(source):
@@ -49,11 +48,7 @@ def run(given: Source, destination: str, shapes: Sequence[GivenShape]) -> int:
         arrays = found.arrays
         names = {key: name for key, name in found.names.items() if key in arrays}
         step("Writing")
-        if names and target.suffix == ".pdparams":
-            # With its name table a checkpoint still fits its optimizer's state.
-            with writing(target) as (file,):
-                checkpoints.write(file, arrays, names)
-        else:
-            write_weights(target, arrays)
+        # With its name table a checkpoint still fits its optimizer's state.
+        write_weights(target, arrays, names or None)
     say(f"Wrote {counted(len(arrays), 'tensor')} to {target} ({byte_size(target.stat().st_size)})")
     return 0

@@ -28,9 +28,9 @@ from gpugraph.cli._terminal import progress, say, table
 from gpugraph.core.modes import guard
 from gpugraph.core.places import Place
 from gpugraph.errors import ArgumentError, OutOfRangeError, ShapeError, WeightsError
-from gpugraph.formats import exporters
+from gpugraph.formats import exporters, layouts
 from gpugraph.formats.archives import located
-from gpugraph.formats.files import as_path
+from gpugraph.formats.files import suffix_of
 from gpugraph.formats.programs import ModelFiles
 from gpugraph.formats.v2 import merged
 from gpugraph.formats.weights import completed
@@ -120,7 +120,7 @@ def _fuse_model(
 ) -> None:
     if options.epsilon is not None:
         raise ArgumentError("--epsilon is for weights alone: a model states its own")
-    if as_path(destination).suffix in (*WEIGHT_SUFFIXES, ".onnx"):
+    if suffix_of(destination) in (*WEIGHT_SUFFIXES, ".onnx"):
         raise ArgumentError(f"cannot write a model as {destination}; name a folder or a .pdmodel")
     if options.inputs:
         inputs = read_inputs(options.inputs, program)
@@ -133,17 +133,21 @@ def _fuse_model(
         with guard(options.place):
             fused, report = fuse_bn(program)
         step("Writing")
-        exported = exporters.export(fused, exporters.is_modern(destination))
-        drawing = picture.saving(_drawn(program, fused, report)) if picture else nullcontext()
-        with drawing, exporters.saving(exported, destination) as written:
+        exported = exporters.export(fused, layouts.is_modern(destination))
+        changes: list[tuple[str, float]] = []
+
+        def check(model: Path, parameters: Path) -> None:
             step("Running what was written")
-            after = outputs_of(ModelFiles(*written).program(), inputs, options.place)
-            changes = list(zip(program.fetch_names, map(_change, before, after), strict=True))
+            after = outputs_of(ModelFiles(model, parameters).program(), inputs, options.place)
+            changes.extend(zip(program.fetch_names, map(_change, before, after), strict=True))
             if wrong := [f"{name} by {x:.1e}" for name, x in changes if x > options.tolerance]:
                 raise WeightsError(
                     f"nothing was written: the outputs differ after folding, {', '.join(wrong)}, "
                     f"where {options.tolerance:g} is allowed"
                 )
+
+        with picture.saving(_drawn(program, fused, report)) if picture else nullcontext():
+            layouts.save_combined(exported, destination, check)
     say(report._head())
     table(("Folded", "Into", "Weight"), ((f.batch_norm, f.into, f.weight) for f in report.folded))
     table(("Left", "Because"), ((left.batch_norm, left.reason) for left in report.left))
@@ -161,6 +165,7 @@ def run(source: Source, destination: str, options: Options, graph_path: str | No
         files = source.model_files(found)
         # The program that `fluid.save` leaves beside a checkpoint has no outputs to compare.
         if files and files.description.fetches:
+            require_other(str(files.model), str(layouts.program_file(destination)))
             program: Program | None = source._replace(path=str(found)).program()
         else:
             program = merged.load(file) if (file := merged_file(found)) else None

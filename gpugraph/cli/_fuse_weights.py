@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import os
-import tempfile
+from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
@@ -13,12 +12,12 @@ from gpugraph.cli._terminal import progress, say, table
 from gpugraph.core.display import counted
 from gpugraph.core.places import Place
 from gpugraph.errors import ArgumentError, WeightsError
-from gpugraph.formats import streams
-from gpugraph.formats.files import as_path, inside, writing
+from gpugraph.formats import files, layouts, programs, streams
+from gpugraph.formats.files import as_path, suffix_of
 from gpugraph.formats.weights import read_weights, write_weights
 from gpugraph.pretrained import _affine
 from gpugraph.pretrained._affine import Arrays, Norm
-from gpugraph.pretrained._sources import PDPARAMS
+from gpugraph.pretrained._sources import saved_weights
 
 
 def _norms(arrays: Arrays) -> tuple[list[Norm], dict[str, str]]:
@@ -46,55 +45,50 @@ def _error(norm: Norm, old: Arrays, new: Arrays, epsilon: float) -> float:
         return float(np.max(np.abs(found - wanted) / np.maximum(np.abs(wanted), 1)))
 
 
-def _write_streams(folder: Path, arrays: Arrays) -> None:
-    """One file per tensor. All are complete before the first is moved into `folder`."""
-    folder = folder.resolve()
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    beside = folder if folder.is_dir() else folder.parent
-    with (
-        tempfile.TemporaryDirectory(prefix=".", suffix=".tmp", dir=beside) as scratch,
-        progress(len(arrays)) as step,
-    ):
-        draft = Path(scratch, "draft")
-        for name, array in arrays.items():
-            step("Writing")
-            with writing(draft / inside(folder, name).relative_to(folder)) as (file,):
-                streams.write_tensor(file, array)
-        if not folder.exists():
-            draft.rename(folder)
-            return
-        for name in arrays:
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            os.replace(draft / name, folder / name)
+def _refuse_others(target: Path, written: Collection[Path], saved_model: bool) -> None:
+    """A loader would prefer other weights to ours, or fold old statistics a second time."""
+    if not target.is_dir():
+        return
+    others = programs.programs_in(target)
+    if not saved_model:
+        others += [
+            p for p in files.entries(target) if suffix_of(p) in (".pdparams", ".safetensors")
+        ]
+        others += [
+            p for p in files.files_under(target) if p not in written and streams.is_stream(p)
+        ]
+    if others:
+        name = files.printable(str(others[0].relative_to(target)))
+        raise ArgumentError(
+            f"nothing was written: {target} holds {name} of other weights; name a new folder"
+        )
 
 
-def _write(target: Path, arrays: Arrays, dropped: list[str], saved_model: bool) -> None:
-    if target.suffix in WEIGHT_SUFFIXES:
+def _write(target: Path, arrays: Arrays, saved_model: bool) -> None:
+    if suffix_of(target) in WEIGHT_SUFFIXES:
         write_weights(target, arrays)
-    elif target.is_file() or target.suffix in (".pdmodel", ".onnx"):
+    elif target.is_file() or suffix_of(target) in (".pdmodel", ".onnx"):
         raise ArgumentError(
             f"cannot write weights alone as {target}; name a folder, or a file that ends in one "
             f"of {', '.join(WEIGHT_SUFFIXES)}"
         )
     elif saved_model:
-        write_weights(target / PDPARAMS, arrays)
-    # A loader would fold old statistics a second time, or prefer the old model to our files.
-    elif stale := [name for name in (PDPARAMS, *dropped) if inside(target, name).exists()]:
-        raise ArgumentError(
-            f"nothing was written: {target} holds {stale[0]} of other weights; name a new folder"
-        )
+        _refuse_others(target, (), saved_model)
+        write_weights(saved_weights(target), arrays)
     else:
-        _write_streams(target, arrays)
+        writers = layouts.tensor_writers(target, arrays)
+        _refuse_others(target, writers, saved_model)
+        files.save(writers)
 
 
 def run(
     source: Path, scope: Path, destination: str, place: Place, epsilon: float, tolerance: float
 ) -> None:
     """`scope` holds the folders that were found around `source`, and held nothing else."""
-    saved_model = (source / PDPARAMS).is_file()
+    saved_model = saved_weights(source).is_file()
     with progress(2) as step:
         step("Reading")
-        arrays = read_weights(source / PDPARAMS if saved_model else source)
+        arrays = read_weights(saved_weights(source) if saved_model else source)
         step("Folding")
         norms, left = _norms(arrays)
         if not norms:
@@ -113,9 +107,9 @@ def run(
     kept = {name: new.get(name, x) for name, x in arrays.items() if name not in dropped}
     target = as_path(destination)
     # Where names are paths, those folders may be the start of every name, so they stay.
-    if not saved_model and target.suffix not in WEIGHT_SUFFIXES and all("/" in n for n in kept):
+    if not saved_model and suffix_of(target) not in WEIGHT_SUFFIXES and all("/" in n for n in kept):
         target /= scope
-    _write(target, kept, dropped, saved_model)
+    _write(target, kept, saved_model)
     say(f"{counted(len(norms), 'batch norm')} folded, {len(left)} left")
     table(
         ("Folded", "Channels", "Error"),

@@ -5,10 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from gpugraph.cli._paths import Source, require_other, weight_file
-from gpugraph.cli._running import outputs_of, read_inputs
+from gpugraph.cli._running import read_inputs, tensors_of
 from gpugraph.cli._terminal import progress, say, table
+from gpugraph.compiled import compile
 from gpugraph.core.display import counted
+from gpugraph.core.lod import lod_of
 from gpugraph.core.modes import guard, no_grad
 from gpugraph.core.places import Place
 from gpugraph.errors import ArgumentError
@@ -16,7 +20,6 @@ from gpugraph.fluid import _profile_report
 from gpugraph.formats.files import as_path
 from gpugraph.formats.weights import write_weights
 from gpugraph.graph.program import Program
-from gpugraph.inference import compile
 from gpugraph.ops import profiling
 
 EXAMPLES = """\
@@ -74,9 +77,16 @@ def run(
         program = source.program()
         feeds = read_inputs(inputs, program)
         step("Running")
-        results = {f"out{i}": x for i, x in enumerate(outputs_of(program, feeds, place))}
+        tensors = {f"out{i}": x for i, x in enumerate(tensors_of(program, feeds, place))}
+        results = {key: x.numpy() for key, x in tensors.items()}
+        # Only these say which image a detector's rows belong to.
+        offsets = {
+            f"{key}.lod{level}": np.array(starts, np.int64)
+            for key, x in tensors.items()
+            for level, starts in enumerate(lod_of(x))
+        }
         step("Writing")
-        write_weights(target, results)
+        write_weights(target, results | offsets)
     say(f"Ran on {place} and wrote {counted(len(results), 'output')} to {target}")
     rows = zip(results.items(), program.fetch_names, strict=True)
     table(

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from gpugraph.errors import ArgumentError
 from gpugraph.formats import programs
-from gpugraph.formats.files import as_path, entries
+from gpugraph.formats.files import as_path, entries, suffix_of
 from gpugraph.formats.v2 import merged
 from gpugraph.formats.weights import completed
 from gpugraph.graph.program import Program
@@ -38,9 +38,11 @@ def merged_file(found: Path) -> Path | None:
 def weight_file(destination: str) -> Path:
     """The path of a file to write, checked before any work is done."""
     path = as_path(destination)
-    if path.suffix not in WEIGHT_SUFFIXES:
+    if suffix_of(path) not in WEIGHT_SUFFIXES:
         cause = (
-            "only `gpugraph convert` writes ONNX" if path.suffix == ".onnx" else "unknown suffix"
+            "only `gpugraph convert` writes ONNX"
+            if suffix_of(path) == ".onnx"
+            else "unknown suffix"
         )
         raise ArgumentError(
             f"cannot write {path}: {cause}; end the name in one of {', '.join(WEIGHT_SUFFIXES)}"
@@ -52,9 +54,9 @@ def require_other(source: str, destination: str) -> None:
     read, written = completed(source), as_path(destination)
     pairs = [(read, written)]
     # A folder stands for the model in it, on either side.
-    if written.suffix in (".pdmodel", ".pdparams"):
+    if suffix_of(written) in (".pdmodel", ".pdparams"):
         pairs.append((read / written.name, written))
-    if read.name in ("__model__", "__params__", "model.pdparams"):
+    if read.name.lower() in ("__model__", "__params__", "model.pdparams"):
         pairs.append((read, written / read.name))
     if any(a.exists() and b.exists() and a.samefile(b) for a, b in pairs):
         raise ArgumentError(f"{source} would be overwritten by its own result; name another path")

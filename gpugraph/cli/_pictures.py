@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 from gpugraph.cli._paths import require_other
 from gpugraph.errors import ArgumentError, Error
-from gpugraph.formats.files import as_path, writing
+from gpugraph.formats.files import as_path, head, writing
 
 _SUFFIXES = (".svg", ".png", ".pdf", ".dot")
 
@@ -25,6 +25,11 @@ class Picture:
         self._dot = shutil.which("dot")
         if self._dot is None and self.path.suffix.lower() != ".dot":
             self.path = self.path.with_suffix(".dot")
+            if self.path.is_file() and not head(self.path).startswith(b"digraph model {"):
+                raise ArgumentError(
+                    f"cannot draw {given}: Graphviz's dot was not found, and the text that would "
+                    f"be written instead would replace {self.path}"
+                )
         require_other(source, str(self.path))
 
     def _rendered(self, source: bytes) -> bytes:

@@ -17,6 +17,7 @@ from gpugraph.backends.layout import Shape
 from gpugraph.core.dtypes import numpy_dtype
 from gpugraph.core.modes import guard, no_grad
 from gpugraph.core.places import CPUPlace, Place
+from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError
 from gpugraph.formats.exporters.probes import Probe, filled
 from gpugraph.formats.weights import read_weights
@@ -124,9 +125,13 @@ def seeded_inputs(
     return inputs
 
 
+def tensors_of(program: Program, inputs: Sequence[NDArray[Any]], place: Place) -> list[Tensor]:
+    with guard(place), no_grad():
+        results = program(*inputs)
+        return results if isinstance(results, list) else [results]
+
+
 def outputs_of(
     program: Program, inputs: Sequence[NDArray[Any]], place: Place
 ) -> list[NDArray[Any]]:
-    with guard(place), no_grad():
-        results = program(*inputs)
-        return [x.numpy() for x in (results if isinstance(results, list) else [results])]
+    return [x.numpy() for x in tensors_of(program, inputs, place)]

@@ -13,8 +13,14 @@ import sys
 import threading
 import time
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr, suppress
+from collections.abc import Callable, Iterator
+from contextlib import (
+    AbstractContextManager,
+    contextmanager,
+    nullcontext,
+    redirect_stderr,
+    suppress,
+)
 from pathlib import Path
 from typing import Any
 
@@ -23,15 +29,13 @@ from numpy.typing import NDArray
 
 from gpugraph.backends.peers import Combination
 from gpugraph.distributed import ranks
+from gpugraph.distributed.saving import Saves
 from gpugraph.distributed.window import Window
 from gpugraph.errors import JobError
+from gpugraph.formats import drafts
 
 INSTALL = 'In the gpugraph checkout, run `pip install ".[mpi]"`; or run `pip install mpi4py mpich`.'
 _ENDED = "has ended"
-#: What rank 0 signals as it reaches an exchange. For a file, it signals the checksum of its path.
-_AT_EXCHANGE = -1
-#: How long rank 0 stays to see a file's signal off.
-_SIGNAL_SECONDS = 0.1
 #: How long a rank spins for the others before it sleeps between looks.
 _SPIN_SECONDS = 0.02
 #: How long a rank that left an exchange unfinished lets the others go on, as they may be saving.
@@ -76,10 +80,11 @@ class Job:
         self._pid = os.getpid()
         #: It stays set if an exchange fails or is interrupted: the ranks are then out of step.
         self._exchanging = False
-        self._signal_of_first: Any = None
         #: Requests own their buffers, which MPI may still write after an interrupt.
         self._unfinished: list[Any] = []
         self._farewells = self._world.Dup()
+        self._saves = Saves(self._world.Dup())
+        drafts.turn = self._turn
         self._window = self._shared_window()
         _unlink_scratch()
         self._earlier_hook, sys.excepthook = sys.excepthook, self._report
@@ -96,46 +101,31 @@ class Job:
 
     # Keeping in step
 
-    def _wait(self, request: Any, patience: float = math.inf) -> None:
+    def _wait(
+        self, request: Any, patience: float = math.inf, idle: Callable[[], None] | None = None
+    ) -> None:
         """MPI itself would spin, on a core that the awaited rank may need."""
         self._unfinished.append(request)
         start = time.monotonic()
         while not request.Test():
             if (waited := time.monotonic() - start) > patience:
                 return
+            if idle is not None:
+                idle()
             if waited < _SPIN_SECONDS:
                 os.sched_yield()
             else:
                 time.sleep(0.001)
         self._unfinished.pop()
 
-    def _await_first(self, written: int = _AT_EXCHANGE) -> None:
-        """Take rank 0's signals up to this one. That of an exchange is left for `together`."""
-        while True:
-            if self._signal_of_first is None:
-                signal = np.array([_AT_EXCHANGE], np.int64)
-                self._signal_of_first = self._world.Ibcast(signal, 0), signal
-            request, signal = self._signal_of_first
-            self._wait(request)
-            if signal[0] == _AT_EXCHANGE:
-                return
-            self._signal_of_first = None
-            if signal[0] == written:
-                return
-
-    def follow_first(self, path: str) -> None:
-        """Rank 0 says that it has written this file. Others wait for that, or its next exchange."""
+    def _turn(self, path: Path) -> AbstractContextManager[bool]:
+        """A thread, a child or a rank that is out of step cannot ask the others, so it writes."""
         in_charge = (
             os.getpid() == self._pid and threading.current_thread() is threading.main_thread()
         )
-        if not in_charge or self._exchanging:
-            return
-        written = zlib.crc32(os.fsencode(os.path.abspath(path)))
-        if self.rank == 0:
-            # The others may never listen before their next exchange.
-            self._wait(self._world.Ibcast(np.array([written], np.int64), 0), _SIGNAL_SECONDS)
-        else:
-            self._await_first(written)
+        if not in_charge or self._exchanging or self._mpi.Is_finalized():
+            return nullcontext(True)
+        return self._saves.turn(path)
 
     @contextmanager
     def together(self, step: str, detail: str = "", note: int = 0) -> Iterator[list[int]]:
@@ -145,11 +135,10 @@ class Job:
                 f"Rank {self.rank} cannot enter {step}: its last exchange did not finish."
             )
         self._exchanging = True
-        self._await_first()
-        self._signal_of_first = None
         own = np.array([zlib.crc32(step.encode()), zlib.crc32(detail.encode()), note], np.int64)
         every = np.empty((self.size, 3), np.int64)
-        self._wait(self._world.Iallgather(own, every))
+        self._wait(self._world.Iallgather(own, every), idle=self._saves.answer)
+        self._saves.next_round()
         if (every[:, :2] != own[:2]).any():
             raise JobError(_disagreement(self.gather_objects((step, detail))))
         yield every[:, 2].tolist()
@@ -182,6 +171,7 @@ class Job:
         try:
             with self.together(_ENDED):
                 self._wait(everyone_ended)
+                self._saves.answer()  # MPI wants every message received
                 if self._window is not None:
                     self._window.free()
         except JobError as error:
@@ -249,13 +239,3 @@ def job(size: int | None = None) -> Job | None:
     """This process's job, joined at the first call; None if it has one rank."""
     size = ranks.current().size if size is None else size
     return _joined(size) if size > 1 else None
-
-
-@contextmanager
-def writing_checkpoint(path: str) -> Iterator[bool]:
-    """Whether to write it. Only rank 0 of a job does, and the others wait, as they may read it."""
-    # Processes that srun starts side by side may be no job at all.
-    peers = job() if _joined.cache_info().currsize else None
-    yield peers is None or peers.rank == 0
-    if peers is not None:
-        peers.follow_first(path)

@@ -24,7 +24,7 @@ from gpugraph.fluid.framework import default_main_program
 from gpugraph.fluid.reader import DataLoader, PyReader, default_collate_fn
 from gpugraph.formats import checkpoints, programs, streams
 from gpugraph.formats.archives import located
-from gpugraph.formats.files import PathLike, as_path, inside, listed, printable
+from gpugraph.formats.files import PathLike, as_path, inside, listed, printable, suffix_of, suffixed
 from gpugraph.formats.weights import read_weights
 from gpugraph.graph.program import Program, Var
 from gpugraph.reader.decorator import (
@@ -196,8 +196,12 @@ load_params = load_persistables
 def _checkpoint(model_path: PathLike) -> list[Path]:
     """The files that `fluid.save` wrote under this prefix, if any."""
     path = as_path(model_path)
-    prefix = path.with_suffix("") if path.suffix in (".pdparams", ".pdopt", ".pdmodel") else path
-    parameters, optimizer = Path(f"{prefix}.pdparams"), Path(f"{prefix}.pdopt")
+    named = suffix_of(path)
+    prefix = path.with_suffix("") if named in (".pdparams", ".pdopt", ".pdmodel") else path
+    parameters, optimizer = (
+        path if suffix == named and path.exists() else suffixed(prefix, suffix)
+        for suffix in (".pdparams", ".pdopt")
+    )
     return [p for p in (parameters, optimizer) if p.is_file()] if parameters.is_file() else []
 
 
@@ -230,6 +234,10 @@ def load_program_state(
 def set_program_state(program: Program, state_dict: Mapping[str, Any]) -> None:
     """Set the stored variables that `state_dict` names, and warn of its other entries."""
     variables = [var for var in _program(program).all_parameters() if var.name in state_dict]
+    if state_dict and not variables:
+        raise WeightsError(
+            f"nothing was set: the program has no variable for {listed(map(str, state_dict))}"
+        )
     values = {var.name: state_dict[var.name] for var in variables}
     arrays = {n: v.numpy() if isinstance(v, Tensor) else np.asarray(v) for n, v in values.items()}
     _assign(program, variables, arrays, CPUPlace(), "the state")

@@ -50,7 +50,7 @@ def _kind(path: Path) -> str | None:
     if start.startswith(b"PK\x03\x04"):
         # NumPy's archives are weight files in their own right.
         name = start[30 : 30 + int.from_bytes(start[26:28], "little")]
-        return None if name.endswith(b".npy") else "zip"
+        return None if name.lower().endswith(b".npy") else "zip"
     return "tar" if start.startswith(_COMPRESSED) or start[257:262] == b"ustar" else None
 
 

@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from gpugraph.formats import pickles, streams
-from gpugraph.formats.files import PathLike, Reader, printable, reading
+from gpugraph.formats.files import PathLike, Reader, as_path, head, printable, reading
 from gpugraph.formats.pickled_arrays import StoredArray, read_ahead
 from gpugraph.formats.streams import TensorInfo
 
@@ -27,11 +27,11 @@ class StateDict(OrderedDict[str, Any]):
     def __init__(
         self,
         items: Mapping[str, Any] | Iterable[tuple[str, Any]] = (),
-        kind: str = "params",
+        kind: str | None = "params",
         names: Mapping[str, str] | None = None,
     ) -> None:
         super().__init__(items)
-        #: "params" or "optimizer".
+        #: "params", "optimizer", or None if its origin does not tell.
         self.kind = kind
         #: Each parameter's variable name by its structured name, if the file had that table.
         self.names = None if names is None else dict(names)
@@ -124,7 +124,7 @@ def _normalized(reader: Reader, value: Any) -> Any:
     items = {key: _normalized(reader, item) for key, item in value.items()}
     if table is None and not named:
         return items
-    return StateDict(items, names={**(table or {}), **named})
+    return StateDict(items, None, {**(table or {}), **named})
 
 
 def parse(reader: Reader) -> Any:
@@ -140,7 +140,7 @@ def _stored_in(value: Any) -> Iterator[StoredArray]:
             yield from _stored_in(item)
 
 
-def read(path: PathLike, kind: str = "params") -> StateDict:
+def read(path: PathLike, kind: str | None = "params") -> StateDict:
     """A checkpoint of any generation. bfloat16 stays a uint16 array of bits, as in Paddle."""
     with reading(path) as reader:
         start = reader.file.read(512)
@@ -158,6 +158,14 @@ def read(path: PathLike, kind: str = "params") -> StateDict:
             raise reader.error("the pickle holds no dict; read_weights lists the arrays in it")
         read_ahead(_stored_in(state))
         return StateDict(pickles.with_arrays(state), kind, getattr(state, "names", None))
+
+
+def outline(path: PathLike) -> Any:
+    """What `read` gives, without the data of the arrays."""
+    with reading(path) as reader:
+        if is_container(head(as_path(path))):
+            return dict(container_tensors(reader))
+        return parse(reader)
 
 
 def write(file: BinaryIO, state: Mapping[str, Any], names: Mapping[str, str] | None) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -101,26 +100,26 @@ def next_tensor(reader: Reader, name: str, data: bool) -> Entry:
     return name, info, streams.read_data(reader, info, what) if data else None
 
 
-def first_tensor(reader: Reader, name: str, data: bool) -> Entry:
+def first_tensor(reader: Reader, name: str, data: bool) -> list[Entry]:
+    """Some rows of a table mean nothing without their numbers, which follow as `name.rows`."""
     if not streams.holds_rows(reader):
-        return next_tensor(reader, name, data)
-    if not data:
-        info = streams.rows_header(reader)[2]
+        return [next_tensor(reader, name, data)]
+    rows, height, info = streams.rows_header(reader)
+    if data:
+        values = streams.SelectedRows(rows, height, streams.read_data(reader, info, "the table"))
+    else:
         reader.skip(info.nbytes, "the table")
-        return name, info, None
-    table = streams.read_rows(reader)
-    if not table.complete:
-        warnings.warn(
-            f"'{printable(name)}' holds only {len(table.rows)} rows of a table of {table.height}: "
-            f"in this order, rows {np.array2string(table.rows, threshold=20)}",
-            stacklevel=2,
-        )
-    return name, TensorInfo(table.values.shape, table.values.dtype), table.array()
+    entries: list[Entry] = [(name, info, values.array() if data else None)]
+    if not streams.is_whole_table(rows, height):
+        entries.append((f"{name}.rows", TensorInfo(rows.shape, rows.dtype), rows if data else None))
+    return entries
 
 
 def from_streams(reader: Reader, path: Path, data: bool) -> Contents:
     """One tensor, named as its file is; or several, numbered, since only a program names them."""
-    entries = [first_tensor(reader, path.name, data)]
+    entries = first_tensor(reader, path.name, data)
+    if not reader.remaining:
+        return collected("tensor stream", path, entries)
     while reader.remaining:
         start = reader.file.tell()
         try:
@@ -132,7 +131,5 @@ def from_streams(reader: Reader, path: Path, data: bool) -> Contents:
             ) from None
         reader.file.seek(start)
         entries.append(next_tensor(reader, f"{path.name}.{len(entries)}", data))
-    if len(entries) == 1:
-        return collected("tensor stream", path, entries)
     entries[0] = (f"{path.name}.0", *entries[0][1:])
     return collected("combined tensor streams", path, entries)

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import os
-import stat
 import struct
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any, BinaryIO
 
 from gpugraph.core.display import printable as printable
 from gpugraph.errors import ArgumentTypeError, FormatError, MissingFileError
+from gpugraph.formats import drafts
 
 PathLike = str | os.PathLike[str]
+Writer = Callable[[BinaryIO], object]
 
 _STRAY_NAMES = frozenset({"__MACOSX", "Thumbs.db", "desktop.ini"})
 
@@ -28,6 +29,28 @@ def as_path(path: PathLike) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise ArgumentTypeError(f"expected a path, got {type(path).__name__}")
     return Path(path).expanduser()
+
+
+def suffix_of(path: PathLike) -> str:
+    """In lower case, since the case of a suffix means nothing."""
+    return as_path(path).suffix.lower()
+
+
+def suffixed(prefix: PathLike, suffix: str) -> Path:
+    """`prefix` and a lower-case `suffix`, in another case if only such a file exists."""
+    path = Path(f"{prefix}{suffix}")
+    if not os.path.exists(path):
+        stem = path.name.removesuffix(suffix)
+        with suppress(OSError):
+            for name in sorted(n for n in os.listdir(path.parent) if n.startswith(stem)):
+                if name.removeprefix(stem).lower() == suffix:
+                    return path.with_name(name)
+    return path
+
+
+def beside(path: Path, suffix: str) -> Path:
+    """The file that has `suffix` in place of that of `path`."""
+    return suffixed(path.with_suffix(""), suffix)
 
 
 def existing(path: PathLike) -> Path:
@@ -47,7 +70,9 @@ def inside(folder: Path, name: str) -> Path:
 
 def entries(folder: Path) -> list[Path]:
     """What a folder holds, sorted, without hidden files and those that desktops leave."""
-    return sorted(p for p in folder.iterdir() if p.name[0] != "." and p.name not in _STRAY_NAMES)
+    shown = (p for p in folder.iterdir() if p.name[0] != "." and p.name not in _STRAY_NAMES)
+    # A killed save may leave a link for a file that only its other generation has.
+    return sorted(p for p in shown if not drafts.draft_behind(p) or p.exists())
 
 
 def files_under(folder: Path) -> Iterator[Path]:
@@ -127,41 +152,56 @@ def reading(path: PathLike) -> Iterator[Reader]:
         yield Reader(file, found)
 
 
+def _targets(paths: Sequence[PathLike]) -> tuple[Path, list[Path]]:
+    """The folder for the draft, and the files to replace. A sole file is written through a link."""
+    given = [as_path(path).absolute() for path in paths]
+    if len(given) == 1:
+        if drafts.draft_behind(given[0]):
+            drafts.clear_dead(given[0].parent)
+        target = Path(os.path.realpath(given[0]))
+        return target.parent, [target]
+    common = os.path.commonpath([path.parent for path in given])
+    folder = Path(os.path.realpath(common))
+    return folder, [folder / path.relative_to(common) for path in given]
+
+
+@contextmanager
+def _flushed(path: Path) -> Iterator[BinaryIO]:
+    with path.open("xb") as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def save(
+    writers: Mapping[Path, Writer],
+    stale: Callable[[], Iterable[Path]] | None = None,
+    check: Callable[[list[Path]], None] | None = None,
+) -> None:
+    """Replace these files by what their writers write, and remove the `stale` ones, all at once.
+
+    `check` sees the drafts first. Missing folders are made, and a replaced file keeps its mode.
+    Of the ranks of a job that save the same files, one writes them.
+    """
+    folder, targets = _targets(list(writers))
+    with drafts.turn(targets[-1]) as writes:
+        if writes:
+            with drafts.drafting(folder, targets) as draft:
+                for number, write in enumerate(writers.values()):
+                    with _flushed(draft.file(number)) as file:
+                        write(file)
+                if check is not None:
+                    check([draft.file(number) for number in range(len(targets))])
+                draft.commit(targets, stale)
+
+
 @contextmanager
 def writing(*paths: PathLike) -> Iterator[Sequence[BinaryIO]]:
-    """A temporary file for each path. Only once all are written and flushed do they replace them.
-
-    Missing parent folders are made. A file that is replaced keeps its mode, and a link its target.
-    """
-    targets = [Path(os.path.realpath(as_path(path))) for path in paths]
-    drafts = [target.with_name(f".{os.urandom(8).hex()}.tmp") for target in targets]
-    new_folders = {folder for target in targets for folder in target.parents if not folder.exists()}
-    try:
+    """As `save`, for a caller that needs the files open: they take their places after the block."""
+    folder, targets = _targets(paths)
+    with drafts.drafting(folder, targets) as draft:
         with ExitStack() as stack:
-            files = []
-            for target, draft in zip(targets, drafts, strict=True):
-                if target.is_dir():
-                    raise IsADirectoryError(f"cannot write {target}: it is a folder")
-                if target.exists() and not target.is_file():
-                    raise OSError(f"cannot write {target}: it is a device, pipe or socket")
-                target.parent.mkdir(parents=True, exist_ok=True)
-                files.append(stack.enter_context(draft.open("xb")))
-            yield files
-            for file in files:
-                file.flush()
-                os.fsync(file.fileno())
-        for target, draft in zip(targets, drafts, strict=True):
-            if target.exists():
-                draft.chmod(stat.S_IMODE(target.stat().st_mode))
-            os.replace(draft, target)
-    except OSError as error:
-        if error.errno is None:
-            raise
-        raise OSError(error.errno, f"cannot write {targets[0]}: {error.strerror}") from error
-    finally:
-        for draft in drafts:
-            with suppress(OSError):
-                draft.unlink()
-        for folder in sorted(new_folders, reverse=True):
-            with suppress(OSError):
-                folder.rmdir()  # which succeeds only if nothing was written
+            yield [stack.enter_context(_flushed(draft.file(n))) for n in range(len(targets))]
+        with drafts.turn(targets[-1]) as writes:
+            if writes:
+                draft.commit(targets)

@@ -138,7 +138,7 @@ def npz_entries(reader: Reader, data: bool) -> Iterator[Entry]:
                 raise reader.error("the directory of this .npz file is damaged")
             for member in members:
                 with archive.open(member) as stream:
-                    name = member.filename.removesuffix(".npy")
+                    name = re.sub(r"(?i)\.npy$", "", member.filename)
                     yield _npy_entry(reader, stream, name, member.file_size, data)
     except Error:
         raise

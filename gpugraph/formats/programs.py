@@ -20,6 +20,7 @@ from gpugraph.formats.description import Description
 from gpugraph.formats.files import (
     PathLike,
     as_path,
+    beside,
     entries,
     existing,
     head,
@@ -28,6 +29,8 @@ from gpugraph.formats.files import (
     printable,
     reading,
     refuse_placeholder,
+    suffix_of,
+    suffixed,
 )
 from gpugraph.formats.streams import TensorInfo
 from gpugraph.graph.program import Program, Var
@@ -49,8 +52,8 @@ def _is_program(path: Path) -> bool:
 
 
 def _is_named_as_program(path: Path) -> bool:
-    named = path.name == "__model__" or path.suffix == ".pdmodel"
-    paired = path.suffix == ".json" and path.with_suffix(".pdiparams").is_file()
+    named = path.name == "__model__" or suffix_of(path) == ".pdmodel"
+    paired = suffix_of(path) == ".json" and beside(path, ".pdiparams").is_file()
     return path.is_file() and (named or paired)
 
 
@@ -58,9 +61,9 @@ def _is_pickle(path: Path) -> bool:
     return path.is_file() and head(path, 1) == b"\x80"
 
 
-def _programs_in(folder: Path) -> list[Path]:
+def programs_in(folder: Path, stem: str | None = None) -> list[Path]:
     """A damaged file under a program's name counts if there is no other, so that it is reported."""
-    files = entries(folder)
+    files = [path for path in entries(folder) if stem in (None, path.stem)]
     return [p for p in files if _is_program(p)] or [p for p in files if _is_named_as_program(p)]
 
 
@@ -85,13 +88,16 @@ class ModelFiles:
     def __init__(self, model: Path, parameters: Path | None = None) -> None:
         self.model, self._given = model, parameters
         with reading(model) as reader:
+            self._read_from = os.fstat(reader.file.fileno())
             if reader.size >= _LARGEST_PROGRAM:
                 raise reader.error("the file is too large to be a program")
             data = reader.take(reader.size, "the program")
         #: The program as written, and as it runs. They differ for a training program.
         self.description: Description
         self.runnable: Description
-        if is_pir(data[:512]) or (model.suffix == ".json" and not program_desc.recognises(data)):
+        if is_pir(data[:512]) or (
+            suffix_of(model) == ".json" and not program_desc.recognises(data)
+        ):
             from gpugraph.formats.importers import pir
 
             self.description = self.runnable = pir.parse(data, model)
@@ -109,13 +115,15 @@ class ModelFiles:
         if not names:
             return folder
         for suffix in (".pdiparams", ".pdparams") if self.model.suffix else ():
-            if (paired := self.model.with_suffix(suffix)).is_file():
+            if (paired := beside(self.model, suffix)).is_file():
                 return paired
         present = [name for name in names if self._has_own_file(name)]
         others = [
             p for p in entries(folder) if p.is_file() and p.name not in {*names, self.model.name}
         ]
-        usual = [p for p in others if p.name in _USUAL_PARAMETER_FILES or p.suffix == ".pdiparams"]
+        usual = [
+            p for p in others if p.name in _USUAL_PARAMETER_FILES or suffix_of(p) == ".pdiparams"
+        ]
         candidates = [folder] * (present == names) + usual
         candidates = candidates or [p for p in others if streams.is_stream(p)]
         fitting = [path for path in candidates if len(candidates) == 1 or self._fits(path)]
@@ -140,6 +148,10 @@ class ModelFiles:
     def has_separate_files(self) -> bool:
         """Whether a file for each stored variable lies beside the program."""
         return all(map(self._has_own_file, self.runnable.stored))
+
+    def separate_files(self) -> list[Path]:
+        """Those of the stored variables' own files that lie beside the program."""
+        return [self.model.parent / n for n in self.description.stored if self._has_own_file(n)]
 
     def _has_own_file(self, name: str) -> bool:
         try:
@@ -194,6 +206,13 @@ class ModelFiles:
         return self._checked(self.parameters)
 
     def read(self) -> dict[str, NDArray[Any]]:
+        arrays = self._arrays()
+        then, now = self._read_from, existing(self.model).stat()
+        if (then.st_ino, then.st_mtime_ns) != (now.st_ino, now.st_mtime_ns):
+            raise FormatError(f"{self.model} was saved anew while it was read; load it again")
+        return arrays
+
+    def _arrays(self) -> dict[str, NDArray[Any]]:
         path = self.parameters
         names = list(self._checked(path))
         if path.is_dir():
@@ -217,10 +236,10 @@ class ModelFiles:
 
 def _owner(parameters: Path) -> ModelFiles | None:
     """The model beside a combined file, which alone knows the names of its tensors."""
-    if parameters.suffix != ".pdiparams" and not streams.is_stream(parameters):
+    if suffix_of(parameters) != ".pdiparams" and not streams.is_stream(parameters):
         return None
-    models = _programs_in(parameters.parent)
-    if parameters.suffix == ".pdiparams" or parameters.name in _USUAL_PARAMETER_FILES:
+    models = programs_in(parameters.parent)
+    if suffix_of(parameters) == ".pdiparams" or parameters.name in _USUAL_PARAMETER_FILES:
         chosen = [p for p in models if p.stem == parameters.stem] or models
         if len(chosen) == 1 or (chosen and chosen[0].stem == parameters.stem):
             return ModelFiles(chosen[0], parameters)
@@ -244,7 +263,7 @@ def find(
     if not found.is_dir():
         is_model = _is_program(found) or _is_named_as_program(found)
         return ModelFiles(found, parameters) if is_model else _owner(found)
-    models = _programs_in(folder)
+    models = programs_in(folder)
     if parameters is not None:
         models = [p for p in models if p.stem == parameters.stem] or models
     if len(models) > 1:
@@ -259,7 +278,7 @@ def find(
 def opened(path: PathLike) -> Iterator[Path]:
     """As `archives.located`, but also takes the prefix that Paddle 2 and 3 call a model's path."""
     given = as_path(path)
-    names = [given, *(Path(f"{given}{suffix}") for suffix in (".pdmodel", ".json"))]
+    names = [given, *(suffixed(given, suffix) for suffix in (".pdmodel", ".json"))]
     with located(next((name for name in names if name.exists()), given)) as found:
         yield found
 
@@ -299,11 +318,12 @@ def _save(self: Program, path: PathLike) -> None:
     """Write Paddle 1.8's `__model__` and `__params__` into the folder `path`, making it if need be.
 
     A path that ends in `.pdmodel` gets Paddle 2's program, with a `.pdiparams` beside it.
+    The model that was there is replaced whole, whatever its layout.
     Whatever the target cannot compute is listed in an error, and then nothing is written.
     """
-    from gpugraph.formats import exporters
+    from gpugraph.formats import exporters, layouts
 
-    exporters.save(self, path)
+    layouts.save_combined(exporters.export(self, layouts.is_modern(path)), path)
 
 
 Program.save = _save

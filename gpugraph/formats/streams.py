@@ -72,13 +72,14 @@ class SelectedRows:
     height: int
     values: NDArray[Any]
 
-    @property
-    def complete(self) -> bool:
-        return self.height == len(self.rows) == len(np.unique(self.rows))
-
     def array(self) -> NDArray[Any]:
         """The whole table if every row is there, and otherwise the rows as they are stored."""
-        return self.values[np.argsort(self.rows)] if self.complete else self.values
+        whole = is_whole_table(self.rows, self.height)
+        return self.values[np.argsort(self.rows)] if whole else self.values
+
+
+def is_whole_table(rows: NDArray[np.int64], height: int) -> bool:
+    return height == len(rows) == len(np.unique(rows))
 
 
 def widened(bits: NDArray[Any]) -> NDArray[np.float32]:

@@ -22,7 +22,7 @@ from gpugraph.formats.contents import (
     from_streams,
     next_tensor,
 )
-from gpugraph.formats.files import PathLike, printable
+from gpugraph.formats.files import PathLike, printable, suffix_of
 from gpugraph.formats.interchange import Entry
 from gpugraph.formats.streams import TensorInfo
 
@@ -85,12 +85,13 @@ def _by_structured_name(variables: Mapping[str, str | None], kept: Iterable[str]
 def info_file(path: Path) -> Path | None:
     """The info file of the model that a folder holds or a file belongs to."""
     if path.is_dir():
-        found = [path / JIT_INFO, *(p for p in files.entries(path) if p.suffix == ".info")]
+        found = [path / JIT_INFO, *(p for p in files.entries(path) if suffix_of(p) == ".info")]
     else:
-        found = [path.with_suffix(".pdiparams.info")]
+        found = [files.beside(path, ".pdiparams.info")]
         if path.name in ("__model__", JIT_VARIABLES):
             found.append(path.with_name(JIT_INFO))
-    found = [p for p in found if p.is_file() and p.name.endswith((JIT_INFO, ".pdiparams.info"))]
+    endings = (JIT_INFO, ".pdiparams.info")
+    found = [p for p in found if p.is_file() and p.name.lower().endswith(endings)]
     return found[0] if len(found) == 1 else None
 
 
@@ -114,7 +115,9 @@ def _program(path: Path, data: bool) -> Contents | None:
 
 
 def _described_by(info: Path) -> Path:
-    return info.with_name(JIT_VARIABLES) if info.name == JIT_INFO else info.with_suffix("")
+    if info.name == JIT_INFO:
+        return info.with_name(JIT_VARIABLES)
+    return files.beside(info.with_suffix(""), ".pdiparams")
 
 
 def _v2(path: Path, data: bool) -> Contents | None:
@@ -129,7 +132,7 @@ def _v2(path: Path, data: bool) -> Contents | None:
 
 
 def _is_stray(path: Path) -> bool:
-    if path.suffix.lower() in _STRAY_SUFFIXES or path.name.startswith(_STRAY_NAMES):
+    if suffix_of(path) in _STRAY_SUFFIXES or path.name.startswith(_STRAY_NAMES):
         return not streams.is_stream(path)
     with files.reading(path) as reader:  # names a placeholder that stands for a tensor
         is_text = b"\0" not in reader.file.read(512)
@@ -142,13 +145,13 @@ def _is_stray(path: Path) -> bool:
 def _stream_folder(folder: Path, paths: list[Path], data: bool) -> Iterator[Entry]:
     for path in paths:
         with files.reading(path) as reader:
-            yield first_tensor(reader, path.relative_to(folder).as_posix(), data)
+            yield from first_tensor(reader, path.relative_to(folder).as_posix(), data)
             reader.finish()
 
 
 def only_file(folder: Path, suffix: str) -> Path | None:
     """The folder's `model` file with this suffix, or else its only one."""
-    found = [path for path in files.entries(folder) if path.suffix == suffix and path.is_file()]
+    found = [path for path in files.entries(folder) if suffix_of(path) == suffix and path.is_file()]
     found = [path for path in found if path.stem == "model"] or found
     if len(found) > 1:
         names = ", ".join(printable(path.name) for path in found)
@@ -164,7 +167,7 @@ def _folder(folder: Path, data: bool) -> Contents:
     if path := only_file(folder, ".safetensors"):
         return _file(path, data)
     paths = list(files.files_under(folder))
-    models = sorted({p.parent for p in paths if p.name.endswith(_MODEL_FILES)})
+    models = sorted({p.parent for p in paths if p.name.lower().endswith(_MODEL_FILES)})
     if len(models) > 1:
         names = ", ".join(printable(str(model.relative_to(folder))) for model in models)
         raise FormatError(f"{folder} holds several models; name one of {names}")
@@ -185,7 +188,7 @@ def completed(path: PathLike) -> Path:
     given = files.as_path(path)
     if not given.exists():
         for suffix in _OMITTED:
-            if (longer := Path(f"{given}{suffix}")).is_file():
+            if (longer := files.suffixed(given, suffix)).is_file():
                 return longer
     return given
 
@@ -209,10 +212,12 @@ def describe(path: PathLike) -> tuple[str, dict[str, TensorInfo]]:
     return found.format, found.tensors
 
 
-def write_weights(path: PathLike, arrays: Mapping[str, NDArray[Any]]) -> None:
-    """Write `.pdparams`, `.safetensors` or `.npz`, by the suffix, whole or not at all."""
-    target = files.as_path(path)
-    if target.suffix not in (".pdparams", ".safetensors", ".npz"):
+def write_weights(
+    path: PathLike, arrays: Mapping[str, NDArray[Any]], names: Mapping[str, str] | None = None
+) -> None:
+    """Write `.pdparams`, `.safetensors` or `.npz`, by the suffix. The first keeps a name table."""
+    target, suffix = files.as_path(path), suffix_of(path)
+    if suffix not in (".pdparams", ".safetensors", ".npz"):
         raise ArgumentError(f"cannot write {target}: use .pdparams, .safetensors or .npz")
     if not all(isinstance(name, str) for name in arrays):
         raise ArgumentTypeError(f"cannot write {target}: the names of tensors must be strings")
@@ -220,10 +225,15 @@ def write_weights(path: PathLike, arrays: Mapping[str, NDArray[Any]]) -> None:
     for name, array in values.items():
         if array.dtype.newbyteorder("=") not in streams.DTYPES:
             raise DTypeError(f"cannot store '{printable(name)}': {array.dtype} is not a number")
+        if suffix == ".pdparams" and array.dtype.newbyteorder("=") == np.uint16:
+            raise DTypeError(
+                f"cannot store '{printable(name)}': in .pdparams, uint16 means bfloat16; "
+                "use .safetensors or .npz"
+            )
     with files.writing(target) as (file,):
-        if target.suffix == ".pdparams":
-            checkpoints.write(file, values, None)
-        elif target.suffix == ".npz":
+        if suffix == ".pdparams":
+            checkpoints.write(file, values, names)
+        elif suffix == ".npz":
             interchange.write_npz(file, values)
         else:
             interchange.write_safetensors(file, values)

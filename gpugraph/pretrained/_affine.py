@@ -48,8 +48,7 @@ def _stems(scale: str, offset: str) -> Iterator[str]:
         yield stem
 
 
-def norm_of(scale: str, offset: str, names: Container[str]) -> Norm | None:
-    """The batch norm with this scale and offset, if its statistics are among `names`."""
+def _candidates(scale: str, offset: str) -> list[Norm]:
     candidates = [
         Norm(scale, offset, stem + mean, stem + variance)
         for stem in _stems(scale, offset)
@@ -58,7 +57,18 @@ def norm_of(scale: str, offset: str, names: Container[str]) -> Norm | None:
     generated = Norm(*(scale.removesuffix(_GENERATED[0]) + end for end in _GENERATED))
     if generated[:2] == (scale, offset):
         candidates.append(generated)
-    return next((n for n in candidates if n.mean in names and n.variance in names), None)
+    return candidates
+
+
+def norm_of(scale: str, offset: str, names: Container[str]) -> Norm | None:
+    """The batch norm with this scale and offset, if its statistics are among `names`."""
+    norms = _candidates(scale, offset)
+    return next((n for n in norms if n.mean in names and n.variance in names), None)
+
+
+def has_statistics(scale: str, offset: str, names: Container[str]) -> bool:
+    """Whether a mean or a variance shows that the scale is still that of a batch norm."""
+    return any(n.mean in names or n.variance in names for n in _candidates(scale, offset))
 
 
 def pairs_among(names: Sequence[str]) -> list[tuple[str, str]]:

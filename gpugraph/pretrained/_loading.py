@@ -15,7 +15,7 @@ from gpugraph.errors import ArgumentTypeError, MissingFileError, WeightsError
 from gpugraph.fluid.executor import Executor
 from gpugraph.fluid.io import set_program_state
 from gpugraph.formats import streams
-from gpugraph.formats.files import PathLike, printable, reading
+from gpugraph.formats.files import PathLike, listed, printable, reading
 from gpugraph.graph.program import Program, Var
 from gpugraph.pretrained import _affine
 from gpugraph.pretrained._affine import Arrays, Norm
@@ -102,8 +102,9 @@ class _Load:
                 _log.warning("%s is skipped, because %s", printable(name), reason)
             else:
                 self.values[name] = arrays[name]
-        if not self.values:
-            _log.warning("no weights were loaded from %s; is it meant for this model?", path)
+        if self.parameters and not self.values:
+            lines = listed(f"{name} ({why})" for name, why in self.report.skipped.items())
+            raise WeightsError(f"no weights were loaded, as none in {path} fit this model: {lines}")
 
     def _norm(self, scale: str, offset: str, arrays: Arrays, shared: bool) -> Norm | str:
         """The batch norm that belongs in this scale and offset, or why there is none."""
@@ -148,6 +149,20 @@ class _Load:
                 self.values.update(new)
                 self.used.update(norm)
                 self.report.fused.append(norm.scale)
+        # Without its statistics, a batch norm's own scale would give wrong numbers.
+        if wrong := [
+            printable(f"{scale}: {self.report.unfused[scale]}")
+            for scale, offset in dict.fromkeys(pairs)
+            if scale in self.report.unfused
+            and scale in self.parameters
+            and scale in arrays
+            and arrays[scale].shape == tuple(self.parameters[scale].shape)
+            and _affine.has_statistics(scale, offset, arrays)
+        ]:
+            raise WeightsError(
+                "nothing was loaded, because these batch norms cannot be fused:\n  "
+                + "\n  ".join(wrong)
+            )
         for name, reason in self.report.unfused.items():
             _log.warning("%s", printable(f"{name} is not fused, because {reason}"))
 

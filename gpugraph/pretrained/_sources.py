@@ -11,12 +11,16 @@ from numpy.typing import NDArray
 
 from gpugraph.formats import streams
 from gpugraph.formats.archives import located
-from gpugraph.formats.files import PathLike, entries, inside
+from gpugraph.formats.files import PathLike, entries, inside, suffixed
 from gpugraph.formats.weights import completed, read_weights
 
 #: What PaddleX saves a trained model as. It wins over any other file of its folder.
 PDPARAMS = "model.pdparams"
 _BUNDLES = (".pdparams", ".pdiparams", ".safetensors", ".npz", "__params__", "__variables__")
+
+
+def saved_weights(folder: Path) -> Path:
+    return suffixed(folder / "model", ".pdparams")
 
 
 class _StreamFolder(Mapping[str, NDArray[Any]]):
@@ -48,8 +52,9 @@ class _StreamFolder(Mapping[str, NDArray[Any]]):
 
     def __iter__(self) -> Iterator[str]:
         for path in sorted(self._folder.rglob("*")):
-            if path.is_file() and path.name[0] != "." and streams.is_stream(path):
-                yield path.relative_to(self._folder).as_posix()
+            name = path.relative_to(self._folder).as_posix()
+            if "/." not in f"/{name}" and streams.is_stream(path):
+                yield name
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
@@ -63,11 +68,11 @@ def opened(
     with located(completed(path)) as found:
         if found.is_file():
             yield read_weights(found), False
-        elif (found / PDPARAMS).exists():
-            yield read_weights(found / PDPARAMS), True
+        elif saved_weights(found).exists():
+            yield read_weights(saved_weights(found)), True
         else:
             folder = _StreamFolder(found)
-            bundled = any(entry.name.endswith(_BUNDLES) for entry in entries(found))
+            bundled = any(entry.name.lower().endswith(_BUNDLES) for entry in entries(found))
             if bundled and not any(name in folder for name in wanted):
                 yield read_weights(found), False
             else:

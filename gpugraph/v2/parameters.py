@@ -122,7 +122,7 @@ class Parameters:
             tars.write(_binary(f, "write"), self._stored.values())
             return
         with files.writing(f) as (file,):
-            if os.fspath(f).endswith((".gz", ".tgz")):
+            if os.fspath(f).lower().endswith((".gz", ".tgz")):
                 with gzip.GzipFile("", "wb", fileobj=file, mtime=0) as packed:
                     tars.write(cast(IO[bytes], packed), self._stored.values())
             else:
@@ -139,6 +139,11 @@ class Parameters:
     def init_from_tar(self, f: File, exclude_params: Collection[str] = ()) -> None:
         """Take the parameters that a tar has too, except those named. A misfit changes nothing."""
         other = Parameters.from_tar(f)
+        if other and not any(name in self for name in other):
+            raise WeightsError(
+                f"the tar has none of these parameters, only {files.listed(other)}; if the numbers "
+                "in the names differ, call reset_parser() before describing the network"
+            )
         shared = [name for name in other if name in self and name not in exclude_params]
         if problems := [
             f"\n  {printable(n)}: is {list(other.get_shape(n))}, expected {list(self.get_shape(n))}"

@@ -64,6 +64,8 @@ def check_weights(case, source, out):
     found, wanted = read_weights(out), stored(case)
     shapes = {tensor["name"]: tuple(tensor["shape"]) for tensor in facts["tensors"]}
     assert shapes == {name: array.shape for name, array in found.items()}
+    if case["layout"] == "selected_rows":
+        assert found.pop("table.rows").tolist() == [7, 0, 4]
     # These files store no names, or the names are those of their nesting.
     if case["layout"] in ("tensors_combined", "checkpoint_nested", "selected_rows"):
         assert {x.tobytes() for x in found.values()} <= {x.tobytes() for x in wanted.values()}

@@ -98,11 +98,13 @@ def test_the_suffix(on_cpu, tmp_path):
     cases = [
         (state, "m.pdopt", "m.pdparams"),
         ({"step": 1, **state}, "m", "m.pdparams"),
-        (arrays, "m", "m.pdopt"),
+        (arrays, "m", "m.pdparams"),
         (arrays, "m.pdparams", "m.pdparams"),
         (loaded, "m", "m.pdparams"),
         (StateDict(kind="optimizer").copy(), "m.pdparams", "m.pdopt"),
         (copy.deepcopy(StateDict(kind="optimizer")) | state, "m", "m.pdopt"),
+        ({"w_moment1_0": normal(2), "epoch": 3}, "m", "m.pdopt"),
+        ({"epoch": 3}, "m", "m.pdopt"),
     ]
     for number, (given, name, written) in enumerate(cases):
         save_dygraph(given, tmp_path / str(number) / name)

@@ -369,3 +369,14 @@ def test_a_merged_model_of_paddle_v2(tmp_path):
     assert "maxout" in unsupported
     succeeds("inspect", model, "--graph", tmp_path / "g.dot")
     assert "unsupported: layer maxout" in (tmp_path / "g.dot").read_text(encoding="utf-8")
+
+
+def test_infer_says_which_image_each_detection_belongs_to(on_cpu, tmp_path):
+    boxes = np.tile(np.float32([[0, 0, 1, 1], [2, 2, 3, 3]]), (2, 1, 1))
+    scores = np.float32([[[0.9, 0.8]], [[0.7, 0.1]]])
+    net = Net(lambda net, b, s: fluid.layers.multiclass_nms(b, s, 0.5, 9, 9, background_label=-1))
+    gg.trace(net, [gg.to_variable(boxes), gg.to_variable(scores)], ["b", "s"])[1].save(tmp_path)
+    np.savez(tmp_path / "in.npz", b=boxes, s=scores)
+    files = "--inputs", tmp_path / "in.npz", "--outputs", tmp_path / "out.npz"
+    succeeds("infer", tmp_path, *files, *CPU)
+    assert read_weights(tmp_path / "out.npz")["out0.lod0"].tolist() == [0, 2, 3]

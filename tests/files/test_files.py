@@ -82,7 +82,8 @@ def test_reading_what_is_no_file(tmp_path):
 def test_writing_makes_parents_and_keeps_modes_and_links(old, tmp_path):
     old.chmod(0o640)
     (tmp_path / "link").symlink_to(old)
-    write(tmp_path / "link", tmp_path / "a" / "b" / "c")
+    write(tmp_path / "link")
+    write(old, tmp_path / "a" / "b" / "c")
     assert old.read_bytes() == (tmp_path / "a" / "b" / "c").read_bytes() == b"new"
     assert (tmp_path / "link").is_symlink()
     assert old.stat().st_mode & 0o777 == 0o640

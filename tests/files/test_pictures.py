@@ -144,6 +144,9 @@ def test_without_graphviz_the_source_is_written(saved, tmp_path, monkeypatch, ca
     assert out.endswith("g.dot\n")
     assert "install Graphviz" in err
     assert sorted(os.listdir(tmp_path)) == ["g.dot", "model"]
+    assert main(["inspect", str(saved), "--graph", str(tmp_path / "g.svg")]) == 0
+    (tmp_path / "g.dot").write_text("digraph mine {}")
+    assert "would replace" in fails("inspect", saved, "--graph", tmp_path / "g.svg")
 
 
 def test_a_failure_writes_nothing(saved, tmp_path, monkeypatch):

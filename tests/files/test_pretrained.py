@@ -1,7 +1,7 @@
 """`gpugraph.pretrained` on weights that Paddle wrote, against what Paddle computed with them."""
 
-import logging
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -115,14 +115,23 @@ def test_epsilon(exe):
         ("bn_conv1_variance", -np.ones(8, "float32"), "not finite"),
     ],
 )
-def test_one_batch_norm_that_cannot_be_fused_spares_the_others(folder, name, array, reason, caplog):
+def test_a_batch_norm_that_cannot_be_fused_is_an_error(folder, name, array, reason):
     (folder / name).unlink()
     if array is not None:
         store(folder / name, array)
+    model = Model()
+    before = value(FIRST)
+    with pytest.raises(WeightsError, match=f"{FIRST}: .*{re.escape(reason)}"):
+        model.load(folder, fuse_bn=True)
+    np.testing.assert_array_equal(value(FIRST), before)
+
+
+def test_a_scale_without_statistics_is_loaded_as_it_is(folder, caplog):
+    for name in ("bn_conv1_mean", "bn_conv1_variance"):
+        (folder / name).unlink()
     report = Model().load(folder, fuse_bn=True)
-    assert len(report.fused) == 4
-    assert reason in report.unfused[FIRST]
-    assert reason in caplog.text
+    assert (len(report.fused), list(report.unfused)) == (4, [FIRST])
+    assert "mean and variance are not among" in caplog.text
     np.testing.assert_array_equal(value(FIRST), np.load(PADDLEX / "weights.values.npz")[FIRST])
 
 
@@ -164,8 +173,8 @@ def test_an_offset_that_two_layers_share_is_not_overwritten(tmp_path):
     for name in ("a_scale", "a_offset", "a_mean", "a_variance", "b_scale", "b_mean", "b_variance"):
         store(tmp_path / name, np.ones(2, "float32"))
     program = affine_program(("a_scale", "a_offset"), ("b_scale", "a_offset"))
-    report = pretrained.fuse_bn_weights(fluid.Executor(gg.CPUPlace()), program, tmp_path)
-    assert list(report.unfused) == ["a_scale", "b_scale"]
+    with pytest.raises(WeightsError, match=r"(?s)a_scale: another operator.*b_scale"):
+        pretrained.fuse_bn_weights(fluid.Executor(gg.CPUPlace()), program, tmp_path)
 
 
 def test_a_name_cannot_leave_the_folder(tmp_path):
@@ -184,11 +193,10 @@ def test_missing_files_are_skipped_and_other_floats_converted(folder):
     assert (value(FIRST).dtype, value(FIRST)[0]) == ("float32", 0.5)
 
 
-def test_loading_nothing_is_a_warning(tmp_path, caplog):
+def test_loading_nothing_is_an_error(tmp_path):
     model = Model()
-    with caplog.at_level(logging.WARNING):
-        assert model.load(tmp_path).loaded == []
-    assert "no weights were loaded" in caplog.text
+    with pytest.raises(WeightsError, match="no weights were loaded"):
+        model.load(tmp_path)
     with pytest.raises(MissingFileError):
         model.load(tmp_path / "nowhere")
     with pytest.raises(MissingFileError, match=r"no model\.pdparams"):

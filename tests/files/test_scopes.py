@@ -130,6 +130,8 @@ def test_the_state_of_fluid_save(executor):
     with pytest.warns(UserWarning, match="the program has no variable for"):
         io.set_program_state(program, {key: 0 * values for key, values in state.items()})
     assert not held("fc_0.w_0").any()
+    with pytest.raises(WeightsError, match="nothing was set"):
+        io.set_program_state(program, {"fc.weight": state["fc_0.w_0"]})
     io.load(program, GOLDEN / f"{name}.pdparams")
     np.testing.assert_array_equal(held("fc_0.w_0"), state["fc_0.w_0"])
 

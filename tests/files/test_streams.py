@@ -41,8 +41,7 @@ def test_selected_rows(tmp_path):
     with files.reading(path) as reader:
         table = streams.read_rows(reader)
     assert (table.rows.tolist(), table.height) == ([7, 0, 4], 10)
-    with pytest.warns(UserWarning, match=r"3 rows of a table of 10.*\[7 0 4\]"):
-        assert_same(read_weights(path), expected)
+    assert_same(read_weights(path), expected | {"table.rows": np.array([7, 0, 4])})
     (tmp_path / "whole").write_bytes(
         struct.pack("<IQ4q", 0, 3, 2, 0, 1, 3) + path.read_bytes()[44:]
     )

@@ -123,6 +123,17 @@ def test_init_from_tar_is_all_or_nothing(parameters):
     np.testing.assert_equal(dict(other), dict(parameters) | head)
 
 
+def test_init_from_a_tar_with_none_of_the_names(parameters):
+    renamed = v2.layer.fc(v2.layer.data("x", v2.data_type.dense_vector(2)), 3, name="renamed")
+    with pytest.raises(WeightsError, match="has none of these parameters"):
+        v2.parameters.create(renamed).init_from_tar(io.BytesIO(packed(parameters)))
+
+
+def test_a_tar_is_compressed_whatever_the_case_of_its_suffix(parameters, tmp_path):
+    parameters.to_tar(tmp_path / "P.TAR.GZ")
+    assert (tmp_path / "P.TAR.GZ").read_bytes().startswith(b"\x1f\x8b")
+
+
 def test_a_failed_merge_lists_every_misfit_and_keeps_the_old_file(model, tmp_path):
     before = model.read_bytes()
     with pytest.raises(WeightsError, match=r"(?s)0__.w0: is \[8, 3\].*1__.w0: missing"):

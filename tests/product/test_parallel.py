@@ -58,11 +58,12 @@ def alone(tmp_path_factory):
 
 def assert_trained(folder, done, count, alone):
     assert done.returncode == 0, done.stderr
-    assert [path.name for path in folder.glob("*.pdparams")] == ["model_0.pdparams"]
     for rank in range(count):
+        saved = gg.read_weights(folder / f"model_{rank}.pdparams")
         with np.load(folder / f"weights_{rank}.npz") as weights:
             for name, expected in alone.items():
                 assert_close(weights[name], expected, 1e-5)
+                np.testing.assert_array_equal(saved[name], weights[name])
 
 
 @pytest.mark.parametrize(
@@ -77,6 +78,14 @@ def assert_trained(folder, done, count, alone):
 def test_ranks_reach_the_weights_of_one_process(tmp_path, alone, count, place):
     arguments = "launch", "-n", str(count), "--place", place, SCRIPT, "train"
     assert_trained(tmp_path, start(tmp_path, *arguments, GPUGRAPH_CUDA="emulate"), count, alone)
+
+
+@pytest.mark.parametrize("count", [2, pytest.param(3, marks=pytest.mark.slow)])
+def test_each_path_that_a_rank_saves_is_written_once(tmp_path, count):
+    script = str(Path(__file__).with_name("parallel_saves.py"))
+    done = start(tmp_path, "launch", "-n", str(count), "--place", "cpu", script)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert gg.read_weights(tmp_path / "after_the_others_ended")["weight"].item() == count - 1
 
 
 @pytest.mark.slow

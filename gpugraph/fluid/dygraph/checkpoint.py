@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from gpugraph.core.tensor import Parameter, Tensor
-from gpugraph.distributed.job import writing_checkpoint
-from gpugraph.errors import ArgumentError, ArgumentTypeError, MissingFileError, WeightsError
+from gpugraph.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    FormatError,
+    MissingFileError,
+    WeightsError,
+)
 from gpugraph.formats import checkpoints, files
 from gpugraph.formats.checkpoints import NAME_TABLE, SUFFIXES, StateDict
 from gpugraph.formats.files import PathLike
@@ -18,6 +24,12 @@ from gpugraph.formats.unpickler import MOST_NESTING
 __all__ = ["load_dygraph", "save_dygraph"]
 
 States = tuple[StateDict, StateDict | None]
+
+#: How Paddle's optimizers name what they keep.
+_OPTIMIZER_KEY = re.compile(
+    r"LR_Scheduler|global_step|(.*_(moment[12]?|velocity|beta[12]_pow_acc|inf_norm|momentum|squared"
+    r"|linear|avg_squared_(grad|update)|mean_(square|grad))|learning_rate)_\d+"
+)
 
 
 # Scripts catch what Paddle raises in these two cases, which differs between its versions.
@@ -33,16 +45,56 @@ def _split(path: PathLike) -> tuple[str, str | None]:
     """The prefix, and the kind of state that the suffix names."""
     text = str(files.as_path(path))
     for kind, suffix in SUFFIXES.items():
-        if text.endswith(suffix):
-            return text.removesuffix(suffix), kind
+        if text.lower().endswith(suffix):
+            return text[: -len(suffix)], kind
     return text, None
 
 
-def _kind(state: Mapping[str, Any], named: str | None) -> str:
-    if isinstance(state, StateDict):
-        return state.kind
-    has_parameter = any(isinstance(value, Parameter) for value in state.values())
-    return named or ("params" if has_parameter else "optimizer")
+def _file(path: PathLike, kind: str) -> Path:
+    """The checkpoint's file for this kind of state."""
+    prefix, named = _split(path)
+    return files.as_path(path) if kind == named else files.suffixed(prefix, SUFFIXES[kind])
+
+
+def _tensor_keys(value: Any, keys: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
+    if getattr(value, "shape", ()) or isinstance(value, Tensor):
+        yield keys
+    elif isinstance(value, Mapping | list | tuple) and len(keys) < MOST_NESTING:
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _tensor_keys(item, (*keys, str(key)))
+
+
+def _keys(state: Any) -> set[tuple[str, ...]]:
+    """The paths of the tensors in a state, or its own keys if it has no tensor."""
+    own = state if isinstance(state, Mapping) else ()
+    return set(_tensor_keys(state)) or {(str(key),) for key in own if key != NAME_TABLE}
+
+
+def _held(path: Path) -> set[tuple[str, ...]]:
+    try:
+        return _keys(checkpoints.outline(path)) if path.is_file() else set()
+    except FormatError:
+        return {()}  # something, but nothing that a state shares
+
+
+def _guessed_kind(state: Mapping[str, Any], path: PathLike) -> str:
+    """For a dict that may be anything. It never replaces a file that holds something else."""
+    if any(isinstance(value, Parameter) for value in state.values()):
+        return "params"
+    keys = _keys(state)
+    if all(any(map(_OPTIMIZER_KEY.fullmatch, key)) for key in keys):
+        return "optimizer"
+    held = {kind: _held(_file(path, kind)) for kind in SUFFIXES}
+    akin = [kind for kind in held if held[kind] & keys]
+    if len(akin) == 1:
+        return akin[0]
+    kind = "params" if any(_tensor_keys(state)) else "optimizer"
+    if held[kind]:
+        raise ArgumentError(
+            f"nothing was saved: it is not clear whether this dict is to replace "
+            f"{_file(path, kind)}; end the path in .pdparams or .pdopt to say which file is meant"
+        )
+    return kind
 
 
 def _on_host(value: Any, depth: int = 0) -> Any:
@@ -69,7 +121,7 @@ def save_dygraph(state_dict: Mapping[str, Any], model_path: PathLike) -> None:
     """Write a layer's state to `model_path` + ".pdparams", or an optimizer's to ".pdopt".
 
     A state dict or a loaded one knows which it is. For any other dict a suffix on `model_path`
-    decides, and failing that, whether the dict holds a Parameter. Of a job's ranks, only 0 writes.
+    decides, and failing that, its keys. A file that several ranks of a job save is written once.
     """
     if not isinstance(state_dict, Mapping):
         raise ArgumentTypeError(
@@ -80,17 +132,18 @@ def save_dygraph(state_dict: Mapping[str, Any], model_path: PathLike) -> None:
         raise NothingToSaveError(f"'{model_path}' has no file name; use the form folder/name")
     if not state_dict and getattr(state_dict, "kind", named) != "optimizer":
         raise NothingToSaveError("the state dict is empty, so there is nothing to save")
-    path = prefix + SUFFIXES[_kind(state_dict, named)]
-    with writing_checkpoint(path) as writes:
-        if writes:
-            stored = _on_host(state_dict)
-            names = stored.pop(NAME_TABLE, {})
-            with files.writing(path) as (file,):
-                checkpoints.write(file, stored, names)
+    kind = state_dict.kind if isinstance(state_dict, StateDict) else None
+
+    def write(file: BinaryIO) -> None:
+        stored = _on_host(state_dict)
+        names = stored.pop(NAME_TABLE, {})
+        checkpoints.write(file, stored, names)
+
+    files.save({_file(model_path, kind or named or _guessed_kind(state_dict, model_path)): write})
 
 
-def _pair(prefix: str, keep_name_table: bool) -> States | None:
-    paths = {kind: Path(prefix + suffix) for kind, suffix in SUFFIXES.items()}
+def _pair(model_path: PathLike, keep_name_table: bool) -> States | None:
+    paths = {kind: _file(model_path, kind) for kind in SUFFIXES}
     found = {kind: checkpoints.read(path, kind) for kind, path in paths.items() if path.exists()}
     if not found:
         return None
@@ -111,10 +164,14 @@ def _exported(path: Path, keep_name_table: bool) -> States:
     with archives.located(path) as found:
         if weights.info_file(found) is None:
             only = weights.only_file(found, ".pdparams") if found.is_dir() else None
-            if only and (pair := _pair(_split(only)[0], keep_name_table)):
+            if only and (pair := _pair(only, keep_name_table)):
                 return pair
-            if found.is_file() and found.suffix not in (".pdmodel", ".json", ".pdiparams"):
-                return checkpoints.read(found), None
+            if found.is_file() and files.suffix_of(found) not in (
+                ".pdmodel",
+                ".json",
+                ".pdiparams",
+            ):
+                return checkpoints.read(found, None), None
             raise WeightsError(
                 f"{found} has no .pdparams file, nor the info file in which jit.save keeps "
                 "structured names; read_weights and load_weights take other weights"
@@ -135,9 +192,9 @@ def load_dygraph(model_path: PathLike, keep_name_table: bool = False) -> States:
     `keep_name_table` leaves each dict its table of variable names. Needs no guard.
     """
     prefix, _ = _split(model_path)
-    if pair := _pair(prefix, keep_name_table):
+    if pair := _pair(model_path, keep_name_table):
         return pair
-    for path in (Path(prefix), Path(f"{prefix}.pdiparams")):
+    for path in (Path(prefix), files.suffixed(prefix, ".pdiparams")):
         if path.exists():
             return _exported(path, keep_name_table)
     raise NoCheckpointError(f"there is no {prefix}.pdparams, {prefix}.pdopt or folder {prefix}")

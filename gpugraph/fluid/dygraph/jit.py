@@ -17,8 +17,7 @@ from gpugraph.fluid.dygraph._declarative import (
 from gpugraph.fluid.dygraph._tracing import Trace, for_inference, numbered, record
 from gpugraph.fluid.dygraph.layers import Layer, _home
 from gpugraph.fluid.executor import Executor
-from gpugraph.formats import pickles
-from gpugraph.formats.files import PathLike, as_path, writing
+from gpugraph.formats.files import PathLike, as_path
 from gpugraph.formats.programs import load_program
 from gpugraph.graph.program import Program, arrays_on_place, on_place, one_or_list
 
@@ -113,9 +112,9 @@ class TracedLayer:
         needed = program.global_block().vars
         if missing := [n for n in whole.feed_names if n in needed and n not in feeds]:
             raise ArgumentError(f"feed leaves out {missing}, which the fetches need")
-        from gpugraph.formats.exporters import export
+        from gpugraph.formats import exporters, layouts
 
-        export(program).write_separately(as_path(dirname))
+        layouts.save_separately(exporters.export(program), as_path(dirname))
 
 
 def _place_of(layer: Layer) -> Place:
@@ -136,9 +135,9 @@ def save(layer: Layer, folder: PathLike, input_spec: Any) -> None:
 
     with switched(place=place, inference=True, recording=False):
         traced = record(layer, arrays_on_place(input_spec, place), numbered)
-    from gpugraph.formats.exporters import export
+    from gpugraph.formats import exporters, layouts
 
-    exported = export(traced.program)
+    exported = exporters.export(traced.program)
     variables = {id(p): name for name, p in traced.parameters.items() if name in exported.arrays}
     info: dict[str, dict[str, Any]] = {name: {"stop_gradient": True} for name in exported.arrays}
     extra = {}
@@ -155,10 +154,7 @@ def save(layer: Layer, folder: PathLike, input_spec: Any) -> None:
             "stop_gradient": parameter.stop_gradient,
             "trainable": parameter.trainable,
         }
-    files = (target / name for name in ("__variables__", "__variables.info__", "__model__"))
-    with writing(*files) as (values, side, model):
-        exported.with_stored(extra).write(model, values)
-        pickles.dump(info, side)
+    layouts.save_for_jit(exported.with_stored(extra), target, info)
 
 
 class TranslatedLayer(Layer):
