@@ -7,6 +7,8 @@ graph is freed with its outputs without help from the cycle collector.
 from __future__ import annotations
 
 import itertools
+import threading
+import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 from operator import attrgetter
 from typing import Any
@@ -17,6 +19,17 @@ from gpugraph.errors import GradientError
 #: An input's node, the rule that carries a gradient to it, and what the rule saved.
 Edge = tuple["Node", Any, Sequence[Any]]
 
+#: The live ones among the nodes that a thread made over some time.
+Span = set[weakref.ref["Node"]]
+
+#: By thread, the span that new nodes join. Empty while training, which then pays nothing.
+open_spans: dict[int, Span] = {}
+#: For whoever opens spans, to note what has run since the last walk.
+seen_since_walk: set[int] = set()
+
+#: Stands for a gradient that would have passed through a dropped node. Reading it raises.
+LOST: Any = object()
+
 tick = itertools.count().__next__
 _time = attrgetter("time")
 
@@ -24,7 +37,19 @@ _time = attrgetter("time")
 class Node:
     """A value that gradients flow to. A leaf has no edges; `edges` is None once they are freed."""
 
-    __slots__ = ("edges", "grad", "origin", "owners", "shape", "stopped", "time")
+    __slots__ = (
+        "__weakref__",
+        "behind",
+        "edges",
+        "grad",
+        "origin",
+        "owners",
+        "shape",
+        "stopped",
+        "time",
+    )
+    #: Set on a dropped node: at least those nodes that it came from and that were not dropped.
+    behind: weakref.WeakSet[Node]
     #: The operator and line that made it. Set only while NaNs are watched for.
     origin: str
     #: Weak references: for a leaf, to its tensor; for a node that `backward` has freed, to the
@@ -37,6 +62,8 @@ class Node:
         self.time = tick()
         self.stopped = False
         self.grad: Any = None
+        if open_spans:
+            join_span(self)
 
 
 class Junction(Node):
@@ -47,6 +74,52 @@ class Junction(Node):
     """
 
     __slots__ = ()
+
+
+class Dropped(Node):
+    """A node that was freed before any walk, because a validation loop kept it."""
+
+    __slots__ = ()
+
+
+def open_span() -> Span:
+    """A span that this thread's new nodes join, until it opens another or walks."""
+    span = open_spans[threading.get_ident()] = set()
+    return span
+
+
+def join_span(node: Node) -> None:
+    if (span := open_spans.get(threading.get_ident())) is not None:
+        span.add(weakref.ref(node, span.discard))
+
+
+def unfreed(span: Span) -> list[Node]:
+    return [node for member in span.copy() if (node := member()) and node.edges]
+
+
+def drop(nodes: Collection[Node]) -> None:
+    history = _history(nodes, ())
+    reached = _behind(history).union(history)
+    behind: weakref.WeakSet[Node] = weakref.WeakSet()
+    for node in nodes:
+        node.__class__, node.edges, node.grad, node.behind = Dropped, None, LOST, behind
+    behind.update(node for node in reached if type(node) is not Dropped)
+
+
+def _behind(history: Collection[Node]) -> set[Node]:
+    """The dropped nodes of a history, and all that they may have come from."""
+    dropped = [node for node in history if type(node) is Dropped]
+    sets = {id(node.behind): node.behind for node in dropped}
+    return {*dropped, *(node for each in sets.values() for node in each if not node.stopped)}
+
+
+def lost_gradient() -> GradientError:
+    return GradientError(
+        "this gradient needs a graph that was dropped: a layer in eval() ran many times with no "
+        "backward(), as in a validation loop. If that layer needs no gradients, run it under "
+        "no_grad(). If it does, differentiate after fewer calls, with backward(accumulate=True), "
+        "or call train() on it and eval() only on its batch norms and dropouts"
+    )
 
 
 def _history(roots: Collection[Node], barriers: Collection[Node]) -> list[Node]:
@@ -65,16 +138,33 @@ def _history(roots: Collection[Node], barriers: Collection[Node]) -> list[Node]:
 def sources(root: Node) -> list[Any]:
     """The tensors of the leaves that gradients reach, or have reached, from `root`."""
     # The nodes that one walk has freed share one list.
-    lists = {id(n.owners): n.owners for n in _history([root], ()) if hasattr(n, "owners")}
+    history = _history([root], ())
+    lists = {id(n.owners): n.owners for n in (*history, *_behind(history)) if hasattr(n, "owners")}
     found = (owner() for owners in lists.values() for owner in owners)
     return list({id(tensor): tensor for tensor in found if tensor is not None}.values())
+
+
+def needed(roots: Collection[Node], wants_gradient: Callable[[Any], bool]) -> set[Node]:
+    """The history of those nodes, up to `roots`, that come from a tensor that wants a gradient."""
+    found: set[Node] = set()
+    for node in _history(roots, ()):
+        if node.edges:
+            if any(parent in found for parent, _, _ in node.edges):
+                found.add(node)
+        elif node.edges is not None:
+            tensors = (owner() for owner in getattr(node, "owners", ()))
+            if any(x is not None and wants_gradient(x) for x in tensors):
+                found.add(node)
+    return set(_history(found, ()))
 
 
 def _leading_to(history: list[Node], targets: Collection[Node], oldest: Node) -> list[Node]:
     """The part of a history that lies between `targets` and its roots."""
     kept: dict[Node, None] = {}
     for node in history:
-        if node.edges is None:
+        if type(node) is Dropped:
+            leads = any(t in node.behind or type(t) is Dropped for t in targets)
+        elif node.edges is None:
             # What a freed node was made from is unknown, unless it is older than every target.
             leads = node.time > oldest.time
         else:
@@ -96,8 +186,11 @@ def walk(
     """Yield each node with its whole gradient, newest first.
 
     `carry(node, edge, gradient)` gives an input's share. With `targets`, only what leads to them
-    is visited. Unless `retain`, saved values are freed as soon as they have been used.
+    is visited. Unless `retain`, saved values are freed as soon as they have been used. A node
+    behind a dropped one comes first, with `LOST`.
     """
+    open_spans.pop(threading.get_ident(), None)
+    seen_since_walk.clear()
     history = _history(seeds, barriers)
     # Only the oldest target can do without its edges: any other may have been made from a target.
     oldest = None
@@ -105,10 +198,17 @@ def walk(
         oldest = min(targets, key=_time)
         history = _leading_to(history, targets, oldest)
     if [node for node in history if node.edges is None and node is not oldest]:
-        raise GradientError(
-            "an earlier backward() or grad() has freed part of this graph: pass "
-            "retain_graph=True to it, or detach() the value that both use"
-        )
+        lost = _behind(history)
+        history = [node for node in history if node not in lost]
+        if lost and (targets is not None or not any(node.edges == () for node in history)):
+            raise lost_gradient()
+        if any(node.edges is None and node is not oldest for node in history):
+            raise GradientError(
+                "an earlier backward() or grad() has freed part of this graph: pass "
+                "retain_graph=True to it, or detach() the value that both use"
+            )
+        # The other leaves get their gradients, as a head does that follows a frozen backbone.
+        yield from ((node, LOST) for node in lost)
     # Each node's gradient so far; a node that is not here is not wanted.
     pending = dict.fromkeys(history) | seeds
     while history:

@@ -31,7 +31,7 @@ from gpugraph.core.exchange import import_array
 from gpugraph.core.modes import current_place, state
 from gpugraph.core.narrowing import Narrowing
 from gpugraph.core.places import CUDAPlace, Place
-from gpugraph.core.tape import Node
+from gpugraph.core.tape import LOST, Node, lost_gradient
 from gpugraph.errors import ArgumentTypeError, DTypeError, ShapeError
 
 #: Stands for a gradient of zeros until somebody needs it.
@@ -212,6 +212,8 @@ class Tensor(Variable):
         if node.grad is _CLEARED:
             node.grad = wrap(self._place._backend.full(self._shape, 0, self._dtype), self._place)
         grad: Tensor | None = node.grad
+        if grad is LOST:
+            raise lost_gradient()
         return grad
 
     def _grad_name(self) -> str:
@@ -270,6 +272,8 @@ class Tensor(Variable):
         """`value` as an array that `_assign` can take."""
         if isinstance(value, Tensor):
             array = value._value_on(self._place)
+        elif isinstance(value, np.ndarray) and value.dtype == np.uint16:
+            array = value  # refused below, as in Paddle
         else:
             array, _ = import_array(value, self._place, False)
         if array.shape != self._shape:

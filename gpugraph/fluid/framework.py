@@ -16,7 +16,7 @@ from gpugraph.core.places import is_compiled_with_cuda
 from gpugraph.core.tensor import Parameter as ParamBase
 from gpugraph.core.tensor import Tensor, Variable
 from gpugraph.errors import ArgumentError, ArgumentTypeError, UnsupportedError
-from gpugraph.fluid import _namespace, core, unique_name
+from gpugraph.fluid import _namespace, _validation, core, unique_name
 from gpugraph.fluid._flags import get_flags, set_flags
 from gpugraph.fluid._raw import Unset, run_operator
 from gpugraph.graph.program import Block, Program, Var
@@ -208,6 +208,10 @@ class _Tracer:
     def _train_mode(self, training: bool) -> None:
         state.last_training = training
         state.all_in_eval = not training
+        if training:
+            _validation.note_train()
+        else:
+            _validation.note_eval(None)
 
     def train_mode(self) -> None:
         self._train_mode = True

@@ -77,6 +77,12 @@ def _ones_like(x: Tensor) -> Tensor:
     return P.full(x._place, x._shape, 1, x._dtype)
 
 
+def _accumulated(earlier: Any, g: Any) -> Any:
+    if earlier is tape.LOST or g is tape.LOST:
+        return tape.LOST
+    return P.add(earlier, g) if isinstance(earlier, Tensor) else g
+
+
 def backward(
     self: Tensor,
     backward_strategy: BackwardStrategy | None = None,
@@ -96,7 +102,7 @@ def backward(
             "to weight the gradient, multiply this tensor or use grad(grad_outputs=...)"
         )
     root = self._node
-    if root is None or root.stopped or root.edges is None:
+    if root is None or root.stopped or (root.edges is None and type(root) is not tape.Dropped):
         freed = root is not None and root.edges is None
         why = (
             "an earlier call without retain_graph=True freed this graph"
@@ -112,7 +118,7 @@ def backward(
                 reached += getattr(node, "owners", ())
             elif not retain_graph:
                 node.owners = reached
-            node.grad = P.add(node.grad, g) if accumulate and isinstance(node.grad, Tensor) else g
+            node.grad = _accumulated(node.grad, g) if accumulate else g
 
 
 def _listed(name: str, value: Any, *, optional: bool = False) -> list[Any]:

@@ -17,6 +17,7 @@ from gpugraph.core.modes import state, switched
 from gpugraph.core.places import Place
 from gpugraph.core.tensor import Parameter, Tensor, revision
 from gpugraph.errors import ArgumentError, ArgumentTypeError
+from gpugraph.fluid import _validation
 from gpugraph.fluid.dygraph import _loading
 from gpugraph.fluid.dygraph._old import Old, old_name
 from gpugraph.fluid.dygraph._unbuilt import Incomplete
@@ -199,8 +200,10 @@ class Layer:
 
     def __call__(self, *inputs: Any, **kwargs: Any) -> Any:
         outer = state.stack_training
-        state.stack_training = outer is not False and self.training
+        state.stack_training = training = outer is not False and self.training
         try:
+            if outer is not False and (not training or (outer is None and state.all_in_eval)):
+                _validation.note_call(self, outer is None)
             if self._forward_pre_hooks:
                 for hook in list(self._forward_pre_hooks.values()):
                     if (changed := hook(self, inputs)) is not None:
@@ -240,6 +243,7 @@ class Layer:
         for layer in _children(self):
             layer.train()
         state.last_training, state.all_in_eval = True, False
+        _validation.note_train()
 
     def eval(self) -> None:
         """Put this layer and its sublayers in inference mode. Gradients are still recorded."""
@@ -247,6 +251,7 @@ class Layer:
         for layer in _children(self):
             layer.eval()
         state.last_training = False
+        _validation.note_eval(self)
 
     # Parameters and sublayers
 

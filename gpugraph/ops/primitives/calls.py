@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 from gpugraph.backends.base import Array, Backend
 from gpugraph.core.modes import state
-from gpugraph.core.tape import Node, tick
+from gpugraph.core.tape import Node, join_span, open_spans, tick
 from gpugraph.core.tensor import Tensor, wrap
 
 Rule = Callable[..., Tensor]
@@ -51,6 +51,8 @@ def make(key, bind, {rules}):
                 out._node = node = new(Node)
                 node.shape, node.edges, node.time = result.shape, edges, tick()
                 node.stopped, node.grad = False, None
+                if open_spans:
+                    join_span(node)
         return out
     return primitive
 """
@@ -84,7 +86,7 @@ _RECORD = """
 @cache
 def _maker(source: str) -> Callable[..., Rule]:
     names: dict[str, Any] = {**globals(), "new": object.__new__, "tick": tick}
-    names.update(Node=Node, state=state)
+    names.update(Node=Node, state=state, join_span=join_span, open_spans=open_spans)
     exec(compile(source, f"{__file__} (generated)", "exec"), names)
     maker: Callable[..., Rule] = names["make"]
     return maker
