@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from gpugraph._porting import legacy, threads, truth
+from gpugraph._porting import legacy, sharing, threads, truth
 from gpugraph._porting.modules import PaddleFinder
 from gpugraph.core import places
 from gpugraph.core.narrowing import Narrowing
@@ -31,6 +31,7 @@ def resolve_paddle() -> None:
     if not any(isinstance(finder, PaddleFinder) for finder in sys.meta_path):
         sys.meta_path.insert(0, PaddleFinder())
         threads.share_guards()
+        sharing.watch_for_gpus()
         truth.allow_presence_tests()
         Narrowing.on = int(np.__version__.partition(".")[0]) >= 2
 

@@ -76,6 +76,22 @@ def _numpy(np: Any) -> None:
     _old_arrays(np.ndarray)
     if repr(np.int8(1)) != "1":  # programs write lists of scalars to files with `str`
         np.set_printoptions(legacy="1.25")
+    if int(np.__version__.partition(".")[0]) >= 2 and np.geterr()["over"] == "warn":
+        np.seterrcall(_Overflows())
+        np.seterr(over="log")
+
+
+class _Overflows:
+    """NumPy 1 widened a small scalar beside a Python number. NumPy 2 wraps it, and only warns."""
+
+    def write(self, report: str) -> None:
+        message = report.removeprefix("Warning: ").strip()
+        if " in scalar " in message and "-packages" not in sys._getframe(1).f_code.co_filename:
+            raise OverflowError(
+                f"{message}: NumPy 2 keeps the type of a scalar such as uint8, where NumPy 1 "
+                "widened it; convert it with int() or float(), or install numpy<2"
+            )
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
 def _lenient(array: Any) -> Any:

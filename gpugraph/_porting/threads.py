@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 import threading
 
+import numpy as np
+
 from gpugraph.core.modes import state
 
 
@@ -15,10 +17,14 @@ def share_guards() -> None:
     @functools.wraps(start)
     def start_inside(thread: threading.Thread) -> None:
         place, names, run = state.place, state.names, thread.run
+        overflows = np.geterrcall() if np.geterr()["over"] == "log" else None  # see legacy.py
 
         def run_inside() -> None:
             del thread.run  # or the thread would keep itself alive
             state.place, state.names = place, names
+            if overflows is not None:
+                np.seterrcall(overflows)
+                np.seterr(over="log")
             run()
 
         if place is not None and thread.ident is None and "run" not in vars(thread):

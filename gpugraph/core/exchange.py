@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +11,16 @@ from gpugraph.backends import cuda
 from gpugraph.backends.base import Array
 from gpugraph.core.dtypes import FLOAT16, numpy_dtype
 from gpugraph.core.places import CPUPlace, Place
-from gpugraph.errors import ArgumentError, ArgumentTypeError, Error, ZeroCopyError
+from gpugraph.errors import ArgumentError, ArgumentTypeError, DTypeError, Error, ZeroCopyError
+
+
+class Sharing:
+    """A program for a GPU may refill its buffers, so where the CPU stands in for one, it copies."""
+
+    #: Whether the latest guard's place stands in for a GPU.
+    as_gpu: ClassVar[bool] = False
+    #: Whether the program is known to have asked for no place but `CPUPlace`.
+    cpu_program: ClassVar[bool] = False
 
 
 def is_array(value: object) -> bool:
@@ -23,6 +32,18 @@ def is_array(value: object) -> bool:
     )
 
 
+def uint16_as_float16(x: NDArray[Any]) -> NDArray[Any]:
+    """Paddle 1.8 converts by value too, but rounds beyond 2,048 and overflows near the top."""
+    with np.errstate(over="ignore"):
+        halves = x.astype(FLOAT16)
+    if (lost := halves != x).any():
+        raise DTypeError(
+            f"a uint16 array becomes float16, which cannot hold its value {x[lost][0]}; convert "
+            "it with .astype('float32'), or with .view('float16') if it holds the bits of floats"
+        )
+    return halves
+
+
 def _obstacle(x: NDArray[Any], place: Place) -> str | None:
     """Why a NumPy array's memory cannot be shared."""
     if not isinstance(place, CPUPlace):
@@ -31,6 +52,7 @@ def _obstacle(x: NDArray[Any], place: Place) -> str | None:
         ("not contiguous", not x.flags.c_contiguous),
         ("read-only", not x.flags.writeable),
         ("byte-swapped", not x.dtype.isnative),
+        ("uint16, which becomes float16", x.dtype.char == "H"),
         ("misaligned", not x.flags.aligned),
     ):
         if present:
@@ -44,9 +66,10 @@ def _from_numpy(x: NDArray[Any], place: Place, zero_copy: bool | None) -> tuple[
         raise ZeroCopyError(f"{obstacle}; leave zero_copy out to copy it")
     if not x.dtype.isnative:
         x = x.astype(x.dtype.newbyteorder("="))
-    # Paddle 1.x passes float16 around as uint16 bits. The view also keeps a later change to the
-    # caller's `shape` or `dtype` from reaching the tensor.
-    x = np.asarray(x).view(FLOAT16 if x.dtype == np.uint16 else numpy_dtype(x.dtype))
+    if x.dtype.char == "H":
+        x = uint16_as_float16(np.asarray(x))
+    # The view keeps a later change to the caller's `shape` or `dtype` from reaching the tensor.
+    x = np.asarray(x).view(numpy_dtype(x.dtype))
     if obstacle or (zero_copy is not None and not zero_copy):
         return place._upload(x), False
     return x, True
@@ -59,6 +82,9 @@ def _to_host(foreign: Any) -> NDArray[Any]:
 
 def import_array(value: Any, place: Place, zero_copy: bool | None) -> tuple[Array, bool]:
     """An array on `place`, and whether `value` shares its memory."""
+    # Another tensor would be on the GPU as well, and so shared.
+    if Sharing.as_gpu and zero_copy is None and isinstance(place, CPUPlace):
+        zero_copy = None if hasattr(value, "_place") else False
     if isinstance(value, np.ndarray):
         return _from_numpy(value, place, zero_copy)
     if not is_array(value):

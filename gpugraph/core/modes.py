@@ -9,6 +9,7 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar, cast, overload
 
+from gpugraph.core.exchange import Sharing
 from gpugraph.core.names import UniqueNameGenerator
 from gpugraph.core.places import Place, default_place, forced
 from gpugraph.errors import ArgumentTypeError, ModeError
@@ -96,8 +97,10 @@ def _fresh_guard(place: Place | None) -> dict[str, Any]:
         place = default_place()
     elif not isinstance(place, Place):
         raise ArgumentTypeError(f"guard takes a place such as CUDAPlace(0), not {place!r}")
+    stand_in = forced()
+    Sharing.as_gpu = stand_in is not None and not Sharing.cpu_program
     return {
-        "place": forced() or place,
+        "place": stand_in or place,
         "names": UniqueNameGenerator(),
         # Inherited, but restored at the end in case a suspended generator left it changed.
         "recording": state.recording,

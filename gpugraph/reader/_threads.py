@@ -11,6 +11,7 @@ from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any
 
 from gpugraph.core.modes import state, switched
+from gpugraph.errors import WorkerError
 
 Reader = Callable[[], Iterable[Any]]
 
@@ -110,14 +111,14 @@ class Prefetcher:
         numbered: bool = False,
         release: Callable[[], Any] = lambda: None,
     ) -> None:
-        self._channel = _Channel(capacity, len(sources))
+        self._owner, self._channel = os.getpid(), _Channel(capacity, len(sources))
         shared = self._channel, numbered, {"place": state.place, "recording": state.recording}
         self._threads = [
             threading.Thread(None, _pump, "gpugraph reader", (source, *shared), daemon=True)
             for source in sources
         ]
         self.close = weakref.finalize(
-            self, _stop, os.getpid(), self._channel, self._threads, release
+            self, _stop, self._owner, self._channel, self._threads, release
         )
         for thread in self._threads:
             thread.start()
@@ -126,6 +127,11 @@ class Prefetcher:
         return self
 
     def __next__(self) -> Any:
+        if os.getpid() != self._owner:
+            raise WorkerError(
+                "this loop began before the process was forked, and the threads that read for it "
+                "stayed in the parent; start the loop in the child"
+            )
         try:
             return self._channel.get()
         except BaseException:

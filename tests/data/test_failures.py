@@ -115,6 +115,22 @@ def test_a_slow_worker_is_reported_and_awaited():
         assert next(iter(loader))[0].numpy().tolist() == [0]
 
 
+def test_a_forked_child_cannot_wait_for_its_parents_threads():
+    def go_on():
+        with pytest.raises(WorkerError, match="start the loop in the child"):
+            list(samples)
+
+    samples = io.buffered(itertools.count, 2)()
+    next(samples)
+    child = multiprocessing.get_context("fork").Process(target=go_on)
+    child.start()
+    child.join(30)
+    child.kill()
+    child.join()
+    assert (child.exitcode, next(samples)) == (0, 1)
+    samples.close()
+
+
 def test_a_fork_while_another_thread_draws_numbers():
     busy = io.buffered(endless(lambda _: np.random.normal(size=1 << 18).size), 0)()
     next(busy)

@@ -102,9 +102,26 @@ def test_round_trip(place, dtype, shape):
         assert not np.shares_memory(found, array)
 
 
-def test_uint16_holds_float16_bits_as_in_paddle(place):
-    halves = np.array([1.5, -2], np.float16)
-    np.testing.assert_array_equal(gg.to_variable(halves.view(np.uint16)).numpy(), halves)
+@pytest.mark.parametrize("dtype", ["<u2", ">u2"])
+@pytest.mark.parametrize("value", [2049, 65535])
+def test_uint16_that_float16_cannot_hold_is_refused(on_cpu, dtype, value):
+    with pytest.raises(TypeError, match=f"cannot hold its value {value}.*astype"):
+        gg.to_variable(np.array([7, value], dtype))
+
+
+def test_the_cpu_copies_where_it_stands_in_for_a_gpu(monkeypatch):
+    class Foreign:
+        __dlpack__ = staticmethod((buffer := np.zeros(2, "float32")).__dlpack__)
+        __dlpack_device__ = staticmethod(buffer.__dlpack_device__)
+
+    buffer = Foreign.buffer
+    monkeypatch.setenv("GPUGRAPH_PLACE", "cpu")
+    with gg.guard(gg.CUDAPlace(0)):
+        kept = [gg.to_variable(buffer), gg.Tensor(buffer), gg.to_variable(Foreign())]
+        asked = gg.to_variable(buffer, zero_copy=True)
+        gg.to_variable(buffer).set_value(np.float32([5, 5]))
+        buffer += 1
+    assert [x.numpy().tolist() for x in (*kept, asked)] == [[0, 0]] * 3 + [[1, 1]]
 
 
 @pytest.mark.parametrize("value", [[1.0], 2.0, np.array(["a"]), np.zeros(2, complex)])

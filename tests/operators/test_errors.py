@@ -7,6 +7,7 @@ import gpugraph as gg
 from gpugraph import errors, fluid
 from gpugraph.fluid import layers
 from gpugraph.fluid.dygraph import BatchNorm, Conv2D, Conv2DTranspose, Embedding, LayerNorm, Linear
+from tests.support import Net
 
 
 def ones(*shape, dtype="float32"):
@@ -119,3 +120,15 @@ def test_calls_outside_a_guard_say_so():
     ):
         with pytest.raises(errors.ModeError, match=r"only in dygraph mode.*with guard\(\)"):
             call()
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("function", ["elementwise_div", "elementwise_floordiv", "elementwise_mod"])
+def test_integers_cannot_be_divided_by_a_tensor_that_holds_zero(on_cpu, function, compiled):
+    net = Net(lambda _, x, y: getattr(layers, function)(x + 1, y - 1) * 2)
+    net.eval()
+    run = gg.compile(net) if compiled else net
+    x, good, bad = (gg.to_variable(np.array(v)) for v in ([6, 6], [3, 3], [3, 1]))
+    assert run(x, good).numpy().tolist() == ([2, 2] if "mod" in function else [6, 6])
+    with pytest.raises(ValueError, match="divide integers by zero"):
+        run(x, bad)

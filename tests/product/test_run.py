@@ -189,6 +189,42 @@ def test_names_of_2020(python):
     ]
 
 
+def test_place_cpu_shares_a_buffer_only_with_a_program_for_the_cpu(python):
+    script = """
+        import numpy as np
+        import paddle.fluid as fluid
+
+        for place in (fluid.CPUPlace, lambda: fluid.CUDAPlace(0)):
+            with fluid.dygraph.guard(place()):
+                buffer = np.zeros(1, "float32")
+                x = fluid.dygraph.to_variable(buffer)
+                buffer += 1
+                print(int(x), bool(fluid.layers.zeros([2], "float32")))
+    """
+    assert output(python(*RUN, "--place", "cpu", "a.py", a=script)) == ["1 True", "0 True"]
+
+
+def test_a_small_scalar_does_not_wrap(python):
+    script = """
+        import threading, warnings
+        import numpy as np
+        import paddle.fluid as fluid
+
+        def add():
+            try:
+                print(np.uint8(200) + 100)
+            except OverflowError as error:
+                print("NumPy 1" in str(error) and 300)
+
+        warnings.simplefilter("ignore")
+        print(np.exp(np.float32([100])))
+        add()
+        with fluid.dygraph.guard(fluid.CPUPlace()):
+            threading.Thread(target=add).start()
+    """
+    assert output(python(*RUN, "a.py", a=script)) == ["[inf]", "300", "300"]
+
+
 def test_an_import_hook_of_2020(python):
     script = """
         import sys

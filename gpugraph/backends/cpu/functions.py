@@ -10,13 +10,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpugraph.backends.formula import DTYPES
+from gpugraph.errors import ArgumentError
 
 Values = NDArray[Any]
 
 
+def _divisor(x: Values, y: Values) -> Values:
+    if y.dtype.kind != "f" and x.size and not y.all():
+        raise ArgumentError("cannot divide integers by zero, but the divisor holds 0")
+    return y
+
+
 def _divide(x: Values, y: Values) -> Any:
-    """Integers round toward zero, as in C; dividing one by zero gives zero."""
-    return x / y if x.dtype.kind == "f" else (x - np.fmod(x, y)) // y
+    """Integers round toward zero, as in C."""
+    return x / y if x.dtype.kind == "f" else (x - np.fmod(x, _divisor(x, y))) // y
 
 
 def _power(x: Values, y: Values) -> Any:
@@ -52,7 +59,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "subtract": np.subtract,
     "multiply": np.multiply,
     "divide": _divide,
-    "remainder": np.remainder,
+    "remainder": lambda x, y: np.remainder(x, _divisor(x, y)),
     "power": _power,
     "maximum": np.maximum,
     "minimum": np.minimum,

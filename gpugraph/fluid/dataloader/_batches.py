@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from gpugraph.backends import cuda
 from gpugraph.core.dtypes import VAR_TYPES
+from gpugraph.core.exchange import uint16_as_float16
 from gpugraph.core.modes import state
 from gpugraph.core.places import CPUPlace, CUDAPlace, Place
 from gpugraph.core.tensor import Tensor, wrap
@@ -57,6 +58,8 @@ def _array(field: Any, position: int) -> NDArray[Any]:
             f"shape; pad them ({error})"
         ) from None
     dtype = array.dtype.newbyteorder("=")
+    if dtype == np.uint16:
+        return uint16_as_float16(array)
     if dtype not in VAR_TYPES:
         raise DTypeError(f"field {position} of a batch has dtype {dtype}, which no tensor can have")
     return array.astype(dtype, copy=False)

@@ -117,7 +117,8 @@ def test_eager_results_keep_their_dtype_and_never_warn(native, dtype, shape):
     x = np.full(shape, 3, dtype)
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        for name, other in [("add", x), ("multiply", 2.0), ("divide", 0), ("power", 2)]:
+        divisor = 0 if x.dtype.kind == "f" else 2
+        for name, other in [("add", x), ("multiply", 2.0), ("divide", divisor), ("power", 2)]:
             actual = native.elementwise(name, 2)(x, other)
             assert (type(actual), actual.dtype, actual.shape) == (np.ndarray, dtype, shape)
             expected = REFERENCE.fused([x, other], Formula.single(name, 2))

@@ -1,5 +1,7 @@
 """Optimizers, regularizers and clips, over their arguments and as programs extend them."""
 
+import warnings
+
 import numpy as np
 
 
@@ -284,3 +286,14 @@ def parameters_listed_twice(paddle):
         "momentum": _trained(fluid, lambda p: M.Momentum(0.1, 0.9, p[2:] + p)),
         "adam": _trained(fluid, lambda p: M.Adam(0.1, parameter_list=p + p[:2] + p[:1], **both)),
     }
+
+
+def a_new_number_for_the_rate(paddle):
+    def step(optimizer, loss):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            optimizer.minimize(loss)
+        optimizer._learning_rate = 0.5
+
+    fluid = paddle.fluid
+    return {"weights": _trained(fluid, lambda p: fluid.optimizer.SGD(0.1, p), step)}
