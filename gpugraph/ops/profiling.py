@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 from gpugraph.backends import work
 from gpugraph.backends.base import Backend, Call, Epilogue, Window
 from gpugraph.backends.formula import Formula
+from gpugraph.backends.locks import fork_safe_lock
 from gpugraph.core.modes import state
 from gpugraph.core.places import CPUPlace, CUDAPinnedPlace, CUDAPlace, Place
 from gpugraph.core.tape import Edge, Node, tick
@@ -134,7 +135,7 @@ class Profile:
         self._origins: dict[int, list[tuple[int, int, str]]] = {}
         #: The places whose kernels are counted, and the bound kernels that they had before.
         self._places: dict[Place, dict[str, Any]] = {}
-        self._lock = threading.Lock()
+        self._lock = fork_safe_lock()
 
     def _count_on(self, place: Place) -> None:
         """Shadows the backend's methods on the instance, so that it needs no test of its own."""
