@@ -81,9 +81,6 @@ def load_weights(layer: Layer, path: PathLike, strict: bool = True) -> LoadRepor
         array = arrays[keys[name]]
         if array.dtype == np.float16 and parameter._dtype == np.float32:
             array = array.astype(np.float32)
-        if array.dtype == np.uint16:  # which a tensor would take for the bits of float16
-            skipped[name] = f"expected {parameter._dtype}, got uint16"
-            continue
         try:
             fitted[name] = parameter._fitting(array, name)
         except Error as error:

@@ -88,6 +88,7 @@ class Watch:
         self.obstacle: str | None = None
         self._attributes = self.guards.attributes = {"forward", *earlier.attributes}
         self._bytes = 0
+        self._has_user_code = False
         #: Values to be reached, each with a label, and whether a line named the way to it.
         self._queue: list[tuple[Any, str, bool]] = []
         self._reached: dict[tuple[int, bool], Any] = {}
@@ -102,6 +103,8 @@ class Watch:
         self._drain()
 
     def run(self, function: Callable[[], Any]) -> Any:
+        if not (self._has_user_code or self._opaque):  # and so there is nothing to follow
+            return function()
         before, hook = sys.gettrace(), self._on_call
         sys.settrace(hook)
         try:
@@ -270,6 +273,7 @@ class Watch:
                     self._expect(getattr(function, name))
         if type(function) is FunctionType:
             self._functions.setdefault(id(function.__code__), []).append(function)
+            self._has_user_code |= not purity.is_trusted(function.__globals__.get("__name__"))
             self._expect(vars(function).get("__wrapped__"))
 
     def _reach_class(self, kind: type) -> None:
@@ -301,7 +305,9 @@ class Watch:
         owner = self._own(value, kind.__name__ if issubclass(kind, Layer) else label, named)
         if issubclass(kind, Layer):
             for table in _TABLES:
-                self._guard_items(owner.attributes.get(table, ()), owner.label, True, True)
+                read = partial(owner.attributes.get, table, ())
+                items = self.guards.add((id(value), table), read, owner.label, True)
+                self._guard_items(items, owner.label, True, True)
         # Our own code is not followed, so it may read any attribute of our own classes.
         if any(b.__module__.startswith("gpugraph.") and b is not Layer for b in kind.__mro__):
             self._guard_all(owner, issubclass(kind, Layer) and module.startswith("gpugraph."))

@@ -16,6 +16,7 @@ from gpugraph.backends.layout import DType, byte_size, dense
 from gpugraph.backends.peers import Exchange
 from gpugraph.core.modes import switched
 from gpugraph.core.places import CUDAPlace, Place
+from gpugraph.core.tape import LOST, lost_gradient
 from gpugraph.core.tensor import Parameter, Tensor, wrap
 from gpugraph.distributed.job import Job
 from gpugraph.ops import sparse
@@ -109,6 +110,8 @@ def broadcast_weights(job: Job, parameters: Sequence[Parameter]) -> None:
 def _new_gradient(parameter: Parameter) -> Array | None:
     """None if it has none, if it was cleared, or if no `backward` has replaced the last sum."""
     grad = getattr(parameter._any_node(), "grad", None)
+    if grad is LOST:
+        raise lost_gradient()
     return grad._data if isinstance(grad, Tensor) and id(grad._data) not in _sums else None
 
 

@@ -50,7 +50,7 @@ def download(repository: str, filename: str) -> Path:
 
 
 def _is_hub_name(text: str) -> bool:
-    return bool(_HUB_NAME.fullmatch(text)) and not text.endswith(_FILE_SUFFIXES)
+    return bool(_HUB_NAME.fullmatch(text)) and not text.lower().endswith(_FILE_SUFFIXES)
 
 
 def _locate(model: str, pretrained: Pretrained) -> Path:

@@ -21,7 +21,7 @@ import pytest
 import gpugraph as gg
 from gpugraph.errors import PerformanceWarning
 from gpugraph.fluid import layers
-from gpugraph.fluid.dygraph import Conv2D, Linear, Pool2D
+from gpugraph.fluid.dygraph import Conv2D, LayerList, Linear, Pool2D
 from tests.support import Net, assert_close, normal
 
 pytestmark = [pytest.mark.filterwarnings("error"), pytest.mark.usefixtures("on_cpu")]
@@ -104,6 +104,14 @@ def a_builtin_layers_list(patch):
     return net, lambda: sizes.__setitem__(1, 2)
 
 
+def a_layer_list(patch):
+    def forward(net, x):
+        return functools.reduce(lambda x, layer: layer(x), net.parts, x)
+
+    net = Net(forward, parts=LayerList([Linear(2, 2), Linear(2, 2)]))
+    return net, lambda: net.parts.__delitem__(0)
+
+
 def set_global(patch):
     return lambda: patch.setitem(globals(), "FACTOR", 5.0)
 
@@ -169,6 +177,7 @@ READS = {
     "default": a_default,
     "import": an_import,
     "hook": a_hook,
+    "layer list": a_layer_list,
     "a builtin layer's list": a_builtin_layers_list,
 }
 

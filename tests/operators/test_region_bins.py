@@ -109,7 +109,8 @@ def test_derivatives_on_a_gpu(cuda, name):
 @pytest.mark.parametrize("name", ["adaptive", "by position", "precise", "deformable"])
 def test_a_compiled_model_follows_its_corners(cuda, name):
     with gg.guard(cuda):
-        x, compiled = tensor(normal(1, 4, 6, 8)), gg.compile(Net(lambda net, *xs: POOLS[name](*xs)))
+        x, net = tensor(normal(1, 4, 6, 8)), Net(lambda net, *xs: POOLS[name](*xs))
+        compiled = gg.compile(gg.trace(net, [x, tensor(ROIS)])[1])
         for rois in (tensor(ROIS * scale) for scale in (1, 0.5, 0.8)):
             assert_close(compiled(x, rois).numpy(), POOLS[name](x, rois).numpy())
 

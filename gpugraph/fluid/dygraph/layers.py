@@ -36,30 +36,25 @@ _hook_numbers = itertools.count()
 class HookRemoveHelper:
     """Returned when a hook is registered; `remove()` takes the hook off again."""
 
-    def __init__(self, layer: Layer, hooks: dict[int, Any], hook: Callable[..., Any]) -> None:
-        self._layer, self._hooks, self._number = layer, hooks, next(_hook_numbers)
+    def __init__(self, hooks: dict[int, Any], hook: Callable[..., Any]) -> None:
+        self._hooks, self._number = hooks, next(_hook_numbers)
         hooks[self._number] = hook
-        _changed(layer)
+        revision.advance()
 
     def remove(self) -> None:
         self._hooks.pop(self._number, None)
-        _changed(self._layer)
+        revision.advance()
 
 
 def _joined(prefix: str, name: str) -> str:
     return f"{prefix}.{name}" if prefix else name
 
 
-def _changed(layer: Layer) -> None:
-    vars(layer)["_gpugraph_version"] = object()
-    revision.advance()
-
-
 def _register(layer: Layer, table: str, name: str, value: Any) -> None:
     if table not in vars(layer):
         raise ArgumentError(f"{type(layer).__name__} must call super().__init__() first")
     vars(layer)[table][name] = value
-    _changed(layer)
+    revision.advance()
 
 
 def _children(layer: Layer) -> list[Layer]:
@@ -123,8 +118,6 @@ class Layer:
     _sub_layers: OrderedDict[str, Layer | None]
     # Subclasses use private names freely, so those that Paddle lacks start with `_gpugraph`.
     _gpugraph_training: bool
-    #: Replaced at every change to the layer, so that a compiled form can tell that it is stale.
-    _gpugraph_version: object
     _gpugraph_built = False
     #: Whether a 1.6 constructor has left the parameters to the first call.
     _gpugraph_deferred = False
@@ -221,11 +214,11 @@ class Layer:
 
     def register_forward_pre_hook(self, hook: Callable[..., Any]) -> HookRemoveHelper:
         """Call `hook(layer, inputs)` before `forward`; what it returns replaces the inputs."""
-        return HookRemoveHelper(self, self._forward_pre_hooks, hook)
+        return HookRemoveHelper(self._forward_pre_hooks, hook)
 
     def register_forward_post_hook(self, hook: Callable[..., Any]) -> HookRemoveHelper:
         """Call `hook(layer, inputs, outputs)` after `forward`; it may return other outputs."""
-        return HookRemoveHelper(self, self._forward_post_hooks, hook)
+        return HookRemoveHelper(self._forward_post_hooks, hook)
 
     # Training and inference
 
@@ -338,7 +331,7 @@ class Layer:
         if old and name in parameters and type(value) is Tensor:
             # In 1.6 a computed tensor hides the parameter, which stays in `parameters()`.
             own[name] = value
-            _changed(self)
+            revision.advance()
         elif isinstance(value, Parameter) or name in parameters:
             self.add_parameter(name, value)
             own.pop(name, None)
@@ -349,7 +342,7 @@ class Layer:
         else:
             object.__setattr__(self, name, value)
             if name != "training":
-                _changed(self)
+                revision.advance()
 
     def __delattr__(self, name: str) -> None:
         if name in self._parameters:
@@ -358,7 +351,7 @@ class Layer:
             del self._sub_layers[name]
         else:
             object.__delattr__(self, name)
-        _changed(self)
+        revision.advance()
 
     def __dir__(self) -> list[str]:
         return sorted({*super().__dir__(), *self._parameters, *self._sub_layers})
