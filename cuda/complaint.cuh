@@ -1,4 +1,4 @@
-// How a kernel reports a fault in its data. Its Args have `complaint` and `what`: see complaints.py.
+// How a kernel reports a fault in its data to complaints.py. Its Args have `complaint` and `what`.
 #pragma once
 
 // In host memory, where it is read after each wait for the device. The first one stays.

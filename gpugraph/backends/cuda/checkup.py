@@ -121,7 +121,7 @@ def examine(
 ) -> list[Finding]:
     """Try at most `most` examples of the named variants, by default all that the GPU can run."""
     checkup, jobs = _Checkup(device_id, seconds), []
-    for name in names or checkup.suitable:
+    for name in names or [name for name in VARIANTS if name in checkup.suitable]:
         cases = range(len(VARIANTS[name].examples))[:most]
         jobs += [(name, cases[i : i + _CASES_PER_PROCESS]) for i in cases[::_CASES_PER_PROCESS]]
     with ThreadPoolExecutor(processes) as pool:
