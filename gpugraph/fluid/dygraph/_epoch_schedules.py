@@ -7,6 +7,7 @@ import numbers
 from collections.abc import Callable, Sequence
 
 from gpugraph.core.tensor import Tensor
+from gpugraph.core.undo import whole_or_none
 from gpugraph.errors import ArgumentError, ArgumentTypeError
 from gpugraph.fluid.dygraph._schedule import LearningRateDecay, Rate
 from gpugraph.ops import checks
@@ -64,6 +65,7 @@ class ReduceLROnPlateau(_Held):
         margin = self.threshold * (best if self.threshold_mode == "rel" else 1)
         return current < best - margin if self.mode == "min" else current > best + margin
 
+    @whole_or_none
     def step(self, loss: Tensor | float) -> None:  # type: ignore[override]
         """Take note of an epoch's loss."""
         current = float(loss)
@@ -102,6 +104,7 @@ class _LearningRateEpochDecay(_Held):
     def _state_keys(self) -> None:
         self.keys = ["epoch_num", "learning_rate"]
 
+    @whole_or_none
     def epoch(self, epoch: int | None = None) -> None:
         """Move to the given epoch, or else to the next."""
         self.epoch_num = self.epoch_num + 1 if epoch is None else epoch
@@ -110,6 +113,9 @@ class _LearningRateEpochDecay(_Held):
     def get_lr(self) -> Rate:
         """The rate at `epoch_num`."""
         raise NotImplementedError(f"{type(self).__name__} must define get_lr()")
+
+    def _rate_here(self) -> Rate:
+        return self.get_lr()
 
 
 class StepDecay(_LearningRateEpochDecay):

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from gpugraph.core.tensor import Parameter
+from gpugraph.core.undo import Undo
 from gpugraph.errors import Error, WeightsError
 from gpugraph.fluid.dygraph._matching import match, stored_name
 from gpugraph.formats.checkpoints import NAME_TABLE, StateDict
@@ -92,16 +93,21 @@ def set_dict(layer: Layer, values: Mapping[str, Any], deep: bool, by_path: bool)
     if by_variable or any(each._gpugraph_old for _, each in layers):
         named = _by_own_name(own, source)
         keys = named if len(named) == len(own) and not names else named | keys
-    _assign(own, keys, source)
-
     used = {*keys.values(), NAME_TABLE}
     unused = [key for key in values if key not in used]
-    if unbuilt := [(path, each) for path, each in layers if each._gpugraph_will_build()]:
-        # Copies, since the caller's arrays and parameters may change before the first call.
-        kept = {key: copy.deepcopy(values[key]) for key in unused}
-        _leave_for_later(unbuilt, source._replace(values=kept))
-    elif deep and unused:
-        warnings.warn(f"set_dict did not use {listed(map(str, unused))}", stacklevel=3)
+    unbuilt = [(path, each) for path, each in layers if each._gpugraph_will_build()]
+    undo = Undo([*own.values()], [*map(vars, own.values()), *(vars(each) for _, each in unbuilt)])
+    try:
+        _assign(own, keys, source)
+        if unbuilt:
+            # Copies, since the caller's arrays and parameters may change before the first call.
+            kept = {key: copy.deepcopy(values[key]) for key in unused}
+            _leave_for_later(unbuilt, source._replace(values=kept))
+        elif deep and unused:
+            warnings.warn(f"set_dict did not use {listed(map(str, unused))}", stacklevel=3)
+    except BaseException:
+        undo()
+        raise
 
 
 def set_waiting(layer: Layer) -> None:
@@ -112,7 +118,7 @@ def set_waiting(layer: Layer) -> None:
     own = {prefix + path: p for path, p in layer.state_dict().items() if path not in done}
     keys = match(own, source.values, source.names, source.by_path, False)
     _assign(own, _by_own_name(own, source) | keys, source)
-    del vars(layer)["_gpugraph_waiting"]
     below = layer.named_sublayers(prefix.removesuffix("."))
     unbuilt = [(path, each) for path, each in below if each._gpugraph_will_build()]
     _leave_for_later([pair for pair in unbuilt if "_gpugraph_waiting" not in vars(pair[1])], source)
+    del vars(layer)["_gpugraph_waiting"]  # last, so that an interrupted call can be repeated

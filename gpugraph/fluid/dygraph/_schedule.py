@@ -8,6 +8,7 @@ from typing import Any
 from gpugraph.core.dtypes import numpy_dtype
 from gpugraph.core.modes import current_place
 from gpugraph.core.tensor import Tensor
+from gpugraph.core.undo import Restorable, whole_or_none
 from gpugraph.errors import ArgumentError, WeightsError
 from gpugraph.ops import primitives as P
 
@@ -15,7 +16,7 @@ from gpugraph.ops import primitives as P
 Rate = Any
 
 
-class LearningRateDecay:
+class LearningRateDecay(Restorable):
     """Base class of the schedules. A subclass gives `step`, the rate at `step_num`."""
 
     def __init__(self, begin: int = 0, step: int = 1, dtype: str = "float32") -> None:
@@ -55,6 +56,10 @@ class LearningRateDecay:
         self.step_num += self.step_size
         return rate
 
+    def _rate_here(self) -> Rate:
+        """The rate that its own settings give where it stands. Nothing moves."""
+        return self._coming_rate()
+
     def _positive(self, name: str, value: float) -> float:
         if not value > 0:
             raise ArgumentError(f"{type(self).__name__}: {name} is {value}, expected above 0")
@@ -77,6 +82,7 @@ class LearningRateDecay:
         held = {key: getattr(self, key) for key in self.keys if hasattr(self, key)}
         return {k: v.numpy().item() if isinstance(v, Tensor) else v for k, v in held.items()}
 
+    @whole_or_none
     def set_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go on from where `state_dict` was taken."""
         self._state_keys()

@@ -9,10 +9,11 @@ from __future__ import annotations
 import math
 import numbers
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from gpugraph.core.tensor import Tensor
+from gpugraph.core.undo import whole_or_none
 from gpugraph.errors import ArgumentError, ArgumentTypeError
 from gpugraph.fluid.dygraph._epoch_schedules import (
     LambdaDecay,
@@ -40,6 +41,9 @@ __all__ = [
     "ReduceLROnPlateau",
     "StepDecay",
 ]
+
+#: Where a warm-up of Paddle 2 or 3 keeps the state of the schedule that follows it.
+INNER_STATE = "LinearWarmup_LR"
 
 
 class PiecewiseDecay(LearningRateDecay):
@@ -191,8 +195,11 @@ class NoamDecay(LearningRateDecay):
 class LinearLrWarmup(LearningRateDecay):
     """Rises for `warmup_steps`, then is `learning_rate`: a number, or a schedule that ran along.
 
-    As in Paddle 1.8's dygraph mode, it rises from 0 to `end_lr - start_lr`.
+    As in Paddle 1.8's dygraph mode, it rises from 0 to `end_lr - start_lr`. Resumed from Paddle 2
+    or 3, it rises from `start_lr` to `end_lr`, and the inner schedule waits for that.
     """
+
+    _later_rule = False
 
     def __init__(
         self,
@@ -212,8 +219,9 @@ class LinearLrWarmup(LearningRateDecay):
             )
         rise = self._positive("end_lr - start_lr", float(end_lr) - float(start_lr))
         self.learning_rate = learning_rate
+        self._begins = begin, getattr(learning_rate, "step_num", 0)
         self.warmup_steps = self._positive("warmup_steps", warmup_steps)
-        self.lr_ratio_before_warmup = rise / warmup_steps
+        self.lr_ratio_before_warmup, self._start_lr = rise / warmup_steps, float(start_lr)
         if start_lr:
             warnings.warn(
                 f"LinearLrWarmup: as in Paddle 1.8, the rate rises from 0 to {rise:g}, "
@@ -221,18 +229,25 @@ class LinearLrWarmup(LearningRateDecay):
                 stacklevel=2,
             )
 
-    def _warmed(self, later: Rate) -> Rate:
-        early = self.step_num < self.warmup_steps
-        return self.lr_ratio_before_warmup * self.step_num if early else later
+    def _warmed(self, ask: Callable[[LearningRateDecay], Rate]) -> Rate:
+        """The rate, where `ask` gives that of an inner schedule."""
+        early, later = self.step_num < self.warmup_steps, self.learning_rate
+        risen = self.lr_ratio_before_warmup * self.step_num
+        if early and self._later_rule:
+            return self._start_lr + risen
+        if isinstance(later, LearningRateDecay):
+            later = ask(later)
+        return risen if early else later
 
     def _rate_on_host(self) -> Rate:
-        later = self.learning_rate
-        return self._warmed(later._take_rate() if isinstance(later, LearningRateDecay) else later)
+        return self._warmed(lambda inner: inner._take_rate())
+
+    def _rate_here(self) -> Rate:
+        return self._warmed(lambda inner: inner._rate_here())
 
     def step(self) -> Rate:
         """As in Paddle, a number while it rises; and each call advances the inner schedule."""
-        later = self.learning_rate
-        return self._warmed(later() if isinstance(later, LearningRateDecay) else later)
+        return self._warmed(lambda inner: inner())
 
     def _coming_rate(self) -> Rate:
         return (
@@ -241,11 +256,24 @@ class LinearLrWarmup(LearningRateDecay):
             else super()._coming_rate()
         )
 
+    def state_dict(self) -> dict[str, Any]:
+        """Under the rule of Paddle 2 and 3, it holds the inner schedule's state, as they do."""
+        held, inner = super().state_dict(), self.learning_rate
+        if self._later_rule:
+            held[INNER_STATE] = inner.state_dict() if isinstance(inner, LearningRateDecay) else None
+        return held
+
+    @whole_or_none
     def set_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """The inner schedule, which is not saved, moves by as many steps as this one."""
-        before = self.step_num
-        super().set_dict(state_dict)
+        """An inner schedule that was not saved is put as many steps on as this one."""
         inner = self.learning_rate
-        if isinstance(inner, LearningRateDecay) and "step_num" in (held := inner.state_dict()):
-            moved = (self.step_num - before) // (self.step_size or 1) * inner.step_size
-            inner.set_dict({**held, "step_num": inner.step_num + moved})
+        super().set_dict(state_dict)
+        self._later_rule = INNER_STATE in state_dict
+        if not isinstance(inner, LearningRateDecay):
+            return
+        if self._later_rule:
+            inner.set_dict(state_dict[INNER_STATE] or {})
+        elif "step_num" in (held := inner.state_dict()):
+            begin, inner_begin = self._begins
+            moved = (self.step_num - begin) // (self.step_size or 1) * inner.step_size
+            inner.set_dict({**held, "step_num": inner_begin + moved})

@@ -14,6 +14,8 @@ from gpugraph.errors import ArgumentError
 from gpugraph.fluid.optimizer import _formulas
 from gpugraph.fluid.optimizer._base import Clip, Decay, Optimizer, Pairs, Parameters
 from gpugraph.fluid.optimizer._rate import Rate
+from gpugraph.fluid.optimizer._resuming import SavedState, unknown_release
+from gpugraph.formats.writers import SOME_LATER, Version
 from gpugraph.ops import many, sparse
 
 _USUAL_BETAS = {"beta1_pow_acc": 0.9, "beta2_pow_acc": 0.999}
@@ -55,10 +57,19 @@ class _Averaging(Optimizer):
         # As in Paddle, the powers of a tensor start from the default.
         return _USUAL_BETAS[slot] if isinstance(beta, Tensor) else _rounded(beta)
 
+    def _steps_taken(self, saved: SavedState) -> float | None:
+        slot = self._power_slots[-1]
+        beta = self._beta1 if slot == "beta1_pow_acc" else self._beta2
+        power = min(saved.numbers(slot), default=0)
+        if isinstance(beta, Tensor) or beta == 0 or power < 1e-30:  # it is about to underflow
+            return None
+        return math.log(power, _rounded(beta)) - 1
+
 
 class AdamOptimizer(_Averaging):
     """Adam as in Paddle 1.8, where `epsilon` is added before the bias correction.
 
+    Once a state of Paddle 2 or 3 is resumed, it is added after, as they do.
     With `lazy_mode`, only the rows of a sparse embedding that have a gradient take a step.
     """
 
@@ -84,26 +95,35 @@ class AdamOptimizer(_Averaging):
         self._set_betas(beta1, beta2, epsilon)
         self._lazy_mode = lazy_mode
 
+    def _has_later_rule(self, version: Version, problems: list[str]) -> bool:
+        return version >= SOME_LATER
+
     def _apply_rule(self, pairs: Pairs, decay: bool) -> None:
         beta1, beta2 = self._checked_betas()
-        constants = beta1, 1 - beta1, beta2, 1 - beta2, self._epsilon
+        betas, later = (beta1, 1 - beta1, beta2, 1 - beta2), self._later_rule
         firsts, seconds = self._columns(self._power_slots, [p for p, _ in pairs])
         powers1, powers2 = self._advanced(firsts, beta1), self._advanced(seconds, beta2)
-        dense, corrections = [], []
+        dense, corrections, epsilons = [], [], []
         for i, pair in enumerate(pairs):
             (p, g), power1, power2 = pair, powers1[i], powers2[i]
             # Weight decay makes a gradient dense.
-            if sparse.has_rows(p) and not (p.regularizer or self.regularization):
+            by_rows = sparse.has_rows(p) and not (p.regularizer or self.regularization)
+            if by_rows:
                 # Paddle's sparse kernel advances the powers before it reads them.
                 power1, power2 = power1 * beta1, power2 * beta2
-                if self._lazy_mode:
-                    own, used = [math.sqrt(1 - power2) / (1 - power1)], [[sparse.row_sizes(g)]]
-                    rule = _formulas.lazy_adam
-                    self._descend(rule, [pair], False, *constants, tensors=used, factors=own)
-                    continue
-            dense.append(pair)
-            corrections.append(math.sqrt(1 - power2) / (1 - power1))
-        self._descend(_formulas.adam, dense, decay, *constants, factors=corrections)
+            root = math.sqrt(1 - power2)
+            correction = root / (1 - power1)
+            epsilon = self._epsilon * root if later else self._epsilon
+            if by_rows and self._lazy_mode:
+                rule, used = _formulas.lazy_adam, [[sparse.row_sizes(g)]]
+                self._descend(
+                    rule, [pair], False, *betas, epsilon, tensors=used, factors=[correction]
+                )
+            else:
+                dense.append(pair)
+                corrections.append(correction)
+                epsilons.append(epsilon)
+        self._descend(_formulas.adam, dense, decay, *betas, factors=corrections, own=epsilons)
 
 
 class AdamaxOptimizer(_Averaging):
@@ -139,6 +159,7 @@ class LambOptimizer(AdamOptimizer):
     """Adam's direction plus weight decay, scaled to each parameter's norm.
 
     As in Paddle 1.8, there is no bias correction, unless a state of Paddle 2 or 3 is resumed.
+    After one of 2.6 or later, the step of a parameter without weight decay is not scaled.
     """
 
     type = "lamb"
@@ -162,6 +183,11 @@ class LambOptimizer(AdamOptimizer):
         )
         self._weight_decay = self._number("lamb_weight_decay", lamb_weight_decay)
         self._exclude_from_weight_decay_fn = exclude_from_weight_decay_fn
+
+    def _has_later_rule(self, version: Version, problems: list[str]) -> bool:
+        if version == SOME_LATER and (self._exclude_from_weight_decay_fn or not self._weight_decay):
+            problems.append(unknown_release("from 2.6 on, a step without decay is not scaled"))
+        return version >= (2, 6)
 
     def _correction(self, first: Tensor, second: Tensor) -> tuple[float, float]:
         """The epsilon, and the factor on Adam's direction."""
@@ -188,6 +214,8 @@ class LambOptimizer(AdamOptimizer):
             row[2]._assign(first._data)
             row[3]._assign(second._data)
         sums, count = many.sums_of_squares([p for p, _ in pairs] + directions), len(pairs)
-        norms = [(sums[i], sums[count + i], 1.0, 0.0) for i in range(count)]
+        # Equal norms make a factor of 1.
+        plain = [self._later_rule and row[-1] <= 0 for row in rows]
+        norms = [(sums[i], sums[i if plain[i] else count + i], 1.0, 0.0) for i in range(count)]
         trusts = [trust for (trust,) in many.mapped(_formulas.trust, norms)]
         self._descend(_formulas.lamb, pairs, decay, tensors=[directions, trusts], slots=())

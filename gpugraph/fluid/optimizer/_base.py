@@ -12,11 +12,13 @@ import numpy as np
 
 from gpugraph.backends.base import Array
 from gpugraph.core import tape
-from gpugraph.core.modes import current_place, recording
+from gpugraph.core.modes import current_place, state
 from gpugraph.core.tensor import Parameter, Tensor, wrap
+from gpugraph.core.undo import Undo, gather
 from gpugraph.distributed.tensors import take_used_elsewhere
 from gpugraph.errors import ArgumentTypeError, PlaceError
 from gpugraph.fluid.dygraph import _unbuilt
+from gpugraph.fluid.dygraph.learning_rate_scheduler import LearningRateDecay
 from gpugraph.fluid.framework import default_main_program
 from gpugraph.fluid.optimizer import _resuming
 from gpugraph.fluid.optimizer._rate import Rate
@@ -173,7 +175,9 @@ class Optimizer(Stateful):
         grad_clip: Clip = None,
     ) -> tuple[list[Any], Pairs]:
         """Take one step with the gradients that `loss.backward()` left."""
-        with recording(False):
+        was_recording, undo = state.recording, None
+        try:
+            state.recording = False
             pairs = self.backward(
                 loss,
                 startup_program=startup_program,
@@ -182,24 +186,61 @@ class Optimizer(Stateful):
             )
             if (clip := self._clip_of(grad_clip)) is not None:
                 pairs = clip(pairs)
+            if type(self).apply_optimize is not Optimizer.apply_optimize:
+                undo = self._before_step(pairs, True)  # what the subclass adds is part of the step
             done = self.apply_optimize(loss, startup_program=startup_program, params_grads=pairs)
+            state.recording = was_recording
+        except BaseException:
+            state.recording = was_recording
+            if undo is not None:
+                undo()
+            raise
         return done, pairs
 
+    def _before_step(self, pairs: Pairs, extended: bool) -> Undo:
+        """What takes back a step on `pairs`. An `extended` optimizer may keep state anywhere."""
+        tensors: list[Tensor] = [p for p, _ in pairs]
+        dicts: list[dict[Any, Any]] = [vars(p) for p, _ in pairs if extended or p._stored_name]
+        if extended:
+            gather(vars(self), tensors, dicts)
+            return Undo(tensors, dicts)
+        if isinstance(self._learning_rate, LearningRateDecay):
+            gather(vars(self._learning_rate), tensors, dicts)
+        dicts += vars(self), self._accumulators, self._parameter_keys, self._latest_rates
+        for table in self._accumulators.values():
+            dicts.append(table)
+            tensors += table.values()
+        return Undo(tensors, dicts)
+
     def _clip_and_step(self, params_grads: Pairs) -> list[Any]:
-        with recording(False), profiling.span(type(self).__name__, "optimizer"):
-            if self._grad_clip is not None:
-                params_grads = self._grad_clip(params_grads)
-            if self._is_extended():
-                decayed = append_regularization_ops(params_grads, self.regularization)
-                return self._create_optimization_pass(decayed)
-            pairs = self._pairs_to_step(params_grads)
-            rounds = _rounds(pairs)
-            late = self._decays_late and len(rounds) == 1
-            if not late:
-                rounds = [append_regularization_ops(each, self.regularization) for each in rounds]
-            for each in rounds:
-                self._apply_rule(each, late)
-        return []
+        """The whole step, or none of it if anything is raised on the way."""
+        pairs, extended, was_recording = list(params_grads), self._is_extended(), state.recording
+        undo = self._before_step(pairs, extended)
+        try:
+            state.recording = False
+            with profiling.span(type(self).__name__, "optimizer"):
+                done: list[Any] = []
+                if self._grad_clip is not None:
+                    pairs = self._grad_clip(pairs)
+                if extended:
+                    pairs = append_regularization_ops(pairs, self.regularization)
+                    done = self._create_optimization_pass(pairs)
+                else:
+                    self._apply_in_rounds(self._pairs_to_step(pairs))
+            state.recording = was_recording
+        except BaseException:
+            state.recording = was_recording
+            undo()
+            raise
+        return done
+
+    def _apply_in_rounds(self, pairs: Pairs) -> None:
+        rounds = _rounds(pairs)
+        late = self._decays_late and len(rounds) == 1
+        if not late:
+            rounds = [append_regularization_ops(each, self.regularization) for each in rounds]
+        for each in rounds:
+            self._apply_rule(each, late)
 
     def _pairs_to_step(self, params_grads: Pairs) -> Pairs:
         """The pairs to step. Whatever can refuse the step does so before anything changes."""
@@ -233,12 +274,13 @@ class Optimizer(Stateful):
         tensors: Sequence[Sequence[Tensor]] = (),
         slots: Sequence[str] | None = None,
         factors: Sequence[float] | None = None,
+        own: Sequence[float] | None = None,
     ) -> None:
-        """Step by `rule(value, grad, rate, *accumulators, *tensors, *numbers)`, in a few kernels.
+        """Step by `rule(value, grad, rate, *accumulators, *tensors, *numbers, own)`.
 
         The accumulators are those of `slots`, by default `_slots`. The rule returns the new value,
-        and the first so many of them. `factors`, on the rate, and each of `tensors` have an item
-        for each parameter.
+        and the first so many of them. `factors`, on the rate, `own` and each of `tensors` have an
+        item for each parameter.
         """
         if not pairs:
             return
@@ -252,11 +294,13 @@ class Optimizer(Stateful):
             rates = None
         jobs = []
         for i, (p, g) in enumerate(pairs):
-            own = rate if factors is None else rate * factors[i]
-            job = [p._data, g._data, own * float(p.optimize_attr["learning_rate"])]
+            scaled = rate if factors is None else rate * factors[i]
+            job = [p._data, g._data, scaled * float(p.optimize_attr["learning_rate"])]
             for column in columns:
                 job.append(column[i]._data)
             job += numbers
+            if own is not None:
+                job.append(own[i])
             if rates is not None:
                 job.append(rates[i]._data)
             jobs.append(job)

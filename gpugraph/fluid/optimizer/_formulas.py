@@ -44,6 +44,14 @@ def adadelta(value: Term, grad: Term, rate: Term, *rest: Term) -> Results:
     return value - scaled * (updates + epsilon).sqrt(), grads, updates
 
 
+def later_adadelta(value: Term, grad: Term, rate: Term, *rest: Term) -> Results:
+    """The rule of Paddle 2.6 and 3: the paper's step, times the rate."""
+    grads, updates, keep, gain, epsilon = rest
+    grads = _mean_square(grads, grad, keep, gain)
+    step = grad / (grads + epsilon).sqrt() * (updates + epsilon).sqrt()
+    return value - step * rate, grads, _mean_square(updates, step, keep, gain)
+
+
 def rmsprop(value: Term, grad: Term, rate: Term, *rest: Term) -> Results:
     step, square, _, keep, gain, epsilon, inertia = rest
     square = _mean_square(square, grad, keep, gain)

@@ -11,6 +11,7 @@ import numpy as np
 
 from gpugraph.core.modes import current_place
 from gpugraph.core.tensor import Tensor
+from gpugraph.core.undo import Restorable
 from gpugraph.errors import ArgumentTypeError, ShapeError
 from gpugraph.fluid.dygraph.learning_rate_scheduler import LearningRateDecay
 from gpugraph.fluid.framework import default_main_program
@@ -21,7 +22,7 @@ Rate = float | LearningRateDecay | Tensor
 _NUMBERS = float, numbers.Real  # the first test is the quick one
 
 
-class Rated:
+class Rated(Restorable):
     """The part of an optimizer that knows its rate. A number stays on the host until asked for."""
 
     def __init__(self, learning_rate: Rate) -> None:

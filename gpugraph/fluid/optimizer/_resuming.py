@@ -6,7 +6,6 @@ the same names on other parameters, so a parameter's own name is the last eviden
 
 from __future__ import annotations
 
-import numbers
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -17,17 +16,16 @@ from numpy.typing import NDArray
 
 from gpugraph.core.tensor import Parameter, Tensor
 from gpugraph.errors import WeightsError
-from gpugraph.formats.checkpoints import StateDict
+from gpugraph.formats.checkpoints import NAME_TABLE, StateDict
 from gpugraph.formats.files import printable
+from gpugraph.formats.writers import VERSION
 
 #: A variable name, and the number that ends its keys.
 Owner = tuple[str, int]
 Claims = dict[Parameter, Owner]
 Slots = dict[str, NDArray[Any]]
 
-_NOT_SLOTS = re.compile(r"LR_Scheduler|global_step|StructuredToParameterName@@|learning_rate_\d+")
-#: What Paddle 2 and 3 call the state of the schedules that go by epochs.
-_LATER_NAMES = {"epoch_num": "last_epoch", "learning_rate": "last_lr", "best_loss": "best"}
+_NOT_SLOTS = re.compile(rf"LR_Scheduler|global_step|{NAME_TABLE}|{VERSION}|learning_rate_\d+")
 
 
 class OwnState(StateDict):
@@ -61,34 +59,21 @@ def refuse(optimizer: str, problems: Sequence[str]) -> None:
         raise WeightsError(f"the saved state does not fit this {optimizer}:{lines}")
 
 
-def _array(value: object) -> NDArray[Any] | None:
+def unknown_release(change: str) -> str:
+    """The problem with a state whose rule depends on which Paddle 2 wrote it."""
+    return (
+        f"Paddle 2 or 3 wrote it, but the file does not say which release, and {change}. "
+        f"Name the release, as in state[{VERSION!r}] = '2.6'"
+    )
+
+
+def stored_array(value: object) -> NDArray[Any] | None:
     """A copy of a stored tensor. Paddle 2 nests one as the pair of its name and its values."""
     if isinstance(value, tuple) and len(value) == 2:
         value = value[1]
     if isinstance(value, Tensor):
         return value.numpy()
     return np.array(value) if isinstance(value, np.ndarray | np.generic) else None
-
-
-def schedule_state(
-    saved: Mapping[str, Any], wanted: Mapping[str, Any], problems: list[str]
-) -> dict[str, Any]:
-    """The schedule's state in Paddle 1.8's terms. What it lacks of `wanted` joins `problems`."""
-    stated = saved.get("LR_Scheduler")
-    found = dict(stated) if isinstance(stated, Mapping) else {}
-    # Before 1.8 there is only `global_step`; Paddle 2 and 3 count the steps in `last_epoch`.
-    step = saved.get("global_step", found.get("step_num", found.get("last_epoch")))
-    if (array := _array(step)) is not None and array.size == 1:
-        step = array.item()
-    if isinstance(step, numbers.Real):
-        found["step_num"] = step
-    else:
-        found.pop("step_num", None)
-    for ours, later in _LATER_NAMES.items():
-        if later in found:
-            found.setdefault(ours, found[later])
-    problems += [f"LR_Scheduler: the schedule's {k} is missing" for k in wanted if k not in found]
-    return found
 
 
 class SavedState:
@@ -116,7 +101,7 @@ class SavedState:
         for key, value in saved.items():
             if _NOT_SLOTS.fullmatch(str(key)) or (isinstance(value, Mapping) and not value):
                 continue
-            parts, array = pattern.fullmatch(str(key)), _array(value)
+            parts, array = pattern.fullmatch(str(key)), stored_array(value)
             if (parts is None or not every) and extended and array is not None:
                 self.others[key] = array
             elif parts is None or not every:
@@ -134,6 +119,10 @@ class SavedState:
 
     def __len__(self) -> int:
         return len(self._groups)
+
+    def numbers(self, slot: str) -> list[float]:
+        """What the parameters hold in a slot of one number."""
+        return [group[slot].item() for group in self._groups.values()]
 
     def arrays(self) -> dict[str, NDArray[Any]]:
         return {self._key(o, s): a.copy() for o, g in self._groups.items() for s, a in g.items()}

@@ -8,6 +8,8 @@ from typing import Any
 from gpugraph.fluid.optimizer import _formulas
 from gpugraph.fluid.optimizer._base import Clip, Decay, Optimizer, Pairs, Parameters
 from gpugraph.fluid.optimizer._rate import Rate
+from gpugraph.fluid.optimizer._resuming import unknown_release
+from gpugraph.formats.writers import SOME_LATER, Version
 from gpugraph.ops import creation, many
 
 
@@ -104,7 +106,10 @@ class DecayedAdagradOptimizer(Optimizer):
 
 
 class AdadeltaOptimizer(Optimizer):
-    """Sizes each step by the earlier ones. As in Paddle 1.8, the learning rate has no effect."""
+    """Sizes each step by the earlier ones.
+
+    As in Paddle 1.8, the learning rate has no effect, unless a state of 2.5 or later is resumed.
+    """
 
     type = "adadelta"
     _slots = ("_avg_squared_grad", "_avg_squared_update")
@@ -123,9 +128,15 @@ class AdadeltaOptimizer(Optimizer):
         self._epsilon = self._number("epsilon", epsilon)
         self._rho = self._number("rho", rho)
 
+    def _has_later_rule(self, version: Version, problems: list[str]) -> bool:
+        rate = self._learning_rate
+        if version == SOME_LATER and not (isinstance(rate, float) and rate == 1):
+            problems.append(unknown_release("only from 2.5 on does the rate scale a step"))
+        return version == SOME_LATER or version >= (2, 5)
+
     def _apply_rule(self, pairs: Pairs, decay: bool) -> None:
-        constants = self._rho, 1 - self._rho, self._epsilon
-        self._descend(_formulas.adadelta, pairs, decay, *constants)
+        rule = _formulas.later_adadelta if self._later_rule else _formulas.adadelta
+        self._descend(rule, pairs, decay, self._rho, 1 - self._rho, self._epsilon)
 
 
 class RMSPropOptimizer(Optimizer):

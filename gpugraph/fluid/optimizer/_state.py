@@ -13,11 +13,13 @@ import numpy as np
 from gpugraph.core.dtypes import numpy_dtype
 from gpugraph.core.places import CPUPlace
 from gpugraph.core.tensor import Parameter, Tensor, wrap
+from gpugraph.core.undo import whole_or_none
 from gpugraph.errors import ArgumentError, ArgumentTypeError, WeightsError
 from gpugraph.fluid.dygraph.learning_rate_scheduler import LearningRateDecay
-from gpugraph.fluid.optimizer import _resuming
+from gpugraph.fluid.optimizer import _position, _resuming
 from gpugraph.fluid.optimizer._rate import Rated
 from gpugraph.formats.checkpoints import StateDict
+from gpugraph.formats.writers import VERSION, Version, version_of
 from gpugraph.ops import primitives as P
 
 
@@ -27,6 +29,8 @@ class Stateful(Rated):
     #: The accumulators that have their parameter's shape, and those that hold a power of a beta.
     _slots: ClassVar[tuple[str, ...]] = ()
     _power_slots: ClassVar[tuple[str, ...]] = ()
+    #: Whether it steps as Paddle 2.6 and 3 do, and not as 1.8, having resumed a state of theirs.
+    _later_rule = False
 
     def __init__(self, learning_rate: Any, listed: list[Parameter] | None, name: str | None):
         super().__init__(learning_rate)
@@ -142,6 +146,15 @@ class Stateful(Rated):
 
     # Saving and restoring
 
+    def _has_later_rule(self, version: Version, problems: list[str]) -> bool:
+        """Whether that Paddle steps otherwise than 1.8. If this is in doubt, a problem says so."""
+        return False
+
+    def _steps_taken(self, saved: _resuming.SavedState) -> float | None:
+        """About how many steps led to a state, if its accumulators show that."""
+        return None
+
+    @whole_or_none
     def state_dict(self) -> StateDict:
         """The accumulators and the schedule as they are now, under Paddle's keys."""
         saved = _resuming.OwnState(kind="optimizer")
@@ -164,12 +177,15 @@ class Stateful(Rated):
                 step = np.array([schedule.step_num], np.int32)
                 saved["global_step"] = P.constant(CPUPlace(), step)
                 saved["global_step"].name = "global_step"
+        if self._later_rule:
+            saved[VERSION] = "2.6"
         return saved
 
     def get_opti_var_name_list(self) -> list[str]:
         """The accumulators' keys in `state_dict`."""
-        return [key for key in self.state_dict() if key not in ("LR_Scheduler", "global_step")]
+        return [k for k in self.state_dict() if k not in ("LR_Scheduler", "global_step", VERSION)]
 
+    @whole_or_none
     def set_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go on from a state of this kind of optimizer. If anything does not fit, nothing changes.
 
@@ -188,13 +204,12 @@ class Stateful(Rated):
             held = {key for slot in self._slots for key in self._slot_table(slot)}
             stepped = [parameter for parameter, key in self._parameter_keys.items() if key in held]
             problems += saved.misfits(self._distinct(), stepped)
-        schedule = self._learning_rate
-        if isinstance(schedule, LearningRateDecay):
-            position = _resuming.schedule_state(state_dict, schedule.state_dict(), problems)
-        _resuming.refuse(self._class_name, problems)
-        if isinstance(schedule, LearningRateDecay):
-            schedule.set_dict(position)
+        self._later_rule = self._has_later_rule(version_of(state_dict), problems)
+        if isinstance(schedule := self._learning_rate, LearningRateDecay):
+            steps = None if saved.problems else self._steps_taken(saved)
+            problems += _position.resume(schedule, state_dict, steps)
             self._latest_rates.clear()
+        _resuming.refuse(self._class_name, problems)
         self._pending_state, self._accumulators_holder = saved, saved.others
         self._accumulators.clear()
         if self._parameter_keys:  # an optimizer that has stepped goes on showing its accumulators
