@@ -363,6 +363,7 @@ def resampling(m, x):
         *(F.interpolate(x, **size, mode="bicubic") for size in sizes(2)),
         *(F.interpolate(row, **size, mode="linear", data_format="NCW") for size in sizes(1)),
         F.interpolate(row, size[2:3], mode="linear", data_format="NCW"),
+        F.interpolate(row, size[2:3] * 0 + 1, mode="linear", data_format="NCW"),
         *(F.pad(x, [1, 2, 0, 3], "circular"), F.unfold(x, [3, 2], [2, 1], [1, 0], [1, 2])),
         *(F.affine_grid(theta, size, corners) for corners in (True, False)),
         F.affine_grid(theta[:1], [1, 2, 3, 5], False),

@@ -11,7 +11,17 @@ from gpugraph.fluid.dygraph import BatchNorm, Conv2D, Linear
 from gpugraph.formats.exporters import sequences
 from gpugraph.formats.exporters.detection import RETIRED_OPERATORS
 from tests.operators.samples import FAMILIES
-from tests.operators.samples.record import N, Sample, exactly, function, real, whole
+from tests.operators.samples.record import (
+    N,
+    Sample,
+    between,
+    distribution,
+    exactly,
+    function,
+    operator,
+    real,
+    whole,
+)
 from tests.support import Net, as_trained, op_types
 
 DIFFERENCES = [
@@ -50,7 +60,67 @@ DIFFERENCES = [
     function("gather_nd", real(3, 4, 2), exactly([2, 1], "int64"), case="of one row"),
     Sample("last element", lambda f, x: x[-1, -1], real(N, 3)),
 ]
+
+
+def normalised(name, *arguments, shape, **options):
+    """A sample of a normalising layer in eval."""
+
+    def call(F, x):
+        layer = getattr(F.dygraph, name)(*arguments, **options)
+        layer.eval()
+        return layer(x)
+
+    return Sample(f"{name} of {shape} with {options}", call, real(*shape))
+
+
+def oblong_boxes(F, x, sizes):
+    return L.yolo_box(x, sizes, [10, 13, 16, 30], 2, 0.3, 32)
+
+
+#: Attributes, ranks and types that some Paddle refuses, or computes wrongly.
+BEYOND_LIMITS = [
+    normalised("BatchNorm", 3, shape=(N, 3, 2, 2), epsilon=0.01),
+    normalised("InstanceNorm", 3, shape=(N, 3, 2, 2), epsilon=0.5),
+    normalised("InstanceNorm", 3, shape=(N, 3, 2, 2, 2)),
+    normalised("LayerNorm", [4], shape=(N, 4), epsilon=0.1),
+    Sample(
+        "layer_norm of everything",
+        lambda F, x: operator(F, "layer_norm", {"X": x}, ["Y"], begin_norm_axis=0),
+        real(N, 4),
+    ),
+    normalised("GroupNorm", 4, 2, shape=(N, 4, 2, 2), epsilon=2.5),
+    normalised("GroupNorm", 4, 2, shape=(N, 4, 3)),
+    normalised("GroupNorm", 4, 2, shape=(N, 4, 2, 2, 3)),
+    Sample("BatchNorm training on volumes", lambda F, x: BatchNorm(2)(x), real(N, 2, 2, 3, 2)),
+    function("reduce_sum", real(N, 3, 2, 2, 2), case="of five axes", dim=1),
+    function("reduce_max", real(N, 3, 2, 2, 2, 2), case="of six axes", dim=[1, 4], keep_dim=True),
+    function("cumsum", real(N, 3, 2), case="from the end", axis=-2),
+    function("transpose", real(N, 3, 2), case="from the end", perm=[1, 0, -1]),
+    function("shuffle_channel", real(N, 6, 2, 3, dtype="float64"), case="of float64", group=2),
+    function("clip", real(N, 4), case="to one number", min=0.5, max=0.5),
+    function("clip", exactly([2**60 + 1, -5], "int64"), case="of int64", min=0, max=2**61),
+    function("scale", real(N, 4, dtype="float64"), case="beyond float32", scale=1e-60),
+    function("dropout", real(N), case="of a vector", dropout_prob=0.25, is_test=True),
+    function("log_loss", between(0.1, 0.9, N, 2, 3), between(0, 1, N, 2, 3), case="of three axes"),
+    function("cross_entropy", distribution(N, 4), whole(0, 4, N, 1, dtype="int32"), case="int32"),
+    function("maxout", real(N, 4, 2, 2), case="of one", groups=1),
+    function("add_position_encoding", real(N, 3, 4), case="negative", alpha=-0.5, beta=-2.0),
+    function("affine_grid", real(N, 2, 3), case="of one row", out_shape=[3, 1, 1, 4]),
+    Sample(
+        "yolo_box of a wide grid",
+        oblong_boxes,
+        real(N, 14, 2, 5),
+        whole(50, 99, N, 2, dtype="int32"),
+    ),
+    Sample(
+        "yolo_box of a tall grid",
+        oblong_boxes,
+        real(N, 14, 4, 3),
+        whole(50, 99, N, 2, dtype="int32"),
+    ),
+]
 SAMPLES = [sample for family in FAMILIES.values() for sample in family] + DIFFERENCES
+SAMPLES += BEYOND_LIMITS
 #: Operators that `save` refuses to write for Paddle 2 and 3.
 CLASSIC_ONLY = {"hash", "similarity_focus", "unique", "unique_with_counts"}
 CLASSIC_ONLY |= RETIRED_OPERATORS | sequences.CLASSIC_ONLY

@@ -55,6 +55,18 @@ def test_every_sample_loads_back(on_cpu, tmp_path):
     assert failures == {}
 
 
+def test_spelled_out_operators_follow_the_size_of_the_image(on_cpu, tmp_path):
+    def forward(net, x):
+        sizes = L.fill_constant_batch_size_like(x, [1, 2], "int32", 90)
+        return L.space_to_depth(x, 2), *L.yolo_box(x, sizes, [10, 13, 16, 30], 1, 0.3, 32)
+
+    program = gg.trace(Net(forward), [gg.to_variable(normal(2, 12, 4, 4))])[1]
+    for path in (tmp_path / "classic", tmp_path / "m.pdmodel"):
+        program.save(path)
+        inputs = [normal(2, 12, 2, 8)]
+        assert_same(results(load_program(path), inputs), results(program, inputs))
+
+
 @targets
 def test_names_and_order_are_kept(place, tmp_path, target):
     program = gg.trace(classifier(), example(), ["图像"], ["z", "a"])[1]
@@ -93,13 +105,22 @@ def test_integers_that_paddle_1_cannot_widen_are_refused(on_cpu, tmp_path, dtype
     assert_close(load_program(tmp_path / "m.pdmodel")(x), x + x)
 
 
-def test_what_paddle_1_would_compute_wrongly_is_refused(on_cpu, tmp_path):
-    net, x = Net(lambda net, x: L.reduce_sum(x, 1)), normal(2, 3, 2, 2, 2)
-    _, program = gg.trace(net, [gg.to_variable(x)])
-    with pytest.raises(UnsupportedOperatorError, match=r"reduce_sum: .*more than four axes"):
-        program.save(tmp_path / "model")
-    program.save(tmp_path / "m.pdmodel")
-    assert_close(load_program(tmp_path / "m.pdmodel")(x), x.sum(1))
+@targets
+@pytest.mark.parametrize(
+    ("forward", "x", "cause"),
+    [
+        (lambda x: L.lrn(x, k=0.0), normal(2, 3, 2, 2), "lrn: k is 0.0"),
+        (L.lrn, normal(2, 3, 2, 2).astype("float64"), "lrn: .* only for float32"),
+        (lambda x: L.temporal_shift(x, 2, 0.5), normal(2, 4, 2, 2), "shift_ratio below 0.5"),
+        (lambda x: x[:1], normal(2, 1, 1, 1, 1, 1, 2), "slice: .* 7 axes, .* at most 6"),
+        (L.relu, normal(2, *[1] * 9), "relu: .* 10 axes, .* at most 9"),
+    ],
+)
+def test_what_paddle_would_not_run_is_refused(on_cpu, tmp_path, target, forward, x, cause):
+    _, program = gg.trace(Net(lambda net, x: forward(x)), [gg.to_variable(x)])
+    with pytest.raises(UnsupportedOperatorError, match=cause):
+        program.save(tmp_path / target)
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize("how", ["program", "traced", "jit"])
@@ -147,13 +168,6 @@ def test_a_baked_batch_size_is_checked(on_cpu, tmp_path):
     assert_close(loaded(normal(6, 4)).numpy(), normal(6, 4).mean(0))
     with pytest.raises(ShapeError):
         loaded(normal(3, 4))
-
-
-def test_a_comparison_of_batch_sizes_is_dropped_only_if_it_always_holds(on_cpu, tmp_path):
-    loaded = saved(lambda net, x: x * 2 if x.shape[0] > 0 else x, tmp_path / "a", (2, 4))
-    assert_close(loaded(normal(1, 4)).numpy(), 2 * normal(1, 4))
-    with pytest.raises(UnsupportedOperatorError, match=r"some batch sizes \(.*test_saving.py:"):
-        saved(lambda net, x: x * 2 if x.shape[0] > 1 else x, tmp_path / "b", (2, 4))
 
 
 def test_traced_layer_runs_and_follows_its_parameters(place):

@@ -23,6 +23,7 @@ from gpugraph.formats.exporters.builder import Builder, Inexpressible
 from gpugraph.formats.exporters.detection import for_target
 from gpugraph.formats.exporters.guards import guarded
 from gpugraph.formats.exporters.layers import trains
+from gpugraph.formats.exporters.limits import within_limits
 from gpugraph.formats.exporters.modern import modernised
 from gpugraph.formats.exporters.operators import finished, with_kernel
 from gpugraph.formats.exporters.rewrites import REWRITES
@@ -112,7 +113,7 @@ def export(program: Program, modern: bool = False) -> Export:
         blocks.spread(b, program)
     except Inexpressible as error:
         raise _refusal(modern, [*problems, str(error)]) from None
-    for step in (_rewritten, with_kernel, _stated):
+    for step in (_rewritten, within_limits, with_kernel, _stated):
         ops, b.ops = b.ops, []
         for op in ops:
             if isinstance(op, blocks.Final):

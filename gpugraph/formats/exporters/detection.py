@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +9,7 @@ import numpy as np
 
 from gpugraph.core.dtypes import VarType
 from gpugraph.formats.exporters.builder import Builder, Inexpressible
-from gpugraph.formats.exporters.rewrites import END, rewrite
+from gpugraph.formats.exporters.rewrites import END, lengths, reshaped, rewrite
 from gpugraph.graph.program import Op
 from gpugraph.ops.detection import dense_boxes
 from gpugraph.ops.operator import OPERATORS
@@ -42,8 +41,6 @@ def for_target(b: Builder, op: Op) -> Op:
         raise Inexpressible(f"{'Paddle 3' if b.modern else target} lacks it; {advice}")
     if op.type == "generate_proposals" and b.modern:
         raise Inexpressible(f"Paddle 3 can lose the LoD of its regions, and then crashes; {advice}")
-    if op.type == "yolov3_loss" and len(set(b.shape(op.input("X")[0])[2:])) > 1:
-        raise Inexpressible(f"{target} takes its grid to be square")
     if op.type == "roi_perspective_transform":
         extra = {"Out2InIdx": VarType.INT32, "Out2InWeights": VarType.FP32}
         unused = {slot: [b.fresh("unused", (-1,), dtype)] for slot, dtype in extra.items()}
@@ -65,9 +62,7 @@ def for_target(b: Builder, op: Op) -> Op:
 
 @rewrite("density_prior_box")
 def _density_prior_box(b: Builder, op: Op) -> bool:
-    """Spelled out for Paddle 3, at any size of the image."""
-    if not b.modern:
-        return False
+    """Spelled out at any size of the image: Paddle 3 lacks it, and 1.8's threads race in it."""
     (x,), (image,), attrs = op.input("Input"), op.input("Image"), op.all_attrs()
     densities, spots, reach = dense_boxes(
         attrs["densities"], attrs["fixed_sizes"], attrs["fixed_ratios"]
@@ -79,7 +74,7 @@ def _density_prior_box(b: Builder, op: Op) -> bool:
         return b.emit("assign_value", shape=shape, dtype=int(VarType.FP32), fp32_values=numbers)
 
     def length(of: str, axis: int) -> str:
-        sizes = b.emit("shape", of, out=b.fresh("tmp", (4,), VarType.INT32))
+        sizes = lengths(b, of)
         return b.cast(
             b.emit("slice", sizes, axes=[0], starts=[axis], ends=[axis + 1]), VarType.FP32
         )
@@ -112,10 +107,61 @@ def _density_prior_box(b: Builder, op: Op) -> bool:
 
 @rewrite("yolo_box")
 def _yolo_box(b: Builder, op: Op) -> bool:
-    """Paddle 1.8 takes the grid to be square."""
-    height, width = b.shape(op.input("X")[0])[2:]
-    if not b.modern and min(height, width) < 0:
-        warnings.warn("in Paddle 1.8, yolo_box will be right for square images only", stacklevel=5)
-    elif not b.modern and height != width:
-        raise Inexpressible(f"its grid is {height} by {width}, but Paddle 1.8 needs a square one")
-    return False
+    """Paddle 1.8 takes the grid to be square, so it is padded to one, whatever its size."""
+    if b.modern:
+        return False
+    (x,), (sizes,), attrs = op.input("X"), op.input("ImgSize"), op.all_attrs()
+    dtype, anchors = b.dtype(x), len(attrs["anchors"]) // 2
+
+    def part(y: str, axis: int, start: int, end: int) -> str:
+        return b.emit("slice", y, axes=[axis], starts=[start], ends=[end])
+
+    def number(value: int) -> str:
+        return b.emit("fill_constant", shape=[1], dtype=int(VarType.INT32), value=value)
+
+    def made(rank: int) -> str:
+        return b.fresh("tmp", (-1,) * rank, dtype)
+
+    grid, zero = part(lengths(b, x), 0, 2, 4), number(0)
+    height, width = part(grid, 0, 0, 1), part(grid, 0, 1, 2)
+    side = b.emit("elementwise_max", height, width)
+    below, right = (b.emit("elementwise_sub", side, n) for n in (height, width))
+    inputs = {"X": [x], "Paddings": [b.emit("concat", [zero, below, zero, right])]}
+    b.add(Op("pad2d", inputs, {"Out": [square := made(4)]}, {"paddings": [0] * 4}))
+    found = {"Boxes": [made(3)], "Scores": [made(3)]}
+    b.add(Op(op.type, {**op.inputs, "X": [square]}, found, {**attrs, "clip_bbox": False}))
+
+    def unpadded(slot: str, depth: int, out: str) -> str:
+        shape = b.emit("concat", [number(-1), number(anchors), side, side, number(depth)])
+        inputs = {"Input": [reshaped(b, found[slot][0], shape, made(5))], "EndsTensor": [grid]}
+        bounds = {"axes": [2, 3], "starts": [0, 0], "ends": [-1, -1]}
+        b.add(Op("slice", inputs, {"Out": [cells := made(5)]}, bounds))
+        return b.emit("reshape2", cells, out=out, shape=[0, -1, depth])
+
+    for out in op.output("Scores"):
+        unpadded("Scores", attrs["class_num"], out)
+    for out in op.output("Boxes"):
+        spans = b.cast(b.emit("concat", [width, height] * 2), dtype)
+        stretch = b.emit("elementwise_div", b.cast(b.emit("concat", [side] * 4), dtype), spans)
+        boxes = made(3) if attrs["clip_bbox"] else out
+        b.emit("elementwise_mul", unpadded("Boxes", 4, made(3)), stretch, out=boxes)
+        if attrs["clip_bbox"]:
+            image = b.emit("concat", [part(sizes, 1, 1, 2), part(sizes, 1, 0, 1)], axis=1)
+            last = b.emit("unsqueeze2", b.scale(b.cast(image, dtype), bias=-1), axes=[1])
+            high = b.emit("elementwise_min", part(boxes, 2, 2, 4), last)
+            b.emit("concat", [b.emit("relu", part(boxes, 2, 0, 2)), high], out=out, axis=2)
+    return True
+
+
+@rewrite("yolov3_loss")
+def _yolo_loss(b: Builder, op: Op) -> bool:
+    """Paddle takes the grid to be square. On any other, joining it to its transpose fails."""
+    (x,) = op.input("X")
+    if min(grid := b.shape(x)[2:]) >= 0 and grid[0] != grid[1]:
+        raise Inexpressible("Paddle takes its grid to be square")
+    both = b.emit("concat", [x, b.emit("transpose2", x, axis=[0, 1, 3, 2])], axis=1)
+    b.add(
+        Op("split", {"X": [both]}, {"Out": [same := b.like(x), b.like(x)]}, {"num": 2, "axis": 1})
+    )
+    b.add(replace(op, inputs={**op.inputs, "X": [same]}))
+    return True

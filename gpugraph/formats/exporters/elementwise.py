@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+import numpy as np
+
 from gpugraph.core.dtypes import VarType
 from gpugraph.formats.exporters.builder import Builder
 from gpugraph.formats.exporters.rewrites import (
@@ -45,6 +47,21 @@ def _tuned_activation(b: Builder, op: Op) -> bool:
     return True
 
 
+@rewrite("mish")
+def _mish(b: Builder, op: Op) -> bool:
+    """Each Paddle cuts corners of its own beyond the threshold, which show if that is low."""
+    (x, out), threshold = input_and_output(op), op.attr("threshold")
+    if threshold >= 20:
+        return False
+    soft = b.emit("softplus", x)
+    if threshold > 0:
+        gap = b.emit("elementwise_sub", x, soft)
+        gap = b.emit("elementwise_mul", gap, b.compare("greater_than", x, threshold))
+        soft = b.emit("elementwise_add", soft, gap)
+    b.emit("elementwise_mul", x, b.emit("tanh", soft), out=out)
+    return True
+
+
 @rewrite("round")
 def _round(b: Builder, op: Op) -> bool:
     """Halves go away from 0."""
@@ -76,7 +93,12 @@ def _binary(b: Builder, op: Op) -> bool:
     axis, rank = op.attr("axis"), max(b.rank(x), b.rank(y))
     swapped = b.rank(x) < b.rank(y)
     small = x if swapped else y
-    if axis != -1 and axis + b.rank(small) > rank:
+    overhang = set(b.shape(small)[max(rank - axis, 0) :])
+    if b.rank(small) == rank and (b.shape(x) == b.shape(y) or overhang != {1}):
+        axis = -1  # operands of one shape need none
+    if axis >= rank:
+        small, axis = b.emit("reshape2", small, shape=[1]), -1
+    elif axis != -1 and axis + b.rank(small) > rank:
         # Only lengths of 1 may hang over the end.
         small = b.emit("reshape2", small, shape=[0] * (rank - axis))
     compares = not op.type.startswith("elementwise_")
@@ -124,12 +146,14 @@ def _fill_like(b: Builder, op: Op) -> bool:
 
 
 @rewrite("scale")
-def _integer_scale(b: Builder, op: Op) -> bool:
-    """A float32 attribute cannot hold a large integer."""
+def _exact_scale(b: Builder, op: Op) -> bool:
+    """A float32 attribute cannot hold a large integer, nor every float64."""
     x, out = input_and_output(op)
     steps = [("elementwise_mul", op.attr("scale")), ("elementwise_add", op.attr("bias"))]
     small = all(abs(value) <= 2**24 for _, value in steps)
-    if small or b.dtype(x) in _FLOATS or op.input("ScaleTensor"):
+    if b.dtype(x) == VarType.FP64:
+        small = small and all(float(np.float32(value)) == value for _, value in steps)
+    if small or b.dtype(x) in _FLOATS[:2] or op.input("ScaleTensor"):
         return False
     for last, (type, value) in enumerate(steps if op.attr("bias_after_scale") else steps[::-1]):
         number = b.emit("fill_constant", shape=[1], dtype=int(b.dtype(x)), value=value)

@@ -8,8 +8,10 @@ from dataclasses import replace
 from gpugraph.core.dtypes import VarType
 from gpugraph.formats.exporters.builder import Builder, Inexpressible
 from gpugraph.formats.exporters.rewrites import (
+    END,
     broadcast,
     input_and_output,
+    lengths,
     rewrite,
     with_attributes,
 )
@@ -26,8 +28,6 @@ def _reduction(b: Builder, op: Op) -> bool:
     if not axes:
         b.emit("assign", x, out=out)
         return True
-    if not b.modern and rank > 4 and len(axes) < rank:
-        raise Inexpressible("Paddle 1.8 reduces tensors of more than four axes wrongly")
     return with_attributes(b, op, dim=axes, reduce_all=len(axes) == rank)
 
 
@@ -85,6 +85,21 @@ def _softmax_loss(b: Builder, op: Op) -> bool:
     return True
 
 
+@rewrite("sigmoid_cross_entropy_with_logits")
+def _sigmoid_loss(b: Builder, op: Op) -> bool:
+    """Paddle cuts off a label's fraction before it looks for ignored ones."""
+    (x,), (label,), (out,) = op.input("X"), op.input("Label"), op.output("Out")
+    if op.attr("ignore_index") != 0:
+        return False
+    counted = b.compare("greater_than", b.emit("abs", label), 0)
+    kept = "" if op.attr("normalize") else out
+    loss = b.emit("elementwise_mul", b.emit(op.type, x, label, ignore_index=END), counted, out=kept)
+    if op.attr("normalize"):
+        count = b.emit("clip", b.emit("reduce_sum", counted, reduce_all=True), min=1.0, max=3e38)
+        b.emit("elementwise_div", loss, count, out=out)
+    return True
+
+
 @rewrite("nearest_interp", "bilinear_interp", "bicubic_interp", "trilinear_interp")
 def _resize(b: Builder, op: Op) -> bool:
     """Given a scale, Paddle 2 steps by it, and not by the ratio of the sizes that it leads to."""
@@ -99,8 +114,7 @@ def _resize(b: Builder, op: Op) -> bool:
         return True
     if not op.input("Scale") and (op.attr("scale") <= 0 or op.attr("scale") % 1 == 0):
         return False
-    shape = b.emit("shape", x, out=b.fresh("tmp", (b.rank(x),), VarType.INT32))
-    image = b.emit("slice", shape, axes=[0], starts=[first], ends=[first + b.rank(x) - 2])
+    image = b.emit("slice", lengths(b, x), axes=[0], starts=[first], ends=[first + b.rank(x) - 2])
     old = b.cast(image, VarType.FP32)
     scale = op.input("Scale") or b.emit(
         "fill_constant", shape=[1], dtype=int(VarType.FP32), value=op.attr("scale")

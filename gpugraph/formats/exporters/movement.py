@@ -9,6 +9,7 @@ from gpugraph.formats.exporters.builder import Builder, Inexpressible
 from gpugraph.formats.exporters.rewrites import (
     END,
     input_and_output,
+    lengths,
     rewrite,
     with_attributes,
 )
@@ -82,11 +83,7 @@ def _expand_as(b: Builder, op: Op) -> bool:
     if not b.modern:
         return False
     (x,), (target,) = op.input("X"), op.input("target_tensor")
-    new, old = (
-        b.emit("shape", name, out=b.fresh("tmp", (b.rank(x),), VarType.INT32))
-        for name in (target, x)
-    )
-    times = b.emit("elementwise_div", new, old)
+    times = b.emit("elementwise_div", lengths(b, target), lengths(b, x))
     b.add(Op("expand", {"X": [x], "ExpandTimes": [times]}, op.outputs))
     return True
 

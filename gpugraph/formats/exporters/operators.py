@@ -25,6 +25,27 @@ _TAKE_BOOL = frozenset(
 #: Operators that we have for integers, and some Paddle only for floats.
 _ONLY_FLOATS = frozenset(
     {"clip", "exp", "sign", "top_k", "lookup_table_v2", "nearest_interp", "bilinear_interp"}
+    | {"accuracy", "pixel_shuffle", "scatter_nd_add", "temporal_shift"}
+)
+#: Operators that Paddle 1.8 has no float64 kernel for. Paddle 2 has one for the last.
+_ONLY_FLOAT32 = frozenset(
+    {"box_decoder_and_assign", "cos_sim", "log_loss", "lrn", "margin_rank_loss", "rank_loss"}
+    | {"row_conv", "smooth_l1_loss", "warpctc", "deformable_conv_v1"}
+)
+#: Operators that read all their integers as int64, but for the labels of `warpctc`.
+_READ_INT64 = frozenset(
+    {"accuracy", "bpr_loss", "chunk_eval", "crf_decoding", "cross_entropy", "edit_distance"}
+    | {"hierarchical_sigmoid", "linear_chain_crf", "lookup_table_v2", "nce", "nll_loss"}
+    | {"sample_logits", "warpctc"}
+)
+#: The most axes that these take and give; any other takes nine.
+_MOST_AXES = {
+    **dict.fromkeys(("batch_norm", "spectral_norm"), 5),
+    **dict.fromkeys(("arg_max", "arg_min", "crop_tensor", "expand", "pad", "slice"), 6),
+    **dict.fromkeys(("squeeze2", "strided_slice", "unsqueeze2"), 6),
+}
+_MOST_CLASSIC_AXES = _MOST_AXES | dict.fromkeys(
+    ("dist", "expand_as", "pad_constant_like", "reverse", "transpose2"), 6
 )
 #: Slots that Paddle 1.8 reads as int32.
 _SIZES = frozenset(
@@ -67,13 +88,16 @@ def _widened(b: Builder, op: Op) -> bool:
         raise Inexpressible(f"Paddle 1.8 cannot compute with {numpy_dtype(dtype)}")
     if op.type == "cast":
         return False
+    has_kernel = b.modern and op.type == "deformable_conv_v1"
+    if dtype == VarType.FP64 and op.type in _ONLY_FLOAT32 and not has_kernel:
+        raise Inexpressible("Paddle has it only for float32")
     if op.type in _ONLY_FLOATS and dtype in _INTEGERS:
         wide = VarType.FP64
     elif dtype in _NARROW and not (dtype == VarType.BOOL and op.type in _TAKE_BOOL):
         wide = VarType.INT32
     else:
         return False
-    kept = ("Ids", "K", "Condition")
+    kept = ("Ids", "Index", "Indices", "K", "Condition", "Label")
     inputs = {
         slot: [b.cast(n, wide) if b.dtype(n) == dtype and slot not in kept else n for n in names]
         for slot, names in op.inputs.items()
@@ -83,6 +107,7 @@ def _widened(b: Builder, op: Op) -> bool:
         for slot, names in op.outputs.items()
         for name in names
         if b.dtype(name) == dtype and slot != "Indices" and not _compares(op)
+        if op.type != "accuracy"
     }
     outputs = {slot: [twins.get(n, n) for n in names] for slot, names in op.outputs.items()}
     b.add(Op(op.type, inputs, outputs, {**op.attrs, "dtype": int(wide)} if made else op.attrs))
@@ -95,14 +120,19 @@ def _compares(op: Op) -> bool:
     return op.type.endswith(("equal", "_than"))
 
 
+def _as_read(b: Builder, op: Op, slot: str, x: str) -> str:
+    """Integers in the width that the kernel takes them to have."""
+    if slot in _SIZES or (op.type, slot) == ("warpctc", "Label"):
+        return b.cast(x, VarType.INT32) if b.dtype(x) == VarType.INT64 else x
+    widen = op.type in _READ_INT64 and b.dtype(x) == VarType.INT32 and slot not in ("W", "Out")
+    return b.cast(x, VarType.INT64) if widen and slot != "CustomDistAlias" else x
+
+
 def with_kernel(b: Builder, op: Op) -> None:
-    inputs = {
-        slot: [
-            b.cast(n, VarType.INT32) if slot in _SIZES and b.dtype(n) == VarType.INT64 else n
-            for n in names
-        ]
-        for slot, names in op.inputs.items()
-    }
+    most = (_MOST_AXES if b.modern else _MOST_CLASSIC_AXES).get(op.type, 9)
+    if (rank := max(map(b.rank, op.input_arg_names + op.output_arg_names))) > most:
+        raise Inexpressible(f"it has a tensor of {rank} axes, and Paddle takes at most {most}")
+    inputs = {slot: [_as_read(b, op, slot, x) for x in names] for slot, names in op.inputs.items()}
     op = replace(op, inputs=inputs)
     if not _widened(b, op):
         b.add(op)

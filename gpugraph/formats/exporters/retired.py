@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from gpugraph.core.dtypes import VarType
 from gpugraph.formats.exporters.builder import Builder, Inexpressible
-from gpugraph.formats.exporters.rewrites import rewrite
+from gpugraph.formats.exporters.rewrites import lengths, reshaped, rewrite
 from gpugraph.graph.program import Op
 
 
@@ -24,12 +25,16 @@ def _space_to_depth(b: Builder, op: Op) -> bool:
     if not b.modern:
         return False
     (x,), (out,), block = op.input("X"), op.output("Out"), op.attr("blocksize")
-    _, channels, height, width = b.shape(x)
-    if min(channels, height, width) < 0:
-        raise Inexpressible("the size of its input is not fixed")
-    cells = b.emit("reshape2", x, shape=[0, block, block, -1, height, width])
+    image = b.emit("slice", lengths(b, x), axes=[0], starts=[2], ends=[4])
+
+    def shaped(y: str, first: list[int], rest: str, out: str) -> str:
+        given = b.emit("assign_value", shape=[len(first)], dtype=VarType.INT32, int32_values=first)
+        return reshaped(b, y, b.emit("concat", [given, rest]), out)
+
+    cells = shaped(x, [0, block, block, -1], image, b.fresh("tmp", (-1,) * 6, b.dtype(x)))
     spread = b.emit("transpose2", cells, axis=[0, 3, 4, 1, 5, 2])
-    b.emit("reshape2", spread, out=out, shape=[0, -1, height // block, width // block])
+    side = b.emit("fill_constant", shape=[1], dtype=int(VarType.INT32), value=block)
+    shaped(spread, [0, -1], b.emit("elementwise_div", image, side), out)
     return True
 
 

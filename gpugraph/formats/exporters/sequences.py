@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from gpugraph.core.dtypes import VarType
 from gpugraph.formats.exporters.builder import Builder, Inexpressible
 from gpugraph.formats.exporters.rewrites import rewrite
 from gpugraph.graph.program import Op
@@ -31,7 +32,10 @@ def _given_samples(b: Builder, op: Op) -> bool:
     """Paddle wants each of these inputs to be the very variable of its output."""
     inputs, outputs = dict(op.inputs), dict(op.outputs)
     for slot in ("Samples", "Probabilities"):
-        copy = b.emit("assign", op.input(f"Customized{slot}"), out=next(iter(op.output(slot)), ""))
+        (given,) = op.input(f"Customized{slot}")
+        if b.dtype(given) == VarType.INT32:
+            raise Inexpressible("Paddle wants its samples to be int64")
+        copy = b.emit("assign", given, out=next(iter(op.output(slot)), ""))
         inputs[f"Customized{slot}"] = outputs[slot] = [copy]
     b.add(replace(op, inputs=inputs, outputs=outputs))
     return True

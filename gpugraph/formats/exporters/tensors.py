@@ -58,8 +58,8 @@ def _soft_relu(b: Builder, op: Op) -> bool:
 
 @rewrite("hard_shrink")
 def _hard_shrink(b: Builder, op: Op) -> bool:
-    """Paddle 3 keeps a value that equals the threshold."""
-    if not b.modern:
+    """Paddle 3 keeps a value that equals the threshold; 1.8 is wrong if that is negative."""
+    if not b.modern and op.attr("threshold") >= 0:
         return False
     x, out = input_and_output(op)
     small = _test(b, "less_equal", b.emit("abs", x), _number(b, x, op.attr("threshold")))
@@ -105,6 +105,26 @@ def _clip_by_norm(b: Builder, op: Op) -> bool:
     excess = b.scale(b.emit("elementwise_max", length, _number(b, x, most)), 1 / most)
     b.emit("elementwise_div", x, excess, out=out)
     return True
+
+
+@rewrite("norm")
+def _norm(b: Builder, op: Op) -> bool:
+    """Paddle 3's predictor leaves out the second result."""
+    if not (b.modern and b.read.intersection(op.output("Norm"))):
+        return False
+    squares = b.emit("square", x := op.input("X")[0])
+    total = b.emit("reduce_sum", squares, dim=[op.attr("axis") % b.rank(x)], keep_dim=True)
+    length = b.emit("sqrt", b.scale(total, bias=op.attr("epsilon")), out=op.output("Norm")[0])
+    for out in op.output("Out"):
+        b.emit("elementwise_div", x, length, out=out)
+    return True
+
+
+@rewrite("size")
+def _size(b: Builder, op: Op) -> bool:
+    """Paddle 1.8 has none for int64."""
+    x, out = input_and_output(op)
+    return b.dtype(x) == VarType.INT64 and bool(b.emit("size", b.cast(x, VarType.INT32), out=out))
 
 
 @rewrite("cos_sim")
@@ -195,7 +215,6 @@ def _crop(b: Builder, op: Op) -> bool:
     """`crop_tensor` is in every release, and takes -1 on any axis."""
     inputs = {slot: names for slot, names in op.inputs.items() if slot != "Y"}
     attrs = op.all_attrs()
-    attrs["offsets"] = attrs["offsets"] or [0] * b.rank(op.input("X")[0])
     if like := op.input("Y"):
         inputs["Shape"], attrs["shape"] = [b.emit("shape", like)], [-1] * b.rank(like[0])
     b.add(Op("crop_tensor", inputs, op.outputs, attrs))

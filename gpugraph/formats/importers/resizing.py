@@ -71,6 +71,18 @@ def _resampled(g: Builder, x: Value, axis: int, source: Value, method: str) -> V
     return g.op("sum", terms)
 
 
+def _centred_if_lone(g: Builder, n: Node, method: str, sizes: list[Value], first: int) -> Value:
+    """Resize to computed lengths. Where one is 1, the result is the middle of three pixels."""
+    given, one = g.joined(sizes), g.number(1)
+    lone = g.cast(g.op("equal", given, one), VarType.INT32)
+    n.inputs["OutSize"] = [g.op("sum", [given, lone, lone])]
+    out = n.direct(g, f"{method}_interp")["Out"][0]
+    for i in range(out.rank - 2):
+        steps = g.counting(g.part(given, 0, i, i + 1))
+        out = g.taken(out, g.op("elementwise_add", steps, g.part(lone, 0, i, i + 1)), first + i)
+    return out
+
+
 def _resized(g: Builder, n: Node, method: str, first: int, flat: bool) -> Value:
     """A `flat` image stands for a sequence, and keeps its height of 1."""
 
@@ -91,6 +103,8 @@ def _resized(g: Builder, n: Node, method: str, first: int, flat: bool) -> Value:
         size = n.sizes("size")
         if isinstance(size, Computed):
             values = [g.number(1)] * flat + [g.cast(each, VarType.INT32) for each in size.values]
+            if even_alone:
+                return _centred_if_lone(g, n, method, values, first)
             n.inputs["OutSize" if len(values) == 1 else "SizeTensor"] = values
             return direct()
         if len(size) + flat != len(names):
