@@ -29,6 +29,8 @@ from gpugraph.ops.operator import OPERATORS
 _DENSE = ("matmul", "mul")
 _RESHAPES = ("reshape2", "unsqueeze2", "squeeze2", "assign")
 _STATISTICS = ("Scale", "Bias", "Mean", "Variance")
+#: The smallest float16 that has all its digits.
+_SMALLEST_HALF = 2.0**-14
 
 
 @dataclass(frozen=True)
@@ -241,14 +243,17 @@ def _compute(
         weight, bias = wrap(folded, place), wrap(shift, place)
         if arrays[recipe.weight].dtype == FLOAT16:
             weight, bias = P.cast(weight, FLOAT16), P.cast(bias, FLOAT16)
-            if not (_is_finite(weight) and _is_finite(bias)):
+            old, variance = (wrap(arrays[n], place) for n in (recipe.weight, recipe.statistics[3]))
+            # Divided by a large deviation, the weights would be subnormal and lose their digits.
+            faint = 0 < _largest(old) ** 2 < _largest(variance) * _SMALLEST_HALF**2
+            if faint or not math.isfinite(_largest(weight) + _largest(bias)):
                 continue
         computed[recipe] = weight, bias
     return computed
 
 
-def _is_finite(x: Tensor) -> bool:
-    return math.isfinite(P.reduce(P.abs(x), "max", tuple(range(len(x._shape))))._host().item())
+def _largest(x: Tensor) -> float:
+    return float(P.reduce(P.abs(x), "max", tuple(range(len(x._shape))))._host().item())
 
 
 def _rewrite(

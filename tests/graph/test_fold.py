@@ -224,6 +224,17 @@ def test_a_fold_that_would_overflow_float16_is_left(place):
     assert_close(fused(x), out)
 
 
+def test_a_fold_that_would_underflow_float16_is_left(on_cpu):
+    model = Sequential(Conv2D(64, 1, 1, dtype="float16", bias_attr=False), BatchNorm(1))
+    model[0].weight.set_value(np.full((1, 64, 1, 1), 0.01, np.float16))
+    model[1]._variance.set_value(np.full(1, 4e8, np.float32))
+    model.eval()
+    x = gg.to_variable(np.full((1, 64, 1, 1), 30000, np.float16))
+    fused, report = gg.fuse_bn(gg.trace(model, [x])[1])
+    assert "float16" in report.left[0].reason
+    np.testing.assert_allclose(fused(x).numpy(), 64 * 0.01 * 30000 / 2e4, rtol=2e-3)
+
+
 def test_a_loop_shares_one_folded_weight(on_cpu):
     step = Sequential(Conv2D(4, 4, 1), BatchNorm(4))
     x = gg.to_variable(normal(1, *IMAGE))
