@@ -26,7 +26,7 @@ class ArgumentTypeError(Error, TypeError):
 
 
 class OutOfRangeError(Error, IndexError, ValueError):
-    """An index or a label lies outside its axis."""
+    """An index or a label lies outside its axis, or a value outside the range of float16."""
 
 
 # Paddle asserts in the next two cases, and scripts may catch that.

@@ -8,6 +8,7 @@ import numpy as np
 
 from gpugraph.core.display import bounded, html_table
 from gpugraph.core.tensor import Parameter
+from gpugraph.core.undo import Undo
 from gpugraph.errors import ArgumentTypeError, Error, WeightsError
 from gpugraph.fluid.dygraph._matching import match, stored_name
 from gpugraph.fluid.dygraph.layers import Layer
@@ -94,7 +95,12 @@ def load_weights(layer: Layer, path: PathLike, strict: bool = True) -> LoadRepor
             f"{path} does not fit this {type(layer).__name__}, so nothing was changed "
             "(strict=False loads what fits):\n  " + "\n  ".join(map(printable, lines))
         )
-    for name, values in fitted.items():
-        own[name]._assign(values)
-        own[name]._stored_name = stored_name(name, keys[name], names)
+    undo = Undo([*own.values()], [vars(parameter) for parameter in own.values()])
+    try:
+        for name, values in fitted.items():
+            own[name]._assign(values)
+            own[name]._stored_name = stored_name(name, keys[name], names)
+    except BaseException:
+        undo()
+        raise
     return report

@@ -353,7 +353,8 @@ class Tensor(Variable):
         return np.asarray(self._exported()).view()
 
     def __dlpack__(self, **options: Any) -> Any:
-        return self._exported().__dlpack__(**options)
+        with self._place._backend.exporting():
+            return self._exported().__dlpack__(**options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         device: tuple[int, int] = self._data.__dlpack_device__()
@@ -363,7 +364,8 @@ class Tensor(Variable):
     def __cuda_array_interface__(self) -> dict[str, Any]:
         if not isinstance(self._place, CUDAPlace):
             raise AttributeError(f"a tensor on {self._place} has no __cuda_array_interface__")
-        interface: dict[str, Any] = self._exported().__cuda_array_interface__
+        with self._place._backend.exporting():
+            interface: dict[str, Any] = self._exported().__cuda_array_interface__
         return interface
 
     # Copies keep the values and settings, but no gradient and no history.

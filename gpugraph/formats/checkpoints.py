@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from gpugraph.formats import pickles, streams
+from gpugraph.formats import pickles, streams, writers
 from gpugraph.formats.files import PathLike, Reader, as_path, head, printable, reading
 from gpugraph.formats.pickled_arrays import StoredArray, read_ahead
 from gpugraph.formats.streams import TensorInfo
@@ -156,6 +156,7 @@ def read(path: PathLike, kind: str | None = "params") -> StateDict:
         state = parse(reader)
         if not isinstance(state, dict):
             raise reader.error("the pickle holds no dict; read_weights lists the arrays in it")
+        writers.note_writer(state, start)
         read_ahead(_stored_in(state))
         return StateDict(pickles.with_arrays(state), kind, getattr(state, "names", None))
 

@@ -88,7 +88,7 @@ def _save(
             return _stale_beside(program, *others)
         return _stale_in_folder(program, {*others, program}, exported.description.stored)
 
-    writers = others | {program: lambda file: exported.write(file, None)}
+    writers = others | {program: exported.write}
     files.save(writers, stale, check and (lambda drafts: check(drafts[-1], drafts[0])))
 
 

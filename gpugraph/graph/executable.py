@@ -93,11 +93,13 @@ class Executable:
         self._replay: Callable[[], None] | None = None
         self._profiled_steps: list[Callable[[], None]] = []
         self._lock = fork_safe_lock()
+        self._turn: object = None
 
     def __call__(self, feeds: Sequence[Array]) -> list[Tensor]:
         """New tensors, which the next call leaves alone."""
         backend = self._place._backend
         with self._lock:
+            self._turn = backend.take_turn(self._turn)
             for array, feed in zip(self._inputs, feeds, strict=True):
                 backend.copy(feed, out=array)
             for array, seed in self.draws:

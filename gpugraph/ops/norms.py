@@ -147,6 +147,7 @@ def batch_norm(
     trainable_statistics: bool = False,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     checks.rank("X", x, 2, None, "a batch axis and a channel axis")
+    checks.floats("X", x)
     axis = channel_axis(len(x._shape), data_layout)
     by_batch = uses_batch_statistics(is_test, use_global_stats, trainable_statistics)
     inputs = x, scale, bias, mean, variance

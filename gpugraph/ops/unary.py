@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
+import numpy as np
+
 from gpugraph.core.dtypes import FLOAT64, numpy_dtype
 from gpugraph.core.lod import lod_of, with_lod
 from gpugraph.core.modes import state
@@ -195,6 +197,9 @@ def clip(x: Tensor, *, min: float, max: float) -> Tensor:
     checks.numbers("X", x)
     if min > max:
         raise ArgumentError(f"min is {min}, expected at most max, which is {max}")
+    if x._dtype.kind != "f":
+        limits = np.iinfo(x._dtype)
+        min, max = (sorted((limits.min, bound, limits.max))[1] for bound in (min, max))
     return P.clip(x, min, max)
 
 

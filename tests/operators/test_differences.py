@@ -113,3 +113,10 @@ def test_paddles_flag_for_repeatable_runs_is_our_switch():
         assert gg.fluid.get_flags(flag) == {flag: True}
     finally:
         assert gg.set_deterministic(before) is True
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+def test_clip_bounds_beyond_the_integers_leave_them_alone(place, dtype):
+    x = np.array([-7, 0, 9], dtype)
+    for low, high in ((-3e38, 3e38), (-3e38, 5), (-2, np.inf)):
+        assert layers.clip(gg.to_variable(x), low, high).numpy().tolist() == [*x.clip(low, high)]

@@ -56,9 +56,7 @@ def _assign(own: Mapping[str, Parameter], keys: Mapping[str, str], source: _Sour
             problems.append(f"{path if by_path else parameter.name} is missing")
             continue
         value = values[keys[path]]
-        # uint16 stands for bfloat16 in files, but 1.x scripts use it to pass float16.
-        bits = isinstance(value, np.ndarray) and value.dtype == np.uint16
-        if bits and (from_file or parameter._dtype != np.float16):
+        if isinstance(value, np.ndarray) and value.dtype == np.uint16:  # Paddle's bfloat16
             value = widened(value)
         try:
             arrays[path] = parameter._fitting(value, keys[path])

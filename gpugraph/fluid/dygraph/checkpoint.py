@@ -88,7 +88,7 @@ def _guessed_kind(state: Mapping[str, Any], path: PathLike) -> str:
     akin = [kind for kind in held if held[kind] & keys]
     if len(akin) == 1:
         return akin[0]
-    kind = "params" if any(_tensor_keys(state)) else "optimizer"
+    kind = "params" if any(_tensor_keys(state)) and "LR_Scheduler" not in state else "optimizer"
     if held[kind]:
         raise ArgumentError(
             f"nothing was saved: it is not clear whether this dict is to replace "

@@ -48,32 +48,8 @@ class Export:
         description = replace(self.description, vars=self.description.vars | added)
         return Export(description, {**self.arrays, **arrays})
 
-    def write(self, model: BinaryIO, parameters: BinaryIO | None) -> None:
-        model.write(program_desc.serialize(self.description))
-        if parameters is not None:
-            for name in self.description.stored:
-                streams.write_tensor(parameters, self.arrays[name])
-
-    def write_separately(self, folder: Path) -> None:
-        """`__model__`, and a file for each stored variable."""
-        if "__model__" in self.arrays:
-            raise ArgumentError("a weight named __model__ cannot have a file of its own")
-        targets = {name: inside(folder, name) for name in [*self.arrays, "__model__"]}
-        folder.mkdir(parents=True, exist_ok=True)
-        # There may be more files than can be open at once, so they are gathered in a folder.
-        with tempfile.TemporaryDirectory(prefix=".", dir=folder) as drafts:
-            for number, name in enumerate(targets):
-                with writing(Path(drafts, str(number))) as (file,):
-                    if name in self.arrays:
-                        streams.write_tensor(file, self.arrays[name])
-                    else:
-                        self.write(file, None)
-            for target in targets.values():
-                target.parent.mkdir(parents=True, exist_ok=True)
-                if target.is_dir():
-                    raise IsADirectoryError(f"cannot write {target}: it is a folder")
-            for number, target in enumerate(targets.values()):
-                os.replace(Path(drafts, str(number)), target)
+    def write(self, file: BinaryIO) -> None:
+        file.write(program_desc.serialize(self.description))
 
 
 def _rewritten(b: Builder, op: Op) -> None:
@@ -147,33 +123,3 @@ def export(program: Program, modern: bool = False) -> Export:
         return exported
     # Paddle 1.8 refuses a combined file without a tensor.
     return exported.with_stored({b.fresh("unused", (1,), VarType.FP32): np.zeros(1, "float32")})
-
-
-def save(program: Program, path: PathLike) -> None:
-    """What `Program.save` does."""
-    with saving(export(program, is_modern(path)), path):
-        pass
-
-
-def is_modern(path: PathLike) -> bool:
-    return as_path(path).suffix == ".pdmodel"
-
-
-@contextmanager
-def saving(exported: Export, path: PathLike) -> Iterator[tuple[Path, Path]]:
-    """Gives the program's and the parameters' file, which take their places after the block."""
-    target = as_path(path)
-    if is_modern(target):
-        paths = target.with_suffix(".pdiparams"), target
-        if (other := target.with_suffix(".json")).is_file() and is_pir(head(other)):
-            raise ArgumentError(
-                f"cannot write {target}: {paths[0].name} belongs to the Paddle 3 model "
-                f"{other.name} beside it; choose another name or folder"
-            )
-    else:
-        paths = target / "__params__", target / "__model__"
-    with writing(*paths) as (parameters, model):
-        exported.write(model, parameters)
-        model.flush()
-        parameters.flush()
-        yield Path(model.name), Path(parameters.name)
