@@ -83,7 +83,7 @@ class Op:
         value = self.attrs[name] if name in self.attrs else OPERATORS[self.type].defaults[name]
         return list(value) if isinstance(value, (list, tuple)) else value
 
-    def renamed(self, names: Mapping[str, str]) -> Op:
+    def _renamed(self, names: Mapping[str, str]) -> Op:
         inputs, outputs = (
             {slot: [names.get(name, name) for name in listed] for slot, listed in slots.items()}
             for slots in (self.inputs, self.outputs)

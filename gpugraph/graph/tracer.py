@@ -307,7 +307,7 @@ class Tracer:
             return replace(var, name=names[var.name], shape=tuple(shape))
 
         return Program._assemble(
-            [op.renamed(names) for op in probe.ops],
+            [op._renamed(names) for op in probe.ops],
             map(described, self._variables.values()),
             {names[key]: source.value for key, source in self.sources.items()},
             {names[key]: keys for key, (keys, _) in zip(self._feeds, fed, strict=True)},

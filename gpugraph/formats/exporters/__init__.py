@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import os
-import tempfile
 import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
 
+from gpugraph.core.display import printable
 from gpugraph.core.dtypes import VarType, var_type
 from gpugraph.errors import ArgumentError, TraceWarning, UnsupportedOperatorError
-from gpugraph.formats import program_desc, streams
+from gpugraph.formats import program_desc
 from gpugraph.formats.description import Description
 from gpugraph.formats.exporters import blocks, elementwise, movement, retired, sequences  # noqa: F401
 from gpugraph.formats.exporters.builder import Builder, Inexpressible
@@ -27,8 +24,6 @@ from gpugraph.formats.exporters.limits import within_limits
 from gpugraph.formats.exporters.modern import modernised
 from gpugraph.formats.exporters.operators import finished, with_kernel
 from gpugraph.formats.exporters.rewrites import REWRITES
-from gpugraph.formats.files import PathLike, as_path, head, inside, printable, writing
-from gpugraph.formats.programs import is_pir
 from gpugraph.graph.control import every_op
 from gpugraph.graph.program import Op, Program, Var
 

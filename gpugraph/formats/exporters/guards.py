@@ -65,7 +65,7 @@ def guarded(program: Program) -> Program:
     sizes = SizeOps(variables)
     # Fetches keep their names, so what made them makes twins now.
     twins = {name: sizes.twin(name) for name in program.fetch_names if assumptions}
-    ops = [op.renamed(twins) for op in program.ops]
+    ops = [op._renamed(twins) for op in program.ops]
     conditions = {sizes.holds(a.renamed(twins)): a.line for a in assumptions}
     ops += sizes.ops + [checked(twin, name, conditions) for name, twin in twins.items()]
     for expression, value, *_ in assumptions:
