@@ -10,20 +10,14 @@ import numpy as np
 
 from gpugraph.core.tensor import Tensor, to_variable
 from gpugraph.errors import ArgumentError, ArgumentTypeError
-from gpugraph.ops import checks, methods, unary
+from gpugraph.ops import checks, methods
 from gpugraph.ops.operator import OPERATORS
-from gpugraph.ops.softmax import softmax
 
 F = TypeVar("F", bound=Callable[..., Any])
 #: Integers, one-element tensors, or a tensor of integers.
 Sizes = Sequence[int | Tensor] | Tensor
 
-_ACTIVATIONS = {
-    name: declared.call
-    for name, declared in OPERATORS.items()
-    if declared.formula.__module__ == unary.__name__
-    and len(declared.defaults) == len(declared.attributes)
-} | {"softmax": softmax}
+_ACTIVATIONS = {name: declared.call for name, declared in OPERATORS.items() if declared.activation}
 
 
 def from_array(value: Any) -> Any:

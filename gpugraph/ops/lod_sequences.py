@@ -70,7 +70,7 @@ def _width(x: Tensor, weight: Tensor, gates: int) -> int:
     return width
 
 
-@operator("lstm", "Input H0? C0? Weight Bias", "Hidden Cell")
+@operator("lstm", "Input H0? C0? Weight Bias", "Hidden Cell", needs_lod=True)
 def lstm(
     x: Tensor,
     hidden: Tensor | None,
@@ -113,7 +113,7 @@ def lstm(
     return out, cells
 
 
-@operator("gru", "Input H0? Weight Bias?", "Hidden")
+@operator("gru", "Input H0? Weight Bias?", "Hidden", needs_lod=True)
 def gru(
     x: Tensor,
     hidden: Tensor | None,
@@ -138,7 +138,7 @@ def gru(
     return _scan(x, {"H0": hidden}, width, is_reverse, step)[0]
 
 
-@operator("sequence_softmax")
+@operator("sequence_softmax", needs_lod=True)
 def sequence_softmax(x: Tensor) -> Tensor:
     checks.floats("X", x)
     starts = _starts(x)
@@ -148,7 +148,7 @@ def sequence_softmax(x: Tensor) -> Tensor:
     return with_lod(P.concat(parts, 0) if parts else P.identity(x), lod_of(x))
 
 
-@operator("im2sequence")
+@operator("im2sequence", needs_lod=True)
 def im2sequence(
     x: Tensor,
     *,

@@ -49,6 +49,10 @@ class Operator:
     overrides: dict[str, str]
     #: Whether the formula reads values to the host, whatever the place, and so waits for it.
     on_host: bool
+    #: Whether a layer's `act` may name it.
+    activation: bool
+    #: Whether it works on the sequences that its input's LoD marks out, or gives its result such.
+    needs_lod: bool
     formula: Callable[..., Any]
     call: Callable[..., Any]
 
@@ -173,6 +177,8 @@ def operator(
     updates: dict[str, str] | None = None,
     overrides: dict[str, str] | None = None,
     on_host: bool = False,
+    activation: bool = False,
+    needs_lod: bool = False,
 ) -> Callable[[F], F]:
     """Declare an operator. The result checks its inputs, runs the formula, and can be traced."""
     ins, outs = _slots(inputs), _slots(outputs)
@@ -224,6 +230,8 @@ def operator(
             updates or {},
             replaced,
             on_host,
+            activation,
+            needs_lod,
             formula,
             call,
         )

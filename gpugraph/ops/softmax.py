@@ -29,7 +29,7 @@ def row_kernels(name: str, x: Tensor, axis: int) -> Norms | None:
     return fast.kernels(name, x, rank - 1) if is_last else None
 
 
-@operator("softmax")
+@operator("softmax", activation=True)
 def softmax(x: Tensor, *, axis: int = -1) -> Tensor:
     if row_kernels("softmax", x, axis):
         return P.softmax(x, _LOWEST_LOGIT, False)

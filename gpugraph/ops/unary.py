@@ -23,7 +23,7 @@ def _plain(
     function: Callable[[Tensor], Tensor],
     check: Callable[[str, Tensor], None] = checks.floats,
 ) -> Callable[[Tensor], Tensor]:
-    @operator(type)
+    @operator(type, activation=True)
     def formula(x: Tensor) -> Tensor:
         check("X", x)
         return function(x)
@@ -76,13 +76,13 @@ tanh = _plain("tanh", P.tanh)
 tanh_shrink = _plain("tanh_shrink", lambda x: P.subtract(x, P.tanh(x)))
 
 
-@operator("relu6")
+@operator("relu6", activation=True)
 def relu6(x: Tensor, *, threshold: float = 6.0) -> Tensor:
     checks.floats("X", x)
     return P.clip(x, 0, threshold)
 
 
-@operator("leaky_relu")
+@operator("leaky_relu", activation=True)
 def leaky_relu(x: Tensor, *, alpha: float = 0.02) -> Tensor:
     checks.floats("X", x)
     return P.leaky_relu(x, alpha)
@@ -94,49 +94,49 @@ def _exponential_linear(x: Tensor, alpha: float) -> Tensor:
     return P.where(positive, x, P.multiply_add(P.exp(P.where(positive, 0, x)), alpha, -alpha))
 
 
-@operator("elu")
+@operator("elu", activation=True)
 def elu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
     return _exponential_linear(x, alpha)
 
 
-@operator("selu")
+@operator("selu", activation=True)
 def selu(
     x: Tensor, *, scale: float = 1.0507009873554805, alpha: float = 1.6732632423543772
 ) -> Tensor:
     return P.multiply(_exponential_linear(x, alpha), scale)
 
 
-@operator("brelu")
+@operator("brelu", activation=True)
 def brelu(x: Tensor, *, t_min: float = 0.0, t_max: float = 24.0) -> Tensor:
     checks.floats("X", x)
     return P.clip(x, t_min, t_max)
 
 
-@operator("soft_relu")
+@operator("soft_relu", activation=True)
 def soft_relu(x: Tensor, *, threshold: float = 40.0) -> Tensor:
     checks.floats("X", x)
     return soft_plus(P.clip(x, -threshold, threshold))
 
 
-@operator("stanh")
+@operator("stanh", activation=True)
 def stanh(x: Tensor, *, scale_a: float = 0.67, scale_b: float = 1.7159) -> Tensor:
     checks.floats("X", x)
     return P.multiply(P.tanh(P.multiply(x, scale_a)), scale_b)
 
 
-@operator("thresholded_relu")
+@operator("thresholded_relu", activation=True)
 def thresholded_relu(x: Tensor, *, threshold: float = 1.0) -> Tensor:
     checks.floats("X", x)
     return P.where(P.less_equal(x, threshold), 0, x)
 
 
-@operator("hard_shrink")
+@operator("hard_shrink", activation=True)
 def hard_shrink(x: Tensor, *, threshold: float = 0.5) -> Tensor:
     checks.floats("X", x)
     return P.where(P.less_equal(P.abs(x), threshold), 0, x)
 
 
-@operator("softshrink")
+@operator("softshrink", activation=True)
 def softshrink(x: Tensor, *, lambda_: float = 0.5) -> Tensor:
     checks.floats("X", x)
     if lambda_ < 0:
@@ -145,7 +145,7 @@ def softshrink(x: Tensor, *, lambda_: float = 0.5) -> Tensor:
     return P.where(P.less_equal(P.abs(x), lambda_), 0, shrunk)
 
 
-@operator("gelu")
+@operator("gelu", activation=True)
 def gelu(x: Tensor, *, approximate: bool = False) -> Tensor:
     checks.floats("X", x)
     dtype = x._dtype
@@ -157,13 +157,13 @@ def gelu(x: Tensor, *, approximate: bool = False) -> Tensor:
     return P.cast(P.multiply(x, P.multiply_add(curve, 0.5, 0.5)), dtype)
 
 
-@operator("hard_sigmoid")
+@operator("hard_sigmoid", activation=True)
 def hard_sigmoid(x: Tensor, *, slope: float = 0.2, offset: float = 0.5) -> Tensor:
     checks.floats("X", x)
     return P.clip(P.add(P.multiply(x, slope), offset), 0, 1)
 
 
-@operator("hard_swish")
+@operator("hard_swish", activation=True)
 def hard_swish(
     x: Tensor, *, threshold: float = 6.0, scale: float = 6.0, offset: float = 3.0
 ) -> Tensor:
@@ -171,13 +171,13 @@ def hard_swish(
     return P.hard_swish(x, threshold, scale, offset)
 
 
-@operator("swish")
+@operator("swish", activation=True)
 def swish(x: Tensor, *, beta: float = 1.0) -> Tensor:
     checks.floats("X", x)
     return P.swish(x, beta)
 
 
-@operator("mish")
+@operator("mish", activation=True)
 def mish(x: Tensor, *, threshold: float = 20.0) -> Tensor:
     checks.floats("X", x)
     soft = soft_plus(x)
@@ -186,7 +186,7 @@ def mish(x: Tensor, *, threshold: float = 20.0) -> Tensor:
     return P.multiply(x, P.tanh(soft))
 
 
-@operator("pow", overrides={"FactorTensor": "factor"})
+@operator("pow", overrides={"FactorTensor": "factor"}, activation=True)
 def pow(x: Tensor, *, factor: float = 1.0) -> Tensor:
     checks.numbers("X", x)
     return P.multiply(x, x) if factor == 2 else P.power(x, factor)
@@ -203,7 +203,7 @@ def clip(x: Tensor, *, min: float, max: float) -> Tensor:
     return P.clip(x, min, max)
 
 
-@operator("scale", overrides={"ScaleTensor": "scale"})
+@operator("scale", overrides={"ScaleTensor": "scale"}, activation=True)
 def scale(
     x: Tensor, *, scale: float = 1.0, bias: float = 0.0, bias_after_scale: bool = True
 ) -> Tensor:
@@ -221,12 +221,12 @@ def cast(x: Tensor, *, in_dtype: int, out_dtype: int) -> Tensor:
     return P.identity(x) if dtype == x._dtype else P.cast(x, dtype)
 
 
-@operator("assign")
+@operator("assign", activation=True)
 def assign(x: Tensor) -> Tensor:
     return with_lod(P.identity(x), lod_of(x))
 
 
-@operator("increment")
+@operator("increment", activation=True)
 def increment(x: Tensor, *, step: float = 1.0) -> Tensor:
     checks.numbers("X", x)
     checks.shape("X", x, (1,) * len(x._shape), "for one element")

@@ -25,7 +25,6 @@ from gpugraph.formats.onnx.rules import RULES
 from gpugraph.graph.control import TensorArray
 from gpugraph.graph.program import Op, Program, run_op
 from gpugraph.graph.sizes import Assumption, evaluate
-from gpugraph.ops import lod_sequences
 from gpugraph.ops.operator import OPERATORS, members
 
 #: How often a formula is run again with other answers to its comparisons.
@@ -104,7 +103,7 @@ class Translation:
         for op in program.ops:
             if "_nms" in op.type or not self._grouped.isdisjoint(op.input_arg_names):
                 self._grouped.update(op.output_arg_names)
-                if OPERATORS[op.type].formula.__module__ == lod_sequences.__name__:
+                if OPERATORS[op.type].needs_lod:
                     self._problems.append(f"{op.type}: it needs a LoD that follows the inputs")
             g.stem = g.lengths.asker = op.type
             g.magnified = not magnified.isdisjoint(op.output_arg_names)
