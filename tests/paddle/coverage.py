@@ -1,16 +1,16 @@
-"""Writes docs/coverage.md from the code: `python -m tests.paddle.coverage`."""
+"""Writes docs/reference/coverage.md from the code: `python -m tests.paddle.coverage`."""
 
 import textwrap
 from collections import defaultdict
 from pathlib import Path
 from types import ModuleType
 
-from gpugraph._porting.modules import MISSING, lookup
 from gpugraph.fluid import _namespace
-from gpugraph.ops.operator import OPERATORS
+from gpugraph.ops.declare import OPERATORS
+from gpugraph.porting.modules import MISSING, lookup
 from tests.paddle import recordings
 
-PAGE = Path(__file__).parents[2] / "docs" / "coverage.md"
+PAGE = Path(__file__).parents[2] / "docs" / "reference" / "coverage.md"
 #: Their submodules repeat their names.
 PACKAGES = ("fluid.dataloader", "fluid.dygraph", "fluid.layers", "reader")
 #: Modules of gpugraph that have no `__all__` in 1.8.5, or that it lacks.

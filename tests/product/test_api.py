@@ -9,7 +9,7 @@ from gpugraph.fluid.dygraph import Linear
 from tests.support import normal
 
 ROOT = Path(__file__).parents[2]
-PAGE = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
+PAGE = (ROOT / "docs" / "reference" / "api.md").read_text(encoding="utf-8")
 #: What the passes over a Program read. Users have Paddle's methods for the same.
 INTERNAL = {"its operators": {"attrs", "inputs", "outputs"}}
 

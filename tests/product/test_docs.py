@@ -15,7 +15,8 @@ from gpugraph.fluid.dygraph import Linear
 from tests.support import Net, assert_close, normal
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+DOCS = ROOT / "docs"
+PAGES = [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))]
 #: A block of Python, and the block of its output if one follows at once.
 EXAMPLE = re.compile(r"```python\n(.*?)```(?:\n\n```text\n(.*?)```)?", re.DOTALL)
 
@@ -35,12 +36,13 @@ def _in_a_folder(monkeypatch, tmp_path):
 
 @pages()
 def test_examples(page, from_hub, capsys):
+    script = {}  # The tutorial's blocks form one script. Any other block stands alone.
     for code, output in EXAMPLE.findall(read(page)):
         if "pretrained=True" in code:
             from_hub("timm/resnet50.a1_in1k")
         if "import onnxruntime" in code:
             pytest.importorskip("onnxruntime")
-        exec(code, {})
+        exec(code, script if page.name == "tutorial.md" else {})
         assert capsys.readouterr().out == output
 
 
@@ -50,7 +52,7 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
-@pages(ROOT / "examples" / "README.md")
+@pages(ROOT / "examples" / "README.md", ROOT / "CHANGELOG.md")
 def test_links(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", read(page)):
         target = page.parent / path if path else page
@@ -58,8 +60,9 @@ def test_links(page):
         assert not anchor or anchor in anchors(target)
 
 
-def test_the_readme_leads_to_every_page():
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in read(PAGES[0])] == []
+def test_the_index_leads_to_every_page():
+    names = {page.relative_to(DOCS).as_posix() for page in PAGES[1:]} - {"README.md"}
+    assert set(re.findall(r"\]\((.*?)\)", read(DOCS / "README.md"))) == names
 
 
 def test_commands():
@@ -72,20 +75,25 @@ def test_commands():
 
 
 # A block marked `py` needs files or names around it, or prints times. Each has a test below.
-FRAGMENTS = {"architecture.md", "parallel.md", "pretrained.md", "profiling.md"}
+FRAGMENTS = {
+    "guides/parallel.md",
+    "guides/profiling.md",
+    "guides/weights.md",
+    "internals/architecture.md",
+}
 
 
 def fragment(name):
-    (code,) = re.findall(r"```py\n(.*?)```", read(ROOT / "docs" / name), re.DOTALL)
+    (code,) = re.findall(r"```py\n(.*?)```", read(DOCS / name), re.DOTALL)
     return textwrap.dedent(code)
 
 
 def test_no_fragment_is_left_out():
-    assert {page.name for page in PAGES if "```py\n" in read(page)} == FRAGMENTS
+    assert {page for page in PAGES if "```py\n" in read(page)} == {DOCS / x for x in FRAGMENTS}
 
 
 def test_the_worked_operator_is_the_real_one():
-    assert fragment("architecture.md") in read(ROOT / "gpugraph" / "ops" / "unary.py")
+    assert fragment("internals/architecture.md") in read(ROOT / "gpugraph" / "ops" / "unary.py")
 
 
 def test_data_parallel_loop(cuda):
@@ -100,7 +108,7 @@ def test_data_parallel_loop(cuda):
         "batches": lambda: ((gg.to_variable(normal(3, 2)), None) for _ in range(2)),
         "optimizer": fluid.optimizer.SGD(0.1),
     }
-    exec(fragment("parallel.md"), names)
+    exec(fragment("guides/parallel.md"), names)
     assert_close(names["model"].parameters()[1].numpy(), [-0.2])
 
 
@@ -116,11 +124,11 @@ def test_pretrained_weights(cuda):
     shutil.make_archive("ResNet50_pretrained", "tar", "weights")
     names = {"images": images}
     with fluid.scope_guard(fluid.Scope()):
-        exec(fragment("pretrained.md"), names)
+        exec(fragment("guides/weights.md"), names)
     assert_close(names["outputs"][0], expected.numpy())
 
 
 def test_profile(capsys):
-    exec(fragment("profiling.md"), {})
+    exec(fragment("guides/profiling.md"), {})
     assert "AdamOptimizer" in capsys.readouterr().out
     assert json.loads(read(Path("trace.json")))["traceEvents"]
