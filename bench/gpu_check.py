@@ -26,7 +26,8 @@ from pathlib import Path
 
 from bench.gpu_cases import CASES
 from gpugraph.backends import cuda
-from gpugraph.backends.cuda import cache, checkup, selfcheck
+from gpugraph.backends.cuda.checks import check_all, selfcheck
+from gpugraph.backends.cuda.runtime import cache
 from gpugraph.errors import DeviceError
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -46,7 +47,7 @@ def _of_parts(parts):
 
 
 def _death(reason):
-    return {"status": LATE if reason == checkup.OUT_OF_TIME else "failed", "error": reason}
+    return {"status": LATE if reason == check_all.OUT_OF_TIME else "failed", "error": reason}
 
 
 def _run(command, seconds, **variables):
@@ -92,7 +93,7 @@ def _pytest(paths, seconds, workers):
 
 def self_check(seconds):
     most = 1 if cuda.emulating() else None
-    findings = checkup.examine(0, most=most, seconds=seconds, processes=WORKERS)
+    findings = check_all.examine(0, most=most, seconds=seconds, processes=WORKERS)
     return _of_parts(
         {f.case: _death(f.fault) if f.fault else {"status": "passed"} for f in findings}
     )
@@ -111,10 +112,10 @@ def models(seconds):
 
     def compare(name):
         left = max(deadline - time.monotonic(), 0)
-        found, death = checkup.in_subprocess(
+        found, death = check_all.in_subprocess(
             "bench.gpu_work", "against_the_cpu", name, seconds=left
         )
-        if death and not (found and death == checkup.OUT_OF_TIME):
+        if death and not (found and death == check_all.OUT_OF_TIME):
             return _death(death)
         return found[0]
 
@@ -160,12 +161,12 @@ def timings(seconds):
     while waiting and (left := deadline - time.monotonic()) > 0:
         # A case that hangs must leave time for the others, and then goes last.
         limit = left if left < seconds / 2 else 0.75 * left
-        found, death = checkup.in_subprocess("bench.gpu_work", "timings", waiting, seconds=limit)
-        if death != checkup.OUT_OF_TIME and (death or not found):
+        found, death = check_all.in_subprocess("bench.gpu_work", "timings", waiting, seconds=limit)
+        if death != check_all.OUT_OF_TIME and (death or not found):
             found.append(_death(death))
         rows.update(zip(waiting, found, strict=False))
         waiting = waiting[len(found) :]
-        if death == checkup.OUT_OF_TIME:
+        if death == check_all.OUT_OF_TIME:
             waiting = waiting[1:] + waiting[:1]
     return _of_parts({name: rows.get(name, {"status": LATE}) for name in CASES})
 

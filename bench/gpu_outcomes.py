@@ -4,7 +4,7 @@ once, so that a run which is cut short still leaves its results."""
 import json
 import os
 
-from gpugraph.backends.cuda import tuning
+from gpugraph.backends.cuda.launch import autotune
 
 
 def _note(test, outcome, detail=""):
@@ -20,7 +20,7 @@ def _uses_the_gpu(item):
 
 
 def pytest_configure():
-    tuning.BUDGET = 0  # it would take most of the stage's time, and the next stage tunes
+    autotune.BUDGET = 0  # it would take most of the stage's time, and the next stage tunes
 
 
 def pytest_collection_modifyitems(items):

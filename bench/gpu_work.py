@@ -8,7 +8,9 @@ import gpugraph as gg
 from bench import gpu_cases, timing
 from bench.gpu_cases import CASES, COMPARED, FULL, OURS, TINY, difference, first_results
 from gpugraph.backends import cuda
-from gpugraph.backends.cuda import matmul, selfcheck, trials, tuning
+from gpugraph.backends.cuda.checks import memory_bound_cases, selfcheck
+from gpugraph.backends.cuda.launch import autotune
+from gpugraph.backends.cuda.products import matmul
 
 
 def _verdict(found, case):
@@ -19,13 +21,13 @@ def _verdict(found, case):
 def against_the_cpu(name):
     """Then the case runs at full size, so that the timings find its kernels compiled."""
     case, results = CASES[name], []
-    tuning.BUDGET = 0
+    autotune.BUDGET = 0
     for place in (gg.CUDAPlace(0), gg.CPUPlace()):
         with gg.guard(place):
             results.append(first_results(case.build(TINY if cuda.emulating() else COMPARED).ours))
     yield _verdict(difference(*results), case)
     if not cuda.emulating():
-        tuning.BUDGET = 45
+        autotune.BUDGET = 45
         with gg.guard(gg.CUDAPlace(0)):
             first_results(case.build(FULL).ours)
 
@@ -49,7 +51,7 @@ def _timed(case):
 
 def timings(names):
     """Stops at the first error, which may have ruined this process's GPU."""
-    tuning.BUDGET = 8
+    autotune.BUDGET = 8
     for name in names:
         try:
             with gg.guard(gg.CUDAPlace(0)):
@@ -69,7 +71,7 @@ def run_trials():
     # cuBLAS is not ours to watch, and its large case would take most of the time.
     variants = [v for v in selfcheck.VARIANTS.values() if v is not matmul.CUBLAS]
     variants = [v for v in variants if v.suits(gpu.device)]
-    for variant in [trials.transpose] if tiny else variants:
+    for variant in [memory_bound_cases.transpose] if tiny else variants:
         for key in variant.examples[: 1 if tiny else None]:
             variant.check_reference(gpu, key)
             if fault := variant.judge(gpu, key):

@@ -8,7 +8,7 @@
 // SQUARE  whether the elements are squared first
 #include "table.cuh"
 
-// All 64-bit words; updating.py writes them in this order.
+// All 64-bit words; ops/updates.py writes them in this order.
 struct Run {
   i64 first_block, count;
   const Value* data;

@@ -1,4 +1,4 @@
-// Greedy non-maximum suppression, as `survivors` in ops/overlaps.py does it on the host.
+// Greedy non-maximum suppression, as `survivors` in ops/detection/overlaps.py does it on the host.
 //
 // A block serves one image, and a thread holds one of its next THREADS boxes. Each is compared with
 // all earlier survivors. Then, in each round, the best that is left survives and meets the rest.

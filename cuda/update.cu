@@ -13,7 +13,7 @@
 #include "functions.cuh"
 #include "table.cuh"
 
-// All 64-bit words; updating.py writes them in this order. The results are dense, and the axes
+// All 64-bit words; ops/updates.py writes them in this order. The results are dense, and the axes
 // run from their fastest.
 struct Job {
   i64 first_block, count;

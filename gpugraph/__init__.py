@@ -5,7 +5,6 @@ import sys as _sys
 import typing as _typing
 
 from gpugraph import errors, fluid, reader
-from gpugraph._porting import install_as_paddle
 from gpugraph.backends.cpu import set_num_threads
 from gpugraph.backends.precision import set_deterministic, set_tf32
 from gpugraph.batch import batch
@@ -18,9 +17,10 @@ from gpugraph.fluid import io
 from gpugraph.fluid.dygraph.checkpoint import load_dygraph, save_dygraph
 from gpugraph.fluid.dygraph.jit import trace
 from gpugraph.fluid.dygraph.layers import Layer
-from gpugraph.formats.programs import load_program
-from gpugraph.graph.fold import fuse_bn
+from gpugraph.formats.paddle.programs import load_program
+from gpugraph.graph.passes.fold import fuse_bn
 from gpugraph.graph.program import Program
+from gpugraph.porting import install_as_paddle
 from gpugraph.weights import load_weights, read_weights
 
 if _typing.TYPE_CHECKING:

@@ -14,8 +14,8 @@ from gpugraph.errors import (
     TraceWarning,
     UnsupportedError,
 )
-from gpugraph.formats.exporters.layers import trains
 from gpugraph.formats.files import PathLike, as_path
+from gpugraph.formats.paddle.exporters.layers import trains
 from gpugraph.graph.control import every_op
 from gpugraph.graph.program import Program
 

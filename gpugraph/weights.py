@@ -12,9 +12,9 @@ from gpugraph.core.undo import Undo
 from gpugraph.errors import ArgumentTypeError, Error, WeightsError
 from gpugraph.fluid.dygraph._matching import match, stored_name
 from gpugraph.fluid.dygraph.layers import Layer
-from gpugraph.formats.contents import Contents
 from gpugraph.formats.files import PathLike, printable
-from gpugraph.formats.weights import contents, read_weights
+from gpugraph.formats.weights.contents import Contents
+from gpugraph.formats.weights.loading import contents, read_weights
 
 __all__ = ["LoadReport", "load_weights", "read_weights"]
 

@@ -17,11 +17,11 @@ from gpugraph.core import random
 from gpugraph.core.modes import state, switched
 from gpugraph.core.places import CPUPlace
 from gpugraph.core.tensor import Tensor
+from gpugraph.debug import profiler
 from gpugraph.errors import ArgumentError, ArgumentTypeError
 from gpugraph.fluid.dygraph.layers import Layer, _home
 from gpugraph.graph.nesting import leaves
 from gpugraph.graph.program import Op, Program, run_op
-from gpugraph.ops import profiling
 
 Meter = Callable[[], int]
 
@@ -29,8 +29,8 @@ Meter = Callable[[], int]
 @contextmanager
 def _metered() -> Iterator[Meter]:
     """A function that gives this thread's FLOPs since its last call, as the profiler counts."""
-    was_profiling = profiling.current is not None
-    events, thread = profiling.start().events, threading.get_native_id()
+    was_profiling = profiler.current is not None
+    events, thread = profiler.start().events, threading.get_native_id()
     taken = len(events)
 
     def meter() -> int:
@@ -43,7 +43,7 @@ def _metered() -> Iterator[Meter]:
         yield meter
     finally:
         if not was_profiling:
-            profiling.stop()
+            profiler.stop()
 
 
 def _shapes(nested: Any) -> list[Shape]:

@@ -1,4 +1,4 @@
-"""A kernel that only a GPU has. On the CPU, ops/overlaps.py reads the boxes where they lie."""
+"""A kernel that only a GPU has. On the CPU, detection/overlaps.py reads the boxes in place."""
 
 from __future__ import annotations
 

@@ -11,14 +11,14 @@ import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from gpugraph._porting.modules import MISSING, lookup
-from gpugraph._porting.uses import Use, uses_in
 from gpugraph.cli._terminal import say
 from gpugraph.core.display import counted
 from gpugraph.errors import MissingFileError
 from gpugraph.fluid import _namespace
-from gpugraph.formats.importers.node import ADAPTERS
-from gpugraph.ops.operator import OPERATORS
+from gpugraph.formats.paddle.importers.node import ADAPTERS
+from gpugraph.ops.declare import OPERATORS
+from gpugraph.porting.modules import MISSING, lookup
+from gpugraph.porting.uses import Use, uses_in
 
 EXAMPLES = """\
 gpugraph check my_project/

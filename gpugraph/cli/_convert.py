@@ -11,7 +11,7 @@ from gpugraph.cli._terminal import byte_size, progress, say
 from gpugraph.core.display import counted
 from gpugraph.errors import ArgumentError
 from gpugraph.formats.files import as_path, suffix_of
-from gpugraph.formats.weights import contents, write_weights
+from gpugraph.formats.weights.loading import contents, write_weights
 
 EXAMPLES = """\
 gpugraph convert epoch_9.pdparams weights.safetensors

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 import gpugraph as gg
 from gpugraph.backends import cpu, cuda
-from gpugraph.backends.cuda import checkup, selfcheck
+from gpugraph.backends.cuda.checks import check_all, selfcheck
 from gpugraph.core.places import Place
 from gpugraph.errors import DeviceError
 from gpugraph.fluid.dygraph import BatchNorm, Conv2D, Linear, Pool2D, Sequential
@@ -84,7 +84,7 @@ def check_gpu(number: int) -> Iterator[tuple[bool, str]]:
 
 def _variant_checks(number: int) -> dict[str, tuple[bool, str]]:
     # The emulator has no hardware to examine, and compiles slowly.
-    findings = checkup.examine(number, most=1 if cuda.emulating() else None)
+    findings = check_all.examine(number, most=1 if cuda.emulating() else None)
     checks = {}
     for name, variant in selfcheck.VARIANTS.items():
         own = [finding for finding in findings if finding.variant == name]
@@ -105,7 +105,7 @@ def _gpu_checks(number: int) -> dict[str, tuple[bool, str]]:
         checks = _variant_checks(number)
     except DeviceError as error:
         return {f"CUDAPlace({number})": (False, f"FAILED: {error}")}
-    found, death = checkup.in_subprocess(__name__, check_gpu.__name__, number)
+    found, death = check_all.in_subprocess(__name__, check_gpu.__name__, number)
     checks[f"CUDAPlace({number})"] = tuple(found[0]) if found else (False, f"FAILED: {death}")
     return checks
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gpugraph.core.display import shortened
-from gpugraph.formats.description import Body, Description, Implied
+from gpugraph.formats.paddle.description import Body, Description, Implied
 from gpugraph.graph.program import Op, Program, Var
 
 GREEN, AMBER, RED = "#c8ebc8", "#ffdf99", "#ffb8b8"

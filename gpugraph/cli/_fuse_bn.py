@@ -28,14 +28,14 @@ from gpugraph.cli._terminal import progress, say, table
 from gpugraph.core.modes import guard
 from gpugraph.core.places import Place
 from gpugraph.errors import ArgumentError, OutOfRangeError, ShapeError, WeightsError
-from gpugraph.formats import exporters, layouts
 from gpugraph.formats.archives import located
 from gpugraph.formats.files import suffix_of
-from gpugraph.formats.programs import ModelFiles
+from gpugraph.formats.paddle import exporters, layouts
+from gpugraph.formats.paddle.programs import ModelFiles
 from gpugraph.formats.v2 import merged
-from gpugraph.formats.weights import completed
+from gpugraph.formats.weights.loading import completed
 from gpugraph.graph.control import every_op
-from gpugraph.graph.fold import FoldReport, fuse_bn
+from gpugraph.graph.passes.fold import FoldReport, fuse_bn
 from gpugraph.graph.program import Op, Program
 from gpugraph.pretrained._affine import EPSILON
 

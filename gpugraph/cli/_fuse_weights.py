@@ -12,9 +12,11 @@ from gpugraph.cli._terminal import progress, say, table
 from gpugraph.core.display import counted
 from gpugraph.core.places import Place
 from gpugraph.errors import ArgumentError, WeightsError
-from gpugraph.formats import files, layouts, programs, streams
+from gpugraph.formats import files
 from gpugraph.formats.files import as_path, suffix_of
-from gpugraph.formats.weights import read_weights, write_weights
+from gpugraph.formats.paddle import layouts, programs
+from gpugraph.formats.weights import streams
+from gpugraph.formats.weights.loading import read_weights, write_weights
 from gpugraph.pretrained import _affine
 from gpugraph.pretrained._affine import Arrays, Norm
 from gpugraph.pretrained._sources import saved_weights

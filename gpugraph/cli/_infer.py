@@ -15,12 +15,12 @@ from gpugraph.core.display import counted
 from gpugraph.core.lod import lod_of
 from gpugraph.core.modes import guard, no_grad
 from gpugraph.core.places import Place
+from gpugraph.debug import profiler
 from gpugraph.errors import ArgumentError
 from gpugraph.fluid import _profile_report
 from gpugraph.formats.files import as_path
-from gpugraph.formats.weights import write_weights
+from gpugraph.formats.weights.loading import write_weights
 from gpugraph.graph.program import Program
-from gpugraph.ops import profiling
 
 EXAMPLES = """\
 gpugraph infer exported/ --inputs in.npz --outputs out.npz
@@ -32,15 +32,15 @@ numpy.savez("in.npz", image=batch) writes an input named "image";
 """
 
 
-def _events(model: Callable[..., Any], feeds: Sequence[Any]) -> list[profiling.Event]:
+def _events(model: Callable[..., Any], feeds: Sequence[Any]) -> list[profiler.Event]:
     """Of a second call, since the first builds kernels and packs weights."""
-    profile = profiling.start()
+    profile = profiler.start()
     try:
         model(*feeds)
         profile.events.clear()
         model(*feeds)
     finally:
-        profiling.stop()
+        profiler.stop()
     return profile.events
 
 

@@ -17,14 +17,14 @@ from gpugraph.cli._terminal import progress, say, table
 from gpugraph.core.display import counted
 from gpugraph.core.dtypes import VAR_TYPES
 from gpugraph.errors import ArgumentError, MissingFileError, UnsupportedOperatorError
-from gpugraph.formats import importers
 from gpugraph.formats.archives import located
-from gpugraph.formats.description import Description, Implied, nested
-from gpugraph.formats.streams import TensorInfo
+from gpugraph.formats.paddle import importers
+from gpugraph.formats.paddle.description import Description, Implied, nested
 from gpugraph.formats.v2 import merged
 from gpugraph.formats.v2.translation import translate
 from gpugraph.formats.v2.translation import unsupported as unsupported_in
-from gpugraph.formats.weights import completed, describe
+from gpugraph.formats.weights.loading import completed, describe
+from gpugraph.formats.weights.streams import TensorInfo
 from gpugraph.graph.program import Op, Var
 
 EXAMPLES = """\

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NoReturn
 
-from gpugraph._porting import launching
 from gpugraph.cli import _run
+from gpugraph.porting import launching
 
 EXAMPLES = """\
 gpugraph launch -n 4 train.py --use_data_parallel 1

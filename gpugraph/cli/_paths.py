@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gpugraph.errors import ArgumentError
-from gpugraph.formats import programs
 from gpugraph.formats.files import as_path, entries, suffix_of
+from gpugraph.formats.paddle import programs
 from gpugraph.formats.v2 import merged
-from gpugraph.formats.weights import completed
+from gpugraph.formats.weights.loading import completed
 from gpugraph.graph.program import Program
 
 WEIGHT_SUFFIXES = (".pdparams", ".safetensors", ".npz")

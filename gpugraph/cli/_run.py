@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from gpugraph import _porting
-from gpugraph._porting import launching, supervising
+from gpugraph import porting
 from gpugraph.distributed import ranks
 from gpugraph.errors import MissingFileError
+from gpugraph.porting import launching, supervising
 
 EXAMPLES = """\
 gpugraph run train.py --epoch 10
@@ -41,7 +41,7 @@ def run(program: Sequence[str], place: str | None, check_nan: bool) -> NoReturn:
     is_rank = rank.size > 1 and not launching.inside_rank()
     if is_rank and place is not None and place != "cpu":
         place = f"cuda:{int(place.partition(':')[2] or 0) + launching.gpu_of(rank)}"
-    _porting.pass_on(place)
+    porting.pass_on(place)
     if check_nan:
         os.environ["FLAGS_check_nan_inf"] = "1"  # noqa: SIM112
     if is_rank:

@@ -19,8 +19,8 @@ from gpugraph.core.modes import guard, no_grad
 from gpugraph.core.places import CPUPlace, Place
 from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError
-from gpugraph.formats.exporters.probes import Probe, filled
-from gpugraph.formats.weights import read_weights
+from gpugraph.formats.paddle.exporters.probes import Probe, filled
+from gpugraph.formats.weights.loading import read_weights
 from gpugraph.graph.program import Program
 
 #: An input's name, if one was given, and its shape.

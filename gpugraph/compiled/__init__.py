@@ -14,7 +14,7 @@ from gpugraph.core.modes import state
 from gpugraph.core.places import CPUPlace
 from gpugraph.errors import ArgumentError, ArgumentTypeError
 from gpugraph.fluid.dygraph.layers import Layer, _home
-from gpugraph.graph.fold import fuse_bn
+from gpugraph.graph.passes.fold import fuse_bn
 from gpugraph.graph.program import Program
 
 

@@ -22,7 +22,7 @@ from gpugraph.errors import PerformanceWarning
 from gpugraph.fluid.dygraph._snapshot import Snapshot
 from gpugraph.fluid.dygraph.layers import Layer, _home
 from gpugraph.graph.executable import Executable
-from gpugraph.graph.fold import fuse_bn
+from gpugraph.graph.passes.fold import fuse_bn
 from gpugraph.graph.program import Program
 from gpugraph.graph.sizes import BakedSizeError
 from gpugraph.graph.tracer import Tracer, returned_tensors

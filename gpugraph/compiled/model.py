@@ -19,7 +19,7 @@ from gpugraph.core.tensor import Tensor
 from gpugraph.graph.executable import Executable
 from gpugraph.graph.nesting import leaves
 from gpugraph.graph.program import Program, arrays_on_place, on_place, one_or_list
-from gpugraph.ops.primitives.declare import Spec
+from gpugraph.primitives.declare import Spec
 
 #: Each input shape has an arena of its own; the least recently used ones are dropped.
 _MOST_SHAPES = 8

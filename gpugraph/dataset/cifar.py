@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from gpugraph.dataset import _archives, common
 from gpugraph.errors import FormatError
-from gpugraph.formats import pickles
+from gpugraph.formats.weights import pickles
 from gpugraph.reader._threads import Reader
 
 __all__ = ["test10", "test100", "train10", "train100"]

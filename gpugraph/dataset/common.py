@@ -15,8 +15,8 @@ from typing import Any
 from tqdm import tqdm
 
 from gpugraph.errors import ArgumentTypeError, DatasetError
-from gpugraph.formats import pickles
 from gpugraph.formats.files import PathLike, writing
+from gpugraph.formats.weights import pickles
 from gpugraph.reader._threads import Reader
 
 __all__ = ["DATA_HOME", "cluster_files_reader", "download", "md5file", "split"]

@@ -19,7 +19,7 @@ from gpugraph.core.places import CUDAPlace, Place
 from gpugraph.core.tape import LOST, lost_gradient
 from gpugraph.core.tensor import Parameter, Tensor, wrap
 from gpugraph.distributed.job import Job
-from gpugraph.ops import sparse
+from gpugraph.ops import sparse_gradients
 
 #: On the CPU a bucket is summed while it is still in the cache. NCCL does best with few calls.
 CPU_BUCKET_BYTES, GPU_BUCKET_BYTES = 4 << 20, 32 << 20
@@ -118,7 +118,7 @@ def _new_gradient(parameter: Parameter) -> Array | None:
 def _contribution(parameter: Parameter) -> int:
     if _new_gradient(parameter) is None:
         return _NOTHING
-    return _ROWS if sparse.has_rows(parameter) else _DENSE
+    return _ROWS if sparse_gradients.has_rows(parameter) else _DENSE
 
 
 def _summed(exchange: Exchange, flat: Array) -> Array:
@@ -134,7 +134,7 @@ def _set_gradient(parameter: Parameter, array: Array, as_rows: bool) -> None:
     if as_rows:
         # As though it had come through the node of the sparse lookups.
         with switched(recording=True):
-            nodes.append(sparse.looked_up(parameter)._node)
+            nodes.append(sparse_gradients.looked_up(parameter)._node)
     for node in nodes:
         if node is not None:
             node.grad = wrap(array, parameter._place)

@@ -11,7 +11,7 @@ import numpy as np
 from gpugraph.core.tensor import Tensor, to_variable
 from gpugraph.errors import ArgumentError, ArgumentTypeError
 from gpugraph.ops import checks, methods
-from gpugraph.ops.operator import OPERATORS
+from gpugraph.ops.declare import OPERATORS
 
 F = TypeVar("F", bound=Callable[..., Any])
 #: Integers, one-element tensors, or a tensor of integers.

@@ -11,7 +11,7 @@ from typing import Any
 
 from gpugraph.errors import ArgumentError
 from gpugraph.fluid._raw import Unset, run_operator
-from gpugraph.ops.operator import OPERATORS
+from gpugraph.ops.declare import OPERATORS
 
 
 @functools.cache
@@ -50,7 +50,7 @@ class Operators(ModuleType):
     """Makes each function at its first use."""
 
     def __getattr__(self, type: str) -> Callable[..., Any]:
-        from gpugraph.formats.importers.node import ADAPTERS
+        from gpugraph.formats.paddle.importers.node import ADAPTERS
 
         if not (type in OPERATORS or type in ADAPTERS) or type not in _signatures():
             raise AttributeError(f"fluid.core.ops has no operator {type!r} in gpugraph")

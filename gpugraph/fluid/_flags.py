@@ -6,12 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from gpugraph.backends import precision
+from gpugraph.debug import nan_check
 from gpugraph.errors import ArgumentError, ArgumentTypeError
-from gpugraph.ops import nans
 
 #: How to read and to set each flag that has an effect.
 _SWITCHES: dict[str, tuple[Callable[[], bool], Callable[[bool], object]]] = {
-    "FLAGS_check_nan_inf": (nans.watching, nans.watch),
+    "FLAGS_check_nan_inf": (nan_check.watching, nan_check.watch),
     "FLAGS_cudnn_deterministic": (
         lambda: precision.switches.deterministic,
         precision.set_deterministic,

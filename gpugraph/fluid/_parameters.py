@@ -13,7 +13,9 @@ from gpugraph.errors import ArgumentError, ArgumentTypeError, ShapeError
 from gpugraph.fluid._arguments import activate, extents, integers
 from gpugraph.fluid.initializer import Constant, Initializer, Normal
 from gpugraph.fluid.param_attr import Attr, ParamAttr, _create_parameter
-from gpugraph.ops import binary, checks, indexing, linear, shapes
+from gpugraph.ops import checks
+from gpugraph.ops.math import binary, products
+from gpugraph.ops.tensor import indexing, shapes
 
 #: One number for all the axes of an image or volume, or one for each.
 Extent = int | Sequence[int]
@@ -152,7 +154,7 @@ def fully_connected(
     if len(inputs) != len(weights):
         raise ArgumentError(f"got {len(inputs)} inputs for {len(weights)} weights")
     total, *others = (
-        linear.mul(x, weight, x_num_col_dims=axis if axis > 0 else axis + len(x.shape))
+        products.mul(x, weight, x_num_col_dims=axis if axis > 0 else axis + len(x.shape))
         for x, weight in zip(inputs, weights, strict=True)
     )
     for other in others:

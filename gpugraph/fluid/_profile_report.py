@@ -10,8 +10,8 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from gpugraph.debug.profiler import Event
 from gpugraph.formats.files import PathLike, writing
-from gpugraph.ops.profiling import Event
 
 #: Paddle's sorting keys, each of a row's times. Rows come in descending order of it.
 SORTING: dict[str, Callable[[list[float]], float]] = {

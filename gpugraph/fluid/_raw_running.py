@@ -10,12 +10,12 @@ import numpy as np
 from gpugraph.core.modes import current_place, state, switched
 from gpugraph.core.tensor import Tensor, to_variable
 from gpugraph.errors import ArgumentError, ArgumentTypeError, UnsupportedOperatorError
-from gpugraph.formats.description import Description
-from gpugraph.formats.importers import translation
-from gpugraph.formats.importers.builder import Unsupported, typed
-from gpugraph.formats.importers.node import ADAPTERS, material
+from gpugraph.formats.paddle.description import Description
+from gpugraph.formats.paddle.importers import translation
+from gpugraph.formats.paddle.importers.builder import Unsupported, typed
+from gpugraph.formats.paddle.importers.node import ADAPTERS, material
 from gpugraph.graph.program import Op, Var, run_op
-from gpugraph.ops.operator import OPERATORS, Operator, members
+from gpugraph.ops.declare import OPERATORS, Operator, members
 
 Slots = dict[str, list[Tensor]]
 

@@ -9,8 +9,9 @@ from gpugraph.core.modes import switched
 from gpugraph.core.tensor import Parameter, Tensor
 from gpugraph.errors import ArgumentError, ArgumentTypeError
 from gpugraph.fluid import _namespace
-from gpugraph.ops import checks, many
-from gpugraph.ops.many import Term
+from gpugraph.ops import checks
+from gpugraph.primitives import multi_tensor
+from gpugraph.primitives.multi_tensor import Term
 
 __all__ = [
     "ClipByGlobalNorm",
@@ -89,7 +90,7 @@ class GradientClipByValue(GradientClipBase):
         return f"Gradient Clip By Value, min = {self.min:f}, max={self.max:f}"
 
     def _clipped(self, grads: list[Tensor]) -> Iterable[Sequence[Tensor]]:
-        return many.mapped(_between, [(grad, self.min, self.max) for grad in grads])
+        return multi_tensor.mapped(_between, [(grad, self.min, self.max) for grad in grads])
 
 
 class GradientClipByNorm(GradientClipBase):
@@ -103,8 +104,10 @@ class GradientClipByNorm(GradientClipBase):
         return f"Gradient Clip By Norm, clip_norm={self.clip_norm:f}"
 
     def _clipped(self, grads: list[Tensor]) -> Iterable[Sequence[Tensor]]:
-        factors = many.mapped(_factor, [(s, self.clip_norm) for s in many.sums_of_squares(grads)])
-        return many.mapped(_scaled, [(g, *f) for g, f in zip(grads, factors, strict=True)])
+        factors = multi_tensor.mapped(
+            _factor, [(s, self.clip_norm) for s in multi_tensor.sums_of_squares(grads)]
+        )
+        return multi_tensor.mapped(_scaled, [(g, *f) for g, f in zip(grads, factors, strict=True)])
 
 
 class GradientClipByGlobalNorm(GradientClipBase):
@@ -120,8 +123,12 @@ class GradientClipByGlobalNorm(GradientClipBase):
         return f"Gradient Clip By GlobalNorm, global_norm={self.clip_norm:f}"
 
     def _clipped(self, grads: list[Tensor]) -> Iterable[Sequence[Tensor]]:
-        [[factor]] = many.mapped(_factor, [(many.total_of_squares(grads), self.clip_norm)])
-        return many.mapped(_scaled, list(zip(grads, many.each(factor, grads), strict=True)))
+        [[factor]] = multi_tensor.mapped(
+            _factor, [(multi_tensor.total_of_squares(grads), self.clip_norm)]
+        )
+        return multi_tensor.mapped(
+            _scaled, list(zip(grads, multi_tensor.each(factor, grads), strict=True))
+        )
 
 
 def _correct_clip_op_role_var(params_grads: Any, param_new_grad_name_dict: Any = None) -> None:

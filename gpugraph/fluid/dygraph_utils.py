@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from gpugraph.core.tensor import Tensor
 from gpugraph.fluid._arguments import activate
-from gpugraph.ops import binary
+from gpugraph.ops.math import binary
 
 __all__ = ["_append_activation_in_dygraph", "_append_bias_in_dygraph"]
 

@@ -14,7 +14,8 @@ from gpugraph.backends.layout import Shape
 from gpugraph.core.dtypes import VarType, numpy_dtype
 from gpugraph.core.tensor import Tensor, to_variable
 from gpugraph.errors import ArgumentError, ArgumentTypeError, ShapeError
-from gpugraph.ops import creation
+from gpugraph.ops import random
+from gpugraph.ops.tensor import creation
 
 __all__ = [
     "MSRA",
@@ -107,7 +108,7 @@ class UniformInitializer(Initializer):
         self._diag_num, self._diag_step, self._diag_val = diag_num, diag_step, diag_val
 
     def _make(self, shape: Shape, dtype: VarType) -> Tensor:
-        out = creation.uniform_random(
+        out = random.uniform_random(
             shape=shape, dtype=dtype, min=float(self._low), max=float(self._high), seed=self._seed
         )
         if self._diag_num <= 0:
@@ -127,9 +128,7 @@ class NormalInitializer(Initializer):
 
     def _make(self, shape: Shape, dtype: VarType) -> Tensor:
         mean, std = float(self._mean), float(self._std_dev)
-        return creation.gaussian_random(
-            shape=shape, dtype=dtype, mean=mean, std=std, seed=self._seed
-        )
+        return random.gaussian_random(shape=shape, dtype=dtype, mean=mean, std=std, seed=self._seed)
 
 
 class TruncatedNormalInitializer(NormalInitializer):
@@ -137,7 +136,7 @@ class TruncatedNormalInitializer(NormalInitializer):
 
     def _make(self, shape: Shape, dtype: VarType) -> Tensor:
         mean, std = float(self._mean), float(self._std_dev)
-        return creation.truncated_gaussian_random(
+        return random.truncated_gaussian_random(
             shape=shape, dtype=dtype, mean=mean, std=std, seed=self._seed
         )
 

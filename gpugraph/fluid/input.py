@@ -7,7 +7,7 @@ from gpugraph.core.tensor import Tensor
 from gpugraph.fluid import _parameters
 from gpugraph.fluid._arguments import integer, integers
 from gpugraph.fluid.param_attr import Attr
-from gpugraph.ops import indexing
+from gpugraph.ops.tensor import indexing
 
 __all__ = ["embedding", "one_hot"]
 

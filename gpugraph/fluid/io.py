@@ -22,10 +22,11 @@ from gpugraph.fluid.dataloader import BatchSampler, Dataset, IterableDataset, ge
 from gpugraph.fluid.executor import Executor, global_scope
 from gpugraph.fluid.framework import default_main_program
 from gpugraph.fluid.reader import DataLoader, PyReader, default_collate_fn
-from gpugraph.formats import checkpoints, programs, streams
 from gpugraph.formats.archives import located
 from gpugraph.formats.files import PathLike, as_path, inside, listed, printable, suffix_of, suffixed
-from gpugraph.formats.weights import read_weights
+from gpugraph.formats.paddle import programs
+from gpugraph.formats.weights import checkpoints, streams
+from gpugraph.formats.weights.loading import read_weights
 from gpugraph.graph.program import Program, Var
 from gpugraph.reader.decorator import (
     ComposeNotAligned,

@@ -14,7 +14,7 @@ from gpugraph.fluid._arguments import activate
 from gpugraph.fluid._raw import Unset, run_operator
 from gpugraph.fluid.initializer import Initializer
 from gpugraph.fluid.param_attr import Attr, _as_attr, _create_parameter
-from gpugraph.ops import binary
+from gpugraph.ops.math import binary
 
 __all__ = ["LayerHelper", "LayerHelperBase", "LayerObjectHelper"]
 

@@ -18,7 +18,7 @@ from gpugraph.core.tensor import Tensor, wrap
 from gpugraph.errors import ArgumentError, ArgumentTypeError
 from gpugraph.fluid._arguments import integers
 from gpugraph.graph.program import Program, on_place
-from gpugraph.ops.lod import lod_reset
+from gpugraph.ops.sequence.lod import lod_reset
 
 __all__ = ["create_lod_tensor", "create_random_int_lodtensor"]
 

@@ -7,10 +7,10 @@ import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 
+from gpugraph.debug import profiler as profiling
 from gpugraph.errors import ArgumentError
 from gpugraph.fluid import _namespace, _profile_report
 from gpugraph.formats.files import PathLike, as_path
-from gpugraph.ops import profiling
 
 __all__ = ["cuda_profiler", "profiler", "reset_profiler", "start_profiler", "stop_profiler"]
 

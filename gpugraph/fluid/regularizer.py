@@ -6,11 +6,11 @@ import numbers
 from collections.abc import Iterable
 from typing import Any, cast
 
+from gpugraph import primitives as P
 from gpugraph.core.modes import switched
 from gpugraph.core.tensor import Parameter, Tensor
 from gpugraph.errors import ArgumentTypeError
-from gpugraph.ops import many
-from gpugraph.ops import primitives as P
+from gpugraph.primitives import multi_tensor
 
 __all__ = [
     "L1Decay",
@@ -60,7 +60,7 @@ class L2DecayRegularizer(_Penalty):
 
 
 #: The decayed gradient for the regularizers that run on many parameters in one kernel.
-_RULES: dict[type, many.Rule] = {
+_RULES: dict[type, multi_tensor.Rule] = {
     L1DecayRegularizer: lambda value, grad, coefficient: [value.sign() * coefficient + grad],
     L2DecayRegularizer: lambda value, grad, coefficient: [value * coefficient + grad],
 }
@@ -85,7 +85,9 @@ def append_regularization_ops(
             else:
                 pairs[i] = parameter, grad + decay(parameter, grad, None)
     for kind, group in rows.items():
-        for i, (grad,) in zip(group, many.mapped(_RULES[kind], list(group.values())), strict=True):
+        for i, (grad,) in zip(
+            group, multi_tensor.mapped(_RULES[kind], list(group.values())), strict=True
+        ):
             pairs[i] = pairs[i][0], grad
     return pairs
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from gpugraph import primitives as P
 from gpugraph.backends.formula import BOOL
 from gpugraph.core.dtypes import FLOAT16, FLOAT32, INT64, var_type
 from gpugraph.core.lines import Line
@@ -13,9 +14,9 @@ from gpugraph.core.lod import lod_of, with_lod
 from gpugraph.core.tensor import Tensor, wrap
 from gpugraph.errors import ArgumentError
 from gpugraph.graph.program import Op
-from gpugraph.ops import binary, predicates, reductions, shapes, unary
-from gpugraph.ops import primitives as P
-from gpugraph.ops.operator import operator
+from gpugraph.ops.declare import operator
+from gpugraph.ops.math import binary, predicates, reductions, unary
+from gpugraph.ops.tensor import shapes
 
 #: Another place, or folded weights, round otherwise on the very input that was traced.
 _ROUNDING = 1e-5

@@ -13,15 +13,16 @@ from typing import cast
 
 import numpy as np
 
+from gpugraph import primitives as P
 from gpugraph.core.lod import lod_of, with_lod
 from gpugraph.core.modes import state, switched
 from gpugraph.core.tensor import Tensor, wrap
 from gpugraph.errors import ArgumentTypeError, OutOfRangeError, ShapeError
 from gpugraph.graph.program import Op, Program
 from gpugraph.graph.recorder import RecordingPlace, UnknownValueError
-from gpugraph.ops import checks, shapes
-from gpugraph.ops import primitives as P
-from gpugraph.ops.operator import numbers_in, operator
+from gpugraph.ops import checks
+from gpugraph.ops.declare import numbers_in, operator
+from gpugraph.ops.tensor import shapes
 
 ARRAY_OPERATORS = frozenset(
     {"create_array", "array_write", "array_read", "array_length", "array_slice", "array_to_tensor"}

@@ -12,15 +12,15 @@ from gpugraph.core.lod import lod_of, with_lod
 from gpugraph.core.modes import switched
 from gpugraph.core.places import Place
 from gpugraph.core.tensor import Tensor, wrap
-from gpugraph.graph.chains import join_chains
+from gpugraph.debug import profiler
 from gpugraph.graph.control import TensorArray
-from gpugraph.graph.fusion import fuse
-from gpugraph.graph.memory import lay_out
-from gpugraph.graph.precision import narrow
+from gpugraph.graph.passes.chains import join_chains
+from gpugraph.graph.passes.fusion import fuse
+from gpugraph.graph.passes.memory import lay_out
+from gpugraph.graph.passes.precision import narrow
 from gpugraph.graph.program import Op, Program
 from gpugraph.graph.recorder import RANDOM, RecordingPlace, UnknownValueError, constant
-from gpugraph.ops import profiling
-from gpugraph.ops.primitives.declare import Spec
+from gpugraph.primitives.declare import Spec
 
 
 def _split(program: Program, unplanned: set[Op]) -> tuple[Program, Program]:
@@ -104,8 +104,8 @@ class Executable:
                 backend.copy(feed, out=array)
             for array, seed in self.draws:
                 backend.copy(self._place._draw(array.shape, seed), out=array)
-            if profiling.current is not None:
-                profiling.current.replay(self._place, self.arena.calls, self._profiled_steps)
+            if profiler.current is not None:
+                profiler.current.replay(self._place, self.arena.calls, self._profiled_steps)
             else:
                 self._replay = self._replay or backend.plan(self.arena.calls)
                 self._replay()

@@ -24,7 +24,7 @@ from gpugraph.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeE
 from gpugraph.graph.nesting import Keys, keyed_leaves, mapped
 from gpugraph.graph.recorder import RecordingPlace, UnknownValueError
 from gpugraph.graph.sizes import Assumption
-from gpugraph.ops.operator import OPERATORS, members
+from gpugraph.ops.declare import OPERATORS, members
 
 
 @dataclass(frozen=True)
@@ -254,7 +254,7 @@ class Program:
             random.seed(seed)
         self._random_seed = seed
 
-    if TYPE_CHECKING:  # formats/programs.py adds it
+    if TYPE_CHECKING:  # formats/paddle/programs.py adds it
         save: ClassVar[Callable[[Program, str | PathLike[str]], None]]
 
     def _described(self, names: Sequence[str], most: int = 4) -> str:

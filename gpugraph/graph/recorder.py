@@ -15,7 +15,7 @@ from gpugraph.backends.layout import DType, Shape
 from gpugraph.core.dtypes import FLOAT32
 from gpugraph.core.places import CPUPlace, Place
 from gpugraph.errors import Error
-from gpugraph.ops.primitives.declare import SHAPE_RULES
+from gpugraph.primitives.declare import SHAPE_RULES
 
 #: Kernels that are no backend call: a value given at each run, or known beforehand.
 INPUT, RANDOM, CONSTANT = "input", "random", "constant"

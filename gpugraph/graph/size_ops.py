@@ -8,7 +8,7 @@ from typing import Any
 from gpugraph.core.dtypes import VarType
 from gpugraph.graph.program import Op, Var
 from gpugraph.graph.sizes import Apply, Assumption, Dim, Expression
-from gpugraph.ops.operator import OPERATORS
+from gpugraph.ops.declare import OPERATORS
 
 _WIDE = VarType.INT64
 _ARITHMETIC = {name: f"elementwise_{name}" for name in ("add", "sub", "mul", "floordiv", "mod")}

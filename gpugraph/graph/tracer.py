@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from gpugraph import primitives as P
 from gpugraph.core.lines import Line, user_line
 from gpugraph.core.lod import lod_of
 from gpugraph.core.modes import state, switched
@@ -21,8 +22,7 @@ from gpugraph.graph.batches import probe_batch
 from gpugraph.graph.nesting import keyed_leaves, leaves, mapped
 from gpugraph.graph.program import Op, Program, Var
 from gpugraph.graph.sizes import Assumption, Dim, Expression, Size, plain, sizes_in
-from gpugraph.ops import primitives as P
-from gpugraph.ops.operator import Operator, members
+from gpugraph.ops.declare import Operator, members
 
 
 def warn(line: Line, message: str) -> None:

@@ -16,9 +16,9 @@ from gpugraph.core.display import printable
 from gpugraph.errors import ArgumentTypeError, DownloadError, FormatError, WeightsError
 from gpugraph.fluid.dygraph import Layer
 from gpugraph.fluid.dygraph._matching import match, stored_name
-from gpugraph.formats.checkpoints import StateDict
-from gpugraph.formats.contents import Contents
-from gpugraph.formats.weights import completed, contents
+from gpugraph.formats.weights.checkpoints import StateDict
+from gpugraph.formats.weights.contents import Contents
+from gpugraph.formats.weights.loading import completed, contents
 from gpugraph.weights import group_for
 
 Pretrained = bool | str | os.PathLike[str] | None

@@ -1,7 +1,7 @@
-"""Primitives, and Paddle's operators by family. Importing this declares them all."""
+"""Paddle's operators, by family. Importing this declares them all."""
 
 import importlib
 import pkgutil
 
-for _family in pkgutil.iter_modules(__path__):
-    importlib.import_module(f"{__name__}.{_family.name}")
+for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
+    importlib.import_module(_module.name)

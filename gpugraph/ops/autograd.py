@@ -6,12 +6,14 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from gpugraph import primitives as P
 from gpugraph.backends.layout import Shape
 from gpugraph.core import tape
 from gpugraph.core.dtypes import conversion_advice
 from gpugraph.core.modes import current_place, recording, state
 from gpugraph.core.tape import Edge, Node
 from gpugraph.core.tensor import Tensor, wrap
+from gpugraph.debug import nan_check, profiler
 from gpugraph.errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -21,9 +23,7 @@ from gpugraph.errors import (
     PlaceError,
     ShapeError,
 )
-from gpugraph.ops import nans, profiling
-from gpugraph.ops import primitives as P
-from gpugraph.ops.primitives.calls import SavedOutput
+from gpugraph.primitives.calls import SavedOutput
 
 Tensors = Tensor | Sequence[Tensor]
 
@@ -68,9 +68,11 @@ def _walk(what: str, seeds: dict[Node, Tensor], **options: Any) -> Iterator[tupl
         raise ModeError(f"{what} cannot be traced: a Program holds forward operators only")
     carry: Callable[..., Tensor] = _carry_recording if state.recording else _carry
     add: Callable[..., Tensor] = P.add
-    if profiling.current is not None:
-        carry, add = profiling.current.gradients(carry, add)
-    return tape.walk(seeds, nans.checking(carry) if nans.watching() else carry, add, **options)
+    if profiler.current is not None:
+        carry, add = profiler.current.gradients(carry, add)
+    return tape.walk(
+        seeds, nan_check.checking(carry) if nan_check.watching() else carry, add, **options
+    )
 
 
 def _ones_like(x: Tensor) -> Tensor:

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from gpugraph import primitives as P
 from gpugraph.core.dtypes import FLOAT64
 from gpugraph.core.modes import state
 from gpugraph.core.tensor import Tensor
 from gpugraph.errors import GradientError, ShapeError
-from gpugraph.ops import primitives as P
 
 Arrays = Sequence[NDArray[Any]]
 

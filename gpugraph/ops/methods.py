@@ -7,13 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from gpugraph import primitives as P
 from gpugraph.core.dtypes import FLOAT32, var_type
 from gpugraph.core.modes import state, switched
 from gpugraph.core.tensor import Tensor
+from gpugraph.debug import observers
 from gpugraph.errors import ArgumentError, ArgumentTypeError, DTypeError, OutOfRangeError
-from gpugraph.ops import autograd, binary, creation, indexing, shapes, unary
-from gpugraph.ops import primitives as P
-from gpugraph.ops.operator import observers
+from gpugraph.ops import autograd
+from gpugraph.ops.math import binary, unary
+from gpugraph.ops.tensor import creation, indexing, shapes
 
 #: Stands for an open end of a slice, so that a traced slice fits any length.
 _FAR = 2**31 - 1

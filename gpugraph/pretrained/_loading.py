@@ -14,8 +14,8 @@ from gpugraph.core.dtypes import numpy_dtype
 from gpugraph.errors import ArgumentTypeError, MissingFileError, WeightsError
 from gpugraph.fluid.executor import Executor
 from gpugraph.fluid.io import set_program_state
-from gpugraph.formats import streams
 from gpugraph.formats.files import PathLike, listed, printable, reading
+from gpugraph.formats.weights import streams
 from gpugraph.graph.program import Program, Var
 from gpugraph.pretrained import _affine
 from gpugraph.pretrained._affine import Arrays, Norm

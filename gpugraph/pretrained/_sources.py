@@ -9,10 +9,10 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from gpugraph.formats import streams
 from gpugraph.formats.archives import located
 from gpugraph.formats.files import PathLike, entries, inside, suffixed
-from gpugraph.formats.weights import completed, read_weights
+from gpugraph.formats.weights import streams
+from gpugraph.formats.weights.loading import completed, read_weights
 
 #: What PaddleX saves a trained model as. It wins over any other file of its folder.
 PDPARAMS = "model.pdparams"

@@ -7,7 +7,7 @@ import pytest
 
 import gpugraph as gg
 from gpugraph import errors, fluid
-from gpugraph._porting import truth
+from gpugraph.porting import truth
 from tests.support import assert_close, variable
 
 

@@ -9,7 +9,8 @@ import pytest
 from gpugraph import fluid
 from gpugraph.fluid import layers as L
 from gpugraph.fluid.dygraph import Conv2D, Linear
-from gpugraph.ops import affine, checks, methods
+from gpugraph.ops import checks, methods
+from gpugraph.ops.nn import fused_layers
 from tests.support import as_trained, assert_close, normal, variable
 
 LAYERS = {
@@ -31,9 +32,9 @@ def two_derivatives(layer, shape):
 def test_products_with_bias_and_activation(place, monkeypatch, kind, act):
     make, shape = LAYERS[kind]
     layer = as_trained(make(act))
-    assert affine.dense(variable(np.ones((1, 1))), variable([[1]]), None, act) is not None
+    assert fused_layers.dense(variable(np.ones((1, 1))), variable([[1]]), None, act) is not None
     fused = two_derivatives(layer, shape)
-    monkeypatch.setattr(affine, "_plain", lambda *arguments: False)
+    monkeypatch.setattr(fused_layers, "_plain", lambda *arguments: False)
     for actual, expected in zip(fused, two_derivatives(layer, shape), strict=True):
         assert_close(actual, expected)
 

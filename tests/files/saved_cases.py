@@ -8,8 +8,8 @@ import gpugraph as gg
 from gpugraph import fluid
 from gpugraph.fluid import layers as L
 from gpugraph.fluid.dygraph import BatchNorm, Conv2D, Linear
-from gpugraph.formats.exporters import sequences
-from gpugraph.formats.exporters.detection import RETIRED_OPERATORS
+from gpugraph.formats.paddle.exporters import sequences
+from gpugraph.formats.paddle.exporters.detection import RETIRED_OPERATORS
 from tests.operators.samples import FAMILIES
 from tests.operators.samples.record import (
     N,

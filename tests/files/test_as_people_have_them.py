@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from gpugraph.formats.weights import read_weights
+from gpugraph.formats.weights.loading import read_weights
 from tests.files.commands import GOLDEN, assert_outputs, contents, fails, succeeds
 
 CASES = json.loads((GOLDEN / "manifest.json").read_text(encoding="utf-8"))

@@ -11,9 +11,9 @@ import gpugraph as gg
 from gpugraph import errors
 from gpugraph.fluid.dygraph import Linear, Sequential
 from gpugraph.fluid.dygraph.checkpoint import load_dygraph, save_dygraph
-from gpugraph.formats import pickles
-from gpugraph.formats.checkpoints import NAME_TABLE, StateDict
-from gpugraph.formats.weights import write_weights
+from gpugraph.formats.weights import pickles
+from gpugraph.formats.weights.checkpoints import NAME_TABLE, StateDict
+from gpugraph.formats.weights.loading import write_weights
 from tests.files.stored import (
     CASES,
     GOLDEN,

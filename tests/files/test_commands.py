@@ -15,9 +15,10 @@ import gpugraph as gg
 from gpugraph import fluid, pretrained, v2
 from gpugraph.cli import _fuse_bn, _running, main
 from gpugraph.fluid.dygraph import BatchNorm, Conv2D, Linear, Sequential
-from gpugraph.formats import exporters, streams
-from gpugraph.formats.programs import load_program
-from gpugraph.formats.weights import read_weights, write_weights
+from gpugraph.formats.paddle import exporters
+from gpugraph.formats.paddle.programs import load_program
+from gpugraph.formats.weights import streams
+from gpugraph.formats.weights.loading import read_weights, write_weights
 from gpugraph.pretrained import _affine
 from tests.files.commands import GOLDEN, assert_outputs, contents, fails, succeeds
 from tests.support import Net, as_trained, normal, op_types

@@ -18,12 +18,12 @@ from gpugraph.errors import (
     UnsupportedOperatorError,
 )
 from gpugraph.fluid.dygraph import jit
-from gpugraph.formats import importers, program_desc
-from gpugraph.formats.description import ArrayVar, Body
-from gpugraph.formats.importers import pir
+from gpugraph.formats.paddle import importers, program_desc
+from gpugraph.formats.paddle.description import ArrayVar, Body
+from gpugraph.formats.paddle.importers import pir
 from gpugraph.graph.control import every_op
 from gpugraph.graph.program import Op
-from gpugraph.ops import lod_sequences
+from gpugraph.ops.sequence import lod_sequences
 from tests.files.commands import succeeds
 from tests.files.test_imported_models import PADDLES, check, exported  # noqa: F401
 from tests.files.test_importers import described, op

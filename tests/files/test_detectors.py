@@ -8,7 +8,7 @@ import pytest
 import gpugraph as gg
 from gpugraph import fluid
 from gpugraph.errors import UnsupportedOperatorError
-from gpugraph.formats.programs import load_program
+from gpugraph.formats.paddle.programs import load_program
 from tests.files.test_imported_models import HERE, PADDLES, exported, setting  # noqa: F401
 from tests.files.test_saved_in_paddle import Batch
 from tests.support import assert_close, op_types

@@ -10,7 +10,7 @@ import pytest
 
 import gpugraph as gg
 from gpugraph.errors import UnsupportedOperatorError
-from gpugraph.formats.programs import load_program
+from gpugraph.formats.paddle.programs import load_program
 from tests.files.test_saved_in_paddle import Batch
 from tests.support import assert_close, normal, op_types
 

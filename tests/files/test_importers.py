@@ -12,12 +12,12 @@ import pytest
 import gpugraph as gg
 from gpugraph.core.dtypes import VarType, var_type
 from gpugraph.errors import Error, FormatError, UnsupportedOperatorError, WeightsError
-from gpugraph.formats import importers, programs
-from gpugraph.formats.description import Description
-from gpugraph.formats.importers import pir, pir_operators
-from gpugraph.formats.importers.node import ADAPTERS
+from gpugraph.formats.paddle import importers, programs
+from gpugraph.formats.paddle.description import Description
+from gpugraph.formats.paddle.importers import pir, pir_operators
+from gpugraph.formats.paddle.importers.node import ADAPTERS
 from gpugraph.graph.program import Op, Var
-from gpugraph.ops.operator import OPERATORS
+from gpugraph.ops.declare import OPERATORS
 from tests.support import Net, assert_close, normal, op_types
 
 INFERENCE = Path(__file__).parents[1] / "golden" / "inference"

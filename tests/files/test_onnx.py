@@ -24,11 +24,11 @@ from gpugraph.errors import (
     UnsupportedOperatorError,
 )
 from gpugraph.fluid import layers as L
-from gpugraph.formats import importers
 from gpugraph.formats.onnx import model as writer
-from gpugraph.ops.indexing import strided_slice
-from gpugraph.ops.recurrent import MODES, rnn
-from gpugraph.ops.volumes import max_pool2d_with_index
+from gpugraph.formats.paddle import importers
+from gpugraph.ops.nn.convolution3d import max_pool2d_with_index
+from gpugraph.ops.sequence.recurrent import MODES, rnn
+from gpugraph.ops.tensor.indexing import strided_slice
 from tests.files import test_control_flow as control
 from tests.files import test_v2_models as v2_models
 from tests.files.onnx_runtime import Exported

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from gpugraph import errors
-from gpugraph.formats import pickles, streams
+from gpugraph.formats.weights import pickles, streams
 from tests.support import normal
 
 ARRAYS = arrays.arrays(

@@ -13,7 +13,7 @@ from gpugraph.cli import main
 from gpugraph.cli._drawing import AMBER, GREEN, RED, dot_source
 from gpugraph.cli._pictures import Picture
 from gpugraph.fluid.dygraph import BatchNorm, Conv2D
-from gpugraph.formats import importers
+from gpugraph.formats.paddle import importers
 from tests.files.commands import GOLDEN, fails, succeeds
 from tests.files.test_control_flow import doubling, number
 from tests.files.test_importers import described, op

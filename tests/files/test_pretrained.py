@@ -11,8 +11,8 @@ import pytest
 import gpugraph as gg
 from gpugraph import fluid, pretrained
 from gpugraph.errors import ArgumentError, FormatError, MissingFileError, WeightsError
-from gpugraph.formats import streams
-from gpugraph.formats.weights import write_weights
+from gpugraph.formats.weights import streams
+from gpugraph.formats.weights.loading import write_weights
 from gpugraph.graph.program import Op, Program, Var
 
 GOLDEN = Path(__file__).parents[1] / "golden"

@@ -22,9 +22,10 @@ from gpugraph.errors import (
     WeightsError,
 )
 from gpugraph.fluid.executor import Executor
-from gpugraph.formats import importers, program_desc, programs, streams
-from gpugraph.formats.description import Description
-from gpugraph.formats.programs import load_program
+from gpugraph.formats.paddle import importers, program_desc, programs
+from gpugraph.formats.paddle.description import Description
+from gpugraph.formats.paddle.programs import load_program
+from gpugraph.formats.weights import streams
 from gpugraph.graph.program import Op, Var
 from tests.files.saved_cases import results
 from tests.support import op_types

@@ -15,8 +15,9 @@ import gpugraph as gg
 from gpugraph import fluid
 from gpugraph.errors import ArgumentError, DTypeError, FormatError
 from gpugraph.fluid.dygraph import Linear, jit
-from gpugraph.formats import files, programs
-from gpugraph.formats.weights import write_weights
+from gpugraph.formats import files
+from gpugraph.formats.paddle import programs
+from gpugraph.formats.weights.loading import write_weights
 from tests.files.commands import contents, fails, succeeds
 from tests.files.stored import GOLDEN, assert_same
 from tests.support import Net, normal

@@ -12,7 +12,7 @@ import pytest
 import gpugraph as gg
 from gpugraph.errors import TraceWarning
 from gpugraph.fluid.dygraph import jit
-from gpugraph.formats.programs import load_program
+from gpugraph.formats.paddle.programs import load_program
 from tests.files.baked_cases import CASES as BAKED
 from tests.files.saved_cases import SAMPLES, classifier, is_refused, results, save_quietly, traced
 from tests.support import assert_close, normal

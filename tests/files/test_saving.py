@@ -11,8 +11,9 @@ from gpugraph.errors import ArgumentError, Error, ShapeError, TraceWarning, Unsu
 from gpugraph.fluid import layers as L
 from gpugraph.fluid.dygraph import Linear, jit
 from gpugraph.fluid.dygraph.checkpoint import load_dygraph
-from gpugraph.formats import programs, streams
-from gpugraph.formats.programs import load_program
+from gpugraph.formats.paddle import programs
+from gpugraph.formats.paddle.programs import load_program
+from gpugraph.formats.weights import streams
 from tests.files.saved_cases import SAMPLES, classifier, is_refused, results, save_quietly, traced
 from tests.files.stored import GOLDEN
 from tests.support import Net, assert_close, normal, op_types

@@ -10,7 +10,7 @@ from gpugraph import fluid
 from gpugraph.errors import ArgumentError, DTypeError, WeightsError
 from gpugraph.fluid import io
 from gpugraph.fluid.executor import Executor, LoDTensor, Scope, global_scope, scope_guard
-from gpugraph.formats.programs import load_program
+from gpugraph.formats.paddle.programs import load_program
 from tests.support import Net
 
 GOLDEN = Path(__file__).parents[1] / "golden"

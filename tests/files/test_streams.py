@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from gpugraph import errors
-from gpugraph.formats import files, streams
+from gpugraph.formats import files
+from gpugraph.formats.weights import streams
 from gpugraph.weights import read_weights
 from tests.files.stored import CASES, GOLDEN, as_values, assert_same, recorded
 

@@ -17,7 +17,7 @@ from gpugraph import v2
 from gpugraph.errors import Error, FormatError, WeightsError
 from gpugraph.formats.v2 import containers, merged, tars
 from gpugraph.formats.v2.config import V2
-from gpugraph.formats.weights import read_weights
+from gpugraph.formats.weights.loading import read_weights
 from gpugraph.v2 import layer
 
 seeded = settings(

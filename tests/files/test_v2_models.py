@@ -12,7 +12,7 @@ from google.protobuf import text_format
 import gpugraph as gg
 from gpugraph import v2
 from gpugraph.errors import ArgumentError, ShapeError, UnsupportedOperatorError
-from gpugraph.formats.programs import load_program
+from gpugraph.formats.paddle.programs import load_program
 from gpugraph.formats.v2 import containers, merged
 from gpugraph.formats.v2.config import V2
 from gpugraph.v2 import activation as A

@@ -13,7 +13,7 @@ import gpugraph as gg
 from gpugraph import errors
 from gpugraph.fluid.dygraph import Linear, Sequential
 from gpugraph.fluid.dygraph.checkpoint import load_dygraph, save_dygraph
-from gpugraph.formats.weights import describe, write_weights
+from gpugraph.formats.weights.loading import describe, write_weights
 from gpugraph.weights import load_weights, read_weights
 from tests.files.stored import (
     CASES,

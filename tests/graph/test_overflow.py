@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import gpugraph as gg
-from gpugraph.backends.cuda import tensor_tiling, tiling
 from gpugraph.backends.cuda.backend import CudaBackend
 from gpugraph.backends.cuda.emulator.device import EmulatedDevice
+from gpugraph.backends.cuda.products import tensor_tiling, tiling
 from gpugraph.errors import OutOfRangeError
 from gpugraph.fluid import layers
 from gpugraph.fluid.dygraph import Conv2D, Conv2DTranspose, Linear

@@ -46,7 +46,9 @@ def summary(forward, *inputs, dtype="float16", **parts):
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize("build", [gg.models.resnet50, gg.models.mobilenet_v2])
 def test_a_classifier_is_16_bits_from_stem_to_logits(idle_device, build, dtype, monkeypatch):
-    monkeypatch.setattr("gpugraph.graph.precision._fits", lambda *_: True)  # weights have no values
+    monkeypatch.setattr(
+        "gpugraph.graph.passes.precision._fits", lambda *_: True
+    )  # weights have no values
     idle_device.processors = 132
     fast, x = gg.compile(build(), dtype), gg.to_variable(normal(1, 3, 224, 224))
     assert fast(x).dtype == x.dtype
@@ -66,7 +68,7 @@ def test_a_classifier_is_16_bits_from_stem_to_logits(idle_device, build, dtype, 
 class TestWhatIsRounded:
     @pytest.fixture(autouse=True)
     def weights_fit(self, monkeypatch):
-        monkeypatch.setattr("gpugraph.graph.precision._fits", lambda *_: True)
+        monkeypatch.setattr("gpugraph.graph.passes.precision._fits", lambda *_: True)
 
     def test_softmax_reads_float32_and_writes_factors(self):
         def attend(net, x):

@@ -12,7 +12,7 @@ from gpugraph.errors import (
     UnsupportedOperatorError,
 )
 from gpugraph.fluid import layers as L
-from gpugraph.ops import regions
+from gpugraph.ops.detection import roi_pooling
 from tests.operators.samples.detection import boxes as box_input
 from tests.operators.samples.record import Sample, exactly, real
 from tests.operators.test_samples import check_derivatives
@@ -157,7 +157,7 @@ def test_pooling_no_regions(on_cpu):
 def test_pooling_in_several_parts(on_cpu, monkeypatch):
     x, rois = tensor(normal(2, 4, 6, 8)), tensor(np.tile(ROIS, (2, 1)), [4, 2])
     whole = [pool(x, rois, 2, 2).numpy() for pool in (L.roi_align, L.roi_pool)]
-    monkeypatch.setattr(regions, "_MOST_GATHERED", 1)
+    monkeypatch.setattr(roi_pooling, "_MOST_GATHERED", 1)
     for pool, expected in zip((L.roi_align, L.roi_pool), whole, strict=True):
         assert_close(pool(x, rois, 2, 2).numpy(), expected)
 

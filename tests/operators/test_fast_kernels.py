@@ -9,7 +9,7 @@ import gpugraph as gg
 from gpugraph.errors import DTypeError, OutOfRangeError, ShapeError
 from gpugraph.fluid import layers as L
 from gpugraph.fluid.dygraph import BatchNorm, LayerNorm, grad
-from gpugraph.ops import norms
+from gpugraph.ops.nn import norms
 from tests.support import Net, assert_close, normal, op_types
 
 SHAPE = 3, 8, 2, 4

@@ -5,7 +5,7 @@ import pytest
 
 import gpugraph as gg
 from gpugraph import fluid
-from gpugraph.ops.operator import OPERATORS
+from gpugraph.ops.declare import OPERATORS
 from tests.operators.test_detection import SMOOTH as REGIONS
 from tests.operators.test_samples import FAMILY, SAMPLES, each, traced
 from tests.support import op_types

@@ -6,7 +6,7 @@ import pytest
 import gpugraph as gg
 from gpugraph.errors import DTypeError
 from gpugraph.fluid import layers as L
-from gpugraph.ops import proposals, suppression
+from gpugraph.ops.detection import proposals, suppression
 from tests.operators.test_detection import tensor
 from tests.support import normal
 

@@ -8,7 +8,7 @@ import pytest
 import gpugraph as gg
 from gpugraph.errors import OutOfRangeError
 from gpugraph.fluid import layers as L
-from gpugraph.ops import region_bins, regions
+from gpugraph.ops.detection import roi_bins, roi_pooling
 from tests.operators.test_detection import SMOOTH, tensor
 from tests.operators.test_samples import check_derivatives
 from tests.support import Net, assert_close, normal
@@ -41,14 +41,14 @@ def deformed(x, rois):
 
 POOLS = {
     "align": lambda x, rois: L.roi_align(x, rois, 2, 3, 0.5, 2),
-    "aligned": lambda x, rois: regions.roi_align(
+    "aligned": lambda x, rois: roi_pooling.roi_align(
         x, rois, pooled_height=2, pooled_width=3, spatial_scale=0.5, sampling_ratio=2, aligned=True
     ),
     "adaptive": lambda x, rois: L.roi_align(x, rois, 2, 3, 0.5),
-    "adaptive and aligned": lambda x, rois: regions.roi_align(
+    "adaptive and aligned": lambda x, rois: roi_pooling.roi_align(
         x, rois, pooled_height=2, pooled_width=3, spatial_scale=0.7, aligned=True
     ),
-    "nine samples": lambda x, rois: regions.roi_align(
+    "nine samples": lambda x, rois: roi_pooling.roi_align(
         x, rois, pooled_height=2, pooled_width=3, spatial_scale=0.5, sampling_ratio=9, aligned=True
     ),
     "by position": lambda x, rois: L.psroi_pool(
@@ -72,7 +72,7 @@ def with_gradient(pool, values):
 
 @each
 def test_a_gpu_agrees_with_the_cpu(cuda, monkeypatch, pool):
-    monkeypatch.setattr(region_bins, "_MOST_SAMPLED", 1000)
+    monkeypatch.setattr(roi_bins, "_MOST_SAMPLED", 1000)
     values, results = normal(2, 4, 6, 8), []
     for place in (cuda, gg.CPUPlace()):
         with gg.guard(place):

@@ -6,10 +6,9 @@ import numpy as np
 import pytest
 
 import gpugraph as gg
-from gpugraph import fluid
-from gpugraph.ops import primitives
-from gpugraph.ops.operator import OPERATORS
-from gpugraph.ops.primitives.declare import elementwise
+from gpugraph import fluid, primitives
+from gpugraph.ops.declare import OPERATORS
+from gpugraph.primitives.declare import elementwise
 from tests.operators.samples import FAMILIES, UNSAMPLED
 from tests.operators.samples.record import Sample, real
 from tests.paddle import recordings

@@ -9,7 +9,8 @@ import pytest
 import gpugraph as gg
 from gpugraph import errors, fluid
 from gpugraph.fluid import layers as L
-from gpugraph.ops import labelling, sampled_losses
+from gpugraph.ops.losses import sampled
+from gpugraph.ops.sequence import crf_ctc
 from tests.support import assert_close, normal
 
 
@@ -37,7 +38,7 @@ def test_noise_has_its_distribution(place, sampler, expected):
     layer = fluid.dygraph.NCE(4, 2, None, None, None, 2000, sampler, expected, seed=1)
     loss = layer._gpugraph_loss
     inputs = floats(2, 2), ints([[0], [1]]), layer.weight, None, None, *loss.tables
-    drawn = sampled_losses.nce(*inputs, **loss.attributes)[2].numpy()[:, 1:]
+    drawn = sampled.nce(*inputs, **loss.attributes)[2].numpy()[:, 1:]
     np.testing.assert_allclose(shares(drawn, 4), expected, atol=0.025)
 
 
@@ -45,7 +46,7 @@ def test_sampled_classes_differ_and_come_as_often_as_stated(on_cpu):
     logits, every = floats(1, 12), ints([range(12)])
     drawn, stated = [], []
     for seed in range(1, 401):
-        index, chances, *_ = sampled_losses.sample_logits(logits, every, num_samples=5, seed=seed)
+        index, chances, *_ = sampled.sample_logits(logits, every, num_samples=5, seed=seed)
         drawn.append(index.numpy()[0, 12:])
         stated.append(chances.numpy()[0, :12])
     assert {len(set(classes)) for classes in drawn} == {5}
@@ -80,9 +81,9 @@ def test_a_crf_whose_likeliest_tags_are_forbidden(place):
     paths = list(itertools.product(range(3), repeat=4))
     label = (2 - first // 2 * 2, 0, 1, 2)
     x, weights = gg.to_variable(emission), gg.to_variable(transition)
-    loss = labelling.linear_chain_crf(x, weights, ints([label]), ints([4]))[3]
+    loss = crf_ctc.linear_chain_crf(x, weights, ints([label]), ints([4]))[3]
     assert float(loss) == pytest.approx(np.logaddexp.reduce([*map(score, paths)]) - score(label))
-    best = labelling.crf_decoding(x, weights, None, ints([4])).numpy()
+    best = crf_ctc.crf_decoding(x, weights, None, ints([4])).numpy()
     assert tuple(best[0]) == max(paths, key=score)
 
 

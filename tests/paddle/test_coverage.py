@@ -11,11 +11,11 @@ import pytest
 
 import gpugraph as gg
 from gpugraph import fluid
-from gpugraph._porting.modules import MISSING, lookup
 from gpugraph.errors import UnsupportedError
 from gpugraph.fluid import _namespace
 from gpugraph.fluid._unsupported import REASONS
-from gpugraph.ops.operator import OPERATORS
+from gpugraph.ops.declare import OPERATORS
+from gpugraph.porting.modules import MISSING, lookup
 from tests.operators.samples import FAMILIES
 from tests.paddle import coverage, networks, scenarios
 

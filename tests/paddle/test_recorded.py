@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from gpugraph import fluid
-from gpugraph.formats.exporters.detection import MODERN_OPERATORS, MODERN_PARTS
+from gpugraph.formats.paddle.exporters.detection import MODERN_OPERATORS, MODERN_PARTS
 from gpugraph.graph.control import CONTROL_OPERATORS
-from gpugraph.ops.operator import OPERATORS
+from gpugraph.ops.declare import OPERATORS
 from tests.paddle import networks, recordings
 from tests.paddle.record import CORE_OPS, RECORDED, signature
 from tests.support import assert_close

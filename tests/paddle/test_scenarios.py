@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpugraph._porting import paddle
+from gpugraph.porting import paddle
 from tests.paddle import recordings
 from tests.paddle.scenarios import TOPICS, run
 

@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 
-from gpugraph.backends.cuda import checkup, trials
+from gpugraph.backends.cuda.checks import check_all, memory_bound_cases
 from gpugraph.cli import _doctor, _images, main
 
 Image = pytest.importorskip("PIL.Image")
@@ -82,7 +82,9 @@ def test_wrong_usage_exits_with_2(arguments):
 
 
 def test_doctor_checks_each_place(cuda, capsys, monkeypatch):
-    monkeypatch.setattr(checkup, "VARIANTS", {trials.transpose.name: trials.transpose})
+    monkeypatch.setattr(
+        check_all, "VARIANTS", {memory_bound_cases.transpose.name: memory_bound_cases.transpose}
+    )
     assert main(["doctor"]) == 0
     out = capsys.readouterr().out
     for line in ("SIMD level", "threads", "CuPy", "Driver", "CPUPlace +ok", r"CUDAPlace\(0\) +ok"):

@@ -9,7 +9,7 @@ import pytest
 
 import gpugraph as gg
 from bench import gpu_cases, gpu_check
-from gpugraph.backends.cuda import checkup, selfcheck
+from gpugraph.backends.cuda.checks import check_all, selfcheck
 
 
 @pytest.mark.slow
@@ -84,12 +84,12 @@ def test_a_timing_that_hangs_or_dies_costs_only_its_own_row(monkeypatch, tmp_pat
         for name in names:
             if name in (hangs, dies):
                 clock[0] += seconds * (name == hangs)
-                return rows, checkup.OUT_OF_TIME if name == hangs else "it died"
+                return rows, check_all.OUT_OF_TIME if name == hangs else "it died"
             rows.append({"status": "passed"})
         return rows, ""
 
     monkeypatch.setenv("GPUGRAPH_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(checkup, "in_subprocess", worker)
+    monkeypatch.setattr(check_all, "in_subprocess", worker)
     monkeypatch.setattr(gpu_check, "time", type("Clock", (), {"monotonic": lambda: clock[0]}))
     statuses = {name: row["status"] for name, row in gpu_check.timings(160)["parts"].items()}
     assert statuses == dict.fromkeys(statuses, "passed") | {hangs: "out of time", dies: "failed"}

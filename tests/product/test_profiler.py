@@ -12,10 +12,10 @@ import pytest
 import gpugraph as gg
 from gpugraph import fluid
 from gpugraph.cli import main
+from gpugraph.debug import observers
 from gpugraph.errors import ArgumentError
 from gpugraph.fluid import layers, profiler
 from gpugraph.fluid.dygraph import BatchNorm, Conv2D, Linear, Sequential
-from gpugraph.ops.operator import observers
 from tests.support import as_trained, assert_close, normal, variable
 
 #: Of `unit` on `IMAGES`: 2 x 6 x 3 x 3 results, each of 2 x 3 x 3 products and sums.

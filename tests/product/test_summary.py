@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 import gpugraph as gg
+from gpugraph.debug import profiler
 from gpugraph.errors import ArgumentError, ArgumentTypeError, ShapeError
 from gpugraph.fluid import dygraph as nn
 from gpugraph.fluid import layers
-from gpugraph.graph.fold import FoldReport, Left
-from gpugraph.ops import profiling
+from gpugraph.graph.passes.fold import FoldReport, Left
 from gpugraph.pretrained import PretrainedReport
 from gpugraph.weights import LoadReport
 from tests.files.commands import GOLDEN
@@ -99,7 +99,7 @@ def test_the_model_goes_on_as_if_nothing_had_happened(fails):
                     gg.summary(net, x)
             elif look:
                 assert gg.summary(net, x).parameters == 12 + 8 + 1
-            assert (vars(net), net.seen, profiling.current) == (before, [], None)
+            assert (vars(net), net.seen, profiler.current) == (before, [], None)
             net.fails = False
             return {"out": net(x).numpy().tolist()} | {
                 p.name: p.numpy().tolist() for p in net.parameters()
@@ -109,13 +109,13 @@ def test_the_model_goes_on_as_if_nothing_had_happened(fails):
 
 
 def test_a_running_profile_goes_on(on_cpu):
-    net, profile = nn.Linear(2, 3, bias_attr=False), profiling.start()
+    net, profile = nn.Linear(2, 3, bias_attr=False), profiler.start()
     try:
         net(gg.to_variable(normal(7, 2)))
         assert gg.summary(net, (1, 2)).flops == 12
-        assert profiling.current is profile
+        assert profiler.current is profile
     finally:
-        profiling.stop()
+        profiler.stop()
 
 
 def test_bad_arguments(on_cpu):

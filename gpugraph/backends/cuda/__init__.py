@@ -56,7 +56,7 @@ def _new_backend(device_id: int, mode: str) -> CudaBackend:
     from gpugraph.backends.cuda.backend import CudaBackend
 
     if not mode:
-        from gpugraph.backends.cuda.cupy_device import CupyDevice
+        from gpugraph.backends.cuda.runtime.cupy_device import CupyDevice
 
         return CudaBackend(CupyDevice(device_id))
     from gpugraph.backends.cuda.emulator.checked import CheckedDevice
@@ -95,7 +95,7 @@ def device_count() -> int:
 
             fork_guard.check()
             return DEVICE_COUNT
-        from gpugraph.backends.cuda import cupy_device, nvrtc
+        from gpugraph.backends.cuda.runtime import cupy_device, nvrtc
 
         count = cupy_device.count_devices()
         nvrtc.version()
@@ -106,9 +106,9 @@ def device_count() -> int:
 
 def describe() -> dict[str, str]:
     """What was found, or else the problem and its cure, under a label for each part."""
-    from gpugraph.backends.cuda import cache, cupy_device, nvrtc
     from gpugraph.backends.cuda.emulator import compiler
-    from gpugraph.backends.cuda.kernel import source_folder
+    from gpugraph.backends.cuda.launch.kernel import source_folder
+    from gpugraph.backends.cuda.runtime import cache, cupy_device, nvrtc
 
     def mode() -> str:
         return f"emulated on the CPU (GPUGRAPH_CUDA={_mode()})" if _mode() else "GPU"
@@ -144,8 +144,8 @@ def pinned_empty(shape: Shape, dtype: DTypeLike) -> NDArray[Any]:
 
 def foreign_to_host(obj: Any) -> NDArray[Any]:
     """A host copy of a CuPy array, `__cuda_array_interface__` object or GPU DLPack tensor."""
-    from gpugraph.backends.cuda import cupy_device
     from gpugraph.backends.cuda.emulator.array import EmulatedArray
+    from gpugraph.backends.cuda.runtime import cupy_device
 
     emulated = obj if isinstance(obj, EmulatedArray) else EmulatedArray.behind(obj)
     if emulated is not None:

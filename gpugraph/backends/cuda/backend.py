@@ -6,24 +6,15 @@ import math
 from collections.abc import Callable, Sequence
 
 from gpugraph.backends.base import NO_EPILOGUE, Array, Call, Epilogue, Fold, Pair, Reduction, Window
-from gpugraph.backends.cuda import (
-    convolution,
-    elementwise,
-    folding,
-    indexing,
-    matmul,
-    pooling,
-    reductions,
-    regions,
-    selection,
-    tuning,
-    updating,
-)
-from gpugraph.backends.cuda.geometry import FLOAT32, ceil_div, index_type
-from gpugraph.backends.cuda.kernel import Launch, kernel
-from gpugraph.backends.cuda.launcher import Replay
-from gpugraph.backends.cuda.nccl import NcclExchange
-from gpugraph.backends.cuda.norms import CudaNorms
+from gpugraph.backends.cuda.launch import autotune
+from gpugraph.backends.cuda.launch.geometry import FLOAT32, ceil_div, index_type
+from gpugraph.backends.cuda.launch.kernel import Launch, kernel
+from gpugraph.backends.cuda.launch.launcher import Replay
+from gpugraph.backends.cuda.ops import elementwise, folding, indexing, pooling, reductions, regions
+from gpugraph.backends.cuda.ops import updates as updating
+from gpugraph.backends.cuda.ops.norms import CudaNorms
+from gpugraph.backends.cuda.products import convolution, matmul, selection
+from gpugraph.backends.cuda.runtime.nccl import NcclExchange
 from gpugraph.backends.formula import Formula, Scalar
 from gpugraph.backends.layout import DType, Shape
 from gpugraph.backends.peers import Exchange, Peers
@@ -60,7 +51,7 @@ class CudaBackend(CudaNorms, Suppressing):
         return NcclExchange(self, peers)
 
     def plan(self, calls: Sequence[Call]) -> Replay:
-        with tuning.wanted(self):
+        with autotune.wanted(self):
             return super().plan(calls)
 
     def fused(

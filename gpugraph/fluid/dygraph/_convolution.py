@@ -14,7 +14,8 @@ from gpugraph.fluid.dygraph._lazy import Lazy
 from gpugraph.fluid.dygraph._old import old_constructor
 from gpugraph.fluid.dygraph.layers import Layer, OwnParameter
 from gpugraph.fluid.param_attr import Attr
-from gpugraph.ops import affine, checks, convolution, volumes
+from gpugraph.ops import checks
+from gpugraph.ops.nn import convolution, convolution3d, fused_layers
 
 _COMMON = "dilation groups param_attr bias_attr use_cudnn act"
 T = TypeVar("T")
@@ -133,7 +134,9 @@ class Conv2D(_Convolution):
 
     def forward(self, input: Tensor) -> Tensor:
         bias, act = self.bias, self._act
-        if (out := self._gpugraph_apply(affine.convolution, input, bias=bias, act=act)) is not None:
+        if (
+            out := self._gpugraph_apply(fused_layers.convolution, input, bias=bias, act=act)
+        ) is not None:
             return out
         return finish(self._gpugraph_apply(convolution.conv2d, input), bias, 1, act)
 
@@ -164,7 +167,7 @@ class Conv3D(_Convolution):
         super().__init__(num_channels, num_filters, *window, *rest)
 
     def forward(self, input: Tensor) -> Tensor:
-        return finish(self._gpugraph_apply(volumes.conv3d, input), self.bias, 1, self._act)
+        return finish(self._gpugraph_apply(convolution3d.conv3d, input), self.bias, 1, self._act)
 
 
 class Conv2DTranspose(_Convolution):
@@ -236,7 +239,9 @@ class Conv3DTranspose(_Convolution):
         super().__init__(num_channels, num_filters, *window, *rest)
 
     def forward(self, input: Tensor) -> Tensor:
-        out = self._gpugraph_apply(volumes.conv3d_transpose, input, output_size=self._output_size)
+        out = self._gpugraph_apply(
+            convolution3d.conv3d_transpose, input, output_size=self._output_size
+        )
         return finish(out, self.bias if self._bias_attr else None, 1, self._act)
 
 

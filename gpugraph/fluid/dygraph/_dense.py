@@ -13,7 +13,10 @@ from gpugraph.fluid.dygraph._lazy import Lazy
 from gpugraph.fluid.dygraph._old import Old, old_constructor
 from gpugraph.fluid.dygraph.layers import Layer, OwnParameter
 from gpugraph.fluid.param_attr import Attr
-from gpugraph.ops import affine, features, indexing, linear, sparse
+from gpugraph.ops import sparse_gradients
+from gpugraph.ops.math import products
+from gpugraph.ops.nn import bilinear, fused_layers
+from gpugraph.ops.tensor import indexing
 
 
 class Linear(Layer):
@@ -40,8 +43,8 @@ class Linear(Layer):
 
     def forward(self, input: Tensor) -> Tensor:
         weight, bias = self.weight, self.bias
-        out = affine.dense(input, weight, bias, self._act)
-        return finish(linear.matmul(input, weight), bias, -1, self._act) if out is None else out
+        out = fused_layers.dense(input, weight, bias, self._act)
+        return finish(products.matmul(input, weight), bias, -1, self._act) if out is None else out
 
 
 class FC(Lazy):
@@ -119,7 +122,7 @@ class Embedding(Layer):
         if self._gpugraph_old:
             owner = "Embedding with a name_scope"
             return _parameters.look_up_column(owner, self.weight, input, self._padding_idx)
-        table = sparse.looked_up(self.weight) if self._is_sparse else self.weight
+        table = sparse_gradients.looked_up(self.weight) if self._is_sparse else self.weight
         return indexing.lookup_table_v2(table, input, padding_idx=self._padding_idx)
 
 
@@ -167,7 +170,7 @@ class BilinearTensorProduct(Lazy):
         self.bias = self.create_parameter([1, shape[0]], self._bias_attr, self._dtype, True)
 
     def forward(self, x: Tensor, y: Tensor) -> Tensor:
-        return activate(features.bilinear_tensor_product(x, y, self.weight, self.bias), self._act)
+        return activate(bilinear.bilinear_tensor_product(x, y, self.weight, self.bias), self._act)
 
 
 class TreeConv(Lazy):
@@ -212,5 +215,5 @@ class TreeConv(Lazy):
         self.weight = self.create_parameter(shape, self._param_attr, self._dtype)
 
     def forward(self, nodes_vector: Tensor, edge_set: Tensor) -> Tensor:
-        out = features.tree_conv(nodes_vector, edge_set, self.weight, max_depth=self._max_depth)
+        out = bilinear.tree_conv(nodes_vector, edge_set, self.weight, max_depth=self._max_depth)
         return finish(out, self.bias, -1, self._act)

@@ -13,9 +13,9 @@ from gpugraph.core.tensor import Parameter
 from gpugraph.core.undo import Undo
 from gpugraph.errors import Error, WeightsError
 from gpugraph.fluid.dygraph._matching import match, stored_name
-from gpugraph.formats.checkpoints import NAME_TABLE, StateDict
 from gpugraph.formats.files import listed
-from gpugraph.formats.streams import widened
+from gpugraph.formats.weights.checkpoints import NAME_TABLE, StateDict
+from gpugraph.formats.weights.streams import widened
 
 if TYPE_CHECKING:
     from gpugraph.fluid.dygraph.layers import Layer

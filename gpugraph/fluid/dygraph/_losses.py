@@ -13,7 +13,9 @@ from gpugraph.fluid.layers._class_losses import NoiseContrast
 from gpugraph.fluid.layers._loss import square_error_cost
 from gpugraph.fluid.layers._reduction import reduce_mean, reduce_sum
 from gpugraph.fluid.param_attr import Attr
-from gpugraph.ops import binary, checks, losses, unary
+from gpugraph.ops import checks
+from gpugraph.ops.losses import classification
+from gpugraph.ops.math import binary, unary
 
 
 class _Reducing(Layer):
@@ -50,7 +52,7 @@ class BCELoss(_Reducing):
         self.weight = weight
 
     def forward(self, input: Tensor, label: Tensor) -> Tensor:
-        loss = losses.bce_loss(input, label)
+        loss = classification.bce_loss(input, label)
         if self.weight is not None:
             loss = binary.elementwise_mul(loss, self.weight)
         return self._gpugraph_reduced(loss)
@@ -67,7 +69,7 @@ class NLLLoss(_Reducing):
         self.ignore_index = ignore_index
 
     def forward(self, input: Tensor, label: Tensor) -> Tensor:
-        return losses.nll_loss(
+        return classification.nll_loss(
             input, label, self.weight, ignore_index=self.ignore_index, reduction=self.reduction
         )[0]
 

@@ -17,7 +17,8 @@ from gpugraph.fluid.dygraph._old import old_constructor
 from gpugraph.fluid.dygraph.layers import Layer, OwnParameter
 from gpugraph.fluid.initializer import Constant
 from gpugraph.fluid.param_attr import Attr
-from gpugraph.ops import checks, norms
+from gpugraph.ops import checks
+from gpugraph.ops.nn import norms
 
 
 class BatchNorm(Layer):

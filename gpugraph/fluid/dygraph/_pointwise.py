@@ -15,7 +15,9 @@ from gpugraph.fluid.dygraph.layers import Layer
 from gpugraph.fluid.initializer import Constant
 from gpugraph.fluid.layers._nn import _dropout
 from gpugraph.fluid.param_attr import Attr
-from gpugraph.ops import checks, images, shapes
+from gpugraph.ops import checks
+from gpugraph.ops.tensor import shapes
+from gpugraph.ops.vision import images
 
 
 def _mode_comes_second(*args: Any, **kwargs: Any) -> bool:

@@ -11,7 +11,7 @@ from gpugraph.fluid.dygraph._old import old_constructor
 from gpugraph.fluid.dygraph.layers import Layer
 from gpugraph.fluid.layers._recurrent import gru_attributes
 from gpugraph.fluid.param_attr import Attr
-from gpugraph.ops import recurrent
+from gpugraph.ops.sequence import recurrent
 
 
 class GRUUnit(Layer):

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from gpugraph import primitives as P
 from gpugraph.core.dtypes import numpy_dtype
 from gpugraph.core.modes import current_place
 from gpugraph.core.tensor import Tensor
 from gpugraph.core.undo import Restorable, whole_or_none
 from gpugraph.errors import ArgumentError, WeightsError
-from gpugraph.ops import primitives as P
 
 #: A number, or a tensor that holds one.
 Rate = Any

@@ -16,10 +16,11 @@ from gpugraph.errors import (
     MissingFileError,
     WeightsError,
 )
-from gpugraph.formats import checkpoints, files
-from gpugraph.formats.checkpoints import NAME_TABLE, SUFFIXES, StateDict
+from gpugraph.formats import files
 from gpugraph.formats.files import PathLike
-from gpugraph.formats.unpickler import MOST_NESTING
+from gpugraph.formats.weights import checkpoints
+from gpugraph.formats.weights.checkpoints import NAME_TABLE, SUFFIXES, StateDict
+from gpugraph.formats.weights.unpickler import MOST_NESTING
 
 __all__ = ["load_dygraph", "save_dygraph"]
 
@@ -159,11 +160,12 @@ def _pair(model_path: PathLike, keep_name_table: bool) -> States | None:
 
 def _exported(path: Path, keep_name_table: bool) -> States:
     """From a folder or archive that holds one checkpoint, or from what `jit.save` wrote."""
-    from gpugraph.formats import archives, weights
+    from gpugraph.formats import archives
+    from gpugraph.formats.weights import loading
 
     with archives.located(path) as found:
-        if weights.info_file(found) is None:
-            only = weights.only_file(found, ".pdparams") if found.is_dir() else None
+        if loading.info_file(found) is None:
+            only = loading.only_file(found, ".pdparams") if found.is_dir() else None
             if only and (pair := _pair(only, keep_name_table)):
                 return pair
             if found.is_file() and files.suffix_of(found) not in (
@@ -176,7 +178,7 @@ def _exported(path: Path, keep_name_table: bool) -> States:
                 f"{found} has no .pdparams file, nor the info file in which jit.save keeps "
                 "structured names; read_weights and load_weights take other weights"
             )
-        model = weights.contents(found)
+        model = loading.contents(found)
     paths = {name: path for path, name in model.names.items()}
     arrays = ((paths.get(name, name), array) for name, array in model.arrays.items())
     state = StateDict(arrays, "params", model.names)

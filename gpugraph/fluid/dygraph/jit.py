@@ -18,7 +18,7 @@ from gpugraph.fluid.dygraph._tracing import Trace, for_inference, numbered, reco
 from gpugraph.fluid.dygraph.layers import Layer, _home
 from gpugraph.fluid.executor import Executor
 from gpugraph.formats.files import PathLike, as_path
-from gpugraph.formats.programs import load_program
+from gpugraph.formats.paddle.programs import load_program
 from gpugraph.graph.program import Program, arrays_on_place, on_place, one_or_list
 
 __all__ = [
@@ -112,7 +112,7 @@ class TracedLayer:
         needed = program.global_block().vars
         if missing := [n for n in whole.feed_names if n in needed and n not in feeds]:
             raise ArgumentError(f"feed leaves out {missing}, which the fetches need")
-        from gpugraph.formats import exporters, layouts
+        from gpugraph.formats.paddle import exporters, layouts
 
         layouts.save_separately(exporters.export(program), as_path(dirname))
 
@@ -135,7 +135,7 @@ def save(layer: Layer, folder: PathLike, input_spec: Any) -> None:
 
     with switched(place=place, inference=True, recording=False):
         traced = record(layer, arrays_on_place(input_spec, place), numbered)
-    from gpugraph.formats import exporters, layouts
+    from gpugraph.formats.paddle import exporters, layouts
 
     exported = exporters.export(traced.program)
     variables = {id(p): name for name, p in traced.parameters.items() if name in exported.arrays}

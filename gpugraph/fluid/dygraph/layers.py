@@ -24,7 +24,7 @@ from gpugraph.fluid.dygraph._unbuilt import Incomplete
 from gpugraph.fluid.initializer import Initializer
 from gpugraph.fluid.layer_helper import LayerObjectHelper
 from gpugraph.fluid.param_attr import Attr, _as_attr, _create_parameter
-from gpugraph.formats.checkpoints import StateDict
+from gpugraph.formats.weights.checkpoints import StateDict
 
 __all__ = ["Layer"]
 

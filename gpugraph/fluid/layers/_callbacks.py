@@ -12,7 +12,8 @@ import numpy as np
 from gpugraph.core.tensor import Tensor, to_variable
 from gpugraph.errors import ArgumentError
 from gpugraph.fluid._arguments import stored
-from gpugraph.ops import callbacks, checks, unary
+from gpugraph.ops import callbacks, checks
+from gpugraph.ops.math import unary
 
 __all__ = ["Print", "py_func"]
 

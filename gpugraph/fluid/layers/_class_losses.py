@@ -17,7 +17,10 @@ from gpugraph.fluid.layers._creation import fill_constant
 from gpugraph.fluid.layers._elementwise import cast
 from gpugraph.fluid.layers._reduction import reduce_mean
 from gpugraph.fluid.param_attr import Attr
-from gpugraph.ops import checks, distance_losses, indexing, losses, sampled_losses
+from gpugraph.ops import checks
+from gpugraph.ops.losses import classification, distances
+from gpugraph.ops.losses import sampled as sampled_losses
+from gpugraph.ops.tensor import indexing
 
 __all__ = ["center_loss", "hsigmoid", "nce", "sampled_softmax_with_cross_entropy"]
 
@@ -35,7 +38,7 @@ def center_loss(
     centers = _kept.find_or_create("center_loss", shape, param_attr, input.dtype)
     centers.stop_gradient = True
     rate = alpha if isinstance(alpha, Tensor) else fill_constant([1], input.dtype, alpha)
-    return distance_losses.center_loss(
+    return distances.center_loss(
         input, label, centers, rate, cluster_num=integer(num_classes), need_update=update_center
     )[2]
 
@@ -159,4 +162,4 @@ def sampled_softmax_with_cross_entropy(
     checks.shape("label", label, (label._shape[0], num_true), "for num_true")
     shares = reduce_mean(indexing.one_hot_v2(columns, depth=num_true + num_samples), 1)
     wanted = cast(shares, logits.dtype)
-    return losses.softmax_with_cross_entropy(sampled, wanted, soft_label=True)[1]
+    return classification.softmax_with_cross_entropy(sampled, wanted, soft_label=True)[1]

@@ -12,7 +12,8 @@ from gpugraph.core.tensor import Tensor, to_variable
 from gpugraph.errors import ArgumentError, ArgumentTypeError, OutOfRangeError, ShapeError
 from gpugraph.fluid._arguments import integer, number, stored
 from gpugraph.fluid.layers._tensor import concat, stack
-from gpugraph.ops import checks, predicates, unary
+from gpugraph.ops import checks
+from gpugraph.ops.math import predicates, unary
 
 __all__ = [
     "array_length",

@@ -23,7 +23,9 @@ from gpugraph.fluid._arguments import (
 from gpugraph.fluid._raw import Unset
 from gpugraph.fluid.initializer import Initializer
 from gpugraph.fluid.param_attr import Attr, _create_parameter
-from gpugraph.ops import checks, creation, diagonals, methods, shapes, unary
+from gpugraph.ops import checks, methods
+from gpugraph.ops.math import diagonals, unary
+from gpugraph.ops.tensor import creation, shapes
 
 __all__ = [
     "arange",

@@ -8,7 +8,8 @@ from typing import Any
 from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError, ArgumentTypeError
 from gpugraph.fluid._arguments import integer, integers, number
-from gpugraph.ops import detection, detection_losses, suppression
+from gpugraph.ops.detection import box_ops, suppression
+from gpugraph.ops.losses import detectors
 
 __all__ = [
     "anchor_generator",
@@ -51,7 +52,7 @@ def yolo_box(
     scale_x_y: float = 1.0,
 ) -> tuple[Tensor, Tensor]:
     """The boxes and class scores of a YOLOv3 head; zeros where confidence is too low."""
-    return detection.yolo_box(
+    return box_ops.yolo_box(
         x,
         img_size,
         anchors=integers(anchors),
@@ -80,7 +81,7 @@ def prior_box(
     """SSD's default boxes and their variances, each [height, width, boxes, 4]."""
     strides = _steps("steps", steps)
     largest = [] if max_sizes is None else _numbers(max_sizes)
-    return detection.prior_box(
+    return box_ops.prior_box(
         input,
         image,
         min_sizes=_numbers(min_sizes),
@@ -107,7 +108,7 @@ def box_coder(
 ) -> Tensor:
     """Boxes as offsets from the prior boxes, or with "decode_center_size" the reverse."""
     variances = prior_box_var if isinstance(prior_box_var, Tensor) else None
-    return detection.box_coder(
+    return box_ops.box_coder(
         prior_box,
         variances,
         target_box,
@@ -241,7 +242,7 @@ def yolov3_loss(
     scale_x_y: float = 1.0,
 ) -> Tensor:
     """Each image's loss at one YOLOv3 head. `gt_box` holds centres and sizes as fractions."""
-    return detection_losses.yolov3_loss(
+    return detectors.yolov3_loss(
         x,
         gt_box,
         gt_label,
@@ -260,9 +261,7 @@ def sigmoid_focal_loss(
     x: Tensor, label: Tensor, fg_num: Tensor, gamma: float = 2.0, alpha: float = 0.25
 ) -> Tensor:
     """RetinaNet's loss for each sample and class. Label 0 is the background; -1 is ignored."""
-    return detection_losses.sigmoid_focal_loss(
-        x, label, fg_num, gamma=number(gamma), alpha=number(alpha)
-    )
+    return detectors.sigmoid_focal_loss(x, label, fg_num, gamma=number(gamma), alpha=number(alpha))
 
 
 def density_prior_box(
@@ -282,7 +281,7 @@ def density_prior_box(
     if densities is None or fixed_sizes is None or fixed_ratios is None:
         raise ArgumentTypeError("density_prior_box needs densities, fixed_sizes and fixed_ratios")
     step_w, step_h = _steps("steps", steps)
-    return detection.density_prior_box(
+    return box_ops.density_prior_box(
         input,
         image,
         densities=[int(n) for n in _numbers(densities)],
@@ -307,7 +306,7 @@ def anchor_generator(
     name: str | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Faster R-CNN's anchors in pixels and their variances, each [height, width, anchors, 4]."""
-    return detection.anchor_generator(
+    return box_ops.anchor_generator(
         input,
         anchor_sizes=_numbers(anchor_sizes),
         aspect_ratios=_numbers(aspect_ratios),
@@ -321,17 +320,17 @@ def iou_similarity(
     x: Tensor, y: Tensor, box_normalized: bool = True, name: str | None = None
 ) -> Tensor:
     """Intersection over union of each box of `x` with each of `y`. It has no gradient."""
-    return detection.iou_similarity(x, y, box_normalized=box_normalized)
+    return box_ops.iou_similarity(x, y, box_normalized=box_normalized)
 
 
 def box_clip(input: Tensor, im_info: Tensor, name: str | None = None) -> Tensor:
     """Boxes cut to their image, whose height, width and scale are a row of `im_info`."""
-    return detection.box_clip(input, im_info)
+    return box_ops.box_clip(input, im_info)
 
 
 def polygon_box_transform(input: Tensor, name: str | None = None) -> Tensor:
     """EAST's offsets from each cell, as positions in an image four times the size."""
-    return detection.polygon_box_transform(input)
+    return box_ops.polygon_box_transform(input)
 
 
 def box_decoder_and_assign(
@@ -343,6 +342,6 @@ def box_decoder_and_assign(
     name: str | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The decoded box of every class, and that of the best class but the background."""
-    return detection.box_decoder_and_assign(
+    return box_ops.box_decoder_and_assign(
         prior_box, prior_box_var, target_box, box_score, box_clip=number(box_clip)
     )

@@ -9,7 +9,10 @@ from typing import Any
 from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError
 from gpugraph.fluid._arguments import activate, from_array, named, number, stored
-from gpugraph.ops import binary, checks, creation, methods, residual, unary
+from gpugraph.ops import checks, methods
+from gpugraph.ops.math import binary, unary
+from gpugraph.ops.nn import residual
+from gpugraph.ops.tensor import creation
 
 __all__ = [
     "abs",

@@ -13,7 +13,9 @@ from gpugraph.fluid._arguments import activate, integer, integers, number, pair
 from gpugraph.fluid._parameters import creator, require, shape_of
 from gpugraph.fluid.initializer import Constant
 from gpugraph.fluid.param_attr import Attr
-from gpugraph.ops import checks, features, images, norms, resizing, sampling
+from gpugraph.ops import checks
+from gpugraph.ops.nn import bilinear, norms
+from gpugraph.ops.vision import grid_sampling, images, resizing
 
 __all__ = [
     "affine_channel",
@@ -149,7 +151,7 @@ def resize_nearest(
 
 def grid_sampler(x: Tensor, grid: Tensor, name: str | None = None) -> Tensor:
     """Bilinear samples at the pairs (x, y) of `grid`, from -1 to 1; zeros outside the image."""
-    return sampling.grid_sampler(x, grid)
+    return grid_sampling.grid_sampler(x, grid)
 
 
 def pad2d(
@@ -257,14 +259,14 @@ def unfold(
 def affine_grid(theta: Tensor, out_shape: Any, name: str | None = None) -> Tensor:
     """The grid, for `grid_sampler`, of each 2 by 3 map; `out_shape` is that of NCHW images."""
     if isinstance(out_shape, Tensor):
-        return sampling.affine_grid(theta, out_shape)  # type: ignore[call-arg, arg-type]
+        return grid_sampling.affine_grid(theta, out_shape)  # type: ignore[call-arg, arg-type]
     shape = integers(out_shape)
     # The batch size is theta's, so a trace need not depend on the one that is given.
-    return sampling.affine_grid(
+    return grid_sampling.affine_grid(
         theta, output_shape=[1, 1, *shape[2:]] if len(shape) == 4 else shape
     )
 
 
 def fsp_matrix(x: Tensor, y: Tensor) -> Tensor:
     """For each channel of `x` and each of `y`, the mean of their product over the image."""
-    return features.fsp(x, y)
+    return bilinear.fsp(x, y)

@@ -11,7 +11,8 @@ from gpugraph.fluid.layers._nn import matmul
 from gpugraph.fluid.layers._reduction import reduce_mean, reduce_sum
 from gpugraph.fluid.layers._selection import one_hot
 from gpugraph.fluid.layers._tensor import reshape
-from gpugraph.ops import binary, distance_losses, losses, unary
+from gpugraph.ops.losses import classification, distances
+from gpugraph.ops.math import binary, unary
 
 __all__ = [
     "bpr_loss",
@@ -37,7 +38,9 @@ def cross_entropy(
     input: Tensor, label: Tensor, soft_label: bool = False, ignore_index: int = -100
 ) -> Tensor:
     """Minus the logarithm of the label's probability; `input` holds probabilities."""
-    return losses.cross_entropy(input, label, soft_label=soft_label, ignore_index=ignore_index)
+    return classification.cross_entropy(
+        input, label, soft_label=soft_label, ignore_index=ignore_index
+    )
 
 
 def softmax_with_cross_entropy(
@@ -51,8 +54,8 @@ def softmax_with_cross_entropy(
 ) -> Tensor | tuple[Tensor, Tensor]:
     """The cross-entropy of the softmax of `logits`, always computed the stable way."""
     if not return_softmax:
-        return losses.softmax_loss(logits, label, soft_label, ignore_index, axis)
-    softmax, loss = losses.softmax_with_cross_entropy(
+        return classification.softmax_loss(logits, label, soft_label, ignore_index, axis)
+    softmax, loss = classification.softmax_with_cross_entropy(
         logits, label, soft_label=soft_label, ignore_index=ignore_index, axis=axis
     )
     return loss, softmax
@@ -66,7 +69,7 @@ def sigmoid_cross_entropy_with_logits(
     normalize: bool = False,
 ) -> Tensor:
     """The binary cross-entropy of `sigmoid(x)`, for each element."""
-    return losses.sigmoid_cross_entropy_with_logits(
+    return classification.sigmoid_cross_entropy_with_logits(
         x, label, ignore_index=ignore_index, normalize=normalize
     )
 
@@ -89,7 +92,7 @@ def label_smooth(
     name: str | None = None,
 ) -> Tensor:
     """Mix `epsilon` of a prior, by default uniform, into labels. Their dtype is kept."""
-    return losses.label_smooth(label, prior_dist, epsilon=number(epsilon))
+    return classification.label_smooth(label, prior_dist, epsilon=number(epsilon))
 
 
 def smooth_l1(
@@ -101,26 +104,26 @@ def smooth_l1(
 ) -> Tensor:
     """Each sample's sum of errors, squared up to `1 / sigma ** 2` and absolute beyond."""
     sigma = 1.0 if sigma is None else number(sigma)
-    return distance_losses.smooth_l1_loss(x, y, inside_weight, outside_weight, sigma=sigma)[1]
+    return distances.smooth_l1_loss(x, y, inside_weight, outside_weight, sigma=sigma)[1]
 
 
 def huber_loss(input: Tensor, label: Tensor, delta: float) -> Tensor:
     """Half the squared error up to `delta`, and linear beyond."""
-    return distance_losses.huber_loss(input, label, delta=number(delta))[1]
+    return distances.huber_loss(input, label, delta=number(delta))[1]
 
 
 def log_loss(
     input: Tensor, label: Tensor, epsilon: float = 1e-4, name: str | None = None
 ) -> Tensor:
     """The binary cross-entropy of probabilities, with `epsilon` inside each logarithm."""
-    return losses.log_loss(input, label, epsilon=number(epsilon))
+    return classification.log_loss(input, label, epsilon=number(epsilon))
 
 
 def kldiv_loss(
     x: Tensor, target: Tensor, reduction: str = "mean", name: str | None = None
 ) -> Tensor:
     """`target * (log(target) - x)`, reduced by "mean", "batchmean", "sum" or "none"."""
-    return losses.kldiv_loss(x, target, reduction=reduction)
+    return classification.kldiv_loss(x, target, reduction=reduction)
 
 
 def dice_loss(
@@ -140,19 +143,19 @@ def _dice_loss(input: Tensor, label: Tensor, epsilon: float) -> Tensor:
 
 def bpr_loss(input: Tensor, label: Tensor, name: str | None = None) -> Tensor:
     """The mean over the other classes of `-log(sigmoid(the label's score - theirs))`."""
-    return distance_losses.bpr_loss(input, label)
+    return distances.bpr_loss(input, label)
 
 
 def rank_loss(label: Tensor, left: Tensor, right: Tensor, name: str | None = None) -> Tensor:
     """RankNet's loss; `label` is the chance that `left` ranks higher."""
-    return distance_losses.rank_loss(label, left, right)
+    return distances.rank_loss(label, left, right)
 
 
 def margin_rank_loss(
     label: Tensor, left: Tensor, right: Tensor, margin: float = 0.1, name: str | None = None
 ) -> Tensor:
     """`max(0, margin - label * (left - right))`."""
-    return distance_losses.margin_rank_loss(left, right, label, margin=number(margin))[1]
+    return distances.margin_rank_loss(left, right, label, margin=number(margin))[1]
 
 
 def teacher_student_sigmoid_loss(
@@ -162,7 +165,7 @@ def teacher_student_sigmoid_loss(
     soft_max_lower_bound: float = -15.0,
 ) -> Tensor:
     """Binary cross-entropies against a click and a teacher's score, which `label` both encodes."""
-    return losses.teacher_student_sigmoid_loss(
+    return classification.teacher_student_sigmoid_loss(
         input,
         label,
         soft_max_up_bound=number(soft_max_up_bound),
@@ -179,6 +182,6 @@ def _npair_loss(anchor: Tensor, positive: Tensor, labels: Tensor, l2_reg: float)
     same = cast(equal(reshape(labels, [-1, 1]), reshape(labels, [1, -1])), anchor.dtype)
     shares = binary.elementwise_div(same, reduce_sum(same, 1, keep_dim=True))
     similarity = matmul(anchor, positive, transpose_y=True)
-    _, surprise = losses.softmax_with_cross_entropy(similarity, shares, soft_label=True)
+    _, surprise = classification.softmax_with_cross_entropy(similarity, shares, soft_label=True)
     lengths = reduce_sum(unary.square(anchor) + unary.square(positive), 1)
     return reduce_mean(surprise) + reduce_mean(lengths) * (l2_reg / 4)

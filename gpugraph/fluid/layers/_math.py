@@ -7,7 +7,9 @@ from collections.abc import Sequence
 from gpugraph.core.tensor import Tensor
 from gpugraph.fluid._arguments import in_single, integer, number, stored
 from gpugraph.fluid.layers._reduction import reduce_max, reduce_sum
-from gpugraph.ops import algebra, binary, checks, diagonals, methods, predicates, shapes, unary
+from gpugraph.ops import checks, methods
+from gpugraph.ops.math import binary, diagonals, linalg, predicates, unary
+from gpugraph.ops.tensor import shapes
 
 __all__ = [
     "addcmul",
@@ -57,7 +59,7 @@ def addmm(
     name: str | None = None,
 ) -> Tensor:
     """`alpha * matmul(x, y) + beta * input`, of matrices."""
-    return algebra.addmm(input, x, y, Alpha=number(alpha), Beta=number(beta))
+    return linalg.addmm(input, x, y, Alpha=number(alpha), Beta=number(beta))
 
 
 def addcmul(
@@ -75,22 +77,22 @@ def addcmul(
 
 def bmm(x: Tensor, y: Tensor, name: str | None = None) -> Tensor:
     """The products of two batches of matrices."""
-    return algebra.bmm(x, y)
+    return linalg.bmm(x, y)
 
 
 def dot(x: Tensor, y: Tensor, name: str | None = None) -> Tensor:
     """The inner products along the last axis, which keeps length 1."""
-    return algebra.dot(x, y)
+    return linalg.dot(x, y)
 
 
 def cross(input: Tensor, other: Tensor, dim: int | None = None) -> Tensor:
     """The cross products along `dim`, by default the first axis of length 3."""
-    return algebra.cross(input, other, dim=algebra.ANY_AXIS if dim is None else integer(dim))
+    return linalg.cross(input, other, dim=linalg.ANY_AXIS if dim is None else integer(dim))
 
 
 def kron(x: Tensor, y: Tensor, out: Tensor | None = None, name: str | None = None) -> Tensor:
     """The Kronecker product: a copy of `y` for each element of `x`, scaled by it."""
-    return stored(algebra.kron(x, y), out)
+    return stored(linalg.kron(x, y), out)
 
 
 def t(input: Tensor, name: str | None = None) -> Tensor:
@@ -114,12 +116,12 @@ def trace(
 
 def dist(x: Tensor, y: Tensor, p: float = 2) -> Tensor:
     """The `p`-norm of `x - y`, with shape [1]. `p` may be 0 or infinite."""
-    return algebra.dist(x, y, p=number(p))
+    return linalg.dist(x, y, p=number(p))
 
 
 def cos_sim(X: Tensor, Y: Tensor) -> Tensor:
     """The cosine between each row of `X` and that row, or the only row, of `Y`: [batch, 1]."""
-    return algebra.cos_sim(X, Y)[0]
+    return linalg.cos_sim(X, Y)[0]
 
 
 def l2_normalize(
@@ -128,12 +130,12 @@ def l2_normalize(
     """`x / sqrt(sum(x * x) + epsilon)` along `axis`, or along the only axis of a vector."""
     checks.tensor("l2_normalize: x", x)
     axis = 0 if len(x._shape) == 1 else 1 if axis is None else axis
-    return algebra.norm(x, axis=axis, epsilon=number(epsilon))[0]
+    return linalg.norm(x, axis=axis, epsilon=number(epsilon))[0]
 
 
 def clip_by_norm(x: Tensor, max_norm: float, name: str | None = None) -> Tensor:
     """`x`, scaled down if its Euclidean norm exceeds `max_norm`. No gradient flows."""
-    return algebra.clip_by_norm(x, max_norm=number(max_norm))
+    return linalg.clip_by_norm(x, max_norm=number(max_norm))
 
 
 def allclose(

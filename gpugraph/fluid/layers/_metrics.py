@@ -9,7 +9,8 @@ from gpugraph.fluid._arguments import integer, integers
 from gpugraph.fluid.layers._creation import zeros
 from gpugraph.fluid.layers._sequence import given_lengths
 from gpugraph.fluid.metrics import _check_curve
-from gpugraph.ops import metrics, sequences
+from gpugraph.ops.nn import metrics
+from gpugraph.ops.sequence import padded_sequences
 
 __all__ = ["auc", "chunk_eval", "edit_distance", "mean_iou"]
 
@@ -72,7 +73,7 @@ def edit_distance(
         "edit_distance", input_length=input_length, label_length=label_length
     )
     for token in [] if ignored_tokens is None else integers(ignored_tokens):
-        input, ours = sequences.ctc_align(input, ours, blank=token, merge_repeated=False)
-        label, theirs = sequences.ctc_align(label, theirs, blank=token, merge_repeated=False)
+        input, ours = padded_sequences.ctc_align(input, ours, blank=token, merge_repeated=False)
+        label, theirs = padded_sequences.ctc_align(label, theirs, blank=token, merge_repeated=False)
     count, distances = metrics.edit_distance(input, label, ours, theirs, normalized=normalized)
     return distances, count

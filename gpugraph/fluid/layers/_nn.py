@@ -7,8 +7,11 @@ from typing import Any
 from gpugraph.core.modes import state
 from gpugraph.core.tensor import Tensor
 from gpugraph.fluid._arguments import extents, number, padding, pair
-from gpugraph.ops import checks, convolution, creation, linear, methods, volumes
-from gpugraph.ops import softmax as softmaxes
+from gpugraph.ops import checks, methods
+from gpugraph.ops.math import products
+from gpugraph.ops.nn import convolution, convolution3d
+from gpugraph.ops.nn import softmax as softmaxes
+from gpugraph.ops.nn.dropout import dropout as dropout_operator
 
 __all__ = [
     "adaptive_pool2d",
@@ -32,7 +35,7 @@ def matmul(
     name: str | None = None,
 ) -> Tensor:
     """`alpha` times the matrix product over the last two axes."""
-    return linear.matmul(
+    return products.matmul(
         x, y, transpose_X=transpose_x, transpose_Y=transpose_y, alpha=number(alpha)
     )
 
@@ -41,7 +44,7 @@ def mul(
     x: Tensor, y: Tensor, x_num_col_dims: int = 1, y_num_col_dims: int = 1, name: str | None = None
 ) -> Tensor:
     """The matrix product, after flattening each input to a matrix at the given axis."""
-    return linear.mul(x, y, x_num_col_dims=x_num_col_dims, y_num_col_dims=y_num_col_dims)
+    return products.mul(x, y, x_num_col_dims=x_num_col_dims, y_num_col_dims=y_num_col_dims)
 
 
 def softmax(
@@ -100,7 +103,7 @@ def pool3d(
     data_format: str = "NCDHW",
 ) -> Tensor:
     """`pool2d` for volumes."""
-    return volumes.pool3d(
+    return convolution3d.pool3d(
         input,
         pooling_type=pool_type,
         ksize=[1, 1, 1] if global_pooling else extents("pool_size", pool_size, 3),
@@ -124,7 +127,7 @@ def adaptive_pool2d(
     size = pair("pool_size", pool_size)
     if require_index:
         checks.one_of("with require_index, pool_type", pool_type, "max")
-        return volumes.max_pool2d_with_index(input, ksize=size, adaptive=True)
+        return convolution3d.max_pool2d_with_index(input, ksize=size, adaptive=True)
     return convolution.pool2d(input, pooling_type=pool_type, ksize=size, adaptive=True)
 
 
@@ -139,12 +142,12 @@ def adaptive_pool3d(
     size = extents("pool_size", pool_size, 3)
     if require_index:
         checks.one_of("with require_index, pool_type", pool_type, "max")
-        return volumes.max_pool3d_with_index(input, ksize=size, adaptive=True)
-    return volumes.pool3d(input, pooling_type=pool_type, ksize=size, adaptive=True)
+        return convolution3d.max_pool3d_with_index(input, ksize=size, adaptive=True)
+    return convolution3d.pool3d(input, pooling_type=pool_type, ksize=size, adaptive=True)
 
 
 def _dropout(x: Tensor, p: float, is_test: bool, seed: int | None, implementation: str) -> Tensor:
-    return creation.dropout(
+    return dropout_operator(
         x,
         dropout_prob=number(p),
         is_test=is_test,

@@ -12,7 +12,9 @@ from gpugraph.fluid._arguments import activate, integer, number, stored
 from gpugraph.fluid._parameters import Create, creator, require, shape_of
 from gpugraph.fluid.initializer import Constant
 from gpugraph.fluid.param_attr import Attr, ParamAttr
-from gpugraph.ops import checks, norms, unary
+from gpugraph.ops import checks
+from gpugraph.ops.math import unary
+from gpugraph.ops.nn import norms
 
 __all__ = [
     "batch_norm",

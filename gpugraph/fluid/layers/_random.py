@@ -9,7 +9,8 @@ from gpugraph.core.dtypes import var_type
 from gpugraph.core.tensor import Tensor
 from gpugraph.fluid._arguments import Sizes, integer, integers, number, stored, with_free_batch
 from gpugraph.fluid.layers._creation import chosen_dtype, delivered
-from gpugraph.ops import creation, draws, unary
+from gpugraph.ops import random
+from gpugraph.ops.math import unary
 
 __all__ = [
     "gaussian_random",
@@ -28,7 +29,7 @@ def uniform_random(
     shape: Sizes, dtype: Any = "float32", min: float = -1.0, max: float = 1.0, seed: int = 0
 ) -> Tensor:
     """Uniform random numbers."""
-    return creation.uniform_random(
+    return random.uniform_random(
         shape=integers(shape), dtype=var_type(dtype), min=number(min), max=number(max), seed=seed
     )
 
@@ -37,7 +38,7 @@ def gaussian_random(
     shape: Sizes, mean: float = 0.0, std: float = 1.0, seed: int = 0, dtype: Any = "float32"
 ) -> Tensor:
     """Normal random numbers."""
-    return creation.gaussian_random(
+    return random.gaussian_random(
         shape=integers(shape), dtype=var_type(dtype), mean=number(mean), std=number(std), seed=seed
     )
 
@@ -53,7 +54,7 @@ def uniform_random_batch_size_like(
     seed: int = 0,
 ) -> Tensor:
     """`uniform_random`, with one length taken from `input`."""
-    return draws.uniform_random_batch_size_like(
+    return random.uniform_random_batch_size_like(
         input,
         **with_free_batch(shape, input_dim_idx, output_dim_idx),
         min=number(min),
@@ -74,7 +75,7 @@ def gaussian_random_batch_size_like(
     dtype: Any = "float32",
 ) -> Tensor:
     """`gaussian_random`, with one length taken from `input`."""
-    return draws.gaussian_random_batch_size_like(
+    return random.gaussian_random_batch_size_like(
         input,
         **with_free_batch(shape, input_dim_idx, output_dim_idx),
         mean=number(mean),
@@ -110,7 +111,7 @@ def randint(
 ) -> Tensor:
     """Integers from `low` up to, but without, `high`; or from 0 up to `low`."""
     low, high = integers([0, low] if high is None else [low, high])
-    numbers = draws.randint(
+    numbers = random.randint(
         shape=[1] if shape is None else integers(shape),
         low=low,
         high=high,
@@ -130,14 +131,14 @@ def randperm(
 ) -> Tensor:
     """The numbers below `n`, in a random order."""
     kind = var_type(chosen_dtype(dtype, out, "int64"))
-    return delivered(draws.randperm(n=integer(n), dtype=kind, seed=seed), out, device, True)
+    return delivered(random.randperm(n=integer(n), dtype=kind, seed=seed), out, device, True)
 
 
 def sampling_id(
     x: Tensor, min: float = 0.0, max: float = 1.0, seed: int = 0, dtype: Any = "float32"
 ) -> Tensor:
     """A class drawn from each row of probabilities. As in Paddle, it is int64 for any `dtype`."""
-    return draws.sampling_id(x, min=number(min), max=number(max), seed=seed)
+    return random.sampling_id(x, min=number(min), max=number(max), seed=seed)
 
 
 def random_crop(x: Tensor, shape: Sequence[int], seed: int | Tensor | None = None) -> Tensor:
@@ -146,7 +147,7 @@ def random_crop(x: Tensor, shape: Sequence[int], seed: int | Tensor | None = Non
     A seed that is a tensor advances with each call.
     """
     start = 0 if seed is None else integer(seed)
-    out = draws.random_crop(x, shape=integers(shape), startup_seed=start)
+    out = random.random_crop(x, shape=integers(shape), startup_seed=start)
     if isinstance(seed, Tensor):
         stored(unary.increment(seed), seed)
     return out

@@ -32,7 +32,9 @@ from gpugraph.fluid.layers.utils import (
     pack_sequence_as,
 )
 from gpugraph.fluid.param_attr import Attr
-from gpugraph.ops import checks, indexing, recurrent
+from gpugraph.ops import checks
+from gpugraph.ops.sequence import recurrent
+from gpugraph.ops.tensor import indexing
 
 __all__ = ["GRUCell", "LSTMCell", "RNNCell", "gru_unit", "lstm", "lstm_unit", "rnn"]
 

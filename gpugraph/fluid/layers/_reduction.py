@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from gpugraph.core.tensor import Tensor
 from gpugraph.fluid._arguments import integer, integers, named, stored
-from gpugraph.ops import reductions
+from gpugraph.ops.math import reductions
 
 __all__ = [
     "accuracy",

@@ -13,7 +13,7 @@ from gpugraph.errors import ArgumentError
 from gpugraph.fluid._arguments import integer, number, pair
 from gpugraph.fluid.layers._selection import gather
 from gpugraph.fluid.layers._tensor import reshape
-from gpugraph.ops import proposals, regions, targets, warped_regions
+from gpugraph.ops.detection import proposals, roi_pooling, roi_warping, targets
 
 __all__ = [
     "collect_fpn_proposals",
@@ -49,7 +49,9 @@ def roi_align(
 ) -> Tensor:
     """The mean of bilinear samples in each bin. `rois_lod` may hold the images' offsets."""
     bins = _bins(pooled_height, pooled_width, spatial_scale)
-    return regions.roi_align(input, rois, rois_lod, sampling_ratio=integer(sampling_ratio), **bins)
+    return roi_pooling.roi_align(
+        input, rois, rois_lod, sampling_ratio=integer(sampling_ratio), **bins
+    )
 
 
 def roi_pool(
@@ -62,7 +64,7 @@ def roi_pool(
 ) -> Tensor:
     """The maximum of each bin. `rois_lod` may hold the images' offsets."""
     bins = _bins(pooled_height, pooled_width, spatial_scale)
-    return regions.roi_pool(input, rois, rois_lod, **bins)[0]
+    return roi_pooling.roi_pool(input, rois, rois_lod, **bins)[0]
 
 
 def psroi_pool(
@@ -76,7 +78,7 @@ def psroi_pool(
 ) -> Tensor:
     """R-FCN's pooling: the mean over each bin, of channels that belong to that bin alone."""
     bins = _bins(pooled_height, pooled_width, spatial_scale)
-    return regions.psroi_pool(input, rois, output_channels=integer(output_channels), **bins)
+    return roi_pooling.psroi_pool(input, rois, output_channels=integer(output_channels), **bins)
 
 
 def prroi_pool(
@@ -90,7 +92,7 @@ def prroi_pool(
 ) -> Tensor:
     """The exact mean over each bin. `batch_roi_nums` may hold each image's number of regions."""
     bins = _bins(pooled_height, pooled_width, spatial_scale)
-    return regions.prroi_pool(input, rois, batch_roi_nums, **bins)
+    return roi_pooling.prroi_pool(input, rois, batch_roi_nums, **bins)
 
 
 def deformable_roi_pooling(
@@ -111,7 +113,7 @@ def deformable_roi_pooling(
     """The mean of samples in each bin, which `trans` shifts by fractions of its region."""
     bins = _bins(pooled_height, pooled_width, spatial_scale)
     size = [bins["pooled_height"], bins["pooled_width"]]
-    return warped_regions.deformable_psroi_pooling(
+    return roi_warping.deformable_psroi_pooling(
         input,
         rois,
         trans,
@@ -134,7 +136,7 @@ def roi_perspective_transform(
     name: str | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Each quadrilateral straightened, a mask of where the result shows it, and its matrix."""
-    return warped_regions.roi_perspective_transform(
+    return roi_warping.roi_perspective_transform(
         input,
         rois,
         transformed_height=integer(transformed_height),

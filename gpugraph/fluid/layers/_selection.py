@@ -9,7 +9,9 @@ from gpugraph.core.dtypes import var_type
 from gpugraph.core.tensor import Tensor
 from gpugraph.fluid._arguments import Sizes, integer, integers
 from gpugraph.fluid.layers._creation import zeros
-from gpugraph.ops import checks, diagonals, indexing, rearranging, selection
+from gpugraph.ops import checks
+from gpugraph.ops.math import diagonals
+from gpugraph.ops.tensor import indexing, rearranging, selection
 
 __all__ = [
     "crop",

@@ -12,7 +12,7 @@ from gpugraph.fluid._arguments import activate, integer, number
 from gpugraph.fluid._parameters import creator, require, shape_of
 from gpugraph.fluid.layers._reduction import argmax
 from gpugraph.fluid.param_attr import Attr
-from gpugraph.ops import labelling, sequences
+from gpugraph.ops.sequence import crf_ctc, padded_sequences
 
 __all__ = [
     "add_position_encoding",
@@ -41,7 +41,7 @@ def sequence_mask(
     x: Tensor, maxlen: int | Tensor | None = None, dtype: Any = "int64", name: str | None = None
 ) -> Tensor:
     """For each length, that many ones and then zeros. Without `maxlen`, a GPU must synchronise."""
-    mask: Any = sequences.sequence_mask
+    mask: Any = padded_sequences.sequence_mask
     if isinstance(maxlen, Tensor):
         out: Tensor = mask(x, maxlen, out_dtype=var_type(dtype))
     else:
@@ -51,14 +51,14 @@ def sequence_mask(
 
 def gather_tree(ids: Tensor, parents: Tensor) -> Tensor:
     """The sequences of a beam search, traced back from each step's [batch, beams] choices."""
-    return sequences.gather_tree(ids, parents)
+    return padded_sequences.gather_tree(ids, parents)
 
 
 def add_position_encoding(
     input: Tensor, alpha: float, beta: float, name: str | None = None
 ) -> Tensor:
     """`alpha * input`, plus `beta` times the sines and cosines of each position on axis 1."""
-    return sequences.add_position_encoding(input, alpha=number(alpha), beta=number(beta))
+    return padded_sequences.add_position_encoding(input, alpha=number(alpha), beta=number(beta))
 
 
 def row_conv(
@@ -68,7 +68,7 @@ def row_conv(
     require("row_conv", param_attr=param_attr)
     shape = [future_context_size + 1, shape_of("row_conv", input, 3, 3)[2]]
     weights = creator("row_conv")(shape, param_attr, input.dtype)
-    return activate(sequences.row_conv(input, weights), act)
+    return activate(padded_sequences.row_conv(input, weights), act)
 
 
 def linear_chain_crf(
@@ -78,7 +78,7 @@ def linear_chain_crf(
     (length,) = given_lengths("linear_chain_crf", length=length)
     tags = shape_of("linear_chain_crf", input, 3, 3)[2]
     transition = _kept.find_or_create("linear_chain_crf", [tags + 2, tags], param_attr, input.dtype)
-    return labelling.linear_chain_crf(input, transition, label, length)[3]
+    return crf_ctc.linear_chain_crf(input, transition, label, length)[3]
 
 
 def crf_decoding(
@@ -90,7 +90,7 @@ def crf_decoding(
         raise ArgumentError(
             "crf_decoding: param_attr must have the name that was given to linear_chain_crf"
         )
-    return labelling.crf_decoding(input, transition, label, length)
+    return crf_ctc.crf_decoding(input, transition, label, length)
 
 
 def warpctc(
@@ -103,7 +103,7 @@ def warpctc(
 ) -> Tensor:
     """The CTC loss of [steps, batch, classes] logits. `norm_by_times` scales only the gradient."""
     times, sizes = given_lengths("warpctc", input_length=input_length, label_length=label_length)
-    return labelling.warpctc(
+    return crf_ctc.warpctc(
         input, label, times, sizes, blank=integer(blank), norm_by_times=norm_by_times
     )
 
@@ -118,6 +118,6 @@ def ctc_greedy_decoder(
     """Each step's best class, without repeats and blanks, and how many are left."""
     (length,) = given_lengths("ctc_greedy_decoder", input_length=input_length)
     shape_of("ctc_greedy_decoder", input, 3, 3)
-    return sequences.ctc_align(
+    return padded_sequences.ctc_align(
         argmax(input, 2), length, blank=integer(blank), padding_value=integer(padding_value)
     )

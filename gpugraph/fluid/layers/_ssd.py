@@ -15,7 +15,10 @@ from gpugraph.fluid.layers._nn import softmax
 from gpugraph.fluid.layers._reduction import reduce_sum
 from gpugraph.fluid.layers._tensor import concat, reshape, transpose
 from gpugraph.fluid.layers._weighted import conv2d
-from gpugraph.ops import checks, lod, losses, matching, suppression
+from gpugraph.ops import checks
+from gpugraph.ops.detection import matching, suppression
+from gpugraph.ops.losses import classification
+from gpugraph.ops.sequence import lod
 
 __all__ = ["bipartite_match", "detection_output", "multi_box_head", "ssd_loss", "target_assign"]
 
@@ -108,7 +111,7 @@ def ssd_loss(
     matches, similarity = bipartite_match(overlaps, match_type, overlap_threshold)
     labels = grouped(reshape(cast(gt_label, "int64"), [-1, 1, 1]))
     classes, _ = target_assign(labels, matches, None, background_label)
-    _, class_loss = losses.softmax_with_cross_entropy(confidence, classes)
+    _, class_loss = classification.softmax_with_cross_entropy(confidence, classes)
     negatives, _ = matching.mine_hard_examples(
         reshape(class_loss, [0, -1]),
         None,

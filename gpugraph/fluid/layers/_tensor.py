@@ -9,7 +9,9 @@ import numpy as np
 from gpugraph.core.dtypes import var_type
 from gpugraph.core.tensor import Tensor
 from gpugraph.fluid._arguments import Sizes, activate, integer, integers, number
-from gpugraph.ops import checks, creation, predicates, rearranging, shapes
+from gpugraph.ops import checks
+from gpugraph.ops.math import predicates
+from gpugraph.ops.tensor import creation, rearranging, shapes
 
 __all__ = [
     "concat",

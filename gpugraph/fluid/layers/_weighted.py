@@ -13,7 +13,9 @@ from gpugraph.fluid import _arguments, _parameters
 from gpugraph.fluid._arguments import activate, extents, integer, integers, pair
 from gpugraph.fluid._parameters import Extent, creator, finish, require, shape_of
 from gpugraph.fluid.param_attr import Attr
-from gpugraph.ops import checks, convolution, features, sampling, volumes
+from gpugraph.ops import checks
+from gpugraph.ops.nn import bilinear, convolution, convolution3d
+from gpugraph.ops.vision import grid_sampling
 
 __all__ = [
     "bilinear_tensor_product",
@@ -64,8 +66,8 @@ def embedding(
 _CONVOLUTIONS: dict[str, Callable[..., Tensor]] = {
     "conv2d": convolution.conv2d,
     "conv2d_transpose": convolution.conv2d_transpose,
-    "conv3d": volumes.conv3d,
-    "conv3d_transpose": volumes.conv3d_transpose,
+    "conv3d": convolution3d.conv3d,
+    "conv3d_transpose": convolution3d.conv3d_transpose,
 }
 
 
@@ -235,9 +237,9 @@ def deformable_conv(
         "im2col_step": 1,
     }
     if modulated:
-        out = sampling.deformable_conv(input, offset, mask, weight, **attrs)
+        out = grid_sampling.deformable_conv(input, offset, mask, weight, **attrs)
     else:
-        out = sampling.deformable_conv_v1(input, offset, weight, **attrs)
+        out = grid_sampling.deformable_conv_v1(input, offset, weight, **attrs)
     return finish(out, create([num_filters], bias_attr, dtype, True), 1, None)
 
 
@@ -256,4 +258,4 @@ def bilinear_tensor_product(
     shape = [size, *(shape_of(owner, each, 2, 2)[1] for each in (x, y))]
     create = creator(owner, name)
     weight, bias = create(shape, param_attr, x.dtype), create([1, size], bias_attr, x.dtype, True)
-    return activate(features.bilinear_tensor_product(x, y, weight, bias), act)
+    return activate(bilinear.bilinear_tensor_product(x, y, weight, bias), act)

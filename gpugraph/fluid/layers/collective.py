@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from gpugraph import primitives as P
 from gpugraph.backends.base import Array
 from gpugraph.backends.peers import Combination, Exchange
 from gpugraph.core.tensor import Tensor
@@ -14,8 +15,7 @@ from gpugraph.distributed import ranks, tensors
 from gpugraph.distributed.job import job
 from gpugraph.errors import ArgumentError, ArgumentTypeError, ShapeError
 from gpugraph.fluid._arguments import stored
-from gpugraph.ops import primitives as P
-from gpugraph.ops import unary
+from gpugraph.ops.math import unary
 
 __all__ = [
     "_allreduce",

@@ -17,7 +17,8 @@ from gpugraph.fluid.layers._elementwise import cast, elementwise_pow, exp, log, 
 from gpugraph.fluid.layers._random import gaussian_random, uniform_random
 from gpugraph.fluid.layers._reduction import reduce_max, reduce_sum
 from gpugraph.fluid.layers._tensor import reshape
-from gpugraph.ops import checks, linear
+from gpugraph.ops import checks
+from gpugraph.ops.math import products
 
 __all__ = ["Categorical", "MultivariateNormalDiag", "Normal", "Uniform"]
 
@@ -163,6 +164,6 @@ class MultivariateNormalDiag(Distribution):
     def kl_divergence(self, other: MultivariateNormalDiag) -> Any:
         self._check_kind(other, MultivariateNormalDiag)
         inverse, gap = elementwise_pow(other.scale, 1 - 2 * other._identity), other.loc - self.loc
-        distance = linear.matmul(linear.matmul(gap, inverse), gap)
+        distance = products.matmul(products.matmul(gap, inverse), gap)
         volume = other._log_determinant() - self._log_determinant()
         return (distance + reduce_sum(inverse * self.scale) + volume - self._size) * 0.5

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from gpugraph.core.tensor import Tensor
-from gpugraph.ops import creation
+from gpugraph.ops.tensor import creation
 
 if TYPE_CHECKING:
     from gpugraph.fluid.dygraph.learning_rate_scheduler import LearningRateDecay

@@ -15,8 +15,9 @@ from gpugraph.fluid.optimizer import _formulas
 from gpugraph.fluid.optimizer._base import Clip, Decay, Optimizer, Pairs, Parameters
 from gpugraph.fluid.optimizer._rate import Rate
 from gpugraph.fluid.optimizer._resuming import SavedState, unknown_release
-from gpugraph.formats.writers import SOME_LATER, Version
-from gpugraph.ops import many, sparse
+from gpugraph.formats.weights.provenance import SOME_LATER, Version
+from gpugraph.ops import sparse_gradients
+from gpugraph.primitives import multi_tensor
 
 _USUAL_BETAS = {"beta1_pow_acc": 0.9, "beta2_pow_acc": 0.999}
 
@@ -107,7 +108,7 @@ class AdamOptimizer(_Averaging):
         for i, pair in enumerate(pairs):
             (p, g), power1, power2 = pair, powers1[i], powers2[i]
             # Weight decay makes a gradient dense.
-            by_rows = sparse.has_rows(p) and not (p.regularizer or self.regularization)
+            by_rows = sparse_gradients.has_rows(p) and not (p.regularizer or self.regularization)
             if by_rows:
                 # Paddle's sparse kernel advances the powers before it reads them.
                 power1, power2 = power1 * beta1, power2 * beta2
@@ -115,7 +116,7 @@ class AdamOptimizer(_Averaging):
             correction = root / (1 - power1)
             epsilon = self._epsilon * root if later else self._epsilon
             if by_rows and self._lazy_mode:
-                rule, used = _formulas.lazy_adam, [[sparse.row_sizes(g)]]
+                rule, used = _formulas.lazy_adam, [[sparse_gradients.row_sizes(g)]]
                 self._descend(
                     rule, [pair], False, *betas, epsilon, tensors=used, factors=[correction]
                 )
@@ -208,14 +209,14 @@ class LambOptimizer(AdamOptimizer):
             shrink = 0.0 if excluded and excluded(p) else self._weight_decay
             betas = beta1, 1 - beta1, beta2, 1 - beta2
             rows.append([p, g, first, second, *betas, *self._correction(*powers), shrink])
-        results = many.mapped(_formulas.lamb_direction, rows, narrow=0)
+        results = multi_tensor.mapped(_formulas.lamb_direction, rows, narrow=0)
         directions = [direction for direction, _, _ in results]
         for row, (_, first, second) in zip(rows, results, strict=True):
             row[2]._assign(first._data)
             row[3]._assign(second._data)
-        sums, count = many.sums_of_squares([p for p, _ in pairs] + directions), len(pairs)
+        sums, count = multi_tensor.sums_of_squares([p for p, _ in pairs] + directions), len(pairs)
         # Equal norms make a factor of 1.
         plain = [self._later_rule and row[-1] <= 0 for row in rows]
         norms = [(sums[i], sums[i if plain[i] else count + i], 1.0, 0.0) for i in range(count)]
-        trusts = [trust for (trust,) in many.mapped(_formulas.trust, norms)]
+        trusts = [trust for (trust,) in multi_tensor.mapped(_formulas.trust, norms)]
         self._descend(_formulas.lamb, pairs, decay, tensors=[directions, trusts], slots=())

@@ -10,11 +10,13 @@ from typing import Any, ClassVar, cast
 
 import numpy as np
 
+from gpugraph import primitives as P
 from gpugraph.backends.base import Array
 from gpugraph.core import tape
 from gpugraph.core.modes import current_place, state
 from gpugraph.core.tensor import Parameter, Tensor, wrap
 from gpugraph.core.undo import Undo, gather
+from gpugraph.debug import profiler
 from gpugraph.distributed.tensors import take_used_elsewhere
 from gpugraph.errors import ArgumentTypeError, PlaceError
 from gpugraph.fluid.dygraph import _unbuilt
@@ -28,9 +30,8 @@ from gpugraph.fluid.regularizer import (
     WeightDecayRegularizer,
     append_regularization_ops,
 )
-from gpugraph.ops import many, profiling
-from gpugraph.ops import primitives as P
-from gpugraph.ops.many import Rule, Term
+from gpugraph.primitives import multi_tensor
+from gpugraph.primitives.multi_tensor import Rule, Term
 
 Pairs = list[tuple[Parameter, Tensor]]
 Parameters = Iterable[Parameter] | None
@@ -66,8 +67,10 @@ def _penalized(
             job[1] = (g + penalty(p, g, None))._data
     place = pairs[0][0]._place
     results: dict[int, Sequence[Array]] = {}
-    for kind, members in many.grouped(kinds).items():
-        found = many.applied(_whole(rule, kind, device_rate), place, [jobs[i] for i in members])
+    for kind, members in multi_tensor.grouped(kinds).items():
+        found = multi_tensor.applied(
+            _whole(rule, kind, device_rate), place, [jobs[i] for i in members]
+        )
         results.update(zip(members, found, strict=True))
     return [results[i] for i in range(len(jobs))]
 
@@ -218,7 +221,7 @@ class Optimizer(Stateful):
         undo = self._before_step(pairs, extended)
         try:
             state.recording = False
-            with profiling.span(type(self).__name__, "optimizer"):
+            with profiler.span(type(self).__name__, "optimizer"):
                 done: list[Any] = []
                 if self._grad_clip is not None:
                     pairs = self._grad_clip(pairs)
@@ -289,7 +292,7 @@ class Optimizer(Stateful):
         held = self._columns(self._slots if slots is None else slots, parameters)
         columns = [*held, *tensors]
         if isinstance(rate, Tensor):
-            rates, rate = many.each(wrap(rate._value_on(place), place), parameters), 1.0
+            rates, rate = multi_tensor.each(wrap(rate._value_on(place), place), parameters), 1.0
         else:
             rates = None
         jobs = []
@@ -308,7 +311,7 @@ class Optimizer(Stateful):
         if decay and (self.regularization or [p for p in parameters if p.regularizer]):
             results = _penalized(rule, pairs, self.regularization, jobs, rates is not None)
         else:
-            results = many.applied(_whole(rule, None, rates is not None), place, jobs)
+            results = multi_tensor.applied(_whole(rule, None, rates is not None), place, jobs)
         stepped: list[Sequence[Tensor]] = [parameters, *held]
         for k, column in enumerate(stepped[: len(results[0])]):
             for i, tensor in enumerate(column):

@@ -6,7 +6,7 @@ returns the new value and accumulators. A `gain` is one minus the `keep` or beta
 
 from __future__ import annotations
 
-from gpugraph.ops.many import Term
+from gpugraph.primitives.multi_tensor import Term
 
 Results = tuple[Term, ...]
 

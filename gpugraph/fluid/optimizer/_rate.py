@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from gpugraph import primitives as P
 from gpugraph.core.modes import current_place
 from gpugraph.core.tensor import Tensor
 from gpugraph.core.undo import Restorable
@@ -16,7 +17,6 @@ from gpugraph.errors import ArgumentTypeError, ShapeError
 from gpugraph.fluid.dygraph.learning_rate_scheduler import LearningRateDecay
 from gpugraph.fluid.framework import default_main_program
 from gpugraph.ops import checks
-from gpugraph.ops import primitives as P
 
 Rate = float | LearningRateDecay | Tensor
 _NUMBERS = float, numbers.Real  # the first test is the quick one

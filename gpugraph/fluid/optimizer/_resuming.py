@@ -16,9 +16,9 @@ from numpy.typing import NDArray
 
 from gpugraph.core.tensor import Parameter, Tensor
 from gpugraph.errors import WeightsError
-from gpugraph.formats.checkpoints import NAME_TABLE, StateDict
 from gpugraph.formats.files import printable
-from gpugraph.formats.writers import VERSION
+from gpugraph.formats.weights.checkpoints import NAME_TABLE, StateDict
+from gpugraph.formats.weights.provenance import VERSION
 
 #: A variable name, and the number that ends its keys.
 Owner = tuple[str, int]

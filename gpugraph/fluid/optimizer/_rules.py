@@ -9,8 +9,9 @@ from gpugraph.fluid.optimizer import _formulas
 from gpugraph.fluid.optimizer._base import Clip, Decay, Optimizer, Pairs, Parameters
 from gpugraph.fluid.optimizer._rate import Rate
 from gpugraph.fluid.optimizer._resuming import unknown_release
-from gpugraph.formats.writers import SOME_LATER, Version
-from gpugraph.ops import creation, many
+from gpugraph.formats.weights.provenance import SOME_LATER, Version
+from gpugraph.ops import random
+from gpugraph.primitives import multi_tensor
 
 
 class SGDOptimizer(Optimizer):
@@ -225,10 +226,10 @@ class LarsMomentumOptimizer(Optimizer):
 
     def _apply_rule(self, pairs: Pairs, decay: bool) -> None:
         shrink = self._lars_weight_decay
-        sums = many.sums_of_squares([tensor for pair in pairs for tensor in pair])
+        sums = multi_tensor.sums_of_squares([tensor for pair in pairs for tensor in pair])
         norms = zip(sums[::2], sums[1::2], strict=True)
         rows = [(value, grad, self._lars_coeff, shrink) for value, grad in norms]
-        trusts = [trust for (trust,) in many.mapped(_formulas.trust, rows)]
+        trusts = [trust for (trust,) in multi_tensor.mapped(_formulas.trust, rows)]
         self._descend(_formulas.lars, pairs, decay, self._momentum, shrink, tensors=[trusts])
 
 
@@ -253,8 +254,6 @@ class DpsgdOptimizer(Optimizer):
 
     def _apply_rule(self, pairs: Pairs, decay: bool) -> None:
         spread, grads = self._sigma / self._batch_size, [g for _, g in pairs]
-        noises = [
-            creation.gaussian_random(shape=g._shape, std=spread, dtype=g.dtype) for g in grads
-        ]
-        sums = many.sums_of_squares(grads)
+        noises = [random.gaussian_random(shape=g._shape, std=spread, dtype=g.dtype) for g in grads]
+        sums = multi_tensor.sums_of_squares(grads)
         self._descend(_formulas.dpsgd, pairs, decay, self._clip, tensors=[noises, sums])

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from gpugraph import primitives as P
 from gpugraph.core.dtypes import numpy_dtype
 from gpugraph.core.places import CPUPlace
 from gpugraph.core.tensor import Parameter, Tensor, wrap
@@ -18,9 +19,8 @@ from gpugraph.errors import ArgumentError, ArgumentTypeError, WeightsError
 from gpugraph.fluid.dygraph.learning_rate_scheduler import LearningRateDecay
 from gpugraph.fluid.optimizer import _position, _resuming
 from gpugraph.fluid.optimizer._rate import Rated
-from gpugraph.formats.checkpoints import StateDict
-from gpugraph.formats.writers import VERSION, Version, version_of
-from gpugraph.ops import primitives as P
+from gpugraph.formats.weights.checkpoints import StateDict
+from gpugraph.formats.weights.provenance import VERSION, Version, version_of
 
 
 class Stateful(Rated):

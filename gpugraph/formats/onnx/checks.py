@@ -9,9 +9,9 @@ import numpy as np
 
 from gpugraph.core.dtypes import INT64
 from gpugraph.formats.onnx.graph import Graph, Value
-from gpugraph.formats.onnx.lengths import Claim, is_fixed
 from gpugraph.formats.onnx.rules import rule
 from gpugraph.graph.sizes import Apply, Assumption, evaluate
+from gpugraph.graph.symbolic import Claim, is_fixed
 
 #: Each comparison as a claim on `left - right`: its sign, whether it is an equality, its answer.
 _CLAIMS = {

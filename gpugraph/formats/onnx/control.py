@@ -14,12 +14,12 @@ from gpugraph.core.dtypes import INT64
 from gpugraph.core.lod import lod_of
 from gpugraph.core.modes import current_place
 from gpugraph.core.tensor import Tensor, wrap
-from gpugraph.formats.exporters.builder import Inexpressible
 from gpugraph.formats.onnx.checks import checked
 from gpugraph.formats.onnx.graph import Graph, Value, described, pruned
-from gpugraph.formats.onnx.lengths import Extent, is_fixed, same
+from gpugraph.formats.paddle.exporters.builder import Inexpressible
 from gpugraph.graph.control import TensorArray
 from gpugraph.graph.program import Op, Program
+from gpugraph.graph.symbolic import Extent, is_fixed, same
 
 #: Translates an inner program for its feeds.
 Run = Callable[[Program, Sequence[Tensor]], list[Tensor]]

@@ -13,8 +13,8 @@ from gpugraph.backends.formula import BOOL
 from gpugraph.core.dtypes import FLOAT32, INT32, INT64
 from gpugraph.formats.onnx.control import subgraph
 from gpugraph.formats.onnx.graph import Graph, Value
-from gpugraph.formats.onnx.lengths import Extent, is_fixed, same
 from gpugraph.formats.onnx.rules import RULES, rule
+from gpugraph.graph.symbolic import Extent, is_fixed, same
 
 
 def _columns(g: Graph, x: Value, start: int, stop: int) -> Value:

@@ -11,8 +11,8 @@ import numpy as np
 from gpugraph.backends.formula import BOOL, RESULT_DTYPES
 from gpugraph.backends.layout import DType
 from gpugraph.core.dtypes import FLOAT64, INT32
-from gpugraph.formats.exporters.builder import Inexpressible
 from gpugraph.formats.onnx.graph import Graph, Value
+from gpugraph.formats.paddle.exporters.builder import Inexpressible
 
 _RENAMED = {
     **{name: name.title() for name in ("abs", "sign", "exp", "log", "sqrt", "sin", "cos", "asin")},

@@ -17,8 +17,8 @@ from onnx import helper, numpy_helper
 from gpugraph.backends.base import zero_dimensional
 from gpugraph.backends.layout import DType
 from gpugraph.core.dtypes import INT64
-from gpugraph.formats.exporters.builder import Inexpressible
-from gpugraph.formats.onnx.lengths import (
+from gpugraph.formats.paddle.exporters.builder import Inexpressible
+from gpugraph.graph.symbolic import (
     Atom,
     Claim,
     Extent,

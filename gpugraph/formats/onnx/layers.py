@@ -14,11 +14,11 @@ from gpugraph.core.modes import current_place
 from gpugraph.core.tensor import wrap
 from gpugraph.formats.onnx.elementwise import apply
 from gpugraph.formats.onnx.graph import Graph, Value
-from gpugraph.formats.onnx.lengths import is_fixed
 from gpugraph.formats.onnx.rules import RULES, rule
 from gpugraph.formats.onnx.windows import channels_first, restored
-from gpugraph.ops.norms import uses_batch_statistics
-from gpugraph.ops.operator import OPERATORS
+from gpugraph.graph.symbolic import is_fixed
+from gpugraph.ops.declare import OPERATORS
+from gpugraph.ops.nn.norms import uses_batch_statistics
 
 #: Their formulas compare lengths only to see that they broadcast, which ONNX does as it runs.
 _BROADCASTING = (

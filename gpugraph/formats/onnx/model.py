@@ -12,8 +12,8 @@ from onnx import helper, numpy_helper
 
 from gpugraph.formats.files import writing
 from gpugraph.formats.onnx.graph import OPSET, described, element_type, pruned
-from gpugraph.formats.onnx.lengths import is_fixed
 from gpugraph.formats.onnx.translation import Translation
+from gpugraph.graph.symbolic import is_fixed
 
 _IR_VERSION = 8
 #: A protobuf message holds less than 2 GiB.

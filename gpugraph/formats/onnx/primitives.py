@@ -14,11 +14,11 @@ from gpugraph.backends.formula import Formula
 from gpugraph.backends.layout import DType, Shape
 from gpugraph.core.dtypes import FLOAT32, INT64
 from gpugraph.core.places import CPUPlace, Place
-from gpugraph.formats.exporters.builder import Inexpressible
 from gpugraph.formats.onnx import windows
 from gpugraph.formats.onnx.elementwise import apply, computable
 from gpugraph.formats.onnx.graph import FEW, Graph, Value
-from gpugraph.formats.onnx.lengths import Extent, Length, is_fixed, same
+from gpugraph.formats.paddle.exporters.builder import Inexpressible
+from gpugraph.graph.symbolic import Extent, Length, is_fixed, same
 
 LARGEST = 2**63 - 1
 ON_HOST = "it computes on the host, from values that follow the inputs"

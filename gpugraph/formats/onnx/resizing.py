@@ -9,9 +9,9 @@ import numpy as np
 
 from gpugraph.core.dtypes import FLOAT32, FLOAT64, INT64
 from gpugraph.formats.onnx.graph import Graph, Value
-from gpugraph.formats.onnx.lengths import Extent, is_fixed, same
 from gpugraph.formats.onnx.rules import rule
 from gpugraph.formats.onnx.windows import channels_first, restored
+from gpugraph.graph.symbolic import Extent, is_fixed, same
 
 #: A free axis is taken to be no longer than this when the rounding of positions is compared.
 _LONGEST = 2**14

@@ -10,9 +10,9 @@ import numpy as np
 from gpugraph.core.dtypes import FLOAT32, FLOAT64, INT32, INT64, numpy_dtype
 from gpugraph.formats.onnx.elementwise import apply, computable
 from gpugraph.formats.onnx.graph import Graph, Value
-from gpugraph.formats.onnx.lengths import Extent, is_fixed
 from gpugraph.formats.onnx.primitives import Kernels
 from gpugraph.formats.onnx.rules import rule
+from gpugraph.graph.symbolic import Extent, is_fixed
 
 #: By mode: ONNX's operator, and where Paddle keeps each of its gates.
 _CELLS = {

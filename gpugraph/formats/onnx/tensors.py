@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from gpugraph.core.dtypes import FLOAT16, FLOAT32, FLOAT64, INT32, INT64, numpy_dtype
-from gpugraph.formats.exporters.builder import Inexpressible
 from gpugraph.formats.onnx.elementwise import apply, computable
 from gpugraph.formats.onnx.graph import Graph, Value
-from gpugraph.formats.onnx.lengths import Extent, is_fixed, same
 from gpugraph.formats.onnx.primitives import LARGEST, Kernels, checked_index
 from gpugraph.formats.onnx.rules import rule
+from gpugraph.formats.paddle.exporters.builder import Inexpressible
+from gpugraph.graph.symbolic import Extent, is_fixed, same
 from gpugraph.ops import checks
 
 

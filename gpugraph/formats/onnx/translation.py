@@ -14,18 +14,18 @@ from gpugraph.core.lod import lod_of
 from gpugraph.core.modes import switched
 from gpugraph.core.tensor import Tensor, wrap
 from gpugraph.errors import Error, UnsupportedOperatorError
-from gpugraph.formats.exporters.builder import Inexpressible
 from gpugraph.formats.onnx import detection, layers, resizing, sequences, tensors  # noqa: F401
 from gpugraph.formats.onnx.checks import assume, checked, pins_a_free_length
 from gpugraph.formats.onnx.control import CONTROL
 from gpugraph.formats.onnx.graph import Graph, Value
-from gpugraph.formats.onnx.lengths import Extent, is_fixed
 from gpugraph.formats.onnx.primitives import ON_HOST, ExportPlace
 from gpugraph.formats.onnx.rules import RULES
+from gpugraph.formats.paddle.exporters.builder import Inexpressible
 from gpugraph.graph.control import TensorArray
 from gpugraph.graph.program import Op, Program, run_op
 from gpugraph.graph.sizes import Assumption, evaluate
-from gpugraph.ops.operator import OPERATORS, members
+from gpugraph.graph.symbolic import Extent, is_fixed
+from gpugraph.ops.declare import OPERATORS, members
 
 #: How often a formula is run again with other answers to its comparisons.
 _ATTEMPTS = 16

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from gpugraph.core.dtypes import INT32
-from gpugraph.formats.exporters.builder import Inexpressible
 from gpugraph.formats.onnx.elementwise import computable
 from gpugraph.formats.onnx.graph import Graph, Value
-from gpugraph.formats.onnx.lengths import Extent, is_fixed, same
 from gpugraph.formats.onnx.rules import rule
+from gpugraph.formats.paddle.exporters.builder import Inexpressible
+from gpugraph.graph.symbolic import Extent, is_fixed, same
 
 #: The fields of `backends.base.Window`, for any number of axes. Padding may be free.
 Window = Sequence[Sequence[Extent]]

@@ -11,8 +11,8 @@ from typing import IO, Any
 from numpy.typing import NDArray
 
 from gpugraph.errors import ArgumentError, DTypeError, FormatError, ShapeError
-from gpugraph.formats import importers
 from gpugraph.formats.files import head, printable, reading
+from gpugraph.formats.paddle import importers
 from gpugraph.formats.v2 import records
 from gpugraph.formats.v2.config import V2, shape_of
 from gpugraph.formats.v2.translation import translate

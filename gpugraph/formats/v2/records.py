@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpugraph.formats.files import Reader, printable
-from gpugraph.formats.streams import fill
+from gpugraph.formats.weights.streams import fill
 
 _HEADER = struct.Struct("<iIQ")
 #: The second is a dense layer's weight as MKL-DNN builds keep it, [outputs, inputs].

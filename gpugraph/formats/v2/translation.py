@@ -8,8 +8,8 @@ from typing import Any
 from numpy.typing import NDArray
 
 from gpugraph.errors import FormatError, UnsupportedOperatorError
-from gpugraph.formats.description import Description
 from gpugraph.formats.files import printable
+from gpugraph.formats.paddle.description import Description
 from gpugraph.formats.v2.graph import LARGEST, Damaged, Graph, Value
 from gpugraph.formats.v2.layers import LAYERS, POOLS
 

@@ -22,12 +22,12 @@ import pytest
 from cuda.bindings import __version__ as bindings_version
 from cuda.bindings import driver as bindings
 
-from gpugraph.backends.cuda import cublas, cupy_device, nccl, nvrtc
 from gpugraph.backends.cuda.backend import CudaBackend
-from gpugraph.backends.cuda.device import Command, OutOfMemoryError
 from gpugraph.backends.cuda.emulator import compiler
 from gpugraph.backends.cuda.emulator.runtime import EmulatedRuntime
-from gpugraph.backends.cuda.kernel import Kernel
+from gpugraph.backends.cuda.launch.kernel import Kernel
+from gpugraph.backends.cuda.runtime import cublas, cupy_device, nccl, nvrtc
+from gpugraph.backends.cuda.runtime.device import Command, OutOfMemoryError
 from gpugraph.backends.layout import dense
 from gpugraph.errors import DeviceError
 

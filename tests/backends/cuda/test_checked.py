@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from gpugraph.backends.cuda.kernel import Kernel, Launch
+from gpugraph.backends.cuda.launch.kernel import Kernel, Launch
 from gpugraph.errors import DeviceError
 
 FLOAT = np.dtype(np.float32)

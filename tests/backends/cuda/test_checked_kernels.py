@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 
 from gpugraph.backends.base import Epilogue
-from gpugraph.backends.cuda import geometry, tiling
 from gpugraph.backends.cuda.backend import CudaBackend
 from gpugraph.backends.cuda.emulator.checked import CheckedDevice
-from gpugraph.backends.cuda.kernel import source_folder
+from gpugraph.backends.cuda.launch import geometry
+from gpugraph.backends.cuda.launch.kernel import source_folder
+from gpugraph.backends.cuda.products import tiling
 from gpugraph.backends.formula import Formula
 from tests.backends import norm_checks, test_folding, test_updates
 from tests.backends.checks import channels_last, check, sample, scattered

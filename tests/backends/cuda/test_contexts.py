@@ -11,11 +11,12 @@ import pytest
 
 import gpugraph as gg
 from gpugraph.backends import cuda
-from gpugraph.backends.cuda import cache, checkup, cupy_device, nvrtc, trials
-from gpugraph.backends.cuda.device import Command, ForkGuard
+from gpugraph.backends.cuda.checks import check_all, memory_bound_cases
 from gpugraph.backends.cuda.emulator.device import EmulatedDevice
 from gpugraph.backends.cuda.emulator.runtime import EXCLUSIVE_VARIABLE, EmulatedRuntime
-from gpugraph.backends.cuda.kernel import Kernel
+from gpugraph.backends.cuda.launch.kernel import Kernel
+from gpugraph.backends.cuda.runtime import cache, cupy_device, nvrtc
+from gpugraph.backends.cuda.runtime.device import Command, ForkGuard
 from gpugraph.errors import DeviceError
 
 FLOAT = np.dtype(np.float32)
@@ -146,12 +147,12 @@ def test_a_card_in_exclusive_mode_takes_one_process(exclusive):
     assert done.stdout == "its own\n"
     assert "GPU 0 is in exclusive mode" in done.stderr
     with pytest.raises(DeviceError, match=r"cannot be examined.*exclusive mode"):
-        checkup.examine(0, [trials.transpose.name])
+        check_all.examine(0, [memory_bound_cases.transpose.name])
     assert not cache.folder().exists()
 
 
 @pytest.mark.slow
 def test_the_checkup_takes_turns_on_such_a_card(exclusive, monkeypatch):
-    monkeypatch.setattr(checkup, "_CASES_PER_PROCESS", 1)
-    findings = checkup.examine(0, [trials.transpose.name], most=2, processes=2)
+    monkeypatch.setattr(check_all, "_CASES_PER_PROCESS", 1)
+    findings = check_all.examine(0, [memory_bound_cases.transpose.name], most=2, processes=2)
     assert [finding.fault for finding in findings] == ["", ""]

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from gpugraph.backends.cuda import cublas
+from gpugraph.backends.cuda.runtime import cublas
 from tests.support import normal
 
 TYPES = {0: np.float32, 1: np.float64, 2: np.float16}

@@ -10,7 +10,7 @@ import pytest
 from gpugraph.backends import cuda
 from gpugraph.backends.cuda.backend import CudaBackend
 from gpugraph.backends.cuda.emulator.device import EmulatedDevice
-from gpugraph.backends.cuda.kernel import Kernel, Launch
+from gpugraph.backends.cuda.launch.kernel import Kernel, Launch
 from gpugraph.errors import DeviceError
 
 FLOAT = np.dtype(np.float32)

@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
-from gpugraph.backends.cuda import geometry, norm_trials
 from gpugraph.backends.cuda.backend import CudaBackend
+from gpugraph.backends.cuda.checks import norm_cases
+from gpugraph.backends.cuda.launch import geometry
 from gpugraph.errors import PerformanceWarning
 from tests.backends import norm_checks
 from tests.backends.checks import scattered, shifted
@@ -82,7 +83,7 @@ FAULTS = {
 
 
 @slow
-@pytest.mark.parametrize("family", norm_trials.BY_KERNEL)
+@pytest.mark.parametrize("family", norm_cases.BY_KERNEL)
 def test_a_faulty_kernel_is_not_offered(gpu, monkeypatch, tmp_path, family):
     x = gpu.empty((4, 8), np.dtype("float32"))
     assert CudaBackend(gpu.device).offers(family, x, 1)

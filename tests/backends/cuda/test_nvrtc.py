@@ -8,8 +8,10 @@ import re
 
 import pytest
 
-from gpugraph.backends.cuda import geometry, nvrtc, tensor_tiling, tiling
-from gpugraph.backends.cuda.kernel import Kernel, source_folder
+from gpugraph.backends.cuda.launch import geometry
+from gpugraph.backends.cuda.launch.kernel import Kernel, source_folder
+from gpugraph.backends.cuda.products import tensor_tiling, tiling
+from gpugraph.backends.cuda.runtime import nvrtc
 from gpugraph.backends.precision import BFLOAT16
 from gpugraph.errors import DeviceError
 from tests.backends.cuda import variants

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from gpugraph.backends.cuda.emulator.device import EmulatedDevice
-from gpugraph.backends.cuda.kernel import Kernel, Launch
+from gpugraph.backends.cuda.launch.kernel import Kernel, Launch
 from tests.backends.cuda.formats import FLOAT, FORMATS, HALF, decode, encode, rounded
 
 PROBE = """

@@ -8,7 +8,8 @@ from collections import Counter
 
 import pytest
 
-from gpugraph.backends.cuda import nvrtc, tensor_tiling
+from gpugraph.backends.cuda.products import tensor_tiling
+from gpugraph.backends.cuda.runtime import nvrtc
 from tests.backends.cuda import variants
 from tests.backends.cuda.formats import FORMATS
 from tests.backends.cuda.variants import FLOAT, HALF, collect

@@ -6,9 +6,11 @@ import pytest
 import gpugraph as gg
 from gpugraph.backends import cuda, precision
 from gpugraph.backends.base import NO_EPILOGUE, Call
-from gpugraph.backends.cuda import checkup, gemm_trial, kernel, matmul, tiling, tuning
 from gpugraph.backends.cuda.backend import CudaBackend
+from gpugraph.backends.cuda.checks import check_all, product_cases
 from gpugraph.backends.cuda.emulator.device import EmulatedDevice
+from gpugraph.backends.cuda.launch import autotune, kernel
+from gpugraph.backends.cuda.products import matmul, tiling
 from gpugraph.backends.precision import BFLOAT16, Precision
 from gpugraph.cli import _doctor
 from gpugraph.errors import ArgumentTypeError, PerformanceWarning
@@ -137,7 +139,7 @@ def spoil(monkeypatch, **faults):
         return read(file).replace(*faults.get(file.removesuffix(".cuh"), ("", "")))
 
     monkeypatch.setattr(kernel, "read_source", spoilt)
-    monkeypatch.setattr("gpugraph.backends.cuda.gemm.kernel", kernel.kernel.__wrapped__)
+    monkeypatch.setattr("gpugraph.backends.cuda.products.gemm.kernel", kernel.kernel.__wrapped__)
 
 
 SHALLOW_WAIT = ("        await_copies<STAGES - 2>", "        await_copies<STAGES - 1>")
@@ -160,8 +162,8 @@ def two_tiles(monkeypatch):
     """The model's favourite is the first."""
     tiles = list(tiling.TILES)[4], list(tiling.TILES)[2]
     monkeypatch.setattr(tiling, "ranked", lambda *_: [tiling.Choice(tile, 1) for tile in tiles])
-    monkeypatch.setattr(tuning, "_REPEATS", 2)
-    monkeypatch.setattr(tuning, "BUDGET", 1e6)
+    monkeypatch.setattr(autotune, "_REPEATS", 2)
+    monkeypatch.setattr(autotune, "BUDGET", 1e6)
 
 
 def favours_64(share):
@@ -190,13 +192,13 @@ class TestTuning:
 
     def test_what_the_budget_cuts_short_is_tuned_later(self, name, monkeypatch):
         with monkeypatch.context() as patch:
-            patch.setattr(tuning, "BUDGET", 0)
+            patch.setattr(autotune, "BUDGET", 0)
             assert square(Bench(name, favours_64(0.5)), planned=True).settings["TILE_M"] == 32
         assert square(Bench(name, favours_64(0.5)), planned=True).settings["TILE_M"] == 64
 
     def test_a_variant_that_failed_cannot_win(self, name, monkeypatch):
         monkeypatch.setattr(
-            gemm_trial._TILED, "fault", lambda gpu, key: "wrong" if key[0].tile.m == 64 else ""
+            product_cases._TILED, "fault", lambda gpu, key: "wrong" if key[0].tile.m == 64 else ""
         )
         with pytest.warns(PerformanceWarning, match="fails its self-check"):
             assert square(Bench(name, favours_64(0.1)), planned=True).settings["TILE_M"] == 32
@@ -258,13 +260,13 @@ class TestLibrary:
     )
     def test_the_doctor_tries_it(self, name, monkeypatch, library, passed, line):
         def in_this_process(module, function, *args, seconds):
-            return list(getattr(checkup, function)(*args)), ""
+            return list(getattr(check_all, function)(*args)), ""
 
         gpu = CudaBackend(Bench(name, library=library))
         monkeypatch.setattr(cuda, "open_backend", lambda number: gpu)
         monkeypatch.setattr(cuda, "emulating", lambda: False)
-        monkeypatch.setattr(checkup, "VARIANTS", {matmul.CUBLAS.name: matmul.CUBLAS})
-        monkeypatch.setattr(checkup, "in_subprocess", in_this_process)
+        monkeypatch.setattr(check_all, "VARIANTS", {matmul.CUBLAS.name: matmul.CUBLAS})
+        monkeypatch.setattr(check_all, "in_subprocess", in_this_process)
         checks = _doctor._variant_checks(0)
         assert checks["GPU 0: cuBLAS product"][1] == line
         assert all(ok for ok, _ in checks.values()) == passed

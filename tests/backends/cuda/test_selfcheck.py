@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 
 from gpugraph.backends.base import Fold
-from gpugraph.backends.cuda import checkup, selfcheck, trials
 from gpugraph.backends.cuda.backend import CudaBackend
-from gpugraph.backends.cuda.device import OutOfMemoryError
-from gpugraph.backends.cuda.kernel import Kernel, read_source
+from gpugraph.backends.cuda.checks import check_all, memory_bound_cases, selfcheck
+from gpugraph.backends.cuda.launch.kernel import Kernel, read_source
+from gpugraph.backends.cuda.runtime.device import OutOfMemoryError
 from gpugraph.backends.formula import Formula
 from gpugraph.errors import DeviceError, PerformanceWarning
 from tests.backends import test_updates
@@ -109,7 +109,7 @@ FAULTS = {
 
 
 def test_each_trial_has_a_planted_fault():
-    declared = [x for x in vars(trials).values() if isinstance(x, selfcheck.Variant)]
+    declared = [x for x in vars(memory_bound_cases).values() if isinstance(x, selfcheck.Variant)]
     assert {variant.name for variant in declared} == set(FAULTS)
 
 
@@ -129,14 +129,16 @@ def test_a_variant_that_cannot_run_is_disabled(device, monkeypatch, rng):
     with pytest.warns(PerformanceWarning, match="(?s)tiled transpose.*nonsense"):
         transpose(CudaBackend(device), rng)
     monkeypatch.setattr(device, "launch", type(device).launch.__get__(device))
-    assert trials.transpose.passes(CudaBackend(device), FLOAT), "a failed build is no verdict"
+    assert memory_bound_cases.transpose.passes(CudaBackend(device), FLOAT), (
+        "a failed build is no verdict"
+    )
 
 
 def test_what_the_reference_left_in_memory_does_not_pass_for_a_result(device, monkeypatch):
     allocate, pool = device.allocate, {}
     monkeypatch.setattr(device, "allocate", lambda *key: pool.setdefault(key, allocate(*key)))
     intercept(monkeypatch, device, lambda kernel: None if kernel.family == "transpose" else kernel)
-    assert "values are off" in trials.transpose.fault(CudaBackend(device), (FLOAT,))
+    assert "values are off" in memory_bound_cases.transpose.fault(CudaBackend(device), (FLOAT,))
 
 
 def test_a_faulty_reference_is_an_error(device, monkeypatch, rng):
@@ -150,7 +152,7 @@ def test_a_verdict_lasts_until_the_gpu_or_the_source_changes(device, monkeypatch
 
     def is_tried():
         seen.clear()
-        assert trials.transpose.passes(CudaBackend(device), FLOAT)
+        assert memory_bound_cases.transpose.passes(CudaBackend(device), FLOAT)
         return bool(seen)
 
     assert [is_tried(), is_tried()] == [True, False]
@@ -161,7 +163,7 @@ def test_a_verdict_lasts_until_the_gpu_or_the_source_changes(device, monkeypatch
 
 
 def test_a_failure_is_remembered_and_warns_once_in_each_process(device, monkeypatch, rng):
-    trials.transpose.remember(device.identity, (FLOAT,), "it broke")
+    memory_bound_cases.transpose.remember(device.identity, (FLOAT,), "it broke")
     seen = intercept(monkeypatch, device, lambda kernel: kernel)
     gpu = CudaBackend(device)
     with warnings.catch_warnings(record=True) as caught:
@@ -181,8 +183,8 @@ def test_a_full_device_is_no_verdict(device, monkeypatch):
     with monkeypatch.context() as patch:
         intercept(patch, device, full)
         with pytest.raises(DeviceError, match="full"):
-            trials.transpose.passes(CudaBackend(device), FLOAT)
-    assert trials.transpose.passes(CudaBackend(device), FLOAT)
+            memory_bound_cases.transpose.passes(CudaBackend(device), FLOAT)
+    assert memory_bound_cases.transpose.passes(CudaBackend(device), FLOAT)
 
 
 ON_TRIAL = b'= ["on trial", ""]\n'
@@ -205,12 +207,14 @@ def test_a_death_disables_a_variant_only_if_that_caused_it(
         function, arguments = command[2], json.loads(command[3])
         if "try_examples" in function and 0 in arguments[-1]:
             return subprocess.CompletedProcess(command, status, said, b"")
-        work = checkup.survey if "survey" in function else checkup.try_examples
+        work = check_all.survey if "survey" in function else check_all.try_examples
         lines = [f"= {json.dumps(item)}\n" for item in work(*arguments)]
         return subprocess.CompletedProcess(command, 0, "".join(lines).encode(), b"")
 
-    monkeypatch.setattr(checkup, "subprocess", SimpleNamespace(run=child))
-    died, passed = checkup.examine(0, [trials.transpose.name], most=2)
+    monkeypatch.setattr(check_all, "subprocess", SimpleNamespace(run=child))
+    died, passed = check_all.examine(0, [memory_bound_cases.transpose.name], most=2)
     assert (died.case, passed.fault) == ("tiled transpose (float32)", "")
     assert "its process" in died.fault
-    assert trials.transpose.fault(CudaBackend(device), (FLOAT,)) == died.fault * is_blamed
+    assert (
+        memory_bound_cases.transpose.fault(CudaBackend(device), (FLOAT,)) == died.fault * is_blamed
+    )

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 from gpugraph.backends import cuda
-from gpugraph.backends.cuda import cache, cupy_device, nvrtc
-from gpugraph.backends.cuda.device import ForkGuard
+from gpugraph.backends.cuda.runtime import cache, cupy_device, nvrtc
+from gpugraph.backends.cuda.runtime.device import ForkGuard
 from gpugraph.errors import DeviceError
 
 

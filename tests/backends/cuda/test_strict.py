@@ -5,10 +5,10 @@ import pytest
 
 import gpugraph as gg
 from gpugraph.backends.base import Call
-from gpugraph.backends.cuda import uploads
 from gpugraph.backends.cuda.backend import CudaBackend
 from gpugraph.backends.cuda.emulator.device import EmulatedDevice
 from gpugraph.backends.cuda.emulator.streams import Stream
+from gpugraph.backends.cuda.runtime import uploads
 from gpugraph.errors import DeviceError, PerformanceWarning
 
 FLOAT = np.dtype(np.float32)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from gpugraph.ops.overlaps import survivors
+from gpugraph.ops.detection.overlaps import survivors
 
 
 def check_suppression(gpu, rng, length, threshold, eta, extra, most, dtype="float32"):

@@ -10,11 +10,12 @@ import pytest
 
 from gpugraph.backends import cuda, precision
 from gpugraph.backends.base import Epilogue, Window
-from gpugraph.backends.cuda import geometry, tensor_tiling, tiling
 from gpugraph.backends.cuda.backend import CudaBackend
 from gpugraph.backends.cuda.emulator import compiler
 from gpugraph.backends.cuda.emulator.checked import CheckedDevice
-from gpugraph.backends.cuda.kernel import Kernel, read_source
+from gpugraph.backends.cuda.launch import geometry
+from gpugraph.backends.cuda.launch.kernel import Kernel, read_source
+from gpugraph.backends.cuda.products import tensor_tiling, tiling
 from gpugraph.errors import DeviceError
 from tests.backends.checks import REFERENCE, channels_last, map_arrays, scattered, shifted, upload
 from tests.backends.cuda import variants

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from gpugraph.backends.base import Epilogue
-from gpugraph.backends.cuda import geometry, tiling
-from gpugraph.backends.cuda.kernel import Launch, kernel
+from gpugraph.backends.cuda.launch import geometry
+from gpugraph.backends.cuda.launch.kernel import Launch, kernel
+from gpugraph.backends.cuda.products import tiling
 from gpugraph.backends.formula import Formula
 from gpugraph.errors import ShapeError
 from tests.backends.checks import channels_last, check, sample, scattered

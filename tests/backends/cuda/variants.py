@@ -8,9 +8,9 @@ from gpugraph.backends.base import Epilogue, Fold, Window
 from gpugraph.backends.cpu.functions import FUNCTIONS
 from gpugraph.backends.cuda.backend import CudaBackend
 from gpugraph.backends.cuda.emulator.device import IdleDevice
-from gpugraph.backends.cuda.epilogue import Form
-from gpugraph.backends.cuda.gemm import Recipe
-from gpugraph.backends.cuda.problems import Access
+from gpugraph.backends.cuda.products.epilogue import Form
+from gpugraph.backends.cuda.products.gemm import Recipe
+from gpugraph.backends.cuda.products.problems import Access
 from gpugraph.backends.formula import DTYPES, Formula, Step
 from gpugraph.backends.layout import CHANNELS_LAST
 from gpugraph.backends.norms import Norm
@@ -18,7 +18,7 @@ from gpugraph.backends.precision import name_of
 from gpugraph.fluid.optimizer._base import _whole
 from gpugraph.fluid.optimizer._formulas import centered_rmsprop
 from gpugraph.fluid.regularizer import L2Decay
-from gpugraph.ops.many import _widened
+from gpugraph.primitives.multi_tensor import _widened
 
 HALF, FLOAT, DOUBLE, LONG = map(np.dtype, ("float16", "float32", "float64", "int64"))
 SAME = Window((3, 3), (1, 1), (1, 1), (1, 1))

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
-from gpugraph.backends.cuda.device import byte_range, read_interface
 from gpugraph.backends.cuda.emulator.memory import Memory, Span, live
+from gpugraph.backends.cuda.runtime.device import byte_range, read_interface
 from gpugraph.backends.layout import Layout, is_dense
 
 

@@ -17,7 +17,7 @@ from gpugraph.backends.cuda.emulator import compiler
 from gpugraph.backends.cuda.emulator.device import EmulatedDevice
 from gpugraph.backends.cuda.emulator.memory import Directory, Memory
 from gpugraph.backends.cuda.emulator.streams import Stream
-from gpugraph.backends.cuda.kernel import Kernel
+from gpugraph.backends.cuda.launch.kernel import Kernel
 from gpugraph.errors import DeviceError
 
 _mailboxes: weakref.WeakSet[Memory] = weakref.WeakSet()

@@ -16,8 +16,8 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from gpugraph.backends.cuda import cache as disk
-from gpugraph.backends.cuda.kernel import CompilerError, Kernel
+from gpugraph.backends.cuda.launch.kernel import CompilerError, Kernel
+from gpugraph.backends.cuda.runtime import cache as disk
 from gpugraph.errors import DeviceError
 
 _HERE = Path(__file__).parent

@@ -17,14 +17,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpugraph.backends.base import Array
-from gpugraph.backends.cuda.device import Command, Device, ForkGuard, MemoryUse, byte_range
 from gpugraph.backends.cuda.emulator import compiler
 from gpugraph.backends.cuda.emulator.array import EmulatedArray
 from gpugraph.backends.cuda.emulator.memory import Directory, Memory, Span, poison
 from gpugraph.backends.cuda.emulator.nccl import EmulatedNccl
 from gpugraph.backends.cuda.emulator.runtime import EmulatedRuntime
 from gpugraph.backends.cuda.emulator.streams import Event, Stream, Timeline, running
-from gpugraph.backends.cuda.kernel import Kernel
+from gpugraph.backends.cuda.launch.kernel import Kernel
+from gpugraph.backends.cuda.runtime.device import Command, Device, ForkGuard, MemoryUse, byte_range
 from gpugraph.backends.layout import DType, Layout, Shape, byte_size, dense
 from gpugraph.backends.peers import Peers
 from gpugraph.errors import DeviceError

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpugraph.backends.cuda.nccl import REDUCTIONS, TYPES
+from gpugraph.backends.cuda.runtime.nccl import REDUCTIONS, TYPES
 from gpugraph.backends.peers import Peers
 
 _DTYPES = {number: np.dtype(name) for name, number in TYPES.items()}

@@ -13,7 +13,7 @@ from gpugraph.fluid.dygraph.layers import Layer
 from gpugraph.fluid.layers._recurrent import Activation
 from gpugraph.fluid.layers._tensor import concat, split
 from gpugraph.fluid.param_attr import Attr, _as_attr
-from gpugraph.ops import linear, unary
+from gpugraph.ops.math import products, unary
 
 __all__ = ["BasicGRUUnit", "BasicLSTMUnit"]
 __getattr__ = _namespace.explain_missing(__name__)
@@ -28,7 +28,7 @@ def _suffixed(attr: Attr, suffix: str) -> Attr:
 
 
 def _projected(x: Tensor, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return finish(linear.matmul(concat([x, hidden], 1), weight), bias, -1, None)
+    return finish(products.matmul(concat([x, hidden], 1), weight), bias, -1, None)
 
 
 class _Unit(Layer):

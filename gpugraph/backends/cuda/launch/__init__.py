@@ -1,0 +1,1 @@
+"""Binds kernels to shapes, launches and replays them, and times rival ones."""

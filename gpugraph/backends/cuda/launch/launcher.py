@@ -1,0 +1,254 @@
+"""The part of the CUDA backend that computes nothing: memory, launches and their replay."""
+
+from __future__ import annotations
+
+import threading
+import warnings
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import lru_cache
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpugraph.backends import layout
+from gpugraph.backends.base import Array, Backend, Call, NarrowedCall
+from gpugraph.backends.cuda.launch.complaints import Complaints
+from gpugraph.backends.cuda.launch.kernel import Launch
+from gpugraph.backends.cuda.runtime.device import Command, Device, kernels_can_read
+from gpugraph.backends.formula import Scalar
+from gpugraph.backends.layout import DType, Layout, Order, Shape
+from gpugraph.errors import DeviceError, DTypeError, PerformanceWarning, PlaceError
+
+T = TypeVar("T")
+
+_COMPARED_BYTES = 4 << 20
+_PER_THREAD_STREAM = 2  # cudaStreamPerThread: one handle for a stream in each thread
+
+
+@lru_cache(4096)
+def _dense(shape: Shape, dtype: DType, order: Order | None) -> tuple[Layout, int]:
+    # By name, for the native byte order and for the one object that operators compare with `is`.
+    dtype = np.dtype(np.dtype(dtype).name)
+    return layout.dense(shape, dtype, order), layout.byte_size(shape, dtype)
+
+
+class Recording(NamedTuple):
+    commands: list[Command]
+    #: All that the commands point to, or the pool would hand it out again.
+    arrays: list[Sequence[object]]
+
+
+class Replay:
+    """A recorded plan. It owns the temporaries of its launches."""
+
+    def __init__(self, launcher: Launcher, recording: Recording, start: Callable[[], None]):
+        self.recording = recording
+        self._launcher, self._start = launcher, start
+        mailbox = launcher.complaints.mailbox
+        self._may_complain = any(x is mailbox for arrays in recording.arrays for x in arrays)
+
+    def __call__(self) -> None:
+        if self._may_complain:
+            self._launcher.complaints.expect()
+        self._launcher.launches += len(self.recording.commands)
+        self._start()
+
+
+class Launcher(Backend):
+    def __init__(self, device: Device) -> None:
+        super().__init__()
+        self.device = device
+        #: How many kernels have been launched, alone or in a replay.
+        self.launches = 0
+        #: What selfcheck.py has found. A backend on trial uses only the variants listed here.
+        self.verdicts: dict[Hashable, bool] = {}
+        self.on_trial = False
+        self._plans = lru_cache(4096)(lambda planner, *key: planner(*key))
+        self._recordings: dict[int, Recording] = {}  # by thread
+        self.complaints = Complaints(device)
+
+    # Memory
+
+    def empty(self, shape: Shape, dtype: DType, order: Order | None = None) -> Array:
+        return self.device.allocate(*_dense(tuple(shape), dtype, order))
+
+    def from_host(self, x: NDArray[Any]) -> Array:
+        out = self.empty(x.shape, x.dtype)
+        if x.size:
+            self.device.upload(x, out)
+        return out
+
+    def from_pinned(self, x: NDArray[Any]) -> Array:
+        if not (x.size and x.flags.c_contiguous and x.dtype.isnative):
+            return self.from_host(x)
+        self.device.upload(x, out := self.empty(x.shape, x.dtype), pinned=True)
+        return out
+
+    def to_host(self, x: Array) -> NDArray[Any]:
+        out = np.empty(x.shape, x.dtype)
+        self.address(x)
+        self.device.download(x if layout.is_dense(x) else self.copy(x), out)
+        self.complaints.check()
+        return out
+
+    def share(self, foreign: Any) -> Array | None:
+        shared = self.device.share(foreign)
+        return shared if shared is not None and kernels_can_read(shared) else None
+
+    def view(self, base: Array, where: Layout) -> Array:
+        return self.device.view(base, where)
+
+    def reshape(self, x: Array, shape: Shape) -> Array:
+        where = self.planned(_reshaped, x.shape, x.strides, x.dtype, tuple(shape))
+        if where is None:
+            return self.device.view(self.copy(x), layout.dense(shape, x.dtype))
+        return self.device.view(x, where)
+
+    def packed(self, x: Array, order: Order | None = None) -> Array:
+        """`x`, dense in the given order and aligned. A copy of a frozen array is made only once."""
+        if x.data.ptr & 15 == 0 and layout.is_dense(x, order):
+            return x
+        return self.derived(
+            x, ("packed", order), lambda: self.copy(x, out=self.empty(x.shape, x.dtype, order))
+        )
+
+    def synchronize(self) -> None:
+        self.device.synchronize()
+        self.complaints.check()
+
+    @contextmanager
+    def exporting(self) -> Iterator[None]:
+        if self.complaints.thread.since is not None:
+            self.synchronize()
+        with self.device.made_current():  # CuPy exports on the stream of the current device
+            yield
+
+    def take_turn(self, last: object) -> object:
+        stream = self.device.current_stream()
+        turn = stream, getattr(stream, "ptr", 0) == _PER_THREAD_STREAM and threading.get_ident()
+        if last is not None and last != turn:
+            self.device.synchronize()
+        return turn
+
+    # Launches
+
+    def planned(self, planner: Callable[..., T], *key: Hashable) -> T:
+        """`planner(*key)`, remembered: tiles, grids and fixed arguments depend only on shapes."""
+        plan: T = self._plans(planner, *key)
+        return plan
+
+    def address(self, x: Array) -> int:
+        device = self.device
+        if not isinstance(x, device.array_type):
+            raise PlaceError(f"expected an array on GPU {device.id}, got {type(x).__name__}")
+        data = x.data
+        address: int = data.ptr
+        if data.device_id != device.id and address:
+            raise PlaceError(f"expected an array on GPU {device.id}, not GPU {data.device_id}")
+        return address
+
+    def run(
+        self, launch: Launch, arrays: Sequence[Array | None], scalars: Sequence[Scalar] = ()
+    ) -> None:
+        """Launch with one array, or None, for each pointer of the kernel."""
+        addresses = []
+        for x, field in zip(arrays, launch.pointers, strict=True):
+            if x is None:
+                addresses.append(0)
+                continue
+            addresses.append(self.address(x))
+            if x.dtype is not field.dtype and field.dtype is not None and x.dtype != field.dtype:
+                raise DTypeError(
+                    f"{launch.kernel.family}: {field.name} must be {field.dtype}, got {x.dtype}"
+                )
+        self.submit(launch, launch.arguments(addresses, scalars), arrays)
+
+    def submit(self, launch: Launch, arguments: bytes, arrays: Sequence[object]) -> None:
+        """Launch with checked arguments, which point into `arrays`."""
+        if not launch.blocks:
+            return
+        self.device.launch(launch.kernel, launch.blocks, arguments)
+        self.launches += 1
+        if self._recordings and (recording := self._recordings.get(threading.get_ident())):
+            recording.commands.append(Command(launch.kernel, launch.blocks, arguments))
+            recording.arrays.append(arrays)
+
+    # Replay
+
+    @contextmanager
+    def _recording_to(self, recording: Recording | None) -> Iterator[None]:
+        thread = threading.get_ident()
+        outer = self._recordings.pop(thread, None)
+        if recording is not None:
+            self._recordings[thread] = recording
+        try:
+            yield
+        finally:
+            self._recordings.pop(thread, None)
+            if outer is not None:
+                self._recordings[thread] = outer
+
+    def is_recording(self) -> bool:
+        return threading.get_ident() in self._recordings
+
+    def record(self, work: Callable[[], object]) -> Recording:
+        """Run `work`, and note its launches."""
+        with self._recording_to(recording := Recording([], [])):
+            work()
+        return recording
+
+    def derived(self, x: Array, key: Hashable, build: Callable[[], T]) -> T:
+        if not (self._recordings and self.is_frozen(x)):
+            return super().derived(x, key, build)
+        with self._recording_to(None):  # what is made once is no part of a replay
+            return super().derived(x, key, build)
+
+    def plan(self, calls: Sequence[Call]) -> Replay:
+        recording = Recording([], [])
+        with self._recording_to(recording):
+            for call in calls:
+                narrowed = call.what if isinstance(call, NarrowedCall) else ""
+                with self.complaints.of_overflow(narrowed) if narrowed else nullcontext():
+                    getattr(self, call.kernel)(*call.args, out=call.out)
+        self.device.synchronize()  # a replay may come on another stream
+        try:
+            start = self.device.capture(recording.commands)
+            self._compare_replay(start, [call.out for call in calls])
+        except DeviceError as error:
+            message = f"No CUDA Graph could be captured, so kernels launch one by one: {error}"
+            warnings.warn(message, PerformanceWarning, stacklevel=2)
+            start = self.device.one_by_one(recording.commands)
+        return Replay(self, recording, start)
+
+    def _compare_replay(self, start: Callable[[], None], outs: Sequence[Array]) -> None:
+        """A new graph must restore, bit for bit, the last results of the direct launches."""
+        device = self.device
+        if device.identity is None:
+            return
+        latest, room = [], _COMPARED_BYTES
+        for out in reversed(outs):
+            size = layout.byte_size(out.shape, out.dtype)
+            if room > 0 and size and layout.is_dense(out, layout.order_of(out)):
+                latest.append(device.view(out, layout.dense((size,), np.dtype(np.uint8))))
+                room -= size
+
+        def read() -> list[NDArray[np.uint8]]:
+            copies = [np.empty(x.shape, np.uint8) for x in latest]
+            for x, copy in zip(latest, copies, strict=True):
+                device.download(x, copy)
+            return copies
+
+        with device.uncounted():
+            direct = read()
+            for x, values in zip(latest, direct, strict=True):
+                device.upload(~values, x)
+            start()
+            if not all(map(np.array_equal, read(), direct)):
+                raise DeviceError("its first replay differs from the same launches made directly")
+            device.synchronize()
+
+
+def _reshaped(old: Shape, strides: Shape, dtype: DType, new: Shape) -> Layout | None:
+    return layout.reshaped(Layout(old, strides, dtype), new)

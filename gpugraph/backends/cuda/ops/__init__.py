@@ -1,0 +1,1 @@
+"""The launches of every family of kernels but the products. Their text is in `cuda/`."""

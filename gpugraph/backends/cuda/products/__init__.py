@@ -1,0 +1,1 @@
+"""Matmul and convolution: their tiles, their epilogues and the choice among them."""

@@ -1,0 +1,1 @@
+"""The device and NVIDIA's libraries: memory, streams, compilation and exchanges."""

@@ -1,0 +1,120 @@
+"""Writes a Program as an inference model that computes the same in Paddle."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpugraph.core.display import printable
+from gpugraph.core.dtypes import VarType, var_type
+from gpugraph.errors import ArgumentError, TraceWarning, UnsupportedOperatorError
+from gpugraph.formats.paddle import program_desc
+from gpugraph.formats.paddle.description import Description
+from gpugraph.formats.paddle.exporters import blocks, elementwise, movement, retired, sequences  # noqa: F401
+from gpugraph.formats.paddle.exporters.builder import Builder, Inexpressible
+from gpugraph.formats.paddle.exporters.detection import for_target
+from gpugraph.formats.paddle.exporters.guards import guarded
+from gpugraph.formats.paddle.exporters.layers import trains
+from gpugraph.formats.paddle.exporters.limits import within_limits
+from gpugraph.formats.paddle.exporters.modern import modernised
+from gpugraph.formats.paddle.exporters.operators import finished, with_kernel
+from gpugraph.formats.paddle.exporters.rewrites import REWRITES
+from gpugraph.graph.control import every_op
+from gpugraph.graph.program import Op, Program, Var
+
+_CLASSIC_VERSION, _MODERN_VERSION = 1008005, 2006002
+
+
+@dataclass(frozen=True)
+class Export:
+    """A program in the target's terms. Nothing about it can fail any more, but the disk."""
+
+    description: Description
+    arrays: dict[str, NDArray[Any]]
+
+    def with_stored(self, arrays: Mapping[str, NDArray[Any]]) -> Export:
+        """With further stored variables, which no operator reads."""
+        added = {n: Var(n, a.shape, var_type(a.dtype), True) for n, a in arrays.items()}
+        description = replace(self.description, vars=self.description.vars | added)
+        return Export(description, {**self.arrays, **arrays})
+
+    def write(self, file: BinaryIO) -> None:
+        file.write(program_desc.serialize(self.description))
+
+
+def _rewritten(b: Builder, op: Op) -> None:
+    if op.type not in REWRITES or not REWRITES[op.type](b, op):
+        b.add(op)
+
+
+def _stated(b: Builder, op: Op) -> None:
+    op = for_target(b, finished(b, op))
+    b.ops += modernised(b, op) if b.modern else [op]
+
+
+def _refusal(modern: bool, problems: list[str]) -> UnsupportedOperatorError:
+    lines = "\n  ".join(dict.fromkeys(problems))
+    return UnsupportedOperatorError(
+        f"cannot save this program for Paddle {'2' if modern else '1.8'}, and nothing was "
+        f"written:\n  {lines}"
+    )
+
+
+def export(program: Program, modern: bool = False) -> Export:
+    """`modern` targets Paddle 2 and 3 rather than 1.8."""
+    if not program.fetch_names:
+        raise ArgumentError("cannot save a program that has no outputs")
+    problems = [
+        f"the variable name '{name}' is reserved"
+        for name in ("feed", "fetch")
+        if program.global_block().has_var(name)
+    ]
+    try:
+        program = guarded(program)
+    except Inexpressible as error:
+        problems.append(str(error))
+    variables = program.global_block().vars
+    b = Builder(program, {name: variables[name].shape for name in program.feed_names}, modern)
+    try:
+        blocks.spread(b, program)
+    except Inexpressible as error:
+        raise _refusal(modern, [*problems, str(error)]) from None
+    for step in (_rewritten, within_limits, with_kernel, _stated):
+        ops, b.ops = b.ops, []
+        for op in ops:
+            if isinstance(op, blocks.Final):
+                b.ops.append(op)
+                continue
+            try:
+                step(b, op)
+            except Inexpressible as error:
+                problems.append(f"{printable(op.type)}: {error}")
+    if problems:
+        raise _refusal(modern, problems)
+    if training := sorted({op.type for op in every_op(program) if trains(op)}):
+        warnings.warn(
+            f"the program is saved with {' and '.join(training)} in training mode; call eval() "
+            "before tracing a layer for inference",
+            TraceWarning,
+            stacklevel=3,
+        )
+    ops, used = blocks.gathered(b), {*program.feed_names, *program.fetch_names}
+    used.update(name for op in ops for name in op.input_arg_names + op.output_arg_names)
+    description = Description(
+        "ProgramDesc",
+        _MODERN_VERSION if modern else _CLASSIC_VERSION,
+        ops,
+        {name: var for name, var in b.vars.items() if name in used},
+        program.feed_names,
+        program.fetch_names,
+    )
+    exported = Export(description, {name: b.arrays[name] for name in description.stored})
+    if exported.arrays:
+        return exported
+    # Paddle 1.8 refuses a combined file without a tensor.
+    return exported.with_stored({b.fresh("unused", (1,), VarType.FP32): np.zeros(1, "float32")})

@@ -1,0 +1,17 @@
+"""Turns the programs of every Paddle generation into ours, whose operators are Paddle 1.8's."""
+
+from gpugraph.formats.paddle.importers import (  # noqa: F401
+    algebra,
+    arithmetic,
+    detection,
+    functions,
+    movement,
+    pir,
+    recurrent,
+    resizing,
+    selection,
+    vision,
+)
+from gpugraph.formats.paddle.importers.translation import build, refused, unsupported
+
+__all__ = ["build", "pir", "refused", "unsupported"]

@@ -1,0 +1,27 @@
+"""Adapters for recurrent layers, which a free number of steps keeps from being unrolled."""
+
+from __future__ import annotations
+
+from gpugraph.formats.paddle.importers.builder import Builder, Unsupported
+from gpugraph.formats.paddle.importers.node import Node, Result, adapter
+from gpugraph.ops.sequence.recurrent import MODES
+
+
+@adapter("rnn")
+def _rnn(g: Builder, n: Node) -> Result:
+    mode = n.get("mode", "str")
+    if mode not in MODES:
+        raise Unsupported(f"mode={mode[:20]!r}")
+    if n.attrs.get("is_test") or n.attrs.get("num_layers", 1) == 1:
+        n.ignore("dropout_prob")  # it acts between layers, in training
+    n.ignore("input_size", "seed")
+    inputs = {slot: n.many(slot) for slot in ("Input", "PreState", "WeightList", "SequenceLength")}
+    sizes = [name for name in ("hidden_size", "num_layers", "is_bidirec") if name in n.attrs]
+    attrs: dict[str, object] = {name: n.attrs.pop(name) for name in sizes}
+    return g.emit("rnn", inputs, {**attrs, "mode": mode}, MODES[mode][1])
+
+
+@adapter("im2sequence")
+def _im2sequence(g: Builder, n: Node) -> Result:
+    n.ignore("out_stride")  # it applies to the sizes in Y, which is refused
+    return n.direct(g, n.type)

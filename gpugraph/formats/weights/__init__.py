@@ -1,0 +1,1 @@
+"""Weight files: checkpoints, tensor streams, pickles, safetensors and `.npz`."""

@@ -1,0 +1,1 @@
+"""The passes that fold, fuse and plan a Program."""

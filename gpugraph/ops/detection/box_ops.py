@@ -1,0 +1,364 @@
+"""Operators that make and decode the boxes of detection networks."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpugraph import primitives as P
+from gpugraph.backends.layout import DType
+from gpugraph.core.dtypes import FLOAT32
+from gpugraph.core.tensor import Tensor
+from gpugraph.errors import ArgumentError, ShapeError
+from gpugraph.ops import checks
+from gpugraph.ops.declare import operator
+from gpugraph.ops.detection.overlaps import rounded
+from gpugraph.ops.sequence.lod import offsets, owners, rows_at
+from gpugraph.primitives.slicing import part
+
+_MOST_BOXES_IN_A_CELL = 10_000
+
+
+def like(x: Tensor, values: Any) -> Tensor:
+    return P.constant(x._place, np.array(values, x._dtype))
+
+
+def columns(x: Tensor, start: int, stop: int) -> Tensor:
+    return part(x, len(x._shape) - 1, start, stop)
+
+
+def corners_of(boxes: Tensor) -> tuple[Tensor, Tensor]:
+    """The near and the far (x, y) of each box."""
+    return columns(boxes, 0, 2), columns(boxes, 2, 4)
+
+
+def on_both_axes(holds: Tensor) -> Tensor:
+    """Whether something holds for both x and y, which the last axis tells apart. It is kept."""
+    return P.logical_and(columns(holds, 0, 1), columns(holds, 1, 2))
+
+
+def wide_type(x: Tensor) -> DType:
+    """At least float32: in float16, areas overflow and large corners lose their fractions."""
+    return np.promote_types(x._dtype, FLOAT32)
+
+
+def widened(x: Tensor) -> Tensor:
+    return P.cast(P.detach(x), wide_type(x))
+
+
+@operator("yolo_box", "X ImgSize", "Boxes Scores")
+def yolo_box(
+    x: Tensor,
+    image_sizes: Tensor,
+    *,
+    class_num: int,
+    anchors: Sequence[int] = (),
+    downsample_ratio: int = 32,
+    conf_thresh: float = 0.01,
+    clip_bbox: bool = True,
+    scale_x_y: float = 1.0,
+) -> tuple[Tensor, Tensor]:
+    checks.floats("X", x)
+    checks.rank("X", x, 4, 4, "[batch, channels, height, width]")
+    if not anchors or len(anchors) % 2:
+        raise ArgumentError(f"anchors is {list(anchors)}, expected pairs of width and height")
+    checks.sizes("[class_num, downsample_ratio]", [class_num, downsample_ratio], 1)
+    (batch, _, height, width), count, depth = x._shape, len(anchors) // 2, 5 + class_num
+    checks.shape("X", x, (batch, count * depth, height, width), "for its anchors and classes")
+    checks.shape("ImgSize", image_sizes, (batch, 2), "for the height and width of each image")
+
+    cells = P.reshape(P.detach(x), (batch, count, depth, height, width))
+    cells = P.transpose(cells, (0, 1, 3, 4, 2))
+    sizes = P.slice(
+        P.cast(P.detach(image_sizes), x._dtype), P.along((batch, 2), 1, range(1, -1, -1))
+    )
+    sizes = P.reshape(sizes, (batch, 1, 1, 1, 2))
+    grid = np.array([width, height])
+    origins = np.stack(np.meshgrid(np.arange(width), np.arange(height)), -1) - (scale_x_y - 1) / 2
+    centres = P.multiply_add(P.sigmoid(columns(cells, 0, 2)), scale_x_y, like(x, origins))
+    centres = P.divide(centres, like(x, grid))
+    halves = np.reshape(anchors, (count, 1, 1, 2)) / (2 * downsample_ratio * grid)
+    reach = P.multiply(P.exp(columns(cells, 2, 4)), like(x, halves))
+    low, high = (P.multiply(side(centres, reach), sizes) for side in (P.subtract, P.add))
+    if clip_bbox:
+        low, high = P.maximum(low, 0), P.minimum(high, P.subtract(sizes, 1))
+    confidence = P.sigmoid(columns(cells, 4, 5))
+    dropped, total = P.less(confidence, conf_thresh), count * height * width
+    boxes = P.where(dropped, 0, P.concat([low, high], 4))
+    scores = P.where(dropped, 0, P.multiply(confidence, P.sigmoid(columns(cells, 5, depth))))
+    return P.reshape(boxes, (batch, total, 4)), P.reshape(scores, (batch, total, class_num))
+
+
+def _distinct_ratios(ratios: Sequence[float], flip: bool) -> list[float]:
+    found = [1.0]
+    for ratio in ratios:
+        if all(abs(ratio - other) >= 1e-6 for other in found):
+            found += [ratio, 1 / ratio] if flip else [ratio]
+    return found
+
+
+@operator("prior_box", "Input Image", "Boxes Variances")
+def prior_box(
+    x: Tensor,
+    image: Tensor,
+    *,
+    min_sizes: Sequence[float],
+    aspect_ratios: Sequence[float],
+    variances: Sequence[float],
+    max_sizes: Sequence[float] = (),
+    flip: bool = True,
+    clip: bool = True,
+    step_w: float = 0.0,
+    step_h: float = 0.0,
+    offset: float = 0.5,
+    min_max_aspect_ratios_order: bool = False,
+) -> tuple[Tensor, Tensor]:
+    checks.floats("Input", x)
+    for name, tensor in (("Input", x), ("Image", image)):
+        checks.rank(name, tensor, 4, 4, "[batch, channels, height, width]")
+    if not min_sizes or len(max_sizes) not in (0, len(min_sizes)) or len(variances) != 4:
+        raise ArgumentError("expected some min_sizes, as many max_sizes or none, and 4 variances")
+    if not all(n > 0 for n in (*min_sizes, *max_sizes, *aspect_ratios)):
+        raise ArgumentError("the sizes and aspect ratios must be positive")
+    roots = [math.sqrt(ratio) for ratio in _distinct_ratios(aspect_ratios, flip)]
+    sides = []
+    for i, smallest in enumerate(min_sizes):
+        group = [(smallest * root, smallest / root) for root in roots]
+        if max_sizes:
+            side = math.sqrt(smallest * max_sizes[i])
+            group.insert(1 if min_max_aspect_ratios_order else len(group), (side, side))
+        sides += group
+    grid, extent = np.array(x._shape[:1:-1]), np.array(image._shape[:1:-1])
+    steps = np.array([step_w, step_h]) if step_w and step_h else extent / grid
+    centres = (np.stack(np.meshgrid(*map(np.arange, grid)), -1)[:, :, None] + offset) * steps
+    reach = np.array(sides) / 2
+    boxes = np.concatenate([(centres - reach) / extent, (centres + reach) / extent], -1)
+    spread = np.broadcast_to(variances, boxes.shape)
+    return like(x, boxes.clip(0, 1) if clip else boxes), like(x, spread)
+
+
+@operator("box_coder", "PriorBox PriorBoxVar? TargetBox", "OutputBox")
+def box_coder(
+    priors: Tensor,
+    variances: Tensor | None,
+    targets: Tensor,
+    *,
+    code_type: str = "encode_center_size",
+    box_normalized: bool = True,
+    axis: int = 0,
+    variance: Sequence[float] = (),
+) -> Tensor:
+    checks.one_of("code_type", code_type, "encode_center_size", "decode_center_size")
+    checks.floats("PriorBox", priors)
+    checks.same_dtype("TargetBox", targets, "PriorBox", priors)
+    checks.shape("PriorBox", priors, (*priors._shape[:1], 4), "for four corners per box")
+    if axis not in (0, 1) or len(variance) not in (0, 4):
+        raise ArgumentError("expected axis 0 or 1, and four variances or none")
+    count, encode = priors._shape[0], code_type == "encode_center_size"
+    # In pixels, a box includes both of its ends.
+    extra = 0 if box_normalized else 1
+    spread = (count, 1, 4) if axis == 1 and not encode else (1, count, 4)
+    if variances is None:
+        factors = like(priors, variance or [1] * 4)
+    else:
+        checks.same_dtype("PriorBoxVar", variances, "PriorBox", priors)
+        checks.shape("PriorBoxVar", variances, priors._shape, "like PriorBox")
+        factors = P.reshape(P.detach(variances), spread)
+    priors, targets = P.reshape(P.detach(priors), spread), P.detach(targets)
+    sizes = P.add(P.subtract(columns(priors, 2, 4), columns(priors, 0, 2)), extra)
+    centres = P.multiply_add(sizes, 0.5, columns(priors, 0, 2))
+
+    if encode:
+        checks.shape("TargetBox", targets, (*targets._shape[:1], 4), "for four corners per box")
+        targets = P.reshape(targets, (targets._shape[0], 1, 4))
+        low, high = columns(targets, 0, 2), columns(targets, 2, 4)
+        shifts = P.divide(P.subtract(P.multiply(P.add(low, high), 0.5), centres), sizes)
+        growth = P.log(P.abs(P.divide(P.add(P.subtract(high, low), extra), sizes)))
+        return P.divide(P.concat([shifts, growth], 2), factors)
+    if targets._shape[2:] != (4,) or targets._shape[1 - axis] != count:
+        raise ShapeError(
+            f"TargetBox has shape {list(targets._shape)}, expected three axes, with {count} "
+            f"boxes on axis {1 - axis} and 4 numbers on the last"
+        )
+    targets = P.multiply(targets, factors)
+    centres = P.multiply_add(columns(targets, 0, 2), sizes, centres)
+    reach = P.multiply(P.multiply(P.exp(columns(targets, 2, 4)), sizes), 0.5)
+    return P.concat([P.subtract(centres, reach), P.subtract(P.add(centres, reach), extra)], 2)
+
+
+def _cells(x: Tensor) -> NDArray[Any]:
+    """The column and row of each cell of a feature map, as [height, width, 1, 2]."""
+    checks.floats("Input", x)
+    checks.rank("Input", x, 4, 4, "[batch, channels, height, width]")
+    return np.stack(np.meshgrid(*map(np.arange, x._shape[:1:-1])), -1)[:, :, None]
+
+
+def _with_variances(x: Tensor, boxes: Any, variances: Sequence[float]) -> tuple[Tensor, Tensor]:
+    if len(variances) != 4:
+        raise ArgumentError(f"variances is {list(variances)}, expected four numbers")
+    return like(x, boxes), like(x, np.broadcast_to(variances, boxes.shape))
+
+
+def dense_boxes(
+    densities: Sequence[int], fixed_sizes: Sequence[float], fixed_ratios: Sequence[float]
+) -> list[NDArray[Any]]:
+    """For each box of a cell: its density, its place on that finer grid, and half its sides."""
+    count = len(fixed_ratios) * sum(density**2 for density in densities)
+    if len(fixed_sizes) != len(densities) or not 0 < count <= _MOST_BOXES_IN_A_CELL:
+        raise ArgumentError(
+            f"{len(fixed_sizes)} sizes and {len(densities)} densities give {count} boxes in a "
+            f"cell; expected a density for each size, and 1 to {_MOST_BOXES_IN_A_CELL} boxes"
+        )
+    if not all(n > 0 for n in (*densities, *fixed_ratios)):
+        raise ArgumentError("the densities and ratios must be positive")
+    rows = [
+        (density, j + 0.5, i + 0.5, size * root / 2, size / root / 2)
+        for size, density in zip(fixed_sizes, densities, strict=True)
+        for root in map(math.sqrt, fixed_ratios)
+        for i, j in np.ndindex(density, density)
+    ]
+    return np.hsplit(np.array(rows), [1, 3])
+
+
+@operator("density_prior_box", "Input Image", "Boxes Variances")
+def density_prior_box(
+    x: Tensor,
+    image: Tensor,
+    *,
+    variances: Sequence[float],
+    clip: bool = True,
+    flatten_to_2d: bool = False,
+    step_w: float = 0.0,
+    step_h: float = 0.0,
+    offset: float = 0.5,
+    fixed_sizes: Sequence[float] = (),
+    fixed_ratios: Sequence[float] = (),
+    densities: Sequence[int] = (),
+) -> tuple[Tensor, Tensor]:
+    cells = _cells(x)
+    checks.rank("Image", image, 4, 4, "[batch, channels, height, width]")
+    own, spots, reach = dense_boxes(densities, fixed_sizes, fixed_ratios)
+    extent = np.array(image._shape[:1:-1])
+    steps = np.array([step_w, step_h]) if step_w and step_h else extent / x._shape[:1:-1]
+    # Paddle rounds both the mean step and the gap between boxes down to whole pixels.
+    mean = int(steps.astype(np.float32).sum() / 2)
+    centres = (cells + offset) * steps + spots * (mean // own) - mean / 2
+    # The near corners stop at 0 and the far ones at 1 even without `clip`.
+    low, high = (centres - reach) / extent, (centres + reach) / extent
+    boxes = np.concatenate([np.maximum(low, 0), np.minimum(high, 1)], -1)
+    boxes = boxes.clip(0, 1) if clip else boxes
+    return _with_variances(x, boxes.reshape(-1, 4) if flatten_to_2d else boxes, variances)
+
+
+@operator("anchor_generator", "Input", "Anchors Variances")
+def anchor_generator(
+    x: Tensor,
+    *,
+    anchor_sizes: Sequence[float],
+    aspect_ratios: Sequence[float],
+    variances: Sequence[float],
+    stride: Sequence[float] = (16.0, 16.0),
+    offset: float = 0.5,
+) -> tuple[Tensor, Tensor]:
+    cells, numbers = _cells(x), (*anchor_sizes, *aspect_ratios, *stride)
+    if not (anchor_sizes and aspect_ratios and len(stride) == 2 and all(n > 0 for n in numbers)):
+        raise ArgumentError("expected positive sizes and aspect ratios, and two positive strides")
+    steps, ratios = np.array(stride, wide_type(x)), np.array(aspect_ratios, wide_type(x))
+    widths = rounded(np.sqrt(steps.prod() / ratios))
+    bases = np.stack([widths, rounded(widths * ratios)], 1)
+    sides = bases[:, None] * (np.array(anchor_sizes)[:, None] / steps)
+    centres, reach = cells * steps + offset * (steps - 1), (sides.reshape(-1, 2) - 1) / 2
+    return _with_variances(x, np.concatenate([centres - reach, centres + reach], -1), variances)
+
+
+def _boxes(name: str, x: Tensor) -> Tensor:
+    checks.floats(name, x)
+    checks.shape(name, x, (*x._shape[:1], 4), "for four corners per box")
+    return P.detach(x)
+
+
+def decoded(priors: Tensor, deltas: Tensor, extra: int, most_growth: float) -> Tensor:
+    """Boxes, moved and grown. `extra` is 1 if a box includes both of its ends."""
+    (low, high), (shifts, growth) = corners_of(priors), corners_of(deltas)
+    sizes = P.add(P.subtract(high, low), extra)
+    centres = P.multiply_add(shifts, sizes, P.multiply_add(sizes, 0.5, low))
+    reach = P.multiply(P.multiply(P.exp(P.minimum(growth, most_growth)), sizes), 0.5)
+    sides = [P.subtract(centres, reach), P.subtract(P.add(centres, reach), extra)]
+    return P.concat(sides, len(deltas._shape) - 1)
+
+
+def _area(low: Tensor, high: Tensor, extra: int, solid: bool = False) -> Tensor:
+    sides = P.add(P.subtract(high, low), extra)
+    sides = P.maximum(sides, 0) if solid else sides
+    return P.multiply(columns(sides, 0, 1), columns(sides, 1, 2))
+
+
+def overlap(a: Sequence[Tensor], b: Sequence[Tensor], extra: int = 0) -> Tensor:
+    """Intersection over union, from the near and far corners of boxes. It keeps a last axis."""
+    shared = _area(P.maximum(a[0], b[0]), P.minimum(a[1], b[1]), extra, solid=True)
+    union = P.subtract(P.add(_area(a[0], a[1], extra), _area(b[0], b[1], extra)), shared)
+    return P.where(P.equal(shared, 0), 0, P.divide(shared, union))
+
+
+@operator("iou_similarity", "X Y")
+def iou_similarity(x: Tensor, y: Tensor, *, box_normalized: bool = True) -> Tensor:
+    x, y = _boxes("X", x), _boxes("Y", y)
+    checks.same_dtype("Y", y, "X", x)
+    rows = P.reshape(widened(x), (x._shape[0], 1, 4))
+    found = overlap(corners_of(rows), corners_of(widened(y)), 0 if box_normalized else 1)
+    return P.cast(P.reshape(found, found._shape[:2]), x._dtype)
+
+
+@operator("box_clip", "Input ImInfo", "Output")
+def box_clip(x: Tensor, image_info: Tensor) -> Tensor:
+    """Cut boxes to their image as it was before scaling."""
+    checks.floats("Input", x)
+    checks.same_dtype("ImInfo", image_info, "Input", x)
+    if len(x._shape) < 2 or x._shape[-1] % 4:
+        raise ShapeError(f"Input has shape {list(x._shape)}, expected rows of four corners")
+    images = image_info._shape[0]
+    checks.shape("ImInfo", image_info, (images, 3), "for each image's height, width and scale")
+    info = rows_at(P.detach(image_info), owners(offsets("Input", x, images)))
+    sizes = P.round(P.divide(columns(info, 0, 2), columns(info, 2, 3)))
+    limits = P.subtract(P.slice(sizes, (range(x._shape[0]), range(1, -1, -1))), 1)
+    points = P.reshape(P.detach(x), (x._shape[0], math.prod(x._shape[1:]) // 2, 2))
+    inside = P.maximum(P.minimum(points, P.reshape(limits, (x._shape[0], 1, 2))), 0)
+    return P.reshape(inside, x._shape)
+
+
+@operator("polygon_box_transform", "Input", "Output")
+def polygon_box_transform(x: Tensor) -> Tensor:
+    """Offsets (x, y) from each cell of a map at a quarter of the image's size, as positions."""
+    cells = _cells(x)[:, :, 0].transpose(2, 0, 1)
+    if x._shape[1] % 2:
+        raise ShapeError(f"Input has {x._shape[1]} channels, expected pairs of x and y")
+    return P.subtract(like(x, np.tile(4 * cells, (x._shape[1] // 2, 1, 1))), P.detach(x))
+
+
+@operator(
+    "box_decoder_and_assign", "PriorBox PriorBoxVar TargetBox BoxScore", "DecodeBox OutputAssignBox"
+)
+def box_decoder_and_assign(
+    priors: Tensor, variances: Tensor, targets: Tensor, scores: Tensor, *, box_clip: float = 4.135
+) -> tuple[Tensor, Tensor]:
+    """Each class's box, and that of the best class but the background."""
+    priors = _boxes("PriorBox", priors)
+    for name, x in (("PriorBoxVar", variances), ("TargetBox", targets), ("BoxScore", scores)):
+        checks.same_dtype(name, x, "PriorBox", priors)
+    count, classes = priors._shape[0], scores._shape[-1]
+    checks.shape("PriorBoxVar", variances, (4,), "for all boxes")
+    checks.shape("BoxScore", scores, (count, classes), "for each prior box")
+    checks.shape("TargetBox", targets, (count, 4 * classes), "for each prior box and class")
+    priors = P.reshape(priors, (count, 1, 4))
+    deltas = P.multiply(P.reshape(P.detach(targets), (count, classes, 4)), P.detach(variances))
+    boxes = decoded(priors, deltas, 1, box_clip)
+    # The prior box stands in for the background, and wins if no score is above -1.
+    floor = P.full(scores._place, (count, 1), -1, scores._dtype)
+    winners = P.argmax(P.concat([floor, columns(P.detach(scores), 1, classes)], 1), False)
+    others = P.slice(boxes, P.along(boxes._shape, 1, range(1, classes)))
+    assigned = P.gather(P.concat([priors, others], 1), winners, "a class")
+    return P.reshape(boxes, targets._shape), P.reshape(assigned, (count, 4))

@@ -1,0 +1,276 @@
+"""Non-maximum suppression. As in Paddle, that of several classes at once runs on the host."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import Any, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpugraph import primitives as P
+from gpugraph.backends.suppression import Suppressing
+from gpugraph.core.places import CUDAPlace
+from gpugraph.core.tensor import Tensor, wrap
+from gpugraph.errors import ShapeError
+from gpugraph.ops import checks
+from gpugraph.ops.declare import operator
+from gpugraph.ops.detection.box_ops import corners_of, on_both_axes, widened
+from gpugraph.ops.detection.overlaps import (
+    Floats,
+    best,
+    clipped,
+    decoded,
+    overlaps,
+    rounded,
+    survivors,
+)
+from gpugraph.ops.sequence.lod import joined, offsets
+from gpugraph.ops.tensor.selection import true_positions
+
+#: From one class's boxes and scores, best first, to the positions that stay and their scores.
+Filter = Callable[[Floats, Floats], tuple[NDArray[Any], Floats]]
+#: An image's scores as [classes, boxes], and the row of each one's box in a table of all boxes.
+Image = tuple[Floats, NDArray[Any]]
+
+_CORNERS = (4, 8, 16, 24, 32)
+
+
+def _images(boxes: Tensor, scores: Tensor, polygons: bool = True) -> tuple[Floats, list[Image]]:
+    """The classes share their boxes, or else each has its own and a LoD tells the images apart."""
+    checks.floats("Scores", scores)
+    checks.same_dtype("BBoxes", boxes, "Scores", scores)
+    checks.rank("Scores", scores, 2 if polygons else 3, 3, "[batch, classes, boxes]")
+    why = f"for Scores of shape {list(scores._shape)}"
+    if len(scores._shape) == 2:
+        checks.shape("BBoxes", boxes, (*scores._shape, 4), why)
+        table = scores._host()
+        rows = np.arange(table.size).reshape(table.shape)
+        spans = pairwise(offsets("BBoxes", boxes))
+        return boxes._host().reshape(-1, 4), [(table[a:b].T, rows[a:b].T) for a, b in spans]
+    batch, _, count = scores._shape
+    width = next((n for n in _CORNERS if polygons and boxes._shape[2:] == (n,)), 4)
+    checks.shape("BBoxes", boxes, (batch, count, width), why)
+    return boxes._host().reshape(-1, width), [
+        (table, np.broadcast_to(i * count + np.arange(count), table.shape))
+        for i, table in enumerate(scores._host())
+    ]
+
+
+def _detections(
+    boxes: Floats,
+    images: list[Image],
+    keep: Filter,
+    background: int,
+    threshold: float,
+    candidates: int,
+    most: int,
+    order: str,
+) -> tuple[list[Floats], list[NDArray[Any]]]:
+    """For each image, rows of [class, score, corners], and where each row's box is in `boxes`.
+
+    `order` is "score", "class" (and then score) or "box" (class, and then position).
+    """
+    found, indices = [], []
+    for table, positions in images:
+        parts = [np.empty((0, 3))]
+        for label, row in enumerate(table):
+            chosen = np.flatnonzero(row > np.float32(threshold))
+            if label != background and chosen.size:
+                chosen = chosen[best(row[chosen], candidates)]
+                kept, values = keep(boxes[positions[label, chosen]], row[chosen])
+                columns = np.full(len(kept), label), values, positions[label, chosen[kept]]
+                part = np.stack(columns, 1)
+                parts.append(part[np.argsort(part[:, 2])] if order == "box" else part)
+        rows = np.concatenate(parts)
+        chosen = best(rows[:, 1], most)
+        rows = rows[chosen if order == "score" else np.sort(chosen)]
+        indices.append(rows[:, 2:].astype(np.int32))
+        found.append(np.concatenate([rows[:, :2], boxes[indices[-1][:, 0]]], 1))
+    return found, indices
+
+
+def _greedy(threshold: float, eta: float, normalized: bool) -> Filter:
+    def keep(boxes: Floats, scores: Floats) -> tuple[NDArray[Any], Floats]:
+        kept = survivors(boxes, threshold, eta, normalized)
+        return kept, scores[kept]
+
+    return keep
+
+
+def _or_minus_one(like: Tensor, rows: list[Floats]) -> Tensor:
+    """The older operators say "nothing found" with a lone -1."""
+    return joined(like, rows if any(map(len, rows)) else [np.full((1, 1), -1)])
+
+
+def _multiclass(type: str, outputs: str) -> Callable[..., Any]:
+    @operator(type, "BBoxes Scores", outputs, on_host=True)
+    def formula(
+        boxes: Tensor,
+        scores: Tensor,
+        *,
+        score_threshold: float,
+        nms_top_k: int,
+        keep_top_k: int,
+        nms_threshold: float = 0.3,
+        nms_eta: float = 1.0,
+        normalized: bool = True,
+        background_label: int = 0,
+    ) -> Any:
+        keep = _greedy(nms_threshold, nms_eta, normalized)
+        limits = score_threshold, nms_top_k, keep_top_k
+        order = "box" if len(scores._shape) == 2 else "class"
+        table, images = _images(boxes, scores)
+        rows, index = _detections(table, images, keep, background_label, *limits, order)
+        if outputs == "Out":
+            return _or_minus_one(boxes, rows)
+        return joined(boxes, rows), joined(boxes, index, np.int32)
+
+    return formula
+
+
+multiclass_nms = _multiclass("multiclass_nms", "Out")
+multiclass_nms2 = _multiclass("multiclass_nms2", "Out Index")
+
+
+@operator("matrix_nms", "BBoxes Scores", "Out Index", on_host=True)
+def matrix_nms(
+    boxes: Tensor,
+    scores: Tensor,
+    *,
+    score_threshold: float,
+    nms_top_k: int,
+    keep_top_k: int,
+    post_threshold: float = 0.0,
+    normalized: bool = True,
+    use_gaussian: bool = False,
+    gaussian_sigma: float = 2.0,
+    background_label: int = 0,
+) -> tuple[Tensor, Tensor]:
+    """Lower each score by its box's overlap with better boxes, instead of dropping the box."""
+
+    def keep(boxes: Floats, scores: Floats) -> tuple[NDArray[Any], Floats]:
+        better = np.tri(len(boxes), k=-1, dtype=bool)
+        overlap = np.where(better, overlaps(boxes[:, None], boxes, normalized), 0)
+        worst = overlap.max(1, initial=0)
+        with np.errstate(invalid="ignore", divide="ignore"):
+            if use_gaussian:
+                decay = np.exp((worst**2 - overlap**2) * gaussian_sigma)
+            else:
+                decay = (1 - overlap) / (1 - worst)
+        lowered = scores * np.fmin.reduce(np.where(better, decay, 1), axis=1, initial=1)
+        kept = np.flatnonzero(lowered > np.float32(post_threshold))
+        return kept, lowered[kept]
+
+    limits = score_threshold, nms_top_k, keep_top_k
+    table, images = _images(boxes, scores, polygons=False)
+    rows, index = _detections(table, images, keep, background_label, *limits, "score")
+    return joined(boxes, rows), joined(boxes, index, np.int32)
+
+
+@operator("locality_aware_nms", "BBoxes Scores", on_host=True)
+def locality_aware_nms(
+    boxes: Tensor,
+    scores: Tensor,
+    *,
+    score_threshold: float,
+    nms_top_k: int,
+    keep_top_k: int,
+    nms_threshold: float = 0.3,
+    nms_eta: float = 1.0,
+    normalized: bool = True,
+    background_label: int = -1,
+) -> Tensor:
+    """First merges each run of overlapping neighbours into their mean, weighted by score."""
+    if len(scores._shape) != 3 or scores._shape[1] != 1:
+        raise ShapeError(f"Scores has shape {list(scores._shape)}, expected [batch, 1, boxes]")
+    table, images = _images(boxes, scores)
+    for (row,), (positions,) in images:
+        own, head = table[positions], 0
+        for i in range(1, len(row)):
+            if overlaps(own[i], own[head : head + 1], normalized)[0] > np.float32(nms_threshold):
+                total = row[head] + row[i]
+                if total:
+                    own[head] = (own[i] * row[i] + own[head] * row[head]) / total
+                row[head], row[i] = total, -np.inf
+            else:
+                head = i
+        table[positions] = own
+    keep = _greedy(nms_threshold, nms_eta, normalized)
+    limits = score_threshold, nms_top_k, keep_top_k
+    rows, _ = _detections(table, images, keep, background_label, *limits, "class")
+    return _or_minus_one(boxes, rows)
+
+
+@operator("retinanet_detection_output", "BBoxes* Scores* Anchors* ImInfo", on_host=True)
+def retinanet_detection_output(
+    deltas: Sequence[Tensor],
+    scores: Sequence[Tensor],
+    anchors: Sequence[Tensor],
+    image_info: Tensor,
+    *,
+    score_threshold: float,
+    nms_top_k: int,
+    nms_threshold: float,
+    nms_eta: float,
+    keep_top_k: int,
+) -> Tensor:
+    """Decodes the best boxes of each level and suppresses them together. Classes count from 1."""
+    if not len(deltas) == len(scores) == len(anchors):
+        raise ShapeError("BBoxes, Scores and Anchors must each have one tensor for every level")
+    checks.floats("Scores", scores[0])
+    checks.rank("Scores", scores[0], 3, 3, "[batch, anchors, classes]")
+    batch, _, classes = scores[0]._shape
+    checks.shape("ImInfo", image_info, (batch, 3), "for each image's height, width and scale")
+    for level in zip(deltas, scores, anchors, strict=True):
+        count = level[2]._shape[0]
+        checks.shape("Anchors", level[2], (count, 4), "for four corners per anchor")
+        checks.shape("BBoxes", level[0], (batch, count, 4), "for its level's anchors")
+        checks.shape("Scores", level[1], (batch, count, classes), "for its level's anchors")
+    levels = [[x._host() for x in level] for level in zip(deltas, scores, anchors, strict=True)]
+    found, keep = [], _greedy(nms_threshold, nms_eta, False)
+    for image, info in enumerate(image_info._host()):
+        parts = []
+        for number, (moves, table, corners) in enumerate(levels, 1):
+            row = table[image].ravel()
+            # The coarsest level has no threshold.
+            chosen = np.flatnonzero(row > np.float32(score_threshold * (number < len(levels))))
+            chosen = chosen[best(row[chosen], nms_top_k)]
+            at = chosen // classes
+            parts.append((decoded(corners[at], moves[image, at]), row[chosen], chosen % classes))
+        boxes, values, labels = map(np.concatenate, zip(*parts, strict=True))
+        boxes = clipped(boxes / info[2], rounded(info / info[2]))
+        table = np.where(labels + 1 == np.arange(classes + 1)[:, None], values, -np.inf)
+        images = [(table, np.broadcast_to(np.arange(len(boxes)), table.shape))]
+        found += _detections(boxes, images, keep, 0, -np.inf, -1, keep_top_k, "score")[0]
+    return joined(scores[0], found)
+
+
+def surviving(
+    boxes: Tensor, eligible: Tensor, threshold: float, eta: float, extra: int, most: int
+) -> Tensor:
+    """Whether each eligible box is among the `most` first of its image that no better survivor
+    overlaps. `boxes` is [image, box, 4], best first, and stays on a GPU."""
+    place = boxes._place
+    if isinstance(place, CUDAPlace):
+        gpu = cast(Suppressing, place._backend)
+        return wrap(gpu.suppress(boxes._data, eligible._data, threshold, eta, extra, most), place)
+    kept = np.zeros(eligible._shape, np.bool_)
+    for own, allowed, row in zip(boxes._host(), eligible._host(), kept, strict=True):
+        at = np.flatnonzero(allowed)
+        row[at[survivors(own[at], threshold, eta, not extra, most)]] = True
+    return P.constant(place, kept)
+
+
+@operator("nms", "Boxes", "KeepBoxesIdxs")
+def nms(boxes: Tensor, *, iou_threshold: float = 1.0) -> Tensor:
+    """Paddle 2's operator: the positions that stay, of boxes that are given best first."""
+    checks.floats("Boxes", boxes)
+    checks.shape("Boxes", boxes, (*boxes._shape[:1], 4), "for four corners per box")
+    count = boxes._shape[0]
+    boxes = P.reshape(widened(boxes), (1, count, 4))
+    # Two boxes without area do not suppress each other here.
+    solid = P.reshape(on_both_axes(P.less(*corners_of(boxes))), (1, count))
+    kept = surviving(boxes, solid, iou_threshold, 1, 0, count)
+    return true_positions(P.logical_or(kept, P.logical_not(solid)))

@@ -1,0 +1,1 @@
+"""Losses. Those of CRFs and CTC are in `sequence`."""

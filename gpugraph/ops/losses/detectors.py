@@ -1,0 +1,166 @@
+"""The losses of one-stage detectors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from gpugraph import primitives as P
+from gpugraph.core.dtypes import INT32, INT64
+from gpugraph.core.tensor import Tensor
+from gpugraph.errors import ArgumentError
+from gpugraph.ops import checks
+from gpugraph.ops.declare import operator
+from gpugraph.ops.detection.box_ops import columns, like, on_both_axes, overlap, wide_type, widened
+from gpugraph.ops.math.unary import soft_plus
+from gpugraph.ops.sequence.lod import rows_at
+
+
+def _entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    return P.subtract(soft_plus(logits), P.multiply(logits, targets))
+
+
+def _is_class(labels: Tensor, classes: range, allowed: range, what: str) -> Tensor:
+    """Whether each label (a last axis of length 1) is each class. One not `allowed` raises."""
+    known = P.constant(labels._place, np.array(allowed, labels._dtype))
+    checked = rows_at(known, P.subtract(labels, allowed.start), what)
+    return P.equal(checked, P.constant(labels._place, np.array(classes, labels._dtype)))
+
+
+@operator("sigmoid_focal_loss", "X Label FgNum")
+def sigmoid_focal_loss(
+    x: Tensor, label: Tensor, positives: Tensor, *, gamma: float = 2.0, alpha: float = 0.25
+) -> Tensor:
+    """Classes count from 1. Label 0 is the background, and -1 is ignored."""
+    checks.floats("X", x)
+    checks.rank("X", x, 2, 2, "[samples, classes]")
+    checks.indices("Label", label)
+    checks.shape("Label", label, (x._shape[0], 1), "for one class per sample")
+    checks.indices("FgNum", positives)
+    checks.shape("FgNum", positives, (1,), "for the number of positive samples")
+    end = x._shape[1] + 1
+    hit = _is_class(label, range(1, end), range(-1, end), "sigmoid_focal_loss: a label plus 1")
+    wrong = P.where(hit, P.negative(x), x)
+    focus = P.exp(P.multiply(soft_plus(P.negative(wrong)), -gamma))
+    share = P.divide(
+        P.cast(P.not_equal(label, -1), x._dtype), P.maximum(P.cast(positives, x._dtype), 1)
+    )
+    weights = P.where(hit, P.multiply(share, alpha), P.multiply(share, 1 - alpha))
+    return P.multiply(P.multiply(focus, soft_plus(wrong)), weights)
+
+
+def _spans(centres: Tensor | float, sizes: Tensor) -> tuple[Tensor, Tensor]:
+    return P.multiply_add(sizes, -0.5, centres), P.multiply_add(sizes, 0.5, centres)
+
+
+@operator("yolov3_loss", "X GTBox GTLabel GTScore?", "Loss ObjectnessMask GTMatchMask")
+def yolov3_loss(
+    x: Tensor,
+    boxes: Tensor,
+    labels: Tensor,
+    scores: Tensor | None = None,
+    *,
+    class_num: int,
+    anchors: Sequence[int] = (),
+    anchor_mask: Sequence[int] = (),
+    downsample_ratio: int = 32,
+    ignore_thresh: float = 0.7,
+    use_label_smooth: bool = True,
+    scale_x_y: float = 1.0,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each true box is learned by the cell of its centre, at the anchor most like it in shape."""
+    checks.floats("X", x)
+    checks.rank("X", x, 4, 4, "[batch, channels, height, width]")
+    checks.sizes("[class_num, downsample_ratio]", [class_num, downsample_ratio], 1)
+    if not checks.sizes("anchors", anchors, 1) or len(anchors) % 2:
+        raise ArgumentError(f"anchors is {list(anchors)}, expected pairs of width and height")
+    own, known = list(anchor_mask), len(anchors) // 2
+    if not own or not all(0 <= n < known for n in own):
+        raise ArgumentError(f"anchor_mask is {own}, expected positions among {known} anchors")
+    (batch, _, height, width), depth, dtype = x._shape, 5 + class_num, x._dtype
+    checks.shape("X", x, (batch, len(own) * depth, height, width), "for its anchors and classes")
+    checks.same_dtype("GTBox", boxes, "X", x)
+    checks.rank("GTBox", boxes, 3, 3, "[batch, boxes, 4]")
+    count, total = boxes._shape[1], len(own) * height * width
+    checks.shape("GTBox", boxes, (batch, max(count, 1), 4), "for the centre and size of each box")
+    checks.indices("GTLabel", labels)
+    checks.shape("GTLabel", labels, (batch, count), "for each box")
+    scores = P.full(x._place, (batch, count), 1, dtype) if scores is None else scores
+    checks.same_dtype("GTScore", scores, "X", x)
+    checks.shape("GTScore", scores, (batch, count), "for each box")
+
+    # The cells are numbered in floats, and float16 counts only to 2048.
+    given, dtype = dtype, wide_type(x)
+    x, boxes, scores = P.cast(x, dtype), widened(boxes), widened(scores)
+    each, grid = (batch, count, 1), np.array([width, height])
+    shapes = np.reshape(anchors, (known, 2)) / (downsample_ratio * grid)
+    cells = P.transpose(P.reshape(x, (batch, len(own), depth, height, width)), (0, 1, 3, 4, 2))
+    cells = P.reshape(cells, (batch, total, depth))
+    # Padding has no size. It becomes a point, which overlaps nothing.
+    real = on_both_axes(P.greater_equal(columns(boxes, 2, 4), 1e-6))
+    centres, sizes = (P.where(real, columns(boxes, i, i + 2), 0) for i in (0, 2))
+
+    # Predictions that are close to some true box are not punished for seeing an object.
+    layer, row, column = np.indices((len(own), height, width)).reshape(3, total, 1)
+    guess = P.reshape(P.detach(columns(cells, 0, 4)), (batch, total, 1, 4))
+    origins = like(x, np.stack([column, row], -1) - (scale_x_y - 1) / 2)
+    seen = _spans(
+        P.divide(
+            P.multiply_add(P.sigmoid(columns(guess, 0, 2)), scale_x_y, origins), like(x, grid)
+        ),
+        P.multiply(P.exp(columns(guess, 2, 4)), like(x, shapes[own][layer])),
+    )
+    truth = [P.reshape(corner, (batch, 1, count, 2)) for corner in _spans(centres, sizes)]
+    closest = P.reshape(P.reduce(overlap(seen, truth), "max", (2,)), (batch, total, 1))
+
+    fits = overlap(_spans(0, P.reshape(sizes, (*each, 2))), _spans(0, like(x, shapes)))
+    anchor = P.argmax(P.reshape(fits, (batch, count, known)), False)
+    layers = like(x, [own.index(n) if n in own else -1 for n in range(known)])
+    match = P.where(real, rows_at(layers, anchor), -1)
+    matched = P.greater_equal(match, 0)
+    spot = P.multiply(centres, like(x, grid))
+    cell = P.floor(P.clip(spot, 0, like(x, grid - 1)))
+    within = P.subtract(spot, cell)
+    position = P.multiply_add(
+        P.multiply_add(match, height, columns(cell, 1, 2)), width, columns(cell, 0, 1)
+    )
+    position = P.where(on_both_axes(P.less_equal(P.abs(within), 1)), position, -1)
+    index = P.reshape(P.cast(P.where(matched, position, 0), INT64), (batch, count))
+    outside = "yolov3_loss: GTBox holds fractions of the image, but the cell of a centre"
+
+    # Of several boxes in one cell, the last sets its score. All of them count in the loss, but
+    # as in Paddle only the last has a gradient.
+    position = P.where(matched, position, -1)
+    later = P.multiply(
+        P.cast(P.equal(position, P.reshape(position, (batch, 1, count))), dtype),
+        like(x, np.tri(count, k=-1).T),
+    )
+    last = P.cast(P.logical_and(matched, P.equal(P.reduce(later, "sum", (2,)), 0)), dtype)
+    chosen = P.gather(cells, index, outside)
+    chosen = P.where(P.greater(last, 0), chosen, P.detach(chosen))
+
+    weights = P.where(matched, P.reshape(scores, each), 0)
+    ratios = P.divide(sizes, rows_at(like(x, shapes), P.reshape(anchor, (batch, count))))
+    misses = P.abs(P.subtract(columns(chosen, 2, 4), P.log(P.where(real, ratios, 1))))
+    smallness = P.subtract(2, P.multiply(columns(sizes, 0, 1), columns(sizes, 1, 2)))
+    places = P.multiply(P.add(_entropy(columns(chosen, 0, 2), within), misses), smallness)
+    doubt, classes = min(1 / class_num, 1 / 40) if use_label_smooth else 0, range(class_num)
+    labels = P.where(matched, P.reshape(labels, each), 0)
+    hit = P.cast(_is_class(labels, classes, classes, "yolov3_loss: a label"), dtype)
+    kinds = _entropy(columns(chosen, 5, depth), P.multiply_add(hit, 1 - 2 * doubt, doubt))
+    found = P.reduce(P.multiply(P.concat([places, kinds], 2), weights), "sum", (1, 2))
+
+    marks = P.scatter_add(P.concat([last, P.multiply(last, weights)], 2), index, total, outside)
+    ignored = P.negative(P.cast(P.greater(closest, ignore_thresh), dtype))
+    mask = P.where(P.greater(columns(marks, 0, 1), 0), columns(marks, 1, 2), ignored)
+    logits, positive = columns(cells, 4, 5), P.greater(mask, 1e-5)
+    objects = P.multiply(
+        soft_plus(P.where(positive, P.negative(logits), logits)),
+        P.where(positive, mask, P.cast(P.greater(mask, -0.5), dtype)),
+    )
+    return (
+        P.reshape(P.cast(P.add(found, P.reduce(objects, "sum", (1, 2))), given), (batch,)),
+        P.reshape(P.cast(mask, given), (batch, len(own), height, width)),
+        P.reshape(P.cast(match, INT32), (batch, count)),
+    )

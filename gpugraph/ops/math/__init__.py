@@ -1,0 +1,1 @@
+"""Arithmetic, activations, products and reductions."""

@@ -1,0 +1,233 @@
+"""Operators that map each element of one tensor: activations, scaling and casts."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from gpugraph import primitives as P
+from gpugraph.core.dtypes import FLOAT64, numpy_dtype
+from gpugraph.core.lod import lod_of, with_lod
+from gpugraph.core.modes import state
+from gpugraph.core.tensor import Tensor
+from gpugraph.errors import ArgumentError
+from gpugraph.ops import checks
+from gpugraph.ops.declare import operator
+from gpugraph.primitives.upcasting import widened
+
+
+def _plain(
+    type: str,
+    function: Callable[[Tensor], Tensor],
+    check: Callable[[str, Tensor], None] = checks.floats,
+) -> Callable[[Tensor], Tensor]:
+    @operator(type, activation=True)
+    def formula(x: Tensor) -> Tensor:
+        check("X", x)
+        return function(x)
+
+    return formula
+
+
+def dead_end(out: Tensor, *inputs: Tensor) -> Tensor:
+    """`out`, which passes no gradient on but, as in Paddle, takes one if an input does."""
+    if state.recording and out._dtype.kind == "f" and any(x._node for x in inputs):
+        out.stop_gradient = False
+    return out
+
+
+def soft_plus(x: Tensor) -> Tensor:
+    """log(1 + exp(x)) without overflow, in a form whose derivatives are also right at 0."""
+    positive = P.greater(x, 0)
+    return P.add(P.where(positive, x, 0), P.log1p(P.exp(P.where(positive, P.negative(x), x))))
+
+
+def _exponential(x: Tensor) -> Tensor:
+    return P.exp(x) if x._dtype.kind == "f" else P.cast(P.exp(P.cast(x, FLOAT64)), x._dtype)
+
+
+abs = _plain("abs", P.abs, checks.numbers)
+sign = _plain("sign", P.sign, checks.numbers)
+square = _plain("square", lambda x: P.multiply(x, x), checks.numbers)
+logical_not = _plain("logical_not", P.logical_not, checks.booleans)
+acos = _plain("acos", P.acos)
+asin = _plain("asin", P.asin)
+atan = _plain("atan", P.atan)
+ceil = _plain("ceil", P.ceil)
+cos = _plain("cos", P.cos)
+erf = _plain("erf", P.erf)
+exp = _plain("exp", _exponential, checks.numbers)
+floor = _plain("floor", P.floor)
+log = _plain("log", P.log)
+log1p = _plain("log1p", P.log1p)
+logsigmoid = _plain("logsigmoid", lambda x: P.negative(soft_plus(P.negative(x))))
+reciprocal = _plain("reciprocal", lambda x: P.divide(1, x))
+relu = _plain("relu", P.relu)
+round = _plain("round", P.round)
+rsqrt = _plain("rsqrt", P.rsqrt)
+sigmoid = _plain("sigmoid", P.sigmoid)
+sin = _plain("sin", P.sin)
+softplus = _plain("softplus", soft_plus)
+softsign = _plain("softsign", lambda x: P.divide(x, P.add(P.abs(x), 1)))
+sqrt = _plain("sqrt", P.sqrt)
+tanh = _plain("tanh", P.tanh)
+tanh_shrink = _plain("tanh_shrink", lambda x: P.subtract(x, P.tanh(x)))
+
+
+@operator("relu6", activation=True)
+def relu6(x: Tensor, *, threshold: float = 6.0) -> Tensor:
+    checks.floats("X", x)
+    return P.clip(x, 0, threshold)
+
+
+@operator("leaky_relu", activation=True)
+def leaky_relu(x: Tensor, *, alpha: float = 0.02) -> Tensor:
+    checks.floats("X", x)
+    return P.leaky_relu(x, alpha)
+
+
+def _exponential_linear(x: Tensor, alpha: float) -> Tensor:
+    checks.floats("X", x)
+    positive = P.greater(x, 0)
+    return P.where(positive, x, P.multiply_add(P.exp(P.where(positive, 0, x)), alpha, -alpha))
+
+
+@operator("elu", activation=True)
+def elu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return _exponential_linear(x, alpha)
+
+
+@operator("selu", activation=True)
+def selu(
+    x: Tensor, *, scale: float = 1.0507009873554805, alpha: float = 1.6732632423543772
+) -> Tensor:
+    return P.multiply(_exponential_linear(x, alpha), scale)
+
+
+@operator("brelu", activation=True)
+def brelu(x: Tensor, *, t_min: float = 0.0, t_max: float = 24.0) -> Tensor:
+    checks.floats("X", x)
+    return P.clip(x, t_min, t_max)
+
+
+@operator("soft_relu", activation=True)
+def soft_relu(x: Tensor, *, threshold: float = 40.0) -> Tensor:
+    checks.floats("X", x)
+    return soft_plus(P.clip(x, -threshold, threshold))
+
+
+@operator("stanh", activation=True)
+def stanh(x: Tensor, *, scale_a: float = 0.67, scale_b: float = 1.7159) -> Tensor:
+    checks.floats("X", x)
+    return P.multiply(P.tanh(P.multiply(x, scale_a)), scale_b)
+
+
+@operator("thresholded_relu", activation=True)
+def thresholded_relu(x: Tensor, *, threshold: float = 1.0) -> Tensor:
+    checks.floats("X", x)
+    return P.where(P.less_equal(x, threshold), 0, x)
+
+
+@operator("hard_shrink", activation=True)
+def hard_shrink(x: Tensor, *, threshold: float = 0.5) -> Tensor:
+    checks.floats("X", x)
+    return P.where(P.less_equal(P.abs(x), threshold), 0, x)
+
+
+@operator("softshrink", activation=True)
+def softshrink(x: Tensor, *, lambda_: float = 0.5) -> Tensor:
+    checks.floats("X", x)
+    if lambda_ < 0:
+        raise ArgumentError(f"alpha is {lambda_}, expected at least 0")
+    shrunk = P.subtract(x, P.multiply(P.sign(P.detach(x)), lambda_))
+    return P.where(P.less_equal(P.abs(x), lambda_), 0, shrunk)
+
+
+@operator("gelu", activation=True)
+def gelu(x: Tensor, *, approximate: bool = False) -> Tensor:
+    checks.floats("X", x)
+    dtype = x._dtype
+    if approximate:
+        x, root = widened(x), math.sqrt(2 / math.pi)
+        curve = P.tanh(P.multiply(x, P.multiply_add(P.multiply(x, x), 0.044715 * root, root)))
+    else:
+        curve = P.erf(P.multiply(x, math.sqrt(0.5)))
+    return P.cast(P.multiply(x, P.multiply_add(curve, 0.5, 0.5)), dtype)
+
+
+@operator("hard_sigmoid", activation=True)
+def hard_sigmoid(x: Tensor, *, slope: float = 0.2, offset: float = 0.5) -> Tensor:
+    checks.floats("X", x)
+    return P.clip(P.add(P.multiply(x, slope), offset), 0, 1)
+
+
+@operator("hard_swish", activation=True)
+def hard_swish(
+    x: Tensor, *, threshold: float = 6.0, scale: float = 6.0, offset: float = 3.0
+) -> Tensor:
+    checks.floats("X", x)
+    return P.hard_swish(x, threshold, scale, offset)
+
+
+@operator("swish", activation=True)
+def swish(x: Tensor, *, beta: float = 1.0) -> Tensor:
+    checks.floats("X", x)
+    return P.swish(x, beta)
+
+
+@operator("mish", activation=True)
+def mish(x: Tensor, *, threshold: float = 20.0) -> Tensor:
+    checks.floats("X", x)
+    soft = soft_plus(x)
+    if threshold > 0:
+        soft = P.where(P.greater(x, threshold), x, soft)
+    return P.multiply(x, P.tanh(soft))
+
+
+@operator("pow", overrides={"FactorTensor": "factor"}, activation=True)
+def pow(x: Tensor, *, factor: float = 1.0) -> Tensor:
+    checks.numbers("X", x)
+    return P.multiply(x, x) if factor == 2 else P.power(x, factor)
+
+
+@operator("clip", overrides={"Min": "min", "Max": "max"})
+def clip(x: Tensor, *, min: float, max: float) -> Tensor:
+    checks.numbers("X", x)
+    if min > max:
+        raise ArgumentError(f"min is {min}, expected at most max, which is {max}")
+    if x._dtype.kind != "f":
+        limits = np.iinfo(x._dtype)
+        min, max = (sorted((limits.min, bound, limits.max))[1] for bound in (min, max))
+    return P.clip(x, min, max)
+
+
+@operator("scale", overrides={"ScaleTensor": "scale"}, activation=True)
+def scale(
+    x: Tensor, *, scale: float = 1.0, bias: float = 0.0, bias_after_scale: bool = True
+) -> Tensor:
+    checks.numbers("X", x)
+    if bias == 0:
+        return P.identity(x) if scale == 1 else P.multiply(x, scale)
+    if scale == 1:
+        return P.add(x, bias)
+    return P.multiply_add(x, scale, bias) if bias_after_scale else P.multiply(P.add(x, bias), scale)
+
+
+@operator("cast")
+def cast(x: Tensor, *, in_dtype: int, out_dtype: int) -> Tensor:
+    dtype = numpy_dtype(out_dtype)
+    return P.identity(x) if dtype == x._dtype else P.cast(x, dtype)
+
+
+@operator("assign", activation=True)
+def assign(x: Tensor) -> Tensor:
+    return with_lod(P.identity(x), lod_of(x))
+
+
+@operator("increment", activation=True)
+def increment(x: Tensor, *, step: float = 1.0) -> Tensor:
+    checks.numbers("X", x)
+    checks.shape("X", x, (1,) * len(x._shape), "for one element")
+    return dead_end(P.add(P.detach(x), step), x)

@@ -1,0 +1,1 @@
+"""The operators of layers: convolution, pooling, norms, softmax and dropout. Also metrics."""

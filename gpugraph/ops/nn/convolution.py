@@ -1,0 +1,213 @@
+"""Operators that slide a window over images: convolution and pooling."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+
+import numpy as np
+
+from gpugraph import primitives as P
+from gpugraph.backends.base import Pair, Window
+from gpugraph.backends.layout import CHANNELS_LAST, Shape
+from gpugraph.core.tensor import Tensor
+from gpugraph.errors import ArgumentError, ShapeError
+from gpugraph.ops import checks
+from gpugraph.ops.declare import operator
+
+Pool = Callable[[Tensor, Window], Tensor]
+
+
+def _pair(name: str, values: Sequence[int], lowest: int = 1) -> Pair:
+    if len(values) != 2:
+        raise ArgumentError(f"{name} is {list(values)}, expected a height and a width")
+    height, width = checks.sizes(name, values, lowest)
+    return height, width
+
+
+def channels_first(
+    name: str, x: Tensor, data_format: str, check: Callable[[str, Tensor], None] = checks.floats
+) -> Tensor:
+    checks.one_of("data_format", data_format, "NCHW", "NHWC", "AnyLayout")
+    last = data_format == "NHWC"
+    axes = "height, width, channels" if last else "channels, height, width"
+    checks.rank(name, x, 4, 4, f"[batch, {axes}]")
+    check(name, x)
+    return P.transpose(x, (0, 3, 1, 2)) if last else x
+
+
+def restored(x: Tensor, data_format: str) -> Tensor:
+    return P.transpose(x, CHANNELS_LAST) if data_format == "NHWC" else x
+
+
+def unextended(
+    image: Shape, size: Shape, strides: Shape, paddings: Shape, dilations: Shape, algorithm: str
+) -> Window:
+    """The window with the padding that was asked for."""
+    checks.one_of("padding_algorithm", algorithm, "EXPLICIT", "SAME", "VALID")
+    window = Window(
+        _pair("the window's size", size),
+        _pair("strides", strides),
+        dilation=_pair("dilations", dilations),
+    )
+    if algorithm == "VALID":
+        return window
+    if algorithm == "SAME":
+        tall, wide = (
+            max((n - 1) // stride * stride + k - n, 0)
+            for n, k, stride in zip(image, window.size, window.stride, strict=True)
+        )
+        # Paddle drops the dilation here.
+        return Window(
+            window.size, window.stride, (tall // 2, wide // 2), (tall - tall // 2, wide - wide // 2)
+        )
+    before, after = (paddings[::2], paddings[1::2]) if len(paddings) == 4 else (paddings, paddings)
+    return window._replace(before=_pair("paddings", before, 0), after=_pair("paddings", after, 0))
+
+
+@lru_cache(maxsize=4096)
+def sliding(
+    image: Shape,
+    size: Shape,
+    strides: Shape,
+    paddings: Shape,
+    dilations: Shape,
+    algorithm: str,
+    ceil: bool = False,
+) -> Window:
+    """The window, with as much padding after the image as Paddle's output size implies."""
+    window = unextended(image, size, strides, paddings, dilations, algorithm)
+    extended = []
+    for n, k, stride, before, after, dilation in zip(image, *window, strict=True):
+        room = n + before + after - dilation * (k - 1) - 1
+        # Paddle's division rounds toward zero, so a window may overhang by less than a stride.
+        steps = int((room + (stride - 1) * ceil) / stride)
+        if steps < 0 or n == 0:
+            raise ShapeError(
+                f"the image is {list(image)}, smaller than the window {list(window.size)} with "
+                "its padding and dilation; use a larger input"
+            )
+        extended.append(after + max(steps * stride - room, 0))
+    return window._replace(after=(extended[0], extended[1]))
+
+
+def check_filter(x: Tensor, weight: Tensor, groups: int, transposed: bool) -> None:
+    checks.same_dtype("Input", x, "Filter", weight)
+    rank = len(x._shape)
+    checks.rank("Filter", weight, rank, rank, "four axes" if rank == 4 else "five axes")
+    if groups < 1 or weight._shape[0] % groups:
+        raise ShapeError(f"groups is {groups}, expected a divisor of {weight._shape[0]} filters")
+    expected = weight._shape[0] if transposed else weight._shape[1] * groups
+    if x._shape[1] != expected:
+        raise ShapeError(
+            f"Input of shape {list(x._shape)} has {x._shape[1]} channels, expected {expected} for "
+            f"Filter of shape {list(weight._shape)}; put the channels on axis 1, or change the "
+            "layer's num_channels"
+        )
+
+
+@operator("conv2d", "Input Filter", "Output")
+def conv2d(
+    x: Tensor,
+    weight: Tensor,
+    *,
+    strides: Sequence[int] = (1, 1),
+    paddings: Sequence[int] = (0, 0),
+    dilations: Sequence[int] = (1, 1),
+    groups: int = 1,
+    padding_algorithm: str = "EXPLICIT",
+    data_format: str = "NCHW",
+) -> Tensor:
+    x = channels_first("Input", x, data_format)
+    check_filter(x, weight, groups, transposed=False)
+    settings = tuple(strides), tuple(paddings), tuple(dilations), padding_algorithm
+    window = sliding(x._shape[2:], weight._shape[2:], *settings)
+    return restored(P.conv2d(x, weight, window, groups), data_format)
+
+
+@operator("conv2d_transpose", "Input Filter", "Output")
+def conv2d_transpose(
+    x: Tensor,
+    weight: Tensor,
+    *,
+    output_size: Sequence[int] = (),
+    strides: Sequence[int] = (1, 1),
+    paddings: Sequence[int] = (0, 0),
+    dilations: Sequence[int] = (1, 1),
+    groups: int = 1,
+    padding_algorithm: str = "EXPLICIT",
+    data_format: str = "NCHW",
+) -> Tensor:
+    x = channels_first("Input", x, data_format)
+    check_filter(x, weight, groups, transposed=True)
+    settings = tuple(strides), tuple(paddings), tuple(dilations), padding_algorithm
+    window = unextended(x._shape[2:], weight._shape[2:], *settings)
+    least = [
+        (n - 1) * stride - before - after + dilation * (k - 1) + 1
+        for n, k, stride, before, after, dilation in zip(x._shape[2:], *window, strict=True)
+    ]
+    image = _pair("output_size", output_size or least)
+    if window.positions(image) != x._shape[2:]:
+        most = [n + stride - 1 for n, stride in zip(least, window.stride, strict=True)]
+        raise ShapeError(f"output_size is {list(image)}, expected {least} to {most}")
+    return restored(P.conv2d_data_grad(x, weight, window, groups, image), data_format)
+
+
+def pooled(x: Tensor, window: Window, kind: str, exclusive: bool = True) -> Tensor:
+    if kind == "avg":
+        return P.avg_pool(x, window, exclusive)
+    out = P.max_pool(x, window)
+    if any(
+        max(pads) >= k for k, *pads in zip(window.size, window.before, window.after, strict=True)
+    ):
+        # For a window that lies wholly in the padding, Paddle gives the lowest finite number.
+        return P.maximum(out, float(np.finfo(x._dtype).min))
+    return out
+
+
+def pool_adaptive(x: Tensor, pool: Pool, counts: Sequence[int]) -> Tensor:
+    (height, width), (rows, columns) = _pair("the image", x._shape[2:]), _pair("pool_size", counts)
+    if height % rows == 0 and width % columns == 0:
+        size = height // rows, width // columns
+        return pool(x, Window(size) if rows == columns == 1 else Window(size, size))
+    # Uneven windows, one axis at a time. Across comes first, so ties fall in reading order.
+    for axis, count in ((3, columns), (2, rows)):
+        n, bands = x._shape[axis], []
+        if n == count:
+            continue
+        for i in range(count):
+            span = range(i * n // count, -(-(i + 1) * n // count))
+            size = (len(span), 1) if axis == 2 else (1, len(span))
+            bands.append(pool(P.slice(x, P.along(x._shape, axis, span)), Window(size)))
+        x = P.concat(bands, axis)
+    return x
+
+
+@operator("pool2d")
+def pool2d(
+    x: Tensor,
+    *,
+    pooling_type: str,
+    ksize: Sequence[int],
+    global_pooling: bool = False,
+    strides: Sequence[int] = (1, 1),
+    paddings: Sequence[int] = (0, 0),
+    exclusive: bool = True,
+    adaptive: bool = False,
+    ceil_mode: bool = False,
+    padding_algorithm: str = "EXPLICIT",
+    data_format: str = "NCHW",
+) -> Tensor:
+    checks.one_of("pool_type", pooling_type, "max", "avg")
+    x = channels_first("X", x, data_format)
+    if global_pooling or adaptive:
+        counts = (1, 1) if global_pooling else tuple(ksize)
+        # A reduction would give every tied maximum the gradient; pooling gives it to the first.
+        if counts == (1, 1) and pooling_type == "avg":
+            out = P.reduce(x, "mean", (2, 3))
+        else:
+            out = pool_adaptive(x, partial(pooled, kind=pooling_type), counts)
+    else:
+        settings = tuple(ksize), tuple(strides), tuple(paddings), (1, 1), padding_algorithm
+        out = pooled(x, sliding(x._shape[2:], *settings, ceil_mode), pooling_type, exclusive)
+    return restored(out, data_format)

@@ -1,0 +1,230 @@
+"""Operators that score predictions: overlap, area under the ROC curve, chunks and edits."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpugraph import primitives as P
+from gpugraph.backends.layout import DType
+from gpugraph.core.dtypes import FLOAT32, FLOAT64, INT32, INT64
+from gpugraph.core.tensor import Tensor
+from gpugraph.errors import OutOfRangeError, ShapeError
+from gpugraph.ops import checks
+from gpugraph.ops.declare import operator
+from gpugraph.ops.losses.classification import total
+from gpugraph.ops.math.reductions import cumsum
+from gpugraph.ops.sequence.padded_sequences import length_column, token_matrix
+from gpugraph.primitives.slicing import part
+from gpugraph.primitives.upcasting import widened
+
+#: For each scheme, the number of tags, those that open a chunk, and those that close one.
+_SCHEMES: dict[str, tuple[int, list[int], list[int]]] = {
+    "IOB": (2, [0], []),
+    "IOE": (2, [], [1]),
+    "IOBES": (4, [0, 3], [2, 3]),
+    "plain": (1, [], []),
+}
+
+
+def _histogram(index: Tensor, counted: Tensor, bins: int, dtype: DType, what: str) -> Tensor:
+    size = math.prod(index._shape)
+    ones = P.reshape(P.cast(counted, dtype), (1, size, 1))
+    return P.reshape(P.scatter_add(ones, P.reshape(index, (1, size)), bins, what), (bins,))
+
+
+def _with_earlier(name: str, x: Tensor, earlier: Sequence[Tensor] | None) -> Tensor:
+    for other in earlier or ():
+        checks.same_dtype(name, other, "the result", x)
+        checks.shape(name, other, x._shape, "like the result")
+        x = P.add(x, other)
+    return x
+
+
+@operator(
+    "mean_iou",
+    "Predictions Labels InWrongs*? InCorrects*? InMeanIou*?",
+    "OutMeanIou OutWrong OutCorrect",
+)
+def mean_iou(
+    predicted: Tensor,
+    label: Tensor,
+    wrongs: Sequence[Tensor] | None = None,
+    corrects: Sequence[Tensor] | None = None,
+    means: Sequence[Tensor] | None = None,
+    *,
+    num_classes: int,
+) -> tuple[Tensor, Tensor, Tensor]:
+    checks.indices("Predictions", predicted)
+    checks.indices("Labels", label)
+    checks.sizes("num_classes", [num_classes], 1)
+    if math.prod(label._shape) != math.prod(predicted._shape):
+        checks.shape("Labels", label, predicted._shape, "like Predictions")
+    label = P.cast(P.reshape(label, predicted._shape), INT64)
+    missed = P.not_equal(P.cast(predicted, INT64), label)
+    correct = _histogram(label, P.logical_not(missed), num_classes, INT32, "mean_iou: Labels")
+    wrong = P.add(
+        _histogram(label, missed, num_classes, INT32, "mean_iou: Labels"),
+        _histogram(predicted, missed, num_classes, INT32, "mean_iou: Predictions"),
+    )
+    wrong = _with_earlier("InWrongs", wrong, wrongs)
+    correct = _with_earlier("InCorrects", correct, corrects)
+    union = P.cast(P.add(wrong, correct), FLOAT32)
+    overlaps = P.divide(P.cast(correct, FLOAT32), P.maximum(union, 1))
+    mean = P.divide(total(overlaps), total(P.sign(union)))
+    return _with_earlier("InMeanIou", mean, means), wrong, correct
+
+
+def _accumulated(name: str, stored: Tensor, counts: Tensor, slots: int) -> tuple[Tensor, Tensor]:
+    """The next statistics, and the counts that they hold.
+
+    With a window, they are a ring of `slots` histograms, their sum, and the number of batches.
+    """
+    (bins,) = counts._shape
+    size = (slots + 1) * bins + (slots > 0)
+    checks.same_dtype(name, stored, "the counts", counts)
+    if math.prod(stored._shape) != size:
+        raise ShapeError(f"{name} has shape {list(stored._shape)}, expected {size} elements")
+    flat = P.reshape(stored, (size,))
+    if not slots:
+        counts = P.add(flat, counts)
+        return P.reshape(counts, stored._shape), counts
+    batches = part(flat, 0, size - 1, size)
+    turn = P.equal(P.positions(stored._place, slots, INT64), P.remainder(batches, slots))
+    ring = P.reshape(part(flat, 0, 0, slots * bins), (slots, bins))
+    ring = P.where(P.reshape(turn, (slots, 1)), counts, ring)
+    counts = P.reshape(P.reduce(ring, "sum", (0,)), (bins,))
+    flat = P.concat([P.reshape(ring, (slots * bins,)), counts, P.add(batches, 1)], 0)
+    return P.reshape(flat, stored._shape), counts
+
+
+@operator(
+    "auc",
+    "Predict Label StatPos StatNeg",
+    "AUC StatPosOut StatNegOut",
+    updates={"StatPosOut": "StatPos", "StatNegOut": "StatNeg"},
+)
+def auc(
+    predicted: Tensor,
+    label: Tensor,
+    positives: Tensor,
+    negatives: Tensor,
+    *,
+    curve: str = "ROC",
+    num_thresholds: int = 8191,
+    slide_steps: int = 1,
+) -> tuple[Tensor, Tensor, Tensor]:
+    checks.one_of("curve", curve, "ROC")
+    checks.sizes("[num_thresholds, slide_steps]", [num_thresholds, slide_steps])
+    checks.floats("Predict", predicted)
+    checks.rank("Predict", predicted, 2, 2, "[samples, 1 or 2 classes]")
+    samples, classes = predicted._shape
+    checks.indices("Label", label)
+    checks.shape("Label", label, (samples, 1), "for one label per sample")
+    chance = part(widened(P.detach(predicted)), 1, classes - 1, classes)
+    valid = P.logical_and(P.less_equal(0, chance), P.less_equal(chance, 1))
+    bins = P.cast(P.where(valid, P.multiply(chance, num_thresholds), -1), INT64)
+    what = "auc: Predict must lie in [0, 1]; its bin"
+    hits = _histogram(bins, P.not_equal(label, 0), num_thresholds + 1, INT64, what)
+    misses = _histogram(bins, P.equal(label, 0), num_thresholds + 1, INT64, what)
+    positives, hits = _accumulated("StatPos", positives, hits, slide_steps)
+    negatives, misses = _accumulated("StatNeg", negatives, misses, slide_steps)
+    hits, misses = P.cast(hits, FLOAT64), P.cast(misses, FLOAT64)
+    # The share of pairs that are in order, where a tie counts half.
+    above = P.multiply_add(hits, -0.5, cumsum(hits, reverse=True))
+    pairs = P.maximum(P.multiply(total(hits), total(misses)), 1)
+    return P.divide(total(P.multiply(above, misses)), pairs), positives, negatives
+
+
+def _on_host(x: Tensor, lengths: Tensor, name: str, what: str) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Tokens as [batch, steps], and their lengths as [batch]."""
+    tokens = token_matrix(name, x)._host()
+    return tokens, length_column(lengths, len(tokens), tokens.shape[1], what)._host()[:, 0]
+
+
+def _chunks(
+    name: str, x: Tensor, lengths: Tensor, scheme: str, kinds: int, excluded: Sequence[int]
+) -> set[tuple[int, int, int]]:
+    """The first position, last position and type of each chunk in the flattened batch."""
+    tags, opening, closing = _SCHEMES[scheme]
+    tokens, sizes = _on_host(x, lengths, name, "chunk_eval: SeqLength")
+    outside = kinds * tags
+    tokens = np.where(np.arange(tokens.shape[1]) < sizes[:, None], tokens, outside)
+    if (bad := tokens[(tokens < 0) | (tokens > outside)]).size:
+        raise OutOfRangeError(f"{name} has the tag {bad[0]}, expected 0 to {outside}")
+    kind, tag = np.divmod(np.pad(tokens, ((0, 0), (1, 1)), constant_values=outside).ravel(), tags)
+    breaks = (kind[1:] != kind[:-1]) | np.isin(tag[1:], opening) | np.isin(tag[:-1], closing)
+    counted = ~np.isin(kind, [kinds, *excluded])
+    firsts, lasts = np.flatnonzero(breaks & counted[1:]) + 1, np.flatnonzero(breaks & counted[:-1])
+    return set(zip(firsts.tolist(), lasts.tolist(), kind[firsts].tolist(), strict=True))
+
+
+@operator(
+    "chunk_eval",
+    "Inference Label SeqLength",
+    "Precision Recall F1-Score NumInferChunks NumLabelChunks NumCorrectChunks",
+    on_host=True,
+)
+def chunk_eval(
+    inferred: Tensor,
+    label: Tensor,
+    lengths: Tensor,
+    *,
+    num_chunk_types: int,
+    chunk_scheme: str = "IOB",
+    excluded_chunk_types: Sequence[int] = (),
+) -> tuple[Tensor, ...]:
+    checks.one_of("chunk_scheme", chunk_scheme, *_SCHEMES)
+    if label._shape[:2] != inferred._shape[:2]:
+        checks.shape("Label", label, inferred._shape, "like Inference")
+    found, wanted = (
+        _chunks(name, x, lengths, chunk_scheme, num_chunk_types, excluded_chunk_types)
+        for name, x in (("Inference", inferred), ("Label", label))
+    )
+    right = len(found & wanted)
+    sizes = len(found), len(wanted), (len(found) + len(wanted)) / 2
+    scores = [P.full(label._place, (1,), right / size if right else 0, FLOAT32) for size in sizes]
+    return *scores, *(P.full(label._place, (1,), n, INT64) for n in (*sizes[:2], right))
+
+
+@operator("edit_distance", "Hyps Refs HypsLength RefsLength", "SequenceNum Out")
+def edit_distance(
+    hyps: Tensor,
+    refs: Tensor,
+    hyps_length: Tensor,
+    refs_length: Tensor,
+    *,
+    normalized: bool = False,
+) -> tuple[Tensor, Tensor]:
+    guess, truth = (P.cast(token_matrix(*x), INT64) for x in (("Hyps", hyps), ("Refs", refs)))
+    (batch, steps), (rows, width), place = guess._shape, truth._shape, hyps._place
+    if rows != batch:
+        raise ShapeError(f"Refs has {rows} sequences, expected {batch} like Hyps")
+    guess_sizes = length_column(hyps_length, batch, steps, "edit_distance: HypsLength")
+    truth_sizes = length_column(refs_length, batch, width, "edit_distance: RefsLength")
+
+    def lowered(costs: Tensor, start: int, bound: Tensor) -> Tensor:
+        kept, rest = part(costs, 1, 0, start), part(costs, 1, start, width + 1)
+        return P.concat([kept, P.minimum(rest, bound)], 1)
+
+    costs = P.broadcast_to(P.positions(place, width + 1, INT64), (batch, width + 1))
+    for step in range(steps):
+        differs = P.cast(P.not_equal(part(guess, 1, step, step + 1), truth), INT64)
+        new = lowered(P.add(costs, 1), 1, P.add(part(costs, 1, 0, width), differs))
+        # Insertions chain along the row, each at a cost of 1; doubling covers every run of them.
+        for run in (2**i for i in range(width.bit_length())):
+            new = lowered(new, run, P.add(part(new, 1, 0, width + 1 - run), run))
+        costs = P.where(P.greater(guess_sizes, step), new, costs)
+    # A reference that is to be normalized needs a last token, which the gather then checks.
+    first = int(normalized)
+    what = "edit_distance: to be normalized, RefsLength less 1"
+    table = P.reshape(part(costs, 1, first, width + 1), (batch, width + 1 - first, 1))
+    found = P.reshape(P.gather(table, P.subtract(truth_sizes, first), what), (batch, 1))
+    distances = P.cast(found, FLOAT32)
+    if normalized:
+        distances = P.divide(distances, P.cast(truth_sizes, FLOAT32))
+    return P.full(place, (1,), batch, INT64), distances

@@ -1,0 +1,382 @@
+"""Normalisation: by batch, layer, group, instance and spectrum."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from gpugraph import primitives as P
+from gpugraph.backends.base import Array
+from gpugraph.backends.formula import Formula, Step
+from gpugraph.backends.layout import Shape
+from gpugraph.backends.norms import Gradients, Norm
+from gpugraph.core.dtypes import FLOAT16, FLOAT32
+from gpugraph.core.tensor import Tensor, wrap
+from gpugraph.errors import ArgumentError, ShapeError
+from gpugraph.ops import checks, fast_kernels
+from gpugraph.ops.declare import operator
+from gpugraph.primitives.declare import chain
+from gpugraph.primitives.upcasting import widened
+
+# Running statistics take no gradient. At small batches these few launches are most of the cost.
+_factor: Callable[..., Tensor] = chain(
+    "norm_factor",
+    "scale variance epsilon",
+    Formula(3, (Step("add", (1, 2)), Step("rsqrt", (3,)), Step("multiply", (0, 4)))),
+    scale=lambda g, variance, epsilon: _factor(g, variance, epsilon),
+)
+_shift = chain(
+    "norm_shift",
+    "bias mean factor",
+    Formula(3, (Step("multiply", (1, 2)), Step("subtract", (0, 3)))),
+    bias=lambda g: g,
+    factor=lambda g, mean: P.negative(P.multiply(g, mean)),
+)
+#: The activations of layers that a batch norm's kernel can apply: as a Norm has them, and alone.
+_MERGED: dict[str | None, tuple[str | None, float, Callable[[Tensor], Tensor]]] = {
+    None: (None, 0.0, lambda x: x),
+    "relu": ("relu", 0.0, P.relu),
+    "relu6": ("clip", 6.0, lambda x: P.clip(x, 0, 6.0)),
+    "leaky_relu": ("leaky_relu", 0.02, lambda x: P.leaky_relu(x, 0.02)),
+}
+
+
+def channel_axis(rank: int, data_layout: str) -> int:
+    checks.one_of("data_layout", data_layout, "NCHW", "NHWC", "AnyLayout")
+    return rank - 1 if data_layout == "NHWC" else 1
+
+
+def uses_batch_statistics(is_test: bool, use_global_stats: bool, trainable: bool) -> bool:
+    return not (use_global_stats or (is_test and not trainable))
+
+
+def _centred(x: Tensor, axes: Shape) -> tuple[Tensor, Tensor, Tensor]:
+    """`x` less its mean, the mean, and the biased variance."""
+    mean = P.reduce(x, "mean", axes)
+    centred = P.subtract(x, mean)
+    return centred, mean, P.reduce(P.multiply(centred, centred), "mean", axes)
+
+
+def _spread(vector: Tensor, x: Tensor, axis: int) -> Tensor:
+    return P.reshape(vector, (x._shape[axis], *[1] * (len(x._shape) - axis - 1)))
+
+
+def _by_statistics(
+    x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, var: Tensor, axis: int, epsilon: float
+) -> Tensor:
+    factor = _factor(scale, var, epsilon)
+    shift = _shift(bias, mean, factor)
+    y = P.multiply_add(widened(x), _spread(factor, x, axis), _spread(shift, x, axis))
+    return P.cast(y, x._dtype)
+
+
+def _by_batch(
+    x: Tensor, scale: Tensor, bias: Tensor, axis: int, epsilon: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The result, with the batch's mean and variance."""
+    centred, mean, variance = _centred(x, tuple(i for i in range(len(x._shape)) if i != axis))
+    factor = P.multiply(_spread(scale, x, axis), P.rsqrt(P.add(variance, epsilon)))
+    return P.multiply_add(centred, factor, _spread(bias, x, axis)), mean, variance
+
+
+def _fast_batch_norm(
+    inputs: Sequence[Tensor],
+    act: str | None,
+    by_batch: bool,
+    momentum: float,
+    epsilon: float,
+    data_layout: str,
+) -> tuple[Tensor, Tensor | None, Tensor | None] | None:
+    """The operator's outputs. It declines bad input too, which the formula then explains."""
+    x, scale, bias, mean, variance = inputs
+    shape, place = x._shape, x._place
+    axis = len(shape) - 1 if data_layout == "NHWC" else 1
+    if len(shape) < 2 or (by_batch and math.prod(shape) <= shape[axis]):
+        return None
+    for vector in inputs[1:]:
+        if vector._data.shape != (shape[axis],) or vector._data.dtype != FLOAT32:
+            return None
+    if (backend := fast_kernels.kernels("batch_norm", x, axis)) is None:
+        return None
+
+    function, parameter, activate = _MERGED[act]
+    statistics = mean._value_on(place), variance._value_on(place)
+    norm = Norm(axis, scale._data, bias._data, *statistics, epsilon, function, parameter)
+    if by_batch:
+        y, found = backend.batch_norm_training(x._data, norm, momentum)
+        statistics = found.mean, found.variance
+    else:
+        y = backend.batch_norm(x._data, norm)
+    affine = fast_kernels.is_tracked(scale) or fast_kernels.is_tracked(bias)
+
+    def backward(g: Array, x: Array, scale: Array, bias: Array) -> Gradients:
+        norm = Norm(axis, scale, bias, *statistics, epsilon, function, parameter)
+        return backend.batch_norm_grad(x, g, norm, by_batch, affine)
+
+    def formula(x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
+        if by_batch:
+            return activate(P.cast(_by_batch(widened(x), scale, bias, axis, epsilon)[0], x._dtype))
+        mean, variance = (wrap(each, place) for each in statistics)
+        return activate(_by_statistics(x, scale, bias, mean, variance, axis, epsilon))
+
+    out = fast_kernels.result(y, inputs[:3], backward, formula)
+    if by_batch:
+        return out, wrap(found.running_mean, place), wrap(found.running_variance, place)
+    return out, None, None
+
+
+@operator(
+    "batch_norm",
+    "X Scale Bias Mean Variance",
+    "Y MeanOut? VarianceOut?",
+    updates={"MeanOut": "Mean", "VarianceOut": "Variance"},
+)
+def batch_norm(
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    *,
+    is_test: bool = False,
+    momentum: float = 0.9,
+    epsilon: float = 1e-5,
+    data_layout: str = "NCHW",
+    use_global_stats: bool = False,
+    trainable_statistics: bool = False,
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    checks.rank("X", x, 2, None, "a batch axis and a channel axis")
+    checks.floats("X", x)
+    axis = channel_axis(len(x._shape), data_layout)
+    by_batch = uses_batch_statistics(is_test, use_global_stats, trainable_statistics)
+    inputs = x, scale, bias, mean, variance
+    if found := _fast_batch_norm(inputs, None, by_batch, momentum, epsilon, data_layout):
+        return found
+    wide, channels = widened(x), x._shape[axis]
+    for name, vector in (("Scale", scale), ("Bias", bias), ("Mean", mean), ("Variance", variance)):
+        checks.same_dtype("X", wide, name, vector)
+        if vector._shape != (channels,):
+            raise ShapeError(
+                f"X of shape {list(x._shape)} has {channels} channels on axis {axis}, but {name} "
+                f"has shape {list(vector._shape)}; change num_channels or data_layout"
+            )
+    mean, variance = P.detach(mean), P.detach(variance)
+    if not by_batch:
+        y = _by_statistics(wide, scale, bias, mean, variance, axis, epsilon)
+        return P.cast(y, x._dtype), None, None
+    if math.prod(x._shape) <= channels:
+        # One value per channel has no spread; Paddle passes it through, with zero gradients.
+        y = P.multiply_add(_spread(P.add(scale, bias), x, axis), 0, wide)
+        return P.cast(y, x._dtype), mean, variance
+    y, batch_mean, batch_variance = _by_batch(wide, scale, bias, axis, epsilon)
+
+    def moved(running: Tensor, seen: Tensor) -> Tensor:
+        seen = P.reshape(P.detach(seen), (channels,))
+        return P.multiply_add(running, momentum, P.multiply(seen, 1 - momentum))
+
+    return P.cast(y, x._dtype), moved(mean, batch_mean), moved(variance, batch_variance)
+
+
+def activated_batch_norm(
+    inputs: Sequence[Tensor],
+    act: str | None,
+    by_batch: bool,
+    momentum: float,
+    epsilon: float,
+    data_layout: str,
+) -> Tensor | None:
+    """`batch_norm` and then a layer's `act`, merged; None if they must run apart."""
+    if act not in _MERGED or not fast_kernels.unobserved(*inputs):
+        return None
+    found = _fast_batch_norm(inputs, act, by_batch, momentum, epsilon, data_layout)
+    if found is None:
+        return None
+    for running, moved in zip(inputs[3:], found[1:], strict=True):
+        if moved is not None:
+            running._assign(moved._data)
+    return found[0]
+
+
+def _by_rows(
+    x: Tensor, scale: Tensor | None, bias: Tensor | None, start: int, epsilon: float
+) -> Tensor:
+    centred, _, variance = _centred(widened(x), tuple(range(start, len(x._shape))))
+    y = P.multiply(centred, P.rsqrt(P.add(variance, epsilon)))
+    for vector, apply in ((scale, P.multiply), (bias, P.add)):
+        if vector is not None:
+            y = apply(y, P.reshape(widened(vector), x._shape[start:]))
+    return P.cast(y, x._dtype)
+
+
+def _normalised_rows(
+    x: Tensor, scale: Tensor | None, bias: Tensor | None, start: int, epsilon: float
+) -> Tensor:
+    formula = partial(_by_rows, start=start, epsilon=epsilon)
+    dtype, *others = {v._dtype for v in (scale, bias) if v is not None} or {x._dtype}
+    backend = fast_kernels.kernels("layer_norm", x, start)
+    if backend is None or others or dtype not in (x._dtype, FLOAT32):
+        return formula(x, scale, bias)
+    affine = dtype if fast_kernels.is_tracked(scale) or fast_kernels.is_tracked(bias) else None
+    vectors = [None if vector is None else vector._data for vector in (scale, bias)]
+    return fast_kernels.result(
+        backend.layer_norm(x._data, vectors[0], vectors[1], start, epsilon),
+        (x, scale, bias),
+        lambda g, x, scale, _: backend.layer_norm_grad(x, g, scale, start, epsilon, affine),
+        formula,
+    )
+
+
+@operator("layer_norm", "X Scale? Bias?", "Y")
+def layer_norm(
+    x: Tensor,
+    scale: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    epsilon: float = 1e-5,
+    begin_norm_axis: int = 1,
+) -> Tensor:
+    checks.floats("X", x)
+    start = checks.axis(begin_norm_axis, len(x._shape))
+    length = (math.prod(x._shape[start:]),)
+    for name, vector in (("Scale", scale), ("Bias", bias)):
+        if vector is None:
+            continue
+        if {x._dtype, vector._dtype} != {FLOAT16, FLOAT32}:
+            checks.same_dtype("X", x, name, vector)
+        if vector._shape != length:
+            checks.shape(name, vector, length, f"for X of shape {list(x._shape)}")
+    return _normalised_rows(x, scale, bias, start, epsilon)
+
+
+def per_channel(name: str, vector: Tensor, x: Tensor, axis: int) -> Tensor:
+    """`vector`, shaped to broadcast along `axis` of `x`."""
+    checks.same_dtype("X", x, name, vector)
+    checks.shape(name, vector, (x._shape[axis],), f"for the channels of X, {list(x._shape)}")
+    return _spread(vector, x, axis)
+
+
+@operator("affine_channel", "X Scale Bias")
+def affine_channel(
+    x: Tensor, scale: Tensor, bias: Tensor, *, data_layout: str = "AnyLayout"
+) -> Tensor:
+    checks.floats("X", x)
+    checks.rank("X", x, 2, None, "a batch axis and a channel axis")
+    checks.one_of("data_layout", data_layout, "NCHW", "NHWC", "AnyLayout")
+    # Unlike Paddle's other operators, this one takes AnyLayout for channels last.
+    axis = 1 if data_layout == "NCHW" else len(x._shape) - 1
+    factor, shift = per_channel("Scale", scale, x, axis), per_channel("Bias", bias, x, axis)
+    return P.multiply_add(x, factor, shift)
+
+
+def _normalised_in_groups(
+    x: Tensor, scale: Tensor | None, bias: Tensor | None, axis: int, groups: int, epsilon: float
+) -> Tensor:
+    checks.floats("X", x)
+    shape = x._shape
+    if groups < 1 or shape[axis] % groups:
+        raise ShapeError(f"groups is {groups}, expected a divisor of {shape[axis]} channels")
+    inner = shape[axis] // groups * math.prod(shape[axis + 1 :])
+    grouped = P.reshape(widened(x), (shape[0], math.prod(shape[1:axis]), groups, inner))
+    if grouped._shape[1] == 1:
+        y = P.reshape(_normalised_rows(grouped, None, None, 3, epsilon), shape)
+    else:
+        centred, _, variance = _centred(grouped, (1, 3))
+        y = P.reshape(P.multiply(centred, P.rsqrt(P.add(variance, epsilon))), shape)
+    named = ("Scale", scale), ("Bias", bias)
+    vectors = [per_channel(name, widened(v), y, axis) for name, v in named if v is not None]
+    if vectors:
+        apply = P.add if scale is None else P.multiply if bias is None else P.multiply_add
+        y = apply(y, *vectors)
+    return P.cast(y, x._dtype)
+
+
+@operator("group_norm", "X Scale? Bias?", "Y")
+def group_norm(
+    x: Tensor,
+    scale: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    groups: int,
+    epsilon: float = 1e-5,
+    data_layout: str = "NCHW",
+) -> Tensor:
+    checks.rank("X", x, 2, None, "a batch axis and a channel axis")
+    axis = channel_axis(len(x._shape), data_layout)
+    return _normalised_in_groups(x, scale, bias, axis, groups, epsilon)
+
+
+@operator("instance_norm", "X Scale? Bias?", "Y")
+def instance_norm(
+    x: Tensor, scale: Tensor | None = None, bias: Tensor | None = None, *, epsilon: float = 1e-5
+) -> Tensor:
+    checks.rank("X", x, 2, None, "a batch axis and a channel axis")
+    return _normalised_in_groups(x, scale, bias, 1, x._shape[1], epsilon)
+
+
+@operator("data_norm", "X BatchSize BatchSum BatchSquareSum scale_w? bias?", "Y")
+def data_norm(
+    x: Tensor,
+    count: Tensor,
+    total: Tensor,
+    squares: Tensor,
+    scale: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    slot_dim: int = -1,
+    enable_scale_and_shift: bool = False,
+) -> Tensor:
+    """Normalise by sums that a parameter server keeps; they take no gradient here."""
+    checks.floats("X", x)
+    checks.rank("X", x, 2, 2, "[batch, channels]")
+    named = ("BatchSize", count), ("BatchSum", total), ("BatchSquareSum", squares)
+    count, total, squares = (P.detach(per_channel(name, each, x, 1)) for name, each in named)
+    y = P.multiply(P.subtract(x, P.divide(total, count)), P.sqrt(P.divide(count, squares)))
+    if not enable_scale_and_shift:
+        return y
+    if scale is None or bias is None:
+        raise ArgumentError("enable_scale_and_shift needs scale_w and bias")
+    y = P.multiply_add(y, per_channel("scale_w", scale, x, 1), per_channel("bias", bias, x, 1))
+    if slot_dim <= 0:
+        return y
+    if x._shape[1] % slot_dim:
+        raise ShapeError(f"slot_dim is {slot_dim}, expected a divisor of {x._shape[1]} channels")
+    # A slot whose first number is 0 is empty, and stays zeros.
+    slots = x._shape[0], x._shape[1] // slot_dim, slot_dim
+    first = P.slice(P.reshape(P.detach(x), slots), P.along(slots, 2, range(1)))
+    empty = P.less(P.abs(widened(first)), 1e-7)
+    return P.reshape(P.where(empty, 0, P.reshape(y, slots)), x._shape)
+
+
+@operator("spectral_norm", "Weight U V")
+def spectral_norm(
+    weight: Tensor, u: Tensor, v: Tensor, *, dim: int = 0, power_iters: int = 1, eps: float = 1e-12
+) -> Tensor:
+    """Each call starts from U and V, which stay as they are."""
+    checks.floats("Weight", weight)
+    checks.rank("Weight", weight, 2, None, "two axes or more")
+    checks.sizes("power_iters", [power_iters])
+    shape = weight._shape
+    axis = checks.axis(dim, len(shape))
+    before, height, after = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
+    for name, vector, length in (("U", u, height), ("V", v, before * after)):
+        checks.same_dtype("Weight", weight, name, vector)
+        checks.shape(name, vector, (length,), f"for Weight of shape {list(shape)}")
+    dtype = weight._dtype
+    weight, u, v = map(widened, (weight, u, v))
+    fixed = P.reshape(P.detach(weight), (before, height, after))
+    u, v = P.reshape(P.detach(u), (1, height, 1)), P.reshape(P.detach(v), (before, 1, after))
+
+    def unit(x: Tensor) -> Tensor:
+        return P.divide(x, P.add(P.sqrt(P.reduce(P.multiply(x, x), "sum", (0, 1, 2))), eps))
+
+    for _ in range(power_iters):
+        v = unit(P.reduce(P.multiply(fixed, u), "sum", (1,)))
+        u = unit(P.reduce(P.multiply(fixed, v), "sum", (0, 2)))
+    live, outer = P.reshape(weight, fixed._shape), P.multiply(u, v)
+    sigma = P.reduce(P.multiply(outer, fixed), "sum", (0, 1, 2))
+    # Paddle's gradient, with which its models were tuned, is g * (1 - u * v * sum(out)) / sigma:
+    # the derivative only if g is uniform. The second term, whose value is zero, gives it.
+    share = P.divide(P.reduce(fixed, "sum", (0, 1, 2)), P.multiply(sigma, sigma))
+    slant = P.multiply(outer, P.subtract(fixed, live))
+    return P.cast(P.reshape(P.multiply_add(slant, share, P.divide(live, sigma)), shape), dtype)

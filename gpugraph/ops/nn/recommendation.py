@@ -1,0 +1,89 @@
+"""Operators on the identifiers and statistics of recommendation and matching models."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from gpugraph import primitives as P
+from gpugraph.core.tensor import Tensor
+from gpugraph.errors import ArgumentError, OutOfRangeError, ShapeError
+from gpugraph.ops import checks
+from gpugraph.ops.declare import operator
+from gpugraph.ops.nn._xxhash import xxh64
+
+
+@operator("shard_index")
+def shard_index(
+    x: Tensor, *, index_num: int, nshards: int, shard_id: int, ignore_value: int = -1
+) -> Tensor:
+    checks.indices("X", x)
+    checks.sizes("index_num and nshards", [index_num, nshards], 1)
+    if not 0 <= shard_id < nshards:
+        raise ArgumentError(f"shard_id is {shard_id}, expected 0 to {nshards - 1}")
+    size = -(-index_num // nshards)
+    # Gathering from a table of that length, which takes no memory, checks the range.
+    first = P.full(x._place, (1, 1, 1), shard_id * size, x._dtype)
+    ids = P.reshape(x, (1, math.prod(x._shape)))
+    firsts = P.gather(P.broadcast_to(first, (1, index_num, 1)), ids, "shard_index: X")
+    local = P.subtract(x, P.reshape(firsts, x._shape))
+    return P.where(
+        P.logical_and(P.greater_equal(local, 0), P.less(local, size)), local, ignore_value
+    )
+
+
+@operator("hash", on_host=True)
+def hash(x: Tensor, *, num_hash: int = 1, mod_by: int = 100000) -> Tensor:
+    checks.indices("X", x)
+    checks.rank("X", x, 2, None, "[batch, identifiers]")
+    checks.sizes("num_hash and hash_size", [num_hash, mod_by], 1)
+    *batch, width = x._shape
+    rows = x._host().reshape(math.prod(batch), width).view(np.uint32)
+    hashes = xxh64(rows, np.arange(num_hash, dtype=np.uint64)) % np.uint64(mod_by)
+    return P.constant(x._place, hashes.astype(x._dtype).reshape(*batch, num_hash, 1))
+
+
+@operator("cvm", "X CVM", "Y")
+def cvm(x: Tensor, counts: Tensor, *, use_cvm: bool = True) -> Tensor:
+    """The first two columns count shows and clicks. Their "gradient" is the new counts."""
+    checks.floats("X", x)
+    if len(x._shape) != 2 or x._shape[1] < 2:
+        raise ShapeError(f"X has shape {list(x._shape)}, expected [batch, at least 2]")
+    rows, width = x._shape
+    checks.same_dtype("CVM", counts, "X", x)
+    checks.shape("CVM", counts, (rows, 2), "for the shows and clicks of each row")
+    values, counts = P.detach(x), P.detach(counts)
+
+    def columns(matrix: Tensor, start: int, stop: int) -> Tensor:
+        return P.slice(matrix, P.along(matrix._shape, 1, range(start, stop)))
+
+    out = columns(values, 2, width)
+    if use_cvm:
+        shows, clicks = (P.log1p(columns(values, i, i + 1)) for i in (0, 1))
+        out = P.concat([shows, P.subtract(clicks, shows), out], 1)
+    return P.with_gradients(
+        out, [(x, lambda g: P.concat([counts, columns(g, 2, width) if use_cvm else g], 1))]
+    )
+
+
+@operator("similarity_focus", on_host=True)
+def similarity_focus(x: Tensor, *, axis: int, indexes: Sequence[int]) -> Tensor:
+    """In each chosen matrix, marks the largest elements that share no row and no column."""
+    checks.floats("X", x)
+    checks.rank("X", x, 4, 4, "four axes")
+    if axis not in (1, 2, 3):
+        raise ArgumentError(f"axis is {axis}, expected 1, 2 or 3")
+    if not indexes or not all(0 <= i < x._shape[axis] for i in indexes):
+        raise OutOfRangeError(f"indexes is {list(indexes)}, expected 0 to {x._shape[axis] - 1}")
+    chosen = np.moveaxis(x._host(), axis, 1)[:, list(indexes)]
+    batch, count, height, width = chosen.shape
+    scores = np.nan_to_num(chosen).reshape(batch * count, height, width)
+    marked, each = np.zeros(scores.shape, bool), np.arange(len(scores))
+    for _ in range(min(height, width)):
+        rows, columns = np.divmod(scores.reshape(-1, height * width).argmax(1), width)
+        marked[each, rows, columns] = True
+        scores[each, rows] = scores[each, :, columns] = -np.inf
+    mask = np.expand_dims(marked.reshape(chosen.shape).any(1), axis).astype(x._dtype)
+    return P.broadcast_to(P.constant(x._place, mask), x._shape)

@@ -1,0 +1,181 @@
+"""Random operators: uniform and normal numbers, integers, orders, classes and crops."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from gpugraph import primitives as P
+from gpugraph.backends.layout import DType, Shape
+from gpugraph.core.dtypes import FLOAT32, FLOAT64, INT32, INT64, numpy_dtype
+from gpugraph.core.modes import current_place
+from gpugraph.core.tensor import Tensor
+from gpugraph.errors import ArgumentError, DTypeError, ShapeError
+from gpugraph.ops import checks
+from gpugraph.ops.declare import operator
+from gpugraph.ops.math.reductions import running_sums
+from gpugraph.ops.tensor import creation
+
+#: A float32 draw has 24 random bits, and an integer is made of two.
+_DIGIT = 2**24
+#: Beyond this many choices, the remainder of such an integer would be measurably uneven.
+_WIDEST = 2**40
+
+
+def _draw(shape: Shape, seed: int, dtype: DType) -> Tensor:
+    """Uniform numbers in [0, 1), in a type wide enough to compute `dtype` from."""
+    if dtype.kind != "f":
+        raise DTypeError(f"dtype is {dtype}, expected a float type")
+    numbers = P.uniform(current_place("a random operator"), shape, seed or None)
+    return P.cast(numbers, FLOAT64 if dtype == FLOAT64 else FLOAT32)
+
+
+@operator("uniform_random", "", overrides=creation.SHAPE_SLOTS)
+def uniform_random(
+    *, shape: Sequence[int] = (), min: float = -1.0, max: float = 1.0, seed: int = 0, dtype: int = 5
+) -> Tensor:
+    return uniform(checks.sizes("shape", shape), min, max, seed, numpy_dtype(dtype))
+
+
+def uniform(sizes: Shape, low: float, high: float, seed: int, kind: DType) -> Tensor:
+    return P.cast(P.multiply_add(_draw(sizes, seed, kind), high - low, low), kind)
+
+
+@operator("gaussian_random", "", overrides=creation.SHAPE_SLOTS)
+def gaussian_random(
+    *, shape: Sequence[int] = (), mean: float = 0.0, std: float = 1.0, seed: int = 0, dtype: int = 5
+) -> Tensor:
+    return normal(checks.sizes("shape", shape), mean, std, seed, numpy_dtype(dtype))
+
+
+def normal(sizes: Shape, mean: float, std: float, seed: int, kind: DType) -> Tensor:
+    """By the Box-Muller transform, which makes two normal numbers from two uniform ones."""
+    count = math.prod(sizes)
+    half = (count + 1) // 2
+    numbers = _draw((2 * half,), seed, kind)
+    first, second = (P.slice(numbers, (range(start, start + half),)) for start in (0, half))
+    radius = P.sqrt(P.multiply(P.log(P.subtract(1, first)), -2 * std * std))
+    angle = P.multiply(second, 2 * math.pi)
+    both = P.concat([P.multiply_add(radius, wave(angle), mean) for wave in (P.cos, P.sin)], 0)
+    return P.cast(P.reshape(P.slice(both, (range(count),)), sizes), kind)
+
+
+@operator("truncated_gaussian_random", "")
+def truncated_gaussian_random(
+    *, shape: Sequence[int], mean: float = 0.0, std: float = 1.0, seed: int = 0, dtype: int = 5
+) -> Tensor:
+    """Normal within two standard deviations: solves erf(z) = p for a uniform p."""
+    kind = numpy_dtype(dtype)
+    reach = math.erf(math.sqrt(2))
+    p = P.multiply_add(_draw(checks.sizes("shape", shape), seed, kind), 2 * reach, -reach)
+    # A closed form good to 2%, then Newton's method, which squares the error each time.
+    z = P.multiply(P.sign(p), P.sqrt(P.multiply(P.log1p(P.multiply(p, P.negative(p))), -0.81)))
+    for _ in range(3):
+        step = P.multiply(P.subtract(P.erf(z), p), P.exp(P.multiply(z, z)))
+        z = P.multiply_add(step, -math.sqrt(math.pi) / 2, z)
+    normal = P.clip(P.multiply(z, math.sqrt(2)), -2, 2)
+    return P.cast(P.multiply_add(normal, std, mean), kind)
+
+
+def _integers(shape: Shape, seed: int) -> Tensor:
+    """Int64 numbers of 48 random bits."""
+    count = math.prod(shape)
+    numbers = P.uniform(current_place("a random operator"), (2 * count,), seed or None)
+    digits = P.cast(P.multiply(numbers, _DIGIT), INT64)
+    high, low = (P.slice(digits, (range(start, start + count),)) for start in (0, count))
+    return P.reshape(P.multiply_add(high, _DIGIT, low), shape)
+
+
+def _as_indices(x: Tensor, dtype: int, low: int, high: int) -> Tensor:
+    kind = numpy_dtype(dtype)
+    if kind not in (INT32, INT64):
+        raise DTypeError(f"dtype is {kind}, expected int32 or int64")
+    if low < np.iinfo(kind).min or high - 1 > np.iinfo(kind).max:
+        raise ArgumentError(f"{kind} cannot hold the numbers from {low} to {high}")
+    return P.cast(x, kind)
+
+
+@operator("randint", "", overrides={"ShapeTensorList*": "shape", "ShapeTensor": "shape"})
+def randint(
+    *, shape: Sequence[int] = (), low: int, high: int, dtype: int = 3, seed: int = 0
+) -> Tensor:
+    if not 0 < high - low <= _WIDEST:
+        raise ArgumentError(f"low is {low} and high is {high}, expected 1 to 2**40 between them")
+    numbers = _integers(checks.sizes("shape", shape), seed)
+    return _as_indices(P.add(P.remainder(numbers, high - low), low), dtype, low, high)
+
+
+@operator("randperm", "")
+def randperm(*, n: int, dtype: int = 3, seed: int = 0) -> Tensor:
+    return _as_indices(P.argsort(_integers(checks.sizes("n", [n], 1), seed), False), dtype, 0, n)
+
+
+@operator("sampling_id")
+def sampling_id(x: Tensor, *, min: float = 0.0, max: float = 1.0, seed: int = 0) -> Tensor:
+    """The first class at which a row's running sum passes the draw, or else the last."""
+    checks.floats("X", x)
+    if len(x._shape) != 2 or not x._shape[1]:
+        raise ShapeError(f"X has shape {list(x._shape)}, expected [batch, classes]")
+    if not min < max:
+        raise ArgumentError(f"min is {min}, expected less than max, which is {max}")
+    rows, classes = x._shape
+    sums = running_sums(P.cast(P.detach(x), np.promote_types(x._dtype, FLOAT32)), 1)
+    draws = P.cast(P.uniform(x._place, (rows, 1), seed or None), sums._dtype)
+    # Rounding can lift a sum where the class adds nothing, and such a class must not be drawn.
+    passed = P.logical_and(P.greater(sums, P.multiply_add(draws, max - min, min)), P.greater(x, 0))
+    first = P.argmax(P.cast(passed, FLOAT32), False)
+    return P.reshape(P.where(P.reduce(passed, "max", (1,)), first, classes - 1), (rows,))
+
+
+@operator("random_crop", overrides={"Seed": "startup_seed"})
+def random_crop(x: Tensor, *, shape: Sequence[int], startup_seed: int = 0) -> Tensor:
+    """`shape` is that of the last axes. Each item on the axes before them has its own offsets."""
+    sizes = checks.sizes("shape", shape, 1)
+    outer = len(x._shape) - len(sizes)
+    if outer < 0 or any(m > n for m, n in zip(sizes, x._shape[outer:], strict=True)):
+        raise ShapeError(f"shape is {list(sizes)}, which does not fit in X's {list(x._shape)}")
+    items, out = math.prod(x._shape[:outer]), P.detach(x)
+    numbers = _integers((len(sizes), items), startup_seed)
+    for i, size in enumerate(sizes):
+        before, (length, *after) = math.prod(sizes[:i]), x._shape[outer + i :]
+        if size < length:
+            own = P.reshape(P.slice(numbers, (range(i, i + 1), range(items))), (items, 1, 1))
+            kept = P.add(P.remainder(own, length - size + 1), P.constant(x._place, np.arange(size)))
+            kept = P.reshape(P.broadcast_to(kept, (items, before, size)), (items * before, size))
+            table = P.reshape(out, (items * before, length, math.prod(after)))
+            out = P.gather(table, kept, "random_crop: offsets")
+    return P.reshape(out, (*x._shape[:outer], *sizes))
+
+
+@operator("uniform_random_batch_size_like", "Input")
+def uniform_random_batch_size_like(
+    x: Tensor,
+    *,
+    shape: Sequence[int],
+    input_dim_idx: int = 0,
+    output_dim_idx: int = 0,
+    min: float = -1.0,
+    max: float = 1.0,
+    seed: int = 0,
+    dtype: int = 5,
+) -> Tensor:
+    sizes = creation.with_batch(shape, x, input_dim_idx, output_dim_idx)
+    return uniform(sizes, min, max, seed, numpy_dtype(dtype))
+
+
+@operator("gaussian_random_batch_size_like", "Input")
+def gaussian_random_batch_size_like(
+    x: Tensor,
+    *,
+    shape: Sequence[int],
+    input_dim_idx: int = 0,
+    output_dim_idx: int = 0,
+    mean: float = 0.0,
+    std: float = 1.0,
+    seed: int = 0,
+    dtype: int = 5,
+) -> Tensor:
+    sizes = creation.with_batch(shape, x, input_dim_idx, output_dim_idx)
+    return normal(sizes, mean, std, seed, numpy_dtype(dtype))

@@ -1,0 +1,1 @@
+"""Operators on sequences, padded or with a LoD, and recurrent cells."""

@@ -1,0 +1,195 @@
+"""Sums and maxima over all labellings of a padded sequence: linear-chain CRFs and CTC."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from gpugraph import primitives as P
+from gpugraph.core.dtypes import FLOAT64, INT64
+from gpugraph.core.tensor import Tensor
+from gpugraph.errors import ArgumentError
+from gpugraph.ops import checks
+from gpugraph.ops.declare import operator
+from gpugraph.ops.losses.classification import with_gradient_of
+from gpugraph.ops.math.reductions import pick
+from gpugraph.ops.sequence.padded_sequences import length_column, token_matrix, within
+from gpugraph.primitives.slicing import part, rows, stacked
+from gpugraph.primitives.upcasting import widened
+
+#: The logarithm of an impossible path's probability. Minus infinity would give NaN gradients.
+_IMPOSSIBLE = -1e30
+
+
+def _largest(x: Tensor) -> Tensor:
+    return P.reduce(P.detach(x), "max", (len(x._shape) - 1,))
+
+
+def _sum(x: Tensor) -> Tensor:
+    return P.reduce(x, "sum", (len(x._shape) - 1,))
+
+
+def _log_sum_exp(x: Tensor) -> Tensor:
+    top = _largest(x)
+    return P.add(top, P.log(_sum(P.exp(P.subtract(x, top)))))
+
+
+def _by_step(x: Tensor) -> list[Tensor]:
+    """[batch, steps, n] or [batch, steps] as a list of [batch, n] or [batch, 1]."""
+    return rows(P.transpose(x if len(x._shape) == 3 else P.reshape(x, (*x._shape, 1)), (1, 0, 2)))
+
+
+def _crf_lengths(type: str, emission: Tensor, transition: Tensor, lengths: Tensor) -> Tensor:
+    checks.floats("Emission", emission)
+    checks.rank("Emission", emission, 3, 3, "[batch, steps, tags]")
+    batch, steps, tags = emission._shape
+    checks.sizes("[steps, tags]", [steps, tags], 1)
+    checks.same_dtype("Emission", emission, "Transition", transition)
+    checks.shape("Transition", transition, (tags + 2, tags), "for starts, ends and each tag")
+    return length_column(lengths, batch, steps, f"{type}: Length")
+
+
+def _tags(label: Tensor, emission: Tensor) -> Tensor:
+    label = token_matrix("Label", label)
+    checks.shape("Label", label, emission._shape[:2], "for one tag per step")
+    return P.cast(label, INT64)
+
+
+def _path_score(emission: Tensor, transition: Tensor, label: Tensor, lengths: Tensor) -> Tensor:
+    (batch, steps, tags), what = emission._shape, "linear_chain_crf: Label"
+    live = within(lengths, steps)
+    label = P.where(live, label, 0)
+    emitted = P.reshape(pick(emission, P.reshape(label, (batch, steps, 1)), what), label._shape)
+    # Row 0 of the transitions leads to the first tag, and row 1 from the last.
+    first = P.full(label._place, (batch, 1), 0, INT64)
+    sources = P.concat([first, P.add(part(label, 1, 0, steps - 1), 2)], 1)
+    last = pick(label, P.maximum(P.subtract(lengths, 1), 0), what)
+    moves = P.concat([P.add(P.multiply(sources, tags), label), P.add(last, tags)], 1)
+    flat = P.reshape(transition, ((tags + 2) * tags,))
+    moved = P.reshape(pick(flat, P.reshape(moves, (batch * (steps + 1),)), what), moves._shape)
+    along = P.where(live, P.add(emitted, part(moved, 1, 0, steps)), 0)
+    return P.add(_sum(along), part(moved, 1, steps, steps + 1))
+
+
+@operator(
+    "linear_chain_crf",
+    "Emission Transition Label Length",
+    "Alpha EmissionExps TransitionExps LogLikelihood",
+)
+def linear_chain_crf(
+    emission: Tensor, transition: Tensor, label: Tensor, lengths: Tensor
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The last output is minus the log-likelihood, whatever Paddle calls it.
+
+    Probabilities are normalised at each step, which makes a step one matrix product. Float64
+    keeps them from underflowing where the likeliest tag is forbidden.
+    """
+    lengths = _crf_lengths("linear_chain_crf", emission, transition, lengths)
+    batch, steps, tags = emission._shape
+    live = within(lengths, steps)
+    cells = P.reshape(live, (batch, steps, 1))
+    scores, moves = P.cast(P.where(cells, emission, 0), FLOAT64), P.cast(transition, FLOAT64)
+    # Every path takes one score a step, so a shift of them all leaves the likelihood as it is.
+    scores = P.subtract(scores, _largest(scores))
+    factors = P.exp(moves)
+    between = part(factors, 0, 2, tags + 2)
+    alphas: list[Tensor] = []
+    norms = []
+    for emitted, on in zip(_by_step(P.exp(scores)), _by_step(live), strict=True):
+        reached = P.matmul(alphas[-1], between) if alphas else part(factors, 0, 0, 1)
+        alpha = P.multiply(reached, emitted)
+        norms.append(P.where(on, _sum(alpha), 1))
+        alpha = P.divide(alpha, norms[-1])
+        alphas.append(P.where(on, alpha, alphas[-1]) if alphas else alpha)
+    norms.append(_sum(P.multiply(alphas[-1], part(factors, 0, 1, 2))))
+    chosen = _path_score(scores, moves, _tags(label, emission), lengths)
+    loss = P.where(P.equal(lengths, 0), 0, P.subtract(_sum(P.log(P.concat(norms, 1))), chosen))
+    history = P.transpose(stacked([P.detach(alpha) for alpha in alphas]), (1, 0, 2))
+    return (
+        P.cast(P.where(cells, history, 0), emission._dtype),
+        P.exp(P.subtract(P.detach(emission), _largest(emission))),
+        P.cast(P.detach(factors), emission._dtype),
+        P.cast(loss, emission._dtype),
+    )
+
+
+@operator("crf_decoding", "Emission Transition Label? Length", "ViterbiPath")
+def crf_decoding(
+    emission: Tensor, transition: Tensor, label: Tensor | None, lengths: Tensor
+) -> Tensor:
+    """The best tags, or with a label whether each equals it. Padding gives 0."""
+    lengths = _crf_lengths("crf_decoding", emission, transition, lengths)
+    (batch, steps, tags), what = emission._shape, "crf_decoding: path"
+    live, moves = within(lengths, steps), widened(P.detach(transition))
+    scores = _by_step(widened(P.detach(emission)))
+    arriving, same = P.flip(part(moves, 0, 2, tags + 2)), P.positions(live._place, tags, INT64)
+    best, sources = P.add(scores[0], part(moves, 0, 0, 1)), []
+    for emitted, on in zip(scores[1:], _by_step(live)[1:], strict=True):
+        ways = P.add(P.reshape(best, (batch, 1, tags)), arriving)
+        source = P.argmax(ways, False)
+        best = P.where(on, P.add(P.reshape(pick(ways, source, what), best._shape), emitted), best)
+        sources.append(P.where(on, P.reshape(source, best._shape), same))
+    backward = [P.argmax(P.add(best, part(moves, 0, 1, 2)), False)]
+    for source in reversed(sources):
+        backward.append(pick(source, backward[-1], what))
+    path = P.concat(backward[::-1], 1)
+    if label is not None:
+        path = P.cast(P.equal(path, _tags(label, emission)), INT64)
+    return P.where(live, path, 0)
+
+
+def _ctc_graph(label: Tensor, blank: int, like: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The tokens with blanks around them; each state's three sources; and what those cost."""
+    (batch, longest), place = label._shape, label._place
+    count = 2 * longest + 1
+    odd = (range(batch), range(1, count, 2))
+    tokens = P.add(P.unslice(P.subtract(label, blank), (batch, count), odd), blank)
+    back = np.arange(count, dtype=INT64)[:, None] - np.arange(3)
+    sources = P.broadcast_to(P.constant(place, back.clip(0).reshape(1, -1)), (batch, 3 * count))
+    earlier = P.reshape(pick(tokens, sources, "warpctc: states"), (batch, count, 3))
+    # A path may skip the blank between two tokens unless they are the same.
+    repeats = P.equal(earlier, P.reshape(tokens, (batch, count, 1)))
+    barred = P.logical_and(repeats, P.constant(place, np.arange(3) == 2))
+    barred = P.logical_or(barred, P.constant(place, back < 0))
+    return tokens, sources, P.multiply(P.cast(barred, like._dtype), _IMPOSSIBLE)
+
+
+@operator("warpctc", "Logits Label LogitsLength LabelLength", "Loss")
+def warpctc(
+    logits: Tensor,
+    label: Tensor,
+    logits_length: Tensor,
+    label_length: Tensor,
+    *,
+    blank: int = 0,
+    norm_by_times: bool = False,
+) -> Tensor:
+    """As in Paddle, a label that is too long for its sequence costs 0."""
+    checks.floats("Logits", logits)
+    checks.rank("Logits", logits, 3, 3, "[steps, batch, classes]")
+    steps, batch, classes = logits._shape
+    if not 0 <= blank < classes:
+        raise ArgumentError(f"blank is {blank}, expected 0 to {classes - 1}")
+    label = token_matrix("Label", label)
+    longest = label._shape[1]
+    checks.shape("Label", label, (batch, longest), "for Logits of [steps, batch, classes]")
+    times = length_column(logits_length, batch, steps, "warpctc: LogitsLength")
+    sizes = length_column(label_length, batch, longest, "warpctc: LabelLength")
+    live = within(times, steps)
+    x = P.where(P.reshape(P.flip(live), (steps, batch, 1)), widened(logits), 0)
+    tokens, sources, costs = _ctc_graph(P.where(within(sizes, longest), label, blank), blank, x)
+    wanted = P.broadcast_to(tokens, (steps, *tokens._shape))
+    scores = P.subtract(pick(x, wanted, "warpctc: Label"), _log_sum_exp(x))
+    states = P.positions(x._place, tokens._shape[1], INT64)
+    alpha = P.multiply(P.cast(P.greater(states, 0), x._dtype), _IMPOSSIBLE)
+    alpha = P.broadcast_to(alpha, tokens._shape)
+    for emitted, on in zip(rows(scores), _by_step(live), strict=True):
+        ways = P.add(P.reshape(pick(alpha, sources, "warpctc: states"), costs._shape), costs)
+        alpha = P.where(on, P.add(P.reshape(_log_sum_exp(ways), alpha._shape), emitted), alpha)
+    # A path ends on the last token or on the blank after it.
+    gap = P.subtract(P.multiply(sizes, 2), states)
+    ends = P.logical_or(P.equal(gap, 0), P.equal(gap, 1))
+    likelihood = _log_sum_exp(P.where(ends, alpha, _IMPOSSIBLE))
+    loss = P.where(P.less(likelihood, _IMPOSSIBLE / 2), 0, P.negative(likelihood))
+    if norm_by_times:
+        loss = with_gradient_of(loss, P.divide(loss, P.cast(P.maximum(times, 1), loss._dtype)))
+    return P.cast(loss, logits._dtype)

@@ -1,0 +1,116 @@
+"""Reads which rows belong to which image, and the two LoD operators that saved detectors use."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpugraph import primitives as P
+from gpugraph.core.lod import from_lengths, is_valid, lod_of, with_lod
+from gpugraph.core.tensor import Tensor
+from gpugraph.errors import ArgumentError, ShapeError
+from gpugraph.ops import checks
+from gpugraph.ops.declare import numbers_in, operator
+
+
+def offsets(
+    name: str,
+    x: Tensor,
+    images: int | None = None,
+    counts: Tensor | None = None,
+    starts: Tensor | None = None,
+) -> tuple[int, ...]:
+    """Where each image's rows of `x` start, and the last one's end.
+
+    A tensor of `counts` or `starts` goes before the LoD. With none of them, there is one image.
+    """
+    checks.rank(name, x, 1, None, "rows")
+    rows = x._shape[0]
+    if (given := starts if counts is None else counts) is not None:
+        checks.indices(f"what groups the rows of {name}", given)
+        found = tuple(numbers_in(name, [given]))
+        found = found if counts is None else from_lengths(found)[0]
+    elif lod := lod_of(x):
+        found = lod[-1]
+    elif images in (None, 1):
+        found = (0, rows)
+    else:
+        raise ArgumentError(
+            f"{name} does not say which of its rows belong to each of the {images} images; give "
+            "the counts with .value().get_tensor().set_recursive_sequence_lengths([counts])"
+        )
+    if not is_valid((found,), rows) or images not in (None, len(found) - 1):
+        raise ShapeError(
+            f"the rows of {name} are grouped at {list(found)}, expected offsets that ascend from "
+            f"0 to {rows}" + ("" if images is None else f", for {images} images")
+        )
+    return found
+
+
+def owners(starts: Sequence[int]) -> NDArray[Any]:
+    """The image of each row."""
+    return np.repeat(np.arange(len(starts) - 1), np.diff(starts))
+
+
+def by_image(name: str, x: Tensor, images: int | None = None) -> list[NDArray[Any]]:
+    """Each image's rows, on the host."""
+    return np.split(x._host(), offsets(name, x, images)[1:-1])
+
+
+def joined(like: Tensor, parts: Sequence[NDArray[Any]], dtype: Any = None) -> Tensor:
+    """Each image's rows as one tensor with their LoD, on the place and in the type of `like`."""
+    values = np.concatenate(parts).astype(dtype or like._dtype)
+    return with_lod(P.constant(like._place, values), from_lengths(map(len, parts)))
+
+
+def counts_of(x: Tensor) -> Tensor:
+    """The number of rows of each image, which Paddle 2 passes around in place of a LoD."""
+    return P.constant(x._place, np.diff(lod_of(x)[-1]).astype(np.int32))
+
+
+def rows_at(x: Tensor, index: Tensor | NDArray[Any], what: str = "a row") -> Tensor:
+    """`x[index]`."""
+    if not isinstance(index, Tensor):
+        index = P.constant(x._place, index.astype(np.int64))
+    width, count = math.prod(x._shape[1:]), math.prod(index._shape)
+    found = P.gather(P.reshape(x, (1, x._shape[0], width)), P.reshape(index, (1, count)), what)
+    return P.reshape(found, (*index._shape, *x._shape[1:]))
+
+
+@operator("lod_reset", "X Y?")
+def lod_reset(
+    x: Tensor, y: Tensor | None = None, *, target_lod: Sequence[int] = (), append: bool = False
+) -> Tensor:
+    """`x` with the LoD of `y`, or else with the offsets in `y` or `target_lod`."""
+    checks.rank("X", x, 1, None, "rows")
+    if y is None or not (lod := lod_of(y)):
+        if y is not None:
+            checks.indices("Y, which has no LoD,", y)
+        level = tuple(target_lod if y is None else numbers_in("Y", [y]))
+        lod = (*lod_of(x), level) if append else (level,)
+    if not is_valid(lod[-1:], x._shape[0]):
+        raise ShapeError(f"the offsets are {list(lod[-1])}, expected 0 up to {x._shape[0]} rows")
+    return with_lod(P.identity(x), lod)
+
+
+@operator("sequence_expand", "X Y")
+def sequence_expand(x: Tensor, y: Tensor, *, ref_level: int = -1) -> Tensor:
+    """Each row or group of `x`, once for each member of the matching group of `y`."""
+    checks.rank("X", x, 1, None, "rows")
+    own, levels = lod_of(x), lod_of(y)
+    if len(own) > 1 or not -1 <= ref_level < len(levels) or not levels:
+        raise ArgumentError(
+            f"X has {len(own)} levels of LoD and Y {len(levels)}, expected at most one, and "
+            f"level {ref_level}; feed a LoDTensor"
+        )
+    groups = list(pairwise(own[0] if own else range(x._shape[0] + 1)))
+    if len(groups) != len(levels[ref_level]) - 1:
+        raise ShapeError(f"X has {len(groups)} groups, but Y has {len(levels[ref_level]) - 1}")
+    chosen = [range(*groups[i]) for i in owners(levels[ref_level])]
+    out = rows_at(x, np.array([row for group in chosen for row in group], np.int64))
+    return with_lod(out, from_lengths(map(len, chosen))) if own else out

@@ -1,0 +1,135 @@
+"""Operators on padded batches of sequences, and the checks of their lengths."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from gpugraph import primitives as P
+from gpugraph.core.dtypes import INT32, INT64, numpy_dtype
+from gpugraph.core.lod import lod_of, with_lod
+from gpugraph.core.tensor import Tensor
+from gpugraph.errors import ArgumentError, ShapeError
+from gpugraph.ops import checks
+from gpugraph.ops.declare import numbers_in, operator
+from gpugraph.ops.math.reductions import pick
+from gpugraph.ops.sequence.lod import by_image, joined
+from gpugraph.primitives.slicing import part, row, rows, stacked
+
+
+def length_column(lengths: Tensor, batch: int, steps: int, what: str) -> Tensor:
+    """`lengths` as int64 of shape [batch, 1]. One that exceeds `steps` raises."""
+    name = what.partition(": ")[2]
+    checks.indices(name, lengths)
+    if lengths._shape != (batch, 1):
+        checks.shape(name, lengths, (batch,), "for one length per sequence")
+    allowed = P.positions(lengths._place, steps + 1, INT64)
+    return P.reshape(pick(allowed, P.reshape(lengths, (batch,)), what), (batch, 1))
+
+
+def within(lengths: Tensor, steps: int) -> Tensor:
+    """Which steps are no padding, for lengths whose last axis is 1."""
+    return P.less(P.positions(lengths._place, steps, lengths._dtype), lengths)
+
+
+def token_matrix(name: str, x: Tensor) -> Tensor:
+    """Integers of shape [batch, steps], which may come with a last axis of 1."""
+    checks.indices(name, x)
+    if len(x._shape) < 2 or x._shape[2:] not in ((), (1,)):
+        raise ShapeError(f"{name} has shape {list(x._shape)}, expected [batch, steps]")
+    return P.reshape(x, x._shape[:2])
+
+
+@operator("sequence_mask", outputs="Y", overrides={"MaxLenTensor": "maxlen"})
+def sequence_mask(x: Tensor, *, maxlen: int = -1, out_dtype: int) -> Tensor:
+    checks.numbers("X", x)
+    if maxlen == 0:
+        raise ArgumentError("maxlen is 0, expected a positive number, or None for the longest")
+    if maxlen < 0:
+        maxlen = max(int(max(numbers_in("X", [x]), default=0)), 0)
+    wide = x if x._dtype.itemsize >= 4 else P.cast(x, INT32)
+    return P.cast(within(P.reshape(wide, (*x._shape, 1)), maxlen), numpy_dtype(out_dtype))
+
+
+@operator("gather_tree", "Ids Parents")
+def gather_tree(ids: Tensor, parents: Tensor) -> Tensor:
+    checks.indices("Ids", ids)
+    checks.indices("Parents", parents)
+    checks.rank("Ids", ids, 3, 3, "[steps, batch, beams]")
+    checks.shape("Parents", parents, ids._shape, "like Ids")
+    if 0 in ids._shape:
+        return P.identity(ids)
+    last = P.positions(ids._place, ids._shape[2], parents._dtype)
+    beams, what = [P.broadcast_to(last, ids._shape[1:])], "gather_tree: Parents"
+    for earlier in reversed(rows(parents)[1:]):
+        beams.append(pick(earlier, beams[-1], what))
+    return pick(ids, stacked(beams[::-1]), what)
+
+
+@operator("add_position_encoding")
+def add_position_encoding(x: Tensor, *, alpha: float = 1.0, beta: float = 1.0) -> Tensor:
+    checks.floats("X", x)
+    checks.rank("X", x, 3, 3, "[batch, steps, features]")
+    _, steps, features = x._shape
+    if features % 2:
+        raise ShapeError(f"X has {features} features, expected an even number")
+    periods = np.geomspace(1, 1e4, features // 2) if features > 2 else np.full(features // 2, 1e4)
+    angles = np.arange(steps)[:, None] / periods
+    waves = beta * np.hstack([np.sin(angles), np.cos(angles)])
+    return P.multiply_add(x, alpha, P.constant(x._place, waves.astype(x._dtype)))
+
+
+@operator("row_conv", "X Filter")
+def row_conv(x: Tensor, weights: Tensor) -> Tensor:
+    checks.floats("X", x)
+    checks.same_dtype("X", x, "Filter", weights)
+    checks.rank("X", x, 3, 3, "[batch, steps, features]")
+    checks.rank("Filter", weights, 2, 2, "[context, features]")
+    checks.shape("Filter", weights, (weights._shape[0], x._shape[2]), "for X's features")
+    steps, out = x._shape[1], P.multiply(x, row(weights, 0))
+    for ahead in range(1, min(weights._shape[0], steps)):
+        early = P.along(x._shape, 1, range(steps - ahead))
+        future = P.unslice(part(x, 1, ahead, steps), x._shape, early)
+        out = P.multiply_add(future, row(weights, ahead), out)
+    return out
+
+
+def _aligned_by_lod(x: Tensor, blank: int, merge_repeated: bool) -> tuple[Tensor, Tensor]:
+    """As in Paddle, a lone -1 stands for a batch of which nothing is left."""
+    if not lod_of(x):
+        raise ArgumentError("Input has no LoD to say where its sequences start, and no lengths")
+    checks.indices("Input", x)
+    checks.shape("Input", x, (*x._shape[:1], 1), "for one token per row")
+    parts = []
+    for tokens in by_image("Input", x):
+        kept = tokens[:, 0] != blank
+        if merge_repeated:
+            kept[1:] &= tokens[1:, 0] != tokens[:-1, 0]
+        parts.append(tokens[kept])
+    out = joined(x, parts)
+    if not out._shape[0]:
+        out = with_lod(P.full(x._place, (1, 1), -1, x._dtype), lod_of(out))
+    return out, P.constant(x._place, np.array([[len(part)] for part in parts], x._dtype))
+
+
+@operator("ctc_align", "Input InputLength?", "Output OutputLength")
+def ctc_align(
+    x: Tensor,
+    lengths: Tensor | None = None,
+    *,
+    blank: int = 0,
+    merge_repeated: bool = True,
+    padding_value: int = 0,
+) -> tuple[Tensor, Tensor]:
+    if lengths is None:
+        return _aligned_by_lod(x, blank, merge_repeated)
+    tokens = token_matrix("Input", x)
+    batch, steps = tokens._shape
+    live = within(length_column(lengths, batch, steps, "ctc_align: InputLength"), steps)
+    kept = P.logical_and(live, P.not_equal(tokens, blank))
+    if merge_repeated and steps > 1:
+        before = [P.full(x._place, (batch, 1), blank, x._dtype), part(tokens, 1, 0, steps - 1)]
+        kept = P.logical_and(kept, P.not_equal(tokens, P.concat(before, 1)))
+    flags = P.cast(kept, x._dtype)
+    counts = P.reduce(flags, "sum", (1,))
+    packed = pick(tokens, P.argsort(flags, True), "ctc_align: order")
+    return P.reshape(P.where(within(counts, steps), packed, padding_value), x._shape), counts

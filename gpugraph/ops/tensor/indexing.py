@@ -1,0 +1,197 @@
+"""Operators that select elements by position."""
+
+from __future__ import annotations
+
+import builtins
+import math
+from collections.abc import Sequence
+from numbers import Integral
+
+import numpy as np
+
+from gpugraph import primitives as P
+from gpugraph.core.dtypes import numpy_dtype
+from gpugraph.core.tensor import Tensor
+from gpugraph.errors import ArgumentError, ArgumentTypeError, OutOfRangeError, ShapeError
+from gpugraph.ops import checks
+from gpugraph.ops.declare import operator
+from gpugraph.ops.math.reductions import pick
+from gpugraph.ops.sequence.lod import rows_at
+
+
+def _sliced(
+    x: Tensor,
+    axes: Sequence[int],
+    starts: Sequence[int],
+    ends: Sequence[int],
+    steps: Sequence[int],
+    dropped: Sequence[int],
+) -> Tensor:
+    if not len(axes) == len(starts) == len(ends) == len(steps):
+        raise ArgumentError(f"expected one start, end and stride for each of axes {list(axes)}")
+    if 0 in steps:
+        raise ArgumentError("a stride cannot be 0")
+    if not all(isinstance(n, Integral) for n in (*starts, *ends, *steps)):
+        raise ArgumentTypeError(f"the bounds are {list(starts)} to {list(ends)}, expected integers")
+    rank = len(x._shape)
+    dropped = checks.axes(dropped, rank)
+    index = [range(n) for n in x._shape]
+    for axis, start, end, step in zip(checks.axes(axes, rank), starts, ends, steps, strict=True):
+        length = x._shape[axis]
+        if axis not in dropped:
+            stop = None if step < 0 and end == -1 else end  # Paddle's way to include position 0
+            index[axis] = index[axis][builtins.slice(start, stop, step)]
+        elif -length <= start < length:
+            index[axis] = range(start % length, start % length + 1)
+        else:
+            raise OutOfRangeError(f"index {start} is outside axis {axis}, of length {length}")
+    out = P.slice(x, tuple(index))
+    if not dropped:
+        return out
+    return P.reshape(out, tuple(n for i, n in enumerate(out._shape) if i not in dropped) or (1,))
+
+
+_BOUNDS = {
+    "StartsTensorList*": "starts",
+    "StartsTensor": "starts",
+    "EndsTensorList*": "ends",
+    "EndsTensor": "ends",
+}
+_STRIDES = {"StridesTensorList*": "strides", "StridesTensor": "strides"}
+
+
+@operator("slice", "Input", overrides=_BOUNDS)
+def slice(
+    x: Tensor,
+    *,
+    axes: Sequence[int],
+    starts: Sequence[int] = (),
+    ends: Sequence[int] = (),
+    decrease_axis: Sequence[int] = (),
+) -> Tensor:
+    return _sliced(x, axes, starts, ends, [1] * len(axes), decrease_axis)
+
+
+@operator("strided_slice", "Input", overrides=_BOUNDS | _STRIDES)
+def strided_slice(
+    x: Tensor,
+    *,
+    axes: Sequence[int],
+    starts: Sequence[int] = (),
+    ends: Sequence[int] = (),
+    strides: Sequence[int] = (),
+    decrease_axis: Sequence[int] = (),
+) -> Tensor:
+    return _sliced(x, axes, starts, ends, strides, decrease_axis)
+
+
+def check_positions(name: str, index: Tensor) -> None:
+    checks.indices(name, index)
+    if not index._shape or index._shape[1:] not in ((), (1,)):
+        raise ShapeError(f"{name} has shape {list(index._shape)}, expected [n] or [n, 1]")
+
+
+def last_writers(rows: Tensor, length: int, what: str) -> Tensor:
+    """For each of `length` rows, its last position in `rows` counted from 1, or else 0."""
+    count = rows._shape[1]
+    order = P.argsort(rows, False)
+    ranked = pick(rows, order, what)
+    following = P.slice(ranked, (range(1), range(1, count)))
+    following = P.concat([following, P.full(rows._place, (1, 1), -1, rows._dtype)], 1)
+    writers = P.where(P.equal(ranked, following), 0, P.add(order, 1))
+    return P.scatter_add(P.reshape(writers, (1, count, 1)), ranked, length, what)
+
+
+@operator("gather", "X Index")
+def gather(x: Tensor, index: Tensor, *, overwrite: bool = True) -> Tensor:
+    """A repeated row gets the gradient of its last use with `overwrite`, and else of all."""
+    checks.rank("X", x, 1, None, "at least one axis")
+    check_positions("Index", index)
+    count, what = index._shape[0], "gather: Index"
+    rows = P.reshape(index, (count,))
+    out = rows_at(x, rows, what)
+    if not overwrite or count < 2 or out._node is None:
+        return out
+    writers = last_writers(P.reshape(rows, (1, count)), x._shape[0], what)
+    last = rows_at(P.reshape(writers, x._shape[:1]), rows, what)
+    kept = P.equal(P.subtract(last, 1), P.positions(x._place, count, last._dtype))
+    return P.where(P.reshape(kept, (count, *[1] * (len(x._shape) - 1))), out, P.detach(out))
+
+
+def addressed(x: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
+    """`x` with its first axes merged, and the rows of that which `index` names.
+
+    The last axis of `index` holds positions on the first axes of `x`.
+    """
+    checks.indices("Index", index)
+    checks.rank("Index", index, 1, None, "at least one axis")
+    *outer, depth = index._shape
+    if depth > len(x._shape):
+        raise ShapeError(f"Index has {depth} coordinates, expected at most {len(x._shape)}")
+    lengths, last = x._shape[:depth], (len(outer),)
+    table = P.reshape(x, (math.prod(lengths), *x._shape[depth:]))
+    if depth == 0:
+        return table, P.full(x._place, tuple(outer), 0, index._dtype)
+    if depth == 1:
+        return table, P.reshape(index, tuple(outer))
+    strides = np.array([math.prod(lengths[i + 1 :]) for i in range(depth)], index._dtype)
+    limits = P.constant(x._place, np.array(lengths, index._dtype))
+    inside = P.logical_and(P.greater_equal(index, 0), P.less(index, limits))
+    rows = P.reduce(P.multiply(index, P.constant(x._place, strides)), "sum", last)
+    # A coordinate outside its axis must not land in another row.
+    return table, P.reshape(P.where(P.reduce(inside, "min", last), rows, -1), tuple(outer))
+
+
+@operator("gather_nd", "X Index")
+def gather_nd(x: Tensor, index: Tensor) -> Tensor:
+    table, rows = addressed(x, index)
+    return rows_at(table, rows, "gather_nd: Index")
+
+
+@operator("where", "Condition X Y")
+def where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    checks.booleans("Condition", condition)
+    checks.same_dtype("Y", y, "X", x)
+    checks.shape("Condition", condition, x._shape, "like X")
+    checks.shape("Y", y, x._shape, "like X")
+    return P.where(condition, x, y)
+
+
+@operator("lookup_table_v2", "W Ids")
+def lookup_table_v2(table: Tensor, ids: Tensor, *, padding_idx: int = -1) -> Tensor:
+    checks.rank("W", table, 2, 2, "[vocabulary, width]")
+    checks.indices("Ids", ids)
+    out = rows_at(table, ids, "lookup_table_v2: Ids")
+    if padding_idx == -1:
+        return out
+    return P.where(P.equal(P.reshape(ids, (*ids._shape, 1)), padding_idx), 0, out)
+
+
+def _one_hot(x: Tensor, depth: int, dtype: int, lenient: bool, what: str) -> Tensor:
+    checks.indices("X", x)
+    (depth,) = checks.sizes("depth", [depth], 1)
+    count = math.prod(x._shape)
+    column = P.reshape(x, (count, 1))
+    if lenient:
+        classes = P.constant(x._place, np.arange(depth, dtype=x._dtype))
+        return P.cast(P.equal(column, classes), numpy_dtype(dtype))
+    return P.scatter_add(
+        P.full(x._place, (count, 1, 1), 1, numpy_dtype(dtype)), column, depth, what
+    )
+
+
+@operator("one_hot", overrides={"depth_tensor": "depth"})
+def one_hot(
+    x: Tensor, *, depth: int = -1, dtype: int = 5, allow_out_of_range: bool = False
+) -> Tensor:
+    checks.shape("X", x, (*x._shape[:-1], 1), "(fluid.one_hot takes any shape)")
+    out = _one_hot(x, depth, dtype, allow_out_of_range, "one_hot: X")
+    return P.reshape(out, (*x._shape[:-1], out._shape[1]))
+
+
+@operator("one_hot_v2", overrides={"depth_tensor": "depth"})
+def one_hot_v2(
+    x: Tensor, *, depth: int = -1, dtype: int = 5, allow_out_of_range: bool = False
+) -> Tensor:
+    out = _one_hot(x, depth, dtype, allow_out_of_range, "one_hot_v2: X")
+    return P.reshape(out, (*x._shape, out._shape[1]))

@@ -1,0 +1,118 @@
+"""Operators that mirror, rotate, crop and spread tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from gpugraph import primitives as P
+from gpugraph.core.tensor import Tensor
+from gpugraph.errors import ArgumentError, ShapeError
+from gpugraph.ops import checks
+from gpugraph.ops.declare import operator
+from gpugraph.ops.tensor.shapes import padded
+
+
+def _mirrored(x: Tensor, axes: Sequence[int]) -> Tensor:
+    named = {checks.axis(axis, len(x._shape)) for axis in axes}
+    return P.slice(
+        x, tuple(range(n)[:: -1 if axis in named else 1] for axis, n in enumerate(x._shape))
+    )
+
+
+@operator("reverse")
+def reverse(x: Tensor, *, axis: Sequence[int]) -> Tensor:
+    return _mirrored(x, axis)
+
+
+@operator("flip")
+def flip(x: Tensor, *, dims: Sequence[int]) -> Tensor:
+    return _mirrored(x, dims)
+
+
+@operator("roll")
+def roll(x: Tensor, *, shifts: Sequence[int] = (), dims: Sequence[int] = ()) -> Tensor:
+    if len(shifts) != len(dims):
+        raise ArgumentError(f"shifts is {list(shifts)}, expected one for each of {list(dims)}")
+    out = P.identity(x)
+    for shift, dim in zip(shifts, dims, strict=True):
+        axis = checks.axis(dim, len(x._shape))
+        length = x._shape[axis]
+        if cut := -shift % max(length, 1):
+            ends = range(cut, length), range(cut)
+            out = P.concat([P.slice(out, P.along(x._shape, axis, end)) for end in ends], axis)
+    return out
+
+
+@operator("meshgrid", "X*", "Out*")
+def meshgrid(xs: Sequence[Tensor]) -> list[Tensor]:
+    for i, x in enumerate(xs):
+        checks.rank(f"X[{i}]", x, 1, 1, "a vector")
+    shape = tuple(x._shape[0] for x in xs)
+    lines = (
+        P.reshape(x, tuple(n if axis == i else 1 for axis, n in enumerate(shape)))
+        for i, x in enumerate(xs)
+    )
+    return [P.broadcast_to(line, shape) for line in lines]
+
+
+def _cropped(x: Tensor, shape: Sequence[int], offsets: Sequence[int]) -> Tensor:
+    """A length of -1 runs to the end of its axis."""
+    rank = len(x._shape)
+    starts, lengths = (
+        checks.sizes("offsets", offsets or [0] * rank),
+        checks.sizes("shape", shape, -1),
+    )
+    if len(starts) == len(lengths) == rank:
+        axes = list(zip(starts, lengths, x._shape, strict=True))
+        if all(start + max(length, 0) <= n for start, length, n in axes):
+            return P.slice(x, tuple(range(i, n if m == -1 else i + m) for i, m, n in axes))
+    raise ShapeError(
+        f"a part of shape {list(lengths)} at offsets {list(starts)} does not lie inside X, of "
+        f"shape {list(x._shape)}"
+    )
+
+
+@operator("crop", "X Y?", overrides={"Offsets": "offsets"})
+def crop(
+    x: Tensor, y: Tensor | None = None, *, offsets: Sequence[int] = (), shape: Sequence[int] = ()
+) -> Tensor:
+    return _cropped(x, shape if y is None else y._shape, offsets)
+
+
+@operator(
+    "crop_tensor",
+    overrides={
+        "Shape": "shape",
+        "ShapeTensor*": "shape",
+        "Offsets": "offsets",
+        "OffsetsTensor*": "offsets",
+    },
+)
+def crop_tensor(x: Tensor, *, offsets: Sequence[int] = (), shape: Sequence[int] = ()) -> Tensor:
+    return _cropped(x, shape, offsets)
+
+
+@operator("pad_constant_like", "X Y")
+def pad_constant_like(x: Tensor, y: Tensor, *, pad_value: float = 0.0) -> Tensor:
+    missing = [n - m for n, m in zip(x._shape, y._shape, strict=False)]
+    if len(x._shape) != len(y._shape) or min(missing, default=0) < 0:
+        raise ShapeError(
+            f"Y has shape {list(y._shape)}, which does not fit in X's {list(x._shape)}"
+        )
+    return padded(y, [width for n in missing for width in (0, n)], pad_value)
+
+
+@operator("maxout")
+def maxout(x: Tensor, *, groups: int, axis: int = 1) -> Tensor:
+    checks.floats("X", x)
+    checks.rank("X", x, 4, 4, "an image of four axes")
+    axis = checks.axis(axis, 4)
+    channels = x._shape[axis]
+    if groups < 1 or channels % groups:
+        raise ShapeError(f"X has {channels} channels, which do not split into groups of {groups}")
+    best, *others = (
+        P.slice(x, P.along(x._shape, axis, range(channels)[i::groups])) for i in range(groups)
+    )
+    for other in others:
+        best = P.maximum(other, best)  # in this order, the first of equals gets the gradient
+    return best

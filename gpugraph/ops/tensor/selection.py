@@ -1,0 +1,137 @@
+"""Operators that read or write the elements which other tensors name, or that find them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpugraph import primitives as P
+from gpugraph.core.dtypes import INT32, INT64, numpy_dtype
+from gpugraph.core.places import CUDAPlace
+from gpugraph.core.tensor import Tensor
+from gpugraph.errors import DTypeError
+from gpugraph.ops import checks
+from gpugraph.ops.declare import operator
+from gpugraph.ops.math.reductions import pick
+from gpugraph.ops.tensor.indexing import addressed, check_positions, last_writers
+from gpugraph.primitives.slicing import taken
+
+
+@operator("index_select", "X Index")
+def index_select(x: Tensor, index: Tensor, *, dim: int = 0) -> Tensor:
+    check_positions("Index", index)
+    return taken(x, checks.axis(dim, len(x._shape)), index, "index_select: Index")
+
+
+@operator("index_sample", "X Index")
+def index_sample(x: Tensor, index: Tensor) -> Tensor:
+    checks.rank("X", x, 2, 2, "a matrix")
+    checks.indices("Index", index)
+    checks.rank("Index", index, 2, 2, "a matrix")
+    checks.shape("Index", index, (x._shape[0], index._shape[1]), "for the rows of X")
+    return pick(x, index, "index_sample: Index")
+
+
+@operator("multiplex", "X* Ids")
+def multiplex(xs: Sequence[Tensor], ids: Tensor) -> Tensor:
+    shape = xs[0]._shape
+    checks.rank("X[0]", xs[0], 1, None, "at least one axis")
+    for i, x in enumerate(xs):
+        checks.same_dtype(f"X[{i}]", x, "X[0]", xs[0])
+        checks.shape(f"X[{i}]", x, shape, "like X[0]")
+    checks.indices("Ids", ids)
+    checks.shape("Ids", ids, (shape[0], 1), "for one choice per row")
+    choices = P.concat([P.reshape(x, (shape[0], 1, math.prod(shape[1:]))) for x in xs], 1)
+    return P.reshape(P.gather(choices, ids, "multiplex: Ids"), shape)
+
+
+def _as_rows(x: Tensor, updates: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Updates to some `rows` of `x`, and those rows, in the shapes of `P.scatter_add`."""
+    checks.same_dtype("Updates", updates, "X", x)
+    checks.shape("Updates", updates, (*rows._shape, *x._shape[1:]), "for one part of X per index")
+    count = math.prod(rows._shape)
+    return P.reshape(updates, (1, count, math.prod(x._shape[1:]))), P.reshape(rows, (1, count))
+
+
+@operator("scatter", "X Ids Updates")
+def scatter(x: Tensor, ids: Tensor, updates: Tensor, *, overwrite: bool = True) -> Tensor:
+    """The named rows are replaced: by their last update, or by the sum of all.
+
+    As in Paddle, the rows and updates that are overwritten get their row's gradient too.
+    """
+    checks.rank("X", x, 1, None, "at least one axis")
+    check_positions("Ids", ids)
+    parts, rows = _as_rows(x, updates, P.reshape(ids, ids._shape[:1]))
+    (length, *_), count, what = x._shape, ids._shape[0], "scatter: Ids"
+    if not count:
+        return P.identity(x)
+    old, fixed = P.reshape(x, (1, length, parts._shape[2])), P.detach(parts)
+    if overwrite:
+        hits = last_writers(rows, length, what)
+        new = P.gather(fixed, P.reshape(P.maximum(P.subtract(hits, 1), 0), (1, length)), what)
+    else:
+        checks.numbers("X", x)
+        hits = P.scatter_add(P.full(x._place, (1, count, 1), 1, INT32), rows, length, what)
+        new = P.scatter_add(fixed, rows, length, what)
+    out = P.where(P.greater(hits, 0), new, P.detach(old))
+    rules = [(old, lambda g: g), (parts, lambda g: P.gather(g, rows, what))]
+    return P.reshape(P.with_gradients(out, rules), x._shape)
+
+
+@operator("scatter_nd_add", "X Index Updates")
+def scatter_nd_add(x: Tensor, index: Tensor, updates: Tensor) -> Tensor:
+    checks.numbers("X", x)
+    table, rows = addressed(x, index)
+    if not rows._shape and updates._shape == (1, *table._shape[1:]):
+        rows = P.reshape(rows, (1,))  # a single element has shape [1]
+    added = P.scatter_add(*_as_rows(table, updates, rows), table._shape[0], "scatter_nd_add: Index")
+    return P.add(x, P.reshape(added, x._shape))
+
+
+def true_positions(mask: Tensor, count: int | None = None) -> Tensor:
+    """Where the flattened `mask` is true. A GPU is asked only for their `count`, unless given."""
+    if not isinstance(mask._place, CUDAPlace):
+        return P.constant(mask._place, np.flatnonzero(mask._host()).astype(INT64))
+    flat = P.reshape(mask, (math.prod(mask._shape),))
+    if count is None:
+        count = P.reduce(P.cast(flat, INT64), "sum", (0,))._host().item()
+    return P.slice(P.argsort(flat, True), (range(count),))
+
+
+@operator("where_index", "Condition")
+def where_index(condition: Tensor) -> Tensor:
+    if not isinstance(condition._place, CUDAPlace):
+        return P.constant(condition._place, np.argwhere(condition._host()).astype(INT64))
+    found, shape = true_positions(P.cast(condition, np.dtype(np.bool_))), condition._shape
+    steps = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    strides, sizes = (P.constant(found._place, np.array(x, INT64)) for x in (steps, shape))
+    return P.remainder(P.divide(P.reshape(found, (*found._shape, 1)), strides), sizes)
+
+
+def _distinct(x: Tensor, dtype: int) -> list[NDArray[Any]]:
+    """The values in order of appearance, each element's place among them, and their counts."""
+    checks.rank("X", x, 1, 1, "a vector")
+    kind, values = numpy_dtype(dtype), x._host()
+    if kind not in (INT32, INT64):
+        raise DTypeError(f"dtype is {kind}, expected int32 or int64")
+    _, first, inverse, counts = np.unique(values, True, True, True, equal_nan=False)
+    order = np.argsort(first)
+    return [
+        values[first[order]],
+        np.argsort(order)[inverse].astype(kind),
+        counts[order].astype(kind),
+    ]
+
+
+@operator("unique", outputs="Out Index", on_host=True)
+def unique(x: Tensor, *, dtype: int) -> tuple[Tensor, ...]:
+    return tuple(P.constant(x._place, array) for array in _distinct(x, dtype)[:2])
+
+
+@operator("unique_with_counts", outputs="Out Index Count", on_host=True)
+def unique_with_counts(x: Tensor, *, dtype: int) -> tuple[Tensor, ...]:
+    return tuple(P.constant(x._place, array) for array in _distinct(x, dtype))

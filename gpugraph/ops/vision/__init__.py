@@ -1,0 +1,1 @@
+"""Operators that pad, resize and sample images."""

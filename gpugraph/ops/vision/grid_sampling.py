@@ -1,0 +1,162 @@
+"""Operators that read images between their pixels, at positions that a network computes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from gpugraph import primitives as P
+from gpugraph.backends.base import Window
+from gpugraph.backends.layout import CHANNELS_LAST
+from gpugraph.core.dtypes import INT64
+from gpugraph.core.tensor import Tensor
+from gpugraph.errors import ShapeError
+from gpugraph.ops import checks
+from gpugraph.ops.declare import operator
+from gpugraph.ops.nn.convolution import channels_first, check_filter, sliding
+from gpugraph.primitives.slicing import part
+from gpugraph.primitives.upcasting import widened
+
+
+def _neighbours(positions: Tensor, length: int) -> list[tuple[Tensor, Tensor]]:
+    """The pixel on either side of each position, and its weight: 0 outside the image."""
+    low = P.floor(P.detach(positions))
+    share, found = P.subtract(positions, low), []
+    for pixel, weight in ((low, P.subtract(1, share)), (P.add(low, 1), share)):
+        inside = P.logical_and(P.greater_equal(pixel, 0), P.less(pixel, length))
+        index = P.cast(P.where(inside, pixel, 0), INT64)
+        found.append((index, P.multiply(weight, P.cast(inside, weight._dtype))))
+    return found
+
+
+def _sampled(x: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+    """Bilinear samples at [batch, count] positions, as [batch, count, channels]."""
+    batch, channels, height, width = x._shape
+    table = P.reshape(P.transpose(x, CHANNELS_LAST), (batch, height * width, channels))
+    total, sideways = P.full(x._place, (1,), 0, x._dtype), _neighbours(columns, width)
+    for row, down in _neighbours(rows, height):
+        for column, across in sideways:
+            pixels = P.gather(table, P.add(P.multiply(row, width), column), "a position")
+            weights = P.reshape(P.cast(P.multiply(down, across), x._dtype), (*rows._shape, 1))
+            total = P.multiply_add(pixels, weights, total)
+    return total
+
+
+def _coordinate(pairs: Tensor, axis: int, which: int, shape: tuple[int, int]) -> Tensor:
+    return P.reshape(part(pairs, axis, which, which + 1), shape)
+
+
+@operator("grid_sampler", "X Grid", "Output")
+def grid_sampler(x: Tensor, grid: Tensor) -> Tensor:
+    """`grid` holds pairs (x, y), in which -1 and 1 are the centres of the outermost pixels."""
+    x = channels_first("X", x, "NCHW")
+    checks.same_dtype("Grid", grid, "X", x)
+    checks.rank("Grid", grid, 4, 4, "[batch, height, width, 2]")
+    (batch, channels, height, width), (_, tall, wide, _) = x._shape, grid._shape
+    checks.shape("Grid", grid, (batch, tall, wide, 2), f"for X of shape {list(x._shape)}")
+    grid = widened(grid)
+    columns, rows = (
+        P.multiply(P.add(_coordinate(grid, 3, i, (batch, tall * wide)), 1), (length - 1) / 2)
+        for i, length in enumerate((width, height))
+    )
+    out = P.reshape(_sampled(x, rows, columns), (batch, tall, wide, channels))
+    return P.transpose(out, (0, 3, 1, 2))
+
+
+@operator("deformable_conv", "Input Offset Mask Filter", "Output")
+def deformable_conv(
+    x: Tensor,
+    offset: Tensor,
+    mask: Tensor,
+    weight: Tensor,
+    *,
+    strides: Sequence[int] = (1, 1),
+    paddings: Sequence[int] = (0, 0),
+    dilations: Sequence[int] = (1, 1),
+    groups: int = 1,
+    deformable_groups: int = 1,
+    im2col_step: int = 64,
+) -> Tensor:
+    """A convolution whose taps each move by an offset (y, x) and are weighted by the mask."""
+    return _deformed(
+        x, offset, mask, weight, strides, paddings, dilations, groups, deformable_groups
+    )
+
+
+@operator("deformable_conv_v1", "Input Offset Filter", "Output")
+def deformable_conv_v1(
+    x: Tensor,
+    offset: Tensor,
+    weight: Tensor,
+    *,
+    strides: Sequence[int] = (1, 1),
+    paddings: Sequence[int] = (0, 0),
+    dilations: Sequence[int] = (1, 1),
+    groups: int = 1,
+    deformable_groups: int = 1,
+    im2col_step: int = 64,
+) -> Tensor:
+    return _deformed(
+        x, offset, None, weight, strides, paddings, dilations, groups, deformable_groups
+    )
+
+
+def _deformed(
+    x: Tensor,
+    offset: Tensor,
+    mask: Tensor | None,
+    weight: Tensor,
+    strides: Sequence[int],
+    paddings: Sequence[int],
+    dilations: Sequence[int],
+    groups: int,
+    parts: int,
+) -> Tensor:
+    x = channels_first("Input", x, "NCHW")
+    check_filter(x, weight, groups, transposed=False)
+    batch, channels, *image = x._shape
+    if parts < 1 or channels % parts:
+        raise ShapeError(f"deformable_groups is {parts}, expected a divisor of {channels} channels")
+    settings = tuple(strides), tuple(paddings), tuple(dilations), "EXPLICIT"
+    window = sliding(tuple(image), weight._shape[2:], *settings)
+    size, taps = window.positions(image), window.size[0] * window.size[1]
+    for name, tensor, depth in (("Offset", offset, 2 * taps), ("Mask", mask, taps)):
+        if tensor is not None:
+            checks.same_dtype(name, tensor, "Input", x)
+            checks.shape(
+                name, tensor, (batch, parts * depth, *size), "for each tap and output pixel"
+            )
+
+    flat = batch * parts, taps * size[0] * size[1]
+    pairs = P.reshape(widened(offset), (flat[0], taps, 2, *size))
+    steps, moved = np.indices((*window.size, *size)), []
+    for i in (0, 1):
+        start = steps[i] * window.dilation[i] + steps[2 + i] * window.stride[i] - window.before[i]
+        origins = P.constant(x._place, start.ravel().astype(pairs._dtype))
+        at = P.add(_coordinate(pairs, 2, i, flat), origins)
+        # Offsets start at 0, which puts padded taps at exactly -1: no gradient there in Paddle.
+        moved.append(P.where(P.greater(at, -1), at, P.detach(at)))
+    samples = _sampled(P.reshape(x, (flat[0], channels // parts, *image)), *moved)
+    if mask is not None:
+        samples = P.multiply(samples, P.reshape(mask, (*flat, 1)))
+    patches = P.reshape(P.flip(samples), (batch, channels * taps, *size))
+    filters = P.reshape(weight, (weight._shape[0], weight._shape[1] * taps, 1, 1))
+    return P.conv2d(patches, filters, Window((1, 1)), groups)
+
+
+@operator("affine_grid", "Theta", "Output", overrides={"OutputShape": "output_shape"})
+def affine_grid(theta: Tensor, *, output_shape: Sequence[int] = ()) -> Tensor:
+    """The grid, for `grid_sampler`, of each affine map. The batch size is Theta's."""
+    checks.floats("Theta", theta)
+    checks.shape("Theta", theta, (*theta._shape[:1], 2, 3), "for a batch of affine maps")
+    if len(output_shape) != 4:
+        raise ShapeError(
+            f"out_shape is {list(output_shape)}, expected [batch, channels, height, width]"
+        )
+    height, width = checks.sizes("the grid's size", output_shape[2:], 1)
+    plain = np.meshgrid(np.linspace(-1, 1, width), np.linspace(-1, 1, height), [1.0])
+    points = P.constant(theta._place, np.reshape(plain, (3, -1)).astype(theta._dtype))
+    batch = theta._shape[0]
+    moved = P.matmul(P.reshape(theta, (batch * 2, 3)), points)
+    return P.transpose(P.reshape(moved, (batch, 2, height, width)), CHANNELS_LAST)

@@ -1,0 +1,117 @@
+"""Resizing of images and volumes, one axis at a time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpugraph import primitives as P
+from gpugraph.backends.layout import CHANNELS_LAST
+from gpugraph.core.dtypes import FLOAT32
+from gpugraph.core.tensor import Tensor
+from gpugraph.errors import ShapeError
+from gpugraph.ops import checks
+from gpugraph.ops.declare import numbers_in, operator
+from gpugraph.ops.nn.convolution import channels_first
+from gpugraph.ops.nn.convolution3d import from_channels_last, to_channels_last
+from gpugraph.primitives.slicing import taken
+
+#: The slope of Keys' cubic at a distance of one pixel.
+_CUBIC = -0.75
+
+
+def _cubic_taps(source: NDArray[Any]) -> list[tuple[NDArray[Any], NDArray[Any]]]:
+    """The four pixels around each position, with their weights."""
+    low, taps = np.floor(source), []
+    for step in (-1, 0, 1, 2):
+        d = abs(source - low - step).astype(np.float64)
+        near = ((_CUBIC + 2) * d - (_CUBIC + 3)) * d * d + 1
+        far = _CUBIC * (((d - 5) * d + 8) * d - 4)
+        taps.append((low + step, near if step in (0, 1) else far))
+    return taps
+
+
+def _resized(x: Tensor, axis: int, length: int, method: str, corners: bool, mode: int) -> Tensor:
+    """Positions are worked out in float32, since Paddle's rounding decides the nearest pixel."""
+    old, steps = x._shape[axis], np.arange(length, dtype=np.float32)
+    if old == length:
+        return P.identity(x)
+    ratio = np.float32(0 if length == 1 else (old - corners) / (length - corners))
+    if method == "nearest":
+        nearest = (ratio * steps).astype(np.float64) + 0.5 * corners
+        return taken(x, axis, np.minimum(nearest, old - 1))
+    source: NDArray[Any] = ratio * steps
+    if not corners and (mode == 0 or method == "bicubic"):
+        source = (ratio * (steps.astype(np.float64) + 0.5) - 0.5).astype(np.float32)
+    if method == "bicubic":
+        taps = _cubic_taps(source)
+    else:
+        source = np.maximum(source, 0)
+        low = np.minimum(np.floor(source), old - 1)
+        share = (source - low).astype(x._dtype)
+        taps = [(low, 1 - share), (low + 1, share)]
+    spread, total = (length, *[1] * (len(x._shape) - 1 - axis)), None
+    for positions, weights in taps:
+        pixels = taken(x, axis, positions.clip(0, old - 1))
+        factor = P.constant(x._place, weights.astype(x._dtype).reshape(spread))
+        total = (
+            P.multiply(pixels, factor) if total is None else P.multiply_add(pixels, factor, total)
+        )
+    assert total is not None
+    return total
+
+
+def _interpolation(type: str) -> Callable[..., Tensor]:
+    @operator(type, "X OutSize? SizeTensor*?", overrides={"Scale": "scale"})
+    def formula(
+        x: Tensor,
+        out_size: Tensor | None = None,
+        sizes: Sequence[Tensor] | None = None,
+        *,
+        out_d: int = 0,
+        out_h: int = 0,
+        out_w: int = 0,
+        scale: float = 0.0,
+        interp_method: str = "bilinear",
+        align_corners: bool = True,
+        align_mode: int = 1,
+        data_layout: str = "NCHW",
+    ) -> Tensor:
+        dtype = x._dtype
+        if interp_method in ("nearest", "bilinear") and dtype == np.uint8:
+            x = P.cast(x, FLOAT32)
+        # Images lie channels-last in memory, where whole pixels are copied at once.
+        if volume := type == "trilinear_interp":
+            checks.one_of("interp_method", interp_method, "trilinear")
+            out, size = to_channels_last("X", x, data_layout), [out_d, out_h, out_w]
+        else:
+            checks.one_of("interp_method", interp_method, "nearest", "bilinear", "bicubic")
+            out = P.transpose(channels_first("X", x, data_layout), CHANNELS_LAST)
+            size = [out_h, out_w]
+        image = out._shape[1:-1]
+        if sizes:
+            size = numbers_in("SizeTensor", sizes, len(image))
+        elif out_size is not None:
+            size = numbers_in("OutSize", [out_size], len(image))
+        elif 0 < scale < math.inf:
+            size = [int(np.float32(n) * np.float32(scale)) for n in image]
+        lengths = checks.sizes("the output's size", size, 1)
+        if 0 in image:
+            raise ShapeError(f"the image is {list(image)}, expected at least one pixel")
+        for axis in range(len(image), 0, -1):
+            out = _resized(out, axis, lengths[axis - 1], interp_method, align_corners, align_mode)
+        if volume:
+            return from_channels_last(out, data_layout)
+        return P.cast(out if data_layout == "NHWC" else P.transpose(out, (0, 3, 1, 2)), dtype)
+
+    return formula
+
+
+nearest_interp = _interpolation("nearest_interp")
+bilinear_interp = _interpolation("bilinear_interp")
+bicubic_interp = _interpolation("bicubic_interp")
+trilinear_interp = _interpolation("trilinear_interp")
