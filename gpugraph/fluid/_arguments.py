@@ -12,6 +12,8 @@ from gpugraph.core.tensor import Tensor, to_variable
 from gpugraph.errors import ArgumentError, ArgumentTypeError
 from gpugraph.ops import checks, methods
 from gpugraph.ops.declare import OPERATORS
+from gpugraph.ops.nn.dropout import dropout
+from gpugraph.ops.sequence import recurrent
 
 F = TypeVar("F", bound=Callable[..., Any])
 #: Integers, one-element tensors, or a tensor of integers.
@@ -139,3 +141,23 @@ def named(function: F, name: str, doc: str) -> F:
     function.__name__ = function.__qualname__ = name
     function.__doc__ = doc
     return function
+
+
+def run_dropout(
+    x: Tensor, p: float, is_test: bool, seed: int | None, implementation: str
+) -> Tensor:
+    return dropout(
+        x,
+        dropout_prob=number(p),
+        is_test=is_test,
+        fix_seed=bool(seed),
+        seed=seed or 0,
+        dropout_implementation=implementation,
+    )
+
+
+def gru_attributes(activation: str, gate_activation: str) -> dict[str, Any]:
+    names = {"activation": activation, "gate_activation": gate_activation}
+    for argument, name in names.items():
+        checks.one_of(argument, name, *recurrent.ACTIVATIONS)
+    return {argument: list(recurrent.ACTIVATIONS).index(name) for argument, name in names.items()}

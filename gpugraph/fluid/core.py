@@ -10,7 +10,8 @@ from gpugraph.core.places import gpu_count as get_cuda_device_count
 from gpugraph.core.tensor import Tensor as VarBase
 from gpugraph.errors import Error as EnforceNotMet
 from gpugraph.fluid import _core_ops, _namespace
-from gpugraph.fluid.executor import LoDTensor, Scope
+from gpugraph.fluid._scope import Scope
+from gpugraph.fluid.lod_tensor import LoDTensor
 from gpugraph.ops.autograd import BackwardStrategy
 
 __all__ = [

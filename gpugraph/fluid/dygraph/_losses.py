@@ -5,17 +5,15 @@ from __future__ import annotations
 from typing import Any
 
 from gpugraph.core.tensor import Tensor
+from gpugraph.fluid._noise_contrast import NoiseContrast
 from gpugraph.fluid._parameters import require, shape_of
 from gpugraph.fluid.dygraph._lazy import Lazy
 from gpugraph.fluid.dygraph._old import old_constructor
 from gpugraph.fluid.dygraph.layers import Layer
-from gpugraph.fluid.layers._class_losses import NoiseContrast
-from gpugraph.fluid.layers._loss import square_error_cost
-from gpugraph.fluid.layers._reduction import reduce_mean, reduce_sum
 from gpugraph.fluid.param_attr import Attr
 from gpugraph.ops import checks
 from gpugraph.ops.losses import classification
-from gpugraph.ops.math import binary, unary
+from gpugraph.ops.math import binary, reductions, unary
 
 
 class _Reducing(Layer):
@@ -27,14 +25,15 @@ class _Reducing(Layer):
     def _gpugraph_reduced(self, loss: Tensor) -> Tensor:
         if self.reduction == "none":
             return loss
-        return reduce_sum(loss) if self.reduction == "sum" else reduce_mean(loss)
+        reduce = reductions.reduce_sum if self.reduction == "sum" else reductions.reduce_mean
+        return reduce(loss, dim=[0], keep_dim=False, reduce_all=True)
 
 
 class MSELoss(_Reducing):
     """The squared error, reduced by "mean", "sum" or "none"."""
 
     def forward(self, input: Tensor, label: Tensor) -> Tensor:
-        return self._gpugraph_reduced(square_error_cost(input, label))
+        return self._gpugraph_reduced(unary.square(binary.elementwise_sub(input, label)))
 
 
 class L1Loss(_Reducing):

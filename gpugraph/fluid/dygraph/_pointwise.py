@@ -7,13 +7,12 @@ from typing import Any
 
 from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError
-from gpugraph.fluid._arguments import integers
+from gpugraph.fluid._arguments import integers, run_dropout
 from gpugraph.fluid._parameters import require, shape_of
 from gpugraph.fluid.dygraph._lazy import Lazy
 from gpugraph.fluid.dygraph._old import old_constructor
 from gpugraph.fluid.dygraph.layers import Layer
 from gpugraph.fluid.initializer import Constant
-from gpugraph.fluid.layers._nn import _dropout
 from gpugraph.fluid.param_attr import Attr
 from gpugraph.ops import checks
 from gpugraph.ops.tensor import shapes
@@ -100,6 +99,6 @@ class Dropout(Layer):
 
     def forward(self, input: Tensor) -> Tensor:
         is_test = self._is_test or not self.training
-        return _dropout(
+        return run_dropout(
             input, self._dropout_prob, is_test, self._seed, self._dropout_implementation
         )

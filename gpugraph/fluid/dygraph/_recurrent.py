@@ -6,10 +6,10 @@ import warnings
 from typing import Any
 
 from gpugraph.core.tensor import Tensor
+from gpugraph.fluid._arguments import gru_attributes
 from gpugraph.fluid._parameters import require
 from gpugraph.fluid.dygraph._old import old_constructor
 from gpugraph.fluid.dygraph.layers import Layer
-from gpugraph.fluid.layers._recurrent import gru_attributes
 from gpugraph.fluid.param_attr import Attr
 from gpugraph.ops.sequence import recurrent
 

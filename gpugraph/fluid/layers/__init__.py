@@ -1,7 +1,8 @@
 """The functions of `fluid.layers`. Their `name` arguments name nothing in dygraph mode."""
 
 from gpugraph.fluid import _namespace
-from gpugraph.fluid.layers import collective, utils
+from gpugraph.fluid.layers import collective as collective
+from gpugraph.fluid.layers import utils as utils
 from gpugraph.fluid.layers._callbacks import *  # noqa: F403
 from gpugraph.fluid.layers._class_losses import *  # noqa: F403
 from gpugraph.fluid.layers._control_flow import *  # noqa: F403

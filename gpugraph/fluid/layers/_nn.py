@@ -6,12 +6,11 @@ from typing import Any
 
 from gpugraph.core.modes import state
 from gpugraph.core.tensor import Tensor
-from gpugraph.fluid._arguments import extents, number, padding, pair
+from gpugraph.fluid._arguments import extents, number, padding, pair, run_dropout
 from gpugraph.ops import checks, methods
 from gpugraph.ops.math import products
 from gpugraph.ops.nn import convolution, convolution3d
 from gpugraph.ops.nn import softmax as softmaxes
-from gpugraph.ops.nn.dropout import dropout as dropout_operator
 
 __all__ = [
     "adaptive_pool2d",
@@ -146,17 +145,6 @@ def adaptive_pool3d(
     return convolution3d.pool3d(input, pooling_type=pool_type, ksize=size, adaptive=True)
 
 
-def _dropout(x: Tensor, p: float, is_test: bool, seed: int | None, implementation: str) -> Tensor:
-    return dropout_operator(
-        x,
-        dropout_prob=number(p),
-        is_test=is_test,
-        fix_seed=bool(seed),
-        seed=seed or 0,
-        dropout_implementation=implementation,
-    )
-
-
 def dropout(
     x: Tensor,
     dropout_prob: float,
@@ -172,4 +160,4 @@ def dropout(
     """
     training = state.last_training if state.stack_training is None else state.stack_training
     inference = is_test or not training or not state.recording or state.all_in_eval
-    return _dropout(x, dropout_prob, inference, seed, dropout_implementation)
+    return run_dropout(x, dropout_prob, inference, seed, dropout_implementation)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from numbers import Integral
 from typing import Any
 
 from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError, ShapeError
+from gpugraph.fluid._arguments import gru_attributes
 from gpugraph.fluid._parameters import creator, fully_connected, require, shape_of
+from gpugraph.fluid.contrib.layers.rnn_impl import Activation, BasicGRUUnit, BasicLSTMUnit
 from gpugraph.fluid.initializer import Initializer
 from gpugraph.fluid.layers._creation import fill_constant_batch_size_like
 from gpugraph.fluid.layers._nn import dropout
@@ -32,13 +33,10 @@ from gpugraph.fluid.layers.utils import (
     pack_sequence_as,
 )
 from gpugraph.fluid.param_attr import Attr
-from gpugraph.ops import checks
 from gpugraph.ops.sequence import recurrent
 from gpugraph.ops.tensor import indexing
 
 __all__ = ["GRUCell", "LSTMCell", "RNNCell", "gru_unit", "lstm", "lstm_unit", "rnn"]
-
-Activation = Callable[[Tensor], Tensor]
 
 
 class _Shape:
@@ -115,9 +113,6 @@ class GRUCell(RNNCell):
         dtype: Any = "float32",
         name: str = "GRUCell",
     ) -> None:
-        # The layers are built on these functions, so they can be imported only now.
-        from gpugraph.fluid.contrib.layers import BasicGRUUnit
-
         self.hidden_size = hidden_size
         self.gru_unit = BasicGRUUnit(
             name, hidden_size, param_attr, bias_attr, gate_activation, activation, dtype
@@ -146,8 +141,6 @@ class LSTMCell(RNNCell):
         dtype: Any = "float32",
         name: str = "LSTMCell",
     ) -> None:
-        from gpugraph.fluid.contrib.layers import BasicLSTMUnit
-
         self.hidden_size = hidden_size
         self.lstm_unit = BasicLSTMUnit(
             name,
@@ -214,13 +207,6 @@ def rnn(
         assert_same_structure(states, new, check_types=False)
         states = new if live is None else choose(live[time], new, states)
     return joined([outputs[time] for time in range(count)], axis), states
-
-
-def gru_attributes(activation: str, gate_activation: str) -> dict[str, Any]:
-    names = {"activation": activation, "gate_activation": gate_activation}
-    for argument, name in names.items():
-        checks.one_of(argument, name, *recurrent.ACTIVATIONS)
-    return {argument: list(recurrent.ACTIVATIONS).index(name) for argument, name in names.items()}
 
 
 def gru_unit(

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import importlib
 import warnings
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
 
 from gpugraph.core.tensor import Tensor
+from gpugraph.fluid.dygraph import learning_rate_scheduler as schedules
+from gpugraph.fluid.dygraph.learning_rate_scheduler import LearningRateDecay
 from gpugraph.ops.tensor import creation
-
-if TYPE_CHECKING:
-    from gpugraph.fluid.dygraph.learning_rate_scheduler import LearningRateDecay
 
 __all__ = [
     "cosine_decay",
@@ -23,13 +20,6 @@ __all__ = [
     "piecewise_decay",
     "polynomial_decay",
 ]
-
-
-def _schedule(name: str, *args: Any, **kwargs: Any) -> LearningRateDecay:
-    # `dygraph` imports `layers`, so its classes are looked up late.
-    classes = importlib.import_module("gpugraph.fluid.dygraph.learning_rate_scheduler")
-    made: LearningRateDecay = getattr(classes, name)(*args, **kwargs)
-    return made
 
 
 def _decay_step_counter(begin: int = 0) -> Tensor:
@@ -44,33 +34,33 @@ def _decay_step_counter(begin: int = 0) -> Tensor:
 
 def noam_decay(d_model: float, warmup_steps: int, learning_rate: float = 1.0) -> LearningRateDecay:
     """A rate that rises for `warmup_steps`, and then falls with the root of the step."""
-    return _schedule("NoamDecay", d_model, warmup_steps, learning_rate=learning_rate)
+    return schedules.NoamDecay(d_model, warmup_steps, learning_rate=learning_rate)
 
 
 def piecewise_decay(boundaries: Sequence[float], values: Sequence[float]) -> LearningRateDecay:
     """`values[i]` before step `boundaries[i]`, and the last value from the last boundary on."""
-    return _schedule("PiecewiseDecay", boundaries, values, 0)
+    return schedules.PiecewiseDecay(boundaries, values, 0)
 
 
 def exponential_decay(
     learning_rate: float, decay_steps: int, decay_rate: float, staircase: bool = False
 ) -> LearningRateDecay:
     """Multiplies the rate by `decay_rate` over each `decay_steps`; at their end if `staircase`."""
-    return _schedule("ExponentialDecay", learning_rate, decay_steps, decay_rate, staircase)
+    return schedules.ExponentialDecay(learning_rate, decay_steps, decay_rate, staircase)
 
 
 def natural_exp_decay(
     learning_rate: float, decay_steps: int, decay_rate: float, staircase: bool = False
 ) -> LearningRateDecay:
     """As `exponential_decay`, with the factor `exp(-decay_rate)`."""
-    return _schedule("NaturalExpDecay", learning_rate, decay_steps, decay_rate, staircase)
+    return schedules.NaturalExpDecay(learning_rate, decay_steps, decay_rate, staircase)
 
 
 def inverse_time_decay(
     learning_rate: float, decay_steps: int, decay_rate: float, staircase: bool = False
 ) -> LearningRateDecay:
     """Divides the rate by `1 + decay_rate * step / decay_steps`."""
-    return _schedule("InverseTimeDecay", learning_rate, decay_steps, decay_rate, staircase)
+    return schedules.InverseTimeDecay(learning_rate, decay_steps, decay_rate, staircase)
 
 
 def polynomial_decay(
@@ -81,16 +71,16 @@ def polynomial_decay(
     cycle: bool = False,
 ) -> LearningRateDecay:
     """Falls to `end_learning_rate` at `decay_steps`, and with `cycle` at each multiple of it."""
-    return _schedule("PolynomialDecay", learning_rate, decay_steps, end_learning_rate, power, cycle)
+    return schedules.PolynomialDecay(learning_rate, decay_steps, end_learning_rate, power, cycle)
 
 
 def cosine_decay(learning_rate: float, step_each_epoch: int, epochs: int) -> LearningRateDecay:
     """Falls to 0 along half a cosine over `epochs`, changing once in each."""
-    return _schedule("CosineDecay", learning_rate, step_each_epoch, epochs)
+    return schedules.CosineDecay(learning_rate, step_each_epoch, epochs)
 
 
 def linear_lr_warmup(
     learning_rate: float | LearningRateDecay, warmup_steps: int, start_lr: float, end_lr: float
 ) -> LearningRateDecay:
     """Rises from 0 to `end_lr - start_lr` over `warmup_steps`, and then is `learning_rate`."""
-    return _schedule("LinearLrWarmup", learning_rate, warmup_steps, start_lr, end_lr)
+    return schedules.LinearLrWarmup(learning_rate, warmup_steps, start_lr, end_lr)

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import copy
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 from gpugraph.core.tensor import Tensor
-from gpugraph.fluid import _namespace, layers
+from gpugraph.fluid import _namespace
 from gpugraph.fluid._parameters import finish, require, shape_of
 from gpugraph.fluid.dygraph.layers import Layer
-from gpugraph.fluid.layers._recurrent import Activation
-from gpugraph.fluid.layers._tensor import concat, split
 from gpugraph.fluid.param_attr import Attr, _as_attr
 from gpugraph.ops.math import products, unary
+from gpugraph.ops.tensor import shapes
 
 __all__ = ["BasicGRUUnit", "BasicLSTMUnit"]
 __getattr__ = _namespace.explain_missing(__name__)
+
+Activation = Callable[[Tensor], Tensor]
 
 
 def _suffixed(attr: Attr, suffix: str) -> Attr:
@@ -28,7 +30,7 @@ def _suffixed(attr: Attr, suffix: str) -> Attr:
 
 
 def _projected(x: Tensor, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return finish(products.matmul(concat([x, hidden], 1), weight), bias, -1, None)
+    return finish(products.matmul(shapes.concat([x, hidden], axis=1), weight), bias, -1, None)
 
 
 class _Unit(Layer):
@@ -73,7 +75,7 @@ class BasicGRUUnit(_Unit):
 
     def forward(self, input: Tensor, pre_hidden: Tensor) -> Tensor:
         gates = _projected(input, pre_hidden, self._gate_weight, self._gate_bias)
-        reset, keep = split((self._gate_activation or unary.sigmoid)(gates), 2)
+        reset, keep = shapes.split((self._gate_activation or unary.sigmoid)(gates), num=2, axis=-1)
         new = _projected(input, reset * pre_hidden, self._candidate_weight, self._candidate_bias)
         new = (self._activation or unary.tanh)(new)
         return new + keep * (pre_hidden - new)
@@ -94,8 +96,8 @@ class BasicLSTMUnit(_Unit):
         dtype: Any = "float32",
     ) -> None:
         super().__init__(name_scope, hidden_size, param_attr, bias_attr, dtype=dtype)
-        usual = (None, layers.sigmoid), (None, layers.tanh)
-        if gate_activation not in usual[0] or activation not in usual[1]:
+        given = {"sigmoid": gate_activation, "tanh": activation}
+        if any(f and getattr(f, "__name__", None) != usual for usual, f in given.items()):
             # To honour them would change what the weights that Paddle trained compute.
             warnings.warn(
                 "BasicLSTMUnit: activations have no effect, as in Paddle 1.8", stacklevel=2
@@ -107,7 +109,9 @@ class BasicLSTMUnit(_Unit):
         self._bias = self._gpugraph_bias(4)
 
     def forward(self, input: Tensor, pre_hidden: Tensor, pre_cell: Tensor) -> tuple[Tensor, Tensor]:
-        admit, new, forget, emit = split(_projected(input, pre_hidden, self._weight, self._bias), 4)
+        admit, new, forget, emit = shapes.split(
+            _projected(input, pre_hidden, self._weight, self._bias), num=4, axis=-1
+        )
         kept = pre_cell * unary.sigmoid(forget + self._forget_bias)
         cell = kept + unary.sigmoid(admit) * unary.tanh(new)
         return unary.tanh(cell) * unary.sigmoid(emit), cell
