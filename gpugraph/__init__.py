@@ -8,7 +8,6 @@ from gpugraph import errors, fluid, reader
 from gpugraph.backends.cpu import set_num_threads
 from gpugraph.backends.precision import set_deterministic, set_tf32
 from gpugraph.batch import batch
-from gpugraph.compiled import compile
 from gpugraph.core.modes import guard, no_grad
 from gpugraph.core.places import CPUPlace, CUDAPinnedPlace, CUDAPlace
 from gpugraph.core.random import seed
@@ -20,23 +19,28 @@ from gpugraph.fluid.dygraph.layers import Layer
 from gpugraph.formats.paddle.programs import load_program
 from gpugraph.graph.passes.fold import fuse_bn
 from gpugraph.graph.program import Program
-from gpugraph.porting import install_as_paddle
 from gpugraph.weights import load_weights, read_weights
 
 if _typing.TYPE_CHECKING:
     from gpugraph import dataset, models, pretrained, v2
     from gpugraph._export import export_onnx
     from gpugraph._summary import summary
+    from gpugraph.compiled import compile
+    from gpugraph.porting import install_as_paddle
 else:
+    _ON_DEMAND = {
+        "compile": "compiled",
+        "export_onnx": "_export",
+        "install_as_paddle": "porting",
+        "summary": "_summary",
+    }
 
     def __getattr__(name):
         """Imports the packages that most programs do without at their first use."""
         if name in ("dataset", "models", "pretrained", "v2"):
             return _importlib.import_module(f"{__name__}.{name}")
-        if name == "export_onnx":
-            return _importlib.import_module(f"{__name__}._export").export_onnx
-        if name == "summary":
-            return _importlib.import_module(f"{__name__}._summary").summary
+        if name in _ON_DEMAND:
+            return getattr(_importlib.import_module(f"{__name__}.{_ON_DEMAND[name]}"), name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__():

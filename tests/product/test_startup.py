@@ -12,6 +12,7 @@ ON_DEMAND = (
     *("concurrent.", "cuda.", "cupy.", "google.protobuf.", "huggingface_hub.", "multiprocessing."),
     *("PIL.", "subprocess.", "tqdm."),
     *(f"gpugraph.{name}." for name in ("_summary", "cli", "dataset", "models", "pretrained", "v2")),
+    *("gpugraph.compiled.", "gpugraph.porting."),
     *(f"gpugraph.formats.{name}." for name in ("paddle.exporters", "paddle.importers", "v2")),
 )
 SCRIPT = """
