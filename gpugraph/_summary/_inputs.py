@@ -15,7 +15,7 @@ from gpugraph.core.places import Place
 from gpugraph.core.tensor import Tensor, wrap
 from gpugraph.errors import ArgumentError, ShapeError
 from gpugraph.fluid.dygraph.layers import Layer
-from gpugraph.graph.nesting import mapped
+from gpugraph.graph.nesting import map_nested
 from gpugraph.graph.program import Program, is_feed, on_place
 
 
@@ -66,7 +66,7 @@ def for_layer(layer: Layer, inputs: Any, place: Place) -> list[Any]:
     def made(value: Any) -> Any:
         return _tensor(value, dtype, place) if is_feed(value) or type(value) is _Shape else value
 
-    return [mapped(argument, made) for argument in _arguments(inputs)]
+    return [map_nested(argument, made) for argument in _arguments(inputs)]
 
 
 def for_program(program: Program, inputs: Any, place: Place) -> list[Tensor]:

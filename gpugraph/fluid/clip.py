@@ -90,7 +90,9 @@ class GradientClipByValue(GradientClipBase):
         return f"Gradient Clip By Value, min = {self.min:f}, max={self.max:f}"
 
     def _clipped(self, grads: list[Tensor]) -> Iterable[Sequence[Tensor]]:
-        return multi_tensor.mapped(_between, [(grad, self.min, self.max) for grad in grads])
+        return multi_tensor.apply_to_tensors(
+            _between, [(grad, self.min, self.max) for grad in grads]
+        )
 
 
 class GradientClipByNorm(GradientClipBase):
@@ -104,10 +106,12 @@ class GradientClipByNorm(GradientClipBase):
         return f"Gradient Clip By Norm, clip_norm={self.clip_norm:f}"
 
     def _clipped(self, grads: list[Tensor]) -> Iterable[Sequence[Tensor]]:
-        factors = multi_tensor.mapped(
+        factors = multi_tensor.apply_to_tensors(
             _factor, [(s, self.clip_norm) for s in multi_tensor.sums_of_squares(grads)]
         )
-        return multi_tensor.mapped(_scaled, [(g, *f) for g, f in zip(grads, factors, strict=True)])
+        return multi_tensor.apply_to_tensors(
+            _scaled, [(g, *f) for g, f in zip(grads, factors, strict=True)]
+        )
 
 
 class GradientClipByGlobalNorm(GradientClipBase):
@@ -123,10 +127,10 @@ class GradientClipByGlobalNorm(GradientClipBase):
         return f"Gradient Clip By GlobalNorm, global_norm={self.clip_norm:f}"
 
     def _clipped(self, grads: list[Tensor]) -> Iterable[Sequence[Tensor]]:
-        [[factor]] = multi_tensor.mapped(
+        [[factor]] = multi_tensor.apply_to_tensors(
             _factor, [(multi_tensor.total_of_squares(grads), self.clip_norm)]
         )
-        return multi_tensor.mapped(
+        return multi_tensor.apply_to_tensors(
             _scaled, list(zip(grads, multi_tensor.each(factor, grads), strict=True))
         )
 

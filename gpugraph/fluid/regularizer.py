@@ -86,7 +86,7 @@ def append_regularization_ops(
                 pairs[i] = parameter, grad + decay(parameter, grad, None)
     for kind, group in rows.items():
         for i, (grad,) in zip(
-            group, multi_tensor.mapped(_RULES[kind], list(group.values())), strict=True
+            group, multi_tensor.apply_to_tensors(_RULES[kind], list(group.values())), strict=True
         ):
             pairs[i] = pairs[i][0], grad
     return pairs

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any, BinaryIO
 
-from gpugraph.core.display import printable
+from gpugraph.core.display import printable as printable
 from gpugraph.errors import ArgumentTypeError, FormatError, MissingFileError
 from gpugraph.formats import drafts
 

@@ -24,12 +24,12 @@ def leaves(nested: Any) -> list[Any]:
     return [leaf for _, leaf in keyed_leaves(nested)]
 
 
-def mapped(nested: Any, change: Callable[[Any], Any]) -> Any:
+def map_nested(nested: Any, change: Callable[[Any], Any]) -> Any:
     """`nested` with `change` applied to each leaf. Containers with no new leaf stay as they are."""
     if not isinstance(nested, list | tuple | dict):
         return change(nested)
     old = list(nested.values() if isinstance(nested, dict) else nested)
-    new = [mapped(item, change) for item in old]
+    new = [map_nested(item, change) for item in old]
     if all(a is b for a, b in zip(old, new, strict=True)):
         return nested
     if isinstance(nested, dict):

@@ -21,7 +21,7 @@ from gpugraph.core.modes import state, switched
 from gpugraph.core.places import CPUPlace, Place
 from gpugraph.core.tensor import Tensor, Variable, wrap
 from gpugraph.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError, WeightsError
-from gpugraph.graph.nesting import Keys, keyed_leaves, mapped
+from gpugraph.graph.nesting import Keys, keyed_leaves, map_nested
 from gpugraph.graph.recorder import RecordingPlace, UnknownValueError
 from gpugraph.graph.sizes import Assumption
 from gpugraph.ops.declare import OPERATORS, members
@@ -168,7 +168,7 @@ def is_feed(value: Any) -> bool:
 
 def arrays_on_place(nested: Any, place: Place) -> Any:
     """Nested inputs, with the tensors and arrays among them as tensors on `place`."""
-    return mapped(nested, lambda value: on_place(value, place) if is_feed(value) else value)
+    return map_nested(nested, lambda value: on_place(value, place) if is_feed(value) else value)
 
 
 def one_or_list(outputs: list[Tensor]) -> Tensor | list[Tensor]:

@@ -53,14 +53,14 @@ def _values_in(args: Any) -> Iterator[Value]:
             yield from _values_in(arg)
 
 
-def substituted(arg: Any, replace: Callable[[Value], Any]) -> Any:
+def substitute(arg: Any, replace: Callable[[Value], Any]) -> Any:
     """A kernel's argument with each Value in it replaced."""
     if isinstance(arg, Value):
         return replace(arg)
     if isinstance(arg, list):
-        return [substituted(item, replace) for item in arg]
+        return [substitute(item, replace) for item in arg]
     if isinstance(arg, Epilogue):
-        return Epilogue(*(substituted(item, replace) for item in arg))
+        return Epilogue(*(substitute(item, replace) for item in arg))
     return arg
 
 
@@ -75,7 +75,7 @@ class UnknownValueError(Error):
     op: Any = None
 
 
-def _evaluated(value: Value, recorded: list[Value], backend: Backend) -> Array:
+def _evaluate(value: Value, recorded: list[Value], backend: Backend) -> Array:
     needed, pending = {value}, [value]
     while pending:
         fresh = set(pending.pop().operands) - needed
@@ -85,7 +85,7 @@ def _evaluated(value: Value, recorded: list[Value], backend: Backend) -> Array:
         raise UnknownValueError(_UNKNOWN)
     arrays: dict[Value, Array] = {}
     for x in filter(needed.__contains__, recorded):
-        args = [substituted(arg, arrays.__getitem__) for arg in x.args]
+        args = [substitute(arg, arrays.__getitem__) for arg in x.args]
         arrays[x] = getattr(backend, x.kernel)(*args)
     return arrays[value]
 
@@ -100,7 +100,7 @@ class Recorder:
 
     def add(self, value: Value) -> Value:
         if self._real is not None and all(x.kernel == CONSTANT for x in value.operands):
-            args = [substituted(arg, lambda x: x.array) for arg in value.args]
+            args = [substitute(arg, lambda x: x.array) for arg in value.args]
             return constant(self._real.freeze(getattr(self._real, value.kernel)(*args)))
         value.operator = self.operator
         self.values.append(value)
@@ -138,7 +138,7 @@ class Recorder:
         """The values of whatever follows from constants and shapes alone."""
         if self._real is None:
             backend = CPUPlace()._backend
-            return backend.to_host(_evaluated(value, self.values, backend))
+            return backend.to_host(_evaluate(value, self.values, backend))
         if value.kernel != CONSTANT:
             raise UnknownValueError(_UNKNOWN)
         return self._real.to_host(value.array)

@@ -19,7 +19,7 @@ from gpugraph.core.tensor import Tensor, wrap
 from gpugraph.errors import ArgumentError, ArgumentTypeError, TraceWarning
 from gpugraph.graph import conditions
 from gpugraph.graph.batches import probe_batch
-from gpugraph.graph.nesting import keyed_leaves, leaves, mapped
+from gpugraph.graph.nesting import keyed_leaves, leaves, map_nested
 from gpugraph.graph.program import Op, Program, Var
 from gpugraph.graph.sizes import Assumption, Dim, Expression, Size, plain, sizes_in
 from gpugraph.ops.declare import Operator, members
@@ -235,7 +235,7 @@ class Tracer:
 
     def call(self, function: Callable[..., Any], inputs: Sequence[Any]) -> Any:
         """Run `function(*inputs)`, with the tensors in `inputs` as the feeds."""
-        fed = mapped(inputs, self._feed)
+        fed = map_nested(inputs, self._feed)
         with switched(tracer=self, tracing=True):
             return function(*fed)
 

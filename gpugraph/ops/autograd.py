@@ -79,7 +79,7 @@ def _ones_like(x: Tensor) -> Tensor:
     return P.full(x._place, x._shape, 1, x._dtype)
 
 
-def _accumulated(earlier: Any, g: Any) -> Any:
+def _accumulate(earlier: Any, g: Any) -> Any:
     if earlier is tape.LOST or g is tape.LOST:
         return tape.LOST
     return P.add(earlier, g) if isinstance(earlier, Tensor) else g
@@ -120,10 +120,10 @@ def backward(
                 reached += getattr(node, "owners", ())
             elif not retain_graph:
                 node.owners = reached
-            node.grad = _accumulated(node.grad, g) if accumulate else g
+            node.grad = _accumulate(node.grad, g) if accumulate else g
 
 
-def _listed(name: str, value: Any, *, optional: bool = False) -> list[Any]:
+def _as_list(name: str, value: Any, *, optional: bool = False) -> list[Any]:
     items = list(value) if isinstance(value, list | tuple | set) else [value]
     for item in items:
         if not (isinstance(item, Tensor) or (optional and item is None)):
@@ -162,8 +162,8 @@ def grad(
 
     With `create_graph` the results can be differentiated in turn.
     """
-    ends, starts = _listed("outputs", outputs), _listed("inputs", inputs)
-    given = [] if grad_outputs is None else _listed("grad_outputs", grad_outputs, optional=True)
+    ends, starts = _as_list("outputs", outputs), _as_list("inputs", inputs)
+    given = [] if grad_outputs is None else _as_list("grad_outputs", grad_outputs, optional=True)
     if given and len(given) != len(ends):
         raise ArgumentError(f"grad: got {len(given)} grad_outputs for {len(ends)} outputs")
     if not only_inputs:
@@ -176,7 +176,7 @@ def grad(
             )
     targets = {x._node for x in starts}
     barriers = {
-        x._node for x in _listed("no_grad_vars", no_grad_vars, optional=True) if x is not None
+        x._node for x in _as_list("no_grad_vars", no_grad_vars, optional=True) if x is not None
     }
     retain = create_graph if retain_graph is None else retain_graph
     with recording(create_graph):

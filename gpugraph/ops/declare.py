@@ -100,7 +100,7 @@ def _check_inputs(declared: Operator, inputs: Sequence[Any], place: Place | None
                 )
 
 
-def _narrowed(type: str, inputs: Sequence[Any]) -> list[Any] | None:
+def _downcast_float64(type: str, inputs: Sequence[Any]) -> list[Any] | None:
     """The inputs with float64 as float32, if they mix the two and that is permitted."""
     tensors = [x for value in inputs for x in _flat(value) if isinstance(x, Tensor)]
     wide = [x for x in tensors if x._dtype == FLOAT64]
@@ -159,7 +159,7 @@ def _applying_overrides(declared: Operator, run: Callable[..., Any]) -> Callable
     return overridden
 
 
-def _observed(type: str, run: Callable[..., Any]) -> Callable[..., Any]:
+def _with_observers(type: str, run: Callable[..., Any]) -> Callable[..., Any]:
     def observed(*inputs: Any, **attrs: Any) -> Any:
         step = functools.partial(run, *inputs, **attrs)
         for observer in observers:
@@ -204,13 +204,13 @@ def operator(
                         break
             chosen = run if len(inputs) <= own else overridden
             if observers:
-                chosen = _observed(type, chosen)
+                chosen = _with_observers(type, chosen)
             try:
                 if state.tracer is None:
                     return chosen(*inputs, **attrs)
                 return state.tracer.run(declared, chosen, inputs, attrs)
             except Error as error:
-                if isinstance(error, DTypeError) and (narrow := _narrowed(type, inputs)):
+                if isinstance(error, DTypeError) and (narrow := _downcast_float64(type, inputs)):
                     return call(*narrow, **attrs)
                 if not str(error).startswith(f"{type}:"):
                     error.args = (f"{type}: {error}",)

@@ -48,7 +48,7 @@ def _constant_like(x: Tensor, number: float) -> Tensor:
     return creation.fill_constant(shape=[1] if x._shape else [], dtype=x.dtype, value=number)
 
 
-def _widened(right: Tensor, left: Tensor) -> Tensor:
+def _promote(right: Tensor, left: Tensor) -> Tensor:
     """Paddle 1.6 gives the right operand the left's type. That is safe for masks and integers."""
     if right._dtype.kind == "f" or right._dtype == left._dtype:
         return right
@@ -84,7 +84,7 @@ def _arithmetic(
                 return primitive(self, other)
         if isinstance(other, Tensor):
             if x.dtype is not other._data.dtype:
-                other = _widened(other, self)
+                other = _promote(other, self)
         else:
             number = _number(other, symbol)
             if number is None:
@@ -114,13 +114,13 @@ def _comparison(symbol: str, operator: Callable[..., Tensor]) -> Method:
                 self = astype(self, "float64")
             other = _constant_like(self, number)
         elif other._data.dtype != self._data.dtype:
-            other = _widened(other, self)
+            other = _promote(other, self)
         return operator(self, other)
 
     return method
 
 
-def _divided(x: Tensor, number: float) -> Tensor | None:
+def _divide_by_number(x: Tensor, number: float) -> Tensor | None:
     return unary.scale(x, scale=1 / number) if x._dtype.kind == "f" and number != 0 else None
 
 
@@ -213,7 +213,7 @@ _METHODS: dict[str, Callable[..., Any]] = {
     "__rsub__": _arithmetic(
         "-", binary.elementwise_sub, lambda x, n: unary.scale(x, scale=-1, bias=n), reflected=True
     ),
-    "__truediv__": _arithmetic("/", binary.elementwise_div, _divided, primitive=P.divide),
+    "__truediv__": _arithmetic("/", binary.elementwise_div, _divide_by_number, primitive=P.divide),
     "__rtruediv__": _arithmetic("/", binary.elementwise_div, reflected=True),
     "__pow__": _arithmetic("**", binary.elementwise_pow, lambda x, n: unary.pow(x, factor=n)),
     "__rpow__": _arithmetic("**", binary.elementwise_pow, reflected=True),

@@ -133,13 +133,13 @@ def split(x: Tensor, axis: int, lengths: Sequence[int]) -> list[Tensor]:
         pieces.append(slice(values, along(shape, axis, range(start, start + length))))
         start += length
     if state.recording and x._node is not None and not x._node.stopped:
-        junction = Junction(shape, [(x._node, _joined, (axis, tuple(lengths)))])
+        junction = Junction(shape, [(x._node, _concat_gradients, (axis, tuple(lengths)))])
         for position, piece in enumerate(pieces):
             piece._node = Node(piece._shape, [(junction, None, (position,))])
     return pieces
 
 
-def _joined(gradients: dict[int, Tensor], axis: int, lengths: Sequence[int]) -> Tensor:
+def _concat_gradients(gradients: dict[int, Tensor], axis: int, lengths: Sequence[int]) -> Tensor:
     some, parts = next(iter(gradients.values())), []
     for reached, run in itertools.groupby(range(len(lengths)), gradients.__contains__):
         if reached:
@@ -160,7 +160,7 @@ def scatter_add(updates: Operand, index: Operand, length: int, what: str) -> Spe
     return Spec((updates.shape[0], length, updates.shape[2]), updates.dtype)
 
 
-def _reduced(shape: Shape, axes: Sequence[int]) -> Shape:
+def _reduced_shape(shape: Shape, axes: Sequence[int]) -> Shape:
     return tuple(1 if axis in axes else n for axis, n in enumerate(shape))
 
 
@@ -192,7 +192,7 @@ def _product_gradient(g: Tensor, x: Tensor, axes: Shape) -> Tensor:
 def _reduction(rule: Any) -> Any:
     @primitive(x=rule)
     def reduce(x: Operand, how: Reduction, axes: Shape) -> Spec:
-        return Spec(_reduced(x.shape, axes), x.dtype)
+        return Spec(_reduced_shape(x.shape, axes), x.dtype)
 
     return reduce
 

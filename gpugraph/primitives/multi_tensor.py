@@ -20,10 +20,10 @@ from gpugraph.core.tensor import Tensor, wrap
 __all__ = [
     "Rule",
     "Term",
-    "applied",
+    "apply_to_arrays",
+    "apply_to_tensors",
     "each",
-    "grouped",
-    "mapped",
+    "group_positions",
     "sums_of_squares",
     "total_of_squares",
 ]
@@ -36,12 +36,12 @@ Job = Sequence[Any]
 
 
 @cache
-def _traced(rule: Rule, arity: int) -> Update:
+def _trace_rule(rule: Rule, arity: int) -> Update:
     return Update(rule, arity)
 
 
 @cache
-def _widened(rule: Rule, halves: tuple[bool, ...], narrow: int) -> Update:
+def _upcast_rule(rule: Rule, halves: tuple[bool, ...], narrow: int) -> Update:
     """`rule` with its float16 operands in float32, and its first `narrow` results in float16."""
 
     def wide(*operands: Term) -> list[Term]:
@@ -52,7 +52,7 @@ def _widened(rule: Rule, halves: tuple[bool, ...], narrow: int) -> Update:
     return Update(wide, len(halves))
 
 
-def grouped(keys: Sequence[K]) -> dict[K, Sequence[int]]:
+def group_positions(keys: Sequence[K]) -> dict[K, Sequence[int]]:
     """The positions of each distinct key."""
     if keys and keys.count(keys[0]) == len(keys):
         return {keys[0]: range(len(keys))}
@@ -60,10 +60,10 @@ def grouped(keys: Sequence[K]) -> dict[K, Sequence[int]]:
 
 
 def _by_dtype(tensors: Sequence[Tensor]) -> dict[DType, Sequence[int]]:
-    return grouped([x._data.dtype for x in tensors])
+    return group_positions([x._data.dtype for x in tensors])
 
 
-def applied(
+def apply_to_arrays(
     rule: Rule, place: Place, jobs: Sequence[Job], narrow: int = 1
 ) -> list[Sequence[Array]]:
     """`rule` on each job's operands, in one kernel for each dtype of the first operand.
@@ -71,26 +71,28 @@ def applied(
     Other arrays have its shape or no axes, and are float16 only if it is. Float16 is computed in
     float32, and only the first `narrow` results are rounded back.
     """
-    groups = grouped([job[0].dtype for job in jobs])
+    groups = group_positions([job[0].dtype for job in jobs])
     if len(groups) != 1:
         results: dict[int, Sequence[Array]] = {}
         for members in groups.values():
-            found = applied(rule, place, [jobs[i] for i in members], narrow)
+            found = apply_to_arrays(rule, place, [jobs[i] for i in members], narrow)
             results.update(zip(members, found, strict=True))
         return [results[i] for i in range(len(jobs))]
     if FLOAT16 in groups:
         halves = tuple(not isinstance(x, Scalar) and x.dtype == FLOAT16 for x in jobs[0])
-        return place._backend.update_all(jobs, _widened(rule, halves, narrow))
-    return place._backend.update_all(jobs, _traced(rule, len(jobs[0])))
+        return place._backend.update_all(jobs, _upcast_rule(rule, halves, narrow))
+    return place._backend.update_all(jobs, _trace_rule(rule, len(jobs[0])))
 
 
-def mapped(rule: Rule, rows: Sequence[Row], narrow: int = 1) -> list[Sequence[Tensor]]:
-    """`applied` for rows of tensors, all on one place, and numbers."""
+def apply_to_tensors(rule: Rule, rows: Sequence[Row], narrow: int = 1) -> list[Sequence[Tensor]]:
+    """`apply_to_arrays` for rows of tensors, all on one place, and numbers."""
     if not rows:
         return []
     place = cast(Tensor, rows[0][0])._place
     jobs = [[x._data if isinstance(x, Tensor) else x for x in row] for row in rows]
-    return [[wrap(x, place) for x in arrays] for arrays in applied(rule, place, jobs, narrow)]
+    return [
+        [wrap(x, place) for x in arrays] for arrays in apply_to_arrays(rule, place, jobs, narrow)
+    ]
 
 
 def _sums(tensors: Sequence[Tensor]) -> Tensor:

@@ -47,13 +47,13 @@ def conv2d_weight_grad(x: Operand, dy: Operand, window: Window, groups: int) -> 
     return Spec((dy.shape[1], x.shape[1] // groups, *window.size), x.dtype)
 
 
-def _pooled(x: Operand, window: Window) -> Spec:
+def _pool_shape(x: Operand, window: Window) -> Spec:
     return Spec((*x.shape[:2], *window.positions(x.shape[2:])), x.dtype)
 
 
 @primitive(x=lambda g, x, window: max_pool_grad(x, g, window))
 def max_pool(x: Operand, window: Window) -> Spec:
-    return _pooled(x, window)
+    return _pool_shape(x, window)
 
 
 @primitive(dy=lambda g, x, window: max_pool_pick(x, g, window))
@@ -63,12 +63,12 @@ def max_pool_grad(x: Operand, dy: Operand, window: Window) -> Spec:
 
 @primitive(values=lambda g, x, window: max_pool_grad(x, g, window))
 def max_pool_pick(x: Operand, values: Operand, window: Window) -> Spec:
-    return _pooled(x, window)
+    return _pool_shape(x, window)
 
 
 @primitive(x=lambda g, x_shape, window, exclusive: avg_pool_grad(g, window, exclusive, x_shape[2:]))
 def avg_pool(x: Operand, window: Window, exclusive: bool) -> Spec:
-    return _pooled(x, window)
+    return _pool_shape(x, window)
 
 
 @primitive(dy=lambda g, window, exclusive: avg_pool(g, window, exclusive))

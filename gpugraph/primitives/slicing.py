@@ -25,11 +25,11 @@ def rows(x: Tensor) -> list[Tensor]:
     return [P.reshape(piece, x._shape[1:]) for piece in P.split(x, 0, [1] * x._shape[0])]
 
 
-def stacked(xs: Sequence[Tensor]) -> Tensor:
+def stack_rows(xs: Sequence[Tensor]) -> Tensor:
     return P.concat([P.reshape(x, (1, *x._shape)) for x in xs], 0)
 
 
-def taken(x: Tensor, axis: int, index: Tensor | NDArray[Any], what: str = "a position") -> Tensor:
+def take(x: Tensor, axis: int, index: Tensor | NDArray[Any], what: str = "a position") -> Tensor:
     """The slices on `axis` at a vector of positions. `what` names those in an error."""
     if not isinstance(index, Tensor):
         index = P.constant(x._place, index.astype(np.int64))

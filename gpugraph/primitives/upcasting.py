@@ -7,6 +7,6 @@ from gpugraph.core.dtypes import FLOAT16, FLOAT32
 from gpugraph.core.tensor import Tensor
 
 
-def widened(x: Tensor) -> Tensor:
+def upcast(x: Tensor) -> Tensor:
     """`x` itself, unless it is float16."""
     return P.cast(x, FLOAT32) if x._dtype == FLOAT16 else x

@@ -15,7 +15,7 @@ from gpugraph.errors import Error, WeightsError
 from gpugraph.fluid.dygraph._matching import match, stored_name
 from gpugraph.formats.files import listed
 from gpugraph.formats.weights.checkpoints import NAME_TABLE, StateDict
-from gpugraph.formats.weights.streams import widened
+from gpugraph.formats.weights.streams import upcast_bfloat16
 
 if TYPE_CHECKING:
     from gpugraph.fluid.dygraph.layers import Layer
@@ -57,7 +57,7 @@ def _assign(own: Mapping[str, Parameter], keys: Mapping[str, str], source: _Sour
             continue
         value = values[keys[path]]
         if isinstance(value, np.ndarray) and value.dtype == np.uint16:  # Paddle's bfloat16
-            value = widened(value)
+            value = upcast_bfloat16(value)
         try:
             arrays[path] = parameter._fitting(value, keys[path])
         except Error as error:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from gpugraph.core.tensor import Tensor
 from gpugraph.fluid.dygraph.layers import Layer
-from gpugraph.graph.nesting import leaves, mapped
+from gpugraph.graph.nesting import leaves, map_nested
 from gpugraph.graph.sizes import plain
 from gpugraph.graph.tracer import Tracer
 
@@ -39,7 +39,7 @@ def _changes(layer: Layer, before: dict[str, Any], tracer: Tracer) -> Iterator[C
     for name, value in own.items():
         if value is before.get(name, _UNSET) or name.startswith("_gpugraph"):
             continue
-        own[name] = mapped(value, plain)  # stand-ins for sizes must not outlive their trace
+        own[name] = map_nested(value, plain)  # stand-ins for sizes must not outlive their trace
         old, new = leaves(before.get(name, _UNSET)), leaves(own[name])
         read = any(isinstance(x, Tensor) and tracer.has_seen(x) for x in old)
         # A tensor that is replaced unread was only kept for the user to look at.

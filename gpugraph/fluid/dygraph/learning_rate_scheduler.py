@@ -21,6 +21,9 @@ from gpugraph.fluid.dygraph._epoch_schedules import (
     ReduceLROnPlateau,
     StepDecay,
 )
+from gpugraph.fluid.dygraph._epoch_schedules import (
+    _LearningRateEpochDecay as _LearningRateEpochDecay,
+)
 from gpugraph.fluid.dygraph._schedule import LearningRateDecay, Rate
 
 __all__ = [

@@ -230,7 +230,7 @@ def range(start: float | Tensor, end: float | Tensor, step: float | Tensor, dtyp
     if _need_tensors(*bounds) or numpy_dtype(dtype).kind == "b":
         return creation.arange(*(_tensor_of(bound, dtype) for bound in bounds))
     first, last, stride = _rounded(bounds, dtype)
-    return creation.counted(current_place("range"), first, last, stride, numpy_dtype(dtype))
+    return creation.make_range(current_place("range"), first, last, stride, numpy_dtype(dtype))
 
 
 def arange(
@@ -252,7 +252,9 @@ def linspace(start: float | Tensor, stop: float | Tensor, num: int | Tensor, dty
         ends = _tensor_of(start, dtype), _tensor_of(stop, dtype)
         return creation.linspace(*ends, _tensor_of(num, "int32"))
     first, last = _rounded([start, stop], dtype)
-    return creation.spaced(current_place("linspace"), first, last, int(num), numpy_dtype(dtype))
+    return creation.make_linspace(
+        current_place("linspace"), first, last, int(num), numpy_dtype(dtype)
+    )
 
 
 def eye(

@@ -209,7 +209,7 @@ class LambOptimizer(AdamOptimizer):
             shrink = 0.0 if excluded and excluded(p) else self._weight_decay
             betas = beta1, 1 - beta1, beta2, 1 - beta2
             rows.append([p, g, first, second, *betas, *self._correction(*powers), shrink])
-        results = multi_tensor.mapped(_formulas.lamb_direction, rows, narrow=0)
+        results = multi_tensor.apply_to_tensors(_formulas.lamb_direction, rows, narrow=0)
         directions = [direction for direction, _, _ in results]
         for row, (_, first, second) in zip(rows, results, strict=True):
             row[2]._assign(first._data)
@@ -218,5 +218,5 @@ class LambOptimizer(AdamOptimizer):
         # Equal norms make a factor of 1.
         plain = [self._later_rule and row[-1] <= 0 for row in rows]
         norms = [(sums[i], sums[i if plain[i] else count + i], 1.0, 0.0) for i in range(count)]
-        trusts = [trust for (trust,) in multi_tensor.mapped(_formulas.trust, norms)]
+        trusts = [trust for (trust,) in multi_tensor.apply_to_tensors(_formulas.trust, norms)]
         self._descend(_formulas.lamb, pairs, decay, tensors=[directions, trusts], slots=())

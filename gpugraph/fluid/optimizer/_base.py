@@ -67,8 +67,8 @@ def _penalized(
             job[1] = (g + penalty(p, g, None))._data
     place = pairs[0][0]._place
     results: dict[int, Sequence[Array]] = {}
-    for kind, members in multi_tensor.grouped(kinds).items():
-        found = multi_tensor.applied(
+    for kind, members in multi_tensor.group_positions(kinds).items():
+        found = multi_tensor.apply_to_arrays(
             _whole(rule, kind, device_rate), place, [jobs[i] for i in members]
         )
         results.update(zip(members, found, strict=True))
@@ -311,7 +311,9 @@ class Optimizer(Stateful):
         if decay and (self.regularization or [p for p in parameters if p.regularizer]):
             results = _penalized(rule, pairs, self.regularization, jobs, rates is not None)
         else:
-            results = multi_tensor.applied(_whole(rule, None, rates is not None), place, jobs)
+            results = multi_tensor.apply_to_arrays(
+                _whole(rule, None, rates is not None), place, jobs
+            )
         stepped: list[Sequence[Tensor]] = [parameters, *held]
         for k, column in enumerate(stepped[: len(results[0])]):
             for i, tensor in enumerate(column):

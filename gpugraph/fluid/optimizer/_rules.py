@@ -229,7 +229,7 @@ class LarsMomentumOptimizer(Optimizer):
         sums = multi_tensor.sums_of_squares([tensor for pair in pairs for tensor in pair])
         norms = zip(sums[::2], sums[1::2], strict=True)
         rows = [(value, grad, self._lars_coeff, shrink) for value, grad in norms]
-        trusts = [trust for (trust,) in multi_tensor.mapped(_formulas.trust, rows)]
+        trusts = [trust for (trust,) in multi_tensor.apply_to_tensors(_formulas.trust, rows)]
         self._descend(_formulas.lars, pairs, decay, self._momentum, shrink, tensors=[trusts])
 
 

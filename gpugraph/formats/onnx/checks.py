@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gpugraph.core.dtypes import INT64
-from gpugraph.formats.onnx.graph import Graph, Value
+from gpugraph.formats.onnx.graph import Graph, OnnxValue
 from gpugraph.formats.onnx.rules import rule
 from gpugraph.graph.sizes import Apply, Assumption, evaluate
 from gpugraph.graph.symbolic import Claim, is_fixed
@@ -43,7 +43,9 @@ def pins_a_free_length(assumption: Assumption, shapes: Mapping[str, Any]) -> boo
     )
 
 
-def _unless(g: Graph, results: Sequence[Value], faults: Sequence[tuple[Value, str]]) -> list[Value]:
+def _unless(
+    g: Graph, results: Sequence[OnnxValue], faults: Sequence[tuple[OnnxValue, str]]
+) -> list[OnnxValue]:
     """The results, by way of nodes that fail if any of the faults, each with its cause, is true.
 
     ONNX has no assertion, but an index out of range is an error.
@@ -59,7 +61,9 @@ def _unless(g: Graph, results: Sequence[Value], faults: Sequence[tuple[Value, st
     ]
 
 
-def checked(g: Graph, results: Sequence[Value], known: Container[Claim] = ()) -> list[Value]:
+def checked(
+    g: Graph, results: Sequence[OnnxValue], known: Container[Claim] = ()
+) -> list[OnnxValue]:
     """The results, by way of nodes that fail unless what was assumed beyond `known` holds."""
     faults = []
     for claim, (answer, asker) in list(g.lengths.assumed.items()):
@@ -72,6 +76,8 @@ def checked(g: Graph, results: Sequence[Value], known: Container[Claim] = ()) ->
 
 
 @rule("check")
-def _check(g: Graph, x: Value, conditions: Sequence[Value], *, lines: Sequence[str]) -> Value:
+def _check(
+    g: Graph, x: OnnxValue, conditions: Sequence[OnnxValue], *, lines: Sequence[str]
+) -> OnnxValue:
     causes = (f"the trace at {line} holds for other values" for line in lines)
     return _unless(g, [x], [*zip((g("Not", c) for c in conditions), causes, strict=True)])[0]

@@ -15,7 +15,7 @@ from gpugraph.core.lod import lod_of
 from gpugraph.core.modes import current_place
 from gpugraph.core.tensor import Tensor, wrap
 from gpugraph.formats.onnx.checks import checked
-from gpugraph.formats.onnx.graph import Graph, Value, described, pruned
+from gpugraph.formats.onnx.graph import Graph, OnnxValue, described, pruned
 from gpugraph.formats.paddle.exporters.builder import Inexpressible
 from gpugraph.graph.control import TensorArray
 from gpugraph.graph.program import Op, Program
@@ -26,23 +26,23 @@ Run = Callable[[Program, Sequence[Tensor]], list[Tensor]]
 _MOST_UNROLLED = 1024
 
 
-def _plain(tensors: Sequence[Tensor]) -> list[Value]:
+def _plain(tensors: Sequence[Tensor]) -> list[OnnxValue]:
     if any(isinstance(x, TensorArray) or lod_of(x) for x in tensors):
         raise Inexpressible("it carries a tensor array or a LoD, and its path follows the inputs")
     return [x._data for x in tensors]
 
 
-def _tensors(values: Sequence[Value]) -> list[Tensor]:
+def _tensors(values: Sequence[OnnxValue]) -> list[Tensor]:
     return [wrap(x, current_place("export_onnx")) for x in values]
 
 
-def _truth(g: Graph, x: Value) -> Value:
+def _truth(g: Graph, x: OnnxValue) -> OnnxValue:
     return g.reshape(g.cast(x, BOOL), ())
 
 
 def subgraph(
-    g: Graph, inputs: Sequence[Value], build: Callable[[], list[Value]]
-) -> tuple[onnx.GraphProto, list[Value]]:
+    g: Graph, inputs: Sequence[OnnxValue], build: Callable[[], list[OnnxValue]]
+) -> tuple[onnx.GraphProto, list[OnnxValue]]:
     with g.nested() as known:
         results = [g("Identity", x) for x in checked(g, build(), known)]
         nodes, _ = pruned(g.nodes, [x.name for x in results])
@@ -50,7 +50,7 @@ def subgraph(
     return helper.make_graph(nodes, "block", taken, given), results
 
 
-def _common(first: Value, second: Value) -> list[Extent | None]:
+def _common(first: OnnxValue, second: OnnxValue) -> list[Extent | None]:
     """The shape that covers both."""
     if (first.rank, first.dtype) != (second.rank, second.dtype):
         raise Inexpressible(
@@ -63,10 +63,10 @@ def _common(first: Value, second: Value) -> list[Extent | None]:
 
 def _either(
     g: Graph,
-    condition: Value,
-    then: Callable[[], list[Value]],
-    otherwise: Callable[[], list[Value]],
-) -> list[Value]:
+    condition: OnnxValue,
+    then: Callable[[], list[OnnxValue]],
+    otherwise: Callable[[], list[OnnxValue]],
+) -> list[OnnxValue]:
     (first, ones), (second, others) = subgraph(g, [], then), subgraph(g, [], otherwise)
     results = [g.value(_common(*pair), pair[0].dtype) for pair in zip(ones, others, strict=True)]
     inputs, outputs = [_truth(g, condition).name], [x.name for x in results]
@@ -89,7 +89,7 @@ def _select_input(g: Graph, run: Run, op: Op, inputs: list[Tensor]) -> list[Tens
     if mask._data.array is not None:
         return [xs[mask._data.array.item()]]
 
-    def chosen(first: int) -> list[Value]:
+    def chosen(first: int) -> list[OnnxValue]:
         own = partial(_plain, xs[first : first + 1])
         if first == len(xs) - 1:
             return own()
@@ -109,7 +109,7 @@ def _loop(g: Graph, run: Run, op: Op, inputs: list[Tensor]) -> list[Tensor]:
             return states
         states = run(body, [*states, *xs])
 
-    def turn(given: list[Value]) -> list[Value]:
+    def turn(given: list[OnnxValue]) -> list[OnnxValue]:
         results = _plain(run(body, [*_tensors(given), *xs]))
         return [_truth(g, results[0]), *results]
 

@@ -12,20 +12,20 @@ from onnx import helper
 from gpugraph.backends.formula import BOOL
 from gpugraph.core.dtypes import FLOAT32, INT32, INT64
 from gpugraph.formats.onnx.control import subgraph
-from gpugraph.formats.onnx.graph import Graph, Value
+from gpugraph.formats.onnx.graph import Graph, OnnxValue
 from gpugraph.formats.onnx.rules import RULES, rule
 from gpugraph.graph.symbolic import Extent, is_fixed, same
 
 
-def _columns(g: Graph, x: Value, start: int, stop: int) -> Value:
+def _columns(g: Graph, x: OnnxValue, start: int, stop: int) -> OnnxValue:
     return g("Slice", x, [start], [stop], [-1], shape=[*x.shape[:-1], stop - start])
 
 
 @rule("yolo_box")
 def _yolo_box(
     g: Graph,
-    x: Value,
-    image_sizes: Value,
+    x: OnnxValue,
+    image_sizes: OnnxValue,
     *,
     class_num: int,
     anchors: Sequence[int],
@@ -33,7 +33,7 @@ def _yolo_box(
     conf_thresh: float,
     clip_bbox: bool,
     scale_x_y: float,
-) -> tuple[Value, Value] | None:
+) -> tuple[OnnxValue, OnnxValue] | None:
     (batch, _, height, width), count, depth = x.shape, len(anchors) // 2, 5 + class_num
     if is_fixed(height, width):
         return None
@@ -65,7 +65,7 @@ def _yolo_box(
     return g.reshape(boxes, [batch, total, 4]), g.reshape(scores, [batch, total, class_num])
 
 
-def _best(g: Graph, scores: Value, most: int) -> list[Value]:
+def _best(g: Graph, scores: OnnxValue, most: int) -> list[OnnxValue]:
     """The highest scores on the last axis, and their positions."""
     count: Extent = scores.shape[-1]
     if most >= 0:
@@ -74,8 +74,14 @@ def _best(g: Graph, scores: Value, most: int) -> list[Value]:
 
 
 def _survivors(
-    g: Graph, boxes: Value, alive: Value, threshold: float, eta: float, extra: int, most: int
-) -> Value:
+    g: Graph,
+    boxes: OnnxValue,
+    alive: OnnxValue,
+    threshold: float,
+    eta: float,
+    extra: int,
+    most: int,
+) -> OnnxValue:
     """Which boxes stay, of rows that are sorted best first. Each turn keeps one in every row.
 
     ONNX's own operator measures overlaps otherwise for boxes in pixels, and for inverted ones.
@@ -83,7 +89,7 @@ def _survivors(
     shape = alive.shape
     corners = [g("Gather", boxes, g.operand(i, INT64), axis=3) for i in range(4)]
 
-    def area(sides: Sequence[Value]) -> tuple[Value, Value]:
+    def area(sides: Sequence[OnnxValue]) -> tuple[OnnxValue, OnnxValue]:
         """Whether the box is inverted, and else its area."""
         inverted = g("Or", *(g("Less", side, 0) for side in sides))
         return inverted, g("Mul", *(g("Add", side, extra) for side in sides))
@@ -91,7 +97,9 @@ def _survivors(
     inverted, areas = area([g("Sub", corners[i + 2], corners[i]) for i in (0, 1)])
     areas = g("Where", inverted, 0, areas)
 
-    def turn(alive: Value, kept: Value, worst: Value, limit: Value) -> list[Value]:
+    def turn(
+        alive: OnnxValue, kept: OnnxValue, worst: OnnxValue, limit: OnnxValue
+    ) -> list[OnnxValue]:
         first = g("ArgMax", g.cast(alive, INT32), axis=2)
         chosen = g("And", alive, g("Equal", g.positions(shape[2]), first))
         *own, own_area = (g("GatherElements", x, first, axis=2) for x in (*corners, areas))
@@ -119,8 +127,8 @@ def _survivors(
 def _multiclass_nms(
     with_index: bool,
     g: Graph,
-    boxes: Value,
-    scores: Value,
+    boxes: OnnxValue,
+    scores: OnnxValue,
     *,
     score_threshold: float,
     nms_top_k: int,
@@ -148,7 +156,7 @@ def _multiclass_nms(
         kept = g("And", kept, g.cast(g.reshape(g("ScatterElements", *marks, axis=1), shape), BOOL))
     found = g.transpose(g("NonZero", kept, shape=[3, None]), [1, 0])
 
-    def taken(x: Value) -> Value:
+    def taken(x: OnnxValue) -> OnnxValue:
         return g("GatherND", x, found, shape=[found.shape[0], x.shape[3]])
 
     label, score = g.cast(_columns(g, found, 1, 2), FLOAT32), taken(g.reshape(values, places.shape))

@@ -11,7 +11,7 @@ import numpy as np
 from gpugraph.backends.formula import BOOL, RESULT_DTYPES
 from gpugraph.backends.layout import DType
 from gpugraph.core.dtypes import FLOAT64, INT32
-from gpugraph.formats.onnx.graph import Graph, Value
+from gpugraph.formats.onnx.graph import Graph, OnnxValue
 from gpugraph.formats.paddle.exporters.builder import Inexpressible
 
 _RENAMED = {
@@ -36,18 +36,18 @@ _ON_LENGTHS: dict[str, Callable[..., Any]] = {
 }
 
 
-def _number(x: Value) -> float | None:
+def _number(x: OnnxValue) -> float | None:
     return float(x.array) if x.array is not None and not x.rank else None
 
 
-def _remainder(g: Graph, x: Value, y: Value) -> Value:
+def _remainder(g: Graph, x: OnnxValue, y: OnnxValue) -> OnnxValue:
     if x.dtype.kind != "f":
         return g("Mod", x, y)
     rest = g("Mod", x, y, fmod=1)
     return g("Where", g("Less", g("Mul", rest, g("Sign", y)), 0), g("Add", rest, y), rest)
 
 
-def _power(g: Graph, x: Value, y: Value) -> Value:
+def _power(g: Graph, x: OnnxValue, y: OnnxValue) -> OnnxValue:
     if x.dtype.kind == "f":
         return g("Pow", x, y)
     whole = g("Round", g("Pow", g.cast(x, FLOAT64), g.cast(g("Abs", y), FLOAT64)))
@@ -55,48 +55,50 @@ def _power(g: Graph, x: Value, y: Value) -> Value:
     return g("Where", kept, g.cast(whole, x.dtype), 0)
 
 
-def _round(g: Graph, x: Value) -> Value:
+def _round(g: Graph, x: OnnxValue) -> OnnxValue:
     """ONNX rounds halves to even numbers, and Paddle away from zero."""
     even = g("Round", x)
     half = g("Equal", g("Abs", g("Sub", x, even)), 0.5)
     return g("Where", half, g("Add", x, g("Mul", g("Sign", x), 0.5)), even)
 
 
-def _log1p(g: Graph, x: Value) -> Value:
+def _log1p(g: Graph, x: OnnxValue) -> OnnxValue:
     """Near zero, what the sum lost to rounding is put back."""
     total = g("Add", x, 1)
     lost = g("Div", g("Sub", x, g("Sub", total, 1)), total)
     return g("Add", g("Log", total), g("Where", g("Less", g("Abs", x), 1), lost, 0))
 
 
-def _clip(g: Graph, x: Value, low: Value, high: Value) -> Value:
+def _clip(g: Graph, x: OnnxValue, low: OnnxValue, high: OnnxValue) -> OnnxValue:
     if low.rank or high.rank or x.dtype.kind != "f":
         return g("Min", g("Max", x, low), high)
     return g("Clip", x, low, high)
 
 
-def _leaky_relu(g: Graph, x: Value, slope: Value) -> Value:
+def _leaky_relu(g: Graph, x: OnnxValue, slope: OnnxValue) -> OnnxValue:
     if _number(slope) is None or x.dtype == FLOAT64:
         return g("Where", g("Greater", x, 0), x, g("Mul", x, slope))
     return g("LeakyRelu", x, alpha=_number(slope))
 
 
-def _sigmoid(g: Graph, x: Value) -> Value:
+def _sigmoid(g: Graph, x: OnnxValue) -> OnnxValue:
     """Runtimes approximate their own, down to zero."""
     return g("Reciprocal", g("Add", g("Exp", g("Neg", x)), 1)) if g.magnified else g("Sigmoid", x)
 
 
-def _swish(g: Graph, x: Value, beta: Value) -> Value:
+def _swish(g: Graph, x: OnnxValue, beta: OnnxValue) -> OnnxValue:
     return g("Mul", x, g("Sigmoid", x if _number(beta) == 1 else g("Mul", x, beta)))
 
 
-def _hard_swish(g: Graph, x: Value, threshold: Value, scale: Value, offset: Value) -> Value:
+def _hard_swish(
+    g: Graph, x: OnnxValue, threshold: OnnxValue, scale: OnnxValue, offset: OnnxValue
+) -> OnnxValue:
     if [*map(_number, (threshold, scale, offset))] == [6, 6, 3] and x.dtype != FLOAT64:
         return g("HardSwish", x)
     return g("Div", g("Mul", x, g("Clip", g("Add", x, offset), 0, threshold)), scale)
 
 
-_COMPOSED: dict[str, Callable[..., Value]] = {
+_COMPOSED: dict[str, Callable[..., OnnxValue]] = {
     "remainder": _remainder,
     "power": _power,
     "round": _round,
@@ -118,11 +120,11 @@ def computable(dtype: DType) -> DType:
     return INT32 if dtype.kind != "f" and dtype.itemsize < 4 else dtype
 
 
-def apply(g: Graph, function: str, *operands: Any) -> Value:
+def apply(g: Graph, function: str, *operands: Any) -> OnnxValue:
     """`function` of tensors and numbers."""
     conditions = operands[: function == "where"]
     numbers = operands[len(conditions) :]
-    dtype = next(x.dtype for x in numbers if isinstance(x, Value))
+    dtype = next(x.dtype for x in numbers if isinstance(x, OnnxValue))
     result = RESULT_DTYPES.get(function, dtype)
     if function.startswith("to_"):
         return g.cast(operands[0], result)

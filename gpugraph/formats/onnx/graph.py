@@ -35,7 +35,7 @@ FEW = 64
 
 
 @dataclass(eq=False)
-class Value:
+class OnnxValue:
     """A tensor of the graph. It stands in for an array while formulas run."""
 
     name: str
@@ -55,7 +55,7 @@ def element_type(dtype: DType) -> int:
     return int(helper.np_dtype_to_tensor_dtype(dtype))
 
 
-def described(name: str, x: Value, labels: Mapping[Terms, str]) -> onnx.ValueInfoProto:
+def described(name: str, x: OnnxValue, labels: Mapping[Terms, str]) -> onnx.ValueInfoProto:
     shape = [int(n) if is_fixed(n) else labels.get(n.terms) for n in x.shape]
     return helper.make_tensor_value_info(name, element_type(x.dtype), shape)
 
@@ -84,9 +84,9 @@ class Graph:
         #: Whether a logarithm or the like follows the operator that is being written.
         self.magnified = False
         self._taken = set(reserved)
-        self._small: dict[tuple[Any, ...], Value] = {}
-        self._computed: dict[Terms, Value] = {}
-        self._sources: dict[str, Value] = {}
+        self._small: dict[tuple[Any, ...], OnnxValue] = {}
+        self._computed: dict[Terms, OnnxValue] = {}
+        self._sources: dict[str, OnnxValue] = {}
 
     def _name(self) -> str:
         name = f"{self.stem}.{len(self._taken)}"
@@ -95,9 +95,9 @@ class Graph:
         self._taken.add(name)
         return name
 
-    def value(self, shape: Sequence[Extent | None], dtype: DType, name: str = "") -> Value:
+    def value(self, shape: Sequence[Extent | None], dtype: DType, name: str = "") -> OnnxValue:
         """A value whose lengths are read from it where `shape` has None."""
-        x = Value(name or self._name(), (), dtype)
+        x = OnnxValue(name or self._name(), (), dtype)
         self._sources[x.name] = x
         x.shape = tuple(
             self.lengths.atom(Atom("axis", x.name, axis)) if n is None else n
@@ -105,13 +105,13 @@ class Graph:
         )
         return x
 
-    def constant(self, array: NDArray[Any], name: str = "") -> Value:
+    def constant(self, array: NDArray[Any], name: str = "") -> OnnxValue:
         if array.dtype.kind not in "biuf":
             raise TypeError("an array holds free lengths")
         key = (array.dtype, array.shape, array.tobytes(), name) if array.size <= FEW else ()
         if key in self._small:
             return self._small[key]
-        x = Value(name or self._name(), array.shape, array.dtype, array)
+        x = OnnxValue(name or self._name(), array.shape, array.dtype, array)
         self.constants[x.name] = array
         if key:
             self._small[key] = x
@@ -121,10 +121,10 @@ class Graph:
     def nodes_of(
         self,
         type: str,
-        inputs: Sequence[Value | None],
+        inputs: Sequence[OnnxValue | None],
         shapes: Sequence[Sequence[Extent | None] | None],
         **attrs: Any,
-    ) -> list[Value]:
+    ) -> list[OnnxValue]:
         """Add a node with one result for each of `shapes`. ONNX infers those that are None."""
         names = [self._name() for _ in shapes]
         node = helper.make_node(type, [x.name if x else "" for x in inputs], names, **attrs)
@@ -162,20 +162,20 @@ class Graph:
 
     def __call__(
         self, type: str, *inputs: Any, shape: Sequence[Extent | None] | None = None, **attrs: Any
-    ) -> Value:
+    ) -> OnnxValue:
         """A node with one result. Numbers take the last tensor's dtype; lists become int64."""
-        dtype = next(x.dtype for x in reversed(inputs) if isinstance(x, Value))
+        dtype = next(x.dtype for x in reversed(inputs) if isinstance(x, OnnxValue))
         values = [
             None if x is None else self.ints(x) if isinstance(x, list) else self.operand(x, dtype)
             for x in inputs
         ]
         return self.nodes_of(type, values, [shape], **attrs)[0]
 
-    def operand(self, x: Any, dtype: DType) -> Value:
+    def operand(self, x: Any, dtype: DType) -> OnnxValue:
         """A tensor as it is, or a number as a tensor without axes."""
         if isinstance(x, Length):
             return self.cast(self.reshape(self.ints([x]), ()), dtype)
-        return x if isinstance(x, Value) else self.constant(zero_dimensional(x, dtype))
+        return x if isinstance(x, OnnxValue) else self.constant(zero_dimensional(x, dtype))
 
     @contextmanager
     def nested(self) -> Iterator[set[Claim]]:
@@ -194,7 +194,7 @@ class Graph:
 
     # Between lengths and tensors
 
-    def items(self, x: Value) -> list[Extent]:
+    def items(self, x: OnnxValue) -> list[Extent]:
         """The elements of a few integers."""
         if x.items is not None:
             return x.items
@@ -206,7 +206,7 @@ class Graph:
         x.items = [self.lengths.atom(Atom("item", x.name, i, True)) for i in range(count)]
         return x.items
 
-    def ints(self, numbers: Sequence[Extent]) -> Value:
+    def ints(self, numbers: Sequence[Extent]) -> OnnxValue:
         """An int64 vector."""
         if is_fixed(*numbers):
             return self.constant(np.array(numbers, INT64))
@@ -215,7 +215,7 @@ class Graph:
         out.items = list(numbers)
         return out
 
-    def _polynomial(self, terms: Terms) -> Value:
+    def _polynomial(self, terms: Terms) -> OnnxValue:
         if terms not in self._computed:
             (atoms, coefficient), *others = terms
             if others:
@@ -229,7 +229,7 @@ class Graph:
             self._computed[terms] = out
         return self._computed[terms]
 
-    def _atom(self, atom: Atom) -> Value:
+    def _atom(self, atom: Atom) -> OnnxValue:
         if atom.kind == "axis":
             return self("Shape", self._sources[atom.source], start=atom.part, end=atom.part + 1)
         if atom.kind == "item":
@@ -244,7 +244,7 @@ class Graph:
 
     # Nodes that are left out where they would change nothing
 
-    def cast(self, x: Value, dtype: DType) -> Value:
+    def cast(self, x: OnnxValue, dtype: DType) -> OnnxValue:
         if x.dtype == dtype:
             return x
         if x.array is not None:
@@ -253,7 +253,7 @@ class Graph:
         out.items = x.items if dtype.kind == "i" and dtype.itemsize >= 4 else None
         return out
 
-    def reshape(self, x: Value, shape: Sequence[Extent]) -> Value:
+    def reshape(self, x: OnnxValue, shape: Sequence[Extent]) -> OnnxValue:
         if same(x.shape, shape):
             return x
         if x.array is not None and is_fixed(*shape):
@@ -269,12 +269,12 @@ class Graph:
         out.items = x.items
         return out
 
-    def transpose(self, x: Value, axes: Sequence[int]) -> Value:
+    def transpose(self, x: OnnxValue, axes: Sequence[int]) -> OnnxValue:
         return x if list(axes) == sorted(axes) else self("Transpose", x, perm=list(axes))
 
-    def expand(self, x: Value, shape: Sequence[Extent]) -> Value:
+    def expand(self, x: OnnxValue, shape: Sequence[Extent]) -> OnnxValue:
         return x if same(x.shape, shape) else self("Expand", x, list(shape), shape=shape)
 
-    def positions(self, count: Extent) -> Value:
+    def positions(self, count: Extent) -> OnnxValue:
         """0, 1, ... up to, but without, `count`."""
         return self("Range", 0, self.operand(count, INT64), 1, shape=[count])

@@ -13,9 +13,9 @@ from gpugraph.core.dtypes import FLOAT32, FLOAT64
 from gpugraph.core.modes import current_place
 from gpugraph.core.tensor import wrap
 from gpugraph.formats.onnx.elementwise import apply
-from gpugraph.formats.onnx.graph import Graph, Value
+from gpugraph.formats.onnx.graph import Graph, OnnxValue
 from gpugraph.formats.onnx.rules import RULES, rule
-from gpugraph.formats.onnx.windows import channels_first, restored
+from gpugraph.formats.onnx.windows import channels_first, to_data_format
 from gpugraph.graph.symbolic import is_fixed
 from gpugraph.ops.declare import OPERATORS
 from gpugraph.ops.nn.norms import uses_batch_statistics
@@ -29,7 +29,7 @@ _BROADCASTING = (
 )
 
 
-def _broadcasting(type: str, g: Graph, *xs: Value, axis: int = -1, **attrs: Any) -> Any:
+def _broadcasting(type: str, g: Graph, *xs: OnnxValue, axis: int = -1, **attrs: Any) -> Any:
     rank = max(x.rank for x in xs)
     if axis != -1:
         xs = tuple(
@@ -47,13 +47,15 @@ def _broadcasting(type: str, g: Graph, *xs: Value, axis: int = -1, **attrs: Any)
 RULES.update({type: partial(_broadcasting, type) for type in _BROADCASTING})
 
 
-def _given(g: Graph, number: float | Value, like: Value) -> Value:
+def _given(g: Graph, number: float | OnnxValue, like: OnnxValue) -> OnnxValue:
     return g.cast(g.operand(number, like.dtype), like.dtype)
 
 
 @rule("scale")
-def _scale(g: Graph, x: Value, *, scale: Any, bias: float, bias_after_scale: bool) -> Value | None:
-    if not isinstance(scale, Value):
+def _scale(
+    g: Graph, x: OnnxValue, *, scale: Any, bias: float, bias_after_scale: bool
+) -> OnnxValue | None:
+    if not isinstance(scale, OnnxValue):
         return None
     if bias_after_scale:
         return apply(g, "multiply_add", x, _given(g, scale, x), bias)
@@ -61,30 +63,30 @@ def _scale(g: Graph, x: Value, *, scale: Any, bias: float, bias_after_scale: boo
 
 
 @rule("clip")
-def _clip(g: Graph, x: Value, *, min: Any, max: Any) -> Value:
+def _clip(g: Graph, x: OnnxValue, *, min: Any, max: Any) -> OnnxValue:
     return apply(g, "clip", x, _given(g, min, x), _given(g, max, x))
 
 
 @rule("pow")
-def _pow(g: Graph, x: Value, *, factor: Any) -> Value | None:
-    return apply(g, "power", x, _given(g, factor, x)) if isinstance(factor, Value) else None
+def _pow(g: Graph, x: OnnxValue, *, factor: Any) -> OnnxValue | None:
+    return apply(g, "power", x, _given(g, factor, x)) if isinstance(factor, OnnxValue) else None
 
 
 @rule("matmul", "bmm")
 def _matmul(
     g: Graph,
-    x: Value,
-    y: Value,
+    x: OnnxValue,
+    y: OnnxValue,
     *,
     transpose_X: bool = False,
     transpose_Y: bool = False,
     alpha: float = 1,
-) -> Value | None:
+) -> OnnxValue | None:
     vector = min(x.rank, y.rank) == 1
     if x.rank + y.rank < 3 or (vector and (transpose_X or transpose_Y)):
         return None
 
-    def flipped(z: Value) -> Value:
+    def flipped(z: OnnxValue) -> OnnxValue:
         return g.transpose(z, [*range(z.rank - 2), z.rank - 1, z.rank - 2])
 
     out = g("MatMul", flipped(x) if transpose_X else x, flipped(y) if transpose_Y else y)
@@ -92,7 +94,9 @@ def _matmul(
 
 
 @rule("mul")
-def _mul(g: Graph, x: Value, y: Value, *, x_num_col_dims: int, y_num_col_dims: int) -> Value | None:
+def _mul(
+    g: Graph, x: OnnxValue, y: OnnxValue, *, x_num_col_dims: int, y_num_col_dims: int
+) -> OnnxValue | None:
     if is_fixed(*x.shape, *y.shape):
         return None
     outer, columns = x.shape[:x_num_col_dims], math.prod(x.shape[x_num_col_dims:])
@@ -102,15 +106,15 @@ def _mul(g: Graph, x: Value, y: Value, *, x_num_col_dims: int, y_num_col_dims: i
 
 
 @rule("softmax")
-def _softmax(g: Graph, x: Value, *, axis: int) -> Value | None:
+def _softmax(g: Graph, x: OnnxValue, *, axis: int) -> OnnxValue | None:
     """ONNX's lacks Paddle's floor, which keeps a logarithm finite."""
     return None if g.magnified else g("Softmax", x, axis=axis)
 
 
-def _in_float32(type: str) -> Callable[..., Value | None]:
+def _in_float32(type: str) -> Callable[..., OnnxValue | None]:
     """Attributes are float32, and runtimes have few of these kernels in float64."""
 
-    def activation(g: Graph, x: Value, **attrs: float) -> Value | None:
+    def activation(g: Graph, x: OnnxValue, **attrs: float) -> OnnxValue | None:
         names = {"slope": "alpha", "offset": "beta", "scale": "gamma"}
         settings: dict[str, Any] = {names.get(key, key): float(n) for key, n in attrs.items()}
         return None if x.dtype == FLOAT64 else g(type, x, **settings)
@@ -123,7 +127,7 @@ for _type in ("hard_sigmoid", "elu", "selu", "softplus", "softsign"):
 
 
 @rule("gelu")
-def _gelu(g: Graph, x: Value, *, approximate: bool) -> Value | None:
+def _gelu(g: Graph, x: OnnxValue, *, approximate: bool) -> OnnxValue | None:
     """In the form that runtimes recognise."""
     if approximate:
         return None
@@ -131,7 +135,7 @@ def _gelu(g: Graph, x: Value, *, approximate: bool) -> Value | None:
 
 
 @rule("prelu")
-def _prelu(g: Graph, x: Value, alpha: Value, *, mode: str) -> Value | None:
+def _prelu(g: Graph, x: OnnxValue, alpha: OnnxValue, *, mode: str) -> OnnxValue | None:
     if x.dtype == FLOAT64:
         return None
     channels = (math.prod(alpha.shape), *[1] * (x.rank - 2))
@@ -141,42 +145,42 @@ def _prelu(g: Graph, x: Value, alpha: Value, *, mode: str) -> Value | None:
 
 @rule("lrn")
 def _lrn(
-    g: Graph, x: Value, *, n: int, k: float, alpha: float, beta: float, data_format: str
-) -> Value | None:
+    g: Graph, x: OnnxValue, *, n: int, k: float, alpha: float, beta: float, data_format: str
+) -> OnnxValue | None:
     if x.dtype != FLOAT32 or min(alpha, beta) <= 0 or n % 2 == 0:
         return None
     x = channels_first(g, x, data_format)
     out = g("LRN", x, size=n, alpha=float(alpha * n), beta=float(beta), bias=float(k))
-    return restored(g, out, data_format)
+    return to_data_format(g, out, data_format)
 
 
 @rule("batch_norm")
 def _batch_norm(
-    g: Graph, x: Value, *vectors: Value, epsilon: float, data_layout: str, **attrs: Any
-) -> tuple[Value, None, None] | None:
+    g: Graph, x: OnnxValue, *vectors: OnnxValue, epsilon: float, data_layout: str, **attrs: Any
+) -> tuple[OnnxValue, None, None] | None:
     if uses_batch_statistics(
         attrs["is_test"], attrs["use_global_stats"], attrs["trainable_statistics"]
     ):
         return None
     wide = channels_first(g, g.cast(x, vectors[0].dtype), data_layout)
     out = g("BatchNormalization", wide, *vectors, epsilon=float(epsilon), shape=wide.shape)
-    return g.cast(restored(g, out, data_layout), x.dtype), None, None
+    return g.cast(to_data_format(g, out, data_layout), x.dtype), None, None
 
 
-def _or_full(g: Graph, vector: Value | None, count: int, value: float) -> Value:
+def _or_full(g: Graph, vector: OnnxValue | None, count: int, value: float) -> OnnxValue:
     return g.cast(vector, FLOAT32) if vector else g.constant(np.full(count, value, FLOAT32))
 
 
 @rule("layer_norm")
 def _layer_norm(
     g: Graph,
-    x: Value,
-    scale: Value | None,
-    bias: Value | None,
+    x: OnnxValue,
+    scale: OnnxValue | None,
+    bias: OnnxValue | None,
     *,
     epsilon: float,
     begin_norm_axis: int,
-) -> Value | None:
+) -> OnnxValue | None:
     tail = x.shape[begin_norm_axis:]
     if x.dtype == FLOAT64 or not (scale or is_fixed(*tail)):
         return None
@@ -190,14 +194,14 @@ def _layer_norm(
 @rule("instance_norm", "group_norm")
 def _group_norm(
     g: Graph,
-    x: Value,
-    scale: Value | None,
-    bias: Value | None,
+    x: OnnxValue,
+    scale: OnnxValue | None,
+    bias: OnnxValue | None,
     *,
     epsilon: float,
     groups: int | None = None,
     data_layout: str = "NCHW",
-) -> Value | None:
+) -> OnnxValue | None:
     out = channels_first(g, g.cast(x, FLOAT32), data_layout)
     shape, channels = out.shape, out.shape[1]
     if x.dtype == FLOAT64 or x.rank < 3 or not is_fixed(channels):
@@ -214,4 +218,4 @@ def _group_norm(
             if vector:
                 spread = [channels, *[1] * (x.rank - 2)]
                 out = g(type, out, g.reshape(g.cast(vector, FLOAT32), spread))
-    return g.cast(restored(g, out, data_layout), x.dtype)
+    return g.cast(to_data_format(g, out, data_layout), x.dtype)

@@ -16,7 +16,7 @@ from gpugraph.core.dtypes import FLOAT32, INT64
 from gpugraph.core.places import CPUPlace, Place
 from gpugraph.formats.onnx import windows
 from gpugraph.formats.onnx.elementwise import apply, computable
-from gpugraph.formats.onnx.graph import FEW, Graph, Value
+from gpugraph.formats.onnx.graph import FEW, Graph, OnnxValue
 from gpugraph.formats.paddle.exporters.builder import Inexpressible
 from gpugraph.graph.symbolic import Extent, Length, is_fixed, same
 
@@ -29,18 +29,18 @@ class _NotConstantError(Exception):
 
 
 def _data(arg: Any) -> Any:
-    if isinstance(arg, Length) or (isinstance(arg, Value) and arg.array is None):
+    if isinstance(arg, Length) or (isinstance(arg, OnnxValue) and arg.array is None):
         raise _NotConstantError
     if type(arg) in (list, tuple):
         return type(arg)(map(_data, arg))
-    return arg.array if isinstance(arg, Value) else arg
+    return arg.array if isinstance(arg, OnnxValue) else arg
 
 
-def _folding(kernel: Callable[..., Value]) -> Callable[..., Value]:
+def _folding(kernel: Callable[..., OnnxValue]) -> Callable[..., OnnxValue]:
     """Work out at once whatever is constant."""
 
     @functools.wraps(kernel)
-    def call(self: Kernels, *args: Any) -> Value:
+    def call(self: Kernels, *args: Any) -> OnnxValue:
         try:
             arrays = _data(args)
         except _NotConstantError:
@@ -57,7 +57,7 @@ def _span(positions: range | Length) -> tuple[Extent, Extent, int]:
     return (positions.start, len(positions), positions.step) if positions else (0, 0, 1)
 
 
-def checked_index(g: Graph, index: Value) -> Value:
+def checked_index(g: Graph, index: OnnxValue) -> OnnxValue:
     """ONNX counts a negative index from the end, where we raise an error."""
     if index.array is not None and (index.array >= 0).all():
         return index
@@ -76,47 +76,47 @@ class Kernels:
     def offers(self, *_: Any) -> bool:
         return False
 
-    def from_host(self, values: NDArray[Any]) -> Value:
+    def from_host(self, values: NDArray[Any]) -> OnnxValue:
         return self.g.constant(np.array(values))
 
-    def to_host(self, x: Value) -> NDArray[Any]:
+    def to_host(self, x: OnnxValue) -> NDArray[Any]:
         if x.array is None:
             raise Inexpressible(ON_HOST)
         return x.array.copy()
 
-    def positions(self, count: Length, dtype: DType) -> Value:
+    def positions(self, count: Length, dtype: DType) -> OnnxValue:
         return self.g.cast(self.g.positions(count), dtype)
 
-    def full(self, shape: Shape, value: Any, dtype: DType) -> Value:
+    def full(self, shape: Shape, value: Any, dtype: DType) -> OnnxValue:
         number = self.g.cast(self.g.operand(value, dtype), dtype)
         return self.broadcast_to(number, shape)
 
-    def elementwise(self, function: str, arity: int) -> Callable[..., Value]:
+    def elementwise(self, function: str, arity: int) -> Callable[..., OnnxValue]:
         return self.chained(Formula.single(function, arity))
 
-    def chained(self, formula: Formula) -> Callable[..., Value]:
+    def chained(self, formula: Formula) -> Callable[..., OnnxValue]:
         return lambda *operands: self.fused(operands, formula)
 
     @_folding
-    def fused(self, operands: Sequence[Any], formula: Formula) -> Value:
+    def fused(self, operands: Sequence[Any], formula: Formula) -> OnnxValue:
         values = list(operands)
         for function, args in formula.steps:
             values.append(apply(self.g, function, *(values[i] for i in args)))
-        return cast(Value, values[-1])
+        return cast(OnnxValue, values[-1])
 
-    def reshape(self, x: Value, shape: Shape) -> Value:
+    def reshape(self, x: OnnxValue, shape: Shape) -> OnnxValue:
         return self.g.reshape(x, shape)
 
     @_folding
-    def transpose(self, x: Value, axes: Shape) -> Value:
+    def transpose(self, x: OnnxValue, axes: Shape) -> OnnxValue:
         return self.g.transpose(x, axes)
 
     @_folding
-    def broadcast_to(self, x: Value, shape: Shape) -> Value:
+    def broadcast_to(self, x: OnnxValue, shape: Shape) -> OnnxValue:
         return self.g.expand(x, shape)
 
     @_folding
-    def slice(self, x: Value, index: Sequence[range | Length]) -> Value:
+    def slice(self, x: OnnxValue, index: Sequence[range | Length]) -> OnnxValue:
         spans = list(map(_span, index))
         cuts = []
         for axis, (start, count, step) in enumerate(spans):
@@ -132,7 +132,7 @@ class Kernels:
         return out
 
     @_folding
-    def unslice(self, x: Value, shape: Shape, index: Sequence[range | Length]) -> Value:
+    def unslice(self, x: OnnxValue, shape: Shape, index: Sequence[range | Length]) -> OnnxValue:
         g, before, after = self.g, [], []
         for axis, (start, count, step) in enumerate(map(_span, index)):
             if step != 1:  # read from the positions, or from a zero after them
@@ -146,7 +146,7 @@ class Kernels:
         return windows.padded(g, x, before, after)
 
     @_folding
-    def concat(self, parts: Sequence[Value], axis: int) -> Value:
+    def concat(self, parts: Sequence[OnnxValue], axis: int) -> OnnxValue:
         shape = [
             next(filter(is_fixed, lengths), lengths[0]) if i != axis else sum(lengths)
             for i, lengths in enumerate(zip(*(x.shape for x in parts), strict=True))
@@ -157,7 +157,7 @@ class Kernels:
         return out
 
     @_folding
-    def gather(self, x: Value, index: Value, what: str) -> Value:
+    def gather(self, x: OnnxValue, index: OnnxValue, what: str) -> OnnxValue:
         g, count = self.g, index.shape[1]
         index = checked_index(g, index)
         if same(x.shape[:1], [1]):
@@ -166,7 +166,9 @@ class Kernels:
         return g("GatherND", x, index, batch_dims=1, shape=[x.shape[0], count, x.shape[2]])
 
     @_folding
-    def scatter_add(self, updates: Value, index: Value, length: int, what: str) -> Value:
+    def scatter_add(
+        self, updates: OnnxValue, index: OnnxValue, length: int, what: str
+    ) -> OnnxValue:
         g, dtype = self.g, updates.dtype
         working = FLOAT32 if dtype == np.float16 else computable(dtype)
         index = g.expand(g.reshape(checked_index(g, index), [*index.shape, 1]), updates.shape)
@@ -175,46 +177,46 @@ class Kernels:
         return g.cast(out, dtype)
 
     @_folding
-    def reduce(self, x: Value, how: str, axes: Shape) -> Value:
+    def reduce(self, x: OnnxValue, how: str, axes: Shape) -> OnnxValue:
         g, wide = self.g, self.g.cast(x, computable(x.dtype))
         if how == "sum":
             return g.cast(g("ReduceSum", wide, list(axes)), x.dtype)
         return g.cast(g(f"Reduce{how.title()}", wide, axes=list(axes)), x.dtype)
 
     @_folding
-    def argmax(self, x: Value, smallest: bool) -> Value:
+    def argmax(self, x: OnnxValue, smallest: bool) -> OnnxValue:
         wide = self.g.cast(x, computable(x.dtype))
         return self.g("ArgMin" if smallest else "ArgMax", wide, axis=-1)
 
     @_folding
-    def argsort(self, x: Value, descending: bool) -> Value:
+    def argsort(self, x: OnnxValue, descending: bool) -> OnnxValue:
         inputs = [self.g.cast(x, computable(x.dtype)), self.g.ints(x.shape[-1:])]
         return self.g.nodes_of("TopK", inputs, [x.shape] * 2, largest=int(descending))[1]
 
     @_folding
-    def matmul(self, a: Value, b: Value) -> Value:
+    def matmul(self, a: OnnxValue, b: OnnxValue) -> OnnxValue:
         return self.g("MatMul", a, b, shape=[*a.shape[:-1], b.shape[-1]])
 
     @_folding
-    def conv2d(self, x: Value, weight: Value, window: Window, groups: int) -> Value:
-        return windows.convolved(self.g, x, weight, window, groups)
+    def conv2d(self, x: OnnxValue, weight: OnnxValue, window: Window, groups: int) -> OnnxValue:
+        return windows.convolve(self.g, x, weight, window, groups)
 
     @_folding
     def conv2d_data_grad(
-        self, dy: Value, weight: Value, window: Window, groups: int, image: Pair
-    ) -> Value:
+        self, dy: OnnxValue, weight: OnnxValue, window: Window, groups: int, image: Pair
+    ) -> OnnxValue:
         return windows.spread(self.g, dy, weight, window, groups, image)
 
     @_folding
-    def max_pool(self, x: Value, window: Window) -> Value:
+    def max_pool(self, x: OnnxValue, window: Window) -> OnnxValue:
         return windows.pooled(self.g, x, window, "max", True)
 
     @_folding
-    def avg_pool(self, x: Value, window: Window, exclusive: bool) -> Value:
+    def avg_pool(self, x: OnnxValue, window: Window, exclusive: bool) -> OnnxValue:
         return windows.pooled(self.g, x, window, "avg", exclusive)
 
     @_folding
-    def max_pool_pick(self, x: Value, values: Value, window: Window) -> Value:
+    def max_pool_pick(self, x: OnnxValue, values: OnnxValue, window: Window) -> OnnxValue:
         g, shape = self.g, [*x.shape[:2], *windows.counts(x, window)]
         _, index = g.nodes_of("MaxPool", [x], [shape] * 2, **windows.attributes(window))
         return g("Gather", g("Reshape", values, [-1]), index)
@@ -225,7 +227,7 @@ class ExportPlace(Place):
         self.kernels = Kernels(g)
         self._backend = cast(Backend, self.kernels)
 
-    def _draw(self, shape: Shape, seed: int | None) -> Value:
+    def _draw(self, shape: Shape, seed: int | None) -> OnnxValue:
         if seed is not None:
             raise Inexpressible("no other runtime draws the same numbers from its seed")
         g = self.kernels.g

@@ -8,17 +8,17 @@ from typing import Any
 import numpy as np
 
 from gpugraph.core.dtypes import FLOAT32, FLOAT64, INT64
-from gpugraph.formats.onnx.graph import Graph, Value
+from gpugraph.formats.onnx.graph import Graph, OnnxValue
 from gpugraph.formats.onnx.rules import rule
-from gpugraph.formats.onnx.windows import channels_first, restored
+from gpugraph.formats.onnx.windows import channels_first, to_data_format
 from gpugraph.graph.symbolic import Extent, is_fixed, same
 
 #: A free axis is taken to be no longer than this when the rounding of positions is compared.
 _LONGEST = 2**14
 
 
-def _scaled(g: Graph, n: Extent, scale: float | Value) -> Extent:
-    if not isinstance(scale, Value):
+def _scaled(g: Graph, n: Extent, scale: float | OnnxValue) -> Extent:
+    if not isinstance(scale, OnnxValue):
         if is_fixed(n):
             return int(np.float32(n) * np.float32(scale))
         if scale == int(scale):
@@ -43,7 +43,7 @@ def _picks_alike(old: Extent, new: Extent, corners: bool) -> bool:
     return all(np.array_equal(np.floor(ours), np.floor(other)) for other in (exact, theirs))
 
 
-def _nearest(g: Graph, x: Value, axis: int, new: Extent, corners: bool) -> Value:
+def _nearest(g: Graph, x: OnnxValue, axis: int, new: Extent, corners: bool) -> OnnxValue:
     """Paddle's arithmetic, step by step."""
     old, steps = x.shape[axis], g.cast(g.positions(new), FLOAT32)
     top, bottom = (g.operand(n - corners, FLOAT64) for n in (old, new))
@@ -55,24 +55,24 @@ def _nearest(g: Graph, x: Value, axis: int, new: Extent, corners: bool) -> Value
 @rule("nearest_interp", "bilinear_interp", "bicubic_interp", "trilinear_interp")
 def _resize(
     g: Graph,
-    x: Value,
-    out_size: Value | None,
-    sizes: Sequence[Value] | None,
+    x: OnnxValue,
+    out_size: OnnxValue | None,
+    sizes: Sequence[OnnxValue] | None,
     *,
-    scale: float | Value,
+    scale: float | OnnxValue,
     interp_method: str,
     align_corners: bool,
     data_layout: str,
     **attrs: Any,
-) -> Value | None:
+) -> OnnxValue | None:
     x = channels_first(g, x, data_layout)
     image, corners = x.shape[2:], bool(align_corners)
     size, factor = [attrs["out_d"], attrs["out_h"], attrs["out_w"]][-len(image) :], None
     if given := sizes or (out_size and [out_size]):
         size = [n for part in given for n in g.items(part)]
-    elif isinstance(scale, Value) or 0 < scale < np.inf:
+    elif isinstance(scale, OnnxValue) or 0 < scale < np.inf:
         size = [_scaled(g, n, scale) for n in image]
-        factor = scale if not isinstance(scale, Value) and scale == int(scale) else None
+        factor = scale if not isinstance(scale, OnnxValue) and scale == int(scale) else None
     if any(is_fixed(n) and n < 1 for n in (*image, *size)):
         return None  # the formula says what is wrong
     settings: dict[str, Any] = {"mode": "linear"}
@@ -81,7 +81,7 @@ def _resize(
         if not all(_picks_alike(*pair, corners) for pair in zip(image, size, strict=True)):
             for axis, new in enumerate(size, 2):
                 x = _nearest(g, x, axis, new, corners)
-            return restored(g, x, data_layout)
+            return to_data_format(g, x, data_layout)
         rounding = "round_prefer_ceil" if corners else "floor"
         settings, transform = {"mode": "nearest", "nearest_mode": rounding}, "asymmetric"
     elif interp_method == "bicubic":
@@ -95,12 +95,14 @@ def _resize(
     shape = [*x.shape[:2], *size]
     if factor:
         scales = g.constant(np.array([1, 1, *[factor] * len(image)], FLOAT32))
-        return restored(g, g("Resize", x, None, scales, shape=shape, **settings), data_layout)
-    return restored(g, g("Resize", x, None, None, shape, shape=shape, **settings), data_layout)
+        return to_data_format(g, g("Resize", x, None, scales, shape=shape, **settings), data_layout)
+    return to_data_format(
+        g, g("Resize", x, None, None, shape, shape=shape, **settings), data_layout
+    )
 
 
 @rule("grid_sampler")
-def _grid_sampler(g: Graph, x: Value, grid: Value) -> Value | None:
+def _grid_sampler(g: Graph, x: OnnxValue, grid: OnnxValue) -> OnnxValue | None:
     if x.dtype != FLOAT32:
         return None
     return g("GridSample", x, grid, align_corners=1, shape=[*x.shape[:2], *grid.shape[1:3]])

@@ -9,7 +9,7 @@ import numpy as np
 
 from gpugraph.core.dtypes import FLOAT32, FLOAT64, INT32, INT64, numpy_dtype
 from gpugraph.formats.onnx.elementwise import apply, computable
-from gpugraph.formats.onnx.graph import Graph, Value
+from gpugraph.formats.onnx.graph import Graph, OnnxValue
 from gpugraph.formats.onnx.primitives import Kernels
 from gpugraph.formats.onnx.rules import rule
 from gpugraph.graph.symbolic import Extent, is_fixed
@@ -24,7 +24,7 @@ _CELLS = {
 
 
 @rule("sequence_mask")
-def _sequence_mask(g: Graph, x: Value, *, maxlen: Extent, out_dtype: int) -> Value:
+def _sequence_mask(g: Graph, x: OnnxValue, *, maxlen: Extent, out_dtype: int) -> OnnxValue:
     wide = g.cast(x, computable(x.dtype))
     if is_fixed(maxlen) and maxlen < 0:
         (maxlen,) = g.items(g.cast(g("Max", g("ReduceMax", wide, keepdims=0), 0), INT64))
@@ -35,7 +35,7 @@ def _sequence_mask(g: Graph, x: Value, *, maxlen: Extent, out_dtype: int) -> Val
 
 
 @rule("add_position_encoding")
-def _position_encoding(g: Graph, x: Value, *, alpha: float, beta: float) -> Value | None:
+def _position_encoding(g: Graph, x: OnnxValue, *, alpha: float, beta: float) -> OnnxValue | None:
     _, steps, features = x.shape
     if is_fixed(steps) or features % 2:
         return None
@@ -49,16 +49,16 @@ def _position_encoding(g: Graph, x: Value, *, alpha: float, beta: float) -> Valu
 @rule("rnn")
 def _rnn(
     g: Graph,
-    x: Value,
-    first_states: Sequence[Value],
-    weights: Sequence[Value],
-    lengths: Value | None,
+    x: OnnxValue,
+    first_states: Sequence[OnnxValue],
+    weights: Sequence[OnnxValue],
+    lengths: OnnxValue | None,
     *,
     mode: str,
     hidden_size: int,
     num_layers: int,
     is_bidirec: bool,
-) -> tuple[Value, list[Value]] | None:
+) -> tuple[OnnxValue, list[OnnxValue]] | None:
     if x.dtype != FLOAT32:
         return None
     k, (type, gates), directions = Kernels(g), _CELLS[mode], 1 + is_bidirec
@@ -72,11 +72,11 @@ def _rnn(
     if lengths:
         lengths = g.cast(g("Min", lengths, steps), INT32)
 
-    def rows(of: Value, start: int, count: int) -> Value:
+    def rows(of: OnnxValue, start: int, count: int) -> OnnxValue:
         index = range(start, start + count), *(range(n) if is_fixed(n) else n for n in of.shape[1:])
         return k.slice(of, index)
 
-    def stacked(first: int) -> Value:
+    def stacked(first: int) -> OnnxValue:
         """One kind of weight for each direction, with its gates in ONNX's order."""
         own = [weights[first + 2 * direction] for direction in range(directions)]
         parts = [rows(weight, gate * hidden_size, hidden_size) for weight in own for gate in gates]

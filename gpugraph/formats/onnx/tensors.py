@@ -10,7 +10,7 @@ import numpy as np
 
 from gpugraph.core.dtypes import FLOAT16, FLOAT32, FLOAT64, INT32, INT64, numpy_dtype
 from gpugraph.formats.onnx.elementwise import apply, computable
-from gpugraph.formats.onnx.graph import Graph, Value
+from gpugraph.formats.onnx.graph import Graph, OnnxValue
 from gpugraph.formats.onnx.primitives import LARGEST, Kernels, checked_index
 from gpugraph.formats.onnx.rules import rule
 from gpugraph.formats.paddle.exporters.builder import Inexpressible
@@ -23,27 +23,27 @@ def _with(shape: Sequence[Extent], axis: int, length: Extent | None) -> list[Ext
 
 
 @rule("shape")
-def _shape(g: Graph, x: Value) -> Value:
+def _shape(g: Graph, x: OnnxValue) -> OnnxValue:
     return g.cast(g.ints(x.shape), INT32)
 
 
 @rule("size")
-def _size(g: Graph, x: Value) -> Value:
+def _size(g: Graph, x: OnnxValue) -> OnnxValue:
     return g.ints([math.prod(x.shape)])
 
 
 @rule("is_empty")
-def _is_empty(g: Graph, x: Value) -> Value:
+def _is_empty(g: Graph, x: OnnxValue) -> OnnxValue:
     return g("Equal", g.ints([math.prod(x.shape)]), 0)
 
 
 @rule("fill_constant")
-def _fill_constant(g: Graph, *, shape: Sequence[Extent], dtype: int, value: Any) -> Value:
+def _fill_constant(g: Graph, *, shape: Sequence[Extent], dtype: int, value: Any) -> OnnxValue:
     return Kernels(g).full(tuple(shape), value, numpy_dtype(dtype))
 
 
 @rule("reshape2")
-def _reshape(g: Graph, x: Value, *, shape: Sequence[Extent]) -> Value | None:
+def _reshape(g: Graph, x: OnnxValue, *, shape: Sequence[Extent]) -> OnnxValue | None:
     """0 and -1 mean in ONNX what they mean in Paddle."""
     if is_fixed(*x.shape, *shape):
         return None
@@ -66,17 +66,17 @@ def _reshape(g: Graph, x: Value, *, shape: Sequence[Extent]) -> Value | None:
 
 
 @rule("squeeze2")
-def _squeeze(g: Graph, x: Value, *, axes: Sequence[int]) -> Value | None:
+def _squeeze(g: Graph, x: OnnxValue, *, axes: Sequence[int]) -> OnnxValue | None:
     return g("Squeeze", x, sorted({a % x.rank for a in axes})) if axes and not x.items else None
 
 
 @rule("concat")
-def _concat(g: Graph, xs: Sequence[Value], *, axis: int) -> Value:
+def _concat(g: Graph, xs: Sequence[OnnxValue], *, axis: int) -> OnnxValue:
     return Kernels(g).concat(list(xs), checks.axis(axis, xs[0].rank))
 
 
 @rule("stack")
-def _stack(g: Graph, xs: Sequence[Value], *, axis: int) -> Value:
+def _stack(g: Graph, xs: Sequence[OnnxValue], *, axis: int) -> OnnxValue:
     axis = checks.axis(axis, xs[0].rank + 1)
     return Kernels(g).concat(
         [g.reshape(x, [*x.shape[:axis], 1, *x.shape[axis:]]) for x in xs], axis
@@ -84,13 +84,15 @@ def _stack(g: Graph, xs: Sequence[Value], *, axis: int) -> Value:
 
 
 @rule("expand")
-def _expand(g: Graph, x: Value, *, expand_times: Sequence[Extent]) -> Value:
+def _expand(g: Graph, x: OnnxValue, *, expand_times: Sequence[Extent]) -> OnnxValue:
     shape = [n * times for n, times in zip(x.shape, expand_times, strict=True)]
     return g.cast(g("Tile", g.cast(x, computable(x.dtype)), [*expand_times], shape=shape), x.dtype)
 
 
 @rule("split")
-def _split(g: Graph, x: Value, *, sections: Sequence[Extent], num: int, axis: int) -> list[Value]:
+def _split(
+    g: Graph, x: OnnxValue, *, sections: Sequence[Extent], num: int, axis: int
+) -> list[OnnxValue]:
     axis = checks.axis(axis, x.rank)
     total = x.shape[axis]
     lengths = [total // num] * num if num > 0 else list(sections)
@@ -108,14 +110,14 @@ def _short_of_open(g: Graph, end: Extent) -> Extent:
 @rule("slice", "strided_slice")
 def _slice(
     g: Graph,
-    x: Value,
+    x: OnnxValue,
     *,
     axes: Sequence[int],
     starts: Sequence[Extent],
     ends: Sequence[Extent],
     decrease_axis: Sequence[int],
     strides: Sequence[Extent] = (),
-) -> Value | None:
+) -> OnnxValue | None:
     if is_fixed(*x.shape, *starts, *ends, *strides):
         return None
     dropped = checks.axes(decrease_axis, x.rank)
@@ -140,7 +142,7 @@ def _slice(
 
 
 @rule("flip", "reverse")
-def _flip(g: Graph, x: Value, **attrs: Sequence[int]) -> Value:
+def _flip(g: Graph, x: OnnxValue, **attrs: Sequence[int]) -> OnnxValue:
     (axes,) = attrs.values()
     for axis in checks.axes(axes, x.rank):
         x = g("Slice", x, [-1], [-LARGEST], [axis], [-1], shape=x.shape)
@@ -148,7 +150,7 @@ def _flip(g: Graph, x: Value, **attrs: Sequence[int]) -> Value:
 
 
 @rule("roll")
-def _roll(g: Graph, x: Value, *, shifts: Sequence[int], dims: Sequence[int]) -> Value:
+def _roll(g: Graph, x: OnnxValue, *, shifts: Sequence[int], dims: Sequence[int]) -> OnnxValue:
     for shift, dim in zip(shifts, dims, strict=True):
         n = x.shape[dim]
         x = g("Gather", x, g("Mod", g("Sub", g.positions(n), shift), n), axis=dim)
@@ -158,12 +160,12 @@ def _roll(g: Graph, x: Value, *, shifts: Sequence[int], dims: Sequence[int]) -> 
 @rule("crop", "crop_tensor")
 def _crop(
     g: Graph,
-    x: Value,
-    y: Value | None = None,
+    x: OnnxValue,
+    y: OnnxValue | None = None,
     *,
     offsets: Sequence[Extent],
     shape: Sequence[Extent],
-) -> Value:
+) -> OnnxValue:
     starts = list(offsets or [0] * x.rank)
     axes = list(zip(starts, y.shape if y else shape, x.shape, strict=True))
     lengths = [n - start if length == -1 else length for start, length, n in axes]
@@ -174,7 +176,7 @@ def _crop(
 
 
 @rule("tril_triu")
-def _triangle(g: Graph, x: Value, *, diagonal: int, lower: bool) -> Value:
+def _triangle(g: Graph, x: OnnxValue, *, diagonal: int, lower: bool) -> OnnxValue:
     rows, columns = x.shape[-2:]
     limits = g("Add", g.reshape(g.positions(rows), [rows, 1]), diagonal)
     kept = g("LessOrEqual" if lower else "GreaterOrEqual", g.positions(columns), limits)
@@ -182,21 +184,21 @@ def _triangle(g: Graph, x: Value, *, diagonal: int, lower: bool) -> Value:
 
 
 @rule("cumsum")
-def _cumsum(g: Graph, x: Value, *, axis: int, exclusive: bool, reverse: bool) -> Value:
+def _cumsum(g: Graph, x: OnnxValue, *, axis: int, exclusive: bool, reverse: bool) -> OnnxValue:
     settings: dict[str, Any] = {"exclusive": int(exclusive), "reverse": int(reverse)}
     out = g("CumSum", g.cast(x, computable(x.dtype)), g.operand(axis, INT64), **settings)
     return g.cast(out, x.dtype)
 
 
 @rule("top_k")
-def _top_k(g: Graph, x: Value, *, k: Extent) -> tuple[Value, Value]:
+def _top_k(g: Graph, x: OnnxValue, *, k: Extent) -> tuple[OnnxValue, OnnxValue]:
     inputs = [g.cast(x, computable(x.dtype)), g.ints([k])]
     values, indices = g.nodes_of("TopK", inputs, [[*x.shape[:-1], k]] * 2)
     return g.cast(values, x.dtype), indices
 
 
 @rule("range")
-def _range(g: Graph, start: Value, end: Value, step: Value) -> Value:
+def _range(g: Graph, start: OnnxValue, end: OnnxValue, step: OnnxValue) -> OnnxValue:
     first, last, stride = (g.reshape(g.cast(x, start.dtype), ()) for x in (start, end, step))
     if start.dtype.kind != "f":
         counting = first.items is not None and same(first.items + g.items(stride), [0, 1])
@@ -211,7 +213,7 @@ def _range(g: Graph, start: Value, end: Value, step: Value) -> Value:
 
 
 @rule("linspace")
-def _linspace(g: Graph, start: Value, stop: Value, num: Value) -> Value:
+def _linspace(g: Graph, start: OnnxValue, stop: OnnxValue, num: OnnxValue) -> OnnxValue:
     first, last = (g.reshape(g.cast(x, FLOAT64), ()) for x in (start, stop))
     (count,) = g.items(num)
     stride = g("Div", g("Sub", last, first), g("Max", g.operand(count - 1, FLOAT64), 1))
@@ -220,7 +222,7 @@ def _linspace(g: Graph, start: Value, stop: Value, num: Value) -> Value:
 
 
 @rule("lookup_table_v2")
-def _lookup(g: Graph, table: Value, ids: Value, *, padding_idx: int) -> Value:
+def _lookup(g: Graph, table: OnnxValue, ids: OnnxValue, *, padding_idx: int) -> OnnxValue:
     out = g("Gather", table, checked_index(g, ids))
     if padding_idx == -1:
         return out
@@ -228,13 +230,15 @@ def _lookup(g: Graph, table: Value, ids: Value, *, padding_idx: int) -> Value:
 
 
 @rule("gather", "index_select")
-def _gather(g: Graph, x: Value, index: Value, *, dim: int = 0, overwrite: bool = True) -> Value:
+def _gather(
+    g: Graph, x: OnnxValue, index: OnnxValue, *, dim: int = 0, overwrite: bool = True
+) -> OnnxValue:
     """`overwrite` changes only the gradient."""
     return g("Gather", x, checked_index(g, g.reshape(index, index.shape[:1])), axis=dim)
 
 
 @rule("gather_nd")
-def _gather_nd(g: Graph, x: Value, index: Value) -> Value | None:
+def _gather_nd(g: Graph, x: OnnxValue, index: OnnxValue) -> OnnxValue | None:
     depth = index.shape[-1]
     if not is_fixed(depth) or not depth:
         return None
@@ -243,7 +247,9 @@ def _gather_nd(g: Graph, x: Value, index: Value) -> Value | None:
 
 
 @rule("scatter")
-def _scatter(g: Graph, x: Value, ids: Value, updates: Value, *, overwrite: bool) -> Value:
+def _scatter(
+    g: Graph, x: OnnxValue, ids: OnnxValue, updates: OnnxValue, *, overwrite: bool
+) -> OnnxValue:
     count, dtype = ids.shape[0], x.dtype
     rows = checked_index(g, g.cast(g.reshape(ids, [count]), INT64))
     working = FLOAT32 if dtype == FLOAT16 else computable(dtype)
@@ -261,7 +267,9 @@ def _scatter(g: Graph, x: Value, ids: Value, updates: Value, *, overwrite: bool)
 
 
 @rule("scatter_nd_add")
-def _scatter_nd_add(g: Graph, x: Value, index: Value, updates: Value) -> Value | None:
+def _scatter_nd_add(
+    g: Graph, x: OnnxValue, index: OnnxValue, updates: OnnxValue
+) -> OnnxValue | None:
     depth = index.shape[-1]
     if not is_fixed(depth) or not depth or x.dtype.itemsize < 4:
         return None
@@ -270,7 +278,7 @@ def _scatter_nd_add(g: Graph, x: Value, index: Value, updates: Value) -> Value |
 
 
 @rule("where_index")
-def _where_index(g: Graph, condition: Value) -> Value:
+def _where_index(g: Graph, condition: OnnxValue) -> OnnxValue:
     if not condition.rank:
         raise Inexpressible("Condition has no axes")
     found = g("NonZero", g.cast(condition, np.dtype(bool)), shape=[condition.rank, None])

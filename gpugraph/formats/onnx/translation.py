@@ -17,7 +17,7 @@ from gpugraph.errors import Error, UnsupportedOperatorError
 from gpugraph.formats.onnx import detection, layers, resizing, sequences, tensors  # noqa: F401
 from gpugraph.formats.onnx.checks import assume, checked, pins_a_free_length
 from gpugraph.formats.onnx.control import CONTROL
-from gpugraph.formats.onnx.graph import Graph, Value
+from gpugraph.formats.onnx.graph import Graph, OnnxValue
 from gpugraph.formats.onnx.primitives import ON_HOST, ExportPlace
 from gpugraph.formats.onnx.rules import RULES
 from gpugraph.formats.paddle.exporters.builder import Inexpressible
@@ -86,7 +86,7 @@ class Translation:
         g.stem = "output"
         fetched = checked(g, [x._data for x in results])
         #: The result for each fetch.
-        self.outputs: dict[str, Value] = {}
+        self.outputs: dict[str, OnnxValue] = {}
         for fetch, x in zip(program.fetch_names, fetched, strict=True):
             name = fetch  # which a program may repeat, and ONNX may not
             while name in self.outputs or (name != fetch and name in variables):
@@ -192,7 +192,7 @@ class Translation:
         constant = all(x._data.array is not None for x in given) and is_fixed(*settings)
         if op.type not in RULES or any(map(lod_of, given)):
             return False
-        if constant and not any(isinstance(n, Value) for n in settings):
+        if constant and not any(isinstance(n, OnnxValue) for n in settings):
             return False
         inputs: list[Any] = []
         for slot in declared.inputs:
@@ -208,7 +208,7 @@ class Translation:
         return True
 
     def _by_formula(self, op: Op, values: dict[str, Tensor]) -> bool:
-        if any(isinstance(attribute, Value) for attribute in op.attrs.values()):
+        if any(isinstance(attribute, OnnxValue) for attribute in op.attrs.values()):
             raise Inexpressible("one of its attributes follows the inputs")
         run_op(op, values)
         return True

@@ -10,7 +10,7 @@ import numpy as np
 
 from gpugraph.core.dtypes import INT32
 from gpugraph.formats.onnx.elementwise import computable
-from gpugraph.formats.onnx.graph import Graph, Value
+from gpugraph.formats.onnx.graph import Graph, OnnxValue
 from gpugraph.formats.onnx.rules import rule
 from gpugraph.formats.paddle.exporters.builder import Inexpressible
 from gpugraph.graph.symbolic import Extent, is_fixed, same
@@ -19,22 +19,22 @@ from gpugraph.graph.symbolic import Extent, is_fixed, same
 Window = Sequence[Sequence[Extent]]
 
 
-def channels_first(g: Graph, x: Value, layout: str) -> Value:
+def channels_first(g: Graph, x: OnnxValue, layout: str) -> OnnxValue:
     return g.transpose(x, [0, x.rank - 1, *range(1, x.rank - 1)]) if layout[-1] == "C" else x
 
 
-def restored(g: Graph, x: Value, layout: str) -> Value:
+def to_data_format(g: Graph, x: OnnxValue, layout: str) -> OnnxValue:
     return g.transpose(x, [0, *range(2, x.rank), 1]) if layout[-1] == "C" else x
 
 
 def padded(
     g: Graph,
-    x: Value,
+    x: OnnxValue,
     before: Sequence[Extent],
     after: Sequence[Extent],
     value: float = 0,
     mode: str = "constant",
-) -> Value:
+) -> OnnxValue:
     """The widths are those of the last axes."""
     none = [0] * (x.rank - len(before))
     before, after = [*none, *before], [*none, *after]
@@ -45,7 +45,7 @@ def padded(
     return g.cast(g("Pad", wide, before + after, value, mode=mode, shape=shape), x.dtype)
 
 
-def counts(x: Value, window: Window) -> list[Extent]:
+def counts(x: OnnxValue, window: Window) -> list[Extent]:
     return [
         (n + before + after - dilation * (k - 1) - 1) // stride + 1
         for n, k, stride, before, after, dilation in zip(x.shape[2:], *window, strict=True)
@@ -59,15 +59,15 @@ def attributes(window: Window) -> dict[str, Any]:
     return {"kernel_shape": list(size), "strides": list(strides), **padding}
 
 
-def convolved(g: Graph, x: Value, weight: Value, window: Window, groups: int) -> Value:
+def convolve(g: Graph, x: OnnxValue, weight: OnnxValue, window: Window, groups: int) -> OnnxValue:
     shape = [x.shape[0], weight.shape[0], *counts(x, window)]
     settings = {"dilations": list(window[4]), "group": groups, **attributes(window)}
     return g("Conv", x, weight, shape=shape, **settings)
 
 
 def spread(
-    g: Graph, x: Value, weight: Value, window: Window, groups: int, image: Sequence[Extent]
-) -> Value:
+    g: Graph, x: OnnxValue, weight: OnnxValue, window: Window, groups: int, image: Sequence[Extent]
+) -> OnnxValue:
     """A transposed convolution, whose result has the size `image`."""
     extra = [n - least for n, least in zip(image, _least(x, window), strict=True)]
     if not is_fixed(*extra, *window[2], *window[3]):
@@ -77,7 +77,7 @@ def spread(
     return g("ConvTranspose", x, weight, shape=shape, output_padding=extra, **settings)
 
 
-def _least(x: Value, window: Window) -> list[Extent]:
+def _least(x: OnnxValue, window: Window) -> list[Extent]:
     return [
         (n - 1) * stride - before - after + dilation * (k - 1) + 1
         for n, k, stride, before, after, dilation in zip(x.shape[2:], *window, strict=True)
@@ -88,7 +88,7 @@ def _pads_within(window: Window) -> bool:
     return all(max(before, after) < k for k, _, before, after, _ in zip(*window, strict=True))
 
 
-def pooled(g: Graph, x: Value, window: Window, kind: str, exclusive: bool) -> Value:
+def pooled(g: Graph, x: OnnxValue, window: Window, kind: str, exclusive: bool) -> OnnxValue:
     size, strides, before, after, dilations = window
     shape = [*x.shape[:2], *counts(x, window)]
     if not is_fixed(*before, *after) or _pads_within(window):
@@ -107,7 +107,7 @@ def pooled(g: Graph, x: Value, window: Window, kind: str, exclusive: bool) -> Va
     return out
 
 
-def _window(x: Value, size: Sequence[int], attrs: dict[str, Any]) -> list[list[Extent]]:
+def _window(x: OnnxValue, size: Sequence[int], attrs: dict[str, Any]) -> list[list[Extent]]:
     """The window with the padding that was asked for."""
     strides, paddings, axes = attrs["strides"], attrs["paddings"], len(size)
     if not is_fixed(*size):
@@ -133,7 +133,7 @@ def _window(x: Value, size: Sequence[int], attrs: dict[str, Any]) -> list[list[E
     return [list(part) for part in (size, strides, before, after, dilations)]
 
 
-def _sliding(g: Graph, x: Value, size: Sequence[int], attrs: dict[str, Any]) -> Window:
+def _sliding(g: Graph, x: OnnxValue, size: Sequence[int], attrs: dict[str, Any]) -> Window:
     """The window, with as much padding after the image as Paddle's output size implies."""
     window, ceil = _window(x, size, attrs), attrs.get("ceil_mode", False)
     for axis, (n, k, stride, before, after, gap) in enumerate(
@@ -160,26 +160,26 @@ def _sliding(g: Graph, x: Value, size: Sequence[int], attrs: dict[str, Any]) -> 
 
 @rule("conv2d", "conv3d")
 def _conv(
-    g: Graph, x: Value, weight: Value, *, groups: int, data_format: str, **attrs: Any
-) -> Value:
+    g: Graph, x: OnnxValue, weight: OnnxValue, *, groups: int, data_format: str, **attrs: Any
+) -> OnnxValue:
     x = channels_first(g, x, data_format)
     if is_fixed(x.shape[1], weight.shape[1]) and x.shape[1] != weight.shape[1] * groups:
         raise Inexpressible(f"Input has {x.shape[1]} channels, which do not fit its Filter")
     window = _sliding(g, x, weight.shape[2:], attrs)
-    return restored(g, convolved(g, x, weight, window, groups), data_format)
+    return to_data_format(g, convolve(g, x, weight, window, groups), data_format)
 
 
 @rule("conv2d_transpose", "conv3d_transpose")
 def _conv_transpose(
-    g: Graph, x: Value, weight: Value, *, groups: int, data_format: str, **attrs: Any
-) -> Value:
+    g: Graph, x: OnnxValue, weight: OnnxValue, *, groups: int, data_format: str, **attrs: Any
+) -> OnnxValue:
     x = channels_first(g, x, data_format)
     window = _window(x, weight.shape[2:], attrs)
     image = attrs.get("output_size") or _least(x, window)
-    return restored(g, spread(g, x, weight, window, groups, image), data_format)
+    return to_data_format(g, spread(g, x, weight, window, groups, image), data_format)
 
 
-def _adaptive(g: Graph, x: Value, sizes: Sequence[int], kind: str) -> Value:
+def _adaptive(g: Graph, x: OnnxValue, sizes: Sequence[int], kind: str) -> OnnxValue:
     image = x.shape[2:]
     if all(count == 1 for count in sizes):
         return g("GlobalMaxPool" if kind == "max" else "GlobalAveragePool", x)
@@ -198,8 +198,14 @@ def _adaptive(g: Graph, x: Value, sizes: Sequence[int], kind: str) -> Value:
 
 @rule("pool2d", "pool3d")
 def _pool(
-    g: Graph, x: Value, *, pooling_type: str, ksize: Sequence[int], data_format: str, **attrs: Any
-) -> Value:
+    g: Graph,
+    x: OnnxValue,
+    *,
+    pooling_type: str,
+    ksize: Sequence[int],
+    data_format: str,
+    **attrs: Any,
+) -> OnnxValue:
     x = channels_first(g, x, data_format)
     # A window that follows the image's size is how many networks spell global pooling.
     unpadded = attrs["padding_algorithm"] != "SAME" and not any(attrs["paddings"])
@@ -210,13 +216,19 @@ def _pool(
         out = _adaptive(g, x, ksize, pooling_type)
     else:
         out = pooled(g, x, _sliding(g, x, ksize, attrs), pooling_type, attrs["exclusive"])
-    return restored(g, out, data_format)
+    return to_data_format(g, out, data_format)
 
 
 @rule("max_pool2d_with_index", "max_pool3d_with_index")
 def _pool_with_index(
-    g: Graph, x: Value, *, ksize: Sequence[int], global_pooling: bool, adaptive: bool, **attrs: Any
-) -> tuple[Value, Value] | None:
+    g: Graph,
+    x: OnnxValue,
+    *,
+    ksize: Sequence[int],
+    global_pooling: bool,
+    adaptive: bool,
+    **attrs: Any,
+) -> tuple[OnnxValue, OnnxValue] | None:
     if global_pooling or adaptive:
         return None
     window = _sliding(g, x, ksize, {**attrs, "padding_algorithm": "EXPLICIT"})
@@ -230,12 +242,20 @@ def _pool_with_index(
 
 @rule("pad2d")
 def _pad2d(
-    g: Graph, x: Value, *, paddings: Sequence[Extent], mode: str, pad_value: float, data_format: str
-) -> Value:
+    g: Graph,
+    x: OnnxValue,
+    *,
+    paddings: Sequence[Extent],
+    mode: str,
+    pad_value: float,
+    data_format: str,
+) -> OnnxValue:
     x = channels_first(g, x, data_format)
-    return restored(g, padded(g, x, paddings[::2], paddings[1::2], pad_value, mode), data_format)
+    return to_data_format(
+        g, padded(g, x, paddings[::2], paddings[1::2], pad_value, mode), data_format
+    )
 
 
 @rule("pad")
-def _pad(g: Graph, x: Value, *, paddings: Sequence[int], pad_value: float) -> Value:
+def _pad(g: Graph, x: OnnxValue, *, paddings: Sequence[int], pad_value: float) -> OnnxValue:
     return padded(g, x, paddings[::2], paddings[1::2], pad_value)

@@ -26,7 +26,7 @@ class Damaged(Exception):
     """Carries what is wrong with a layer, worded to follow its name."""
 
 
-class Value(NamedTuple):
+class LayerResult(NamedTuple):
     name: str
     #: Without the batch axis.
     shape: Shape
@@ -52,9 +52,9 @@ class Graph:
             name += "_"
         return name
 
-    def declare(self, name: str, shape: Shape) -> Value:
+    def declare(self, name: str, shape: Shape) -> LayerResult:
         self.vars[name] = Var(name, (-1, *shape), VarType.FP32)
-        return Value(name, shape)
+        return LayerResult(name, shape)
 
     def parameter(self, name: str, shape: Shape) -> NDArray[Any]:
         if name not in self._arrays:
@@ -84,33 +84,33 @@ class Graph:
         result: Shape,
         name: str | None = None,
         **attrs: Any,
-    ) -> Value:
+    ) -> LayerResult:
         self._count += 1
         out = self.declare(name or self._fresh(f"{self.layer}.tmp_{self._count}"), result)
         slots = {slot: [v] if isinstance(v, str) else v for slot, v in inputs.items()}
         self.ops.append(Op(kind, slots, {_OUTPUT_SLOTS.get(kind, "Out"): [out.name]}, attrs))
         return out
 
-    def unary(self, kind: str, x: Value, **attrs: Any) -> Value:
+    def unary(self, kind: str, x: LayerResult, **attrs: Any) -> LayerResult:
         return self.emit(kind, {"X": x.name}, x.shape, **attrs)
 
-    def binary(self, kind: str, x: Value, y: str, axis: int = -1) -> Value:
+    def binary(self, kind: str, x: LayerResult, y: str, axis: int = -1) -> LayerResult:
         return self.emit(f"elementwise_{kind}", {"X": x.name, "Y": y}, x.shape, axis=axis)
 
-    def view(self, x: Value, shape: Shape, name: str | None = None) -> Value:
+    def view(self, x: LayerResult, shape: Shape, name: str | None = None) -> LayerResult:
         if math.prod(shape) != x.size:
             raise Damaged(f"takes its input of {x.size} values as {list(shape)}")
         if shape == x.shape and name is None:
             return x
         return self.emit("reshape2", {"X": x.name}, shape, name, shape=[-1, *shape])
 
-    def total(self, parts: Sequence[Value]) -> Value:
+    def total(self, parts: Sequence[LayerResult]) -> LayerResult:
         result = max(parts, key=lambda part: len(part.shape))
         result, *others = (self.view(part, result.shape) for part in parts)
         for other in others:
             result = self.binary("add", result, other.name)
         return result
 
-    def biased(self, layer: Any, x: Value, shape: Shape) -> Value:
+    def biased(self, layer: Any, x: LayerResult, shape: Shape) -> LayerResult:
         name = layer.bias_parameter_name
         return self.binary("add", x, self.weight(name, shape), axis=1) if name else x

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gpugraph.formats.v2.config import positions
-from gpugraph.formats.v2.graph import LARGEST, Damaged, Graph, Value
+from gpugraph.formats.v2.graph import LARGEST, Damaged, Graph, LayerResult
 
 POOLS = {
     **dict.fromkeys(("max-projection", "cudnn-max-pool", "max-pool-with-mask"), "max"),
@@ -29,7 +29,7 @@ def _extents(image: list[int], *window: list[int], round_up: bool) -> list[int]:
     return [positions(n, size, padding, stride, round_up) for n, size, padding, stride in axes]
 
 
-def _fc(graph: Graph, layer: Any, inputs: list[Value]) -> Value:
+def _fc(graph: Graph, layer: Any, inputs: list[LayerResult]) -> LayerResult:
     products = []
     for source, x in zip(layer.inputs, inputs, strict=True):
         weight = graph.weight(source.input_parameter_name, (x.size, layer.size))
@@ -37,7 +37,7 @@ def _fc(graph: Graph, layer: Any, inputs: list[Value]) -> Value:
     return graph.biased(layer, graph.total(products), (layer.size,))
 
 
-def _convolved(graph: Graph, layer: Any, source: Any, x: Value) -> Value:
+def _convolved(graph: Graph, layer: Any, source: Any, x: LayerResult) -> LayerResult:
     """A transposed convolution is described by the plain one that it undoes."""
     conf, filters, transposed = source.conv_conf, layer.num_filters, layer.type.endswith("convt")
     image, out = _pair(conf, "img_size_y", "img_size"), _pair(conf, "output_y", "output_x")
@@ -68,13 +68,13 @@ def _convolved(graph: Graph, layer: Any, source: Any, x: Value) -> Value:
     return graph.emit(kind, slots, (filters, *out), None, groups=conf.groups, **attrs)
 
 
-def _conv(graph: Graph, layer: Any, inputs: list[Value]) -> Value:
+def _conv(graph: Graph, layer: Any, inputs: list[LayerResult]) -> LayerResult:
     pairs = zip(layer.inputs, inputs, strict=True)
     y = graph.total([_convolved(graph, layer, source, x) for source, x in pairs])
     return graph.biased(layer, y, y.shape[:1] if layer.shared_biases else y.shape)
 
 
-def _pool(graph: Graph, layer: Any, inputs: list[Value]) -> Value:
+def _pool(graph: Graph, layer: Any, inputs: list[LayerResult]) -> LayerResult:
     conf = layer.inputs[0].pool_conf
     if len(inputs) != 1 or conf.pool_type not in POOLS:
         raise Damaged("needs one input, with the settings of a pool")
@@ -102,10 +102,10 @@ def _pool(graph: Graph, layer: Any, inputs: list[Value]) -> Value:
     )
 
 
-def _standardized(graph: Graph, x: Value, epsilon: float) -> Value:
+def _standardized(graph: Graph, x: LayerResult, epsilon: float) -> LayerResult:
     """By the batch's own statistics."""
 
-    def mean(of: Value) -> Value:
+    def mean(of: LayerResult) -> LayerResult:
         axes, kept = [0, *range(2, len(x.shape) + 1)], (x.shape[0], *[1] * (len(x.shape) - 1))
         return graph.emit("reduce_mean", {"X": of.name}, kept, dim=axes, keep_dim=True)
 
@@ -114,7 +114,7 @@ def _standardized(graph: Graph, x: Value, epsilon: float) -> Value:
     return graph.binary("div", centred, graph.unary("sqrt", variance).name)
 
 
-def _batch_norm(graph: Graph, layer: Any, inputs: list[Value]) -> Value:
+def _batch_norm(graph: Graph, layer: Any, inputs: list[LayerResult]) -> LayerResult:
     x, channels = inputs[0], layer.inputs[0].image_conf.channels
     if len(inputs) != 3 or not channels or not 0 <= layer.epsilon <= LARGEST:
         raise Damaged("needs three inputs, a number of channels and an epsilon")
@@ -137,7 +137,7 @@ def _batch_norm(graph: Graph, layer: Any, inputs: list[Value]) -> Value:
     return graph.emit("batch_norm", slots, x.shape, is_test=True, epsilon=epsilon)
 
 
-def _response_norm(graph: Graph, layer: Any, inputs: list[Value]) -> Value:
+def _response_norm(graph: Graph, layer: Any, inputs: list[LayerResult]) -> LayerResult:
     """Not by `lrn`, which Paddle has for odd sizes only."""
     conf = layer.inputs[0].norm_conf
     if len(inputs) != 1 or not 0 < conf.size <= LARGEST or not conf.channels:
@@ -158,19 +158,19 @@ def _response_norm(graph: Graph, layer: Any, inputs: list[Value]) -> Value:
     return graph.view(y, inputs[0].shape)
 
 
-def _addto(graph: Graph, layer: Any, inputs: list[Value]) -> Value:
+def _addto(graph: Graph, layer: Any, inputs: list[LayerResult]) -> LayerResult:
     y = graph.total(inputs)
     return graph.biased(layer, y, y.shape)
 
 
-def _concat(graph: Graph, layer: Any, inputs: list[Value]) -> Value:
+def _concat(graph: Graph, layer: Any, inputs: list[LayerResult]) -> LayerResult:
     if len({x.shape[1:] for x in inputs}) > 1:
         inputs = [graph.view(x, (x.size,)) for x in inputs]
     shape = (sum(x.shape[0] for x in inputs), *inputs[0].shape[1:])
     return graph.emit("concat", {"X": [x.name for x in inputs]}, shape, axis=1)
 
 
-LAYERS: dict[str, Callable[[Graph, Any, list[Value]], Value]] = {
+LAYERS: dict[str, Callable[[Graph, Any, list[LayerResult]], LayerResult]] = {
     "fc": _fc,
     "exconv": _conv,
     "cudnn_conv": _conv,

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from gpugraph.errors import FormatError, UnsupportedOperatorError
 from gpugraph.formats.files import printable
 from gpugraph.formats.paddle.description import Description
-from gpugraph.formats.v2.graph import LARGEST, Damaged, Graph, Value
+from gpugraph.formats.v2.graph import LARGEST, Damaged, Graph, LayerResult
 from gpugraph.formats.v2.layers import LAYERS, POOLS
 
 Step = tuple[str, dict[str, Any]]
@@ -42,7 +42,7 @@ def unsupported(layers: Sequence[Any]) -> list[str]:
     return sorted(found)
 
 
-def _layer(graph: Graph, layer: Any, values: Mapping[str, Value]) -> Value:
+def _layer(graph: Graph, layer: Any, values: Mapping[str, LayerResult]) -> LayerResult:
     if not layer.name or layer.name in values:
         raise Damaged("has no name of its own")
     if not 0 < layer.size <= LARGEST or not 0 <= layer.drop_rate <= 1:
@@ -83,7 +83,7 @@ def translate(
             f"{source} uses parts of v2 that gpugraph cannot run: {printable(', '.join(missing))}"
         )
     graph = Graph(model, arrays)
-    values: dict[str, Value] = {}
+    values: dict[str, LayerResult] = {}
     for layer in layers:
         graph.layer = layer.name
         try:

@@ -69,7 +69,7 @@ def from_pickle(reader: Reader, stem: str, data: bool) -> Contents:
     def entry(name: str, stored: StoredArray) -> Entry:
         bits = stored.dtype == np.uint16
         if data and stored not in values:
-            values[stored] = streams.widened(stored.array) if bits else stored.array
+            values[stored] = streams.upcast_bfloat16(stored.array) if bits else stored.array
             del stored.array  # the cached bits
         dtype = np.dtype("float32") if bits else stored.dtype
         return name, TensorInfo(stored.shape, dtype, bfloat16=bits), values.get(stored)

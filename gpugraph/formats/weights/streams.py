@@ -82,7 +82,7 @@ def is_whole_table(rows: NDArray[np.int64], height: int) -> bool:
     return height == len(rows) == len(np.unique(rows))
 
 
-def widened(bits: NDArray[Any]) -> NDArray[np.float32]:
+def upcast_bfloat16(bits: NDArray[Any]) -> NDArray[np.float32]:
     """The exact values of bfloat16 bit patterns."""
     wide = bits.astype(np.uint32)
     wide <<= 16
@@ -112,7 +112,7 @@ def read_data(reader: Reader, info: TensorInfo, what: str) -> NDArray[Any]:
     reader.require(info.nbytes, what)
     array = np.empty(info.shape, np.uint16 if info.bfloat16 else info.dtype)
     fill(reader, array, what)
-    return widened(array) if info.bfloat16 else array
+    return upcast_bfloat16(array) if info.bfloat16 else array
 
 
 def stored_bytes(array: NDArray[Any], what: str) -> NDArray[np.uint8]:

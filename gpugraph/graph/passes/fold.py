@@ -24,7 +24,7 @@ from gpugraph.graph.recorder import RecordingPlace
 from gpugraph.ops.declare import OPERATORS
 from gpugraph.ops.math.binary import aligned_shape
 from gpugraph.ops.nn.norms import channel_axis, uses_batch_statistics
-from gpugraph.primitives.upcasting import widened
+from gpugraph.primitives.upcasting import upcast
 
 _DENSE = ("matmul", "mul")
 _RESHAPES = ("reshape2", "unsqueeze2", "squeeze2", "assign")
@@ -224,10 +224,10 @@ def _fold_of(recipe: _Recipe, arrays: Mapping[str, Array], place: Place) -> Fold
     scale, offset, mean, variance = map(arrays.__getitem__, recipe.statistics)
     total = None
     for name in recipe.biases:
-        bias = widened(wrap(arrays[name], place))
+        bias = upcast(wrap(arrays[name], place))
         bias = P.broadcast_to(P.reshape(bias, (math.prod(bias._shape),)), scale.shape)
         total = bias if total is None else P.add(total, bias)
-    weight = widened(wrap(arrays[recipe.weight], place))._data
+    weight = upcast(wrap(arrays[recipe.weight], place))._data
     added = None if total is None else total._data
     return Fold(weight, recipe.split, added, scale, offset, mean, variance, recipe.epsilon)
 

@@ -13,7 +13,7 @@ import numpy as np
 from gpugraph.backends import layout
 from gpugraph.backends.base import Array, Backend, Call, NarrowedCall
 from gpugraph.backends.layout import CHANNELS_LAST, Layout, Order
-from gpugraph.graph.recorder import CONSTANT, INPUT, RANDOM, Value, substituted
+from gpugraph.graph.recorder import CONSTANT, INPUT, RANDOM, Value, substitute
 
 _ALIGNMENT = 256
 _WINDOWS = frozenset(
@@ -187,7 +187,7 @@ def lay_out(values: Sequence[Value], outputs: Sequence[Value], backend: Backend)
         return backend.view(memory, where._replace(offset=skip + buffer.start + where.offset))
 
     def call(value: Value) -> Call:
-        args = tuple(substituted(arg, array) for arg in value.args)
+        args = tuple(substitute(arg, array) for arg in value.args)
         if not value.narrowed:
             return Call(value.kernel, args, array(value))
         narrowed = NarrowedCall(value.kernel, args, array(value))

@@ -23,7 +23,7 @@ from gpugraph.backends.layout import DType
 from gpugraph.backends.precision import Precision, name_of
 from gpugraph.core.dtypes import FLOAT16, FLOAT32
 from gpugraph.graph.passes.fusion import PRODUCTS, live
-from gpugraph.graph.recorder import CONSTANT, Value, constant, substituted
+from gpugraph.graph.recorder import CONSTANT, Value, constant, substitute
 
 _PRODUCTS = frozenset({"matmul", "conv2d", "conv2d_data_grad"})
 #: The layers of a network. Other operators use products for coordinates, pooling or probabilities.
@@ -228,7 +228,7 @@ def narrow(
                 value.args = (*(*value.args, NO_EPILOGUE)[: count + 1], dtype)
         return list(values)
 
-    def widened(x: Value) -> Value:
+    def upcast(x: Value) -> Value:
         return rewriter.cast(x, FLOAT32, x) if x in stored else x
 
     for value in values:
@@ -246,6 +246,6 @@ def narrow(
             to = dtype if value in stored else FLOAT32
             value.args = operands, _with_casts(operands, formula, stored, to)
         elif value not in stored:
-            value.args = tuple(substituted(arg, widened) for arg in value.args)
+            value.args = tuple(substitute(arg, upcast) for arg in value.args)
         rewriter.result.append(value)
     return live(rewriter.result, outputs)

@@ -46,7 +46,8 @@ def wide_type(x: Tensor) -> DType:
     return np.promote_types(x._dtype, FLOAT32)
 
 
-def widened(x: Tensor) -> Tensor:
+def detach_and_upcast(x: Tensor) -> Tensor:
+    """`x` in float32 or float64. No gradient flows back through the result."""
     return P.cast(P.detach(x), wide_type(x))
 
 
@@ -281,7 +282,7 @@ def _boxes(name: str, x: Tensor) -> Tensor:
     return P.detach(x)
 
 
-def decoded(priors: Tensor, deltas: Tensor, extra: int, most_growth: float) -> Tensor:
+def decode_boxes(priors: Tensor, deltas: Tensor, extra: int, most_growth: float) -> Tensor:
     """Boxes, moved and grown. `extra` is 1 if a box includes both of its ends."""
     (low, high), (shifts, growth) = corners_of(priors), corners_of(deltas)
     sizes = P.add(P.subtract(high, low), extra)
@@ -308,8 +309,8 @@ def overlap(a: Sequence[Tensor], b: Sequence[Tensor], extra: int = 0) -> Tensor:
 def iou_similarity(x: Tensor, y: Tensor, *, box_normalized: bool = True) -> Tensor:
     x, y = _boxes("X", x), _boxes("Y", y)
     checks.same_dtype("Y", y, "X", x)
-    rows = P.reshape(widened(x), (x._shape[0], 1, 4))
-    found = overlap(corners_of(rows), corners_of(widened(y)), 0 if box_normalized else 1)
+    rows = P.reshape(detach_and_upcast(x), (x._shape[0], 1, 4))
+    found = overlap(corners_of(rows), corners_of(detach_and_upcast(y)), 0 if box_normalized else 1)
     return P.cast(P.reshape(found, found._shape[:2]), x._dtype)
 
 
@@ -355,7 +356,7 @@ def box_decoder_and_assign(
     checks.shape("TargetBox", targets, (count, 4 * classes), "for each prior box and class")
     priors = P.reshape(priors, (count, 1, 4))
     deltas = P.multiply(P.reshape(P.detach(targets), (count, classes, 4)), P.detach(variances))
-    boxes = decoded(priors, deltas, 1, box_clip)
+    boxes = decode_boxes(priors, deltas, 1, box_clip)
     # The prior box stands in for the background, and wins if no score is above -1.
     floor = P.full(scores._place, (count, 1), -1, scores._dtype)
     winners = P.argmax(P.concat([floor, columns(P.detach(scores), 1, classes)], 1), False)

@@ -104,7 +104,7 @@ def survivors(
     return np.array(kept, np.int64)
 
 
-def decoded(anchors: Floats, deltas: Floats) -> Floats:
+def decode_boxes(anchors: Floats, deltas: Floats) -> Floats:
     """Anchors in pixels, moved and grown."""
     sizes = anchors[:, 2:] - anchors[:, :2] + 1
     centres = deltas[:, :2] * sizes + (anchors[:, :2] + sizes / 2)
@@ -112,14 +112,14 @@ def decoded(anchors: Floats, deltas: Floats) -> Floats:
     return np.concatenate([centres - reach, centres + reach - 1], 1)
 
 
-def encoded(anchors: Floats, boxes: Floats) -> Floats:
+def encode_boxes(anchors: Floats, boxes: Floats) -> Floats:
     """The deltas that turn anchors into boxes, both in pixels."""
     own, wanted = (x[:, 2:] - x[:, :2] + 1 for x in (anchors, boxes))
     shifts = (boxes[:, :2] + wanted / 2) - (anchors[:, :2] + own / 2)
     return np.concatenate([shifts / own, np.log(wanted / own)], 1)
 
 
-def clipped(boxes: Floats, size: Floats) -> Floats:
+def clip_boxes(boxes: Floats, size: Floats) -> Floats:
     """Boxes in pixels, cut to an image whose `size` starts with its height and width."""
     inside: Floats = np.maximum(np.minimum(boxes, size[[1, 0, 1, 0]] - 1), 0)
     return inside

@@ -18,7 +18,14 @@ from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError, ShapeError
 from gpugraph.ops import checks
 from gpugraph.ops.declare import operator
-from gpugraph.ops.detection.box_ops import columns, corners_of, decoded, like, on_both_axes, widened
+from gpugraph.ops.detection.box_ops import (
+    columns,
+    corners_of,
+    decode_boxes,
+    detach_and_upcast,
+    like,
+    on_both_axes,
+)
 from gpugraph.ops.detection.suppression import surviving
 from gpugraph.ops.sequence.lod import counts_of, offsets, owners, rows_at
 from gpugraph.ops.tensor.selection import true_positions
@@ -92,9 +99,11 @@ def _propose(
         for x, n in ((scores, 1), (deltas, 4))
     )
     at = _best(P.reshape(chances, (batch, count)), before)
-    chances, moves = (widened(P.gather(x, at, "an anchor")) for x in (chances, moves))
-    priors, factors = (widened(rows_at(P.reshape(x, (count, 4)), at)) for x in (anchors, variances))
-    boxes = decoded(priors, P.multiply(moves, factors), extra, _MOST_GROWTH)
+    chances, moves = (detach_and_upcast(P.gather(x, at, "an anchor")) for x in (chances, moves))
+    priors, factors = (
+        detach_and_upcast(rows_at(P.reshape(x, (count, 4)), at)) for x in (anchors, variances)
+    )
+    boxes = decode_boxes(priors, P.multiply(moves, factors), extra, _MOST_GROWTH)
 
     info = P.reshape(P.cast(P.detach(images), boxes._dtype), (batch, 1, images._shape[1]))
     ends = P.subtract(P.concat([columns(info, i, i + 1) for i in (1, 0, 1, 0)], 2), extra)
@@ -163,7 +172,7 @@ def generate_proposals_v2(
 
 def _levels(rois: Tensor, extra: int, scale: int, exponents: range) -> Tensor:
     """For each region, how many of these powers of two its side reaches, in units of `scale`."""
-    low, high = corners_of(widened(rois))
+    low, high = corners_of(detach_and_upcast(rois))
     sides = P.subtract(high, low)
     area = P.reduce(P.where(P.less(sides, 0), 0, P.add(sides, extra)), "prod", (1,))
     sizes = P.add(P.divide(P.sqrt(area), scale), 1e-6)

@@ -11,7 +11,7 @@ from gpugraph import primitives as P
 from gpugraph.backends.layout import Shape
 from gpugraph.core.dtypes import INT64
 from gpugraph.core.tensor import Tensor
-from gpugraph.ops.detection.box_ops import columns, like, widened
+from gpugraph.ops.detection.box_ops import columns, detach_and_upcast, like
 from gpugraph.ops.sequence.lod import rows_at
 
 #: The most elements of the feature map that are sampled at once.
@@ -48,7 +48,7 @@ class Grid:
         _, self._channels, height, width = shape
         self._count, self._bins, self._lengths = len(images), bins, (width, height)
         self._images = images
-        corners = P.multiply_add(widened(rois), scale, -shift)
+        corners = P.multiply_add(detach_and_upcast(rois), scale, -shift)
         finite = P.less(P.abs(corners), _FAR)
         self._corners = P.where(finite, corners, 0)
         self._finite = P.greater(P.reduce(P.cast(finite, INT64), "min", (1,)), 0)

@@ -19,7 +19,7 @@ from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError
 from gpugraph.ops import checks
 from gpugraph.ops.declare import operator
-from gpugraph.ops.detection.box_ops import like, wide_type, widened
+from gpugraph.ops.detection.box_ops import detach_and_upcast, like, wide_type
 from gpugraph.ops.detection.overlaps import Floats, rounded
 from gpugraph.ops.detection.roi_bins import Grid, finite_rows
 from gpugraph.ops.detection.roi_weights import MOST_SAMPLES, WeightedGrid, integral_weights
@@ -58,7 +58,7 @@ def placed_regions(
     x: Tensor, rois: Tensor, bins: Sequence[int], corners: int = 4
 ) -> tuple[Tensor, Integers]:
     """The checked corners, in at least float32 and without a gradient, and each region's image."""
-    images, rois = _images(x, rois, bins, corners=corners), widened(rois)
+    images, rois = _images(x, rois, bins, corners=corners), detach_and_upcast(rois)
     return finite_rows(rois) if isinstance(x._place, CUDAPlace) else rois, images
 
 
@@ -158,7 +158,7 @@ def roi_align(
         if 0 < sampling_ratio <= _MOST_TAPS:
             return grid.means(pixels_of(x), sampling_ratio, least)
         return grid.sampled_means(x, sampling_ratio, least)
-    boxes = widened(rois)._host() * spatial_scale - 0.5 * aligned
+    boxes = detach_and_upcast(rois)._host() * spatial_scale - 0.5 * aligned
     low, sizes = boxes[:, :2], boxes[:, 2:] - boxes[:, :2]
     sizes = sizes if aligned else np.maximum(sizes, 1)
     steps = sizes / np.array(bins, boxes.dtype)
@@ -200,7 +200,7 @@ def psroi_pool(
     if isinstance(x._place, CUDAPlace):
         grid = WeightedGrid(x._shape, rois, images, bins, 1)
         return grid.means_by_position(x, spatial_scale, output_channels)
-    boxes = widened(rois)._host()
+    boxes = detach_and_upcast(rois)._host()
     low = rounded(boxes[:, :2]) * spatial_scale
     sizes = np.maximum((rounded(boxes[:, 2:]) + 1) * spatial_scale - low, 0.1)
 

@@ -16,12 +16,12 @@ from gpugraph.core.tensor import Tensor, wrap
 from gpugraph.errors import ShapeError
 from gpugraph.ops import checks
 from gpugraph.ops.declare import operator
-from gpugraph.ops.detection.box_ops import corners_of, on_both_axes, widened
+from gpugraph.ops.detection.box_ops import corners_of, detach_and_upcast, on_both_axes
 from gpugraph.ops.detection.overlaps import (
     Floats,
     best,
-    clipped,
-    decoded,
+    clip_boxes,
+    decode_boxes,
     overlaps,
     rounded,
     survivors,
@@ -238,9 +238,11 @@ def retinanet_detection_output(
             chosen = np.flatnonzero(row > np.float32(score_threshold * (number < len(levels))))
             chosen = chosen[best(row[chosen], nms_top_k)]
             at = chosen // classes
-            parts.append((decoded(corners[at], moves[image, at]), row[chosen], chosen % classes))
+            parts.append(
+                (decode_boxes(corners[at], moves[image, at]), row[chosen], chosen % classes)
+            )
         boxes, values, labels = map(np.concatenate, zip(*parts, strict=True))
-        boxes = clipped(boxes / info[2], rounded(info / info[2]))
+        boxes = clip_boxes(boxes / info[2], rounded(info / info[2]))
         table = np.where(labels + 1 == np.arange(classes + 1)[:, None], values, -np.inf)
         images = [(table, np.broadcast_to(np.arange(len(boxes)), table.shape))]
         found += _detections(boxes, images, keep, 0, -np.inf, -1, keep_top_k, "score")[0]
@@ -269,7 +271,7 @@ def nms(boxes: Tensor, *, iou_threshold: float = 1.0) -> Tensor:
     checks.floats("Boxes", boxes)
     checks.shape("Boxes", boxes, (*boxes._shape[:1], 4), "for four corners per box")
     count = boxes._shape[0]
-    boxes = P.reshape(widened(boxes), (1, count, 4))
+    boxes = P.reshape(detach_and_upcast(boxes), (1, count, 4))
     # Two boxes without area do not suppress each other here.
     solid = P.reshape(on_both_axes(P.less(*corners_of(boxes))), (1, count))
     kept = surviving(boxes, solid, iou_threshold, 1, 0, count)

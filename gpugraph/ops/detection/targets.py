@@ -15,7 +15,7 @@ from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError, OutOfRangeError, ShapeError
 from gpugraph.ops import checks
 from gpugraph.ops.declare import operator
-from gpugraph.ops.detection.overlaps import Floats, encoded, with_room
+from gpugraph.ops.detection.overlaps import Floats, encode_boxes, with_room
 from gpugraph.ops.sequence.lod import by_image, joined, offsets
 
 Integers = NDArray[Any]
@@ -94,7 +94,7 @@ def _anchor_targets(
             (
                 inside[placed] + image * len(every),
                 inside[np.concatenate([positive, negative])] + image * len(every),
-                encoded(every[inside[placed]], boxes[truth]),
+                encode_boxes(every[inside[placed]], boxes[truth]),
                 np.concatenate([labels, np.zeros(len(negative))])[:, None],
                 weighted[:, None].repeat(4, 1),
             )
@@ -209,7 +209,7 @@ def generate_proposal_labels(
         slots = np.ones_like(learned) if is_cls_agnostic else labels[learned]
         _check_classes("GtClasses", slots, class_nums)
         targets, weights = np.zeros((2, len(chosen), class_nums, 4), pool.dtype)
-        deltas = encoded(pool[positive], true[truth]) / np.array(bbox_reg_weights, pool.dtype)
+        deltas = encode_boxes(pool[positive], true[truth]) / np.array(bbox_reg_weights, pool.dtype)
         targets[learned, slots], weights[learned, slots] = deltas[learned], 1
         flat = [x.reshape(len(chosen), 4 * class_nums) for x in (targets, weights, weights)]
         found.append((pool[chosen] * info[2], labels[:, None], *flat))

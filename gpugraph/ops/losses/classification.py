@@ -13,7 +13,7 @@ from gpugraph.ops.declare import operator
 from gpugraph.ops.math.reductions import pick, swap_with_last
 from gpugraph.ops.math.unary import soft_plus
 from gpugraph.ops.nn.softmax import below_largest, row_kernels
-from gpugraph.primitives.upcasting import widened
+from gpugraph.primitives.upcasting import upcast
 
 #: What Paddle gives for minus the logarithm of 0.
 _HUGE = 1e20
@@ -77,11 +77,11 @@ def _softmax_and_loss(
     checks.floats("Logits", logits)
     shape = logits._shape
     axis = checks.axis(axis, len(shape))
-    shifted = below_largest(widened(logits), axis)
+    shifted = below_largest(upcast(logits), axis)
     powers = P.exp(shifted)
     norm = P.reduce(powers, "sum", (axis,))
     if soft_label:
-        weights = widened(target(label, "Logits", logits))
+        weights = upcast(target(label, "Logits", logits))
         surprise = P.where(P.equal(weights, 0), 0, P.subtract(P.log(norm), shifted))
         loss = P.reduce(P.multiply(weights, surprise), "sum", (axis,))
         # Paddle's gradient is softmax - label, even for labels that do not sum to 1.
@@ -160,14 +160,14 @@ def sigmoid_cross_entropy_with_logits(
     loss = P.where(counted, P.subtract(soft_plus(x), P.multiply(x, label)), 0)
     if not normalize:
         return loss
-    loss = widened(loss)
+    loss = upcast(loss)
     count = P.reduce(P.cast(counted, loss._dtype), "sum", tuple(range(len(x._shape))))
     return P.cast(P.divide(loss, P.maximum(count, 1)), x._dtype)
 
 
 @operator("bce_loss", "X Label")
 def bce_loss(x: Tensor, label: Tensor) -> Tensor:
-    label, p = widened(target(label, "X", x)), widened(x)
+    label, p = upcast(target(label, "X", x)), upcast(x)
 
     def loss(p: Tensor) -> Tensor:
         yes, no = (P.maximum(log, _LOWEST_LOG) for log in (P.log(p), P.log1p(P.negative(p))))
@@ -214,9 +214,9 @@ def nll_loss(
         flat = P.reshape(P.where(ignored, 0, label), (math.prod(label._shape),))
         weights = P.reshape(pick(P.detach(weight), flat, "nll_loss: Label"), label._shape)
         weights = P.where(ignored, 0, weights)
-    loss = widened(P.where(ignored, 0, P.negative(P.multiply(chosen, weights))))
+    loss = upcast(P.where(ignored, 0, P.negative(P.multiply(chosen, weights))))
     out = P.reshape(loss, (samples, *rest)) if reduction == "none" else total(loss)
-    count = total(widened(weights))
+    count = total(upcast(weights))
     if reduction == "mean":
         out = P.divide(out, P.where(P.equal(count, 0), 1, count))
     return P.cast(out, x._dtype), P.cast(count, x._dtype)
@@ -232,7 +232,7 @@ def kldiv_loss(x: Tensor, wanted: Tensor, *, reduction: str = "mean") -> Tensor:
     if reduction == "none":
         return loss
     count = {"sum": 1, "mean": math.prod(x._shape), "batchmean": math.prod(x._shape[:1])}
-    return P.cast(P.divide(total(widened(loss)), count[reduction]), x._dtype)
+    return P.cast(P.divide(total(upcast(loss)), count[reduction]), x._dtype)
 
 
 @operator("label_smooth", "X PriorDist?")

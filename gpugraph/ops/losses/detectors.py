@@ -12,7 +12,14 @@ from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError
 from gpugraph.ops import checks
 from gpugraph.ops.declare import operator
-from gpugraph.ops.detection.box_ops import columns, like, on_both_axes, overlap, wide_type, widened
+from gpugraph.ops.detection.box_ops import (
+    columns,
+    detach_and_upcast,
+    like,
+    on_both_axes,
+    overlap,
+    wide_type,
+)
 from gpugraph.ops.math.unary import soft_plus
 from gpugraph.ops.sequence.lod import rows_at
 
@@ -92,7 +99,7 @@ def yolov3_loss(
 
     # The cells are numbered in floats, and float16 counts only to 2048.
     given, dtype = dtype, wide_type(x)
-    x, boxes, scores = P.cast(x, dtype), widened(boxes), widened(scores)
+    x, boxes, scores = P.cast(x, dtype), detach_and_upcast(boxes), detach_and_upcast(scores)
     each, grid = (batch, count, 1), np.array([width, height])
     shapes = np.reshape(anchors, (known, 2)) / (downsample_ratio * grid)
     cells = P.transpose(P.reshape(x, (batch, len(own), depth, height, width)), (0, 1, 3, 4, 2))

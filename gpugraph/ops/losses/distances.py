@@ -12,7 +12,7 @@ from gpugraph.ops.declare import operator
 from gpugraph.ops.losses.classification import target
 from gpugraph.ops.math.reductions import pick
 from gpugraph.ops.math.unary import soft_plus
-from gpugraph.primitives.upcasting import widened
+from gpugraph.primitives.upcasting import upcast
 
 
 def _difference(name: str, x: Tensor, other_name: str, other: Tensor) -> Tensor:
@@ -86,7 +86,7 @@ def bpr_loss(x: Tensor, label: Tensor) -> Tensor:
     classes = x._shape[-1]
     terms = soft_plus(P.subtract(x, pick(x, label, "bpr_loss: Label")))
     others = P.where(P.equal(label, P.positions(x._place, classes, label._dtype)), 0, terms)
-    mean = P.divide(P.reduce(widened(others), "sum", (len(x._shape) - 1,)), classes - 1)
+    mean = P.divide(P.reduce(upcast(others), "sum", (len(x._shape) - 1,)), classes - 1)
     return P.cast(mean, x._dtype)
 
 

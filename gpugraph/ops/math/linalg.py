@@ -12,7 +12,7 @@ from gpugraph.ops import checks
 from gpugraph.ops.declare import operator
 from gpugraph.ops.math.binary import align
 from gpugraph.ops.math.unary import dead_end
-from gpugraph.primitives.upcasting import widened
+from gpugraph.primitives.upcasting import upcast
 
 #: What `cross` takes to mean "the first axis of length 3".
 ANY_AXIS = 9
@@ -94,7 +94,7 @@ def _length(x: Tensor, axes: Shape, epsilon: float) -> Tensor:
 @operator("norm", outputs="Out Norm")
 def norm(x: Tensor, *, axis: int, epsilon: float = 1e-10) -> tuple[Tensor, Tensor]:
     checks.floats("X", x)
-    wide = widened(x)
+    wide = upcast(x)
     length = _length(wide, (checks.axis(axis, len(x._shape)),), epsilon)
     return P.cast(P.divide(wide, length), x._dtype), P.cast(P.detach(length), x._dtype)
 
@@ -105,7 +105,7 @@ def cos_sim(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     checks.rank("X", x, 2, None, "[batch, features]")
     if y._shape != (1, *x._shape[1:]):
         checks.shape("Y", y, x._shape, "like X, or one row")
-    a, b = (P.reshape(widened(v), (v._shape[0], math.prod(v._shape[1:]))) for v in (x, y))
+    a, b = (P.reshape(upcast(v), (v._shape[0], math.prod(v._shape[1:]))) for v in (x, y))
     squares = (P.reduce(P.multiply(v, v), "sum", (1,)) for v in (a, b))
     # With Paddle's length for it, a row of zeros has similarity 0.
     first, second = (P.sqrt(P.where(P.equal(total, 0), 1e-8, total)) for total in squares)
@@ -119,7 +119,7 @@ def clip_by_norm(x: Tensor, *, max_norm: float) -> Tensor:
     checks.floats("X", x)
     if not max_norm > 0:
         raise ArgumentError(f"max_norm is {max_norm}, expected more than 0")
-    fixed = widened(P.detach(x))
+    fixed = upcast(P.detach(x))
     length = _length(fixed, tuple(range(len(x._shape))), 0)
     clipped = P.multiply(fixed, P.minimum(P.divide(max_norm, length), 1))
     return dead_end(P.cast(clipped, x._dtype), x)
@@ -128,7 +128,7 @@ def clip_by_norm(x: Tensor, *, max_norm: float) -> Tensor:
 @operator("dist", "X Y")
 def dist(x: Tensor, y: Tensor, *, p: float = 2.0) -> Tensor:
     _check_pair(x, y)
-    gaps = P.abs(P.subtract(*align(widened(x), widened(y), -1)))
+    gaps = P.abs(P.subtract(*align(upcast(x), upcast(y), -1)))
     return P.cast(_vector_norm(P.reshape(gaps, (math.prod(gaps._shape),)), p), x._dtype)
 
 

@@ -15,7 +15,7 @@ from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError
 from gpugraph.ops import checks
 from gpugraph.ops.declare import operator
-from gpugraph.primitives.upcasting import widened
+from gpugraph.primitives.upcasting import upcast
 
 
 def _plain(
@@ -150,7 +150,7 @@ def gelu(x: Tensor, *, approximate: bool = False) -> Tensor:
     checks.floats("X", x)
     dtype = x._dtype
     if approximate:
-        x, root = widened(x), math.sqrt(2 / math.pi)
+        x, root = upcast(x), math.sqrt(2 / math.pi)
         curve = P.tanh(P.multiply(x, P.multiply_add(P.multiply(x, x), 0.044715 * root, root)))
     else:
         curve = P.erf(P.multiply(x, math.sqrt(0.5)))

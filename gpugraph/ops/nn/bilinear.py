@@ -14,7 +14,7 @@ from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError
 from gpugraph.ops import checks
 from gpugraph.ops.declare import operator
-from gpugraph.primitives.upcasting import widened
+from gpugraph.primitives.upcasting import upcast
 
 
 @operator("bilinear_tensor_product", "X Y Weight Bias?")
@@ -47,7 +47,7 @@ def fsp(x: Tensor, y: Tensor) -> Tensor:
         checks.rank(name, tensor, 4, 4, "[batch, channels, height, width]")
     checks.shape("Y", y, (x._shape[0], y._shape[1], *x._shape[2:]), "to match X")
     pixels = math.prod(x._shape[2:])
-    first, second = (P.reshape(widened(each), (*each._shape[:2], pixels)) for each in (x, y))
+    first, second = (P.reshape(upcast(each), (*each._shape[:2], pixels)) for each in (x, y))
     return P.cast(P.divide(P.matmul(first, P.flip(second)), pixels), x._dtype)
 
 

@@ -36,7 +36,7 @@ def channels_first(
     return P.transpose(x, (0, 3, 1, 2)) if last else x
 
 
-def restored(x: Tensor, data_format: str) -> Tensor:
+def to_data_format(x: Tensor, data_format: str) -> Tensor:
     return P.transpose(x, CHANNELS_LAST) if data_format == "NHWC" else x
 
 
@@ -122,7 +122,7 @@ def conv2d(
     check_filter(x, weight, groups, transposed=False)
     settings = tuple(strides), tuple(paddings), tuple(dilations), padding_algorithm
     window = sliding(x._shape[2:], weight._shape[2:], *settings)
-    return restored(P.conv2d(x, weight, window, groups), data_format)
+    return to_data_format(P.conv2d(x, weight, window, groups), data_format)
 
 
 @operator("conv2d_transpose", "Input Filter", "Output")
@@ -150,10 +150,10 @@ def conv2d_transpose(
     if window.positions(image) != x._shape[2:]:
         most = [n + stride - 1 for n, stride in zip(least, window.stride, strict=True)]
         raise ShapeError(f"output_size is {list(image)}, expected {least} to {most}")
-    return restored(P.conv2d_data_grad(x, weight, window, groups, image), data_format)
+    return to_data_format(P.conv2d_data_grad(x, weight, window, groups, image), data_format)
 
 
-def pooled(x: Tensor, window: Window, kind: str, exclusive: bool = True) -> Tensor:
+def pool_window(x: Tensor, window: Window, kind: str, exclusive: bool = True) -> Tensor:
     if kind == "avg":
         return P.avg_pool(x, window, exclusive)
     out = P.max_pool(x, window)
@@ -206,8 +206,8 @@ def pool2d(
         if counts == (1, 1) and pooling_type == "avg":
             out = P.reduce(x, "mean", (2, 3))
         else:
-            out = pool_adaptive(x, partial(pooled, kind=pooling_type), counts)
+            out = pool_adaptive(x, partial(pool_window, kind=pooling_type), counts)
     else:
         settings = tuple(ksize), tuple(strides), tuple(paddings), (1, 1), padding_algorithm
-        out = pooled(x, sliding(x._shape[2:], *settings, ceil_mode), pooling_type, exclusive)
-    return restored(out, data_format)
+        out = pool_window(x, sliding(x._shape[2:], *settings, ceil_mode), pooling_type, exclusive)
+    return to_data_format(out, data_format)

@@ -25,12 +25,12 @@ from gpugraph.ops.nn.convolution import (
     channels_first,
     check_filter,
     pool_adaptive,
-    pooled,
+    pool_window,
     sliding,
     unextended,
 )
-from gpugraph.ops.tensor.shapes import padded
-from gpugraph.primitives.upcasting import widened
+from gpugraph.ops.tensor.shapes import pad_constant
+from gpugraph.primitives.upcasting import upcast
 
 _LAST, _FIRST = (0, 2, 3, 4, 1), (0, 4, 1, 2, 3)
 #: Float32 holds every position in an image of up to this many pixels.
@@ -133,7 +133,7 @@ def conv3d(
         count, _ = across.positions((x._shape[1], 1))
         x = P.reshape(x, (*x._shape[:4], groups, weight._shape[1]))
         if across.before[0] or across.after[0]:
-            x = padded(x, (0, 0, across.before[0], across.after[0], *[0] * 8))
+            x = pad_constant(x, (0, 0, across.before[0], across.after[0], *[0] * 8))
         x = P.concat([P.slice(x, P.along(x._shape, 1, tap)) for tap in _taps(across, count)], 5)
     out = _within_planes(x, lambda images: P.conv2d(images, _stacked(weight), within, groups))
     return from_channels_last(out, data_format)
@@ -231,7 +231,7 @@ def pool3d(
     x = to_channels_last("X", x, data_format)
     if pooling_type == "avg" and (global_pooling or (adaptive and tuple(ksize) == (1, 1, 1))):
         return from_channels_last(P.reduce(x, "mean", (1, 2, 3)), data_format)
-    pool = partial(pooled, kind=pooling_type, exclusive=exclusive)
+    pool = partial(pool_window, kind=pooling_type, exclusive=exclusive)
     settings = global_pooling, adaptive, strides, paddings, padding_algorithm, ceil_mode
     return from_channels_last(P.identity(_pool_volume(x, pool, ksize, *settings)), data_format)
 
@@ -248,12 +248,12 @@ def _halves(both: Tensor) -> tuple[Tensor, Tensor]:
 def _pool_both(both: Tensor, window: Window) -> Tensor:
     values, positions = _halves(both)
     picked = P.max_pool_pick(P.detach(values), positions, window)
-    return P.concat([pooled(values, window, "max"), picked], 0)
+    return P.concat([pool_window(values, window, "max"), picked], 0)
 
 
 def _with_index(x: Tensor, pool: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
     count = math.prod(x._shape[2:])
-    wide = widened(x) if count <= _MOST_EXACT else P.cast(x, FLOAT64)
+    wide = upcast(x) if count <= _MOST_EXACT else P.cast(x, FLOAT64)
     positions = P.constant(x._place, np.arange(count, dtype=wide._dtype).reshape(x._shape[2:]))
     values, found = _halves(pool(P.concat([wide, P.broadcast_to(positions, x._shape)], 0)))
     return P.cast(values, x._dtype), P.cast(found, INT32)

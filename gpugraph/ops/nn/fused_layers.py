@@ -55,7 +55,7 @@ def _epilogue(bias: Tensor | None, act: str | None) -> Epilogue:
     return Epilogue(added) if act is None else Epilogue(added, None, *_ACTIVATIONS[act][:2])
 
 
-def _recorded(
+def _record(
     result: Array,
     inputs: tuple[Tensor, Tensor, Tensor | None],
     rules: Sequence[Callable[..., Tensor]],
@@ -123,7 +123,7 @@ def dense(x: Tensor, weight: Tensor, bias: Tensor | None, act: str | None) -> Te
         return None
     rows = x if len(shape) == 2 else P.reshape(x, (math.prod(shape[:-1]), matrix[0]))
     result = x._place._backend.matmul(rows._data, weight._data, _epilogue(bias, act))
-    out = _recorded(result, (rows, weight, bias), _DENSE_RULES, (), act)
+    out = _record(result, (rows, weight, bias), _DENSE_RULES, (), act)
     return out if rows is x else P.reshape(out, (*shape[:-1], matrix[1]))
 
 
@@ -153,4 +153,4 @@ def convolution(
     except Error:
         return None
     result = x._place._backend.conv2d(x._data, weight._data, window, groups, _epilogue(bias, act))
-    return _recorded(result, (x, weight, bias), _CONVOLUTION_RULES, (window, groups, image), act)
+    return _record(result, (x, weight, bias), _CONVOLUTION_RULES, (window, groups, image), act)

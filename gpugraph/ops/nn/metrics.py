@@ -20,7 +20,7 @@ from gpugraph.ops.losses.classification import total
 from gpugraph.ops.math.reductions import cumsum
 from gpugraph.ops.sequence.padded_sequences import length_column, token_matrix
 from gpugraph.primitives.slicing import part
-from gpugraph.primitives.upcasting import widened
+from gpugraph.primitives.upcasting import upcast
 
 #: For each scheme, the number of tags, those that open a chunk, and those that close one.
 _SCHEMES: dict[str, tuple[int, list[int], list[int]]] = {
@@ -125,7 +125,7 @@ def auc(
     samples, classes = predicted._shape
     checks.indices("Label", label)
     checks.shape("Label", label, (samples, 1), "for one label per sample")
-    chance = part(widened(P.detach(predicted)), 1, classes - 1, classes)
+    chance = part(upcast(P.detach(predicted)), 1, classes - 1, classes)
     valid = P.logical_and(P.less_equal(0, chance), P.less_equal(chance, 1))
     bins = P.cast(P.where(valid, P.multiply(chance, num_thresholds), -1), INT64)
     what = "auc: Predict must lie in [0, 1]; its bin"

@@ -17,7 +17,7 @@ from gpugraph.errors import ArgumentError, ShapeError
 from gpugraph.ops import checks, fast_kernels
 from gpugraph.ops.declare import operator
 from gpugraph.primitives.declare import chain
-from gpugraph.primitives.upcasting import widened
+from gpugraph.primitives.upcasting import upcast
 
 # Running statistics take no gradient. At small batches these few launches are most of the cost.
 _factor: Callable[..., Tensor] = chain(
@@ -51,7 +51,7 @@ def uses_batch_statistics(is_test: bool, use_global_stats: bool, trainable: bool
     return not (use_global_stats or (is_test and not trainable))
 
 
-def _centred(x: Tensor, axes: Shape) -> tuple[Tensor, Tensor, Tensor]:
+def _centre(x: Tensor, axes: Shape) -> tuple[Tensor, Tensor, Tensor]:
     """`x` less its mean, the mean, and the biased variance."""
     mean = P.reduce(x, "mean", axes)
     centred = P.subtract(x, mean)
@@ -67,7 +67,7 @@ def _by_statistics(
 ) -> Tensor:
     factor = _factor(scale, var, epsilon)
     shift = _shift(bias, mean, factor)
-    y = P.multiply_add(widened(x), _spread(factor, x, axis), _spread(shift, x, axis))
+    y = P.multiply_add(upcast(x), _spread(factor, x, axis), _spread(shift, x, axis))
     return P.cast(y, x._dtype)
 
 
@@ -75,7 +75,7 @@ def _by_batch(
     x: Tensor, scale: Tensor, bias: Tensor, axis: int, epsilon: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The result, with the batch's mean and variance."""
-    centred, mean, variance = _centred(x, tuple(i for i in range(len(x._shape)) if i != axis))
+    centred, mean, variance = _centre(x, tuple(i for i in range(len(x._shape)) if i != axis))
     factor = P.multiply(_spread(scale, x, axis), P.rsqrt(P.add(variance, epsilon)))
     return P.multiply_add(centred, factor, _spread(bias, x, axis)), mean, variance
 
@@ -116,7 +116,7 @@ def _fast_batch_norm(
 
     def formula(x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
         if by_batch:
-            return activate(P.cast(_by_batch(widened(x), scale, bias, axis, epsilon)[0], x._dtype))
+            return activate(P.cast(_by_batch(upcast(x), scale, bias, axis, epsilon)[0], x._dtype))
         mean, variance = (wrap(each, place) for each in statistics)
         return activate(_by_statistics(x, scale, bias, mean, variance, axis, epsilon))
 
@@ -153,7 +153,7 @@ def batch_norm(
     inputs = x, scale, bias, mean, variance
     if found := _fast_batch_norm(inputs, None, by_batch, momentum, epsilon, data_layout):
         return found
-    wide, channels = widened(x), x._shape[axis]
+    wide, channels = upcast(x), x._shape[axis]
     for name, vector in (("Scale", scale), ("Bias", bias), ("Mean", mean), ("Variance", variance)):
         checks.same_dtype("X", wide, name, vector)
         if vector._shape != (channels,):
@@ -201,11 +201,11 @@ def activated_batch_norm(
 def _by_rows(
     x: Tensor, scale: Tensor | None, bias: Tensor | None, start: int, epsilon: float
 ) -> Tensor:
-    centred, _, variance = _centred(widened(x), tuple(range(start, len(x._shape))))
+    centred, _, variance = _centre(upcast(x), tuple(range(start, len(x._shape))))
     y = P.multiply(centred, P.rsqrt(P.add(variance, epsilon)))
     for vector, apply in ((scale, P.multiply), (bias, P.add)):
         if vector is not None:
-            y = apply(y, P.reshape(widened(vector), x._shape[start:]))
+            y = apply(y, P.reshape(upcast(vector), x._shape[start:]))
     return P.cast(y, x._dtype)
 
 
@@ -277,14 +277,14 @@ def _normalised_in_groups(
     if groups < 1 or shape[axis] % groups:
         raise ShapeError(f"groups is {groups}, expected a divisor of {shape[axis]} channels")
     inner = shape[axis] // groups * math.prod(shape[axis + 1 :])
-    grouped = P.reshape(widened(x), (shape[0], math.prod(shape[1:axis]), groups, inner))
+    grouped = P.reshape(upcast(x), (shape[0], math.prod(shape[1:axis]), groups, inner))
     if grouped._shape[1] == 1:
         y = P.reshape(_normalised_rows(grouped, None, None, 3, epsilon), shape)
     else:
-        centred, _, variance = _centred(grouped, (1, 3))
+        centred, _, variance = _centre(grouped, (1, 3))
         y = P.reshape(P.multiply(centred, P.rsqrt(P.add(variance, epsilon))), shape)
     named = ("Scale", scale), ("Bias", bias)
-    vectors = [per_channel(name, widened(v), y, axis) for name, v in named if v is not None]
+    vectors = [per_channel(name, upcast(v), y, axis) for name, v in named if v is not None]
     if vectors:
         apply = P.add if scale is None else P.multiply if bias is None else P.multiply_add
         y = apply(y, *vectors)
@@ -344,7 +344,7 @@ def data_norm(
     # A slot whose first number is 0 is empty, and stays zeros.
     slots = x._shape[0], x._shape[1] // slot_dim, slot_dim
     first = P.slice(P.reshape(P.detach(x), slots), P.along(slots, 2, range(1)))
-    empty = P.less(P.abs(widened(first)), 1e-7)
+    empty = P.less(P.abs(upcast(first)), 1e-7)
     return P.reshape(P.where(empty, 0, P.reshape(y, slots)), x._shape)
 
 
@@ -363,7 +363,7 @@ def spectral_norm(
         checks.same_dtype("Weight", weight, name, vector)
         checks.shape(name, vector, (length,), f"for Weight of shape {list(shape)}")
     dtype = weight._dtype
-    weight, u, v = map(widened, (weight, u, v))
+    weight, u, v = map(upcast, (weight, u, v))
     fixed = P.reshape(P.detach(weight), (before, height, after))
     u, v = P.reshape(P.detach(u), (1, height, 1)), P.reshape(P.detach(v), (before, 1, after))
 

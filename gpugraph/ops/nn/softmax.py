@@ -10,7 +10,7 @@ from gpugraph.errors import ShapeError
 from gpugraph.ops import checks, fast_kernels
 from gpugraph.ops.declare import operator
 from gpugraph.ops.math import unary
-from gpugraph.primitives.upcasting import widened
+from gpugraph.primitives.upcasting import upcast
 
 #: Paddle's floor on a logit below the largest, which keeps log(softmax(x)) finite.
 _LOWEST_LOGIT = -64.0
@@ -36,7 +36,7 @@ def softmax(x: Tensor, *, axis: int = -1) -> Tensor:
         return P.softmax(x, _LOWEST_LOGIT, False)
     checks.floats("X", x)
     axis = checks.axis(axis, len(x._shape))
-    powers = P.floored_exp(below_largest(widened(x), axis), _LOWEST_LOGIT)
+    powers = P.floored_exp(below_largest(upcast(x), axis), _LOWEST_LOGIT)
     return P.cast(P.divide(powers, P.reduce(powers, "sum", (axis,))), x._dtype)
 
 

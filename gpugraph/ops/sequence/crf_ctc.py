@@ -13,8 +13,8 @@ from gpugraph.ops.declare import operator
 from gpugraph.ops.losses.classification import with_gradient_of
 from gpugraph.ops.math.reductions import pick
 from gpugraph.ops.sequence.padded_sequences import length_column, token_matrix, within
-from gpugraph.primitives.slicing import part, rows, stacked
-from gpugraph.primitives.upcasting import widened
+from gpugraph.primitives.slicing import part, rows, stack_rows
+from gpugraph.primitives.upcasting import upcast
 
 #: The logarithm of an impossible path's probability. Minus infinity would give NaN gradients.
 _IMPOSSIBLE = -1e30
@@ -103,7 +103,7 @@ def linear_chain_crf(
     norms.append(_sum(P.multiply(alphas[-1], part(factors, 0, 1, 2))))
     chosen = _path_score(scores, moves, _tags(label, emission), lengths)
     loss = P.where(P.equal(lengths, 0), 0, P.subtract(_sum(P.log(P.concat(norms, 1))), chosen))
-    history = P.transpose(stacked([P.detach(alpha) for alpha in alphas]), (1, 0, 2))
+    history = P.transpose(stack_rows([P.detach(alpha) for alpha in alphas]), (1, 0, 2))
     return (
         P.cast(P.where(cells, history, 0), emission._dtype),
         P.exp(P.subtract(P.detach(emission), _largest(emission))),
@@ -119,8 +119,8 @@ def crf_decoding(
     """The best tags, or with a label whether each equals it. Padding gives 0."""
     lengths = _crf_lengths("crf_decoding", emission, transition, lengths)
     (batch, steps, tags), what = emission._shape, "crf_decoding: path"
-    live, moves = within(lengths, steps), widened(P.detach(transition))
-    scores = _by_step(widened(P.detach(emission)))
+    live, moves = within(lengths, steps), upcast(P.detach(transition))
+    scores = _by_step(upcast(P.detach(emission)))
     arriving, same = P.flip(part(moves, 0, 2, tags + 2)), P.positions(live._place, tags, INT64)
     best, sources = P.add(scores[0], part(moves, 0, 0, 1)), []
     for emitted, on in zip(scores[1:], _by_step(live)[1:], strict=True):
@@ -175,7 +175,7 @@ def warpctc(
     times = length_column(logits_length, batch, steps, "warpctc: LogitsLength")
     sizes = length_column(label_length, batch, longest, "warpctc: LabelLength")
     live = within(times, steps)
-    x = P.where(P.reshape(P.flip(live), (steps, batch, 1)), widened(logits), 0)
+    x = P.where(P.reshape(P.flip(live), (steps, batch, 1)), upcast(logits), 0)
     tokens, sources, costs = _ctc_graph(P.where(within(sizes, longest), label, blank), blank, x)
     wanted = P.broadcast_to(tokens, (steps, *tokens._shape))
     scores = P.subtract(pick(x, wanted, "warpctc: Label"), _log_sum_exp(x))

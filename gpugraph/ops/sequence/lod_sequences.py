@@ -15,7 +15,7 @@ from gpugraph.ops import checks
 from gpugraph.ops.declare import OPERATORS, operator
 from gpugraph.ops.sequence.lod import offsets, owners, rows_at
 from gpugraph.ops.sequence.recurrent import ACTIVATIONS
-from gpugraph.primitives.slicing import part, rows, stacked
+from gpugraph.primitives.slicing import part, rows, stack_rows
 
 Step = Callable[[Tensor, list[Tensor]], list[Tensor]]
 
@@ -50,7 +50,7 @@ def _scan(
     for fed in rows(rows_at(x, table)):
         states = step(fed, states)
         history.append(states)
-    flat = (P.reshape(stacked(each), (table.size, width)) for each in zip(*history, strict=True))
+    flat = (P.reshape(stack_rows(each), (table.size, width)) for each in zip(*history, strict=True))
     return [with_lod(rows_at(each, time * batch + owner), lod_of(x)) for each in flat]
 
 

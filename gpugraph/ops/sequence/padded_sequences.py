@@ -13,7 +13,7 @@ from gpugraph.ops import checks
 from gpugraph.ops.declare import numbers_in, operator
 from gpugraph.ops.math.reductions import pick
 from gpugraph.ops.sequence.lod import by_image, joined
-from gpugraph.primitives.slicing import part, row, rows, stacked
+from gpugraph.primitives.slicing import part, row, rows, stack_rows
 
 
 def length_column(lengths: Tensor, batch: int, steps: int, what: str) -> Tensor:
@@ -62,7 +62,7 @@ def gather_tree(ids: Tensor, parents: Tensor) -> Tensor:
     beams, what = [P.broadcast_to(last, ids._shape[1:])], "gather_tree: Parents"
     for earlier in reversed(rows(parents)[1:]):
         beams.append(pick(earlier, beams[-1], what))
-    return pick(ids, stacked(beams[::-1]), what)
+    return pick(ids, stack_rows(beams[::-1]), what)
 
 
 @operator("add_position_encoding")

@@ -11,7 +11,7 @@ from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError
 from gpugraph.ops import checks
 from gpugraph.ops.declare import operator
-from gpugraph.primitives.slicing import part, row, rows, stacked
+from gpugraph.primitives.slicing import part, row, rows, stack_rows
 
 #: For each mode, the number of gates and of states.
 MODES = {"LSTM": (4, 2), "GRU": (3, 1), "RNN_TANH": (1, 1), "RNN_RELU": (1, 1)}
@@ -122,7 +122,7 @@ def _sweep(
             new = [P.where(row(live, step), *pair) for pair in zip(new, states, strict=True)]
         states = new
         outputs.append(states[0])
-    out = stacked(outputs[::-1] if backward else outputs)
+    out = stack_rows(outputs[::-1] if backward else outputs)
     return out if live is None else P.where(live, out, 0), states
 
 
@@ -171,4 +171,4 @@ def rnn(
             outputs.append(out)
             last_states.append(states)
         x = P.concat(outputs, 2) if is_bidirec else outputs[0]
-    return x, [stacked(states) for states in zip(*last_states, strict=True)]
+    return x, [stack_rows(states) for states in zip(*last_states, strict=True)]

@@ -73,10 +73,10 @@ def arange(start: Tensor, end: Tensor, step: Tensor) -> Tensor:
     checks.numbers("Start", start)
     bounds = {"Start": start, "End": end, "Step": step}
     first, last, stride = (numbers_in(name, [x], 1)[0] for name, x in bounds.items())
-    return counted(start._place, first, last, stride, start._dtype)
+    return make_range(start._place, first, last, stride, start._dtype)
 
 
-def counted(place: Place, first: float, last: float, stride: float, dtype: DType) -> Tensor:
+def make_range(place: Place, first: float, last: float, stride: float, dtype: DType) -> Tensor:
     """The formula of `range`, for bounds that are on the host already."""
     if stride == 0 or not math.isfinite(last - first + stride):
         raise ArgumentError(f"cannot count from {first} to {last} in steps of {stride}")
@@ -92,10 +92,10 @@ def linspace(start: Tensor, stop: Tensor, num: Tensor) -> Tensor:
     checks.indices("Num", num)
     given = {"Start": start, "Stop": stop, "Num": num}
     first, last, count = (numbers_in(name, [x], 1)[0] for name, x in given.items())
-    return spaced(start._place, first, last, count, start._dtype)
+    return make_linspace(start._place, first, last, count, start._dtype)
 
 
-def spaced(place: Place, first: float, last: float, count: int, dtype: DType) -> Tensor:
+def make_linspace(place: Place, first: float, last: float, count: int, dtype: DType) -> Tensor:
     """The formula of `linspace`, for numbers that are on the host already."""
     checks.sizes("num", [count], 1)
     return P.constant(place, np.linspace(first, last, count).astype(dtype))

@@ -19,7 +19,7 @@ from gpugraph.ops.math.reductions import pick
 from gpugraph.ops.sequence.lod import rows_at
 
 
-def _sliced(
+def _slice(
     x: Tensor,
     axes: Sequence[int],
     starts: Sequence[int],
@@ -69,7 +69,7 @@ def slice(
     ends: Sequence[int] = (),
     decrease_axis: Sequence[int] = (),
 ) -> Tensor:
-    return _sliced(x, axes, starts, ends, [1] * len(axes), decrease_axis)
+    return _slice(x, axes, starts, ends, [1] * len(axes), decrease_axis)
 
 
 @operator("strided_slice", "Input", overrides=_BOUNDS | _STRIDES)
@@ -82,7 +82,7 @@ def strided_slice(
     strides: Sequence[int] = (),
     decrease_axis: Sequence[int] = (),
 ) -> Tensor:
-    return _sliced(x, axes, starts, ends, strides, decrease_axis)
+    return _slice(x, axes, starts, ends, strides, decrease_axis)
 
 
 def check_positions(name: str, index: Tensor) -> None:

@@ -9,10 +9,10 @@ from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError, ShapeError
 from gpugraph.ops import checks
 from gpugraph.ops.declare import operator
-from gpugraph.ops.tensor.shapes import padded
+from gpugraph.ops.tensor.shapes import pad_constant
 
 
-def _mirrored(x: Tensor, axes: Sequence[int]) -> Tensor:
+def _flip(x: Tensor, axes: Sequence[int]) -> Tensor:
     named = {checks.axis(axis, len(x._shape)) for axis in axes}
     return P.slice(
         x, tuple(range(n)[:: -1 if axis in named else 1] for axis, n in enumerate(x._shape))
@@ -21,12 +21,12 @@ def _mirrored(x: Tensor, axes: Sequence[int]) -> Tensor:
 
 @operator("reverse")
 def reverse(x: Tensor, *, axis: Sequence[int]) -> Tensor:
-    return _mirrored(x, axis)
+    return _flip(x, axis)
 
 
 @operator("flip")
 def flip(x: Tensor, *, dims: Sequence[int]) -> Tensor:
-    return _mirrored(x, dims)
+    return _flip(x, dims)
 
 
 @operator("roll")
@@ -55,7 +55,7 @@ def meshgrid(xs: Sequence[Tensor]) -> list[Tensor]:
     return [P.broadcast_to(line, shape) for line in lines]
 
 
-def _cropped(x: Tensor, shape: Sequence[int], offsets: Sequence[int]) -> Tensor:
+def _crop(x: Tensor, shape: Sequence[int], offsets: Sequence[int]) -> Tensor:
     """A length of -1 runs to the end of its axis."""
     rank = len(x._shape)
     starts, lengths = (
@@ -76,7 +76,7 @@ def _cropped(x: Tensor, shape: Sequence[int], offsets: Sequence[int]) -> Tensor:
 def crop(
     x: Tensor, y: Tensor | None = None, *, offsets: Sequence[int] = (), shape: Sequence[int] = ()
 ) -> Tensor:
-    return _cropped(x, shape if y is None else y._shape, offsets)
+    return _crop(x, shape if y is None else y._shape, offsets)
 
 
 @operator(
@@ -89,7 +89,7 @@ def crop(
     },
 )
 def crop_tensor(x: Tensor, *, offsets: Sequence[int] = (), shape: Sequence[int] = ()) -> Tensor:
-    return _cropped(x, shape, offsets)
+    return _crop(x, shape, offsets)
 
 
 @operator("pad_constant_like", "X Y")
@@ -99,7 +99,7 @@ def pad_constant_like(x: Tensor, y: Tensor, *, pad_value: float = 0.0) -> Tensor
         raise ShapeError(
             f"Y has shape {list(y._shape)}, which does not fit in X's {list(x._shape)}"
         )
-    return padded(y, [width for n in missing for width in (0, n)], pad_value)
+    return pad_constant(y, [width for n in missing for width in (0, n)], pad_value)
 
 
 @operator("maxout")

@@ -18,13 +18,13 @@ from gpugraph.ops import checks
 from gpugraph.ops.declare import operator
 from gpugraph.ops.math.reductions import pick
 from gpugraph.ops.tensor.indexing import addressed, check_positions, last_writers
-from gpugraph.primitives.slicing import taken
+from gpugraph.primitives.slicing import take
 
 
 @operator("index_select", "X Index")
 def index_select(x: Tensor, index: Tensor, *, dim: int = 0) -> Tensor:
     check_positions("Index", index)
-    return taken(x, checks.axis(dim, len(x._shape)), index, "index_select: Index")
+    return take(x, checks.axis(dim, len(x._shape)), index, "index_select: Index")
 
 
 @operator("index_sample", "X Index")

@@ -79,10 +79,10 @@ def expand(x: Tensor, *, expand_times: Sequence[int] = ()) -> Tensor:
         raise ShapeError(
             f"expand_times is {list(times)}, expected one number per axis of {list(x._shape)}"
         )
-    return _repeated(x, times)
+    return _tile(x, times)
 
 
-def _repeated(x: Tensor, times: Sequence[int]) -> Tensor:
+def _tile(x: Tensor, times: Sequence[int]) -> Tensor:
     pairs = list(zip(times, x._shape, strict=True))
     spread = P.reshape(x, tuple(size for _, n in pairs for size in (1, n)))
     spread = P.broadcast_to(spread, tuple(size for pair in pairs for size in pair))
@@ -97,7 +97,7 @@ def expand_as(x: Tensor, target: Tensor) -> Tensor:
             f"target_tensor has shape {list(target._shape)}, expected a multiple of X's "
             f"{list(x._shape)} on each axis"
         )
-    return _repeated(x, [m // n for n, m in pairs])
+    return _tile(x, [m // n for n, m in pairs])
 
 
 @operator("shape", "Input")
@@ -112,10 +112,10 @@ def pad(x: Tensor, *, paddings: Sequence[int], pad_value: float = 0.0) -> Tensor
         raise ShapeError(
             f"paddings is {list(widths)}, expected two numbers per axis of {list(x._shape)}"
         )
-    return padded(x, widths, pad_value)
+    return pad_constant(x, widths, pad_value)
 
 
-def padded(x: Tensor, widths: Sequence[int], value: float = 0.0) -> Tensor:
+def pad_constant(x: Tensor, widths: Sequence[int], value: float = 0.0) -> Tensor:
     """`widths` has the numbers of elements to put before and after each axis in turn."""
     axes = list(zip(widths[::2], x._shape, widths[1::2], strict=True))
     shape = tuple(before + n + after for before, n, after in axes)

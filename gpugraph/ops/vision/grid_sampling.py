@@ -16,7 +16,7 @@ from gpugraph.ops import checks
 from gpugraph.ops.declare import operator
 from gpugraph.ops.nn.convolution import channels_first, check_filter, sliding
 from gpugraph.primitives.slicing import part
-from gpugraph.primitives.upcasting import widened
+from gpugraph.primitives.upcasting import upcast
 
 
 def _neighbours(positions: Tensor, length: int) -> list[tuple[Tensor, Tensor]]:
@@ -30,7 +30,7 @@ def _neighbours(positions: Tensor, length: int) -> list[tuple[Tensor, Tensor]]:
     return found
 
 
-def _sampled(x: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+def _sample(x: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
     """Bilinear samples at [batch, count] positions, as [batch, count, channels]."""
     batch, channels, height, width = x._shape
     table = P.reshape(P.transpose(x, CHANNELS_LAST), (batch, height * width, channels))
@@ -55,12 +55,12 @@ def grid_sampler(x: Tensor, grid: Tensor) -> Tensor:
     checks.rank("Grid", grid, 4, 4, "[batch, height, width, 2]")
     (batch, channels, height, width), (_, tall, wide, _) = x._shape, grid._shape
     checks.shape("Grid", grid, (batch, tall, wide, 2), f"for X of shape {list(x._shape)}")
-    grid = widened(grid)
+    grid = upcast(grid)
     columns, rows = (
         P.multiply(P.add(_coordinate(grid, 3, i, (batch, tall * wide)), 1), (length - 1) / 2)
         for i, length in enumerate((width, height))
     )
-    out = P.reshape(_sampled(x, rows, columns), (batch, tall, wide, channels))
+    out = P.reshape(_sample(x, rows, columns), (batch, tall, wide, channels))
     return P.transpose(out, (0, 3, 1, 2))
 
 
@@ -79,7 +79,7 @@ def deformable_conv(
     im2col_step: int = 64,
 ) -> Tensor:
     """A convolution whose taps each move by an offset (y, x) and are weighted by the mask."""
-    return _deformed(
+    return _deformable_conv(
         x, offset, mask, weight, strides, paddings, dilations, groups, deformable_groups
     )
 
@@ -97,12 +97,12 @@ def deformable_conv_v1(
     deformable_groups: int = 1,
     im2col_step: int = 64,
 ) -> Tensor:
-    return _deformed(
+    return _deformable_conv(
         x, offset, None, weight, strides, paddings, dilations, groups, deformable_groups
     )
 
 
-def _deformed(
+def _deformable_conv(
     x: Tensor,
     offset: Tensor,
     mask: Tensor | None,
@@ -129,7 +129,7 @@ def _deformed(
             )
 
     flat = batch * parts, taps * size[0] * size[1]
-    pairs = P.reshape(widened(offset), (flat[0], taps, 2, *size))
+    pairs = P.reshape(upcast(offset), (flat[0], taps, 2, *size))
     steps, moved = np.indices((*window.size, *size)), []
     for i in (0, 1):
         start = steps[i] * window.dilation[i] + steps[2 + i] * window.stride[i] - window.before[i]
@@ -137,7 +137,7 @@ def _deformed(
         at = P.add(_coordinate(pairs, 2, i, flat), origins)
         # Offsets start at 0, which puts padded taps at exactly -1: no gradient there in Paddle.
         moved.append(P.where(P.greater(at, -1), at, P.detach(at)))
-    samples = _sampled(P.reshape(x, (flat[0], channels // parts, *image)), *moved)
+    samples = _sample(P.reshape(x, (flat[0], channels // parts, *image)), *moved)
     if mask is not None:
         samples = P.multiply(samples, P.reshape(mask, (*flat, 1)))
     patches = P.reshape(P.flip(samples), (batch, channels * taps, *size))

@@ -13,11 +13,11 @@ from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError, ShapeError
 from gpugraph.ops import checks
 from gpugraph.ops.declare import operator
-from gpugraph.ops.nn.convolution import channels_first, restored, sliding
+from gpugraph.ops.nn.convolution import channels_first, sliding, to_data_format
 from gpugraph.ops.nn.norms import per_channel
-from gpugraph.ops.tensor.shapes import padded
-from gpugraph.primitives.slicing import taken
-from gpugraph.primitives.upcasting import widened
+from gpugraph.ops.tensor.shapes import pad_constant
+from gpugraph.primitives.slicing import take
+from gpugraph.primitives.upcasting import upcast
 
 
 @operator("pad2d", overrides={"Paddings": "paddings"})
@@ -35,14 +35,14 @@ def pad2d(
         raise ArgumentError(f"paddings is {list(widths)}, expected [top, bottom, left, right]")
     x = channels_first("X", x, data_format, checks.numbers)
     if mode == "constant":
-        return restored(padded(x, (0, 0, 0, 0, *widths), pad_value), data_format)
+        return to_data_format(pad_constant(x, (0, 0, 0, 0, *widths), pad_value), data_format)
     for axis, (before, after) in ((2, widths[:2]), (3, widths[2:])):
         last = x._shape[axis] - 1
         if last < (max(before, after) if mode == "reflect" else 0):
             raise ShapeError(f"an axis of length {last + 1} is too short for {mode} {list(widths)}")
         steps = np.arange(-before, last + 1 + after)
-        x = taken(x, axis, steps.clip(0, last) if mode == "edge" else last - abs(last - abs(steps)))
-    return restored(x, data_format)
+        x = take(x, axis, steps.clip(0, last) if mode == "edge" else last - abs(last - abs(steps)))
+    return to_data_format(x, data_format)
 
 
 @operator("prelu", "X Alpha")
@@ -74,10 +74,10 @@ def lrn(
     """Divide by a power of the sum of squares over `n` neighbouring channels."""
     if n < 1 or n % 2 == 0:
         raise ArgumentError(f"n is {n}, expected a positive odd number")
-    dtype, x = x._dtype, widened(channels_first("X", x, data_format))
+    dtype, x = x._dtype, upcast(channels_first("X", x, data_format))
     channels = x._shape[1]
     reach = min(n // 2, channels)
-    squares = padded(P.multiply(x, x), (0, 0, reach, reach, 0, 0, 0, 0))
+    squares = pad_constant(P.multiply(x, x), (0, 0, reach, reach, 0, 0, 0, 0))
     total, *others = (
         P.slice(squares, P.along(squares._shape, 1, range(start, start + channels)))
         for start in range(2 * reach + 1)
@@ -85,7 +85,7 @@ def lrn(
     for other in others:
         total = P.add(total, other)
     out = P.multiply(x, P.power(P.multiply_add(total, alpha, k), -beta))
-    return restored(P.cast(out, dtype), data_format)
+    return to_data_format(P.cast(out, dtype), data_format)
 
 
 def _channels_per_part(x: Tensor, parts: int) -> int:
@@ -173,7 +173,7 @@ def unfold(
     settings = tuple(strides), (top, bottom, left, right), tuple(dilations), "EXPLICIT"
     window = sliding(x._shape[2:], tuple(kernel_sizes), *settings)
     counts, (batch, channels) = window.positions(x._shape[2:]), x._shape[:2]
-    x = padded(x, (0, 0, 0, 0, top, window.after[0], left, window.after[1]))
+    x = pad_constant(x, (0, 0, 0, 0, top, window.after[0], left, window.after[1]))
     rows, columns = (
         [range(start, start + (count - 1) * step + 1, step) for start in range(0, k * gap, gap)]
         for count, k, step, gap in zip(counts, window.size, strides, dilations, strict=True)

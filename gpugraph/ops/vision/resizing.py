@@ -18,7 +18,7 @@ from gpugraph.ops import checks
 from gpugraph.ops.declare import numbers_in, operator
 from gpugraph.ops.nn.convolution import channels_first
 from gpugraph.ops.nn.convolution3d import from_channels_last, to_channels_last
-from gpugraph.primitives.slicing import taken
+from gpugraph.primitives.slicing import take
 
 #: The slope of Keys' cubic at a distance of one pixel.
 _CUBIC = -0.75
@@ -35,7 +35,9 @@ def _cubic_taps(source: NDArray[Any]) -> list[tuple[NDArray[Any], NDArray[Any]]]
     return taps
 
 
-def _resized(x: Tensor, axis: int, length: int, method: str, corners: bool, mode: int) -> Tensor:
+def _resize_axis(
+    x: Tensor, axis: int, length: int, method: str, corners: bool, mode: int
+) -> Tensor:
     """Positions are worked out in float32, since Paddle's rounding decides the nearest pixel."""
     old, steps = x._shape[axis], np.arange(length, dtype=np.float32)
     if old == length:
@@ -43,7 +45,7 @@ def _resized(x: Tensor, axis: int, length: int, method: str, corners: bool, mode
     ratio = np.float32(0 if length == 1 else (old - corners) / (length - corners))
     if method == "nearest":
         nearest = (ratio * steps).astype(np.float64) + 0.5 * corners
-        return taken(x, axis, np.minimum(nearest, old - 1))
+        return take(x, axis, np.minimum(nearest, old - 1))
     source: NDArray[Any] = ratio * steps
     if not corners and (mode == 0 or method == "bicubic"):
         source = (ratio * (steps.astype(np.float64) + 0.5) - 0.5).astype(np.float32)
@@ -56,7 +58,7 @@ def _resized(x: Tensor, axis: int, length: int, method: str, corners: bool, mode
         taps = [(low, 1 - share), (low + 1, share)]
     spread, total = (length, *[1] * (len(x._shape) - 1 - axis)), None
     for positions, weights in taps:
-        pixels = taken(x, axis, positions.clip(0, old - 1))
+        pixels = take(x, axis, positions.clip(0, old - 1))
         factor = P.constant(x._place, weights.astype(x._dtype).reshape(spread))
         total = (
             P.multiply(pixels, factor) if total is None else P.multiply_add(pixels, factor, total)
@@ -103,7 +105,9 @@ def _interpolation(type: str) -> Callable[..., Tensor]:
         if 0 in image:
             raise ShapeError(f"the image is {list(image)}, expected at least one pixel")
         for axis in range(len(image), 0, -1):
-            out = _resized(out, axis, lengths[axis - 1], interp_method, align_corners, align_mode)
+            out = _resize_axis(
+                out, axis, lengths[axis - 1], interp_method, align_corners, align_mode
+            )
         if volume:
             return from_channels_last(out, data_layout)
         return P.cast(out if data_layout == "NHWC" else P.transpose(out, (0, 3, 1, 2)), dtype)

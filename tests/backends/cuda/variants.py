@@ -18,7 +18,7 @@ from gpugraph.backends.precision import name_of
 from gpugraph.fluid.optimizer._base import _whole
 from gpugraph.fluid.optimizer._formulas import centered_rmsprop
 from gpugraph.fluid.regularizer import L2Decay
-from gpugraph.primitives.multi_tensor import _widened
+from gpugraph.primitives.multi_tensor import _upcast_rule
 
 HALF, FLOAT, DOUBLE, LONG = map(np.dtype, ("float16", "float32", "float64", "int64"))
 SAME = Window((3, 3), (1, 1), (1, 1), (1, 1))
@@ -115,7 +115,7 @@ def pooling(gpu, dtype):
 def updates(gpu, dtype):
     """The longest of the optimizers' rules, with weight decay, and the norms for clipping."""
     x, state = gpu.empty((8, 32), dtype), gpu.empty((8, 32), np.promote_types(dtype, FLOAT))
-    update = _widened(
+    update = _upcast_rule(
         _whole(centered_rmsprop, L2Decay, False), (dtype == HALF,) * 2 + (False,) * 9, 0
     )
     gpu.update_all([[x, x, 0.1, state, state, state, *[0.5] * 5]], update)

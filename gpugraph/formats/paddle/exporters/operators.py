@@ -76,7 +76,7 @@ _INT64_ATTRIBUTES = frozenset(
 )
 
 
-def _widened(b: Builder, op: Op) -> bool:
+def _upcast_for_kernel(b: Builder, op: Op) -> bool:
     """Compute in a type that the target has a kernel for, if it lacks this one."""
     made = op.type.startswith("fill_constant")
     sources = op.output_arg_names if made else op.input("X") or op.input_arg_names
@@ -134,7 +134,7 @@ def with_kernel(b: Builder, op: Op) -> None:
         raise Inexpressible(f"it has a tensor of {rank} axes, and Paddle takes at most {most}")
     inputs = {slot: [_as_read(b, op, slot, x) for x in names] for slot, names in op.inputs.items()}
     op = replace(op, inputs=inputs)
-    if not _widened(b, op):
+    if not _upcast_for_kernel(b, op):
         b.add(op)
 
 

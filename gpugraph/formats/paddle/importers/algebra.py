@@ -9,14 +9,14 @@ from gpugraph.core.dtypes import VarType
 from gpugraph.formats.paddle.importers.builder import (
     Builder,
     Computed,
+    ImportedVar,
     Unsupported,
-    Value,
     element_type,
 )
 from gpugraph.formats.paddle.importers.node import Node, Result, adapter
 
 #: An operand of `einsum`, with a letter for each axis.
-Term = tuple[Value, str]
+Term = tuple[ImportedVar, str]
 #: The letter for the axis of length 1 that stands in where there would be none.
 _SPARE = "#"
 
@@ -71,7 +71,7 @@ def _eye(g: Builder, n: Node) -> Result:
     return g.cast(g.op("equal", gaps, g.number(0)), dtype)
 
 
-def _diagonal(g: Builder, x: Value, offset: int = 0) -> Value:
+def _diagonal(g: Builder, x: ImportedVar, offset: int = 0) -> ImportedVar:
     """Of the first two axes, which it replaces."""
     starts = max(-offset, 0), max(offset, 0)
     room = [g.op("scale", g.length(x, axis), bias=-start) for axis, start in enumerate(starts)]
@@ -117,7 +117,7 @@ def _allclose(g: Builder, n: Node) -> Result:
     return n.direct(g, "allclose")
 
 
-def _terms(equation: str, operands: list[Value]) -> tuple[list[Term], str]:
+def _terms(equation: str, operands: list[ImportedVar]) -> tuple[list[Term], str]:
     """The operands with their letters, and those of the result. Digits replace an ellipsis."""
     left, arrow, result = equation.replace(" ", "").partition("->")
     parts, terms, spread = left.split(","), [], ""
@@ -139,7 +139,7 @@ def _terms(equation: str, operands: list[Value]) -> tuple[list[Term], str]:
     return terms, result
 
 
-def _ordered(g: Builder, term: Term, wanted: str) -> Value:
+def _ordered(g: Builder, term: Term, wanted: str) -> ImportedVar:
     x, letters = term
     return x if letters == wanted else g.op("transpose2", x, axis=[*map(letters.index, wanted)])
 
@@ -164,16 +164,16 @@ def _contracted(g: Builder, first: Term, second: Term, needed: str) -> Term:
     batch, inner = ("".join(c for c in shared if (c in needed) == kept) for kept in (True, False))
     rows, columns = ("".join(c for c in letters if c not in shared) for _, letters in (a, b))
 
-    def lengths(term: Term, letters: str) -> list[Value]:
+    def lengths(term: Term, letters: str) -> list[ImportedVar]:
         return [g.length(term[0], term[1].index(c)) for c in letters]
 
-    def matrices(term: Term, *groups: str) -> Value:
+    def matrices(term: Term, *groups: str) -> ImportedVar:
         x = _ordered(g, term, batch + "".join(groups))
         sizes = [g.op("reduce_prod", g.joined([g.number(1), *lengths(term, s)])) for s in groups]
         return g.op("reshape2", x, shape=g.sizes([*[0] * len(batch), *sizes]))
 
     product = g.op("matmul", matrices(a, rows, inner), matrices(b, inner, columns))
-    shape: list[int | Value] = [*[0] * len(batch), *lengths(a, rows), *lengths(b, columns)]
+    shape: list[int | ImportedVar] = [*[0] * len(batch), *lengths(a, rows), *lengths(b, columns)]
     return g.op("reshape2", product, shape=g.sizes(shape or [1])), batch + rows + columns or _SPARE
 
 

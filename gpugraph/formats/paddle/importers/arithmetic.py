@@ -9,8 +9,8 @@ from gpugraph.core.dtypes import VarType
 from gpugraph.formats.paddle.importers.builder import (
     Builder,
     Computed,
+    ImportedVar,
     Unsupported,
-    Value,
     element_type,
 )
 from gpugraph.formats.paddle.importers.node import Node, Result, adapter, front_axis, renamed
@@ -134,7 +134,7 @@ def _thresholded(g: Builder, n: Node) -> Result:
     return g.op("where", kept, x, g.op("fill_any_like", x, value=value))
 
 
-def rounded(g: Builder, x: Value, release: tuple[int, int]) -> Value:
+def rounded(g: Builder, x: ImportedVar, release: tuple[int, int]) -> ImportedVar:
     """Paddle 3 rounds halves to the even number, where ours go away from zero."""
     away = g.op("round", x)
     if release < (3, 0):
@@ -277,7 +277,7 @@ def _log_sum_exp(g: Builder, n: Node) -> Result:
     return g.op("elementwise_add", total, top if keep else g.op("reduce_max", top, **along))
 
 
-def _flattened_if_asked(g: Builder, n: Node) -> Value:
+def _flattened_if_asked(g: Builder, n: Node) -> ImportedVar:
     if not n.get("flatten", "bool", False):
         return n.input()
     n.attrs["axis"] = 0

@@ -6,37 +6,43 @@ from dataclasses import replace
 
 from gpugraph.core.dtypes import VarType
 from gpugraph.formats.paddle.importers.blocks import either
-from gpugraph.formats.paddle.importers.builder import Builder, Computed, Step, Unsupported, Value
+from gpugraph.formats.paddle.importers.builder import (
+    Builder,
+    Computed,
+    ImportedVar,
+    Step,
+    Unsupported,
+)
 from gpugraph.formats.paddle.importers.node import ADAPTERS, Adapter, Node, Result, adapter
 
 #: For the operators that take arrays. Some have another adapter for tensors.
 ARRAY_ADAPTERS: dict[str, Adapter] = {}
 
 
-def _step(g: Builder, type: str, out: Value, **inputs: Value) -> Value:
+def _step(g: Builder, type: str, out: ImportedVar, **inputs: ImportedVar) -> ImportedVar:
     g.steps.append(Step(type, {slot: [x] for slot, x in inputs.items()}, {"Out": [out]}, {}))
     return out
 
 
-def created(g: Builder, dtype: VarType) -> Value:
-    out = Value((), dtype, array=True)
+def created(g: Builder, dtype: VarType) -> ImportedVar:
+    out = ImportedVar((), dtype, array=True)
     g.steps.append(Step("create_array", {}, {"Out": [out]}, {"dtype": int(dtype)}))
     return out
 
 
-def _array(n: Node, slot: str = "X") -> Value:
+def _array(n: Node, slot: str = "X") -> ImportedVar:
     if not (array := n.input(slot)).array:
         raise Unsupported(f"input {slot} is not a tensor array")
     return array
 
 
-def _item(g: Builder, array: Value, index: Value) -> Value:
-    out = Value((-1,) * max(array.rank, 1), array.dtype)
+def _item(g: Builder, array: ImportedVar, index: ImportedVar) -> ImportedVar:
+    out = ImportedVar((-1,) * max(array.rank, 1), array.dtype)
     return _step(g, "array_read", out, Array=array, I=index)
 
 
-def _length(g: Builder, array: Value) -> Value:
-    return _step(g, "array_length", Value((1,), VarType.INT64), Array=array)
+def _length(g: Builder, array: ImportedVar) -> ImportedVar:
+    return _step(g, "array_length", ImportedVar((1,), VarType.INT64), Array=array)
 
 
 @adapter("create_array")
@@ -53,7 +59,7 @@ def _write(g: Builder, n: Node) -> Result:
     return _step(g, "array_write", out, Array=array, X=x, I=n.input("I"))
 
 
-def _bound(g: Builder, n: Node, name: str) -> Value:
+def _bound(g: Builder, n: Node, name: str) -> ImportedVar:
     slot = f"{name.title()}Tensor"
     given = n.sizes(name, f"{slot}List", slot)
     if len(given.values if isinstance(given, Computed) else given) != 1:
@@ -93,8 +99,8 @@ def _to_tensor(g: Builder, n: Node) -> Result:
     stacks = n.get("use_stack", "bool", False)
     if stacks and array.scalar:  # ours have the axis already
         stacks, axis = False, 0
-    out = Value((-1,) * (max(array.rank, 1) + stacks), array.dtype)
-    outputs = {"Out": [out], "OutIndex": [Value((-1,), VarType.INT32)]}
+    out = ImportedVar((-1,) * (max(array.rank, 1) + stacks), array.dtype)
+    outputs = {"Out": [out], "OutIndex": [ImportedVar((-1,), VarType.INT32)]}
     attrs = {"axis": axis, "use_stack": stacks}
     g.steps.append(Step("array_to_tensor", {"Array": [array]}, outputs, attrs))
     return outputs

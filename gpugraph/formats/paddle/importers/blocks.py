@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from gpugraph.formats.paddle.description import ArrayVar, Body, bodies, nested
-from gpugraph.formats.paddle.importers.builder import Step, Unsupported, Value
+from gpugraph.formats.paddle.importers.builder import ImportedVar, Step, Unsupported
 from gpugraph.formats.paddle.importers.node import material
 from gpugraph.graph.program import Op
 
@@ -22,11 +22,11 @@ class Inner:
     """An inner program whose variables have no names yet."""
 
     steps: list[Step]
-    feeds: list[Value]
-    fetches: list[Value]
+    feeds: list[ImportedVar]
+    fetches: list[ImportedVar]
 
 
-def made_by(steps: Sequence[Step]) -> list[Value]:
+def made_by(steps: Sequence[Step]) -> list[ImportedVar]:
     return [x for step in steps for values in step.outputs.values() for x in values]
 
 
@@ -50,10 +50,10 @@ def _written_outside(body: Body) -> Iterator[str]:
                 yield name
 
 
-def _before(t: _Translation, name: str) -> Value:
+def _before(t: _Translation, name: str) -> ImportedVar:
     """The value of a variable that a block may write. One that has none yet gets a stand-in."""
     var = t._declared(name)
-    if isinstance(t.current.get(name), Value) or isinstance(var, ArrayVar):
+    if isinstance(t.current.get(name), ImportedVar) or isinstance(var, ArrayVar):
         return t._read(name)
     shape = [1] * max(len(var.shape), 1)
     value = t.g.op("fill_constant", shape=shape, dtype=int(var.dtype))
@@ -62,8 +62,8 @@ def _before(t: _Translation, name: str) -> Value:
 
 
 def _translated(
-    t: _Translation, body: Body, start: Mapping[str, Value]
-) -> tuple[list[Step], list[Value]]:
+    t: _Translation, body: Body, start: Mapping[str, ImportedVar]
+) -> tuple[list[Step], list[ImportedVar]]:
     """The block's steps, and what it leaves in the variables of `start`."""
     outside = t.g.steps, t.current, t.variables
     t.g.steps, t.variables = [], t.variables.new_child(body.vars)
@@ -76,7 +76,9 @@ def _translated(
         t.g.steps, t.current, t.variables = outside
 
 
-def _captured(parts: Sequence[tuple[list[Step], list[Value]]], own: Sequence[Value]) -> list[Value]:
+def _captured(
+    parts: Sequence[tuple[list[Step], list[ImportedVar]]], own: Sequence[ImportedVar]
+) -> list[ImportedVar]:
     """What the steps read or return, and do not make."""
     made, used = set(own), []
     for steps, results in parts:
@@ -85,7 +87,7 @@ def _captured(parts: Sequence[tuple[list[Step], list[Value]]], own: Sequence[Val
     return [x for x in dict.fromkeys(used) if x not in made]
 
 
-def either(choices: Sequence[Value]) -> Value:
+def either(choices: Sequence[ImportedVar]) -> ImportedVar:
     """A new value that describes any of `choices`. Where they disagree, the first counts."""
     first = next((x for x in choices if x.shape), choices[0])
     if len({x.array for x in choices}) > 1:

@@ -21,7 +21,7 @@ class Unsupported(Exception):
 
 
 @dataclass(eq=False)
-class Value:
+class ImportedVar:
     """A variable that is written once. -1 in `shape` is an unknown length."""
 
     shape: Shape
@@ -49,7 +49,7 @@ class Value:
 class Computed:
     """An attribute that the program works out as it runs: the elements of these variables."""
 
-    values: list[Value]
+    values: list[ImportedVar]
 
     @property
     def count(self) -> int:
@@ -60,8 +60,8 @@ class Computed:
 @dataclass(frozen=True)
 class Step:
     type: str
-    inputs: dict[str, list[Value]]
-    outputs: dict[str, list[Value]]
+    inputs: dict[str, list[ImportedVar]]
+    outputs: dict[str, list[ImportedVar]]
     attrs: dict[str, Any]
 
 
@@ -91,7 +91,9 @@ class Builder:
     def __init__(self) -> None:
         self.steps: list[Step] = []
 
-    def _overriding(self, declared: Operator, name: str, given: Computed) -> dict[str, list[Value]]:
+    def _overriding(
+        self, declared: Operator, name: str, given: Computed
+    ) -> dict[str, list[ImportedVar]]:
         """The input slot that stands for attribute `name`, holding what is `given`."""
         slots = [slot for slot in declared.inputs if declared.overrides.get(slot.name) == name]
         if not slots:
@@ -104,7 +106,7 @@ class Builder:
         slot = next((s for s in slots if s.many == (len(values) > 1)), slots[0])
         return {slot.name: values if slot.many or len(values) == 1 else [self.joined(values)]}
 
-    def clamped(self, bound: Value) -> Value:
+    def clamped(self, bound: ImportedVar) -> ImportedVar:
         """A slice that runs to the end may say so with the largest int64."""
         if bound.dtype != VarType.INT64:
             return bound
@@ -114,8 +116,8 @@ class Builder:
         return out
 
     def emit(
-        self, type: str, inputs: dict[str, list[Value]], attrs: dict[str, Any], count: int = 1
-    ) -> dict[str, list[Value]]:
+        self, type: str, inputs: dict[str, list[ImportedVar]], attrs: dict[str, Any], count: int = 1
+    ) -> dict[str, list[ImportedVar]]:
         """Add an operator. An output slot that holds a list gets `count` variables."""
         declared = OPERATORS[type]
         checked: dict[str, Any] = {}
@@ -145,69 +147,75 @@ class Builder:
         for slot in declared.outputs:
             if not slot.optional:
                 dtype = ranks.dtype(type, slot.name, [x.dtype for x in operands], settings)
-                outputs[slot.name] = [Value(shape, dtype) for _ in range(count if slot.many else 1)]
+                outputs[slot.name] = [
+                    ImportedVar(shape, dtype) for _ in range(count if slot.many else 1)
+                ]
         self.steps.append(step := Step(type, inputs, outputs, checked))
         _note_constants(step, operands, settings)
         return outputs
 
-    def results(self, type: str, /, *inputs: Value | list[Value], **attrs: Any) -> list[Value]:
+    def results(
+        self, type: str, /, *inputs: ImportedVar | list[ImportedVar], **attrs: Any
+    ) -> list[ImportedVar]:
         """The outputs of an operator whose inputs are given in the order of its slots."""
         slots = zip(OPERATORS[type].inputs, inputs, strict=False)
         given = {slot.name: x if isinstance(x, list) else [x] for slot, x in slots}
         return [x for values in self.emit(type, given, attrs).values() for x in values]
 
-    def op(self, type: str, /, *inputs: Value | list[Value], **attrs: Any) -> Value:
+    def op(
+        self, type: str, /, *inputs: ImportedVar | list[ImportedVar], **attrs: Any
+    ) -> ImportedVar:
         return self.results(type, *inputs, **attrs)[0]
 
     # What adapters often need
 
-    def cast(self, x: Value, dtype: int) -> Value:
+    def cast(self, x: ImportedVar, dtype: int) -> ImportedVar:
         if x.dtype == dtype:
             return x
         out = self.op("cast", x, in_dtype=int(x.dtype), out_dtype=int(dtype))
         out.shape = x.shape
         return out
 
-    def number(self, value: float, dtype: int = VarType.INT32) -> Value:
+    def number(self, value: float, dtype: int = VarType.INT32) -> ImportedVar:
         return self.op("fill_constant", shape=[1], dtype=int(dtype), value=value)
 
-    def joined(self, values: list[Value]) -> Value:
+    def joined(self, values: list[ImportedVar]) -> ImportedVar:
         return self.op("concat", values, axis=0)
 
-    def part(self, x: Value, axis: int, start: int, end: int = INT32_MAX) -> Value:
+    def part(self, x: ImportedVar, axis: int, start: int, end: int = INT32_MAX) -> ImportedVar:
         return self.op("slice", x, axes=[axis], starts=[start], ends=[end])
 
-    def length(self, x: Value, axis: int) -> Value:
+    def length(self, x: ImportedVar, axis: int) -> ImportedVar:
         """The length of an axis when the program runs; a file may state that of one example."""
         return self.part(self.op("shape", x), 0, axis, axis + 1)
 
-    def sizes(self, items: Sequence[int | Value]) -> Computed:
-        values = [x if isinstance(x, Value) else self.number(x) for x in items]
+    def sizes(self, items: Sequence[int | ImportedVar]) -> Computed:
+        values = [x if isinstance(x, ImportedVar) else self.number(x) for x in items]
         for value in values:
             value.shape = (1,)
         return Computed(values)
 
-    def counting(self, end: Value) -> Value:
+    def counting(self, end: ImportedVar) -> ImportedVar:
         """0, 1, and so on up to `end`."""
         return self.op("range", self.number(0, end.dtype), end, self.number(1, end.dtype))
 
-    def swapped(self, x: Value, first: int, second: int) -> Value:
+    def swapped(self, x: ImportedVar, first: int, second: int) -> ImportedVar:
         if first == second:
             return x
         order = list(range(x.rank))
         order[first], order[second] = order[second], order[first]
         return self.op("transpose2", x, axis=order)
 
-    def taken(self, x: Value, index: Value, axis: int) -> Value:
+    def taken(self, x: ImportedVar, index: ImportedVar, axis: int) -> ImportedVar:
         rows = self.op("gather", self.swapped(x, 0, axis), index, overwrite=False)
         return self.swapped(rows, 0, axis)
 
-    def raised(self, x: Value, rank: int) -> Value:
+    def raised(self, x: ImportedVar, rank: int) -> ImportedVar:
         """`x` with axes of length 1 put in front, up to `rank`."""
         return self.op("unsqueeze2", x, axes=list(range(rank - x.rank))) if rank > x.rank else x
 
 
-def _note_constants(step: Step, operands: list[Value], attrs: dict[str, Any]) -> None:
+def _note_constants(step: Step, operands: list[ImportedVar], attrs: dict[str, Any]) -> None:
     """Follow short constant vectors, so that they can become attributes again."""
     if not (outs := next(iter(step.outputs.values()))):
         return

@@ -10,8 +10,8 @@ from gpugraph.formats.paddle.importers.builder import (
     INT32_MAX,
     Builder,
     Computed,
+    ImportedVar,
     Unsupported,
-    Value,
 )
 from gpugraph.formats.paddle.importers.node import Node, Result, adapter, front_axis, renamed
 
@@ -107,13 +107,13 @@ def _slice(g: Builder, n: Node) -> Result:
     return n.direct(g, n.type, **bounds)
 
 
-def _divided(g: Builder, x: Value, axis: int, by: int) -> Value:
+def _divided(g: Builder, x: ImportedVar, axis: int, by: int) -> ImportedVar:
     if not 0 < by <= INT32_MAX:
         raise Unsupported(f"it divides an axis by {by}")
     return g.op("elementwise_floordiv", g.length(x, axis), g.number(by))
 
 
-def _image(n: Node) -> Value:
+def _image(n: Node) -> ImportedVar:
     if (x := n.input()).rank != 4:
         raise Unsupported(f"its input has {x.rank} axes")
     return x
@@ -152,7 +152,7 @@ def _count(sizes: Any) -> int:
     return sizes.count
 
 
-def _vector(g: Builder, sizes: Any, rank: int, filler: int) -> Value:
+def _vector(g: Builder, sizes: Any, rank: int, filler: int) -> ImportedVar:
     """The sizes as one int32 variable, with `filler` put in front up to `rank` elements."""
     front = [filler] * (rank - _count(sizes))
     if isinstance(sizes, Computed):
@@ -161,7 +161,7 @@ def _vector(g: Builder, sizes: Any, rank: int, filler: int) -> Value:
     return g.op("assign_value", shape=[rank], dtype=2, int32_values=front + sizes)
 
 
-def _expanded(g: Builder, x: Value, times: Value) -> Value:
+def _expanded(g: Builder, x: ImportedVar, times: ImportedVar) -> ImportedVar:
     times.shape = (x.rank,)
     return g.op("expand", x, expand_times=Computed([times]))
 
@@ -175,7 +175,7 @@ def _tile(g: Builder, n: Node) -> Result:
     return g.op("expand", x, expand_times=[1] * (x.rank - len(times)) + times)
 
 
-def broadcast(g: Builder, x: Value, shape: Any) -> Value:
+def broadcast(g: Builder, x: ImportedVar, shape: Any) -> ImportedVar:
     """A negative length in `shape` keeps that of `x`."""
     x = g.raised(x, _count(shape))
     wanted, one = _vector(g, shape, x.rank, -1), g.number(1)
@@ -184,7 +184,7 @@ def broadcast(g: Builder, x: Value, shape: Any) -> Value:
     return _expanded(g, x, g.op("elementwise_max", times, filled))
 
 
-def shape_of(g: Builder, x: Value) -> Computed:
+def shape_of(g: Builder, x: ImportedVar) -> Computed:
     sizes = g.op("shape", x)
     sizes.shape = (x.rank,)
     return Computed([sizes])
@@ -204,7 +204,7 @@ def _expand_as(g: Builder, n: Node) -> Result:
 # Selecting
 
 
-def wrapped(g: Builder, position: Value, length: Value) -> Value:
+def wrapped(g: Builder, position: ImportedVar, length: ImportedVar) -> ImportedVar:
     """A negative position counts from the end."""
     negative = g.cast(g.op("less_than", position, g.number(0, position.dtype)), position.dtype)
     return g.op("elementwise_add", position, g.op("elementwise_mul", negative, length))
@@ -238,7 +238,7 @@ def _flip(g: Builder, n: Node) -> Result:
     )
 
 
-def _rolled(g: Builder, x: Value, shifts: Any, axes: list[int]) -> Value:
+def _rolled(g: Builder, x: ImportedVar, shifts: Any, axes: list[int]) -> ImportedVar:
     if not isinstance(shifts, Computed):
         return g.op("roll", x, shifts=shifts, dims=axes)
     vector = _vector(g, shifts, len(axes), 0)

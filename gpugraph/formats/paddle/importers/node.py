@@ -9,11 +9,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpugraph.backends.layout import Shape
-from gpugraph.formats.paddle.importers.builder import Builder, Computed, Unsupported, Value, typed
+from gpugraph.formats.paddle.importers.builder import (
+    Builder,
+    Computed,
+    ImportedVar,
+    Unsupported,
+    typed,
+)
 from gpugraph.ops.declare import OPERATORS
 
 #: A bare variable or list is the operator's main output.
-Result = Value | list[Value] | Mapping[str, Value | list[Value]]
+Result = ImportedVar | list[ImportedVar] | Mapping[str, ImportedVar | list[ImportedVar]]
 Adapter = Callable[[Builder, "Node"], Result]
 
 #: By the type of a ProgramDesc operator. One of ours that is not here is taken as it is.
@@ -53,7 +59,7 @@ def adapter(*types: str) -> Callable[[Adapter], Adapter]:
     return register
 
 
-def computed(values: list[Value]) -> Any:
+def computed(values: list[ImportedVar]) -> Any:
     """An attribute that is given as variables: plain numbers if they are all constants."""
     known = [value.numbers for value in values if value.numbers is not None]
     return [n for part in known for n in part] if len(known) == len(values) else Computed(values)
@@ -62,23 +68,23 @@ def computed(values: list[Value]) -> Any:
 @dataclass
 class Node:
     type: str
-    inputs: dict[str, list[Value]]
+    inputs: dict[str, list[ImportedVar]]
     attrs: dict[str, Any]
     #: The shapes that the file states for the variables in each output slot.
     outputs: Mapping[str, Sequence[Shape]]
     #: The major and minor version of the Paddle that wrote it.
     release: tuple[int, int]
 
-    def many(self, slot: str) -> list[Value]:
+    def many(self, slot: str) -> list[ImportedVar]:
         return self.inputs.pop(slot, [])
 
-    def input(self, slot: str = "X") -> Value:
+    def input(self, slot: str = "X") -> ImportedVar:
         values = self.many(slot)
         if len(values) != 1:
             raise Unsupported(f"input {slot} has {len(values)} variables")
         return values[0]
 
-    def peek(self, slot: str = "X") -> Value:
+    def peek(self, slot: str = "X") -> ImportedVar:
         """An input that stays for `direct`."""
         value = self.input(slot)
         self.inputs[slot] = [value]
@@ -110,7 +116,7 @@ class Node:
             self.attrs.pop(name, None)
             self.inputs.pop(name, None)
 
-    def direct(self, g: Builder, type: str, **attrs: Any) -> dict[str, list[Value]]:
+    def direct(self, g: Builder, type: str, **attrs: Any) -> dict[str, list[ImportedVar]]:
         """Our operator `type`, with the slots and attributes that it shares with this one."""
         declared = OPERATORS[type]
         for slot, name in declared.overrides.items():

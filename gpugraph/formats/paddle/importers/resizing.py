@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from gpugraph.core.dtypes import VarType
-from gpugraph.formats.paddle.importers.builder import Builder, Computed, Unsupported, Value
+from gpugraph.formats.paddle.importers.builder import Builder, Computed, ImportedVar, Unsupported
 from gpugraph.formats.paddle.importers.node import Node, Result, adapter
 
 _RANKS = {"linear": 3, "nearest": 4, "bilinear": 4, "bicubic": 4, "trilinear": 5}
@@ -18,12 +18,12 @@ _CUBIC_WEIGHTS = {
 }
 
 
-def _scaled_length(g: Builder, x: Value, axis: int, scale: float) -> Value:
+def _scaled_length(g: Builder, x: ImportedVar, axis: int, scale: float) -> ImportedVar:
     length = g.cast(g.length(x, axis), VarType.FP32)
     return g.cast(g.op("scale", length, scale=scale), VarType.INT32)
 
 
-def _grows(g: Builder, x: Value, scales: dict[int, float]) -> Value:
+def _grows(g: Builder, x: ImportedVar, scales: dict[int, float]) -> ImportedVar:
     """1 if some axis gets longer, and otherwise 0."""
     gains = [
         g.op("elementwise_sub", _scaled_length(g, x, axis, scale), g.length(x, axis))
@@ -33,8 +33,8 @@ def _grows(g: Builder, x: Value, scales: dict[int, float]) -> Value:
 
 
 def _sources(
-    g: Builder, steps: Value, scale: float, method: str, centred: bool, even_alone: bool
-) -> Value:
+    g: Builder, steps: ImportedVar, scale: float, method: str, centred: bool, even_alone: bool
+) -> ImportedVar:
     """Steps of 1 / scale along an axis, where Paddle 1.8 steps by the ratio of the lengths."""
     if method == "bicubic" or (centred and method != "nearest"):
         centres = g.op("scale", steps, scale=1 / scale, bias=0.5 / scale)
@@ -47,11 +47,13 @@ def _sources(
     return g.op("scale", steps, scale=1 / scale)
 
 
-def _resampled(g: Builder, x: Value, axis: int, source: Value, method: str) -> Value:
+def _resampled(
+    g: Builder, x: ImportedVar, axis: int, source: ImportedVar, method: str
+) -> ImportedVar:
     """`x` at the fractional positions `source` of an axis."""
     last, low = g.op("scale", g.length(x, axis), bias=-1.0), g.op("floor", source)
 
-    def at(step: int) -> Value:
+    def at(step: int) -> ImportedVar:
         positions = g.op("relu", g.op("scale", low, bias=float(step)))
         return g.taken(x, g.op("elementwise_min", g.cast(positions, VarType.INT32), last), axis)
 
@@ -71,7 +73,9 @@ def _resampled(g: Builder, x: Value, axis: int, source: Value, method: str) -> V
     return g.op("sum", terms)
 
 
-def _centred_if_lone(g: Builder, n: Node, method: str, sizes: list[Value], first: int) -> Value:
+def _centred_if_lone(
+    g: Builder, n: Node, method: str, sizes: list[ImportedVar], first: int
+) -> ImportedVar:
     """Resize to computed lengths. Where one is 1, the result is the middle of three pixels."""
     given, one = g.joined(sizes), g.number(1)
     lone = g.cast(g.op("equal", given, one), VarType.INT32)
@@ -83,10 +87,10 @@ def _centred_if_lone(g: Builder, n: Node, method: str, sizes: list[Value], first
     return out
 
 
-def _resized(g: Builder, n: Node, method: str, first: int, flat: bool) -> Value:
+def _resized(g: Builder, n: Node, method: str, first: int, flat: bool) -> ImportedVar:
     """A `flat` image stands for a sequence, and keeps its height of 1."""
 
-    def direct(**attrs: float) -> Value:
+    def direct(**attrs: float) -> ImportedVar:
         return n.direct(g, f"{method}_interp", **attrs)["Out"][0]
 
     x = n.peek()

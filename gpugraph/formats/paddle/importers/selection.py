@@ -9,19 +9,19 @@ from gpugraph.formats.paddle.importers.builder import (
     INT32_MAX,
     Builder,
     Computed,
+    ImportedVar,
     Unsupported,
-    Value,
     element_type,
 )
 from gpugraph.formats.paddle.importers.movement import broadcast, shape_of, wrapped
 from gpugraph.formats.paddle.importers.node import ADAPTERS, Node, Result, adapter, front_axis
 
 
-def _zeros_like(g: Builder, x: Value) -> Value:
+def _zeros_like(g: Builder, x: ImportedVar) -> ImportedVar:
     return g.op("fill_constant", shape=shape_of(g, x), dtype=int(VarType.INT32))
 
 
-def _replaced(g: Builder, x: Value, mask: Value, value: Value) -> Value:
+def _replaced(g: Builder, x: ImportedVar, mask: ImportedVar, value: ImportedVar) -> ImportedVar:
     """`x` with `value` where the int32 `mask` is not 0. All three broadcast."""
     mask = g.op("elementwise_add", _zeros_like(g, x), mask)
     x, value = (broadcast(g, each, shape_of(g, mask)) for each in (x, g.cast(value, x.dtype)))
@@ -77,7 +77,7 @@ def _take_along_axis(g: Builder, n: Node) -> Result:
     return {"Result": out}
 
 
-def _bounds(g: Builder, n: Node, name: str, count: int) -> list[Value]:
+def _bounds(g: Builder, n: Node, name: str, count: int) -> list[ImportedVar]:
     given = n.sizes(name, f"{name.title()}TensorList")
     if (given.count if isinstance(given, Computed) else len(given)) != count:
         raise Unsupported(f"{name} does not have one number for each axis")
@@ -87,7 +87,7 @@ def _bounds(g: Builder, n: Node, name: str, count: int) -> list[Value]:
     return [g.part(vector, 0, i, i + 1) for i in range(count)]
 
 
-def _assigned(g: Builder, n: Node, x: Value) -> Value:
+def _assigned(g: Builder, n: Node, x: ImportedVar) -> ImportedVar:
     """What `set_value` writes, which is an input or else is listed as for `assign_value`."""
     n.ignore("dtype")
     if n.inputs.get("ValueTensor"):
@@ -95,13 +95,18 @@ def _assigned(g: Builder, n: Node, x: Value) -> Value:
         return n.input("ValueTensor")
     n.attrs["dtype"] = int(x.dtype)
     value = ADAPTERS["assign_value"](g, n)
-    assert isinstance(value, Value)
+    assert isinstance(value, ImportedVar)
     return value
 
 
 def _walk(
-    g: Builder, length: Value, start: Value, end: Value, backward: bool, release: tuple[int, int]
-) -> tuple[Value, Value]:
+    g: Builder,
+    length: ImportedVar,
+    start: ImportedVar,
+    end: ImportedVar,
+    backward: bool,
+    release: tuple[int, int],
+) -> tuple[ImportedVar, ImportedVar]:
     """For each position of an axis, how far past `start` it lies, and whether before `end`."""
     positions, zero = g.counting(length), g.number(0)
     first, stop = wrapped(g, start, length), wrapped(g, end, length)
@@ -163,7 +168,7 @@ def _set_value(g: Builder, n: Node) -> Result:
     return _replaced(g, x, mask, value)
 
 
-def _alike(g: Builder, xs: list[Value]) -> list[Value]:
+def _alike(g: Builder, xs: list[ImportedVar]) -> list[ImportedVar]:
     """Broadcast against each other."""
     if len(xs) < 2:
         return xs

@@ -15,7 +15,7 @@ from gpugraph.core.tensor import Tensor, wrap
 from gpugraph.errors import Error, FormatError, UnsupportedOperatorError, WeightsError
 from gpugraph.formats.paddle.description import ArrayVar, Description, bodies, nested
 from gpugraph.formats.paddle.importers import arrays, blocks, pir_operators
-from gpugraph.formats.paddle.importers.builder import Builder, Step, Unsupported, Value
+from gpugraph.formats.paddle.importers.builder import Builder, ImportedVar, Step, Unsupported
 from gpugraph.formats.paddle.importers.node import ADAPTERS, Node, Result, computed
 from gpugraph.graph.control import CONTROL_OPERATORS
 from gpugraph.graph.program import Op, Program, Var
@@ -41,12 +41,12 @@ class _Translation:
     def __init__(self, description: Description) -> None:
         self.description, self.g = description, Builder()
         #: What each of the file's names stands for at this point: a file may reuse them.
-        self.current: dict[str, Value | _Absent] = {}
+        self.current: dict[str, ImportedVar | _Absent] = {}
         #: The file's variables, those of the innermost block first.
         self.variables = ChainMap(description.vars)
         self.wanted = blocks.read_by(description.ops).union(description.fetches)
-        self.feeds: dict[str, Value] = {}
-        self.stored: dict[str, Value] = {}
+        self.feeds: dict[str, ImportedVar] = {}
+        self.stored: dict[str, ImportedVar] = {}
         self.unsupported: set[str] = set()
         #: The operators of the file that could not be translated, with any reason.
         self.refused: dict[Op, str] = {}
@@ -74,29 +74,29 @@ class _Translation:
     def _declared(self, name: str) -> Var:
         return self.variables.get(name) or Var(name, (), VarType.FP32)
 
-    def _start(self, name: str, group: dict[str, Value]) -> None:
+    def _start(self, name: str, group: dict[str, ImportedVar]) -> None:
         var = self._declared(name)
-        self.current[name] = group[name] = Value(var.shape, var.dtype, name)
+        self.current[name] = group[name] = ImportedVar(var.shape, var.dtype, name)
         if self.has_scalars and not var.shape:
             self.current[name] = vector = self.g.op("reshape2", group[name], shape=[1])
             vector.scalar = True
 
-    def _read(self, name: str) -> Value:
+    def _read(self, name: str) -> ImportedVar:
         var = self._declared(name)
         if name not in self.current and var.persistable:
             self._start(name, self.stored)
         elif name not in self.current and isinstance(var, ArrayVar):
             self.current[name] = arrays.created(self.g, var.dtype)
         value = self.current.get(name)
-        if isinstance(value, Value):
+        if isinstance(value, ImportedVar):
             return value
         if value is None:
             self.unwritten[name] = None
         else:
             self.unsupported.add(f"{value.type} (output {value.slot})")
-        return Value(var.shape, var.dtype)
+        return ImportedVar(var.shape, var.dtype)
 
-    def _fetched(self, name: str) -> Value:
+    def _fetched(self, name: str) -> ImportedVar:
         value = self._read(name)
         if value.array:
             self.unsupported.add("fetch (of a tensor array)")
@@ -150,9 +150,9 @@ class _Translation:
             for name in written.output_arg_names:
                 var = self._declared(name)
                 is_array = isinstance(var, ArrayVar)
-                self.current[name] = Value(var.shape or (1,), var.dtype, array=is_array)
+                self.current[name] = ImportedVar(var.shape or (1,), var.dtype, array=is_array)
 
-    def _bind(self, op: Op, result: Result, first_step: int, operands: list[Value]) -> None:
+    def _bind(self, op: Op, result: Result, first_step: int, operands: list[ImportedVar]) -> None:
         if not isinstance(result, Mapping):
             result = {next((s for s in _MAIN_OUTPUTS if op.output(s)), "Out"): result}
         new = {x for step in self.g.steps[first_step:] for xs in step.outputs.values() for x in xs}
@@ -162,7 +162,7 @@ class _Translation:
                 kept = op.input(slot.removesuffix("Out"))
                 self.current.update((n, _Absent(op.type, slot)) for n in names if n not in kept)
                 continue
-            values = [given] if isinstance(given := result[slot], Value) else given
+            values = [given] if isinstance(given := result[slot], ImportedVar) else given
             if names and len(names) != len(values):
                 raise Unsupported(f"output {slot} has {len(names)} variables")
             for name, value in zip(names, values, strict=False):
@@ -179,7 +179,7 @@ class _Translation:
                     var = replace(var, shape=(-1,))
                 self.current[name] = self._described(own, var, operands)
 
-    def _described(self, value: Value, var: Var, operands: list[Value]) -> Value:
+    def _described(self, value: ImportedVar, var: Var, operands: list[ImportedVar]) -> ImportedVar:
         """`value`, with what the file says about it."""
         doubted = any(x.misstated for x in (value, *operands))
         value.misstated = doubted and len(var.shape) != value.rank and value.shape != (1,)
@@ -214,7 +214,7 @@ class _Translation:
             value.name = unused(name) if name in taken else name
             taken.add(name)
         for name, latest in self.current.items():
-            if isinstance(latest, Value) and latest.name is None and name not in taken:
+            if isinstance(latest, ImportedVar) and latest.name is None and name not in taken:
                 latest.name = name
         pending = list(self.g.steps)
         for i, step in enumerate(pending):
@@ -235,7 +235,7 @@ class _Translation:
         return Program._assemble(ops, variables, {}, feeds, [str(x.name) for x in self.fetches], [])
 
 
-def _variables(values: Sequence[Value]) -> list[Var]:
+def _variables(values: Sequence[ImportedVar]) -> list[Var]:
     return [Var(str(x.name), x.shape, x.dtype) for x in values]
 
 

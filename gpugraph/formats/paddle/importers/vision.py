@@ -10,8 +10,8 @@ from gpugraph.formats.paddle.importers.builder import (
     INT32_MAX,
     Builder,
     Computed,
+    ImportedVar,
     Unsupported,
-    Value,
 )
 from gpugraph.formats.paddle.importers.node import Node, Result, adapter, renamed
 from gpugraph.ops.declare import OPERATORS
@@ -30,7 +30,7 @@ def _sides(n: Node, axes: int) -> list[int]:
     return [side for side in paddings for _ in range(2 * axes // len(paddings))]
 
 
-def _zero_padded(g: Builder, x: Value, sides: list[int], layout: object) -> Value:
+def _zero_padded(g: Builder, x: ImportedVar, sides: list[int], layout: object) -> ImportedVar:
     last = str(layout).endswith("C")
     if len(sides) == 4:
         return g.op("pad2d", x, paddings=sides, data_format="NHWC" if last else "NCHW")
@@ -53,7 +53,7 @@ def _conv_transpose(g: Builder, n: Node) -> Result:
     return _zero_padded(g, out, zeros, layout) if any(zeros) else out
 
 
-def _pooled(g: Builder, n: Node, type: str, **attrs: object) -> dict[str, list[Value]]:
+def _pooled(g: Builder, n: Node, type: str, **attrs: object) -> dict[str, list[ImportedVar]]:
     results = n.direct(g, type, **attrs)
     given = g.steps[-1].attrs
     # Paddle exports a size of None as the input's length, which is -1 if that is free.
@@ -62,7 +62,7 @@ def _pooled(g: Builder, n: Node, type: str, **attrs: object) -> dict[str, list[V
     return results
 
 
-def _mean_padded_same(g: Builder, n: Node) -> Value:
+def _mean_padded_same(g: Builder, n: Node) -> ImportedVar:
     """Where the padding is odd, the last window has one element fewer on that axis."""
     if n.attrs.get("ceil_mode"):
         raise Unsupported("ceil_mode with this padding")
@@ -171,7 +171,9 @@ def _channel_shuffle(g: Builder, n: Node) -> Result:
     return _channels_first(g, n, "shuffle_channel", group=n.get("groups", "int"))
 
 
-def _extended(g: Builder, x: Value, axis: int, before: Value, after: Value, mode: str) -> Value:
+def _extended(
+    g: Builder, x: ImportedVar, axis: int, before: ImportedVar, after: ImportedVar, mode: str
+) -> ImportedVar:
     """`x` with copies of its own elements around one axis."""
     length = g.length(x, axis)
     steps = g.counting(g.op("elementwise_add", g.op("elementwise_add", before, length), after))
@@ -190,8 +192,8 @@ def _extended(g: Builder, x: Value, axis: int, before: Value, after: Value, mode
 
 
 def _padded_by(
-    g: Builder, x: Value, sides: list[Value], depth: int, mode: str, value: float
-) -> Value:
+    g: Builder, x: ImportedVar, sides: list[ImportedVar], depth: int, mode: str, value: float
+) -> ImportedVar:
     """For paddings that are computed, or negative. Each axis is gathered anew."""
     if mode == "constant":
         # Then the outermost elements, which are repeated, have the value.
@@ -243,8 +245,13 @@ def _pad3d(g: Builder, n: Node) -> Result:
 
 
 def _nearest_pixels(
-    g: Builder, x: Value, grid: Value, corners: bool, zeros: bool, release: tuple[int, int]
-) -> Value:
+    g: Builder,
+    x: ImportedVar,
+    grid: ImportedVar,
+    corners: bool,
+    zeros: bool,
+    release: tuple[int, int],
+) -> ImportedVar:
     """They are read from the image with a border, which stands for all that lies outside."""
     sizes = g.cast(g.joined([g.length(x, 3), g.length(x, 2)]), grid.dtype)
     halves = g.op("scale", sizes, scale=0.5, bias=-0.5 * corners)
