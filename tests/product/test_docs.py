@@ -93,7 +93,9 @@ def test_no_fragment_is_left_out():
 
 
 def test_the_worked_operator_is_the_real_one():
-    assert fragment("internals/architecture.md") in read(ROOT / "gpugraph" / "ops" / "unary.py")
+    assert fragment("internals/architecture.md") in read(
+        ROOT / "gpugraph" / "ops" / "math" / "unary.py"
+    )
 
 
 def test_data_parallel_loop(cuda):
