@@ -1,4 +1,4 @@
-# Runs the benchmarks: see docs/performance.md.
+# Runs the benchmarks: see docs/guides/benchmarks.md.
 #   docker build -t gpugraph .
 #   mkdir results && docker run --rm --gpus all --user "$(id -u)" -v "$PWD/results:/results" gpugraph
 

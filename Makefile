@@ -54,7 +54,7 @@ bench: $(call with,bench) bench-peers
 
 bench-peers: $(VENV)/ppocr $(if $(PADDLE3_PYTHON),,$(VENV)/paddle/installed)
 
-# For a machine with a GPU. It installs nothing, so it needs no network: see docs/gpu-checks.md.
+# For a machine with a GPU. It installs nothing, so it needs no network: see docs/internals/gpu-checks.md.
 gpu-check:
 	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m bench.gpu_check $(STAGES) \
 		$(if $(REPORT),--report $(REPORT))

@@ -19,7 +19,13 @@ CHANNELS_LAST: Order = (0, 2, 3, 1)
 
 
 class FreeLength:
-    """Base class of the lengths that an exporter leaves open while it runs a formula."""
+    """Base class of the lengths that are left open while a formula runs without data."""
+
+    def least(self, other: Any) -> Any:
+        raise NotImplementedError
+
+    def may_be_zero(self) -> bool:
+        raise NotImplementedError
 
 
 class Strided(Protocol):

@@ -26,6 +26,8 @@ class Place:
     """Base class of the places."""
 
     _backend: Backend
+    #: Whether formulas run here only to infer shapes.
+    _infers_shapes = False
 
     @cached_property
     def _kernels(self) -> dict[str, Callable[..., Array]]:

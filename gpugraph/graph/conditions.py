@@ -17,6 +17,7 @@ from gpugraph.graph.program import Op
 from gpugraph.ops.declare import operator
 from gpugraph.ops.math import binary, predicates, reductions, unary
 from gpugraph.ops.tensor import shapes
+from gpugraph.primitives.declare import Spec
 
 #: Another place, or folded weights, round otherwise on the very input that was traced.
 _ROUNDING = 1e-5
@@ -26,7 +27,7 @@ class ConditionError(ArgumentError):
     """A program is run on values that its trace does not hold for."""
 
 
-@operator("check", "X Cond*", on_host=True)
+@operator("check", "X Cond*", on_host=True, result=lambda x, *_, **__: Spec(x._shape, x._dtype))
 def check(x: Tensor, conditions: Sequence[Tensor], *, lines: Sequence[str]) -> Tensor:
     """`x`, if each of the conditions is true."""
     for condition, line in zip(conditions, lines, strict=True):

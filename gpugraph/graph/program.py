@@ -99,8 +99,8 @@ class Op:
         return f"Op({shortened(str(self))})"
 
 
-def run_op(op: Op, values: dict[str, Tensor]) -> None:
-    """Run `op` in the current mode, reading and extending `values`."""
+def run_op(op: Op, values: dict[str, Tensor], call: Callable[..., Any] | None = None) -> None:
+    """Run `op` in the current mode, or `call` in its place, reading and extending `values`."""
     declared = OPERATORS[op.type]
     inputs: list[Any] = []
     for slot in declared.inputs:
@@ -109,7 +109,7 @@ def run_op(op: Op, values: dict[str, Tensor]) -> None:
     while inputs and inputs[-1] is None and declared.inputs[len(inputs) - 1].optional:
         inputs.pop()
     try:
-        returned = declared.call(*inputs, **op.attrs)
+        returned = (call or declared.call)(*inputs, **op.attrs)
     except UnknownValueError as error:
         error.op = op
         raise

@@ -1,18 +1,21 @@
-"""Lengths that are known only when the model runs, as polynomials that formulas compute with.
+"""Lengths that are known only when a model runs, as polynomials that formulas compute with.
 
 A Length cannot become a Python number, so nothing can bake it in. Comparing one picks an answer
-and records it, and the model checks each recorded answer whenever it runs.
+and records it as a claim. An exported model checks each claim whenever it runs.
 """
 
 from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from gpugraph.backends.layout import FreeLength
+from gpugraph.backends.layout import FreeLength, Shape
+from gpugraph.errors import ArgumentError, OutOfRangeError, ShapeError
+
+T = TypeVar("T")
 
 #: Pairs of a product of atoms, by their numbers, and its coefficient.
 Terms = tuple[tuple[tuple[int, ...], int], ...]
@@ -20,10 +23,14 @@ Terms = tuple[tuple[tuple[int, ...], int], ...]
 Extent = Any
 #: Comparisons are first answered as if every free length were this, which much divides.
 _TYPICAL = 720720
+#: Paddle writes a number from here on for a slice that runs to the end.
+_ENDLESS = 10**7
+#: How often a formula is run with other answers to its comparisons.
+_ATTEMPTS = 64
 
 
 class Atom(NamedTuple):
-    """An "axis" of a named value, an "item" of one, or the "quotient" of two Terms."""
+    """An "axis" of a named value, an "item" of one, or the "quotient" or "least" of two Terms."""
 
     kind: str
     source: Any
@@ -107,6 +114,66 @@ class Lengths:
         atom = Atom("quotient", terms_of(left), divisor, signed, typical)
         return self.total(whole) + self.atom(atom)
 
+    def least(self, a: Extent, b: Extent) -> Extent:
+        for low, high in ((a, b), (b, a)):
+            if self.never_negative(high - low):
+                return low
+            if (is_fixed(high) and high >= _ENDLESS) or (is_fixed(low) and low <= -_ENDLESS):
+                return low
+        # `greatest` asks for the least of two negatives, which is kept as the negative of an atom.
+        sign = -1 if self.never_negative(-a) or self.never_negative(-b) else 1
+        first, second = sorted((terms_of(a), terms_of(b)))
+        signed = sign > 0 and not (self.never_negative(a) and self.never_negative(b))
+        typical = sign * min(self.typical(first), self.typical(second))
+        return sign * self.atom(
+            Atom("least" if sign > 0 else "-least", first, second, signed, typical)
+        )
+
+    def evaluate(self, n: Extent, axes: Mapping[str, Shape]) -> int:
+        """`n` where the named values have these shapes. A KeyError if it depends on others."""
+
+        def value(atom: Atom) -> int:
+            if atom.kind == "axis":
+                return axes[atom.source][atom.part]
+            if atom.kind == "item":
+                raise KeyError(atom.source)
+            a, b = (self.evaluate(self.total(terms), axes) for terms in atom[1:3])
+            return (
+                a // b if atom.kind == "quotient" else min(a, b) * (1 - 2 * (atom.kind[0] == "-"))
+            )
+
+        return sum(c * math.prod(value(self.atoms[a]) for a in atoms) for atoms, c in terms_of(n))
+
+    def fraction(self) -> Length:
+        """The result of arithmetic that leaves the integers."""
+        raise TypeError("a free length meets a fraction")
+
+    def first_answer(self, claim: Claim) -> bool:
+        typical = self.typical(claim.terms)
+        return typical == 0 if claim.equality else typical >= 0
+
+    def search(self, attempt: Callable[[], T]) -> T:
+        """Run `attempt`. While it refuses its inputs, answer its last comparisons the other way."""
+        before, first, self.forced = self.assumed, None, {}
+        for _ in range(_ATTEMPTS):
+            self.assumed = dict(before)
+            try:
+                return attempt()
+            except (ShapeError, ArgumentError, OutOfRangeError) as error:
+                first = first or error
+            asked = [claim for claim in self.assumed if claim not in before]
+            while asked and asked[-1] in self.forced:
+                self.forced.pop(asked.pop(), None)
+            if not asked:
+                break
+            self.forced[asked[-1]] = not self.assumed[asked[-1]][0]
+        self.assumed, self.forced = before, {}
+        assert first is not None
+        raise first
+
+    def may_be_zero(self, n: Length) -> bool:
+        return self.holds(n, True, wanted=True)
+
     def holds(self, n: Extent, equality: bool, wanted: bool | None = None) -> bool:
         """Whether `n == 0`, or `n >= 0`. If that is open, it is assumed to be as `wanted`."""
         if is_fixed(n):
@@ -118,7 +185,7 @@ class Lengths:
         claim = Claim(max(n.terms, (-n).terms) if equality else n.terms, equality)
         if claim not in self.assumed:
             if wanted is None:
-                wanted = self.forced.get(claim, self.holds(self.typical(n.terms), equality))
+                wanted = self.forced[claim] if claim in self.forced else self.first_answer(claim)
             self.assumed[claim] = wanted, self.asker
         return self.assumed[claim][0]
 
@@ -134,13 +201,26 @@ class Length(FreeLength):
     def __repr__(self) -> str:
         return "?"
 
+    def least(self, other: Extent) -> Extent:
+        return self.scope.least(self, other)
+
+    def may_be_zero(self) -> bool:
+        return self.scope.may_be_zero(self)
+
     def __add__(self, other: Extent) -> Extent:
+        if isinstance(other, float):
+            return self.scope.fraction()
         return self.scope.total(self.terms + terms_of(other))
 
     def __mul__(self, other: Extent) -> Extent:
+        if isinstance(other, float):
+            return self.scope.fraction()
         return self.scope.total((a + b, c * d) for a, c in self.terms for b, d in terms_of(other))
 
-    __radd__, __rmul__ = __add__, __mul__
+    def __truediv__(self, other: Any) -> Extent:
+        return self.scope.fraction()
+
+    __radd__, __rmul__, __rtruediv__, __pow__ = __add__, __mul__, __truediv__, __truediv__
 
     def __neg__(self) -> Extent:
         return self * -1

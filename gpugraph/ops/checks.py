@@ -11,6 +11,7 @@ from gpugraph.backends.layout import FreeLength, Shape
 from gpugraph.core.dtypes import FLOAT64, INT32, INT64, conversion_advice
 from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
+from gpugraph.primitives.lengths import may_equal
 
 
 def tensor(name: str, x: Any) -> None:
@@ -56,7 +57,7 @@ def same_dtype(name: str, x: Tensor, other_name: str, other: Tensor) -> None:
 
 
 def shape(name: str, x: Tensor, expected: Shape, why: str) -> None:
-    if x._shape != expected:
+    if x._shape != expected and not may_equal(x._shape, expected):
         raise ShapeError(f"{name} has shape {list(x._shape)}, expected {list(expected)} {why}")
 
 

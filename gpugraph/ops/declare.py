@@ -25,6 +25,7 @@ from gpugraph.core.tensor import Tensor
 from gpugraph.debug import observers
 from gpugraph.errors import ArgumentTypeError, DTypeError, Error, PlaceError, ShapeError
 from gpugraph.ops import checks
+from gpugraph.ops.facts import Facts
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -37,7 +38,7 @@ class Slot:
 
 
 @dataclass(frozen=True)
-class Operator:
+class Operator(Facts):
     type: str
     inputs: tuple[Slot, ...]
     outputs: tuple[Slot, ...]
@@ -48,12 +49,6 @@ class Operator:
     updates: dict[str, str]
     #: Input slots whose values replace an attribute. Of two for one attribute, the later wins.
     overrides: dict[str, str]
-    #: Whether the formula reads values to the host, whatever the place, and so waits for it.
-    on_host: bool
-    #: Whether a layer's `act` may name it.
-    activation: bool
-    #: Whether it works on the sequences that its input's LoD marks out, or gives its result such.
-    needs_lod: bool
     formula: Callable[..., Any]
     call: Callable[..., Any]
 
@@ -175,9 +170,7 @@ def operator(
     outputs: str = "Out",
     updates: dict[str, str] | None = None,
     overrides: dict[str, str] | None = None,
-    on_host: bool = False,
-    activation: bool = False,
-    needs_lod: bool = False,
+    **facts: Any,
 ) -> Callable[[F], F]:
     """Declare an operator. The result checks its inputs, runs the formula, and can be traced."""
     ins, outs = _slots(inputs), _slots(outputs)
@@ -228,11 +221,9 @@ def operator(
             {name.rstrip("_"): value for name, value in (formula.__kwdefaults__ or {}).items()},
             updates or {},
             replaced,
-            on_host,
-            activation,
-            needs_lod,
             formula,
             call,
+            **facts,
         )
         overridden = _applying_overrides(declared, run)
         return cast(F, call)

@@ -21,6 +21,7 @@ from gpugraph.core.tensor import Tensor, wrap
 from gpugraph.primitives import arithmetic
 from gpugraph.primitives.calls import Rule
 from gpugraph.primitives.declare import SHAPE_RULES, Operand, Spec, primitive
+from gpugraph.primitives.lengths import count_of, span, table, whole
 
 
 def full(place: Place, shape: Shape, value: Scalar, dtype: DType) -> Tensor:
@@ -34,9 +35,9 @@ def constant(place: Place, values: NDArray[Any]) -> Tensor:
 def positions(place: Place, count: int, dtype: DType) -> Tensor:
     """0, 1, ... up to, but without, `count`."""
     if isinstance(count, FreeLength):
-        exporter: Any = place._backend
-        return wrap(exporter.positions(count, dtype), place)
-    return constant(place, np.arange(count, dtype=dtype))
+        symbolic: Any = place._backend
+        return wrap(symbolic.positions(count, dtype), place)
+    return table(place, (count,), dtype, lambda: np.arange(count, dtype=dtype))
 
 
 def uniform(place: Place, shape: Shape, seed: int | None) -> Tensor:
@@ -86,17 +87,12 @@ def broadcast_to(x: Operand, shape: Shape) -> Spec:
 
 @primitive(view=True, x=lambda g, x_shape, index: unslice(g, x_shape, index))
 def slice(x: Operand, index: Index) -> Spec:
-    return Spec(tuple(len(positions) for positions in index), x.dtype)
+    return Spec(tuple(map(count_of, index)), x.dtype)
 
 
 @primitive(x=lambda g, index: slice(g, index))
 def unslice(x: Operand, shape: Shape, index: Index) -> Spec:
     return Spec(shape, x.dtype)
-
-
-def whole(length: Any) -> Any:
-    """Every position of an axis. A free length stands for its own."""
-    return length if isinstance(length, FreeLength) else range(length)
 
 
 def along(shape: Shape, axis: int, positions: range) -> Index:
@@ -119,10 +115,10 @@ def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
     edges: list[Edge] = []
     start = 0
     for part in parts:
-        stop = start + part._shape[axis]
+        length = part._shape[axis]
         if part._node is not None:
-            edges.append((part._node, slice, [along(out._shape, axis, range(start, stop))]))
-        start = stop
+            edges.append((part._node, slice, [along(out._shape, axis, span(start, length))]))
+        start += length
     return _on_tape(out, edges)
 
 
@@ -130,7 +126,7 @@ def split(x: Tensor, axis: int, lengths: Sequence[int]) -> list[Tensor]:
     """Consecutive slices. Their gradients are joined at once, and not each padded to `x`'s size."""
     values, shape, pieces, start = detach(x), x._shape, [], 0
     for length in lengths:
-        pieces.append(slice(values, along(shape, axis, range(start, start + length))))
+        pieces.append(slice(values, along(shape, axis, span(start, length))))
         start += length
     if state.recording and x._node is not None and not x._node.stopped:
         junction = Junction(shape, [(x._node, _concat_gradients, (axis, tuple(lengths)))])

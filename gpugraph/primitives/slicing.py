@@ -14,7 +14,7 @@ from gpugraph.core.tensor import Tensor
 
 
 def part(x: Tensor, axis: int, start: int, stop: int) -> Tensor:
-    return P.slice(x, P.along(x._shape, axis, range(start, stop)))
+    return P.slice(x, P.along(x._shape, axis, P.span(start, stop - start)))
 
 
 def row(x: Tensor, index: int) -> Tensor:

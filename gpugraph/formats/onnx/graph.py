@@ -237,7 +237,10 @@ class Graph:
             return self(
                 "Gather", self.cast(self.reshape(x, [math.prod(x.shape)]), INT64), [atom.part]
             )
-        top, bottom = self._polynomial(atom.source), self._polynomial(atom.part)
+        top, bottom = (self.ints([self.lengths.total(terms)]) for terms in atom[1:3])
+        if atom.kind != "quotient":
+            least = self("Min", top, bottom)
+            return least if atom.kind == "least" else self("Neg", least)
         if atom.signed:  # Div rounds toward zero
             top = self("Sub", top, self("Mod", top, bottom))
         return self("Div", top, bottom)

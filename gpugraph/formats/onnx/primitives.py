@@ -19,6 +19,7 @@ from gpugraph.formats.onnx.elementwise import apply, computable
 from gpugraph.formats.onnx.graph import FEW, Graph, OnnxValue
 from gpugraph.formats.paddle.exporters.builder import Inexpressible
 from gpugraph.graph.symbolic import Extent, Length, is_fixed, same
+from gpugraph.primitives.lengths import Span
 
 LARGEST = 2**63 - 1
 ON_HOST = "it computes on the host, from values that follow the inputs"
@@ -30,6 +31,8 @@ class _NotConstantError(Exception):
 
 def _data(arg: Any) -> Any:
     if isinstance(arg, Length) or (isinstance(arg, OnnxValue) and arg.array is None):
+        raise _NotConstantError
+    if isinstance(arg, Span):
         raise _NotConstantError
     if type(arg) in (list, tuple):
         return type(arg)(map(_data, arg))
@@ -50,10 +53,10 @@ def _folding(kernel: Callable[..., OnnxValue]) -> Callable[..., OnnxValue]:
     return call
 
 
-def _span(positions: range | Length) -> tuple[Extent, Extent, int]:
-    """The start, count and step. A free length stands for all positions below it."""
-    if isinstance(positions, Length):
-        return 0, positions, 1
+def _span(positions: range | Span) -> tuple[Extent, Extent, int]:
+    """The start, count and step."""
+    if isinstance(positions, Span):
+        return positions
     return (positions.start, len(positions), positions.step) if positions else (0, 0, 1)
 
 
@@ -87,6 +90,9 @@ class Kernels:
     def positions(self, count: Length, dtype: DType) -> OnnxValue:
         return self.g.cast(self.g.positions(count), dtype)
 
+    def numbers(self, lengths: Sequence[Extent], dtype: DType) -> OnnxValue:
+        return self.g.cast(self.g.ints(lengths), dtype)
+
     def full(self, shape: Shape, value: Any, dtype: DType) -> OnnxValue:
         number = self.g.cast(self.g.operand(value, dtype), dtype)
         return self.broadcast_to(number, shape)
@@ -116,7 +122,7 @@ class Kernels:
         return self.g.expand(x, shape)
 
     @_folding
-    def slice(self, x: OnnxValue, index: Sequence[range | Length]) -> OnnxValue:
+    def slice(self, x: OnnxValue, index: Sequence[range | Span]) -> OnnxValue:
         spans = list(map(_span, index))
         cuts = []
         for axis, (start, count, step) in enumerate(spans):
@@ -132,7 +138,7 @@ class Kernels:
         return out
 
     @_folding
-    def unslice(self, x: OnnxValue, shape: Shape, index: Sequence[range | Length]) -> OnnxValue:
+    def unslice(self, x: OnnxValue, shape: Shape, index: Sequence[range | Span]) -> OnnxValue:
         g, before, after = self.g, [], []
         for axis, (start, count, step) in enumerate(map(_span, index)):
             if step != 1:  # read from the positions, or from a zero after them

@@ -13,6 +13,7 @@ from gpugraph.formats.onnx.graph import Graph, OnnxValue
 from gpugraph.formats.onnx.primitives import Kernels
 from gpugraph.formats.onnx.rules import rule
 from gpugraph.graph.symbolic import Extent, is_fixed
+from gpugraph.primitives.lengths import whole
 
 #: By mode: ONNX's operator, and where Paddle keeps each of its gates.
 _CELLS = {
@@ -73,7 +74,7 @@ def _rnn(
         lengths = g.cast(g("Min", lengths, steps), INT32)
 
     def rows(of: OnnxValue, start: int, count: int) -> OnnxValue:
-        index = range(start, start + count), *(range(n) if is_fixed(n) else n for n in of.shape[1:])
+        index = range(start, start + count), *map(whole, of.shape[1:])
         return k.slice(of, index)
 
     def stacked(first: int) -> OnnxValue:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -27,8 +27,6 @@ from gpugraph.graph.sizes import Assumption, evaluate
 from gpugraph.graph.symbolic import Extent, is_fixed
 from gpugraph.ops.declare import OPERATORS, members
 
-#: How often a formula is run again with other answers to its comparisons.
-_ATTEMPTS = 16
 #: A free length is no number, which Python and NumPy report in several ways.
 _REFUSALS = (Inexpressible, Error, TypeError, ValueError, LookupError)
 _NEEDS_NUMBER = "it needs a number for a length that is free; input_shapes fixes an input's"
@@ -184,7 +182,7 @@ class Translation:
             return
         own = {slot: names for slot, names in op.inputs.items() if slot not in declared.overrides}
         op = replace(op, inputs=own, attrs=attrs)
-        self._search(lambda: self._by_rule(op, values) or self._by_formula(op, values))
+        self.g.lengths.search(lambda: self._by_rule(op, values) or self._by_formula(op, values))
 
     def _by_rule(self, op: Op, values: dict[str, Tensor]) -> bool:
         given, declared = [values[name] for name in op.input_arg_names], OPERATORS[op.type]
@@ -212,22 +210,3 @@ class Translation:
             raise Inexpressible("one of its attributes follows the inputs")
         run_op(op, values)
         return True
-
-    def _search(self, attempt: Callable[[], object]) -> None:
-        """Run `attempt`. If it refuses its inputs, answer its last comparison the other way."""
-        lengths, first = self.g.lengths, None
-        before, lengths.forced = lengths.assumed, {}
-        for _ in range(_ATTEMPTS):
-            lengths.assumed = dict(before)
-            try:
-                attempt()
-                return
-            except Error as error:
-                first = first or error
-            fresh = [c for c in lengths.assumed if c not in before and c not in lengths.forced]
-            if not fresh:
-                break
-            lengths.forced[fresh[-1]] = not lengths.assumed[fresh[-1]][0]
-        lengths.assumed = before
-        assert first is not None
-        raise first

@@ -28,7 +28,8 @@ def align(x: Tensor, y: Tensor, axis: int) -> tuple[Tensor, Tensor]:
     large, small = (y, x) if swap else (x, y)
     shape = aligned_shape(small._shape, len(large._shape), axis)
     if shape is None or any(
-        a != b and a != 1 and b != 1 for a, b in zip(large._shape, shape, strict=True)
+        a != b and a != 1 and b != 1 and not P.may_equal([a], [b])
+        for a, b in zip(large._shape, shape, strict=True)
     ):
         where = "the last axis" if axis == -1 else f"axis {axis}"
         raise ShapeError(

@@ -5,10 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
 from gpugraph import primitives as P
 from gpugraph.backends.formula import BOOL
+from gpugraph.core.dtypes import INT32
 from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError, ShapeError
 from gpugraph.ops import checks
@@ -31,7 +30,7 @@ def reshape2(x: Tensor, *, shape: Sequence[int] = ()) -> Tensor:
         free = sizes.index(-1)
         known = math.prod(n for n in sizes if n > 0)
         sizes[free] = (math.prod(n for n in x._shape if n) if 0 in sizes else count) // known
-    if math.prod(sizes) != count:
+    if math.prod(sizes) != count and not P.may_equal([math.prod(sizes)], [count]):
         raise ShapeError(
             f"X has shape {list(x._shape)}, whose {count} elements do not fit shape {list(wanted)}"
         )
@@ -102,7 +101,7 @@ def expand_as(x: Tensor, target: Tensor) -> Tensor:
 
 @operator("shape", "Input")
 def shape_of(x: Tensor) -> Tensor:
-    return P.constant(x._place, np.array(x._shape, np.int32))
+    return P.numbers(x._place, x._shape, INT32)
 
 
 @operator("pad")
@@ -119,7 +118,7 @@ def pad_constant(x: Tensor, widths: Sequence[int], value: float = 0.0) -> Tensor
     """`widths` has the numbers of elements to put before and after each axis in turn."""
     axes = list(zip(widths[::2], x._shape, widths[1::2], strict=True))
     shape = tuple(before + n + after for before, n, after in axes)
-    index = tuple(range(before, before + n) if before else P.whole(n) for before, n, _ in axes)
+    index = tuple(P.span(before, n) for before, n, _ in axes)
     out = P.unslice(x, shape, index)
     if value == 0:
         return out
