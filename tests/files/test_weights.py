@@ -4,6 +4,7 @@ import random
 import shutil
 import tracemalloc
 import warnings
+import zipfile
 
 import numpy as np
 import pytest
@@ -238,3 +239,56 @@ def test_a_folder_of_several_models_lists_them(tmp_path):
         errors.FormatError, match="several models; name one of v26_resnet, v33_resnet"
     ):
         gg.read_weights(tmp_path)
+
+
+def npz_with_header(path, header, version=1, data=b""):
+    length = len(header).to_bytes(2 if version == 1 else 4, "little")
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("x.npy", b"\x93NUMPY%c\0%b%b%b" % (version, length, header.encode(), data))
+    return path
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("version", [1, 2, 3])
+@pytest.mark.parametrize(
+    "header",
+    [
+        "{'descr': '>i2', 'fortran_order': True, 'shape': (2L, 2L), }\n",
+        '{"shape":(2,2),"fortran_order":True,"descr":">i2"}',
+    ],
+)
+def test_npy_headers_of_python_2_and_of_other_writers(tmp_path, header, version):
+    path = npz_with_header(tmp_path / "w.npz", header, version, b"\0\1\0\2\0\3\0\4")
+    assert read_weights(path)["x"].tolist() == [[1, 3], [2, 4]]
+
+
+@pytest.mark.parametrize(
+    ("descr", "shape", "message"),
+    [
+        ("'<f4'", "(1,", "header is damaged"),
+        ("'<f4'", "-" * 4000 + "1", "header is damaged"),
+        ("()", "(1,)", "header is damaged"),
+        ("{[]: 1}", "(1,)", "header is damaged"),
+        ("str('<f4')", "(1,)", "header is damaged"),
+        ("'<f4'", "(-1, -1)", "impossible shape"),
+        ("'<f4'", "(1000000000000,)", "does not fit its shape"),
+        ("[('a', 'O')]", "(1,)", "an object array"),
+        ("'<U1'", "(1,)", "only numbers"),
+    ],
+    ids=lambda text: text[:20],
+)
+def test_bad_npy_headers_are_refused(tmp_path, descr, shape, message):
+    header = f"{{'descr': {descr}, 'fortran_order': False, 'shape': {shape}}}"
+    with pytest.raises(errors.FormatError, match=message):
+        read_weights(npz_with_header(tmp_path / "w.npz", header, data=bytes(4)))
+
+
+def test_a_huge_npy_header_is_not_read(tmp_path):
+    path = npz_with_header(tmp_path / "w.npz", " " * 8_000_000, version=2)
+    tracemalloc.start()
+    try:
+        with pytest.raises(errors.FormatError, match="header is damaged"):
+            read_weights(path)
+        assert tracemalloc.get_traced_memory()[1] < 4_000_000
+    finally:
+        tracemalloc.stop()

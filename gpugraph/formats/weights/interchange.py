@@ -5,8 +5,10 @@ from __future__ import annotations
 import json
 import re
 import struct
+import warnings
 import zipfile
 from collections.abc import Iterator, Mapping
+from types import SimpleNamespace
 from typing import IO, Any, BinaryIO
 
 import numpy as np
@@ -28,10 +30,14 @@ _CODES = {
     for dtype in streams.DTYPES - {np.dtype("complex128")}
 }
 _DTYPES = {code: dtype for dtype, code in _CODES.items()} | {"BF16": np.dtype("float32")}
-_NPY_HEADER = re.compile(
-    r"\{'descr': (.*), 'fortran_order': (True|False), 'shape': \(([\dL, ]*)\),? ?\}\s*"
-)
-_NPY_DTYPES = {f"'{order}{d.str[1:]}'": d for d in streams.DTYPES for order in "<>|"}
+_LONGEST_NPY_HEADER = 4096
+_NPY_DTYPES = {order + d.str[1:]: d for d in streams.DTYPES for order in "<>|"}
+# Version 3 differs from 2 only in the encoding of fields' names, and fields are refused.
+_NPY_HEADER_READERS = {
+    1: np.lib.format.read_array_header_1_0,
+    2: np.lib.format.read_array_header_2_0,
+    3: np.lib.format.read_array_header_2_0,
+}
 _CHUNK = 1 << 20
 
 
@@ -95,32 +101,39 @@ def write_safetensors(file: BinaryIO, arrays: Mapping[str, NDArray[Any]]) -> Non
         file.write(streams.stored_bytes(arrays[name], name).data)
 
 
+def _npy_header(member: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    def read(size: int) -> bytes:
+        # NumPy would read a header of gigabytes before it refused it.
+        return member.read(size) if size <= _LONGEST_NPY_HEADER else b""
+
+    bounded: Any = SimpleNamespace(read=read)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # NumPy warns of files from Python 2
+        return _NPY_HEADER_READERS[np.lib.format.read_magic(bounded)[0]](bounded)
+
+
 def _npy_entry(reader: Reader, member: IO[bytes], name: str, size: int, data: bool) -> Entry:
     what = f"'{printable(name)}'"
-    start = member.read(8)
-    if start[:7] not in (b"\x93NUMPY\x01", b"\x93NUMPY\x02", b"\x93NUMPY\x03"):
-        raise reader.error(f"{what} is not a NumPy array of a known version")
-    length = int.from_bytes(member.read(2 if start[6] == 1 else 4), "little")
-    header = _NPY_HEADER.fullmatch(member.read(min(length, 4096)).decode("latin1"))
-    if header is None:
-        raise reader.error(f"the header of {what} is damaged")
-    descr, fortran, lengths = header.groups()
-    if descr not in _NPY_DTYPES:
-        kind = "an object array" if "O" in descr else "an array"
+    try:
+        shape, fortran, dtype = _npy_header(member)
+    except Exception as error:  # NumPy lets the errors of Python's parser through
+        raise reader.error(f"{what} is not a NumPy array, or its header is damaged") from error
+    if dtype.str not in _NPY_DTYPES:
+        kind = "an object array" if dtype.hasobject else "an array"
         raise reader.error(
-            f"refused {what}, {kind} of dtype {printable(descr[:40])}: arrays may hold only numbers"
+            f"refused {what}, {kind} of dtype {printable(str(dtype)[:40])}: "
+            "arrays may hold only numbers"
         )
-    shape = streams.checked_shape(reader, [int(n) for n in re.findall(r"\d+", lengths)], what)
-    info = TensorInfo(shape, _NPY_DTYPES[descr])
+    info = TensorInfo(streams.checked_shape(reader, shape, what), _NPY_DTYPES[dtype.str])
     if info.nbytes != size - member.tell():
         raise reader.error(f"the data of {what} does not fit its shape {list(shape)}")
     if not data:
         return name, info, None
-    array = np.empty(shape, info.dtype, "F" if fortran == "True" else "C")
+    array = np.empty(shape, info.dtype, "F" if fortran else "C")
     target = array.reshape(-1, order="A").view(np.uint8).data
     for offset in range(0, len(target), _CHUNK):
         target[offset : offset + _CHUNK] = member.read(_CHUNK)
-    return name, info, array.byteswap(inplace=True) if descr[1] == ">" else array
+    return name, info, array if dtype.isnative else array.byteswap(inplace=True)
 
 
 def npz_entries(reader: Reader, data: bool) -> Iterator[Entry]:
