@@ -120,6 +120,8 @@ def _why_no_gpu() -> str:
 
 def run() -> int:
     hub = "; pretrained weights need: pip install huggingface_hub"
+    # Four distributions provide `cv2`.
+    opencv = metadata.packages_distributions().get("cv2", ["opencv-python"])[0]
     _section(
         f"gpugraph {gg.__version__}",
         {
@@ -127,7 +129,7 @@ def run() -> int:
             "NumPy": np.__version__,
             "protobuf": _version("protobuf"),
             "huggingface_hub": _version("huggingface_hub", hub),
-            "Pillow": _version("pillow", "; reading pictures needs: pip install pillow"),
+            "OpenCV": _version(opencv, "; pictures need: pip install opencv-python-headless"),
         },
     )
     _section("CPU", cpu.describe())

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from importlib import resources
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from gpugraph.dataset import _codecs
+from gpugraph.dataset.image import center_crop
 from gpugraph.errors import ArgumentError
 
 SAMPLE_CREDIT = "Chelsea the cat, by Stefan van der Walt (CC0)"
@@ -24,20 +27,13 @@ def _sample() -> NDArray[np.uint8]:
 
 def _centre_of(path: str) -> NDArray[np.uint8]:
     try:
-        from PIL import Image, ImageOps
-    except ImportError:
-        raise ArgumentError(f"reading {path} needs Pillow: pip install pillow") from None
-    try:
-        with Image.open(path) as opened:
-            image = ImageOps.exif_transpose(opened)
-            if image.mode.startswith("I"):  # Pillow would clip 16-bit grey, not scale it
-                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-            image = ImageOps.fit(image.convert("RGB"), (_RESIZED, _RESIZED))
-    except (OSError, ValueError, Image.DecompressionBombError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise ArgumentError(f"cannot read {path} as a picture: {cause}") from None
-    margin = (_RESIZED - _SIDE) // 2
-    return np.asarray(image)[margin:-margin, margin:-margin]
+        pixels = _codecs.decode(Path(path).read_bytes(), path, "COLOR")
+    except OSError as error:
+        raise ArgumentError(f"cannot read {path} as a picture: {error.strerror}") from None
+    square = center_crop(pixels, min(pixels.shape[:2]))
+    # Bicubic shrinking would skip most pixels of a large photograph.
+    method = "AREA" if len(square) > _RESIZED else "CUBIC"
+    return center_crop(_codecs.resize(square, _RESIZED, _RESIZED, method), _SIDE)[..., ::-1]
 
 
 def load_batch(path: str | None) -> NDArray[Any]:

@@ -1,10 +1,9 @@
-"""Decodes and resizes images as OpenCV does: with it if it is installed, else with Pillow."""
+"""Decodes and resizes images with OpenCV, as Paddle does."""
 
 from __future__ import annotations
 
 import importlib
-import io
-from functools import cache
+import zlib
 from typing import Any
 
 import numpy as np
@@ -12,63 +11,46 @@ from numpy.typing import NDArray
 
 from gpugraph.errors import FormatError, UnsupportedError
 
+_GREYS = np.arange(256, dtype=np.uint8).repeat(3).tobytes()
 
-@cache
+
 def _opencv() -> Any:
     try:
         return importlib.import_module("cv2")
-    except ImportError:
-        return None
+    except ImportError as error:
+        raise UnsupportedError(
+            f"images need OpenCV ({error}): pip install opencv-python-headless"
+        ) from error
 
 
-def pillow(module: str = "Image") -> Any:
+def decode(data: bytes, name: object, mode: str) -> NDArray[Any]:
+    """The pixels that OpenCV's `IMREAD_<mode>` gives. Colours are blue, green and red."""
+    cv2 = _opencv()
     try:
-        return importlib.import_module(f"PIL.{module}")
-    except ImportError:
-        raise UnsupportedError("reading images needs Pillow: pip install pillow") from None
-
-
-def decode(data: bytes, color: bool, name: object) -> NDArray[Any]:
-    """Upright uint8 pixels, as BGR or grey."""
-    pixels: NDArray[Any] | None = None
-    if cv2 := _opencv():
-        pixels = cv2.imdecode(np.frombuffer(data, np.uint8), int(color)) if len(data) else None
-    else:
-        try:
-            picture = pillow().open(io.BytesIO(data))
-            if not color:
-                picture.draft("L", None)  # a JPEG's own luminance
-            picture = pillow("ImageOps").exif_transpose(picture)
-            if picture.mode.startswith("I"):  # 16 bits, which Pillow would clip
-                picture = pillow().fromarray((np.asarray(picture) >> 8).astype(np.uint8))
-            pixels = np.array(picture.convert("RGB" if color else "L"))
-            pixels = pixels[..., ::-1].copy() if color else pixels
-        except OSError:
-            pixels = None
+        pixels = cv2.imdecode(np.frombuffer(data, np.uint8), getattr(cv2, f"IMREAD_{mode}"))
+    except cv2.error:  # no data, or too many pixels
+        pixels = None
     if pixels is None:
         raise FormatError(f"{name} cannot be decoded as an image")
-    return pixels
+    return np.asarray(pixels)
 
 
-def _cubic_rows(values: NDArray[Any], size: int) -> NDArray[Any]:
-    """Keys' kernel with a = -0.75 and no antialiasing; Pillow's bicubic differs in both."""
-    centres = (np.arange(size) + 0.5) * (len(values) / size) - 0.5
-    taps = np.floor(centres).astype(int)[:, None] + np.arange(-1, 3)
-    d = np.abs(taps - centres[:, None])
-    weights = np.where(d <= 1, (1.25 * d - 2.25) * d * d + 1, -0.75 * (((d - 5) * d + 8) * d - 4))
-    rows = values[taps.clip(0, len(values) - 1)]
-    mixed: NDArray[Any] = np.einsum("ot,ot...->o...", weights.astype(values.dtype), rows)
-    return mixed
+def decode_classes(png: bytes, name: object) -> NDArray[Any]:
+    """The numbers in a PNG file of greys or with a palette."""
+    if png[25:26] == b"\3":
+        # OpenCV always applies the palette, so it gets one in which a colour is its own index.
+        start, length = 8, 13
+        while start < len(png) and png[start + 4 : start + 8] != b"PLTE":
+            start += 12 + length
+            length = int.from_bytes(png[start : start + 4], "big")
+        chunk = b"PLTE" + _GREYS[:length]
+        check = zlib.crc32(chunk).to_bytes(4, "big")
+        png = png[: start + 4] + chunk + check + png[start + 12 + length :]
+    return decode(png, name, "COLOR")[..., 0].copy()
 
 
-def resize(pixels: NDArray[Any], height: int, width: int) -> NDArray[Any]:
-    """Bicubic. A single channel loses its axis."""
-    if cv2 := _opencv():
-        return np.asarray(cv2.resize(pixels, (width, height), interpolation=cv2.INTER_CUBIC))
-    values = pixels.astype(np.result_type(pixels.dtype, np.float32))
-    resized = _cubic_rows(_cubic_rows(values, height).swapaxes(0, 1), width).swapaxes(0, 1)
-    if pixels.dtype.kind != "f":
-        limits = np.iinfo(pixels.dtype)
-        resized = resized.round().clip(limits.min, limits.max)
-    resized = resized[..., 0] if resized.shape[2:] == (1,) else resized
-    return np.ascontiguousarray(resized, pixels.dtype)
+def resize(pixels: NDArray[Any], height: int, width: int, method: str) -> NDArray[Any]:
+    """Resize by OpenCV's `INTER_<method>`. A single channel loses its axis."""
+    cv2 = _opencv()
+    interpolation = getattr(cv2, f"INTER_{method}")
+    return np.asarray(cv2.resize(pixels, (width, height), interpolation=interpolation))

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 from numpy.typing import NDArray
 
-from gpugraph.dataset import _archives, _matlab, common, image
+from gpugraph.dataset import _archives, common, image
+from gpugraph.errors import FormatError, UnsupportedError
 from gpugraph.reader import map_readers, xmap_readers
 from gpugraph.reader._threads import Reader
 
@@ -37,6 +39,19 @@ train_mapper = partial(default_mapper, True)
 test_mapper = partial(default_mapper, False)
 
 
+def _matlab_vector(path: str, name: str) -> NDArray[Any]:
+    try:
+        loadmat = importlib.import_module("scipy.io").loadmat
+    except ImportError as error:
+        raise UnsupportedError(f"reading {path} needs SciPy: pip install scipy") from error
+    with open(path, "rb") as file:
+        try:
+            vector: NDArray[Any] = loadmat(file)[name].ravel()
+        except Exception as error:  # SciPy has no one kind of error for damage
+            raise FormatError(f"{path} is not a whole MATLAB file that holds {name}") from error
+    return vector
+
+
 def reader_creator(
     data_file: str,
     label_file: str,
@@ -48,8 +63,8 @@ def reader_creator(
     cycle: bool = False,
 ) -> Reader:
     """A reader of one part of the given files. `mapper` gets (JPEG bytes, class)."""
-    labels = _matlab.vector(label_file, "labels")
-    numbers = map(int, _matlab.vector(setid_file, dataset_name))
+    labels = _matlab_vector(label_file, "labels")
+    numbers = map(int, _matlab_vector(setid_file, dataset_name))
     classes = {f"jpg/image_{number:05d}.jpg": int(labels[number - 1]) - 1 for number in numbers}
 
     def encoded() -> Iterator[tuple[bytes, int]]:

@@ -33,19 +33,19 @@ _Image = NDArray[Any]
 
 def load_image_bytes(bytes: bytes, is_color: bool = True) -> _Image:
     """Decode the content of an image file."""
-    return _codecs.decode(bytes, bool(is_color), "the data")
+    return _codecs.decode(bytes, "the data", "COLOR" if is_color else "GRAYSCALE")
 
 
 def load_image(file: PathLike, is_color: bool = True) -> _Image:
     """Decode an image file."""
-    return _codecs.decode(existing(file).read_bytes(), bool(is_color), file)
+    return _codecs.decode(existing(file).read_bytes(), file, "COLOR" if is_color else "GRAYSCALE")
 
 
 def resize_short(im: _Image, size: int) -> _Image:
     """Resize so that the shorter side has `size` pixels."""
     height, width = im.shape[:2]
     short = min(height, width)
-    return _codecs.resize(im, size * height // short, size * width // short)
+    return _codecs.resize(im, size * height // short, size * width // short, "CUBIC")
 
 
 def to_chw(im: _Image, order: Sequence[int] = (2, 0, 1)) -> _Image:

@@ -6,11 +6,9 @@ import tarfile
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
-from gpugraph.dataset import common
-from gpugraph.dataset._codecs import pillow
+from gpugraph.dataset import _codecs, common
 from gpugraph.reader._threads import Reader
 
 __all__ = ["test", "train", "val"]
@@ -26,12 +24,16 @@ def _reader(part: str) -> Reader:
         with tarfile.open(path) as archive:
             entries = {entry.name: entry for entry in archive}
 
-            def member(name: str) -> Any:
-                return archive.extractfile(entries[f"VOCdevkit/VOC2012/{name}"])
+            def read(name: str) -> bytes:
+                file: Any = archive.extractfile(entries[f"VOCdevkit/VOC2012/{name}"])
+                return bytes(file.read())
 
-            for stem in member(f"ImageSets/Segmentation/{part}.txt").read().decode().split():
-                names = f"JPEGImages/{stem}.jpg", f"SegmentationClass/{stem}.png"
-                yield tuple(np.array(pillow().open(member(name))) for name in names)
+            for stem in read(f"ImageSets/Segmentation/{part}.txt").decode().split():
+                photo, classes = f"JPEGImages/{stem}.jpg", f"SegmentationClass/{stem}.png"
+                # Not turned upright, since the map of classes is not.
+                pixels = _codecs.decode(read(photo), photo, "UNCHANGED")
+                rgb = pixels[..., ::-1].copy() if pixels.ndim == 3 else pixels
+                yield rgb, _codecs.decode_classes(read(classes), classes)
 
     return reader
 

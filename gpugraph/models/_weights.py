@@ -38,7 +38,7 @@ def download(repository: str, filename: str) -> Path:
         from huggingface_hub import hf_hub_download
     except ImportError:
         raise DownloadError(
-            f"downloading {repository} needs the hub extra: pip install huggingface_hub pillow"
+            f"downloading {repository} needs the hub extra: pip install huggingface_hub"
         ) from None
     try:
         return Path(hf_hub_download(repository, filename))

@@ -2,17 +2,19 @@
 
 import hashlib
 import http.server
+import io
 import os
 import pickle
+import sys
 import threading
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import gpugraph as gg
-from gpugraph.dataset import _codecs, cifar, common, mnist
-from gpugraph.errors import DatasetError, FormatError
-from tests.paddle import recordings
+from gpugraph.dataset import _codecs, cifar, common, flowers, image, mnist
+from gpugraph.errors import DatasetError, FormatError, UnsupportedError
 from tests.paddle.scenarios import datasets, run
 
 CONTENT = b"sample" * 100
@@ -98,7 +100,44 @@ def test_split_files_are_read_back(tmp_path):
     assert [(x.tolist(), i) for x, i in samples] == [([i, i], i) for i in range(5)]
 
 
-@pytest.mark.parametrize("scenario", [datasets.image, datasets.flowers])
-def test_images_without_opencv(monkeypatch, scenario):
-    monkeypatch.setattr(_codecs, "_opencv", lambda: None)
-    recordings.assert_same(run(scenario, gg), recordings.arrays("datasets", scenario.__name__))
+@pytest.mark.parametrize(
+    ("module", "scenario", "advice"),
+    [
+        ("cv2", datasets.image, "pip install opencv-python-headless"),
+        ("cv2", datasets.voc2012, "pip install opencv-python-headless"),
+        ("scipy.io", datasets.flowers, "pip install scipy"),
+    ],
+)
+def test_a_missing_library_is_named(monkeypatch, module, scenario, advice):
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(UnsupportedError, match=advice):
+        run(scenario, gg)
+
+
+@pytest.mark.parametrize("options", [{}, {"transparency": 0}, {"dpi": (72, 72)}])
+@pytest.mark.parametrize("colours", [2, 16, 256])
+def test_a_map_of_classes_is_not_coloured_by_its_palette(colours, options):
+    rng = np.random.default_rng(0)
+    classes = rng.integers(0, colours, (20, 31), np.uint8)
+    picture, file = Image.fromarray(classes), io.BytesIO()
+    picture.putpalette(rng.integers(0, 2, 3 * colours, np.uint8).tobytes())
+    picture.save(file, "PNG", **options)
+    found = _codecs.decode_classes(file.getvalue(), "a.png")
+    np.testing.assert_array_equal(found, classes, strict=True)
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG"])
+@pytest.mark.parametrize("kept", [0, 30, 1500])
+def test_a_cut_image_is_refused(kind, kept):
+    file = io.BytesIO()
+    Image.fromarray(datasets._pixels(64, 64, 3)).save(file, kind)
+    with pytest.raises(FormatError, match="cannot be decoded"):
+        image.load_image_bytes(file.getvalue()[:kept])
+
+
+@pytest.mark.parametrize("content", [b"", datasets._mat(labels=[1])[:-9], datasets._mat(x=[1])])
+def test_a_bad_matlab_file_is_named(tmp_path, content):
+    path = tmp_path / "a.mat"
+    path.write_bytes(content)
+    with pytest.raises(FormatError, match=r"a\.mat is not a whole MATLAB file that holds labels"):
+        flowers.reader_creator("unread.tgz", path, path, "valid", flowers.test_mapper)

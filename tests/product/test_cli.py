@@ -5,11 +5,10 @@ import sys
 
 import numpy as np
 import pytest
+from PIL import Image, ImageOps
 
 from gpugraph.backends.cuda.checks import check_all, memory_bound_cases
 from gpugraph.cli import _doctor, _images, main
-
-Image = pytest.importorskip("PIL.Image")
 
 
 def assert_reports_the_job(out):
@@ -30,7 +29,7 @@ def test_demo_names_the_cat(from_hub, capsys):
 
 def test_demo_without_the_hub_extra(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
-    monkeypatch.setitem(sys.modules, "PIL", None)
+    monkeypatch.setitem(sys.modules, "cv2", None)
     assert main(["demo", "--place", "cpu"]) == 0
     out = capsys.readouterr().out
     assert "needs the hub extra" in out
@@ -58,11 +57,26 @@ def test_pictures_of_any_mode_and_size(tmp_path, mode):
     np.testing.assert_allclose(batch[0, 0], (0.4 - 0.485) / 0.229, atol=1e-5)
 
 
+@pytest.mark.parametrize("size", [(150, 100), (900, 1400)])
+def test_a_picture_is_turned_upright_and_cropped_as_by_pillow(tmp_path, size):
+    coarse = np.random.default_rng(0).integers(0, 256, (6, 6, 3), np.uint8)
+    picture = Image.fromarray(coarse).resize(size)
+    exif = picture.getexif()
+    exif[0x112] = 6  # the orientation
+    picture.save(tmp_path / "a.jpg", exif=exif)
+    with Image.open(tmp_path / "a.jpg") as opened:
+        expected = np.asarray(ImageOps.fit(ImageOps.exif_transpose(opened), (256, 256)), float)
+    # The libraries' filters differ by a few levels.
+    np.testing.assert_allclose(
+        _images._centre_of(str(tmp_path / "a.jpg")), expected[16:-16, 16:-16], atol=5
+    )
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         (["demo", "missing.jpg"], "cannot read missing.jpg as a picture: No such file"),
-        (["demo", __file__], "as a picture"),
+        (["demo", __file__], "cannot be decoded as an image"),
         (["demo", "--place", "cuda:99"], "no GPU 99|CuPy|driver"),
     ],
 )
@@ -104,6 +118,6 @@ def test_doctor_fails_on_a_wrong_result(monkeypatch, capsys):
 
 
 def test_importing_loads_no_optional_package():
-    heavy = "{'cupy', 'torch', 'PIL', 'huggingface_hub', 'safetensors', 'cuda.bindings'}"
+    heavy = "{'cupy', 'torch', 'cv2', 'scipy', 'huggingface_hub', 'safetensors', 'cuda.bindings'}"
     code = f"import sys, gpugraph; print(sorted({heavy} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"

@@ -10,7 +10,7 @@ from tests.support import normal
 
 ON_DEMAND = (
     *("concurrent.", "cuda.", "cupy.", "google.protobuf.", "huggingface_hub.", "multiprocessing."),
-    *("PIL.", "subprocess.", "tqdm."),
+    *("cv2.", "scipy.", "subprocess.", "tqdm."),
     *(f"gpugraph.{name}." for name in ("_summary", "cli", "dataset", "models", "pretrained", "v2")),
     *("gpugraph.compiled.", "gpugraph.porting."),
     *(f"gpugraph.formats.{name}." for name in ("paddle.exporters", "paddle.importers", "v2")),
