@@ -73,6 +73,11 @@ class UnsupportedError(Error, NotImplementedError):
 class UnsupportedOperatorError(UnsupportedError):
     """A program uses operators that gpugraph, or the format being written, lacks."""
 
+    def __init__(self, message: str, missing: tuple[str, ...] = ()) -> None:
+        super().__init__(message)
+        #: The parts of a v2 model that cannot run, such as "layer lstmemory".
+        self.missing = missing
+
 
 class DownloadError(WeightsError):
     """Weights cannot be fetched from the model hub."""

@@ -18,6 +18,7 @@ from gpugraph.core.display import counted
 from gpugraph.core.dtypes import VAR_TYPES
 from gpugraph.errors import ArgumentError, MissingFileError, UnsupportedOperatorError
 from gpugraph.formats.archives import located
+from gpugraph.formats.files import printable
 from gpugraph.formats.paddle import importers
 from gpugraph.formats.paddle.description import Description, Implied, nested
 from gpugraph.formats.v2 import merged
@@ -93,7 +94,7 @@ def _merged_facts(file: Path) -> tuple[Facts, Graph]:
     try:
         description = translate(model, arrays, file)[0]
     except UnsupportedOperatorError as error:
-        lacking = str(error).partition("cannot run: ")[2].split(", ")
+        lacking = [printable(part) for part in error.missing]
         return _program_facts(_NO_PROGRAM, lacking) | layers, lambda: _layer_graph(model)
     return _program_facts(description, []) | layers, lambda: (description, {})
 

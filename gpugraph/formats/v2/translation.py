@@ -80,7 +80,8 @@ def translate(
     layers = [layer for layer in model.layers if layer.name in needed]
     if missing := unsupported(layers):
         raise UnsupportedOperatorError(
-            f"{source} uses parts of v2 that gpugraph cannot run: {printable(', '.join(missing))}"
+            f"{source} uses parts of v2 that gpugraph cannot run: {printable(', '.join(missing))}",
+            tuple(missing),
         )
     graph = Graph(model, arrays)
     values: dict[str, LayerResult] = {}
