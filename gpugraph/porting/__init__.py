@@ -6,12 +6,9 @@ import os
 import sys
 from pathlib import Path
 
-import numpy as np
-
 from gpugraph.core import places
-from gpugraph.core.narrowing import Narrowing
 from gpugraph.errors import ModeError
-from gpugraph.porting import legacy, sharing, threads, truth
+from gpugraph.porting import legacy, narrowing, sharing, threads, truth
 from gpugraph.porting.modules import PaddleFinder
 
 #: Python runs the `sitecustomize` in it at start-up, in every process that has it on its path.
@@ -33,7 +30,7 @@ def resolve_paddle() -> None:
         threads.share_guards()
         sharing.watch_for_gpus()
         truth.allow_presence_tests()
-        Narrowing.on = int(np.__version__.partition(".")[0]) >= 2
+        narrowing.allow_float64()
 
 
 def install_as_paddle(place: str | None = None) -> None:

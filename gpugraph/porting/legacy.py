@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import builtins
 import collections
+import contextlib
 import functools
 import importlib.util
 import math
@@ -106,15 +107,14 @@ def _lenient(array: Any) -> Any:
             # Today's libraries count on the error.
             library = "-packages" in caller.f_code.co_filename
             ours = caller.f_globals.get("__name__", "").startswith("gpugraph.")
-            typed = len(args) != 1 or options.get("dtype") is not None
-            if library or ours:
+            if library or ours or type(error) is not ValueError:
                 raise
-            if "avoid copy" in str(error):
-                options["copy"] = None
-            elif "inhomogeneous" in str(error) and not typed:
-                options["dtype"] = object
-            else:
-                raise
+        if not options.pop("copy", True):
+            with contextlib.suppress(ValueError):
+                return array(*args, **options)
+        # Without a type to convert to, only ragged rows fail as numbers and succeed as objects.
+        if len(args) == 1 and options.get("dtype") is None:
+            options["dtype"] = object
         return array(*args, **options)
 
     return either

@@ -265,6 +265,39 @@ def test_arrays_of_2020(python):
     ]
 
 
+def test_the_patches_of_numpy_take_hold(python):
+    """They rest on CPython's layout of a type and on NumPy's errors, and fail without a word."""
+    script = """
+        import warnings
+        import numpy as np
+
+        warnings.simplefilter("error")
+        print(type(np.ndarray.__float__).__name__, type(np.ndarray.__int__).__name__)
+        print(float(np.ones((1, 1))), "%d" % np.ones(1))
+        x = np.ones(2)
+        print(np.array(x, copy=False) is x, np.array(x, "int8", copy=False).dtype)
+        print(np.array([1, 2], copy=False).dtype.kind, np.array([[1], [2, 3]], copy=False).tolist())
+        ragged = "np.array([[1], [2, 3]])"
+        for code, file in (
+            (ragged, "site-packages/library.py"),
+            ("np.array(['x'], float, copy=False)", "a.py"),
+            ("np.array([[1], [2, 3]], dtype=int, copy=False)", "a.py"),
+            ("np.array([1], order='?')", "a.py"),
+        ):
+            try:
+                print(eval(compile(code, file, "eval")))
+            except ValueError:
+                print("refused")
+    """
+    assert output(python(*RUN, "a.py", a=script)) == [
+        "function function",
+        "1.0 1",
+        "True int8",
+        "i [[1], [2, 3]]",
+        *["refused"] * 4,
+    ]
+
+
 def test_a_float64_scalar_does_not_stop_a_float32_program(python):
     script = """
         import numpy as np
