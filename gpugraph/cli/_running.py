@@ -19,9 +19,10 @@ from gpugraph.core.modes import guard, no_grad
 from gpugraph.core.places import CPUPlace, Place
 from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError
-from gpugraph.formats.paddle.exporters.probes import Probe, filled
 from gpugraph.formats.weights.loading import read_weights
 from gpugraph.graph.program import Program
+from gpugraph.graph.shapes import Inference
+from gpugraph.graph.symbolic import is_fixed
 
 #: An input's name, if one was given, and its shape.
 GivenShape = tuple[str | None, Shape]
@@ -45,10 +46,15 @@ def read_inputs(path: str, program: Program) -> list[NDArray[Any]]:
     return [arrays[name] for name in names]
 
 
+def _example_shape(shape: Shape, length: int) -> Shape:
+    return tuple(n if n >= 0 else length if axis else 1 for axis, n in enumerate(shape))
+
+
 def _largest_value(program: Program, shapes: Sequence[Shape]) -> int:
     """The bytes of the largest value of a run, as far as they follow from shapes."""
-    values = Probe(program, dict(zip(program.feed_names, shapes, strict=True))).values
-    return max((math.prod(x._shape) * x._dtype.itemsize for x in values.values()), default=0)
+    values = Inference.of(program, dict(zip(program.feed_names, shapes, strict=True))).values
+    sizes = (math.prod(x._shape) * x._dtype.itemsize for x in values.values())
+    return max(filter(is_fixed, sizes), default=0)
 
 
 def _memory() -> float:
@@ -68,7 +74,7 @@ def _seeded_shapes(program: Program, given: Mapping[str, Shape], place: Place) -
     for side in _IMAGE_SIDES:
         shapes = [
             given.get(
-                var.name, filled(var.shape, 1, side if len(var.shape) == 4 else _OTHER_LENGTH)
+                var.name, _example_shape(var.shape, side if len(var.shape) == 4 else _OTHER_LENGTH)
             )
             for var in variables
         ]

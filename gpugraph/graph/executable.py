@@ -27,12 +27,15 @@ def _split(program: Program, unplanned: set[Op]) -> tuple[Program, Program]:
     """The part that does not depend on the `unplanned` operators, and the rest, which it feeds."""
     early, late, made_late = [], [], set[str]()
     for op in program.ops:
-        if op in unplanned or made_late.intersection(op.input_arg_names):
+        read = [*op.input_arg_names, *(n for a in program._bindings(op) for n in a.variables)]
+        if op in unplanned or made_late.intersection(read):
             late.append(op)
             made_late.update(set(op.output_arg_names) - program._weights.keys())
         else:
             early.append(op)
-    checked_late = [a for a in program._assumptions if made_late.intersection(a.variables)]
+    checked_late = [
+        a for a in program._assumptions if made_late & ({a.use.result} if a.use else a.variables)
+    ]
     checked_early = [a for a in program._assumptions if a not in checked_late]
     wanted = [name for op in late for name in op.input_arg_names] + program._fetches
     wanted += [name for assumption in checked_late for name in assumption.variables]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain
 from os import PathLike
@@ -23,7 +23,7 @@ from gpugraph.core.tensor import Tensor, Variable, wrap
 from gpugraph.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError, WeightsError
 from gpugraph.graph.nesting import Keys, keyed_leaves, map_nested
 from gpugraph.graph.recorder import RecordingPlace, UnknownValueError
-from gpugraph.graph.sizes import Assumption
+from gpugraph.graph.sizes import Assumption, bind
 from gpugraph.ops.declare import OPERATORS, members
 
 
@@ -108,11 +108,7 @@ def run_op(op: Op, values: dict[str, Tensor], call: Callable[..., Any] | None = 
         inputs.append(None if not tensors else tensors if slot.many else tensors[0])
     while inputs and inputs[-1] is None and declared.inputs[len(inputs) - 1].optional:
         inputs.pop()
-    try:
-        returned = (call or declared.call)(*inputs, **op.attrs)
-    except UnknownValueError as error:
-        error.op = op
-        raise
+    returned = (call or declared.call)(*inputs, **op.attrs)
     grouped = [x for name in op.input_arg_names if lod_of(x := values[name])]
     for slot, result in declared.results(returned):
         names, results = op.outputs.get(slot.name, ()), members(slot, result)
@@ -175,6 +171,14 @@ def one_or_list(outputs: list[Tensor]) -> Tensor | list[Tensor]:
     return outputs[0] if len(outputs) == 1 else outputs
 
 
+def _by_result(assumptions: Iterable[Assumption]) -> dict[str, list[Assumption]]:
+    bindings = defaultdict(list)
+    for assumption in assumptions:
+        if assumption.use:
+            bindings[assumption.use.result].append(assumption)
+    return dict(bindings)
+
+
 class Program:
     """A graph with its weights. It belongs to no device, and running it never changes it."""
 
@@ -199,7 +203,8 @@ class Program:
         assumptions: Sequence[Assumption],
     ) -> Program:
         """A program of those operators, variables and weights that the fetches need."""
-        needed = set(fetches).union(*(a.variables for a in assumptions))
+        needed = set(fetches).union(*(a.variables for a in assumptions if not a.use))
+        bindings = _by_result(assumptions)
         kept: list[Op] = []
         results: list[str] = []
         for op in reversed(ops):
@@ -207,13 +212,23 @@ class Program:
                 kept.append(op)
                 results += written
                 needed.update(*op.inputs.values())
+                needed.update(*(a.variables for a in bindings.get(written[0], ())))
         needed.update(feeds, results)
         program = cls()
         program.blocks = [Block(kept[::-1], {v.name: v for v in variables if v.name in needed})]
         program._feeds, program._fetches = dict(feeds), list(fetches)
         program._weights = {name: w for name, w in weights.items() if name in needed}
-        program._assumptions = list(assumptions)
+        made = set(results)
+        program._assumptions = [a for a in assumptions if not a.use or a.use.result in made]
         return program
+
+    @cached_property
+    def _bound(self) -> dict[str, list[Assumption]]:
+        return _by_result(self._assumptions)
+
+    def _bindings(self, op: Op) -> Sequence[Assumption]:
+        """The attributes of `op` that are computed from shapes."""
+        return self._bound.get(op.output_arg_names[0], ()) if self._bound else ()
 
     @property
     def feed_names(self) -> list[str]:
@@ -353,7 +368,7 @@ class Program:
         """What can be checked before each operator, and what can be freed after it."""
         born = {name: i + 1 for i, op in enumerate(self.ops) for name in op.output_arg_names}
         checks, frees = defaultdict(list), defaultdict(list)
-        for assumption in self._assumptions:
+        for assumption in (a for a in self._assumptions if not a.use):
             checks[max(born.get(name, 0) for name in assumption.variables)].append(assumption)
         last = {
             name: i
@@ -373,7 +388,7 @@ class Program:
     ) -> list[Tensor]:
         values = {name: wrap(array, place) for name, array in weights.items()}
         values.update(zip(self._feeds, feeds, strict=True))
-        # Through `shape`, so that a trace around this run takes over the assumptions.
+        # Through `shape`, so that a trace around this run takes over the assumptions and bindings.
         shapes = {name: tuple(values[name].shape) for name in self._feeds}
         checks, frees = self._schedule
         with switched(place=place):
@@ -384,8 +399,14 @@ class Program:
                     break
                 if isinstance(place, RecordingPlace):
                     place.recorder.operator = op.type
-                step(op, values)
-                if checks:
+                bindings = self._bindings(op)
+                bound = replace(op, attrs=bind(op.attrs, bindings, shapes)) if bindings else op
+                try:
+                    step(bound, values)
+                except UnknownValueError as error:
+                    error.op = op
+                    raise
+                if self._assumptions:
                     shapes.update((name, tuple(values[name].shape)) for name in op.output_arg_names)
                 for name in frees.get(i, ()):
                     del values[name]

@@ -1,4 +1,4 @@
-"""Shape inference: operators run on a place whose arrays have shapes with free lengths, and no data.
+"""Shape inference: operators run on a place whose arrays have free lengths, and no data.
 
 Two lengths are equal only where that follows from the formulas, and a free length is never taken
 for 1 or any other number, unless the operator would fail otherwise. Even then, the operators after
@@ -9,7 +9,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import numpy as np
@@ -26,6 +27,7 @@ from gpugraph.errors import Error
 from gpugraph.graph.control import CONTROL_OPERATORS
 from gpugraph.graph.program import Op, Program, Var, run_op
 from gpugraph.graph.recorder import UnknownValueError
+from gpugraph.graph.sizes import Assumption, bind, evaluate
 from gpugraph.graph.symbolic import Atom, Claim, Extent, Length, Lengths, is_fixed, same
 from gpugraph.ops.declare import OPERATORS, Operator, members, numbers_in
 from gpugraph.primitives.declare import SHAPE_RULES, Spec
@@ -210,8 +212,6 @@ class Inference:
         self.lengths = _Generic()
         self.place = _SymbolicPlace(self.lengths)
         self.values: dict[str, Tensor] = {}
-        #: The variables that an operator failed to give, or that follow from one such.
-        self.unknown: set[str] = set()
 
     @classmethod
     def of(cls, program: Program, feeds: Mapping[str, Shape]) -> Inference:
@@ -219,7 +219,7 @@ class Inference:
         inference = cls()
         inference.start(program, feeds)
         for op in program.ops:
-            inference.attempt(op, program.global_block().vars)
+            inference.attempt(op, program.global_block().vars, program._bindings(op))
         return inference
 
     def start(self, program: Program, feeds: Mapping[str, Sequence[Extent]]) -> None:
@@ -250,6 +250,19 @@ class Inference:
     def same(self, first: str, second: str) -> bool:
         return same(self.shape(first), self.shape(second))
 
+    def _shapes(self, assumptions: Iterable[Assumption]) -> dict[str, Any]:
+        return {name: self.shape(name) for a in assumptions for name in a.variables}
+
+    def length(self, assumption: Assumption) -> Extent:
+        """The value of a trace's expression over lengths."""
+        return evaluate(assumption.expression, self._shapes([assumption]))
+
+    def proves(self, assumption: Assumption) -> bool:
+        """Whether what a trace assumed holds for any free lengths."""
+        self.lengths.assumed = {}
+        found = self.length(assumption)
+        return is_fixed(found) and found == assumption.value and not self.lengths.assumed
+
     def _declared(self, declared: Operator, *inputs: Any, **attrs: Any) -> Any:
         """The results that an operator's own rule gives."""
         own, attrs = len(declared.inputs) - len(declared.overrides), declared.defaults | attrs
@@ -277,18 +290,18 @@ class Inference:
             claim for claim, (answer, _) in lengths.assumed.items() if claim.equality and answer
         ]
 
-    def attempt(self, op: Op, variables: Mapping[str, Var]) -> list[Claim] | None:
+    def attempt(
+        self, op: Op, variables: Mapping[str, Var], bindings: Sequence[Assumption] = ()
+    ) -> list[Claim] | None:
         """`run`, or else None, and then the results have their declared ranks and free lengths."""
-        if not self.unknown.isdisjoint(op.input_arg_names):
-            self.unknown.update(op.output_arg_names)
-        try:
-            # At other sizes, a condition may choose other shapes.
-            if op.type not in CONTROL_OPERATORS:
+        # At other sizes, a condition may choose other shapes.
+        if op.type not in CONTROL_OPERATORS:
+            # A TypeError is a free length where a number must be, such as an axis.
+            with suppress(Error, TypeError):
+                if bindings:
+                    op = replace(op, attrs=bind(op.attrs, bindings, self._shapes(bindings)))
                 return self.run(op)
-        except Error:
-            pass
         for var in map(variables.__getitem__, op.output_arg_names):
             if not var.persistable:
-                self.unknown.add(var.name)
                 self.give(var.name, (-1,) * len(var.shape), numpy_dtype(var.dtype))
         return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +12,7 @@ from gpugraph.graph.sizes import Apply, Assumption, Dim, Expression
 from gpugraph.ops.declare import OPERATORS
 
 _WIDE = VarType.INT64
+_LARGEST = 2**31 - 1
 _ARITHMETIC = {name: f"elementwise_{name}" for name in ("add", "sub", "mul", "floordiv", "mod")}
 _COMPARISONS = {
     "eq": "equal",
@@ -81,6 +83,19 @@ class SizeOps:
         # Python rounds a quotient down, and Paddle toward zero.
         rest = self._apply("mod", self._apply("add", self._apply("mod", a, b), b), b)
         return rest if function == "mod" else self._apply(function, self._apply("sub", a, rest), b)
+
+    def number(self, expression: Expression, dtype: VarType = VarType.INT32) -> str:
+        """A variable of one element."""
+        types: dict[str, Any] = {"in_dtype": int(_WIDE), "out_dtype": int(dtype)}
+        if isinstance(expression, int):  # a slice may run to the largest int64
+            expression = max(-_LARGEST, min(expression, _LARGEST))
+        return self._emit("cast", dtype, self.value(expression), **types)
+
+    def vector(self, expressions: Sequence[Expression]) -> str:
+        out = self._declare(Var("size", (len(expressions),), VarType.INT32))
+        parts = [self.number(expression) for expression in expressions]
+        self.ops.append(Op("concat", {"X": parts}, {"Out": [out]}))
+        return out
 
     def holds(self, assumption: Assumption) -> str:
         """A variable of one bool."""

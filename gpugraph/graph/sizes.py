@@ -1,16 +1,18 @@
 """Sizes that Python reads from a traced tensor, and what a program assumes about them.
 
 While tracing, `x.shape` holds `Size` objects, which act as integers but remember where they came
-from. One that Python turns into a plain number is baked into the graph; the program then checks
+from. One that Python only computes with and passes to an operator is computed afresh at every run.
+One that Python turns into a plain number is baked into the graph; the program then checks
 at every run that it still holds, rather than return a wrong result.
 """
 
 from __future__ import annotations
 
+import dis
 import numbers
 import operator
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import FrameType
 from typing import Any, NamedTuple, Protocol
 
@@ -78,8 +80,8 @@ class Assumption(NamedTuple):
     expression: Expression
     value: int
     line: Line
-    #: Where the value was written, if Python only passed it on. An exporter that can compute
-    #: the expression there has nothing to check.
+    #: Where the value was written, if Python only passed it on. Such an assumption is a *binding*:
+    #: a run puts the expression's present value there, and has nothing to check.
     use: Use | None = None
 
     @property
@@ -99,6 +101,18 @@ class Assumption(NamedTuple):
         else:
             fact = f"{self.value}, computed from a tensor's shape, where these inputs give {actual}"
         raise BakedSizeError(f"{self.line} baked into the program {fact}; trace again at this size")
+
+
+def bind(attrs: Mapping[str, Any], bindings: Iterable[Assumption], shapes: Any) -> dict[str, Any]:
+    """An operator's attributes, with the values that their bindings have for these shapes."""
+    bound = {name: [*value] if type(value) is list else value for name, value in attrs.items()}
+    for expression, _, _, use in bindings:
+        assert use is not None
+        if use.item is None:
+            bound[use.attribute] = evaluate(expression, shapes)
+        else:
+            bound[use.attribute][use.item] = evaluate(expression, shapes)
+    return bound
 
 
 class Listener(Protocol):
@@ -188,14 +202,21 @@ class Size:
         return format(self.value if _is_printing() else int(self), spec)
 
 
-_PRINTING = frozenset({"print", "write", "log", "debug", "info", "warn", "warning"})
+_PRINTING = frozenset({"print", "write", "debug", "info", "warn", "warning"})
 
 
 def _is_printing() -> bool:
-    """Whether one of the functions that run inside the innermost layer prints or logs."""
+    """Whether a statement that is running inside the innermost layer prints or logs."""
     frame: FrameType | None = sys._getframe(2)
     while frame and not frame.f_globals.get("__name__", "").startswith("gpugraph.fluid.dygraph."):
-        if not _PRINTING.isdisjoint(frame.f_code.co_names):
+        # The function of a call is loaded before its arguments are worked out.
+        prints = False
+        for step in dis.get_instructions(frame.f_code):
+            if step.offset > frame.f_lasti:
+                break
+            prints &= not step.opname.startswith(("POP_TOP", "STORE_", "RETURN_"))
+            prints |= step.opcode in dis.hasname and step.argval in _PRINTING
+        if prints:
             return True
         frame = frame.f_back
     return False

@@ -125,9 +125,8 @@ class Lengths:
         first, second = sorted((terms_of(a), terms_of(b)))
         signed = sign > 0 and not (self.never_negative(a) and self.never_negative(b))
         typical = sign * min(self.typical(first), self.typical(second))
-        return sign * self.atom(
-            Atom("least" if sign > 0 else "-least", first, second, signed, typical)
-        )
+        kind = "least" if sign > 0 else "-least"
+        return sign * self.atom(Atom(kind, first, second, signed, typical))
 
     def evaluate(self, n: Extent, axes: Mapping[str, Shape]) -> int:
         """`n` where the named values have these shapes. A KeyError if it depends on others."""
@@ -137,10 +136,10 @@ class Lengths:
                 return axes[atom.source][atom.part]
             if atom.kind == "item":
                 raise KeyError(atom.source)
-            a, b = (self.evaluate(self.total(terms), axes) for terms in atom[1:3])
-            return (
-                a // b if atom.kind == "quotient" else min(a, b) * (1 - 2 * (atom.kind[0] == "-"))
-            )
+            a, b = (self.evaluate(self.total(t), axes) for t in (atom.source, atom.part))
+            if atom.kind == "quotient":
+                return a // b
+            return min(a, b) if atom.kind == "least" else -min(a, b)
 
         return sum(c * math.prod(value(self.atoms[a]) for a in atoms) for atoms, c in terms_of(n))
 

@@ -18,10 +18,10 @@ from gpugraph.core.places import Place
 from gpugraph.core.tensor import Tensor, wrap
 from gpugraph.errors import ArgumentError, ArgumentTypeError, TraceWarning
 from gpugraph.graph import conditions
-from gpugraph.graph.batches import probe_batch
+from gpugraph.graph.generalise import free_batch, simplify
 from gpugraph.graph.nesting import keyed_leaves, leaves, map_nested
 from gpugraph.graph.program import Op, Program, Var
-from gpugraph.graph.sizes import Assumption, Dim, Expression, Size, plain, sizes_in
+from gpugraph.graph.sizes import Apply, Assumption, Dim, Expression, Size, Use, plain, sizes_in
 from gpugraph.ops.declare import Operator, members
 
 
@@ -71,6 +71,7 @@ class Tracer:
         self._feeds: list[str] = []
         self._steps: list[tuple[Op, Line]] = []
         self._assumptions: dict[tuple[Expression, int], Assumption] = {}
+        self._bindings: list[Assumption] = []
         self._weight_names: dict[str, str] = {}
         #: What must be true for Python to act as it did, and the lines that it acted at.
         self._conditions: dict[str, Line] = {}
@@ -217,7 +218,14 @@ class Tracer:
             for slot, result in declared.results(returned)
             if result is not None
         }
-        op = Op(declared.type, read, written, attrs)
+        op = Op(declared.type, read, written, numbers)
+        if sizes:
+            self._bind_sizes(op, attrs)
+        if op.type == "squeeze2" and not attrs.get("axes"):
+            # What Python does next may depend on the rank, in gpugraph's own functions too.
+            for size in self.sizes(inputs[0]):
+                if type(size) is Size:
+                    self.assume(Apply("eq", size.expression, 1), size.value == 1)
         made = [key for key in op.output_arg_names if key not in self.sources]
         random = "seed" in declared.attributes
         if random or self._varying.intersection(op.input_arg_names):
@@ -230,6 +238,16 @@ class Tracer:
             self._sized.update(dict.fromkeys(made, behind))
         self._steps.append((op, user_line()))
         return returned
+
+    def _bind_sizes(self, op: Op, attrs: dict[str, Any]) -> None:
+        """Note the sizes that Python only passed on, which every run will compute afresh."""
+        for name, attribute in attrs.items():
+            for item, size in (
+                enumerate(attribute) if isinstance(attribute, list) else [(None, attribute)]
+            ):
+                if type(size) is Size and not isinstance(size.expression, int):
+                    use = Use(op.output_arg_names[0], name, item)
+                    self._bindings.append(Assumption(size.expression, size.value, user_line(), use))
 
     # Start and end
 
@@ -279,7 +297,9 @@ class Tracer:
         outputs: Any,
         feed_names: Sequence[str] | None = None,
         fetch_names: Sequence[str] | None = None,
+        describe: bool = True,
     ) -> Program:
+        """Without `describe`, the variables keep their traced shapes, and `baked` stays empty."""
         results = returned_tensors(outputs)
         taken: dict[str, None] = {}
         for tensor in results:
@@ -294,26 +314,20 @@ class Tracer:
         own = {key: x.name for key, x in zip(self._feeds + fetches, ends, strict=True)}
         names = self._names(given, own | self._weight_names)
 
-        probe = probe_batch(self._steps, self._variables, self._feeds, self._varying)
-        for assumption in self._assumptions.values():
-            probe.assume(assumption)
-        self.baked = list(dict.fromkeys(probe.baked))
-
-        def described(var: Var) -> Var:
-            other = probe.shapes.get(var.name, var.shape)
-            shape = (
-                n if other[axis : axis + 1] == (n,) else -1 for axis, n in enumerate(var.shape)
-            )
-            return replace(var, name=names[var.name], shape=tuple(shape))
-
-        return Program._assemble(
-            [op._renamed(names) for op in probe.ops],
-            map(described, self._variables.values()),
+        assumptions = [*self._assumptions.values(), *self._bindings]
+        program = Program._assemble(
+            [op._renamed(names) for op, _ in self._steps],
+            [replace(var, name=names[key]) for key, var in self._variables.items()],
             {names[key]: source.value for key, source in self.sources.items()},
             {names[key]: keys for key, (keys, _) in zip(self._feeds, fed, strict=True)},
             [names[key] for key in fetches],
-            [assumption.renamed(names) for assumption in probe.assumptions if assumption.variables],
+            [assumption.renamed(names) for assumption in assumptions if assumption.variables],
         )
+        if describe:
+            lines = {names[op.output_arg_names[0]]: line for op, line in self._steps}
+            program, self.baked = free_batch(program, lines)
+            program = simplify(program)
+        return program
 
 
 def _given(

@@ -29,6 +29,15 @@ def shaped(forward, good, bad=()):
     return Case(forward, [normal(*shape) for shape in good], [normal(*shape) for shape in bad])
 
 
+def free(forward):
+    """It only computes with lengths, and passes them on."""
+    return shaped(forward, [(2, 4, 6, 8), (1, 4, 8, 6), (3, 4, 5, 11)])
+
+
+def halved(x):
+    return L.pool2d(x, 3, "avg", 2, 1)
+
+
 ONES = np.ones((2, 3), "float32")
 CASES = {
     "both sides": shaped(
@@ -52,6 +61,23 @@ CASES = {
         lambda x: x * float(L.concat([x, x], 1).shape[1]), [(2, 3), (1, 3)], [(3, 2)]
     ),
     "text": shaped(lambda x: x * {"3": 2, "4": 5}[f"{x.shape[1]}"], [(2, 3), (1, 3)], [(2, 4)]),
+    "text beside a logarithm": shaped(
+        lambda x: L.log(x * x + 1) * {"3": 2, "4": 5}[str(x.shape[1])], [(2, 3)], [(2, 4)]
+    ),
+    "rank": shaped(lambda x: x * len(L.squeeze(x, []).shape), [(1, 3), (1, 4)], [(2, 3)]),
+    "resized": free(lambda x: x + L.resize_bilinear(halved(x), x.shape[2:])),
+    "doubled": free(lambda x: L.resize_nearest(x, [2 * x.shape[2], x.shape[3] + 1])),
+    "reshaped": free(lambda x: L.reshape(x, [x.shape[0], 2, 2, x.shape[2], x.shape[3]])),
+    "filled": free(lambda x: x + L.ones([x.shape[0], 1, x.shape[2], 1], "float32")),
+    "expanded": free(lambda x: L.expand(x[:, :, :1], [1, 1, x.shape[2], 1])),
+    "sliced": free(lambda x: x[:, :, 1 : x.shape[2] // 2, : x.shape[3] - 1]),
+    "last": free(lambda x: x[:, :, x.shape[2] - 1]),
+    "padded": free(lambda x: L.pad2d(x, [0, -x.shape[2] % 4, 1, -x.shape[3] % 4])),
+    "split": free(lambda x: L.split(x, [2, x.shape[3] - 2], 3)[1]),
+    "cropped": free(lambda x: L.crop_tensor(L.pad2d(x, [1, 1, 1, 1]), x.shape)),
+    "largest": free(lambda x: L.topk(x, x.shape[3] // 2)[0]),
+    "scaled": free(lambda x: x * x.shape[2]),
+    "positions": free(lambda x: x + L.range(0, x.shape[3], 1, "float32")),
     "true": Case(lambda x: x * (2 if L.mean(x) > 0 else 3), [ONES, ONES[:1] * 7], [-ONES]),
     "false": Case(lambda x: x * (2 if L.reduce_sum(x) else 3), [-ONES, ONES * 0], [ONES]),
     "two tests": Case(

@@ -112,7 +112,7 @@ BAKED = {
     "divided": lambda net, x: x / x.shape[0],
     "float": lambda net, x: x * (1.0 / x.shape[0]),
     "numpy": lambda net, x: x * float(np.sqrt(x.shape[0])),
-    "filled": lambda net, x: x + layers.ones([x.shape[0], 3], "float32"),
+    "squeezed": lambda net, x: layers.reduce_sum(layers.squeeze(x[: x.shape[0] - 1], []), 0),
     "array": lambda net, x: x + gg.to_variable(np.ones(x.shape, "float32")),
     "loop": lambda net, x: layers.stack([x[i] for i in range(x.shape[0])]),
     "iterated": lambda net, x: layers.stack(list(x)),
@@ -150,9 +150,9 @@ def test_a_literal_batch_size_warns(on_cpu, forward):
 
 
 def test_a_baked_image_size_is_checked_too(on_cpu):
-    net = Net(lambda net, x: layers.pool2d(x, x.shape[2], "avg"))
+    net = Net(lambda net, x: x * float(x.shape[2]))
     _, program = gg.trace(net, [tensor(1, 2, 4, 4)])
-    assert program(normal(3, 2, 4, 4)).shape == [3, 2, 1, 1]
+    assert_close(program(normal(3, 2, 4, 5)), normal(3, 2, 4, 5) * 4)
     with pytest.raises(errors.ShapeError, match=r"4, computed .* give 6"):
         program(normal(1, 2, 6, 6))
 
@@ -200,14 +200,22 @@ def test_state_in_an_attribute_warns_and_sizes_there_become_integers(on_cpu):
     assert type(net.size[0]) is int
 
 
-def test_sizes_that_were_equal_by_chance_are_checked(on_cpu):
+def test_sizes_that_were_equal_by_chance_stay_apart(on_cpu):
     def forward(net, x):
         return layers.softmax(layers.reshape(layers.reshape(x, [-1, 1]), [x.shape[0], -1]))
 
     _, program = gg.trace(Net(forward), [tensor(2, 1)])
-    assert program(normal(5, 1)).shape == [5, 1]
-    with pytest.raises(errors.ShapeError, match="comparison of sizes"):
-        program(normal(2, 2))
+    for x in (tensor(5, 1), tensor(2, 2)):
+        assert_close(program(x), forward(None, x))
+
+
+def test_reshapes_by_lengths_are_written_with_0_and_minus_1(on_cpu):
+    def forward(net, x):
+        n, _, h, w = x.shape
+        return layers.reshape(net.conv(x), [n, 5, h * w])
+
+    _, program = gg.trace(Net(forward, conv=Conv2D(3, 5, 3, padding=1)), [tensor(2, 3, 4, 6)])
+    assert (program.ops[-1].attr("shape"), program._assumptions) == ([0, 5, -1], [])
 
 
 @pytest.mark.parametrize("prepare", [lambda program: program, gg.compile])

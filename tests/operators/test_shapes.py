@@ -1,4 +1,4 @@
-"""Every operator infers its shapes with free lengths, or declares that a length depends on values."""
+"""Every operator infers its shapes with free lengths, or declares that they depend on values."""
 
 import numpy as np
 

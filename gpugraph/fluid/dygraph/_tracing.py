@@ -49,7 +49,7 @@ def record(layer: Layer, inputs: Any, names: Callable[[Any, Any], tuple[Names, N
         warn(
             line,
             "the batch size is baked into the program here, so it holds for this batch size "
-            "only; write 0 or -1 for it in reshape, or use fill_constant_batch_size_like",
+            "only; pass x.shape[0] to operators as it is, with no loop or float arithmetic on it",
         )
     for attribute, carries_state in snapshot.changes(tracer):
         if carries_state:

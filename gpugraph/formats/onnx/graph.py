@@ -237,7 +237,7 @@ class Graph:
             return self(
                 "Gather", self.cast(self.reshape(x, [math.prod(x.shape)]), INT64), [atom.part]
             )
-        top, bottom = (self.ints([self.lengths.total(terms)]) for terms in atom[1:3])
+        top, bottom = (self.ints([self.lengths.total(terms)]) for terms in (atom.source, atom.part))
         if atom.kind != "quotient":
             least = self("Min", top, bottom)
             return least if atom.kind == "least" else self("Neg", least)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -23,7 +22,7 @@ from gpugraph.formats.onnx.rules import RULES
 from gpugraph.formats.paddle.exporters.builder import Inexpressible
 from gpugraph.graph.control import TensorArray
 from gpugraph.graph.program import Op, Program, run_op
-from gpugraph.graph.sizes import Assumption, evaluate
+from gpugraph.graph.sizes import Assumption, bind
 from gpugraph.graph.symbolic import Extent, is_fixed
 from gpugraph.ops.declare import OPERATORS, members
 
@@ -94,10 +93,6 @@ class Translation:
     def _run(self, program: Program, values: dict[str, Tensor]) -> list[Tensor]:
         g, variables = self.g, program.global_block().vars
         magnified, unmet = _magnified(program), dict.fromkeys(program._assumptions)
-        uses = defaultdict(list)
-        for assumption in program._assumptions:
-            if assumption.use:
-                uses[assumption.use.result].append(assumption)
         for op in program.ops:
             if "_nms" in op.type or not self._grouped.isdisjoint(op.input_arg_names):
                 self._grouped.update(op.output_arg_names)
@@ -106,7 +101,7 @@ class Translation:
             g.stem = g.lengths.asker = op.type
             g.magnified = not magnified.isdisjoint(op.output_arg_names)
             try:
-                if (sizes := uses.get(op.output_arg_names[0])) and self._unbaked(op, sizes, values):
+                if (sizes := program._bindings(op)) and self._unbaked(op, sizes, values):
                     for assumption in sizes:
                         del unmet[assumption]
                 else:
@@ -138,16 +133,10 @@ class Translation:
 
     def _unbaked(self, op: Op, sizes: Sequence[Assumption], values: dict[str, Tensor]) -> bool:
         """Translate `op` with the lengths that its traced numbers stood for, if it takes them."""
-        attrs, assumed = op.all_attrs(), dict(self.g.lengths.assumed)
+        assumed = dict(self.g.lengths.assumed)
+        shapes = {name: values[name]._shape for size in sizes for name in size.variables}
         try:
-            for size in sizes:
-                assert size.use is not None
-                length = evaluate(size.expression, {n: values[n]._shape for n in size.variables})
-                if size.use.item is None:
-                    attrs[size.use.attribute] = length
-                else:
-                    attrs[size.use.attribute][size.use.item] = length
-            self._translate(replace(op, attrs=attrs), values)
+            self._translate(replace(op, attrs=bind(op.all_attrs(), sizes, shapes)), values)
         except _REFUSALS:
             self.g.lengths.assumed = assumed
             return False

@@ -65,21 +65,13 @@ def _refusal(modern: bool, problems: list[str]) -> UnsupportedOperatorError:
     )
 
 
-def export(program: Program, modern: bool = False) -> Export:
-    """`modern` targets Paddle 2 and 3 rather than 1.8."""
-    if not program.fetch_names:
-        raise ArgumentError("cannot save a program that has no outputs")
+def _translate(program: Program, modern: bool) -> Builder:
     problems = [
         f"the variable name '{name}' is reserved"
         for name in ("feed", "fetch")
         if program.global_block().has_var(name)
     ]
-    try:
-        program = guarded(program)
-    except Inexpressible as error:
-        problems.append(str(error))
-    variables = program.global_block().vars
-    b = Builder(program, {name: variables[name].shape for name in program.feed_names}, modern)
+    b = Builder(program, modern)
     try:
         blocks.spread(b, program)
     except Inexpressible as error:
@@ -96,6 +88,20 @@ def export(program: Program, modern: bool = False) -> Export:
                 problems.append(f"{printable(op.type)}: {error}")
     if problems:
         raise _refusal(modern, problems)
+    return b
+
+
+def export(program: Program, modern: bool = False) -> Export:
+    """`modern` targets Paddle 2 and 3 rather than 1.8."""
+    if not program.fetch_names:
+        raise ArgumentError("cannot save a program that has no outputs")
+    try:
+        b = _translate(guarded(program, computed=True), modern)
+    except UnsupportedOperatorError:
+        if not program._bound:
+            raise
+        # The target takes only a number for one of the sizes.
+        b = _translate(guarded(program, computed=False), modern)
     if training := sorted({op.type for op in every_op(program) if trains(op)}):
         warnings.warn(
             f"the program is saved with {' and '.join(training)} in training mode; call eval() "

@@ -150,7 +150,7 @@ class _Spreader:
         firsts, outs = op.input("State"), op.output("Out")
         if self.b.dtype(firsts[0]) != VarType.BOOL:
             raise Inexpressible("the condition of a loop is not of type bool")
-        # New variables, since the probes may know the outputs, but not what changes on the way.
+        # New variables, since inference may know the outputs, but not what changes on the way.
         states = [
             x if x in spent else self.b.like(out) for x, out in zip(firsts, outs, strict=True)
         ]

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from numpy.typing import NDArray
 
 from gpugraph.backends.layout import Shape
-from gpugraph.core.dtypes import VarType, var_type
-from gpugraph.formats.paddle.exporters.probes import probes
+from gpugraph.core.dtypes import VarType, numpy_dtype
 from gpugraph.graph.program import Op, Program, Var
+from gpugraph.graph.shapes import Inference, static
 from gpugraph.ops.declare import OPERATORS
 
 
@@ -20,7 +20,7 @@ class Inexpressible(Exception):
 
 
 class Builder:
-    def __init__(self, program: Program, feeds: Mapping[str, Shape], modern: bool) -> None:
+    def __init__(self, program: Program, modern: bool) -> None:
         #: Whether the target is Paddle 2 and 3, and not 1.8.
         self.modern = modern
         self.ops: list[Op] = []
@@ -28,29 +28,33 @@ class Builder:
         #: The variables that are fetched, or that some operator reads.
         self.read = set(program.fetch_names).union(*(op.input_arg_names for op in program.ops))
         self.arrays: dict[str, NDArray[Any]] = {}
-        self._probes = probes(program, feeds)
+        self._inference = Inference()
+        self._inference.start(program, {n: self.vars[n].shape for n in program.feed_names})
         for name, weight in program._weights.items():
             self.arrays[name] = weight._host()
             self.vars[name] = Var(name, weight._shape, weight.dtype, True)
-        for name, shape in feeds.items():
-            self.vars[name] = replace(self.vars[name], shape=shape)
         for op in program.ops:
-            self._describe(op)
+            self._infer(op)
 
-    def _describe(self, op: Op) -> None:
+    def _infer(self, op: Op) -> None:
+        inference = self._inference
+        for var in map(self.vars.__getitem__, op.input_arg_names):
+            if var.name not in inference.values:  # as in a block, whose variables change
+                inference.give(var.name, (-1,) * len(var.shape), numpy_dtype(var.dtype))
+        if inference.attempt(op, self.vars) is None:
+            return
         for name in op.output_arg_names:
-            seen = [probe.values[name] for probe in self._probes if name in probe.values]
-            if len(seen) == 2 and name not in self.arrays:
-                pairs = zip(seen[0]._shape, seen[1]._shape, strict=False)
-                shape = tuple(a if a == b else -1 for a, b in pairs)
-                self.vars[name] = Var(name, shape, seen[0].dtype)
+            x = inference.values[name]
+            if name not in self.arrays:
+                self.vars[name] = replace(self.vars[name], shape=static(x._shape), dtype=x.dtype)
 
     def shape(self, name: str) -> Shape:
         return self.vars[name].shape
 
-    def is_probed(self, name: str) -> bool:
-        """Whether its shape was seen. Otherwise two free lengths need not be the same one."""
-        return any(name in probe.values for probe in self._probes)
+    def same_shape(self, first: str, second: str) -> bool:
+        """Whether two variables have one shape, whatever their free lengths turn out to be."""
+        known = self._inference.values.keys() >= {first, second}
+        return known and self._inference.same(first, second)
 
     def rank(self, name: str) -> int:
         return len(self.vars[name].shape)
@@ -72,10 +76,8 @@ class Builder:
     def add(self, op: Op) -> None:
         """Append one of our operators, whose outputs are declared."""
         self.ops.append(replace(op, attrs=op.all_attrs()))
-        if self._probes and not all(n in self._probes[0].values for n in op.output_arg_names):
-            for probe in self._probes:
-                probe.run(op)
-            self._describe(op)
+        if not self._inference.values.keys() >= {*op.output_arg_names}:
+            self._infer(op)
 
     def emit(self, type: str, *inputs: str | Sequence[str], out: str = "", **attrs: Any) -> str:
         """Append one of our operators with a single result, and return that variable."""
@@ -85,11 +87,12 @@ class Builder:
             for slot, names in zip(declared.inputs, inputs, strict=False)
         }
         if not out:
-            # A guess, which stands only where the probes did not come this far.
+            # This stands where inference refuses the inputs' type, which a later pass widens.
             sources = [name for names in slots.values() for name in names]
-            number = attrs.get("out_dtype", attrs.get("dtype"))
-            dtype = self.dtype(sources[0]) if number is None else var_type(number)
-            out = self.fresh("tmp", (-1,) * max(map(self.rank, sources), default=1), dtype)
+            rank = max(map(self.rank, sources), default=1)
+            out = self.fresh(
+                "tmp", (-1,) * rank, self.dtype(sources[0]) if sources else VarType.FP32
+            )
         self.add(Op(type, slots, {declared.outputs[0].name: [out]}, attrs))
         return out
 

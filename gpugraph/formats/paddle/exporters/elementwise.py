@@ -77,7 +77,7 @@ def _round(b: Builder, op: Op) -> bool:
 def _logical(b: Builder, op: Op) -> bool:
     """They do not broadcast in Paddle 1.8."""
     (x,), (y,) = op.input("X"), op.input("Y")
-    if b.modern or b.shape(x) == b.shape(y):
+    if b.modern or b.same_shape(x, y):
         return False
     b.add(replace(op, inputs={"X": [broadcast(b, x, y)], "Y": [broadcast(b, y, x)]}))
     return True
@@ -109,8 +109,7 @@ def _binary(b: Builder, op: Op) -> bool:
         small = b.emit("unsqueeze2", small, axes=added)
     x, y = (small, y) if swapped else (x, small)
     axis = -1 if b.rank(small) == rank else axis
-    unsure = not b.is_probed(out) and set(b.shape(y)) != {1}
-    if compares and not b.modern and (unsure or b.shape(x) != b.shape(out)):
+    if compares and not b.modern and set(b.shape(y)) != {1} and not b.same_shape(x, out):
         # In Paddle 1.8 the result has the shape of X.
         x = broadcast(b, x, y, axis)
     if b.modern and b.dtype(x) not in _FLOATS and op.type.endswith(("_mod", "_floordiv")):

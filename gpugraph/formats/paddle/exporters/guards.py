@@ -1,10 +1,11 @@
-"""Keeps what a trace assumed in its file, as operators that fail where it does not hold.
+"""Keeps in a file the sizes that a trace computes, and checks of what it assumed.
 
 Paddle has no assertion, but a reshape to more elements is an error in every release.
 """
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial, reduce
 
@@ -14,65 +15,74 @@ from gpugraph.formats.paddle.exporters.rewrites import rewrite
 from gpugraph.graph.conditions import checked
 from gpugraph.graph.program import Op, Program
 from gpugraph.graph.size_ops import SizeOps
-from gpugraph.graph.sizes import Apply, Assumption, Dim
+from gpugraph.graph.sizes import Assumption, Dim
+from gpugraph.ops.declare import OPERATORS
 
-#: Operators whose result has the first length of their first input.
-_KEEP_BATCH = frozenset(
-    {"conv2d", "conv2d_transpose", "pool2d", "batch_norm", "layer_norm", "affine_channel"}
-    | {"relu", "relu6", "leaky_relu", "hard_swish", "hard_sigmoid", "swish", "gelu", "sigmoid"}
-    | {"tanh", "softmax", "dropout", "scale", "cast", "mul", "lookup_table_v2"}
-)
+_IMAGE = ("out_d", "out_h", "out_w")
 
 
-def _batch_sources(program: Program) -> dict[str, str]:
-    """For variables that provably have a feed's first length, that feed."""
-    variables = program.global_block().vars
-    source = {name: name for name in program.feed_names}
-    for op in program.ops:
-        first, *others = op.input_arg_names or [""]
-        if first not in source:
+def _with_size_inputs(
+    op: Op, bindings: Sequence[Assumption], sizes: SizeOps, dtype: VarType
+) -> tuple[Op, list[Assumption]]:
+    """`op` with tensors for its bound attributes, and the bindings that it has no slot for."""
+    declared, attrs = OPERATORS[op.type], op.all_attrs()
+    expressions = {a.use[1:]: a.expression for a in bindings if a.use}
+    # A slot for a list comes last, and so wins over one for a vector.
+    slots = sorted(
+        (s for s in declared.inputs if s.name in declared.overrides), key=lambda s: s.many
+    )
+    by_attribute = {declared.overrides[slot.name]: slot for slot in slots}
+    inputs, passed = dict(op.inputs), set()
+    for name in dict.fromkeys(name for name, _ in expressions):
+        kind, slot = declared.attributes[name], by_attribute.get(name)
+        if name in _IMAGE:
+            sides = _IMAGE if op.type == "trilinear_interp" else _IMAGE[1:]
+            inputs["OutSize"] = [
+                sizes.vector([expressions.get((n, None), attrs[n]) for n in sides])
+            ]
+        elif slot is None or (kind == "float" and dtype != VarType.FP32):
             continue
-        rank = len(variables[first].shape)
-        if op.type.startswith("elementwise_") or op.type == "matmul":
-            other = variables[others[0]]
-            if op.type == "matmul":
-                keeps = len(other.shape) <= 2 <= rank and not op.attr("transpose_X")
-            elif len(other.shape) < rank:
-                keeps = op.attr("axis") != 0
-            else:
-                keeps = len(other.shape) == rank and source.get(other.name) == source[first]
-        elif op.type == "concat":
-            keeps = op.attr("axis") % rank != 0
+        elif kind == "Sequence[int]":
+            items = [expressions.get((name, i), n) for i, n in enumerate(attrs[name])]
+            inputs[slot.name] = [*map(sizes.number, items)] if slot.many else [sizes.vector(items)]
+            # Paddle takes its static shapes from the attribute.
+            attrs[name] = [-1 if (name, i) in expressions else n for i, n in enumerate(attrs[name])]
         else:
-            keeps = op.type in _KEEP_BATCH
-        if keeps:
-            source[op.output_arg_names[0]] = source[first]
-    return source
+            number = sizes.number(
+                expressions[name, None], dtype if kind == "float" else VarType.INT32
+            )
+            inputs[slot.name] = [number]
+        passed.add(name)
+    left = [a for a in bindings if a.use and a.use.attribute not in passed]
+    return replace(op, inputs=inputs, attrs=attrs), left
 
 
-def _always_holds(assumption: Assumption, source: dict[str, str]) -> bool:
-    match assumption.expression:
-        case Apply("eq", Dim(left, 0), Dim(right, 0)) if assumption.value and left in source:
-            return source[left] == source.get(right)
-    return False
+def guarded(program: Program, computed: bool) -> Program:
+    """`program`, with operators in place of its assumptions.
 
-
-def guarded(program: Program) -> Program:
-    """`program`, with operators in place of its assumptions."""
-    source = _batch_sources(program) if program._assumptions else {}
-    assumptions = [a for a in program._assumptions if not _always_holds(a, source)]
+    Bindings become inputs of their operators, if `computed` and there is a slot, and else checks.
+    """
     variables = dict(program.global_block().vars)
     sizes = SizeOps(variables)
+    assumptions = [a for a in program._assumptions if not (a.use and computed)]
+    for op in program.ops:
+        if computed and (bindings := program._bindings(op)):
+            dtype = variables[op.output_arg_names[0]].dtype
+            op, left = _with_size_inputs(op, bindings, sizes, dtype)
+            assumptions += left
+        sizes.ops.append(op)
+    conditions = {sizes.holds(a): a.line for a in assumptions}
     # Fetches keep their names, so what made them makes twins now.
-    twins = {name: sizes.twin(name) for name in program.fetch_names if assumptions}
-    ops = [op._renamed(twins) for op in program.ops]
-    conditions = {sizes.holds(a.renamed(twins)): a.line for a in assumptions}
-    ops += sizes.ops + [checked(twin, name, conditions) for name, twin in twins.items()]
+    twins = {name: sizes.twin(name) for name in program.fetch_names if conditions}
+    ops = [op._renamed(twins) for op in sizes.ops]
+    ops += [checked(twin, name, conditions) for name, twin in twins.items()]
     for expression, value, *_ in assumptions:
-        match expression:
-            case Dim(name, 0) if name in source:
-                feed = variables[source[name]]
-                variables[feed.name] = replace(feed, shape=(value, *feed.shape[1:]))
+        if isinstance(expression, Dim) and expression.variable in program.feed_names:
+            shape = [*variables[expression.variable].shape]
+            shape[expression.axis] = value
+            variables[expression.variable] = replace(
+                variables[expression.variable], shape=(*shape,)
+            )
     return Program._assemble(
         ops, variables.values(), program._weights, program._feeds, program.fetch_names, []
     )
