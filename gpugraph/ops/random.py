@@ -17,6 +17,7 @@ from gpugraph.ops import checks
 from gpugraph.ops.declare import operator
 from gpugraph.ops.math.reductions import running_sums
 from gpugraph.ops.tensor import creation
+from gpugraph.primitives.slicing import part
 
 #: A float32 draw has 24 random bits, and an integer is made of two.
 _DIGIT = 2**24
@@ -55,11 +56,11 @@ def normal(sizes: Shape, mean: float, std: float, seed: int, kind: DType) -> Ten
     count = math.prod(sizes)
     half = (count + 1) // 2
     numbers = _draw((2 * half,), seed, kind)
-    first, second = (P.slice(numbers, (range(start, start + half),)) for start in (0, half))
+    first, second = (part(numbers, 0, start, start + half) for start in (0, half))
     radius = P.sqrt(P.multiply(P.log(P.subtract(1, first)), -2 * std * std))
     angle = P.multiply(second, 2 * math.pi)
     both = P.concat([P.multiply_add(radius, wave(angle), mean) for wave in (P.cos, P.sin)], 0)
-    return P.cast(P.reshape(P.slice(both, (range(count),)), sizes), kind)
+    return P.cast(P.reshape(part(both, 0, 0, count), sizes), kind)
 
 
 @operator("truncated_gaussian_random", "")
@@ -84,7 +85,7 @@ def _integers(shape: Shape, seed: int) -> Tensor:
     count = math.prod(shape)
     numbers = P.uniform(current_place("a random operator"), (2 * count,), seed or None)
     digits = P.cast(P.multiply(numbers, _DIGIT), INT64)
-    high, low = (P.slice(digits, (range(start, start + count),)) for start in (0, count))
+    high, low = (part(digits, 0, start, start + count) for start in (0, count))
     return P.reshape(P.multiply_add(high, _DIGIT, low), shape)
 
 
@@ -141,8 +142,8 @@ def random_crop(x: Tensor, *, shape: Sequence[int], startup_seed: int = 0) -> Te
     for i, size in enumerate(sizes):
         before, (length, *after) = math.prod(sizes[:i]), x._shape[outer + i :]
         if size < length:
-            own = P.reshape(P.slice(numbers, (range(i, i + 1), range(items))), (items, 1, 1))
-            kept = P.add(P.remainder(own, length - size + 1), P.constant(x._place, np.arange(size)))
+            own = P.reshape(part(numbers, 0, i, i + 1), (items, 1, 1))
+            kept = P.add(P.remainder(own, length - size + 1), P.positions(x._place, size, INT64))
             kept = P.reshape(P.broadcast_to(kept, (items, before, size)), (items * before, size))
             table = P.reshape(out, (items * before, length, math.prod(after)))
             out = P.gather(table, kept, "random_crop: offsets")

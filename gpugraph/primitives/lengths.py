@@ -17,7 +17,7 @@ from gpugraph.core.places import Place
 from gpugraph.core.tensor import Tensor, wrap
 
 __all__ = ["Span", "count_of", "greatest", "is_free", "least", "may_equal", "numbers", "span"]
-__all__ += ["table", "whole"]
+__all__ += ["blank", "never_negative", "opaque", "table", "whole"]
 
 
 class Span(NamedTuple):
@@ -59,6 +59,16 @@ def greatest(a: Any, b: Any) -> Any:
     return -least(-a, -b)
 
 
+def never_negative(n: Any) -> bool:
+    """Whether `n >= 0` at every size. Unlike a comparison, it assumes nothing."""
+    return not isinstance(low := least(n, 0), FreeLength) and bool(low == 0)
+
+
+def opaque(*numbers: Any) -> Any:
+    """A new free length, for one that follows from some free `numbers` in no way that is stated."""
+    return greatest(next(filter(is_free, numbers)) / 1, 0)
+
+
 def may_equal(a: Sequence[Any], b: Sequence[Any]) -> bool:
     """For a check that two shapes are equal: free lengths are taken to pass it if they can."""
     return len(a) == len(b) and all(
@@ -72,6 +82,11 @@ def table(place: Place, shape: Shape, dtype: DType, make: Callable[[], NDArray[A
     if place._infers_shapes:
         return wrap(place._backend.empty(shape, dtype), place)
     return wrap(place._backend.from_host(np.asarray(make(), dtype).reshape(shape)), place)
+
+
+def blank(x: Tensor, shape: Shape) -> Tensor:
+    """In shape inference, the result of steps on `x` whose number follows a length."""
+    return wrap(x._place._backend.empty(shape, x._dtype), x._place)
 
 
 def numbers(place: Place, lengths: Sequence[Any], dtype: DType) -> Tensor:

@@ -5,20 +5,22 @@ In a matrix flattened to one axis, a diagonal is a slice whose step is the width
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from gpugraph import primitives as P
-from gpugraph.core.dtypes import numpy_dtype
+from gpugraph.core.dtypes import INT64, numpy_dtype
 from gpugraph.core.modes import current_place
 from gpugraph.core.tensor import Tensor
 from gpugraph.ops import checks
 from gpugraph.ops.declare import operator
 
 
-def _positions(rows: int, columns: int, offset: int) -> range:
-    count = min(rows + min(offset, 0), columns - max(offset, 0))
+def _positions(rows: int, columns: int, offset: int) -> Any:
+    count = P.least(rows + min(offset, 0), columns - max(offset, 0))
     start = offset if offset >= 0 else -offset * columns
-    return range(start, start + count * (columns + 1), columns + 1) if count > 0 else range(0)
+    return P.span(start, count, columns + 1) if count > 0 else range(0)
 
 
 def _embedded(x: Tensor, rows: int, columns: int, offset: int) -> Tensor:
@@ -37,7 +39,7 @@ def _matrix_last(rank: int, dim1: int, dim2: int) -> tuple[int, ...]:
 def eye(*, num_rows: int, num_columns: int = -1, dtype: int = 5) -> Tensor:
     size = [num_rows, num_rows if num_columns == -1 else num_columns]
     rows, columns = checks.sizes("the size", size)
-    ones = P.full(current_place("eye"), (min(rows, columns),), 1, numpy_dtype(dtype))
+    ones = P.full(current_place("eye"), (P.least(rows, columns),), 1, numpy_dtype(dtype))
     return _embedded(ones, rows, columns, 0)
 
 
@@ -71,7 +73,7 @@ def trace(x: Tensor, *, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Tens
 @operator("tril_triu")
 def tril_triu(x: Tensor, *, diagonal: int = 0, lower: bool) -> Tensor:
     checks.rank("X", x, 2, None, "at least two axes")
-    rows, columns = map(np.arange, x._shape[-2:])
+    rows, columns = x._shape[-2:]
+    limits = P.table(x._place, (rows, 1), INT64, lambda: np.arange(rows) + diagonal)
     side = P.less_equal if lower else P.greater_equal
-    kept = side(P.constant(x._place, columns), P.constant(x._place, rows[:, None] + diagonal))
-    return P.where(kept, x, 0)
+    return P.where(side(P.positions(x._place, columns, INT64), limits), x, 0)

@@ -12,6 +12,7 @@ from gpugraph.ops import checks
 from gpugraph.ops.declare import operator
 from gpugraph.ops.math.binary import align
 from gpugraph.ops.math.unary import dead_end
+from gpugraph.primitives.slicing import part
 from gpugraph.primitives.upcasting import upcast
 
 #: What `cross` takes to mean "the first axis of length 3".
@@ -63,12 +64,14 @@ def cross(x: Tensor, y: Tensor, *, dim: int = ANY_AXIS) -> Tensor:
     _check_pair(x, y, floats=False)
     checks.shape("Y", y, x._shape, "like X")
     shape = x._shape
+    if x._place._infers_shapes and dim == ANY_AXIS and P.is_free(*shape):
+        return P.blank(x, shape)  # any free axis may be the one
     axes = range(len(shape)) if dim == ANY_AXIS else [checks.axis(dim, len(shape))]
     axis = next((axis for axis in axes if shape[axis] == 3), None)
     if axis is None:
         where = "some axis" if dim == ANY_AXIS else f"axis {dim}"
         raise ShapeError(f"X has shape {list(shape)}, expected length 3 on {where}")
-    a, b = ([P.slice(v, P.along(shape, axis, range(i, i + 1))) for i in range(3)] for v in (x, y))
+    a, b = ([part(v, axis, i, i + 1) for i in range(3)] for v in (x, y))
     pairs = (1, 2), (2, 0), (0, 1)
     return P.concat(
         [P.subtract(P.multiply(a[i], b[j]), P.multiply(a[j], b[i])) for i, j in pairs], axis

@@ -62,7 +62,10 @@ def allclose(
 
 @operator("is_empty")
 def is_empty(x: Tensor) -> Tensor:
-    return P.full(x._place, (1,), 0 in x._shape, BOOL)
+    count = math.prod(x._shape)
+    if P.is_free(count):
+        return P.equal(P.numbers(x._place, [count], INT64), 0)
+    return P.full(x._place, (1,), count == 0, BOOL)
 
 
 @operator("size", "Input")

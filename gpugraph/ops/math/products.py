@@ -11,6 +11,7 @@ from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ShapeError
 from gpugraph.ops import checks
 from gpugraph.ops.declare import operator
+from gpugraph.ops.math.binary import align
 
 
 def _shaped(x: Tensor, shape: tuple[int, ...]) -> Tensor:
@@ -51,6 +52,12 @@ def matmul(
             raise ShapeError(
                 f"Y has batch axes {b_batch}, expected {batch} like X, or none"
             ) from None
+        except TypeError:
+            if not x._place._infers_shapes:
+                raise
+            # Free lengths broadcast as they do in a sum.
+            stacks = P.blank(a, (*batch, 1, 1)), P.blank(b, (*b_batch, 1, 1))
+            batch = list(P.add(*align(*stacks, -1))._shape[:-2])
         a = _shaped(P.broadcast_to(a, (*batch, m, k)), (math.prod(batch), m, k))
         b = _shaped(P.broadcast_to(b, (*batch, k, n)), (math.prod(batch), k, n))
     else:

@@ -62,6 +62,8 @@ def cumsum(x: Tensor, *, axis: int = -1, exclusive: bool = False, reverse: bool 
 
 def running_sums(x: Tensor, axis: int, exclusive: bool = False, reverse: bool = False) -> Tensor:
     """Each round adds the sums from twice as far back as the round before."""
+    if x._place._infers_shapes:
+        return P.blank(x, x._shape)
     length = x._shape[axis]
 
     def shifted(x: Tensor, by: int) -> Tensor:
@@ -123,7 +125,7 @@ def top_k(x: Tensor, *, k: int = 1) -> tuple[Tensor, Tensor]:
     if k == 1:
         best = P.argmax(x, False)
     else:
-        best = P.slice(P.argsort(x, True), P.along(x._shape, len(x._shape) - 1, range(k)))
+        best = P.slice(P.argsort(x, True), P.along(x._shape, len(x._shape) - 1, P.whole(k)))
     return pick(P.detach(x), best, "top_k: order"), best
 
 

@@ -91,8 +91,11 @@ def tree_conv(x: Tensor, edges: Tensor, weight: Tensor, *, max_depth: int = 2) -
     checks.shape("EdgeSet", edges, (batch, edges._shape[1], 2), "for this batch")
     checks.shape("Filter", weight, (width, 3, *tail), "for these features")
     checks.sizes("max_depth", [max_depth], 1)
-    shares = np.array([_tree_shares(tree, nodes, max_depth) for tree in edges._host()], x._dtype)
-    patches = P.matmul(P.constant(x._place, shares.reshape(batch, nodes * 3, nodes)), x)
+
+    def shares() -> NDArray[Any]:
+        return np.array([_tree_shares(tree, nodes, max_depth) for tree in edges._host()], x._dtype)
+
+    patches = P.matmul(P.table(x._place, (batch, nodes * 3, nodes), x._dtype, shares), x)
     filters = P.reshape(P.transpose(weight, (1, 0, 2, 3)), (3 * width, math.prod(tail)))
     out = P.matmul(P.reshape(patches, (batch * nodes, 3 * width)), filters)
     return P.reshape(out, (batch, nodes, *tail))

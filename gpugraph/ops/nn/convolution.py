@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
+from typing import Any
 
 import numpy as np
 
 from gpugraph import primitives as P
 from gpugraph.backends.base import Pair, Window
 from gpugraph.backends.layout import CHANNELS_LAST, Shape
+from gpugraph.core.modes import current_place
 from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError, ShapeError
 from gpugraph.ops import checks
@@ -40,6 +42,14 @@ def to_data_format(x: Tensor, data_format: str) -> Tensor:
     return P.transpose(x, CHANNELS_LAST) if data_format == "NHWC" else x
 
 
+def _same_padding(n: int, k: int, stride: int) -> Any:
+    total = (n - 1) // stride * stride + k - n
+    # Where it is not needed, clipping would hide that two free lengths are equal.
+    if P.never_negative(k - stride):
+        return total
+    return 0 if P.never_negative(1 - k) else P.greatest(total, 0)
+
+
 def unextended(
     image: Shape, size: Shape, strides: Shape, paddings: Shape, dilations: Shape, algorithm: str
 ) -> Window:
@@ -53,10 +63,7 @@ def unextended(
     if algorithm == "VALID":
         return window
     if algorithm == "SAME":
-        tall, wide = (
-            max((n - 1) // stride * stride + k - n, 0)
-            for n, k, stride in zip(image, window.size, window.stride, strict=True)
-        )
+        tall, wide = map(_same_padding, image, window.size, window.stride)
         # Paddle drops the dilation here.
         return Window(
             window.size, window.stride, (tall // 2, wide // 2), (tall - tall // 2, wide - wide // 2)
@@ -65,8 +72,7 @@ def unextended(
     return window._replace(before=_pair("paddings", before, 0), after=_pair("paddings", after, 0))
 
 
-@lru_cache(maxsize=4096)
-def sliding(
+def _extended(
     image: Shape,
     size: Shape,
     strides: Shape,
@@ -75,20 +81,43 @@ def sliding(
     algorithm: str,
     ceil: bool = False,
 ) -> Window:
-    """The window, with as much padding after the image as Paddle's output size implies."""
     window = unextended(image, size, strides, paddings, dilations, algorithm)
     extended = []
     for n, k, stride, before, after, dilation in zip(image, *window, strict=True):
         room = n + before + after - dilation * (k - 1) - 1
         # Paddle's division rounds toward zero, so a window may overhang by less than a stride.
-        steps = int((room + (stride - 1) * ceil) / stride)
-        if steps < 0 or n == 0:
+        spare = (stride - 1) * ceil
+        if n == 0 or room + spare <= -stride:
             raise ShapeError(
                 f"the image is {list(image)}, smaller than the window {list(window.size)} with "
                 "its padding and dilation; use a larger input"
             )
-        extended.append(after + max(steps * stride - room, 0))
+        if not P.is_free(room, stride):
+            spare = max(max(room + spare, 0) // stride * stride - room, 0)
+        elif algorithm != "SAME" and not any(
+            map(P.never_negative, (1 - stride, room + spare - n + 1))
+        ):
+            spare = P.greatest(spare, -room)
+        extended.append(after + spare)
+    # No kernel takes free padding, and ONNX would read it as SAME.
+    if P.is_free(*extended) and not current_place("a window")._infers_shapes:
+        raise TypeError("the padding follows a free length")
     return window._replace(after=(extended[0], extended[1]))
+
+
+_cached = lru_cache(maxsize=4096)(_extended)
+
+
+def sliding(*settings: Any) -> Window:
+    """The `unextended` window, padded after the image as far as Paddle's output size implies.
+
+    One more setting says whether that size is rounded up.
+    """
+    try:
+        return _cached(*settings)
+    except TypeError:
+        pass  # a free length has no hash
+    return _extended(*settings)
 
 
 def check_filter(x: Tensor, weight: Tensor, groups: int, transposed: bool) -> None:
@@ -167,6 +196,8 @@ def pool_window(x: Tensor, window: Window, kind: str, exclusive: bool = True) ->
 
 def pool_adaptive(x: Tensor, pool: Pool, counts: Sequence[int]) -> Tensor:
     (height, width), (rows, columns) = _pair("the image", x._shape[2:]), _pair("pool_size", counts)
+    if x._place._infers_shapes:
+        return P.blank(x, (*x._shape[:2], rows, columns))
     if height % rows == 0 and width % columns == 0:
         size = height // rows, width // columns
         return pool(x, Window(size) if rows == columns == 1 else Window(size, size))

@@ -30,6 +30,7 @@ from gpugraph.ops.nn.convolution import (
     unextended,
 )
 from gpugraph.ops.tensor.shapes import pad_constant
+from gpugraph.primitives.slicing import part
 from gpugraph.primitives.upcasting import upcast
 
 _LAST, _FIRST = (0, 2, 3, 4, 1), (0, 4, 1, 2, 3)
@@ -125,12 +126,15 @@ def conv3d(
     check_filter(P.transpose(x, _FIRST), weight, groups, transposed=False)
     settings = strides, paddings, dilations, padding_algorithm
     across, within = _windows(sliding, x._shape[1:4], weight._shape[2:], *settings)
+    count, _ = across.positions((x._shape[1], 1))
+    if x._place._infers_shapes:
+        shape = x._shape[0], count, *within.positions(x._shape[2:4]), weight._shape[0]
+        return from_channels_last(P.blank(x, shape), data_format)
     if within == Window((1, 1)):
         column = P.reshape(weight, weight._shape[:4])
         out = _across_planes(x, lambda images: P.conv2d(images, column, across, groups))
         return from_channels_last(out, data_format)
     if across != Window((1, 1)):
-        count, _ = across.positions((x._shape[1], 1))
         x = P.reshape(x, (*x._shape[:4], groups, weight._shape[1]))
         if across.before[0] or across.after[0]:
             x = pad_constant(x, (0, 0, across.before[0], across.after[0], *[0] * 8))
@@ -166,23 +170,21 @@ def conv3d_transpose(
         most = [n + stride - 1 for n, stride in zip(least, strides, strict=True)]
         raise ShapeError(f"output_size is {list(size)}, expected {least} to {most}")
 
-    image, part = (height, width), weight._shape[1]
+    image, share = (height, width), weight._shape[1]
+    shape = x._shape[0], *size, groups * share
+    if x._place._infers_shapes:
+        return from_channels_last(P.blank(x, shape), data_format)
     out = _within_planes(
         x, lambda images: P.conv2d_data_grad(images, _stacked(weight), within, groups, image)
     )
-    out = P.reshape(out, (*out._shape[:4], groups, across.size[0] * part))
-    whole = (x._shape[0], across.before[0] + depth + across.after[0], *image, groups, part)
+    out = P.reshape(out, (*out._shape[:4], groups, across.size[0] * share))
+    whole = (x._shape[0], across.before[0] + depth + across.after[0], *image, groups, share)
     spread = (
-        P.unslice(
-            P.slice(out, P.along(out._shape, 5, range(k * part, (k + 1) * part))),
-            whole,
-            P.along(whole, 1, tap),
-        )
+        P.unslice(part(out, 5, k * share, (k + 1) * share), whole, P.along(whole, 1, tap))
         for k, tap in enumerate(_taps(across, volume[0]))
     )
-    inside = P.along(whole, 1, range(across.before[0], across.before[0] + depth))
-    out = P.reshape(P.slice(reduce(P.add, spread), inside), (x._shape[0], *size, groups * part))
-    return from_channels_last(out, data_format)
+    out = part(reduce(P.add, spread), 1, across.before[0], across.before[0] + depth)
+    return from_channels_last(P.reshape(out, shape), data_format)
 
 
 def _pool_volume(
@@ -241,8 +243,7 @@ def pool3d(
 
 def _halves(both: Tensor) -> tuple[Tensor, Tensor]:
     n = both._shape[0] // 2
-    first, second = (P.slice(both, P.along(both._shape, 0, range(i, i + n))) for i in (0, n))
-    return first, P.detach(second)
+    return part(both, 0, 0, n), P.detach(part(both, 0, n, 2 * n))
 
 
 def _pool_both(both: Tensor, window: Window) -> Tensor:
@@ -254,7 +255,7 @@ def _pool_both(both: Tensor, window: Window) -> Tensor:
 def _with_index(x: Tensor, pool: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
     count = math.prod(x._shape[2:])
     wide = upcast(x) if count <= _MOST_EXACT else P.cast(x, FLOAT64)
-    positions = P.constant(x._place, np.arange(count, dtype=wide._dtype).reshape(x._shape[2:]))
+    positions = P.table(x._place, x._shape[2:], wide._dtype, lambda: np.arange(count))
     values, found = _halves(pool(P.concat([wide, P.broadcast_to(positions, x._shape)], 0)))
     return P.cast(values, x._dtype), P.cast(found, INT32)
 

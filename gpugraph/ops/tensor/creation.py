@@ -78,12 +78,18 @@ def arange(start: Tensor, end: Tensor, step: Tensor) -> Tensor:
 
 def make_range(place: Place, first: float, last: float, stride: float, dtype: DType) -> Tensor:
     """The formula of `range`, for bounds that are on the host already."""
-    if stride == 0 or not math.isfinite(last - first + stride):
+    free = P.is_free(first, last, stride)
+    if stride == 0 or not (free or math.isfinite(last - first + stride)):
         raise ArgumentError(f"cannot count from {first} to {last} in steps of {stride}")
-    # Paddle divides in the tensors' own type, which decides whether the last step fits.
-    kind = dtype.type if dtype.kind == "f" else float
-    count = max(math.ceil(kind(last - first) / kind(stride)), 0)
-    return P.constant(place, (first + stride * np.arange(count)).astype(dtype))
+    if not free:
+        # Paddle divides in the tensors' own type, which decides whether the last step fits.
+        kind = dtype.type if dtype.kind == "f" else float
+        count = max(math.ceil(kind(last - first) / kind(stride)), 0)
+    elif dtype.kind == "f" or any(isinstance(n, float) for n in (first, last, stride)):
+        count = P.opaque(first, last, stride)
+    else:
+        count = P.greatest(-((first - last) // stride), 0)
+    return P.table(place, (count,), dtype, lambda: first + stride * np.arange(count))
 
 
 @operator("linspace", "Start Stop Num")
@@ -98,4 +104,4 @@ def linspace(start: Tensor, stop: Tensor, num: Tensor) -> Tensor:
 def make_linspace(place: Place, first: float, last: float, count: int, dtype: DType) -> Tensor:
     """The formula of `linspace`, for numbers that are on the host already."""
     checks.sizes("num", [count], 1)
-    return P.constant(place, np.linspace(first, last, count).astype(dtype))
+    return P.table(place, (count,), dtype, lambda: np.linspace(first, last, count))

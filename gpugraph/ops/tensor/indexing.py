@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import builtins
 import math
 from collections.abc import Sequence
 from numbers import Integral
-
-import numpy as np
+from typing import Any
 
 from gpugraph import primitives as P
+from gpugraph.backends.layout import FreeLength
 from gpugraph.core.dtypes import numpy_dtype
 from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError, ArgumentTypeError, OutOfRangeError, ShapeError
@@ -17,6 +16,40 @@ from gpugraph.ops import checks
 from gpugraph.ops.declare import operator
 from gpugraph.ops.math.reductions import pick
 from gpugraph.ops.sequence.lod import rows_at
+from gpugraph.primitives.slicing import part
+
+_WHOLE = (int, Integral, FreeLength)
+
+
+def _position(bound: int, length: int) -> Any:
+    """Where on an axis the bound of a forward slice falls."""
+    if P.never_negative(bound):
+        return 0 if P.never_negative(-bound) else P.least(bound, length)
+    if P.never_negative(-bound - 1):
+        return length - P.least(-bound, length)
+    is_negative = P.least(P.greatest(-bound, 0), 1)
+    return P.least(P.greatest(bound + is_negative * length, 0), length)
+
+
+def _between(length: int, start: int, end: int, step: int) -> Any:
+    """The positions of a slice. Going backward, an end of -1 is Paddle's way to include 0."""
+    with_first = step < 0 and end == -1
+    try:
+        return range(length)[start : None if with_first else end : step]
+    except TypeError:
+        pass  # one of them is free
+    if P.is_free(step) or (step < 0 and P.is_free(end) and not P.never_negative(end)):
+        return P.span(P.opaque(step, end), P.opaque(step, end), step)
+    if step < 0:
+        # The same as a forward slice of the mirrored axis.
+        first = _position(-1 - start, length)
+        last = length if with_first else _position(-1 - end, length)
+    else:
+        first, last = _position(start, length), _position(end, length)
+    # Where it is not needed, clipping would hide that two lengths are equal.
+    ordered = P.never_negative(-first) or P.never_negative(last - length)
+    distance = last - first if ordered else P.greatest(last - first, 0)
+    return P.span(length - 1 - first if step < 0 else first, (distance - 1) // abs(step) + 1, step)
 
 
 def _slice(
@@ -31,18 +64,17 @@ def _slice(
         raise ArgumentError(f"expected one start, end and stride for each of axes {list(axes)}")
     if 0 in steps:
         raise ArgumentError("a stride cannot be 0")
-    if not all(isinstance(n, Integral) for n in (*starts, *ends, *steps)):
+    if not all(isinstance(n, _WHOLE) for n in (*starts, *ends, *steps)):
         raise ArgumentTypeError(f"the bounds are {list(starts)} to {list(ends)}, expected integers")
     rank = len(x._shape)
     dropped = checks.axes(dropped, rank)
-    index = [range(n) for n in x._shape]
+    index = list(map(P.whole, x._shape))
     for axis, start, end, step in zip(checks.axes(axes, rank), starts, ends, steps, strict=True):
         length = x._shape[axis]
         if axis not in dropped:
-            stop = None if step < 0 and end == -1 else end  # Paddle's way to include position 0
-            index[axis] = index[axis][builtins.slice(start, stop, step)]
+            index[axis] = _between(length, start, end, step)
         elif -length <= start < length:
-            index[axis] = range(start % length, start % length + 1)
+            index[axis] = P.span(start % length, 1)
         else:
             raise OutOfRangeError(f"index {start} is outside axis {axis}, of length {length}")
     out = P.slice(x, tuple(index))
@@ -96,8 +128,9 @@ def last_writers(rows: Tensor, length: int, what: str) -> Tensor:
     count = rows._shape[1]
     order = P.argsort(rows, False)
     ranked = pick(rows, order, what)
-    following = P.slice(ranked, (range(1), range(1, count)))
-    following = P.concat([following, P.full(rows._place, (1, 1), -1, rows._dtype)], 1)
+    following = P.concat(
+        [part(ranked, 1, 1, count), P.full(rows._place, (1, 1), -1, rows._dtype)], 1
+    )
     writers = P.where(P.equal(ranked, following), 0, P.add(order, 1))
     return P.scatter_add(P.reshape(writers, (1, count, 1)), ranked, length, what)
 
@@ -126,6 +159,8 @@ def addressed(x: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
     checks.indices("Index", index)
     checks.rank("Index", index, 1, None, "at least one axis")
     *outer, depth = index._shape
+    if P.is_free(depth):
+        raise ShapeError("the last axis of Index decides the result's rank, so it cannot be free")
     if depth > len(x._shape):
         raise ShapeError(f"Index has {depth} coordinates, expected at most {len(x._shape)}")
     lengths, last = x._shape[:depth], (len(outer),)
@@ -134,10 +169,10 @@ def addressed(x: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
         return table, P.full(x._place, tuple(outer), 0, index._dtype)
     if depth == 1:
         return table, P.reshape(index, tuple(outer))
-    strides = np.array([math.prod(lengths[i + 1 :]) for i in range(depth)], index._dtype)
-    limits = P.constant(x._place, np.array(lengths, index._dtype))
+    strides = P.numbers(x._place, [math.prod(lengths[i + 1 :]) for i in range(depth)], index._dtype)
+    limits = P.numbers(x._place, lengths, index._dtype)
     inside = P.logical_and(P.greater_equal(index, 0), P.less(index, limits))
-    rows = P.reduce(P.multiply(index, P.constant(x._place, strides)), "sum", last)
+    rows = P.reduce(P.multiply(index, strides), "sum", last)
     # A coordinate outside its axis must not land in another row.
     return table, P.reshape(P.where(P.reduce(inside, "min", last), rows, -1), tuple(outer))
 
@@ -173,7 +208,7 @@ def _one_hot(x: Tensor, depth: int, dtype: int, lenient: bool, what: str) -> Ten
     count = math.prod(x._shape)
     column = P.reshape(x, (count, 1))
     if lenient:
-        classes = P.constant(x._place, np.arange(depth, dtype=x._dtype))
+        classes = P.positions(x._place, depth, x._dtype)
         return P.cast(P.equal(column, classes), numpy_dtype(dtype))
     return P.scatter_add(
         P.full(x._place, (count, 1, 1), 1, numpy_dtype(dtype)), column, depth, what

@@ -10,13 +10,13 @@ from gpugraph.errors import ArgumentError, ShapeError
 from gpugraph.ops import checks
 from gpugraph.ops.declare import operator
 from gpugraph.ops.tensor.shapes import pad_constant
+from gpugraph.primitives.slicing import part
 
 
 def _flip(x: Tensor, axes: Sequence[int]) -> Tensor:
     named = {checks.axis(axis, len(x._shape)) for axis in axes}
-    return P.slice(
-        x, tuple(range(n)[:: -1 if axis in named else 1] for axis, n in enumerate(x._shape))
-    )
+    index = (P.span(n - 1, n, -1) if i in named else P.whole(n) for i, n in enumerate(x._shape))
+    return P.slice(x, tuple(index))
 
 
 @operator("reverse")
@@ -38,8 +38,7 @@ def roll(x: Tensor, *, shifts: Sequence[int] = (), dims: Sequence[int] = ()) -> 
         axis = checks.axis(dim, len(x._shape))
         length = x._shape[axis]
         if cut := -shift % max(length, 1):
-            ends = range(cut, length), range(cut)
-            out = P.concat([P.slice(out, P.along(x._shape, axis, end)) for end in ends], axis)
+            out = P.concat([part(out, axis, cut, length), part(out, axis, 0, cut)], axis)
     return out
 
 
@@ -65,7 +64,7 @@ def _crop(x: Tensor, shape: Sequence[int], offsets: Sequence[int]) -> Tensor:
     if len(starts) == len(lengths) == rank:
         axes = list(zip(starts, lengths, x._shape, strict=True))
         if all(start + max(length, 0) <= n for start, length, n in axes):
-            return P.slice(x, tuple(range(i, n if m == -1 else i + m) for i, m, n in axes))
+            return P.slice(x, tuple(P.span(i, n - i if m == -1 else m) for i, m, n in axes))
     raise ShapeError(
         f"a part of shape {list(lengths)} at offsets {list(starts)} does not lie inside X, of "
         f"shape {list(x._shape)}"
@@ -95,7 +94,7 @@ def crop_tensor(x: Tensor, *, offsets: Sequence[int] = (), shape: Sequence[int] 
 @operator("pad_constant_like", "X Y")
 def pad_constant_like(x: Tensor, y: Tensor, *, pad_value: float = 0.0) -> Tensor:
     missing = [n - m for n, m in zip(x._shape, y._shape, strict=False)]
-    if len(x._shape) != len(y._shape) or min(missing, default=0) < 0:
+    if len(x._shape) != len(y._shape) or any(n < 0 for n in missing):
         raise ShapeError(
             f"Y has shape {list(y._shape)}, which does not fit in X's {list(x._shape)}"
         )
@@ -110,8 +109,11 @@ def maxout(x: Tensor, *, groups: int, axis: int = 1) -> Tensor:
     channels = x._shape[axis]
     if groups < 1 or channels % groups:
         raise ShapeError(f"X has {channels} channels, which do not split into groups of {groups}")
+    count = channels // groups
+    if x._place._infers_shapes:
+        return P.blank(x, (*x._shape[:axis], count, *x._shape[axis + 1 :]))
     best, *others = (
-        P.slice(x, P.along(x._shape, axis, range(channels)[i::groups])) for i in range(groups)
+        P.slice(x, P.along(x._shape, axis, P.span(i, count, groups))) for i in range(groups)
     )
     for other in others:
         best = P.maximum(other, best)  # in this order, the first of equals gets the gradient

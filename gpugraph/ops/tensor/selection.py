@@ -18,6 +18,7 @@ from gpugraph.ops import checks
 from gpugraph.ops.declare import operator
 from gpugraph.ops.math.reductions import pick
 from gpugraph.ops.tensor.indexing import addressed, check_positions, last_writers
+from gpugraph.primitives.declare import Spec
 from gpugraph.primitives.slicing import take
 
 
@@ -85,6 +86,8 @@ def scatter(x: Tensor, ids: Tensor, updates: Tensor, *, overwrite: bool = True) 
 @operator("scatter_nd_add", "X Index Updates")
 def scatter_nd_add(x: Tensor, index: Tensor, updates: Tensor) -> Tensor:
     checks.numbers("X", x)
+    if x._place._infers_shapes and P.is_free(*index._shape[-1:]):
+        return P.blank(x, x._shape)
     table, rows = addressed(x, index)
     if not rows._shape and updates._shape == (1, *table._shape[1:]):
         rows = P.reshape(rows, (1,))  # a single element has shape [1]
@@ -102,7 +105,12 @@ def true_positions(mask: Tensor, count: int | None = None) -> Tensor:
     return P.slice(P.argsort(flat, True), (range(count),))
 
 
-@operator("where_index", "Condition")
+def _where_index_result(condition: Tensor) -> Spec:
+    shape: Any = None, len(condition._shape)
+    return Spec(shape, INT64)
+
+
+@operator("where_index", "Condition", result=_where_index_result)
 def where_index(condition: Tensor) -> Tensor:
     if not isinstance(condition._place, CUDAPlace):
         return P.constant(condition._place, np.argwhere(condition._host()).astype(INT64))
@@ -112,12 +120,17 @@ def where_index(condition: Tensor) -> Tensor:
     return P.remainder(P.divide(P.reshape(found, (*found._shape, 1)), strides), sizes)
 
 
+def _distinct_result(x: Tensor, *, dtype: int) -> list[Spec]:
+    checks.rank("X", x, 1, 1, "a vector")
+    if (kind := numpy_dtype(dtype)) not in (INT32, INT64):
+        raise DTypeError(f"dtype is {kind}, expected int32 or int64")
+    some: Any = (None,)
+    return [Spec(some, x._dtype), Spec(x._shape, kind), Spec(some, kind)]
+
+
 def _distinct(x: Tensor, dtype: int) -> list[NDArray[Any]]:
     """The values in order of appearance, each element's place among them, and their counts."""
-    checks.rank("X", x, 1, 1, "a vector")
-    kind, values = numpy_dtype(dtype), x._host()
-    if kind not in (INT32, INT64):
-        raise DTypeError(f"dtype is {kind}, expected int32 or int64")
+    kind, values = _distinct_result(x, dtype=dtype)[1].dtype, x._host()
     _, first, inverse, counts = np.unique(values, True, True, True, equal_nan=False)
     order = np.argsort(first)
     return [
@@ -127,11 +140,16 @@ def _distinct(x: Tensor, dtype: int) -> list[NDArray[Any]]:
     ]
 
 
-@operator("unique", outputs="Out Index", on_host=True)
+@operator(
+    "unique",
+    outputs="Out Index",
+    on_host=True,
+    result=lambda x, dtype: _distinct_result(x, dtype=dtype)[:2],
+)
 def unique(x: Tensor, *, dtype: int) -> tuple[Tensor, ...]:
     return tuple(P.constant(x._place, array) for array in _distinct(x, dtype)[:2])
 
 
-@operator("unique_with_counts", outputs="Out Index Count", on_host=True)
+@operator("unique_with_counts", outputs="Out Index Count", on_host=True, result=_distinct_result)
 def unique_with_counts(x: Tensor, *, dtype: int) -> tuple[Tensor, ...]:
     return tuple(P.constant(x._place, array) for array in _distinct(x, dtype))

@@ -158,7 +158,7 @@ def split(x: Tensor, *, sections: Sequence[int] = (), num: int = 0, axis: int = 
     lengths = [total // num] * num if num > 0 else list(checks.sizes("sections", sections, -1))
     if lengths.count(-1) == 1:
         lengths[lengths.index(-1)] = total - sum(lengths) - 1
-    if not lengths or sum(lengths) != total or min(lengths) < 0:
+    if not lengths or sum(lengths) != total or any(n < 0 for n in lengths):
         parts = f"sections {list(sections)}" if sections else f"{num} equal parts"
         raise ShapeError(f"axis {axis} of X has length {total}, which does not split into {parts}")
     return P.split(x, axis, lengths)

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gpugraph import primitives as P
-from gpugraph.backends.base import Window
+from gpugraph.backends.base import Pair, Window
 from gpugraph.backends.layout import CHANNELS_LAST
 from gpugraph.core.dtypes import INT64
 from gpugraph.core.tensor import Tensor
@@ -102,6 +105,13 @@ def deformable_conv_v1(
     )
 
 
+def _origins(window: Window, size: Pair, axis: int) -> NDArray[Any]:
+    """Where on an axis each tap lies for each output pixel, before it moves."""
+    taps, pixels = np.indices((*window.size, *size), sparse=True)[axis::2]
+    start = taps * window.dilation[axis] + pixels * window.stride[axis] - window.before[axis]
+    return np.broadcast_to(start, (*window.size, *size))
+
+
 def _deformable_conv(
     x: Tensor,
     offset: Tensor,
@@ -130,10 +140,9 @@ def _deformable_conv(
 
     flat = batch * parts, taps * size[0] * size[1]
     pairs = P.reshape(upcast(offset), (flat[0], taps, 2, *size))
-    steps, moved = np.indices((*window.size, *size)), []
+    moved = []
     for i in (0, 1):
-        start = steps[i] * window.dilation[i] + steps[2 + i] * window.stride[i] - window.before[i]
-        origins = P.constant(x._place, start.ravel().astype(pairs._dtype))
+        origins = P.table(x._place, flat[1:], pairs._dtype, partial(_origins, window, size, i))
         at = P.add(_coordinate(pairs, 2, i, flat), origins)
         # Offsets start at 0, which puts padded taps at exactly -1: no gradient there in Paddle.
         moved.append(P.where(P.greater(at, -1), at, P.detach(at)))
@@ -155,8 +164,11 @@ def affine_grid(theta: Tensor, *, output_shape: Sequence[int] = ()) -> Tensor:
             f"out_shape is {list(output_shape)}, expected [batch, channels, height, width]"
         )
     height, width = checks.sizes("the grid's size", output_shape[2:], 1)
-    plain = np.meshgrid(np.linspace(-1, 1, width), np.linspace(-1, 1, height), [1.0])
-    points = P.constant(theta._place, np.reshape(plain, (3, -1)).astype(theta._dtype))
+
+    def plain() -> NDArray[Any]:
+        return np.array(np.meshgrid(np.linspace(-1, 1, width), np.linspace(-1, 1, height), [1.0]))
+
+    points = P.table(theta._place, (3, height * width), theta._dtype, plain)
     batch = theta._shape[0]
     moved = P.matmul(P.reshape(theta, (batch * 2, 3)), points)
     return P.transpose(P.reshape(moved, (batch, 2, height, width)), CHANNELS_LAST)

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gpugraph import primitives as P
 from gpugraph.backends.layout import CHANNELS_LAST
+from gpugraph.core.dtypes import INT64
 from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError, ShapeError
 from gpugraph.ops import checks
@@ -18,6 +21,16 @@ from gpugraph.ops.nn.norms import per_channel
 from gpugraph.ops.tensor.shapes import pad_constant
 from gpugraph.primitives.slicing import take
 from gpugraph.primitives.upcasting import upcast
+
+
+def _pad_from_inside(x: Tensor, axis: int, before: int, after: int, mode: str) -> Tensor:
+    last = x._shape[axis] - 1
+
+    def sources() -> NDArray[Any]:
+        steps = np.arange(-before, last + 1 + after)
+        return steps.clip(0, last) if mode == "edge" else last - abs(last - abs(steps))
+
+    return take(x, axis, P.table(x._place, (before + last + 1 + after,), INT64, sources))
 
 
 @operator("pad2d", overrides={"Paddings": "paddings"})
@@ -40,8 +53,7 @@ def pad2d(
         last = x._shape[axis] - 1
         if last < (max(before, after) if mode == "reflect" else 0):
             raise ShapeError(f"an axis of length {last + 1} is too short for {mode} {list(widths)}")
-        steps = np.arange(-before, last + 1 + after)
-        x = take(x, axis, steps.clip(0, last) if mode == "edge" else last - abs(last - abs(steps)))
+        x = _pad_from_inside(x, axis, before, after, mode)
     return to_data_format(x, data_format)
 
 
@@ -75,6 +87,8 @@ def lrn(
     if n < 1 or n % 2 == 0:
         raise ArgumentError(f"n is {n}, expected a positive odd number")
     dtype, x = x._dtype, upcast(channels_first("X", x, data_format))
+    if x._place._infers_shapes:
+        return to_data_format(P.cast(P.blank(x, x._shape), dtype), data_format)
     channels = x._shape[1]
     reach = min(n // 2, channels)
     squares = pad_constant(P.multiply(x, x), (0, 0, reach, reach, 0, 0, 0, 0))
@@ -135,6 +149,8 @@ def temporal_shift(x: Tensor, *, seg_num: int, shift_ratio: float = 0.25) -> Ten
         raise ShapeError(f"seg_num is {seg_num}, expected a divisor of {frames} frames")
     if not 0 <= shift_ratio <= 0.5:
         raise ArgumentError(f"shift_ratio is {shift_ratio}, expected 0 to 0.5")
+    if x._place._infers_shapes:
+        return P.blank(x, x._shape)
     first, second = (int(np.float32(n * channels) * np.float32(shift_ratio)) for n in (1, 2))
     clips = P.reshape(
         P.transpose(x, CHANNELS_LAST), (frames // seg_num, seg_num, height * width, channels)
@@ -173,10 +189,13 @@ def unfold(
     settings = tuple(strides), (top, bottom, left, right), tuple(dilations), "EXPLICIT"
     window = sliding(x._shape[2:], tuple(kernel_sizes), *settings)
     counts, (batch, channels) = window.positions(x._shape[2:]), x._shape[:2]
+    shape = batch, channels * math.prod(window.size), math.prod(counts)
+    if x._place._infers_shapes:
+        return P.blank(x, shape)
     x = pad_constant(x, (0, 0, 0, 0, top, window.after[0], left, window.after[1]))
     rows, columns = (
         [range(start, start + (count - 1) * step + 1, step) for start in range(0, k * gap, gap)]
         for count, k, step, gap in zip(counts, window.size, strides, dilations, strict=True)
     )
     taps = [P.slice(x, (P.whole(batch), range(channels), i, j)) for i in rows for j in columns]
-    return P.reshape(P.concat(taps, 2), (batch, channels * len(taps), math.prod(counts)))
+    return P.reshape(P.concat(taps, 2), shape)

@@ -39,6 +39,8 @@ def _resize_axis(
     x: Tensor, axis: int, length: int, method: str, corners: bool, mode: int
 ) -> Tensor:
     """Positions are worked out in float32, since Paddle's rounding decides the nearest pixel."""
+    if x._place._infers_shapes:
+        return P.blank(x, (*x._shape[:axis], length, *x._shape[axis + 1 :]))
     old, steps = x._shape[axis], np.arange(length, dtype=np.float32)
     if old == length:
         return P.identity(x)
@@ -65,6 +67,15 @@ def _resize_axis(
         )
     assert total is not None
     return total
+
+
+def _scale_length(n: int, scale: float) -> Any:
+    """Paddle multiplies in float32, where only whole scales and powers of two are exact."""
+    if not P.is_free(n, scale):
+        return int(np.float32(n) * np.float32(scale))
+    if P.is_free(scale) or 1 not in (ratio := float(scale).as_integer_ratio()):
+        return P.opaque(n, scale)
+    return n * ratio[0] // ratio[1]
 
 
 def _interpolation(type: str) -> Callable[..., Tensor]:
@@ -99,8 +110,8 @@ def _interpolation(type: str) -> Callable[..., Tensor]:
             size = numbers_in("SizeTensor", sizes, len(image))
         elif out_size is not None:
             size = numbers_in("OutSize", [out_size], len(image))
-        elif 0 < scale < math.inf:
-            size = [int(np.float32(n) * np.float32(scale)) for n in image]
+        elif P.is_free(scale) or 0 < scale < math.inf:
+            size = [_scale_length(n, scale) for n in image]
         lengths = checks.sizes("the output's size", size, 1)
         if 0 in image:
             raise ShapeError(f"the image is {list(image)}, expected at least one pixel")
