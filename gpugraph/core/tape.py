@@ -70,7 +70,8 @@ class Junction(Node):
     """Where the results of one operation meet. It stands for no tensor, and is never freed.
 
     Each result has an edge `(junction, None, (position,))`. The junction's own rule gets the
-    gradients of those that have one, in a dict by position.
+    gradients of those that have one, in a dict by position. Where one rule finds the gradients of
+    all inputs at once, it gives a junction their tuple, from which the junction's rules pick.
     """
 
     __slots__ = ()

@@ -11,9 +11,9 @@ import numpy as np
 
 from gpugraph.core.lines import user_line
 from gpugraph.core.places import CPUPlace, CUDAPlace
-from gpugraph.core.tape import Edge, Node
+from gpugraph.core.tape import Edge, Node, tick
 from gpugraph.core.tensor import Tensor
-from gpugraph.debug import observers
+from gpugraph.debug import Step, listeners
 from gpugraph.errors import NaNError
 
 
@@ -36,43 +36,46 @@ def _described(inputs: Any) -> str:
     return "held infinity" if _holds(np.isinf, inputs) else "were finite"
 
 
-def _watch(type: str, inputs: Sequence[Any], run: Callable[[], Any]) -> Any:
-    start = Node(()).time
-    outputs = run()
-    line = user_line()
-    origin = f"{type} at {line}\n  {linecache.getline(*line).strip()}".rstrip()
-    if _holds(np.isnan, outputs):
-        raise NaNError(f"NaN came out of {origin}\nThe inputs {_described(inputs)}.")
-    pending = [x._node for x in _floats(outputs) if x._node is not None]
-    while pending:
-        node = pending.pop()
-        if node.time > start and not hasattr(node, "origin"):
-            node.origin = origin
-            pending += [parent for parent, _, _ in node.edges or ()]
-    return outputs
+class _NaNCheck:
+    def run(self, declared: Any, formula: Step, inputs: Sequence[Any], attrs: Any) -> Any:
+        start = tick()
+        outputs = formula(*inputs, **attrs)
+        line = user_line()
+        origin = f"{declared.type} at {line}\n  {linecache.getline(*line).strip()}".rstrip()
+        if _holds(np.isnan, outputs):
+            raise NaNError(f"NaN came out of {origin}\nThe inputs {_described(inputs)}.")
+        pending = [x._node for x in _floats(outputs) if x._node is not None]
+        while pending:
+            node = pending.pop()
+            if node.time > start and not hasattr(node, "origin"):
+                node.origin = origin
+                pending += [parent for parent, _, _ in node.edges or ()]
+        return outputs
+
+    def gradients(self, carry: Step, add: Step) -> tuple[Step, Step]:
+        """Looks at each gradient that leaves an operator."""
+
+        def checked(node: Node, edge: Edge, g: Tensor) -> Any:
+            share = carry(node, edge, g)
+            origin = getattr(node, "origin", "an operator that ran before the check was on")
+            # Inside a formula, a NaN may lie in a branch that is then discarded.
+            if getattr(edge[0], "origin", None) is not origin and _holds(np.isnan, share):
+                raise NaNError(f"NaN came out of the gradient of {origin}")
+            return share
+
+        return checked, add
+
+
+_CHECK = _NaNCheck()
 
 
 def watching() -> bool:
-    return _watch in observers
+    return _CHECK in listeners
 
 
 def watch(on: bool) -> None:
     if on != watching():
-        (observers.append if on else observers.remove)(_watch)
-
-
-def checking(carry: Callable[[Node, Edge, Tensor], Tensor]) -> Callable[..., Tensor]:
-    """`carry`, looking at each gradient that leaves an operator."""
-
-    def checked(node: Node, edge: Edge, g: Tensor) -> Tensor:
-        share = carry(node, edge, g)
-        origin = getattr(node, "origin", "an operator that ran before the check was on")
-        # Inside a formula, a NaN may lie in a branch that is then discarded.
-        if getattr(edge[0], "origin", None) is not origin and _holds(np.isnan, share):
-            raise NaNError(f"NaN came out of the gradient of {origin}")
-        return share
-
-    return checked
+        (listeners.append if on else listeners.remove)(_CHECK)
 
 
 watch(os.environ.get("FLAGS_check_nan_inf", "0").lower() not in ("", "0", "false"))  # noqa: SIM112

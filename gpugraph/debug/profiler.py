@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from gpugraph.backends import work
 from gpugraph.backends.base import Backend, Call, Epilogue, Window
@@ -20,9 +20,7 @@ from gpugraph.backends.locks import fork_safe_lock
 from gpugraph.core.modes import state
 from gpugraph.core.places import CPUPlace, CUDAPinnedPlace, CUDAPlace, Place
 from gpugraph.core.tape import Edge, Node, tick
-from gpugraph.debug import observers
-
-T = TypeVar("T")
+from gpugraph.debug import Step, listeners
 
 
 @dataclass
@@ -163,12 +161,12 @@ class Profile:
         event = Event(name, kind, repr(place), threading.get_native_id(), 0)
         return _Span(self.events, event, place, merge)
 
-    def _observe(self, type: str, inputs: Sequence[Any], run: Callable[[], T]) -> T:
+    def run(self, declared: Any, formula: Step, inputs: Sequence[Any], attrs: Any) -> Any:
         before = tick()
-        with self.span(type, "forward", state.place) as event:
-            result = run()
+        with self.span(declared.type, "forward", state.place) as event:
+            result = formula(*inputs, **attrs)
         if event is not None and (after := tick()) > before + 1:
-            self._origins.setdefault(event.thread, []).append((before, after, type))
+            self._origins.setdefault(event.thread, []).append((before, after, declared.type))
         return result
 
     def _origin(self, node: Node) -> tuple[str, int]:
@@ -180,17 +178,15 @@ class Profile:
                 return calls[at - 1][2], calls[at - 1][0]
         return "other", -1
 
-    def gradients(
-        self, carry: Callable[[Node, Edge, T], T], add: Callable[[T, T], T]
-    ) -> tuple[Callable[[Node, Edge, T], T], Callable[[T, T], T]]:
+    def gradients(self, carry: Step, add: Step) -> tuple[Step, Step]:
         """The two steps of one walk over the tape, timed as the gradients of operators."""
         walk, origin = tick(), ("other", -1)
 
-        def timed(step: Callable[..., T], *args: Any) -> T:
+        def timed(step: Step, *args: Any) -> Any:
             with self.span(f"{origin[0]}_grad", "backward", state.place, (walk, origin)):
                 return step(*args)
 
-        def timed_carry(node: Node, edge: Edge, g: T) -> T:
+        def timed_carry(node: Node, edge: Edge, g: Any) -> Any:
             nonlocal origin
             origin = self._origin(node)
             return timed(carry, node, edge, g)
@@ -222,8 +218,8 @@ def start() -> Profile:
     global current
     if current is None:
         current = Profile()
-        # First is innermost, so the work of other observers is not timed.
-        observers.insert(0, current._observe)
+        # First is innermost, so the work of other listeners is not timed.
+        listeners.insert(0, current)
     return current
 
 
@@ -233,6 +229,6 @@ def stop() -> list[Event]:
     profile, current = current, None
     if profile is None:
         return []
-    observers.remove(profile._observe)
+    listeners.remove(profile)
     profile._stop_counting()
     return profile.events

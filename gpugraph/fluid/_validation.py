@@ -104,11 +104,10 @@ def _size(span: Span) -> int:
     nodes, sizes = tape.unfreed(span), {}
     for node in nodes:
         for _, rule, saved in node.edges or ():
-            arrays = [x._data for x in saved if isinstance(x, Tensor)]
-            for array in (*arrays, *getattr(rule, "arrays", ())):  # a fast kernel keeps its own
+            for array in [x._data for x in saved if isinstance(x, Tensor)]:
                 base = getattr(array, "base", None)  # a view holds all of it
                 whole: Any = base if type(base) is type(array) else array
-                if not (array is None or _is_weight(array) or _is_weight(whole)):
+                if not (_is_weight(array) or _is_weight(whole)):
                     sizes[id(whole)] = whole.nbytes
             if isinstance(rule, partial) or getattr(rule, "__closure__", None):
                 sizes[id(node)] = 4 * math.prod(node.shape)  # a guess at what it hides

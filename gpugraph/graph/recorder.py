@@ -114,7 +114,9 @@ class Recorder:
     def offers(self, kernel: str, x: Value, axis: int) -> bool:
         """Only a plan gains from fast kernels, and it takes those with a shape rule."""
         return (
-            self._real is not None and kernel in SHAPE_RULES and self._real.offers(kernel, x, axis)
+            self._real is not None
+            and kernel in ("softmax", "layer_norm")
+            and self._real.offers(kernel, x, axis)
         )
 
     def fused(self, operands: Any, formula: Formula) -> Value:

@@ -13,7 +13,7 @@ from gpugraph.core.dtypes import conversion_advice
 from gpugraph.core.modes import current_place, recording, state
 from gpugraph.core.tape import Edge, Node
 from gpugraph.core.tensor import Tensor, wrap
-from gpugraph.debug import nan_check, profiler
+from gpugraph.debug import listeners
 from gpugraph.errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -41,16 +41,18 @@ def _fit(g: Tensor, shape: Shape) -> Tensor:
     return P.reshape(P.reduce(g, "sum", axes), shape)
 
 
-def _carry(node: Node, edge: Edge, g: Tensor) -> Tensor:
+def _carry(node: Node, edge: Edge, g: Tensor) -> Any:
     """An input's share of `g`. Off the tape it is never `g` itself, since nodes keep theirs."""
     parent, rule, saved = edge
-    share: Tensor = rule(g, *saved) if saved else rule(g)
+    share = rule(g, *saved) if saved else rule(g)
+    if type(share) is tuple:  # the shares of all inputs, for a junction to hand out
+        return share
     if share._data.shape != parent.shape:
         return _fit(share, parent.shape)
     return wrap(g._data, g._place) if share is g and g._node is None else share
 
 
-def _carry_recording(node: Node, edge: Edge, g: Tensor) -> Tensor:
+def _carry_recording(node: Node, edge: Edge, g: Tensor) -> Any:
     """For a second derivative, a saved output needs its node back."""
 
     def restored(output: Tensor) -> Tensor:
@@ -68,11 +70,9 @@ def _walk(what: str, seeds: dict[Node, Tensor], **options: Any) -> Iterator[tupl
         raise ModeError(f"{what} cannot be traced: a Program holds forward operators only")
     carry: Callable[..., Tensor] = _carry_recording if state.recording else _carry
     add: Callable[..., Tensor] = P.add
-    if profiler.current is not None:
-        carry, add = profiler.current.gradients(carry, add)
-    return tape.walk(
-        seeds, nan_check.checking(carry) if nan_check.watching() else carry, add, **options
-    )
+    for listener in listeners:
+        carry, add = listener.gradients(carry, add)
+    return tape.walk(seeds, carry, add, **options)
 
 
 def _ones_like(x: Tensor) -> Tensor:

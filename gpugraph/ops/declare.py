@@ -22,7 +22,7 @@ from gpugraph.core.modes import outside_guard, state
 from gpugraph.core.narrowing import Narrowing
 from gpugraph.core.places import Place
 from gpugraph.core.tensor import Tensor
-from gpugraph.debug import observers
+from gpugraph.debug import listeners, reporting
 from gpugraph.errors import ArgumentTypeError, DTypeError, Error, PlaceError, ShapeError
 from gpugraph.ops import checks
 from gpugraph.ops.facts import Facts
@@ -154,16 +154,6 @@ def _applying_overrides(declared: Operator, run: Callable[..., Any]) -> Callable
     return overridden
 
 
-def _with_observers(type: str, run: Callable[..., Any]) -> Callable[..., Any]:
-    def observed(*inputs: Any, **attrs: Any) -> Any:
-        step = functools.partial(run, *inputs, **attrs)
-        for observer in observers:
-            step = functools.partial(observer, type, inputs, step)
-        return step()
-
-    return observed
-
-
 def operator(
     type: str,
     inputs: str = "X",
@@ -196,8 +186,8 @@ def operator(
                         _check_inputs(declared, inputs, place)
                         break
             chosen = run if len(inputs) <= own else overridden
-            if observers:
-                chosen = _with_observers(type, chosen)
+            if listeners:
+                chosen = reporting(declared, chosen)
             try:
                 if state.tracer is None:
                     return chosen(*inputs, **attrs)

@@ -1,38 +1,31 @@
-"""How an operator runs a fast kernel in place of its formula.
-
-The kernel's result gets one node on the tape, which saves only the inputs. A second kernel finds
-all their gradients at once. Under `create_graph` the formula is run again and differentiated
-instead, so that the gradients have gradients.
-"""
+"""How an operator runs a fast kernel in place of its formula, and several operators run as one."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from dataclasses import dataclass
+from functools import partial
+from operator import itemgetter
+from types import SimpleNamespace
+from typing import Any
 
 from gpugraph import primitives as P
 from gpugraph.backends.base import Array
-from gpugraph.backends.norms import Norms
 from gpugraph.core.modes import state
-from gpugraph.core.tape import Node
 from gpugraph.core.tensor import Tensor, wrap
-from gpugraph.debug import observers
+from gpugraph.debug import reporting
 from gpugraph.ops import autograd
-
-#: Given the result's gradient and the inputs, as arrays, it returns a gradient for each input.
-Backward = Callable[..., Sequence[Array | None]]
+from gpugraph.primitives.calls import Kind, Rule, Shared, build, parameters
 
 
-def kernels(name: str, x: Tensor, axis: int) -> Norms | None:
-    """The backend, if it offers this kernel for `x`."""
-    backend, data = x._place._backend, x._data
-    offered = 0 not in data.shape and backend.offers(name, data, axis)
-    return cast(Norms, backend) if offered else None
+def offered(kernel: str, x: Tensor, axis: int) -> bool:
+    """Whether the backend has this kernel of backends/norms.py for `x`."""
+    return x._place._backend.offers(kernel, x._data, axis) and 0 not in x._data.shape
 
 
-def unobserved(*inputs: Any) -> bool:
-    """Whether operators on these inputs may be merged: nothing lists them, and they may run."""
-    if state.tracer is not None or observers:
+def may_merge(*inputs: Any) -> bool:
+    """Whether operators on these inputs may run as one. A Program needs Paddle's own."""
+    if state.tracer is not None:
         return False
     place = state.place
     for x in inputs:  # noqa: SIM110 (a generator would double the cost)
@@ -41,68 +34,59 @@ def unobserved(*inputs: Any) -> bool:
     return True
 
 
-def is_tracked(x: Tensor | None) -> bool:
-    return x is not None and x._node is not None and not x._node.stopped
+def reported(run: Callable[..., Any], *types: str | None) -> Callable[..., Any]:
+    """`run`, which listeners know by the operators that it merges, as in "conv2d+relu"."""
+    return reporting(SimpleNamespace(type="+".join(filter(None, types))), run)
 
 
+@dataclass(frozen=True, slots=True)
 class _Gradients:
-    """The rule of all the edges of one node."""
+    """The joint rule of a fast primitive, whose first `count` arguments take gradients."""
 
-    __slots__ = ("arrays", "backward", "formula", "nodes", "pending", "source")
+    formula: Rule
+    kernel: Callable[..., Sequence[Array | None]]
+    count: int
 
-    def __init__(
-        self, inputs: Sequence[Tensor | None], backward: Backward, formula: Callable[..., Tensor]
-    ) -> None:
-        self.arrays: list[Array | None] = []
-        self.nodes: dict[int, Node] = {}
-        for i, x in enumerate(inputs):
-            self.arrays.append(None if x is None else x._value_on(x._place))
-            if x is not None and (node := x._node) and not node.stopped:
-                self.nodes[i] = node
-        self.backward, self.formula = backward, formula
-        #: The gradients that no edge has taken yet, and the one that they came from.
-        self.pending: dict[int, Any] = {}
-        self.source: Tensor | None = None
-
-    def __call__(self, g: Tensor, position: int) -> Tensor:
-        if g is not self.source:
-            if state.recording:
-                self.pending = self._from_formula(g)
-            else:
-                found = self.backward(g._data, *self.arrays)
-                self.pending = {i: wrap(found[i], g._place) for i in self.nodes}
-        share: Tensor = self.pending.pop(position)
-        self.source = g if self.pending else None
-        return share
-
-    def _from_formula(self, g: Tensor) -> dict[int, Any]:
-        inputs: list[Any] = [None if x is None else wrap(x, g._place) for x in self.arrays]
-        originals = []
-        for i, node in self.nodes.items():
-            inputs[i]._node = node
-            originals.append(inputs[i])
+    def __call__(self, g: Tensor, *saved: Any) -> tuple[Tensor | None, ...]:
+        place = g._place
+        if not state.recording:
+            found = self.kernel(place._backend, g, *saved)
+            return tuple([None if x is None else wrap(x, place) for x in found])
+        given = saved[: len(parameters(self.formula))]
+        args: list[Any] = [P.detach(x) if isinstance(x, Tensor) else x for x in given]
+        tracked = {i: x for i, x in enumerate(given[: self.count]) if x is not None and x._node}
+        for i, x in tracked.items():
             # With nodes of their own, the inputs are independent even if one came from another.
-            inputs[i] = P.identity(inputs[i])
-        found = autograd.grad(
-            self.formula(*inputs),
-            [inputs[i] for i in self.nodes],
-            g,
-            create_graph=True,
-            no_grad_vars=originals,
+            args[i] = P.identity(x)
+        inputs, originals = [args[i] for i in tracked], list(tracked.values())
+        shares = autograd.grad(
+            self.formula(*args), inputs, g, create_graph=True, no_grad_vars=originals
         )
-        return dict(zip(self.nodes, found, strict=True))
+        return tuple(map(dict(zip(tracked, shares, strict=True)).get, range(self.count)))
 
 
-def result(
-    array: Array,
-    inputs: Sequence[Tensor | None],
-    backward: Backward,
-    formula: Callable[..., Tensor],
-) -> Tensor:
-    """`formula(*inputs)`, whose values a kernel has found. The first input is never None."""
-    out = wrap(array, cast(Tensor, inputs[0])._place)
-    if state.recording and any(map(is_tracked, inputs)):
-        rule = _Gradients(inputs, backward, formula)
-        edges = [(node, rule, (i,)) for i, node in rule.nodes.items()]
-        out._node = Node(array.shape, edges)
-    return out
+def fast_primitive(
+    kernel: Callable[..., Any],
+    gradients: Callable[..., Sequence[Array | None]],
+    count: int,
+    others: Sequence[str] = (),
+) -> Callable[[Rule], Callable[..., Any]]:
+    """Declare the primitive that finds the decorated formula's value by `kernel(backend, *args)`.
+
+    `others` names any further results. The tape saves those and the arguments, and from them
+    `gradients(backend, g, *args, *others)` finds an array for each of the first `count` arguments.
+    Under `create_graph` the formula is differentiated instead, so that gradients have gradients.
+    """
+
+    def declare(formula: Rule) -> Callable[..., Any]:
+        names = parameters(formula)
+        kinds: dict[str, Kind] = {
+            name: "tensor or number" if "Tensor" in formula.__annotations__[name] else "setting"
+            for name in names
+        }
+        rules: dict[str, Rule] = {name: itemgetter(i) for i, name in enumerate(names[:count])}
+        joint = Shared(_Gradients(formula, gradients, count), [*names, *others], joint=True)
+        key = f"{formula.__module__}.{formula.__name__}"
+        return build(key, kinds, rules, lambda backend: partial(kernel, backend), joint, others)
+
+    return declare

@@ -11,7 +11,7 @@ from gpugraph import primitives as P
 from gpugraph.core.dtypes import FLOAT32, var_type
 from gpugraph.core.modes import state, switched
 from gpugraph.core.tensor import Tensor
-from gpugraph.debug import observers
+from gpugraph.debug import listeners
 from gpugraph.errors import ArgumentError, ArgumentTypeError, DTypeError, OutOfRangeError
 from gpugraph.ops import autograd
 from gpugraph.ops.math import binary, unary
@@ -68,13 +68,14 @@ def _arithmetic(
 
     def method(self: Tensor, other: Any) -> Any:
         x, place = self._data, self._place
-        # Between like floats, and with nobody listening, the operator would add only checks.
+        # Between like floats, and with nobody listening, the operator would add only checks
+        # to the same kernel.
         if (
             primitive is not None
             and x.dtype is FLOAT32
             and place is state.place
             and state.tracer is None
-            and not observers
+            and not listeners
         ):
             if isinstance(other, Tensor):
                 y = other._data

@@ -8,12 +8,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from gpugraph.backends.base import Array, Backend
 from gpugraph.core.modes import state
-from gpugraph.core.tape import Node, join_span, open_spans, tick
+from gpugraph.core.tape import Junction, Node, join_span, open_spans, tick
 from gpugraph.core.tensor import Tensor, wrap
+
+_new = object.__new__
 
 Rule = Callable[..., Tensor]
 #: What an argument of a primitive is.
@@ -26,15 +28,26 @@ class SavedOutput(Tensor):
     __slots__ = ()
 
 
+class Shared(NamedTuple):
+    """A step that the result's gradient takes once, before the rules of the arguments."""
+
+    rule: Callable[..., Any]
+    #: What the tape saves for it, named as a rule's parameters are.
+    needs: Sequence[str]
+    #: Whether it gives a tuple, with a gradient for each argument, and not a tensor.
+    joint: bool = False
+
+
 def saved(x: Tensor) -> Tensor:
     """`x` as it is during the forward pass, whatever is assigned to it later."""
-    copy = wrap(x._place._backend.copy(x._data) if x._shared else x._data, x._place)
-    copy._node = x._node
+    copy = _new(Tensor)
+    copy._data = x._place._backend.copy(x._data) if x._shared else x._data
+    copy._place, copy._shared, copy._node = x._place, False, x._node
     return copy
 
 
 _FUNCTION = """
-def make(key, bind, {rules}):
+def make(key, bind, shared, {rules}):
     def primitive({arguments}):
         {unwrap}
         try:
@@ -42,18 +55,21 @@ def make(key, bind, {rules}):
         except KeyError:
             kernel = place._kernels[key] = bind(place._backend)
         out = new(Tensor)
-        out._data = result = kernel({arrays})
+        result{others} = kernel({arrays})
+        out._data = result
         out._place, out._shared, out._node = place, False, None
+        {wrap_others}
         if ({tracked}) and state.recording:
             edges = []
             {record}
             if edges:
+                {share}
                 out._node = node = new(Node)
                 node.shape, node.edges, node.time = result.shape, edges, tick()
                 node.stopped, node.grad = False, None
                 if open_spans:
                     join_span(node)
-        return out
+        return out{others}
     return primitive
 """
 _TENSOR = """
@@ -85,8 +101,8 @@ _RECORD = """
 
 @cache
 def _maker(source: str) -> Callable[..., Rule]:
-    names: dict[str, Any] = {**globals(), "new": object.__new__, "tick": tick}
-    names.update(Node=Node, state=state, join_span=join_span, open_spans=open_spans)
+    names: dict[str, Any] = {**globals(), "new": _new, "tick": tick, "Junction": Junction}
+    names.update(Node=Node, state=state, join_span=join_span, open_spans=open_spans, wrap=wrap)
     exec(compile(source, f"{__file__} (generated)", "exec"), names)
     maker: Callable[..., Rule] = names["make"]
     return maker
@@ -97,10 +113,12 @@ def parameters(function: Callable[..., Any]) -> tuple[str, ...]:
     return code.co_varnames[: code.co_argcount]
 
 
-def _saving(need: str, names: Sequence[str]) -> str:
+def _saving(need: str, names: Sequence[str], others: Sequence[str]) -> str:
     """The expression for one parameter of a gradient rule."""
     if need == "out":
         return "wrap(result, place, SavedOutput)"
+    if need in others:
+        return f"y{others.index(need)}"
     if need in names:
         return "x{0} if x{0} is array{0} else saved(x{0})".format(names.index(need))
     name, _, attribute = need.rpartition("_")
@@ -112,19 +130,35 @@ def build(
     kinds: dict[str, Kind],
     rules: dict[str, Rule],
     bind: Callable[[Backend], Callable[..., Array]],
-) -> Rule:
-    """A primitive of these arguments. Each place binds its kernel once, under `key`."""
-    names, every = list(kinds), range(len(kinds))
-    saving = {
-        names.index(name): "".join(f"{_saving(need, names)}, " for need in parameters(rule)[1:])
+    shared: Shared | None = None,
+    others: Sequence[str] = (),
+) -> Callable[..., Any]:
+    """A primitive of these arguments. Each place binds its kernel once, under `key`.
+
+    `others` names the results after the first, which take no gradient.
+    """
+    names, every, more = list(kinds), range(len(kinds)), range(len(others))
+
+    def saving(needs: Sequence[str]) -> str:
+        return "".join(f"{_saving(need, names, others)}, " for need in needs)
+
+    edges = {
+        names.index(name): "" if shared and shared.joint else saving(parameters(rule)[1:])
         for name, rule in rules.items()
     }
+    share = ""
+    if shared is not None:
+        kind = "Junction" if shared.joint else "Node"
+        share = f"edges = [({kind}(result.shape, edges), shared, ({saving(shared.needs)}))]"
     source = _FUNCTION.format(
-        rules=", ".join(f"rule{i}" for i in saving),
+        rules=", ".join(f"rule{i}" for i in edges),
         arguments=", ".join(f"x{i}" for i in every),
         unwrap="".join(_UNWRAP[kind].format(i) for i, kind in enumerate(kinds.values())),
         arrays=", ".join(f"array{i}" for i in every),
-        tracked=" or ".join(f"node{i} is not None" for i in saving) or "False",
-        record="".join(_RECORD.format(*item) for item in saving.items()),
+        others="".join(f", y{i}" for i in more),
+        wrap_others="; ".join(f"y{i} = wrap(y{i}, place)" for i in more),
+        tracked=" or ".join(f"node{i} is not None" for i in edges) or "False",
+        record="".join(_RECORD.format(*item) for item in edges.items()),
+        share=share,
     )
-    return _maker(source)(key, bind, *rules.values())
+    return _maker(source)(key, bind, shared and shared.rule, *rules.values())

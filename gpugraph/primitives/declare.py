@@ -8,12 +8,12 @@ tape must save for it: an argument of the primitive, `<argument>_shape`, `<argum
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, ParamSpec
+from typing import Any, NamedTuple, ParamSpec, cast
 
 from gpugraph.backends.formula import Formula
 from gpugraph.backends.layout import DType, Shape
 from gpugraph.core.tensor import Tensor
-from gpugraph.primitives.calls import Kind, Rule, build, parameters
+from gpugraph.primitives.calls import Kind, Rule, Shared, build, parameters
 
 P = ParamSpec("P")
 #: A tensor to the callers of a primitive, and an array to its shape rule.
@@ -28,7 +28,9 @@ class Spec(NamedTuple):
 
 
 #: By kernel name. A rule takes the kernel's arguments, with anything Spec-like for the arrays.
-SHAPE_RULES: dict[str, Callable[..., Spec]] = {}
+#: For a kernel with several results it gives a list, nested as they are, with None for one that is
+#: not asked for.
+SHAPE_RULES: dict[str, Callable[..., Any]] = {}
 
 
 def primitive(
@@ -42,7 +44,9 @@ def primitive(
 
     def declare(shape_rule: Callable[P, Spec]) -> Callable[P, Tensor]:
         name, types = shape_rule.__name__, shape_rule.__annotations__
-        SHAPE_RULES[name] = shape_rule
+        # A product's shape does not depend on the epilogue that may follow its arguments.
+        count, rule = len(parameters(shape_rule)), cast(Callable[..., Spec], shape_rule)
+        SHAPE_RULES[name] = lambda *args: rule(*args[:count])
         kinds: dict[str, Kind] = {
             each: operand if types[each] == "Operand" else "setting"
             for each in parameters(shape_rule)
@@ -62,6 +66,9 @@ def elementwise(function: str, arguments: str, /, **rules: Rule) -> Callable[...
     return build(function, kinds, rules, lambda backend: backend.elementwise(function, len(kinds)))
 
 
-def chain(name: str, arguments: str, formula: Formula, /, **rules: Rule) -> Callable[..., Tensor]:
+def chain(
+    name: str, arguments: str, formula: Formula, shared: Shared | None = None, /, **rules: Rule
+) -> Callable[..., Tensor]:
     """Declare several elementwise functions that run as one kernel."""
-    return build(name, _broadcasting(arguments), rules, lambda backend: backend.chained(formula))
+    kinds = _broadcasting(arguments)
+    return build(name, kinds, rules, lambda backend: backend.chained(formula), shared)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from gpugraph.backends.base import Pair, Window
 from gpugraph.core.tensor import Tensor
 from gpugraph.primitives.declare import Operand, Spec, primitive
@@ -19,12 +21,15 @@ def matmul(a: Operand, b: Operand) -> Spec:
     return Spec((*a.shape[:-1], b.shape[-1]), a.dtype)
 
 
-@primitive(
-    x=lambda g, x_shape, weight, window, groups: conv2d_data_grad(
+CONV2D_RULES: dict[str, Any] = {
+    "x": lambda g, x_shape, weight, window, groups: conv2d_data_grad(
         g, weight, window, groups, x_shape[2:]
     ),
-    weight=lambda g, x, window, groups: conv2d_weight_grad(x, g, window, groups),
-)
+    "weight": lambda g, x, window, groups: conv2d_weight_grad(x, g, window, groups),
+}
+
+
+@primitive(**CONV2D_RULES)
 def conv2d(x: Operand, weight: Operand, window: Window, groups: int) -> Spec:
     return Spec((x.shape[0], weight.shape[0], *window.positions(x.shape[2:])), x.dtype)
 

@@ -55,5 +55,5 @@ def test_arithmetic_with_a_number(place, monkeypatch, symbol, number):
         return y.numpy(), x.gradient(), np.signbit(y.numpy()) & (y.numpy() == 0)
 
     direct = results()
-    monkeypatch.setattr(methods, "observers", [None])
+    monkeypatch.setattr(methods, "listeners", [None])
     np.testing.assert_array_equal(direct, results())

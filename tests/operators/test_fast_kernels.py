@@ -103,9 +103,9 @@ def test_a_merged_batch_norm_keeps_only_its_input(idle_device):
     with idle_device.counting() as counts:
         y = layer(x)
         loss, result = L.reduce_sum(y), weakref.ref(y._data)
-        assert [edge[0] for edge in y._node.edges] == [
-            t._node for t in (x, *layer.parameters()[:2])
-        ]
+        ((junction, _, _),) = y._node.edges
+        inputs = [t._node for t in (x, *layer.parameters()[:2])]
+        assert [edge[0] for edge in junction.edges] == inputs
         del y
         assert result() is None
         loss.backward()

@@ -12,7 +12,7 @@ import pytest
 import gpugraph as gg
 from gpugraph import fluid
 from gpugraph.cli import main
-from gpugraph.debug import observers
+from gpugraph.debug import listeners
 from gpugraph.errors import ArgumentError
 from gpugraph.fluid import layers, profiler
 from gpugraph.fluid.dygraph import BatchNorm, Conv2D, Linear, Sequential
@@ -120,17 +120,17 @@ def test_threads_are_told_apart(on_cpu, path):
 
 def test_nothing_stays_on_after_an_error(on_cpu, path):
     place, x = gg.CPUPlace(), variable(normal(2, 3))
-    before = set(vars(place._backend)), id(place._kernels), list(observers)
+    before = set(vars(place._backend)), id(place._kernels), list(listeners)
     with pytest.raises(gg.errors.ShapeError), profiler.profiler("CPU", profile_path=path):
         layers.matmul(x, x)
-    assert (set(vars(place._backend)), id(place._kernels), observers) == before
+    assert (set(vars(place._backend)), id(place._kernels), listeners) == before
     assert flops_in(path, "matmul") == [0]
 
 
 def test_a_wrong_key_is_refused_before_the_work(path):
     with pytest.raises(ArgumentError, match="sorted_key is 'time'"):
         profiler.profiler("CPU", "time", path).__enter__()
-    assert not observers
+    assert not listeners
 
 
 def test_a_trace_never_replaces_a_pipe_or_device(path):
@@ -139,7 +139,7 @@ def test_a_trace_never_replaces_a_pipe_or_device(path):
     with pytest.raises(OSError, match="device, pipe or socket"):
         profiler.stop_profiler(None, path)
     assert path.is_fifo()
-    assert not observers
+    assert not listeners
 
 
 def test_the_table_alone(on_cpu, capsys):
@@ -168,7 +168,7 @@ def test_cuda_profiler(on_cpu, tmp_path):
     found = [(row["method"], row["flops"]) for row in csv.DictReader(rows.read_text().splitlines())]
     assert found == [("exp", "12"), ("matmul", "48")]
     assert pairs.read_text().startswith("method=[ matmul ] place=[ CPUPlace ]")
-    assert not observers
+    assert not listeners
 
 
 def test_the_command(on_cpu, tmp_path, path, capsys, monkeypatch):

@@ -7,12 +7,13 @@ import math
 from gpugraph import primitives as P
 from gpugraph.core.dtypes import INT32, INT64
 from gpugraph.core.tensor import Tensor
+from gpugraph.debug import listeners
 from gpugraph.errors import ArgumentError, ShapeError
 from gpugraph.ops import checks, fast_kernels
 from gpugraph.ops.declare import operator
 from gpugraph.ops.math.reductions import pick, swap_with_last
 from gpugraph.ops.math.unary import soft_plus
-from gpugraph.ops.nn.softmax import below_largest, row_kernels
+from gpugraph.ops.nn.softmax import below_largest, has_row_kernel
 from gpugraph.primitives.upcasting import upcast
 
 #: What Paddle gives for minus the logarithm of 0.
@@ -102,25 +103,27 @@ def _softmax_and_loss(
     return P.cast(softmax, logits._dtype), P.cast(loss, logits._dtype)
 
 
-def _fast_loss(
-    logits: Tensor, label: Tensor, soft_label: bool, ignore_index: int, axis: int
-) -> Tensor | None:
-    """It declines bad input too, which the formula then explains."""
+@fast_kernels.fast_primitive(
+    lambda backend, x, label, ignored: backend.cross_entropy(x, label, ignored, _LABEL),
+    lambda backend, g, x, label, ignored, notes: [
+        backend.cross_entropy_grad(x._data, label._data, ignored, notes._data, g._data)
+    ],
+    count=1,
+    others=["notes"],
+)
+def _fast_loss(logits: Tensor, label: Tensor, ignore_index: int) -> Tensor:
+    return _softmax_and_loss(logits, label, label._dtype.kind == "f", ignore_index, -1)[1]
+
+
+def _is_fast(logits: Tensor, label: Tensor, soft_label: bool, ignore_index: int, axis: int) -> bool:
+    """False for bad input too, which the formula then explains."""
+    if not has_row_kernel("cross_entropy", logits, axis):
+        return False
     if soft_label:
         fits = (label._shape, label._dtype) == (logits._shape, logits._dtype)
     else:
         fits = label._shape == (*logits._shape[:-1], 1) and label._dtype in (INT32, INT64)
-    usable = fits and type(ignore_index) is int and abs(ignore_index) < 2**31
-    if not usable or (backend := row_kernels("cross_entropy", logits, axis)) is None:
-        return None
-    label = P.detach(label)
-    loss, statistics = backend.cross_entropy(logits._data, label._data, ignore_index, _LABEL)
-    return fast_kernels.result(
-        loss,
-        [logits],
-        lambda g, x: [backend.cross_entropy_grad(x, label._data, ignore_index, statistics, g)],
-        lambda x: _softmax_and_loss(x, label, soft_label, ignore_index, axis)[1],
-    )
+    return fits and type(ignore_index) is int and abs(ignore_index) < 2**31
 
 
 @operator("softmax_with_cross_entropy", "Logits Label", "Softmax Loss")
@@ -132,20 +135,24 @@ def softmax_with_cross_entropy(
     ignore_index: int = -100,
     axis: int = -1,
 ) -> tuple[Tensor, Tensor]:
-    loss = _fast_loss(logits, label, soft_label, ignore_index, axis)
-    if loss is not None and row_kernels("softmax", logits, axis):
+    settings = soft_label, ignore_index, axis
+    if _is_fast(logits, label, *settings) and has_row_kernel("softmax", logits, axis):
+        loss, _ = _fast_loss(logits, label, ignore_index)
         return P.softmax(P.detach(logits), -math.inf, False), loss
-    return _softmax_and_loss(logits, label, soft_label, ignore_index, axis)
+    return _softmax_and_loss(logits, label, *settings)
 
 
 def softmax_loss(
     logits: Tensor, label: Tensor, soft_label: bool, ignore_index: int, axis: int
 ) -> Tensor:
     """The loss of `softmax_with_cross_entropy`, if possible without storing the softmax."""
-    if fast_kernels.unobserved(logits, label):
-        loss = _fast_loss(logits, label, soft_label, ignore_index, axis)
-        if loss is not None:
-            return loss
+    merges = fast_kernels.may_merge(logits, label)
+    if merges and _is_fast(logits, label, soft_label, ignore_index, axis):
+        run = _fast_loss
+        if listeners:
+            run = fast_kernels.reported(run, "softmax_with_cross_entropy")
+        loss: Tensor = run(logits, label, ignore_index)[0]
+        return loss
     return softmax_with_cross_entropy(
         logits, label, soft_label=soft_label, ignore_index=ignore_index, axis=axis
     )[1]
@@ -243,7 +250,7 @@ def label_smooth(x: Tensor, prior: Tensor | None = None, *, epsilon: float = 0.0
         raise ArgumentError(f"epsilon is {epsilon}, expected 0 to 1")
     classes = x._shape[-1]
     if prior is None:
-        return P.multiply_add(x, 1 - epsilon, epsilon / max(classes, 1))
+        return P.multiply_add(x, 1 - epsilon, epsilon / P.greatest(classes, 1))
     checks.same_dtype("PriorDist", prior, "X", x)
     if math.prod(prior._shape) != classes:
         raise ShapeError(f"PriorDist has shape {list(prior._shape)}, expected {classes} elements")

@@ -1,6 +1,6 @@
 """A product with its bias and activation in one kernel, for layers that run eagerly.
 
-Each function returns None unless its inputs are of the plain kind and nobody is listening. The
+Each function returns None unless its inputs are of the plain kind and no trace is running. The
 layer then calls Paddle's three operators, which explain what is wrong and can be traced.
 """
 
@@ -8,30 +8,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from gpugraph import primitives as P
-from gpugraph.backends.base import NO_EPILOGUE, Array, Epilogue
 from gpugraph.core.modes import state
-from gpugraph.core.tape import Edge, Node
-from gpugraph.core.tensor import Tensor, wrap
-from gpugraph.debug import observers
+from gpugraph.core.tensor import Tensor
+from gpugraph.debug import listeners
 from gpugraph.errors import Error
+from gpugraph.ops.fast_kernels import reported
 from gpugraph.ops.nn.convolution import sliding
-from gpugraph.primitives.calls import Rule, SavedOutput, saved
-
-#: The activations whose gradient follows from their result: the kernel's name for each, its
-#: parameters, and the rule.
-_ACTIVATIONS: dict[str, tuple[str, tuple[float, ...], Rule]] = {
-    "relu": ("relu", (), lambda g, out: P.keep_above(g, out, 0, 0)),
-    "relu6": ("clip", (0.0, 6.0), lambda g, out: P.keep_between(g, out, 0, 6, 0)),
-    "sigmoid": ("sigmoid", (), P.sigmoid_gradient),
-    "tanh": ("tanh", (), P.tanh_gradient),
-}
 
 
 def _plain(x: Any, weight: Any, bias: Any, act: str | None, channel_axis: int) -> bool:
-    if state.tracer is not None or observers or not (act is None or act in _ACTIVATIONS):
+    if state.tracer is not None or act not in P.DENSE:
         return False
     if not (isinstance(x, Tensor) and isinstance(weight, Tensor)):
         return False
@@ -48,70 +38,9 @@ def _plain(x: Any, weight: Any, bias: Any, act: str | None, channel_axis: int) -
     )
 
 
-def _epilogue(bias: Tensor | None, act: str | None) -> Epilogue:
-    if bias is None and act is None:
-        return NO_EPILOGUE
-    added = None if bias is None else bias._data
-    return Epilogue(added) if act is None else Epilogue(added, None, *_ACTIVATIONS[act][:2])
-
-
-def _record(
-    result: Array,
-    inputs: tuple[Tensor, Tensor, Tensor | None],
-    rules: Sequence[Callable[..., Tensor]],
-    settings: tuple[Any, ...],
-    act: str | None,
-) -> Tensor:
-    """The result, on the tape as a product followed by an activation."""
-    x, weight, bias = inputs
-    out = wrap(result, x._place)
-    if not state.recording:
-        return out
-    edges: list[Edge] = []
-    if (node := x._node) and not node.stopped:
-        edges.append((node, rules[0], (saved(weight), *settings)))
-    if (node := weight._node) and not node.stopped:
-        edges.append((node, rules[1], (saved(x), *settings)))
-    if bias is not None and (node := bias._node) and not node.stopped:
-        edges.append((node, _bias_gradient, ()))
-    if edges:
-        out._node = Node(result.shape, edges)
-        if act is not None:
-            kept = (wrap(result, x._place, SavedOutput),)
-            out._node = Node(result.shape, [(out._node, _ACTIVATIONS[act][2], kept)])
-    return out
-
-
-# Gradients that will not be differentiated go straight to the kernels.
-
-
-def _bias_gradient(g: Tensor) -> Tensor:
-    shape, backend = g._data.shape, g._place._backend
-    axes = (0,) if len(shape) == 2 else (0, 2, 3)
-    if state.recording:
-        return P.reshape(P.reduce(g, "sum", axes), shape[1:2])
-    return wrap(backend.reshape(backend.reduce(g._data, "sum", axes), shape[1:2]), g._place)
-
-
-def _rows_gradient(g: Tensor, weight: Tensor) -> Tensor:
-    if state.recording:
-        return P.matmul(g, P.flip(weight))
-    backend = g._place._backend
-    return wrap(backend.matmul(g._data, backend.transpose(weight._data, (1, 0))), g._place)
-
-
-def _matrix_gradient(g: Tensor, x: Tensor) -> Tensor:
-    if state.recording:
-        return P.matmul(P.flip(x), g)
-    backend = g._place._backend
-    return wrap(backend.matmul(backend.transpose(x._data, (1, 0)), g._data), g._place)
-
-
-_DENSE_RULES = _rows_gradient, _matrix_gradient
-_CONVOLUTION_RULES = (
-    lambda g, weight, window, groups, image: P.conv2d_data_grad(g, weight, window, groups, image),
-    lambda g, x, window, groups, image: P.conv2d_weight_grad(x, g, window, groups),
-)
+def _by_rows(run: Callable[..., Tensor], x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    rows, (inner, columns) = x._data.shape[:-1], weight._data.shape
+    return P.reshape(run(P.reshape(x, (math.prod(rows), inner)), weight, bias), (*rows, columns))
 
 
 def dense(x: Tensor, weight: Tensor, bias: Tensor | None, act: str | None) -> Tensor | None:
@@ -121,10 +50,10 @@ def dense(x: Tensor, weight: Tensor, bias: Tensor | None, act: str | None) -> Te
     shape, matrix = x._data.shape, weight._data.shape
     if len(shape) < 2 or len(matrix) != 2 or shape[-1] != matrix[0]:
         return None
-    rows = x if len(shape) == 2 else P.reshape(x, (math.prod(shape[:-1]), matrix[0]))
-    result = x._place._backend.matmul(rows._data, weight._data, _epilogue(bias, act))
-    out = _record(result, (rows, weight, bias), _DENSE_RULES, (), act)
-    return out if rows is x else P.reshape(out, (*shape[:-1], matrix[1]))
+    run = P.DENSE[act] if len(shape) == 2 else partial(_by_rows, P.DENSE[act])
+    if listeners:
+        run = reported(run, "matmul", None if bias is None else "elementwise_add", act)
+    return run(x, weight, bias)
 
 
 def convolution(
@@ -152,5 +81,7 @@ def convolution(
         window = sliding(image, filters[2:], *settings, padding_algorithm)
     except Error:
         return None
-    result = x._place._backend.conv2d(x._data, weight._data, window, groups, _epilogue(bias, act))
-    return _record(result, (x, weight, bias), _CONVOLUTION_RULES, (window, groups, image), act)
+    run = P.CONVOLUTION[act]
+    if listeners:
+        run = reported(run, "conv2d", None if bias is None else "elementwise_add", act)
+    return run(x, weight, bias, window, groups)

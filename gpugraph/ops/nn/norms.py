@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
+from typing import Any, NamedTuple
 
 from gpugraph import primitives as P
 from gpugraph.backends.base import Array
 from gpugraph.backends.formula import Formula, Step
 from gpugraph.backends.layout import Shape
-from gpugraph.backends.norms import Gradients, Norm
+from gpugraph.backends.norms import Gradients, Norm, Norms, Statistics
 from gpugraph.core.dtypes import FLOAT16, FLOAT32
-from gpugraph.core.tensor import Tensor, wrap
+from gpugraph.core.tensor import Tensor
+from gpugraph.debug import listeners
 from gpugraph.errors import ArgumentError, ShapeError
 from gpugraph.ops import checks, fast_kernels
 from gpugraph.ops.declare import operator
@@ -80,50 +81,61 @@ def _by_batch(
     return P.multiply_add(centred, factor, _spread(bias, x, axis)), mean, variance
 
 
-def _fast_batch_norm(
-    inputs: Sequence[Tensor],
-    act: str | None,
-    by_batch: bool,
-    momentum: float,
-    epsilon: float,
-    data_layout: str,
-) -> tuple[Tensor, Tensor | None, Tensor | None] | None:
-    """The operator's outputs. It declines bad input too, which the formula then explains."""
-    x, scale, bias, mean, variance = inputs
-    shape, place = x._shape, x._place
-    axis = len(shape) - 1 if data_layout == "NHWC" else 1
-    if len(shape) < 2 or (by_batch and math.prod(shape) <= shape[axis]):
-        return None
+class _Settings(NamedTuple):
+    axis: int
+    epsilon: float
+    act: str | None
+    momentum: float
+
+    def norm(self, *vectors: Array) -> Norm:
+        return Norm._make((self.axis, *vectors, self.epsilon, *_MERGED[self.act][:2]))
+
+
+def _training_kernel(backend: Norms, x: Array, *rest: Any) -> tuple[Array, ...]:
+    *vectors, how = rest
+    y, statistics = backend.batch_norm_training(x, how.norm(*vectors), how.momentum)
+    return y, *statistics
+
+
+def _batch_norm_gradients(backend: Norms, g: Tensor, x: Tensor, *rest: Any) -> Gradients:
+    scale, bias, mean, variance, how, *of_batch = rest
+    mean, variance = of_batch[:2] or (mean, variance)
+    norm = how.norm(scale._data, bias._data, mean._data, variance._data)
+    affine = bool(scale._node or bias._node)
+    return backend.batch_norm_grad(x._data, g._data, norm, bool(of_batch), affine)
+
+
+@fast_kernels.fast_primitive(
+    lambda backend, x, *rest: backend.batch_norm(x, rest[-1].norm(*rest[:-1])),
+    _batch_norm_gradients,
+    count=3,
+)
+def _fast_by_statistics(
+    x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, variance: Tensor, how: _Settings
+) -> Tensor:
+    y = _by_statistics(x, scale, bias, mean, variance, how.axis, how.epsilon)
+    return _MERGED[how.act][2](y)
+
+
+@fast_kernels.fast_primitive(
+    _training_kernel, _batch_norm_gradients, count=3, others=Statistics._fields
+)
+def _fast_by_batch(
+    x: Tensor, scale: Tensor, bias: Tensor, old_mean: Tensor, old_variance: Tensor, how: _Settings
+) -> Tensor:
+    y, _, _ = _by_batch(upcast(x), scale, bias, how.axis, how.epsilon)
+    return _MERGED[how.act][2](P.cast(y, x._dtype))
+
+
+def _is_fast(inputs: Sequence[Tensor], axis: int, by_batch: bool) -> bool:
+    """False for bad input too, which the formula then explains."""
+    shape = inputs[0]._data.shape
+    if len(shape) < 2 or not fast_kernels.offered("batch_norm", inputs[0], axis):
+        return False
     for vector in inputs[1:]:
         if vector._data.shape != (shape[axis],) or vector._data.dtype != FLOAT32:
-            return None
-    if (backend := fast_kernels.kernels("batch_norm", x, axis)) is None:
-        return None
-
-    function, parameter, activate = _MERGED[act]
-    statistics = mean._value_on(place), variance._value_on(place)
-    norm = Norm(axis, scale._data, bias._data, *statistics, epsilon, function, parameter)
-    if by_batch:
-        y, found = backend.batch_norm_training(x._data, norm, momentum)
-        statistics = found.mean, found.variance
-    else:
-        y = backend.batch_norm(x._data, norm)
-    affine = fast_kernels.is_tracked(scale) or fast_kernels.is_tracked(bias)
-
-    def backward(g: Array, x: Array, scale: Array, bias: Array) -> Gradients:
-        norm = Norm(axis, scale, bias, *statistics, epsilon, function, parameter)
-        return backend.batch_norm_grad(x, g, norm, by_batch, affine)
-
-    def formula(x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
-        if by_batch:
-            return activate(P.cast(_by_batch(upcast(x), scale, bias, axis, epsilon)[0], x._dtype))
-        mean, variance = (wrap(each, place) for each in statistics)
-        return activate(_by_statistics(x, scale, bias, mean, variance, axis, epsilon))
-
-    out = fast_kernels.result(y, inputs[:3], backward, formula)
-    if by_batch:
-        return out, wrap(found.running_mean, place), wrap(found.running_variance, place)
-    return out, None, None
+            return False
+    return not (by_batch and math.prod(shape) <= shape[axis])
 
 
 @operator(
@@ -151,8 +163,12 @@ def batch_norm(
     axis = channel_axis(len(x._shape), data_layout)
     by_batch = uses_batch_statistics(is_test, use_global_stats, trainable_statistics)
     inputs = x, scale, bias, mean, variance
-    if found := _fast_batch_norm(inputs, None, by_batch, momentum, epsilon, data_layout):
-        return found
+    if _is_fast(inputs, axis, by_batch):
+        how = _Settings(axis, epsilon, None, momentum)
+        if not by_batch:
+            return _fast_by_statistics(*inputs, how), None, None
+        y, _, _, mean, variance = _fast_by_batch(*inputs, how)
+        return y, mean, variance
     wide, channels = upcast(x), x._shape[axis]
     for name, vector in (("Scale", scale), ("Bias", bias), ("Mean", mean), ("Variance", variance)):
         checks.same_dtype("X", wide, name, vector)
@@ -187,15 +203,23 @@ def activated_batch_norm(
     data_layout: str,
 ) -> Tensor | None:
     """`batch_norm` and then a layer's `act`, merged; None if they must run apart."""
-    if act not in _MERGED or not fast_kernels.unobserved(*inputs):
+    if act not in _MERGED or not fast_kernels.may_merge(*inputs):
         return None
-    found = _fast_batch_norm(inputs, act, by_batch, momentum, epsilon, data_layout)
-    if found is None:
+    axis = len(inputs[0]._data.shape) - 1 if data_layout == "NHWC" else 1
+    if not _is_fast(inputs, axis, by_batch):
         return None
-    for running, moved in zip(inputs[3:], found[1:], strict=True):
-        if moved is not None:
-            running._assign(moved._data)
-    return found[0]
+    run = _fast_by_batch if by_batch else _fast_by_statistics
+    if listeners:
+        run = fast_kernels.reported(run, "batch_norm", act)
+    y: Tensor
+    found = run(*inputs, _Settings(axis, epsilon, act, momentum))
+    if by_batch:
+        y, _, _, mean, variance = found
+        inputs[3]._assign(mean._data)
+        inputs[4]._assign(variance._data)
+    else:
+        y = found
+    return y
 
 
 def _by_rows(
@@ -209,22 +233,25 @@ def _by_rows(
     return P.cast(y, x._dtype)
 
 
+def _layer_norm_gradients(backend: Norms, g: Tensor, x: Tensor, *rest: Any) -> Gradients:
+    scale, bias, start, epsilon = rest
+    tracked = [v._data.dtype for v in (scale, bias) if v is not None and v._node]
+    factor, affine = None if scale is None else scale._data, tracked[0] if tracked else None
+    return backend.layer_norm_grad(x._data, g._data, factor, start, epsilon, affine)
+
+
+_fast_by_rows: Callable[..., Tensor] = fast_kernels.fast_primitive(
+    lambda backend, *args: backend.layer_norm(*args), _layer_norm_gradients, count=3
+)(_by_rows)
+
+
 def _normalised_rows(
     x: Tensor, scale: Tensor | None, bias: Tensor | None, start: int, epsilon: float
 ) -> Tensor:
-    formula = partial(_by_rows, start=start, epsilon=epsilon)
     dtype, *others = {v._dtype for v in (scale, bias) if v is not None} or {x._dtype}
-    backend = fast_kernels.kernels("layer_norm", x, start)
-    if backend is None or others or dtype not in (x._dtype, FLOAT32):
-        return formula(x, scale, bias)
-    affine = dtype if fast_kernels.is_tracked(scale) or fast_kernels.is_tracked(bias) else None
-    vectors = [None if vector is None else vector._data for vector in (scale, bias)]
-    return fast_kernels.result(
-        backend.layer_norm(x._data, vectors[0], vectors[1], start, epsilon),
-        (x, scale, bias),
-        lambda g, x, scale, _: backend.layer_norm_grad(x, g, scale, start, epsilon, affine),
-        formula,
-    )
+    fits = not others and dtype in (x._dtype, FLOAT32)
+    run = _fast_by_rows if fits and fast_kernels.offered("layer_norm", x, start) else _by_rows
+    return run(x, scale, bias, start, epsilon)
 
 
 @operator("layer_norm", "X Scale? Bias?", "Y")

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from gpugraph import primitives as P
-from gpugraph.backends.norms import Norms
 from gpugraph.core.dtypes import FLOAT16, VarType
 from gpugraph.core.tensor import Tensor
+from gpugraph.debug import listeners
 from gpugraph.errors import ShapeError
 from gpugraph.ops import checks, fast_kernels
 from gpugraph.ops.declare import operator
@@ -23,16 +23,16 @@ def below_largest(x: Tensor, axis: int) -> Tensor:
     return P.subtract(x, P.reduce(P.detach(x), "max", (axis,)))
 
 
-def row_kernels(name: str, x: Tensor, axis: int) -> Norms | None:
-    """The backend, if `axis` is the last and it offers this kernel."""
-    rank = len(x._shape)
-    is_last = rank and type(axis) is int and axis in (-1, rank - 1)
-    return fast_kernels.kernels(name, x, rank - 1) if is_last else None
+def has_row_kernel(name: str, x: Tensor, axis: int) -> bool:
+    """Whether `axis` is the last and the backend offers this kernel."""
+    last = len(x._data.shape) - 1
+    is_last = last >= 0 and type(axis) is int and axis in (-1, last)
+    return is_last and fast_kernels.offered(name, x, last)
 
 
 @operator("softmax", activation=True)
 def softmax(x: Tensor, *, axis: int = -1) -> Tensor:
-    if row_kernels("softmax", x, axis):
+    if has_row_kernel("softmax", x, axis):
         return P.softmax(x, _LOWEST_LOGIT, False)
     checks.floats("X", x)
     axis = checks.axis(axis, len(x._shape))
@@ -41,9 +41,10 @@ def softmax(x: Tensor, *, axis: int = -1) -> Tensor:
 
 
 def log_softmax(x: Tensor, axis: int) -> Tensor:
-    """The operators `softmax` and `log`, merged where that cannot be seen."""
-    if fast_kernels.unobserved(x) and row_kernels("softmax", x, axis):
-        return P.softmax(x, _LOWEST_LOGIT, True)
+    """The operators `softmax` and `log`, merged unless a trace is running."""
+    if fast_kernels.may_merge(x) and has_row_kernel("softmax", x, axis):
+        run = fast_kernels.reported(P.softmax, "softmax", "log") if listeners else P.softmax
+        return run(x, _LOWEST_LOGIT, True)
     if isinstance(x, Tensor) and x._dtype == FLOAT16:
         # A probability that float16 rounds to 0 has a logarithm that it holds well.
         wide = unary.cast(x, in_dtype=VarType.FP16, out_dtype=VarType.FP32)
