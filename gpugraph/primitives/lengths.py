@@ -17,7 +17,7 @@ from gpugraph.core.places import Place
 from gpugraph.core.tensor import Tensor, wrap
 
 __all__ = ["Span", "count_of", "greatest", "is_free", "least", "may_equal", "numbers", "span"]
-__all__ += ["blank", "never_negative", "opaque", "table", "whole"]
+__all__ += ["blank", "may_fit", "never_negative", "opaque", "table", "whole"]
 
 
 class Span(NamedTuple):
@@ -75,6 +75,12 @@ def may_equal(a: Sequence[Any], b: Sequence[Any]) -> bool:
         difference.may_be_zero() if is_free(difference := m - n) else not difference
         for m, n in zip(a, b, strict=True)
     )
+
+
+def may_fit(a: Any, b: Any) -> bool:
+    """For a check that `a <= b`: free lengths are taken to pass it if they can."""
+    spare = b - a
+    return may_equal([least(spare, 0)], [0]) if isinstance(spare, FreeLength) else bool(spare >= 0)
 
 
 def table(place: Place, shape: Shape, dtype: DType, make: Callable[[], NDArray[Any]]) -> Tensor:

@@ -120,7 +120,7 @@ def argsort(x: Tensor, *, axis: int = -1, descending: bool = False) -> tuple[Ten
 @operator("top_k", outputs="Out Indices", overrides={"K": "k"})
 def top_k(x: Tensor, *, k: int = 1) -> tuple[Tensor, Tensor]:
     checks.rank("X", x, 1, None, "at least one axis")
-    if not 1 <= k <= x._shape[-1]:
+    if k < 1 or not P.may_fit(k, x._shape[-1]):
         raise ShapeError(f"k is {k}, expected 1 to {x._shape[-1]}, the length of X's last axis")
     if k == 1:
         best = P.argmax(x, False)

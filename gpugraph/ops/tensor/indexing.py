@@ -73,7 +73,7 @@ def _slice(
         length = x._shape[axis]
         if axis not in dropped:
             index[axis] = _between(length, start, end, step)
-        elif -length <= start < length:
+        elif P.may_fit(-length, start) and P.may_fit(start + 1, length):
             index[axis] = P.span(start % length, 1)
         else:
             raise OutOfRangeError(f"index {start} is outside axis {axis}, of length {length}")

@@ -63,7 +63,7 @@ def _crop(x: Tensor, shape: Sequence[int], offsets: Sequence[int]) -> Tensor:
     )
     if len(starts) == len(lengths) == rank:
         axes = list(zip(starts, lengths, x._shape, strict=True))
-        if all(start + max(length, 0) <= n for start, length, n in axes):
+        if all(P.may_fit(start + max(length, 0), n) for start, length, n in axes):
             return P.slice(x, tuple(P.span(i, n - i if m == -1 else m) for i, m, n in axes))
     raise ShapeError(
         f"a part of shape {list(lengths)} at offsets {list(starts)} does not lie inside X, of "

@@ -13,6 +13,8 @@ from gpugraph.errors import ArgumentError, ShapeError
 from gpugraph.ops import checks
 from gpugraph.ops.declare import operator
 
+_MOST_PARTS = 2**16
+
 
 @operator("reshape2", overrides={"Shape": "shape", "ShapeTensor*": "shape"})
 def reshape2(x: Tensor, *, shape: Sequence[int] = ()) -> Tensor:
@@ -151,14 +153,24 @@ def stack(xs: Sequence[Tensor], *, axis: int = 0) -> Tensor:
     return _join([P.reshape(x, (*first[:axis], 1, *first[axis:])) for x in xs], axis)
 
 
+def _repeat(x: Tensor, length: int, count: int) -> list[int]:
+    """The lengths of equal parts. Shape inference sees counts that an untrusted file chose."""
+    if x._place._infers_shapes and (P.is_free(count) or count > _MOST_PARTS):
+        raise ArgumentError(f"num is {count}, expected a fixed number of at most {_MOST_PARTS}")
+    return [length] * count
+
+
 @operator("split", outputs="Out*", overrides={"SectionsTensorList*": "sections"})
 def split(x: Tensor, *, sections: Sequence[int] = (), num: int = 0, axis: int = 0) -> list[Tensor]:
     axis = checks.axis(axis, len(x._shape))
     total = x._shape[axis]
-    lengths = [total // num] * num if num > 0 else list(checks.sizes("sections", sections, -1))
+    lengths = (
+        _repeat(x, total // num, num) if num > 0 else list(checks.sizes("sections", sections, -1))
+    )
     if lengths.count(-1) == 1:
         lengths[lengths.index(-1)] = total - sum(lengths) - 1
-    if not lengths or sum(lengths) != total or any(n < 0 for n in lengths):
+    fits = sum(lengths) == total or P.may_equal([sum(lengths)], [total])
+    if not (lengths and fits and P.may_fit(0, min(lengths))):
         parts = f"sections {list(sections)}" if sections else f"{num} equal parts"
         raise ShapeError(f"axis {axis} of X has length {total}, which does not split into {parts}")
     return P.split(x, axis, lengths)
@@ -167,7 +179,7 @@ def split(x: Tensor, *, sections: Sequence[int] = (), num: int = 0, axis: int = 
 @operator("unstack", outputs="Y*")
 def unstack(x: Tensor, *, axis: int = 0, num: int) -> list[Tensor]:
     axis = checks.axis(axis, len(x._shape))
-    if num != x._shape[axis]:
+    if not P.may_equal([num], [x._shape[axis]]):
         raise ShapeError(f"num is {num}, expected {x._shape[axis]}, the length of axis {axis}")
     shape = x._shape[:axis] + x._shape[axis + 1 :]
-    return [P.reshape(piece, shape) for piece in P.split(x, axis, [1] * num)]
+    return [P.reshape(piece, shape) for piece in P.split(x, axis, _repeat(x, 1, num))]

@@ -51,7 +51,7 @@ def pad2d(
         return to_data_format(pad_constant(x, (0, 0, 0, 0, *widths), pad_value), data_format)
     for axis, (before, after) in ((2, widths[:2]), (3, widths[2:])):
         last = x._shape[axis] - 1
-        if last < (max(before, after) if mode == "reflect" else 0):
+        if not P.may_fit(P.greatest(before, after) if mode == "reflect" else 0, last):
             raise ShapeError(f"an axis of length {last + 1} is too short for {mode} {list(widths)}")
         x = _pad_from_inside(x, axis, before, after, mode)
     return to_data_format(x, data_format)
