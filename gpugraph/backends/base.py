@@ -7,7 +7,7 @@ may be empty. No kernel writes to an input.
 Images are NCHW by shape. Convolution and pooling results lie channels-last in memory, elementwise
 results follow `layout.order_like`, and all others are in C order. A kernel that takes `out`
 stores there and returns it; `out` overlaps no input and has the layout just described, except
-that `copy` and `fill` take any.
+that `copy` and `fill` take any. For several results, `out` is nested as they are.
 """
 
 from __future__ import annotations
@@ -85,12 +85,23 @@ class Fold(NamedTuple):
     epsilon: float
 
 
+def leaves(results: Any) -> list[Any]:
+    """A kernel's one result, or the several in its nested lists, less those that are None."""
+    if isinstance(results, list):
+        return [x for item in results for x in leaves(item)]
+    return [] if results is None else [results]
+
+
 class Call(NamedTuple):
     """One kernel call of a plan: `getattr(backend, kernel)(*args, out=out)`."""
 
     kernel: str
     args: tuple[Any, ...]
-    out: Array
+    out: Any
+
+    @property
+    def results(self) -> list[Array]:
+        return leaves(self.out)
 
 
 class NarrowedCall(Call):
@@ -303,7 +314,7 @@ class Backend(ABC):
         """The int64 order of the last axis. Ties keep their order; NaN counts as the largest."""
 
     @abstractmethod
-    def uniform(self, shape: Shape, seed: int, stream: int) -> Array:
+    def uniform(self, shape: Shape, seed: int, stream: int, *, out: Array | None = None) -> Array:
         """Float32 numbers in [0, 1), the same on every backend; `seed` and `stream` are uint64."""
 
     @abstractmethod
@@ -358,8 +369,10 @@ class Backend(ABC):
         """The gradient of `conv2d` for an input of size `image`: a transposed convolution."""
 
     @abstractmethod
-    def conv2d_weight_grad(self, x: Array, dy: Array, window: Window, groups: int) -> Array:
-        """The gradient of `conv2d` for its weight, in any dense order."""
+    def conv2d_weight_grad(
+        self, x: Array, dy: Array, window: Window, groups: int, *, out: Array | None = None
+    ) -> Array:
+        """The gradient of `conv2d` for its weight, in any dense order; `out` is channels-last."""
 
     @abstractmethod
     def max_pool(self, x: Array, window: Window, *, out: Array | None = None) -> Array:
@@ -372,7 +385,9 @@ class Backend(ABC):
         """For each window, the element of `values` where `x` has its first maximum (or NaN)."""
 
     @abstractmethod
-    def max_pool_grad(self, x: Array, dy: Array, window: Window) -> Array:
+    def max_pool_grad(
+        self, x: Array, dy: Array, window: Window, *, out: Array | None = None
+    ) -> Array:
         """The transpose of `max_pool_pick` in `values`."""
 
     @abstractmethod
@@ -382,7 +397,9 @@ class Backend(ABC):
         """Divide by the window's size or, if `exclusive`, by its part inside the image."""
 
     @abstractmethod
-    def avg_pool_grad(self, dy: Array, window: Window, exclusive: bool, image: Pair) -> Array: ...
+    def avg_pool_grad(
+        self, dy: Array, window: Window, exclusive: bool, image: Pair, *, out: Array | None = None
+    ) -> Array: ...
 
     @abstractmethod
     def fold_batch_norms(self, folds: Sequence[Fold]) -> list[tuple[Array, Array]]:
@@ -391,23 +408,18 @@ class Backend(ABC):
     # Many arrays at once
 
     def update_all(
-        self, jobs: Sequence[Sequence[Array | Scalar]], update: Update
+        self, jobs: Sequence[Sequence[Array | Scalar]], update: Update, *, out: Any = None
     ) -> list[Sequence[Array]]:
         """The results of `update` for each list of operands, in any dense order.
 
         The jobs agree in their dtypes, and in which operands are scalars. A job's arrays have one
         shape, or one element and no more axes. Its first operand has that shape, as do the
-        results, which are floats.
+        results, which are floats. A job's arrays in `out` lie alike.
         """
-        results: list[Sequence[Array]] = []
-        for job in jobs:
-            values = dict(enumerate((*job, *update.literals)))
-            for result, formula, inputs in update.stages:
-                values[result] = self.fused([values[i] for i in inputs], formula)
-            results.append([values[result] for result in update.results])
-        return results
+        pairs = zip(jobs, out or [()] * len(jobs), strict=True)
+        return [update.in_stages(self.fused, job, arrays) for job, arrays in pairs]
 
-    def sums_of_squares(self, arrays: Sequence[Array]) -> Array:
+    def sums_of_squares(self, arrays: Sequence[Array], *, out: Array | None = None) -> Array:
         """One number for each of some float arrays of one dtype; float32 ones for float16."""
         square, widen = self.elementwise("multiply", 2), self.elementwise("to_float32", 1)
         sums = []
@@ -415,11 +427,18 @@ class Backend(ABC):
             wide = widen(x) if x.dtype == np.float16 else x
             total = self.reduce(square(wide, wide), "sum", tuple(range(len(x.shape))))
             sums.append(self.reshape(total, (1,)))
-        return self.concat(sums, 0)
+        return self.concat(sums, 0, out=out)
 
     def exchange(self, peers: Peers) -> Exchange:
         """How this backend's arrays travel between processes. All ranks ask at the same step."""
         return peers
+
+    def collective(
+        self, arrays: Sequence[Array | None], results: Sequence[Any], step: Any, *, out: Any = None
+    ) -> list[Array]:
+        """What `step(self, arrays)` gets from the other ranks: arrays that are like `results`."""
+        found: list[Array] = step(self, arrays)
+        return [self.copy(x, out=y) for x, y in zip(found, out, strict=True)] if out else found
 
     # Replay
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gpugraph.backends import layout
 from gpugraph.backends.base import Array
@@ -71,17 +71,17 @@ class Norms(ABC):
     """What a backend implements in order to offer them."""
 
     @abstractmethod
-    def batch_norm(self, x: Array, norm: Norm) -> Array: ...
+    def batch_norm(self, x: Array, norm: Norm, *, out: Array | None = None) -> Array: ...
 
     @abstractmethod
     def batch_norm_training(
-        self, x: Array, norm: Norm, momentum: float
+        self, x: Array, norm: Norm, momentum: float, *, out: Any = None
     ) -> tuple[Array, Statistics]:
         """Normalise by the batch. The statistics in `norm` are the running ones."""
 
     @abstractmethod
     def batch_norm_grad(
-        self, x: Array, dy: Array, norm: Norm, of_batch: bool, affine: bool
+        self, x: Array, dy: Array, norm: Norm, of_batch: bool, affine: bool, *, out: Any = None
     ) -> Gradients:
         """`of_batch` says that the statistics are those of `x`; `affine` asks for all three."""
 
@@ -107,6 +107,8 @@ class Norms(ABC):
         axis: int,
         epsilon: float,
         affine: DType | None,
+        *,
+        out: Any = None,
     ) -> Gradients:
         """`affine` asks for all three, and is the dtype of the scale and the bias."""
 
@@ -117,11 +119,13 @@ class Norms(ABC):
         """Along the last axis. No element counts as more than `-floor` below its row's largest."""
 
     @abstractmethod
-    def softmax_grad(self, y: Array, dy: Array, logarithm: bool) -> Array: ...
+    def softmax_grad(
+        self, y: Array, dy: Array, logarithm: bool, *, out: Array | None = None
+    ) -> Array: ...
 
     @abstractmethod
     def cross_entropy(
-        self, x: Array, label: Array, ignore_index: int, what: str
+        self, x: Array, label: Array, ignore_index: int, what: str, *, out: Any = None
     ) -> tuple[Array, Array]:
         """The loss of the softmax along the last axis, kept at length 1, and notes for later.
 
@@ -130,6 +134,13 @@ class Norms(ABC):
 
     @abstractmethod
     def cross_entropy_grad(
-        self, x: Array, label: Array, ignore_index: int, statistics: Array, dy: Array
+        self,
+        x: Array,
+        label: Array,
+        ignore_index: int,
+        statistics: Array,
+        dy: Array,
+        *,
+        out: Array | None = None,
     ) -> Array:
         """`dy * (softmax - label)`, as in Paddle even for weights that do not sum to 1."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from typing import Any
 
 from gpugraph.backends.formula import Formula, Scalar, Step
 
@@ -97,3 +98,14 @@ class Update:
             )
             stages.append((result, Formula(len(inputs), chain), inputs))
         return stages
+
+    def in_stages(
+        self, fused: Callable[..., Any], job: Sequence[Any], out: Sequence[Any]
+    ) -> list[Any]:
+        """One job's results, by a call of the kernel `fused` for each. `out` may be empty."""
+        values = dict(enumerate((*job, *self.literals))) | dict(
+            zip(self.results, out, strict=False)
+        )
+        for result, formula, inputs in self.stages:
+            values[result] = fused([values[i] for i in inputs], formula, out=values.get(result))
+        return [values[result] for result in self.results]

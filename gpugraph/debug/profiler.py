@@ -96,7 +96,7 @@ def _label(call: Call) -> str:
         words.insert(2, f"groups={call.args[3]}")
     elif call.kernel == "conv2d_chain":
         words.append(",".join(_window(window) for _, window, *_ in call.args[1]))
-    arrays = [x for x in (call.args[0], call.out) if hasattr(x, "shape")]
+    arrays = [x for x in (call.args[0], *call.results[:1]) if hasattr(x, "shape")]
     words.append(" -> ".join(f"[{','.join(map(str, x.shape))}]" for x in arrays))
     return " ".join(filter(None, words))
 

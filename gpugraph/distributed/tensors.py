@@ -6,12 +6,13 @@ import functools
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import accumulate
 from weakref import WeakValueDictionary
 
 import numpy as np
 
-from gpugraph.backends.base import Array
+from gpugraph.backends.base import Array, Backend
 from gpugraph.backends.layout import DType, byte_size, dense
 from gpugraph.backends.peers import Exchange
 from gpugraph.core.modes import switched
@@ -19,7 +20,9 @@ from gpugraph.core.places import CUDAPlace, Place
 from gpugraph.core.tape import LOST, lost_gradient
 from gpugraph.core.tensor import Parameter, Tensor, wrap
 from gpugraph.distributed.job import Job
+from gpugraph.graph.recorder import RecordingPlace
 from gpugraph.ops import sparse_gradients
+from gpugraph.primitives.declare import Spec
 
 #: On the CPU a bucket is summed while it is still in the cache. NCCL does best with few calls.
 CPU_BUCKET_BYTES, GPU_BUCKET_BYTES = 4 << 20, 32 << 20
@@ -28,6 +31,8 @@ _ALIGNMENT = 64
 #: What a rank has to add for a parameter. The greatest among the ranks describes the sum.
 _NOTHING, _ROWS, _DENSE = range(3)
 
+Step = Callable[[Backend, Sequence[Array | None]], list[Array]]
+
 # Each by the `id` of its values.
 _broadcast: WeakValueDictionary[int, Parameter] = WeakValueDictionary()
 _used_elsewhere: WeakValueDictionary[int, Parameter] = WeakValueDictionary()
@@ -35,21 +40,35 @@ _sums: WeakValueDictionary[int, Array] = WeakValueDictionary()
 
 
 @functools.cache
-def _exchange(job: Job, place: Place) -> Exchange:
-    return place._backend.exchange(job)
+def _exchange(job: Job, backend: Backend) -> Exchange:
+    return backend.exchange(job)
 
 
 def _described(tensors: Sequence[Tensor]) -> str:
     return "\n".join(f"{x._dtype}{list(x._shape)} on {type(x._place).__name__}" for x in tensors)
 
 
-def exchanged(job: Job, step: str, x: Tensor, call: Callable[[Exchange, Array], Array]) -> Tensor:
-    with job.together(step, _described([x])):
-        return wrap(call(_exchange(job, x._place), x._data), x._place)
+def _in_step(job: Job, name: str, detail: str, step: Step) -> Step:
+    def checked(backend: Backend, arrays: Sequence[Array | None]) -> list[Array]:
+        with job.together(name, detail):
+            return step(backend, arrays)
+
+    return checked
 
 
-def _room(x: Tensor) -> int:
-    return -(-byte_size(x._shape, x._dtype) // _ALIGNMENT) * _ALIGNMENT
+def exchanged(
+    job: Job, name: str, x: Tensor, call: Callable[[Exchange, Array], Array], stacks: bool = False
+) -> Tensor:
+    """The result of `call` is like `x` or, if it `stacks`, has the ranks on a new first axis."""
+    step = _in_step(
+        job, name, _described([x]), lambda backend, xs: [call(_exchange(job, backend), xs[0])]
+    )
+    result = Spec((job.size, *x._shape) if stacks else x._shape, x._dtype)
+    return wrap(x._place._backend.collective([x._data], [result], step)[0], x._place)
+
+
+def _room(x: Spec) -> int:
+    return -(-byte_size(x.shape, x.dtype) // _ALIGNMENT) * _ALIGNMENT
 
 
 def _buckets(parameters: Sequence[Parameter]) -> Iterator[list[Parameter]]:
@@ -61,10 +80,31 @@ def _buckets(parameters: Sequence[Parameter]) -> Iterator[list[Parameter]]:
         bucket, size = [], 0
         for parameter in members:
             bucket.append(parameter)
-            size += _room(parameter)
+            size += _room(parameter._data)
             if size >= full or parameter is members[-1]:
                 yield bucket
                 bucket, size = [], 0
+
+
+def _exchange_flat(
+    job: Job,
+    specs: Sequence[Spec],
+    call: Callable[[Exchange, Array], Array],
+    backend: Backend,
+    arrays: Sequence[Array | None],
+) -> list[Array]:
+    dtype = specs[0].dtype
+    *starts, size = accumulate(map(_room, specs), initial=0)
+    # In C order, since ranks with other batch sizes may have chosen other layouts.
+    slots = [dense(*spec)._replace(offset=at) for spec, at in zip(specs, starts, strict=True)]
+    flat = backend.empty((size // dtype.itemsize,), dtype)
+    for array, slot in zip(arrays, slots, strict=True):
+        if array is None:
+            backend.fill(0, out=backend.view(flat, slot))
+        else:
+            backend.copy(array, out=backend.view(flat, slot))
+    flat = call(_exchange(job, backend), flat)
+    return [backend.view(flat, slot) for slot in slots]
 
 
 def _in_buckets(
@@ -75,23 +115,12 @@ def _in_buckets(
 ) -> Iterator[tuple[Parameter, Array]]:
     """Each parameter with what `call` makes of its array, or of zeros. `call` may overwrite."""
     for bucket in _buckets(parameters):
-        place, dtype = bucket[0]._place, bucket[0]._dtype
-        backend = place._backend
-        *starts, size = accumulate(map(_room, bucket), initial=0)
-        # In C order, since ranks with other batch sizes may have chosen other layouts.
-        slots = [
-            (parameter, dense(parameter._shape, dtype)._replace(offset=start))
-            for parameter, start in zip(bucket, starts, strict=True)
-        ]
-        flat = backend.empty((size // dtype.itemsize,), dtype)
-        for parameter, slot in slots:
-            if (array := array_of(parameter)) is None:
-                backend.fill(0, out=backend.view(flat, slot))
-            else:
-                backend.copy(array, out=backend.view(flat, slot))
-        flat = call(_exchange(job, place), flat)
-        for parameter, slot in slots:
-            yield parameter, backend.view(flat, slot)
+        place, specs = bucket[0]._place, [Spec(p._shape, p._dtype) for p in bucket]
+        step: Step = partial(_exchange_flat, job, specs, call)
+        if isinstance(place, RecordingPlace):  # a replay is outside the caller's `together`
+            step = _in_step(job, "a replayed exchange", _described(bucket), step)
+        found = place._backend.collective(list(map(array_of, bucket)), specs, step)
+        yield from zip(bucket, found, strict=True)
 
 
 def _of_first(exchange: Exchange, flat: Array) -> Array:

@@ -1,12 +1,15 @@
-"""A Program specialised to one place and one set of input shapes."""
+"""Recorded kernels as a plan, and a Program specialised to one place and one set of shapes."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from gpugraph.backends.base import Array
 from gpugraph.backends.layout import DType
 from gpugraph.backends.locks import fork_safe_lock
+from gpugraph.core import random
 from gpugraph.core.dtypes import FLOAT32
 from gpugraph.core.lod import lod_of, with_lod
 from gpugraph.core.modes import switched
@@ -19,8 +22,67 @@ from gpugraph.graph.passes.fusion import fuse
 from gpugraph.graph.passes.memory import lay_out
 from gpugraph.graph.passes.precision import narrow
 from gpugraph.graph.program import Op, Program
-from gpugraph.graph.recorder import RANDOM, RecordingPlace, UnknownValueError, constant
+from gpugraph.graph.recorder import (
+    HOST,
+    INPUT,
+    RANDOM,
+    RecordingPlace,
+    UnknownValueError,
+    Value,
+    constant,
+)
 from gpugraph.primitives.declare import Spec
+
+#: In inference, the formulas of these fuse with their neighbours, which gains more.
+_DECLINED = frozenset({"batch_norm", "cross_entropy"})
+
+
+class Plan:
+    """What a RecordingPlace has recorded, fused and laid out in one arena on a real place."""
+
+    def __init__(
+        self,
+        recording: RecordingPlace,
+        outputs: Sequence[Value],
+        place: Place,
+        allowed: DType = FLOAT32,
+    ) -> None:
+        backend = place._backend
+        values = fuse(recording.recorder.values, outputs, backend)
+        values = narrow(values, outputs, backend.precision(allowed), backend)
+        values = join_chains(values, outputs, backend)
+
+        self.arena = lay_out(values, outputs, backend)
+        arrays = self.arena.arrays
+        self._place = place
+        self._inputs = [arrays[x] for x in values if x.kernel == INPUT]
+        self._outputs = [arrays[x] for x in outputs]
+        # These are found before each replay, whose arguments are fixed.
+        self.draws = [(arrays[x], x.args[0]) for x in values if x.kernel == RANDOM]
+        self._from_host = [(arrays[x], x.args[0]) for x in values if x.kernel == HOST]
+        self._replay: Callable[[], None] | None = None
+        self._profiled_steps: list[Callable[[], None]] = []
+        self._lock = fork_safe_lock()
+        self._turn: object = None
+
+    def run(self, feeds: Sequence[Array]) -> list[Tensor]:
+        """New tensors, which the next run leaves alone. There is a feed for each input."""
+        backend = self._place._backend
+        with self._lock:
+            self._turn = backend.take_turn(self._turn)
+            for array, feed in zip(self._inputs, feeds, strict=True):
+                backend.copy(feed, out=array)
+            for array, seed in self.draws:
+                backend.uniform(array.shape, *random.next_key(seed), out=array)
+            for array, work in self._from_host:
+                if numbers := work():
+                    backend.copy(backend.from_host(np.array(numbers, array.dtype)), out=array)
+            if profiler.current is not None:
+                profiler.current.replay(self._place, self.arena.calls, self._profiled_steps)
+            else:
+                self._replay = self._replay or backend.plan(self.arena.calls)
+                self._replay()
+            return [wrap(backend.copy(array), self._place) for array in self._outputs]
 
 
 def _split(program: Program, unplanned: set[Op]) -> tuple[Program, Program]:
@@ -47,7 +109,7 @@ def _split(program: Program, unplanned: set[Op]) -> tuple[Program, Program]:
     )
 
 
-class Executable:
+class Executable(Plan):
     """An operator whose result's size depends on values cannot be planned. It runs after the
     plan, one operator at a time, along with all that depends on it."""
 
@@ -61,7 +123,7 @@ class Executable:
         weights = {name: constant(array) for name, array in self._weights.items()}
         planned, unplanned = program, set[Op]()
         while True:
-            recording = RecordingPlace(backend)
+            recording = RecordingPlace(backend, _DECLINED)
             inputs = [recording.given(*feed) for feed in feeds]
             try:
                 with switched(tracer=None):
@@ -80,39 +142,11 @@ class Executable:
                     if op.type == "create_array" or lists.intersection(op.output_arg_names)
                 )
             planned, self._rest = _split(program, unplanned)
-        outputs = [tensor._data for tensor in fetched]
-        values = fuse(recording.recorder.values, outputs, backend)
-        values = narrow(values, outputs, backend.precision(allowed), backend)
-        values = join_chains(values, outputs, backend)
-
-        self.arena = lay_out(values, outputs, backend)
-        arrays = self.arena.arrays
-        self._place = place
-        self._inputs = [arrays[x] for x in inputs]
-        self._outputs = [arrays[x] for x in outputs]
+        super().__init__(recording, [tensor._data for tensor in fetched], place, allowed)
         self._lods = [(i, lod_of(x)) for i, x in enumerate(fetched) if lod_of(x)]
-        # Random numbers are drawn outside the plan, whose arguments are fixed.
-        self.draws = [(arrays[x], x.args[0]) for x in values if x.kernel == RANDOM]
-        self._replay: Callable[[], None] | None = None
-        self._profiled_steps: list[Callable[[], None]] = []
-        self._lock = fork_safe_lock()
-        self._turn: object = None
 
     def __call__(self, feeds: Sequence[Array]) -> list[Tensor]:
-        """New tensors, which the next call leaves alone."""
-        backend = self._place._backend
-        with self._lock:
-            self._turn = backend.take_turn(self._turn)
-            for array, feed in zip(self._inputs, feeds, strict=True):
-                backend.copy(feed, out=array)
-            for array, seed in self.draws:
-                backend.copy(self._place._draw(array.shape, seed), out=array)
-            if profiler.current is not None:
-                profiler.current.replay(self._place, self.arena.calls, self._profiled_steps)
-            else:
-                self._replay = self._replay or backend.plan(self.arena.calls)
-                self._replay()
-            outputs = [wrap(backend.copy(array), self._place) for array in self._outputs]
+        outputs = self.run(feeds)
         for i, lod in self._lods:
             with_lod(outputs[i], lod)
         if self._rest is None:

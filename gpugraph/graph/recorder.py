@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gpugraph.backends.base import Array, Backend, Epilogue
+from gpugraph.backends.base import Array, Backend, Epilogue, leaves
 from gpugraph.backends.formula import Formula, Scalar
-from gpugraph.backends.layout import DType, Shape
+from gpugraph.backends.layout import DType, Layout, Shape, dense
+from gpugraph.backends.norms import Norm
 from gpugraph.core.dtypes import FLOAT32
 from gpugraph.core.places import CPUPlace, Place
 from gpugraph.errors import Error
-from gpugraph.primitives.declare import SHAPE_RULES
+from gpugraph.primitives.declare import SHAPE_RULES, Spec
 
-#: Kernels that are no backend call: a value given at each run, or known beforehand.
-INPUT, RANDOM, CONSTANT = "input", "random", "constant"
+#: Kernels that are no backend call. Their values are given, drawn or worked out by the host before
+#: each run; or known beforehand; or one of the several results of a call.
+INPUT, RANDOM, HOST, CONSTANT, RESULT = "input", "random", "host", "constant", "result"
+GIVEN = frozenset({INPUT, RANDOM, HOST})
+#: The dtype of a call with several results, which has no elements itself.
+_NO_DTYPE = np.dtype(np.uint8)
 _UNKNOWN = "the size of its result depends on the values of the inputs"
 
 
@@ -34,6 +39,8 @@ class Value:
     operator: str = ""
     #: What an error calls it, if `compile` chose float16 for it and it may overflow.
     narrowed: str = ""
+    #: For a call with several results, a RESULT for each, nested as the kernel gives them.
+    results: list[Any] | None = None
 
     @property
     def array(self) -> Array:
@@ -49,7 +56,7 @@ def _values_in(args: Any) -> Iterator[Value]:
     for arg in args:
         if isinstance(arg, Value):
             yield arg
-        elif isinstance(arg, list | Epilogue):
+        elif isinstance(arg, list | Epilogue | Norm):
             yield from _values_in(arg)
 
 
@@ -59,13 +66,19 @@ def substitute(arg: Any, replace: Callable[[Value], Any]) -> Any:
         return replace(arg)
     if isinstance(arg, list):
         return [substitute(item, replace) for item in arg]
-    if isinstance(arg, Epilogue):
-        return Epilogue(*(substitute(item, replace) for item in arg))
+    if isinstance(arg, Epilogue | Norm):
+        return cast(Any, arg)._make(substitute(item, replace) for item in arg)
     return arg
 
 
 def constant(array: Array) -> Value:
     return Value(array.shape, array.dtype, CONSTANT, (array,))
+
+
+def _for_each(results: Any, make: Callable[[Any], Value]) -> Any:
+    if isinstance(results, list | tuple) and not isinstance(results, Spec):
+        return [_for_each(item, make) for item in results]
+    return None if results is None else make(results)
 
 
 class UnknownValueError(Error):
@@ -81,7 +94,7 @@ def _evaluate(value: Value, recorded: list[Value], backend: Backend) -> Array:
         fresh = set(pending.pop().operands) - needed
         needed |= fresh
         pending += fresh
-    if any(x.kernel in (INPUT, RANDOM) for x in needed):
+    if any(x.kernel in GIVEN for x in needed):
         raise UnknownValueError(_UNKNOWN)
     arrays: dict[Value, Array] = {}
     for x in filter(needed.__contains__, recorded):
@@ -93,36 +106,46 @@ def _evaluate(value: Value, recorded: list[Value], backend: Backend) -> Array:
 class Recorder:
     """Stands in for a backend. Given a real one, it works out at once whatever is constant."""
 
-    def __init__(self, real: Backend | None) -> None:
-        self._real = real
+    def __init__(self, real: Backend | None, declined: Container[str]) -> None:
+        self._real, self._declined = real, declined
         self.values: list[Value] = []
         self.operator = ""  # the one that is running
 
-    def add(self, value: Value) -> Value:
-        if self._real is not None and all(x.kernel == CONSTANT for x in value.operands):
-            args = [substitute(arg, lambda x: x.array) for arg in value.args]
-            return constant(self._real.freeze(getattr(self._real, value.kernel)(*args)))
-        value.operator = self.operator
-        self.values.append(value)
-        return value
+    def _add(self, kernel: str, args: tuple[Any, ...], specs: Any) -> Any:
+        real = None if kernel == "collective" else self._real  # other ranks have other values
+        if real is not None and all(x.kernel == CONSTANT for x in _values_in(args)):
+            found = getattr(real, kernel)(*(substitute(arg, lambda x: x.array) for arg in args))
+            return _for_each(found, lambda array: constant(real.freeze(array)))
+        if isinstance(specs, Spec):
+            self.values.append(
+                value := Value(specs.shape, specs.dtype, kernel, args, self.operator)
+            )
+            return value
+        call = Value((0,), _NO_DTYPE, kernel, args, self.operator)
+        call.results = _for_each(specs, lambda spec: Value(*spec, RESULT, (call,), self.operator))
+        self.values += call, *leaves(call.results)
+        return call.results
 
-    def __getattr__(self, kernel: str) -> Callable[..., Value]:
+    def __getattr__(self, kernel: str) -> Callable[..., Any]:
         if kernel not in SHAPE_RULES:
             raise AttributeError(kernel)
-        return lambda *args: self.add(Value(*SHAPE_RULES[kernel](*args), kernel, args))
+        return lambda *args: self._add(kernel, args, SHAPE_RULES[kernel](*args))
 
     def offers(self, kernel: str, x: Value, axis: int) -> bool:
-        """Only a plan gains from fast kernels, and it takes those with a shape rule."""
-        return (
-            self._real is not None
-            and kernel in ("softmax", "layer_norm")
-            and self._real.offers(kernel, x, axis)
-        )
+        """Only a plan gains from fast kernels. It has yet to choose the order that `x` lies in."""
+        if self._real is None or kernel in self._declined:
+            return False
+        last = (*(other for other in range(len(x.shape)) if other != axis), axis)
+        layouts = dense(x.shape, x.dtype), dense(x.shape, x.dtype, last)
+        return all(self._real.offers(kernel, where, axis) for where in layouts)
 
-    def fused(self, operands: Any, formula: Formula) -> Value:
+    def freeze(self, x: Value) -> Value:
+        return x
+
+    def fused(self, operands: Any, formula: Formula) -> Any:
         shape = np.broadcast_shapes(*(x.shape for x in _values_in(operands)))
         _, dtype = formula.dtypes([x.dtype if isinstance(x, Value) else None for x in operands])[-1]
-        return self.add(Value(shape, dtype, "fused", (list(operands), formula)))
+        return self._add("fused", (list(operands), formula), Spec(shape, dtype))
 
     def elementwise(self, function: str, arity: int) -> Callable[..., Value]:
         return self.chained(Formula.single(function, arity))
@@ -130,11 +153,11 @@ class Recorder:
     def chained(self, formula: Formula) -> Callable[..., Value]:
         return lambda *operands: self.fused(operands, formula)
 
-    def full(self, shape: Shape, value: Scalar, dtype: DType) -> Value:
-        return self.add(Value(shape, dtype, "full", (shape, value, dtype)))
+    def full(self, shape: Shape, value: Scalar, dtype: DType) -> Any:
+        return self._add("full", (shape, value, dtype), Spec(shape, dtype))
 
-    def from_host(self, values: NDArray[Any]) -> Value:
-        return self.add(Value(values.shape, values.dtype, "from_host", (values,)))
+    def from_host(self, values: NDArray[Any]) -> Any:
+        return self._add("from_host", (values,), Spec(values.shape, values.dtype))
 
     def to_host(self, value: Value) -> NDArray[Any]:
         """The values of whatever follows from constants and shapes alone."""
@@ -147,8 +170,9 @@ class Recorder:
 
 
 class RecordingPlace(Place):
-    def __init__(self, real: Backend | None = None) -> None:
-        self.recorder = Recorder(real)
+    def __init__(self, real: Backend | None = None, declined: Container[str] = ()) -> None:
+        """Operators take their formulas in place of the `declined` kernels of `real`."""
+        self.recorder = Recorder(real, declined)
         self._backend = cast(Backend, self.recorder)
 
     def given(self, shape: Shape, dtype: DType, kernel: str = INPUT, *args: Any) -> Value:
@@ -158,3 +182,22 @@ class RecordingPlace(Place):
 
     def _draw(self, shape: Shape, seed: int | None) -> Value:
         return self.given(shape, FLOAT32, RANDOM, seed)
+
+    def host_numbers(
+        self, work: Callable[[], Any], dtypes: Sequence[DType] = (), width: int = 0
+    ) -> list[list[Value]]:
+        """Have `work` called before each run, and not now. It gives a row of `width` numbers for
+        each of `dtypes`, and these are arrays without axes that stand for them."""
+        table = self.given((len(dtypes), width), np.result_type(FLOAT32, *dtypes), HOST, work)
+        recorder = self.recorder
+        forms = {
+            dtype: table if dtype == table.dtype else recorder.elementwise(f"to_{dtype}", 1)(table)
+            for dtype in dict.fromkeys(dtypes)
+        }
+        return [
+            [
+                recorder.view(forms[dtype], Layout((), (), dtype, (i * width + k) * dtype.itemsize))
+                for k in range(width)
+            ]
+            for i, dtype in enumerate(dtypes)
+        ]

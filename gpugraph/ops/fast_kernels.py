@@ -17,6 +17,8 @@ from gpugraph.debug import reporting
 from gpugraph.ops import autograd
 from gpugraph.primitives.calls import Kind, Rule, Shared, build, parameters
 
+_KINDS: dict[str, Kind] = {"Tensor": "tensor", "Tensor | None": "tensor or number"}
+
 
 def offered(kernel: str, x: Tensor, axis: int) -> bool:
     """Whether the backend has this kernel of backends/norms.py for `x`."""
@@ -80,10 +82,7 @@ def fast_primitive(
 
     def declare(formula: Rule) -> Callable[..., Any]:
         names = parameters(formula)
-        kinds: dict[str, Kind] = {
-            name: "tensor or number" if "Tensor" in formula.__annotations__[name] else "setting"
-            for name in names
-        }
+        kinds = {name: _KINDS.get(formula.__annotations__[name], "setting") for name in names}
         rules: dict[str, Rule] = {name: itemgetter(i) for i, name in enumerate(names[:count])}
         joint = Shared(_Gradients(formula, gradients, count), [*names, *others], joint=True)
         key = f"{formula.__module__}.{formula.__name__}"

@@ -10,6 +10,8 @@ from gpugraph.core.tensor import Tensor
 from gpugraph.errors import UnsupportedError
 from gpugraph.ops import checks, sparse_gradients
 from gpugraph.ops.declare import operator
+from gpugraph.primitives import update_rules
+from gpugraph.primitives.multi_tensor import apply_by_steps
 
 
 def _check_like(param: Tensor, **others: Tensor) -> None:
@@ -25,15 +27,13 @@ def _number(name: str, x: Tensor, param: Tensor) -> Tensor:
     return P.cast(P.reshape(x, ()), param._dtype)
 
 
-def _average(old: Tensor, new: Tensor, keep: float) -> Tensor:
-    return P.add(P.multiply(old, keep), P.multiply(new, 1 - keep))
-
-
 @operator("sgd", "Param LearningRate Grad", "ParamOut")
 def sgd(param: Tensor, rate: Tensor, grad: Tensor) -> Tensor:
     _check_like(param, Grad=grad)
     with no_grad():
-        return P.subtract(param, P.multiply(grad, _number("LearningRate", rate, param)))
+        return apply_by_steps(update_rules.sgd, param, grad, _number("LearningRate", rate, param))[
+            0
+        ]
 
 
 @operator("momentum", "Param Grad Velocity LearningRate", "ParamOut VelocityOut")
@@ -45,12 +45,12 @@ def momentum(
     *,
     mu: float,
     use_nesterov: bool = False,
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, ...]:
     _check_like(param, Grad=grad, Velocity=velocity)
+    rule = update_rules.nesterov if use_nesterov else update_rules.momentum
     with no_grad():
-        velocity = P.add(P.multiply(velocity, mu), grad)
-        step = P.add(P.multiply(velocity, mu), grad) if use_nesterov else velocity
-        return sgd(param, rate, step), velocity
+        rate = _number("LearningRate", rate, param)
+        return tuple(apply_by_steps(rule, param, grad, rate, velocity, mu))
 
 
 @operator(
@@ -79,12 +79,9 @@ def adam(
         raise UnsupportedError("lazy_mode needs fluid.optimizer.Adam")
     beta1, beta2 = float(np.float32(beta1)), float(np.float32(beta2))  # it shows in `1 - beta`
     with no_grad():
-        first, second = (
-            _average(first, grad, beta1),
-            _average(second, P.multiply(grad, grad), beta2),
-        )
         root = P.sqrt(P.subtract(1, _number("Beta2Pow", power2, param)))
         correction = P.divide(root, P.subtract(1, _number("Beta1Pow", power1, param)))
-        step = P.multiply(P.divide(first, P.add(P.sqrt(second), epsilon)), correction)
-        powers = P.multiply(power1, beta1), P.multiply(power2, beta2)
-        return sgd(param, rate, step), first, second, *powers
+        rate = P.multiply(_number("LearningRate", rate, param), correction)
+        settings = beta1, 1 - beta1, beta2, 1 - beta2, epsilon
+        stepped = apply_by_steps(update_rules.adam, param, grad, rate, first, second, *settings)
+        return *stepped, P.multiply(power1, beta1), P.multiply(power2, beta2)

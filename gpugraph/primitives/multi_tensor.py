@@ -16,10 +16,12 @@ from gpugraph.backends.updates import Term, Update
 from gpugraph.core.dtypes import FLOAT16
 from gpugraph.core.places import Place
 from gpugraph.core.tensor import Tensor, wrap
+from gpugraph.primitives.declare import SHAPE_RULES, Spec
 
 __all__ = [
     "Rule",
     "Term",
+    "apply_by_steps",
     "apply_to_arrays",
     "apply_to_tensors",
     "each",
@@ -33,6 +35,21 @@ Rule = Callable[..., Sequence[Term]]
 Row = Sequence[Tensor | Scalar]
 #: Arrays and numbers.
 Job = Sequence[Any]
+
+
+def _update_shapes(jobs: Sequence[Job], update: Update) -> list[list[Spec]]:
+    operands, formula = (*jobs[0], *update.literals), update.formula
+    steps = formula.dtypes([None if isinstance(x, Scalar) else x.dtype for x in operands])
+    dtypes = [steps[result - formula.arity][1] for result in update.results]
+    return [[Spec(job[0].shape, dtype) for dtype in dtypes] for job in jobs]
+
+
+SHAPE_RULES.update(
+    update_all=_update_shapes,
+    sums_of_squares=lambda xs: Spec((len(xs),), np.promote_types(xs[0].dtype, np.float32)),
+    collective=lambda arrays, results, step: list(results),
+    view=lambda base, where: Spec(where.shape, where.dtype),
+)
 
 
 @cache
@@ -93,6 +110,15 @@ def apply_to_tensors(rule: Rule, rows: Sequence[Row], narrow: int = 1) -> list[S
     return [
         [wrap(x, place) for x in arrays] for arrays in apply_to_arrays(rule, place, jobs, narrow)
     ]
+
+
+def apply_by_steps(rule: Rule, *operands: Tensor | Scalar) -> list[Tensor]:
+    """`rule` on one row of operands, which broadcast, with a primitive for each step."""
+    update = _trace_rule(rule, len(operands))
+    values: list[Any] = [*operands, *update.literals]
+    for function, args in update.formula.steps:
+        values.append(getattr(P, function)(*(values[i] for i in args)))
+    return [values[result] for result in update.results]
 
 
 def _sums(tensors: Sequence[Tensor]) -> Tensor:

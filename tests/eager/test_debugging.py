@@ -33,6 +33,16 @@ def test_nan_in_a_gradient_names_the_forward_line(watching):
         loss.backward()
 
 
+def test_nan_in_merged_operators(watching):
+    layer = fluid.dygraph.Linear(2, 2, act="relu")
+    with pytest.raises(errors.NaNError, match=r"out of matmul\+elementwise_add\+relu at"):
+        layer(variable([[np.nan, 1]]))
+    x = variable([[0, 1], [2, 0], [5, 5]])
+    y = fluid.dygraph.BatchNorm(2, "relu6")(x)
+    with pytest.raises(errors.NaNError, match=r"gradient of batch_norm\+relu6 at"):
+        fluid.dygraph.grad(y, x, variable(np.full((3, 2), np.inf)))
+
+
 def test_sound_programs_pass_the_check(watching):
     x = variable([[0, -np.inf, 2]])
     L.softmax(x).backward()

@@ -12,6 +12,8 @@ from paddle.fluid import layers as L
 from paddle.fluid.initializer import Constant
 from paddle.fluid.layers import collective
 
+from tests.graph.steps import Replayed
+
 D = fluid.dygraph
 env = D.ParallelEnv()
 fault = sys.argv[1] if env.local_rank == 1 else None
@@ -135,6 +137,24 @@ def check_collectives():
     assert (collective._c_broadcast(x, size - 1).numpy() == size).all()
 
 
+def check_replayed_exchanges():
+    layer = D.Linear(2, 1, bias_attr=False)
+    wrapped = D.DataParallel(layer, D.prepare_context())
+
+    def step(x):
+        wrapped(x).backward()
+        wrapped.apply_collective_grads()
+        collective._c_allreduce(x)  # though nobody reads it
+        every = collective._c_allgather(x, env.nranks)
+        return every + L.reshape(layer.weight._grad_ivar(), [2])
+
+    replayed = Replayed(step, layer.parameters(), [L.zeros([1, 2], "float32")])
+    for scale in (1, 10):
+        rows = np.arange(2 * env.nranks, dtype="float32").reshape(-1, 1, 2) * scale
+        found = replayed(D.to_variable(rows[env.local_rank])).numpy()
+        assert found.tolist() == (rows + rows.sum(0))[:, 0].tolist()
+
+
 if fault == "leave":
     sys.exit()
 with D.guard(fluid.CUDAPlace(env.dev_id)):
@@ -167,6 +187,7 @@ with D.guard(fluid.CUDAPlace(env.dev_id)):
     np.savez(f"weights_{env.local_rank}", **{k: v.numpy() for k, v in weights.items()})
     check_meeting_through_files(model)
     check_collectives()
+    check_replayed_exchanges()
     check_halves()
     time.sleep(0.3 if env.local_rank == 0 else 0)
     D.save_dygraph(weights, f"model_{env.local_rank}")

@@ -93,6 +93,33 @@ def test_fast_kernels_are_counted(on_cpu, path):
     assert [e["name"] for e in events if e["args"]["flops"] < IMAGES.size] == []
 
 
+def test_it_times_the_kernels_that_run_without_it(idle_device, path):
+    model = Sequential(Conv2D(4, 6, 3, act="relu"), BatchNorm(6, "relu"), Linear(3, 2, act="tanh"))
+    label = gg.to_variable(np.zeros((2, 6, 3, 1), "int64"))
+
+    def kernels():
+        with idle_device.counting() as counts:
+            y = model(variable(IMAGES))
+            y = layers.log_softmax(layers.elementwise_add(y, y, act="relu"))
+            layers.softmax_with_cross_entropy(y, label).backward()
+        return counts.kernels
+
+    kernels()
+    with profiler.profiler("All", profile_path=path):
+        watched = kernels()
+    assert watched == kernels()
+    forward = [
+        "conv2d+elementwise_add+relu",
+        "batch_norm+relu",
+        "matmul+elementwise_add+tanh",
+        "elementwise_add+relu",
+        "softmax+log",
+        "softmax_with_cross_entropy",
+    ]
+    backward = [f"{name}_grad" for name in reversed(forward)]
+    assert [event["name"] for event in events_in(path)] == forward + backward
+
+
 def test_gradients_are_the_same_and_all_are_timed(on_cpu, path):
     x = variable([1, 2, 3])
     square = x * x

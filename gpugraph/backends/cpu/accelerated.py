@@ -27,6 +27,10 @@ from gpugraph.backends.updates import Update
 #: NumPy copies fewer elements than this sooner than the native call can be set up.
 _SMALL_COPY = 4096
 _SMALL_FILL = 1 << 16
+#: The native kernels that a queue cannot record.
+_AT_ONCE = frozenset(
+    {"batch_norm", "batch_norm_training", "batch_norm_grad", "cross_entropy", "cross_entropy_grad"}
+)
 
 
 class _Recording(GradientLowering):
@@ -42,6 +46,11 @@ class _Recording(GradientLowering):
             return None
         self.queue.side_by_side(queues)
         return out
+
+    def update_all(self, jobs: Sequence[Any], update: Update, *, out: Any) -> Any:
+        pairs = zip(jobs, out, strict=True)
+        found = [x for job, arrays in pairs for x in update.in_stages(self.fused, job, arrays)]
+        return None if any(x is None for x in found) else out
 
 
 class NativeBackend(NativeNorms, NumpyBackend):
@@ -90,8 +99,8 @@ class NativeBackend(NativeNorms, NumpyBackend):
         result = self._native.scatter_add(*args, out=out)
         return super().scatter_add(*args, out=out) if result is None else result
 
-    def uniform(self, shape: Shape, seed: int, stream: int) -> Array:
-        out = self.empty(shape, FLOAT32)
+    def uniform(self, shape: Shape, seed: int, stream: int, *, out: Array | None = None) -> Array:
+        out = self.empty(shape, FLOAT32) if out is None else out
         if math.prod(shape):
             self._queue.uniform(int(seed), int(stream), out.reshape(-1))
         return out
@@ -122,12 +131,12 @@ class NativeBackend(NativeNorms, NumpyBackend):
         return self._queue.eager(programs_for(formula), super().chained(formula))
 
     def update_all(
-        self, jobs: Sequence[Sequence[Array | Scalar]], update: Update
+        self, jobs: Sequence[Sequence[Array | Scalar]], update: Update, *, out: Any = None
     ) -> list[Sequence[Array]]:
         loop = super().update_all
         program = update_program(update, tuple(map(type, jobs[0]))) if jobs else None
-        if program is None:
-            return loop(jobs, update)
+        if program is None or out is not None:
+            return loop(jobs, update, out=out)
         found: list[Any] = self._queue.update(program, list(jobs), update.literals, update.results)
         if all(found):
             return found
@@ -178,9 +187,13 @@ class NativeBackend(NativeNorms, NumpyBackend):
         result = self._native.conv2d_data_grad(*args, out=out)
         return super().conv2d_data_grad(*args, out=out) if result is None else result
 
-    def conv2d_weight_grad(self, x: Array, dy: Array, window: Window, groups: int) -> Array:
-        result = self._native.conv2d_weight_grad(x, dy, window, groups)
-        return super().conv2d_weight_grad(x, dy, window, groups) if result is None else result
+    def conv2d_weight_grad(
+        self, x: Array, dy: Array, window: Window, groups: int, *, out: Array | None = None
+    ) -> Array:
+        result = self._native.conv2d_weight_grad(x, dy, window, groups, out=out)
+        return (
+            super().conv2d_weight_grad(x, dy, window, groups, out=out) if result is None else result
+        )
 
     def max_pool(self, x: Array, window: Window, *, out: Array | None = None) -> Array:
         result = self._native.max_pool(x, window, out=out)
@@ -192,21 +205,25 @@ class NativeBackend(NativeNorms, NumpyBackend):
         result = self._native.avg_pool(x, window, exclusive, out=out)
         return super().avg_pool(x, window, exclusive, out=out) if result is None else result
 
-    def max_pool_grad(self, x: Array, dy: Array, window: Window) -> Array:
-        result = self._native.max_pool_grad(x, dy, window)
-        return super().max_pool_grad(x, dy, window) if result is None else result
+    def max_pool_grad(
+        self, x: Array, dy: Array, window: Window, *, out: Array | None = None
+    ) -> Array:
+        result = self._native.max_pool_grad(x, dy, window, out=out)
+        return super().max_pool_grad(x, dy, window, out=out) if result is None else result
 
-    def avg_pool_grad(self, dy: Array, window: Window, exclusive: bool, image: Pair) -> Array:
+    def avg_pool_grad(
+        self, dy: Array, window: Window, exclusive: bool, image: Pair, *, out: Array | None = None
+    ) -> Array:
         args = (dy, window, exclusive, image)
-        result = self._native.avg_pool_grad(*args)
-        return super().avg_pool_grad(*args) if result is None else result
+        result = self._native.avg_pool_grad(*args, out=out)
+        return super().avg_pool_grad(*args, out=out) if result is None else result
 
     def plan(self, calls: Sequence[Call]) -> Callable[[], None]:
         """Each run of calls that have a native form is replayed by one native call."""
         steps: list[Callable[[], object]] = []
         recorder = _Recording(self)
         for kernel, args, out in calls:
-            lower = getattr(recorder, kernel, None)
+            lower = None if kernel in _AT_ONCE else getattr(recorder, kernel, None)
             if lower is not None and lower(*args, out=out) is not None:
                 continue
             if len(recorder.queue):

@@ -1,4 +1,4 @@
-"""The gradients of convolution for its weights, and of pooling. None of them is ever recorded."""
+"""The gradients of convolution for its weights, and of pooling."""
 
 from __future__ import annotations
 
@@ -18,13 +18,15 @@ _ADD = Formula.single("add", 2)
 
 
 class GradientLowering(ConvolutionLowering):
-    def conv2d_weight_grad(self, x: Array, dy: Array, window: Window, groups: int) -> Array | None:
+    def conv2d_weight_grad(
+        self, x: Array, dy: Array, window: Window, groups: int, *, out: Array | None = None
+    ) -> Array | None:
         if not takes(x, dy):
             return None
         channels, outputs, dy = x.shape[1], dy.shape[1], self._image(dy)
         shape = (outputs, channels // groups, *window.size)
         if groups == channels == outputs:
-            out = floats(shape)
+            out = floats(shape) if out is None else out
             self.queue.depthwise_grad(self._image(x), dy, window, out)
             return out
 
@@ -35,23 +37,26 @@ class GradientLowering(ConvolutionLowering):
             step = math.ceil(len(x) / math.ceil(transformed / _TRANSFORMED_FLOATS))
         total = None
         for first in range(0, len(x), step):
-            part, images = floats(shape, CHANNELS_LAST), slice(first, first + step)
-            sums = part.transpose(CHANNELS_LAST)
+            last = out if first + step >= len(x) else None
+            part = floats(shape, CHANNELS_LAST) if first or last is None else last
+            sums, images = part.transpose(CHANNELS_LAST), slice(first, first + step)
             self.queue.weight_grad(x[images], dy[images], window, groups, tile, sums)
-            total = part if total is None else self.fused((total, part), _ADD)
+            total = self.fused((total, part), _ADD, out=last) if first else part
         return total
 
-    def max_pool_grad(self, x: Array, dy: Array, window: Window) -> Array | None:
+    def max_pool_grad(
+        self, x: Array, dy: Array, window: Window, *, out: Array | None = None
+    ) -> Array | None:
         if not takes(x, dy):
             return None
-        out = floats(x.shape, CHANNELS_LAST)
+        out = floats(x.shape, CHANNELS_LAST) if out is None else out
         self.queue.pool_grad(self._image(x), self._image(dy), window, Pooling.MAX, out)
         return out
 
     def avg_pool_grad(
-        self, dy: Array, window: Window, exclusive: bool, image: Pair
+        self, dy: Array, window: Window, exclusive: bool, image: Pair, *, out: Array | None = None
     ) -> Array | None:
-        out = floats((*dy.shape[:2], *image), CHANNELS_LAST)
+        out = floats((*dy.shape[:2], *image), CHANNELS_LAST) if out is None else out
         if not takes(dy, out):
             return None
         how = Pooling.EXCLUSIVE_AVERAGE if exclusive else Pooling.AVERAGE

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -31,32 +32,34 @@ class NativeNorms(Norms):
         self.queue.copy(x, result := empty(x.shape, FLOAT32, ()))
         return result
 
-    def _channels(self, x: Array, norm: Norm) -> tuple[Order, Norm, int, Array]:
+    def _channels(self, x: Array, norm: Norm, out: Array | None) -> tuple[Order, Norm, int, Array]:
         """The order to work in, the arguments that follow the arrays, and room for a result."""
         order, _, _, inner = arrangement(x.shape, x.strides, FLOAT32, norm.axis)
         if not are_dense(*norm[1:5]):
             norm = Norm._make((norm.axis, *map(self._dense, norm[1:5]), *norm[5:]))
-        return order, norm, inner, empty(x.shape, FLOAT32, order)
+        return order, norm, inner, empty(x.shape, FLOAT32, order) if out is None else out
 
-    def batch_norm(self, x: Array, norm: Norm) -> Array:
-        order, norm, inner, out = self._channels(x, norm)
+    def batch_norm(self, x: Array, norm: Norm, *, out: Array | None = None) -> Array:
+        order, norm, inner, out = self._channels(x, norm, out)
         self.queue.batch_norm(self._dense(x.transpose(order)), norm, inner, out.transpose(order))
         return out
 
     def batch_norm_training(
-        self, x: Array, norm: Norm, momentum: float
+        self, x: Array, norm: Norm, momentum: float, *, out: Any = None
     ) -> tuple[Array, Statistics]:
-        order, norm, inner, out = self._channels(x, norm)
-        found = Statistics(*_vectors(4, len(norm.scale)))
+        out, vectors = out or (None, _vectors(4, len(norm.scale)))
+        order, norm, inner, out = self._channels(x, norm, out)
+        found = Statistics(*vectors)
         x = self._dense(x.transpose(order))
         self.queue.batch_norm_training(x, norm, inner, momentum, out.transpose(order), found)
         return out, found
 
     def batch_norm_grad(
-        self, x: Array, dy: Array, norm: Norm, of_batch: bool, affine: bool
+        self, x: Array, dy: Array, norm: Norm, of_batch: bool, affine: bool, *, out: Any = None
     ) -> Gradients:
-        order, norm, inner, dx = self._channels(x, norm)
-        dscale, dbias = _vectors(2, len(norm.scale)) if of_batch or affine else (None, None)
+        sums = of_batch or affine
+        dx, dscale, dbias = out or (None, *(_vectors(2, len(norm.scale)) if sums else (None, None)))
+        order, norm, inner, dx = self._channels(x, norm, dx)
         x, dy = self._dense(x.transpose(order)), self._dense(dy.transpose(order))
         self.queue.batch_norm_grad(x, dy, norm, inner, of_batch, dx.transpose(order), dscale, dbias)
         return dx, dscale, dbias
@@ -84,9 +87,14 @@ class NativeNorms(Norms):
         axis: int,
         epsilon: float,
         affine: DType | None,
+        *,
+        out: Any = None,
     ) -> Gradients:
-        length, dx = math.prod(x.shape[axis:]), empty(x.shape, FLOAT32, ())
-        dscale, dbias = (None, None) if affine is None else _vectors(2, length)
+        length = math.prod(x.shape[axis:])
+        dx, dscale, dbias = out or (
+            empty(x.shape, FLOAT32, ()),
+            *((None, None) if affine is None else _vectors(2, length)),
+        )
         x, dy, scale = map(self._dense, (x, dy, scale))
         self.queue.layer_norm_grad(x, dy, scale, length, epsilon, dx, dscale, dbias)
         return dx, dscale, dbias
@@ -98,8 +106,10 @@ class NativeNorms(Norms):
         self.queue.softmax(self._dense(x), None, x.shape[-1], floor, logarithm, out)
         return out
 
-    def softmax_grad(self, y: Array, dy: Array, logarithm: bool) -> Array:
-        dx = empty(y.shape, FLOAT32, ())
+    def softmax_grad(
+        self, y: Array, dy: Array, logarithm: bool, *, out: Array | None = None
+    ) -> Array:
+        dx = empty(y.shape, FLOAT32, ()) if out is None else out
         self.queue.softmax(self._dense(y), self._dense(dy), y.shape[-1], 0.0, logarithm, dx)
         return dx
 
@@ -107,11 +117,11 @@ class NativeNorms(Norms):
         return self._dense(label) if label.dtype == FLOAT32 else label.astype(np.int64, "C")
 
     def cross_entropy(
-        self, x: Array, label: Array, ignore_index: int, what: str
+        self, x: Array, label: Array, ignore_index: int, what: str, *, out: Any = None
     ) -> tuple[Array, Array]:
         x, label, length = self._dense(x), self._labels(label), x.shape[-1]
         rows = x.shape[:-1]
-        loss, statistics = np.empty((*rows, 1), FLOAT32), np.empty((*rows, 2), FLOAT32)
+        loss, statistics = out or (np.empty((*rows, 1), FLOAT32), np.empty((*rows, 2), FLOAT32))
         try:
             self.queue.cross_entropy(x, label, None, length, ignore_index, statistics, loss)
         except ValueError:
@@ -121,9 +131,16 @@ class NativeNorms(Norms):
         return loss, statistics
 
     def cross_entropy_grad(
-        self, x: Array, label: Array, ignore_index: int, statistics: Array, dy: Array
+        self,
+        x: Array,
+        label: Array,
+        ignore_index: int,
+        statistics: Array,
+        dy: Array,
+        *,
+        out: Array | None = None,
     ) -> Array:
         x, label, dy = self._dense(x), self._labels(label), self._dense(dy)
-        dx = empty(x.shape, FLOAT32, ())
+        dx = empty(x.shape, FLOAT32, ()) if out is None else out
         self.queue.cross_entropy(x, label, dy, x.shape[-1], ignore_index, statistics, dx)
         return dx

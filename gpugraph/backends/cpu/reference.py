@@ -259,9 +259,9 @@ class NumpyBackend(Backend):
             order = np.argsort(x, kind="stable")
         return self._store(order, np.dtype(np.int64), out)
 
-    def uniform(self, shape: Shape, seed: int, stream: int) -> Array:
+    def uniform(self, shape: Shape, seed: int, stream: int, *, out: Array | None = None) -> Array:
         bits = np.random.Philox(key=np.array([seed, stream], np.uint64))
-        return np.random.Generator(bits).random(shape, np.float32)
+        return np.random.Generator(bits).random(shape, np.float32, out)
 
     def _finish(self, product: Array, epilogue: Epilogue, bias_shape: Shape) -> Array:
         if epilogue.bias is not None:
@@ -320,8 +320,10 @@ class NumpyBackend(Backend):
     ) -> Array:
         return self._window(windows.conv2d_data_grad, (dy, weight), (window, groups, image), out)
 
-    def conv2d_weight_grad(self, x: Array, dy: Array, window: Window, groups: int) -> Array:
-        return self._window(windows.conv2d_weight_grad, (x, dy), (window, groups))
+    def conv2d_weight_grad(
+        self, x: Array, dy: Array, window: Window, groups: int, *, out: Array | None = None
+    ) -> Array:
+        return self._window(windows.conv2d_weight_grad, (x, dy), (window, groups), out)
 
     def max_pool(self, x: Array, window: Window, *, out: Array | None = None) -> Array:
         return self._window(windows.max_pool, (x,), (window,), out)
@@ -331,16 +333,20 @@ class NumpyBackend(Backend):
     ) -> Array:
         return self._window(windows.max_pool_pick, (x, values), (window,), out)
 
-    def max_pool_grad(self, x: Array, dy: Array, window: Window) -> Array:
-        return self._window(windows.max_pool_grad, (x, dy), (window,))
+    def max_pool_grad(
+        self, x: Array, dy: Array, window: Window, *, out: Array | None = None
+    ) -> Array:
+        return self._window(windows.max_pool_grad, (x, dy), (window,), out)
 
     def avg_pool(
         self, x: Array, window: Window, exclusive: bool, *, out: Array | None = None
     ) -> Array:
         return self._window(windows.avg_pool, (x,), (window, exclusive), out)
 
-    def avg_pool_grad(self, dy: Array, window: Window, exclusive: bool, image: Pair) -> Array:
-        return self._window(windows.avg_pool_grad, (dy,), (window, exclusive, image))
+    def avg_pool_grad(
+        self, dy: Array, window: Window, exclusive: bool, image: Pair, *, out: Array | None = None
+    ) -> Array:
+        return self._window(windows.avg_pool_grad, (dy,), (window, exclusive, image), out)
 
     def fold_batch_norms(self, folds: Sequence[Fold]) -> list[tuple[Array, Array]]:
         with _quiet():

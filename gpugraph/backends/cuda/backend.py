@@ -4,12 +4,22 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
-from gpugraph.backends.base import NO_EPILOGUE, Array, Call, Epilogue, Fold, Pair, Reduction, Window
+from gpugraph.backends.base import (
+    NO_EPILOGUE,
+    Array,
+    Backend,
+    Call,
+    Epilogue,
+    Fold,
+    Pair,
+    Reduction,
+    Window,
+)
 from gpugraph.backends.cuda.launch import autotune
 from gpugraph.backends.cuda.launch.geometry import FLOAT32, ceil_div, index_type
 from gpugraph.backends.cuda.launch.kernel import Launch, kernel
-from gpugraph.backends.cuda.launch.launcher import Replay
 from gpugraph.backends.cuda.ops import elementwise, folding, indexing, pooling, reductions, regions
 from gpugraph.backends.cuda.ops import updates as updating
 from gpugraph.backends.cuda.ops.norms import CudaNorms
@@ -50,7 +60,9 @@ class CudaBackend(CudaNorms, Suppressing):
     def exchange(self, peers: Peers) -> Exchange:
         return NcclExchange(self, peers)
 
-    def plan(self, calls: Sequence[Call]) -> Replay:
+    def plan(self, calls: Sequence[Call]) -> Any:
+        if any(call.kernel == "collective" for call in calls):  # a graph holds only our kernels
+            return Backend.plan(self, calls)
         with autotune.wanted(self):
             return super().plan(calls)
 
@@ -94,8 +106,8 @@ class CudaBackend(CudaNorms, Suppressing):
     def argsort(self, x: Array, descending: bool, *, out: Array | None = None) -> Array:
         return indexing.argsort(self, x, descending, out)
 
-    def uniform(self, shape: Shape, seed: int, stream: int) -> Array:
-        out = self.empty(shape, FLOAT32)
+    def uniform(self, shape: Shape, seed: int, stream: int, *, out: Array | None = None) -> Array:
+        out = self.empty(shape, FLOAT32) if out is None else out
         self.run(self.planned(_plan_uniform, math.prod(shape)), [out], [seed, stream])
         return out
 
@@ -128,8 +140,10 @@ class CudaBackend(CudaNorms, Suppressing):
     ) -> Array:
         return convolution.data_grad(self, dy, weight, window, groups, image, out)
 
-    def conv2d_weight_grad(self, x: Array, dy: Array, window: Window, groups: int) -> Array:
-        return convolution.weight_grad(self, x, dy, window, groups)
+    def conv2d_weight_grad(
+        self, x: Array, dy: Array, window: Window, groups: int, *, out: Array | None = None
+    ) -> Array:
+        return convolution.weight_grad(self, x, dy, window, groups, out)
 
     def max_pool(self, x: Array, window: Window, *, out: Array | None = None) -> Array:
         return pooling.max_pool(self, x, window, out)
@@ -139,24 +153,28 @@ class CudaBackend(CudaNorms, Suppressing):
     ) -> Array:
         return pooling.max_pool_pick(self, x, values, window, out)
 
-    def max_pool_grad(self, x: Array, dy: Array, window: Window) -> Array:
-        return pooling.max_pool_grad(self, x, dy, window)
+    def max_pool_grad(
+        self, x: Array, dy: Array, window: Window, *, out: Array | None = None
+    ) -> Array:
+        return pooling.max_pool_grad(self, x, dy, window, out)
 
     def avg_pool(
         self, x: Array, window: Window, exclusive: bool, *, out: Array | None = None
     ) -> Array:
         return pooling.avg_pool(self, x, window, exclusive, out)
 
-    def avg_pool_grad(self, dy: Array, window: Window, exclusive: bool, image: Pair) -> Array:
-        return pooling.avg_pool_grad(self, dy, window, exclusive, image)
+    def avg_pool_grad(
+        self, dy: Array, window: Window, exclusive: bool, image: Pair, *, out: Array | None = None
+    ) -> Array:
+        return pooling.avg_pool_grad(self, dy, window, exclusive, image, out)
 
     def fold_batch_norms(self, folds: Sequence[Fold]) -> list[tuple[Array, Array]]:
         return folding.fold_batch_norms(self, folds)
 
     def update_all(
-        self, jobs: Sequence[Sequence[Array | Scalar]], update: Update
+        self, jobs: Sequence[Sequence[Array | Scalar]], update: Update, *, out: Any = None
     ) -> list[Sequence[Array]]:
-        return updating.update_all(self, jobs, update)
+        return updating.update_all(self, jobs, update, out)
 
-    def sums_of_squares(self, arrays: Sequence[Array]) -> Array:
-        return updating.sums_of_squares(self, arrays)
+    def sums_of_squares(self, arrays: Sequence[Array], *, out: Array | None = None) -> Array:
+        return updating.sums_of_squares(self, arrays, out)

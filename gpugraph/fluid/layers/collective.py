@@ -30,14 +30,18 @@ __all__ = [
 
 
 def _exchanged(
-    what: str, x: Tensor, call: Callable[[Exchange, Array], Array], nranks: int | None = None
+    what: str,
+    x: Tensor,
+    call: Callable[[Exchange, Array], Array],
+    nranks: int | None = None,
+    stacks: bool = False,
 ) -> Tensor:
     if not isinstance(x, Tensor):
         raise ArgumentTypeError(f"{what} takes a tensor, not a {type(x).__name__}")
     if nranks not in (None, size := ranks.current().size):
         raise ArgumentError(f"{what}: nranks is {nranks}, but the job has {size}")
     peers = job()
-    return unary.assign(x) if peers is None else tensors.exchanged(peers, what, x, call)
+    return unary.assign(x) if peers is None else tensors.exchanged(peers, what, x, call, stacks)
 
 
 def _c_allreduce(
@@ -73,7 +77,7 @@ def _broadcast(x: Tensor, root: int, sync_mode: bool = False) -> Tensor:
 
 
 def _c_allgather(x: Tensor, nranks: int, ring_id: int = 0, use_calc_stream: bool = False) -> Tensor:
-    every = _exchanged("allgather", x, lambda peers, x: peers.all_gather(x), nranks)
+    every = _exchanged("allgather", x, lambda peers, x: peers.all_gather(x), nranks, stacks=True)
     rows, *rest = x._shape or (1,)
     return P.reshape(every, (nranks * rows, *rest))
 

@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 
 from gpugraph.core.tensor import Parameter, Tensor
 from gpugraph.errors import ArgumentError
-from gpugraph.fluid.optimizer import _formulas
-from gpugraph.fluid.optimizer._base import Clip, Decay, Optimizer, Pairs, Parameters
+from gpugraph.fluid.optimizer._base import Clip, Decay, Numbers, Optimizer, Pairs, Parameters
 from gpugraph.fluid.optimizer._rate import Rate
 from gpugraph.fluid.optimizer._resuming import SavedState, unknown_release
 from gpugraph.formats.weights.provenance import SOME_LATER, Version
 from gpugraph.ops import sparse_gradients
-from gpugraph.primitives import multi_tensor
+from gpugraph.primitives import multi_tensor, update_rules
 
 _USUAL_BETAS = {"beta1_pow_acc": 0.9, "beta2_pow_acc": 0.999}
 
@@ -99,32 +98,39 @@ class AdamOptimizer(_Averaging):
     def _has_later_rule(self, version: Version, problems: list[str]) -> bool:
         return version >= SOME_LATER
 
-    def _apply_rule(self, pairs: Pairs, decay: bool) -> None:
+    def _corrections(self, parameters: Sequence[Parameter], by_rows: Sequence[bool]) -> Numbers:
         beta1, beta2 = self._checked_betas()
-        betas, later = (beta1, 1 - beta1, beta2, 1 - beta2), self._later_rule
-        firsts, seconds = self._columns(self._power_slots, [p for p, _ in pairs])
+        firsts, seconds = self._columns(self._power_slots, parameters)
         powers1, powers2 = self._advanced(firsts, beta1), self._advanced(seconds, beta2)
-        dense, corrections, epsilons = [], [], []
-        for i, pair in enumerate(pairs):
-            (p, g), power1, power2 = pair, powers1[i], powers2[i]
-            # Weight decay makes a gradient dense.
-            by_rows = sparse_gradients.has_rows(p) and not (p.regularizer or self.regularization)
-            if by_rows:
+        rows = []
+        for power1, power2, sparse in zip(powers1, powers2, by_rows, strict=True):
+            if sparse:
                 # Paddle's sparse kernel advances the powers before it reads them.
                 power1, power2 = power1 * beta1, power2 * beta2
             root = math.sqrt(1 - power2)
-            correction = root / (1 - power1)
-            epsilon = self._epsilon * root if later else self._epsilon
-            if by_rows and self._lazy_mode:
-                rule, used = _formulas.lazy_adam, [[sparse_gradients.row_sizes(g)]]
+            epsilon = self._epsilon * root if self._later_rule else self._epsilon
+            rows.append([root / (1 - power1), beta1, 1 - beta1, beta2, 1 - beta2, epsilon])
+        return rows
+
+    def _apply_rule(self, pairs: Pairs, decay: bool) -> None:
+        dense, by_rows = [], []
+        for pair in pairs:
+            p, g = pair
+            # Weight decay makes a gradient dense.
+            sparse = sparse_gradients.has_rows(p) and not (p.regularizer or self.regularization)
+            if sparse and self._lazy_mode:
+                own, used = (
+                    partial(self._corrections, by_rows=[True]),
+                    sparse_gradients.row_sizes(g),
+                )
                 self._descend(
-                    rule, [pair], False, *betas, epsilon, tensors=used, factors=[correction]
+                    update_rules.lazy_adam, [pair], False, tensors=[[used]], own=own, width=6
                 )
             else:
                 dense.append(pair)
-                corrections.append(correction)
-                epsilons.append(epsilon)
-        self._descend(_formulas.adam, dense, decay, *betas, factors=corrections, own=epsilons)
+                by_rows.append(sparse)
+        own = partial(self._corrections, by_rows=by_rows)
+        self._descend(update_rules.adam, dense, decay, own=own, width=6)
 
 
 class AdamaxOptimizer(_Averaging):
@@ -148,12 +154,14 @@ class AdamaxOptimizer(_Averaging):
         super().__init__(learning_rate, parameter_list, regularization, grad_clip, name)
         self._set_betas(beta1, beta2, epsilon)
 
-    def _apply_rule(self, pairs: Pairs, decay: bool) -> None:
+    def _corrections(self, parameters: Sequence[Parameter]) -> Numbers:
         beta1, beta2 = self._checked_betas()
-        constants = beta1, 1 - beta1, beta2, self._epsilon
-        (powers,) = self._columns(self._power_slots, [p for p, _ in pairs])
-        corrections = [1 / (1 - power) for power in self._advanced(powers, beta1)]
-        self._descend(_formulas.adamax, pairs, decay, *constants, factors=corrections)
+        (powers,) = self._columns(self._power_slots, parameters)
+        settings = beta1, 1 - beta1, beta2, self._epsilon
+        return [[1 / (1 - power), *settings] for power in self._advanced(powers, beta1)]
+
+    def _apply_rule(self, pairs: Pairs, decay: bool) -> None:
+        self._descend(update_rules.adamax, pairs, decay, own=self._corrections, width=5)
 
 
 class LambOptimizer(AdamOptimizer):
@@ -200,23 +208,27 @@ class LambOptimizer(AdamOptimizer):
         root = math.sqrt(1 - power2)
         return self._epsilon * root, root / (1 - power1)
 
-    def _apply_rule(self, pairs: Pairs, decay: bool) -> None:
+    def _direction_numbers(self, parameters: Sequence[Parameter]) -> Numbers:
         beta1, beta2 = self._checked_betas()
-        excluded = self._exclude_from_weight_decay_fn
-        columns = self._columns(self._slots + self._power_slots, [p for p, _ in pairs])
+        powers = zip(*self._columns(self._power_slots, parameters), strict=True)
+        return [[beta1, 1 - beta1, beta2, 1 - beta2, *self._correction(*pair)] for pair in powers]
+
+    def _apply_rule(self, pairs: Pairs, decay: bool) -> None:
+        excluded, parameters = self._exclude_from_weight_decay_fn, [p for p, _ in pairs]
+        columns = self._columns(self._slots, parameters)
+        numbers = self._host_numbers(self._direction_numbers, parameters, 6)
         rows: list[list[Any]] = []
-        for (p, g), first, second, *powers in zip(pairs, *columns, strict=True):
+        for (p, g), first, second, own in zip(pairs, *columns, numbers, strict=True):
             shrink = 0.0 if excluded and excluded(p) else self._weight_decay
-            betas = beta1, 1 - beta1, beta2, 1 - beta2
-            rows.append([p, g, first, second, *betas, *self._correction(*powers), shrink])
-        results = multi_tensor.apply_to_tensors(_formulas.lamb_direction, rows, narrow=0)
+            rows.append([p, g, first, second, *own, shrink])
+        results = multi_tensor.apply_to_tensors(update_rules.lamb_direction, rows, narrow=0)
         directions = [direction for direction, _, _ in results]
         for row, (_, first, second) in zip(rows, results, strict=True):
             row[2]._assign(first._data)
             row[3]._assign(second._data)
-        sums, count = multi_tensor.sums_of_squares([p for p, _ in pairs] + directions), len(pairs)
+        sums, count = multi_tensor.sums_of_squares([*parameters, *directions]), len(pairs)
         # Equal norms make a factor of 1.
         plain = [self._later_rule and row[-1] <= 0 for row in rows]
         norms = [(sums[i], sums[i if plain[i] else count + i], 1.0, 0.0) for i in range(count)]
-        trusts = [trust for (trust,) in multi_tensor.apply_to_tensors(_formulas.trust, norms)]
-        self._descend(_formulas.lamb, pairs, decay, tensors=[directions, trusts], slots=())
+        trusts = [trust for (trust,) in multi_tensor.apply_to_tensors(update_rules.trust, norms)]
+        self._descend(update_rules.lamb, pairs, decay, tensors=[directions, trusts], slots=())

@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any, ClassVar, cast
 
 import numpy as np
@@ -18,7 +18,7 @@ from gpugraph.core.tensor import Parameter, Tensor, wrap
 from gpugraph.core.undo import Undo, gather
 from gpugraph.debug import profiler
 from gpugraph.distributed.tensors import take_used_elsewhere
-from gpugraph.errors import ArgumentTypeError, PlaceError
+from gpugraph.errors import ArgumentTypeError, PlaceError, UnsupportedError
 from gpugraph.fluid.dygraph import _unbuilt
 from gpugraph.fluid.dygraph.learning_rate_scheduler import LearningRateDecay
 from gpugraph.fluid.framework import default_main_program
@@ -30,6 +30,7 @@ from gpugraph.fluid.regularizer import (
     WeightDecayRegularizer,
     append_regularization_ops,
 )
+from gpugraph.graph.recorder import RecordingPlace
 from gpugraph.primitives import multi_tensor
 from gpugraph.primitives.multi_tensor import Rule, Term
 
@@ -37,6 +38,10 @@ Pairs = list[tuple[Parameter, Tensor]]
 Parameters = Iterable[Parameter] | None
 Decay = WeightDecayRegularizer | None
 Clip = Callable[[Pairs], Pairs] | None
+#: A row for each parameter.
+Numbers = list[list[Any]]
+#: The host's half of a step: it finds the numbers for some parameters, and moves on to the next.
+HostStep = Callable[[Sequence[Parameter]], Numbers]
 
 
 @cache
@@ -259,7 +264,14 @@ class Optimizer(Stateful):
             else:
                 pairs.append((p, wrap(p._fitting(g, f"the gradient of {p.name}"), place)))
         self._settle([p for p, _ in pairs])
-        self._create_global_learning_rate()
+        if not isinstance(place, RecordingPlace):
+            self._create_global_learning_rate()
+        elif self._is_extended():
+            raise UnsupportedError(
+                f"{self._class_name} has its own hooks, which cannot be replayed"
+            )
+        else:
+            place.host_numbers(self._create_global_learning_rate)
         return pairs
 
     # Update rules
@@ -268,42 +280,60 @@ class Optimizer(Stateful):
         """Apply this optimizer's rule, through `_descend`."""
         raise NotImplementedError(f"{self._class_name} must define _append_optimize_op")
 
+    @staticmethod
+    def _host_numbers(step: HostStep, parameters: Sequence[Parameter], width: int) -> Numbers:
+        """What `step` gives. In a recording they are inputs, which it finds before each replay."""
+        if not isinstance(place := state.place, RecordingPlace):
+            return step(parameters)
+        dtypes = [np.promote_types(p._dtype, np.float32) for p in parameters]
+        return place.host_numbers(partial(step, parameters), dtypes, width)
+
+    def _rates(
+        self, own: HostStep | None, on_device: bool, parameters: Sequence[Parameter]
+    ) -> Numbers:
+        """The rows of `own`, each with its parameter's rate in place of the factor on it."""
+        rate = 1.0 if on_device else float(self._latest_rates[default_main_program()])
+        if own is None:
+            return [[rate * float(p.optimize_attr["learning_rate"])] for p in parameters]
+        rows = own(parameters)
+        for p, row in zip(parameters, rows, strict=True):
+            row[0] = rate * row[0] * float(p.optimize_attr["learning_rate"])
+        return rows
+
     def _descend(
         self,
         rule: Rule,
         pairs: Pairs,
         decay: bool,
-        *numbers: float,
+        *settings: float,
         tensors: Sequence[Sequence[Tensor]] = (),
         slots: Sequence[str] | None = None,
-        factors: Sequence[float] | None = None,
-        own: Sequence[float] | None = None,
+        own: HostStep | None = None,
+        width: int = 1,
     ) -> None:
-        """Step by `rule(value, grad, rate, *accumulators, *tensors, *numbers, own)`.
+        """Step by `rule(value, grad, rate, *accumulators, *tensors, *settings, *numbers)`.
 
         The accumulators are those of `slots`, by default `_slots`. The rule returns the new value,
-        and the first so many of them. `factors`, on the rate, `own` and each of `tensors` have an
-        item for each parameter.
+        and the first so many of them. Each of `tensors` has an item for each parameter. What
+        changes from step to step comes from `own`, in rows of `width`: a factor on the rate, and
+        then the `numbers`.
         """
         if not pairs:
             return
         parameters = [p for p, _ in pairs]
-        place, rate = parameters[0]._place, self._latest_rates[default_main_program()]
+        place, rate = parameters[0]._place, self._latest_rates.get(default_main_program())
+        rates = None
+        if isinstance(rate, Tensor) and not isinstance(place, RecordingPlace):
+            rates = multi_tensor.each(wrap(rate._value_on(place), place), parameters)
+        rows = self._host_numbers(partial(self._rates, own, rates is not None), parameters, width)
         held = self._columns(self._slots if slots is None else slots, parameters)
         columns = [*held, *tensors]
-        if isinstance(rate, Tensor):
-            rates, rate = multi_tensor.each(wrap(rate._value_on(place), place), parameters), 1.0
-        else:
-            rates = None
         jobs = []
         for i, (p, g) in enumerate(pairs):
-            scaled = rate if factors is None else rate * factors[i]
-            job = [p._data, g._data, scaled * float(p.optimize_attr["learning_rate"])]
+            job = [p._data, g._data, rows[i][0]]
             for column in columns:
                 job.append(column[i]._data)
-            job += numbers
-            if own is not None:
-                job.append(own[i])
+            job += settings if own is None else (*settings, *rows[i][1:])
             if rates is not None:
                 job.append(rates[i]._data)
             jobs.append(job)

@@ -5,13 +5,12 @@ from __future__ import annotations
 import warnings
 from typing import Any
 
-from gpugraph.fluid.optimizer import _formulas
 from gpugraph.fluid.optimizer._base import Clip, Decay, Optimizer, Pairs, Parameters
 from gpugraph.fluid.optimizer._rate import Rate
 from gpugraph.fluid.optimizer._resuming import unknown_release
 from gpugraph.formats.weights.provenance import SOME_LATER, Version
 from gpugraph.ops import random
-from gpugraph.primitives import multi_tensor
+from gpugraph.primitives import multi_tensor, update_rules
 
 
 class SGDOptimizer(Optimizer):
@@ -20,7 +19,7 @@ class SGDOptimizer(Optimizer):
     type = "sgd"
 
     def _apply_rule(self, pairs: Pairs, decay: bool) -> None:
-        self._descend(_formulas.sgd, pairs, decay)
+        self._descend(update_rules.sgd, pairs, decay)
 
 
 class MomentumOptimizer(Optimizer):
@@ -48,7 +47,7 @@ class MomentumOptimizer(Optimizer):
         self._use_nesterov = use_nesterov
 
     def _apply_rule(self, pairs: Pairs, decay: bool) -> None:
-        rule = _formulas.nesterov if self._use_nesterov else _formulas.momentum
+        rule = update_rules.nesterov if self._use_nesterov else update_rules.momentum
         self._descend(rule, pairs, decay, self._momentum)
 
 
@@ -75,7 +74,7 @@ class AdagradOptimizer(Optimizer):
         )
 
     def _apply_rule(self, pairs: Pairs, decay: bool) -> None:
-        self._descend(_formulas.adagrad, pairs, decay, 1.0, 1.0, self._epsilon)
+        self._descend(update_rules.adagrad, pairs, decay, 1.0, 1.0, self._epsilon)
 
     def _first_value(self, slot: str) -> float:
         return self.initial_accumulator_value
@@ -103,7 +102,7 @@ class DecayedAdagradOptimizer(Optimizer):
 
     def _apply_rule(self, pairs: Pairs, decay: bool) -> None:
         constants = self._decay, 1 - self._decay, self._epsilon
-        self._descend(_formulas.adagrad, pairs, decay, *constants)
+        self._descend(update_rules.adagrad, pairs, decay, *constants)
 
 
 class AdadeltaOptimizer(Optimizer):
@@ -136,7 +135,7 @@ class AdadeltaOptimizer(Optimizer):
         return version == SOME_LATER or version >= (2, 5)
 
     def _apply_rule(self, pairs: Pairs, decay: bool) -> None:
-        rule = _formulas.later_adadelta if self._later_rule else _formulas.adadelta
+        rule = update_rules.later_adadelta if self._later_rule else update_rules.adadelta
         self._descend(rule, pairs, decay, self._rho, 1 - self._rho, self._epsilon)
 
 
@@ -165,7 +164,7 @@ class RMSPropOptimizer(Optimizer):
         self._centered = centered
 
     def _apply_rule(self, pairs: Pairs, decay: bool) -> None:
-        rule = _formulas.centered_rmsprop if self._centered else _formulas.rmsprop
+        rule = update_rules.centered_rmsprop if self._centered else update_rules.rmsprop
         constants = self._rho, 1 - self._rho, self._epsilon, self._momentum
         self._descend(rule, pairs, decay, *constants)
 
@@ -198,7 +197,7 @@ class FtrlOptimizer(Optimizer):
 
     def _apply_rule(self, pairs: Pairs, decay: bool) -> None:
         constants = self._l1, 2 * self._l1, -self._lr_power
-        self._descend(_formulas.ftrl, pairs, decay, *constants)
+        self._descend(update_rules.ftrl, pairs, decay, *constants)
 
 
 class LarsMomentumOptimizer(Optimizer):
@@ -229,8 +228,8 @@ class LarsMomentumOptimizer(Optimizer):
         sums = multi_tensor.sums_of_squares([tensor for pair in pairs for tensor in pair])
         norms = zip(sums[::2], sums[1::2], strict=True)
         rows = [(value, grad, self._lars_coeff, shrink) for value, grad in norms]
-        trusts = [trust for (trust,) in multi_tensor.apply_to_tensors(_formulas.trust, rows)]
-        self._descend(_formulas.lars, pairs, decay, self._momentum, shrink, tensors=[trusts])
+        trusts = [trust for (trust,) in multi_tensor.apply_to_tensors(update_rules.trust, rows)]
+        self._descend(update_rules.lars, pairs, decay, self._momentum, shrink, tensors=[trusts])
 
 
 class DpsgdOptimizer(Optimizer):
@@ -256,4 +255,4 @@ class DpsgdOptimizer(Optimizer):
         spread, grads = self._sigma / self._batch_size, [g for _, g in pairs]
         noises = [random.gaussian_random(shape=g._shape, std=spread, dtype=g.dtype) for g in grads]
         sums = multi_tensor.sums_of_squares(grads)
-        self._descend(_formulas.dpsgd, pairs, decay, self._clip, tensors=[noises, sums])
+        self._descend(update_rules.dpsgd, pairs, decay, self._clip, tensors=[noises, sums])

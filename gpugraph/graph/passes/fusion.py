@@ -11,7 +11,7 @@ import numpy as np
 
 from gpugraph.backends.base import NO_EPILOGUE, Backend, Epilogue
 from gpugraph.backends.formula import ACTIVATIONS, Formula, Step
-from gpugraph.graph.recorder import CONSTANT, INPUT, Value, constant
+from gpugraph.graph.recorder import CONSTANT, GIVEN, Value, constant
 
 #: Per kernel that takes an epilogue: its arguments before it, and its result's channel axis.
 PRODUCTS = {"conv2d": (4, 1), "matmul": (2, -1)}
@@ -22,12 +22,13 @@ _LARGEST_FOLDED = 2.0**16
 
 
 def live(values: Sequence[Value], outputs: Sequence[Value]) -> list[Value]:
-    """The inputs, and the values that the outputs depend on, in their order."""
-    needed = set(outputs)
+    """What each run is given, and the values that the outputs depend on, in their order."""
+    # Other ranks wait for a collective, whether or not this one uses its results.
+    needed = {*outputs, *(x for x in values if x.kernel in GIVEN or x.kernel == "collective")}
     for value in reversed(values):
         if value in needed:
             needed.update(value.operands)
-    return [value for value in values if value in needed or value.kernel == INPUT]
+    return [value for value in values if value in needed]
 
 
 def _per_channel(x: Value, like: Value, axis: int) -> bool:
@@ -121,6 +122,8 @@ class _Epilogues:
             if not 1 / _LARGEST_FOLDED <= abs(affine[0]) <= _LARGEST_FOLDED:
                 return None
             return x, weight, *settings, epilogue._replace(affine=affine)
+        if bias is not None and bias.kernel != CONSTANT:
+            return None
         if function == "multiply":
             # A broadcast weight would be written out.
             if residual is not None or weight.kernel != CONSTANT or len(weight.shape) == 3:

@@ -4,26 +4,31 @@ from __future__ import annotations
 
 import bisect
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpugraph.backends import layout
-from gpugraph.backends.base import Array, Backend, Call, NarrowedCall
+from gpugraph.backends.base import Array, Backend, Call, NarrowedCall, leaves
 from gpugraph.backends.layout import CHANNELS_LAST, Layout, Order
-from gpugraph.graph.recorder import CONSTANT, INPUT, RANDOM, Value, substitute
+from gpugraph.backends.norms import Norm, arrangement
+from gpugraph.graph.recorder import CONSTANT, GIVEN, INPUT, RESULT, Value, substitute
 
 _ALIGNMENT = 256
 _WINDOWS = frozenset(
     {"conv2d", "conv2d_chain", "conv2d_data_grad", "max_pool", "max_pool_pick", "avg_pool"}
+    | {"conv2d_weight_grad", "max_pool_grad", "avg_pool_grad"}
 )
+_BATCH_NORMS = frozenset({"batch_norm", "batch_norm_training", "batch_norm_grad"})
 _VIEWS = {
     "reshape": layout.reshaped,
     "transpose": layout.transposed,
     "broadcast_to": layout.broadcast,
     "slice": layout.sliced,
+    "view": lambda base, where: where,
 }
 
 
@@ -46,7 +51,7 @@ class _Home(NamedTuple):
 
 class Arena(NamedTuple):
     calls: list[Call]
-    #: The arrays of the inputs, the random numbers and the outputs.
+    #: The arrays of what each run is given, and of the outputs.
     arrays: dict[Value, Array]
     size: int
 
@@ -106,9 +111,9 @@ class _Planner:
         for value in values:
             if value.kernel in _VIEWS:
                 self._view(value)
-            elif value.kernel in (INPUT, RANDOM):
-                self._allocate(value, first=-1)
-            else:
+            elif value.kernel in GIVEN:
+                self._allocate(value, -1, self._order(value))
+            elif value.kernel != RESULT:
                 self._compute(value)
 
     def _strided(self, x: Value) -> layout.Strided:
@@ -119,15 +124,29 @@ class _Planner:
             return CHANNELS_LAST
         if value.kernel == "fused":
             return layout.order_like(value.shape, [self._strided(x) for x in value.operands])
+        if value.kernel in _BATCH_NORMS:
+            x, (norm,) = self._strided(value.args[0]), [n for n in value.args if type(n) is Norm]
+            return arrangement(x.shape, x.strides, x.dtype, norm.axis).order
         if value.kernel == "concat":
             first = value.operands[0]
             return layout.order_like(first.shape, [self._strided(first)])
         return None
 
-    def _allocate(self, value: Value, first: int) -> None:
+    def _results(self, call: Value) -> Iterator[tuple[Value, Order | None]]:
+        """Each with its order. A call stores them all, whether or not they are used."""
+        if call.results is not None and call.kernel == "update_all":
+            for job, results in zip(call.args[0], call.results, strict=True):
+                arrays = [self._strided(x) for x in job if isinstance(x, Value)]
+                yield from zip(results, repeat(layout.order_like(job[0].shape, arrays)))
+        else:
+            first, *others = leaves(call.results or call)
+            yield first, self._order(call)
+            yield from zip(others, repeat(None))
+
+    def _allocate(self, value: Value, first: int, order: Order | None) -> None:
         size = -(-layout.byte_size(value.shape, value.dtype) // _ALIGNMENT) * _ALIGNMENT
         self.buffers.append(_Buffer(size, first, first))
-        where = layout.dense(value.shape, value.dtype, self._order(value))
+        where = layout.dense(value.shape, value.dtype, order)
         self.homes[value] = _Home(self.buffers[-1], where)
 
     def keep(self, x: Value, until: int) -> None:
@@ -135,7 +154,8 @@ class _Planner:
             self.homes[x].buffer.last = max(self.homes[x].buffer.last, until)
 
     def _compute(self, value: Value) -> None:
-        self._allocate(value, first=len(self.calls))
+        for x, order in self._results(value):
+            self._allocate(x, len(self.calls), order)
         for x in value.operands:
             self.keep(x, len(self.calls))
         self.calls.append(value)
@@ -171,7 +191,7 @@ def lay_out(values: Sequence[Value], outputs: Sequence[Value], backend: Backend)
     backend.synchronize()  # a fault in the constants must stop every call, not only the first
     planner = _Planner(values)
     # Inputs stay intact, so that a backend can run the calls more than once while it plans.
-    ends = [*(value for value in values if value.kernel in (INPUT, RANDOM)), *outputs]
+    ends = [*(value for value in values if value.kernel in GIVEN), *outputs]
     for value in ends:
         planner.keep(value, len(planner.calls))
     planner.overwrite_residuals(backend)
@@ -189,7 +209,7 @@ def lay_out(values: Sequence[Value], outputs: Sequence[Value], backend: Backend)
     def call(value: Value) -> Call:
         args = tuple(substitute(arg, array) for arg in value.args)
         if not value.narrowed:
-            return Call(value.kernel, args, array(value))
+            return Call(value.kernel, args, substitute(value.results or value, array))
         narrowed = NarrowedCall(value.kernel, args, array(value))
         narrowed.what = value.narrowed
         return narrowed

@@ -211,14 +211,12 @@ def activated_batch_norm(
     run = _fast_by_batch if by_batch else _fast_by_statistics
     if listeners:
         run = fast_kernels.reported(run, "batch_norm", act)
-    y: Tensor
     found = run(*inputs, _Settings(axis, epsilon, act, momentum))
     if by_batch:
-        y, _, _, mean, variance = found
+        found, _, _, mean, variance = found
         inputs[3]._assign(mean._data)
         inputs[4]._assign(variance._data)
-    else:
-        y = found
+    y: Tensor = found
     return y
 
 

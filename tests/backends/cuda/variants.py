@@ -16,9 +16,9 @@ from gpugraph.backends.layout import CHANNELS_LAST
 from gpugraph.backends.norms import Norm
 from gpugraph.backends.precision import name_of
 from gpugraph.fluid.optimizer._base import _whole
-from gpugraph.fluid.optimizer._formulas import centered_rmsprop
 from gpugraph.fluid.regularizer import L2Decay
 from gpugraph.primitives.multi_tensor import _upcast_rule
+from gpugraph.primitives.update_rules import centered_rmsprop
 
 HALF, FLOAT, DOUBLE, LONG = map(np.dtype, ("float16", "float32", "float64", "int64"))
 SAME = Window((3, 3), (1, 1), (1, 1), (1, 1))

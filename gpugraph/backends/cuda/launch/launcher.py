@@ -215,7 +215,7 @@ class Launcher(Backend):
         self.device.synchronize()  # a replay may come on another stream
         try:
             start = self.device.capture(recording.commands)
-            self._compare_replay(start, [call.out for call in calls])
+            self._compare_replay(start, [x for call in calls for x in call.results])
         except DeviceError as error:
             message = f"No CUDA Graph could be captured, so kernels launch one by one: {error}"
             warnings.warn(message, PerformanceWarning, stacklevel=2)

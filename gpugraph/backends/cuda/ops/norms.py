@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -153,15 +154,17 @@ class CudaNorms(Launcher, Norms):
         dy: Array | None,
         norm: Norm,
         results: int,
+        out: Array | None,
+        vectors: Sequence[Array] = (),
         momentum: float = 0.0,
         of_batch: bool = False,
-    ) -> tuple[Array, list[Array]]:
+    ) -> tuple[Array, Sequence[Array]]:
         """The result that is like `x`, and as many vectors as asked for, which take the sums."""
         found = arrangement(x.shape, x.strides, x.dtype, norm.axis)
         order, gradient = found.order, dy is not None
         plan = self.planned(_plan_batch_norm, self, found[1:], x.dtype, norm.activation, gradient)
-        out = self.empty(x.shape, x.dtype, order)
-        vectors = [self.empty((found.channels,), FLOAT32) for _ in range(results)]
+        out = self.empty(x.shape, x.dtype, order) if out is None else out
+        vectors = vectors or [self.empty((found.channels,), FLOAT32) for _ in range(results)]
         arrays = [
             self.packed(x, order),
             self.packed(dy, order) if gradient else None,
@@ -177,19 +180,22 @@ class CudaNorms(Launcher, Norms):
         self.run(plan.second, arrays, scalars)
         return out, vectors
 
-    def batch_norm(self, x: Array, norm: Norm) -> Array:
-        return self._batch_norm(x, None, norm, 0)[0]
+    def batch_norm(self, x: Array, norm: Norm, *, out: Array | None = None) -> Array:
+        return self._batch_norm(x, None, norm, 0, out)[0]
 
     def batch_norm_training(
-        self, x: Array, norm: Norm, momentum: float
+        self, x: Array, norm: Norm, momentum: float, *, out: Any = None
     ) -> tuple[Array, Statistics]:
-        out, vectors = self._batch_norm(x, None, norm, 4, momentum)
-        return out, Statistics(*vectors)
+        y, vectors = out or (None, ())
+        y, vectors = self._batch_norm(x, None, norm, 4, y, vectors, momentum)
+        return y, Statistics(*vectors)
 
     def batch_norm_grad(
-        self, x: Array, dy: Array, norm: Norm, of_batch: bool, affine: bool
+        self, x: Array, dy: Array, norm: Norm, of_batch: bool, affine: bool, *, out: Any = None
     ) -> Gradients:
-        dx, vectors = self._batch_norm(x, dy, norm, 2 * (of_batch or affine), of_batch=of_batch)
+        dx, dscale, dbias = out or (None, None, None)
+        count, given = 2 * (of_batch or affine), () if dscale is None else (dbias, dscale)
+        dx, vectors = self._batch_norm(x, dy, norm, count, dx, given, of_batch=of_batch)
         dbias, dscale = vectors or (None, None)
         return dx, dscale, dbias
 
@@ -221,16 +227,18 @@ class CudaNorms(Launcher, Norms):
         axis: int,
         epsilon: float,
         affine: DType | None,
+        *,
+        out: Any = None,
     ) -> Gradients:
         rows, length = math.prod(x.shape[:axis]), math.prod(x.shape[axis:])
-        x, dy, dx = self.packed(x), self.packed(dy), self.empty(x.shape, x.dtype)
+        x, dy, dx = self.packed(x), self.packed(dy), out[0] if out else self.empty(x.shape, x.dtype)
         spreads = None if affine is None else self.empty((rows, 2), FLOAT32)
         launch = self._layer_norm(x, axis, scale, True)
         self.run(launch, [x, dy, self._given(scale), None, dx, spreads], [epsilon])
         if affine is None:
             return dx, None, None
         plan = self.planned(_plan_affine, self, rows, length, x.dtype, affine)
-        dscale, dbias = self.empty((length,), affine), self.empty((length,), affine)
+        dscale, dbias = out[1:] if out else [self.empty((length,), affine) for _ in range(2)]
         arrays = [x, dy, spreads, self.empty(plan.partials, _FLOAT64), dscale, dbias]
         self.run(plan.first, arrays)
         self.run(plan.second, arrays)
@@ -247,8 +255,10 @@ class CudaNorms(Launcher, Norms):
         self.run(self._softmax(x, logarithm, False), [self.packed(x), None, out], [floor])
         return out
 
-    def softmax_grad(self, y: Array, dy: Array, logarithm: bool) -> Array:
-        dx = self.empty(y.shape, y.dtype)
+    def softmax_grad(
+        self, y: Array, dy: Array, logarithm: bool, *, out: Array | None = None
+    ) -> Array:
+        dx = self.empty(y.shape, y.dtype) if out is None else out
         self.run(self._softmax(y, logarithm, True), [self.packed(y), self.packed(dy), dx], [0.0])
         return dx
 
@@ -257,10 +267,10 @@ class CudaNorms(Launcher, Norms):
         return self.planned(_plan_rows, "cross_entropy", x.shape, -1, x.dtype, *settings)
 
     def cross_entropy(
-        self, x: Array, label: Array, ignore_index: int, what: str
+        self, x: Array, label: Array, ignore_index: int, what: str, *, out: Any = None
     ) -> tuple[Array, Array]:
-        loss = self.empty((*x.shape[:-1], 1), x.dtype)
-        statistics = self.empty((*x.shape[:-1], 2), FLOAT32)
+        rows = x.shape[:-1]
+        loss, statistics = out or (self.empty((*rows, 1), x.dtype), self.empty((*rows, 2), FLOAT32))
         arrays = [
             self.packed(x),
             self.packed(label),
@@ -274,9 +284,16 @@ class CudaNorms(Launcher, Norms):
         return loss, statistics
 
     def cross_entropy_grad(
-        self, x: Array, label: Array, ignore_index: int, statistics: Array, dy: Array
+        self,
+        x: Array,
+        label: Array,
+        ignore_index: int,
+        statistics: Array,
+        dy: Array,
+        *,
+        out: Array | None = None,
     ) -> Array:
-        dx = self.empty(x.shape, x.dtype)
+        dx = self.empty(x.shape, x.dtype) if out is None else out
         arrays = [self.packed(x), self.packed(label), self.packed(dy), statistics, dx, None]
         self.run(self._cross_entropy(x, label, True), arrays, [0, ignore_index])
         return dx

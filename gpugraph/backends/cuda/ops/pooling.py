@@ -98,9 +98,9 @@ def max_pool_pick(
     return _run(gpu, "PICK", x, window, out, other=values)
 
 
-def max_pool_grad(gpu: Launcher, x: Array, dy: Array, window: Window) -> Array:
+def max_pool_grad(gpu: Launcher, x: Array, dy: Array, window: Window, out: Array | None) -> Array:
     winners = _run(gpu, "WINNERS", x, window, _images(gpu, x, dy.shape[2:], INT32))
-    out = _images(gpu, x, x.shape[2:], dy.dtype)
+    out = _images(gpu, x, x.shape[2:], dy.dtype) if out is None else out
     return _run(gpu, "MAX_GRAD", dy, window, out, winners=winners)
 
 
@@ -110,6 +110,8 @@ def avg_pool(gpu: Launcher, x: Array, window: Window, exclusive: bool, out: Arra
     return _run(gpu, "AVERAGE", x, window, out, exclusive=exclusive)
 
 
-def avg_pool_grad(gpu: Launcher, dy: Array, window: Window, exclusive: bool, image: Pair) -> Array:
-    out = _images(gpu, dy, image, dy.dtype)
+def avg_pool_grad(
+    gpu: Launcher, dy: Array, window: Window, exclusive: bool, image: Pair, out: Array | None
+) -> Array:
+    out = _images(gpu, dy, image, dy.dtype) if out is None else out
     return _run(gpu, "AVERAGE_GRAD", dy, window, out, exclusive=exclusive)

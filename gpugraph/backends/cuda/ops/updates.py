@@ -71,13 +71,17 @@ def _order(inputs: Sequence[Layout]) -> Order | None:
 
 
 def _plan_job(
-    gpu: Launcher, inputs: tuple[Layout, ...], dtypes: tuple[DType, ...], results: tuple[DType, ...]
+    gpu: Launcher,
+    inputs: tuple[Layout, ...],
+    dtypes: tuple[DType, ...],
+    results: tuple[DType, ...],
+    order: Order | None,
 ) -> _Job | None:
     """None if the arrays need more axes than the kernel has."""
     if (given := tuple(x.dtype for x in inputs)) != dtypes:
         expected, found = (", ".join(map(str, each)) for each in (dtypes, given))
         raise DTypeError(f"the arrays of one update must be {expected}, got {found}")
-    shape, order = inputs[0].shape, _order(inputs)
+    shape, order = inputs[0].shape, order or _order(inputs)
     outs = tuple((layout.dense(shape, d, order), layout.byte_size(shape, d)) for d in results)
     arrays = [outs[0][0], *(layout.broadcast(x, shape) for x in inputs)]
     walk = Walk.of(shape, [steps(x) for x in arrays])
@@ -93,17 +97,27 @@ def _plan_job(
 
 
 def _bind(
-    gpu: Launcher, arrays: list[Array], dtypes: tuple[DType, ...], program: _Program
+    gpu: Launcher,
+    arrays: list[Array],
+    dtypes: tuple[DType, ...],
+    program: _Program,
+    order: Order | None,
 ) -> tuple[list[Array], list[int], _Job]:
     addresses = [gpu.address(x) for x in arrays]
-    plan = gpu.planned(_plan_job, gpu, tuple(map(placed, arrays)), dtypes, program.results)
+    plan = gpu.planned(_plan_job, gpu, tuple(map(placed, arrays)), dtypes, program.results, order)
     if plan is None:
-        return _bind(gpu, [gpu.packed(x) for x in arrays], dtypes, program)
+        return _bind(
+            gpu,
+            [gpu.packed(x, order if x.shape == arrays[0].shape else None) for x in arrays],
+            dtypes,
+            program,
+            order,
+        )
     return arrays, addresses, plan
 
 
 def update_all(
-    gpu: Launcher, jobs: Sequence[Sequence[Array | Scalar]], update: Update
+    gpu: Launcher, jobs: Sequence[Sequence[Array | Scalar]], update: Update, out: Any = None
 ) -> list[Sequence[Array]]:
     if not jobs:
         return []
@@ -115,9 +129,10 @@ def update_all(
     dtypes = tuple(first[i].dtype for i in positions)
     results: list[Sequence[Array]] = []
     rows, numbers, sources, blocks = [], [], [], 0
-    for job in jobs:
-        arrays, addresses, plan = _bind(gpu, [job[i] for i in positions], dtypes, program)
-        outs = [gpu.device.allocate(*where) for where in plan.outs]
+    for k, job in enumerate(jobs):
+        order = layout.order_of(out[k][0]) if out else None
+        arrays, addresses, plan = _bind(gpu, [job[i] for i in positions], dtypes, program, order)
+        outs = out[k] if out else [gpu.device.allocate(*where) for where in plan.outs]
         results.append(outs)
         if plan.blocks:
             rows.append((blocks, *plan.words, *addresses, *[y.data.ptr for y in outs]))
@@ -145,7 +160,7 @@ def _table(rows: Sequence[Any], numbers: Sequence[Any], program: _Program) -> An
     return table
 
 
-def sums_of_squares(gpu: Launcher, arrays: Sequence[Array]) -> Array:
+def sums_of_squares(gpu: Launcher, arrays: Sequence[Array], sums: Array | None = None) -> Array:
     dtype = arrays[0].dtype
     total = wide(dtype)
     runs, parts, sources, blocks = [], [], [], 0
@@ -160,7 +175,8 @@ def sums_of_squares(gpu: Launcher, arrays: Sequence[Array]) -> Array:
         parts.append((i, chunks, blocks * total.itemsize))
         sources.append(x)
         blocks += chunks
-    partial, sums = gpu.empty((blocks,), total), gpu.empty((len(arrays),), total)
+    partial = gpu.empty((blocks,), total)
+    sums = gpu.empty((len(arrays),), total) if sums is None else sums
     both = np.array([runs, parts], np.int64)
     both[1, :, 2] += partial.data.ptr
     tables = gpu.from_host(both)

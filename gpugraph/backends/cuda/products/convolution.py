@@ -98,15 +98,17 @@ def data_grad(
     )
 
 
-def weight_grad(gpu: Launcher, x: Array, dy: Array, window: Window, groups: int) -> Array:
+def weight_grad(
+    gpu: Launcher, x: Array, dy: Array, window: Window, groups: int, out: Array | None = None
+) -> Array:
     shape = (dy.shape[1], x.shape[1] // groups, *window.size)
     if depthwise.serves(shape, window, groups):
-        return depthwise.weight_grad(gpu, x, dy, window)
+        found = depthwise.weight_grad(gpu, x, dy, window)
+        return found if out is None else gpu.copy(found, out=out)
+    out = gpu.empty(shape, x.dtype, CHANNELS_LAST) if out is None else out
     if (room := _room_for_channels(gpu, x, window, groups)) > x.shape[1]:
         padded = weight_grad(gpu, _padded(gpu, x, room), dy, window, groups)
-        wanted = gpu.slice(padded, tuple(map(range, shape)))
-        return gpu.copy(wanted, out=gpu.empty(shape, x.dtype, CHANNELS_LAST))
-    out = gpu.empty(shape, x.dtype, CHANNELS_LAST)
+        return gpu.copy(gpu.slice(padded, tuple(map(range, shape))), out=out)
     x, dy = _for_windows(gpu, x, groups), gpu.packed(dy, CHANNELS_LAST)
     return selection.multiply(
         gpu, problems.weight_grad, dy, x, NO_EPILOGUE, out, CHANNELS_LAST, window, groups

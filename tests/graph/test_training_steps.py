@@ -1,0 +1,186 @@
+"""Forward pass, backward pass and update, recorded without data and replayed, against eager."""
+
+import runpy
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import gpugraph as gg
+from gpugraph import fluid
+from gpugraph.backends.cpu import estimates
+from gpugraph.errors import UnsupportedError
+from gpugraph.fluid import layers as L
+from gpugraph.fluid import optimizer as M
+from gpugraph.fluid.dygraph import BatchNorm, Conv2D, Embedding, Linear, Pool2D, Sequential
+from tests.examples.harness import EXAMPLES
+from tests.graph.steps import Replayed, state_of
+from tests.support import Net, assert_close, normal
+
+
+@pytest.fixture
+def example(monkeypatch):
+    monkeypatch.setitem(sys.modules, "paddle", SimpleNamespace(fluid=fluid))
+    monkeypatch.setitem(sys.modules, "paddle.fluid", fluid)
+    monkeypatch.setitem(sys.modules, "paddle.fluid.dygraph", fluid.dygraph)
+    return lambda name: SimpleNamespace(**runpy.run_path(str(EXAMPLES / f"{name}.py")))
+
+
+def classes(count, *shape, seed):
+    return gg.to_variable(np.random.default_rng(seed).integers(count, size=shape))
+
+
+def cross_entropy(model, x, label):
+    return L.mean(L.softmax_with_cross_entropy(model(x), label))
+
+
+def images(*shape):
+    return lambda n: [gg.to_variable(normal(*shape, seed=n)), classes(4, shape[0], 1, seed=n)]
+
+
+# Each gives a model, its loss, its nth batch, and kernels that the plan must hold.
+
+
+def resnet(example):
+    kernels = {"batch_norm_training", "batch_norm_grad", "max_pool_grad", "conv2d_weight_grad"}
+    return gg.models.resnet18(num_classes=4), cross_entropy, images(4, 3, 40, 40), kernels
+
+
+def convolutions(example):
+    model = Sequential(
+        Conv2D(3, 8, 3, padding=1, bias_attr=False),
+        BatchNorm(8, "relu"),
+        Pool2D(2, "max", 2),
+        Net(lambda net, x: L.elementwise_add(x, net.conv(x), act="relu"), conv=Conv2D(8, 8, 1)),
+        Conv2D(8, 8, 3, padding=1, groups=8, act="tanh"),
+        BatchNorm(8, use_global_stats=True),
+        Pool2D(2, "avg", 2),
+        Net(lambda net, x: net.head(L.reshape(x, [0, -1])) + 1.0, head=Linear(32, 4)),
+    )
+    kernels = {"batch_norm_training", "batch_norm", "batch_norm_grad", "avg_pool_grad"}
+    return model, cross_entropy, images(3, 3, 8, 8), kernels
+
+
+def transformer(example):
+    code = example("transformer")
+    args = SimpleNamespace(width=8, heads=2, layers=1, dropout=0.1, length=4, batch_size=3)
+    kernels = {"layer_norm", "layer_norm_grad", "softmax", "softmax_grad", "cross_entropy"}
+
+    def batch(n):
+        return code.draw_batch(np.random.RandomState(n), args)
+
+    return code.Transformer(args), code.loss_of, batch, kernels
+
+
+def lstm(example):
+    def loss(model, words, following):
+        logits, _ = model(words, model.first_states(3))
+        return L.mean(L.softmax_with_cross_entropy(logits, following))
+
+    def batch(n):
+        return [classes(9, 3, 4, seed=n), classes(9, 3, 4, 1, seed=n + 1)]
+
+    return example("language_model").LanguageModel(8, 2, 0.2), loss, batch, {"cross_entropy_grad"}
+
+
+def falling(rate):
+    return fluid.dygraph.ExponentialDecay(rate, 1, 0.5)
+
+
+def momentum(parameters):
+    return M.Momentum(falling(1e-3), 0.9, parameters, regularization=fluid.regularizer.L2Decay(0.1))
+
+
+def adam(parameters):
+    # With the usual epsilon, a gradient that is only rounding noise would take a whole step.
+    clip = fluid.clip.GradientClipByGlobalNorm(1.0)
+    return M.Adam(falling(1e-2), epsilon=1e-3, parameter_list=parameters, grad_clip=clip)
+
+
+def train(network, make_optimizer, replayed):
+    """The losses, and the state after one eager step and three more."""
+    gg.seed(0)
+    model, loss_of, batch, kernels = network()
+    optimizer = make_optimizer(model.parameters())
+
+    def step(*feeds):
+        loss = loss_of(model, *feeds)
+        loss.backward()
+        optimizer.minimize(loss)
+        model.clear_gradients()
+        return loss
+
+    step(*batch(0))
+    if replayed:
+        step = Replayed(step, state_of(model, optimizer), batch(0))
+        if not gg.CPUPlace()._backend.offers("softmax", normal(1), 0):  # with no compiled kernels
+            kernels = set()
+        assert {"update_all", *kernels} <= step.kernels
+    losses = [step(*batch(n)) for n in (1, 2, 3)]
+    saved = [x for x in optimizer.state_dict().values() if isinstance(x, gg.Tensor)]
+    return [x.numpy() for x in (*losses, *model.parameters(), *saved)]
+
+
+def check(network, make_optimizer):
+    runs = [train(network, make_optimizer, replayed) for replayed in (True, False)]
+    for actual, expected in zip(*runs, strict=True):
+        assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("make_optimizer", [momentum, adam])
+@pytest.mark.parametrize("network", [convolutions, transformer, lstm])
+def test_small_networks(place, example, network, make_optimizer):
+    check(lambda: network(example), make_optimizer)
+
+
+@pytest.mark.parametrize("make_optimizer", [momentum, adam])
+@pytest.mark.parametrize(
+    "place", ["cpu", pytest.param("cuda", marks=pytest.mark.slow)], indirect=True
+)
+def test_resnet_18(place, example, make_optimizer, monkeypatch):
+    # The CPU picks Winograd's tile by whether packed weights are kept, which a plan's inputs are
+    # not. Tiles round differently, and 18 layers of batch norm at this size magnify that.
+    pick = estimates.winograd_tile
+    monkeypatch.setattr(estimates, "winograd_tile", lambda *args: pick(*args[:4], False, args[5]))
+    check(lambda: resnet(example), make_optimizer)
+
+
+class OnTheDevice(fluid.dygraph.LearningRateDecay):
+    def step(self):
+        return L.exp(self.create_lr_var(-self.step_num))
+
+
+OPTIMIZERS = {
+    "a rate in a tensor": lambda p: M.SGD(OnTheDevice(begin=2), p),
+    "lazy adam": lambda p: M.Adam(falling(0.1), parameter_list=p, lazy_mode=True),
+    "adamax": lambda p: M.Adamax(falling(0.1), parameter_list=p),
+    "lamb": lambda p: M.Lamb(falling(0.1), parameter_list=p),
+    "lars": lambda p: M.LarsMomentum(falling(0.1), 0.9, parameter_list=p),
+    "rmsprop": lambda p: M.RMSProp(falling(0.1), centered=True, parameter_list=p),
+    "dpsgd": lambda p: M.Dpsgd(falling(0.1), sigma=0.1, parameter_list=p),
+}
+
+
+def two_dtypes():
+    def forward(net, words):
+        return net.head(L.cast(net.table(words), "float64"))
+
+    model = Net(
+        forward, table=Embedding([9, 3], is_sparse=True), head=Linear(3, 4, dtype="float64")
+    )
+    return model, cross_entropy, lambda n: [classes(9, 5, seed=n), classes(4, 5, 1, seed=n)], ()
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_no_number_of_an_optimizer_is_frozen(on_cpu, name):
+    check(two_dtypes, OPTIMIZERS[name])
+
+
+def test_an_optimizer_with_its_own_hooks_is_refused(on_cpu):
+    class Halving(M.SGD):
+        def _create_param_lr(self, pair):
+            return super()._create_param_lr(pair) / 2
+
+    with pytest.raises(UnsupportedError, match="Halving has its own hooks"):
+        train(two_dtypes, lambda parameters: Halving(0.1, parameters), replayed=True)
