@@ -11,6 +11,9 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from gpugraph.backends.base import Epilogue
+from gpugraph.backends.norms import Norm
+
 
 def _size(x: Any) -> int:
     return math.prod(x.shape)
@@ -70,6 +73,17 @@ RULES: dict[str, Callable[..., int]] = {
 def flops(kernel: str, args: Sequence[Any], out: Any) -> int:
     """The operations of one call. An epilogue's are left out."""
     return RULES[kernel](out, *args) if kernel in RULES else 0
+
+
+def merged_flops(kernel: str, args: Sequence[Any], out: Any) -> int:
+    """The same with the operators that a layer has merged into the call."""
+    more = _size(out) if kernel == "softmax" and args[2] else 0
+    for arg in args:
+        if isinstance(arg, Epilogue):
+            more += _size(out) * sum(part is not None for part in arg[:3])
+        elif isinstance(arg, Norm) and arg.activation is not None:
+            more += _size(args[0])
+    return flops(kernel, args, out) + more
 
 
 def elementwise_flops(functions: int, out: Any) -> int:

@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from gpugraph.backends import work
@@ -55,7 +56,7 @@ def _counted(kernel: Callable[..., Any], rule: Callable[..., int]) -> Callable[.
             out = kernel(*args, **options)
         finally:
             _thread.in_kernel = False
-        event.flops += rule(out, *args)
+        event.flops += rule(args, out)
         return out
 
     return counted
@@ -65,14 +66,14 @@ def _counting_methods(backend: Backend) -> dict[str, Callable[..., Any]]:
     single, chained = backend.elementwise, backend.chained
 
     def bound(kernel: Callable[..., Any], functions: int) -> Callable[..., Any]:
-        return _counted(kernel, lambda out, *_: work.elementwise_flops(functions, out))
+        return _counted(kernel, lambda args, out: work.elementwise_flops(functions, out))
 
     return {
         "elementwise": lambda function, arity: bound(single(function, arity), 1),
         "chained": lambda formula: bound(chained(formula), len(formula.steps)),
         **{
-            name: _counted(getattr(backend, name), rule)
-            for name, rule in work.RULES.items()
+            name: _counted(getattr(backend, name), partial(work.merged_flops, name))
+            for name in work.RULES
             if hasattr(backend, name)
         },
     }

@@ -122,7 +122,7 @@ class Recorder:
             )
             return value
         call = Value((0,), _NO_DTYPE, kernel, args, self.operator)
-        call.results = _for_each(specs, lambda spec: Value(*spec, RESULT, (call,), self.operator))
+        call.results = _for_each(specs, lambda x: Value(x.shape, x.dtype, RESULT, (call,)))
         self.values += call, *leaves(call.results)
         return call.results
 

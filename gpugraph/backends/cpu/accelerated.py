@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpugraph.backends import layout
-from gpugraph.backends.base import NO_EPILOGUE, Array, Call, Epilogue, Pair, Reduction, Window
+from gpugraph.backends.base import NO_EPILOGUE, Array, Call, Epilogue, Reduction, Window
 from gpugraph.backends.cpu import chains
 from gpugraph.backends.cpu._native import MAX_DEPTH, Queue, empty, has_bfloat16
 from gpugraph.backends.cpu.gradients import GradientLowering
@@ -53,8 +53,26 @@ class _Recording(GradientLowering):
         return None if any(x is None for x in found) else out
 
 
+def _native_first(kernel: str) -> Any:
+    native = getattr(GradientLowering, kernel)
+
+    def call(self: NativeBackend, *args: Any, out: Array | None = None) -> Array:
+        result = native(self._native, *args, out=out)
+        return getattr(NumpyBackend, kernel)(self, *args, out=out) if result is None else result
+
+    return call
+
+
 class NativeBackend(NativeNorms, NumpyBackend):
     rescales = True
+    gather = _native_first("gather")
+    scatter_add = _native_first("scatter_add")
+    conv2d_data_grad = _native_first("conv2d_data_grad")
+    conv2d_weight_grad = _native_first("conv2d_weight_grad")
+    max_pool = _native_first("max_pool")
+    max_pool_grad = _native_first("max_pool_grad")
+    avg_pool = _native_first("avg_pool")
+    avg_pool_grad = _native_first("avg_pool_grad")
 
     def __init__(self, level: str) -> None:
         super().__init__()
@@ -87,17 +105,6 @@ class NativeBackend(NativeNorms, NumpyBackend):
     def fill(self, value: Scalar, *, out: Array) -> Array:
         result = self._native.fill(value, out=out) if out.size >= _SMALL_FILL else None
         return super().fill(value, out=out) if result is None else result
-
-    def gather(self, x: Array, index: Array, what: str, *, out: Array | None = None) -> Array:
-        result = self._native.gather(x, index, what, out=out)
-        return super().gather(x, index, what, out=out) if result is None else result
-
-    def scatter_add(
-        self, updates: Array, index: Array, length: int, what: str, *, out: Array | None = None
-    ) -> Array:
-        args = (updates, index, length, what)
-        result = self._native.scatter_add(*args, out=out)
-        return super().scatter_add(*args, out=out) if result is None else result
 
     def uniform(self, shape: Shape, seed: int, stream: int, *, out: Array | None = None) -> Array:
         out = self.empty(shape, FLOAT32) if out is None else out
@@ -172,51 +179,6 @@ class NativeBackend(NativeNorms, NumpyBackend):
         args = (x, weight, window, groups, epilogue)
         result = self._native.conv2d(*args, factors, out=out)
         return super().conv2d(*args, out=out) if result is None else result
-
-    def conv2d_data_grad(
-        self,
-        dy: Array,
-        weight: Array,
-        window: Window,
-        groups: int,
-        image: Pair,
-        *,
-        out: Array | None = None,
-    ) -> Array:
-        args = (dy, weight, window, groups, image)
-        result = self._native.conv2d_data_grad(*args, out=out)
-        return super().conv2d_data_grad(*args, out=out) if result is None else result
-
-    def conv2d_weight_grad(
-        self, x: Array, dy: Array, window: Window, groups: int, *, out: Array | None = None
-    ) -> Array:
-        result = self._native.conv2d_weight_grad(x, dy, window, groups, out=out)
-        return (
-            super().conv2d_weight_grad(x, dy, window, groups, out=out) if result is None else result
-        )
-
-    def max_pool(self, x: Array, window: Window, *, out: Array | None = None) -> Array:
-        result = self._native.max_pool(x, window, out=out)
-        return super().max_pool(x, window, out=out) if result is None else result
-
-    def avg_pool(
-        self, x: Array, window: Window, exclusive: bool, *, out: Array | None = None
-    ) -> Array:
-        result = self._native.avg_pool(x, window, exclusive, out=out)
-        return super().avg_pool(x, window, exclusive, out=out) if result is None else result
-
-    def max_pool_grad(
-        self, x: Array, dy: Array, window: Window, *, out: Array | None = None
-    ) -> Array:
-        result = self._native.max_pool_grad(x, dy, window, out=out)
-        return super().max_pool_grad(x, dy, window, out=out) if result is None else result
-
-    def avg_pool_grad(
-        self, dy: Array, window: Window, exclusive: bool, image: Pair, *, out: Array | None = None
-    ) -> Array:
-        args = (dy, window, exclusive, image)
-        result = self._native.avg_pool_grad(*args, out=out)
-        return super().avg_pool_grad(*args, out=out) if result is None else result
 
     def plan(self, calls: Sequence[Call]) -> Callable[[], None]:
         """Each run of calls that have a native form is replayed by one native call."""

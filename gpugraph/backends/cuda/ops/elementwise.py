@@ -139,7 +139,7 @@ def _plan_for(gpu: Launcher, operands: Sequence[Any], formula: Formula, out: Arr
 
 
 def fused(
-    gpu: Launcher, operands: Sequence[Array | Scalar], formula: Formula, out: Array | None
+    gpu: Launcher, operands: Sequence[Array | Scalar], formula: Formula, out: Array | None = None
 ) -> Array:
     plan = _plan_for(gpu, operands, formula, out)
     if out is None:
@@ -231,7 +231,7 @@ def _plan_copy(gpu: Launcher, x: Layout, out: Layout) -> Launch:
     return _bind(gpu, Code("const auto result = x0[lane];", (), x.dtype), [x], out)
 
 
-def copy(gpu: Launcher, x: Array, out: Array | None) -> Array:
+def copy(gpu: Launcher, x: Array, out: Array | None = None) -> Array:
     if out is None:
         out = gpu.empty(x.shape, x.dtype)
     gpu.run(gpu.planned(_plan_copy, gpu, placed(x), placed(out)), [out, x])

@@ -42,7 +42,7 @@ def _plan_sort(x: Layout, descending: bool) -> list[Launch]:
     ]
 
 
-def argsort(gpu: Launcher, x: Array, descending: bool, out: Array | None) -> Array:
+def argsort(gpu: Launcher, x: Array, descending: bool, out: Array | None = None) -> Array:
     if out is None:
         out = gpu.empty(x.shape, INT64)
     rows = gpu.reshape(x, (math.prod(x.shape[:-1]), x.shape[-1]))
@@ -85,7 +85,7 @@ def _for_each_row(gpu: Launcher, index: Array, x: Array) -> Array:
     return index if index.shape == shape else gpu.broadcast_to(index, shape)
 
 
-def gather(gpu: Launcher, x: Array, index: Array, what: str, out: Array | None) -> Array:
+def gather(gpu: Launcher, x: Array, index: Array, what: str, out: Array | None = None) -> Array:
     index = _for_each_row(gpu, index, x)
     if out is None:
         out = gpu.empty((*index.shape, x.shape[2]), x.dtype)
@@ -95,7 +95,7 @@ def gather(gpu: Launcher, x: Array, index: Array, what: str, out: Array | None) 
 
 
 def scatter_add(
-    gpu: Launcher, updates: Array, index: Array, length: int, what: str, out: Array | None
+    gpu: Launcher, updates: Array, index: Array, length: int, what: str, out: Array | None = None
 ) -> Array:
     index = _for_each_row(gpu, index, updates)
     if out is None:

@@ -86,32 +86,36 @@ def _is_global(x: Array, window: Window) -> bool:
     return bool(window.size == x.shape[2:] and window.before == window.after == (0, 0))
 
 
-def max_pool(gpu: Launcher, x: Array, window: Window, out: Array | None) -> Array:
+def max_pool(gpu: Launcher, x: Array, window: Window, out: Array | None = None) -> Array:
     if _is_global(x, window):
         return gpu.reduce(x, "max", (2, 3), out=out)
     return _run(gpu, "MAX", x, window, out)
 
 
 def max_pool_pick(
-    gpu: Launcher, x: Array, values: Array, window: Window, out: Array | None
+    gpu: Launcher, x: Array, values: Array, window: Window, out: Array | None = None
 ) -> Array:
     return _run(gpu, "PICK", x, window, out, other=values)
 
 
-def max_pool_grad(gpu: Launcher, x: Array, dy: Array, window: Window, out: Array | None) -> Array:
+def max_pool_grad(
+    gpu: Launcher, x: Array, dy: Array, window: Window, out: Array | None = None
+) -> Array:
     winners = _run(gpu, "WINNERS", x, window, _images(gpu, x, dy.shape[2:], INT32))
     out = _images(gpu, x, x.shape[2:], dy.dtype) if out is None else out
     return _run(gpu, "MAX_GRAD", dy, window, out, winners=winners)
 
 
-def avg_pool(gpu: Launcher, x: Array, window: Window, exclusive: bool, out: Array | None) -> Array:
+def avg_pool(
+    gpu: Launcher, x: Array, window: Window, exclusive: bool, out: Array | None = None
+) -> Array:
     if _is_global(x, window):
         return gpu.reduce(x, "mean", (2, 3), out=out)
     return _run(gpu, "AVERAGE", x, window, out, exclusive=exclusive)
 
 
 def avg_pool_grad(
-    gpu: Launcher, dy: Array, window: Window, exclusive: bool, image: Pair, out: Array | None
+    gpu: Launcher, dy: Array, window: Window, exclusive: bool, image: Pair, out: Array | None = None
 ) -> Array:
     out = _images(gpu, dy, image, dy.dtype) if out is None else out
     return _run(gpu, "AVERAGE_GRAD", dy, window, out, exclusive=exclusive)

@@ -149,14 +149,14 @@ def _run(gpu: Launcher, x: Array, how: str, axes: Shape, out: Array) -> Array:
     return out
 
 
-def reduce(gpu: Launcher, x: Array, how: Reduction, axes: Shape, out: Array | None) -> Array:
+def reduce(gpu: Launcher, x: Array, how: Reduction, axes: Shape, out: Array | None = None) -> Array:
     """`out` may have a dtype of its own."""
     if out is None:
         out = gpu.empty(tuple([1 if i in axes else n for i, n in enumerate(x.shape)]), x.dtype)
     return _run(gpu, x, how, tuple(axes), out)
 
 
-def argmax(gpu: Launcher, x: Array, smallest: bool, out: Array | None) -> Array:
+def argmax(gpu: Launcher, x: Array, smallest: bool, out: Array | None = None) -> Array:
     if out is None:
         out = gpu.empty((*x.shape[:-1], 1), INT64)
     return _run(gpu, x, "argmin" if smallest else "argmax", (len(x.shape) - 1,), out)

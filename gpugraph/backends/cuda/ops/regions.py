@@ -25,7 +25,7 @@ def _plan_argmax(pixels: Layout, windows: int, width: int) -> Launch:
 
 
 def region_argmax(
-    gpu: Launcher, pixels: Array, windows: Array, width: int, out: Array | None
+    gpu: Launcher, pixels: Array, windows: Array, width: int, out: Array | None = None
 ) -> Array:
     if out is None:
         out = gpu.empty((windows.shape[0], pixels.shape[1]), INT64)

@@ -160,7 +160,7 @@ def _table(rows: Sequence[Any], numbers: Sequence[Any], program: _Program) -> An
     return table
 
 
-def sums_of_squares(gpu: Launcher, arrays: Sequence[Array], sums: Array | None = None) -> Array:
+def sums_of_squares(gpu: Launcher, arrays: Sequence[Array], out: Array | None = None) -> Array:
     dtype = arrays[0].dtype
     total = wide(dtype)
     runs, parts, sources, blocks = [], [], [], 0
@@ -176,15 +176,15 @@ def sums_of_squares(gpu: Launcher, arrays: Sequence[Array], sums: Array | None =
         sources.append(x)
         blocks += chunks
     partial = gpu.empty((blocks,), total)
-    sums = gpu.empty((len(arrays),), total) if sums is None else sums
+    sums = gpu.empty((len(arrays),), total) if out is None else out
     both = np.array([runs, parts], np.int64)
     both[1, :, 2] += partial.data.ptr
     tables = gpu.from_host(both)
     stages = (dtype, partial, _SQUARES_CHUNK), (total, sums, 2**30)
-    for stage, (value, out, chunk) in enumerate(stages):
+    for stage, (value, stored, chunk) in enumerate(stages):
         built = kernel("squares", Value=value, Total=total, SQUARE=stage == 0)
-        launch = Launch(built, out.shape[0], {"chunk": chunk})
-        addresses = [tables.data.ptr + stage * both.strides[0], out.data.ptr]
+        launch = Launch(built, stored.shape[0], {"chunk": chunk})
+        addresses = [tables.data.ptr + stage * both.strides[0], stored.data.ptr]
         used = tables, sources, partial, sums
         gpu.submit(launch, launch.arguments(addresses, [len(arrays)]), used)
     return sums

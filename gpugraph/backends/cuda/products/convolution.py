@@ -86,7 +86,7 @@ def data_grad(
     window: Window,
     groups: int,
     image: Pair,
-    out: Array | None,
+    out: Array | None = None,
 ) -> Array:
     if out is None:
         out = gpu.empty((dy.shape[0], weight.shape[1] * groups, *image), dy.dtype, CHANNELS_LAST)
