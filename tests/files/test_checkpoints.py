@@ -98,7 +98,8 @@ def test_the_suffix(on_cpu, tmp_path):
     cases = [
         (state, "m.pdopt", "m.pdparams"),
         ({"step": 1, **state}, "m", "m.pdparams"),
-        (arrays, "m", "m.pdparams"),
+        (arrays, "m", "m.pdopt"),
+        ({"fc.gamma": normal(2), **arrays}, "m", "m.pdparams"),
         (arrays, "m.pdparams", "m.pdparams"),
         (loaded, "m", "m.pdparams"),
         (StateDict(kind="optimizer").copy(), "m.pdparams", "m.pdopt"),
@@ -109,7 +110,7 @@ def test_the_suffix(on_cpu, tmp_path):
     for number, (given, name, written) in enumerate(cases):
         save_dygraph(given, tmp_path / str(number) / name)
         assert os.listdir(tmp_path / str(number)) == [written]
-    parameters, optimizer = load_dygraph(tmp_path / "5" / "m")
+    parameters, optimizer = load_dygraph(tmp_path / "6" / "m")
     assert (parameters, optimizer, optimizer.kind) == ({}, {}, "optimizer")
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -26,11 +26,19 @@ __all__ = ["load_dygraph", "save_dygraph"]
 
 States = tuple[StateDict, StateDict | None]
 
-#: How Paddle's optimizers name what they keep.
-_OPTIMIZER_KEY = re.compile(
-    r"LR_Scheduler|global_step|(.*_(moment[12]?|velocity|beta[12]_pow_acc|inf_norm|momentum|squared"
-    r"|linear|avg_squared_(grad|update)|mean_(square|grad))|learning_rate)_\d+"
+#: Where a value lies in a nested state.
+_Key = tuple[str, ...]
+
+#: How optimizers name what they keep for a parameter, and what they keep for their schedule.
+_ACCUMULATOR = re.compile(
+    r".*(_(moment[12]?|velocity|beta[12]_pow_acc|inf_norm|momentum|squared|linear"
+    r"|avg_squared_(grad|update)|mean_(square|grad))|\.[wb]_\d+_\w+)_\d+"
 )
+_SCHEDULE = re.compile(r"LR_Scheduler|global_step|learning_rate_\d+")
+#: A dotted path, or what a layer or a static graph calls a parameter.
+_WEIGHT = re.compile(r".*\.\w+|weight|bias|[wb]\d*|.*_(bias|offset)")
+#: Stands for the contents of a file that cannot be read.
+_UNKNOWN: _Key = ("",)
 
 
 # Scripts catch what Paddle raises in these two cases, which differs between its versions.
@@ -57,7 +65,7 @@ def _file(path: PathLike, kind: str) -> Path:
     return files.as_path(path) if kind == named else files.suffixed(prefix, SUFFIXES[kind])
 
 
-def _tensor_keys(value: Any, keys: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
+def _tensor_keys(value: Any, keys: _Key = ()) -> Iterator[_Key]:
     if getattr(value, "shape", ()) or isinstance(value, Tensor):
         yield keys
     elif isinstance(value, Mapping | list | tuple) and len(keys) < MOST_NESTING:
@@ -65,37 +73,72 @@ def _tensor_keys(value: Any, keys: tuple[str, ...] = ()) -> Iterator[tuple[str, 
             yield from _tensor_keys(item, (*keys, str(key)))
 
 
-def _keys(state: Any) -> set[tuple[str, ...]]:
-    """The paths of the tensors in a state, or its own keys if it has no tensor."""
-    own = state if isinstance(state, Mapping) else ()
-    return set(_tensor_keys(state)) or {(str(key),) for key in own if key != NAME_TABLE}
+def _keys(state: Any) -> set[_Key]:
+    """A state's own keys, and the paths of the tensors further down."""
+    if not isinstance(state, Mapping):
+        return {_UNKNOWN}
+    return {*_tensor_keys(state), *((str(key),) for key in state if key != NAME_TABLE)}
 
 
-def _held(path: Path) -> set[tuple[str, ...]]:
+def _named(pattern: re.Pattern[str], keys: Iterable[_Key]) -> set[_Key]:
+    return {key for key in keys if pattern.fullmatch(key[-1])}
+
+
+def _held(path: Path) -> set[_Key]:
     try:
         return _keys(checkpoints.outline(path)) if path.is_file() else set()
     except FormatError:
-        return {()}  # something, but nothing that a state shares
+        return {_UNKNOWN}
+
+
+def _unclear(file: Path) -> ArgumentError:
+    return ArgumentError(
+        f"nothing was saved: it is not clear whether this dict is to replace {file}; "
+        "end the path in .pdparams or .pdopt to say which file is meant"
+    )
 
 
 def _guessed_kind(state: Mapping[str, Any], path: PathLike) -> str:
-    """For a dict that may be anything. It never replaces a file that holds something else."""
-    if any(isinstance(value, Parameter) for value in state.values()):
-        return "params"
+    """Paddle takes any dict that does not start with a Parameter for an optimizer's.
+
+    So does this, unless the dict is a model's weights or would replace what it is no version of.
+    """
     keys = _keys(state)
-    if all(any(map(_OPTIMIZER_KEY.fullmatch, key)) for key in keys):
-        return "optimizer"
+    accumulators = _named(_ACCUMULATOR, keys)
+    if names := tuple(value.name for value in state.values() if isinstance(value, Parameter)):
+        whole_model = all(key[-1].startswith(names) for key in accumulators)
+        if whole_model or isinstance(next(iter(state.values())), Parameter):
+            return "params"
     held = {kind: _held(_file(path, kind)) for kind in SUFFIXES}
-    akin = [kind for kind in held if held[kind] & keys]
+    if accumulators:
+        both_in_one = accumulators & held["params"] and not accumulators & held["optimizer"]
+        return "params" if both_in_one else "optimizer"
+    weights = _named(_WEIGHT, (key for key in _tensor_keys(state) if len(key) == 1))
+    # One common key, such as "epoch", does not make two states versions of each other.
+    akin = [
+        kind
+        for kind, theirs in held.items()
+        if theirs & weights or 2 * len(theirs & keys) > len(theirs | keys)
+    ]
     if len(akin) == 1:
         return akin[0]
-    kind = "params" if any(_tensor_keys(state)) and "LR_Scheduler" not in state else "optimizer"
-    if held[kind]:
-        raise ArgumentError(
-            f"nothing was saved: it is not clear whether this dict is to replace "
-            f"{_file(path, kind)}; end the path in .pdparams or .pdopt to say which file is meant"
-        )
-    return kind
+    if weights:
+        if held["params"]:
+            raise _unclear(_file(path, "params"))
+        return "params"
+    theirs = held["optimizer"]
+    precious = _UNKNOWN in theirs or _named(_ACCUMULATOR, theirs) or _named(_WEIGHT, theirs)
+    if precious and not (theirs & keys or _named(_SCHEDULE, keys)):
+        raise _unclear(_file(path, "optimizer"))
+    return "optimizer"
+
+
+def _spare_only_weights(state: Mapping[str, Any], path: PathLike) -> None:
+    """Weights in a nested dict go to .pdopt, where the optimizer's state would replace them."""
+    if not _file(path, "params").exists():
+        theirs = _held(file := _file(path, "optimizer"))
+        if _named(_WEIGHT, theirs) and not (_named(_ACCUMULATOR, theirs) or theirs & _keys(state)):
+            raise _unclear(file)
 
 
 def _on_host(value: Any, depth: int = 0) -> Any:
@@ -134,13 +177,16 @@ def save_dygraph(state_dict: Mapping[str, Any], model_path: PathLike) -> None:
     if not state_dict and getattr(state_dict, "kind", named) != "optimizer":
         raise NothingToSaveError("the state dict is empty, so there is nothing to save")
     kind = state_dict.kind if isinstance(state_dict, StateDict) else None
+    kind = kind or named or _guessed_kind(state_dict, model_path)
+    if kind == "optimizer" and not named:
+        _spare_only_weights(state_dict, model_path)
 
     def write(file: BinaryIO) -> None:
         stored = _on_host(state_dict)
         names = stored.pop(NAME_TABLE, {})
         checkpoints.write(file, stored, names)
 
-    files.save({_file(model_path, kind or named or _guessed_kind(state_dict, model_path)): write})
+    files.save({_file(model_path, kind): write})
 
 
 def _pair(model_path: PathLike, keep_name_table: bool) -> States | None:
