@@ -101,11 +101,23 @@ def test_every_layout_over_every_other(tmp_path, old, new):
     assert result(tmp_path / "used") == 18
 
 
-def test_parameters_under_another_name_go_with_their_program(tmp_path):
+@pytest.mark.parametrize(("name", "stays"), [("best_params_backup", True), ("params", False)])
+def test_renamed_parameters_stay_unless_loaders_look_for_the_name(tmp_path, name, stays):
     saver("combined", 2.0)(tmp_path)
-    (tmp_path / "__params__").rename(tmp_path / "weights.bin")
+    (tmp_path / "__params__").rename(tmp_path / name)
     saver("combined", 3.0)(tmp_path)
-    assert sorted(os.listdir(tmp_path)) == ["__model__", "__params__"]
+    assert sorted(os.listdir(tmp_path)) == ["__model__", "__params__", *[name] * stays]
+    assert result(tmp_path) == 18
+
+
+@pytest.mark.parametrize(("old", "new"), list(itertools.product(LAYOUTS, repeat=2)))
+def test_a_copy_of_the_program_blocks_no_save(tmp_path, old, new):
+    saver(old, 2.0)(tmp_path)
+    copy = shutil.copy(tmp_path / "__model__", tmp_path / "__model__.bak")
+    for layout in (old, new, old, new):
+        saver(layout, 3.0)(tmp_path)
+    copy.unlink()
+    assert result(tmp_path) == 18
 
 
 def test_the_names_of_a_former_paddle_2_model_are_removed(tmp_path):
@@ -262,12 +274,50 @@ def test_plain_dicts_replace_the_file_that_they_came_from(run):
 
 
 def test_a_dict_that_may_be_anything_replaces_nothing(run):
-    weights, state = gg.load_dygraph(run)
+    weights, _ = gg.load_dygraph(run)
     before = contents(run.parent)
-    for unclear in ({"epoch": 3}, {"renamed": X}, {"model": weights}, {**weights, **state}):
+    for unclear in ({"epoch": 3}, {"renamed": X}, {"model": weights}, {"new.weight": X}):
         with pytest.raises(ArgumentError, match=r"end the path in \.pdparams or \.pdopt"):
             gg.save_dygraph(unclear, run)
     assert contents(run.parent) == before
+
+
+EXTRAS = {
+    "accumulators and an array": lambda state, _: {**state, "epoch": np.array([3])},
+    "accumulators and a parameter": lambda state, net: {**state, "centres": Linear(1, 1).weight},
+    "nested": lambda state, _: {"state": dict(state), "losses": normal(3)},
+    "an own accumulator": lambda _, net: {f"{net.weight.name}_trace_0": X},
+    "arrays": lambda *_: {"epoch": np.array([3]), "losses": normal(3)},
+    "a key of the model's": lambda *_: {"epoch": np.array([3])},
+    "numbers": lambda *_: {"best": 0.5},
+}
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("extras", EXTRAS.values(), ids=EXTRAS)
+def test_what_paddle_keeps_beside_the_model_is_kept(tmp_path, extras, order):
+    net = Linear(1, 1)
+    adam = fluid.optimizer.Adam(0.1, parameter_list=net.parameters())
+    (loss := net(gg.to_variable(X))).backward()
+    adam.minimize(loss)
+    states = {**net.state_dict(), "epoch": np.array([3])}, extras(adam.state_dict(), net)
+    for state in states[::order] * 2:
+        gg.save_dygraph(state, tmp_path / "run")
+    assert [set(found) for found in gg.load_dygraph(tmp_path / "run")] == list(map(set, states))
+
+
+def test_both_states_in_one_dict_go_back_to_their_file(run):
+    weights, state = gg.load_dygraph(run)
+    gg.save_dygraph({**weights, **state}, f"{run}_all.pdparams")
+    gg.save_dygraph({**weights, **state, "epoch": 3}, f"{run}_all")
+    assert gg.load_dygraph(f"{run}_all")[0]["epoch"] == 3
+
+
+def test_an_optimizers_state_does_not_replace_the_only_weights(run):
+    weights, state = gg.load_dygraph(run)
+    gg.save_dygraph({"model": dict(weights)}, f"{run}_nested")
+    with pytest.raises(ArgumentError, match="not clear"):
+        gg.save_dygraph(state, f"{run}_nested")
 
 
 def test_an_optimizers_state_from_a_nested_file_spares_the_weights(run):

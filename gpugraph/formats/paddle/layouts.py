@@ -17,6 +17,8 @@ from gpugraph.formats.weights import pickles, streams
 from gpugraph.formats.weights.loading import JIT_INFO, JIT_VARIABLES
 
 _PROGRAM, _COMBINED = "__model__", "__params__"
+#: Published models have their combined file under this name, so a loader looks for it too.
+_CUSTOMARY = "params"
 #: Is given the drafts of the program and of the parameters, and raises if they will not do.
 Check = Callable[[Path, Path], None]
 
@@ -25,14 +27,20 @@ def is_modern(path: PathLike) -> bool:
     return suffix_of(path) == ".pdmodel"
 
 
+def _variable_files(program: Path) -> set[Path]:
+    """The files that a program names, each of which holds one of its weights."""
+    with suppress(Error, OSError):
+        return set(filter(streams.is_stream, ModelFiles(program).separate_files()))
+    return set()
+
+
 def _parameter_files(program: Path) -> set[Path]:
-    """The files that a program takes its weights from."""
+    """The files that a loader might take a program's weights from."""
     if program.suffix and (paired := beside(program, ".pdiparams")).is_file():
         return {paired}
-    found: set[Path] = set()
+    found = _variable_files(program)
     with suppress(Error, OSError):
         model = ModelFiles(program)
-        found.update(filter(streams.is_stream, model.separate_files()))
         if streams.is_stream(model.parameters) and model.tensors():
             found.add(model.parameters)
     return found
@@ -49,13 +57,16 @@ def _stale_in_folder(program: Path, written: set[Path], names: list[str]) -> lis
     """What is left of the folder's former model. A loader might prefer it to the new files."""
     folder = program.parent
     former = _parameter_files(program)
+    # A loader settles for any file that fits, but under another name that may be a backup.
     reserved = {folder / name for name in (_COMBINED, JIT_VARIABLES, JIT_INFO)}
-    stale = {path for path in former | reserved if path.is_file()} - written
+    reserved |= former & {folder / _CUSTOMARY}
+    stale = {path for path in reserved if path.is_file()} | _variable_files(program)
+    stale -= written
     for other in programs_in(folder):
-        if other == program:
+        # A program with the very same weights is a copy of the former one.
+        if other == program or (theirs := _parameter_files(other)) == former:
             continue
-        theirs = _parameter_files(other)
-        stale -= {path for path in theirs if suffix_of(path) == ".pdiparams"}
+        stale -= theirs - reserved
         if shared := theirs & (stale | (written - former)):
             raise _taken(program, min(shared), f"the model {files.printable(other.name)}")
     # Paddle looks for a file per weight unless it is told otherwise.
