@@ -8,6 +8,7 @@ any reader finds all of the old files or all of the new.
 
 from __future__ import annotations
 
+import filecmp
 import json
 import os
 import re
@@ -16,6 +17,7 @@ import stat
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextvars import ContextVar
 from pathlib import Path
 
 _NAME = re.compile(r"\.gpugraph-[0-9a-f]{16}\.tmp")
@@ -29,6 +31,8 @@ def _alone(path: Path) -> AbstractContextManager[bool]:
 
 #: Surrounds each save, and says whether this process is to write it. A job of ranks sets its own.
 turn: Callable[[Path], AbstractContextManager[bool]] = _alone
+#: Set within a turn if another process has just saved the same path. Equal files are left alone.
+follows_another = ContextVar("follows_another", default=False)
 
 
 def _lock(descriptor: int, release: bool = False) -> bool | None:
@@ -77,6 +81,8 @@ class Draft:
         self, targets: Sequence[Path], stale: Callable[[], Iterable[Path]] | None = None
     ) -> None:
         """Put the new files in place, and remove the `stale` ones. A program must come last."""
+        if follows_another.get() and self._equals(targets):
+            return
         for number, target in enumerate(targets):
             if target.exists():
                 self.file(number).chmod(stat.S_IMODE(target.stat().st_mode))
@@ -103,6 +109,11 @@ class Draft:
                     self._link(self.path / "now", Path("new"))
             finally:
                 self.settle()
+
+    def _equals(self, targets: Sequence[Path]) -> bool:
+        with suppress(OSError):
+            return all(filecmp.cmp(self.file(n), t, shallow=False) for n, t in enumerate(targets))
+        return False
 
     def _keep_old(self, paths: Sequence[Path]) -> bool:
         """False on a file system without links, such as FAT or a mounted bucket."""

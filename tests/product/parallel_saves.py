@@ -17,8 +17,9 @@ commit, written = drafts.Draft.commit, []
 
 
 def counted(draft, targets, *rest):
-    written.append(targets[-1])
     commit(draft, targets, *rest)
+    if not draft.file(0).exists():
+        written.append(targets[-1])
 
 
 def weight(path):
@@ -34,7 +35,8 @@ def writes():
 
 
 drafts.Draft.commit = counted
-saving.PATIENCE_SECONDS = 100  # so that a busy machine does not change who writes
+# So that a busy machine does not change who writes.
+saving.PATIENCE_SECONDS = saving.TOGETHER_SECONDS = 100
 with D.guard(fluid.CPUPlace()):
     layer, x = D.Linear(1, 1, bias_attr=False), D.to_variable(np.ones((1, 1), "float32"))
     layer.weight.set_value(np.full((1, 1), rank, "float32"))
@@ -58,6 +60,21 @@ with D.guard(fluid.CPUPlace()):
     for number in (10, 20):
         D.save_dygraph({"w": np.full(1, number + rank)}, "twice.pdparams")
     assert (weight("twice"), writes()) == (20, 2)
+
+    # The last rank saves after rank 0 has finished: other weights, the same, and to a moved file.
+    saving.TOGETHER_SECONDS = 0.01
+    writes()
+    for name, number, count in (("other", rank, 2), ("same", 0, 1), ("moved", 0, 2)):
+        while rank == size - 1 and not os.path.exists(f"{name}.done"):
+            time.sleep(0.01)
+        if rank in (0, size - 1):
+            D.save_dygraph({"w": np.full(1, number)}, name)
+            assert weight(name) == number
+        if rank == 0:
+            if name == "moved":
+                os.rename("moved.pdparams", "elsewhere.pdparams")
+            open(f"{name}.done", "w").close()
+        assert writes() == count
 
     # Rank 0 fails, and goes on.
     try:
