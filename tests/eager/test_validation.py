@@ -21,7 +21,9 @@ BUDGET = 40_000
 @pytest.fixture(autouse=True)
 def small_budget(monkeypatch):
     monkeypatch.setattr(_validation, "BUDGET", BUDGET)
+    monkeypatch.setattr(_validation, "TRAINING_BUDGET", 4 * BUDGET)
     monkeypatch.setattr(_validation, "_calls", _validation._Calls())
+    _validation.note_train()
 
 
 def rows(seed=0):
@@ -88,6 +90,89 @@ def test_a_running_loss_and_a_list_of_outputs_keep_few_graphs(on_cpu, make):
     assert_close(total, [sum(y.numpy().mean(dtype="float64") for y in outputs)], 1e-4)
 
 
+def with_a_lone_parameter():
+    net, scale = dense(), L.create_parameter([1], "float32")
+    return lambda x: net(x) * scale
+
+
+def by_a_method():
+    net = dense()
+    return lambda x: L.tanh(L.matmul(L.tanh(L.matmul(x, net.weight)), net.weight))
+
+
+def with_a_computed_weight():
+    weight = dense().weight * 2
+    return lambda x: L.tanh(L.matmul(x, weight))
+
+
+def with_a_state():
+    net, head, hidden = dense(), dense(False), [rows()]
+
+    def run(x):
+        hidden[0] = net(x + hidden[0])
+        return head(hidden[0])
+
+    return run
+
+
+def after_fine_tuning():
+    net = dense()
+    net(rows()).backward()
+    return net
+
+
+PARTLY_IN_EVAL = {
+    "a head in training": lambda: lambda x, a=dense(), b=dense(False): b(a(x)),  # noqa: B008
+    "a stem in training": lambda: lambda x, a=dense(False), b=dense(): b(a(x)),  # noqa: B008
+    "a wrapper and a head": lambda: D.Sequential(dense(), dense(False)),
+    "a lone parameter": with_a_lone_parameter,
+    "forward": lambda: dense().forward,
+    "a method": by_a_method,
+    "a computed weight": with_a_computed_weight,
+    "a state": with_a_state,
+    "after fine-tuning": after_fine_tuning,
+}
+
+
+@pytest.mark.parametrize("make", PARTLY_IN_EVAL.values(), ids=PARTLY_IN_EVAL)
+def test_a_loop_that_might_be_training_is_bounded_too(on_cpu, make, monkeypatch):
+    monkeypatch.setattr(_validation, "LONGEST_SPAN", 8)
+    run, total, outputs = make(), 0, []
+    for _ in range(300):
+        outputs.append(run(rows()))
+        total += L.mean(outputs[-1])
+    assert sum(bool(y._node.edges) for y in outputs) < 80
+    assert_close(total, [sum(y.numpy().mean(dtype="float64") for y in outputs)], 1e-4)
+
+
+def test_beyond_the_larger_budget_a_head_outlasts_its_backbone_and_then_raises(on_cpu):
+    net, head = D.Sequential(*(dense() for _ in range(8))), dense(False)
+
+    def differentiate(switch, calls):
+        switch()
+        L.sums([head(net(rows(i))) for i in range(calls)]).backward()
+        return head.weight.gradient()
+
+    np.testing.assert_array_equal(differentiate(net.train, 24), differentiate(net.eval, 24))
+    with pytest.raises(errors.GradientError, match="dropped"):
+        net[0].weight.gradient()
+    with pytest.raises(errors.GradientError, match="dropped"):
+        differentiate(net.eval, 100)
+
+
+def test_a_loop_that_differentiates_in_eval_may_grow(on_cpu):
+    net, found = dense(False), []
+    for switch in (net.train, net.eval):
+        switch()
+        for length in (5, 60, 200):
+            hidden = rows()
+            for _ in range(length):
+                hidden = net(hidden) + hidden
+            hidden.backward()
+            found.append(net.weight.gradient())
+    np.testing.assert_equal(found[3:], found[:3])
+
+
 def test_a_dropped_graph_raises_and_leaves_no_partial_gradient(place):
     net = dense()
     losses = [L.mean(net(rows())) for _ in range(30)]
@@ -102,13 +187,13 @@ def test_a_dropped_graph_raises_and_leaves_no_partial_gradient(place):
 def test_a_head_trains_on_features_whose_graphs_were_dropped(on_cpu):
     net, head = dense(), dense(False)
 
-    def loss():
+    def loss(switch=net.eval):
+        switch()
         return head(L.sums([net(rows(i)) for i in range(30)]))
 
     (found,) = D.grad(loss(), head.weight)
     (total := loss()).backward()
-    net.train()
-    (expected,) = D.grad(loss(), head.weight)
+    (expected,) = D.grad(loss(net.train), head.weight)
     np.testing.assert_array_equal(found, expected)
     np.testing.assert_array_equal(head.weight.gradient(), expected)
     net(rows()).backward(accumulate=True)
@@ -157,9 +242,28 @@ def inside_one_call(net, head):
     return outer(), None
 
 
+def large_batches_summed(net, head):
+    return L.sums([head(net(L.expand(rows(i), [40, 1]))) for i in range(16)]), head.weight
+
+
+def a_recurrence_in_training(net, head):
+    hidden, losses = rows(), []
+    for i in range(80):
+        hidden = head(hidden + net(rows(i)))
+        losses.append(L.tanh(hidden))
+    return L.sums(losses), head.weight
+
+
+def inside_one_call_in_training(net, head):
+    return Net(lambda _: L.sums([head(net(rows(i))) for i in range(100)]))(), head.weight
+
+
 @pytest.mark.parametrize(
     "program",
     [
+        large_batches_summed,
+        a_recurrence_in_training,
+        inside_one_call_in_training,
         recurrent,
         triplet,
         saliency,
@@ -169,7 +273,9 @@ def inside_one_call(net, head):
         inside_one_call,
     ],
 )
-def test_gradients_in_eval_are_those_of_training(on_cpu, program):
+def test_gradients_in_eval_are_those_of_training(on_cpu, program, monkeypatch):
+    if program in (frozen_backbone, perceptual_loss):  # these pass only the smaller budget
+        monkeypatch.setattr(_validation, "TRAINING_BUDGET", 20 * BUDGET)
     net, head, found = dense(False), dense(False), []
     for switch in (net.train, net.eval, lambda: None):
         switch()
