@@ -18,9 +18,13 @@ from gpugraph.ops import checks
 from gpugraph.ops.declare import operator
 from gpugraph.ops.detection.overlaps import rounded
 from gpugraph.ops.sequence.lod import offsets, owners, rows_at
+from gpugraph.ops.specs import like_input, spec
+from gpugraph.primitives.declare import Spec
 from gpugraph.primitives.slicing import part
 
 _MOST_BOXES_IN_A_CELL = 10_000
+#: Shape inference compares no more aspect ratios than this with each other.
+_MOST_RATIOS = 64
 
 
 def like(x: Tensor, values: Any) -> Tensor:
@@ -51,7 +55,12 @@ def detach_and_upcast(x: Tensor) -> Tensor:
     return P.cast(P.detach(x), wide_type(x))
 
 
-@operator("yolo_box", "X ImgSize", "Boxes Scores")
+def _yolo_results(x: Tensor, *_: Any, class_num: int, **attrs: Any) -> list[Spec]:
+    total = len(attrs["anchors"]) // 2 * math.prod(x._shape[2:])
+    return [spec(x._dtype, *x._shape[:1], total, n) for n in (4, class_num)]
+
+
+@operator("yolo_box", "X ImgSize", "Boxes Scores", result=_yolo_results)
 def yolo_box(
     x: Tensor,
     image_sizes: Tensor,
@@ -102,7 +111,21 @@ def _distinct_ratios(ratios: Sequence[float], flip: bool) -> list[float]:
     return found
 
 
-@operator("prior_box", "Input Image", "Boxes Variances")
+def _in_cells(x: Tensor, count: int | None) -> list[Spec]:
+    """So many boxes for each cell of a feature map, and their variances."""
+    return [spec(x._dtype, *x._shape[2:], count, 4)] * 2
+
+
+def _priors(
+    x: Tensor, image: Tensor, *, aspect_ratios: Sequence[float], **attrs: Any
+) -> list[Spec]:
+    if len(aspect_ratios) > _MOST_RATIOS or 0 in aspect_ratios:
+        return _in_cells(x, None)
+    ratios = _distinct_ratios(aspect_ratios, attrs["flip"])
+    return _in_cells(x, len(attrs["min_sizes"]) * len(ratios) + len(attrs["max_sizes"]))
+
+
+@operator("prior_box", "Input Image", "Boxes Variances", result=_priors)
 def prior_box(
     x: Tensor,
     image: Tensor,
@@ -225,7 +248,13 @@ def dense_boxes(
     return np.hsplit(np.array(rows), [1, 3])
 
 
-@operator("density_prior_box", "Input Image", "Boxes Variances")
+def _dense_priors(x: Tensor, image: Tensor, *, flatten_to_2d: bool, **attrs: Any) -> list[Spec]:
+    count = len(attrs["fixed_ratios"]) * sum(density**2 for density in attrs["densities"])
+    flat = spec(x._dtype, math.prod(x._shape[2:]) * count, 4)
+    return [flat] * 2 if flatten_to_2d else _in_cells(x, count)
+
+
+@operator("density_prior_box", "Input Image", "Boxes Variances", result=_dense_priors)
 def density_prior_box(
     x: Tensor,
     image: Tensor,
@@ -255,7 +284,12 @@ def density_prior_box(
     return _with_variances(x, boxes.reshape(-1, 4) if flatten_to_2d else boxes, variances)
 
 
-@operator("anchor_generator", "Input", "Anchors Variances")
+@operator(
+    "anchor_generator",
+    "Input",
+    "Anchors Variances",
+    result=lambda x, **a: _in_cells(x, len(a["anchor_sizes"]) * len(a["aspect_ratios"])),
+)
 def anchor_generator(
     x: Tensor,
     *,
@@ -314,7 +348,7 @@ def iou_similarity(x: Tensor, y: Tensor, *, box_normalized: bool = True) -> Tens
     return P.cast(P.reshape(found, found._shape[:2]), x._dtype)
 
 
-@operator("box_clip", "Input ImInfo", "Output")
+@operator("box_clip", "Input ImInfo", "Output", result=like_input)
 def box_clip(x: Tensor, image_info: Tensor) -> Tensor:
     """Cut boxes to their image as it was before scaling."""
     checks.floats("Input", x)
@@ -331,7 +365,7 @@ def box_clip(x: Tensor, image_info: Tensor) -> Tensor:
     return P.reshape(inside, x._shape)
 
 
-@operator("polygon_box_transform", "Input", "Output")
+@operator("polygon_box_transform", "Input", "Output", result=like_input)
 def polygon_box_transform(x: Tensor) -> Tensor:
     """Offsets (x, y) from each cell of a map at a quarter of the image's size, as positions."""
     cells = _cells(x)[:, :, 0].transpose(2, 0, 1)
@@ -360,6 +394,6 @@ def box_decoder_and_assign(
     # The prior box stands in for the background, and wins if no score is above -1.
     floor = P.full(scores._place, (count, 1), -1, scores._dtype)
     winners = P.argmax(P.concat([floor, columns(P.detach(scores), 1, classes)], 1), False)
-    others = P.slice(boxes, P.along(boxes._shape, 1, range(1, classes)))
+    others = part(boxes, 1, 1, classes)
     assigned = P.gather(P.concat([priors, others], 1), winners, "a class")
     return P.reshape(boxes, targets._shape), P.reshape(assigned, (count, 4))

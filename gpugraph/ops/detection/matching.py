@@ -2,21 +2,31 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from gpugraph import primitives as P
-from gpugraph.core.dtypes import FLOAT32, INT64
+from gpugraph.core.dtypes import FLOAT32, INT32, INT64
 from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError
 from gpugraph.ops import checks
 from gpugraph.ops.declare import operator
 from gpugraph.ops.detection.overlaps import best
 from gpugraph.ops.sequence.lod import by_image, joined, offsets, owners, rows_at
+from gpugraph.ops.specs import like_input, spec
+from gpugraph.primitives.declare import Spec
 
 _LEAST_OVERLAP = 1e-6
 
 
-@operator("bipartite_match", "DistMat", "ColToRowMatchIndices ColToRowMatchDist", on_host=True)
+@operator(
+    "bipartite_match",
+    "DistMat",
+    "ColToRowMatchIndices ColToRowMatchDist",
+    on_host=True,
+    result=lambda x, **_: [spec(dtype, None, *x._shape[1:]) for dtype in (INT32, x._dtype)],
+)
 def bipartite_match(
     similarity: Tensor, *, match_type: str = "bipartite", dist_threshold: float = 0.5
 ) -> tuple[Tensor, Tensor]:
@@ -41,7 +51,11 @@ def bipartite_match(
     return P.constant(similarity._place, rows), P.constant(similarity._place, values)
 
 
-@operator("target_assign", "X MatchIndices NegIndices?", "Out OutWeight")
+def _assigned(x: Tensor, matches: Tensor, *_: Any, **__: Any) -> list[Spec]:
+    return [spec(x._dtype, *matches._shape, *x._shape[2:]), spec(FLOAT32, *matches._shape, 1)]
+
+
+@operator("target_assign", "X MatchIndices NegIndices?", "Out OutWeight", result=_assigned)
 def target_assign(
     x: Tensor, matches: Tensor, negatives: Tensor | None = None, *, mismatch_value: int = 0
 ) -> tuple[Tensor, Tensor]:
@@ -78,6 +92,7 @@ def target_assign(
     "ClsLoss LocLoss? MatchIndices MatchDist",
     "NegIndices UpdatedMatchIndices",
     on_host=True,
+    result=lambda loss, other, matches, *_, **__: (spec(INT32, None, 1), like_input(matches)),
 )
 def mine_hard_examples(
     class_loss: Tensor,

@@ -7,11 +7,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from gpugraph import primitives as P
-from gpugraph.backends.layout import CHANNELS_LAST
+from gpugraph.backends.layout import CHANNELS_LAST, DType
 from gpugraph.core.dtypes import INT32, INT64
 from gpugraph.core.lod import from_lengths, lod_of, with_lod
 from gpugraph.core.tensor import Tensor
@@ -28,7 +30,9 @@ from gpugraph.ops.detection.box_ops import (
 )
 from gpugraph.ops.detection.suppression import surviving
 from gpugraph.ops.sequence.lod import counts_of, offsets, owners, rows_at
+from gpugraph.ops.specs import spec
 from gpugraph.ops.tensor.selection import true_positions
+from gpugraph.primitives.declare import Spec
 
 _MOST_GROWTH = math.log(1000 / 16)
 _MOST_LEVELS = 64
@@ -120,10 +124,15 @@ def _propose(
     return with_lod(rois, from_lengths(lengths)), with_lod(chances, from_lengths(lengths))
 
 
+def _proposals(counts: DType, scores: Tensor, *_: Any, **__: Any) -> list[Spec]:
+    return [*(spec(scores._dtype, None, n) for n in (4, 1)), Spec(scores._shape[:1], counts)]
+
+
 @operator(
     "generate_proposals",
     "Scores BboxDeltas ImInfo Anchors Variances",
     "RpnRois RpnRoiProbs RpnRoisLod",
+    result=partial(_proposals, INT64),
 )
 def generate_proposals(
     scores: Tensor,
@@ -149,6 +158,7 @@ def generate_proposals(
     "generate_proposals_v2",
     "Scores BboxDeltas ImShape Anchors Variances",
     "RpnRois RpnRoiProbs RpnRoisNum",
+    result=partial(_proposals, INT32),
 )
 def generate_proposals_v2(
     scores: Tensor,
@@ -182,10 +192,17 @@ def _levels(rois: Tensor, extra: int, scale: int, exponents: range) -> Tensor:
     return P.reshape(P.reduce(P.cast(reached, INT64), "sum", (1,)), rois._shape[:1])
 
 
+def _by_level(rois: Tensor, *_: Any, min_level: int, max_level: int, **__: Any) -> tuple[Any, ...]:
+    levels = min(max(max_level - min_level + 1, 0), _MOST_LEVELS)
+    restore = spec(INT32, *rois._shape[:1], 1)
+    return [spec(rois._dtype, None, 4)] * levels, restore, [spec(INT32, None)] * levels
+
+
 @operator(
     "distribute_fpn_proposals",
     "FpnRois RoisNum?",
     "MultiFpnRois* RestoreIndex MultiLevelRoIsNum*",
+    result=_by_level,
 )
 def distribute_fpn_proposals(
     rois: Tensor,
@@ -224,6 +241,7 @@ def distribute_fpn_proposals(
     "collect_fpn_proposals",
     "MultiLevelRois* MultiLevelScores* MultiLevelRoIsNum*?",
     "FpnRois RoisNum",
+    result=lambda rois, *_, **__: (spec(rois[0]._dtype, None, 4), spec(INT32, None)),
 )
 def collect_fpn_proposals(
     rois: Sequence[Tensor],

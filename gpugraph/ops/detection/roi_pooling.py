@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from gpugraph import primitives as P
 from gpugraph.backends.layout import CHANNELS_LAST
+from gpugraph.core.dtypes import INT64
 from gpugraph.core.places import CUDAPlace
 from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError
@@ -24,6 +25,8 @@ from gpugraph.ops.detection.overlaps import Floats, rounded
 from gpugraph.ops.detection.roi_bins import Grid, finite_rows
 from gpugraph.ops.detection.roi_weights import MOST_SAMPLES, WeightedGrid, integral_weights
 from gpugraph.ops.sequence.lod import offsets, owners, rows_at
+from gpugraph.ops.specs import spec
+from gpugraph.primitives.declare import Spec
 
 Integers = NDArray[Any]
 #: From some regions, an axis (0 is x) and their [regions, pixels] on it to [regions, bins, pixels].
@@ -134,7 +137,14 @@ def _weighted(
     return P.transpose(_in_order(parts), (0, 3, 1, 2))
 
 
-@operator("roi_align", "X ROIs RoisLod? RoisNum?")
+def pooled_spec(x: Tensor, rois: Tensor, *_: Any, **attrs: Any) -> Spec:
+    """[regions, channels, height, width]. Where each bin has its own channels, they are named."""
+    channels = [attrs[name] for name in ("output_channels", "output_dim") if name in attrs]
+    size = attrs["pooled_height"], attrs["pooled_width"]
+    return spec(x._dtype, *rois._shape[:1], *(channels or x._shape[1:2]), *size)
+
+
+@operator("roi_align", "X ROIs RoisLod? RoisNum?", result=pooled_spec)
 def roi_align(
     x: Tensor,
     rois: Tensor,
@@ -181,7 +191,7 @@ def roi_align(
     return _weighted(x, images, np.minimum(low, high), np.maximum(low, high), bins, weights)
 
 
-@operator("psroi_pool", "X ROIs RoisNum?")
+@operator("psroi_pool", "X ROIs RoisNum?", result=pooled_spec)
 def psroi_pool(
     x: Tensor,
     rois: Tensor,
@@ -214,7 +224,7 @@ def psroi_pool(
     return _weighted(x, images, low, low + sizes, bins, weights, by_position=True)
 
 
-@operator("prroi_pool", "X ROIs BatchRoINums?")
+@operator("prroi_pool", "X ROIs BatchRoINums?", result=pooled_spec)
 def prroi_pool(
     x: Tensor,
     rois: Tensor,
@@ -241,7 +251,12 @@ def prroi_pool(
     return _weighted(x, images, boxes[:, :2], boxes[:, 2:], bins, weights)
 
 
-@operator("roi_pool", "X ROIs RoisLod? RoisNum?", "Out Argmax")
+@operator(
+    "roi_pool",
+    "X ROIs RoisLod? RoisNum?",
+    "Out Argmax",
+    result=lambda *xs, **attrs: (out := pooled_spec(*xs, **attrs), Spec(out.shape, INT64)),
+)
 def roi_pool(
     x: Tensor,
     rois: Tensor,

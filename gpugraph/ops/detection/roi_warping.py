@@ -17,8 +17,10 @@ from gpugraph.errors import ArgumentError, ShapeError
 from gpugraph.ops import checks
 from gpugraph.ops.declare import operator
 from gpugraph.ops.detection.box_ops import columns, like
-from gpugraph.ops.detection.roi_pooling import pixels_of, placed_regions
+from gpugraph.ops.detection.roi_pooling import pixels_of, placed_regions, pooled_spec
 from gpugraph.ops.sequence.lod import rows_at
+from gpugraph.ops.specs import spec
+from gpugraph.primitives.declare import Spec
 from gpugraph.primitives.slicing import part
 
 _SLACK = 1e-4
@@ -44,7 +46,12 @@ def _bilinear(
     return total
 
 
-@operator("deformable_psroi_pooling", "Input ROIs Trans", "Output TopCount")
+@operator(
+    "deformable_psroi_pooling",
+    "Input ROIs Trans",
+    "Output TopCount",
+    result=lambda *xs, **attrs: [pooled_spec(*xs, **attrs)] * 2,
+)
 def deformable_psroi_pooling(
     x: Tensor,
     rois: Tensor,
@@ -180,7 +187,13 @@ def _within(quads: Tensor, ends: Tensor, xs: Tensor, ys: Tensor) -> Tensor:
     return P.logical_or(on_edge, odd)
 
 
-@operator("roi_perspective_transform", "X ROIs", "Out Mask TransformMatrix")
+def _straightened(x: Tensor, rois: Tensor, **attrs: Any) -> list[Spec]:
+    count, size = rois._shape[:1], (attrs["transformed_height"], attrs["transformed_width"])
+    out = spec(x._dtype, *count, *x._shape[1:2], *size)
+    return [out, spec(INT32, *count, 1, *size), spec(x._dtype, *count, 9)]
+
+
+@operator("roi_perspective_transform", "X ROIs", "Out Mask TransformMatrix", result=_straightened)
 def roi_perspective_transform(
     x: Tensor,
     rois: Tensor,

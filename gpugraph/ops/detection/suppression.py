@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from gpugraph import primitives as P
 from gpugraph.backends.suppression import Suppressing
+from gpugraph.core.dtypes import INT32, INT64
 from gpugraph.core.places import CUDAPlace
 from gpugraph.core.tensor import Tensor, wrap
 from gpugraph.errors import ShapeError
@@ -27,7 +28,9 @@ from gpugraph.ops.detection.overlaps import (
     survivors,
 )
 from gpugraph.ops.sequence.lod import joined, offsets
+from gpugraph.ops.specs import spec
 from gpugraph.ops.tensor.selection import true_positions
+from gpugraph.primitives.declare import Spec
 
 #: From one class's boxes and scores, best first, to the positions that stay and their scores.
 Filter = Callable[[Floats, Floats], tuple[NDArray[Any], Floats]]
@@ -104,8 +107,17 @@ def _or_minus_one(like: Tensor, rows: list[Floats]) -> Tensor:
     return joined(like, rows if any(map(len, rows)) else [np.full((1, 1), -1)])
 
 
-def _multiclass(type: str, outputs: str) -> Callable[..., Any]:
-    @operator(type, "BBoxes Scores", outputs, on_host=True)
+def _or_nothing(boxes: Tensor, *_: Any, **__: Any) -> Spec:
+    """Even the width depends on values, because of the lone -1."""
+    return spec(boxes._dtype, None, None)
+
+
+def _with_index(boxes: Tensor, *_: Any, **__: Any) -> list[Spec]:
+    return [spec(boxes._dtype, None, *(2 + n for n in boxes._shape[-1:])), spec(INT32, None, 1)]
+
+
+def _multiclass(type: str, outputs: str, result: Callable[..., Any]) -> Callable[..., Any]:
+    @operator(type, "BBoxes Scores", outputs, on_host=True, result=result)
     def formula(
         boxes: Tensor,
         scores: Tensor,
@@ -130,11 +142,11 @@ def _multiclass(type: str, outputs: str) -> Callable[..., Any]:
     return formula
 
 
-multiclass_nms = _multiclass("multiclass_nms", "Out")
-multiclass_nms2 = _multiclass("multiclass_nms2", "Out Index")
+multiclass_nms = _multiclass("multiclass_nms", "Out", _or_nothing)
+multiclass_nms2 = _multiclass("multiclass_nms2", "Out Index", _with_index)
 
 
-@operator("matrix_nms", "BBoxes Scores", "Out Index", on_host=True)
+@operator("matrix_nms", "BBoxes Scores", "Out Index", on_host=True, result=_with_index)
 def matrix_nms(
     boxes: Tensor,
     scores: Tensor,
@@ -169,7 +181,7 @@ def matrix_nms(
     return joined(boxes, rows), joined(boxes, index, np.int32)
 
 
-@operator("locality_aware_nms", "BBoxes Scores", on_host=True)
+@operator("locality_aware_nms", "BBoxes Scores", on_host=True, result=_or_nothing)
 def locality_aware_nms(
     boxes: Tensor,
     scores: Tensor,
@@ -203,7 +215,12 @@ def locality_aware_nms(
     return _or_minus_one(boxes, rows)
 
 
-@operator("retinanet_detection_output", "BBoxes* Scores* Anchors* ImInfo", on_host=True)
+@operator(
+    "retinanet_detection_output",
+    "BBoxes* Scores* Anchors* ImInfo",
+    on_host=True,
+    result=lambda deltas, scores, *_, **__: spec(scores[0]._dtype, None, 6),
+)
 def retinanet_detection_output(
     deltas: Sequence[Tensor],
     scores: Sequence[Tensor],
@@ -265,7 +282,7 @@ def surviving(
     return P.constant(place, kept)
 
 
-@operator("nms", "Boxes", "KeepBoxesIdxs")
+@operator("nms", "Boxes", "KeepBoxesIdxs", result=lambda boxes, **_: spec(INT64, None))
 def nms(boxes: Tensor, *, iou_threshold: float = 1.0) -> Tensor:
     """Paddle 2's operator: the positions that stay, of boxes that are given best first."""
     checks.floats("Boxes", boxes)

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpugraph import primitives as P
+from gpugraph.core.dtypes import INT32
 from gpugraph.core.lod import lod_of
 from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError, OutOfRangeError, ShapeError
@@ -17,6 +18,8 @@ from gpugraph.ops import checks
 from gpugraph.ops.declare import operator
 from gpugraph.ops.detection.overlaps import Floats, encode_boxes, with_room
 from gpugraph.ops.sequence.lod import by_image, joined, offsets
+from gpugraph.ops.specs import spec
+from gpugraph.primitives.declare import Spec
 
 Integers = NDArray[Any]
 
@@ -107,7 +110,18 @@ def _anchor_targets(
 _ANCHOR_TARGETS = "LocationIndex ScoreIndex TargetBBox TargetLabel BBoxInsideWeight"
 
 
-@operator("rpn_target_assign", "Anchor GtBoxes IsCrowd ImInfo", _ANCHOR_TARGETS, on_host=True)
+def _anchor_results(anchors: Tensor, *_: Any, **__: Any) -> list[Spec]:
+    index, boxes = spec(INT32, None), spec(anchors._dtype, None, 4)
+    return [index, index, boxes, spec(INT32, None, 1), boxes]
+
+
+@operator(
+    "rpn_target_assign",
+    "Anchor GtBoxes IsCrowd ImInfo",
+    _ANCHOR_TARGETS,
+    on_host=True,
+    result=_anchor_results,
+)
 def rpn_target_assign(
     anchors: Tensor,
     boxes: Tensor,
@@ -133,6 +147,7 @@ def rpn_target_assign(
     "Anchor GtBoxes GtLabels IsCrowd ImInfo",
     f"{_ANCHOR_TARGETS} ForegroundNumber",
     on_host=True,
+    result=lambda *xs, **_: [*_anchor_results(*xs), spec(INT32, *xs[-1]._shape[:1], 1)],
 )
 def retinanet_target_assign(
     anchors: Tensor,
@@ -156,11 +171,17 @@ def _check_classes(name: str, labels: Integers, classes: int) -> None:
         raise OutOfRangeError(f"{name} holds {wrong[0]}, expected 0 to {classes - 1}")
 
 
+def _box_labels(rois: Tensor, *_: Any, class_nums: int, **__: Any) -> list[Spec]:
+    targets = spec(rois._dtype, None, 4 * class_nums)
+    return [spec(rois._dtype, None, 4), spec(INT32, None, 1), targets, targets, targets]
+
+
 @operator(
     "generate_proposal_labels",
     "RpnRois GtClasses IsCrowd GtBoxes ImInfo",
     "Rois LabelsInt32 BboxTargets BboxInsideWeights BboxOutsideWeights",
     on_host=True,
+    result=_box_labels,
 )
 def generate_proposal_labels(
     rois: Tensor,
@@ -239,11 +260,17 @@ def _filled(polygon: Floats, size: int) -> NDArray[Any]:
     return inside
 
 
+def _mask_labels(image_info: Tensor, *_: Any, num_classes: int, resolution: int) -> list[Spec]:
+    masks = spec(INT32, None, num_classes * resolution**2)
+    return [spec(image_info._dtype, None, 4), spec(INT32, None, 1), masks]
+
+
 @operator(
     "generate_mask_labels",
     "ImInfo GtClasses IsCrowd GtSegms Rois LabelsInt32",
     "MaskRois RoiHasMaskInt32 MaskInt32",
     on_host=True,
+    result=_mask_labels,
 )
 def generate_mask_labels(
     image_info: Tensor,

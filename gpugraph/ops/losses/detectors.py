@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -22,6 +23,8 @@ from gpugraph.ops.detection.box_ops import (
 )
 from gpugraph.ops.math.unary import soft_plus
 from gpugraph.ops.sequence.lod import rows_at
+from gpugraph.ops.specs import like_input, spec
+from gpugraph.primitives.declare import Spec
 
 
 def _entropy(logits: Tensor, targets: Tensor) -> Tensor:
@@ -35,7 +38,7 @@ def _is_class(labels: Tensor, classes: range, allowed: range, what: str) -> Tens
     return P.equal(checked, P.constant(labels._place, np.array(classes, labels._dtype)))
 
 
-@operator("sigmoid_focal_loss", "X Label FgNum")
+@operator("sigmoid_focal_loss", "X Label FgNum", result=like_input)
 def sigmoid_focal_loss(
     x: Tensor, label: Tensor, positives: Tensor, *, gamma: float = 2.0, alpha: float = 0.25
 ) -> Tensor:
@@ -61,7 +64,19 @@ def _spans(centres: Tensor | float, sizes: Tensor) -> tuple[Tensor, Tensor]:
     return P.multiply_add(sizes, -0.5, centres), P.multiply_add(sizes, 0.5, centres)
 
 
-@operator("yolov3_loss", "X GTBox GTLabel GTScore?", "Loss ObjectnessMask GTMatchMask")
+def _yolo_results(
+    x: Tensor, boxes: Tensor, *_: Any, anchor_mask: Sequence[int], **__: Any
+) -> list[Spec]:
+    mask = spec(x._dtype, *x._shape[:1], len(anchor_mask), *x._shape[2:])
+    return [Spec(x._shape[:1], x._dtype), mask, Spec(boxes._shape[:2], INT32)]
+
+
+@operator(
+    "yolov3_loss",
+    "X GTBox GTLabel GTScore?",
+    "Loss ObjectnessMask GTMatchMask",
+    result=_yolo_results,
+)
 def yolov3_loss(
     x: Tensor,
     boxes: Tensor,

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from gpugraph import primitives as P
+from gpugraph.backends.formula import BOOL
 from gpugraph.core.dtypes import FLOAT64, INT64
 from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError, ShapeError
@@ -16,6 +18,7 @@ from gpugraph.ops.declare import operator
 from gpugraph.ops.losses.classification import with_gradient_of
 from gpugraph.ops.math.reductions import pick
 from gpugraph.ops.math.unary import soft_plus
+from gpugraph.primitives.declare import Spec
 from gpugraph.primitives.slicing import part, row
 
 #: The samplers of `nce`, in the order of their codes.
@@ -119,7 +122,8 @@ def nce(
     # The log-odds of noise against data, where Paddle takes the sigmoid for the data's chance.
     expected = P.cast(P.log(P.multiply(chance, num_neg_samples)), x._dtype)
     odds = P.add(expected, soft_plus(P.negative(logits)))
-    is_true = P.constant(x._place, np.arange(index._shape[1]) < label._shape[1])
+    count = index._shape[1]
+    is_true = P.table(x._place, (count,), BOOL, lambda: np.arange(count) < label._shape[1])
     cost = P.reduce(soft_plus(P.where(is_true, odds, P.negative(odds))), "sum", (1,))
     if sample_weight is not None:
         checks.same_dtype("SampleWeight", sample_weight, "Input", x)
@@ -188,10 +192,19 @@ def _distinct_draws(label: Tensor, classes: int, count: int, seed: int) -> tuple
     return index, P.subtract(1, absent)
 
 
+def _sampled(
+    logits: Tensor, label: Tensor, index: Tensor | None = None, *_: Any, **attrs: Any
+) -> list[Spec]:
+    shape = (*logits._shape[:1], *(trues + attrs["num_samples"] for trues in label._shape[1:]))
+    kind = index._dtype if index is not None and attrs["use_customized_samples"] else INT64
+    return [Spec(shape, kind), *[Spec(shape, logits._dtype)] * 2, Spec(label._shape, INT64)]
+
+
 @operator(
     "sample_logits",
     "Logits Labels CustomizedSamples? CustomizedProbabilities?",
     "Samples Probabilities SampledLogits SampledLabels",
+    result=_sampled,
 )
 def sample_logits(
     logits: Tensor,

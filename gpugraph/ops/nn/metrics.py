@@ -19,6 +19,7 @@ from gpugraph.ops.declare import operator
 from gpugraph.ops.losses.classification import total
 from gpugraph.ops.math.reductions import cumsum
 from gpugraph.ops.sequence.padded_sequences import length_column, token_matrix
+from gpugraph.ops.specs import spec
 from gpugraph.primitives.slicing import part
 from gpugraph.primitives.upcasting import upcast
 
@@ -168,6 +169,7 @@ def _chunks(
     "Inference Label SeqLength",
     "Precision Recall F1-Score NumInferChunks NumLabelChunks NumCorrectChunks",
     on_host=True,
+    result=lambda *_, **__: [spec(FLOAT32, 1)] * 3 + [spec(INT64, 1)] * 3,
 )
 def chunk_eval(
     inferred: Tensor,
@@ -191,7 +193,12 @@ def chunk_eval(
     return *scores, *(P.full(label._place, (1,), n, INT64) for n in (*sizes[:2], right))
 
 
-@operator("edit_distance", "Hyps Refs HypsLength RefsLength", "SequenceNum Out")
+@operator(
+    "edit_distance",
+    "Hyps Refs HypsLength RefsLength",
+    "SequenceNum Out",
+    result=lambda hyps, *_, **__: (spec(INT64, 1), spec(FLOAT32, *hyps._shape[:1], 1)),
+)
 def edit_distance(
     hyps: Tensor,
     refs: Tensor,

@@ -13,6 +13,8 @@ from gpugraph.errors import ArgumentError, OutOfRangeError, ShapeError
 from gpugraph.ops import checks
 from gpugraph.ops.declare import operator
 from gpugraph.ops.nn._xxhash import xxh64
+from gpugraph.ops.specs import like_input, spec
+from gpugraph.primitives.slicing import part
 
 
 @operator("shard_index")
@@ -34,7 +36,11 @@ def shard_index(
     )
 
 
-@operator("hash", on_host=True)
+@operator(
+    "hash",
+    on_host=True,
+    result=lambda x, *, num_hash, **_: spec(x._dtype, *x._shape[:-1], num_hash, 1),
+)
 def hash(x: Tensor, *, num_hash: int = 1, mod_by: int = 100000) -> Tensor:
     checks.indices("X", x)
     checks.rank("X", x, 2, None, "[batch, identifiers]")
@@ -55,20 +61,16 @@ def cvm(x: Tensor, counts: Tensor, *, use_cvm: bool = True) -> Tensor:
     checks.same_dtype("CVM", counts, "X", x)
     checks.shape("CVM", counts, (rows, 2), "for the shows and clicks of each row")
     values, counts = P.detach(x), P.detach(counts)
-
-    def columns(matrix: Tensor, start: int, stop: int) -> Tensor:
-        return P.slice(matrix, P.along(matrix._shape, 1, range(start, stop)))
-
-    out = columns(values, 2, width)
+    out = part(values, 1, 2, width)
     if use_cvm:
-        shows, clicks = (P.log1p(columns(values, i, i + 1)) for i in (0, 1))
+        shows, clicks = (P.log1p(part(values, 1, i, i + 1)) for i in (0, 1))
         out = P.concat([shows, P.subtract(clicks, shows), out], 1)
     return P.with_gradients(
-        out, [(x, lambda g: P.concat([counts, columns(g, 2, width) if use_cvm else g], 1))]
+        out, [(x, lambda g: P.concat([counts, part(g, 1, 2, width) if use_cvm else g], 1))]
     )
 
 
-@operator("similarity_focus", on_host=True)
+@operator("similarity_focus", on_host=True, result=like_input)
 def similarity_focus(x: Tensor, *, axis: int, indexes: Sequence[int]) -> Tensor:
     """In each chosen matrix, marks the largest elements that share no row and no column."""
     checks.floats("X", x)

@@ -13,6 +13,8 @@ from gpugraph.ops.declare import operator
 from gpugraph.ops.losses.classification import with_gradient_of
 from gpugraph.ops.math.reductions import pick
 from gpugraph.ops.sequence.padded_sequences import length_column, token_matrix, within
+from gpugraph.ops.specs import spec
+from gpugraph.primitives.declare import Spec
 from gpugraph.primitives.slicing import part, rows, stack_rows
 from gpugraph.primitives.upcasting import upcast
 
@@ -70,10 +72,16 @@ def _path_score(emission: Tensor, transition: Tensor, label: Tensor, lengths: Te
     return P.add(_sum(along), part(moved, 1, steps, steps + 1))
 
 
+def _likelihood(emission: Tensor, transition: Tensor, *_: Tensor) -> list[Spec]:
+    shapes = emission._shape, emission._shape, transition._shape, (*emission._shape[:1], 1)
+    return [Spec(shape, emission._dtype) for shape in shapes]
+
+
 @operator(
     "linear_chain_crf",
     "Emission Transition Label Length",
     "Alpha EmissionExps TransitionExps LogLikelihood",
+    result=_likelihood,
 )
 def linear_chain_crf(
     emission: Tensor, transition: Tensor, label: Tensor, lengths: Tensor
@@ -112,7 +120,12 @@ def linear_chain_crf(
     )
 
 
-@operator("crf_decoding", "Emission Transition Label? Length", "ViterbiPath")
+@operator(
+    "crf_decoding",
+    "Emission Transition Label? Length",
+    "ViterbiPath",
+    result=lambda emission, *_: Spec(emission._shape[:2], INT64),
+)
 def crf_decoding(
     emission: Tensor, transition: Tensor, label: Tensor | None, lengths: Tensor
 ) -> Tensor:
@@ -153,7 +166,12 @@ def _ctc_graph(label: Tensor, blank: int, like: Tensor) -> tuple[Tensor, Tensor,
     return tokens, sources, P.multiply(P.cast(barred, like._dtype), _IMPOSSIBLE)
 
 
-@operator("warpctc", "Logits Label LogitsLength LabelLength", "Loss")
+@operator(
+    "warpctc",
+    "Logits Label LogitsLength LabelLength",
+    "Loss",
+    result=lambda logits, *_, **__: spec(logits._dtype, *logits._shape[1:2], 1),
+)
 def warpctc(
     logits: Tensor,
     label: Tensor,

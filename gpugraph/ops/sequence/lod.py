@@ -16,6 +16,7 @@ from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError, ShapeError
 from gpugraph.ops import checks
 from gpugraph.ops.declare import numbers_in, operator
+from gpugraph.ops.specs import like_input, spec
 
 
 def offsets(
@@ -82,7 +83,7 @@ def rows_at(x: Tensor, index: Tensor | NDArray[Any], what: str = "a row") -> Ten
     return P.reshape(found, (*index._shape, *x._shape[1:]))
 
 
-@operator("lod_reset", "X Y?")
+@operator("lod_reset", "X Y?", result=like_input)
 def lod_reset(
     x: Tensor, y: Tensor | None = None, *, target_lod: Sequence[int] = (), append: bool = False
 ) -> Tensor:
@@ -98,7 +99,7 @@ def lod_reset(
     return with_lod(P.identity(x), lod)
 
 
-@operator("sequence_expand", "X Y")
+@operator("sequence_expand", "X Y", result=lambda x, y, **_: spec(x._dtype, None, *x._shape[1:]))
 def sequence_expand(x: Tensor, y: Tensor, *, ref_level: int = -1) -> Tensor:
     """Each row or group of `x`, once for each member of the matching group of `y`."""
     checks.rank("X", x, 1, None, "rows")

@@ -15,6 +15,8 @@ from gpugraph.ops import checks
 from gpugraph.ops.declare import OPERATORS, operator
 from gpugraph.ops.sequence.lod import offsets, owners, rows_at
 from gpugraph.ops.sequence.recurrent import ACTIVATIONS
+from gpugraph.ops.specs import like_input, spec
+from gpugraph.primitives.declare import Spec
 from gpugraph.primitives.slicing import part, rows, stack_rows
 
 Step = Callable[[Tensor, list[Tensor]], list[Tensor]]
@@ -70,7 +72,17 @@ def _width(x: Tensor, weight: Tensor, gates: int) -> int:
     return width
 
 
-@operator("lstm", "Input H0? C0? Weight Bias", "Hidden Cell", needs_lod=True)
+def _states(x: Tensor, weight: Tensor) -> Spec:
+    return spec(x._dtype, *x._shape[:1], *weight._shape[:1])
+
+
+@operator(
+    "lstm",
+    "Input H0? C0? Weight Bias",
+    "Hidden Cell",
+    needs_lod=True,
+    result=lambda x, h0, c0, weight, *_, **__: [_states(x, weight)] * 2,
+)
 def lstm(
     x: Tensor,
     hidden: Tensor | None,
@@ -113,7 +125,13 @@ def lstm(
     return out, cells
 
 
-@operator("gru", "Input H0? Weight Bias?", "Hidden", needs_lod=True)
+@operator(
+    "gru",
+    "Input H0? Weight Bias?",
+    "Hidden",
+    needs_lod=True,
+    result=lambda x, h0, weight, *_, **__: _states(x, weight),
+)
 def gru(
     x: Tensor,
     hidden: Tensor | None,
@@ -138,7 +156,7 @@ def gru(
     return _scan(x, {"H0": hidden}, width, is_reverse, step)[0]
 
 
-@operator("sequence_softmax", needs_lod=True)
+@operator("sequence_softmax", needs_lod=True, result=like_input)
 def sequence_softmax(x: Tensor) -> Tensor:
     checks.floats("X", x)
     starts = _starts(x)
@@ -162,4 +180,4 @@ def im2sequence(
     )
     batch, features, windows = columns._shape
     out = P.reshape(P.flip(columns), (batch * windows, features))
-    return with_lod(out, from_lengths([windows] * batch))
+    return out if x._place._infers_shapes else with_lod(out, from_lengths([windows] * batch))

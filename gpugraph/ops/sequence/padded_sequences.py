@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from gpugraph import primitives as P
@@ -13,6 +15,8 @@ from gpugraph.ops import checks
 from gpugraph.ops.declare import numbers_in, operator
 from gpugraph.ops.math.reductions import pick
 from gpugraph.ops.sequence.lod import by_image, joined
+from gpugraph.ops.specs import like_input, spec
+from gpugraph.primitives.declare import Spec
 from gpugraph.primitives.slicing import part, row, rows, stack_rows
 
 
@@ -39,7 +43,12 @@ def token_matrix(name: str, x: Tensor) -> Tensor:
     return P.reshape(x, x._shape[:2])
 
 
-@operator("sequence_mask", outputs="Y", overrides={"MaxLenTensor": "maxlen"})
+def _mask(x: Tensor, *, maxlen: int, out_dtype: int) -> Spec:
+    given = not P.is_free(maxlen) and maxlen > 0  # a free one may turn out negative
+    return spec(numpy_dtype(out_dtype), *x._shape, maxlen if given else None)
+
+
+@operator("sequence_mask", outputs="Y", overrides={"MaxLenTensor": "maxlen"}, result=_mask)
 def sequence_mask(x: Tensor, *, maxlen: int = -1, out_dtype: int) -> Tensor:
     checks.numbers("X", x)
     if maxlen == 0:
@@ -50,7 +59,7 @@ def sequence_mask(x: Tensor, *, maxlen: int = -1, out_dtype: int) -> Tensor:
     return P.cast(within(P.reshape(wide, (*x._shape, 1)), maxlen), numpy_dtype(out_dtype))
 
 
-@operator("gather_tree", "Ids Parents")
+@operator("gather_tree", "Ids Parents", result=like_input)
 def gather_tree(ids: Tensor, parents: Tensor) -> Tensor:
     checks.indices("Ids", ids)
     checks.indices("Parents", parents)
@@ -65,7 +74,7 @@ def gather_tree(ids: Tensor, parents: Tensor) -> Tensor:
     return pick(ids, stack_rows(beams[::-1]), what)
 
 
-@operator("add_position_encoding")
+@operator("add_position_encoding", result=like_input)
 def add_position_encoding(x: Tensor, *, alpha: float = 1.0, beta: float = 1.0) -> Tensor:
     checks.floats("X", x)
     checks.rank("X", x, 3, 3, "[batch, steps, features]")
@@ -78,7 +87,7 @@ def add_position_encoding(x: Tensor, *, alpha: float = 1.0, beta: float = 1.0) -
     return P.multiply_add(x, alpha, P.constant(x._place, waves.astype(x._dtype)))
 
 
-@operator("row_conv", "X Filter")
+@operator("row_conv", "X Filter", result=like_input)
 def row_conv(x: Tensor, weights: Tensor) -> Tensor:
     checks.floats("X", x)
     checks.same_dtype("X", x, "Filter", weights)
@@ -111,7 +120,13 @@ def _aligned_by_lod(x: Tensor, blank: int, merge_repeated: bool) -> tuple[Tensor
     return out, P.constant(x._place, np.array([[len(part)] for part in parts], x._dtype))
 
 
-@operator("ctc_align", "Input InputLength?", "Output OutputLength")
+def _aligned(x: Tensor, lengths: Tensor | None = None, **_: Any) -> list[Spec]:
+    if lengths is None:
+        return [spec(x._dtype, None, 1)] * 2
+    return [like_input(x), spec(x._dtype, *x._shape[:1], 1)]
+
+
+@operator("ctc_align", "Input InputLength?", "Output OutputLength", result=_aligned)
 def ctc_align(
     x: Tensor,
     lengths: Tensor | None = None,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +12,8 @@ from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError
 from gpugraph.ops import checks
 from gpugraph.ops.declare import operator
+from gpugraph.ops.specs import like_input, spec
+from gpugraph.primitives.declare import Spec
 from gpugraph.primitives.slicing import part, row, rows, stack_rows
 
 #: For each mode, the number of gates and of states.
@@ -126,7 +129,14 @@ def _sweep(
     return out if live is None else P.where(live, out, 0), states
 
 
-@operator("rnn", "Input PreState* WeightList* SequenceLength?", "Out State*")
+def _swept(
+    x: Tensor, states: Sequence[Tensor], *_: Any, hidden_size: int, is_bidirec: bool, **__: Any
+) -> tuple[Spec, list[Spec]]:
+    out = spec(x._dtype, *x._shape[:2], hidden_size * (1 + is_bidirec))
+    return out, list(map(like_input, states))
+
+
+@operator("rnn", "Input PreState* WeightList* SequenceLength?", "Out State*", result=_swept)
 def rnn(
     x: Tensor,
     first_states: Sequence[Tensor],
