@@ -3,39 +3,77 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Hashable, Sequence
+from collections.abc import Container, Hashable, Sequence
+from types import MethodType
 from typing import Any
 
 import numpy as np
 
+from gpugraph.compiled.lines import ANY
 from gpugraph.core.places import Place
 from gpugraph.core.tensor import Tensor, wrap
 from gpugraph.errors import ArgumentTypeError
 from gpugraph.graph.program import is_feed, on_place
-from gpugraph.graph.sizes import plain
 
 
-def form_of(nested: Any, feeds: dict[int, tuple[int, Any]]) -> Hashable:
-    """The nesting of some inputs, with the values of those that are not arrays.
-
-    `feeds` gains the arrays by id, each once, with its position among them.
-    """
-    if isinstance(nested, dict):
-        return dict, *[(key, form_of(value, feeds)) for key, value in nested.items()]
-    if isinstance(nested, list | tuple):
-        return type(nested), *[form_of(item, feeds) for item in nested]
-    if is_feed(nested):
-        return feeds.setdefault(id(nested), (len(feeds), nested))[0]
-    if nested is None or isinstance(nested, int | float | str | np.generic):
-        return type(nested).__name__, repr(nested)
-    raise ArgumentTypeError(
-        "a compiled layer takes tensors, arrays, numbers, strings and None, in lists, tuples "
-        f"and dicts, but got {type(nested).__name__}"
+def _attributes(value: Any) -> dict[str, Any]:
+    return (
+        vars(value)
+        if isinstance(value, Tensor | list | dict) and type(value).__dictoffset__
+        else {}
     )
 
 
-def _contents(container: list[Any] | dict[Any, Any]) -> list[Any]:
-    return [*container, *container.values()] if isinstance(container, dict) else [*container]
+def _used(value: Any, names: Container[str]) -> list[str]:
+    return [name for name in _attributes(value) if name in names or ANY in names]
+
+
+def form_of(
+    nested: Any,
+    feeds: dict[int, tuple[int, Any]],
+    names: Container[str],
+    is_attribute: bool = False,
+) -> Hashable:
+    """The nesting of some inputs, with the values of those that are not arrays.
+
+    Of their attributes, only those with these `names` count. `feeds` gains the arrays by id, each
+    once, with its position among them.
+    """
+    form: tuple[Hashable, ...]
+    if isinstance(nested, dict):
+        form = (
+            type(nested),
+            *[(k, form_of(x, feeds, names, is_attribute)) for k, x in nested.items()],
+        )
+    elif isinstance(nested, list | tuple):
+        form = type(nested), *[form_of(item, feeds, names, is_attribute) for item in nested]
+    elif is_feed(nested):
+        if id(nested) in feeds:
+            return feeds[id(nested)][0]
+        feeds[id(nested)] = len(feeds), nested
+        form = ("stop_gradient" in names and not getattr(nested, "stop_gradient", True),)
+    elif nested is None or isinstance(nested, int | float | str | np.generic):
+        return type(nested).__name__, repr(nested)
+    elif is_attribute:
+        return MethodType(id, nested)  # which holds the object, and compares by its identity
+    else:
+        raise ArgumentTypeError(
+            "a compiled layer takes tensors, arrays, numbers, strings and None, in lists, tuples "
+            f"and dicts, but got {type(nested).__name__}"
+        )
+    if attributes := _attributes(nested):
+        form += tuple((n, form_of(attributes[n], feeds, names, True)) for n in _used(nested, names))
+    return form
+
+
+def _contents(value: Any) -> list[Any]:
+    if isinstance(value, Tensor):
+        return [value._data]
+    return [*value, *value.values()] if isinstance(value, dict) else [*value]
+
+
+def _differ(old: list[Any], new: list[Any]) -> bool:
+    return list(map(id, old)) != list(map(id, new))
 
 
 class StandIns:
@@ -44,12 +82,14 @@ class StandIns:
     An argument may also be a tensor that the layer holds, which a trace must tell from the feed.
     """
 
-    def __init__(self, inputs: Sequence[Any], place: Place) -> None:
-        self._place = place
+    def __init__(self, inputs: Sequence[Any], place: Place, names: Container[str]) -> None:
+        self._place, self._names = place, names
         self._copies: dict[int, Any] = {}
-        #: By the id of a copy: the original, the copy, and what the copy held at first.
-        self._origins: dict[int, tuple[Any, Any, list[Any]]] = {}
+        #: By the id of a copy: the original, the copy, and its first contents and attributes.
+        self._origins: dict[int, tuple[Any, Any, list[Any], list[Any]]] = {}
         self.feeds: list[Tensor] = []
+        #: The other objects that the attributes of the arguments hold, which need guards.
+        self.objects: list[Any] = []
         self.arguments = self._copied(inputs)
 
     def _copied(self, value: Any) -> Any:
@@ -62,14 +102,19 @@ class StandIns:
             twin = copy.copy(value)
             for key in value if isinstance(value, dict) else range(len(value)):
                 twin[key] = self._copied(value[key])
-            held = _contents(twin)
         elif is_feed(value):
             twin = wrap(on_place(value, self._place)._value_on(self._place), self._place)
-            held = [twin._data]
+            if not getattr(value, "stop_gradient", True):
+                twin.stop_gradient = False
+            vars(twin).update(_attributes(value))
             self.feeds.append(twin)
         else:
+            self.objects.append(value)
             return value
-        self._copies[id(value)], self._origins[id(twin)] = twin, (value, twin, held)
+        self._copies[id(value)] = twin
+        for name in _used(value, self._names):
+            vars(twin)[name] = self._copied(vars(value)[name])
+        self._origins[id(twin)] = value, twin, _contents(twin), _contents(_attributes(twin))
         return twin
 
     def _original(self, value: Any) -> Any:
@@ -77,14 +122,16 @@ class StandIns:
             return self._origins[id(value)][0]
         if isinstance(value, tuple):
             return getattr(value, "_make", type(value))(map(self._original, value))
-        return value if isinstance(value, list) else plain(value)
+        return value
 
     def write_back(self) -> bool:
         """Repeat on the arguments what was done to their copies. False if that was nothing."""
         written = False
-        for original, twin, held in self._origins.values():
-            now = [twin._data] if isinstance(twin, Tensor) else _contents(twin)
-            if list(map(id, now)) == list(map(id, held)):
+        for original, twin, held, attributes in self._origins.values():
+            if _differ(attributes, _contents(_attributes(twin))):
+                written = True
+                _attributes(original).update({n: self._original(x) for n, x in vars(twin).items()})
+            if not _differ(held, _contents(twin)):
                 continue
             written = True
             if isinstance(twin, list):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import OrderedDict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from gpugraph.backends import precision
@@ -63,9 +63,11 @@ class CompiledModel(ABC):
             self._executables.move_to_end(signature)
         return executable
 
-    def _plan(self, program: Program, signature: Signature) -> Executable:
+    def _plan(
+        self, program: Program, signature: Signature, make: Callable[..., Executable] = Executable
+    ) -> Executable:
         with switched(place=self.place, recording=False):
-            executable = Executable(program, self.place, signature.feeds, self._allowed)
+            executable = make(program, self.place, signature.feeds, self._allowed)
         remember(self._executables, signature, executable)
         return executable
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import re
 import sys
 from collections.abc import Container
@@ -31,7 +32,7 @@ _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
 IMMUTABLE = (
     *(int, float, complex, str, bytes, range, slice, type(None), type(...)),
-    *(np.generic, np.dtype, re.Pattern),
+    *(np.generic, np.dtype, np.finfo, np.iinfo, re.Pattern),
 )
 
 
@@ -69,10 +70,20 @@ def is_impure(function: Any) -> bool:
     return not isinstance(function, FunctionType) and module not in _TRUSTED_NATIVE
 
 
-def may_be_read(opaque: Any, names: Container[str]) -> bool:
-    """Whether code that uses these attributes can depend on an object whose state is hidden."""
+def hides_state(kind: type) -> bool:
+    """Whether the objects of a class that is written in C may change."""
+    module = kind.__module__
+    if is_trusted(module) and module != "builtins":
+        return hasattr(kind, "__next__")
+    return not hasattr(kind, "__objclass__")
+
+
+def may_be_read(opaque: Any, names: Container[str], named: bool) -> bool:
+    """Whether code that uses these attributes can depend on an object whose state is hidden.
+
+    If no line `named` the object, only an iterator counts as read with no attribute being named.
+    """
     if opaque is sys.stdout or opaque is sys.stderr:
         return False
-    return any(
-        name in _PROTOCOLS if name.startswith("__") else name in names for name in dir(opaque)
-    )
+    protocols = _PROTOCOLS if named else () if isinstance(opaque, io.IOBase) else ("__next__",)
+    return any(name in (protocols if name.startswith("__") else names) for name in dir(opaque))

@@ -6,6 +6,7 @@ import enum
 import functools
 import itertools
 import logging
+import operator
 import os
 import random
 import signal
@@ -112,6 +113,47 @@ def a_layer_list(patch):
     return net, lambda: net.parts.__delitem__(0)
 
 
+def in_turn(net, x):
+    for layer in net.parts:
+        x = layer(x)
+    return x
+
+
+def editing(change):
+    """Paddle's programs edit a layer's tables directly."""
+    net = Net(in_turn, parts=LayerList([Linear(2, 2), Linear(2, 2)]))
+    net.parts[0].register_forward_post_hook(lambda layer, inputs, out: out + 1)
+    return net, lambda: change(net.parts)
+
+
+def a_cached_function(patch):
+    ks = [2.0]
+    cached = functools.lru_cache(lambda: ks[0])
+    return Net(lambda net, x: x * cached()), lambda: (ks.insert(0, 5.0), cached.cache_clear())
+
+
+def a_logging_level(patch):
+    log = logging.Logger("own", logging.INFO)
+    net = Net(lambda net, x: x * (5 if log.getEffectiveLevel() == logging.DEBUG else 2))
+    return net, lambda: log.setLevel(logging.DEBUG)
+
+
+def a_parameters_attribute(name, before, after):
+    net = Net(lambda net, x: x * (2 + 3 * getattr(net.dense.weight, name)), dense=Linear(2, 2))
+    setattr(net.dense.weight, name, before)
+    return net, lambda: setattr(net.dense.weight, name, after)
+
+
+class Larger(Settings):
+    k = 5.0
+
+
+def matched(held):
+    match held:
+        case Settings(k=k):
+            return k
+
+
 def set_global(patch):
     return lambda: patch.setitem(globals(), "FACTOR", 5.0)
 
@@ -173,6 +215,28 @@ READS = {
         Net(lambda net, x: layers.relu(x)),
         lambda: p.setattr(layers, "relu", layers.tanh),
     ),
+    "replaced sublayer": lambda p: editing(lambda x: x._sub_layers.update({"0": Linear(2, 2)})),
+    "removed sublayer": lambda p: editing(lambda x: x._sub_layers.pop("1")),
+    "replaced parameter": lambda p: editing(
+        lambda x: x[0]._parameters.__setitem__("weight", x[1].weight)
+    ),
+    "cleared hooks": lambda p: editing(lambda x: x[0]._forward_post_hooks.clear()),
+    "through __dict__": lambda p: holding(Settings(), lambda s: s.k, lambda s: vars(s).update(k=5)),
+    "swapped class": lambda p: holding(
+        Settings(), lambda s: s.k, lambda s: setattr(s, "__class__", Larger)
+    ),
+    "dict key": lambda p: holding({Settings(): 0}, lambda d: min(d).k, lambda d: set_k(min(d))),
+    "attrgetter": lambda p: holding(Settings(), operator.attrgetter("k"), set_k),
+    "match": lambda p: holding(Settings(), matched, set_k),
+    "format": lambda p: holding(Settings(), lambda s: float("{.k}".format(s)), set_k),  # noqa: UP032
+    "compared namespace": lambda p: holding(
+        types.SimpleNamespace(k=2.0), lambda s: 2 + (s == types.SimpleNamespace(k=2.0)), set_k
+    ),
+    "polynomial": lambda p: holding(np.poly1d([2.0]), lambda f: f(1), lambda f: f.c.fill(5)),
+    "parameter's attribute": lambda p: a_parameters_attribute("gain", 0, 1),
+    "trainable": lambda p: a_parameters_attribute("trainable", True, False),
+    "cached function": a_cached_function,
+    "logging level": a_logging_level,
     "closure": a_closure,
     "default": a_default,
     "import": an_import,
@@ -284,14 +348,48 @@ def test_the_clock_and_files_are_read_at_every_call(tmp_path):
             assert_close(reader(X), X * k)
 
 
-def test_what_forward_keeps_for_the_user_is_of_the_latest_call():
-    net, kept = Linear(2, 2), {}
-    net.register_forward_post_hook(lambda layer, inputs, out: kept.update(out=out))
+@pytest.mark.parametrize("kept", [{"out": None}, {}], ids=["replaced", "added"])
+def test_what_forward_keeps_for_the_user_is_of_the_latest_call(kept):
+    net = Linear(2, 2)
+    net.register_forward_post_hook(lambda layer, inputs, out: kept.update(out=out * 2))
     fast = gg.compile(net)
-    with pytest.warns(PerformanceWarning, match="keeps changing kept"):
-        outputs = [(fast(X * k), kept["out"]) for k in range(4)]
-    for returned, seen in outputs:
-        assert_close(seen, returned)
+    for returned, seen in [(fast(X * k), kept["out"]) for k in range(5)]:
+        assert_close(seen, returned * 2)
+    assert fast._executables
+
+
+def test_it_follows_the_attributes_of_its_arguments():
+    def forward(net, x):
+        return x * x.k * (1 if x.stop_gradient else 3)
+
+    fast, x = gg.compile(Net(forward)), gg.to_variable(X)
+    for k, stops in [(2, True), (2, True), (5, True), (5, True), (5, False), (2, True)]:
+        x.k, x.stop_gradient = k, stops
+        assert_close(fast(x), X * k * (1 if stops else 3))
+
+
+def test_lengths_are_plain_integers_that_forward_may_keep():
+    net = Net(lambda net, x: x * (2 if type(net.seen(x.shape[0])) is int else 0), seen=lambda n: n)
+    fast = gg.compile(net)
+    for batch in (2, 3, 2):
+        assert_close(fast(normal(batch, 2)), normal(batch, 2) * 2)
+
+
+def test_a_length_that_depends_on_values_is_read_at_every_call():
+    fast = gg.compile(Net(lambda net, x: x * layers.where(x > 0).shape[0]))
+    inputs = [X, X * [1, -1], -X, X]
+    with pytest.warns(PerformanceWarning, match="shape that depends on a tensor's values"):
+        found = [fast(x.astype("float32")) for x in inputs]
+    for x, y in zip(inputs, found, strict=True):
+        assert_close(y, x * (x > 0).sum())
+
+
+def test_settings_that_forward_does_not_read_cost_no_plan(traces):
+    settings = {"k": 2.0, "epoch": 0, "stream": random.Random(0), "words": [""] * 10**5}
+    fast = gg.compile(Net(lambda net, x: x * settings["k"]))
+    for settings["epoch"] in range(8):
+        assert_close(fast(X), X * 2)
+    assert len(traces) == 1
 
 
 def test_caches_logging_and_untaken_branches_cost_no_plan(traces, caplog):

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from gpugraph.core.tensor import Parameter
-from gpugraph.fluid.dygraph.layers import Layer, _children
+from gpugraph.fluid.dygraph.layers import Layer, Table, _children
 
 __all__ = ["LayerList", "ParameterList", "Sequential"]
 
@@ -57,7 +56,7 @@ class LayerList(Layer):
         self.extend(sublayers or ())
 
     def _renumber(self, layers: list[Layer]) -> None:
-        self._sub_layers = OrderedDict()
+        self._sub_layers = Table()
         self.extend(layers)
 
     def __getitem__(self, idx: int | slice) -> Any:

@@ -15,6 +15,7 @@ import numpy as np
 from gpugraph.core.dtypes import VarType, numpy_dtype
 from gpugraph.core.modes import state, switched
 from gpugraph.core.places import Place
+from gpugraph.core.tape import open_spans
 from gpugraph.core.tensor import Parameter, Tensor, revision
 from gpugraph.errors import ArgumentError, ArgumentTypeError
 from gpugraph.fluid import _validation
@@ -33,17 +34,36 @@ _WORD_STARTS = re.compile(r"(?<=.)(?=[A-Z][a-z])|(?<=[a-z])(?=[A-Z])")
 _hook_numbers = itertools.count()
 
 
+def _advancing(method: Callable[..., Any]) -> Any:
+    def change(*arguments: Any, **options: Any) -> Any:
+        result = method(*arguments, **options)
+        revision.advance()
+        return result
+
+    return change
+
+
+class Table(OrderedDict[Any, Any]):
+    """A layer's parameters, sublayers or hooks. Programs edit these, which `compile` must see."""
+
+    # The other methods of an OrderedDict that add items call `__setitem__`.
+    __setitem__ = _advancing(OrderedDict.__setitem__)
+    __delitem__ = _advancing(OrderedDict.__delitem__)
+    pop = _advancing(OrderedDict.pop)
+    popitem = _advancing(OrderedDict.popitem)
+    clear = _advancing(OrderedDict.clear)
+    move_to_end = _advancing(OrderedDict.move_to_end)
+
+
 class HookRemoveHelper:
     """Returned when a hook is registered; `remove()` takes the hook off again."""
 
     def __init__(self, hooks: dict[int, Any], hook: Callable[..., Any]) -> None:
         self._hooks, self._number = hooks, next(_hook_numbers)
         hooks[self._number] = hook
-        revision.advance()
 
     def remove(self) -> None:
         self._hooks.pop(self._number, None)
-        revision.advance()
 
 
 def _joined(prefix: str, name: str) -> str:
@@ -54,7 +74,6 @@ def _register(layer: Layer, table: str, name: str, value: Any) -> None:
     if table not in vars(layer):
         raise ArgumentError(f"{type(layer).__name__} must call super().__init__() first")
     vars(layer)[table][name] = value
-    revision.advance()
 
 
 def _children(layer: Layer) -> list[Layer]:
@@ -135,9 +154,7 @@ class Layer:
                 setattr(cls, name, hidden[0])
 
     def __init__(self, name_scope: str | None = None, dtype: Any = VarType.FP32) -> None:
-        vars(self).update(
-            _parameters=OrderedDict(), _sub_layers=OrderedDict(), _gpugraph_training=True
-        )
+        vars(self).update(_parameters=Table(), _sub_layers=Table(), _gpugraph_training=True)
         scope = self._gpugraph_old.name_scope if self._gpugraph_old else name_scope
         if scope is None:
             self._full_name = state.names(_WORD_STARTS.sub("_", type(self).__name__).lower())
@@ -149,8 +166,8 @@ class Layer:
         else:
             raise ArgumentTypeError(f"name_scope must be a string, got {scope!r}")
         self._dtype = dtype
-        self._forward_pre_hooks: dict[int, Callable[..., Any]] = {}
-        self._forward_post_hooks: dict[int, Callable[..., Any]] = {}
+        self._forward_pre_hooks: dict[int, Callable[..., Any]] = Table()
+        self._forward_post_hooks: dict[int, Callable[..., Any]] = Table()
 
     @functools.cached_property
     def _helper(self) -> LayerObjectHelper:
@@ -195,7 +212,9 @@ class Layer:
         outer = state.stack_training
         state.stack_training = training = outer is not False and self.training
         try:
-            if outer is not False and (not training or (outer is None and state.all_in_eval)):
+            if outer is not False and (
+                not training or (outer is None and (state.all_in_eval or open_spans))
+            ):
                 _validation.note_call(self, outer is None)
             if self._forward_pre_hooks:
                 for hook in list(self._forward_pre_hooks.values()):
