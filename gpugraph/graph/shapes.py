@@ -31,6 +31,7 @@ from gpugraph.graph.sizes import Assumption, bind, evaluate
 from gpugraph.graph.symbolic import Atom, Claim, Extent, Length, Lengths, is_fixed, same
 from gpugraph.ops.declare import OPERATORS, Operator, members, numbers_in
 from gpugraph.primitives.declare import SHAPE_RULES, Spec
+from gpugraph.primitives.lengths import Span
 
 #: The most elements of a tensor whose values are followed, since they may be lengths.
 FEW = 64
@@ -102,6 +103,8 @@ class _Kernels:
         """`out`, with its elements if they follow from those of the arguments."""
         arrays = _arrays(args)
         if not _is_few(out.shape) or any(x.items is None for x in arrays):
+            return out
+        if kernel == "slice" and any(type(positions) is Span for positions in args[1]):
             return out
         operands = _items(list(args))
         if is_fixed(*args) and all(cast(Any, x.items).dtype != object for x in arrays):
@@ -279,8 +282,10 @@ class Inference:
         shape = tuple(self.lengths.fresh() if n is None else n for n in specs.shape)
         return wrap(Shaped(shape, np.dtype(specs.dtype)), self.place)
 
-    def run(self, op: Op) -> list[Claim]:
+    def run(self, op: Op, bindings: Sequence[Assumption] = ()) -> list[Claim]:
         """Infer the results of `op`. Returns the equalities without which it would fail."""
+        if bindings:
+            op = replace(op, attrs=bind(op.attrs, bindings, self._shapes(bindings)))
         declared, lengths = OPERATORS[op.type], self.lengths
         rule = declared.result and (lambda *x, **attrs: self._declared(declared, *x, **attrs))
         lengths.assumed = {}
@@ -298,9 +303,7 @@ class Inference:
         if op.type not in CONTROL_OPERATORS:
             # A TypeError is a free length where a number must be, such as an axis.
             with suppress(Error, TypeError):
-                if bindings:
-                    op = replace(op, attrs=bind(op.attrs, bindings, self._shapes(bindings)))
-                return self.run(op)
+                return self.run(op, bindings)
         for var in map(variables.__getitem__, op.output_arg_names):
             if not var.persistable:
                 self.give(var.name, (-1,) * len(var.shape), numpy_dtype(var.dtype))

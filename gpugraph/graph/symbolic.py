@@ -133,7 +133,7 @@ class Lengths:
 
         def value(atom: Atom) -> int:
             if atom.kind == "axis":
-                return axes[atom.source][atom.part]
+                return int(axes[atom.source][atom.part])
             if atom.kind == "item":
                 raise KeyError(atom.source)
             a, b = (self.evaluate(self.total(t), axes) for t in (atom.source, atom.part))

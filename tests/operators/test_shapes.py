@@ -54,7 +54,7 @@ def check_with_a_free_batch(program, runs):
     }
     inference.start(program, feeds)
     for op in program.ops:
-        inference.run(op)
+        inference.run(op, program._bindings(op))
     for run in runs:
         pairs = (
             p
@@ -78,7 +78,10 @@ def check_with_all_lengths_free(program, arrays):
         sizes = {name for slot in declared.overrides for name in op.input(slot)}
         for name, x in inputs.items():
             stays = name in program._weights or name in sizes
-            inference.give(name, [n if stays or n == 1 else -1 for n in x._shape], x._dtype)
+            shape = [n if stays or n == 1 else -1 for n in x._shape]
+            if op.type.endswith(("_nd", "_nd_add")) and name in op.input("Index"):
+                shape[-1] = x._shape[-1]  # it decides the rank
+            inference.give(name, shape, x._dtype)
         inference.run(op)
         wrong, _ = mismatches(inference, results, {n: x._shape for n, x in inputs.items()})
         assert not wrong, op

@@ -39,7 +39,8 @@ def test_nor_in_a_compiled_model(cuda):
 
 def test_a_fault_in_the_constants_stops_every_call(cuda):
     with gg.guard(cuda):
-        parts = {"top": gg.to_variable(SEVENS), "bottom": gg.to_variable(SEVENS)}
+        many = np.resize(SEVENS, 100)  # too many for shape inference to read
+        parts = {"top": gg.to_variable(many), "bottom": gg.to_variable(many)}
         net = Net(lambda net, x: layers.concat([x, net.top // (net.bottom - 7)]), **parts)
         _, program = gg.trace(net, [gg.to_variable(SEVENS)])
         with pytest.raises(ArgumentError, match="by zero"):

@@ -77,9 +77,7 @@ def _diagonal(g: Builder, x: ImportedVar, offset: int = 0) -> ImportedVar:
     room = [g.op("scale", g.length(x, axis), bias=-start) for axis, start in enumerate(starts)]
     steps = g.counting(g.op("elementwise_min", *room))
     index = g.op("stack", [g.op("scale", steps, bias=start) for start in starts], axis=1)
-    out = g.op("gather_nd", x, index)
-    out.shape = (-1,) * (x.rank - 1)
-    return out
+    return g.op("gather_nd", x, index)
 
 
 @adapter("diag_v2")

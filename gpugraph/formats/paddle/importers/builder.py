@@ -5,15 +5,22 @@ from __future__ import annotations
 import math
 import reprlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from gpugraph.backends.layout import Shape
-from gpugraph.core.dtypes import VarType, var_type
-from gpugraph.formats.paddle.importers import ranks
+from gpugraph.core.dtypes import VarType, numpy_dtype, var_type
+from gpugraph.errors import Error
+from gpugraph.graph.program import Op
+from gpugraph.graph.shapes import Inference, Shaped, static
 from gpugraph.ops.declare import OPERATORS, Operator
 
 INT32_MAX = 2**31 - 1
+#: More axes than any tensor has.
+HIGHEST_RANK = 32
 
 
 class Unsupported(Exception):
@@ -35,9 +42,18 @@ class ImportedVar:
     array: bool = False
     #: Whether the file gives it the wrong number of axes, and so perhaps what is made of it.
     misstated: bool = False
+    #: The squeezes of free axes, which may leave it more axes than `shape` has.
+    squeezes: tuple[Step, ...] = ()
+
+    def fix_rank(self) -> None:
+        """Make those squeezes remove their axes or fail."""
+        for step in self.squeezes:
+            step.lenient = None
 
     @property
     def rank(self) -> int:
+        """Whoever asks relies on it."""
+        self.fix_rank()
         return len(self.shape)
 
     @property
@@ -54,15 +70,19 @@ class Computed:
     @property
     def count(self) -> int:
         """The number of elements; negative if the file does not tell."""
-        return len(self.values) if len(self.values) > 1 else math.prod(self.values[0].shape)
+        first, *others = self.values
+        first.fix_rank()
+        return len(self.values) if others else math.prod(first.shape)
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Step:
     type: str
     inputs: dict[str, list[ImportedVar]]
     outputs: dict[str, list[ImportedVar]]
     attrs: dict[str, Any]
+    #: What takes the place of a squeeze's result, for as long as nothing relies on its rank.
+    lenient: ImportedVar | None = None
 
 
 def typed(name: str, value: Any, annotation: str) -> Any:
@@ -90,6 +110,8 @@ def typed(name: str, value: Any, annotation: str) -> Any:
 class Builder:
     def __init__(self) -> None:
         self.steps: list[Step] = []
+        self._inference = Inference()
+        self._inferred: dict[str, list[ImportedVar] | None] = {}
 
     def _overriding(
         self, declared: Operator, name: str, given: Computed
@@ -111,9 +133,54 @@ class Builder:
         if bound.dtype != VarType.INT64:
             return bound
         out = self.op("elementwise_min", bound, self.number(INT32_MAX, bound.dtype))
-        out = self.op("elementwise_max", out, self.number(-INT32_MAX, bound.dtype))
-        out.shape = bound.shape
-        return out
+        return self.op("elementwise_max", out, self.number(-INT32_MAX, bound.dtype))
+
+    def _infer(self, op: Op, operands: Sequence[ImportedVar]) -> list[ImportedVar] | None:
+        """The results of `op`, or None if it refuses operands like these."""
+        key = repr((op.type, op.inputs, op.outputs, op.attrs))
+        key += repr([(x.shape, x.dtype.value, x.numbers) for x in operands])
+        if key not in self._inferred:
+            self._inferred[key] = None
+            # The attributes come from a file, and may be anything.
+            refusals = Error, TypeError, ValueError, LookupError, ArithmeticError
+            with suppress(*refusals), np.errstate(all="ignore"):
+                for name, x in zip(op.input_arg_names, operands, strict=True):
+                    dtype = numpy_dtype(x.dtype)
+                    items = None if x.numbers is None else np.array(x.numbers, dtype)
+                    self._inference.give(
+                        name, x.shape if items is None else items.shape, dtype, items
+                    )
+                self._inference.run(op)
+                # Lengths are no constants: a file may state those of one example.
+                constant = all(x.numbers is not None for x in operands)
+                found = map(self._inference.values.pop, op.output_arg_names)
+                self._inferred[key] = [_described(x._data, constant) for x in found]
+        return self._inferred[key]
+
+    def _results(self, step: Step, counts: dict[str, int]) -> list[ImportedVar]:
+        """New variables for so many results in each output slot."""
+        operands = [x for values in step.inputs.values() for x in values]
+        inputs = {slot: [f"{slot} {i}" for i in range(len(x))] for slot, x in step.inputs.items()}
+        outputs = {slot: [f"{slot}.{i}" for i in range(n)] for slot, n in counts.items()}
+        op = Op(step.type, inputs, outputs, step.attrs)
+        found = self._infer(op, operands)
+        if found is None:  # a stated length may be wrong
+            free = [x if x.numbers else replace(x, shape=(-1,) * len(x.shape)) for x in operands]
+            found = self._infer(op, free)
+        if found is None:  # it may yet run, on other ranks than the file states
+            rank = max((x.rank for x in operands), default=1)
+            dtype = operands[0].dtype if operands else VarType.FP32
+            dtype = dtype if (n := step.attrs.get("dtype", -1)) == -1 else element_type(n)
+            found = [ImportedVar((-1,) * rank, dtype)] * sum(counts.values())
+        if any(s.lenient for x in operands for s in x.squeezes):
+            longer = [
+                replace(x, shape=(-1,) * (len(x.shape) + 1)) if x.squeezes else x for x in operands
+            ]
+            if self._infer(op, longer) is None:  # it takes only these ranks anyway
+                for x in operands:
+                    x.fix_rank()
+        squeezes = tuple({s: None for x in operands for s in x.squeezes if s.lenient})
+        return [ImportedVar(x.shape, x.dtype, numbers=x.numbers, squeezes=squeezes) for x in found]
 
     def emit(
         self, type: str, inputs: dict[str, list[ImportedVar]], attrs: dict[str, Any], count: int = 1
@@ -127,7 +194,7 @@ class Builder:
             if isinstance(value, Computed):
                 inputs |= self._overriding(declared, name, value)
                 if annotation.startswith("Sequence"):
-                    checked[name] = [-1] * min(value.count, ranks.HIGHEST)
+                    checked[name] = [-1] * min(value.count, HIGHEST_RANK)
                 elif name not in declared.defaults:
                     checked[name] = 0.0
             else:
@@ -138,21 +205,11 @@ class Builder:
             given = len(inputs.get(slot.name, ()))
             if (given == 0 and not slot.optional) or (given > 1 and not slot.many):
                 raise Unsupported(f"input {slot.name} has {given} variables")
-        operands = [x for slot in declared.inputs for x in inputs.get(slot.name, ())]
-        settings = declared.defaults | checked
-        shape = (-1,) * ranks.rank(type, [x.rank for x in operands], settings)
-        if settings.get("reduce_all"):
-            shape = (1,) * len(shape)
-        outputs = {}
-        for slot in declared.outputs:
-            if not slot.optional:
-                dtype = ranks.dtype(type, slot.name, [x.dtype for x in operands], settings)
-                outputs[slot.name] = [
-                    ImportedVar(shape, dtype) for _ in range(count if slot.many else 1)
-                ]
-        self.steps.append(step := Step(type, inputs, outputs, checked))
-        _note_constants(step, operands, settings)
-        return outputs
+        counts = {s.name: count if s.many else 1 for s in declared.outputs if not s.optional}
+        self.steps.append(step := Step(type, inputs, {}, checked))
+        results = iter(self._results(step, counts))
+        step.outputs = {slot: [next(results) for _ in range(n)] for slot, n in counts.items()}
+        return step.outputs
 
     def results(
         self, type: str, /, *inputs: ImportedVar | list[ImportedVar], **attrs: Any
@@ -172,9 +229,7 @@ class Builder:
     def cast(self, x: ImportedVar, dtype: int) -> ImportedVar:
         if x.dtype == dtype:
             return x
-        out = self.op("cast", x, in_dtype=int(x.dtype), out_dtype=int(dtype))
-        out.shape = x.shape
-        return out
+        return self.op("cast", x, in_dtype=int(x.dtype), out_dtype=int(dtype))
 
     def number(self, value: float, dtype: int = VarType.INT32) -> ImportedVar:
         return self.op("fill_constant", shape=[1], dtype=int(dtype), value=value)
@@ -190,10 +245,7 @@ class Builder:
         return self.part(self.op("shape", x), 0, axis, axis + 1)
 
     def sizes(self, items: Sequence[int | ImportedVar]) -> Computed:
-        values = [x if isinstance(x, ImportedVar) else self.number(x) for x in items]
-        for value in values:
-            value.shape = (1,)
-        return Computed(values)
+        return Computed([x if isinstance(x, ImportedVar) else self.number(x) for x in items])
 
     def counting(self, end: ImportedVar) -> ImportedVar:
         """0, 1, and so on up to `end`."""
@@ -215,26 +267,13 @@ class Builder:
         return self.op("unsqueeze2", x, axes=list(range(rank - x.rank))) if rank > x.rank else x
 
 
-def _note_constants(step: Step, operands: list[ImportedVar], attrs: dict[str, Any]) -> None:
-    """Follow short constant vectors, so that they can become attributes again."""
-    if not (outs := next(iter(step.outputs.values()))):
-        return
-    out, known = outs[0], [x.numbers for x in operands if x.numbers is not None]
-    if len(known) < len(operands) or out.rank != 1:
-        return
-    if step.type == "fill_constant" and attrs["shape"] == [1]:
-        numbers = [attrs["value"]]
-    elif step.type == "assign_value":
-        numbers = [*attrs["fp32_values"], *attrs["int32_values"], *attrs["int64_values"]]
-    elif step.type in ("concat", "assign", "cast"):
-        numbers = [number for part in known for number in part]
-    else:
-        return
-    if out.dtype in (VarType.INT32, VarType.INT64) and all(map(math.isfinite, numbers)):
-        numbers = [int(number) for number in numbers]
-    elif not out.is_float:
-        return
-    out.numbers, out.shape = numbers, (len(numbers),)
+def _described(x: Shaped, constant: bool) -> ImportedVar:
+    if len(x.shape) > HIGHEST_RANK:
+        raise Unsupported(f"its result has {len(x.shape)} axes")
+    numbers = x.items.tolist() if constant and x.items is not None and x.items.ndim == 1 else None
+    return ImportedVar(
+        tuple(max(n, -1) for n in static(x.shape)), var_type(x.dtype), numbers=numbers
+    )
 
 
 def element_type(number: int) -> VarType:

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from functools import partial, reduce
 from typing import Any
 
 from gpugraph.core.dtypes import VarType
-from gpugraph.formats.paddle.importers import ranks
+from gpugraph.formats.paddle.importers.blocks import Inner
 from gpugraph.formats.paddle.importers.builder import (
+    HIGHEST_RANK,
     INT32_MAX,
     Builder,
     Computed,
     ImportedVar,
+    Step,
     Unsupported,
 )
 from gpugraph.formats.paddle.importers.node import Node, Result, adapter, front_axis, renamed
@@ -45,17 +48,36 @@ def _flatten(g: Builder, n: Node) -> Result:
     return g.op("reshape2", x, shape=g.sizes([*[0] * first, -1, *rest]))
 
 
+def _squeezed_if_one(g: Builder, x: ImportedVar, axis: int) -> ImportedVar:
+    is_one = g.op("equal", g.length(x, axis), g.number(1))
+    given = ImportedVar(x.shape, x.dtype)
+    short, out = (ImportedVar(x.shape[:axis] + x.shape[axis + 1 :], x.dtype) for _ in range(2))
+    squeeze = Step("squeeze2", {"X": [given]}, {"Out": [short]}, {"axes": [axis]})
+    paths = {"then": Inner([squeeze], [given], [short]), "otherwise": Inner([], [given], [given])}
+    g.steps.append(Step("if", {"Cond": [is_one], "X": [x]}, {"Out": [out]}, paths))
+    return out
+
+
 @adapter("squeeze", "squeeze2")
 def _squeeze(g: Builder, n: Node) -> Result:
     x, axes = n.input(), n.get("axes", "Sequence[int]", [])
-    if axes and n.release >= (2, 0):
-        # From Paddle 2 on, an axis of another length than 1 is left alone.
-        axes = [axis for axis in axes if x.shape[front_axis(axis, x.rank)] in (1, -1)]
-        if not axes:
-            return x
-    if axes and len(set(axes)) == x.rank:
-        return g.op("reshape2", x, shape=[1])
-    return g.op("squeeze2", x, axes=axes)
+    if not axes:
+        return g.op("squeeze2", x, axes=axes)
+    rank = x.rank if min(axes) < 0 else len(x.shape)
+    listed = sorted({front_axis(axis, rank) for axis in axes}, reverse=True)
+    # From Paddle 2 on, an axis of another length than 1 is left alone, even a free one.
+    skips, unsure = n.release >= (2, 0), any(step.lenient for step in x.squeezes)
+    axes = [axis for axis in axes if not skips or x.shape[axis] in (1, -1)]
+    if len(set(axes)) in (0, rank):
+        x.fix_rank()
+        return g.op("reshape2", x, shape=[1]) if axes else x
+    if not (skips and (unsure or any(x.shape[axis] == -1 for axis in axes))):
+        return g.op("squeeze2", x, axes=axes)
+    lenient = reduce(partial(_squeezed_if_one, g), listed, x)
+    out = g.op("squeeze2", x, axes=axes)
+    g.steps[-1].lenient = lenient
+    out.squeezes += (g.steps[-1],)
+    return out
 
 
 @adapter("unsqueeze", "unsqueeze2")
@@ -147,7 +169,7 @@ def _space_to_depth(g: Builder, n: Node) -> Result:
 def _count(sizes: Any) -> int:
     if not isinstance(sizes, Computed):
         return len(sizes)
-    if not 0 < sizes.count <= ranks.HIGHEST:
+    if not 0 < sizes.count <= HIGHEST_RANK:
         raise Unsupported("the number of axes is computed while the program runs")
     return sizes.count
 
@@ -161,17 +183,12 @@ def _vector(g: Builder, sizes: Any, rank: int, filler: int) -> ImportedVar:
     return g.op("assign_value", shape=[rank], dtype=2, int32_values=front + sizes)
 
 
-def _expanded(g: Builder, x: ImportedVar, times: ImportedVar) -> ImportedVar:
-    times.shape = (x.rank,)
-    return g.op("expand", x, expand_times=Computed([times]))
-
-
 @adapter("tile")
 def _tile(g: Builder, n: Node) -> Result:
     times = n.sizes("repeat_times", "repeat_times_tensor", "RepeatTimes")
     x = g.raised(n.input(), _count(times))
     if isinstance(times, Computed):
-        return _expanded(g, x, _vector(g, times, x.rank, 1))
+        return g.op("expand", x, expand_times=Computed([_vector(g, times, x.rank, 1)]))
     return g.op("expand", x, expand_times=[1] * (x.rank - len(times)) + times)
 
 
@@ -181,13 +198,11 @@ def broadcast(g: Builder, x: ImportedVar, shape: Any) -> ImportedVar:
     wanted, one = _vector(g, shape, x.rank, -1), g.number(1)
     times = g.op("elementwise_floordiv", wanted, g.op("elementwise_max", g.op("shape", x), one))
     filled = g.cast(g.op("not_equal", wanted, g.number(0)), VarType.INT32)
-    return _expanded(g, x, g.op("elementwise_max", times, filled))
+    return g.op("expand", x, expand_times=Computed([g.op("elementwise_max", times, filled)]))
 
 
 def shape_of(g: Builder, x: ImportedVar) -> Computed:
-    sizes = g.op("shape", x)
-    sizes.shape = (x.rank,)
-    return Computed([sizes])
+    return Computed([g.op("shape", x)])
 
 
 @adapter("expand_v2")

@@ -72,9 +72,7 @@ def _take_along_axis(g: Builder, n: Node) -> Result:
         else g.op("elementwise_add", zeros, g.counting(g.length(index, axis)), axis=axis)
         for axis in range(x.rank)
     ]
-    out = g.op("gather_nd", x, g.op("stack", coordinates, axis=x.rank))
-    out.shape = (-1,) * x.rank
-    return {"Result": out}
+    return {"Result": g.op("gather_nd", x, g.op("stack", coordinates, axis=x.rank))}
 
 
 def _bounds(g: Builder, n: Node, name: str, count: int) -> list[ImportedVar]:
@@ -218,7 +216,6 @@ def _index_put(g: Builder, n: Node) -> Result:
     numbers, coordinates = g.cast(x, dtype), g.op("stack", indices, axis=indices[0].rank)
     # Reading the old values gives the new ones their shape, and checks the indices.
     old = g.op("gather_nd", numbers, coordinates)
-    old.shape = (-1,) * (indices[0].rank + x.rank - len(indices))
     new = g.op("elementwise_add", g.op("fill_any_like", old), g.cast(value, dtype))
     if adds:
         return {"out": g.cast(g.op("scatter_nd_add", numbers, coordinates, new), x.dtype)}

@@ -182,13 +182,14 @@ class _Translation:
     def _described(self, value: ImportedVar, var: Var, operands: list[ImportedVar]) -> ImportedVar:
         """`value`, with what the file says about it."""
         doubted = any(x.misstated for x in (value, *operands))
-        value.misstated = doubted and len(var.shape) != value.rank and value.shape != (1,)
+        rank = len(value.shape)
+        value.misstated = doubted and len(var.shape) != rank and value.shape != (1,)
         if value.misstated:
             return value
-        scalar = self.has_scalars and not var.shape and value.rank <= 1
-        if value.rank == 0 and (scalar or var.shape == (1,)):
-            value = self.g.op("reshape2", value, shape=[1])
-        if any(x.scalar for x in operands) and len(var.shape) == value.rank - 1 and not scalar:
+        scalar = self.has_scalars and not var.shape and rank <= 1
+        if rank == 0 and (scalar or var.shape == (1,)):
+            value, rank = self.g.op("reshape2", value, shape=[1]), 1
+        if any(x.scalar for x in operands) and len(var.shape) == rank - 1 and not scalar:
             raise Unsupported("an input has no axes")
         value.shape, value.scalar = (1,) if scalar else var.shape or value.shape, scalar
         return value
@@ -247,6 +248,8 @@ def _inner_program(inner: blocks.Inner) -> Program:
 
 
 def _named(step: Step) -> Op:
+    if step.lenient:
+        step = Step("assign", {"X": [step.lenient]}, step.outputs, {})
     inputs, outputs = (
         {slot: [str(x.name) for x in values] for slot, values in slots.items()}
         for slots in (step.inputs, step.outputs)
