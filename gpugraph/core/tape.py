@@ -71,7 +71,7 @@ class Junction(Node):
 
     Each result has an edge `(junction, None, (position,))`. The junction's own rule gets the
     gradients of those that have one, in a dict by position. Where one rule finds the gradients of
-    all inputs at once, it gives a junction their tuple, from which the junction's rules pick.
+    all inputs at once, it gives a junction their list, from which the junction's rules pick.
     """
 
     __slots__ = ()
@@ -81,12 +81,6 @@ class Dropped(Node):
     """A node that was freed before any walk, because a validation loop kept it."""
 
     __slots__ = ()
-
-
-def open_span() -> Span:
-    """A span that this thread's new nodes join, until it opens another or walks."""
-    span = open_spans[threading.get_ident()] = set()
-    return span
 
 
 def join_span(node: Node) -> None:

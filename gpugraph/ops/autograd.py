@@ -41,18 +41,16 @@ def _fit(g: Tensor, shape: Shape) -> Tensor:
     return P.reshape(P.reduce(g, "sum", axes), shape)
 
 
-def _carry(node: Node, edge: Edge, g: Tensor) -> Any:
+def _carry(node: Node, edge: Edge, g: Tensor) -> Tensor:
     """An input's share of `g`. Off the tape it is never `g` itself, since nodes keep theirs."""
     parent, rule, saved = edge
-    share = rule(g, *saved) if saved else rule(g)
-    if type(share) is tuple:  # the shares of all inputs, for a junction to hand out
-        return share
+    share: Tensor = rule(g, *saved) if saved else rule(g)
     if share._data.shape != parent.shape:
         return _fit(share, parent.shape)
     return wrap(g._data, g._place) if share is g and g._node is None else share
 
 
-def _carry_recording(node: Node, edge: Edge, g: Tensor) -> Any:
+def _carry_recording(node: Node, edge: Edge, g: Tensor) -> Tensor:
     """For a second derivative, a saved output needs its node back."""
 
     def restored(output: Tensor) -> Tensor:
@@ -76,7 +74,7 @@ def _walk(what: str, seeds: dict[Node, Tensor], **options: Any) -> Iterator[tupl
 
 
 def _ones_like(x: Tensor) -> Tensor:
-    return P.full(x._place, x._shape, 1, x._dtype)
+    return P.full(x._place, x._data.shape, 1, x._data.dtype)
 
 
 def _accumulate(earlier: Any, g: Any) -> Any:

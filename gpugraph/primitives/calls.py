@@ -34,7 +34,7 @@ class Shared(NamedTuple):
     rule: Callable[..., Any]
     #: What the tape saves for it, named as a rule's parameters are.
     needs: Sequence[str]
-    #: Whether it gives a tuple, with a gradient for each argument, and not a tensor.
+    #: Whether it gives a list, with a gradient for each argument, and not a tensor.
     joint: bool = False
 
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
-from gpugraph.backends.base import NO_EPILOGUE, Array, Backend, Epilogue
+from gpugraph.backends.base import NO_EPILOGUE, Array, Backend, Epilogue, Window
 from gpugraph.backends.formula import Formula, Step
 from gpugraph.primitives.arithmetic import keep_above, keep_between, sigmoid_gradient, tanh_gradient
 from gpugraph.primitives.calls import Kind, Rule, Shared, build
 from gpugraph.primitives.declare import chain
-from gpugraph.primitives.movement import reduce, reshape, transpose
-from gpugraph.primitives.products import CONV2D_RULES, matmul
+from gpugraph.primitives.movement import broadcast_to, reshape
+from gpugraph.primitives.products import CONV2D_RULES, matmul_nt, matmul_tn
 
 __all__ = ["CONVOLUTION", "DENSE", "add_relu"]
 
@@ -30,12 +30,18 @@ _ACTIVATIONS: dict[str | None, tuple[str | None, tuple[float, ...], Shared | Non
 def _bind(kernel: str, act: str | None, backend: Backend) -> Callable[..., Array]:
     product, (function, numbers, _) = getattr(backend, kernel), _ACTIVATIONS[act]
     plain = NO_EPILOGUE if act is None else Epilogue(None, None, function, numbers)
+    make, rest = tuple.__new__, plain[1:]  # cheaper than `Epilogue(...)`
 
-    def call(x: Array, weight: Array, bias: Array | None, *settings: object) -> Array:
-        epilogue = plain if bias is None else Epilogue(bias, None, function, numbers)
-        return product(x, weight, *settings, epilogue)
+    def dense(x: Array, weight: Array, bias: Array | None) -> Array:
+        return product(x, weight, plain if bias is None else make(Epilogue, (bias, *rest)))
 
-    return call
+    def convolution(
+        x: Array, weight: Array, bias: Array | None, window: Window, groups: int
+    ) -> Array:
+        epilogue = plain if bias is None else make(Epilogue, (bias, *rest))
+        return product(x, weight, window, groups, epilogue)
+
+    return dense if kernel == "matmul" else convolution
 
 
 def _by_activation(kernel: str, *settings: str, **rules: Rule) -> dict[str | None, Rule]:
@@ -47,21 +53,27 @@ def _by_activation(kernel: str, *settings: str, **rules: Rule) -> dict[str | Non
     }
 
 
+_OTHER_AXES = {2: (0,), 4: (0, 2, 3)}
+#: A vector of the sums over all axes but the second.
+_channel_sums = build(
+    "channel_sums",
+    {"x": "tensor"},
+    {
+        "x": lambda g, x_shape: broadcast_to(
+            reshape(g, (x_shape[1], 1, 1)[: len(x_shape) - 1]), x_shape
+        )
+    },
+    lambda on: lambda x: on.reshape(on.reduce(x, "sum", _OTHER_AXES[len(x.shape)]), x.shape[1:2]),
+)
 #: By activation, `act(x @ weight + bias)` of two matrices. The bias may be None.
 DENSE = _by_activation(
     "matmul",
-    x=lambda g, weight: matmul(g, transpose(weight, (1, 0))),
-    weight=lambda g, x: matmul(transpose(x, (1, 0)), g),
-    bias=lambda g: reshape(reduce(g, "sum", (0,)), g._data.shape[1:]),
+    x=lambda g, weight: matmul_nt(g, weight),
+    weight=lambda g, x: matmul_tn(x, g),
+    bias=_channel_sums,
 )
 #: The same for `conv2d`. The window and the groups follow the bias.
-CONVOLUTION = _by_activation(
-    "conv2d",
-    "window",
-    "groups",
-    **CONV2D_RULES,
-    bias=lambda g: reshape(reduce(g, "sum", (0, 2, 3)), g._data.shape[1:2]),
-)
+CONVOLUTION = _by_activation("conv2d", "window", "groups", **CONV2D_RULES, bias=_channel_sums)
 add_relu = chain(
     "add_relu",
     "x y",

@@ -97,7 +97,7 @@ def unslice(x: Operand, shape: Shape, index: Index) -> Spec:
 
 def along(shape: Shape, axis: int, positions: range) -> Index:
     """The index that takes `positions` on one axis and the whole of the others."""
-    return tuple(positions if i == axis else whole(n) for i, n in enumerate(shape))
+    return tuple([positions if i == axis else whole(n) for i, n in enumerate(shape)])
 
 
 def _concat_shape(parts: Sequence[Operand], axis: int) -> Spec:
@@ -162,8 +162,8 @@ def _reduced_shape(shape: Shape, axes: Sequence[int]) -> Shape:
 
 def _total_gradient(g: Tensor, x_shape: Shape, how: Reduction, axes: Shape) -> Tensor:
     if how == "mean":
-        count = math.prod(x_shape[axis] for axis in axes)
-        if g._dtype == FLOAT16:  # which cannot hold the count
+        count = math.prod([x_shape[axis] for axis in axes])
+        if g._data.dtype == FLOAT16:  # which cannot hold the count
             g = arithmetic.cast(arithmetic.divide(arithmetic.cast(g, FLOAT32), count), FLOAT16)
         else:
             g = arithmetic.divide(g, count)

@@ -6,6 +6,7 @@ from typing import Any
 
 from gpugraph.backends.base import Pair, Window
 from gpugraph.core.tensor import Tensor
+from gpugraph.primitives.calls import Kind, Rule, build
 from gpugraph.primitives.declare import Operand, Spec, primitive
 from gpugraph.primitives.movement import transpose
 
@@ -16,7 +17,24 @@ def flip(x: Tensor) -> Tensor:
     return transpose(x, (*range(rank - 2), rank - 1, rank - 2))
 
 
-@primitive(a=lambda g, b: matmul(g, flip(b)), b=lambda g, a: matmul(flip(a), g))
+_FLIPPED = {2: (1, 0), 3: (0, 2, 1)}
+_MATRICES: dict[str, Kind] = {"a": "tensor", "b": "tensor"}
+#: `matmul(a, flip(b))` and `matmul(flip(a), b)`, which spare each gradient a call.
+matmul_nt: Rule = build(
+    "matmul_nt",
+    _MATRICES,
+    {"a": lambda g, b: matmul(g, b), "b": lambda g, a: matmul_tn(g, a)},
+    lambda on: lambda a, b: on.matmul(a, on.transpose(b, _FLIPPED[len(b.shape)])),
+)
+matmul_tn: Rule = build(
+    "matmul_tn",
+    _MATRICES,
+    {"a": lambda g, b: matmul_nt(b, g), "b": lambda g, a: matmul(a, g)},
+    lambda on: lambda a, b: on.matmul(on.transpose(a, _FLIPPED[len(a.shape)]), b),
+)
+
+
+@primitive(a=lambda g, b: matmul_nt(g, b), b=lambda g, a: matmul_tn(a, g))
 def matmul(a: Operand, b: Operand) -> Spec:
     return Spec((*a.shape[:-1], b.shape[-1]), a.dtype)
 

@@ -274,7 +274,7 @@ def inside_one_call_in_training(net, head):
     ],
 )
 def test_gradients_in_eval_are_those_of_training(on_cpu, program, monkeypatch):
-    if program in (frozen_backbone, perceptual_loss):  # these pass only the smaller budget
+    if program in (saliency, frozen_backbone, perceptual_loss):  # they pass the smaller budget
         monkeypatch.setattr(_validation, "TRAINING_BUDGET", 20 * BUDGET)
     net, head, found = dense(False), dense(False), []
     for switch in (net.train, net.eval, lambda: None):

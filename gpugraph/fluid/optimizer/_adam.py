@@ -98,18 +98,21 @@ class AdamOptimizer(_Averaging):
     def _has_later_rule(self, version: Version, problems: list[str]) -> bool:
         return version >= SOME_LATER
 
-    def _corrections(self, parameters: Sequence[Parameter], by_rows: Sequence[bool]) -> Numbers:
+    def _corrections(self, by_rows: Sequence[bool], parameters: Sequence[Parameter]) -> Numbers:
         beta1, beta2 = self._checked_betas()
         firsts, seconds = self._columns(self._power_slots, parameters)
         powers1, powers2 = self._advanced(firsts, beta1), self._advanced(seconds, beta2)
-        rows = []
-        for power1, power2, sparse in zip(powers1, powers2, by_rows, strict=True):
-            if sparse:
-                # Paddle's sparse kernel advances the powers before it reads them.
-                power1, power2 = power1 * beta1, power2 * beta2
-            root = math.sqrt(1 - power2)
-            epsilon = self._epsilon * root if self._later_rule else self._epsilon
-            rows.append([root / (1 - power1), beta1, 1 - beta1, beta2, 1 - beta2, epsilon])
+        rows, last, row = [], None, list[float]()
+        for powers in zip(powers1, powers2, by_rows, strict=True):
+            if powers != last:
+                power1, power2, sparse = last = powers
+                if sparse:
+                    # Paddle's sparse kernel advances the powers before it reads them.
+                    power1, power2 = power1 * beta1, power2 * beta2
+                root = math.sqrt(1 - power2)
+                epsilon = self._epsilon * root if self._later_rule else self._epsilon
+                row = [root / (1 - power1), beta1, 1 - beta1, beta2, 1 - beta2, epsilon]
+            rows.append(row)
         return rows
 
     def _apply_rule(self, pairs: Pairs, decay: bool) -> None:
@@ -120,7 +123,7 @@ class AdamOptimizer(_Averaging):
             sparse = sparse_gradients.has_rows(p) and not (p.regularizer or self.regularization)
             if sparse and self._lazy_mode:
                 own, used = (
-                    partial(self._corrections, by_rows=[True]),
+                    partial(self._corrections, [True]),
                     sparse_gradients.row_sizes(g),
                 )
                 self._descend(
@@ -129,7 +132,7 @@ class AdamOptimizer(_Averaging):
             else:
                 dense.append(pair)
                 by_rows.append(sparse)
-        own = partial(self._corrections, by_rows=by_rows)
+        own = partial(self._corrections, by_rows)
         self._descend(update_rules.adam, dense, decay, own=own, width=6)
 
 

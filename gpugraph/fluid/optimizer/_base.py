@@ -288,17 +288,14 @@ class Optimizer(Stateful):
         dtypes = [np.promote_types(p._dtype, np.float32) for p in parameters]
         return place.host_numbers(partial(step, parameters), dtypes, width)
 
-    def _rates(
-        self, own: HostStep | None, on_device: bool, parameters: Sequence[Parameter]
-    ) -> Numbers:
-        """The rows of `own`, each with its parameter's rate in place of the factor on it."""
-        rate = 1.0 if on_device else float(self._latest_rates[default_main_program()])
-        if own is None:
-            return [[rate * float(p.optimize_attr["learning_rate"])] for p in parameters]
-        rows = own(parameters)
-        for p, row in zip(parameters, rows, strict=True):
-            row[0] = rate * row[0] * float(p.optimize_attr["learning_rate"])
-        return rows
+    def _rates(self, own: HostStep | None, parameters: Sequence[Parameter]) -> Numbers:
+        """The rows of `own`, with each parameter's rate in place of the factor on it."""
+        rate = float(self._latest_rates[default_main_program()])
+        rows = own(parameters) if own else [[1.0]] * len(parameters)
+        return [
+            [rate * factor * float(p.optimize_attr["learning_rate"]), *rest]
+            for p, (factor, *rest) in zip(parameters, rows, strict=True)
+        ]
 
     def _descend(
         self,
@@ -322,18 +319,25 @@ class Optimizer(Stateful):
             return
         parameters = [p for p, _ in pairs]
         place, rate = parameters[0]._place, self._latest_rates.get(default_main_program())
-        rates = None
-        if isinstance(rate, Tensor) and not isinstance(place, RecordingPlace):
-            rates = multi_tensor.each(wrap(rate._value_on(place), place), parameters)
-        rows = self._host_numbers(partial(self._rates, own, rates is not None), parameters, width)
+        rates, recorded = None, isinstance(place, RecordingPlace)
+        if recorded:
+            rows = self._host_numbers(partial(self._rates, own), parameters, width)
+        else:
+            rows = own(parameters) if own else [[1.0]] * len(pairs)
+            if isinstance(rate, Tensor):
+                rates, rate = multi_tensor.each(wrap(rate._value_on(place), place), parameters), 1.0
         held = self._columns(self._slots if slots is None else slots, parameters)
         columns = [*held, *tensors]
         jobs = []
         for i, (p, g) in enumerate(pairs):
-            job = [p._data, g._data, rows[i][0]]
+            row = rows[i]
+            scaled = row[0] if recorded else rate * row[0] * float(p.optimize_attr["learning_rate"])
+            job = [p._data, g._data, scaled]
             for column in columns:
                 job.append(column[i]._data)
-            job += settings if own is None else (*settings, *rows[i][1:])
+            job += settings
+            if own:
+                job += row[1:]
             if rates is not None:
                 job.append(rates[i]._data)
             jobs.append(job)

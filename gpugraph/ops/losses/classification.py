@@ -119,10 +119,11 @@ def _is_fast(logits: Tensor, label: Tensor, soft_label: bool, ignore_index: int,
     """False for bad input too, which the formula then explains."""
     if not has_row_kernel("cross_entropy", logits, axis):
         return False
+    x, given = logits._data, label._data
     if soft_label:
-        fits = (label._shape, label._dtype) == (logits._shape, logits._dtype)
+        fits = (given.shape, given.dtype) == (x.shape, x.dtype)
     else:
-        fits = label._shape == (*logits._shape[:-1], 1) and label._dtype in (INT32, INT64)
+        fits = given.shape == (*x.shape[:-1], 1) and given.dtype in (INT64, INT32)
     return fits and type(ignore_index) is int and abs(ignore_index) < 2**31
 
 
