@@ -75,7 +75,7 @@ def _run(program: Program, feeds: Sequence[Tensor]) -> list[Tensor]:
         return program._run(state.place, feeds, {})
 
 
-@operator("if", "Cond X*?", "Out*")
+@operator("if", "Cond X*?", "Out*", shares_lod="X")
 def branch(
     condition: Tensor, xs: Sequence[Tensor] | None = None, *, then: Program, otherwise: Program
 ) -> list[Tensor]:
@@ -84,7 +84,7 @@ def branch(
     return [_anew(out) for out in _run(chosen, xs or ())]
 
 
-@operator("loop", "State* X*?", "Out*")
+@operator("loop", "State* X*?", "Out*", shares_lod="State X")
 def loop(
     states: Sequence[Tensor], xs: Sequence[Tensor] | None = None, *, body: Program
 ) -> list[Tensor]:
@@ -108,7 +108,7 @@ def _position(name: str, index: Tensor, length: int) -> int:
     return at
 
 
-@operator("select_input", "X* Mask")
+@operator("select_input", "X* Mask", shares_lod="X")
 def select_input(xs: Sequence[Tensor], mask: Tensor) -> Tensor:
     return _anew(xs[_position("Mask", mask, len(xs))])
 

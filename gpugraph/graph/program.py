@@ -109,14 +109,15 @@ def run_op(op: Op, values: dict[str, Tensor], call: Callable[..., Any] | None = 
     while inputs and inputs[-1] is None and declared.inputs[len(inputs) - 1].optional:
         inputs.pop()
     returned = (call or declared.call)(*inputs, **op.attrs)
-    grouped = [x for name in op.input_arg_names if lod_of(x := values[name])]
+    names = (name for slot in declared.lod_slots for name in op.inputs.get(slot, ()))
+    grouped = [x for name in names if lod_of(x := values[name])]
     for slot, result in declared.results(returned):
-        names, results = op.outputs.get(slot.name, ()), members(slot, result)
-        if slot.many and len(names) != len(results):
-            raise ShapeError(f"{op.type}: it gives {len(results)} parts, expected {len(names)}")
-        values.update(zip(names, results, strict=False))
+        made, results = op.outputs.get(slot.name, ()), members(slot, result)
+        if slot.many and len(made) != len(results):
+            raise ShapeError(f"{op.type}: it gives {len(results)} parts, expected {len(made)}")
+        values.update(zip(made, results, strict=False))
         # As in Paddle, rows keep their LoD through a program's operators, but not eager ones.
-        if grouped and op.type != "shape":
+        if grouped:
             inherit(results, grouped)
 
 

@@ -230,7 +230,8 @@ class Tracer:
         random = "seed" in declared.attributes
         if random or self._varying.intersection(op.input_arg_names):
             self._varying.update(made)
-            if random or (op.type != "shape" and self._valued.intersection(op.input_arg_names)):
+            valued = self._valued.intersection(op.input_arg_names)
+            if random or (valued and not declared.reads_only_shape):
                 self._valued.update(made)
         elif behind := {(size.expression, size.value) for size in sizes}.union(
             *(self._sized.get(key, ()) for key in op.input_arg_names)

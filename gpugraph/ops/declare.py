@@ -52,6 +52,11 @@ class Operator(Facts):
     formula: Callable[..., Any]
     call: Callable[..., Any]
 
+    @functools.cached_property
+    def lod_slots(self) -> list[str]:
+        first = [slot.name for slot in self.inputs[:1]]
+        return first if self.shares_lod is None else self.shares_lod.split()
+
     def results(self, returned: Any) -> Iterator[tuple[Slot, Any]]:
         """Each output slot with what a call returned for it."""
         return zip(self.outputs, returned if len(self.outputs) > 1 else [returned], strict=True)

@@ -8,8 +8,7 @@ import gpugraph as gg
 from gpugraph import fluid
 from gpugraph.fluid import layers as L
 from gpugraph.fluid.dygraph import BatchNorm, Conv2D, Linear
-from gpugraph.formats.paddle.exporters import sequences
-from gpugraph.formats.paddle.exporters.detection import RETIRED_OPERATORS
+from gpugraph.ops.declare import OPERATORS
 from tests.operators.samples import FAMILIES
 from tests.operators.samples.record import (
     N,
@@ -123,7 +122,7 @@ SAMPLES = [sample for family in FAMILIES.values() for sample in family] + DIFFER
 SAMPLES += BEYOND_LIMITS
 #: Operators that `save` refuses to write for Paddle 2 and 3.
 CLASSIC_ONLY = {"hash", "similarity_focus", "unique", "unique_with_counts"}
-CLASSIC_ONLY |= RETIRED_OPERATORS | sequences.CLASSIC_ONLY
+CLASSIC_ONLY |= {type for type, declared in OPERATORS.items() if declared.saved_for == 1}
 
 
 def is_refused(program, path):

@@ -83,6 +83,7 @@ def test_a_split_product_overflows_as_its_parts_are_added(monkeypatch, splits):
     ranked, depth = tensor_tiling.ranked, 128 * splits
     monkeypatch.setattr(tensor_tiling, "ranked", lambda *x: [ranked(*x)[0]._replace(splits=splits)])
     monkeypatch.setattr(gg.CUDAPlace(0), "_backend", CudaBackend(EmulatedDevice(0)))
+    monkeypatch.setattr(gg.CUDAPlace(0), "_kernels", {})
     check(through(dense(1, depth)), (4, depth), 6e4 // depth, 7e4 / depth, "the result of matmul")
 
 

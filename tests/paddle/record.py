@@ -11,6 +11,7 @@ records them all, and Paddle's declarations too.
 import argparse
 import inspect
 import json
+import os
 import re
 import sys
 from pathlib import Path
@@ -137,6 +138,7 @@ def write_json(path, entries):
 
 
 def main(folder, names):
+    os.environ["OMP_NUM_THREADS"] = "1"  # the threads of Paddle's density_prior_box race
     import paddle
     from paddle import fluid
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from gpugraph import fluid
-from gpugraph.formats.paddle.exporters.detection import MODERN_OPERATORS, MODERN_PARTS
+from gpugraph.formats.paddle.exporters.detection import MODERN_PARTS
 from gpugraph.graph.control import CONTROL_OPERATORS
 from gpugraph.ops.declare import OPERATORS
 from tests.paddle import networks, recordings
@@ -37,7 +37,7 @@ def test_names_and_first_values_are_paddles(place):
 
 
 #: Paddle 1.8.5 lacks these.
-LATER = {"check", *CONTROL_OPERATORS, *MODERN_OPERATORS}
+LATER = {"check", *CONTROL_OPERATORS, *(t for t, x in OPERATORS.items() if x.saved_for == 2)}
 CLASSIC = [OPERATORS[type] for type in OPERATORS if type not in LATER]
 
 

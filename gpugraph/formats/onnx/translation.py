@@ -29,16 +29,10 @@ from gpugraph.ops.declare import OPERATORS, members
 #: A free length is no number, which Python and NumPy report in several ways.
 _REFUSALS = (Inexpressible, Error, TypeError, ValueError, LookupError)
 _NEEDS_NUMBER = "it needs a number for a length that is free; input_shapes fixes an input's"
-#: Operators that make much of a tiny number, and those after which it no longer counts.
+#: Operators that make much of a tiny number. After a layer's product it no longer counts.
 _MAGNIFYING = frozenset(
     {"log", "reciprocal", "rsqrt", "pow", "elementwise_pow", "elementwise_div"}
     | {"cross_entropy", "bce_loss", "log_loss", "kldiv_loss"}
-)
-_MIXING = frozenset({"matmul", "mul", "bmm", "conv2d"})
-#: They compute on their place, but read on the host how many boxes they have kept.
-_COUNTING = frozenset(
-    {"nms", "generate_proposals", "generate_proposals_v2"}
-    | {"distribute_fpn_proposals", "collect_fpn_proposals"}
 )
 
 
@@ -46,7 +40,8 @@ def _magnified(program: Program) -> set[str]:
     """The variables in which a tiny probability must not be rounded to zero."""
     names: set[str] = set()
     for op in reversed(program.ops):
-        if op.type in _MAGNIFYING or (op.type not in _MIXING and names & {*op.output_arg_names}):
+        mixes = OPERATORS[op.type].precision == "low"
+        if op.type in _MAGNIFYING or (not mixes and names & {*op.output_arg_names}):
             names.update(op.input_arg_names)
     return names
 
@@ -123,7 +118,7 @@ class Translation:
     def _note_refusal(self, op: Op, error: Exception) -> None:
         if isinstance(error, TypeError) and not isinstance(error, Error):
             # It met a free length. Fixing that would not help an operator that reads values too.
-            reads_values = OPERATORS[op.type].on_host or op.type in _COUNTING
+            reads_values = OPERATORS[op.type].reads_values
             cause = ON_HOST if reads_values and op.type not in RULES else _NEEDS_NUMBER
         elif isinstance(error, Inexpressible) or not self._problems:
             cause = str(error).removeprefix(f"{op.type}: ")

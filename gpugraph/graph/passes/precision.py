@@ -24,13 +24,9 @@ from gpugraph.backends.precision import Precision, name_of
 from gpugraph.core.dtypes import FLOAT16, FLOAT32
 from gpugraph.graph.passes.fusion import PRODUCTS, live
 from gpugraph.graph.recorder import CONSTANT, Value, constant, substitute
+from gpugraph.ops.declare import OPERATORS
 
 _PRODUCTS = frozenset({"matmul", "conv2d", "conv2d_data_grad"})
-#: The layers of a network. Other operators use products for coordinates, pooling or probabilities.
-_LAYERS = frozenset(
-    {"mul", "matmul", "bmm", "addmm", "rnn", "gru_unit"}
-    | {"conv2d", "conv2d_transpose", "conv3d", "conv3d_transpose"}
-)
 _VIEWS = frozenset({"reshape", "transpose", "broadcast_to"})
 #: Kernels that only move or pick elements, so that rounding before or after them is the same.
 _MOVES = _VIEWS | {"slice", "unslice", "concat", "copy", "gather", "max_pool"}
@@ -47,6 +43,11 @@ _WHOLE_NUMBERS = frozenset({"floor", "ceil", "round", "remainder"})
 
 def _floats(value: Value) -> list[Value]:
     return [x for x in value.operands if x.dtype == FLOAT32]
+
+
+def _is_of_a_layer(product: Value) -> bool:
+    """Other operators use products for coordinates, pooling or probabilities."""
+    return product.operator in OPERATORS and OPERATORS[product.operator].precision == "low"
 
 
 def _is_mild(value: Value) -> bool:
@@ -116,7 +117,7 @@ class _Choices:
         self.products = {
             value
             for value in values
-            if value.kernel in _PRODUCTS and value.operator in _LAYERS
+            if value.kernel in _PRODUCTS and _is_of_a_layer(value)
             if value.dtype == FLOAT32 and value not in exact
             if all(_fits(x, offer.factors, backend) for x in value.args[:2])
         }

@@ -165,7 +165,9 @@ def prior_box(
     return like(x, boxes.clip(0, 1) if clip else boxes), like(x, spread)
 
 
-@operator("box_coder", "PriorBox PriorBoxVar? TargetBox", "OutputBox")
+@operator(
+    "box_coder", "PriorBox PriorBoxVar? TargetBox", "OutputBox", shares_lod="PriorBox TargetBox"
+)
 def box_coder(
     priors: Tensor,
     variances: Tensor | None,
@@ -339,7 +341,7 @@ def overlap(a: Sequence[Tensor], b: Sequence[Tensor], extra: int = 0) -> Tensor:
     return P.where(P.equal(shared, 0), 0, P.divide(shared, union))
 
 
-@operator("iou_similarity", "X Y")
+@operator("iou_similarity", "X Y", saved_for=1)
 def iou_similarity(x: Tensor, y: Tensor, *, box_normalized: bool = True) -> Tensor:
     x, y = _boxes("X", x), _boxes("Y", y)
     checks.same_dtype("Y", y, "X", x)
@@ -365,7 +367,7 @@ def box_clip(x: Tensor, image_info: Tensor) -> Tensor:
     return P.reshape(inside, x._shape)
 
 
-@operator("polygon_box_transform", "Input", "Output", result=like_input)
+@operator("polygon_box_transform", "Input", "Output", result=like_input, saved_for=1)
 def polygon_box_transform(x: Tensor) -> Tensor:
     """Offsets (x, y) from each cell of a map at a quarter of the image's size, as positions."""
     cells = _cells(x)[:, :, 0].transpose(2, 0, 1)
@@ -375,7 +377,12 @@ def polygon_box_transform(x: Tensor) -> Tensor:
 
 
 @operator(
-    "box_decoder_and_assign", "PriorBox PriorBoxVar TargetBox BoxScore", "DecodeBox OutputAssignBox"
+    "box_decoder_and_assign",
+    "PriorBox PriorBoxVar TargetBox BoxScore",
+    "DecodeBox OutputAssignBox",
+    paddle_dtypes="float32",
+    saved_for=1,
+    shares_lod="PriorBox TargetBox",
 )
 def box_decoder_and_assign(
     priors: Tensor, variances: Tensor, targets: Tensor, scores: Tensor, *, box_clip: float = 4.135

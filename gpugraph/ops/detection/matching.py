@@ -55,7 +55,9 @@ def _assigned(x: Tensor, matches: Tensor, *_: Any, **__: Any) -> list[Spec]:
     return [spec(x._dtype, *matches._shape, *x._shape[2:]), spec(FLOAT32, *matches._shape, 1)]
 
 
-@operator("target_assign", "X MatchIndices NegIndices?", "Out OutWeight", result=_assigned)
+@operator(
+    "target_assign", "X MatchIndices NegIndices?", "Out OutWeight", result=_assigned, saved_for=1
+)
 def target_assign(
     x: Tensor, matches: Tensor, negatives: Tensor | None = None, *, mismatch_value: int = 0
 ) -> tuple[Tensor, Tensor]:
@@ -93,6 +95,7 @@ def target_assign(
     "NegIndices UpdatedMatchIndices",
     on_host=True,
     result=lambda loss, other, matches, *_, **__: (spec(INT32, None, 1), like_input(matches)),
+    saved_for=1,
 )
 def mine_hard_examples(
     class_loss: Tensor,

@@ -133,6 +133,7 @@ def _proposals(counts: DType, scores: Tensor, *_: Any, **__: Any) -> list[Spec]:
     "Scores BboxDeltas ImInfo Anchors Variances",
     "RpnRois RpnRoiProbs RpnRoisLod",
     result=partial(_proposals, INT64),
+    counts=True,
 )
 def generate_proposals(
     scores: Tensor,
@@ -159,6 +160,8 @@ def generate_proposals(
     "Scores BboxDeltas ImShape Anchors Variances",
     "RpnRois RpnRoiProbs RpnRoisNum",
     result=partial(_proposals, INT32),
+    counts=True,
+    saved_for=2,
 )
 def generate_proposals_v2(
     scores: Tensor,
@@ -203,6 +206,7 @@ def _by_level(rois: Tensor, *_: Any, min_level: int, max_level: int, **__: Any) 
     "FpnRois RoisNum?",
     "MultiFpnRois* RestoreIndex MultiLevelRoIsNum*",
     result=_by_level,
+    counts=True,
 )
 def distribute_fpn_proposals(
     rois: Tensor,
@@ -242,6 +246,7 @@ def distribute_fpn_proposals(
     "MultiLevelRois* MultiLevelScores* MultiLevelRoIsNum*?",
     "FpnRois RoisNum",
     result=lambda rois, *_, **__: (spec(rois[0]._dtype, None, 4), spec(INT32, None)),
+    counts=True,
 )
 def collect_fpn_proposals(
     rois: Sequence[Tensor],

@@ -51,6 +51,7 @@ def _bilinear(
     "Input ROIs Trans",
     "Output TopCount",
     result=lambda *xs, **attrs: [pooled_spec(*xs, **attrs)] * 2,
+    saved_for=1,
 )
 def deformable_psroi_pooling(
     x: Tensor,
@@ -193,7 +194,14 @@ def _straightened(x: Tensor, rois: Tensor, **attrs: Any) -> list[Spec]:
     return [out, spec(INT32, *count, 1, *size), spec(x._dtype, *count, 9)]
 
 
-@operator("roi_perspective_transform", "X ROIs", "Out Mask TransformMatrix", result=_straightened)
+@operator(
+    "roi_perspective_transform",
+    "X ROIs",
+    "Out Mask TransformMatrix",
+    shares_lod="ROIs",
+    result=_straightened,
+    saved_for=1,
+)
 def roi_perspective_transform(
     x: Tensor,
     rois: Tensor,

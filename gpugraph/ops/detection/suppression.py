@@ -181,7 +181,7 @@ def matrix_nms(
     return joined(boxes, rows), joined(boxes, index, np.int32)
 
 
-@operator("locality_aware_nms", "BBoxes Scores", on_host=True, result=_or_nothing)
+@operator("locality_aware_nms", "BBoxes Scores", on_host=True, result=_or_nothing, saved_for=1)
 def locality_aware_nms(
     boxes: Tensor,
     scores: Tensor,
@@ -220,6 +220,7 @@ def locality_aware_nms(
     "BBoxes* Scores* Anchors* ImInfo",
     on_host=True,
     result=lambda deltas, scores, *_, **__: spec(scores[0]._dtype, None, 6),
+    saved_for=1,
 )
 def retinanet_detection_output(
     deltas: Sequence[Tensor],
@@ -282,7 +283,14 @@ def surviving(
     return P.constant(place, kept)
 
 
-@operator("nms", "Boxes", "KeepBoxesIdxs", result=lambda boxes, **_: spec(INT64, None))
+@operator(
+    "nms",
+    "Boxes",
+    "KeepBoxesIdxs",
+    result=lambda boxes, **_: spec(INT64, None),
+    counts=True,
+    saved_for=2,
+)
 def nms(boxes: Tensor, *, iou_threshold: float = 1.0) -> Tensor:
     """Paddle 2's operator: the positions that stay, of boxes that are given best first."""
     checks.floats("Boxes", boxes)

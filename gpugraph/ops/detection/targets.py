@@ -121,6 +121,7 @@ def _anchor_results(anchors: Tensor, *_: Any, **__: Any) -> list[Spec]:
     _ANCHOR_TARGETS,
     on_host=True,
     result=_anchor_results,
+    saved_for=1,
 )
 def rpn_target_assign(
     anchors: Tensor,
@@ -148,6 +149,7 @@ def rpn_target_assign(
     f"{_ANCHOR_TARGETS} ForegroundNumber",
     on_host=True,
     result=lambda *xs, **_: [*_anchor_results(*xs), spec(INT32, *xs[-1]._shape[:1], 1)],
+    saved_for=1,
 )
 def retinanet_target_assign(
     anchors: Tensor,
@@ -182,6 +184,7 @@ def _box_labels(rois: Tensor, *_: Any, class_nums: int, **__: Any) -> list[Spec]
     "Rois LabelsInt32 BboxTargets BboxInsideWeights BboxOutsideWeights",
     on_host=True,
     result=_box_labels,
+    saved_for=1,
 )
 def generate_proposal_labels(
     rois: Tensor,
@@ -271,6 +274,7 @@ def _mask_labels(image_info: Tensor, *_: Any, num_classes: int, resolution: int)
     "MaskRois RoiHasMaskInt32 MaskInt32",
     on_host=True,
     result=_mask_labels,
+    saved_for=1,
 )
 def generate_mask_labels(
     image_info: Tensor,

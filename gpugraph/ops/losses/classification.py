@@ -52,7 +52,7 @@ def _surprise(probability: Tensor) -> Tensor:
     return nats if nats._dtype.itemsize == 2 else P.where(P.equal(probability, 0), _HUGE, nats)
 
 
-@operator("cross_entropy", "X Label", "Y")
+@operator("cross_entropy", "X Label", "Y", reads_int64=True)
 def cross_entropy(
     x: Tensor, label: Tensor, *, soft_label: bool = False, ignore_index: int = -100
 ) -> Tensor:
@@ -188,14 +188,14 @@ def bce_loss(x: Tensor, label: Tensor) -> Tensor:
     return P.cast(P.where(saturated, at_edge, loss(P.where(saturated, 0.5, p))), x._dtype)
 
 
-@operator("log_loss", "Predicted Labels", "Loss")
+@operator("log_loss", "Predicted Labels", "Loss", paddle_dtypes="float32")
 def log_loss(x: Tensor, label: Tensor, *, epsilon: float) -> Tensor:
     label = target(label, "Predicted", x)
     yes, no = P.log(P.add(x, epsilon)), P.log(P.add(P.subtract(1, x), epsilon))
     return P.subtract(P.multiply(P.subtract(label, 1), no), P.multiply(label, yes))
 
 
-@operator("nll_loss", "X Label Weight?", "Out Total_weight")
+@operator("nll_loss", "X Label Weight?", "Out Total_weight", reads_int64=True, saved_for=1)
 def nll_loss(
     x: Tensor,
     label: Tensor,
@@ -230,7 +230,7 @@ def nll_loss(
     return P.cast(out, x._dtype), P.cast(count, x._dtype)
 
 
-@operator("kldiv_loss", "X Target", "Loss")
+@operator("kldiv_loss", "X Target", "Loss", saved_for=1)
 def kldiv_loss(x: Tensor, wanted: Tensor, *, reduction: str = "mean") -> Tensor:
     checks.one_of("reduction", reduction, "mean", "batchmean", "sum", "none")
     wanted = target(wanted, "X", x)
@@ -259,7 +259,7 @@ def label_smooth(x: Tensor, prior: Tensor | None = None, *, epsilon: float = 0.0
     return P.multiply_add(x, 1 - epsilon, spread)
 
 
-@operator("teacher_student_sigmoid_loss", "X Label", "Y")
+@operator("teacher_student_sigmoid_loss", "X Label", "Y", saved_for=1)
 def teacher_student_sigmoid_loss(
     x: Tensor,
     label: Tensor,

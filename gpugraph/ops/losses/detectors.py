@@ -38,7 +38,7 @@ def _is_class(labels: Tensor, classes: range, allowed: range, what: str) -> Tens
     return P.equal(checked, P.constant(labels._place, np.array(classes, labels._dtype)))
 
 
-@operator("sigmoid_focal_loss", "X Label FgNum", result=like_input)
+@operator("sigmoid_focal_loss", "X Label FgNum", result=like_input, saved_for=1)
 def sigmoid_focal_loss(
     x: Tensor, label: Tensor, positives: Tensor, *, gamma: float = 2.0, alpha: float = 0.25
 ) -> Tensor:

@@ -34,7 +34,13 @@ def huber_loss(x: Tensor, y: Tensor, *, delta: float) -> tuple[Tensor, Tensor]:
     return residual, _huber(residual, delta)
 
 
-@operator("smooth_l1_loss", "X Y InsideWeight? OutsideWeight?", "Diff Out")
+@operator(
+    "smooth_l1_loss",
+    "X Y InsideWeight? OutsideWeight?",
+    "Diff Out",
+    paddle_dtypes="float32",
+    saved_for=1,
+)
 def smooth_l1_loss(
     x: Tensor,
     y: Tensor,
@@ -62,13 +68,13 @@ def smooth_l1_loss(
     return difference, P.reduce(flat, "sum", (1,))
 
 
-@operator("rank_loss", "Label Left Right")
+@operator("rank_loss", "Label Left Right", paddle_dtypes="float32", saved_for=1)
 def rank_loss(label: Tensor, left: Tensor, right: Tensor) -> Tensor:
     lead = _difference("Left", left, "Right", right)
     return P.subtract(soft_plus(lead), P.multiply(target(label, "Left", left), lead))
 
 
-@operator("margin_rank_loss", "X1 X2 Label", "Activated Out")
+@operator("margin_rank_loss", "X1 X2 Label", "Activated Out", paddle_dtypes="float32", saved_for=1)
 def margin_rank_loss(
     left: Tensor, right: Tensor, label: Tensor, *, margin: float = 0.0
 ) -> tuple[Tensor, Tensor]:
@@ -77,7 +83,7 @@ def margin_rank_loss(
     return P.cast(P.greater(loss, 0), loss._dtype), loss
 
 
-@operator("bpr_loss", "X Label", "Y")
+@operator("bpr_loss", "X Label", "Y", reads_int64=True, saved_for=1)
 def bpr_loss(x: Tensor, label: Tensor) -> Tensor:
     checks.floats("X", x)
     checks.rank("X", x, 1, None, "a class axis")
@@ -95,6 +101,7 @@ def bpr_loss(x: Tensor, label: Tensor) -> Tensor:
     "X Label Centers CenterUpdateRate",
     "CentersOut SampleCenterDiff Loss",
     updates={"CentersOut": "Centers"},
+    saved_for=1,
 )
 def center_loss(
     x: Tensor, label: Tensor, centers: Tensor, rate: Tensor, *, cluster_num: int, need_update: bool

@@ -75,6 +75,8 @@ def _below(values: Tensor, count: int) -> Tensor:
     "Input Label Weight Bias? SampleWeight? CustomDistProbs? CustomDistAlias? "
     "CustomDistAliasProbs?",
     "Cost SampleLogits SampleLabels",
+    reads_int64=True,
+    saved_for=1,
 )
 def nce(
     x: Tensor,
@@ -141,7 +143,14 @@ def _heap_paths(label: Tensor, classes: int, what: str) -> tuple[Tensor, Tensor]
     return P.subtract(P.divide(below, 2), 1), P.remainder(below, 2)
 
 
-@operator("hierarchical_sigmoid", "X W Label PathTable? PathCode? Bias?", "Out PreOut")
+@operator(
+    "hierarchical_sigmoid",
+    "X W Label PathTable? PathCode? Bias?",
+    "Out PreOut",
+    reads_int64=True,
+    side_outputs="W_Out",
+    saved_for=1,
+)
 def hierarchical_sigmoid(
     x: Tensor,
     weight: Tensor,
@@ -205,6 +214,9 @@ def _sampled(
     "Logits Labels CustomizedSamples? CustomizedProbabilities?",
     "Samples Probabilities SampledLogits SampledLabels",
     result=_sampled,
+    reads_int64=True,
+    side_outputs="LogitsDim LabelsDim",
+    saved_for=1,
 )
 def sample_logits(
     logits: Tensor,

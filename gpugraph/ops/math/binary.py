@@ -44,7 +44,7 @@ def align(x: Tensor, y: Tensor, axis: int) -> tuple[Tensor, Tensor]:
 def _binary(
     type: str, function: Callable[[Tensor, Tensor], Tensor], check: Check | None = checks.numbers
 ) -> Callable[..., Tensor]:
-    @operator(type, "X Y")
+    @operator(type, "X Y", shares_lod="X Y")
     def formula(x: Tensor, y: Tensor, *, axis: int = -1) -> Tensor:
         a, b = x._data, y._data
         if a.dtype is not b.dtype:
@@ -108,7 +108,7 @@ greater_equal = _binary("greater_equal", P.greater_equal, None)
 
 
 def _logical(type: str, function: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
-    @operator(type, "X Y")
+    @operator(type, "X Y", shares_lod="X Y", paddle_dtypes="any")
     def formula(x: Tensor, y: Tensor) -> Tensor:
         checks.booleans("X", x)
         checks.booleans("Y", y)

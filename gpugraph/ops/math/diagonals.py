@@ -43,7 +43,7 @@ def eye(*, num_rows: int, num_columns: int = -1, dtype: int = 5) -> Tensor:
     return _embedded(ones, rows, columns, 0)
 
 
-@operator("diag", "Diagonal")
+@operator("diag", "Diagonal", shares_lod="")
 def diag(x: Tensor) -> Tensor:
     checks.rank("Diagonal", x, 1, 1, "a vector")
     return _embedded(P.detach(x), x._shape[0], x._shape[0], 0)

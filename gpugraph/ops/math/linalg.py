@@ -33,12 +33,12 @@ def _product(x: Tensor, y: Tensor, rank: int, meaning: str) -> Tensor:
     return P.matmul(x, y)
 
 
-@operator("bmm", "X Y")
+@operator("bmm", "X Y", precision="low")
 def bmm(x: Tensor, y: Tensor) -> Tensor:
     return _product(x, y, 3, "[batch, rows, columns]")
 
 
-@operator("addmm", "Input X Y")
+@operator("addmm", "Input X Y", precision="low")
 def addmm(base: Tensor, x: Tensor, y: Tensor, *, Alpha: float = 1.0, Beta: float = 1.0) -> Tensor:
     product = _product(x, y, 2, "a matrix")
     checks.same_dtype("Input", base, "X", x)
@@ -102,7 +102,7 @@ def norm(x: Tensor, *, axis: int, epsilon: float = 1e-10) -> tuple[Tensor, Tenso
     return P.cast(P.divide(wide, length), x._dtype), P.cast(P.detach(length), x._dtype)
 
 
-@operator("cos_sim", "X Y", "Out XNorm YNorm")
+@operator("cos_sim", "X Y", "Out XNorm YNorm", paddle_dtypes="float32")
 def cos_sim(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     _check_pair(x, y)
     checks.rank("X", x, 2, None, "[batch, features]")

@@ -68,6 +68,6 @@ def is_empty(x: Tensor) -> Tensor:
     return P.full(x._place, (1,), count == 0, BOOL)
 
 
-@operator("size", "Input")
+@operator("size", "Input", shares_lod="")
 def size(x: Tensor) -> Tensor:
     return P.full(x._place, (1,), math.prod(x._shape), INT64)

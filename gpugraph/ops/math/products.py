@@ -25,7 +25,7 @@ def _mismatch(x: Tensor, y: Tensor, columns: int, rows: int) -> ShapeError:
     )
 
 
-@operator("matmul", "X Y")
+@operator("matmul", "X Y", precision="low")
 def matmul(
     x: Tensor,
     y: Tensor,
@@ -70,7 +70,7 @@ def matmul(
     return _shaped(product, (*batch, *height, *width) or (1,))
 
 
-@operator("mul", "X Y")
+@operator("mul", "X Y", precision="low")
 def mul(x: Tensor, y: Tensor, *, x_num_col_dims: int = 1, y_num_col_dims: int = 1) -> Tensor:
     """Flatten both inputs to matrices at the given axes, and multiply."""
     checks.same_dtype("X", x, "Y", y)

@@ -22,7 +22,7 @@ def _not_empty(x: Tensor, axes: Sequence[int]) -> None:
 def _reduction(
     type: str, how: Reduction, check: Callable[[str, Tensor], None] = checks.numbers
 ) -> Callable[..., Tensor]:
-    @operator(type)
+    @operator(type, paddle_dtypes="any" if check is checks.booleans else "numbers")
     def formula(
         x: Tensor, *, dim: Sequence[int] = (0,), keep_dim: bool = False, reduce_all: bool = False
     ) -> Tensor:
@@ -117,7 +117,7 @@ def argsort(x: Tensor, *, axis: int = -1, descending: bool = False) -> tuple[Ten
     return swap_with_last(pick(rows, order, "argsort: order"), axis), swap_with_last(order, axis)
 
 
-@operator("top_k", outputs="Out Indices", overrides={"K": "k"})
+@operator("top_k", outputs="Out Indices", overrides={"K": "k"}, paddle_dtypes="floats")
 def top_k(x: Tensor, *, k: int = 1) -> tuple[Tensor, Tensor]:
     checks.rank("X", x, 1, None, "at least one axis")
     if k < 1 or not P.may_fit(k, x._shape[-1]):
@@ -129,7 +129,13 @@ def top_k(x: Tensor, *, k: int = 1) -> tuple[Tensor, Tensor]:
     return pick(P.detach(x), best, "top_k: order"), best
 
 
-@operator("accuracy", "Out Indices Label", "Accuracy Correct Total")
+@operator(
+    "accuracy",
+    "Out Indices Label",
+    "Accuracy Correct Total",
+    paddle_dtypes="floats",
+    reads_int64=True,
+)
 def accuracy(out: Tensor, indices: Tensor, label: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     checks.rank("Indices", indices, 2, 2, "[samples, k]")
     samples = indices._shape[0]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -22,8 +23,9 @@ def _plain(
     type: str,
     function: Callable[[Tensor], Tensor],
     check: Callable[[str, Tensor], None] = checks.floats,
+    **facts: Any,
 ) -> Callable[[Tensor], Tensor]:
-    @operator(type, activation=True)
+    @operator(type, activation=True, **facts)
     def formula(x: Tensor) -> Tensor:
         check("X", x)
         return function(x)
@@ -49,16 +51,16 @@ def _exponential(x: Tensor) -> Tensor:
 
 
 abs = _plain("abs", P.abs, checks.numbers)
-sign = _plain("sign", P.sign, checks.numbers)
+sign = _plain("sign", P.sign, checks.numbers, paddle_dtypes="floats")
 square = _plain("square", lambda x: P.multiply(x, x), checks.numbers)
-logical_not = _plain("logical_not", P.logical_not, checks.booleans)
+logical_not = _plain("logical_not", P.logical_not, checks.booleans, paddle_dtypes="any")
 acos = _plain("acos", P.acos)
 asin = _plain("asin", P.asin)
 atan = _plain("atan", P.atan)
 ceil = _plain("ceil", P.ceil)
 cos = _plain("cos", P.cos)
 erf = _plain("erf", P.erf)
-exp = _plain("exp", _exponential, checks.numbers)
+exp = _plain("exp", _exponential, checks.numbers, paddle_dtypes="floats")
 floor = _plain("floor", P.floor)
 log = _plain("log", P.log)
 log1p = _plain("log1p", P.log1p)
@@ -192,7 +194,7 @@ def pow(x: Tensor, *, factor: float = 1.0) -> Tensor:
     return P.multiply(x, x) if factor == 2 else P.power(x, factor)
 
 
-@operator("clip", overrides={"Min": "min", "Max": "max"})
+@operator("clip", overrides={"Min": "min", "Max": "max"}, paddle_dtypes="floats")
 def clip(x: Tensor, *, min: float, max: float) -> Tensor:
     checks.numbers("X", x)
     if min > max:
@@ -221,7 +223,7 @@ def cast(x: Tensor, *, in_dtype: int, out_dtype: int) -> Tensor:
     return P.identity(x) if dtype == x._dtype else P.cast(x, dtype)
 
 
-@operator("assign", activation=True)
+@operator("assign", activation=True, paddle_dtypes="any")
 def assign(x: Tensor) -> Tensor:
     return with_lod(P.identity(x), lod_of(x))
 

@@ -135,7 +135,7 @@ def check_filter(x: Tensor, weight: Tensor, groups: int, transposed: bool) -> No
         )
 
 
-@operator("conv2d", "Input Filter", "Output")
+@operator("conv2d", "Input Filter", "Output", precision="low")
 def conv2d(
     x: Tensor,
     weight: Tensor,
@@ -154,7 +154,7 @@ def conv2d(
     return to_data_format(P.conv2d(x, weight, window, groups), data_format)
 
 
-@operator("conv2d_transpose", "Input Filter", "Output")
+@operator("conv2d_transpose", "Input Filter", "Output", precision="low")
 def conv2d_transpose(
     x: Tensor,
     weight: Tensor,

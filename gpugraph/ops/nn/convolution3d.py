@@ -110,7 +110,7 @@ def _stacked(weight: Tensor) -> Tensor:
     return P.reshape(P.transpose(weight, (0, 2, 1, 3, 4)), (count, depth * channels, *size))
 
 
-@operator("conv3d", "Input Filter", "Output")
+@operator("conv3d", "Input Filter", "Output", precision="low")
 def conv3d(
     x: Tensor,
     weight: Tensor,
@@ -143,7 +143,7 @@ def conv3d(
     return from_channels_last(out, data_format)
 
 
-@operator("conv3d_transpose", "Input Filter", "Output")
+@operator("conv3d_transpose", "Input Filter", "Output", precision="low")
 def conv3d_transpose(
     x: Tensor,
     weight: Tensor,

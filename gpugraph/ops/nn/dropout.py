@@ -9,7 +9,7 @@ from gpugraph.ops import checks
 from gpugraph.ops.declare import operator
 
 
-@operator("dropout")
+@operator("dropout", side_outputs="Mask")
 def dropout(
     x: Tensor,
     *,

@@ -50,6 +50,7 @@ def _with_earlier(name: str, x: Tensor, earlier: Sequence[Tensor] | None) -> Ten
     "mean_iou",
     "Predictions Labels InWrongs*? InCorrects*? InMeanIou*?",
     "OutMeanIou OutWrong OutCorrect",
+    saved_for=1,
 )
 def mean_iou(
     predicted: Tensor,
@@ -108,6 +109,7 @@ def _accumulated(name: str, stored: Tensor, counts: Tensor, slots: int) -> tuple
     "Predict Label StatPos StatNeg",
     "AUC StatPosOut StatNegOut",
     updates={"StatPosOut": "StatPos", "StatNegOut": "StatNeg"},
+    saved_for=1,
 )
 def auc(
     predicted: Tensor,
@@ -170,6 +172,8 @@ def _chunks(
     "Precision Recall F1-Score NumInferChunks NumLabelChunks NumCorrectChunks",
     on_host=True,
     result=lambda *_, **__: [spec(FLOAT32, 1)] * 3 + [spec(INT64, 1)] * 3,
+    reads_int64=True,
+    saved_for=1,
 )
 def chunk_eval(
     inferred: Tensor,
@@ -198,6 +202,8 @@ def chunk_eval(
     "Hyps Refs HypsLength RefsLength",
     "SequenceNum Out",
     result=lambda hyps, *_, **__: (spec(INT64, 1), spec(FLOAT32, *hyps._shape[:1], 1)),
+    reads_int64=True,
+    saved_for=1,
 )
 def edit_distance(
     hyps: Tensor,

@@ -143,6 +143,7 @@ def _is_fast(inputs: Sequence[Tensor], axis: int, by_batch: bool) -> bool:
     "X Scale Bias Mean Variance",
     "Y MeanOut? VarianceOut?",
     updates={"MeanOut": "Mean", "VarianceOut": "Variance"},
+    side_outputs="SavedMean SavedVariance",
 )
 def batch_norm(
     x: Tensor,
@@ -252,7 +253,7 @@ def _normalised_rows(
     return run(x, scale, bias, start, epsilon)
 
 
-@operator("layer_norm", "X Scale? Bias?", "Y")
+@operator("layer_norm", "X Scale? Bias?", "Y", side_outputs="Mean Variance")
 def layer_norm(
     x: Tensor,
     scale: Tensor | None = None,
@@ -316,7 +317,7 @@ def _normalised_in_groups(
     return P.cast(y, x._dtype)
 
 
-@operator("group_norm", "X Scale? Bias?", "Y")
+@operator("group_norm", "X Scale? Bias?", "Y", side_outputs="Mean Variance")
 def group_norm(
     x: Tensor,
     scale: Tensor | None = None,
@@ -331,7 +332,7 @@ def group_norm(
     return _normalised_in_groups(x, scale, bias, axis, groups, epsilon)
 
 
-@operator("instance_norm", "X Scale? Bias?", "Y")
+@operator("instance_norm", "X Scale? Bias?", "Y", side_outputs="SavedMean SavedVariance")
 def instance_norm(
     x: Tensor, scale: Tensor | None = None, bias: Tensor | None = None, *, epsilon: float = 1e-5
 ) -> Tensor:
@@ -339,7 +340,12 @@ def instance_norm(
     return _normalised_in_groups(x, scale, bias, 1, x._shape[1], epsilon)
 
 
-@operator("data_norm", "X BatchSize BatchSum BatchSquareSum scale_w? bias?", "Y")
+@operator(
+    "data_norm",
+    "X BatchSize BatchSum BatchSquareSum scale_w? bias?",
+    "Y",
+    side_outputs="Means Scales",
+)
 def data_norm(
     x: Tensor,
     count: Tensor,

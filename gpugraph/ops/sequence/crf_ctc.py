@@ -82,6 +82,8 @@ def _likelihood(emission: Tensor, transition: Tensor, *_: Tensor) -> list[Spec]:
     "Emission Transition Label Length",
     "Alpha EmissionExps TransitionExps LogLikelihood",
     result=_likelihood,
+    reads_int64=True,
+    saved_for=1,
 )
 def linear_chain_crf(
     emission: Tensor, transition: Tensor, label: Tensor, lengths: Tensor
@@ -125,6 +127,8 @@ def linear_chain_crf(
     "Emission Transition Label? Length",
     "ViterbiPath",
     result=lambda emission, *_: Spec(emission._shape[:2], INT64),
+    reads_int64=True,
+    saved_for=1,
 )
 def crf_decoding(
     emission: Tensor, transition: Tensor, label: Tensor | None, lengths: Tensor
@@ -171,6 +175,10 @@ def _ctc_graph(label: Tensor, blank: int, like: Tensor) -> tuple[Tensor, Tensor,
     "Logits Label LogitsLength LabelLength",
     "Loss",
     result=lambda logits, *_, **__: spec(logits._dtype, *logits._shape[1:2], 1),
+    paddle_dtypes="float32",
+    reads_int64=True,
+    side_outputs="WarpCTCGrad",
+    saved_for=1,
 )
 def warpctc(
     logits: Tensor,

@@ -82,6 +82,8 @@ def _states(x: Tensor, weight: Tensor) -> Spec:
     "Hidden Cell",
     needs_lod=True,
     result=lambda x, h0, c0, weight, *_, **__: [_states(x, weight)] * 2,
+    side_outputs="BatchGate BatchCellPreAct",
+    saved_for=1,
 )
 def lstm(
     x: Tensor,
@@ -131,6 +133,8 @@ def lstm(
     "Hidden",
     needs_lod=True,
     result=lambda x, h0, weight, *_, **__: _states(x, weight),
+    side_outputs="BatchGate BatchResetHiddenPrev BatchHidden",
+    saved_for=1,
 )
 def gru(
     x: Tensor,
@@ -156,7 +160,7 @@ def gru(
     return _scan(x, {"H0": hidden}, width, is_reverse, step)[0]
 
 
-@operator("sequence_softmax", needs_lod=True, result=like_input)
+@operator("sequence_softmax", needs_lod=True, result=like_input, saved_for=1)
 def sequence_softmax(x: Tensor) -> Tensor:
     checks.floats("X", x)
     starts = _starts(x)
@@ -166,7 +170,7 @@ def sequence_softmax(x: Tensor) -> Tensor:
     return with_lod(P.concat(parts, 0) if parts else P.identity(x), lod_of(x))
 
 
-@operator("im2sequence", needs_lod=True)
+@operator("im2sequence", needs_lod=True, saved_for=1)
 def im2sequence(
     x: Tensor,
     *,

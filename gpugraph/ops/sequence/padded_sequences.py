@@ -87,7 +87,7 @@ def add_position_encoding(x: Tensor, *, alpha: float = 1.0, beta: float = 1.0) -
     return P.multiply_add(x, alpha, P.constant(x._place, waves.astype(x._dtype)))
 
 
-@operator("row_conv", "X Filter", result=like_input)
+@operator("row_conv", "X Filter", result=like_input, paddle_dtypes="float32", saved_for=1)
 def row_conv(x: Tensor, weights: Tensor) -> Tensor:
     checks.floats("X", x)
     checks.same_dtype("X", x, "Filter", weights)
@@ -126,7 +126,7 @@ def _aligned(x: Tensor, lengths: Tensor | None = None, **_: Any) -> list[Spec]:
     return [like_input(x), spec(x._dtype, *x._shape[:1], 1)]
 
 
-@operator("ctc_align", "Input InputLength?", "Output OutputLength", result=_aligned)
+@operator("ctc_align", "Input InputLength?", "Output OutputLength", result=_aligned, saved_for=1)
 def ctc_align(
     x: Tensor,
     lengths: Tensor | None = None,

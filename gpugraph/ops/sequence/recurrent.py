@@ -27,7 +27,13 @@ def _columns(x: Tensor, width: int, first: int, count: int = 1) -> Tensor:
     return part(x, 1, first * width, (first + count) * width)
 
 
-@operator("gru_unit", "Input HiddenPrev Weight Bias?", "Gate ResetHiddenPrev Hidden")
+@operator(
+    "gru_unit",
+    "Input HiddenPrev Weight Bias?",
+    "Gate ResetHiddenPrev Hidden",
+    precision="low",
+    saved_for=1,
+)
 def gru_unit(
     x: Tensor,
     hidden: Tensor,
@@ -67,7 +73,7 @@ def gru_unit(
     return P.concat([gates, new], 1), reset, out
 
 
-@operator("lstm_unit", "X C_prev", "C H")
+@operator("lstm_unit", "X C_prev", "C H", saved_for=1)
 def lstm_unit(x: Tensor, memory: Tensor, *, forget_bias: float = 0.0) -> tuple[Tensor, Tensor]:
     """`x` holds the input, forget and output gates, and then the candidate."""
     checks.floats("X", x)
@@ -136,7 +142,14 @@ def _swept(
     return out, list(map(like_input, states))
 
 
-@operator("rnn", "Input PreState* WeightList* SequenceLength?", "Out State*", result=_swept)
+@operator(
+    "rnn",
+    "Input PreState* WeightList* SequenceLength?",
+    "Out State*",
+    result=_swept,
+    precision="low",
+    saved_for=2,
+)
 def rnn(
     x: Tensor,
     first_states: Sequence[Tensor],

@@ -183,7 +183,7 @@ def gather_nd(x: Tensor, index: Tensor) -> Tensor:
     return rows_at(table, rows, "gather_nd: Index")
 
 
-@operator("where", "Condition X Y")
+@operator("where", "Condition X Y", shares_lod="X Y Condition")
 def where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
     checks.booleans("Condition", condition)
     checks.same_dtype("Y", y, "X", x)
@@ -192,7 +192,7 @@ def where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
     return P.where(condition, x, y)
 
 
-@operator("lookup_table_v2", "W Ids")
+@operator("lookup_table_v2", "W Ids", paddle_dtypes="floats", reads_int64=True, shares_lod="Ids")
 def lookup_table_v2(table: Tensor, ids: Tensor, *, padding_idx: int = -1) -> Tensor:
     checks.rank("W", table, 2, 2, "[vocabulary, width]")
     checks.indices("Ids", ids)

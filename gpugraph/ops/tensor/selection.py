@@ -28,7 +28,7 @@ def index_select(x: Tensor, index: Tensor, *, dim: int = 0) -> Tensor:
     return take(x, checks.axis(dim, len(x._shape)), index, "index_select: Index")
 
 
-@operator("index_sample", "X Index")
+@operator("index_sample", "X Index", shares_lod="Index X")
 def index_sample(x: Tensor, index: Tensor) -> Tensor:
     checks.rank("X", x, 2, 2, "a matrix")
     checks.indices("Index", index)
@@ -83,7 +83,7 @@ def scatter(x: Tensor, ids: Tensor, updates: Tensor, *, overwrite: bool = True) 
     return P.reshape(P.with_gradients(out, rules), x._shape)
 
 
-@operator("scatter_nd_add", "X Index Updates")
+@operator("scatter_nd_add", "X Index Updates", paddle_dtypes="floats")
 def scatter_nd_add(x: Tensor, index: Tensor, updates: Tensor) -> Tensor:
     checks.numbers("X", x)
     if x._place._infers_shapes and P.is_free(*index._shape[-1:]):
@@ -110,7 +110,7 @@ def _where_index_result(condition: Tensor) -> Spec:
     return Spec(shape, INT64)
 
 
-@operator("where_index", "Condition", result=_where_index_result)
+@operator("where_index", "Condition", result=_where_index_result, shares_lod="")
 def where_index(condition: Tensor) -> Tensor:
     if not isinstance(condition._place, CUDAPlace):
         return P.constant(condition._place, np.argwhere(condition._host()).astype(INT64))
@@ -145,11 +145,18 @@ def _distinct(x: Tensor, dtype: int) -> list[NDArray[Any]]:
     outputs="Out Index",
     on_host=True,
     result=lambda x, dtype: _distinct_result(x, dtype=dtype)[:2],
+    shares_lod="",
 )
 def unique(x: Tensor, *, dtype: int) -> tuple[Tensor, ...]:
     return tuple(P.constant(x._place, array) for array in _distinct(x, dtype)[:2])
 
 
-@operator("unique_with_counts", outputs="Out Index Count", on_host=True, result=_distinct_result)
+@operator(
+    "unique_with_counts",
+    outputs="Out Index Count",
+    on_host=True,
+    result=_distinct_result,
+    shares_lod="",
+)
 def unique_with_counts(x: Tensor, *, dtype: int) -> tuple[Tensor, ...]:
     return tuple(P.constant(x._place, array) for array in _distinct(x, dtype))

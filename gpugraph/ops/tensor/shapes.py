@@ -16,7 +16,7 @@ from gpugraph.ops.declare import operator
 _MOST_PARTS = 2**16
 
 
-@operator("reshape2", overrides={"Shape": "shape", "ShapeTensor*": "shape"})
+@operator("reshape2", overrides={"Shape": "shape", "ShapeTensor*": "shape"}, side_outputs="XShape")
 def reshape2(x: Tensor, *, shape: Sequence[int] = ()) -> Tensor:
     """0 copies the input's size on that axis, and one -1 takes what is left."""
     wanted = checks.sizes("shape", shape, -1)
@@ -39,14 +39,14 @@ def reshape2(x: Tensor, *, shape: Sequence[int] = ()) -> Tensor:
     return P.reshape(x, tuple(sizes))
 
 
-@operator("flatten2")
+@operator("flatten2", side_outputs="XShape")
 def flatten2(x: Tensor, *, axis: int = 1) -> Tensor:
     if not 0 <= axis <= len(x._shape):
         raise ShapeError(f"axis {axis} is out of range, expected 0 to {len(x._shape)}")
     return P.reshape(x, (math.prod(x._shape[:axis]), math.prod(x._shape[axis:])))
 
 
-@operator("squeeze2")
+@operator("squeeze2", side_outputs="XShape")
 def squeeze2(x: Tensor, *, axes: Sequence[int] = ()) -> Tensor:
     named = {checks.axis(axis, len(x._shape)) for axis in axes}
     if any(x._shape[axis] != 1 for axis in named):
@@ -55,7 +55,7 @@ def squeeze2(x: Tensor, *, axes: Sequence[int] = ()) -> Tensor:
     return P.reshape(x, tuple(kept))
 
 
-@operator("unsqueeze2")
+@operator("unsqueeze2", side_outputs="XShape")
 def unsqueeze2(x: Tensor, *, axes: Sequence[int] = ()) -> Tensor:
     shape = list(x._shape)
     for axis in axes:
@@ -63,7 +63,7 @@ def unsqueeze2(x: Tensor, *, axes: Sequence[int] = ()) -> Tensor:
     return P.reshape(x, tuple(shape))
 
 
-@operator("transpose2")
+@operator("transpose2", side_outputs="XShape")
 def transpose2(x: Tensor, *, axis: Sequence[int]) -> Tensor:
     rank = len(x._shape)
     if len(axis) != rank:
@@ -72,7 +72,9 @@ def transpose2(x: Tensor, *, axis: Sequence[int]) -> Tensor:
 
 
 @operator(
-    "expand", overrides={"expand_times_tensor*": "expand_times", "ExpandTimes": "expand_times"}
+    "expand",
+    overrides={"expand_times_tensor*": "expand_times", "ExpandTimes": "expand_times"},
+    paddle_dtypes="any",
 )
 def expand(x: Tensor, *, expand_times: Sequence[int] = ()) -> Tensor:
     times = checks.sizes("expand_times", expand_times, 0)
@@ -101,7 +103,7 @@ def expand_as(x: Tensor, target: Tensor) -> Tensor:
     return _tile(x, [m // n for n, m in pairs])
 
 
-@operator("shape", "Input")
+@operator("shape", "Input", shares_lod="", reads_only_shape=True)
 def shape_of(x: Tensor) -> Tensor:
     return P.numbers(x._place, x._shape, INT32)
 

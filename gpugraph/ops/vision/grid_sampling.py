@@ -87,7 +87,7 @@ def deformable_conv(
     )
 
 
-@operator("deformable_conv_v1", "Input Offset Filter", "Output")
+@operator("deformable_conv_v1", "Input Offset Filter", "Output", paddle_dtypes="float32")
 def deformable_conv_v1(
     x: Tensor,
     offset: Tensor,

@@ -73,7 +73,7 @@ def prelu(x: Tensor, alpha: Tensor, *, mode: str = "all") -> Tensor:
     return P.where(P.greater(x, 0), x, P.multiply(x, slopes))
 
 
-@operator("lrn")
+@operator("lrn", paddle_dtypes="float32", side_outputs="MidOut")
 def lrn(
     x: Tensor,
     *,
@@ -116,7 +116,7 @@ def shuffle_channel(x: Tensor, *, group: int = 1) -> Tensor:
     return P.reshape(P.transpose(grouped, (0, 2, 1, 3, 4)), x._shape)
 
 
-@operator("pixel_shuffle")
+@operator("pixel_shuffle", paddle_dtypes="floats")
 def pixel_shuffle(x: Tensor, *, upscale_factor: int = 1) -> Tensor:
     (factor,) = checks.sizes("upscale_factor", [upscale_factor], 1)
     channels = _channels_per_part(x, factor * factor)
@@ -140,7 +140,7 @@ def space_to_depth(x: Tensor, *, blocksize: int = 2) -> Tensor:
     return P.reshape(cells, (batch, channels * block * block, height // block, width // block))
 
 
-@operator("temporal_shift")
+@operator("temporal_shift", paddle_dtypes="floats")
 def temporal_shift(x: Tensor, *, seg_num: int, shift_ratio: float = 0.25) -> Tensor:
     """A share of the channels comes from the frame before, and as many from the frame after."""
     checks.rank("X", x, 4, 4, "[clips * seg_num, channels, height, width]")

@@ -78,8 +78,8 @@ def _scale_length(n: int, scale: float) -> Any:
     return n * ratio[0] // ratio[1]
 
 
-def _interpolation(type: str) -> Callable[..., Tensor]:
-    @operator(type, "X OutSize? SizeTensor*?", overrides={"Scale": "scale"})
+def _interpolation(type: str, **facts: Any) -> Callable[..., Tensor]:
+    @operator(type, "X OutSize? SizeTensor*?", overrides={"Scale": "scale"}, **facts)
     def formula(
         x: Tensor,
         out_size: Tensor | None = None,
@@ -126,7 +126,7 @@ def _interpolation(type: str) -> Callable[..., Tensor]:
     return formula
 
 
-nearest_interp = _interpolation("nearest_interp")
-bilinear_interp = _interpolation("bilinear_interp")
+nearest_interp = _interpolation("nearest_interp", paddle_dtypes="floats")
+bilinear_interp = _interpolation("bilinear_interp", paddle_dtypes="floats")
 bicubic_interp = _interpolation("bicubic_interp")
 trilinear_interp = _interpolation("trilinear_interp")

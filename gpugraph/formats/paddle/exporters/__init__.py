@@ -26,6 +26,7 @@ from gpugraph.formats.paddle.exporters.operators import finished, with_kernel
 from gpugraph.formats.paddle.exporters.rewrites import REWRITES
 from gpugraph.graph.control import every_op
 from gpugraph.graph.program import Op, Program, Var
+from gpugraph.ops.declare import OPERATORS
 
 _CLASSIC_VERSION, _MODERN_VERSION = 1008005, 2006002
 
@@ -48,6 +49,11 @@ class Export:
 
 
 def _rewritten(b: Builder, op: Op) -> None:
+    only = OPERATORS[op.type].saved_for if op.type in OPERATORS else None
+    if only == 1 and b.modern:
+        raise Inexpressible("it is saved only for Paddle 1.8; save it to a folder")
+    if only == 2 and not b.modern:
+        raise Inexpressible("Paddle 1.8 lacks it; save it to a .pdmodel path")
     if op.type not in REWRITES or not REWRITES[op.type](b, op):
         b.add(op)
 

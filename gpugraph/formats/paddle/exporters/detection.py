@@ -14,8 +14,7 @@ from gpugraph.graph.program import Op
 from gpugraph.ops.declare import OPERATORS
 from gpugraph.ops.detection.box_ops import dense_boxes
 
-#: The operators, and the slots and attributes of others, that came with Paddle 2.
-MODERN_OPERATORS = frozenset({"generate_proposals_v2", "nms", "rnn"})
+#: The slots and attributes that came with Paddle 2.
 MODERN_PARTS = {
     "roi_align": {"RoisNum", "aligned"},
     "roi_pool": {"RoisNum"},
@@ -23,13 +22,6 @@ MODERN_PARTS = {
     "distribute_fpn_proposals": {"RoisNum", "MultiLevelRoIsNum", "pixel_offset"},
     "collect_fpn_proposals": {"RoisNum", "MultiLevelRoIsNum"},
 }
-#: The operators that Paddle 3 no longer has.
-RETIRED_OPERATORS = frozenset(
-    {"iou_similarity", "polygon_box_transform", "box_decoder_and_assign", "sigmoid_focal_loss"}
-    | {"locality_aware_nms", "retinanet_detection_output", "target_assign", "mine_hard_examples"}
-    | {"prroi_pool", "deformable_psroi_pooling", "roi_perspective_transform", "rpn_target_assign"}
-    | {"retinanet_target_assign", "generate_proposal_labels", "generate_mask_labels"}
-)
 _CLASSIC_PARTS = {"roi_align": {"RoisLod"}, "roi_pool": {"RoisLod"}}
 
 
@@ -37,8 +29,6 @@ def for_target(b: Builder, op: Op) -> Op:
     """A finished operator without what the target lacks, provided that it goes unused."""
     target = "Paddle 2" if b.modern else "Paddle 1.8"
     advice = "save it to a folder" if b.modern else "save it to a .pdmodel path"
-    if op.type in (RETIRED_OPERATORS if b.modern else MODERN_OPERATORS):
-        raise Inexpressible(f"{'Paddle 3' if b.modern else target} lacks it; {advice}")
     if op.type == "generate_proposals" and b.modern:
         raise Inexpressible(f"Paddle 3 can lose the LoD of its regions, and then crashes; {advice}")
     if op.type == "roi_perspective_transform":

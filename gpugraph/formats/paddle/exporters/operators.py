@@ -17,27 +17,6 @@ from gpugraph.ops.declare import OPERATORS
 
 _NARROW = (VarType.BOOL, VarType.INT8, VarType.UINT8, VarType.INT16)
 _INTEGERS = (*_NARROW, VarType.INT32, VarType.INT64)
-#: Operators that Paddle 1.8 has for bool. Apart from `cast`, none has every narrow integer.
-_TAKE_BOOL = frozenset(
-    {"logical_and", "logical_or", "logical_xor", "logical_not", "reduce_all", "reduce_any"}
-    | {"assign", "expand", "fill_any_like", "fill_constant", "fill_constant_batch_size_like"}
-)
-#: Operators that we have for integers, and some Paddle only for floats.
-_ONLY_FLOATS = frozenset(
-    {"clip", "exp", "sign", "top_k", "lookup_table_v2", "nearest_interp", "bilinear_interp"}
-    | {"accuracy", "pixel_shuffle", "scatter_nd_add", "temporal_shift"}
-)
-#: Operators that Paddle 1.8 has no float64 kernel for. Paddle 2 has one for the last.
-_ONLY_FLOAT32 = frozenset(
-    {"box_decoder_and_assign", "cos_sim", "log_loss", "lrn", "margin_rank_loss", "rank_loss"}
-    | {"row_conv", "smooth_l1_loss", "warpctc", "deformable_conv_v1"}
-)
-#: Operators that read all their integers as int64, but for the labels of `warpctc`.
-_READ_INT64 = frozenset(
-    {"accuracy", "bpr_loss", "chunk_eval", "crf_decoding", "cross_entropy", "edit_distance"}
-    | {"hierarchical_sigmoid", "linear_chain_crf", "lookup_table_v2", "nce", "nll_loss"}
-    | {"sample_logits", "warpctc"}
-)
 #: The most axes that these take and give; any other takes nine.
 _MOST_AXES = {
     **dict.fromkeys(("batch_norm", "spectral_norm"), 5),
@@ -53,22 +32,6 @@ _SIZES = frozenset(
     | {"SequenceLength"}
     | {"OutSize", "SizeTensor", "OutputShape", "Paddings", "depth_tensor", "MaxLenTensor"}
 )
-#: Outputs that Paddle insists on and we do not compute.
-_SIDE_OUTPUTS = {
-    "batch_norm": ("SavedMean", "SavedVariance"),
-    "data_norm": ("Means", "Scales"),
-    "dropout": ("Mask",),
-    "group_norm": ("Mean", "Variance"),
-    "instance_norm": ("SavedMean", "SavedVariance"),
-    "hierarchical_sigmoid": ("W_Out",),
-    "sample_logits": ("LogitsDim", "LabelsDim"),
-    "warpctc": ("WarpCTCGrad",),
-    "gru": ("BatchGate", "BatchResetHiddenPrev", "BatchHidden"),
-    "lrn": ("MidOut",),
-    "lstm": ("BatchGate", "BatchCellPreAct"),
-    "layer_norm": ("Mean", "Variance"),
-    **dict.fromkeys(("reshape2", "flatten2", "squeeze2", "unsqueeze2", "transpose2"), ("XShape",)),
-}
 _INT64_ATTRIBUTES = frozenset(
     {("lookup_table_v2", "padding_idx"), ("arg_max", "axis"), ("arg_min", "axis")}
     | {("assign_value", "int64_values")}
@@ -89,11 +52,12 @@ def _upcast_for_kernel(b: Builder, op: Op) -> bool:
     if op.type == "cast":
         return False
     has_kernel = b.modern and op.type == "deformable_conv_v1"
-    if dtype == VarType.FP64 and op.type in _ONLY_FLOAT32 and not has_kernel:
+    kernels = OPERATORS[op.type].paddle_dtypes
+    if dtype == VarType.FP64 and kernels == "float32" and not has_kernel:
         raise Inexpressible("Paddle has it only for float32")
-    if op.type in _ONLY_FLOATS and dtype in _INTEGERS:
+    if kernels == "floats" and dtype in _INTEGERS:
         wide = VarType.FP64
-    elif dtype in _NARROW and not (dtype == VarType.BOOL and op.type in _TAKE_BOOL):
+    elif dtype in _NARROW and not (dtype == VarType.BOOL and kernels == "any"):
         wide = VarType.INT32
     else:
         return False
@@ -124,8 +88,8 @@ def _as_read(b: Builder, op: Op, slot: str, x: str) -> str:
     """Integers in the width that the kernel takes them to have."""
     if slot in _SIZES or (op.type, slot) == ("warpctc", "Label"):
         return b.cast(x, VarType.INT32) if b.dtype(x) == VarType.INT64 else x
-    widen = op.type in _READ_INT64 and b.dtype(x) == VarType.INT32 and slot not in ("W", "Out")
-    return b.cast(x, VarType.INT64) if widen and slot != "CustomDistAlias" else x
+    widen = OPERATORS[op.type].reads_int64 and b.dtype(x) == VarType.INT32
+    return b.cast(x, VarType.INT64) if widen and slot not in ("W", "Out", "CustomDistAlias") else x
 
 
 def with_kernel(b: Builder, op: Op) -> None:
@@ -186,7 +150,7 @@ def _outputs(b: Builder, op: Op) -> dict[str, list[str]]:
             dtype = VarType.INT64 if slot.name == "Indices" else b.dtype(result)
             outputs[slot.name] = [b.like(result, dtype)]
     x = next(iter(op.input("X")), result)
-    for name in _SIDE_OUTPUTS.get(op.type, ()):
+    for name in OPERATORS[op.type].side_outputs.split():
         shape = {"XShape": (0, *b.shape(x)), "Mask": b.shape(x), "MidOut": b.shape(x)}.get(
             name, (-1,)
         )

@@ -9,20 +9,9 @@ from gpugraph.formats.paddle.exporters.builder import Builder, Inexpressible
 from gpugraph.formats.paddle.exporters.rewrites import rewrite
 from gpugraph.graph.program import Op
 
-#: Paddle 2 or 3 has dropped many of these. The others are not known to keep their results there.
-CLASSIC_ONLY = frozenset(
-    {"bpr_loss", "center_loss", "kldiv_loss", "margin_rank_loss", "nll_loss", "rank_loss"}
-    | {"smooth_l1_loss", "teacher_student_sigmoid_loss", "hierarchical_sigmoid", "nce"}
-    | {"sample_logits", "linear_chain_crf", "crf_decoding", "warpctc", "ctc_align", "chunk_eval"}
-    | {"edit_distance", "mean_iou", "auc", "gru_unit", "lstm_unit", "row_conv"}
-    | {"im2sequence", "lstm", "gru", "sequence_softmax"}
-)
 
-
-@rewrite(*CLASSIC_ONLY)
-def _classic(b: Builder, op: Op) -> bool:
-    if b.modern:
-        raise Inexpressible("it is saved only for Paddle 1.8; give a folder as the path")
+@rewrite("sample_logits", "nll_loss")
+def _spelled_out(b: Builder, op: Op) -> bool:
     if op.type == "sample_logits" and op.attr("use_customized_samples"):
         return _given_samples(b, op)
     return op.type == "nll_loss" and _nll_of_sequences(b, op)
