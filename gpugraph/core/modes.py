@@ -25,6 +25,8 @@ class _State(threading.local):
     #: The graph.tracer.Tracer of a running trace, and whether it is listening.
     tracer: Any = None
     tracing = False
+    #: The hashable rules of mixed precision; None while it is off.
+    amp: Any = None
     #: Whether every layer counts as being in eval, whatever its own flag says.
     inference = False
     #: Whether all layers on the call stack are training; None outside any layer.
