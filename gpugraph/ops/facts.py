@@ -19,6 +19,8 @@ class Facts:
     activation: bool = False
     #: "low" for the layers of a network, whose products may take 16-bit factors.
     precision: Literal["low", "follow"] = "follow"
+    #: Whether it makes much of a tiny input, as a logarithm does, which must not be rounded to 0.
+    magnifies: bool = False
     #: Whether it works on the sequences that its input's LoD marks out, or gives its result such.
     needs_lod: bool = False
     #: The input slots whose LoD its results take in a program, in order. None is the first slot.
@@ -34,6 +36,10 @@ class Facts:
     side_outputs: str = ""
     #: What Paddle has kernels for. "numbers" leaves out bool and the integers of under 32 bits.
     paddle_dtypes: Literal["any", "numbers", "floats", "float32"] = "numbers"
+    #: The most axes of its tensors, in Paddle 1.8 and in Paddle 2.
+    paddle_axes: tuple[int, int] = (9, 9)
+    #: Whether a result of one value has no axis in Paddle 2, where ours has one.
+    paddle_scalar: bool = False
     #: Whether Paddle's kernel takes every integer input for int64.
     reads_int64: bool = False
     #: The one generation that it is saved for, if the other lacks it or gives other results.

@@ -121,8 +121,7 @@ BEYOND_LIMITS = [
 SAMPLES = [sample for family in FAMILIES.values() for sample in family] + DIFFERENCES
 SAMPLES += BEYOND_LIMITS
 #: Operators that `save` refuses to write for Paddle 2 and 3.
-CLASSIC_ONLY = {"hash", "similarity_focus", "unique", "unique_with_counts"}
-CLASSIC_ONLY |= {type for type, declared in OPERATORS.items() if declared.saved_for == 1}
+CLASSIC_ONLY = {type for type, declared in OPERATORS.items() if declared.saved_for == 1}
 
 
 def is_refused(program, path):

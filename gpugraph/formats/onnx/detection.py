@@ -16,6 +16,9 @@ from gpugraph.formats.onnx.graph import Graph, OnnxValue
 from gpugraph.formats.onnx.rules import RULES, rule
 from gpugraph.graph.symbolic import Extent, is_fixed, same
 
+#: Their rules give the rows of all images, and not the LoD that tells them apart.
+WITHOUT_LOD = ("multiclass_nms", "multiclass_nms2")
+
 
 def _columns(g: Graph, x: OnnxValue, start: int, stop: int) -> OnnxValue:
     return g("Slice", x, [start], [stop], [-1], shape=[*x.shape[:-1], stop - start])

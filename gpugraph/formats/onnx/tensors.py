@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gpugraph.core.dtypes import FLOAT16, FLOAT32, FLOAT64, INT32, INT64, numpy_dtype
+from gpugraph.core.dtypes import FLOAT16, FLOAT32, FLOAT64, INT64, numpy_dtype
 from gpugraph.formats.onnx.elementwise import apply, computable
 from gpugraph.formats.onnx.graph import Graph, OnnxValue
 from gpugraph.formats.onnx.primitives import LARGEST, Kernels, checked_index
@@ -20,21 +20,6 @@ from gpugraph.ops import checks
 
 def _with(shape: Sequence[Extent], axis: int, length: Extent | None) -> list[Extent | None]:
     return [*shape[:axis], length, *shape[axis + 1 :]]
-
-
-@rule("shape")
-def _shape(g: Graph, x: OnnxValue) -> OnnxValue:
-    return g.cast(g.ints(x.shape), INT32)
-
-
-@rule("size")
-def _size(g: Graph, x: OnnxValue) -> OnnxValue:
-    return g.ints([math.prod(x.shape)])
-
-
-@rule("is_empty")
-def _is_empty(g: Graph, x: OnnxValue) -> OnnxValue:
-    return g("Equal", g.ints([math.prod(x.shape)]), 0)
 
 
 @rule("fill_constant")

@@ -29,19 +29,15 @@ from gpugraph.ops.declare import OPERATORS, members
 #: A free length is no number, which Python and NumPy report in several ways.
 _REFUSALS = (Inexpressible, Error, TypeError, ValueError, LookupError)
 _NEEDS_NUMBER = "it needs a number for a length that is free; input_shapes fixes an input's"
-#: Operators that make much of a tiny number. After a layer's product it no longer counts.
-_MAGNIFYING = frozenset(
-    {"log", "reciprocal", "rsqrt", "pow", "elementwise_pow", "elementwise_div"}
-    | {"cross_entropy", "bce_loss", "log_loss", "kldiv_loss"}
-)
 
 
 def _magnified(program: Program) -> set[str]:
     """The variables in which a tiny probability must not be rounded to zero."""
     names: set[str] = set()
     for op in reversed(program.ops):
+        # After a layer's product, a tiny number no longer counts.
         mixes = OPERATORS[op.type].precision == "low"
-        if op.type in _MAGNIFYING or (not mixes and names & {*op.output_arg_names}):
+        if OPERATORS[op.type].magnifies or (not mixes and names & {*op.output_arg_names}):
             names.update(op.input_arg_names)
     return names
 
@@ -89,7 +85,7 @@ class Translation:
         g, variables = self.g, program.global_block().vars
         magnified, unmet = _magnified(program), dict.fromkeys(program._assumptions)
         for op in program.ops:
-            if "_nms" in op.type or not self._grouped.isdisjoint(op.input_arg_names):
+            if op.type in detection.WITHOUT_LOD or not self._grouped.isdisjoint(op.input_arg_names):
                 self._grouped.update(op.output_arg_names)
                 if OPERATORS[op.type].needs_lod:
                     self._problems.append(f"{op.type}: it needs a LoD that follows the inputs")

@@ -52,7 +52,7 @@ def _surprise(probability: Tensor) -> Tensor:
     return nats if nats._dtype.itemsize == 2 else P.where(P.equal(probability, 0), _HUGE, nats)
 
 
-@operator("cross_entropy", "X Label", "Y", reads_int64=True)
+@operator("cross_entropy", "X Label", "Y", reads_int64=True, magnifies=True)
 def cross_entropy(
     x: Tensor, label: Tensor, *, soft_label: bool = False, ignore_index: int = -100
 ) -> Tensor:
@@ -173,7 +173,7 @@ def sigmoid_cross_entropy_with_logits(
     return P.cast(P.divide(loss, P.maximum(count, 1)), x._dtype)
 
 
-@operator("bce_loss", "X Label")
+@operator("bce_loss", "X Label", magnifies=True)
 def bce_loss(x: Tensor, label: Tensor) -> Tensor:
     label, p = upcast(target(label, "X", x)), upcast(x)
 
@@ -188,7 +188,7 @@ def bce_loss(x: Tensor, label: Tensor) -> Tensor:
     return P.cast(P.where(saturated, at_edge, loss(P.where(saturated, 0.5, p))), x._dtype)
 
 
-@operator("log_loss", "Predicted Labels", "Loss", paddle_dtypes="float32")
+@operator("log_loss", "Predicted Labels", "Loss", paddle_dtypes="float32", magnifies=True)
 def log_loss(x: Tensor, label: Tensor, *, epsilon: float) -> Tensor:
     label = target(label, "Predicted", x)
     yes, no = P.log(P.add(x, epsilon)), P.log(P.add(P.subtract(1, x), epsilon))
@@ -230,7 +230,7 @@ def nll_loss(
     return P.cast(out, x._dtype), P.cast(count, x._dtype)
 
 
-@operator("kldiv_loss", "X Target", "Loss", saved_for=1)
+@operator("kldiv_loss", "X Target", "Loss", saved_for=1, magnifies=True)
 def kldiv_loss(x: Tensor, wanted: Tensor, *, reduction: str = "mean") -> Tensor:
     checks.one_of("reduction", reduction, "mean", "batchmean", "sum", "none")
     wanted = target(wanted, "X", x)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 from gpugraph import primitives as P
 from gpugraph.backends.layout import Shape
@@ -42,9 +43,12 @@ def align(x: Tensor, y: Tensor, axis: int) -> tuple[Tensor, Tensor]:
 
 
 def _binary(
-    type: str, function: Callable[[Tensor, Tensor], Tensor], check: Check | None = checks.numbers
+    type: str,
+    function: Callable[[Tensor, Tensor], Tensor],
+    check: Check | None = checks.numbers,
+    **facts: Any,
 ) -> Callable[..., Tensor]:
-    @operator(type, "X Y", shares_lod="X Y")
+    @operator(type, "X Y", shares_lod="X Y", **facts)
     def formula(x: Tensor, y: Tensor, *, axis: int = -1) -> Tensor:
         a, b = x._data, y._data
         if a.dtype is not b.dtype:
@@ -92,8 +96,8 @@ def _not_equal(x: Tensor, y: Tensor) -> Tensor:
 elementwise_add = _binary("elementwise_add", P.add)
 elementwise_sub = _binary("elementwise_sub", P.subtract)
 elementwise_mul = _binary("elementwise_mul", P.multiply)
-elementwise_div = _binary("elementwise_div", P.divide, _divisible)
-elementwise_pow = _binary("elementwise_pow", P.power)
+elementwise_div = _binary("elementwise_div", P.divide, _divisible, magnifies=True)
+elementwise_pow = _binary("elementwise_pow", P.power, magnifies=True)
 elementwise_max = _binary("elementwise_max", P.maximum)
 elementwise_min = _binary("elementwise_min", P.minimum)
 elementwise_mod = _binary("elementwise_mod", _modulo)

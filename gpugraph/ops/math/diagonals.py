@@ -57,7 +57,7 @@ def diag_embed(x: Tensor, *, offset: int = 0, dim1: int = -2, dim2: int = -1) ->
     return P.transpose(matrices, tuple(map(order.index, range(len(order)))))
 
 
-@operator("trace", "Input")
+@operator("trace", "Input", paddle_scalar=True)
 def trace(x: Tensor, *, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Tensor:
     checks.numbers("Input", x)
     checks.rank("Input", x, 2, None, "at least two axes")

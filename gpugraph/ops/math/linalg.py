@@ -128,7 +128,7 @@ def clip_by_norm(x: Tensor, *, max_norm: float) -> Tensor:
     return dead_end(P.cast(clipped, x._dtype), x)
 
 
-@operator("dist", "X Y")
+@operator("dist", "X Y", paddle_axes=(6, 9), paddle_scalar=True)
 def dist(x: Tensor, y: Tensor, *, p: float = 2.0) -> Tensor:
     _check_pair(x, y)
     gaps = P.abs(P.subtract(*align(upcast(x), upcast(y), -1)))

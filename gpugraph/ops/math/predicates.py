@@ -60,7 +60,7 @@ def allclose(
     return _all(P.logical_or(close, P.logical_and(_nan(x), _nan(y))) if equal_nan else close)
 
 
-@operator("is_empty")
+@operator("is_empty", paddle_scalar=True)
 def is_empty(x: Tensor) -> Tensor:
     count = math.prod(x._shape)
     if P.is_free(count):
@@ -68,6 +68,6 @@ def is_empty(x: Tensor) -> Tensor:
     return P.full(x._place, (1,), count == 0, BOOL)
 
 
-@operator("size", "Input", shares_lod="")
+@operator("size", "Input", shares_lod="", paddle_scalar=True)
 def size(x: Tensor) -> Tensor:
-    return P.full(x._place, (1,), math.prod(x._shape), INT64)
+    return P.numbers(x._place, [math.prod(x._shape)], INT64)

@@ -25,7 +25,7 @@ def _mismatch(x: Tensor, y: Tensor, columns: int, rows: int) -> ShapeError:
     )
 
 
-@operator("matmul", "X Y", precision="low")
+@operator("matmul", "X Y", precision="low", paddle_scalar=True)
 def matmul(
     x: Tensor,
     y: Tensor,

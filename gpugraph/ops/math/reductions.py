@@ -22,7 +22,9 @@ def _not_empty(x: Tensor, axes: Sequence[int]) -> None:
 def _reduction(
     type: str, how: Reduction, check: Callable[[str, Tensor], None] = checks.numbers
 ) -> Callable[..., Tensor]:
-    @operator(type, paddle_dtypes="any" if check is checks.booleans else "numbers")
+    @operator(
+        type, paddle_dtypes="any" if check is checks.booleans else "numbers", paddle_scalar=True
+    )
     def formula(
         x: Tensor, *, dim: Sequence[int] = (0,), keep_dim: bool = False, reduce_all: bool = False
     ) -> Tensor:
@@ -48,7 +50,7 @@ reduce_all = _reduction("reduce_all", "min", checks.booleans)
 reduce_any = _reduction("reduce_any", "max", checks.booleans)
 
 
-@operator("mean")
+@operator("mean", paddle_scalar=True)
 def mean(x: Tensor) -> Tensor:
     checks.floats("X", x)
     return P.reshape(P.reduce(x, "mean", tuple(range(len(x._shape)))), (1,))
@@ -95,7 +97,7 @@ def pick(x: Tensor, index: Tensor, what: str) -> Tensor:
 
 
 def _arg_extreme(type: str, smallest: bool) -> Callable[..., Tensor]:
-    @operator(type)
+    @operator(type, paddle_axes=(6, 6))
     def formula(x: Tensor, *, axis: int, keepdims: bool = False) -> Tensor:
         axis = checks.axis(axis, len(x._shape))
         _not_empty(x, [axis])
@@ -135,6 +137,7 @@ def top_k(x: Tensor, *, k: int = 1) -> tuple[Tensor, Tensor]:
     "Accuracy Correct Total",
     paddle_dtypes="floats",
     reads_int64=True,
+    paddle_scalar=True,
 )
 def accuracy(out: Tensor, indices: Tensor, label: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     checks.rank("Indices", indices, 2, 2, "[samples, k]")

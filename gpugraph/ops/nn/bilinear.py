@@ -78,7 +78,7 @@ def _tree_shares(edges: NDArray[Any], nodes: int, max_depth: int) -> NDArray[Any
     return shares
 
 
-@operator("tree_conv", "NodesVector EdgeSet Filter", on_host=True)
+@operator("tree_conv", "NodesVector EdgeSet Filter", on_host=True, saved_for=1)
 def tree_conv(x: Tensor, edges: Tensor, weight: Tensor, *, max_depth: int = 2) -> Tensor:
     """`EdgeSet` has pairs (parent, child), which end at the first that holds a 0."""
     checks.floats("NodesVector", x)

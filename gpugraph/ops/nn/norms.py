@@ -144,6 +144,7 @@ def _is_fast(inputs: Sequence[Tensor], axis: int, by_batch: bool) -> bool:
     "Y MeanOut? VarianceOut?",
     updates={"MeanOut": "Mean", "VarianceOut": "Variance"},
     side_outputs="SavedMean SavedVariance",
+    paddle_axes=(5, 5),
 )
 def batch_norm(
     x: Tensor,
@@ -379,7 +380,7 @@ def data_norm(
     return P.reshape(P.where(empty, 0, P.reshape(y, slots)), x._shape)
 
 
-@operator("spectral_norm", "Weight U V")
+@operator("spectral_norm", "Weight U V", paddle_axes=(5, 5))
 def spectral_norm(
     weight: Tensor, u: Tensor, v: Tensor, *, dim: int = 0, power_iters: int = 1, eps: float = 1e-12
 ) -> Tensor:

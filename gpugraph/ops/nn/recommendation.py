@@ -40,6 +40,7 @@ def shard_index(
     "hash",
     on_host=True,
     result=lambda x, *, num_hash, **_: spec(x._dtype, *x._shape[:-1], num_hash, 1),
+    saved_for=1,
 )
 def hash(x: Tensor, *, num_hash: int = 1, mod_by: int = 100000) -> Tensor:
     checks.indices("X", x)
@@ -70,7 +71,7 @@ def cvm(x: Tensor, counts: Tensor, *, use_cvm: bool = True) -> Tensor:
     )
 
 
-@operator("similarity_focus", on_host=True, result=like_input)
+@operator("similarity_focus", on_host=True, result=like_input, saved_for=1)
 def similarity_focus(x: Tensor, *, axis: int, indexes: Sequence[int]) -> Tensor:
     """In each chosen matrix, marks the largest elements that share no row and no column."""
     checks.floats("X", x)

@@ -92,7 +92,7 @@ _BOUNDS = {
 _STRIDES = {"StridesTensorList*": "strides", "StridesTensor": "strides"}
 
 
-@operator("slice", "Input", overrides=_BOUNDS)
+@operator("slice", "Input", overrides=_BOUNDS, paddle_axes=(6, 6), paddle_scalar=True)
 def slice(
     x: Tensor,
     *,
@@ -104,7 +104,7 @@ def slice(
     return _slice(x, axes, starts, ends, [1] * len(axes), decrease_axis)
 
 
-@operator("strided_slice", "Input", overrides=_BOUNDS | _STRIDES)
+@operator("strided_slice", "Input", overrides=_BOUNDS | _STRIDES, paddle_axes=(6, 6))
 def strided_slice(
     x: Tensor,
     *,

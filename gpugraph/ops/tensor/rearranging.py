@@ -19,7 +19,7 @@ def _flip(x: Tensor, axes: Sequence[int]) -> Tensor:
     return P.slice(x, tuple(index))
 
 
-@operator("reverse")
+@operator("reverse", paddle_axes=(6, 9))
 def reverse(x: Tensor, *, axis: Sequence[int]) -> Tensor:
     return _flip(x, axis)
 
@@ -86,12 +86,13 @@ def crop(
         "Offsets": "offsets",
         "OffsetsTensor*": "offsets",
     },
+    paddle_axes=(6, 6),
 )
 def crop_tensor(x: Tensor, *, offsets: Sequence[int] = (), shape: Sequence[int] = ()) -> Tensor:
     return _crop(x, shape, offsets)
 
 
-@operator("pad_constant_like", "X Y")
+@operator("pad_constant_like", "X Y", paddle_axes=(6, 9))
 def pad_constant_like(x: Tensor, y: Tensor, *, pad_value: float = 0.0) -> Tensor:
     missing = [n - m for n, m in zip(x._shape, y._shape, strict=False)]
     if len(x._shape) != len(y._shape) or any(n < 0 for n in missing):

@@ -146,6 +146,7 @@ def _distinct(x: Tensor, dtype: int) -> list[NDArray[Any]]:
     on_host=True,
     result=lambda x, dtype: _distinct_result(x, dtype=dtype)[:2],
     shares_lod="",
+    saved_for=1,
 )
 def unique(x: Tensor, *, dtype: int) -> tuple[Tensor, ...]:
     return tuple(P.constant(x._place, array) for array in _distinct(x, dtype)[:2])
@@ -157,6 +158,7 @@ def unique(x: Tensor, *, dtype: int) -> tuple[Tensor, ...]:
     on_host=True,
     result=_distinct_result,
     shares_lod="",
+    saved_for=1,
 )
 def unique_with_counts(x: Tensor, *, dtype: int) -> tuple[Tensor, ...]:
     return tuple(P.constant(x._place, array) for array in _distinct(x, dtype))

@@ -46,7 +46,7 @@ def flatten2(x: Tensor, *, axis: int = 1) -> Tensor:
     return P.reshape(x, (math.prod(x._shape[:axis]), math.prod(x._shape[axis:])))
 
 
-@operator("squeeze2", side_outputs="XShape")
+@operator("squeeze2", side_outputs="XShape", paddle_axes=(6, 6))
 def squeeze2(x: Tensor, *, axes: Sequence[int] = ()) -> Tensor:
     named = {checks.axis(axis, len(x._shape)) for axis in axes}
     if any(x._shape[axis] != 1 for axis in named):
@@ -55,7 +55,7 @@ def squeeze2(x: Tensor, *, axes: Sequence[int] = ()) -> Tensor:
     return P.reshape(x, tuple(kept))
 
 
-@operator("unsqueeze2", side_outputs="XShape")
+@operator("unsqueeze2", side_outputs="XShape", paddle_axes=(6, 6))
 def unsqueeze2(x: Tensor, *, axes: Sequence[int] = ()) -> Tensor:
     shape = list(x._shape)
     for axis in axes:
@@ -63,7 +63,7 @@ def unsqueeze2(x: Tensor, *, axes: Sequence[int] = ()) -> Tensor:
     return P.reshape(x, tuple(shape))
 
 
-@operator("transpose2", side_outputs="XShape")
+@operator("transpose2", side_outputs="XShape", paddle_axes=(6, 9))
 def transpose2(x: Tensor, *, axis: Sequence[int]) -> Tensor:
     rank = len(x._shape)
     if len(axis) != rank:
@@ -75,6 +75,7 @@ def transpose2(x: Tensor, *, axis: Sequence[int]) -> Tensor:
     "expand",
     overrides={"expand_times_tensor*": "expand_times", "ExpandTimes": "expand_times"},
     paddle_dtypes="any",
+    paddle_axes=(6, 6),
 )
 def expand(x: Tensor, *, expand_times: Sequence[int] = ()) -> Tensor:
     times = checks.sizes("expand_times", expand_times, 0)
@@ -92,7 +93,7 @@ def _tile(x: Tensor, times: Sequence[int]) -> Tensor:
     return P.reshape(spread, tuple(t * n for t, n in pairs))
 
 
-@operator("expand_as", "X target_tensor")
+@operator("expand_as", "X target_tensor", paddle_axes=(6, 9))
 def expand_as(x: Tensor, target: Tensor) -> Tensor:
     pairs = list(zip(x._shape, target._shape, strict=False))
     if len(x._shape) != len(target._shape) or any(n == 0 or m % n for n, m in pairs):
@@ -108,7 +109,7 @@ def shape_of(x: Tensor) -> Tensor:
     return P.numbers(x._place, x._shape, INT32)
 
 
-@operator("pad")
+@operator("pad", paddle_axes=(6, 6))
 def pad(x: Tensor, *, paddings: Sequence[int], pad_value: float = 0.0) -> Tensor:
     widths = checks.sizes("paddings", paddings)
     if len(widths) != 2 * len(x._shape):

@@ -13,18 +13,6 @@ from gpugraph.formats.paddle.program_desc import Floats
 from gpugraph.graph.program import Op
 from gpugraph.ops.declare import OPERATORS
 
-#: Operators whose single value has no axis in Paddle 2, where ours has one.
-_SCALAR_RESULTS = (
-    "reduce_",
-    "mean",
-    "slice",
-    "matmul",
-    "accuracy",
-    "trace",
-    "dist",
-    "size",
-    "is_empty",
-)
 #: Defaults that `paddle.jit.load` does not fill in.
 _DEFAULTS: dict[str, dict[str, object]] = {
     "cast": {"use_mkldnn": False},
@@ -129,6 +117,6 @@ def modernised(b: Builder, op: Op) -> list[Op]:
         return [Op("flip", {"X": op.input("Input")}, op.outputs, {"axis": op.attrs["axes"]})]
     if op.type == "reduce_sum" and b.dtype(op.input("X")[0]) == VarType.INT32:
         op = replace(op, attrs={**op.attrs, "out_dtype": int(VarType.INT32)})
-    if op.type.startswith(_SCALAR_RESULTS) and not op.attrs.get("keep_dim"):
+    if op.type in OPERATORS and OPERATORS[op.type].paddle_scalar and not op.attrs.get("keep_dim"):
         return _with_an_axis(b, op)
     return [op]

@@ -17,15 +17,6 @@ from gpugraph.ops.declare import OPERATORS
 
 _NARROW = (VarType.BOOL, VarType.INT8, VarType.UINT8, VarType.INT16)
 _INTEGERS = (*_NARROW, VarType.INT32, VarType.INT64)
-#: The most axes that these take and give; any other takes nine.
-_MOST_AXES = {
-    **dict.fromkeys(("batch_norm", "spectral_norm"), 5),
-    **dict.fromkeys(("arg_max", "arg_min", "crop_tensor", "expand", "pad", "slice"), 6),
-    **dict.fromkeys(("squeeze2", "strided_slice", "unsqueeze2"), 6),
-}
-_MOST_CLASSIC_AXES = _MOST_AXES | dict.fromkeys(
-    ("dist", "expand_as", "pad_constant_like", "reverse", "transpose2"), 6
-)
 #: Slots that Paddle 1.8 reads as int32.
 _SIZES = frozenset(
     {"Shape", "ShapeTensor", "ExpandTimes", "expand_times_tensor", "SectionsTensorList", "K"}
@@ -93,7 +84,7 @@ def _as_read(b: Builder, op: Op, slot: str, x: str) -> str:
 
 
 def with_kernel(b: Builder, op: Op) -> None:
-    most = (_MOST_AXES if b.modern else _MOST_CLASSIC_AXES).get(op.type, 9)
+    most = OPERATORS[op.type].paddle_axes[b.modern]
     if (rank := max(map(b.rank, op.input_arg_names + op.output_arg_names))) > most:
         raise Inexpressible(f"it has a tensor of {rank} axes, and Paddle takes at most {most}")
     inputs = {slot: [_as_read(b, op, slot, x) for x in names] for slot, names in op.inputs.items()}

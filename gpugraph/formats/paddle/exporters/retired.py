@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from gpugraph.core.dtypes import VarType
-from gpugraph.formats.paddle.exporters.builder import Builder, Inexpressible
+from gpugraph.formats.paddle.exporters.builder import Builder
 from gpugraph.formats.paddle.exporters.rewrites import lengths, reshaped, rewrite
 from gpugraph.graph.program import Op
 
@@ -55,10 +55,3 @@ def _data_norm(b: Builder, op: Op) -> bool:
             y = b.emit("elementwise_mul", y, b.compare("greater_equal", first, 1e-7))
     b.emit("reshape2", y, out=out, shape=[0, -1])
     return True
-
-
-@rewrite("tree_conv")
-def _tree_conv(b: Builder, op: Op) -> bool:
-    if b.modern:
-        raise Inexpressible("Paddle 2 has no such operator")
-    return False

@@ -42,13 +42,6 @@ def _unsaved(b: Builder, op: Op) -> bool:
     raise Inexpressible("it is for training, and Paddle would want a variable for its seed")
 
 
-@rewrite("hash", "similarity_focus", "unique", "unique_with_counts")
-def _classic_only(b: Builder, op: Op) -> bool:
-    if b.modern:
-        raise Inexpressible("Paddle 3 has no such operator")
-    return False
-
-
 @rewrite("soft_relu")
 def _soft_relu(b: Builder, op: Op) -> bool:
     x, out = input_and_output(op)
