@@ -85,7 +85,7 @@ def load_weights(layer: Layer, path: PathLike, strict: bool = True) -> LoadRepor
         try:
             fitted[name] = parameter._fitting(array, name)
         except Error as error:
-            skipped[name] = str(error).removeprefix(f"{name}: ")
+            skipped[name] = error.reason or str(error)
     used = {group + key for key in keys.values()}
     report = LoadReport(list(fitted), skipped, [key for key in found.arrays if key not in used])
     if strict and skipped:

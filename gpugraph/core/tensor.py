@@ -277,14 +277,13 @@ class Tensor(Variable):
         else:
             array, _ = import_array(value, self._place, False)
         if array.shape != self._shape:
-            raise ShapeError(f"{what}: expected shape {list(self._shape)}, got {list(array.shape)}")
+            problem = f"expected shape {list(self._shape)}, got {list(array.shape)}"
+            raise ShapeError(problem).about(what)
         if self._dtype == FLOAT32 and array.dtype == FLOAT64 and Narrowing.permits(what):
             return self._place._upload(self._place._backend.to_host(array).astype(FLOAT32))
         if array.dtype != self._dtype:
-            raise DTypeError(
-                f"{what}: expected {self._dtype}, got {array.dtype}; "
-                + conversion_advice(array.dtype, self._dtype)
-            )
+            advice = conversion_advice(array.dtype, self._dtype)
+            raise DTypeError(f"expected {self._dtype}, got {array.dtype}; {advice}").about(what)
         return array
 
     def set_value(self, value: Any) -> None:

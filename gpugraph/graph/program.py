@@ -114,7 +114,7 @@ def run_op(op: Op, values: dict[str, Tensor], call: Callable[..., Any] | None = 
     for slot, result in declared.results(returned):
         made, results = op.outputs.get(slot.name, ()), members(slot, result)
         if slot.many and len(made) != len(results):
-            raise ShapeError(f"{op.type}: it gives {len(results)} parts, expected {len(made)}")
+            raise ShapeError(f"it gives {len(results)} parts, expected {len(made)}").about(op.type)
         values.update(zip(made, results, strict=False))
         # As in Paddle, rows keep their LoD through a program's operators, but not eager ones.
         if grouped:

@@ -224,6 +224,8 @@ def _is_printing() -> bool:
 
 #: The most operations in an expression; a longer one is baked.
 _DEEPEST = 64
+#: No size comes near this, so a comparison with the limits of int64 needs no check.
+_UNREACHED = 2**62
 _EXACT = ("add", "sub", "mul", "floordiv", "mod")
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _BAKING = ("truediv", "pow", "lshift", "rshift", "and", "or", "xor")
@@ -245,7 +247,8 @@ def _combine(name: str, size: Size, left: Any, right: Any) -> Any:
     expression = Apply(name, first.expression, second.expression)
     if name in _EXACT:
         return Size(value, expression, listener, first.depth + second.depth + 1)
-    listener.assume(expression, value)
+    if max(abs(first.value), abs(second.value)) < _UNREACHED:
+        listener.assume(expression, value)
     return value
 
 

@@ -200,8 +200,7 @@ def operator(
             except Error as error:
                 if isinstance(error, DTypeError) and (narrow := _downcast_float64(type, inputs)):
                     return call(*narrow, **attrs)
-                if not str(error).startswith(f"{type}:"):
-                    error.args = (f"{type}: {error}",)
+                error.about(type)
                 raise
 
         code = formula.__code__

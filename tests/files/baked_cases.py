@@ -78,6 +78,12 @@ CASES = {
     "largest": free(lambda x: L.topk(x, x.shape[3] // 2)[0]),
     "scaled": free(lambda x: x * x.shape[2]),
     "positions": free(lambda x: x + L.range(0, x.shape[3], 1, "float32")),
+    "whole positions": free(lambda x: x + L.range(0, x.shape[3], 1, "int64")),
+    "spaced": free(lambda x: x + L.linspace(-1.0, 1.0, x.shape[3], "float32")),
+    "shifted": free(lambda x: x.shape[2] - x * x.shape[3] + (x.shape[0] - 1)),
+    "shifted integers": free(lambda x: L.argmax(x, 1) * x.shape[2] + x.shape[3]),
+    "scaled doubles": free(lambda x: x.astype("float64") * x.shape[2] - x.shape[3]),
+    "by 1 and by 0": shaped(lambda x: x * x.shape[1] + (x.shape[0] - 1), [(2, 3), (1, 1)]),
     "true": Case(lambda x: x * (2 if L.mean(x) > 0 else 3), [ONES, ONES[:1] * 7], [-ONES]),
     "false": Case(lambda x: x * (2 if L.reduce_sum(x) else 3), [-ONES, ONES * 0], [ONES]),
     "two tests": Case(

@@ -99,7 +99,7 @@ def test_unsupported_operators_are_marked(tmp_path):
 
 def test_a_loop_is_a_frame():
     description = doubling([number("3", 3), op("less_than", {"X": "n", "Y": "3"}, "go")])
-    for model in (description, importers.build(description, dict)):
+    for model in (description, importers.build(description, {})):
         text = dot_source(model, "", {})
         framed = [row for box in boxes("\n".join(re.findall("subgraph.*", text))) for row in box]
         assert {"scale", "less_than"} <= set(framed)

@@ -116,6 +116,13 @@ def test_a_prefix_or_file_names_choose_among_several(tmp_path):
     check(load_program(folder, "__model__"), "inference/v18_combined")
 
 
+@pytest.mark.parametrize("backup", ["__model__.bak", "__model__~"])
+def test_a_backup_is_no_second_model(tmp_path, backup):
+    folder = copy_of("v18_combined", tmp_path)
+    shutil.copy(GOLDEN / "inference/v18_traced/__model__", folder / backup)
+    check(load_program(folder), "inference/v18_combined")
+
+
 def test_two_sets_of_parameters_are_not_guessed_between(tmp_path):
     folder = copy_of("v18_per_var", tmp_path)
     shutil.copy(GOLDEN / "inference/v18_combined/__params__", folder)

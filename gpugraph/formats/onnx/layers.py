@@ -53,9 +53,10 @@ def _given(g: Graph, number: float | OnnxValue, like: OnnxValue) -> OnnxValue:
 
 @rule("scale")
 def _scale(
-    g: Graph, x: OnnxValue, *, scale: Any, bias: float, bias_after_scale: bool
+    g: Graph, x: OnnxValue, *, scale: Any, bias: Any, bias_after_scale: bool
 ) -> OnnxValue | None:
-    if not isinstance(scale, OnnxValue):
+    """The formula would take a free length to differ from 0 and 1."""
+    if not isinstance(scale, OnnxValue) and is_fixed(scale, bias):
         return None
     if bias_after_scale:
         return apply(g, "multiply_add", x, _given(g, scale, x), bias)

@@ -117,7 +117,7 @@ class Translation:
             reads_values = OPERATORS[op.type].reads_values
             cause = ON_HOST if reads_values and op.type not in RULES else _NEEDS_NUMBER
         elif isinstance(error, Inexpressible) or not self._problems:
-            cause = str(error).removeprefix(f"{op.type}: ")
+            cause = getattr(error, "reason", "") or str(error)
         else:
             return  # it may fail only because what it reads is a stand-in
         self._problems.append(printable(f"{op.type}: {cause}"))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
@@ -56,6 +56,13 @@ def _is_named_as_program(path: Path) -> bool:
     named = path.name == "__model__" or suffix_of(path) == ".pdmodel"
     paired = suffix_of(path) == ".json" and beside(path, ".pdiparams").is_file()
     return path.is_file() and (named or paired)
+
+
+def _is_backup(path: Path, programs: Sequence[Path]) -> bool:
+    """Such as `__model__.bak` or `__model__~`, beside `__model__`."""
+    named = [p.name for p in programs if _is_named_as_program(p)]
+    starts = tuple(name + mark for name in named for mark in ".~")
+    return path.name not in named and path.name.startswith(starts)
 
 
 def _is_pickle(path: Path) -> bool:
@@ -228,11 +235,11 @@ class ModelFiles:
         if not self.runnable.fetches:
             raise FormatError(f"{self.model}: the program has no output")
         try:
-            return importers.build(self.runnable, self.read)
+            program = importers.build(self.runnable, None)
         except Error as error:
-            if str(self.model.parent) not in str(error) or not self.model.parent.name:
-                error.args = (f"{self.model}: {error}",)
+            error.about(self.model)
             raise
+        return importers.with_weights(program, self.read(), copy=False)
 
 
 def _owner(parameters: Path) -> ModelFiles | None:
@@ -265,6 +272,7 @@ def find(
         is_model = _is_program(found) or _is_named_as_program(found)
         return ModelFiles(found, parameters) if is_model else _owner(found)
     models = programs_in(folder)
+    models = [p for p in models if not _is_backup(p, models)]
     if parameters is not None:
         models = [p for p in models if p.stem == parameters.stem] or models
     if len(models) > 1:

@@ -49,7 +49,7 @@ class Export:
 
 
 def _rewritten(b: Builder, op: Op) -> None:
-    only = OPERATORS[op.type].saved_for if op.type in OPERATORS else None
+    only = OPERATORS[op.type].saved_for
     if only == 1 and b.modern:
         raise Inexpressible("it is saved only for Paddle 1.8; save it to a folder")
     if only == 2 and not b.modern:

@@ -43,7 +43,7 @@ class _Spreader:
             return
         if self._is_array(source) and not self.b.modern:
             # Paddle 1.8's `assign` fails on an array that is still empty.
-            first = self.b.emit("fill_constant", shape=[1], dtype=int(VarType.INT32), value=0)
+            first = self.b.number(0)
             self._add("select_input", target, X=source, Mask=first)
         else:
             self._add("assign", target, X=source)

@@ -102,7 +102,12 @@ class Builder:
     def scale(self, x: str, scale: float = 1.0, bias: float = 0.0, out: str = "") -> str:
         return self.emit("scale", x, out=out, scale=scale, bias=bias)
 
+    def number(self, value: float, dtype: VarType = VarType.INT32) -> str:
+        return self.emit("fill_constant", shape=[1], dtype=int(dtype), value=value)
+
+    def part(self, x: str, axis: int, start: int, end: int) -> str:
+        return self.emit("slice", x, axes=[axis], starts=[start], ends=[end])
+
     def compare(self, type: str, x: str, value: float) -> str:
         """1 where the comparison holds and 0 elsewhere, in the type of `x`."""
-        number = self.emit("fill_constant", shape=[1], dtype=int(self.dtype(x)), value=value)
-        return self.cast(self.emit(type, x, number, out=self.like(x, VarType.BOOL)), self.dtype(x))
+        return self.cast(self.emit(type, x, self.number(value, self.dtype(x))), self.dtype(x))

@@ -9,7 +9,7 @@ import numpy as np
 
 from gpugraph.core.dtypes import VarType
 from gpugraph.formats.paddle.exporters.builder import Builder, Inexpressible
-from gpugraph.formats.paddle.exporters.rewrites import END, lengths, reshaped, rewrite
+from gpugraph.formats.paddle.exporters.rewrites import END, rewrite
 from gpugraph.graph.program import Op
 from gpugraph.ops.declare import OPERATORS
 from gpugraph.ops.detection.box_ops import dense_boxes
@@ -64,10 +64,7 @@ def _density_prior_box(b: Builder, op: Op) -> bool:
         return b.emit("assign_value", shape=shape, dtype=int(VarType.FP32), fp32_values=numbers)
 
     def length(of: str, axis: int) -> str:
-        sizes = lengths(b, of)
-        return b.cast(
-            b.emit("slice", sizes, axes=[0], starts=[axis], ends=[axis + 1]), VarType.FP32
-        )
+        return b.cast(b.part(b.emit("shape", of), 0, axis, axis + 1), VarType.FP32)
 
     extent, grid = (b.emit("concat", [length(of, 3), length(of, 2)] * 2) for of in (image, x))
     given = [attrs["step_w"], attrs["step_h"]]
@@ -103,29 +100,19 @@ def _yolo_box(b: Builder, op: Op) -> bool:
     (x,), (sizes,), attrs = op.input("X"), op.input("ImgSize"), op.all_attrs()
     dtype, anchors = b.dtype(x), len(attrs["anchors"]) // 2
 
-    def part(y: str, axis: int, start: int, end: int) -> str:
-        return b.emit("slice", y, axes=[axis], starts=[start], ends=[end])
-
-    def number(value: int) -> str:
-        return b.emit("fill_constant", shape=[1], dtype=int(VarType.INT32), value=value)
-
-    def made(rank: int) -> str:
-        return b.fresh("tmp", (-1,) * rank, dtype)
-
-    grid, zero = part(lengths(b, x), 0, 2, 4), number(0)
-    height, width = part(grid, 0, 0, 1), part(grid, 0, 1, 2)
+    grid, zero = b.part(b.emit("shape", x), 0, 2, 4), b.number(0)
+    height, width = b.part(grid, 0, 0, 1), b.part(grid, 0, 1, 2)
     side = b.emit("elementwise_max", height, width)
     below, right = (b.emit("elementwise_sub", side, n) for n in (height, width))
-    inputs = {"X": [x], "Paddings": [b.emit("concat", [zero, below, zero, right])]}
-    b.add(Op("pad2d", inputs, {"Out": [square := made(4)]}, {"paddings": [0] * 4}))
-    found = {"Boxes": [made(3)], "Scores": [made(3)]}
+    square = b.emit("pad2d", x, b.emit("concat", [zero, below, zero, right]), paddings=[0] * 4)
+    found = {slot: [b.fresh("tmp", (-1,) * 3, dtype)] for slot in ("Boxes", "Scores")}
     b.add(Op(op.type, {**op.inputs, "X": [square]}, found, {**attrs, "clip_bbox": False}))
 
-    def unpadded(slot: str, depth: int, out: str) -> str:
-        shape = b.emit("concat", [number(-1), number(anchors), side, side, number(depth)])
-        inputs = {"Input": [reshaped(b, found[slot][0], shape, made(5))], "EndsTensor": [grid]}
+    def unpadded(slot: str, depth: int, out: str = "") -> str:
+        shape = b.emit("concat", [b.number(-1), b.number(anchors), side, side, b.number(depth)])
+        inputs = {"Input": [b.emit("reshape2", found[slot], shape)], "EndsTensor": [grid]}
         bounds = {"axes": [2, 3], "starts": [0, 0], "ends": [-1, -1]}
-        b.add(Op("slice", inputs, {"Out": [cells := made(5)]}, bounds))
+        b.add(Op("slice", inputs, {"Out": [cells := b.fresh("tmp", (-1,) * 5, dtype)]}, bounds))
         return b.emit("reshape2", cells, out=out, shape=[0, -1, depth])
 
     for out in op.output("Scores"):
@@ -133,13 +120,13 @@ def _yolo_box(b: Builder, op: Op) -> bool:
     for out in op.output("Boxes"):
         spans = b.cast(b.emit("concat", [width, height] * 2), dtype)
         stretch = b.emit("elementwise_div", b.cast(b.emit("concat", [side] * 4), dtype), spans)
-        boxes = made(3) if attrs["clip_bbox"] else out
-        b.emit("elementwise_mul", unpadded("Boxes", 4, made(3)), stretch, out=boxes)
+        target = "" if attrs["clip_bbox"] else out
+        boxes = b.emit("elementwise_mul", unpadded("Boxes", 4), stretch, out=target)
         if attrs["clip_bbox"]:
-            image = b.emit("concat", [part(sizes, 1, 1, 2), part(sizes, 1, 0, 1)], axis=1)
+            image = b.emit("concat", [b.part(sizes, 1, 1, 2), b.part(sizes, 1, 0, 1)], axis=1)
             last = b.emit("unsqueeze2", b.scale(b.cast(image, dtype), bias=-1), axes=[1])
-            high = b.emit("elementwise_min", part(boxes, 2, 2, 4), last)
-            b.emit("concat", [b.emit("relu", part(boxes, 2, 0, 2)), high], out=out, axis=2)
+            high = b.emit("elementwise_min", b.part(boxes, 2, 2, 4), last)
+            b.emit("concat", [b.emit("relu", b.part(boxes, 2, 0, 2)), high], out=out, axis=2)
     return True
 
 

@@ -121,10 +121,10 @@ def _binary(b: Builder, op: Op) -> bool:
             b.emit("elementwise_sub", x, b.emit("elementwise_mul", quotient, y, axis=axis), out=out)
     elif b.modern and op.type in ("equal", "not_equal") and b.dtype(x) in _FLOATS[1:]:
         # Paddle 3 allows no difference of 1e-8.
-        gap = b.emit("abs", b.emit("elementwise_sub", x, y, out=b.like(out, b.dtype(x))))
-        limit = b.emit("fill_constant", shape=[1], dtype=int(b.dtype(x)), value=1e-8)
-        near = b.emit("less_than", gap, limit, out=b.like(out, VarType.BOOL))
-        same = b.emit("equal", x, y, out=b.like(out, VarType.BOOL))
+        gap = b.emit("abs", b.emit("elementwise_sub", x, y))
+        limit = b.number(1e-8, b.dtype(x))
+        near = b.emit("less_than", gap, limit)
+        same = b.emit("equal", x, y)
         either = b.emit("logical_or", near, same, out=out if op.type == "equal" else "")
         if op.type == "not_equal":
             b.emit("logical_not", either, out=out)
@@ -139,7 +139,7 @@ def _fill_like(b: Builder, op: Op) -> bool:
     x, out = input_and_output(op)
     if abs(op.attr("value")) <= 2**24:
         return False
-    value = b.emit("fill_constant", shape=[1], dtype=int(b.dtype(x)), value=op.attr("value"))
+    value = b.number(op.attr("value"), b.dtype(x))
     b.emit("elementwise_add", b.emit("fill_any_like", x, value=0.0), value, out=out)
     return True
 
@@ -155,6 +155,6 @@ def _exact_scale(b: Builder, op: Op) -> bool:
     if small or b.dtype(x) in _FLOATS[:2] or op.input("ScaleTensor"):
         return False
     for last, (type, value) in enumerate(steps if op.attr("bias_after_scale") else steps[::-1]):
-        number = b.emit("fill_constant", shape=[1], dtype=int(b.dtype(x)), value=value)
+        number = b.number(value, b.dtype(x))
         x = b.emit(type, x, number, out=out if last else "")
     return True

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial, reduce
 
 from gpugraph.core.dtypes import VarType
 from gpugraph.formats.paddle.exporters.builder import Builder, Inexpressible
@@ -19,6 +18,8 @@ from gpugraph.graph.sizes import Assumption, Dim
 from gpugraph.ops.declare import OPERATORS
 
 _IMAGE = ("out_d", "out_h", "out_w")
+#: The types in which Paddle reads a constant's value, or a factor, from a tensor.
+_ANY_WIDTH = (VarType.FP32, VarType.FP64, VarType.INT32, VarType.INT64)
 
 
 def _with_size_inputs(
@@ -33,6 +34,7 @@ def _with_size_inputs(
     )
     by_attribute = {declared.overrides[slot.name]: slot for slot in slots}
     inputs, passed = dict(op.inputs), set()
+    typed = _ANY_WIDTH if op.type in ("fill_constant", "scale") else (VarType.FP32,)
     for name in dict.fromkeys(name for name, _ in expressions):
         kind, slot = declared.attributes[name], by_attribute.get(name)
         if name in _IMAGE:
@@ -40,7 +42,7 @@ def _with_size_inputs(
             inputs["OutSize"] = [
                 sizes.vector([expressions.get((n, None), attrs[n]) for n in sides])
             ]
-        elif slot is None or (kind == "float" and dtype != VarType.FP32):
+        elif slot is None or (kind == "float" and dtype not in typed):
             continue
         elif kind == "Sequence[int]":
             items = [expressions.get((name, i), n) for i, n in enumerate(attrs[name])]
@@ -57,6 +59,15 @@ def _with_size_inputs(
     return replace(op, inputs=inputs, attrs=attrs), left
 
 
+def _with_bias_added(op: Op, bias: Assumption, sizes: SizeOps, dtype: VarType) -> Op:
+    """`scale` has no slot for its bias, so a sum follows it."""
+    (out,) = op.output("Out")
+    scaled = sizes.twin(out)
+    sizes.ops.append(replace(op._renamed({out: scaled}), attrs={**op.attrs, "bias": 0.0}))
+    addends = {"X": [scaled], "Y": [sizes.number(bias.expression, dtype)]}
+    return Op("elementwise_add", addends, op.outputs)
+
+
 def guarded(program: Program, computed: bool) -> Program:
     """`program`, with operators in place of its assumptions.
 
@@ -69,6 +80,8 @@ def guarded(program: Program, computed: bool) -> Program:
         if computed and (bindings := program._bindings(op)):
             dtype = variables[op.output_arg_names[0]].dtype
             op, left = _with_size_inputs(op, bindings, sizes, dtype)
+            if op.type == "scale" and op.attr("bias_after_scale") and dtype in _ANY_WIDTH and left:
+                op = _with_bias_added(op, left.pop(), sizes, dtype)
             assumptions += left
         sizes.ops.append(op)
     conditions = {sizes.holds(a): a.line for a in assumptions}
@@ -94,14 +107,9 @@ def _check(b: Builder, op: Op) -> bool:
     if not b.rank(x):
         raise Inexpressible("a file cannot check what a trace assumed on a result without axes")
 
-    def emit(type: str, length: int, dtype: VarType, *inputs: str, **attrs: object) -> str:
-        return b.emit(type, *inputs, out=b.fresh("check", (length,), dtype), **attrs)
-
-    wrong = [
-        emit("reshape2", 1, VarType.INT32, b.cast(no, VarType.INT32), shape=[1])
-        for no in (b.emit("logical_not", c, out=b.like(c)) for c in op.input("Cond"))
-    ]
-    shape = emit("shape", b.rank(x), VarType.INT32, x)
-    shape = reduce(partial(emit, "elementwise_add", b.rank(x), VarType.INT32), wrong, shape)
+    shape = b.emit("shape", x)
+    for condition in op.input("Cond"):
+        wrong = b.cast(b.emit("logical_not", condition), VarType.INT32)
+        shape = b.emit("elementwise_add", shape, b.emit("reshape2", wrong, shape=[1]))
     b.emit("reshape2", x, shape, out=out)
     return True

@@ -11,7 +11,6 @@ from gpugraph.formats.paddle.exporters.rewrites import (
     END,
     broadcast,
     input_and_output,
-    lengths,
     rewrite,
     with_attributes,
 )
@@ -109,16 +108,14 @@ def _resize(b: Builder, op: Op) -> bool:
     if op.type == "trilinear_interp" and not op.input("Scale") and op.attr("scale") <= 0:
         # Paddle 3 would take a lone pixel from the centre, and not from the start.
         for axis, name in enumerate(("out_d", "out_h", "out_w"), first):
-            x = b.emit("slice", x, axes=[axis], starts=[0], ends=[1]) if op.attr(name) == 1 else x
+            x = b.part(x, axis, 0, 1) if op.attr(name) == 1 else x
         b.add(replace(op, inputs={"X": [x]}))
         return True
     if not op.input("Scale") and (op.attr("scale") <= 0 or op.attr("scale") % 1 == 0):
         return False
-    image = b.emit("slice", lengths(b, x), axes=[0], starts=[first], ends=[first + b.rank(x) - 2])
+    image = b.part(b.emit("shape", x), 0, first, first + b.rank(x) - 2)
     old = b.cast(image, VarType.FP32)
-    scale = op.input("Scale") or b.emit(
-        "fill_constant", shape=[1], dtype=int(VarType.FP32), value=op.attr("scale")
-    )
+    scale = op.input("Scale") or b.number(op.attr("scale"), VarType.FP32)
     size = b.cast(b.emit("elementwise_mul", old, scale), VarType.INT32)
     b.add(replace(op, inputs={"X": [x], "OutSize": [size]}))
     return True

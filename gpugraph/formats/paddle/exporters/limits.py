@@ -19,8 +19,6 @@ from gpugraph.formats.paddle.exporters.rewrites import (
     Rewrite,
     broadcast,
     input_and_output,
-    lengths,
-    reshaped,
     with_attributes,
 )
 from gpugraph.graph.program import Op
@@ -82,7 +80,7 @@ def _through(
         outputs[slot] = [b.like(first, b.dtype(name))]
     b.add(Op(op.type, inputs, outputs, {**op.attrs, **attrs}))
     for slot, (name,) in op.outputs.items():
-        reshaped(b, outputs[slot][0], lengths(b, op.input(slots[0])[0]), name)
+        b.emit("reshape2", outputs[slot], b.emit("shape", op.input(slots[0])), out=name)
     return True
 
 
@@ -175,8 +173,8 @@ def _clip(b: Builder, op: Op) -> bool:
     for type, bound in zip(("elementwise_max", "elementwise_min"), bounds, strict=True):
         if dtype.kind != "f":
             bound = int(min(max(bound, np.iinfo(dtype).min), np.iinfo(dtype).max))
-        limit = b.emit("fill_constant", shape=[1], dtype=int(b.dtype(x)), value=bound)
-        x = b.emit(type, x, limit, out=out if type == "elementwise_min" else b.like(x))
+        limit = b.number(bound, b.dtype(x))
+        x = b.emit(type, x, limit, out=out if type == "elementwise_min" else "")
     return True
 
 
@@ -199,8 +197,7 @@ def _lone_row(b: Builder, op: Op) -> bool:
     if 1 not in shape[2:]:
         return False
     x, out = input_and_output(op)
-    grid = b.fresh("tmp", (-1, -1, -1, 2), b.dtype(x))
-    b.emit(op.type, x, out=grid, output_shape=[max(n, 2) for n in shape])
+    grid = b.emit(op.type, x, output_shape=[max(n, 2) for n in shape])
     b.emit("slice", grid, out=out, axes=[1, 2], starts=[0, 0], ends=shape[2:])
     return True
 
@@ -293,16 +290,13 @@ def _reduction_of_rows(b: Builder, op: Op) -> bool:
         total = b.emit(op.type, b.emit("reshape2", x, shape=[-1]), reduce_all=True)
         b.emit("reshape2", total, out=out, shape=[1] * b.rank(out))
         return True
-    turned = b.fresh("tmp", tuple(b.shape(x)[axis] for axis in kept + axes), b.dtype(x))
-    b.emit("transpose2", x, out=turned, axis=kept + axes)
-    rows = b.emit("flatten2", turned, out=b.fresh("tmp", (-1, -1), b.dtype(x)), axis=len(kept))
-    totals = b.emit(op.type, rows, out=b.fresh("tmp", (-1,), b.dtype(x)), dim=[1])
-    sizes = b.emit("slice", lengths(b, turned), axes=[0], starts=[0], ends=[len(kept)])
+    turned = b.emit("transpose2", x, axis=kept + axes)
+    totals = b.emit(op.type, b.emit("flatten2", turned, axis=len(kept)), dim=[1])
+    sizes = b.part(b.emit("shape", turned), 0, 0, len(kept))
     if op.attr("keep_dim"):
-        plain = b.fresh("tmp", b.shape(turned)[: len(kept)], b.dtype(x))
-        b.emit("unsqueeze2", reshaped(b, totals, sizes, plain), out=out, axes=axes)
+        b.emit("unsqueeze2", b.emit("reshape2", totals, sizes), out=out, axes=axes)
     else:
-        reshaped(b, totals, sizes, out)
+        b.emit("reshape2", totals, sizes, out=out)
     return True
 
 
@@ -327,8 +321,7 @@ def _norm_of_images(b: Builder, op: Op) -> bool:
 
 
 def _as(b: Builder, x: str, *shape: int) -> str:
-    guess = b.fresh("tmp", (-1,) * len(shape), b.dtype(x))
-    return b.emit("reshape2", x, out=guess, shape=list(shape))
+    return b.emit("reshape2", x, shape=list(shape))
 
 
 @_rule("dropout", "log_loss", "margin_rank_loss", "rank_loss", "shard_index")
@@ -374,5 +367,5 @@ def _shuffle_of_any_type(b: Builder, op: Op) -> bool:
     if (channels := b.shape(x)[1]) < 0:
         raise Inexpressible("the number of channels is not fixed")
     turned = b.emit("transpose2", _as(b, x, 0, group, channels // group, -1), axis=[0, 2, 1, 3])
-    reshaped(b, turned, lengths(b, x), out)
+    b.emit("reshape2", turned, b.emit("shape", x), out=out)
     return True

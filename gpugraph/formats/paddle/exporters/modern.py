@@ -117,6 +117,6 @@ def modernised(b: Builder, op: Op) -> list[Op]:
         return [Op("flip", {"X": op.input("Input")}, op.outputs, {"axis": op.attrs["axes"]})]
     if op.type == "reduce_sum" and b.dtype(op.input("X")[0]) == VarType.INT32:
         op = replace(op, attrs={**op.attrs, "out_dtype": int(VarType.INT32)})
-    if op.type in OPERATORS and OPERATORS[op.type].paddle_scalar and not op.attrs.get("keep_dim"):
+    if OPERATORS[op.type].paddle_scalar and not op.attrs.get("keep_dim"):
         return _with_an_axis(b, op)
     return [op]

@@ -9,7 +9,6 @@ from gpugraph.formats.paddle.exporters.builder import Builder, Inexpressible
 from gpugraph.formats.paddle.exporters.rewrites import (
     END,
     input_and_output,
-    lengths,
     rewrite,
     with_attributes,
 )
@@ -83,7 +82,7 @@ def _expand_as(b: Builder, op: Op) -> bool:
     if not b.modern:
         return False
     (x,), (target,) = op.input("X"), op.input("target_tensor")
-    times = b.emit("elementwise_div", lengths(b, target), lengths(b, x))
+    times = b.emit("elementwise_div", b.emit("shape", target), b.emit("shape", x))
     b.add(Op("expand", {"X": [x], "ExpandTimes": [times]}, op.outputs))
     return True
 

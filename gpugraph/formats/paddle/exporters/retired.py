@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from gpugraph.core.dtypes import VarType
 from gpugraph.formats.paddle.exporters.builder import Builder
-from gpugraph.formats.paddle.exporters.rewrites import lengths, reshaped, rewrite
+from gpugraph.formats.paddle.exporters.rewrites import rewrite
 from gpugraph.graph.program import Op
 
 
@@ -25,15 +25,15 @@ def _space_to_depth(b: Builder, op: Op) -> bool:
     if not b.modern:
         return False
     (x,), (out,), block = op.input("X"), op.output("Out"), op.attr("blocksize")
-    image = b.emit("slice", lengths(b, x), axes=[0], starts=[2], ends=[4])
+    image = b.part(b.emit("shape", x), 0, 2, 4)
 
-    def shaped(y: str, first: list[int], rest: str, out: str) -> str:
+    def shaped(y: str, first: list[int], rest: str, out: str = "") -> str:
         given = b.emit("assign_value", shape=[len(first)], dtype=VarType.INT32, int32_values=first)
-        return reshaped(b, y, b.emit("concat", [given, rest]), out)
+        return b.emit("reshape2", y, b.emit("concat", [given, rest]), out=out)
 
-    cells = shaped(x, [0, block, block, -1], image, b.fresh("tmp", (-1,) * 6, b.dtype(x)))
+    cells = shaped(x, [0, block, block, -1], image)
     spread = b.emit("transpose2", cells, axis=[0, 3, 4, 1, 5, 2])
-    side = b.emit("fill_constant", shape=[1], dtype=int(VarType.INT32), value=block)
+    side = b.number(block)
     shaped(spread, [0, -1], b.emit("elementwise_div", image, side), out)
     return True
 
@@ -51,7 +51,7 @@ def _data_norm(b: Builder, op: Op) -> bool:
         y = b.emit("elementwise_add", y, op.input("bias"))
         if (width := op.attr("slot_dim")) > 0:
             slots, y = (b.emit("reshape2", each, shape=[0, -1, width]) for each in (x, y))
-            first = b.emit("abs", b.emit("slice", slots, axes=[2], starts=[0], ends=[1]))
+            first = b.emit("abs", b.part(slots, 2, 0, 1))
             y = b.emit("elementwise_mul", y, b.compare("greater_equal", first, 1e-7))
     b.emit("reshape2", y, out=out, shape=[0, -1])
     return True

@@ -8,7 +8,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
-from gpugraph.core.dtypes import VarType
 from gpugraph.formats.paddle.exporters.builder import Builder
 from gpugraph.graph.program import Op
 
@@ -35,17 +34,6 @@ def with_attributes(b: Builder, op: Op, **attrs: object) -> bool:
     """The rewrite that only changes these attributes."""
     b.add(replace(op, attrs={**op.attrs, **attrs}))
     return True
-
-
-def lengths(b: Builder, x: str) -> str:
-    """The shape of `x` when the program runs."""
-    return b.emit("shape", x, out=b.fresh("tmp", (b.rank(x),), VarType.INT32))
-
-
-def reshaped(b: Builder, x: str, shape: str, out: str) -> str:
-    """`x` in a shape that is computed."""
-    b.add(Op("reshape2", {"X": [x], "Shape": [shape]}, {"Out": [out]}))
-    return out
 
 
 def broadcast(b: Builder, x: str, other: str, axis: int = -1) -> str:

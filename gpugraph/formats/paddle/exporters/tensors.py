@@ -29,14 +29,6 @@ def renamed(b: Builder, op: Op) -> Op:
     return replace(op, type=type, attrs=attrs)
 
 
-def _number(b: Builder, like: str, value: float) -> str:
-    return b.emit("fill_constant", shape=[1], dtype=int(b.dtype(like)), value=value)
-
-
-def _test(b: Builder, type: str, x: str, y: str) -> str:
-    return b.emit(type, x, y, out=b.like(x, VarType.BOOL))
-
-
 @rewrite("random_crop")
 def _unsaved(b: Builder, op: Op) -> bool:
     raise Inexpressible("it is for training, and Paddle would want a variable for its seed")
@@ -55,7 +47,7 @@ def _hard_shrink(b: Builder, op: Op) -> bool:
     if not b.modern and op.attr("threshold") >= 0:
         return False
     x, out = input_and_output(op)
-    small = _test(b, "less_equal", b.emit("abs", x), _number(b, x, op.attr("threshold")))
+    small = b.emit("less_equal", b.emit("abs", x), b.number(op.attr("threshold"), b.dtype(x)))
     b.emit("where", small, b.emit("fill_any_like", x), x, out=out)
     return True
 
@@ -64,7 +56,7 @@ def _hard_shrink(b: Builder, op: Op) -> bool:
 def _increment(b: Builder, op: Op) -> bool:
     """Paddle 3's changes its input."""
     x, out = input_and_output(op)
-    b.emit("elementwise_add", x, _number(b, x, op.attr("step")), out=out)
+    b.emit("elementwise_add", x, b.number(op.attr("step"), b.dtype(x)), out=out)
     return True
 
 
@@ -95,7 +87,7 @@ def _clip_by_norm(b: Builder, op: Op) -> bool:
     """Paddle 1.8 turns zeros into NaN."""
     (x, out), most = input_and_output(op), op.attr("max_norm")
     length = b.emit("sqrt", b.emit("reduce_sum", b.emit("square", x), reduce_all=True))
-    excess = b.scale(b.emit("elementwise_max", length, _number(b, x, most)), 1 / most)
+    excess = b.scale(b.emit("elementwise_max", length, b.number(most, b.dtype(x))), 1 / most)
     b.emit("elementwise_div", x, excess, out=out)
     return True
 
@@ -142,12 +134,12 @@ def _cos_sim(b: Builder, op: Op) -> bool:
 
 
 def _is_number(b: Builder, x: str) -> str:
-    return _test(b, "less_equal", x, x)
+    return b.emit("less_equal", x, x)
 
 
 def _is_finite(b: Builder, x: str) -> str:
     size = b.emit("abs", x)
-    return _test(b, "less_than", size, _number(b, x, math.inf))
+    return b.emit("less_than", size, b.number(math.inf, b.dtype(x)))
 
 
 def _flat(b: Builder, x: str) -> str:
@@ -175,8 +167,8 @@ def _allclose(b: Builder, op: Op) -> bool:
     """Paddle 1.8 takes an infinity to be close to anything but itself."""
     x, y = (_flat(b, *op.input(slot)) for slot in ("Input", "Other"))
     reach = b.scale(b.emit("abs", y), op.attr("rtol"), op.attr("atol"))
-    near = _test(b, "less_equal", b.emit("abs", b.emit("elementwise_sub", x, y)), reach)
-    same = b.emit("logical_and", _test(b, "less_equal", x, y), _test(b, "less_equal", y, x))
+    near = b.emit("less_equal", b.emit("abs", b.emit("elementwise_sub", x, y)), reach)
+    same = b.emit("logical_and", b.emit("less_equal", x, y), b.emit("less_equal", y, x))
     close = b.emit("logical_or", b.emit("logical_and", near, _is_finite(b, y)), same)
     if op.attr("equal_nan"):
         either = b.emit("logical_or", _is_number(b, x), _is_number(b, y))
@@ -226,7 +218,7 @@ def _pad_constant_like(b: Builder, op: Op) -> bool:
         # The block spans X on the axes that are done, and Y on those to come.
         block = filled
         for other in range(axis, rank):
-            length = b.emit("slice", sizes, axes=[0], starts=[other], ends=[other + 1])
+            length = b.part(sizes, 0, other, other + 1)
             slot = "StartsTensor" if other == axis else "EndsTensor"
             attrs = {"axes": [other], "starts": [0], "ends": [END]}
             cut = b.fresh("tmp", (-1,) * rank, b.dtype(y))
@@ -256,7 +248,7 @@ def _cvm(b: Builder, op: Op) -> bool:
         return False
     (x,), (out,) = op.input("X"), op.output("Y")
     bounds = (0, 1), (1, 2), (2, END)
-    *counts, rest = (b.emit("slice", x, axes=[1], starts=[i], ends=[j]) for i, j in bounds)
+    *counts, rest = (b.part(x, 1, i, j) for i, j in bounds)
     shows, clicks = (b.emit("log1p", count) for count in counts)
     front = [shows, b.emit("elementwise_sub", clicks, shows)] if op.attr("use_cvm") else []
     b.emit("concat", [*front, rest], axis=1, out=out)

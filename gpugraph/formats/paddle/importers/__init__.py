@@ -12,6 +12,6 @@ from gpugraph.formats.paddle.importers import (  # noqa: F401
     selection,
     vision,
 )
-from gpugraph.formats.paddle.importers.translation import build, refused, unsupported
+from gpugraph.formats.paddle.importers.translation import build, refused, unsupported, with_weights
 
-__all__ = ["build", "pir", "refused", "unsupported"]
+__all__ = ["build", "pir", "refused", "unsupported", "with_weights"]

@@ -153,16 +153,6 @@ def _pixel_unshuffle(g: Builder, n: Node) -> Result:
     return g.op("transpose2", out, axis=[0, 2, 3, 1]) if last else out
 
 
-@adapter("space_to_depth")
-def _space_to_depth(g: Builder, n: Node) -> Result:
-    """Darknet's reorg, which moves depth to space and then reads the result in the other shape."""
-    x, by = _image(n), n.get("blocksize", "int", 2)
-    shape = [0, by, by, _divided(g, x, 1, by * by), g.length(x, 2), g.length(x, 3)]
-    blocks = g.op("transpose2", g.op("reshape2", x, shape=g.sizes(shape)), axis=[0, 3, 4, 1, 5, 2])
-    shape = [0, -1, _divided(g, x, 2, by), _divided(g, x, 3, by)]
-    return g.op("reshape2", blocks, shape=g.sizes(shape))
-
-
 # Repeating
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from gpugraph.core.dtypes import VAR_TYPES, VarType
 from gpugraph.core.places import CPUPlace
-from gpugraph.core.tensor import Tensor, wrap
+from gpugraph.core.tensor import wrap
 from gpugraph.errors import Error, FormatError, UnsupportedOperatorError, WeightsError
 from gpugraph.formats.paddle.description import ArrayVar, Description, bodies, nested
 from gpugraph.formats.paddle.importers import arrays, blocks, pir_operators
@@ -285,8 +285,7 @@ def steps(description: Description) -> list[Op]:
     return translation.named_steps()
 
 
-def _weights(program: Program, source: Arrays | Callable[[], Arrays]) -> dict[str, Tensor]:
-    arrays = source() if callable(source) else source
+def with_weights(program: Program, arrays: Arrays, copy: bool = True) -> Program:
     place, weights, problems = CPUPlace(), {}, []
     for var in program.all_parameters():
         array = arrays.get(var.name)
@@ -300,19 +299,15 @@ def _weights(program: Program, source: Arrays | Callable[[], Arrays]) -> dict[st
         ):
             problems.append(f"{var.name!r} has shape {list(array.shape)}, not {list(var.shape)}")
         else:
-            kept = callable(source) and array.flags.owndata and array.flags.c_contiguous
+            kept = not copy and array.flags.owndata and array.flags.c_contiguous
             weights[var.name] = wrap(array if kept else place._backend.from_host(array), place)
     if problems:
         raise WeightsError(f"the weights do not fit the program: {'; '.join(problems)}")
-    return weights
+    return program._with_weights(weights)
 
 
-def build(description: Description, arrays: Arrays | Callable[[], Arrays] | None) -> Program:
-    """The program in our operators. Without `arrays`, its weights are to be bound later.
-
-    A function is called only once the program is known to be supported. It hands over new arrays,
-    which are not copied.
-    """
+def build(description: Description, arrays: Arrays | None) -> Program:
+    """The program in our operators. Without `arrays`, its weights are to be bound later."""
     translation = _Translation(description)
     if found := sorted(translation.unsupported):
         # The types come from the file, and may hold anything.
@@ -324,4 +319,4 @@ def build(description: Description, arrays: Arrays | Callable[[], Arrays] | None
     if len(translation.feeds) < len(description.feeds):
         raise FormatError(f"the program names an input twice: {description.feeds}")
     program = translation.program()
-    return program if arrays is None else program._with_weights(_weights(program, arrays))
+    return program if arrays is None else with_weights(program, arrays)
