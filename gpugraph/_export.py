@@ -15,8 +15,7 @@ from gpugraph.errors import (
     UnsupportedError,
 )
 from gpugraph.formats.files import PathLike, as_path
-from gpugraph.formats.paddle.exporters.layers import trains
-from gpugraph.graph.control import every_op
+from gpugraph.formats.paddle.exporters.layers import warn_of_training
 from gpugraph.graph.program import Program
 
 Shapes = Mapping[str, Sequence[int | None]]
@@ -66,10 +65,4 @@ def export_onnx(program: Program, path: PathLike, *, input_shapes: Shapes | None
             TraceWarning,
             stacklevel=2,
         )
-    if training := sorted({op.type for op in every_op(program) if trains(op)}):
-        warnings.warn(
-            f"the program is exported with {' and '.join(training)} in training mode; call eval() "
-            "before tracing a layer for inference",
-            TraceWarning,
-            stacklevel=2,
-        )
+    warn_of_training(program, "exported", stacklevel=2)

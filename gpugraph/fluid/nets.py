@@ -91,7 +91,7 @@ def scaled_dot_product_attention(
         for i, width in enumerate(widths):
             heads = layers.reshape(layers.fc(inputs[i], width, 2), [0, 0, num_heads, -1])
             inputs[i] = layers.transpose(heads, [0, 2, 1, 3])
-    alpha = (widths[1] // num_heads) ** -0.5
+    alpha = (keys.shape[2] // num_heads) ** -0.5
     scores = layers.matmul(inputs[0], inputs[1], transpose_y=True, alpha=alpha)
     weights = layers.softmax(scores)
     out = layers.matmul(

@@ -29,7 +29,7 @@ from gpugraph.graph.program import Op, Program, Var, run_op
 from gpugraph.graph.recorder import UnknownValueError
 from gpugraph.graph.sizes import Assumption, bind, evaluate
 from gpugraph.graph.symbolic import Atom, Claim, Extent, Length, Lengths, is_fixed, same
-from gpugraph.ops.declare import OPERATORS, Operator, members, numbers_in
+from gpugraph.ops.declare import OPERATORS, Operator, applying_overrides
 from gpugraph.primitives.declare import SHAPE_RULES, Spec
 from gpugraph.primitives.lengths import Span
 
@@ -266,15 +266,13 @@ class Inference:
         found = self.length(assumption)
         return is_fixed(found) and found == assumption.value and not self.lengths.assumed
 
-    def _declared(self, declared: Operator, *inputs: Any, **attrs: Any) -> Any:
-        """The results that an operator's own rule gives."""
-        own, attrs = len(declared.inputs) - len(declared.overrides), declared.defaults | attrs
-        for slot, given in zip(declared.inputs[own:], inputs[own:], strict=False):
-            if tensors := members(slot, given):
-                name, numbers = declared.overrides[slot.name], numbers_in(slot.name, tensors)
-                attrs[name] = numbers if "Sequence" in declared.attributes[name] else numbers[0]
-        assert declared.result is not None
-        return self._tensors(declared.result(*inputs[:own], **attrs))
+    def _by_rule(self, declared: Operator) -> Callable[..., Any] | None:
+        """What runs in place of an operator that has a rule for its results."""
+        if (result := declared.result) is None:
+            return None
+        return applying_overrides(
+            declared, lambda *x, **attrs: self._tensors(result(*x, **declared.defaults | attrs))
+        )
 
     def _tensors(self, specs: Any) -> Any:
         if not isinstance(specs, Spec):
@@ -286,10 +284,9 @@ class Inference:
         """Infer the results of `op`. Returns the equalities without which it would fail."""
         if bindings:
             op = replace(op, attrs=bind(op.attrs, bindings, self._shapes(bindings)))
-        declared, lengths = OPERATORS[op.type], self.lengths
-        rule = declared.result and (lambda *x, **attrs: self._declared(declared, *x, **attrs))
+        rule, lengths = self._by_rule(OPERATORS[op.type]), self.lengths
         lengths.assumed = {}
-        with switched(place=self.place, tracer=None, recording=False):
+        with switched(place=self.place, tracer=None, recording=False, amp=None):
             lengths.search(lambda: run_op(op, self.values, rule))
         return [
             claim for claim, (answer, _) in lengths.assumed.items() if claim.equality and answer

@@ -222,6 +222,8 @@ class Tracer:
         if sizes:
             self._bind_sizes(op, attrs)
         if op.type == "squeeze2" and not attrs.get("axes"):
+            # Shape inference takes no free length for 1, so it is told which axes go.
+            numbers["axes"] = [axis for axis, n in enumerate(inputs[0]._shape) if n == 1]
             # What Python does next may depend on the rank, in gpugraph's own functions too.
             for size in self.sizes(inputs[0]):
                 if type(size) is Size:
@@ -255,7 +257,7 @@ class Tracer:
     def call(self, function: Callable[..., Any], inputs: Sequence[Any]) -> Any:
         """Run `function(*inputs)`, with the tensors in `inputs` as the feeds."""
         fed = map_nested(inputs, self._feed)
-        with switched(tracer=self, tracing=True):
+        with switched(tracer=self, tracing=True, amp=None):
             return function(*fed)
 
     def _feed(self, item: Any) -> Any:

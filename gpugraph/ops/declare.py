@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
+from gpugraph.backends.precision import BFLOAT16, HALVES
 from gpugraph.core.dtypes import FLOAT32, FLOAT64, VarType
 from gpugraph.core.modes import outside_guard, state
 from gpugraph.core.narrowing import Narrowing
@@ -24,10 +25,11 @@ from gpugraph.core.places import Place
 from gpugraph.core.tensor import Tensor
 from gpugraph.debug import listeners, reporting
 from gpugraph.errors import ArgumentTypeError, DTypeError, Error, PlaceError, ShapeError
-from gpugraph.ops import checks
+from gpugraph.ops import checks, mixing
 from gpugraph.ops.facts import Facts
 
 F = TypeVar("F", bound=Callable[..., Any])
+_BFLOAT16 = BFLOAT16.num
 
 
 @dataclass(frozen=True)
@@ -82,9 +84,13 @@ def numbers_in(name: str, tensors: Sequence[Tensor], count: int | None = None) -
     return found
 
 
-def _check_inputs(declared: Operator, inputs: Sequence[Any], place: Place | None) -> None:
+def _checked(
+    declared: Operator, run: Callable[..., Any], inputs: Sequence[Any], place: Place | None
+) -> Callable[..., Any]:
+    """Check the inputs, and give `run` the casts that they need."""
     if place is None:
         raise outside_guard(declared.type)
+    casts = state.amp is not None
     for slot, value in zip(declared.inputs, inputs, strict=False):
         if value is None and slot.optional:
             continue
@@ -98,13 +104,16 @@ def _check_inputs(declared: Operator, inputs: Sequence[Any], place: Place | None
                     f"{name} is on {x._place}, expected the guard's {place}; create it inside "
                     "this guard, or copy it with to_variable(x.numpy())"
                 )
+            casts |= x._data.dtype.num == _BFLOAT16
+    return functools.partial(mixing.run, declared, run) if casts else run
 
 
 def _downcast_float64(type: str, inputs: Sequence[Any]) -> list[Any] | None:
     """The inputs with float64 as float32, if they mix the two and that is permitted."""
     tensors = [x for value in inputs for x in _flat(value) if isinstance(x, Tensor)]
     wide = [x for x in tensors if x._dtype == FLOAT64]
-    if not wide or any(x.persistable for x in wide) or all(x._dtype != FLOAT32 for x in tensors):
+    single = {FLOAT32} if state.amp is None else HALVES | {FLOAT32}
+    if not wide or any(x.persistable for x in wide) or all(x._dtype not in single for x in tensors):
         return None
     if not Narrowing.permits(type):
         return None
@@ -143,7 +152,7 @@ def _taking_lambda(formula: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-def _applying_overrides(declared: Operator, run: Callable[..., Any]) -> Callable[..., Any]:
+def applying_overrides(declared: Operator, run: Callable[..., Any]) -> Callable[..., Any]:
     own = len(declared.inputs) - len(declared.overrides)
 
     def overridden(*inputs: Any, **attrs: Any) -> Any:
@@ -183,14 +192,18 @@ def operator(
         @functools.wraps(formula)
         def call(*inputs: Any, **attrs: Any) -> Any:
             place = state.place
-            if has_lists or place is None:
-                _check_inputs(declared, inputs, place)
+            chosen = run if len(inputs) <= own else overridden
+            if has_lists or place is None or state.amp is not None:
+                chosen = _checked(declared, chosen, inputs, place)
             else:
                 for x in inputs:
-                    if not isinstance(x, Tensor) or x._place is not place:
-                        _check_inputs(declared, inputs, place)
+                    if (
+                        not isinstance(x, Tensor)
+                        or x._place is not place
+                        or x._data.dtype.num == _BFLOAT16
+                    ):
+                        chosen = _checked(declared, chosen, inputs, place)
                         break
-            chosen = run if len(inputs) <= own else overridden
             if listeners:
                 chosen = reporting(declared, chosen)
             try:
@@ -198,8 +211,11 @@ def operator(
                     return chosen(*inputs, **attrs)
                 return state.tracer.run(declared, chosen, inputs, attrs)
             except Error as error:
-                if isinstance(error, DTypeError) and (narrow := _downcast_float64(type, inputs)):
-                    return call(*narrow, **attrs)
+                if isinstance(error, DTypeError):
+                    if state.tracer is None and (name := mixing.bfloat16_attribute(attrs)):
+                        return mixing.to_bfloat16(call(*inputs, **attrs | {name: VarType.FP32}))
+                    if narrow := _downcast_float64(type, inputs):
+                        return call(*narrow, **attrs)
                 error.about(type)
                 raise
 
@@ -219,7 +235,7 @@ def operator(
             call,
             **facts,
         )
-        overridden = _applying_overrides(declared, run)
+        overridden = applying_overrides(declared, run)
         return cast(F, call)
 
     return declare

@@ -7,6 +7,7 @@ import numpy as np
 
 import gpugraph as gg
 from gpugraph.fluid import layers as L
+from gpugraph.fluid import nets
 from tests.support import Net, normal
 
 
@@ -65,6 +66,22 @@ CASES = {
         lambda x: L.log(x * x + 1) * {"3": 2, "4": 5}[str(x.shape[1])], [(2, 3)], [(2, 4)]
     ),
     "rank": shaped(lambda x: x * len(L.squeeze(x, []).shape), [(1, 3), (1, 4)], [(2, 3)]),
+    "squeezed": shaped(
+        lambda x: L.reshape(x, [x.shape[0], L.squeeze(x, []).shape[1], -1]),
+        [(2, 1, 4, 3), (3, 1, 2, 5)],
+        [(2, 2, 4, 3)],
+    ),
+    "last axis of one row": shaped(
+        lambda x: L.reduce_sum(L.split(L.squeeze(x, []), 2, -1)[0], -1),
+        [(1, 3, 4), (1, 2, 6)],
+        [(2, 3, 4)],
+    ),
+    "attention": shaped(
+        lambda x: nets.scaled_dot_product_attention(x, x, x), [(2, 3, 4), (1, 5, 4)], [(2, 3, 6)]
+    ),
+    "shuffled doubles": shaped(
+        lambda x: L.shuffle_channel(x.astype("float64"), 2), [(2, 6, 2, 2), (1, 12, 2, 3)]
+    ),
     "resized": free(lambda x: x + L.resize_bilinear(halved(x), x.shape[2:])),
     "doubled": free(lambda x: L.resize_nearest(x, [2 * x.shape[2], x.shape[3] + 1])),
     "reshaped": free(lambda x: L.reshape(x, [x.shape[0], 2, 2, x.shape[2], x.shape[3]])),
@@ -76,6 +93,7 @@ CASES = {
     "split": free(lambda x: L.split(x, [2, x.shape[3] - 2], 3)[1]),
     "cropped": free(lambda x: L.crop_tensor(L.pad2d(x, [1, 1, 1, 1]), x.shape)),
     "largest": free(lambda x: L.topk(x, x.shape[3] // 2)[0]),
+    "fewer than traced": shaped(lambda x: L.topk(x, x.shape[1] // 2)[0], [(2, 8), (1, 2)]),
     "scaled": free(lambda x: x * x.shape[2]),
     "positions": free(lambda x: x + L.range(0, x.shape[3], 1, "float32")),
     "whole positions": free(lambda x: x + L.range(0, x.shape[3], 1, "int64")),

@@ -46,7 +46,10 @@ def exported(tmp_path_factory):
     @functools.cache
     def export(script, paddle):
         folder = tmp_path_factory.mktemp("exported")
-        subprocess.run([setting(paddle), HERE / script, folder], check=True, capture_output=True)
+        # The threads of Paddle 1.8's density_prior_box race.
+        environment = {**os.environ, "OMP_NUM_THREADS": "1"}
+        command = [setting(paddle), HERE / script, folder]
+        subprocess.run(command, check=True, capture_output=True, env=environment)
         return folder
 
     return export

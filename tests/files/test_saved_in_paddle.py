@@ -11,11 +11,12 @@ import pytest
 
 import gpugraph as gg
 from gpugraph.errors import TraceWarning
+from gpugraph.fluid import layers as L
 from gpugraph.fluid.dygraph import jit
 from gpugraph.formats.paddle.programs import load_program
 from tests.files.baked_cases import CASES as BAKED
 from tests.files.saved_cases import SAMPLES, classifier, is_refused, results, save_quietly, traced
-from tests.support import assert_close, normal
+from tests.support import Net, assert_close, normal
 
 pytestmark = pytest.mark.slow
 
@@ -82,6 +83,8 @@ def add_layers(batch):
     program = gg.trace(net, example, ["image"], ["probabilities", "logits"])[1]
     batch.add("traced", program, [x])
     batch.add("folded", gg.fuse_bn(program)[0], [x])
+    sampler = Net(lambda net, x: L.affine_grid(x[:, :2, 0, :3], x.shape))
+    batch.add("grid of one row", gg.trace(sampler, example)[1], [normal(1, 3, 1, 5)])
     if not batch.file:
         layer, eager = jit.TracedLayer.trace(net, [example])[1], results(program, [x])
         layer.save_inference_model(batch.expect("TracedLayer", layer.program, [x], eager))

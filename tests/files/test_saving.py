@@ -69,6 +69,18 @@ def test_spelled_out_operators_follow_the_size_of_the_image(on_cpu, tmp_path):
 
 
 @targets
+@pytest.mark.parametrize("first", [(2, 4), (8, 8)])
+def test_an_inclusive_mean_holds_where_the_window_overhangs(on_cpu, tmp_path, target, first):
+    def forward(net, x):
+        return L.pool2d(x, 3, "avg", 2, exclusive=False)
+
+    loaded = saved(forward, tmp_path / target, (2, 1, *first))
+    for size in ((2, 4), (4, 2), (4, 4), (8, 7)):
+        x = gg.to_variable(normal(1, 2, *size))
+        assert_close(loaded(x), forward(None, x))
+
+
+@targets
 def test_names_and_order_are_kept(place, tmp_path, target):
     program = gg.trace(classifier(), example(), ["图像"], ["z", "a"])[1]
     for each in (program, gg.fuse_bn(program)[0]):

@@ -18,6 +18,7 @@ from gpugraph.backends.base import zero_dimensional
 from gpugraph.backends.layout import DType
 from gpugraph.core.dtypes import INT64
 from gpugraph.formats.paddle.exporters.builder import Inexpressible
+from gpugraph.graph.shapes import FEW
 from gpugraph.graph.symbolic import (
     Atom,
     Claim,
@@ -30,8 +31,6 @@ from gpugraph.graph.symbolic import (
 )
 
 OPSET = 17
-#: The most elements of a tensor that may hold lengths.
-FEW = 64
 
 
 @dataclass(eq=False)

@@ -16,8 +16,9 @@ from gpugraph.core.dtypes import FLOAT32, INT64
 from gpugraph.core.places import CPUPlace, Place
 from gpugraph.formats.onnx import windows
 from gpugraph.formats.onnx.elementwise import apply, computable
-from gpugraph.formats.onnx.graph import FEW, Graph, OnnxValue
+from gpugraph.formats.onnx.graph import Graph, OnnxValue
 from gpugraph.formats.paddle.exporters.builder import Inexpressible
+from gpugraph.graph.shapes import FEW
 from gpugraph.graph.symbolic import Extent, Length, is_fixed, same
 from gpugraph.primitives.lengths import Span
 
@@ -30,9 +31,7 @@ class _NotConstantError(Exception):
 
 
 def _data(arg: Any) -> Any:
-    if isinstance(arg, Length) or (isinstance(arg, OnnxValue) and arg.array is None):
-        raise _NotConstantError
-    if isinstance(arg, Span):
+    if isinstance(arg, Length | Span) or (isinstance(arg, OnnxValue) and arg.array is None):
         raise _NotConstantError
     if type(arg) in (list, tuple):
         return type(arg)(map(_data, arg))

@@ -19,7 +19,7 @@ from gpugraph.formats.paddle.exporters import blocks, elementwise, movement, ret
 from gpugraph.formats.paddle.exporters.builder import Builder, Inexpressible
 from gpugraph.formats.paddle.exporters.detection import for_target
 from gpugraph.formats.paddle.exporters.guards import guarded
-from gpugraph.formats.paddle.exporters.layers import trains
+from gpugraph.formats.paddle.exporters.layers import warn_of_training
 from gpugraph.formats.paddle.exporters.limits import within_limits
 from gpugraph.formats.paddle.exporters.modern import modernised
 from gpugraph.formats.paddle.exporters.operators import finished, with_kernel
@@ -108,13 +108,7 @@ def export(program: Program, modern: bool = False) -> Export:
             raise
         # The target takes only a number for one of the sizes.
         b = _translate(guarded(program, computed=False), modern)
-    if training := sorted({op.type for op in every_op(program) if trains(op)}):
-        warnings.warn(
-            f"the program is saved with {' and '.join(training)} in training mode; call eval() "
-            "before tracing a layer for inference",
-            TraceWarning,
-            stacklevel=3,
-        )
+    warn_of_training(program, "saved", stacklevel=3)
     ops, used = blocks.gathered(b), {*program.feed_names, *program.fetch_names}
     used.update(name for op in ops for name in op.input_arg_names + op.output_arg_names)
     description = Description(

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import math
+import warnings
 from dataclasses import replace
+from typing import Any
 
 from gpugraph.core.dtypes import VarType
+from gpugraph.errors import TraceWarning
 from gpugraph.formats.paddle.exporters.builder import Builder, Inexpressible
 from gpugraph.formats.paddle.exporters.rewrites import (
     END,
@@ -14,7 +17,8 @@ from gpugraph.formats.paddle.exporters.rewrites import (
     rewrite,
     with_attributes,
 )
-from gpugraph.graph.program import Op
+from gpugraph.graph.control import every_op
+from gpugraph.graph.program import Op, Program
 from gpugraph.ops.nn.norms import channel_axis, uses_batch_statistics
 
 
@@ -146,21 +150,23 @@ def _inclusive_mean(b: Builder, op: Op) -> bool:
     if attrs["padding_algorithm"] == "SAME":
         return _mean_padded_same(b, op)
     last = layout.endswith("C")
-    image = b.shape(x)[1:-1] if last else b.shape(x)[2:]
-    given = [0] * len(image) if attrs["padding_algorithm"] == "VALID" else attrs["paddings"]
-    sides = [side for side in given for _ in range(2 * len(image) // len(given))]
-    padded = list(sides)
-    for axis, (n, k, stride) in enumerate(
-        zip(image, attrs["ksize"], attrs["strides"], strict=True)
-    ):
-        before, after = sides[2 * axis : 2 * axis + 2]
-        after += (stride - 1) * attrs["ceil_mode"]
-        padded[2 * axis + 1] = after if n < 0 else max(after, k - n - before)
+    count = b.rank(x) - 2
+    given = [0] * count if attrs["padding_algorithm"] == "VALID" else attrs["paddings"]
+    sides = [side for side in given for _ in range(2 * count // len(given))]
+    padded, small = list(sides), False
+    for axis, (k, stride) in enumerate(zip(attrs["ksize"], attrs["strides"], strict=True)):
+        padded[2 * axis + 1] += (stride - 1) * attrs["ceil_mode"]
+        # With a stride, an image that is smaller than the window still gives one.
+        if stride > 1 and sum(padded[2 * axis : 2 * axis + 2]) < k - 1:
+            padded[2 * axis + 1], small = k - 1, True
     if padded == sides and sides[::2] == sides[1::2]:
         return False
-    attrs |= {"paddings": [0] * len(image), "ceil_mode": False}
+    attrs |= {"paddings": [0] * count, "ceil_mode": False}
     around = [0, 0, *padded, 0, 0] if last else [0, 0, 0, 0, *padded]
-    b.emit(op.type, b.emit("pad", x, paddings=around), out=out, **attrs)
+    means = b.emit(op.type, b.emit("pad", x, paddings=around), out="" if small else out, **attrs)
+    if small:  # on a larger image, that much padding gives windows to spare
+        shape = b.emit("shape", b.emit(op.type, x, **op.attrs))
+        b.emit("crop_tensor", means, shape, out=out, shape=[-1] * b.rank(x))
     return True
 
 
@@ -180,12 +186,28 @@ def _pool(b: Builder, op: Op) -> bool:
     return True
 
 
+@rewrite("affine_grid")
+def _affine_grid(b: Builder, op: Op) -> bool:
+    """Paddle divides by one less than the grid's height and width, so it gets two at least."""
+    theta, (out,), shape = op.input("Theta"), op.output("Output"), op.attr("output_shape")
+    bounds: dict[str, Any] = {"axes": [1, 2], "starts": [0, 0]}
+    if given := op.input("OutputShape"):
+        sizes = b.cast(given[0], VarType.INT32)
+        grid = b.emit(op.type, theta, b.emit("elementwise_max", sizes, b.number(2)))
+        inputs = {"Input": [grid], "EndsTensor": [b.part(sizes, 0, 2, 4)]}
+        b.add(Op("slice", inputs, {"Out": [out]}, {**bounds, "ends": [-1, -1]}))
+    elif 1 in shape[2:]:
+        grid = b.emit(op.type, theta, output_shape=[max(n, 2) for n in shape])
+        b.emit("slice", grid, out=out, ends=shape[2:], **bounds)
+    return bool(given) or 1 in shape[2:]
+
+
 def adaptive_maximum(op: Op) -> bool:
     pools = op.type in ("pool2d", "pool3d")
     return bool(pools and op.attr("adaptive") and op.attr("pooling_type") == "max")
 
 
-def trains(op: Op) -> bool:
+def _trains(op: Op) -> bool:
     """Whether the operator is in training mode."""
     if op.type == "batch_norm":
         flags = "is_test", "use_global_stats", "trainable_statistics"
@@ -193,10 +215,20 @@ def trains(op: Op) -> bool:
     return op.type == "dropout" and not op.attr("is_test") and op.attr("dropout_prob") > 0
 
 
+def warn_of_training(program: Program, done: str, stacklevel: int) -> None:
+    if training := sorted({op.type for op in every_op(program) if _trains(op)}):
+        warnings.warn(
+            f"the program is {done} with {' and '.join(training)} in training mode; call eval() "
+            "before tracing a layer for inference",
+            TraceWarning,
+            stacklevel=stacklevel + 1,
+        )
+
+
 @rewrite("batch_norm")
 def _batch_norm(b: Builder, op: Op) -> bool:
     """Paddle's predictor would switch one in training mode to the stored statistics."""
-    if not trains(op):
+    if not _trains(op):
         return with_attributes(
             b, op, is_test=True, use_global_stats=False, trainable_statistics=False
         )

@@ -188,20 +188,6 @@ def _position_encoding(b: Builder, op: Op) -> bool:
     return True
 
 
-@_rule("affine_grid")
-def _lone_row(b: Builder, op: Op) -> bool:
-    """Paddle divides by one less than the grid's height and width."""
-    shape = op.attr("output_shape")
-    if op.input("OutputShape"):
-        return _restated(b, op, output_shape=[])
-    if 1 not in shape[2:]:
-        return False
-    x, out = input_and_output(op)
-    grid = b.emit(op.type, x, output_shape=[max(n, 2) for n in shape])
-    b.emit("slice", grid, out=out, axes=[1, 2], starts=[0, 0], ends=shape[2:])
-    return True
-
-
 @_rule("box_coder")
 def _float64_variances(b: Builder, op: Op) -> bool:
     """Paddle misreads the attribute for float64 boxes."""
@@ -364,8 +350,7 @@ def _shuffle_of_any_type(b: Builder, op: Op) -> bool:
     (x, out), group = input_and_output(op), op.attr("group")
     if b.dtype(x) == VarType.FP32:
         return False
-    if (channels := b.shape(x)[1]) < 0:
-        raise Inexpressible("the number of channels is not fixed")
-    turned = b.emit("transpose2", _as(b, x, 0, group, channels // group, -1), axis=[0, 2, 1, 3])
+    rows = b.emit("unsqueeze2", _as(b, x, 0, 0, -1), axes=[1])
+    turned = b.emit("transpose2", _as(b, rows, 0, group, -1, 0), axis=[0, 2, 1, 3])
     b.emit("reshape2", turned, b.emit("shape", x), out=out)
     return True
