@@ -57,13 +57,18 @@ template <class T> INLINE T settled(T x) {
   return x;
 }
 
-// The rest needs sm_80.
-
 INLINE unsigned short to_bfloat_bits(float x) {
+#if __CUDA_ARCH__ >= 800
   unsigned short bits;
   asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(x));
   return bits;
+#else
+  const u32 bits = __float_as_uint(x);
+  return x != x ? 0x7fff : (bits + (bits >> 16 & 1) + 0x7fff) >> 16;
+#endif
 }
+
+// The rest needs sm_80.
 
 // Rounds the bits of a float to the nearest with 10 bits of fraction; the other 13 then mean
 // nothing. Ties go to even where one instruction does that, and away from zero before sm_90.

@@ -93,7 +93,7 @@ def _watched(root: Layer, arguments: Sequence[Any]) -> dict[int, _Use]:
 
 def _of_layer(root: Layer, inputs: Any, depth: float) -> Summary:
     place = _home(root) or state.place or CPUPlace()
-    with restored(root), switched(place=place, inference=True):
+    with restored(root), switched(place=place, inference=True, amp=None):
         if any(layer._gpugraph_will_build() for layer in (root, *root.sublayers())):
             root(*_inputs.for_layer(root, inputs, place))  # making parameters is not a pass's work
         arguments = _inputs.for_layer(root, inputs, place)

@@ -26,7 +26,7 @@ from gpugraph.backends import layout
 from gpugraph.backends.formula import Formula, Scalar
 from gpugraph.backends.layout import DType, Index, Layout, Order, Shape
 from gpugraph.backends.peers import Exchange, Peers
-from gpugraph.backends.precision import Precision
+from gpugraph.backends.precision import Precision, encoded
 from gpugraph.backends.updates import Update
 
 #: A NumPy array, a CuPy array, or the emulator's stand-in for one.
@@ -86,8 +86,8 @@ class Fold(NamedTuple):
 
 
 def leaves(results: Any) -> list[Any]:
-    """A kernel's one result, or the several in its nested lists, less those that are None."""
-    if isinstance(results, list):
+    """A kernel's one result, or the several in its nested sequences, less those that are None."""
+    if isinstance(results, list | tuple):
         return [x for item in results for x in leaves(item)]
     return [] if results is None else [results]
 
@@ -111,6 +111,11 @@ class NarrowedCall(Call):
     what: str
 
 
+class FinalCall(Call):
+    """A call that overwrites what the plan has read, and so must not be made while planning. Only
+    such calls follow it."""
+
+
 class Backend(ABC):
     """The kernels and the memory of one device."""
 
@@ -129,6 +134,10 @@ class Backend(ABC):
     @abstractmethod
     def from_host(self, x: NDArray[Any]) -> Array:
         """A C-ordered copy of `x`, complete enough that the caller may change `x` at once."""
+
+    def upload(self, x: NDArray[Any], out: Array) -> None:
+        """`from_host`, into a C-ordered array."""
+        self.copy(self.from_host(x), out=out)
 
     def from_pinned(self, x: NDArray[Any]) -> Array:
         """`from_host` for a C-ordered array in page-locked memory, which will never change."""
@@ -414,10 +423,14 @@ class Backend(ABC):
 
         The jobs agree in their dtypes, and in which operands are scalars. A job's arrays have one
         shape, or one element and no more axes. Its first operand has that shape, as do the
-        results, which are floats. A job's arrays in `out` lie alike.
+        results, which are floats. A job's arrays in `out` lie alike, and may be its operands.
         """
-        pairs = zip(jobs, out or [()] * len(jobs), strict=True)
-        return [update.in_stages(self.fused, job, arrays) for job, arrays in pairs]
+        if out is None:
+            return [update.in_stages(self.fused, job) for job in jobs]
+        for job, arrays in zip(jobs, out, strict=True):
+            for x, array in zip(update.in_stages(self.fused, job), arrays, strict=True):
+                self.copy(x, out=array)
+        return list(out)
 
     def sums_of_squares(self, arrays: Sequence[Array], *, out: Array | None = None) -> Array:
         """One number for each of some float arrays of one dtype; float32 ones for float16."""
@@ -445,8 +458,8 @@ class Backend(ABC):
     def plan(self, calls: Sequence[Call]) -> Callable[[], None]:
         """A callable that makes these calls in order, on the same arrays, as cheaply as it can.
 
-        The calls may be run while planning: their inputs hold valid data. Arguments that are not
-        frozen change between replays.
+        The calls, final ones aside, may be run while planning: their inputs hold valid data.
+        Arguments that are not frozen change between replays.
         """
         steps = [partial(getattr(self, c.kernel), *c.args, out=c.out) for c in calls]
 
@@ -459,5 +472,4 @@ class Backend(ABC):
 
 def zero_dimensional(value: Scalar, dtype: DType) -> NDArray[Any]:
     """A scalar operand in a step's dtype, by C's rules: floats truncate and integers wrap."""
-    with np.errstate(all="ignore"):
-        return np.asarray(value).astype(dtype)
+    return encoded(np.asarray(value), dtype)

@@ -1,8 +1,8 @@
 """Elementwise functions, and chains of them that a backend runs as one kernel.
 
 A step computes in the dtype of its array arguments, which all agree (the condition of `where`
-aside). Python scalars are converted to that dtype. NaN propagates through every function that
-returns a float, `maximum`, `relu` and `clip` included.
+aside). Python scalars are converted to that dtype, or for bfloat16 to float32. NaN propagates
+through every function that returns a float, `maximum`, `relu` and `clip` included.
 """
 
 from __future__ import annotations
@@ -38,7 +38,7 @@ RESULT_DTYPES: dict[str, DType] = {
     **dict.fromkeys(("equal", "not_equal", "less", "less_equal", "greater", "greater_equal"), BOOL),
     **dict.fromkeys(("logical_and", "logical_or", "logical_xor", "logical_not"), BOOL),
     **{f"to_{dtype.name}": dtype for dtype in DTYPES},
-    "to_bfloat16": BFLOAT16,  # only for backends whose `precision` offers it
+    "to_bfloat16": BFLOAT16,
 }
 
 #: Functions of one array and scalars that a convolution or matmul can apply before it stores.

@@ -3,20 +3,55 @@
 from __future__ import annotations
 
 import os
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gpugraph.backends.layout import DType
-from gpugraph.errors import ArgumentTypeError
+from gpugraph.errors import ArgumentError, ArgumentTypeError
 
-#: NumPy has no bfloat16, so inside the backends its bits go by a dtype that no Tensor can have.
-#: Nothing computes in it: it is moved, cast, pooled, and multiplied into float32 sums.
+#: NumPy has no bfloat16, so its bits go by a dtype that arrays of ours have for nothing else.
+#: Kernels compute on it in float32, and keep their scalars in float32.
 BFLOAT16 = np.dtype(np.uint16)
+HALVES = frozenset({np.dtype(np.float16), BFLOAT16})
+#: The environment variable that `gpugraph run --precision` sets.
+VARIABLE = "GPUGRAPH_PRECISION"
+CHOICES = ("float32", "tf32", "bfloat16")
 
 
 def name_of(dtype: DType) -> str:
     return "bfloat16" if dtype == BFLOAT16 else dtype.name
+
+
+def is_float(dtype: DType) -> bool:
+    return dtype.kind == "f" or dtype == BFLOAT16
+
+
+def decoded(x: NDArray[Any]) -> NDArray[Any]:
+    """The exact values of a bfloat16 array, in float32. Any other array is returned as it is."""
+    if x.dtype.char != BFLOAT16.char:  # in either byte order
+        return x
+    wide = x.astype(np.uint32)
+    wide <<= 16
+    return wide.view(np.float32)
+
+
+def encoded(x: NDArray[Any], dtype: DType) -> NDArray[Any]:
+    """`x.astype(dtype)`, which for bfloat16 is the bits of the nearest numbers, ties to even."""
+    with np.errstate(all="ignore"):
+        if dtype != BFLOAT16:
+            return x.astype(dtype)
+        bits = (values := x.astype(np.float32)).view(np.uint32)
+        nearest = (bits + (bits >> 16 & 1) + 0x7FFF) >> 16
+        return np.where(np.isnan(values), 0x7FFF, nearest).astype(BFLOAT16)
+
+
+def asked_for() -> str:
+    """The precision that the environment names for the whole process."""
+    if (name := os.environ.get(VARIABLE) or "float32") not in CHOICES:
+        raise ArgumentError(f"{VARIABLE} is {name!r}, expected one of {', '.join(CHOICES)}")
+    return name
 
 
 class Precision(NamedTuple):
@@ -39,7 +74,10 @@ class Switches(NamedTuple):
 
 
 #: For the whole process. Paddle's flag for repeatable convolutions is the default of ours.
-switches = Switches(False, os.environ.get("FLAGS_cudnn_deterministic", "").lower() in ("1", "true"))  # noqa: SIM112
+switches = Switches(
+    asked_for() == "tf32",
+    os.environ.get("FLAGS_cudnn_deterministic", "").lower() in ("1", "true"),  # noqa: SIM112
+)
 
 
 def _switch(name: str, enabled: bool) -> bool:

@@ -15,6 +15,7 @@ from contextlib import suppress
 from typing import Any
 
 import gpugraph
+from gpugraph.backends import precision
 from gpugraph.cli import _check, _convert, _demo, _doctor, _fuse_bn, _infer, _inspect, _launch, _run
 from gpugraph.cli._paths import Source
 from gpugraph.cli._running import GivenShape
@@ -171,10 +172,17 @@ def _infer_arguments(parser: Parser) -> Runner:
 def _add_program(parser: Parser, required: str = "") -> Callable[[argparse.Namespace], list[str]]:
     """The arguments of `run` and `launch`. The result reads what would follow `python`."""
     parser.usage = (
-        f"%(prog)s {required}[--place PLACE] [--check-nan] (SCRIPT | -m MODULE) [ARGS ...]"
+        f"%(prog)s {required}[--place PLACE] [--precision NAME] [--check-nan] "
+        "(SCRIPT | -m MODULE) [ARGS ...]"
     )
     parser.add_argument(
         "--place", type=_place_name, help="cpu or cuda:N, in place of what the program asks for"
+    )
+    parser.add_argument(
+        "--precision",
+        choices=precision.CHOICES,
+        metavar="NAME",
+        help="float32 (the default), or tf32 or bfloat16 for a GPU's tensor cores",
     )
     parser.add_argument(
         "--check-nan", action="store_true", help="stop at the first NaN, and name its line"
@@ -195,7 +203,7 @@ def _add_program(parser: Parser, required: str = "") -> Callable[[argparse.Names
 
 def _run_arguments(parser: Parser) -> Runner:
     program = _add_program(parser)
-    return lambda args: _run.run(program(args), args.place, args.check_nan)
+    return lambda args: _run.run(program(args), args.place, args.precision, args.check_nan)
 
 
 def _rank_count(text: str) -> int:
@@ -207,7 +215,9 @@ def _rank_count(text: str) -> int:
 def _launch_arguments(parser: Parser) -> Runner:
     parser.add_argument("-n", type=_rank_count, required=True, help="the number of ranks")
     program = _add_program(parser, "-n N ")
-    return lambda args: _launch.run(args.n, program(args), args.place, args.check_nan)
+    return lambda args: _launch.run(
+        args.n, program(args), args.place, args.precision, args.check_nan
+    )
 
 
 def _check_arguments(parser: Parser) -> Runner:

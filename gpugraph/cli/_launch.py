@@ -15,7 +15,10 @@ mpiexec -n 16 -f hosts gpugraph run train.py      across machines
 """
 
 
-def run(count: int, program: Sequence[str], place: str | None, check_nan: bool) -> NoReturn:
+def run(
+    count: int, program: Sequence[str], place: str | None, precision: str | None, check_nan: bool
+) -> NoReturn:
     _run.require(program)
     options = (["--place", place] if place else []) + ["--check-nan"] * check_nan
+    options += ["--precision", precision] if precision else []
     launching.start(count, [*options, *program])

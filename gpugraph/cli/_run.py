@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from gpugraph import porting
+from gpugraph.backends.precision import VARIABLE
 from gpugraph.distributed import ranks
 from gpugraph.errors import MissingFileError
 from gpugraph.porting import launching, supervising
@@ -17,6 +18,7 @@ from gpugraph.porting import launching, supervising
 EXAMPLES = """\
 gpugraph run train.py --epoch 10
 gpugraph run --place cpu train.py
+gpugraph run --precision bfloat16 train.py
 gpugraph run --check-nan -m ernie.finetune --lr 5e-5
 """
 
@@ -34,7 +36,9 @@ def require(program: Sequence[str]) -> None:
         raise MissingFileError(f"{program[0]} does not exist")
 
 
-def run(program: Sequence[str], place: str | None, check_nan: bool) -> NoReturn:
+def run(
+    program: Sequence[str], place: str | None, precision: str | None, check_nan: bool
+) -> NoReturn:
     """`program` is what would follow `python`."""
     require(program)
     rank = ranks.launched()
@@ -42,6 +46,8 @@ def run(program: Sequence[str], place: str | None, check_nan: bool) -> NoReturn:
     if is_rank and place is not None and place != "cpu":
         place = f"cuda:{int(place.partition(':')[2] or 0) + launching.gpu_of(rank)}"
     porting.pass_on(place)
+    if precision is not None:
+        os.environ[VARIABLE] = precision
     if check_nan:
         os.environ["FLAGS_check_nan_inf"] = "1"  # noqa: SIM112
     if is_rank:

@@ -8,6 +8,7 @@ import os
 from collections import Counter
 from collections.abc import Sized
 
+from gpugraph.backends.precision import name_of
 from gpugraph.core.modes import state
 from gpugraph.core.tensor import Tensor
 
@@ -28,7 +29,7 @@ def _print_debug_msg(
     # Asking the collector keeps the cost of counting off every operator.
     gc.collect()
     census = Counter(
-        f"{tensor._dtype}{list(tensor._shape)} on {tensor._place}"
+        f"{name_of(tensor._dtype)}{list(tensor._shape)} on {tensor._place}"
         for tensor in gc.get_objects()
         if issubclass(type(tensor), Tensor) and hasattr(tensor, "_data")
     )

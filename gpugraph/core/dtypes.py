@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from gpugraph.backends.layout import DType
+from gpugraph.backends.precision import BFLOAT16, name_of
 from gpugraph.errors import DTypeError
 
 
@@ -31,6 +32,7 @@ class VarType(enum.IntEnum):
     RAW = 17
     UINT8 = 20
     INT8 = 21
+    BF16 = 22
 
     def __repr__(self) -> str:
         return f"VarType.{self.name}"
@@ -44,6 +46,7 @@ class VarType(enum.IntEnum):
 FLOAT16, FLOAT32, FLOAT64 = np.dtype("float16"), np.dtype("float32"), np.dtype("float64")
 INT32, INT64 = np.dtype("int32"), np.dtype("int64")
 
+#: The types that NumPy has, and so files and Programs.
 VAR_TYPES: dict[DType, VarType] = {
     np.dtype("bool"): VarType.BOOL,
     np.dtype("int8"): VarType.INT8,
@@ -55,11 +58,22 @@ VAR_TYPES: dict[DType, VarType] = {
     FLOAT32: VarType.FP32,
     FLOAT64: VarType.FP64,
 }
+TENSOR_TYPES = VAR_TYPES | {BFLOAT16: VarType.BF16}
 _BY_NUMBER: dict[int, DType] = {number: dtype for dtype, number in VAR_TYPES.items()}
 
 
+def is_bfloat16(dtype: Any) -> bool:
+    """By its number or its name, which also covers the bfloat16 types of other packages."""
+    if isinstance(dtype, int):
+        return dtype == VarType.BF16
+    return getattr(dtype, "__name__", None) == "bfloat16" or str(dtype) == "bfloat16"
+
+
 def numpy_dtype(dtype: Any) -> DType:
-    """From a VarType, its number, or anything that NumPy takes for a dtype."""
+    """From a VarType, its number, or anything that NumPy takes for a dtype.
+
+    It refuses bfloat16, whose arrays NumPy would take for integers.
+    """
     try:
         if isinstance(dtype, int):
             return _BY_NUMBER[dtype]
@@ -67,20 +81,32 @@ def numpy_dtype(dtype: Any) -> DType:
             return _BY_NUMBER[VAR_TYPES[np.dtype(dtype)]]
     except (KeyError, TypeError):
         pass
+    if is_bfloat16(dtype):
+        raise DTypeError("bfloat16 is not supported here; use float32")
     if "complex" in str(dtype):
         raise DTypeError(
             f"dtype {dtype} is not supported: keep the real and imaginary parts in two tensors"
         )
-    known = ", ".join(d.name for d in VAR_TYPES)
+    known = ", ".join(map(name_of, TENSOR_TYPES))
     raise DTypeError(f"dtype {dtype} is not supported; use one of {known}")
 
 
+def array_dtype(dtype: Any, for_bfloat16: DType = BFLOAT16) -> DType:
+    """`numpy_dtype`, for callers that are ready for bfloat16."""
+    try:
+        return numpy_dtype(dtype)
+    except DTypeError:
+        if is_bfloat16(dtype):
+            return for_bfloat16
+        raise
+
+
 def var_type(dtype: Any) -> VarType:
-    return VAR_TYPES[numpy_dtype(dtype)]
+    return TENSOR_TYPES[array_dtype(dtype)]
 
 
 def conversion_advice(actual: DType, wanted: DType) -> str:
     """How to get from one dtype to another, for the end of an error message."""
     if actual == FLOAT64 and wanted == FLOAT32:
         return "NumPy makes float64 by default, so convert it with .astype('float32')"
-    return f"convert it with .astype('{wanted.name}')"
+    return f"convert it with .astype('{name_of(wanted)}')"

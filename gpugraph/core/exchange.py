@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from gpugraph.backends import cuda
 from gpugraph.backends.base import Array
-from gpugraph.core.dtypes import FLOAT16, numpy_dtype
+from gpugraph.backends.precision import BFLOAT16
+from gpugraph.core.dtypes import FLOAT16, is_bfloat16, numpy_dtype
 from gpugraph.core.places import CPUPlace, Place
 from gpugraph.errors import ArgumentError, ArgumentTypeError, DTypeError, Error, ZeroCopyError
 
@@ -61,6 +62,8 @@ def _obstacle(x: NDArray[Any], place: Place) -> str | None:
 
 
 def _from_numpy(x: NDArray[Any], place: Place, zero_copy: bool | None) -> tuple[Array, bool]:
+    if x.dtype.kind == "V" and is_bfloat16(x.dtype) and not zero_copy:  # of the package ml_dtypes
+        return place._upload(np.asarray(x).view(BFLOAT16)), False
     obstacle = _obstacle(x, place)
     if zero_copy and obstacle:
         raise ZeroCopyError(f"{obstacle}; leave zero_copy out to copy it")

@@ -9,6 +9,7 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar, cast, overload
 
+from gpugraph.core.amp import Amp, for_guard
 from gpugraph.core.exchange import Sharing
 from gpugraph.core.names import UniqueNameGenerator
 from gpugraph.core.places import Place, default_place, forced
@@ -25,8 +26,12 @@ class _State(threading.local):
     #: The graph.tracer.Tracer of a running trace, and whether it is listening.
     tracer: Any = None
     tracing = False
-    #: The hashable rules of mixed precision; None while it is off.
-    amp: Any = None
+    #: The mode of mixed precision; None while it is off.
+    amp: Amp | None = None
+    #: The graph.capture.Capture that is recording this thread's kernels.
+    capture: Any = None
+    #: The core.undo.Journal of a compiled step that is running.
+    journal: Any = None
     #: Whether every layer counts as being in eval, whatever its own flag says.
     inference = False
     #: Whether all layers on the call stack are training; None outside any layer.
@@ -103,6 +108,7 @@ def _fresh_guard(place: Place | None) -> dict[str, Any]:
     Sharing.as_gpu = stand_in is not None and not Sharing.cpu_program
     return {
         "place": stand_in or place,
+        "amp": for_guard(stand_in or place, state.amp),
         "names": UniqueNameGenerator(),
         # Inherited, but restored at the end in case a suspended generator left it changed.
         "recording": state.recording,
@@ -144,7 +150,8 @@ def enable_dygraph(place: Place | None = None) -> None:
     if state.before_enable is None:
         state.before_enable = _swap(_fresh_guard(place))
     elif place is not None:
-        state.place = _fresh_guard(place)["place"]
+        fresh = _fresh_guard(place)
+        state.place, state.amp = fresh["place"], fresh["amp"]
 
 
 def disable_dygraph() -> None:

@@ -2,7 +2,8 @@
 
 No kernel writes to a tensor's array. `set_value` and the optimizers give the tensor a new one, so
 views, saved values, traced programs and packed weights can all hold an array without copying it.
-The exception is memory shared with code outside gpugraph, which `_shared` marks.
+The exceptions are memory shared with code outside gpugraph, and memory that a plan has lent and
+will update in place. `_shared` marks both.
 """
 
 from __future__ import annotations
@@ -10,8 +11,10 @@ from __future__ import annotations
 import copy
 import itertools
 import math
+import threading
 import weakref
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -19,13 +22,15 @@ from numpy.typing import NDArray
 
 from gpugraph.backends.base import Array
 from gpugraph.backends.layout import DType, Shape
+from gpugraph.backends.precision import BFLOAT16, decoded, is_float, name_of
 from gpugraph.core.dtypes import (
+    FLOAT16,
     FLOAT32,
     FLOAT64,
-    VAR_TYPES,
+    TENSOR_TYPES,
     VarType,
+    array_dtype,
     conversion_advice,
-    numpy_dtype,
 )
 from gpugraph.core.exchange import import_array
 from gpugraph.core.modes import current_place, state
@@ -36,6 +41,10 @@ from gpugraph.errors import ArgumentTypeError, DTypeError, ShapeError
 
 #: Stands for a gradient of zeros until somebody needs it.
 _CLEARED = object()
+#: In `_shared`, for memory that gpugraph itself will overwrite, unless the tensor takes a copy.
+LENT: Any = "lent"
+#: By thread, what is told of each tensor before it changes. Empty outside compiled steps.
+journals: dict[int, Callable[[Tensor], None]] = {}
 _new = object.__new__
 _numbers = itertools.count()
 
@@ -101,7 +110,7 @@ class Tensor(Variable):
             # Paddle's other form, (dtype, shape, name, type, persistable), is for `assign` to fill.
             others: Any = persistable, name
             name, persistable = others
-            value, place, zero_copy = np.empty(0, numpy_dtype(value)), None, False
+            value, place, zero_copy = np.empty(0, array_dtype(value, FLOAT32)), None, False
         self._place = place or current_place("Tensor")
         self._data, self._shared = import_array(value, self._place, zero_copy)
         self._node = None
@@ -129,7 +138,7 @@ class Tensor(Variable):
 
     @property
     def dtype(self) -> VarType:
-        return VAR_TYPES[self._dtype]
+        return TENSOR_TYPES[self._dtype]
 
     @property
     def type(self) -> VarType:
@@ -173,7 +182,7 @@ class Tensor(Variable):
         values = np.array2string(self._host(), separator=", ", prefix="  ", edgeitems=ends)
         return (
             f"{type(self).__name__}(name={self.name!r}, shape={list(self._shape)}, "
-            f"dtype={self._dtype.name}, place={self._place}, "
+            f"dtype={name_of(self._dtype)}, place={self._place}, "
             f"stop_gradient={self.stop_gradient},\n  {values})"
         )
 
@@ -193,7 +202,7 @@ class Tensor(Variable):
             node = Node(self._shape)
             node.owners = [weakref.ref(self)]
         if node is not None:
-            node.stopped = bool(stop) or self._dtype.kind != "f"
+            node.stopped = bool(stop) or not is_float(self._dtype)
         self._node, self._parked = (None, node) if stop else (node, None)
         self._stops = bool(stop)
 
@@ -211,6 +220,8 @@ class Tensor(Variable):
             return None
         if node.grad is _CLEARED:
             node.grad = wrap(self._place._backend.full(self._shape, 0, self._dtype), self._place)
+        elif type(node.grad) is partial:  # left by a backward pass that scaled its loss
+            node.grad = node.grad()
         grad: Tensor | None = node.grad
         if grad is LOST:
             raise lost_gradient()
@@ -238,22 +249,35 @@ class Tensor(Variable):
     # Values
 
     def _host(self) -> NDArray[Any]:
-        return self._place._backend.to_host(self._data)
+        return decoded(self._place._backend.to_host(self._data))
 
     def _note_read(self) -> None:
         if state.tracer is not None:
             state.tracer.note_read(self)
 
     def numpy(self) -> NDArray[Any]:
-        """A copy of the values, on the host."""
+        """A copy of the values, on the host. NumPy has no bfloat16, so that becomes float32."""
         self._note_read()
         return self._host()
 
     def _value_on(self, place: Place) -> Array:
         """The present values as an array on `place` that nobody will change."""
         if place is not self._place:
-            return place._upload(self._host())
+            return place._upload(self._place._backend.to_host(self._data))
+        if not self._shared:
+            return self._data
+        self._reclaim()
         return place._backend.copy(self._data) if self._shared else self._data
+
+    def _reclaim(self) -> None:
+        """Move out of lent memory. One copy then serves all readers until the next update."""
+        if self._shared is LENT:
+            backend = self._place._backend
+            self._data, self._shared = backend.freeze(backend.copy(self._data)), False
+
+    def _note_change(self) -> None:
+        if note := journals.get(threading.get_ident()):
+            note(self)
 
     def _copy_to(self, place: Place, blocking: bool = True) -> Tensor:
         """The values on another place, under Paddle's name for that."""
@@ -263,7 +287,9 @@ class Tensor(Variable):
     def _assign(self, array: Array) -> None:
         """Take on new values of the same shape and dtype."""
         revision.current = object()  # `advance`, without the call
-        if self._shared and getattr(getattr(self._data, "flags", None), "writeable", True):
+        if journals:
+            self._note_change()
+        if self._shared is True and getattr(getattr(self._data, "flags", None), "writeable", True):
             self._place._backend.copy(array, out=self._data)
         else:
             self._data, self._shared = array, False
@@ -273,7 +299,8 @@ class Tensor(Variable):
         if isinstance(value, Tensor):
             array = value._value_on(self._place)
         elif isinstance(value, np.ndarray) and value.dtype == np.uint16:
-            array = value  # refused below, as in Paddle
+            advice = conversion_advice(value.dtype, self._dtype)  # Paddle refuses it too
+            raise DTypeError(f"expected {name_of(self._dtype)}, got uint16; {advice}").about(what)
         else:
             array, _ = import_array(value, self._place, False)
         if array.shape != self._shape:
@@ -281,10 +308,14 @@ class Tensor(Variable):
             raise ShapeError(problem).about(what)
         if self._dtype == FLOAT32 and array.dtype == FLOAT64 and Narrowing.permits(what):
             return self._place._upload(self._place._backend.to_host(array).astype(FLOAT32))
-        if array.dtype != self._dtype:
-            advice = conversion_advice(array.dtype, self._dtype)
-            raise DTypeError(f"expected {self._dtype}, got {array.dtype}; {advice}").about(what)
-        return array
+        if array.dtype == self._dtype:
+            return array
+        own, pair = name_of(self._dtype), {array.dtype, self._dtype}
+        # Scripts see bfloat16 as float32, and do not choose what mixed precision makes float16.
+        if pair == {BFLOAT16, FLOAT32} or (state.amp and pair == {FLOAT16, FLOAT32}):
+            return self._place._backend.elementwise(f"to_{own}", 1)(array)
+        advice = conversion_advice(array.dtype, self._dtype)
+        raise DTypeError(f"expected {own}, got {name_of(array.dtype)}; {advice}").about(what)
 
     def set_value(self, value: Any) -> None:
         """Replace the values by those of an array or Tensor of the same shape and dtype."""
@@ -297,7 +328,9 @@ class Tensor(Variable):
         """Serve as the output of the operator that made `result`."""
         fits = (self._shape, self._dtype) == (result._shape, result._dtype)
         stores = self.persistable and self._shape != (0,)  # an empty one waits to be filled
-        if stores or (self._shared and fits):
+        if journals:
+            self._note_change()
+        if stores or (self._shared is True and fits):
             self.set_value(result)
         else:
             if state.tracer is not None:
@@ -322,8 +355,8 @@ class Tensor(Variable):
         return int(self._item("int"))
 
     def __index__(self) -> int:
-        if self._dtype.kind == "f":
-            raise DTypeError(f"a {self._dtype} tensor cannot serve as an index or a size")
+        if is_float(self._dtype):
+            raise DTypeError(f"a {name_of(self._dtype)} tensor cannot serve as an index or a size")
         return int(self)
 
     def __bool__(self) -> bool:
@@ -338,22 +371,27 @@ class Tensor(Variable):
     def _exported(self) -> Array:
         """The array, for code that may write to it."""
         self._note_read()
-        if not self._shared:
+        if self._shared is not True:
             # Others may hold the present array, relying on it never to change.
             self._data, self._shared = self._place._backend.copy(self._data), True
             revision.advance()
         return self._data
+
+    def _for_others(self) -> Array:
+        if self._dtype == BFLOAT16:  # they would read its bits as integers
+            raise DTypeError("a bfloat16 tensor cannot be shared; use .astype('float32')")
+        return self._exported()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is not False:
             return np.asarray(self.numpy(), dtype)
         if isinstance(self._place, CUDAPlace) or (dtype is not None and dtype != self._dtype):
             raise ValueError(f"this {self._dtype} tensor on {self._place} would need a copy")
-        return np.asarray(self._exported()).view()
+        return np.asarray(self._for_others()).view()
 
     def __dlpack__(self, **options: Any) -> Any:
         with self._place._backend.exporting():
-            return self._exported().__dlpack__(**options)
+            return self._for_others().__dlpack__(**options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         device: tuple[int, int] = self._data.__dlpack_device__()
@@ -364,7 +402,7 @@ class Tensor(Variable):
         if not isinstance(self._place, CUDAPlace):
             raise AttributeError(f"a tensor on {self._place} has no __cuda_array_interface__")
         with self._place._backend.exporting():
-            interface: dict[str, Any] = self._exported().__cuda_array_interface__
+            interface: dict[str, Any] = self._for_others().__cuda_array_interface__
         return interface
 
     # Copies keep the values and settings, but no gradient and no history.
@@ -374,7 +412,9 @@ class Tensor(Variable):
         return {**own, "stop_gradient": self.stop_gradient, **vars(self)}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (type(self), self.numpy(), self._place, self._settings())
+        self._note_read()
+        stored = self._place._backend.to_host(self._data)
+        return _unpickle, (type(self), stored, self._place, self._settings())
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         self._note_read()
@@ -406,7 +446,7 @@ class Parameter(Tensor):
     _structured_name: str | None = None
 
     def _assign(self, array: Array) -> None:
-        if self._shared:
+        if self._shared or journals:
             super()._assign(array)
         if not self._shared:
             revision.current = object()

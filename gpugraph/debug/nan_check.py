@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from gpugraph.backends.precision import is_float
 from gpugraph.core.lines import user_line
 from gpugraph.core.places import CPUPlace, CUDAPlace
 from gpugraph.core.tape import Edge, Node, tick
@@ -23,7 +24,7 @@ def _floats(values: Any) -> Iterator[Tensor]:
             yield from _floats(value)
     # While `compile` plans, tensors are on a place that has no data.
     elif isinstance(getattr(values, "_place", None), CPUPlace | CUDAPlace):
-        yield from [values] if values._dtype.kind == "f" else []
+        yield from [values] if is_float(values._dtype) else []
 
 
 def _holds(test: Callable[[Any], Any], values: Any) -> bool:

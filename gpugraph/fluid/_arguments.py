@@ -8,6 +8,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from gpugraph.backends.precision import HALVES, is_float
+from gpugraph.core.dtypes import FLOAT32
+from gpugraph.core.modes import state
 from gpugraph.core.tensor import Tensor, to_variable
 from gpugraph.errors import ArgumentError, ArgumentTypeError
 from gpugraph.ops import checks, methods
@@ -54,7 +57,7 @@ def number(value: Any) -> float:
         return value
     if isinstance(value, np.integer):
         return int(value)
-    if isinstance(value, Tensor) and value._dtype.kind != "f":
+    if isinstance(value, Tensor) and not is_float(value._dtype):
         return int(value)
     try:
         return float(value)
@@ -119,10 +122,11 @@ def activate(x: Tensor, act: str | None) -> Tensor:
 
 
 def in_single(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-    """`function` of float16 inputs by way of float32, in which its sums cannot overflow."""
-    if not all(isinstance(x, Tensor) and x._dtype == np.float16 for x in inputs):
+    """`function` of 16-bit inputs by way of float32, in which its sums cannot overflow."""
+    if not all(isinstance(x, Tensor) and x._dtype in HALVES for x in inputs):
         return function(*inputs)
-    return methods.astype(function(*(methods.astype(x, "float32") for x in inputs)), "float16")
+    found = function(*(methods.astype(x, "float32") for x in inputs))
+    return found if state.amp else methods.astype(found, inputs[0].dtype)
 
 
 def stored(result: Tensor, target: Tensor | None) -> Tensor:
@@ -132,6 +136,8 @@ def stored(result: Tensor, target: Tensor | None) -> Tensor:
     """
     if target is None:
         return result
+    if state.amp and result._dtype in HALVES and target._dtype == FLOAT32:
+        result = methods.astype(result, "float32")
     target._become(methods.detach(result) if target._told_to_stop() else result)
     return target
 

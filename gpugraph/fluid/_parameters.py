@@ -6,7 +6,8 @@ import math
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from gpugraph.core.dtypes import FLOAT16, numpy_dtype
+from gpugraph.backends.precision import HALVES
+from gpugraph.core.dtypes import array_dtype
 from gpugraph.core.modes import current_place, state
 from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError, ArgumentTypeError, ShapeError
@@ -77,7 +78,7 @@ def finish(x: Tensor, bias: Tensor | None, axis: int, act: str | None) -> Tensor
 
 def at_least_single(dtype: Any) -> Any:
     """The type of a norm's parameters."""
-    return "float32" if numpy_dtype(dtype) == FLOAT16 else dtype
+    return "float32" if array_dtype(dtype) in HALVES else dtype
 
 
 # Convolution

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from gpugraph.core.dtypes import numpy_dtype
+from gpugraph.backends.precision import name_of
+from gpugraph.core.dtypes import array_dtype
 from gpugraph.core.modes import in_dygraph_mode
 from gpugraph.core.tensor import Variable
 from gpugraph.errors import ArgumentTypeError, DTypeError
@@ -16,7 +17,7 @@ __getattr__ = _namespace.explain_missing(__name__)
 
 def convert_dtype(dtype: Any) -> str:
     """The name of a VarType or a NumPy type, such as "float32"."""
-    return numpy_dtype(dtype).name
+    return name_of(array_dtype(dtype))
 
 
 def check_type(

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from gpugraph.core.dtypes import numpy_dtype, var_type
+from gpugraph.core.dtypes import array_dtype, is_bfloat16, numpy_dtype, var_type
 from gpugraph.core.modes import current_place, state, switched
 from gpugraph.core.tensor import Parameter, new_parameter
 from gpugraph.errors import ArgumentError, ArgumentTypeError, DTypeError
@@ -89,6 +89,13 @@ def _create_parameter(
     current_place(f"creating the parameters of {owner}")
     if attr is False:
         return None
+    if state.amp is not None and array_dtype(dtype) == state.amp.dtype:
+        dtype = "float32"  # it was taken from an activation
+    elif is_bfloat16(dtype):
+        raise DTypeError(
+            f"the parameters of {owner} cannot be bfloat16; keep them in float32, and compute "
+            "inside amp_guard(dtype='bfloat16')"
+        )
     settings = _as_attr(attr)
     sizes = checks.sizes(f"the shape of a parameter of {owner}", shape, 1)
     initializer = settings.initializer or default_initializer

@@ -25,6 +25,7 @@ from gpugraph.graph.nesting import Keys, keyed_leaves, map_nested
 from gpugraph.graph.recorder import RecordingPlace, UnknownValueError
 from gpugraph.graph.sizes import Assumption, bind
 from gpugraph.ops.declare import OPERATORS, members
+from gpugraph.ops.mixing import without_bfloat16
 
 
 @dataclass(frozen=True)
@@ -146,6 +147,7 @@ class Block:
 def on_place(value: Any, place: Place) -> Tensor:
     """An input to a program, as a tensor on `place`."""
     if isinstance(value, Tensor):
+        value = without_bfloat16(value)
         if value._place is place:
             return value
         value._note_read()
@@ -392,7 +394,7 @@ class Program:
         # Through `shape`, so that a trace around this run takes over the assumptions and bindings.
         shapes = {name: tuple(values[name].shape) for name in self._feeds}
         checks, frees = self._schedule
-        with switched(place=place):
+        with switched(place=place, amp=None):
             for i, op in enumerate([*self.ops, None]):
                 for assumption in checks.get(i, ()):
                     assumption.check(shapes)

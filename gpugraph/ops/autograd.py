@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from gpugraph import primitives as P
@@ -23,6 +24,7 @@ from gpugraph.errors import (
     PlaceError,
     ShapeError,
 )
+from gpugraph.primitives import loss_scaling
 from gpugraph.primitives.calls import SavedOutput
 
 Tensors = Tensor | Sequence[Tensor]
@@ -80,7 +82,33 @@ def _ones_like(x: Tensor) -> Tensor:
 def _accumulate(earlier: Any, g: Any) -> Any:
     if earlier is tape.LOST or g is tape.LOST:
         return tape.LOST
-    return P.add(earlier, g) if isinstance(earlier, Tensor) else g
+    if not isinstance(earlier, Tensor | partial):
+        return g
+    return P.add(*(x() if isinstance(x, partial) else x for x in (earlier, g)))
+
+
+def _unscaled(g: Tensor, scale: Tensor) -> Tensor:
+    return loss_scaling.unscaled([g], scale)[0]
+
+
+def _scaled_walk(loss: Tensor, scale: Tensor, retain: bool) -> Iterator[tuple[Node, Any]]:
+    """The walk from `scale` times the loss, whose gradients are then divided by it again.
+
+    The leaves come last, after one kernel. Any other node gets a function, since few are read.
+    """
+    assert loss._node is not None
+    seed, leaves = P.broadcast_to(P.cast(scale, loss._dtype), loss._shape), []
+    for node, g in _walk("backward", {loss._node: seed}, retain=retain):
+        if g is tape.LOST:
+            yield node, g
+        elif node.edges and type(node) is Node:
+            yield node, partial(_unscaled, g, scale)
+        else:
+            leaves.append((node, g))
+    # Nodes that share an array go on sharing one, which marks the gradient of a sparse table.
+    distinct = {id(g._data): g for _, g in leaves}
+    plain = dict(zip(distinct, loss_scaling.unscaled([*distinct.values()], scale), strict=True))
+    yield from ((node, P.detach(plain[id(g._data)])) for node, g in leaves)
 
 
 def backward(
@@ -113,7 +141,11 @@ def backward(
         return
     reached: list[Any] = []
     with recording(False):
-        for node, g in _walk("backward", {root: _ones_like(self)}, retain=retain_graph):
+        if (amp := state.amp) and amp.scaler and (scale := amp.scaler._seed()) is not None:
+            walk = _scaled_walk(self, scale, retain_graph)
+        else:
+            walk = _walk("backward", {root: _ones_like(self)}, retain=retain_graph)
+        for node, g in walk:
             if not node.edges:
                 reached += getattr(node, "owners", ())
             elif not retain_graph:

@@ -8,6 +8,7 @@ from operator import index
 from typing import Any
 
 from gpugraph.backends.layout import FreeLength, Shape
+from gpugraph.backends.precision import BFLOAT16, is_float
 from gpugraph.core.dtypes import FLOAT64, INT32, INT64, conversion_advice
 from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
@@ -22,7 +23,7 @@ def tensor(name: str, x: Any) -> None:
 
 
 def floats(name: str, x: Tensor) -> None:
-    if x._data.dtype.kind != "f":
+    if x._data.dtype.kind != "f" and x._dtype != BFLOAT16:
         raise DTypeError(
             f"{name} is {x._dtype}, expected a float type; convert it with .astype('float32')"
         )
@@ -48,7 +49,7 @@ def same_dtype(name: str, x: Tensor, other_name: str, other: Tensor) -> None:
     if x._data.dtype == other._data.dtype:
         return
     numpy_default = other._dtype == FLOAT64 and not other.persistable
-    if x._dtype.kind == "f" and (other._dtype.kind != "f" or numpy_default):
+    if is_float(x._dtype) and (not is_float(other._dtype) or numpy_default):
         name, x, other_name, other = other_name, other, name, x
     raise DTypeError(
         f"{name} is {x._dtype}, expected {other._dtype} like {other_name}; "

@@ -17,8 +17,18 @@ class Facts:
     reads_only_shape: bool = False
     #: Whether a layer's `act` may name it.
     activation: bool = False
-    #: "low" for the layers of a network, whose products may take 16-bit factors.
-    precision: Literal["low", "follow"] = "follow"
+    #: What it computes in under mixed precision. The products of a network's layers are "low", and
+    #: take 16 bits. One that can "follow" is right in either format, and keeps that of its inputs.
+    #: The others take "full" float32, which is also how they serve bfloat16 inputs at any time.
+    precision: Literal["low", "follow", "full"] = "full"
+    #: Whether the formula of a "full" operator can take 16 bits, if the user asks for that.
+    takes_halves: bool = False
+    #: The input slots that stay float32 beside a 16-bit input, such as a norm's parameters.
+    float32_slots: str = ""
+    #: Whether a "low" operator keeps its state in float32, and so casts its factors by itself.
+    recurrent: bool = False
+    #: Whether its float results are float32 whatever its inputs are, as a metric's are.
+    own_dtype: bool = False
     #: Whether it makes much of a tiny input, as a logarithm does, which must not be rounded to 0.
     magnifies: bool = False
     #: Whether it works on the sequences that its input's LoD marks out, or gives its result such.

@@ -15,6 +15,7 @@ from gpugraph.core.modes import state
 from gpugraph.core.tensor import Tensor, wrap
 from gpugraph.debug import reporting
 from gpugraph.ops import autograd
+from gpugraph.ops.declare import OPERATORS
 from gpugraph.primitives.calls import Kind, Rule, Shared, build, parameters
 
 _KINDS: dict[str, Kind] = {"Tensor": "tensor", "Tensor | None": "tensor or number"}
@@ -34,6 +35,12 @@ def may_merge(*inputs: Any) -> bool:
         if not isinstance(x, Tensor) or x._place is not place:
             return False
     return True
+
+
+def as_declared(*types: str | None) -> bool:
+    """Whether mixed precision lets all these operators keep 16 bits, as their merged form does."""
+    amp, named = state.amp, [OPERATORS[name] for name in types if name is not None]
+    return amp is None or all(amp.precision_of(each) == each.precision != "full" for each in named)
 
 
 def reported(run: Callable[..., Any], *types: str | None) -> Callable[..., Any]:

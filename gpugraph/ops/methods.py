@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from gpugraph import primitives as P
-from gpugraph.core.dtypes import FLOAT32, var_type
+from gpugraph.backends.precision import HALVES, is_float
+from gpugraph.core.dtypes import FLOAT32, VarType, var_type
 from gpugraph.core.modes import state, switched
 from gpugraph.core.tensor import Tensor
 from gpugraph.debug import listeners
@@ -38,21 +39,22 @@ def _number(value: Any, symbol: str) -> float | None:
 def _holds(x: Tensor, number: float) -> bool:
     """Whether the tensor's type can stand for the number: floats may round, integers may not."""
     dtype = x._data.dtype
-    if dtype.kind == "f":
+    if is_float(dtype):
         return True
     low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
     return low <= number <= high and number % 1 == 0
 
 
 def _constant_like(x: Tensor, number: float) -> Tensor:
-    return creation.fill_constant(shape=[1] if x._shape else [], dtype=x.dtype, value=number)
+    dtype = VarType.FP32 if x._dtype in HALVES and state.amp is not None else x.dtype
+    return creation.fill_constant(shape=[1] if x._shape else [], dtype=dtype, value=number)
 
 
 def _promote(right: Tensor, left: Tensor) -> Tensor:
     """Paddle 1.6 gives the right operand the left's type. That is safe for masks and integers."""
-    if right._dtype.kind == "f" or right._dtype == left._dtype:
+    if is_float(right._dtype) or right._dtype == left._dtype:
         return right
-    safe = left._dtype.kind == "f" or np.can_cast(right._dtype, left._dtype)
+    safe = is_float(left._dtype) or np.can_cast(right._dtype, left._dtype)
     return astype(right, left.dtype) if safe else right
 
 
@@ -74,7 +76,7 @@ def _arithmetic(
             primitive is not None
             and x.dtype is FLOAT32
             and place is state.place
-            and state.tracer is None
+            and state.tracer is state.amp  # both are None
             and not listeners
         ):
             if isinstance(other, Tensor):
@@ -95,7 +97,7 @@ def _arithmetic(
                     f"cannot use {symbol} on a tensor of {self._dtype} and {number}; "
                     "convert the tensor with .astype('float32')"
                 )
-            if symbol in _DIVISIONS and not reflected and self._dtype.kind != "f" and number == 0:
+            if symbol in _DIVISIONS and not reflected and not is_float(self._dtype) and number == 0:
                 raise ArgumentError(f"cannot use {symbol} to divide integers by zero")
             if with_number is not None and (out := with_number(self, number)) is not None:
                 return out
@@ -122,7 +124,7 @@ def _comparison(symbol: str, operator: Callable[..., Tensor]) -> Method:
 
 
 def _divide_by_number(x: Tensor, number: float) -> Tensor | None:
-    return unary.scale(x, scale=1 / number) if x._dtype.kind == "f" and number != 0 else None
+    return unary.scale(x, scale=1 / number) if is_float(x._dtype) and number != 0 else None
 
 
 def astype(self: Tensor, dtype: Any) -> Tensor:

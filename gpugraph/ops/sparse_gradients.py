@@ -51,6 +51,13 @@ def has_rows(table: Tensor) -> bool:
     return grad is not None and grad._data is gate.grad._data
 
 
+def replace_gradient(table: Tensor, grad: Tensor) -> None:
+    """Give any leaf another gradient, which has rows if the present one has."""
+    for node in table._any_node(), _gates[id(table)] if has_rows(table) else None:
+        if node is not None:
+            node.grad = grad
+
+
 def row_sizes(grad: Tensor) -> Tensor:
     """For each element, the largest magnitude in its row."""
     return P.broadcast_to(P.reduce(P.abs(grad), "max", (1,)), grad._shape)

@@ -11,17 +11,18 @@ from gpugraph.core.modes import state
 
 
 def share_guards() -> None:
-    """A thread that is started inside a guard begins on its place, and with its names."""
+    """A thread that is started inside a guard begins with its place, names and precision."""
     start = threading.Thread.start
 
     @functools.wraps(start)
     def start_inside(thread: threading.Thread) -> None:
         place, names, run = state.place, state.names, thread.run
+        amp = state.amp and state.amp._replace(scaler=None)
         overflows = np.geterrcall() if np.geterr()["over"] == "log" else None  # see legacy.py
 
         def run_inside() -> None:
             del thread.run  # or the thread would keep itself alive
-            state.place, state.names = place, names
+            state.place, state.names, state.amp = place, names, amp
             if overflows is not None:
                 np.seterrcall(overflows)
                 np.seterr(over="log")

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from gpugraph.backends.formula import DTYPES, Formula, Step
 from gpugraph.backends.layout import DType
+from gpugraph.backends.precision import BFLOAT16, is_float, name_of
 from gpugraph.core.tensor import Tensor
 from gpugraph.primitives.declare import chain, elementwise
 
@@ -185,10 +186,10 @@ swish = elementwise("swish", "x beta", x=_swish_gradient)
 hard_swish = elementwise("hard_swish", "x threshold scale offset", x=_hard_swish_gradient)
 
 _CASTS = {
-    dtype: elementwise(f"to_{dtype.name}", "x", x=lambda g, x_dtype: cast(g, x_dtype))
-    if dtype.kind == "f"
+    dtype: elementwise(f"to_{name_of(dtype)}", "x", x=lambda g, x_dtype: cast(g, x_dtype))
+    if is_float(dtype)
     else elementwise(f"to_{dtype.name}", "x")
-    for dtype in DTYPES
+    for dtype in (*DTYPES, BFLOAT16)
 }
 
 

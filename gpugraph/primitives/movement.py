@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from gpugraph.backends.base import Reduction
 from gpugraph.backends.formula import Scalar
 from gpugraph.backends.layout import DType, FreeLength, Index, Order, Shape
-from gpugraph.core.dtypes import FLOAT16, FLOAT32, INT64
+from gpugraph.backends.precision import HALVES
+from gpugraph.core.dtypes import FLOAT32, INT64
 from gpugraph.core.modes import state
 from gpugraph.core.places import Place
 from gpugraph.core.tape import Edge, Junction, Node
@@ -163,8 +164,8 @@ def _reduced_shape(shape: Shape, axes: Sequence[int]) -> Shape:
 def _total_gradient(g: Tensor, x_shape: Shape, how: Reduction, axes: Shape) -> Tensor:
     if how == "mean":
         count = math.prod([x_shape[axis] for axis in axes])
-        if g._data.dtype == FLOAT16:  # which cannot hold the count
-            g = arithmetic.cast(arithmetic.divide(arithmetic.cast(g, FLOAT32), count), FLOAT16)
+        if (dtype := g._data.dtype) in HALVES:  # which cannot hold the count
+            g = arithmetic.cast(arithmetic.divide(arithmetic.cast(g, FLOAT32), count), dtype)
         else:
             g = arithmetic.divide(g, count)
     return broadcast_to(g, x_shape)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from gpugraph import primitives as P
-from gpugraph.core.dtypes import FLOAT16, FLOAT32
+from gpugraph.backends.precision import HALVES
+from gpugraph.core.dtypes import FLOAT32
 from gpugraph.core.tensor import Tensor
 
 
 def upcast(x: Tensor) -> Tensor:
-    """`x` itself, unless it is float16."""
-    return P.cast(x, FLOAT32) if x._dtype == FLOAT16 else x
+    """`x` itself, unless it is float16 or bfloat16."""
+    return P.cast(x, FLOAT32) if x._dtype in HALVES else x

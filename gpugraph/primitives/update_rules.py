@@ -6,7 +6,10 @@ returns the new value and accumulators. A `gain` is one minus the `keep` or beta
 
 from __future__ import annotations
 
-from gpugraph.primitives.multi_tensor import Term
+from collections.abc import Sequence
+from functools import cache
+
+from gpugraph.primitives.multi_tensor import Rule, Term
 
 Results = tuple[Term, ...]
 
@@ -94,6 +97,33 @@ def lazy_adam(value: Term, grad: Term, rate: Term, *rest: Term) -> Results:
     return tuple(used.above(0, new, old) for new, old in pairs)
 
 
+def adam_corrections(power1: Term, power2: Term, verdict: Term, *rest: Term) -> Results:
+    """For powers on the device: the factor on the rate, Paddle 2's epsilon, and the next powers."""
+    beta1, beta2, epsilon, ahead = rest
+    pairs = [(power1, power1 * beta1), (power2, power2 * beta2)]
+    first, second = (Term("subtract", 1, (old * ahead).above(0, new, old)) for old, new in pairs)
+    root = second.sqrt()
+    return root / first, root * epsilon, *(verdict.above(-1, new, old) for old, new in pairs)
+
+
+def adamax_corrections(power: Term, verdict: Term, beta1: Term, *_: Term) -> Results:
+    factor = Term("divide", 1, Term("subtract", 1, power))
+    return factor, verdict.above(-1, power * beta1, power)
+
+
+@cache
+def corrected(rule: Rule, at: int, count: int) -> Rule:
+    """`rule`, whose operands after the rate have a factor on it `at` some position. With a `count`
+    of 2, an epsilon follows that, and replaces the last operand."""
+
+    def step(value: Term, grad: Term, rate: Term, *rest: Term) -> Sequence[Term]:
+        factor, *epsilon = rest[at : at + count]
+        own = *rest[:at], *rest[at + count : len(rest) - len(epsilon)], *epsilon
+        return rule(value, grad, factor * rate, *own)
+
+    return step
+
+
 def adamax(value: Term, grad: Term, rate: Term, *rest: Term) -> Results:
     moment, largest, beta1, gain1, beta2, epsilon = rest
     moment = moment * beta1 + grad * gain1
@@ -105,6 +135,12 @@ def lamb_direction(value: Term, grad: Term, *rest: Term) -> Results:
     *state, epsilon, rescale, shrink = rest
     first, second = _moments(grad, *state)
     return first / (second.sqrt() + epsilon) * rescale + value * shrink, first, second
+
+
+def skipping_lamb_direction(*operands: Term) -> Results:
+    *own, verdict = operands
+    direction, first, second = lamb_direction(*own)
+    return direction, verdict.above(-1, first, own[2]), verdict.above(-1, second, own[3])
 
 
 def lamb(value: Term, grad: Term, rate: Term, direction: Term, factor: Term) -> Results:

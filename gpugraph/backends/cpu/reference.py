@@ -24,6 +24,7 @@ from gpugraph.backends.cpu import windows
 from gpugraph.backends.cpu.functions import FUNCTIONS
 from gpugraph.backends.formula import Formula, Scalar
 from gpugraph.backends.layout import CHANNELS_LAST, DType, Layout, Order, Shape
+from gpugraph.backends.precision import BFLOAT16, decoded, encoded
 from gpugraph.errors import OutOfRangeError
 
 _DLPACK_HOST = (1, 3)  # plain and CUDA-pinned host memory
@@ -47,8 +48,14 @@ def _quiet() -> np.errstate:
 
 
 def _wide(x: Array) -> Array:
-    """Sums of float16 are accumulated in float32."""
-    return x.astype(np.float32) if x.dtype == np.float16 else x
+    """Sums of 16-bit floats are accumulated in float32."""
+    return x.astype(np.float32) if x.dtype == np.float16 else decoded(x)
+
+
+def _bfloat16_step(function: str, given: Sequence[Any], result: DType) -> Array:
+    wide = [decoded(v) if isinstance(v, np.ndarray) else np.asarray(v, np.float32) for v in given]
+    found = wide[0] if function.startswith("to_") else FUNCTIONS[function](*wide)
+    return encoded(np.asarray(found), result)
 
 
 def _nhwc(x: Array) -> Array:
@@ -99,6 +106,9 @@ class NumpyBackend(Backend):
             return np.asarray(_Memory(array, whole, writable=True))
         return array
 
+    def upload(self, x: NDArray[Any], out: Array) -> None:
+        out[...] = x
+
     def view(self, base: Array, where: Layout) -> Array:
         if 0 in where.shape:
             return np.empty(where.shape, where.dtype)
@@ -133,8 +143,9 @@ class NumpyBackend(Backend):
         return out
 
     def fill(self, value: Scalar, *, out: Array) -> Array:
-        # Every dtype holds 0 and 1, so the usual values skip the slow conversion.
-        out[...] = value if value in (0, 1) else zero_dimensional(value, out.dtype)
+        # NumPy's own dtypes hold 0 and 1, so the usual values skip the slow conversion.
+        plain = value in (0, 1) and out.dtype != BFLOAT16
+        out[...] = value if plain else zero_dimensional(value, out.dtype)
         return out
 
     def _store(
@@ -145,6 +156,8 @@ class NumpyBackend(Backend):
             if result.dtype == dtype and layout.is_dense(result, order):
                 return result
             out = self.empty(result.shape, dtype, order)
+        if out.dtype == BFLOAT16 != result.dtype:
+            result = encoded(result, BFLOAT16)
         with _quiet():
             np.copyto(out, result, casting="unsafe")
         return out
@@ -171,29 +184,37 @@ class NumpyBackend(Backend):
         values: list[Any] = list(operands)
         with _quiet():
             for (function, args), (working, result) in zip(formula.steps, dtypes, strict=True):
+                given = [values[arg] for arg in args]
+                if BFLOAT16 in (working, result):
+                    values.append(_bfloat16_step(function, given, result))
+                    continue
                 given = [
-                    v if isinstance(v, np.ndarray) else zero_dimensional(v, working)
-                    for v in map(values.__getitem__, args)
+                    v if isinstance(v, np.ndarray) else zero_dimensional(v, working) for v in given
                 ]
                 values.append(np.asarray(FUNCTIONS[function](*given), result))
         last = values[-1]
         return self._store(last, last.dtype, out, layout.order_like(last.shape, arrays))
 
     def elementwise(self, function: str, arity: int) -> Callable[..., Array]:
-        formula, ufunc = Formula.single(function, arity), FUNCTIONS[function]
+        formula, ufunc = Formula.single(function, arity), FUNCTIONS.get(function)
+        if not isinstance(ufunc, np.ufunc):
+            return super().elementwise(function, arity)
 
         def apply(*operands: Array | Scalar) -> Array:
             # On C-ordered arrays, a ufunc needs no help to get the dtype and the layout right.
             for x in operands:
                 if type(x) is not np.ndarray or not x.ndim or not x.flags.c_contiguous:
                     return self.fused(operands, formula)
+                if x.dtype == BFLOAT16:
+                    return self.fused(operands, formula)
             with _quiet():
                 return ufunc(*operands, order="C")
 
-        return apply if isinstance(ufunc, np.ufunc) else super().elementwise(function, arity)
+        return apply
 
     def reduce(self, x: Array, how: Reduction, axes: Shape, *, out: Array | None = None) -> Array:
         # NumPy sums pairwise only along the fastest axis, so float32 needs a wider total.
+        dtype, x = x.dtype, decoded(x)
         sums_floats = how in ("sum", "mean") and x.dtype.kind == "f"
         with _quiet():
             total = _REDUCERS[how].reduce(
@@ -202,10 +223,10 @@ class NumpyBackend(Backend):
             if how == "mean":
                 count = zero_dimensional(x.size // max(total.size, 1), total.dtype)
                 total = FUNCTIONS["divide"](total, count)
-        return self._store(np.asarray(total), x.dtype, out)
+        return self._store(np.asarray(total), dtype, out)
 
     def argmax(self, x: Array, smallest: bool, *, out: Array | None = None) -> Array:
-        found = (x.argmin if smallest else x.argmax)(-1, keepdims=True)
+        found = (np.argmin if smallest else np.argmax)(decoded(x), -1, keepdims=True)
         return self._store(found, np.dtype(np.int64), out)
 
     def region_argmax(
@@ -253,6 +274,7 @@ class NumpyBackend(Backend):
         return self._store(found, a.dtype, out)
 
     def argsort(self, x: Array, descending: bool, *, out: Array | None = None) -> Array:
+        x = decoded(x)
         if descending:
             order = x.shape[-1] - 1 - np.argsort(x[..., ::-1], kind="stable")[..., ::-1]
         else:
@@ -265,9 +287,9 @@ class NumpyBackend(Backend):
 
     def _finish(self, product: Array, epilogue: Epilogue, bias_shape: Shape) -> Array:
         if epilogue.bias is not None:
-            product += epilogue.bias.reshape(bias_shape)
+            product += decoded(epilogue.bias).reshape(bias_shape)
         if epilogue.residual is not None:
-            product += epilogue.residual
+            product += decoded(epilogue.residual)
         if epilogue.activation is not None:
             parameters = (zero_dimensional(p, product.dtype) for p in epilogue.parameters)
             product = FUNCTIONS[epilogue.activation](product, *parameters)

@@ -3,6 +3,7 @@
 from gpugraph.fluid import _namespace, core, framework
 from gpugraph.fluid.core import BackwardStrategy
 from gpugraph.fluid.dygraph import (
+    amp,
     base,
     checkpoint,
     container,
@@ -12,6 +13,7 @@ from gpugraph.fluid.dygraph import (
     nn,
     parallel,
 )
+from gpugraph.fluid.dygraph.amp import AmpScaler, amp_guard
 from gpugraph.fluid.dygraph.base import (
     disable_dygraph,
     disable_imperative,
@@ -38,6 +40,7 @@ from gpugraph.fluid.dygraph.nn import *  # noqa: F403
 from gpugraph.fluid.dygraph.parallel import DataParallel, ParallelEnv, prepare_context
 
 __all__ = [
+    "AmpScaler",
     "BackwardStrategy",
     "DataParallel",
     "Layer",
@@ -47,6 +50,8 @@ __all__ = [
     "ProgramTranslator",
     "Sequential",
     "TracedLayer",
+    "amp",
+    "amp_guard",
     "base",
     "checkpoint",
     "container",

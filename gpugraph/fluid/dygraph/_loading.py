@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from gpugraph.backends.precision import HALVES, decoded
+from gpugraph.core.dtypes import FLOAT32
 from gpugraph.core.tensor import Parameter
 from gpugraph.core.undo import Undo
 from gpugraph.errors import Error, WeightsError
 from gpugraph.fluid.dygraph._matching import match, stored_name
 from gpugraph.formats.files import listed
 from gpugraph.formats.weights.checkpoints import NAME_TABLE, StateDict
-from gpugraph.formats.weights.streams import upcast_bfloat16
 
 if TYPE_CHECKING:
     from gpugraph.fluid.dygraph.layers import Layer
@@ -56,8 +57,9 @@ def _assign(own: Mapping[str, Parameter], keys: Mapping[str, str], source: _Sour
             problems.append(f"{path if by_path else parameter.name} is missing")
             continue
         value = values[keys[path]]
-        if isinstance(value, np.ndarray) and value.dtype == np.uint16:  # Paddle's bfloat16
-            value = upcast_bfloat16(value)
+        if isinstance(value, np.ndarray) and value.dtype in HALVES:  # uint16 is Paddle's bfloat16
+            value = decoded(value)
+            value = value.astype(FLOAT32, copy=False) if parameter._dtype == FLOAT32 else value
         try:
             arrays[path] = parameter._fitting(value, keys[path])
         except Error as error:

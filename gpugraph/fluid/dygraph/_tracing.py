@@ -7,14 +7,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from gpugraph.backends.precision import BFLOAT16
 from gpugraph.core.modes import current_place, state
 from gpugraph.core.tensor import Parameter, Tensor
 from gpugraph.errors import ArgumentTypeError, ModeError, TraceWarning
 from gpugraph.fluid.dygraph._snapshot import Snapshot
 from gpugraph.fluid.dygraph.layers import Layer
-from gpugraph.graph.nesting import leaves
+from gpugraph.graph.nesting import leaves, map_nested
 from gpugraph.graph.program import Op, Program
 from gpugraph.graph.tracer import Tracer, warn
+from gpugraph.ops.mixing import without_bfloat16
 
 Names = Sequence[str] | None
 
@@ -40,6 +42,10 @@ def record(layer: Layer, inputs: Any, names: Callable[[Any, Any], tuple[Names, N
     if state.tracer is not None:
         raise ModeError("trace cannot be called while another trace is running")
     arguments = list(inputs) if isinstance(inputs, list | tuple) else [inputs]
+    if any(isinstance(x, Tensor) and x._dtype == BFLOAT16 for x in leaves(arguments)):
+        arguments = map_nested(
+            arguments, lambda x: without_bfloat16(x) if isinstance(x, Tensor) else x
+        )
     tracer, snapshot = Tracer(), Snapshot(layer)
     outputs = tracer.call(layer, arguments)
     program = tracer.finish(arguments, outputs, *names(arguments, outputs))

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from gpugraph.core.dtypes import VarType, numpy_dtype
+from gpugraph.core.dtypes import FLOAT32, VarType, array_dtype
 from gpugraph.core.modes import state, switched
 from gpugraph.core.places import Place
 from gpugraph.core.tape import open_spans
@@ -305,7 +305,7 @@ class Layer:
         """An empty Tensor, for an operator or `assign` to fill."""
         full_name = f"{self._full_name}.{name or '_generated_var'}"
         return Tensor(
-            np.empty(0, numpy_dtype("float32" if dtype is None else dtype)),
+            np.empty(0, array_dtype("float32" if dtype is None else dtype, FLOAT32)),
             persistable=bool(persistable),
             zero_copy=False,
             name=full_name if name else state.names(full_name),

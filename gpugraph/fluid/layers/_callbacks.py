@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from gpugraph.backends.precision import name_of
 from gpugraph.core.tensor import Tensor, to_variable
 from gpugraph.errors import ArgumentError
 from gpugraph.fluid._arguments import stored
@@ -51,7 +52,7 @@ def Print(
             (bool(message), message),
             (print_tensor_name, f"Tensor[{name}{suffix}]"),
             (print_tensor_shape, f"\tshape: {list(x._shape)}"),
-            (print_tensor_type, f"\tdtype: {x._dtype}"),
+            (print_tensor_type, f"\tdtype: {name_of(x._dtype)}"),
             (True, f"\tdata: {', '.join(map(str, values))}"),
         ]
         print(*(text for wanted, text in rows if wanted), sep="\n")

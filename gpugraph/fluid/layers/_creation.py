@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gpugraph.core.dtypes import numpy_dtype, var_type
+from gpugraph.core.dtypes import is_bfloat16, numpy_dtype, var_type
 from gpugraph.core.modes import current_place, state
 from gpugraph.core.tensor import Parameter, Tensor
 from gpugraph.errors import ArgumentError
@@ -226,6 +226,8 @@ def _rounded(values: Sequence[Any], dtype: Any) -> list[Any]:
 
 def range(start: float | Tensor, end: float | Tensor, step: float | Tensor, dtype: Any) -> Tensor:
     """The numbers from `start` up to, but without, `end`."""
+    if is_bfloat16(dtype):
+        return methods.astype(range(start, end, step, "float32"), dtype)
     bounds = start, end, step
     if _need_tensors(*bounds) or numpy_dtype(dtype).kind == "b":
         return creation.arange(*(_tensor_of(bound, dtype) for bound in bounds))
@@ -248,6 +250,9 @@ def arange(
 def linspace(start: float | Tensor, stop: float | Tensor, num: int | Tensor, dtype: Any) -> Tensor:
     """`num` evenly spaced numbers, with both ends. Ends that are tensors give their own dtype."""
     dtype = next((end.dtype for end in (start, stop) if isinstance(end, Tensor)), dtype)
+    if is_bfloat16(dtype):
+        wide = (_tensor_of(end, "float32") for end in (start, stop))
+        return methods.astype(linspace(next(wide), next(wide), num, "float32"), dtype)
     if _need_tensors(start, stop, num) or numpy_dtype(dtype).kind != "f":
         ends = _tensor_of(start, dtype), _tensor_of(stop, dtype)
         return creation.linspace(*ends, _tensor_of(num, "int32"))

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpugraph.backends.precision import BFLOAT16, HALVES
+from gpugraph.core.modes import state
 from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError
 from gpugraph.fluid.layers._creation import (
@@ -177,6 +179,8 @@ class BeamSearchDecoder(Decoder):
     def _beam_search_step(
         self, time: Any, logits: Tensor, next_cell_states: Any, beam_state: Any
     ) -> tuple[OutputWrapper, StateWrapper]:
+        if logits._dtype == BFLOAT16 or (state.amp and logits._dtype in HALVES):
+            logits = cast(logits, "float32")  # the scores are sums over many steps
         self.vocab_size = size = logits.shape[-1]
         if not 0 <= self.end_token < size:
             raise ArgumentError(f"end_token is {self.end_token}, expected 0 to {size - 1}")

@@ -16,6 +16,7 @@ from gpugraph.distributed.job import job
 from gpugraph.errors import ArgumentError, ArgumentTypeError, ShapeError
 from gpugraph.fluid._arguments import stored
 from gpugraph.ops.math import unary
+from gpugraph.ops.mixing import without_bfloat16
 
 __all__ = [
     "_allreduce",
@@ -40,8 +41,9 @@ def _exchanged(
         raise ArgumentTypeError(f"{what} takes a tensor, not a {type(x).__name__}")
     if nranks not in (None, size := ranks.current().size):
         raise ArgumentError(f"{what}: nranks is {nranks}, but the job has {size}")
-    peers = job()
-    return unary.assign(x) if peers is None else tensors.exchanged(peers, what, x, call, stacks)
+    if (peers := job()) is None:
+        return unary.assign(x)
+    return P.cast(tensors.exchanged(peers, what, without_bfloat16(x), call, stacks), x._dtype)
 
 
 def _c_allreduce(

@@ -9,14 +9,24 @@ from typing import Any
 
 import numpy as np
 
+from gpugraph import primitives as P
 from gpugraph.core.tensor import Parameter, Tensor
 from gpugraph.errors import ArgumentError
-from gpugraph.fluid.optimizer._base import Clip, Decay, Numbers, Optimizer, Pairs, Parameters
+from gpugraph.fluid.optimizer._base import (
+    Clip,
+    Decay,
+    HostStep,
+    Numbers,
+    Optimizer,
+    Pairs,
+    Parameters,
+)
 from gpugraph.fluid.optimizer._rate import Rate
 from gpugraph.fluid.optimizer._resuming import SavedState, unknown_release
 from gpugraph.formats.weights.provenance import SOME_LATER, Version
 from gpugraph.ops import sparse_gradients
 from gpugraph.primitives import multi_tensor, update_rules
+from gpugraph.primitives.multi_tensor import Rule
 
 _USUAL_BETAS = {"beta1_pow_acc": 0.9, "beta2_pow_acc": 0.999}
 
@@ -56,6 +66,44 @@ class _Averaging(Optimizer):
         beta = self._beta1 if slot == "beta1_pow_acc" else self._beta2
         # As in Paddle, the powers of a tensor start from the default.
         return _USUAL_BETAS[slot] if isinstance(beta, Tensor) else _rounded(beta)
+
+    # Only the device knows whether a step with a scaled loss is taken. So at the first of those
+    # the powers move there, where they have no axes, and stay until a state is loaded.
+
+    def _counts_on_device(self, parameters: Sequence[Parameter]) -> bool:
+        if self._verdict is None and not self._has_device_powers:
+            return False
+        self._has_device_powers, moved = True, dict[Any, Tensor]()
+        columns = self._columns(self._power_slots, parameters)
+        for slot, column in zip(self._power_slots, columns, strict=True):
+            for p, power in zip(parameters, column, strict=True):
+                if power._shape:
+                    if (key := (power._data.item(), power._dtype)) not in moved:
+                        moved[key] = P.full(p._place, (), *key)
+                    self._keep_accumulator(slot, p, P.detach(moved[key]))
+        return True
+
+    def _settings(self, parameters: Sequence[Parameter]) -> Numbers:
+        return [[*self._checked_betas(), self._epsilon]] * len(parameters)
+
+    def _device_corrections(
+        self, rule: Rule, parameters: Sequence[Parameter], ahead: Sequence[bool]
+    ) -> list[Sequence[Tensor]]:
+        """The columns of `rule`'s results, less the last, which are the next powers."""
+        columns = self._columns(self._power_slots, parameters)
+        numbers = self._host_numbers(self._settings, parameters, 3)
+        keys, rows = [], {}
+        for *powers, settings, early in zip(*columns, numbers, ahead, strict=True):
+            # Equal powers share their arrays, and so the work. Any power is a verdict to go on.
+            keys.append((*[id(power._data) for power in powers], early))
+            verdict = powers[0] if self._verdict is None else self._verdict
+            rows[keys[-1]] = [*powers, verdict, *settings, float(early)]
+        found = dict(zip(rows, multi_tensor.apply_to_tensors(rule, [*rows.values()]), strict=True))
+        results: list[Sequence[Tensor]] = list(zip(*map(found.__getitem__, keys), strict=True))
+        for column, following in zip(columns, results[-len(columns) :], strict=True):
+            for power, new in zip(column, following, strict=True):
+                power._assign(new._data)
+        return results[: -len(columns)]
 
     def _steps_taken(self, saved: SavedState) -> float | None:
         slot = self._power_slots[-1]
@@ -122,18 +170,27 @@ class AdamOptimizer(_Averaging):
             # Weight decay makes a gradient dense.
             sparse = sparse_gradients.has_rows(p) and not (p.regularizer or self.regularization)
             if sparse and self._lazy_mode:
-                own, used = (
-                    partial(self._corrections, [True]),
-                    sparse_gradients.row_sizes(g),
-                )
-                self._descend(
-                    update_rules.lazy_adam, [pair], False, tensors=[[used]], own=own, width=6
-                )
+                used = sparse_gradients.row_sizes(g)
+                self._descend_corrected(update_rules.lazy_adam, [pair], False, [True], [used])
             else:
                 dense.append(pair)
                 by_rows.append(sparse)
-        own = partial(self._corrections, by_rows)
-        self._descend(update_rules.adam, dense, decay, own=own, width=6)
+        self._descend_corrected(update_rules.adam, dense, decay, by_rows)
+
+    def _uncorrected(self, parameters: Sequence[Parameter]) -> Numbers:
+        beta1, beta2 = self._checked_betas()
+        return [[1.0, beta1, 1 - beta1, beta2, 1 - beta2, self._epsilon]] * len(parameters)
+
+    def _descend_corrected(
+        self, rule: Rule, pairs: Pairs, decay: bool, by_rows: list[bool], *tensors: Sequence[Tensor]
+    ) -> None:
+        own: HostStep = partial(self._corrections, by_rows)
+        if pairs and self._counts_on_device(parameters := [p for p, _ in pairs]):
+            found = self._device_corrections(update_rules.adam_corrections, parameters, by_rows)
+            count = 2 if self._later_rule else 1
+            rule = update_rules.corrected(rule, len(self._slots) + len(tensors), count)
+            own, tensors = self._uncorrected, (*tensors, *found[:count])
+        self._descend(rule, pairs, decay, tensors=tensors, own=own, width=6)
 
 
 class AdamaxOptimizer(_Averaging):
@@ -163,8 +220,18 @@ class AdamaxOptimizer(_Averaging):
         settings = beta1, 1 - beta1, beta2, self._epsilon
         return [[1 / (1 - power), *settings] for power in self._advanced(powers, beta1)]
 
+    def _uncorrected(self, parameters: Sequence[Parameter]) -> Numbers:
+        beta1, beta2 = self._checked_betas()
+        return [[1.0, beta1, 1 - beta1, beta2, self._epsilon]] * len(parameters)
+
     def _apply_rule(self, pairs: Pairs, decay: bool) -> None:
-        self._descend(update_rules.adamax, pairs, decay, own=self._corrections, width=5)
+        rule: Rule = update_rules.adamax
+        own, factors = self._corrections, list[Sequence[Tensor]]()
+        if pairs and self._counts_on_device(parameters := [p for p, _ in pairs]):
+            ahead = [False] * len(pairs)
+            factors = self._device_corrections(update_rules.adamax_corrections, parameters, ahead)
+            rule, own = update_rules.corrected(rule, len(self._slots), 1), self._uncorrected
+        self._descend(rule, pairs, decay, tensors=factors, own=own, width=5)
 
 
 class LambOptimizer(AdamOptimizer):
@@ -201,10 +268,14 @@ class LambOptimizer(AdamOptimizer):
             problems.append(unknown_release("from 2.6 on, a step without decay is not scaled"))
         return version >= (2, 6)
 
+    def _corrects(self, first: Tensor) -> bool:
+        # Paddle 1.8 saves the powers but never advances them, so others are from a later release.
+        start = self._first_value("beta1_pow_acc")
+        return not first._shape or not math.isclose(float(first), start, rel_tol=1e-6)
+
     def _correction(self, first: Tensor, second: Tensor) -> tuple[float, float]:
         """The epsilon, and the factor on Adam's direction."""
-        # Paddle 1.8 saves the powers but never advances them, so others are from a later release.
-        if math.isclose(float(first), self._first_value("beta1_pow_acc"), rel_tol=1e-6):
+        if not self._corrects(first):
             return self._epsilon, 1.0
         beta1, beta2 = self._checked_betas()
         (power1,), (power2,) = self._advanced([first], beta1), self._advanced([second], beta2)
@@ -217,14 +288,37 @@ class LambOptimizer(AdamOptimizer):
         return [[beta1, 1 - beta1, beta2, 1 - beta2, *self._correction(*pair)] for pair in powers]
 
     def _apply_rule(self, pairs: Pairs, decay: bool) -> None:
+        if self._verdict is None and not self._has_device_powers:
+            return self._descend_by_layers(pairs, decay, False)
+        firsts, _ = self._columns(self._power_slots, [p for p, _ in pairs])
+        for corrects, members in multi_tensor.group_positions(
+            [*map(self._corrects, firsts)]
+        ).items():
+            self._descend_by_layers([pairs[i] for i in members], decay, corrects)
+        return None
+
+    def _descend_by_layers(self, pairs: Pairs, decay: bool, on_device: bool) -> None:
         excluded, parameters = self._exclude_from_weight_decay_fn, [p for p, _ in pairs]
         columns = self._columns(self._slots, parameters)
-        numbers = self._host_numbers(self._direction_numbers, parameters, 6)
+        if on_device and self._counts_on_device(parameters):
+            plain_rows, ahead = (
+                self._host_numbers(self._uncorrected, parameters, 6),
+                [False] * len(pairs),
+            )
+            found = self._device_corrections(update_rules.adam_corrections, parameters, ahead)
+            numbers = [
+                [*row[1:5], epsilon, factor]
+                for row, factor, epsilon in zip(plain_rows, *found, strict=True)
+            ]
+        else:
+            numbers = self._host_numbers(self._direction_numbers, parameters, 6)
         rows: list[list[Any]] = []
         for (p, g), first, second, own in zip(pairs, *columns, numbers, strict=True):
             shrink = 0.0 if excluded and excluded(p) else self._weight_decay
             rows.append([p, g, first, second, *own, shrink])
-        results = multi_tensor.apply_to_tensors(update_rules.lamb_direction, rows, narrow=0)
+        verdict = [] if self._verdict is None else [self._verdict]
+        rule = update_rules.skipping_lamb_direction if verdict else update_rules.lamb_direction
+        results = multi_tensor.apply_to_tensors(rule, [row + verdict for row in rows], narrow=0)
         directions = [direction for direction, _, _ in results]
         for row, (_, first, second) in zip(rows, results, strict=True):
             row[2]._assign(first._data)

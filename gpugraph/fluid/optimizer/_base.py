@@ -24,6 +24,7 @@ from gpugraph.fluid.dygraph.learning_rate_scheduler import LearningRateDecay
 from gpugraph.fluid.framework import default_main_program
 from gpugraph.fluid.optimizer import _resuming
 from gpugraph.fluid.optimizer._rate import Rate
+from gpugraph.fluid.optimizer._skipping import unless_overflow
 from gpugraph.fluid.optimizer._state import Stateful
 from gpugraph.fluid.regularizer import (
     _RULES,
@@ -31,7 +32,7 @@ from gpugraph.fluid.regularizer import (
     append_regularization_ops,
 )
 from gpugraph.graph.recorder import RecordingPlace
-from gpugraph.primitives import multi_tensor
+from gpugraph.primitives import loss_scaling, multi_tensor
 from gpugraph.primitives.multi_tensor import Rule, Term
 
 Pairs = list[tuple[Parameter, Tensor]]
@@ -90,6 +91,8 @@ class Optimizer(Stateful):
 
     #: Whether weight decay can wait for the rule's kernel; not if the gradient's norm is needed.
     _decays_late: ClassVar[bool] = True
+    #: During a step with a scaled loss, the verdict that primitives/loss_scaling.py describes.
+    _verdict: Tensor | None = None
 
     def __init__(
         self,
@@ -168,11 +171,11 @@ class Optimizer(Stateful):
 
     def apply_gradients(self, params_grads: Pairs) -> list[Any]:
         """Take one step with these gradients, after `grad_clip` and weight decay."""
-        return self._clip_and_step(params_grads)
+        return unless_overflow(self, params_grads, self._clip_and_step)
 
     def apply_optimize(self, loss: Any, startup_program: object, params_grads: Pairs) -> list[Any]:
         """As `apply_gradients`. This is the one that `minimize` calls."""
-        return self._clip_and_step(params_grads)
+        return unless_overflow(self, params_grads, self._clip_and_step)
 
     def minimize(
         self,
@@ -184,6 +187,17 @@ class Optimizer(Stateful):
     ) -> tuple[list[Any], Pairs]:
         """Take one step with the gradients that `loss.backward()` left."""
         was_recording, undo = state.recording, None
+        adds = type(self).apply_optimize is not Optimizer.apply_optimize
+
+        def step(pairs: Pairs) -> tuple[list[Any], Pairs]:
+            nonlocal undo
+            if (clip := self._clip_of(grad_clip)) is not None:
+                pairs = clip(pairs)
+            if adds:
+                undo = self._before_step(pairs, True)  # what the subclass adds is part of the step
+            done = self.apply_optimize(loss, startup_program=startup_program, params_grads=pairs)
+            return done, pairs
+
         try:
             state.recording = False
             pairs = self.backward(
@@ -192,11 +206,7 @@ class Optimizer(Stateful):
                 parameter_list=parameter_list,
                 no_grad_set=no_grad_set,
             )
-            if (clip := self._clip_of(grad_clip)) is not None:
-                pairs = clip(pairs)
-            if type(self).apply_optimize is not Optimizer.apply_optimize:
-                undo = self._before_step(pairs, True)  # what the subclass adds is part of the step
-            done = self.apply_optimize(loss, startup_program=startup_program, params_grads=pairs)
+            done, pairs = unless_overflow(self, pairs, step, adds)
             state.recording = was_recording
         except BaseException:
             state.recording = was_recording
@@ -328,6 +338,8 @@ class Optimizer(Stateful):
                 rates, rate = multi_tensor.each(wrap(rate._value_on(place), place), parameters), 1.0
         held = self._columns(self._slots if slots is None else slots, parameters)
         columns = [*held, *tensors]
+        if (verdict := self._verdict) is not None:
+            rule = loss_scaling.skipping(rule)
         jobs = []
         for i, (p, g) in enumerate(pairs):
             row = rows[i]
@@ -338,6 +350,8 @@ class Optimizer(Stateful):
             job += settings
             if own:
                 job += row[1:]
+            if verdict is not None:
+                job.append(verdict._data)
             if rates is not None:
                 job.append(rates[i]._data)
             jobs.append(job)

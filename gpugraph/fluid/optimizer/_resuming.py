@@ -6,6 +6,7 @@ the same names on other parameters, so a parameter's own name is the last eviden
 
 from __future__ import annotations
 
+import copy
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -14,6 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from gpugraph.core.dtypes import FLOAT32
 from gpugraph.core.tensor import Parameter, Tensor
 from gpugraph.errors import WeightsError
 from gpugraph.formats.files import printable
@@ -26,6 +28,8 @@ Claims = dict[Parameter, Owner]
 Slots = dict[str, NDArray[Any]]
 
 _NOT_SLOTS = re.compile(rf"LR_Scheduler|global_step|{NAME_TABLE}|{VERSION}|learning_rate_\d+")
+#: Paddle 2 keeps float32 copies of 16-bit weights under this key, and names their state after them.
+_MASTERS, _OF_MASTER = "master_weights", re.compile(r"_fp32_master_\d+$")
 
 
 class OwnState(StateDict):
@@ -96,10 +100,15 @@ class SavedState:
         self.problems: list[str] = []
         #: The accumulators of other slots, which only an `extended` optimizer has.
         self.others: dict[str, Any] = {}
+        #: By variable name, the master weights of a model that Paddle trained in 16 bits.
+        self.masters: dict[str, NDArray[Any]] = {}
         every = [*slots, *powers]
         pattern = re.compile(rf"(.+){re.escape(self._infix)}({'|'.join(every)})_(\d{{1,9}})", re.S)
         for key, value in saved.items():
             if _NOT_SLOTS.fullmatch(str(key)) or (isinstance(value, Mapping) and not value):
+                continue
+            if key == _MASTERS and isinstance(value, Mapping):
+                self._take_masters(value)
                 continue
             parts, array = pattern.fullmatch(str(key)), stored_array(value)
             if (parts is None or not every) and extended and array is not None:
@@ -110,12 +119,30 @@ class SavedState:
                 found = type(value).__name__ if array is None else array.dtype
                 self.problems.append(f"{key}: expected an array of floats, got {found}")
             else:
-                self._groups.setdefault((parts[1], int(parts[3])), {})[parts[2]] = array
+                owner = _OF_MASTER.sub("", parts[1]), int(parts[3])
+                self._groups.setdefault(owner, {})[parts[2]] = array
                 if parts[2] in powers and not (array.size == 1 and 0 <= array.item() < 1):
                     self.problems.append(f"{key}: expected one number in [0, 1)")
         for owner, group in self._groups.items():
             keys = [self._key(owner, slot) for slot in every if slot not in group]
             self.problems += [f"{key}: missing" for key in keys if key not in saved]
+
+    def _take_masters(self, saved: Mapping[str, Any]) -> None:
+        for name, value in saved.items():
+            if (array := stored_array(value)) is None or array.dtype != FLOAT32:
+                self.problems.append(f"{_MASTERS}[{name!r}]: expected an array of float32")
+            else:
+                self.masters[name] = array
+
+    def give_masters(self, parameters: Sequence[Parameter]) -> None:
+        """Restore the digits that the model's own file lacks, in weights that came from it."""
+        for p in parameters if self.masters else ():
+            names = p._stored_name, self._table.get(p._structured_name or ""), p.name
+            for master in (self.masters[name] for name in names if name in self.masters):
+                fits = (p._shape, p._dtype) == (master.shape, FLOAT32)
+                if fits and np.allclose(p._host(), master, rtol=2**-7, atol=2**-24):
+                    p._assign(p._place._upload(master))
+                    break
 
     def __len__(self) -> int:
         return len(self._groups)
@@ -124,8 +151,9 @@ class SavedState:
         """What the parameters hold in a slot of one number."""
         return [group[slot].item() for group in self._groups.values()]
 
-    def arrays(self) -> dict[str, NDArray[Any]]:
-        return {self._key(o, s): a.copy() for o, g in self._groups.items() for s, a in g.items()}
+    def arrays(self) -> dict[str, Any]:
+        own = {self._key(o, s): a.copy() for o, g in self._groups.items() for s, a in g.items()}
+        return own | ({_MASTERS: copy.deepcopy(self.masters)} if self.masters else {})
 
     def _key(self, owner: Owner, slot: str) -> str:
         return f"{owner[0]}{self._infix}{slot}_{owner[1]}"

@@ -31,6 +31,8 @@ class Stateful(Rated):
     _power_slots: ClassVar[tuple[str, ...]] = ()
     #: Whether it steps as Paddle 2.6 and 3 do, and not as 1.8, having resumed a state of theirs.
     _later_rule = False
+    #: Whether loss scaling has moved the powers to the device.
+    _has_device_powers = False
 
     def __init__(self, learning_rate: Any, listed: list[Parameter] | None, name: str | None):
         super().__init__(learning_rate)
@@ -98,6 +100,11 @@ class Stateful(Rated):
     @staticmethod
     def _advanced(powers: Sequence[Tensor], beta: float) -> list[float]:
         """These powers, which move on to the next, rounded as saved so that resuming is exact."""
+        if powers and not powers[0]._shape:  # loss scaling moved them after a plan was made
+            values = list(map(float, powers))
+            for power in powers:
+                power._assign(P.multiply(power, beta)._data)
+            return values
         values, seen, value, following = [], None, math.nan, None
         for power in powers:
             # Equal powers come to share an array, and so the work.
@@ -168,6 +175,8 @@ class Stateful(Rated):
             for slot, table in self._accumulators.items():
                 if (held := table.get(self._parameter_keys.get(parameter, ""))) is not None:
                     tensor = wrap(held._value_on(parameter._place), parameter._place)
+                    if not tensor._shape and slot.endswith(self._power_slots):
+                        tensor = P.reshape(tensor, (1,))
                     tensor.name, tensor.persistable = f"{parameter.name}_{slot}_{copy}", True
                     saved[tensor.name] = tensor
                     saved.owners[id(parameter)] = parameter.name, copy
@@ -212,9 +221,12 @@ class Stateful(Rated):
         _resuming.refuse(self._class_name, problems)
         self._pending_state, self._accumulators_holder = saved, saved.others
         self._accumulators.clear()
+        self._has_device_powers = False
         if self._parameter_keys:  # an optimizer that has stepped goes on showing its accumulators
             with suppress(WeightsError):
                 self._restore_state()
+        elif saved.masters:
+            saved.give_masters(self._distinct())
 
     def _restore_state(self, stepping: Sequence[Parameter] = ()) -> None:
         """Give each parameter its part of the loaded state."""
@@ -223,6 +235,7 @@ class Stateful(Rated):
             shares, problems = self._pending_state.match(known, stepping)
             _resuming.refuse(self._class_name, problems)
             self._accumulators.clear()
+            self._pending_state.give_masters(known)
         elif self._spare_state is not None and (
             new := [p for p in stepping if p not in self._parameter_keys]
         ):

@@ -60,7 +60,7 @@ class Translation:
         ]
         program._require(program._weights)
         weights = [g.constant(w._host(), name) for name, w in program._weights.items()]
-        with switched(place=self._place, tracer=None):
+        with switched(place=self._place, tracer=None, amp=None):
             results = self._run(
                 program, {x.name: wrap(x, self._place) for x in weights + self.inputs}
             )

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from gpugraph.backends.precision import decoded
 from gpugraph.errors import FormatError
 from gpugraph.formats.files import Reader, printable
 from gpugraph.formats.weights import checkpoints, streams
@@ -69,7 +70,7 @@ def from_pickle(reader: Reader, stem: str, data: bool) -> Contents:
     def entry(name: str, stored: StoredArray) -> Entry:
         bits = stored.dtype == np.uint16
         if data and stored not in values:
-            values[stored] = streams.upcast_bfloat16(stored.array) if bits else stored.array
+            values[stored] = decoded(stored.array) if bits else stored.array
             del stored.array  # the cached bits
         dtype = np.dtype("float32") if bits else stored.dtype
         return name, TensorInfo(stored.shape, dtype, bfloat16=bits), values.get(stored)

@@ -13,6 +13,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
+from gpugraph.backends.precision import decoded
 from gpugraph.errors import DTypeError, FormatError
 from gpugraph.formats.files import PathLike, Reader, printable, reading
 
@@ -82,13 +83,6 @@ def is_whole_table(rows: NDArray[np.int64], height: int) -> bool:
     return height == len(rows) == len(np.unique(rows))
 
 
-def upcast_bfloat16(bits: NDArray[Any]) -> NDArray[np.float32]:
-    """The exact values of bfloat16 bit patterns."""
-    wide = bits.astype(np.uint32)
-    wide <<= 16
-    return wide.view(np.float32)
-
-
 def checked_shape(reader: Reader, shape: object, what: str) -> tuple[int, ...]:
     """A shape from a file, as one that NumPy can take."""
     if not isinstance(shape, tuple | list) or len(shape) > MOST_RANK:
@@ -112,7 +106,7 @@ def read_data(reader: Reader, info: TensorInfo, what: str) -> NDArray[Any]:
     reader.require(info.nbytes, what)
     array = np.empty(info.shape, np.uint16 if info.bfloat16 else info.dtype)
     fill(reader, array, what)
-    return upcast_bfloat16(array) if info.bfloat16 else array
+    return decoded(array) if info.bfloat16 else array
 
 
 def stored_bytes(array: NDArray[Any], what: str) -> NDArray[np.uint8]:

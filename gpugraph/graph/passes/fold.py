@@ -132,7 +132,7 @@ class _Matcher:
             (name,) = op.input_arg_names
         weight = self.program._weights[name]
         values = {name: wrap(place.given(weight._shape, weight._dtype), place)}
-        with switched(place=place, tracer=None):
+        with switched(place=place, tracer=None, amp=None):
             for op in reversed(steps):
                 run_op(op, values)
         return name, [*values.values()][-1]._shape

@@ -127,7 +127,7 @@ def _is_fast(logits: Tensor, label: Tensor, soft_label: bool, ignore_index: int,
     return fits and type(ignore_index) is int and abs(ignore_index) < 2**31
 
 
-@operator("softmax_with_cross_entropy", "Logits Label", "Softmax Loss")
+@operator("softmax_with_cross_entropy", "Logits Label", "Softmax Loss", takes_halves=True)
 def softmax_with_cross_entropy(
     logits: Tensor,
     label: Tensor,

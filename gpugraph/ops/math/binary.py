@@ -93,13 +93,13 @@ def _not_equal(x: Tensor, y: Tensor) -> Tensor:
     return P.logical_not(_equal(x, y)) if x._dtype.kind == "f" else P.not_equal(x, y)
 
 
-elementwise_add = _binary("elementwise_add", P.add)
-elementwise_sub = _binary("elementwise_sub", P.subtract)
-elementwise_mul = _binary("elementwise_mul", P.multiply)
+elementwise_add = _binary("elementwise_add", P.add, precision="follow")
+elementwise_sub = _binary("elementwise_sub", P.subtract, precision="follow")
+elementwise_mul = _binary("elementwise_mul", P.multiply, precision="follow")
 elementwise_div = _binary("elementwise_div", P.divide, _divisible, magnifies=True)
 elementwise_pow = _binary("elementwise_pow", P.power, magnifies=True)
-elementwise_max = _binary("elementwise_max", P.maximum)
-elementwise_min = _binary("elementwise_min", P.minimum)
+elementwise_max = _binary("elementwise_max", P.maximum, precision="follow")
+elementwise_min = _binary("elementwise_min", P.minimum, precision="follow")
 elementwise_mod = _binary("elementwise_mod", _modulo)
 elementwise_floordiv = _binary("elementwise_floordiv", P.divide, _integers)
 

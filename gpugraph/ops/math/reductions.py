@@ -138,6 +138,7 @@ def top_k(x: Tensor, *, k: int = 1) -> tuple[Tensor, Tensor]:
     paddle_dtypes="floats",
     reads_int64=True,
     paddle_scalar=True,
+    own_dtype=True,
 )
 def accuracy(out: Tensor, indices: Tensor, label: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     checks.rank("Indices", indices, 2, 2, "[samples, k]")

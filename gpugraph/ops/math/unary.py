@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from gpugraph import primitives as P
-from gpugraph.core.dtypes import FLOAT64, numpy_dtype
+from gpugraph.backends.precision import BFLOAT16
+from gpugraph.core.dtypes import FLOAT64, array_dtype
 from gpugraph.core.lod import lod_of, with_lod
 from gpugraph.core.modes import state
 from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError
-from gpugraph.ops import checks
+from gpugraph.ops import checks, mixing
 from gpugraph.ops.declare import operator
 from gpugraph.primitives.upcasting import upcast
 
@@ -50,7 +51,7 @@ def _exponential(x: Tensor) -> Tensor:
     return P.exp(x) if x._dtype.kind == "f" else P.cast(P.exp(P.cast(x, FLOAT64)), x._dtype)
 
 
-abs = _plain("abs", P.abs, checks.numbers)
+abs = _plain("abs", P.abs, checks.numbers, precision="follow")
 sign = _plain("sign", P.sign, checks.numbers, paddle_dtypes="floats")
 square = _plain("square", lambda x: P.multiply(x, x), checks.numbers)
 logical_not = _plain("logical_not", P.logical_not, checks.booleans, paddle_dtypes="any")
@@ -66,25 +67,25 @@ log = _plain("log", P.log, magnifies=True)
 log1p = _plain("log1p", P.log1p)
 logsigmoid = _plain("logsigmoid", lambda x: P.negative(soft_plus(P.negative(x))))
 reciprocal = _plain("reciprocal", lambda x: P.divide(1, x), magnifies=True)
-relu = _plain("relu", P.relu)
+relu = _plain("relu", P.relu, precision="follow")
 round = _plain("round", P.round)
 rsqrt = _plain("rsqrt", P.rsqrt, magnifies=True)
-sigmoid = _plain("sigmoid", P.sigmoid)
+sigmoid = _plain("sigmoid", P.sigmoid, takes_halves=True)
 sin = _plain("sin", P.sin)
 softplus = _plain("softplus", soft_plus)
 softsign = _plain("softsign", lambda x: P.divide(x, P.add(P.abs(x), 1)))
 sqrt = _plain("sqrt", P.sqrt)
-tanh = _plain("tanh", P.tanh)
+tanh = _plain("tanh", P.tanh, precision="follow")
 tanh_shrink = _plain("tanh_shrink", lambda x: P.subtract(x, P.tanh(x)))
 
 
-@operator("relu6", activation=True)
+@operator("relu6", activation=True, precision="follow")
 def relu6(x: Tensor, *, threshold: float = 6.0) -> Tensor:
     checks.floats("X", x)
     return P.clip(x, 0, threshold)
 
 
-@operator("leaky_relu", activation=True)
+@operator("leaky_relu", activation=True, precision="follow")
 def leaky_relu(x: Tensor, *, alpha: float = 0.02) -> Tensor:
     checks.floats("X", x)
     return P.leaky_relu(x, alpha)
@@ -147,7 +148,7 @@ def softshrink(x: Tensor, *, lambda_: float = 0.5) -> Tensor:
     return P.where(P.less_equal(P.abs(x), lambda_), 0, shrunk)
 
 
-@operator("gelu", activation=True)
+@operator("gelu", activation=True, precision="follow")
 def gelu(x: Tensor, *, approximate: bool = False) -> Tensor:
     checks.floats("X", x)
     dtype = x._dtype
@@ -159,13 +160,13 @@ def gelu(x: Tensor, *, approximate: bool = False) -> Tensor:
     return P.cast(P.multiply(x, P.multiply_add(curve, 0.5, 0.5)), dtype)
 
 
-@operator("hard_sigmoid", activation=True)
+@operator("hard_sigmoid", activation=True, precision="follow")
 def hard_sigmoid(x: Tensor, *, slope: float = 0.2, offset: float = 0.5) -> Tensor:
     checks.floats("X", x)
     return P.clip(P.add(P.multiply(x, slope), offset), 0, 1)
 
 
-@operator("hard_swish", activation=True)
+@operator("hard_swish", activation=True, precision="follow")
 def hard_swish(
     x: Tensor, *, threshold: float = 6.0, scale: float = 6.0, offset: float = 3.0
 ) -> Tensor:
@@ -173,7 +174,7 @@ def hard_swish(
     return P.hard_swish(x, threshold, scale, offset)
 
 
-@operator("swish", activation=True)
+@operator("swish", activation=True, precision="follow")
 def swish(x: Tensor, *, beta: float = 1.0) -> Tensor:
     checks.floats("X", x)
     return P.swish(x, beta)
@@ -205,7 +206,7 @@ def clip(x: Tensor, *, min: float, max: float) -> Tensor:
     return P.clip(x, min, max)
 
 
-@operator("scale", overrides={"ScaleTensor": "scale"}, activation=True)
+@operator("scale", overrides={"ScaleTensor": "scale"}, activation=True, precision="follow")
 def scale(
     x: Tensor, *, scale: float = 1.0, bias: float = 0.0, bias_after_scale: bool = True
 ) -> Tensor:
@@ -217,13 +218,14 @@ def scale(
     return P.multiply_add(x, scale, bias) if bias_after_scale else P.multiply(P.add(x, bias), scale)
 
 
-@operator("cast")
+@operator("cast", precision="follow")
 def cast(x: Tensor, *, in_dtype: int, out_dtype: int) -> Tensor:
-    dtype = numpy_dtype(out_dtype)
+    if (dtype := array_dtype(out_dtype)) == BFLOAT16:
+        mixing.refuse_to_trace()
     return P.identity(x) if dtype == x._dtype else P.cast(x, dtype)
 
 
-@operator("assign", activation=True, paddle_dtypes="any")
+@operator("assign", activation=True, paddle_dtypes="any", precision="follow")
 def assign(x: Tensor) -> Tensor:
     return with_lod(P.identity(x), lod_of(x))
 

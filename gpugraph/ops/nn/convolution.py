@@ -11,6 +11,7 @@ import numpy as np
 from gpugraph import primitives as P
 from gpugraph.backends.base import Pair, Window
 from gpugraph.backends.layout import CHANNELS_LAST, Shape
+from gpugraph.backends.precision import BFLOAT16
 from gpugraph.core.modes import current_place
 from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError, ShapeError
@@ -190,7 +191,8 @@ def pool_window(x: Tensor, window: Window, kind: str, exclusive: bool = True) ->
         max(pads) >= k for k, *pads in zip(window.size, window.before, window.after, strict=True)
     ):
         # For a window that lies wholly in the padding, Paddle gives the lowest finite number.
-        return P.maximum(out, float(np.finfo(x._dtype).min))
+        lowest = -255 * 2.0**120 if x._dtype == BFLOAT16 else float(np.finfo(x._dtype).min)
+        return P.maximum(out, lowest)
     return out
 
 
@@ -214,7 +216,7 @@ def pool_adaptive(x: Tensor, pool: Pool, counts: Sequence[int]) -> Tensor:
     return x
 
 
-@operator("pool2d")
+@operator("pool2d", precision="follow")
 def pool2d(
     x: Tensor,
     *,

@@ -9,7 +9,7 @@ from gpugraph.ops import checks
 from gpugraph.ops.declare import operator
 
 
-@operator("dropout", side_outputs="Mask")
+@operator("dropout", side_outputs="Mask", precision="follow")
 def dropout(
     x: Tensor,
     *,

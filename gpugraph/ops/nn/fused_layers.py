@@ -12,11 +12,13 @@ from functools import partial
 from typing import Any
 
 from gpugraph import primitives as P
+from gpugraph.backends.precision import BFLOAT16
 from gpugraph.core.modes import state
 from gpugraph.core.tensor import Tensor
 from gpugraph.debug import listeners
 from gpugraph.errors import Error
-from gpugraph.ops.fast_kernels import reported
+from gpugraph.ops import mixing
+from gpugraph.ops.fast_kernels import as_declared, may_merge, reported
 from gpugraph.ops.nn.convolution import sliding
 
 
@@ -28,7 +30,7 @@ def _plain(x: Any, weight: Any, bias: Any, act: str | None, channel_axis: int) -
     place, dtype, shape = state.place, weight._data.dtype, weight._data.shape
     if not (x._place is weight._place is place and x._data.dtype == dtype):
         return False
-    if dtype.kind != "f" or len(shape) < 2:
+    if (dtype.kind != "f" and dtype != BFLOAT16) or len(shape) < 2:
         return False
     return bias is None or (
         isinstance(bias, Tensor)
@@ -38,6 +40,14 @@ def _plain(x: Any, weight: Any, bias: Any, act: str | None, channel_axis: int) -
     )
 
 
+def _factors(product: str, act: str | None, *inputs: Any) -> Sequence[Any]:
+    """The inputs as mixed precision gives them to the product; Nones if it must run apart."""
+    given = [x for x in inputs if x is not None]
+    if act in P.DENSE and may_merge(*given) and as_declared(product, "elementwise_add", act):
+        return [x if x is None else mixing.factor(x) for x in inputs]
+    return [None] * len(inputs)
+
+
 def _by_rows(run: Callable[..., Tensor], x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     rows, (inner, columns) = x._data.shape[:-1], weight._data.shape
     return P.reshape(run(P.reshape(x, (math.prod(rows), inner)), weight, bias), (*rows, columns))
@@ -45,6 +55,8 @@ def _by_rows(run: Callable[..., Tensor], x: Tensor, weight: Tensor, bias: Tensor
 
 def dense(x: Tensor, weight: Tensor, bias: Tensor | None, act: str | None) -> Tensor | None:
     """`act(x @ weight + bias)`."""
+    if state.amp is not None:
+        x, weight, bias = _factors("matmul", act, x, weight, bias)
     if not _plain(x, weight, bias, act, 1):
         return None
     shape, matrix = x._data.shape, weight._data.shape
@@ -69,6 +81,8 @@ def convolution(
     padding_algorithm: str = "EXPLICIT",
 ) -> Tensor | None:
     """`act(conv2d(x, weight) + bias)`, for NCHW images."""
+    if state.amp is not None:
+        x, weight, bias = _factors("conv2d", act, x, weight, bias)
     if not _plain(x, weight, bias, act, 0):
         return None
     shape, filters = x._data.shape, weight._data.shape

@@ -11,7 +11,9 @@ from gpugraph.backends.base import Array
 from gpugraph.backends.formula import Formula, Step
 from gpugraph.backends.layout import Shape
 from gpugraph.backends.norms import Gradients, Norm, Norms, Statistics
-from gpugraph.core.dtypes import FLOAT16, FLOAT32
+from gpugraph.backends.precision import HALVES
+from gpugraph.core.dtypes import FLOAT32
+from gpugraph.core.modes import state
 from gpugraph.core.tensor import Tensor
 from gpugraph.debug import listeners
 from gpugraph.errors import ArgumentError, ShapeError
@@ -34,6 +36,7 @@ _shift = chain(
     bias=lambda g: g,
     factor=lambda g, mean: P.negative(P.multiply(g, mean)),
 )
+_MIXED = [{half, FLOAT32} for half in HALVES]
 #: The activations of layers that a batch norm's kernel can apply: as a Norm has them, and alone.
 _MERGED: dict[str | None, tuple[str | None, float, Callable[[Tensor], Tensor]]] = {
     None: (None, 0.0, lambda x: x),
@@ -145,6 +148,8 @@ def _is_fast(inputs: Sequence[Tensor], axis: int, by_batch: bool) -> bool:
     updates={"MeanOut": "Mean", "VarianceOut": "Variance"},
     side_outputs="SavedMean SavedVariance",
     paddle_axes=(5, 5),
+    precision="follow",
+    float32_slots="Scale Bias Mean Variance",
 )
 def batch_norm(
     x: Tensor,
@@ -207,6 +212,8 @@ def activated_batch_norm(
     """`batch_norm` and then a layer's `act`, merged; None if they must run apart."""
     if act not in _MERGED or not fast_kernels.may_merge(*inputs):
         return None
+    if state.amp is not None and not fast_kernels.as_declared("batch_norm", act):
+        return None
     axis = len(inputs[0]._data.shape) - 1 if data_layout == "NHWC" else 1
     if not _is_fast(inputs, axis, by_batch):
         return None
@@ -254,7 +261,14 @@ def _normalised_rows(
     return run(x, scale, bias, start, epsilon)
 
 
-@operator("layer_norm", "X Scale? Bias?", "Y", side_outputs="Mean Variance")
+@operator(
+    "layer_norm",
+    "X Scale? Bias?",
+    "Y",
+    side_outputs="Mean Variance",
+    precision="follow",
+    float32_slots="Scale Bias",
+)
 def layer_norm(
     x: Tensor,
     scale: Tensor | None = None,
@@ -269,7 +283,7 @@ def layer_norm(
     for name, vector in (("Scale", scale), ("Bias", bias)):
         if vector is None:
             continue
-        if {x._dtype, vector._dtype} != {FLOAT16, FLOAT32}:
+        if {x._dtype, vector._dtype} not in _MIXED:
             checks.same_dtype("X", x, name, vector)
         if vector._shape != length:
             checks.shape(name, vector, length, f"for X of shape {list(x._shape)}")
@@ -318,7 +332,14 @@ def _normalised_in_groups(
     return P.cast(y, x._dtype)
 
 
-@operator("group_norm", "X Scale? Bias?", "Y", side_outputs="Mean Variance")
+@operator(
+    "group_norm",
+    "X Scale? Bias?",
+    "Y",
+    side_outputs="Mean Variance",
+    precision="follow",
+    float32_slots="Scale Bias",
+)
 def group_norm(
     x: Tensor,
     scale: Tensor | None = None,
@@ -333,7 +354,14 @@ def group_norm(
     return _normalised_in_groups(x, scale, bias, axis, groups, epsilon)
 
 
-@operator("instance_norm", "X Scale? Bias?", "Y", side_outputs="SavedMean SavedVariance")
+@operator(
+    "instance_norm",
+    "X Scale? Bias?",
+    "Y",
+    side_outputs="SavedMean SavedVariance",
+    precision="follow",
+    float32_slots="Scale Bias",
+)
 def instance_norm(
     x: Tensor, scale: Tensor | None = None, bias: Tensor | None = None, *, epsilon: float = 1e-5
 ) -> Tensor:

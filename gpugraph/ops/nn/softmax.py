@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from gpugraph import primitives as P
-from gpugraph.core.dtypes import FLOAT16, VarType
+from gpugraph.backends.precision import HALVES
+from gpugraph.core.dtypes import VarType
+from gpugraph.core.modes import state
 from gpugraph.core.tensor import Tensor
 from gpugraph.debug import listeners
 from gpugraph.errors import ShapeError
@@ -30,7 +32,7 @@ def has_row_kernel(name: str, x: Tensor, axis: int) -> bool:
     return is_last and fast_kernels.offered(name, x, last)
 
 
-@operator("softmax", activation=True)
+@operator("softmax", activation=True, takes_halves=True)
 def softmax(x: Tensor, *, axis: int = -1) -> Tensor:
     if has_row_kernel("softmax", x, axis):
         return P.softmax(x, _LOWEST_LOGIT, False)
@@ -42,11 +44,13 @@ def softmax(x: Tensor, *, axis: int = -1) -> Tensor:
 
 def log_softmax(x: Tensor, axis: int) -> Tensor:
     """The operators `softmax` and `log`, merged unless a trace is running."""
+    if state.amp is not None and isinstance(x, Tensor) and x._dtype in HALVES:
+        x = unary.cast(x, in_dtype=x.dtype, out_dtype=VarType.FP32)
     if fast_kernels.may_merge(x) and has_row_kernel("softmax", x, axis):
         run = fast_kernels.reported(P.softmax, "softmax", "log") if listeners else P.softmax
         return run(x, _LOWEST_LOGIT, True)
-    if isinstance(x, Tensor) and x._dtype == FLOAT16:
+    if isinstance(x, Tensor) and x._dtype in HALVES:
         # A probability that float16 rounds to 0 has a logarithm that it holds well.
-        wide = unary.cast(x, in_dtype=VarType.FP16, out_dtype=VarType.FP32)
-        return unary.cast(log_softmax(wide, axis), in_dtype=VarType.FP32, out_dtype=VarType.FP16)
+        wide = unary.cast(x, in_dtype=x.dtype, out_dtype=VarType.FP32)
+        return unary.cast(log_softmax(wide, axis), in_dtype=VarType.FP32, out_dtype=x.dtype)
     return unary.log(softmax(x, axis=axis))

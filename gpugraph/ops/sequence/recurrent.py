@@ -10,7 +10,7 @@ import numpy as np
 from gpugraph import primitives as P
 from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError
-from gpugraph.ops import checks
+from gpugraph.ops import checks, mixing
 from gpugraph.ops.declare import operator
 from gpugraph.ops.specs import like_input, spec
 from gpugraph.primitives.declare import Spec
@@ -33,6 +33,7 @@ def _columns(x: Tensor, width: int, first: int, count: int = 1) -> Tensor:
     "Gate ResetHiddenPrev Hidden",
     precision="low",
     saved_for=1,
+    recurrent=True,
 )
 def gru_unit(
     x: Tensor,
@@ -62,12 +63,12 @@ def gru_unit(
         checks.shape("Bias", bias, (1, 3 * width), "for three gates")
         x = P.add(x, bias)
     # Despite its shape, the weight's memory holds the gates' matrix and then the candidate's.
-    thirds = P.reshape(weight, (1, 3 * width * width))
-    to_gates = P.reshape(_columns(thirds, width * width, 0, 2), (width, 2 * width))
-    to_new = P.reshape(_columns(thirds, width * width, 2), (width, width))
-    gates = functions[gate_activation](P.add(_columns(x, width, 0, 2), P.matmul(hidden, to_gates)))
+    thirds = P.reshape(mixing.factor(weight), (1, 3 * width * width))
+    to_gates = mixing.times(P.reshape(_columns(thirds, width * width, 0, 2), (width, 2 * width)))
+    to_new = mixing.times(P.reshape(_columns(thirds, width * width, 2), (width, width)))
+    gates = functions[gate_activation](P.add(_columns(x, width, 0, 2), to_gates(hidden)))
     reset = P.multiply(_columns(gates, width, 1), hidden)
-    new = functions[activation](P.add(_columns(x, width, 2), P.matmul(reset, to_new)))
+    new = functions[activation](P.add(_columns(x, width, 2), to_new(reset)))
     closed, opened = (new, hidden) if origin_mode else (hidden, new)
     out = P.multiply_add(_columns(gates, width, 0), P.subtract(opened, closed), closed)
     return P.concat([gates, new], 1), reset, out
@@ -121,11 +122,11 @@ def _sweep(
         checks.same_dtype("Input", x, "WeightList", weight)
         checks.shape("a weight", weight, shape, f"for a layer's input of shape {list(x._shape)}")
     from_input, from_hidden, input_bias, hidden_bias = weights
-    fed = P.matmul(P.reshape(x, (steps * batch, features)), P.flip(from_input))
-    fed, from_hidden = P.reshape(P.add(fed, input_bias), (steps, batch, gates)), P.flip(from_hidden)
-    feeds, outputs = rows(fed), []
+    fed = mixing.times(P.flip(from_input))(P.reshape(x, (steps * batch, features)))
+    fed = P.reshape(P.add(fed, input_bias), (steps, batch, gates))
+    feeds, outputs, recur = rows(fed), [], mixing.times(P.flip(from_hidden))
     for step in reversed(range(steps)) if backward else range(steps):
-        carried = P.add(P.matmul(states[0], from_hidden), hidden_bias)
+        carried = P.add(recur(states[0]), hidden_bias)
         new = _cell(mode, feeds[step], carried, states)
         if live is not None:
             new = [P.where(row(live, step), *pair) for pair in zip(new, states, strict=True)]
@@ -149,6 +150,7 @@ def _swept(
     result=_swept,
     precision="low",
     saved_for=2,
+    recurrent=True,
 )
 def rnn(
     x: Tensor,

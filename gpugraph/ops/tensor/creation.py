@@ -28,7 +28,7 @@ def fill_constant(*, shape: Sequence[int] = (), dtype: int = 5, value: float = 0
     return P.full(place, checks.sizes("shape", shape), value, numpy_dtype(dtype))
 
 
-@operator("fill_constant_batch_size_like", "Input", paddle_dtypes="any")
+@operator("fill_constant_batch_size_like", "Input", paddle_dtypes="any", precision="follow")
 def fill_constant_batch_size_like(
     x: Tensor,
     *,
@@ -49,7 +49,7 @@ def with_batch(shape: Sequence[int], x: Tensor, source: int, target: int) -> Sha
     return checks.sizes("shape", sizes)
 
 
-@operator("fill_any_like", paddle_dtypes="any")
+@operator("fill_any_like", paddle_dtypes="any", precision="follow")
 def fill_any_like(x: Tensor, *, value: float = 0.0, dtype: int = -1) -> Tensor:
     return P.full(x._place, x._shape, value, x._dtype if dtype < 0 else numpy_dtype(dtype))
 

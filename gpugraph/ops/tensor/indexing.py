@@ -92,7 +92,9 @@ _BOUNDS = {
 _STRIDES = {"StridesTensorList*": "strides", "StridesTensor": "strides"}
 
 
-@operator("slice", "Input", overrides=_BOUNDS, paddle_axes=(6, 6), paddle_scalar=True)
+@operator(
+    "slice", "Input", overrides=_BOUNDS, paddle_axes=(6, 6), paddle_scalar=True, precision="follow"
+)
 def slice(
     x: Tensor,
     *,
@@ -104,7 +106,9 @@ def slice(
     return _slice(x, axes, starts, ends, [1] * len(axes), decrease_axis)
 
 
-@operator("strided_slice", "Input", overrides=_BOUNDS | _STRIDES, paddle_axes=(6, 6))
+@operator(
+    "strided_slice", "Input", overrides=_BOUNDS | _STRIDES, paddle_axes=(6, 6), precision="follow"
+)
 def strided_slice(
     x: Tensor,
     *,
@@ -135,7 +139,7 @@ def last_writers(rows: Tensor, length: int, what: str) -> Tensor:
     return P.scatter_add(P.reshape(writers, (1, count, 1)), ranked, length, what)
 
 
-@operator("gather", "X Index")
+@operator("gather", "X Index", precision="follow")
 def gather(x: Tensor, index: Tensor, *, overwrite: bool = True) -> Tensor:
     """A repeated row gets the gradient of its last use with `overwrite`, and else of all."""
     checks.rank("X", x, 1, None, "at least one axis")
@@ -183,7 +187,7 @@ def gather_nd(x: Tensor, index: Tensor) -> Tensor:
     return rows_at(table, rows, "gather_nd: Index")
 
 
-@operator("where", "Condition X Y", shares_lod="X Y Condition")
+@operator("where", "Condition X Y", shares_lod="X Y Condition", precision="follow")
 def where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
     checks.booleans("Condition", condition)
     checks.same_dtype("Y", y, "X", x)

@@ -16,7 +16,12 @@ from gpugraph.ops.declare import operator
 _MOST_PARTS = 2**16
 
 
-@operator("reshape2", overrides={"Shape": "shape", "ShapeTensor*": "shape"}, side_outputs="XShape")
+@operator(
+    "reshape2",
+    overrides={"Shape": "shape", "ShapeTensor*": "shape"},
+    side_outputs="XShape",
+    precision="follow",
+)
 def reshape2(x: Tensor, *, shape: Sequence[int] = ()) -> Tensor:
     """0 copies the input's size on that axis, and one -1 takes what is left."""
     wanted = checks.sizes("shape", shape, -1)
@@ -39,14 +44,14 @@ def reshape2(x: Tensor, *, shape: Sequence[int] = ()) -> Tensor:
     return P.reshape(x, tuple(sizes))
 
 
-@operator("flatten2", side_outputs="XShape")
+@operator("flatten2", side_outputs="XShape", precision="follow")
 def flatten2(x: Tensor, *, axis: int = 1) -> Tensor:
     if not 0 <= axis <= len(x._shape):
         raise ShapeError(f"axis {axis} is out of range, expected 0 to {len(x._shape)}")
     return P.reshape(x, (math.prod(x._shape[:axis]), math.prod(x._shape[axis:])))
 
 
-@operator("squeeze2", side_outputs="XShape", paddle_axes=(6, 6))
+@operator("squeeze2", side_outputs="XShape", paddle_axes=(6, 6), precision="follow")
 def squeeze2(x: Tensor, *, axes: Sequence[int] = ()) -> Tensor:
     named = {checks.axis(axis, len(x._shape)) for axis in axes}
     if any(x._shape[axis] != 1 for axis in named):
@@ -55,7 +60,7 @@ def squeeze2(x: Tensor, *, axes: Sequence[int] = ()) -> Tensor:
     return P.reshape(x, tuple(kept))
 
 
-@operator("unsqueeze2", side_outputs="XShape", paddle_axes=(6, 6))
+@operator("unsqueeze2", side_outputs="XShape", paddle_axes=(6, 6), precision="follow")
 def unsqueeze2(x: Tensor, *, axes: Sequence[int] = ()) -> Tensor:
     shape = list(x._shape)
     for axis in axes:
@@ -63,7 +68,7 @@ def unsqueeze2(x: Tensor, *, axes: Sequence[int] = ()) -> Tensor:
     return P.reshape(x, tuple(shape))
 
 
-@operator("transpose2", side_outputs="XShape", paddle_axes=(6, 9))
+@operator("transpose2", side_outputs="XShape", paddle_axes=(6, 9), precision="follow")
 def transpose2(x: Tensor, *, axis: Sequence[int]) -> Tensor:
     rank = len(x._shape)
     if len(axis) != rank:
@@ -76,6 +81,7 @@ def transpose2(x: Tensor, *, axis: Sequence[int]) -> Tensor:
     overrides={"expand_times_tensor*": "expand_times", "ExpandTimes": "expand_times"},
     paddle_dtypes="any",
     paddle_axes=(6, 6),
+    precision="follow",
 )
 def expand(x: Tensor, *, expand_times: Sequence[int] = ()) -> Tensor:
     times = checks.sizes("expand_times", expand_times, 0)
@@ -104,12 +110,12 @@ def expand_as(x: Tensor, target: Tensor) -> Tensor:
     return _tile(x, [m // n for n, m in pairs])
 
 
-@operator("shape", "Input", shares_lod="", reads_only_shape=True)
+@operator("shape", "Input", shares_lod="", reads_only_shape=True, precision="follow")
 def shape_of(x: Tensor) -> Tensor:
     return P.numbers(x._place, x._shape, INT32)
 
 
-@operator("pad", paddle_axes=(6, 6))
+@operator("pad", paddle_axes=(6, 6), precision="follow")
 def pad(x: Tensor, *, paddings: Sequence[int], pad_value: float = 0.0) -> Tensor:
     widths = checks.sizes("paddings", paddings)
     if len(widths) != 2 * len(x._shape):
@@ -136,7 +142,7 @@ def _join(xs: Sequence[Tensor], axis: int) -> Tensor:
     return P.concat(xs, axis)
 
 
-@operator("concat", "X*")
+@operator("concat", "X*", precision="follow")
 def concat(xs: Sequence[Tensor], *, axis: int = 0) -> Tensor:
     first = xs[0]._shape
     axis = checks.axis(axis, len(first))
@@ -147,7 +153,7 @@ def concat(xs: Sequence[Tensor], *, axis: int = 0) -> Tensor:
     return _join(xs, axis)
 
 
-@operator("stack", "X*", "Y")
+@operator("stack", "X*", "Y", precision="follow")
 def stack(xs: Sequence[Tensor], *, axis: int = 0) -> Tensor:
     first = xs[0]._shape
     axis = checks.axis(axis, len(first) + 1)
@@ -163,7 +169,9 @@ def _repeat(x: Tensor, length: int, count: int) -> list[int]:
     return [length] * count
 
 
-@operator("split", outputs="Out*", overrides={"SectionsTensorList*": "sections"})
+@operator(
+    "split", outputs="Out*", overrides={"SectionsTensorList*": "sections"}, precision="follow"
+)
 def split(x: Tensor, *, sections: Sequence[int] = (), num: int = 0, axis: int = 0) -> list[Tensor]:
     axis = checks.axis(axis, len(x._shape))
     total = x._shape[axis]
@@ -179,7 +187,7 @@ def split(x: Tensor, *, sections: Sequence[int] = (), num: int = 0, axis: int = 
     return P.split(x, axis, lengths)
 
 
-@operator("unstack", outputs="Y*")
+@operator("unstack", outputs="Y*", precision="follow")
 def unstack(x: Tensor, *, axis: int = 0, num: int) -> list[Tensor]:
     axis = checks.axis(axis, len(x._shape))
     if not P.may_equal([num], [x._shape[axis]]):

@@ -33,7 +33,7 @@ def _pad_from_inside(x: Tensor, axis: int, before: int, after: int, mode: str) -
     return take(x, axis, P.table(x._place, (before + last + 1 + after,), INT64, sources))
 
 
-@operator("pad2d", overrides={"Paddings": "paddings"})
+@operator("pad2d", overrides={"Paddings": "paddings"}, precision="follow")
 def pad2d(
     x: Tensor,
     *,
@@ -57,7 +57,7 @@ def pad2d(
     return to_data_format(x, data_format)
 
 
-@operator("prelu", "X Alpha")
+@operator("prelu", "X Alpha", precision="follow")
 def prelu(x: Tensor, alpha: Tensor, *, mode: str = "all") -> Tensor:
     checks.one_of("mode", mode, "all", "channel", "element")
     checks.floats("X", x)
@@ -109,14 +109,14 @@ def _channels_per_part(x: Tensor, parts: int) -> int:
     return x._shape[1] // parts
 
 
-@operator("shuffle_channel")
+@operator("shuffle_channel", precision="follow")
 def shuffle_channel(x: Tensor, *, group: int = 1) -> Tensor:
     size = _channels_per_part(x, group)
     grouped = P.reshape(x, (x._shape[0], group, size, *x._shape[2:]))
     return P.reshape(P.transpose(grouped, (0, 2, 1, 3, 4)), x._shape)
 
 
-@operator("pixel_shuffle", paddle_dtypes="floats")
+@operator("pixel_shuffle", paddle_dtypes="floats", precision="follow")
 def pixel_shuffle(x: Tensor, *, upscale_factor: int = 1) -> Tensor:
     (factor,) = checks.sizes("upscale_factor", [upscale_factor], 1)
     channels = _channels_per_part(x, factor * factor)

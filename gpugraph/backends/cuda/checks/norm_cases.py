@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from gpugraph.backends.cuda.checks.selfcheck import Outcome, Variant, sample, variant
 from gpugraph.backends.layout import DType
 from gpugraph.backends.norms import Norm
+from gpugraph.backends.precision import BFLOAT16, decoded
 
 Values = NDArray[Any]
 #: Its backend is a CudaNorms, whose module imports this one.
@@ -24,7 +25,7 @@ Trial = Callable[[Any, DType, Any], list[Outcome]]
 BY_KERNEL: dict[str, Variant] = {}
 
 _FLOAT32 = np.dtype(np.float32)
-_DTYPES = _FLOAT32, np.dtype(np.float16)
+_DTYPES = _FLOAT32, np.dtype(np.float16), BFLOAT16
 _ROWS = {"short rows": (5, 1048), "long rows": (2, 8216)}
 _IMAGES = {"channels last": (301, 40), "planes": (7, 2, 1208)}
 
@@ -45,7 +46,7 @@ def _trial(name: str, cases: dict[str, Any]) -> Callable[[Trial], Trial]:
 def _inputs(gpu: Any, shape: tuple[int, ...], dtype: DType, count: int) -> tuple[Any, Any]:
     """Some arrays on the device, and the same in float64."""
     values = [sample(shape, dtype, seed) for seed in range(count)]
-    return list(map(gpu.from_host, values)), [x.astype(np.float64) for x in values]
+    return list(map(gpu.from_host, values)), [decoded(x).astype(np.float64) for x in values]
 
 
 def _normalised(x: Values, g: Values, axes: tuple[int, ...]) -> tuple[Values, Values]:
@@ -72,7 +73,7 @@ def batch_norm(gpu: Any, dtype: DType, shape: tuple[int, ...]) -> list[Outcome]:
     norm = norm._replace(mean=found.mean, variance=found.variance)
     results = y, *found[2:], *gpu.batch_norm_grad(given, dy, norm, True, True)
     # The kernel's own result says where the ReLU is open, since rounding decides that near zero.
-    g = g * (gpu.to_host(y) > 0)
+    g = g * (decoded(gpu.to_host(y)) > 0)
     unit, dx = _normalised(x, g * scale, axes)
     moved = 0.75 * mean + 0.25 * x.mean(axes), 0.75 * variance + 0.25 * x.var(axes)
     expected = np.maximum(unit * scale + bias, 0), *moved, dx, (g * unit).sum(axes), g.sum(axes)

@@ -23,7 +23,7 @@ from gpugraph.backends.cuda.products.gemm import Recipe
 from gpugraph.backends.cuda.products.problems import Access, Product
 from gpugraph.backends.formula import Formula
 from gpugraph.backends.layout import CHANNELS_LAST, DType, Order, Shape
-from gpugraph.backends.precision import BFLOAT16
+from gpugraph.backends.precision import BFLOAT16, encoded
 
 Values = NDArray[Any]
 
@@ -56,14 +56,8 @@ class Maker(NamedTuple):
 
     def upload(self, values: Values, dtype: DType, order: Order | None = None) -> Array:
         stored = values if order is None else values.transpose(order)
-        if dtype == BFLOAT16:
-            stored = stored.astype(np.float32).view(np.uint32) >> 16
-        memory = self.gpu.from_host(stored.astype(dtype))
+        memory = self.gpu.from_host(encoded(stored, dtype))
         return self.gpu.view(memory, layout.dense(values.shape, dtype, order))
-
-    def download(self, x: Array) -> Array:
-        """As floats that NumPy knows."""
-        return self.gpu.fused([x], Formula.single("to_float32", 1)) if x.dtype == BFLOAT16 else x
 
     def blank(self, shape: Shape, order: Order | None) -> Array:
         return self.upload(np.full(shape, np.nan), self.recipe.form.result, order)
@@ -156,7 +150,7 @@ def _trial(gpu: Launcher, recipe: Recipe) -> list[Outcome]:
         )
     gemm.run(gpu, gemm.bind(recipe, product, placed(out), form, 1), a, b, epilogue, out, order)
     # Read in the order of memory, which takes no kernel.
-    flat = make.download(gpu.view(out, layout.dense((sums.size,), out.dtype)))
+    flat = gpu.view(out, layout.dense((sums.size,), out.dtype))
     expected = (sums.transpose(order) if order else sums).ravel()
     return [*outcomes, Outcome(flat, expected, _TOLERANCES.get(out.dtype))]
 

@@ -30,13 +30,14 @@ from gpugraph.backends.cuda.launch.launcher import Launcher
 from gpugraph.backends.cuda.runtime import cache as disk
 from gpugraph.backends.cuda.runtime.device import Device, OutOfMemoryError
 from gpugraph.backends.layout import DType, Layout, Shape, dense
+from gpugraph.backends.precision import decoded, encoded, is_float, name_of
 from gpugraph.errors import DeviceError, PerformanceWarning
 
 #: Its items must have a `str` that is the same in every process.
 Key = tuple[Hashable, ...]
 
 _REPORT = "Please report this, with the output of `gpugraph doctor`."
-_TOLERANCES = {"float16": 2e-3, "float32": 1e-5, "float64": 1e-12}
+_TOLERANCES = {"bfloat16": 1.6e-2, "float16": 2e-3, "float32": 1e-5, "float64": 1e-12}
 
 
 class Outcome(NamedTuple):
@@ -60,8 +61,8 @@ class Need(NamedTuple):
 def sample(shape: Shape, dtype: DType, seed: int = 0) -> NDArray[Any]:
     """Values for a trial, the same in every process."""
     values = np.random.default_rng(seed).standard_normal(shape)
-    if dtype.kind == "f":
-        return values.astype(dtype)
+    if is_float(dtype):
+        return encoded(values, dtype)
     return values > 0 if dtype.kind == "b" else np.abs(values * 8).astype(dtype)
 
 
@@ -82,8 +83,8 @@ def _mismatch(gpu: Launcher, outcome: Outcome) -> str:
         return f"its shape is {result.shape}, not {expected.shape}"
     tolerance = outcome.tolerance
     if tolerance is None:
-        tolerance = _TOLERANCES.get(result.dtype.name, 0)
-    error = np.abs(result.astype(np.float64) - expected)
+        tolerance = _TOLERANCES.get(name_of(result.dtype), 0)
+    error = np.abs(decoded(result).astype(np.float64) - expected)
     right = error <= tolerance * np.abs(expected).max(initial=0)
     if right.all():
         return ""
@@ -118,7 +119,8 @@ class Variant:
         return self.need is None or self.need.is_met(device)
 
     def label(self, key: Key) -> str:
-        return f"{self.name} ({', '.join(map(str, key))})" if key else self.name
+        items = (name_of(item) if isinstance(item, np.dtype) else str(item) for item in key)
+        return f"{self.name} ({', '.join(items)})" if key else self.name
 
     def passes(self, gpu: Launcher, *key: Hashable) -> bool:
         """Whether to use the variant. Ask while planning, so that calls do not pay for it."""

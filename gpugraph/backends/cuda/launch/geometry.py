@@ -12,7 +12,7 @@ from gpugraph.backends import layout
 from gpugraph.backends.base import Array
 from gpugraph.backends.cuda.runtime.device import byte_range
 from gpugraph.backends.layout import DType, Layout, Shape
-from gpugraph.backends.precision import BFLOAT16
+from gpugraph.backends.precision import HALVES
 from gpugraph.errors import ShapeError
 
 INT32, INT64 = np.dtype(np.int32), np.dtype(np.int64)
@@ -29,7 +29,7 @@ def placed(x: Array) -> Layout:
 
 
 def wide(dtype: DType) -> DType:
-    return FLOAT32 if dtype in (np.float16, BFLOAT16) else dtype
+    return FLOAT32 if dtype in HALVES else dtype
 
 
 def ceil_div(n: int, divisor: int) -> int:

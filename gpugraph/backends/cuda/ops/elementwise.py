@@ -13,6 +13,7 @@ from gpugraph.backends.base import Array
 from gpugraph.backends.cuda.checks import memory_bound_cases
 from gpugraph.backends.cuda.launch.complaints import UNWATCHED
 from gpugraph.backends.cuda.launch.geometry import (
+    FLOAT32,
     Walk,
     aligned,
     ceil_div,
@@ -25,6 +26,7 @@ from gpugraph.backends.cuda.launch.launcher import Launcher
 from gpugraph.backends.cuda.launch.signature import c_type
 from gpugraph.backends.formula import Formula, Scalar
 from gpugraph.backends.layout import DType, Layout
+from gpugraph.backends.precision import BFLOAT16, is_float
 
 _TILE = 32
 _REMEMBERED_SHAPES = 512
@@ -47,6 +49,10 @@ class Plan(NamedTuple):
     complains: bool
 
 
+def _scalar_type(dtype: DType) -> DType:
+    return FLOAT32 if dtype == BFLOAT16 else dtype
+
+
 def generate(formula: Formula, dtypes: Sequence[DType | None], narrowed: bool = False) -> Code:
     """Each step rounds to its own dtype, so that fusing steps never changes a result.
 
@@ -61,14 +67,14 @@ def generate(formula: Formula, dtypes: Sequence[DType | None], narrowed: bool = 
         zip(formula.steps, types, strict=True)
     ):
         given = [
-            names.get(arg) or scalars.setdefault((arg, working), f"a.s{len(scalars)}")
+            names.get(arg) or scalars.setdefault((arg, _scalar_type(working)), f"a.s{len(scalars)}")
             for arg in args
         ]
         if function.startswith("to_"):
             (value,) = given
         else:
             value = f"fn::{function}({', '.join(f'widen({name})' for name in given)})"
-        if function in ("divide", "remainder") and working.kind != "f":
+        if function in ("divide", "remainder") and not is_float(working):
             statements.append(f"if ({given[1]} == 0) complain(a.complaint, DIVISION_BY_ZERO);")
             complains = True
         if narrowed and i == len(types) - 1:
@@ -187,7 +193,8 @@ def eager(gpu: Launcher, formula: Formula) -> Callable[..., Array]:
 
 
 def _plan_fill(gpu: Launcher, out: Layout) -> Launch:
-    return _bind(gpu, Code("const auto result = a.s0;", ((0, out.dtype),), out.dtype), [], out)
+    statement = "const auto result = convert<Result>(a.s0);"
+    return _bind(gpu, Code(statement, ((0, _scalar_type(out.dtype)),), out.dtype), [], out)
 
 
 def fill(gpu: Launcher, value: Scalar, out: Array) -> Array:

@@ -16,9 +16,10 @@ from gpugraph.backends.cuda.launch.launcher import Launcher
 from gpugraph.backends.cuda.launch.signature import Fixed, Setting
 from gpugraph.backends.layout import DType, Shape
 from gpugraph.backends.norms import LONGEST_ROW, Gradients, Norm, Norms, Statistics, arrangement
+from gpugraph.backends.precision import HALVES
 
 _FLOAT64 = np.dtype(np.float64)
-_DTYPES = frozenset({FLOAT32, np.dtype(np.float16)})
+_DTYPES = HALVES | {FLOAT32}
 _ACTIVATIONS = {None: "Identity", "relu": "Relu", "clip": "Clip", "leaky_relu": "LeakyRelu"}
 #: The elements of a row that one thread of rows.cuh keeps in registers.
 _HELD = 16

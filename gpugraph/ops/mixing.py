@@ -1,0 +1,167 @@
+"""The casts around an operator: those of mixed precision, and those that bfloat16 always needs.
+
+NumPy takes the arrays of bfloat16 for integers, so only a formula that is declared to be ready for
+them ever sees one. Any other gets float32.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from gpugraph import primitives as P
+from gpugraph.backends.base import Array, Backend
+from gpugraph.backends.layout import DType
+from gpugraph.backends.precision import BFLOAT16, HALVES
+from gpugraph.core.dtypes import FLOAT16, FLOAT32, FLOAT64, VarType
+from gpugraph.core.lod import lod_of, with_lod
+from gpugraph.core.modes import state, switched
+from gpugraph.core.tensor import Tensor, wrap
+from gpugraph.errors import DTypeError
+
+if TYPE_CHECKING:
+    from gpugraph.ops.declare import Operator
+
+_CONVERTED = HALVES | {FLOAT32}
+#: The sizes of the float16 numbers that have all their digits.
+_SMALLEST, _LARGEST = 2.0**-14, 65504.0
+
+
+def tensors_in(values: Any) -> list[Tensor]:
+    if isinstance(values, list | tuple):
+        return [x for value in values for x in tensors_in(value)]
+    return [values] if isinstance(values, Tensor) else []
+
+
+def _mapped(values: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    if isinstance(values, list | tuple):
+        items = [_mapped(value, change) for value in values]
+        return items if isinstance(values, list) else tuple(items)
+    return change(values) if isinstance(values, Tensor) else values
+
+
+def refuse_to_trace() -> None:
+    if state.tracer is not None:
+        raise DTypeError(
+            "a Program cannot hold bfloat16; trace the model in float32, and pass "
+            "dtype='bfloat16' to compile"
+        )
+
+
+def _rounded(x: Tensor, dtype: DType) -> Array:
+    """Made once for each value of a weight, however often that is used."""
+    place, array, backend = x._place, x._data, x._place._backend
+
+    def build() -> Array:
+        return P.cast(wrap(array, place), dtype)._data
+
+    if isinstance(backend, Backend):
+        frozen = backend.is_frozen(array)
+        return backend.derived(array, dtype, lambda: backend.freeze(build())) if frozen else build()
+    if (array, dtype) not in place._casts:
+        place._casts[array, dtype] = build()
+    return place._casts[array, dtype]
+
+
+def _standing_for(x: Tensor, array: Array) -> Tensor:
+    """Each use has a node of its own, so that the gradients of all are summed in float32."""
+    return P.with_gradients(wrap(array, x._place), [(x, partial(P.cast, dtype=x._dtype))])
+
+
+def converted(x: Tensor, dtype: DType) -> Tensor:
+    """`x` in `dtype` if it is float32 or has 16 bits, and otherwise `x` itself."""
+    if x._dtype == dtype or x._dtype not in _CONVERTED:
+        return x
+    out = P.cast(x, dtype) if dtype == FLOAT32 else _standing_for(x, _rounded(x, dtype))
+    return with_lod(out, lod) if (lod := lod_of(x)) else out
+
+
+def without_bfloat16(x: Tensor) -> Tensor:
+    return converted(x, FLOAT32) if x._dtype == BFLOAT16 else x
+
+
+def factor(weight: Tensor) -> Tensor:
+    """`weight` in the dtype that products take, for those that the hook does not cast for."""
+    return weight if state.amp is None else converted(weight, state.amp.dtype)
+
+
+def times(weight: Tensor) -> Callable[[Tensor], Tensor]:
+    """For a `recurrent` formula: a function that multiplies each step's matrix by `weight`."""
+    low = factor(weight)
+
+    def multiply(x: Tensor) -> Tensor:
+        own = weight if low is weight else _standing_for(weight, low._data)
+        return P.cast(P.matmul(P.cast(x, low._dtype), own), x._dtype)
+
+    return multiply
+
+
+def _followed(declared: Operator, floats: Sequence[Tensor], attrs: dict[str, Any]) -> DType:
+    """The 16-bit dtype of the inputs if all have it, biases and scales aside. Else float32."""
+    halves = {x._dtype for x in floats} & HALVES
+    if len(halves) != 1:
+        return FLOAT32
+    (dtype,) = halves
+    rank = max(len(x._shape) for x in floats if x._dtype == dtype)
+    if any(x._dtype != dtype and not (x.persistable and len(x._shape) < rank) for x in floats):
+        return FLOAT32
+    if dtype == FLOAT16 and not declared.float32_slots:
+        # Such as the -1e9 of a mask, or an epsilon.
+        numbers = (n for name, n in attrs.items() if declared.attributes.get(name) == "float")
+        if any(n and not _SMALLEST <= abs(n) <= _LARGEST for n in numbers):
+            return FLOAT32
+    return dtype
+
+
+def run(declared: Operator, formula: Callable[..., Any], /, *inputs: Any, **attrs: Any) -> Any:
+    """`formula`, under mixed precision or with a bfloat16 input."""
+    refuse_to_trace()
+    amp, kept = state.amp, (*declared.float32_slots.split(), *declared.overrides)
+    slots = list(zip(declared.inputs, inputs, strict=False))
+    given = tensors_in([value for slot, value in slots if slot.name not in kept])
+    floats = [x for x in given if x._dtype in _CONVERTED]
+    ready = declared.takes_halves or (declared.precision != "full" and not declared.recurrent)
+    # What the inputs are converted to, what float32 results are, and the formula's own mode.
+    inward: DType | None = FLOAT32
+    outward, inner = FLOAT32, None
+    if amp is None:
+        if ready:
+            inward = None
+        elif all(x._dtype == BFLOAT16 for x in floats):
+            outward = BFLOAT16
+    elif (how := amp.precision_of(declared)) == "follow":
+        inward = _followed(declared, floats, attrs)
+    elif how == "low" and all(x._dtype != FLOAT64 for x in given):
+        if ready:
+            inward = amp.dtype
+        elif declared.recurrent:
+            inner = amp
+        else:
+            outward = amp.dtype
+
+    def inner_form(name: str, x: Tensor) -> Tensor:
+        new = without_bfloat16(x) if name in kept else x if inward is None else converted(x, inward)
+        if new is not x and name in declared.updates.values():
+            raise DTypeError(f"{name} is updated in place, so it must be float32")
+        return new
+
+    arguments = [_mapped(value, partial(inner_form, slot.name)) for slot, value in slots]
+    try:
+        with switched(amp=inner):
+            results = formula(*arguments, **attrs)
+    except DTypeError as error:
+        error.args = (str(error).replace("uint16", "bfloat16"),)
+        raise
+    if outward == FLOAT32 or declared.own_dtype or attrs.get("dtype", -1) != -1:
+        return results
+    return _mapped(results, lambda y: y if y.persistable else converted(y, outward))
+
+
+def bfloat16_attribute(attrs: dict[str, Any]) -> str | None:
+    """The attribute that asks for a bfloat16 result, if there is one."""
+    return next((name for name in ("dtype", "out_dtype") if attrs.get(name) == VarType.BF16), None)
+
+
+def to_bfloat16(results: Any) -> Any:
+    return _mapped(results, lambda y: converted(y, BFLOAT16))
