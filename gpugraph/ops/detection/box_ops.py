@@ -141,9 +141,8 @@ def prior_box(
     offset: float = 0.5,
     min_max_aspect_ratios_order: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    checks.floats("Input", x)
-    for name, tensor in (("Input", x), ("Image", image)):
-        checks.rank(name, tensor, 4, 4, "[batch, channels, height, width]")
+    cells = _cells(x)
+    checks.rank("Image", image, 4, 4, "[batch, channels, height, width]")
     if not min_sizes or len(max_sizes) not in (0, len(min_sizes)) or len(variances) != 4:
         raise ArgumentError("expected some min_sizes, as many max_sizes or none, and 4 variances")
     if not all(n > 0 for n in (*min_sizes, *max_sizes, *aspect_ratios)):
@@ -158,11 +157,9 @@ def prior_box(
         sides += group
     grid, extent = np.array(x._shape[:1:-1]), np.array(image._shape[:1:-1])
     steps = np.array([step_w, step_h]) if step_w and step_h else extent / grid
-    centres = (np.stack(np.meshgrid(*map(np.arange, grid)), -1)[:, :, None] + offset) * steps
-    reach = np.array(sides) / 2
+    centres, reach = (cells + offset) * steps, np.array(sides) / 2
     boxes = np.concatenate([(centres - reach) / extent, (centres + reach) / extent], -1)
-    spread = np.broadcast_to(variances, boxes.shape)
-    return like(x, boxes.clip(0, 1) if clip else boxes), like(x, spread)
+    return _with_variances(x, boxes.clip(0, 1) if clip else boxes, variances)
 
 
 @operator(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, BinaryIO
@@ -12,7 +11,7 @@ from numpy.typing import NDArray
 
 from gpugraph.core.display import printable
 from gpugraph.core.dtypes import VarType, var_type
-from gpugraph.errors import ArgumentError, TraceWarning, UnsupportedOperatorError
+from gpugraph.errors import ArgumentError, UnsupportedOperatorError
 from gpugraph.formats.paddle import program_desc
 from gpugraph.formats.paddle.description import Description
 from gpugraph.formats.paddle.exporters import blocks, elementwise, movement, retired, sequences  # noqa: F401
@@ -24,7 +23,6 @@ from gpugraph.formats.paddle.exporters.limits import within_limits
 from gpugraph.formats.paddle.exporters.modern import modernised
 from gpugraph.formats.paddle.exporters.operators import finished, with_kernel
 from gpugraph.formats.paddle.exporters.rewrites import REWRITES
-from gpugraph.graph.control import every_op
 from gpugraph.graph.program import Op, Program, Var
 from gpugraph.ops.declare import OPERATORS
 

@@ -54,6 +54,8 @@ def _with_size_inputs(
                 expressions[name, None], dtype if kind == "float" else VarType.INT32
             )
             inputs[slot.name] = [number]
+            if op.type == "top_k":  # Paddle holds the attribute against the input all the same
+                attrs[name] = 1
         passed.add(name)
     left = [a for a in bindings if a.use and a.use.attribute not in passed]
     return replace(op, inputs=inputs, attrs=attrs), left
