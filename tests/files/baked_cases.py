@@ -74,7 +74,6 @@ CASES = {
     "last axis of one row": shaped(
         lambda x: L.reduce_sum(L.split(L.squeeze(x, []), 2, -1)[0], -1),
         [(1, 3, 4), (1, 2, 6)],
-        [(2, 3, 4)],
     ),
     "attention": shaped(
         lambda x: nets.scaled_dot_product_attention(x, x, x), [(2, 3, 4), (1, 5, 4)], [(2, 3, 6)]

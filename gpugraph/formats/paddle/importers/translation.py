@@ -50,6 +50,8 @@ class _Translation:
         self.unsupported: set[str] = set()
         #: The operators of the file that could not be translated, with any reason.
         self.refused: dict[Op, str] = {}
+        #: By type, an output that is read and that we do not compute.
+        self.absent: dict[str, str] = {}
         self.unwritten: dict[str, None] = {}
         #: Counts of regions. Paddle 2 may state no shape for them, as if they had no axes.
         self.counts: set[str] = set()
@@ -94,6 +96,7 @@ class _Translation:
             self.unwritten[name] = None
         else:
             self.unsupported.add(f"{value.type} (output {value.slot})")
+            self.absent.setdefault(value.type, value.slot)
         return ImportedVar(var.shape, var.dtype)
 
     def _fetched(self, name: str) -> ImportedVar:
@@ -271,9 +274,9 @@ def refused(description: Description) -> dict[Op, str]:
     translation = _Translation(description)
     found = translation.refused
     # An output that we do not compute is noticed only where it is read.
-    for kind, _, reason in (text.partition(" (") for text in sorted(translation.unsupported)):
+    for kind, slot in translation.absent.items():
         if not any(op.type == kind for op in found):
-            found |= {op: reason[:-1] for op in nested(description.ops) if op.type == kind}
+            found |= {op: f"output {slot}" for op in nested(description.ops) if op.type == kind}
     return found
 
 
