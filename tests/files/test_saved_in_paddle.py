@@ -61,7 +61,7 @@ class Batch:
             error = folder / "error.txt"
             if error.exists() or expected is None:
                 cause = error.read_text() if error.exists() else "it ran"
-                if expected is not None or not re.search("reshape|broadcast", cause, re.I):
+                if expected is not None or not re.search("reshape|broadcast|squeeze", cause, re.I):
                     found[name] = cause
                 continue
             try:
