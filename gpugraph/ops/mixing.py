@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from gpugraph import primitives as P
 from gpugraph.backends.base import Array, Backend
 from gpugraph.backends.layout import DType
-from gpugraph.backends.precision import BFLOAT16, HALVES
+from gpugraph.backends.precision import BFLOAT16, HALVES, name_of
 from gpugraph.core.dtypes import FLOAT16, FLOAT32, FLOAT64, VarType
 from gpugraph.core.lod import lod_of, with_lod
 from gpugraph.core.modes import state, switched
@@ -141,9 +141,14 @@ def run(declared: Operator, formula: Callable[..., Any], /, *inputs: Any, **attr
             outward = amp.dtype
 
     def inner_form(name: str, x: Tensor) -> Tensor:
-        new = without_bfloat16(x) if name in kept else x if inward is None else converted(x, inward)
+        if name in kept:
+            new = converted(x, FLOAT32)
+        else:
+            new = x if inward is None else converted(x, inward)
         if new is not x and name in declared.updates.values():
-            raise DTypeError(f"{name} is updated in place, so it must be float32")
+            raise DTypeError(
+                f"{name} is {name_of(x._dtype)}, expected float32, since it is updated"
+            )
         return new
 
     arguments = [_mapped(value, partial(inner_form, slot.name)) for slot, value in slots]
@@ -153,7 +158,8 @@ def run(declared: Operator, formula: Callable[..., Any], /, *inputs: Any, **attr
     except DTypeError as error:
         error.args = (str(error).replace("uint16", "bfloat16"),)
         raise
-    if outward == FLOAT32 or declared.own_dtype or attrs.get("dtype", -1) != -1:
+    asked = attrs.get("dtype", declared.defaults.get("dtype"))
+    if outward == FLOAT32 or declared.own_dtype or asked == VarType.FP32:
         return results
     return _mapped(results, lambda y: y if y.persistable else converted(y, outward))
 

@@ -34,6 +34,16 @@ class Rated(Restorable):
         self._latest_rates: dict[Any, float | Tensor] = {}
         #: What `_learning_rate` was at that step.
         self._rate_source: Rate | None = None
+        #: By name, the array that a setting last had, and its number.
+        self._numbers_read: dict[str, tuple[Any, float]] = {}
+
+    def _on_host(self, name: str, setting: float | Tensor) -> float:
+        """A tensor is read only when it has changed, since that waits for its device."""
+        if not isinstance(setting, Tensor):
+            return setting
+        if setting._shared or self._numbers_read.get(name, [None])[0] is not setting._data:
+            self._numbers_read[name] = setting._data, float(setting)
+        return self._numbers_read[name][1]
 
     def _number(self, name: str, value: Any) -> float:
         if not isinstance(value, _NUMBERS):
@@ -62,7 +72,7 @@ class Rated(Restorable):
             warnings.warn(
                 f"{self._class_name}: as in Paddle 1.8, a number put in _learning_rate after the "
                 "first step is ignored; use a schedule, or set_value on _global_learning_rate()",
-                stacklevel=6,
+                stacklevel=8,
             )
         self._rate_source = float(given) if isinstance(given, _NUMBERS) else given
 
