@@ -25,11 +25,12 @@ if _typing.TYPE_CHECKING:
     from gpugraph import dataset, models, pretrained, v2
     from gpugraph._export import export_onnx
     from gpugraph._summary import summary
-    from gpugraph.compiled import compile
+    from gpugraph.compiled import compile, compile_step
     from gpugraph.porting import install_as_paddle
 else:
     _ON_DEMAND = {
         "compile": "compiled",
+        "compile_step": "compiled",
         "export_onnx": "_export",
         "install_as_paddle": "porting",
         "summary": "_summary",
@@ -62,6 +63,7 @@ __all__ = [
     "Tensor",
     "batch",
     "compile",
+    "compile_step",
     "dataset",
     "errors",
     "export_onnx",

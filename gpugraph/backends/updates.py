@@ -99,13 +99,9 @@ class Update:
             stages.append((result, Formula(len(inputs), chain), inputs))
         return stages
 
-    def in_stages(
-        self, fused: Callable[..., Any], job: Sequence[Any], out: Sequence[Any]
-    ) -> list[Any]:
-        """One job's results, by a call of the kernel `fused` for each. `out` may be empty."""
-        values = dict(enumerate((*job, *self.literals))) | dict(
-            zip(self.results, out, strict=False)
-        )
+    def in_stages(self, fused: Callable[..., Any], job: Sequence[Any]) -> list[Any]:
+        """One job's results, by a call of the kernel `fused` for each."""
+        values = dict(enumerate((*job, *self.literals)))
         for result, formula, inputs in self.stages:
-            values[result] = fused([values[i] for i in inputs], formula, out=values.get(result))
+            values[result] = fused([values[i] for i in inputs], formula)
         return [values[result] for result in self.results]

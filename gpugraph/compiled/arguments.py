@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Container, Hashable, Sequence
+from collections.abc import Container, Hashable, Mapping, Sequence
 from types import MethodType
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 
 from gpugraph.compiled.lines import ANY
 from gpugraph.core.places import Place
-from gpugraph.core.tensor import Tensor, wrap
+from gpugraph.core.tensor import Parameter, Tensor, wrap
 from gpugraph.errors import ArgumentTypeError
 from gpugraph.graph.program import is_feed, on_place
 
@@ -32,29 +32,29 @@ def form_of(
     nested: Any,
     feeds: dict[int, tuple[int, Any]],
     names: Container[str],
-    is_attribute: bool = False,
+    takes_objects: bool = False,
 ) -> Hashable:
     """The nesting of some inputs, with the values of those that are not arrays.
 
     Of their attributes, only those with these `names` count. `feeds` gains the arrays by id, each
-    once, with its position among them.
+    once, with its position among them. If it `takes_objects`, those count by their identity.
     """
     form: tuple[Hashable, ...]
     if isinstance(nested, dict):
         form = (
             type(nested),
-            *[(k, form_of(x, feeds, names, is_attribute)) for k, x in nested.items()],
+            *[(k, form_of(x, feeds, names, takes_objects)) for k, x in nested.items()],
         )
     elif isinstance(nested, list | tuple):
-        form = type(nested), *[form_of(item, feeds, names, is_attribute) for item in nested]
-    elif is_feed(nested):
+        form = type(nested), *[form_of(item, feeds, names, takes_objects) for item in nested]
+    elif is_feed(nested) and not (takes_objects and isinstance(nested, Parameter)):
         if id(nested) in feeds:
             return feeds[id(nested)][0]
         feeds[id(nested)] = len(feeds), nested
         form = ("stop_gradient" in names and not getattr(nested, "stop_gradient", True),)
     elif nested is None or isinstance(nested, int | float | str | np.generic):
         return type(nested).__name__, repr(nested)
-    elif is_attribute:
+    elif takes_objects:
         return MethodType(id, nested)  # which holds the object, and compares by its identity
     else:
         raise ArgumentTypeError(
@@ -82,8 +82,14 @@ class StandIns:
     An argument may also be a tensor that the layer holds, which a trace must tell from the feed.
     """
 
-    def __init__(self, inputs: Sequence[Any], place: Place, names: Container[str]) -> None:
-        self._place, self._names = place, names
+    def __init__(
+        self,
+        inputs: Sequence[Any],
+        place: Place,
+        names: Container[str],
+        takes_objects: bool = False,
+    ) -> None:
+        self._place, self._names, self._takes_objects = place, names, takes_objects
         self._copies: dict[int, Any] = {}
         #: By the id of a copy: the original, the copy, and its first contents and attributes.
         self._origins: dict[int, tuple[Any, Any, list[Any], list[Any]]] = {}
@@ -102,7 +108,7 @@ class StandIns:
             twin = copy.copy(value)
             for key in value if isinstance(value, dict) else range(len(value)):
                 twin[key] = self._copied(value[key])
-        elif is_feed(value):
+        elif is_feed(value) and not (self._takes_objects and isinstance(value, Parameter)):
             twin = wrap(on_place(value, self._place)._value_on(self._place), self._place)
             if not getattr(value, "stop_gradient", True):
                 twin.stop_gradient = False
@@ -123,6 +129,14 @@ class StandIns:
         if isinstance(value, tuple):
             return getattr(value, "_make", type(value))(map(self._original, value))
         return value
+
+    def differ(self, arrays: Mapping[int, Any]) -> bool:
+        """Whether a copy was changed. By id, `arrays` are what some tensors are taken to hold."""
+        return any(
+            _differ(attributes, _contents(_attributes(twin)))
+            or _differ(held, [arrays[key]] if key in arrays else _contents(twin))
+            for key, (_, twin, held, attributes) in self._origins.items()
+        )
 
     def write_back(self) -> bool:
         """Repeat on the arguments what was done to their copies. False if that was nothing."""

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from functools import partial
+from operator import is_
 from typing import Any, NamedTuple
 
 from gpugraph.core.tensor import Tensor, revision
@@ -30,23 +31,24 @@ def attempt(read: Callable[..., Any], *arguments: Any) -> Any:
         return UNSET
 
 
+def _alike(old: Any, new: Any) -> bool:
+    return old is new or _same(old, new)
+
+
 def _same(old: Any, new: Any) -> bool:
     if type(old) is not type(new):
         return False
     if type(old) in (tuple, list):
-        return len(old) == len(new) and all(
-            a is b or _same(a, b) for a, b in zip(old, new, strict=True)
-        )
+        return len(old) == len(new) and (all(map(is_, old, new)) or all(map(_alike, old, new)))
     if type(old) is float:
         return bool(old.hex() == new.hex())
     return type(old) in (int, str, bytes, frozenset) and bool(old == new)
 
 
-def _first_broken(guards: dict[Key, Guard]) -> str | None:
+def _broken(guards: dict[Key, Guard]) -> Iterator[str]:
     for read, value, label, _ in guards.values():
         if (now := read()) is not value and not _same(value, now):
-            return label
-    return None
+            yield label
 
 
 def _activation_dtype(read: Callable[[], Any]) -> Any:
@@ -118,7 +120,17 @@ class Guards:
         objects, namespaces = self._objects.values(), self._namespaces.values()
         stamp = [revision.current, *map(type, objects), *map(len, namespaces)]
         if stamp != self._stamp:
-            if label := _first_broken(self._revised):
+            if label := next(_broken(self._revised), None):
                 return label
             self._stamp = stamp
-        return _first_broken(self._always)
+        return next(_broken(self._always), None)
+
+    def all_broken(self) -> list[str]:
+        return [*_broken(self._revised), *_broken(self._always)]
+
+    def values(self) -> list[Any]:
+        return [guard.value for guard in (*self._always.values(), *self._revised.values())]
+
+    def accept_revision(self) -> None:
+        """The latest changes were the caller's own, and touched nothing that is guarded."""
+        self._stamp[:1] = [revision.current] if self._stamp else []

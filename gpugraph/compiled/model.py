@@ -74,9 +74,10 @@ class CompiledModel(ABC):
     def __call__(self, *inputs: Any) -> Tensor | list[Tensor]:
         """Run on tensors or arrays in feed order. Returns one new Tensor, or a list of them."""
         place = self.place
-        given, form = self._feeds(inputs) if state.tracer is None else ([], None)
-        # A trace has to see the operators, and a plan would hold for one LoD only.
-        if state.tracer is not None or any(map(lod_of, given)):
+        is_recorded = state.tracer is not None or state.capture is not None
+        given, form = ([], None) if is_recorded else self._feeds(inputs)
+        # A recording has to see the operators, and a plan would hold for one LoD only.
+        if is_recorded or any(map(lod_of, given)):
             with switched(place=place, inference=True, recording=False):
                 outputs = self._source(*arrays_on_place(inputs, place))
             return one_or_list([x for x in leaves(outputs) if x is not None])

@@ -7,7 +7,14 @@ from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import partial
 from operator import attrgetter, getitem, methodcaller, setitem
-from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import (
+    BuiltinFunctionType,
+    FrameType,
+    FunctionType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +22,7 @@ import numpy as np
 from gpugraph.compiled import contents, purity
 from gpugraph.compiled.guards import UNSET, WEIGHT, Guards, attempt
 from gpugraph.compiled.lines import ANY, Use
+from gpugraph.core.lines import Line
 from gpugraph.core.tensor import Tensor
 from gpugraph.fluid.dygraph.layers import Layer, Table
 from gpugraph.graph.program import Program
@@ -27,7 +35,7 @@ _VISIBLE = (*_CONTAINERS, OrderedDict, defaultdict, Table)
 _WATCHED_MODULES = ("gpugraph.fluid", "gpugraph.models", "builtins", "itertools", "numpy")
 
 
-class _Found(NamedTuple):
+class Found(NamedTuple):
     value: Any
     label: str
     #: Whether a line named the way to it.
@@ -36,7 +44,7 @@ class _Found(NamedTuple):
     name: Hashable = UNSET
 
 
-class _Owner(NamedTuple):
+class Owner(NamedTuple):
     """An object whose attributes are guarded as lines name them."""
 
     value: Any
@@ -49,36 +57,45 @@ class _Owner(NamedTuple):
 class Reach:
     """After a `Watch` has run the layer, `guards` hold what it read, or there is an `obstacle`."""
 
-    def __init__(self, layer: Layer, earlier: Guards) -> None:
+    def __init__(self, root: Any, earlier: Guards) -> None:
         """The new guards can take the place of the `earlier` ones that have the same keys."""
         self.guards = Guards()
         #: What the pass does that no guard can follow.
         self.obstacle: str | None = None
+        #: The label of what it does that with.
+        self.culprit = ""
+        #: The latest line to use each name, and the first line of all.
+        self.lines: dict[Hashable, Line] = {}
+        self.first_line: Line | None = None
         self.has_user_code = False
         #: By the id of their code, the functions yet to be entered, with any special method's name.
         self.functions: dict[int, list[tuple[FunctionType, str | None]]] = {}
         self._attributes = self.guards.attributes = {"forward", "__call__", *earlier.attributes}
         self._uses: dict[Hashable, set[Use | None]] = defaultdict(set)
         self._bytes = 0
-        self._queue: list[_Found] = []
+        self._queue: list[Found] = []
         self._reached: dict[Hashable, Any] = {}
         self._classes: set[type] = set()
-        self._owners: list[_Owner] = []
+        self._owners: list[Owner] = []
         #: The dicts and namespaces that are guarded only as far as lines use them, by their names.
-        self._settings: dict[Hashable, list[_Found]] = defaultdict(list)
-        self._libraries: list[_Owner] = []
-        self._caches: list[_Found] = []
-        self._opaque: list[_Found] = []
-        self.add(layer, type(layer).__name__)
+        self._settings: dict[Hashable, list[Found]] = defaultdict(list)
+        self._libraries: list[Owner] = []
+        self._caches: list[Found] = []
+        self._opaque: list[Found] = []
+        self.add(root, type(root).__name__)
 
-    def refuse(self, obstacle: str) -> None:
-        self.obstacle = self.obstacle or obstacle
+    def refuse(self, obstacle: str, culprit: str = "") -> None:
+        if not self.obstacle:
+            self.obstacle, self.culprit = obstacle, culprit
 
     # What the code does
 
     def add(self, value: Any, label: str) -> None:
-        self._queue.append(_Found(value, label, True))
+        self._queue.append(Found(value, label, True))
         self._drain()
+
+    def called(self, frame: FrameType) -> None:
+        """The user's code calls a function that is not followed."""
 
     def variable(self, variables: dict[str, Any], name: str) -> None:
         self._guard_item(variables, name, name, True, by_name=True)
@@ -89,7 +106,7 @@ class Reach:
             read = partial(attempt, getattr, cell, "cell_contents")
             write = partial(setattr, cell, "cell_contents")
             value = self.guards.add((id(cell), None), read, name, write=write)
-            self._queue.append(_Found(value, name, True, name))
+            self._queue.append(Found(value, name, True, name))
         for defaults in (function.__defaults__, function.__kwdefaults__):
             self.add(defaults, f"a default of {function.__name__}")
         self.note({special} if special else set())
@@ -116,11 +133,12 @@ class Reach:
             self.guards.add((id(cache), None), contents.still_cached(cache), label)
         for value, label, named, _ in self._opaque:
             if purity.may_be_read(value, self._attributes, named):
-                self.refuse(f"uses {label}, whose state cannot be watched")
+                self.refuse(f"uses {label}, whose state cannot be watched", label)
 
     # Guards
 
     def guard_tensor(self, tensor: Tensor) -> None:
+        tensor._reclaim()  # so that the next update gives it another array
         self.guards.add((id(tensor), "_data"), partial(getattr, tensor, "_data"), WEIGHT, True)
         if tensor._shared:
             self.guards.add((id(tensor), None), lambda: contents.of_array(tensor._host()), WEIGHT)
@@ -133,17 +151,17 @@ class Reach:
         else:  # whose length has an earlier guard
             read, write = partial(getitem, items, key), partial(setitem, items, key)
         value = self.guards.add((id(items), (key,)), read, label, type(items) is Table, write)
-        self._queue.append(_Found(value, label, named, key if by_name else UNSET))
+        self._queue.append(Found(value, label, named, key if by_name else UNSET))
 
     def _guard_items(self, items: Any, label: str, named: bool) -> None:
         if len(items) > _MOST_GUARDS:
-            self.refuse(f"reads {label}, which is too long to check at every call")
+            self.refuse(f"reads {label}, which is too long to check at every call", label)
         elif isinstance(items, list | deque):
             self.guards.add((id(items), None), partial(len, items), label)
             for at in range(len(items)):
                 self._guard_item(items, at, label, named, False)
         else:
-            self._queue += [_Found(item, label, named) for item in items]
+            self._queue += [Found(item, label, named) for item in items]
             if isinstance(items, set):
                 self.guards.add((id(items), None), partial(frozenset, items), label)
             elif isinstance(items, dict):
@@ -152,18 +170,18 @@ class Reach:
                 for key in items:
                     self._guard_item(items, key, _item_label(label, key), named, False)
 
-    def _guard_use(self, found: _Found, use: Use | None) -> None:
+    def _guard_use(self, found: Found, use: Use | None) -> None:
         value, label, named, _ = found
         if isinstance(value, SimpleNamespace):
             if use is None:  # it may be compared or printed
-                self._queue.append(_Found(vars(value), label, False))
+                self._queue.append(Found(vars(value), label, False))
         elif use is None or (use.is_attribute and hasattr(type(value), str(use.key))):
             self._guard_items(value, label, named)
         else:
             self._guard_item(value, use.key, _item_label(label, use.key), named, True)
 
     def _guard_attributes(
-        self, owner: _Owner, names: Iterable[str], named: bool, by_name: bool = False
+        self, owner: Owner, names: Iterable[str], named: bool, by_name: bool = False
     ) -> None:
         for name in names:
             if name in owner.slots:
@@ -177,9 +195,9 @@ class Reach:
                 self._guard_item(owner.attributes, name, label, named, by_name)
             else:
                 value = self.guards.add((id(owner.value), name), read, label)
-                self._queue.append(_Found(value, label, named, name if by_name else UNSET))
+                self._queue.append(Found(value, label, named, name if by_name else UNSET))
 
-    def _guard_named(self, owner: _Owner, names: set[str]) -> None:
+    def _guard_named(self, owner: Owner, names: set[str]) -> None:
         self._guard_attributes(owner, names, owner.named, by_name=True)
         if ANY in names and not contents.is_library_object(owner.value):
             for name in contents.listed(owner.value, owner.attributes, owner.slots):
@@ -187,19 +205,22 @@ class Reach:
                 called = isinstance(owner.value, Layer) and callable(owner.attributes.get(name))
                 self._guard_attributes(owner, [name], called)
 
-    def _guard_library_object(self, owner: _Owner, named: bool) -> None:
+    def _library_attributes(self, owner: Owner) -> list[str]:
+        return contents.listed(owner.value, owner.attributes, owner.slots)
+
+    def _guard_library_object(self, owner: Owner, named: bool) -> None:
         """Its code is not followed, so it may read any attribute. The plain ones share a guard."""
-        names = contents.listed(owner.value, owner.attributes, owner.slots)
+        names = self._library_attributes(owner)
         plain = [name for name in names if contents.is_plain(owner.attributes.get(name, UNSET))]
         self._guard_attributes(owner, [name for name in names if name not in plain], named)
         if plain:
             read = contents.still_equal(owner.attributes, plain)
             self.guards.add((id(owner.value), None), read, f"an attribute of {owner.label}")
 
-    def _own(self, value: Any, label: str, named: bool) -> _Owner:
+    def _own(self, value: Any, label: str, named: bool) -> Owner:
         kind, used = type(value), self._attributes
         attributes = vars(value) if kind.__dictoffset__ else {}
-        owner = _Owner(value, attributes, contents.slots(kind), label, named)
+        owner = Owner(value, attributes, contents.slots(kind), label, named)
         self._owners.append(owner)
         self._guard_named(owner, used)
         known = set(attributes)
@@ -229,7 +250,7 @@ class Reach:
                 self._reached[key] = value
                 self._reach(found)
 
-    def _reach(self, found: _Found) -> None:
+    def _reach(self, found: Found) -> None:
         value, label, named, _ = found
         kind = type(value)  # `isinstance` would run the code of proxies
         if issubclass(kind, purity.IMMUTABLE):
@@ -242,21 +263,21 @@ class Reach:
         elif issubclass(kind, np.ndarray):
             self._bytes += value.nbytes
             if value.dtype.hasobject or self._bytes > _MOST_BYTES:
-                self.refuse(f"reads {label}, an array that cannot be checked at every call")
+                self.refuse(f"reads {label}, an array that cannot be checked at every call", label)
             else:
                 self.guards.add((id(value), None), partial(contents.of_array, value), label)
         elif held := contents.wrapped(value):
-            self._queue += [_Found(item, label, named) for item in held]
+            self._queue += [Found(item, label, named) for item in held]
             self.note({value.__name__} if kind is MethodType else set())
         elif kind in (attrgetter, methodcaller):
             self.note({ANY})
         elif issubclass(kind, Program):
             self.guards.add((id(value), "_weights"), partial(getattr, value, "_weights"), WEIGHT)
         elif issubclass(kind, weakref.ref):
-            self._queue.append(_Found(value(), label, named))
+            self._queue.append(Found(value(), label, named))
         elif issubclass(kind, ModuleType):
             if purity.is_trusted(value.__name__):
-                self._libraries.append(_Owner(value, vars(value), {}, value.__name__, named))
+                self._libraries.append(Owner(value, vars(value), {}, value.__name__, named))
             elif named:
                 self._own(value, value.__name__, named)
         elif issubclass(kind, type | FunctionType | BuiltinFunctionType):
@@ -269,10 +290,10 @@ class Reach:
     def _reach_callable(self, value: Any, label: str, named: bool) -> None:
         bound = getattr(value, "__self__", None) if type(value) is BuiltinFunctionType else None
         if bound is not None and not isinstance(bound, ModuleType):
-            self._queue.append(_Found(bound, label, named))
+            self._queue.append(Found(bound, label, named))
             self.note({value.__name__})
         elif named and purity.is_impure(value):
-            self.refuse(f"calls {label}, whose results or effects cannot be watched")
+            self.refuse(f"calls {label}, whose results or effects cannot be watched", label)
         elif isinstance(value, FunctionType):
             self._expect(value)
             if not purity.is_trusted(value.__module__):
@@ -298,19 +319,19 @@ class Reach:
             for name, member in vars(base).items():
                 self._expect(member, name if name.startswith("__") else None)
 
-    def _reach_native(self, found: _Found) -> None:
+    def _reach_native(self, found: Found) -> None:
         value, label, named, _ = found
         kind = type(value)
         if kind is contents.CACHE:
             self._caches.append(found)
-            self._queue += [_Found(item, label, False) for item in contents.cached(value)]
+            self._queue += [Found(item, label, False) for item in contents.cached(value)]
         if (wrapped := getattr(value, "__dict__", {}).get("__wrapped__")) is not None:
-            self._queue.append(_Found(wrapped, label, named))
+            self._queue.append(Found(wrapped, label, named))
         elif purity.hides_state(kind):
             self._opaque.append(found)
             self.has_user_code |= named
 
-    def _reach_object(self, found: _Found) -> None:
+    def _reach_object(self, found: Found) -> None:
         value, label, named, name = found
         kind = type(value)
         module = kind.__module__

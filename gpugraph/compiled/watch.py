@@ -17,6 +17,7 @@ from typing import Any
 from gpugraph.compiled import purity
 from gpugraph.compiled.lines import names_by_line
 from gpugraph.compiled.reach import Reach
+from gpugraph.core.lines import Line
 
 
 class Watch:
@@ -42,9 +43,12 @@ class Watch:
     def _on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
         reach, code, caller = self._reach, frame.f_code, frame.f_back
         functions = reach.functions.get(id(code))
-        if functions is None and not (caller and caller.f_trace == self._on_line):
+        by_user = caller is not None and caller.f_trace == self._on_line
+        if functions is None and not by_user:
             return None
         if purity.is_trusted(frame.f_globals.get("__name__")):
+            if by_user:
+                reach.called(frame)
             return None
         if functions is None and code.co_freevars not in ((), ("__class__",)):
             reach.refuse(f"calls {code.co_name}, whose closure cannot be watched")
@@ -64,6 +68,10 @@ class Watch:
         self._lines.add((id(code), frame.f_lineno))
         if (names := names_by_line(code, code.co_filename).get(frame.f_lineno)) is None:
             return self._on_line
+        line = Line(code.co_filename, frame.f_lineno)
+        reach.first_line = reach.first_line or line
+        used = (*names.globals, *names.attributes, *(name for name, _ in names.uses))
+        reach.lines.update(dict.fromkeys(used, line))
         for name in names.globals:
             reach.variable(variables, name)
             if name not in variables:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import itertools
 import operator
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
+from gpugraph.backends.locks import fork_safe_lock
 from gpugraph.errors import ArgumentTypeError
 
 _BITS = 2**64
@@ -23,14 +24,14 @@ class _Stream:
         self.seeded = seed is not None
         self.seed = int.from_bytes(os.urandom(8), "little") if seed is None else seed % _BITS
         # Draw 0 is kept for operators that are given a seed of their own.
-        self.draws = itertools.count(1)
+        self.drawn = 0
 
     def _diverge(self) -> None:
         if not self.seeded:
             self.restart(None)
 
 
-_stream = _Stream()
+_stream, _lock = _Stream(), fork_safe_lock()
 
 
 def seed(n: int) -> None:
@@ -41,19 +42,35 @@ def seed(n: int) -> None:
         raise ArgumentTypeError(f"seed takes an integer, not {n!r}") from None
 
 
+class Mark(NamedTuple):
+    """Where the stream stood."""
+
+    seeded: bool
+    seed: int
+    drawn: int
+
+    def restore(self) -> None:
+        _stream.seeded, _stream.seed, _stream.drawn = self
+
+
+def mark() -> Mark:
+    return Mark(_stream.seeded, _stream.seed, _stream.drawn)
+
+
 @contextmanager
 def preserved() -> Iterator[None]:
     """After the block, the stream goes on as if nothing had been drawn or seeded in it."""
-    before = _stream.seeded, _stream.seed
-    _stream.draws = itertools.count(position := next(_stream.draws))
+    before = mark()
     try:
         yield
     finally:
-        (_stream.seeded, _stream.seed), _stream.draws = before, itertools.count(position)
+        before.restore()
 
 
 def next_key(own_seed: int | None) -> tuple[int, int]:
     """The key for one draw. An operator with its own seed draws the same numbers every time."""
     if own_seed is not None:
         return operator.index(own_seed) % _BITS, 0
-    return _stream.seed, next(_stream.draws)
+    with _lock:
+        _stream.drawn += 1
+        return _stream.seed, _stream.drawn

@@ -130,6 +130,11 @@ def _history(roots: Collection[Node], barriers: Collection[Node]) -> list[Node]:
     return found
 
 
+def is_whole(root: Node) -> bool:
+    """Whether no walk has freed any of the graph that leads to `root`."""
+    return root.edges is not None and all(x.edges is not None for x in _history([root], ()))
+
+
 def sources(root: Node) -> list[Any]:
     """The tensors of the leaves that gradients reach, or have reached, from `root`."""
     # The nodes that one walk has freed share one list.

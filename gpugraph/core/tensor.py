@@ -371,6 +371,8 @@ class Tensor(Variable):
     def _exported(self) -> Array:
         """The array, for code that may write to it."""
         self._note_read()
+        if state.capture is not None:
+            state.capture.abandon("shares a tensor's memory")
         if self._shared is not True:
             # Others may hold the present array, relying on it never to change.
             self._data, self._shared = self._place._backend.copy(self._data), True

@@ -7,11 +7,17 @@ interrupt can land between a context manager's block and its `__exit__`.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import threading
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
-from gpugraph.core.tensor import Tensor
+from gpugraph.core import random
+from gpugraph.core.modes import state
+from gpugraph.core.tape import Node
+from gpugraph.core.tensor import Tensor, journals, revision
 
+T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -56,6 +62,54 @@ class Undo:
                 return
             except KeyboardInterrupt:  # a second one; the caller raises the first
                 continue
+
+
+class Journal:
+    """Notes how to take back what this thread does to tensors, optimizers and the random stream."""
+
+    def __init__(self) -> None:
+        #: By the id of a tensor: it, its array, whether that is shared, and then its values.
+        self.changed: dict[int, tuple[weakref.ref[Tensor], Any, Any, Any]] = {}
+        self.undos: list[Callable[[], None]] = [random.mark().restore]
+
+    def note(self, x: Tensor) -> None:
+        if (known := self.changed.get(id(x))) is None or known[0]() is not x:
+            values = x._value_on(x._place) if x._shared is True else None
+            self.changed[id(x)] = weakref.ref(x), x._data, x._shared, values
+
+    def keep_gradients(self, nodes: Sequence[Node]) -> None:
+        gradients = [node.grad for node in nodes]
+
+        def undo() -> None:
+            for node, gradient in zip(nodes, gradients, strict=True):
+                node.grad = gradient
+
+        self.undos.append(undo)
+
+    def run(self, function: Callable[..., T], *arguments: Any) -> T:
+        """`function(*arguments)`, or nothing of it if it raises."""
+        thread = threading.get_ident()
+        try:
+            try:
+                journals[thread], state.journal = self.note, self
+                return function(*arguments)
+            finally:
+                state.journal = None
+                journals.pop(thread, None)
+        except BaseException:
+            self._take_back()
+            raise
+
+    def _take_back(self) -> None:
+        for undo in reversed(self.undos[1:]):
+            undo()
+        for reference, array, shared, values in self.changed.values():
+            if (x := reference()) is not None:
+                x._data, x._shared = array, shared
+                if values is not None:
+                    x._assign(values)
+        self.undos[0]()
+        revision.advance()
 
 
 def whole_or_none(method: F) -> F:

@@ -6,21 +6,23 @@ import functools
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, chain, islice
 from weakref import WeakValueDictionary
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gpugraph.backends.base import Array, Backend
 from gpugraph.backends.layout import DType, byte_size, dense
 from gpugraph.backends.peers import Exchange
-from gpugraph.core.modes import switched
+from gpugraph.core.modes import state, switched
 from gpugraph.core.places import CUDAPlace, Place
 from gpugraph.core.tape import LOST, lost_gradient
 from gpugraph.core.tensor import Parameter, Tensor, wrap
 from gpugraph.distributed.job import Job
-from gpugraph.graph.recorder import RecordingPlace
+from gpugraph.graph.recorder import INPUT
 from gpugraph.ops import sparse_gradients
 from gpugraph.primitives.declare import Spec
 
@@ -117,8 +119,6 @@ def _in_buckets(
     for bucket in _buckets(parameters):
         place, specs = bucket[0]._place, [Spec(p._shape, p._dtype) for p in bucket]
         step: Step = partial(_exchange_flat, job, specs, call)
-        if isinstance(place, RecordingPlace):  # a replay is outside the caller's `together`
-            step = _in_step(job, "a replayed exchange", _described(bucket), step)
         found = place._backend.collective(list(map(array_of, bucket)), specs, step)
         yield from zip(bucket, found, strict=True)
 
@@ -129,6 +129,8 @@ def _of_first(exchange: Exchange, flat: Array) -> Array:
 
 def broadcast_weights(job: Job, parameters: Sequence[Parameter]) -> None:
     """Give every rank the values that rank 0 has."""
+    if state.capture is not None:
+        state.capture.abandon()
     with job.together("the model's parameters", _described(parameters)):
         for parameter, array in _in_buckets(job, parameters, lambda p: p._data, _of_first):
             # A view would keep its whole bucket alive.
@@ -169,17 +171,56 @@ def _set_gradient(parameter: Parameter, array: Array, as_rows: bool) -> None:
             node.grad = wrap(array, parameter._place)
 
 
+@contextmanager
+def _summing(job: Job, detail: str, own: NDArray[np.int32]) -> Iterator[NDArray[np.int32]]:
+    """Gives what describes the sum for each parameter."""
+    with job.together("apply_collective_grads", detail, zlib.crc32(own.tobytes())) as notes:
+        yield own if len(set(notes)) == 1 else job.all_reduce(own, "max")
+
+
+def _record_sums(job: Job, parameters: Sequence[Parameter], own: NDArray[np.int32]) -> None:
+    """As one call that says to the other ranks what an eager step says, since they may be eager."""
+    buckets, detail = list(_buckets(parameters)), _described(parameters)
+    specs = [[Spec(p._shape, p._dtype) for p in bucket] for bucket in buckets]
+
+    def step(backend: Backend, arrays: Sequence[Array | None]) -> list[Array]:
+        given = iter(arrays)
+        with _summing(job, detail, own):
+            return [
+                total
+                for bucket in specs
+                for total in _exchange_flat(
+                    job, bucket, _summed, backend, [*islice(given, len(bucket))]
+                )
+            ]
+
+    ordered, kinds = [*chain(*buckets)], dict(zip(map(id, parameters), own, strict=True))
+    totals = state.capture.collective([*map(_new_gradient, ordered)], [*chain(*specs)], step)
+    for parameter, total in zip(ordered, totals, strict=True):
+        _set_gradient(parameter, total, kinds[id(parameter)] == _ROWS)
+
+
+def _is_recordable(parameter: Parameter) -> bool:
+    """Whether its sum is sure to be taken, whatever the other ranks use."""
+    gradient = _new_gradient(parameter)
+    is_new = gradient is not None and getattr(gradient, "kernel", None) != INPUT
+    return is_new and parameter._place is state.capture.place
+
+
 def sum_gradients(job: Job, parameters: Sequence[Parameter]) -> None:
     """A parameter that only some ranks have used counts as zero on the others."""
-    own = np.array([_contribution(parameter) for parameter in parameters], np.int32)
-    note = zlib.crc32(own.tobytes())
-    with job.together("apply_collective_grads", _described(parameters), note) as notes:
-        combined = own if len(set(notes)) == 1 else job.all_reduce(own, "max")
-        kinds = dict(zip(map(id, parameters), combined, strict=True))
-        used = [parameter for parameter in parameters if kinds[id(parameter)] != _NOTHING]
-        # Each bucket frees its gradients, for the next to take their memory.
-        for parameter, total in _in_buckets(job, used, _new_gradient, _summed):
-            _set_gradient(parameter, total, kinds[id(parameter)] == _ROWS)
+    if state.capture is not None and not all(map(_is_recordable, parameters)):
+        state.capture.abandon("leaves a parameter of a DataParallel without a new gradient")
+    combined = own = np.array([_contribution(parameter) for parameter in parameters], np.int32)
+    if state.capture is not None:
+        _record_sums(job, parameters, own)
+    else:
+        with _summing(job, _described(parameters), own) as combined:
+            kinds = dict(zip(map(id, parameters), combined, strict=True))
+            used = [parameter for parameter in parameters if kinds[id(parameter)] != _NOTHING]
+            # Each bucket frees its gradients, for the next to take their memory.
+            for parameter, total in _in_buckets(job, used, _new_gradient, _summed):
+                _set_gradient(parameter, total, kinds[id(parameter)] == _ROWS)
     for parameter, here, overall in zip(parameters, own, combined, strict=True):
         if here == _NOTHING and overall != _NOTHING:
             _used_elsewhere[id(parameter)] = parameter

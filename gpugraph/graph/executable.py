@@ -9,7 +9,6 @@ import numpy as np
 from gpugraph.backends.base import Array
 from gpugraph.backends.layout import DType
 from gpugraph.backends.locks import fork_safe_lock
-from gpugraph.core import random
 from gpugraph.core.dtypes import FLOAT32
 from gpugraph.core.lod import lod_of, with_lod
 from gpugraph.core.modes import switched
@@ -19,7 +18,8 @@ from gpugraph.debug import profiler
 from gpugraph.graph.control import TensorArray
 from gpugraph.graph.passes.chains import join_chains
 from gpugraph.graph.passes.fusion import fuse
-from gpugraph.graph.passes.memory import lay_out
+from gpugraph.graph.passes.in_place import store_last
+from gpugraph.graph.passes.memory import Workspace, lay_out
 from gpugraph.graph.passes.precision import narrow
 from gpugraph.graph.program import Op, Program
 from gpugraph.graph.recorder import (
@@ -38,45 +38,55 @@ _DECLINED = frozenset({"batch_norm", "cross_entropy"})
 
 
 class Plan:
-    """What a RecordingPlace has recorded, fused and laid out in one arena on a real place."""
+    """Recorded values, fused and laid out in one arena on a real place."""
 
     def __init__(
         self,
-        recording: RecordingPlace,
+        values: Sequence[Value],
         outputs: Sequence[Value],
         place: Place,
         allowed: DType = FLOAT32,
+        writes: Sequence[tuple[Array, Value]] = (),
+        workspace: Workspace | None = None,
     ) -> None:
-        backend = place._backend
-        values = fuse(recording.recorder.values, outputs, backend)
-        values = narrow(values, outputs, backend.precision(allowed), backend)
-        values = join_chains(values, outputs, backend)
+        """Each of `writes` is an array that a run overwrites, if it raises nothing, and with what.
+        An input that has a home is read there, and takes no feed."""
+        backend, ends = place._backend, [*outputs, *(x for _, x in writes)]
+        values = fuse(values, ends, backend)
+        values = narrow(values, ends, backend.precision(allowed), backend)
+        values = join_chains(values, ends, backend)
+        values, final, outputs = store_last(values, outputs, writes)
+        tables = [x for x in values if x.kernel == HOST]
+        for x in tables:  # which are uploaded only when they change
+            x.home = backend.empty(x.shape, x.dtype)
 
-        self.arena = lay_out(values, outputs, backend)
+        self.arena = lay_out(values, outputs, backend, final, workspace)
         arrays = self.arena.arrays
         self._place = place
-        self._inputs = [arrays[x] for x in values if x.kernel == INPUT]
+        self._inputs = [arrays[x] for x in values if x.kernel == INPUT and x.home is None]
         self._outputs = [arrays[x] for x in outputs]
         # These are found before each replay, whose arguments are fixed.
         self.draws = [(arrays[x], x.args[0]) for x in values if x.kernel == RANDOM]
-        self._from_host = [(arrays[x], x.args[0]) for x in values if x.kernel == HOST]
+        self._from_host: list[list[Any]] = [[arrays[x], x.args[0], None] for x in tables]
         self._replay: Callable[[], None] | None = None
         self._profiled_steps: list[Callable[[], None]] = []
         self._lock = fork_safe_lock()
         self._turn: object = None
 
     def run(self, feeds: Sequence[Array]) -> list[Tensor]:
-        """New tensors, which the next run leaves alone. There is a feed for each input."""
+        """New tensors, which the next run leaves alone."""
         backend = self._place._backend
         with self._lock:
             self._turn = backend.take_turn(self._turn)
             for array, feed in zip(self._inputs, feeds, strict=True):
                 backend.copy(feed, out=array)
-            for array, seed in self.draws:
-                backend.uniform(array.shape, *random.next_key(seed), out=array)
-            for array, work in self._from_host:
-                if numbers := work():
-                    backend.copy(backend.from_host(np.array(numbers, array.dtype)), out=array)
+            for array, next_key in self.draws:
+                backend.uniform(array.shape, *next_key(), out=array)
+            for table in self._from_host:
+                array, work, earlier = table
+                if (numbers := work()) != earlier:
+                    backend.upload(np.array(numbers, array.dtype), array)
+                    table[2] = numbers
             if profiler.current is not None:
                 profiler.current.replay(self._place, self.arena.calls, self._profiled_steps)
             else:
@@ -142,7 +152,7 @@ class Executable(Plan):
                     if op.type == "create_array" or lists.intersection(op.output_arg_names)
                 )
             planned, self._rest = _split(program, unplanned)
-        super().__init__(recording, [tensor._data for tensor in fetched], place, allowed)
+        super().__init__(recording.recorder.values, [x._data for x in fetched], place, allowed)
         self._lods = [(i, lod_of(x)) for i, x in enumerate(fetched) if lod_of(x)]
 
     def __call__(self, feeds: Sequence[Array]) -> list[Tensor]:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -11,8 +12,9 @@ from numpy.typing import NDArray
 
 from gpugraph.backends.base import Array, Backend, Epilogue, leaves
 from gpugraph.backends.formula import Formula, Scalar
-from gpugraph.backends.layout import DType, Layout, Shape, dense
+from gpugraph.backends.layout import DType, Shape, byte_size, dense
 from gpugraph.backends.norms import Norm
+from gpugraph.core import random
 from gpugraph.core.dtypes import FLOAT32
 from gpugraph.core.places import CPUPlace, Place
 from gpugraph.errors import Error
@@ -22,6 +24,7 @@ from gpugraph.primitives.declare import SHAPE_RULES, Spec
 #: each run; or known beforehand; or one of the several results of a call.
 INPUT, RANDOM, HOST, CONSTANT, RESULT = "input", "random", "host", "constant", "result"
 GIVEN = frozenset({INPUT, RANDOM, HOST})
+VIEWS = frozenset({"reshape", "transpose", "broadcast_to", "slice", "view"})
 #: The dtype of a call with several results, which has no elements itself.
 _NO_DTYPE = np.dtype(np.uint8)
 _UNKNOWN = "the size of its result depends on the values of the inputs"
@@ -41,6 +44,12 @@ class Value:
     narrowed: str = ""
     #: For a call with several results, a RESULT for each, nested as the kernel gives them.
     results: list[Any] | None = None
+    #: The array that holds it, if that is outside the arena.
+    home: Array | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return byte_size(self.shape, self.dtype)
 
     @property
     def array(self) -> Array:
@@ -106,7 +115,7 @@ def _evaluate(value: Value, recorded: list[Value], backend: Backend) -> Array:
 class Recorder:
     """Stands in for a backend. Given a real one, it works out at once whatever is constant."""
 
-    def __init__(self, real: Backend | None, declined: Container[str]) -> None:
+    def __init__(self, real: Backend | None, declined: Container[str] = ()) -> None:
         self._real, self._declined = real, declined
         self.values: list[Value] = []
         self.operator = ""  # the one that is running
@@ -181,23 +190,4 @@ class RecordingPlace(Place):
         return value
 
     def _draw(self, shape: Shape, seed: int | None) -> Value:
-        return self.given(shape, FLOAT32, RANDOM, seed)
-
-    def host_numbers(
-        self, work: Callable[[], Any], dtypes: Sequence[DType] = (), width: int = 0
-    ) -> list[list[Value]]:
-        """Have `work` called before each run, and not now. It gives a row of `width` numbers for
-        each of `dtypes`, and these are arrays without axes that stand for them."""
-        table = self.given((len(dtypes), width), np.result_type(FLOAT32, *dtypes), HOST, work)
-        recorder = self.recorder
-        forms = {
-            dtype: table if dtype == table.dtype else recorder.elementwise(f"to_{dtype}", 1)(table)
-            for dtype in dict.fromkeys(dtypes)
-        }
-        return [
-            [
-                recorder.view(forms[dtype], Layout((), (), dtype, (i * width + k) * dtype.itemsize))
-                for k in range(width)
-            ]
-            for i, dtype in enumerate(dtypes)
-        ]
+        return self.given(shape, FLOAT32, RANDOM, partial(random.next_key, seed))

@@ -41,7 +41,7 @@ class Shared(NamedTuple):
 def saved(x: Tensor) -> Tensor:
     """`x` as it is during the forward pass, whatever is assigned to it later."""
     copy = _new(Tensor)
-    copy._data = x._place._backend.copy(x._data) if x._shared else x._data
+    copy._data = x._value_on(x._place) if x._shared else x._data
     copy._place, copy._shared, copy._node = x._place, False, x._node
     return copy
 

@@ -10,13 +10,13 @@ import pytest
 import gpugraph as gg
 from gpugraph import fluid
 from gpugraph.backends.cpu import estimates
-from gpugraph.errors import UnsupportedError
 from gpugraph.fluid import layers as L
 from gpugraph.fluid import optimizer as M
 from gpugraph.fluid.dygraph import BatchNorm, Conv2D, Embedding, Linear, Pool2D, Sequential
 from tests.examples.harness import EXAMPLES
-from tests.graph.steps import Replayed, state_of
 from tests.support import Net, assert_close, normal
+
+pytestmark = pytest.mark.filterwarnings("error")
 
 
 @pytest.fixture
@@ -98,8 +98,12 @@ def adam(parameters):
     return M.Adam(falling(1e-2), epsilon=1e-3, parameter_list=parameters, grad_clip=clip)
 
 
+def plans(step):
+    return [x.plan for known in step._plans.values() for x in known if x.plan]
+
+
 def train(network, make_optimizer, replayed):
-    """The losses, and the state after one eager step and three more."""
+    """The losses, and the state after four steps."""
     gg.seed(0)
     model, loss_of, batch, kernels = network()
     optimizer = make_optimizer(model.parameters())
@@ -111,13 +115,13 @@ def train(network, make_optimizer, replayed):
         model.clear_gradients()
         return loss
 
-    step(*batch(0))
+    step = gg.compile_step(step) if replayed else step
+    losses = [step(*batch(n)) for n in range(4)]
     if replayed:
-        step = Replayed(step, state_of(model, optimizer), batch(0))
         if not gg.CPUPlace()._backend.offers("softmax", normal(1), 0):  # with no compiled kernels
             kernels = set()
-        assert {"update_all", *kernels} <= step.kernels
-    losses = [step(*batch(n)) for n in (1, 2, 3)]
+        (plan,) = plans(step)
+        assert {"update_all", *kernels} <= {call.kernel for call in plan.arena.calls}
     saved = [x for x in optimizer.state_dict().values() if isinstance(x, gg.Tensor)]
     return [x.numpy() for x in (*losses, *model.parameters(), *saved)]
 
@@ -175,12 +179,3 @@ def two_dtypes():
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_no_number_of_an_optimizer_is_frozen(on_cpu, name):
     check(two_dtypes, OPTIMIZERS[name])
-
-
-def test_an_optimizer_with_its_own_hooks_is_refused(on_cpu):
-    class Halving(M.SGD):
-        def _create_param_lr(self, pair):
-            return super()._create_param_lr(pair) / 2
-
-    with pytest.raises(UnsupportedError, match="Halving has its own hooks"):
-        train(two_dtypes, lambda parameters: Halving(0.1, parameters), replayed=True)

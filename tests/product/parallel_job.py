@@ -12,7 +12,7 @@ from paddle.fluid import layers as L
 from paddle.fluid.initializer import Constant
 from paddle.fluid.layers import collective
 
-from tests.graph.steps import Replayed
+import gpugraph as gg
 
 D = fluid.dygraph
 env = D.ParallelEnv()
@@ -148,11 +148,14 @@ def check_replayed_exchanges():
         every = collective._c_allgather(x, env.nranks)
         return every + L.reshape(layer.weight._grad_ivar(), [2])
 
-    replayed = Replayed(step, layer.parameters(), [L.zeros([1, 2], "float32")])
-    for scale in (1, 10):
+    replayed = gg.compile_step(step)
+    for scale in (1, 10, 100, 1000):
         rows = np.arange(2 * env.nranks, dtype="float32").reshape(-1, 1, 2) * scale
-        found = replayed(D.to_variable(rows[env.local_rank])).numpy()
+        # One rank may step eagerly, as it would after a change that only it saw.
+        run = step if (scale, env.local_rank) == (100, 1) else replayed
+        found = run(D.to_variable(rows[env.local_rank])).numpy()
         assert found.tolist() == (rows + rows.sum(0))[:, 0].tolist()
+    assert "plans=1" in repr(replayed)
 
 
 if fault == "leave":

@@ -279,4 +279,6 @@ def test_the_examples_converge(cuda, tmp_path, name, dtype):
     arguments = SIZES[name]
     exact, _ = harness.run(harness.gpugraph("cpu"), name, arguments, tmp_path)
     losses, _ = harness.run(python, name, arguments, tmp_path)
-    print(np.round(exact, 3), np.round(losses, 3))
+    own_fall, fall = (np.mean(each[:8]) - np.mean(each[-8:]) for each in (losses, exact))
+    assert own_fall > 0.85 * fall > 0.1
+    assert 1e-6 < np.abs(np.subtract(losses, exact)).mean() < 0.1 * fall

@@ -190,8 +190,10 @@ class Queue:
         literals: tuple[Scalar, ...],
         results: tuple[int, ...],
         /,
+        outs: list[list[Array]] | None = None,
     ) -> list[list[Array] | None]:
-        """Likewise for each job, giving several float values in one pass. Never recorded."""
+        """Likewise for each job, giving several float values in one pass. An array in `outs` may
+        be one of its job's operands. It records all the jobs, or none."""
 
     def eager(
         self, programs: Sequence[Program], fallback: Callable[..., Array], /

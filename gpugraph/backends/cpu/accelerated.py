@@ -48,9 +48,10 @@ class _Recording(GradientLowering):
         return out
 
     def update_all(self, jobs: Sequence[Any], update: Update, *, out: Any) -> Any:
-        pairs = zip(jobs, out, strict=True)
-        found = [x for job, arrays in pairs for x in update.in_stages(self.fused, job, arrays)]
-        return None if any(x is None for x in found) else out
+        if (program := update_program(update, tuple(map(type, jobs[0])))) is None:
+            return None
+        found = self.queue.update(program, list(jobs), update.literals, update.results, out)
+        return out if all(found) else None
 
 
 def _native_first(kernel: str) -> Any:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import groupby
 from typing import Any
 
 from gpugraph.backends.base import (
@@ -31,6 +32,10 @@ from gpugraph.backends.suppression import Suppressing
 
 def _plan_uniform(count: int) -> Launch:
     return kernel("random", Index=index_type(count)).over(ceil_div(count, 8), count=count)
+
+
+def _is_collective(call: Call) -> bool:
+    return call.kernel == "collective"
 
 
 class CudaBackend(CudaNorms, Suppressing):
@@ -67,10 +72,28 @@ class CudaBackend(CudaNorms, Suppressing):
         return NcclExchange(self, peers)
 
     def plan(self, calls: Sequence[Call]) -> Any:
-        if any(call.kernel == "collective" for call in calls):  # a graph holds only our kernels
-            return Backend.plan(self, calls)
+        if any(map(_is_collective, calls)):
+            return self._plan_in_parts(calls)
         with autotune.wanted(self):
             return super().plan(calls)
+
+    def _plan_in_parts(self, calls: Sequence[Call]) -> Callable[[], None]:
+        """A graph holds only our kernels, so there is one for each run between collectives."""
+        parts = [list(run) for _, run in groupby(calls, _is_collective)]
+        steps: list[Callable[[], None]] = []
+
+        def replay() -> None:
+            for step in steps:
+                step()
+            for part in parts[len(steps) :]:
+                if _is_collective(part[0]):
+                    steps.append(Backend.plan(self, part))
+                    steps[-1]()
+                else:
+                    with autotune.wanted(self):
+                        steps.append(self.run_and_plan(part))
+
+        return replay
 
     def region_product(
         self,

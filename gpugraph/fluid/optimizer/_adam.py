@@ -43,18 +43,14 @@ class _Averaging(Optimizer):
     def _set_betas(self, beta1: float | Tensor, beta2: float | Tensor, epsilon: float) -> None:
         self._beta1, self._beta2 = self._single("beta1", beta1), self._single("beta2", beta2)
         self._epsilon = self._number("epsilon", epsilon)
-        self._betas_read: dict[int, tuple[Any, float]] = {}
         self._checked_betas()
 
-    def _beta_value(self, which: int, beta: float | Tensor) -> float:
-        if not isinstance(beta, Tensor):
-            return _rounded(beta)
-        if beta._shared or self._betas_read.get(which, [None])[0] is not beta._data:
-            self._betas_read[which] = beta._data, float(beta)
-        return self._betas_read[which][1]
+    def _beta_value(self, name: str, beta: float | Tensor) -> float:
+        return self._on_host(name, beta) if isinstance(beta, Tensor) else _rounded(beta)
 
     def _checked_betas(self) -> tuple[float, float]:
-        beta1, beta2 = self._beta_value(1, self._beta1), self._beta_value(2, self._beta2)
+        beta1 = self._beta_value("beta1", self._beta1)
+        beta2 = self._beta_value("beta2", self._beta2)
         if not (0 <= beta1 < 1 and 0 <= beta2 < 1):
             kind = self._class_name.removesuffix("Optimizer")
             raise ArgumentError(f"{kind}: the betas are {beta1:g} and {beta2:g}, expected [0, 1)")

@@ -18,7 +18,7 @@ from gpugraph.core.tensor import Parameter, Tensor, wrap
 from gpugraph.core.undo import Undo, gather
 from gpugraph.debug import profiler
 from gpugraph.distributed.tensors import take_used_elsewhere
-from gpugraph.errors import ArgumentTypeError, PlaceError, UnsupportedError
+from gpugraph.errors import ArgumentTypeError, PlaceError
 from gpugraph.fluid.dygraph import _unbuilt
 from gpugraph.fluid.dygraph.learning_rate_scheduler import LearningRateDecay
 from gpugraph.fluid.framework import default_main_program
@@ -31,7 +31,6 @@ from gpugraph.fluid.regularizer import (
     WeightDecayRegularizer,
     append_regularization_ops,
 )
-from gpugraph.graph.recorder import RecordingPlace
 from gpugraph.primitives import loss_scaling, multi_tensor
 from gpugraph.primitives.multi_tensor import Rule, Term
 
@@ -234,6 +233,8 @@ class Optimizer(Stateful):
         """The whole step, or none of it if anything is raised on the way."""
         pairs, extended, was_recording = list(params_grads), self._is_extended(), state.recording
         undo = self._before_step(pairs, extended)
+        if state.journal is not None:
+            state.journal.undos.append(undo)
         try:
             state.recording = False
             with profiler.span(type(self).__name__, "optimizer"):
@@ -274,15 +275,36 @@ class Optimizer(Stateful):
             else:
                 pairs.append((p, wrap(p._fitting(g, f"the gradient of {p.name}"), place)))
         self._settle([p for p, _ in pairs])
-        if not isinstance(place, RecordingPlace):
+        if state.capture is not None and self._is_extended():
+            state.capture.abandon(f"uses {self._class_name}, which has hooks of its own,")
+        if state.capture is None:
             self._create_global_learning_rate()
-        elif self._is_extended():
-            raise UnsupportedError(
-                f"{self._class_name} has its own hooks, which cannot be replayed"
-            )
         else:
-            place.host_numbers(self._create_global_learning_rate)
+            state.capture.host_numbers(self._next_rate)
         return pairs
+
+    # Replays
+
+    #: A compiled step need not guard these. Each is read anew, or is in `_replayed_state`.
+    _unguarded = frozenset(
+        {"_learning_rate", "_latest_rates", "_rate_source", "_numbers_read", "_parameter_keys"}
+        | {"_accumulators", "_accumulators_holder", "_pending_state", "_spare_state"}
+    )
+
+    def _replayed_state(self) -> list[Any]:
+        """The objects that a plan of this optimizer's step relies on."""
+        found: list[Any] = [self._pending_state, self._spare_state, *self._parameter_keys]
+        for name, table in self._accumulators.items():
+            if not name.endswith(self._power_slots):
+                found += table.values()
+        return found
+
+    def _next_rate(self) -> None:
+        dicts = [vars(self), self._latest_rates]
+        if isinstance(self._learning_rate, LearningRateDecay):
+            gather(vars(self._learning_rate), [], dicts)
+        state.journal.undos.append(Undo([], dicts))
+        self._create_global_learning_rate()
 
     # Update rules
 
@@ -293,14 +315,16 @@ class Optimizer(Stateful):
     @staticmethod
     def _host_numbers(step: HostStep, parameters: Sequence[Parameter], width: int) -> Numbers:
         """What `step` gives. In a recording they are inputs, which it finds before each replay."""
-        if not isinstance(place := state.place, RecordingPlace):
+        if state.capture is None:
             return step(parameters)
         dtypes = [np.promote_types(p._dtype, np.float32) for p in parameters]
-        return place.host_numbers(partial(step, parameters), dtypes, width)
+        rows: Numbers = state.capture.host_numbers(partial(step, parameters), dtypes, width)
+        return rows
 
     def _rates(self, own: HostStep | None, parameters: Sequence[Parameter]) -> Numbers:
         """The rows of `own`, with each parameter's rate in place of the factor on it."""
-        rate = float(self._latest_rates[default_main_program()])
+        rate = self._on_host("rate", self._latest_rates[default_main_program()])
+        _resuming.note_step(parameters)
         rows = own(parameters) if own else [[1.0]] * len(parameters)
         return [
             [rate * factor * float(p.optimize_attr["learning_rate"]), *rest]
@@ -329,7 +353,7 @@ class Optimizer(Stateful):
             return
         parameters = [p for p, _ in pairs]
         place, rate = parameters[0]._place, self._latest_rates.get(default_main_program())
-        rates, recorded = None, isinstance(place, RecordingPlace)
+        rates, recorded = None, state.capture is not None
         if recorded:
             rows = self._host_numbers(partial(self._rates, own), parameters, width)
         else:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpugraph.backends import layout
-from gpugraph.backends.base import Array, Backend, Call, NarrowedCall, leaves
+from gpugraph.backends.base import Array, Backend, Call, FinalCall, NarrowedCall, leaves
 from gpugraph.backends.layout import CHANNELS_LAST, Layout, Order
 from gpugraph.backends.norms import Norm, arrangement
 from gpugraph.graph.recorder import CONSTANT, GIVEN, INPUT, RESULT, Value, substitute
@@ -42,9 +42,11 @@ class _Buffer:
     start: int = 0
     #: The buffer whose memory this one takes over, at the call that reads it last.
     before: _Buffer | None = None
+    #: Its memory, if that is outside the arena.
+    home: Array | None = None
 
 
-class _Home(NamedTuple):
+class _Spot(NamedTuple):
     buffer: _Buffer
     where: Layout
 
@@ -104,7 +106,7 @@ def _place_buffers(buffers: Sequence[_Buffer]) -> int:
 
 class _Planner:
     def __init__(self, values: Sequence[Value]) -> None:
-        self.homes: dict[Value, _Home] = {}
+        self.spots: dict[Value, _Spot] = {}
         self.buffers: list[_Buffer] = []
         self.calls: list[Value] = []
         self.images = {value.args[0] for value in values if value.kernel in _WINDOWS}
@@ -117,7 +119,7 @@ class _Planner:
                 self._compute(value)
 
     def _strided(self, x: Value) -> layout.Strided:
-        return x.array if x.kernel == CONSTANT else self.homes[x].where
+        return x.array if x.kernel == CONSTANT else self.spots[x].where
 
     def _order(self, value: Value) -> Order | None:
         if value.kernel in _WINDOWS or (value.kernel == INPUT and value in self.images):
@@ -137,6 +139,7 @@ class _Planner:
         if call.results is not None and call.kernel == "update_all":
             for job, results in zip(call.args[0], call.results, strict=True):
                 arrays = [self._strided(x) for x in job if isinstance(x, Value)]
+                arrays = [x.home for x in results if x.home is not None] or arrays
                 yield from zip(results, repeat(layout.order_like(job[0].shape, arrays)))
         else:
             first, *others = leaves(call.results or call)
@@ -144,14 +147,18 @@ class _Planner:
             yield from zip(others, repeat(None))
 
     def _allocate(self, value: Value, first: int, order: Order | None) -> None:
+        if (home := value.home) is not None:
+            where = Layout(home.shape, home.strides, home.dtype)
+            self.spots[value] = _Spot(_Buffer(0, first, first, home=home), where)
+            return
         size = -(-layout.byte_size(value.shape, value.dtype) // _ALIGNMENT) * _ALIGNMENT
         self.buffers.append(_Buffer(size, first, first))
         where = layout.dense(value.shape, value.dtype, order)
-        self.homes[value] = _Home(self.buffers[-1], where)
+        self.spots[value] = _Spot(self.buffers[-1], where)
 
     def keep(self, x: Value, until: int) -> None:
         if x.kernel != CONSTANT:
-            self.homes[x].buffer.last = max(self.homes[x].buffer.last, until)
+            self.spots[x].buffer.last = max(self.spots[x].buffer.last, until)
 
     def _compute(self, value: Value) -> None:
         for x, order in self._results(value):
@@ -166,10 +173,10 @@ class _Planner:
             if value.kernel != "conv2d" or len(value.args) < 5:
                 continue
             x, _, window, groups, epilogue = value.args[:5]
-            old, new = self.homes.get(epilogue.residual), self.homes[value]
+            old, new = self.spots.get(epilogue.residual), self.spots[value]
             if old is None or groups > 1 or not backend.overwrites_residual(window, x.shape[1]):
                 continue
-            read = [self.homes[each].buffer for each in value.operands if each in self.homes]
+            read = [self.spots[each].buffer for each in value.operands if each in self.spots]
             alike = old.where == new.where and old.buffer.size == new.buffer.size
             if alike and old.buffer.last == time and read.count(old.buffer) == 1:
                 new.buffer.before = old.buffer
@@ -177,39 +184,61 @@ class _Planner:
     def _view(self, value: Value) -> None:
         x, argument = value.args
         view: Any = _VIEWS[value.kernel]
-        where = view(self.homes[x].where, argument)
+        where = view(self.spots[x].where, argument)
         if where is None:
             x = Value(x.shape, x.dtype, "copy", (x,))
             self._compute(x)
-            where = view(self.homes[x].where, argument)
-        buffer, base = self.homes[x]
-        self.homes[value] = _Home(buffer, where._replace(offset=base.offset + where.offset))
+            where = view(self.spots[x].where, argument)
+        buffer, base = self.spots[x]
+        self.spots[value] = _Spot(buffer, where._replace(offset=base.offset + where.offset))
 
 
-def lay_out(values: Sequence[Value], outputs: Sequence[Value], backend: Backend) -> Arena:
-    """The calls that compute `values`, over views of one new array."""
+class Workspace:
+    """Memory for the arenas of plans that never run at the same time."""
+
+    def __init__(self) -> None:
+        self.memory: Array | None = None
+
+    def take(self, size: int, backend: Backend) -> Array:
+        if self.memory is None or self.memory.shape[0] < size:
+            self.memory = None
+            self.memory = backend.empty((size,), np.dtype(np.uint8))
+        return self.memory
+
+
+def lay_out(
+    values: Sequence[Value],
+    outputs: Sequence[Value],
+    backend: Backend,
+    final: Sequence[Value] = (),
+    workspace: Workspace | None = None,
+) -> Arena:
+    """The calls that compute `values` and then the `final` ones, over views of one array."""
     backend.synchronize()  # a fault in the constants must stop every call, not only the first
-    planner = _Planner(values)
+    planner, finals = _Planner([*values, *final]), set(final)
     # Inputs stay intact, so that a backend can run the calls more than once while it plans.
     ends = [*(value for value in values if value.kernel in GIVEN), *outputs]
     for value in ends:
         planner.keep(value, len(planner.calls))
     planner.overwrite_residuals(backend)
     size = _place_buffers(planner.buffers)
-    memory = backend.empty((size + _ALIGNMENT,), np.dtype(np.uint8))
+    memory = (workspace or Workspace()).take(size + _ALIGNMENT, backend)
     # NumPy aligns less strictly than a cache line; devices align enough.
     skip = -memory.ctypes.data % _ALIGNMENT if isinstance(memory, np.ndarray) else 0
 
     def array(x: Value) -> Array:
         if x.kernel == CONSTANT:
             return x.array
-        buffer, where = planner.homes[x]
+        buffer, where = planner.spots[x]
+        if buffer.home is not None:
+            return buffer.home if x.home is not None else backend.view(buffer.home, where)
         return backend.view(memory, where._replace(offset=skip + buffer.start + where.offset))
 
     def call(value: Value) -> Call:
         args = tuple(substitute(arg, array) for arg in value.args)
         if not value.narrowed:
-            return Call(value.kernel, args, substitute(value.results or value, array))
+            kind = FinalCall if value in finals else Call
+            return kind(value.kernel, args, substitute(value.results or value, array))
         narrowed = NarrowedCall(value.kernel, args, array(value))
         narrowed.what = value.narrowed
         return narrowed

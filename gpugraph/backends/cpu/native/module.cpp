@@ -170,7 +170,8 @@ NB_MODULE(_native, m) {
       .def("pool", &Queue::pool)
       .def("sum", &Queue::sum)
       .def("fused", &Queue::fused, nb::arg(), nb::arg(), nb::arg().none())
-      .def("update", &Queue::update)
+      .def("update", &Queue::update, nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+           nb::arg("outs").none() = nb::none())
       .def("eager",
            [](const Queue& queue, std::vector<Program> programs, nb::object fallback) {
              return eager_function(queue.kernels, std::move(programs), std::move(fallback));

@@ -1,6 +1,7 @@
 #include "queue.h"
 
 #include <algorithm>
+#include <memory>
 #include <stdexcept>
 
 #include "threads.h"
@@ -19,8 +20,9 @@ Strided index_of(nb::handle object, Int layers, Int count) {
   return index;
 }
 
-// Makes room for the values that `results` names, like `last`, which holds the last of them.
-nb::list bind_results(Formula& formula, nb::handle last, nb::tuple results) {
+// Stores the values that `results` names in `out`, or in new arrays. All lie as `last` does, which
+// holds the last of them.
+nb::list bind_results(Formula& formula, nb::handle last, nb::tuple results, nb::handle out) {
   auto* like = reinterpret_cast<PyArrayObject*>(last.ptr());
   nb::list arrays;
   for (nb::handle value : results) {
@@ -30,8 +32,14 @@ nb::list bind_results(Formula& formula, nb::handle last, nb::tuple results) {
       arrays.append(last);
       continue;
     }
-    nb::object kept = new_array(PyArray_DESCR(like), PyArray_NDIM(like), PyArray_DIMS(like),
-                                PyArray_STRIDES(like));
+    nb::object kept = out.is_none() ? new_array(PyArray_DESCR(like), PyArray_NDIM(like),
+                                                PyArray_DIMS(like), PyArray_STRIDES(like))
+                                    : nb::object(out[arrays.size()]);
+    if (!out.is_none()) {
+      const Strided a = floats(writable(kept), PyArray_NDIM(like)), b = strided(last);
+      require(same_shape(a, b) && std::equal(a.strides, a.strides + a.rank, b.strides),
+              "results that lie alike");
+    }
     formula.kept_steps[formula.kept_count] = step;
     formula.kept[formula.kept_count++] =
         PyArray_BYTES(reinterpret_cast<PyArrayObject*>(kept.ptr()));
@@ -144,27 +152,40 @@ nb::object Queue::fused(const Program& program, nb::tuple operands, Object out) 
 }
 
 nb::object Queue::update(const Program& program, nb::list jobs, nb::tuple literals,
-                         nb::tuple results) {
-  require(!records, "to run at once");
+                         nb::tuple results, Object outs) {
   const bool fits = !program.boolean && results.size() <= kMaxKept;
-  nb::list found;
+  size_t final = 0;  // the position of the last step among the results
+  for (size_t i = 1; i < results.size(); ++i) {
+    if (nb::cast<int>(results[i]) > nb::cast<int>(results[final])) final = i;
+  }
+  nb::list found, used;
   std::vector<Formula> formulas;
-  std::vector<nb::object> used;
   formulas.reserve(jobs.size());
   for (nb::handle job : jobs) {
     const nb::object operands = nb::tuple(job) + literals;
+    const nb::object out = outs.is_none() ? nb::none() : nb::object(outs[found.size()]);
+    const nb::object target = out.is_none() ? out : nb::object(out[final]);
     Formula formula;
-    const nb::object last = program.bind(PySequence_Fast_ITEMS(operands.ptr()), nb::len(operands),
-                                         nb::none(), formula);
+    const nb::object last =
+        program.bind(PySequence_Fast_ITEMS(operands.ptr()), nb::len(operands), target, formula);
     if (!fits || !last) {
       found.append(nb::none());
       continue;
     }
-    found.append(bind_results(formula, last, results));
+    found.append(bind_results(formula, last, results, out));
     formulas.push_back(formula);
-    used.insert(used.end(), {operands, last});
+    used.append(operands);
   }
-  without_gil([&] { run_formulas(kernels, formulas); });
+  if (!records) {
+    without_gil([&] { run_formulas(kernels, formulas); });
+  } else if (formulas.size() == jobs.size()) {
+    auto steps = std::make_shared<std::vector<Step>>(program.steps);
+    for (Formula& formula : formulas) formula.steps = steps->data();
+    auto task = [&kernels = kernels, formulas = std::move(formulas), steps] {
+      run_formulas(kernels, formulas);
+    };
+    submit(std::move(task), {used, found});
+  }
   return found;
 }
 

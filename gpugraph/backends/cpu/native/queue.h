@@ -21,7 +21,8 @@ class Queue {
   void sum(Object x, double divisor, Object out);
   void extreme(Object x, bool largest, Object out);
   nb::object fused(const Program& program, nb::tuple operands, Object out);
-  nb::object update(const Program& program, nb::list jobs, nb::tuple literals, nb::tuple results);
+  nb::object update(const Program& program, nb::list jobs, nb::tuple literals, nb::tuple results,
+                    Object outs);
   void side_by_side(nb::tuple queues);
 
   // queue_windows.cpp

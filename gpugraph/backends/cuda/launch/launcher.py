@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpugraph.backends import layout
-from gpugraph.backends.base import Array, Backend, Call, NarrowedCall
+from gpugraph.backends.base import Array, Backend, Call, FinalCall, NarrowedCall
 from gpugraph.backends.cuda.launch.complaints import Complaints
 from gpugraph.backends.cuda.launch.kernel import Launch
 from gpugraph.backends.cuda.runtime.device import Command, Device, kernels_can_read
@@ -38,6 +38,8 @@ class Recording(NamedTuple):
     commands: list[Command]
     #: All that the commands point to, or the pool would hand it out again.
     arrays: list[Sequence[object]]
+    #: Whether the launches are only noted, and not made.
+    dry: bool = False
 
 
 class Replay:
@@ -79,6 +81,9 @@ class Launcher(Backend):
         if x.size:
             self.device.upload(x, out)
         return out
+
+    def upload(self, x: NDArray[Any], out: Array) -> None:
+        self.device.upload(x, out)
 
     def from_pinned(self, x: NDArray[Any]) -> Array:
         if not (x.size and x.flags.c_contiguous and x.dtype.isnative):
@@ -169,11 +174,13 @@ class Launcher(Backend):
         """Launch with checked arguments, which point into `arrays`."""
         if not launch.blocks:
             return
-        self.device.launch(launch.kernel, launch.blocks, arguments)
-        self.launches += 1
         if self._recordings and (recording := self._recordings.get(threading.get_ident())):
             recording.commands.append(Command(launch.kernel, launch.blocks, arguments))
             recording.arrays.append(arrays)
+            if recording.dry:
+                return
+        self.device.launch(launch.kernel, launch.blocks, arguments)
+        self.launches += 1
 
     # Replay
 
@@ -205,28 +212,44 @@ class Launcher(Backend):
         with self._recording_to(None):  # what is made once is no part of a replay
             return super().derived(x, key, build)
 
-    def plan(self, calls: Sequence[Call]) -> Replay:
-        recording = Recording([], [])
+    def _note(self, calls: Sequence[Call], recording: Recording) -> None:
         with self._recording_to(recording):
             for call in calls:
                 narrowed = call.what if isinstance(call, NarrowedCall) else ""
                 with self.complaints.of_overflow(narrowed) if narrowed else nullcontext():
                     getattr(self, call.kernel)(*call.args, out=call.out)
+
+    def _graph(self, recording: Recording, repeatable: Sequence[Call] = (), end: int = 0) -> Replay:
+        """The commands before `end` are those of the `repeatable` calls, which have just run."""
+        commands = recording.commands
         self.device.synchronize()  # a replay may come on another stream
         try:
-            start = self.device.capture(recording.commands)
-            self._compare_replay(start, [x for call in calls for x in call.results])
+            start = self.device.capture(commands)
+            if end and self.device.identity is not None:
+                trial = start if end == len(commands) else self.device.capture(commands[:end])
+                self._compare_replay(trial, [x for call in repeatable for x in call.results])
         except DeviceError as error:
             message = f"No CUDA Graph could be captured, so kernels launch one by one: {error}"
-            warnings.warn(message, PerformanceWarning, stacklevel=2)
-            start = self.device.one_by_one(recording.commands)
+            warnings.warn(message, PerformanceWarning, stacklevel=3)
+            start = self.device.one_by_one(commands)
         return Replay(self, recording, start)
+
+    def plan(self, calls: Sequence[Call]) -> Replay:
+        recording = Recording([], [])
+        repeatable = [call for call in calls if not isinstance(call, FinalCall)]
+        self._note(repeatable, recording)
+        end = len(recording.commands)
+        self._note(calls[len(repeatable) :], recording._replace(dry=True))
+        return self._graph(recording, repeatable, end)
+
+    def run_and_plan(self, calls: Sequence[Call]) -> Replay:
+        """For a part of a plan, which may overwrite its own inputs. It makes each call once."""
+        self._note(calls, recording := Recording([], []))
+        return self._graph(recording)
 
     def _compare_replay(self, start: Callable[[], None], outs: Sequence[Array]) -> None:
         """A new graph must restore, bit for bit, the last results of the direct launches."""
         device = self.device
-        if device.identity is None:
-            return
         latest, room = [], _COMPARED_BYTES
         for out in reversed(outs):
             size = layout.byte_size(out.shape, out.dtype)

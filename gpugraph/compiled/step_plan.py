@@ -1,0 +1,140 @@
+"""One recording of a training step: when it holds, and how it is replayed."""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]  # `signal` wraps it at ten times the cost
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, cast
+
+from gpugraph.compiled.guards import Guard, Guards
+from gpugraph.core import tape
+from gpugraph.core.lod import lod_of
+from gpugraph.core.tensor import Tensor
+from gpugraph.core.undo import Journal
+from gpugraph.graph.executable import Plan
+from gpugraph.graph.homes import Home
+from gpugraph.graph.nesting import map_nested
+
+#: In `standing`, for a tensor that `backward` can still pass through.
+ALIVE = "alive"
+#: In the place of a tensor among a step's results.
+RESULT = object()
+#: For a gradient that a step leaves alone.
+KEPT = object()
+
+
+def standing(x: Tensor) -> tuple[Any, ...]:
+    """All about a tensor that a step may depend on, but for its values."""
+    data, node = x._data, x._node or x._any_node()
+    gradients: Any = None
+    if node is not None and node.edges == ():
+        grad = node.grad
+        gradients = x._node is None, Tensor if isinstance(grad, Tensor) else grad
+    elif x._node is not None and tape.is_whole(x._node):
+        gradients = ALIVE
+    return data.shape, data.dtype, x._place, lod_of(x), gradients
+
+
+@dataclass
+class Leaf:
+    """What a step leaves in a tensor that takes gradients."""
+
+    #: A tensor, or the position of a feed.
+    tensor: Any
+    stops: bool
+    #: A Home, RESULT, KEPT, or else what its node is to hold.
+    gradient: Any
+
+
+@dataclass(eq=False)
+class StepPlan:
+    guards: Guards
+    #: The tensors that the step can reach, other than its feeds.
+    state: list[Tensor]
+    #: The variables and attributes that it gives new tensors.
+    stores: list[Guard]
+    #: Of the state, and then of the stores.
+    standings: list[Hashable]
+    #: None if the step runs eagerly for as long as this holds.
+    plan: Plan | None = None
+    #: The positions among the feeds and the stores of the plan's inputs.
+    inputs: list[int] = field(default_factory=list)
+    read: list[tuple[Home, Tensor]] = field(default_factory=list)
+    read_gradients: list[tuple[Home, Tensor]] = field(default_factory=list)
+    written: list[tuple[Home, Tensor]] = field(default_factory=list)
+    leaves: list[Leaf] = field(default_factory=list)
+    results: Any = None
+
+    def _tensors(self) -> list[Tensor]:
+        return [*self.state, *(store.read() for store in self.stores)]
+
+    def holds(self) -> bool:
+        return not self.guards.broken() and list(map(standing, self._tensors())) == self.standings
+
+    def difference(self) -> str:
+        return self.guards.broken() or "the shape or the gradient of a tensor"
+
+    def run(self, feeds: Sequence[Tensor]) -> Any:
+        """Arrays are overwritten here, so Ctrl-C waits for the end of the step."""
+        if threading.current_thread() is not threading.main_thread():
+            return self._run(feeds)
+        interrupts: list[Any] = []
+
+        def defer(*arguments: Any) -> None:
+            interrupts.append(arguments)
+            if len(interrupts) > 1:  # the step may be waiting for other ranks
+                handler(*arguments)
+
+        if not callable(handler := _signal.getsignal(_signal.SIGINT)):
+            return self._run(feeds)
+        try:
+            _signal.signal(_signal.SIGINT, defer)
+            return self._run(feeds)
+        finally:
+            _signal.signal(_signal.SIGINT, handler)
+            if len(interrupts) == 1:
+                handler(*interrupts[0])
+
+    def _run(self, feeds: Sequence[Tensor]) -> Any:
+        assert self.plan is not None
+        for home, x in self.read:
+            if x._data is not home.array:
+                home.fill(x)
+        for home, x in self.written:
+            if x._data is not home.array:
+                home.lend(x)
+        self._prepare_gradients()
+        passing = [*feeds, *(store.read() for store in self.stores)]
+        outputs = Journal().run(self.plan.run, [passing[i]._data for i in self.inputs])
+        take: Callable[[], Tensor] = outputs.pop
+        for home, x in self.written:
+            if x._data is not home.array:  # its memory is shared with outside code
+                x._assign(home.array)
+        for store in reversed(self.stores):
+            assert store.write is not None
+            store.write(take())
+        for leaf in reversed(self.leaves):
+            x = feeds[leaf.tensor] if type(leaf.tensor) is int else leaf.tensor
+            node: Any = x._node
+            if node is None or leaf.stops:
+                x.stop_gradient = False
+                node, x.stop_gradient = x._node, leaf.stops
+            if type(gradient := leaf.gradient) is Home:
+                gradient.lend_gradient(node)
+            elif gradient is not KEPT:
+                node.grad = take() if gradient is RESULT else gradient
+        self.guards.accept_revision()
+        outputs.reverse()
+        if self.results is RESULT:
+            return take()
+        return map_nested(self.results, lambda x: take() if x is RESULT else x)
+
+    def _prepare_gradients(self) -> None:
+        for leaf in self.leaves:
+            if type(leaf.gradient) is Home:
+                leaf.gradient.vacate(leaf.tensor._any_node())
+        for home, x in self.read_gradients:
+            home.vacate(cast(tape.Node, x._any_node()))
+            home.fill(cast(Tensor, x._grad_ivar()))

@@ -1,0 +1,67 @@
+"""The guards of a training step, which may change tensors and optimizers, and nothing else."""
+
+from __future__ import annotations
+
+import re
+import sys
+import warnings
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from gpugraph.compiled.guards import Guards
+from gpugraph.compiled.reach import Found, Owner, Reach
+from gpugraph.core.lines import Line
+from gpugraph.core.tensor import Tensor
+from gpugraph.fluid.dygraph.learning_rate_scheduler import LearningRateDecay
+from gpugraph.fluid.optimizer._base import Optimizer
+
+#: What gpugraph's own code reads of layers and parameters in training.
+_TRAINING = {"_gpugraph_training", "trainable", "regularizer"}
+#: Through an optimizer's other methods, Python would see what is found anew for each replay.
+_STEPPING = {"minimize", "backward", "apply_gradients", "apply_optimize", "clear_gradients"}
+_LOGGING = frozenset({"debug", "info", "warning", "warn", "error", "exception", "critical", "log"})
+
+
+class StepReach(Reach):
+    def __init__(self, function: Callable[..., Any], declare: Callable[[Tensor], bool]) -> None:
+        """`declare` makes a tensor an input of the plan, if it can."""
+        self._declare = declare
+        super().__init__(function, Guards())
+        self.has_user_code = True
+        self.note(_TRAINING)
+
+    def at_line(self, text: str, label: str) -> str:
+        """`text`, with the last line that named the end of `label`, or else any of its parts."""
+        names = [name for name in re.findall(r"\w+", label) if name in self.lines]
+        line = self.lines[names[-1]] if names else self.first_line
+        return f"{text} at {line}" if line else text
+
+    def guard_tensor(self, tensor: Tensor) -> None:
+        if not self._declare(tensor):
+            super().guard_tensor(tensor)
+
+    def called(self, frame: FrameType) -> None:
+        name, own = frame.f_code.co_name, frame.f_locals.get("self")
+        if frame.f_globals["__name__"] == "logging" and name in _LOGGING:
+            self.refuse("logs", name)
+        elif isinstance(own, LearningRateDecay | Optimizer) and name not in _STEPPING:
+            assert frame.f_back is not None
+            self.lines[name] = Line(frame.f_back.f_code.co_filename, frame.f_back.f_lineno)
+            self.refuse(f"reads or moves its {type(own).__name__}", name)
+
+    def _reach(self, found: Found) -> None:
+        value, label, named, _ = found
+        if named and any(value is x for x in (print, warnings.warn, sys.stdout, sys.stderr)):
+            self.refuse(f"uses {label}", label)
+        super()._reach(found)
+
+    def _library_attributes(self, owner: Owner) -> list[str]:
+        names, optimizer = super()._library_attributes(owner), owner.value
+        if not isinstance(optimizer, Optimizer):
+            return [] if isinstance(optimizer, LearningRateDecay) else names
+        label = f"the accumulators of {owner.label}"
+        for x in self.guards.add((id(optimizer), "state"), optimizer._replayed_state, label):
+            if isinstance(x, Tensor):
+                self.guard_tensor(x)
+        return [name for name in names if name not in optimizer._unguarded]

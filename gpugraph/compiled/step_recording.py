@@ -1,0 +1,291 @@
+"""Runs a training step once while its kernels are captured, and makes a plan of them if it can."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, MutableMapping, Sequence
+from contextlib import suppress
+from functools import partial
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+from gpugraph.backends.base import Array
+from gpugraph.compiled.arguments import StandIns
+from gpugraph.compiled.guards import Guard
+from gpugraph.compiled.lines import ANY
+from gpugraph.compiled.step_plan import ALIVE, KEPT, RESULT, Leaf, StepPlan, standing
+from gpugraph.compiled.step_reach import StepReach
+from gpugraph.compiled.watch import Watch
+from gpugraph.core import tape
+from gpugraph.core.lod import lod_of, with_lod
+from gpugraph.core.modes import current_place, state
+from gpugraph.core.tensor import Tensor, wrap
+from gpugraph.core.undo import Journal
+from gpugraph.errors import Error
+from gpugraph.graph.capture import Capture, tensors_alive
+from gpugraph.graph.executable import Plan
+from gpugraph.graph.homes import home_of
+from gpugraph.graph.nesting import leaves, map_nested
+from gpugraph.graph.passes.fusion import live
+from gpugraph.graph.passes.memory import Workspace
+from gpugraph.graph.recorder import INPUT, Value
+
+_MODES = attrgetter(
+    "place", "recording", "inference", "stack_training", "last_training", "all_in_eval", "amp"
+)
+_PLAIN = (Tensor, int, float, str, type(None))
+
+
+def modes() -> Hashable:
+    """Those of the thread that decide what a step computes."""
+    found: Hashable = _MODES(state)
+    return found
+
+
+class _Declared(NamedTuple):
+    """A tensor as the step found it, and the inputs that stand for it and for its gradient."""
+
+    tensor: Tensor
+    array: Array
+    shared: Any
+    standing: Any
+    value: Value
+    gradient: Any
+    gradient_input: Tensor | None = None
+
+    @property
+    def first_gradient(self) -> Any:
+        return self.gradient if self.gradient_input is None else self.gradient_input
+
+
+def _leaf_node(x: Tensor) -> tape.Node | None:
+    node = x._any_node()
+    return node if node is not None and node.edges == () else None
+
+
+def _put_back(stores: Iterable[Guard]) -> None:
+    for store in stores:
+        assert store.write is not None
+        store.write(store.value)
+
+
+class StepRecording:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        precision: object,
+        inputs: Any,
+        hidden: MutableMapping[int, Tensor],
+    ) -> None:
+        self.journal = Journal()
+        self.leaves: list[tape.Node] = []
+        #: What no plan can repeat.
+        self.obstacle: str | None = None
+        #: By label, what the step changed other than tensors, as a warning would put it.
+        self.changed: dict[str, str] = {}
+        self._function, self._precision, self._hidden = function, precision, hidden
+        self._capture = Capture(current_place("a compiled step"))
+        self._stand_ins = StandIns(inputs, self._capture.place, {ANY}, takes_objects=True)
+        self._declared: dict[int, _Declared] = {}
+        #: The values that some kernel reads.
+        self._used: set[Value] = set()
+
+    def _declare(self, x: Tensor, is_feed: bool = False) -> bool:
+        capture = self._capture
+        if x._place is not capture.place:
+            return False
+        if id(x) in self._declared or type(x._data) is Value:
+            return True
+        self.journal.note(x)
+        node = _leaf_node(x)
+        value = capture.input(x._data, bool(x._shared))
+        found = _Declared(x, x._data, x._shared, standing(x), value, node and node.grad)
+        if node is not None:
+            self.leaves.append(node)
+            self.journal.keep_gradients([node])
+        if not capture.is_abandoned:
+            x._data, x._shared = value, False
+            if node is not None and isinstance(grad := node.grad, Tensor) and not is_feed:
+                node.grad = wrap(capture.input(grad._data, bool(grad._shared)), x._place)
+                found = found._replace(gradient_input=node.grad)
+        self._declared[id(x)] = found
+        return True
+
+    def run(
+        self, call: Callable[..., Any], feeds: Sequence[Tensor], workspace: Workspace
+    ) -> tuple[Any, StepPlan | None]:
+        """The step's results, and what later calls can go by."""
+        capture, twins, before = self._capture, self._stand_ins.feeds, modes()
+        for twin, x in zip(twins, feeds, strict=True):
+            twin._node, twin._parked = x._node, getattr(x, "_parked", None)
+            self._declare(with_lod(twin, lod_of(x)), is_feed=True)
+            capture.passing.add(twin._data)
+        for x in list(self._hidden.values()):
+            self._declare(x)
+        reach = StepReach(self._function, self._declare)
+        for value in (*self._stand_ins.objects, self._precision):
+            reach.add(value, "an argument")
+        args, kwargs = self._stand_ins.arguments
+        self.journal.undos.append(lambda: _put_back(reach.guards.replaced_tensors().values()))
+        try:
+            with capture.recording():
+                results = Watch(reach).run(partial(call, *args, **kwargs))
+        except BaseException:
+            with suppress(Error):  # so that the tensors that it has kept can be looked at
+                capture.abandon()
+            raise
+
+        known = self._guarded(reach)
+        self._judge(reach, known, results, before)
+        if self.obstacle or self.changed or capture.is_abandoned or self._starts_gradients():
+            self._finish_eagerly(feeds)
+            return results, known if self.obstacle and not self.changed else None
+        plan = self._planner(known, results, workspace)
+        del results
+        self._restore(everything=True)
+        _put_back(known.stores)
+        known.plan = plan()
+        return known.run(feeds), known
+
+    # Whether a plan would do what the step does
+
+    def _guarded(self, reach: StepReach) -> StepPlan:
+        guards = reach.guards
+        self._used.update(x for value in self._capture.values for x in value.operands)
+        holders = Counter(map(id, guards.values()))
+        stores: list[Guard] = []
+        for key, guard in guards.replaced_tensors().items():
+            old = self._declared.get(id(guard.value))
+            is_alone = holders[id(guard.value)] == 1
+            if old and guard.value._data is old.value and (is_alone or old.value not in self._used):
+                guards.loosen(key)
+                holders[id(guard.value)] -= 1
+                stores.append(guard)
+        gone = {id(x) for x in self._stand_ins.feeds}
+        gone.update(id(store.value) for store in stores if not holders[id(store.value)])
+        kept = [found.tensor for key, found in self._declared.items() if key not in gone]
+        tensors = [*kept, *(store.value for store in stores)]
+        return StepPlan(guards, kept, stores, [self._declared[id(x)].standing for x in tensors])
+
+    def _judge(self, reach: StepReach, known: StepPlan, results: Any, before: Hashable) -> None:
+        for label in known.guards.all_broken():
+            self.changed[label] = reach.at_line(f"changes {label}", label)
+        if modes() != before:
+            self.changed["mode"] = reach.at_line("leaves another mode than it found", "train eval")
+        self.obstacle = self._capture.obstacle
+        if reach.obstacle:
+            self.obstacle = self.obstacle or reach.at_line(reach.obstacle, reach.culprit)
+        elif not self.obstacle and not self._capture.is_abandoned:
+            given = [*leaves(results), *(store.read() for store in known.stores)]
+            if problem := self._problem(given):
+                self.obstacle = reach.at_line(problem, "")
+            elif self._finds_hidden_state(given):
+                self.changed["hidden"] = reach.at_line("uses tensors that it cannot track", "")
+
+    def _problem(self, given: Sequence[Any]) -> str | None:
+        """`given` is what the step returns or stores."""
+        declared, twins = self._declared.values(), self._stand_ins.feeds
+        if odd := [type(x).__name__ for x in given if not isinstance(x, _PLAIN)]:
+            return f"returns a {odd[0]}"
+        if any(lod_of(x) for x in (*given, *twins)):
+            return "takes or returns a LoD"
+        if any(x.standing[-1] == ALIVE for x in declared if x.value in self._used):
+            return "reads a tensor whose graph is alive, and needs no gradient for it if detached"
+        tensors = [*(x for x in given if isinstance(x, Tensor)), *(x.tensor for x in declared)]
+        made = (x for x in tensors if id(x) not in self._declared or self._is_written(x))
+        if any(x._node and x._node.edges and tape.is_whole(x._node) for x in made):
+            return "gives a tensor whose graph is still alive, and is not detached"
+        if any(x._place is not self._capture.place for x in tensors):
+            return "returns a tensor on another place"
+        if any(x.standing[:2] != standing(x.tensor)[:2] for x in declared):
+            return "changes the shape or dtype of a tensor"
+        unchanged = {id(x): self._declared[id(x)].array for x in twins if not self._is_written(x)}
+        return "writes to its arguments" if self._stand_ins.differ(unchanged) else None
+
+    def _is_written(self, x: Tensor) -> bool:
+        return x._data is not self._declared[id(x)].value
+
+    def _finds_hidden_state(self, given: Sequence[Any]) -> bool:
+        """Whether a tensor that outlives the step was written, or taken for a constant, without
+        being declared. The next recording will declare it."""
+        place, undeclared = self._capture.place, self._capture.undeclared
+        changed = [reference() for reference, *_ in self.journal.changed.values()]
+        found = [x for x in changed if x is not None and id(x) not in self._capture.on_host]
+        if undeclared:
+            found += [x for x in tensors_alive() if id(x._data) in undeclared]
+        own = {*self._declared, *map(id, given)}
+        hidden = {id(x): x for x in found if id(x) not in own and x._place is place}
+        self._hidden.update(hidden)
+        return bool(hidden)
+
+    def _starts_gradients(self) -> bool:
+        """A parameter gets its first gradient only once, which is not worth a plan."""
+        nodes = ((x, _leaf_node(x.tensor)) for x in self._declared.values() if x.tensor.persistable)
+        return any(node and x.gradient is None and node.grad is not None for x, node in nodes)
+
+    # Finishing the step
+
+    def _restore(self, everything: bool) -> None:
+        """Give tensors and gradients their own arrays back: all, or those that are unchanged."""
+        for x in self._declared.values():
+            if everything or x.tensor._data is x.value:
+                x.tensor._data, x.tensor._shared = x.array, x.shared
+            node = _leaf_node(x.tensor)
+            if node and (everything or node.grad is x.first_gradient):
+                node.grad = x.gradient
+
+    def _finish_eagerly(self, feeds: Sequence[Tensor]) -> None:
+        capture = self._capture
+        self._restore(everything=False)
+        capture.abandon()
+        for x in self._declared.values():
+            if x.tensor._data is capture.computed(x.value):  # it was read after the abandonment
+                x.tensor._data, x.tensor._shared = x.array, x.shared
+            elif x.shared is True and x.tensor._data is not x.array:
+                new, x.tensor._data, x.tensor._shared = x.tensor._data, x.array, True
+                x.tensor._assign(new)
+        self._stand_ins.write_back()
+        for twin, feed in zip(self._stand_ins.feeds, feeds, strict=True):
+            feed._node, feed._parked = twin._node, twin._parked
+
+    def _planner(self, known: StepPlan, results: Any, workspace: Workspace) -> Callable[[], Plan]:
+        """Fills in `known`. The plan itself is made once the recording's tensors can be freed."""
+        capture, twins = self._capture, self._stand_ins.feeds
+        known.results = map_nested(results, lambda x: RESULT if isinstance(x, Tensor) else x)
+        outputs = [x for x in leaves(results) if isinstance(x, Tensor)]
+        writes: list[tuple[Array, Value]] = []
+        for at, x in enumerate([*twins, *known.state]):
+            found, is_feed = self._declared[id(x)], at < len(twins)
+            if self._is_written(x):
+                known.written.append((home := home_of(x), x))
+                writes.append((home.array, capture.lifted(x._data)))
+            if (node := _leaf_node(x)) is None:
+                continue
+            grad = KEPT if node.grad is found.first_gradient else node.grad
+            if isinstance(grad, Tensor) and is_feed:
+                outputs.append(grad)
+                grad = RESULT
+            elif isinstance(grad, Tensor):
+                value, grad = capture.lifted(grad._data), home_of(x, gradient=True)
+                writes.append((grad.array, value))
+            if grad is not KEPT or standing(x)[-1] != found.standing[-1]:
+                known.leaves.append(Leaf(at if is_feed else x, x._node is None, grad))
+        outputs += [store.read() for store in known.stores]
+        fetched = [capture.lifted(x._data) for x in outputs]
+
+        ends = [*fetched, *(value for _, value in writes)]
+        values = live(capture.values, ends)
+        used = {*ends, *(x for value in values for x in value.operands)}
+        passing = [self._declared[id(x)].value for x in (*twins, *(s.value for s in known.stores))]
+        for x in known.state:
+            found = self._declared[id(x)]
+            if found.value in used:
+                found.value.home = (home := home_of(x)).array
+                if not self._is_written(x):
+                    known.read.append((home, x))
+            if found.gradient_input is not None and found.gradient_input._data in used:
+                found.gradient_input._data.home = (home := home_of(x, gradient=True)).array
+                known.read_gradients.append((home, x))
+        values = [x for x in values if x.kernel != INPUT or x in used]
+        known.inputs = [passing.index(x) for x in values if x.kernel == INPUT and x.home is None]
+        return partial(Plan, values, fetched, capture.place, writes=writes, workspace=workspace)
