@@ -81,7 +81,8 @@ class CompiledStep:
             warnings.warn(message, PerformanceWarning, stacklevel=depth)
 
     def _step(self, inputs: Any) -> Any:
-        place, given = state.place, dict[int, tuple[int, Any]]()
+        place = state.place
+        given: dict[int, tuple[int, Any]] = {}
         assert place is not None
         form = form_of(inputs if inputs[1] else inputs[0], given, _EVERY_ATTRIBUTE, True)
         feeds = [on_place(x, place) for _, x in given.values()]

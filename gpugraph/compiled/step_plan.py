@@ -6,6 +6,9 @@ import _signal  # type: ignore[import-not-found]  # `signal` wraps it at ten tim
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import compress
+from operator import attrgetter
 from typing import Any, cast
 
 from gpugraph.compiled.guards import Guard, Guards
@@ -23,6 +26,8 @@ ALIVE = "alive"
 RESULT = object()
 #: For a gradient that a step leaves alone.
 KEPT = object()
+#: If these are as they were, so is the `standing` of a weight.
+_LOOKS, _GRADIENT = attrgetter("_data.shape", "_data.dtype", "_place", "_node"), attrgetter("grad")
 
 
 def standing(x: Tensor) -> tuple[Any, ...]:
@@ -66,19 +71,43 @@ class StepPlan:
     written: list[tuple[Home, Tensor]] = field(default_factory=list)
     leaves: list[Leaf] = field(default_factory=list)
     results: Any = None
+    #: The state's quick looks when it last stood as it should.
+    _seen: list[Any] = field(default_factory=list)
 
-    def _tensors(self) -> list[Tensor]:
-        return [*self.state, *(store.read() for store in self.stores)]
+    @cached_property
+    def _parts(self) -> tuple[list[Tensor], list[tape.Node], list[int]]:
+        """The weights and accumulators, their nodes, and the positions of the other state."""
+        pairs = [*zip(self.state, self.standings, strict=False)]
+        stays = [
+            x.persistable and not lod and gradients != ALIVE for x, (*_, lod, gradients) in pairs
+        ]
+        lasting = [*compress(self.state, stays)]
+        nodes = [node for x in lasting if (node := x._any_node()) is not None]
+        return lasting, nodes, [at for at, is_lasting in enumerate(stays) if not is_lasting]
 
     def holds(self) -> bool:
-        return not self.guards.broken() and list(map(standing, self._tensors())) == self.standings
+        if self.guards.broken():
+            return False
+        (lasting, nodes, others), state, expected = self._parts, self.state, self.standings
+        looks = [*map(_LOOKS, lasting), *map(type, map(_GRADIENT, nodes))]
+        if looks != self._seen:
+            others = [*range(len(state))]
+        for at in others:
+            if standing(state[at]) != expected[at]:
+                return False
+        for at, store in enumerate(self.stores, len(state)):
+            if standing(store.read()) != expected[at]:
+                return False
+        self._seen = looks
+        return True
 
     def difference(self) -> str:
         return self.guards.broken() or "the shape or the gradient of a tensor"
 
     def run(self, feeds: Sequence[Tensor]) -> Any:
         """Arrays are overwritten here, so Ctrl-C waits for the end of the step."""
-        if threading.current_thread() is not threading.main_thread():
+        handler = _signal.getsignal(_signal.SIGINT)
+        if threading.get_ident() != threading.main_thread().ident or not callable(handler):
             return self._run(feeds)
         interrupts: list[Any] = []
 
@@ -87,8 +116,6 @@ class StepPlan:
             if len(interrupts) > 1:  # the step may be waiting for other ranks
                 handler(*arguments)
 
-        if not callable(handler := _signal.getsignal(_signal.SIGINT)):
-            return self._run(feeds)
         try:
             _signal.signal(_signal.SIGINT, defer)
             return self._run(feeds)

@@ -6,7 +6,6 @@ import operator
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
 
 from gpugraph.backends.locks import fork_safe_lock
 from gpugraph.errors import ArgumentTypeError
@@ -42,19 +41,13 @@ def seed(n: int) -> None:
         raise ArgumentTypeError(f"seed takes an integer, not {n!r}") from None
 
 
-class Mark(NamedTuple):
-    """Where the stream stood."""
-
-    seeded: bool
-    seed: int
-    drawn: int
-
-    def restore(self) -> None:
-        _stream.seeded, _stream.seed, _stream.drawn = self
+def mark() -> tuple[bool, int, int]:
+    """Where the stream stands. The last number counts its draws."""
+    return _stream.seeded, _stream.seed, _stream.drawn
 
 
-def mark() -> Mark:
-    return Mark(_stream.seeded, _stream.seed, _stream.drawn)
+def restore(position: tuple[bool, int, int]) -> None:
+    _stream.seeded, _stream.seed, _stream.drawn = position
 
 
 @contextmanager
@@ -64,7 +57,7 @@ def preserved() -> Iterator[None]:
     try:
         yield
     finally:
-        before.restore()
+        restore(before)
 
 
 def next_key(own_seed: int | None) -> tuple[int, int]:

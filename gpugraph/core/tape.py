@@ -28,7 +28,7 @@ open_spans: dict[int, Span] = {}
 seen_since_walk: set[int] = set()
 
 #: Stands for a gradient that would have passed through a dropped node. Reading it raises.
-LOST: Any = object()
+LOST: Any = type("Lost", (), {})()
 
 tick = itertools.count().__next__
 _time = attrgetter("time")

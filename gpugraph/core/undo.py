@@ -6,10 +6,10 @@ interrupt can land between a context manager's block and its `__exit__`.
 
 from __future__ import annotations
 
-import functools
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from functools import partial, wraps
 from typing import Any, TypeVar, cast
 
 from gpugraph.core import random
@@ -64,13 +64,19 @@ class Undo:
                 continue
 
 
+def _set_each(owners: Sequence[Any], name: str, values: Sequence[Any]) -> None:
+    for owner, value in zip(owners, values, strict=True):
+        setattr(owner, name, value)
+
+
 class Journal:
     """Notes how to take back what this thread does to tensors, optimizers and the random stream."""
 
     def __init__(self) -> None:
         #: By the id of a tensor: it, its array, whether that is shared, and then its values.
         self.changed: dict[int, tuple[weakref.ref[Tensor], Any, Any, Any]] = {}
-        self.undos: list[Callable[[], None]] = [random.mark().restore]
+        self.undos: list[Callable[[], None]] = []
+        self._stream = random.mark()
 
     def note(self, x: Tensor) -> None:
         if (known := self.changed.get(id(x))) is None or known[0]() is not x:
@@ -78,13 +84,11 @@ class Journal:
             self.changed[id(x)] = weakref.ref(x), x._data, x._shared, values
 
     def keep_gradients(self, nodes: Sequence[Node]) -> None:
-        gradients = [node.grad for node in nodes]
+        self.undos.append(partial(_set_each, nodes, "grad", [node.grad for node in nodes]))
 
-        def undo() -> None:
-            for node, gradient in zip(nodes, gradients, strict=True):
-                node.grad = gradient
-
-        self.undos.append(undo)
+    def keep_arrays(self, tensors: Sequence[Tensor]) -> None:
+        """For tensors that are about to be given new arrays without `_assign`."""
+        self.undos.append(partial(_set_each, tensors, "_data", [x._data for x in tensors]))
 
     def run(self, function: Callable[..., T], *arguments: Any) -> T:
         """`function(*arguments)`, or nothing of it if it raises."""
@@ -101,21 +105,21 @@ class Journal:
             raise
 
     def _take_back(self) -> None:
-        for undo in reversed(self.undos[1:]):
+        for undo in reversed(self.undos):
             undo()
         for reference, array, shared, values in self.changed.values():
             if (x := reference()) is not None:
                 x._data, x._shared = array, shared
                 if values is not None:
                     x._assign(values)
-        self.undos[0]()
+        random.restore(self._stream)
         revision.advance()
 
 
 def whole_or_none(method: F) -> F:
     """Decorate a method so that its object is as before if it raises."""
 
-    @functools.wraps(method)
+    @wraps(method)
     def call(self: Restorable, *args: Any, **kwargs: Any) -> Any:
         tensors: list[Tensor] = []
         dicts: list[dict[Any, Any]] = []

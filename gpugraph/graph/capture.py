@@ -110,13 +110,13 @@ class Capture:
         place, thread = self.place, threading.get_ident()
         with _lock:
             self._real = self._recorder._real = place._backend
-            router, kernels, self._undrawn = _ByThread(place), place._kernels, random.mark().drawn
+            router, kernels, self._undrawn = _ByThread(place), place._kernels, random.mark()[-1]
             try:
                 _running[thread] = self
                 vars(place).update(_backend=router, _kernels=router)
                 with switched(capture=self):
                     yield
-                    if random.mark().drawn != self._undrawn and not self.is_abandoned:
+                    if random.mark()[-1] != self._undrawn and not self.is_abandoned:
                         self.obstacle = self.obstacle or "draws random numbers on another place"
             finally:
                 vars(place).update(_backend=self._real, _kernels=kernels)

@@ -295,7 +295,7 @@ class Optimizer(Stateful):
         """The objects that a plan of this optimizer's step relies on."""
         found: list[Any] = [self._pending_state, self._spare_state, *self._parameter_keys]
         for name, table in self._accumulators.items():
-            if not name.endswith(self._power_slots):
+            if self._has_device_powers or not name.endswith(self._power_slots):
                 found += table.values()
         return found
 

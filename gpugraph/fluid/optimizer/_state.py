@@ -12,6 +12,7 @@ import numpy as np
 
 from gpugraph import primitives as P
 from gpugraph.core.dtypes import numpy_dtype
+from gpugraph.core.modes import state
 from gpugraph.core.places import CPUPlace
 from gpugraph.core.tensor import Parameter, Tensor, wrap
 from gpugraph.core.undo import whole_or_none
@@ -100,11 +101,8 @@ class Stateful(Rated):
     @staticmethod
     def _advanced(powers: Sequence[Tensor], beta: float) -> list[float]:
         """These powers, which move on to the next, rounded as saved so that resuming is exact."""
-        if powers and not powers[0]._shape:  # loss scaling moved them after a plan was made
-            values = list(map(float, powers))
-            for power in powers:
-                power._assign(P.multiply(power, beta)._data)
-            return values
+        if state.journal is not None:
+            state.journal.keep_arrays(powers)
         values, seen, value, following = [], None, math.nan, None
         for power in powers:
             # Equal powers come to share an array, and so the work.
@@ -114,7 +112,7 @@ class Stateful(Rated):
                     following.fill(value * beta)
                 seen = array
             values.append(value)
-            power._assign(following)
+            power._data, power._shared = following, False  # no cache depends on it
         return values
 
     # Paddle's hooks for subclasses
