@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from gpugraph.backends import precision
-from gpugraph.backends.base import Backend
 from gpugraph.backends.layout import DType
 from gpugraph.core.dtypes import FLOAT32
 from gpugraph.core.places import Place
@@ -30,8 +29,7 @@ class Amp(NamedTuple):
 
 def pays(place: Place, dtype: DType) -> bool:
     """Whether training on `place` gains from activations of this dtype."""
-    backend = getattr(place._backend, "_real", place._backend)  # behind a recorder
-    return isinstance(backend, Backend) and backend.precision(dtype).storage != FLOAT32
+    return place._backend.precision(dtype).storage != FLOAT32
 
 
 def for_guard(place: Place, outer: Amp | None) -> Amp | None:

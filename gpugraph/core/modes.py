@@ -108,7 +108,7 @@ def _fresh_guard(place: Place | None) -> dict[str, Any]:
     Sharing.as_gpu = stand_in is not None and not Sharing.cpu_program
     return {
         "place": stand_in or place,
-        "amp": for_guard(stand_in or place, state.amp),
+        "amp": for_guard(stand_in or place, state.amp) if state.tracer is None else None,
         "names": UniqueNameGenerator(),
         # Inherited, but restored at the end in case a suspended generator left it changed.
         "recording": state.recording,

@@ -34,11 +34,6 @@ class Place:
         """Each primitive's kernel, bound at its first use here."""
         return {}
 
-    @cached_property
-    def _casts(self) -> dict[Any, Array]:
-        """On a place that records, the 16-bit form of each value that has been given one."""
-        return {}
-
     def _upload(self, x: NDArray[Any]) -> Array:
         return self._backend.from_host(x)
 

@@ -10,7 +10,7 @@ from typing import Any
 from gpugraph import primitives as P
 from gpugraph.backends.layout import Shape
 from gpugraph.core import tape
-from gpugraph.core.dtypes import conversion_advice
+from gpugraph.core.dtypes import FLOAT32, conversion_advice
 from gpugraph.core.modes import current_place, recording, state
 from gpugraph.core.tape import Edge, Node
 from gpugraph.core.tensor import Tensor, wrap
@@ -24,6 +24,7 @@ from gpugraph.errors import (
     PlaceError,
     ShapeError,
 )
+from gpugraph.ops.mixing import converted
 from gpugraph.primitives import loss_scaling
 from gpugraph.primitives.calls import SavedOutput
 
@@ -171,6 +172,8 @@ def _seed(index: int, output: Tensor, given: Tensor | None) -> Tensor:
         raise PlaceError(f"{name} is on {given._place}, expected {output._place} like its output")
     if given._shape != output._shape:
         raise ShapeError(f"{name} has shape {given.shape}, expected {output.shape} like its output")
+    if state.amp is not None and output._dtype in (FLOAT32, state.amp.dtype):
+        given = converted(given, output._dtype)
     if given._dtype != output._dtype:
         advice = conversion_advice(given._dtype, output._dtype)
         raise DTypeError(f"{name} is {given._dtype}, expected {output._dtype}; {advice}")

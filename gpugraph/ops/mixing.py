@@ -9,9 +9,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
 from gpugraph import primitives as P
-from gpugraph.backends.base import Array, Backend
+from gpugraph.backends.base import Array
 from gpugraph.backends.layout import DType
 from gpugraph.backends.precision import BFLOAT16, HALVES, name_of
 from gpugraph.core.dtypes import FLOAT16, FLOAT32, FLOAT64, VarType
@@ -26,12 +27,16 @@ if TYPE_CHECKING:
 _CONVERTED = HALVES | {FLOAT32}
 #: The sizes of the float16 numbers that have all their digits.
 _SMALLEST, _LARGEST = 2.0**-14, 65504.0
+#: For each capture, by the `id` of a value and a dtype: that value, and its cast.
+_recorded: WeakKeyDictionary[Any, dict[tuple[int, DType], tuple[Array, Array]]]
+_recorded = WeakKeyDictionary()
 
 
-def tensors_in(values: Any) -> list[Tensor]:
-    if isinstance(values, list | tuple):
-        return [x for value in values for x in tensors_in(value)]
-    return [values] if isinstance(values, Tensor) else []
+def _tensors_in(values: Sequence[Any]) -> list[Tensor]:
+    found: list[Tensor] = []
+    for value in values:
+        found += [value] if isinstance(value, Tensor) else value or ()
+    return found
 
 
 def _mapped(values: Any, change: Callable[[Tensor], Tensor]) -> Any:
@@ -56,12 +61,13 @@ def _rounded(x: Tensor, dtype: DType) -> Array:
     def build() -> Array:
         return P.cast(wrap(array, place), dtype)._data
 
-    if isinstance(backend, Backend):
+    if state.capture is None:
         frozen = backend.is_frozen(array)
         return backend.derived(array, dtype, lambda: backend.freeze(build())) if frozen else build()
-    if (array, dtype) not in place._casts:
-        place._casts[array, dtype] = build()
-    return place._casts[array, dtype]
+    known = _recorded.setdefault(state.capture, {})
+    if (key := (id(array), dtype)) not in known:
+        known[key] = array, build()
+    return known[key][1]
 
 
 def _standing_for(x: Tensor, array: Array) -> Tensor:
@@ -97,6 +103,14 @@ def times(weight: Tensor) -> Callable[[Tensor], Tensor]:
     return multiply
 
 
+def _holds(dtype: DType, declared: Operator, attrs: dict[str, Any]) -> bool:
+    """Whether `dtype` has the range for the attributes, such as the -1e9 of a mask."""
+    if dtype != FLOAT16 or declared.float32_slots or not attrs:  # a norm computes in float32
+        return True
+    numbers = (n for name, n in attrs.items() if declared.attributes.get(name) == "float")
+    return all(not n or _SMALLEST <= abs(n) <= _LARGEST for n in numbers)
+
+
 def _followed(declared: Operator, floats: Sequence[Tensor], attrs: dict[str, Any]) -> DType:
     """The 16-bit dtype of the inputs if all have it, biases and scales aside. Else float32."""
     halves = {x._dtype for x in floats} & HALVES
@@ -106,20 +120,23 @@ def _followed(declared: Operator, floats: Sequence[Tensor], attrs: dict[str, Any
     rank = max(len(x._shape) for x in floats if x._dtype == dtype)
     if any(x._dtype != dtype and not (x.persistable and len(x._shape) < rank) for x in floats):
         return FLOAT32
-    if dtype == FLOAT16 and not declared.float32_slots:
-        # Such as the -1e9 of a mask, or an epsilon.
-        numbers = (n for name, n in attrs.items() if declared.attributes.get(name) == "float")
-        if any(n and not _SMALLEST <= abs(n) <= _LARGEST for n in numbers):
-            return FLOAT32
-    return dtype
+    return dtype if _holds(dtype, declared, attrs) else FLOAT32
 
 
 def run(declared: Operator, formula: Callable[..., Any], /, *inputs: Any, **attrs: Any) -> Any:
     """`formula`, under mixed precision or with a bfloat16 input."""
     refuse_to_trace()
-    amp, kept = state.amp, (*declared.float32_slots.split(), *declared.overrides)
+    amp = state.amp
+    how = None if amp is None else amp.precision_of(declared)
+    if amp is not None and how == "follow":
+        # Most calls need no cast, and are spared the search for one.
+        dtypes = {x._data.dtype for x in _tensors_in(inputs)}
+        alike = dtypes == {amp.dtype} and not declared.float32_slots
+        if dtypes.isdisjoint(HALVES) or (alike and _holds(amp.dtype, declared, attrs)):
+            return formula(*inputs, **attrs)
+    kept = (*declared.float32_slots.split(), *declared.overrides)
     slots = list(zip(declared.inputs, inputs, strict=False))
-    given = tensors_in([value for slot, value in slots if slot.name not in kept])
+    given = _tensors_in([value for slot, value in slots if slot.name not in kept])
     floats = [x for x in given if x._dtype in _CONVERTED]
     ready = declared.takes_halves or (declared.precision != "full" and not declared.recurrent)
     # What the inputs are converted to, what float32 results are, and the formula's own mode.
@@ -130,7 +147,7 @@ def run(declared: Operator, formula: Callable[..., Any], /, *inputs: Any, **attr
             inward = None
         elif all(x._dtype == BFLOAT16 for x in floats):
             outward = BFLOAT16
-    elif (how := amp.precision_of(declared)) == "follow":
+    elif how == "follow":
         inward = _followed(declared, floats, attrs)
     elif how == "low" and all(x._dtype != FLOAT64 for x in given):
         if ready:

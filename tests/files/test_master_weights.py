@@ -13,7 +13,7 @@ from tests.backends.cuda.formats import FORMATS, encode
 from tests.support import assert_close, normal
 
 MASTER, FIRST, SECOND = normal(3, 2), normal(3, 2, seed=1), 1 + normal(3, 2, seed=2) ** 2
-#: Paddle's CPU build has no 16-bit steps, so this one gives the accumulators their values.
+#: Paddle's CPU build has neither O2 nor 16-bit steps, so this gives the accumulators their values.
 IN_PADDLE = """
 import pickle, sys, paddle
 dtype, folder = sys.argv[1:]
@@ -21,8 +21,8 @@ master, first, second = map(paddle.to_tensor, pickle.loads(sys.stdin.buffer.read
 paddle.nn.Linear(1, 1)
 layer = paddle.nn.Linear(3, 2, bias_attr=False)
 layer.weight.set_value(master)
-adam = paddle.optimizer.Adam(0.1, parameters=layer.parameters())
-layer, adam = paddle.amp.decorate(layer, adam, level="O2", dtype=dtype)
+layer.to(dtype=dtype)
+adam = paddle.optimizer.Adam(0.1, parameters=layer.parameters(), multi_precision=True)
 adam.helper = paddle.base.layer_helper.LayerHelper("adam")
 adam._create_accumulators(paddle.static.default_main_program().global_block(), layer.parameters())
 adam._master_weights[layer.weight.name].set_value(master)

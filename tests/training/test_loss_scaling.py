@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
@@ -17,7 +18,7 @@ from gpugraph.fluid import optimizer as M
 from gpugraph.fluid.dygraph import AmpScaler, Embedding, Linear, amp_guard
 from gpugraph.fluid.dygraph.amp import AutomaticPrecision
 from gpugraph.formats.weights.provenance import VERSION
-from tests.graph.steps import Replayed
+from tests.product.test_parallel import start
 from tests.support import assert_close, normal, variable
 
 
@@ -86,14 +87,10 @@ def trained(make, factors, scaler, replayed=False):
         descend(scaler, optimizer, loss)
         return loss
 
-    for n, (word, factor) in enumerate(factors):
-        feeds = gg.to_variable(np.array([word])), gg.to_variable(np.float32([1, factor]))
-        if replayed and n == 1:
-            held = [x for slot in optimizer._accumulators.values() for x in slot.values()]
-            held = [x for x in held if x._shape != (1,)]
-            own = scaler._scale, scaler._good, scaler._bad, scaler._applied
-            step = Replayed(step, [*parameters, *held, *own], feeds)
-        step(*feeds)
+    run = gg.compile_step(step) if replayed else step
+    for word, factor in factors:
+        run(gg.to_variable(np.array([word])), gg.to_variable(np.float32([1, factor])))
+    assert not replayed or "plans=0" not in repr(run)
     saved = [x for key, x in sorted(optimizer.state_dict().items()) if key != VERSION]
     return [x.numpy() for x in (*parameters, *saved)]
 
@@ -230,6 +227,30 @@ def test_several_optimizers_share_a_backward_pass(on_cpu):
     assert (first.numpy().item(), second.numpy().item()) == (-1, 0)
 
 
+JOB = """
+import numpy as np
+from paddle import fluid
+D = fluid.dygraph
+with D.guard():
+    rank, layer = D.ParallelEnv().local_rank, D.Linear(1, 1, bias_attr=False)
+    layer.weight.set_value(np.ones((1, 1), "float32"))
+    model, scaler = D.DataParallel(layer, D.prepare_context()), D.AmpScaler(True, 8)
+    optimizer = fluid.optimizer.SGD(1.0, model.parameters())
+    for x in np.inf if rank else 1, 1 + rank:
+        scaled = scaler.scale(model(D.to_variable(np.float32([[x]]))))
+        scaled.backward()
+        model.apply_collective_grads()
+        scaler.minimize(optimizer, scaled)
+    assert (float(layer.weight), scaler.state_dict()["scale"]) == (-2, 4)
+"""
+
+
+def test_ranks_skip_together(tmp_path):
+    (script := tmp_path / "job.py").write_text(JOB)
+    done = start(tmp_path, "launch", "-n", "2", "--place", "cpu", str(script))
+    assert done.returncode == 0, done.stderr
+
+
 def test_a_disabled_scaler_and_bad_arguments(on_cpu):
     weight, off = parameter(1), AmpScaler(enable=False)
     assert off.scale(weight) is weight
@@ -267,19 +288,20 @@ def test_gradients_are_saved_from_underflow_and_read_unscaled(emulated_device):
 
 @pytest.mark.parametrize("replayed", [False, True])
 def test_an_automatic_scale_backs_off_until_steps_are_taken(emulated_device, replayed):
-    weight, precision = parameter(1), AutomaticPrecision("float16")
+    weight, x = parameter(1), gg.to_variable(np.float32([[16]]))
     optimizer = M.SGD(1 / 64, [weight])
 
     def step(x):
-        with precision.active():
-            descend(None, optimizer, loss := L.reduce_sum(L.matmul(x, weight)))
+        descend(None, optimizer, loss := L.reduce_sum(L.matmul(x, weight)))
         return loss
 
-    step(x := gg.to_variable(np.float32([[16]])))
-    if replayed:
-        step = Replayed(step, [weight, precision._scale, precision._good, precision._bad], [x])
+    run = gg.compile_step(step, dtype="float16") if replayed else step
+    mode = nullcontext() if replayed else AutomaticPrecision("float16").active()
+    with mode, emulated_device.counting() as counts:
+        losses = [run(x) for _ in range(7)]
     # 16 times the scale fits float16 from 2**11 on, which is at the fifth step.
-    assert [float(step(x)) for _ in range(6)] == [16, 16, 16, 16, 12, 8]
+    assert list(map(float, losses)) == [16] * 5 + [12, 8]
+    assert counts.graph_launches >= 5 * replayed
 
 
 def test_a_function_with_its_own_scaler_is_scaled_once(emulated_device):

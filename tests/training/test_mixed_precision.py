@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import threading
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -10,10 +11,10 @@ import pytest
 import gpugraph as gg
 from gpugraph.core.modes import state
 from gpugraph.errors import ArgumentError
-from gpugraph.fluid import dygraph
+from gpugraph.fluid import dygraph, optimizer
 from gpugraph.fluid import layers as L
 from gpugraph.fluid.dygraph import BatchNorm, Conv2D, LayerNorm, Linear, Pool2D, Sequential
-from gpugraph.fluid.dygraph.amp import amp_guard
+from gpugraph.fluid.dygraph.amp import AutomaticPrecision, amp_guard
 from tests.backends.cuda.formats import rounded
 from tests.examples import harness
 from tests.support import Net, assert_close, normal, op_types, variable
@@ -152,6 +153,54 @@ def test_gradients_follow_float64(emulated_device, dtype):
         expected = gradients(exact, gg.to_variable(np.float64(normal(2, 8, 4, 4))))
     error = np.linalg.norm(found - expected) / np.linalg.norm(expected)
     assert 1e-5 < error < (0.01 if dtype == "float16" else 0.08)
+
+
+@pytest.mark.slow
+@both
+def test_a_compiled_step_replays_what_runs_eagerly(emulated_device, dtype):
+    def train(compiled):
+        gg.seed(0)
+        model, x = small_network(), tensor(2, 8, 4, 4)
+        momentum = optimizer.Momentum(0.01, 0.9, model.parameters())
+
+        def step(x):
+            loss = L.mean(L.square(model(x) - 1))
+            loss.backward()
+            momentum.minimize(loss)
+            return loss
+
+        if compiled:
+            step = gg.compile_step(step, dtype=dtype)
+        with nullcontext() if compiled else AutomaticPrecision(dtype).active():
+            losses = [float(step(x)) for _ in range(4)]
+            with emulated_device.counting() as counts:
+                losses.append(float(step(x)))
+        assert counts.graph_launches == compiled
+        return losses
+
+    losses = train(True)
+    assert losses[-1] < 0.9 * losses[0]
+    assert_close(losses, train(False), 0.01)
+
+
+def test_a_compiled_step_casts_a_weight_once_too(emulated_device):
+    linear, x = Linear(8, 8, bias_attr=False), L.ones([4, 8], "float16")
+    step = gg.compile_step(lambda x: linear(linear(linear(x))), dtype="float16")
+    with dygraph.no_grad():
+        step(x), step(x)
+        with emulated_device.counting() as counts:
+            step(x)
+    assert counts.graph_launches == 1
+    assert counts.kernels["matmul"] == 3
+    # The others copy the argument and the result.
+    assert counts.kernels["elementwise"] <= 3
+
+
+def test_grad_takes_a_float32_seed(idle_device):
+    x = variable(normal(4, 8))
+    with amp_guard():
+        (slope,) = dygraph.grad(Linear(8, 8)(x), x, tensor(4, 8), create_graph=True)
+    assert (slope.dtype.name, slope.stop_gradient) == ("FP32", False)
 
 
 def test_a_weight_is_cast_once_for_each_value_and_its_gradient_summed_in_float32(

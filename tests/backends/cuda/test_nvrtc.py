@@ -86,7 +86,7 @@ def test_simple_kernels_build_without_spills():
 @pytest.mark.slow
 def test_the_norms_build_without_spills():
     for work in (variants.norms, variants.unusual_norms):
-        check_in_turns(collect(work, FLOAT) + collect(work, HALF))
+        check_in_turns(collect(work, FLOAT) + collect(work, HALF) + collect(work, BFLOAT16))
 
 
 @pytest.mark.slow
@@ -130,6 +130,12 @@ def test_every_tensor_core_tile_builds_without_spills(case):
 @pytest.mark.parametrize("dtype", [HALF, BFLOAT16], ids=["float16", "bfloat16"])
 def test_the_kernels_of_a_16_bit_model_build_without_spills(dtype):
     check_in_turns(collect(variants.between_products, dtype), tuple(TARGETS)[1:])
+
+
+@pytest.mark.slow
+def test_the_kernels_of_mixed_precision_training_build_without_spills():
+    check_in_turns(collect(variants.in_bfloat16) + collect(variants.scaled_steps))
+    check_builds(collect(variants.ragged_products, BFLOAT16, capability=75)[-1:], 75)
 
 
 @pytest.mark.slow

@@ -14,9 +14,11 @@ from gpugraph.backends.cuda.products.problems import Access
 from gpugraph.backends.formula import DTYPES, Formula, Step
 from gpugraph.backends.layout import CHANNELS_LAST
 from gpugraph.backends.norms import Norm
-from gpugraph.backends.precision import name_of
+from gpugraph.backends.precision import BFLOAT16, name_of
+from gpugraph.backends.updates import Update
 from gpugraph.fluid.optimizer._base import _whole
 from gpugraph.fluid.regularizer import L2Decay
+from gpugraph.primitives import loss_scaling, update_rules
 from gpugraph.primitives.multi_tensor import _upcast_rule
 from gpugraph.primitives.update_rules import centered_rmsprop
 
@@ -191,6 +193,32 @@ def between_products(gpu, dtype):
     epilogue = Epilogue(gpu.empty((16,), FLOAT), None, "clip", (0, 6))
     for window in (SAME, HALVING, Window((5, 5)), Window((7, 7), (2, 2))):
         gpu.conv2d(x, gpu.empty((16, 1, *window.size), dtype, (1, 2, 3, 0)), window, 16, epilogue)
+
+
+def in_bfloat16(gpu):
+    """What training in bfloat16 runs beside its products and norms."""
+    x = gpu.empty((2, 16, 9, 9), BFLOAT16, CHANNELS_LAST)
+    gpu.fused([x, 0.5], chain(["multiply_add", "relu", "tanh", "erf", "swish"]))
+    gpu.fill(1, out=x)
+    gpu.reduce(x, "sum", (0, 2, 3))
+    gpu.reduce(x, "mean", (2, 3))
+    dy = gpu.max_pool(x, HALVING)
+    gpu.max_pool_grad(x, dy, HALVING)
+    gpu.avg_pool_grad(dy, HALVING, True, (9, 9))
+    rows, index = gpu.empty((2, 9, 8), BFLOAT16), gpu.empty((2, 9), LONG)
+    gpu.scatter_add(gpu.gather(rows, index, "index"), index, 5, "index")
+    depthwise(gpu, BFLOAT16)
+
+
+def scaled_steps(gpu):
+    x, number = gpu.empty((8, 32), FLOAT), gpu.empty((), FLOAT)
+    adam = loss_scaling.skipping(update_rules.corrected(update_rules.adam, 2, 2))
+    for rule, job in (
+        (adam, [x, x, 0.1, x, x, number, number, *[0.5] * 5, number]),
+        (update_rules.adam_corrections, [*[number] * 3, *[0.5] * 4]),
+        (loss_scaling.rescale, [*[number] * 4, *[0.5] * 4]),
+    ):
+        gpu.update_all([job], Update(rule, len(job)))
 
 
 #: Each kind of product, and whether its operands are contiguous along the depth.
