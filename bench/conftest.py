@@ -23,6 +23,7 @@ def pytest_addoption(parser):
     add = parser.getgroup("gpugraph benchmarks").addoption
     add("--quick", action="store_true", help="small inputs and one call: checks, not figures")
     add("--blocks", type=int, default=5, help="how often each contestant has its turn")
+    add("--compile-images", action="store_true", help="also torch.compile the image networks")
     add("--results", type=Path, help="a folder for the JSON, the table and the chart")
 
 
@@ -103,9 +104,9 @@ def paddle(_paddle_workers, paddle_python, threads):
 def record(request):
     """Adds a row: our figure, those of the peers by name, and the most that the ratio may be."""
 
-    def add(ours, peers, target=None, *, also=None, unit="s", detail=""):
+    def add(ours, peers, target=None, *, also=None, unit="s", detail="", limit=None):
         name = f"{request.node.name.removeprefix('test_')} {detail}".strip()
-        _rows.append(report.Row(name, unit, ours, peers, also or {}, target))
+        _rows.append(report.Row(name, unit, ours, peers, also or {}, target, limit))
 
     return add
 

@@ -20,18 +20,18 @@ def _memory(counter):
     return next(1024 * int(x.split()[1]) for x in STATUS.read_text().splitlines() if counter in x)
 
 
-def training(sizes, name="resnet50", batch=8):
+def training(sizes, name="resnet50", batch=8, steps=2, compiled=False):
     model = workloads.untrained(name)
-    step = workloads.training_step(model, labelled(sizes.images(batch)), "momentum")
-    return [step(), step()]
+    step = workloads.training_step(model, labelled(sizes.images(batch)), "momentum", compiled)
+    return [step() for _ in range(steps)]
 
 
-def torch_training(sizes, weights):
+def torch_training(sizes, weights, steps=2, fused=False):
     from bench import torch_cpu
 
     model = torch_cpu.classifier("resnet50", np.load(weights).values(), channels_last=True)
-    step = torch_cpu.training_step(model, labelled(sizes.images(8)), "momentum")
-    return [step(), step()]
+    step = torch_cpu.training_step(model, labelled(sizes.images(8)), "momentum", fused=fused)
+    return [step() for _ in range(steps)]
 
 
 def inference(sizes, name, batch):

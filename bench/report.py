@@ -22,6 +22,8 @@ class Row(NamedTuple):
     #: Shown beside the peers, and not held to the target.
     also: dict[str, float]
     target: float | None
+    #: For a row without peers, the most that our own figure may be.
+    limit: float | None = None
 
     @property
     def best(self):
@@ -33,6 +35,8 @@ class Row(NamedTuple):
 
     @property
     def met(self):
+        if self.limit is not None:
+            return self.ours <= self.limit
         return None if None in (self.ratio, self.target) else self.ratio <= self.target
 
 
@@ -45,12 +49,13 @@ def _amount(value, unit):
 
 def _cells(row):
     rest = {name: x for name, x in (row.peers | row.also).items() if name != row.best}
+    target = "" if row.target is None else f"{row.target:g}"
     return (
         row.name,
         _amount(row.ours, row.unit),
         f"{row.best} {_amount(row.peers[row.best], row.unit)}" if row.peers else "",
         "" if row.ratio is None else f"{row.ratio:.2f}",
-        "" if row.target is None else f"{row.target:g}",
+        target if row.limit is None else _amount(row.limit, row.unit),
         {True: "yes", False: "NO", None: "no peer" if row.target else ""}[row.met],
         "; ".join(f"{k} {_amount(x, row.unit)} ({row.ours / x:.2f})" for k, x in rest.items()),
     )
@@ -118,7 +123,7 @@ def write(rows, folder, quick):
     heading = _QUICK if quick else ", ".join(f"{key}: {x}" for key, x in machine.items())
     (folder / "summary.md").write_text(f"{heading}\n\n{table(rows)}\n", encoding="utf-8")
     (folder / "summary.png").unlink(missing_ok=True)
-    judged = [row for row in rows if row.met is not None]
+    judged = [row for row in rows if None not in (row.ratio, row.target)]
     if judged and importlib.util.find_spec("matplotlib"):
         title = _QUICK if quick else f"{machine['processor']}, {machine['SIMD level']}"
         _chart(judged, folder / "summary.png", title)

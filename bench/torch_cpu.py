@@ -61,8 +61,8 @@ def inference(name, arrays, images, channels_last):
     return torch.inference_mode()(lambda: model(x).numpy())
 
 
-def training_step(model, batches, optimizer, **options):
-    """Images are channels-last beforehand."""
+def training_step(model, batches, optimizer, compiled=False, **options):
+    """Images are channels-last beforehand. `torch.compile` takes the loss and its gradients."""
     if optimizer == "adam":
         update = torch.optim.Adam(model.parameters(), RATE, **options)
     else:
@@ -70,9 +70,15 @@ def training_step(model, batches, optimizer, **options):
     tensors = [(_tensor(x, x.ndim == 4), torch.tensor(labels.ravel())) for x, labels in batches]
     stream = itertools.cycle(batch for batch in tensors for _ in range(2))
 
+    def loss_of(x, labels):
+        return nn.functional.cross_entropy(model(x), labels)
+
+    if compiled:
+        torch.compiler.reset()  # it would take another model for a change of shapes
+        loss_of = torch.compile(loss_of, fullgraph=True, dynamic=False)
+
     def step():
-        x, labels = next(stream)
-        loss = nn.functional.cross_entropy(model(x), labels)
+        loss = loss_of(*next(stream))
         loss.backward()
         update.step()
         update.zero_grad()

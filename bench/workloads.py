@@ -77,7 +77,7 @@ def learn_alike(losses, expected):
     assert_close(np.diff(losses), np.diff(expected), 0.05)
 
 
-def training_step(model, batches, optimizer):
+def training_step(model, batches, optimizer, compiled=False):
     """A step that returns its loss. It takes each of `batches`, inputs and labels, twice."""
     if optimizer == "adam":
         update = fluid.optimizer.Adam(RATE, parameter_list=model.parameters())
@@ -86,15 +86,15 @@ def training_step(model, batches, optimizer):
     tensors = [[gg.to_variable(x) for x in batch] for batch in batches]
     stream = itertools.cycle(batch for batch in tensors for _ in range(2))
 
-    def step():
-        x, labels = next(stream)
+    def step(x, labels):
         loss = layers.mean(layers.softmax_with_cross_entropy(model(x), labels))
         loss.backward()
         update.minimize(loss)
         model.clear_gradients()
-        return float(loss)
+        return loss
 
-    return step
+    run = gg.compile_step(step) if compiled else step
+    return lambda: float(run(*next(stream)))
 
 
 #: What portable.py builds its networks from. torch_cpu.py has the same for PyTorch.
