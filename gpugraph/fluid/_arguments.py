@@ -11,7 +11,7 @@ import numpy as np
 from gpugraph.backends.precision import HALVES, is_float
 from gpugraph.core.dtypes import FLOAT32
 from gpugraph.core.modes import state
-from gpugraph.core.tensor import Tensor, to_variable
+from gpugraph.core.tensor import Parameter, Tensor, to_variable
 from gpugraph.errors import ArgumentError, ArgumentTypeError
 from gpugraph.ops import checks, methods
 from gpugraph.ops.declare import OPERATORS
@@ -136,7 +136,8 @@ def stored(result: Tensor, target: Tensor | None) -> Tensor:
     """
     if target is None:
         return result
-    if state.amp and result._dtype in HALVES and target._dtype == FLOAT32:
+    has_values = type(target) in (Tensor, Parameter)  # unlike what `create_tensor` gives
+    if state.amp and has_values and result._dtype in HALVES and target._dtype == FLOAT32:
         result = methods.astype(result, "float32")
     target._become(methods.detach(result) if target._told_to_stop() else result)
     return target

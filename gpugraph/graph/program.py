@@ -147,11 +147,10 @@ class Block:
 def on_place(value: Any, place: Place) -> Tensor:
     """An input to a program, as a tensor on `place`."""
     if isinstance(value, Tensor):
-        value = without_bfloat16(value)
-        if value._place is place:
-            return value
-        value._note_read()
-        return with_lod(wrap(value._value_on(place), place), lod_of(value))
+        if (x := without_bfloat16(value))._place is place:
+            return x
+        x._note_read()
+        return with_lod(wrap(x._value_on(place), place), lod_of(x))
     if not is_array(value):
         raise ArgumentTypeError(
             f"an input must be a Tensor or an array, got {type(value).__name__}"

@@ -141,7 +141,8 @@ def run(declared: Operator, formula: Callable[..., Any], /, *inputs: Any, **attr
     ready = declared.takes_halves or (declared.precision != "full" and not declared.recurrent)
     # What the inputs are converted to, what float32 results are, and the formula's own mode.
     inward: DType | None = FLOAT32
-    outward, inner = FLOAT32, None
+    outward: DType = FLOAT32
+    inner = None
     if amp is None:
         if ready:
             inward = None

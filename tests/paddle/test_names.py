@@ -22,7 +22,7 @@ LISTED = set(re.findall(r"`(\w+)`", coverage.PAGE.read_text(encoding="utf-8")))
 OTHER_BUILDS = {
     "1.6": "FC dygraph_grad_clip force_init_on_cpu init_on_cpu trace "
     "GradClipBase GradClipByGlobalNorm GradClipByNorm GradClipByValue",
-    "2.0": "IterableDataset TranslatedLayer get_worker_info",
+    "2.0": "amp amp_guard AmpScaler IterableDataset TranslatedLayer get_worker_info",
     "1.8.5 for CUDA": "get_cuda_device_count",
 }
 ASK_PADDLE = """
@@ -51,6 +51,12 @@ def test_a_module_shows_only_what_the_coverage_page_lists(path):
 def test_every_name_and_module_is_paddles():
     printed = subprocess.check_output([os.environ["PADDLE_PYTHON"], "-c", ASK_PADDLE], text=True)
     modules, names = map(set, json.loads(printed.splitlines()[-1]))
-    assert {f"paddle.{path}" for path in MODULES} - modules == {"paddle.fluid.dygraph_grad_clip"}
+    others = {"paddle.fluid.dygraph_grad_clip", "paddle.fluid.dygraph.amp"}  # of 1.6 and of 2.0
+    assert {f"paddle.{path}" for path in MODULES} - modules == others
     ours = {name for module in MODULES.values() for name in shown(module)}
-    assert ours - names <= set(" ".join(OTHER_BUILDS.values()).split())
+    assert ours - names <= {
+        *" ".join(OTHER_BUILDS.values()).split(),
+        "amp",
+        "AmpScaler",
+        "amp_guard",
+    }

@@ -238,6 +238,7 @@ def test_16_bit_results_go_into_float32_state(emulated_device, dtype):
         linear.weight.set_value(y)
         L.assign(y, held)
         L.assign(y, plain)
+        assert L.assign(y, L.create_tensor(y.dtype)).dtype == y.dtype
     for each in linear.weight, held, plain:
         assert each.dtype.name == "FP32"
         np.testing.assert_array_equal(each.numpy(), y.numpy())

@@ -14,7 +14,7 @@ import numpy as np
 
 from gpugraph import primitives as P
 from gpugraph.backends.layout import DType
-from gpugraph.backends.precision import HALVES
+from gpugraph.backends.precision import BFLOAT16, HALVES
 from gpugraph.core.amp import Amp, pays
 from gpugraph.core.dtypes import FLOAT16, FLOAT32, array_dtype
 from gpugraph.core.modes import current_place, state, switched
@@ -136,7 +136,7 @@ class LossScale(Restorable):
         if self._use_dynamic_loss_scaling:
             own, ratios = self._on_device(), (self._incr_ratio, self._decr_ratio)
             most = self._incr_every_n_steps - 1, self._decr_every_n_nan_or_inf - 1
-            row = *own, P.cast(verdict, FLOAT32), *ratios, *map(float, most)
+            row: list[Any] = [*own, P.cast(verdict, FLOAT32), *ratios, *map(float, most)]
             (results,) = multi_tensor.apply_to_tensors(loss_scaling.rescale, [row])
             for tensor, new in zip(own, results, strict=True):
                 tensor._assign(new._data)
@@ -149,7 +149,7 @@ class AutomaticPrecision(LossScale):
     _stands_aside = False
 
     def __init__(self, dtype: Any) -> None:
-        self.dtype = _dtype_among("compile_step", dtype, FLOAT32)
+        self.dtype = dtype if dtype is BFLOAT16 else _dtype_among("compile_step", dtype, FLOAT32)
 
     @contextmanager
     def active(self) -> Iterator[None]:

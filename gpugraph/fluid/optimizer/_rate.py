@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from gpugraph import primitives as P
+from gpugraph.core.lines import user_line
 from gpugraph.core.modes import current_place
 from gpugraph.core.tensor import Tensor
 from gpugraph.core.undo import Restorable
@@ -69,10 +70,11 @@ class Rated(Restorable):
         elif isinstance(given, Tensor) or program not in self._latest_rates:
             self._latest_rates[program] = self._single("learning_rate", given)
         elif not isinstance(self._rate_source, float) or given != self._rate_source:
-            warnings.warn(
+            warnings.warn_explicit(
                 f"{self._class_name}: as in Paddle 1.8, a number put in _learning_rate after the "
                 "first step is ignored; use a schedule, or set_value on _global_learning_rate()",
-                stacklevel=8,
+                UserWarning,
+                *user_line(),
             )
         self._rate_source = float(given) if isinstance(given, _NUMBERS) else given
 

@@ -151,9 +151,9 @@ def softshrink(x: Tensor, *, lambda_: float = 0.5) -> Tensor:
 @operator("gelu", activation=True, precision="follow")
 def gelu(x: Tensor, *, approximate: bool = False) -> Tensor:
     checks.floats("X", x)
-    dtype = x._dtype
+    dtype, x = x._dtype, upcast(x)
     if approximate:
-        x, root = upcast(x), math.sqrt(2 / math.pi)
+        root = math.sqrt(2 / math.pi)
         curve = P.tanh(P.multiply(x, P.multiply_add(P.multiply(x, x), 0.044715 * root, root)))
     else:
         curve = P.erf(P.multiply(x, math.sqrt(0.5)))
