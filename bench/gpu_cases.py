@@ -85,25 +85,31 @@ def _inference(name, batch, dtype, scale):
     )
 
 
-def _training(name, batch, tf32, scale):
+def _training(name, batch, dtype, compiled, scale):
+    """`dtype` may also be "TF32". Only a compiled step takes one of 16 bits."""
     name, images, rate = scale.network or name, _images(scale, batch), 1e-3
     model, labels = _network(name), np.arange(len(images)).reshape(-1, 1) % 8
     model.train()
-    x, y = gg.to_variable(images), gg.to_variable(labels)
+    feeds = gg.to_variable(images), gg.to_variable(labels)
     optimizer = fluid.optimizer.Momentum(rate, 0.9, model.parameters())
 
-    def step():
-        before = gg.set_tf32(tf32)
-        try:
-            loss = fluid.layers.mean(fluid.layers.softmax_with_cross_entropy(model(x), y))
-            loss.backward()
-        finally:
-            gg.set_tf32(before)
+    def train(x, y):
+        loss = fluid.layers.mean(fluid.layers.softmax_with_cross_entropy(model(x), y))
+        loss.backward()
         optimizer.minimize(loss)
         model.clear_gradients()
-        return float(loss)
+        return loss
 
-    return Contest(step, partial(_from_torch, "training", name, model, images, labels, rate, tf32))
+    run = gg.compile_step(train, "float32" if dtype == "TF32" else dtype) if compiled else train
+
+    def step():
+        before = gg.set_tf32(dtype == "TF32")
+        try:
+            return float(run(*feeds))
+        finally:
+            gg.set_tf32(before)
+
+    return Contest(step, partial(_from_torch, "training", name, model, images, labels, rate, dtype))
 
 
 def _beside_a_copy(backend, work, moved):
@@ -171,11 +177,20 @@ CASES = {
         _faster_than(EAGER, 1),
     ),
     "resnet50 training step, batch 64, TF32": Case(
-        partial(_training, "resnet50", 64, True),
+        partial(_training, "resnet50", 64, "TF32", False),
         1e-2,
         "at most 1.5 times PyTorch's time",
         _faster_than(EAGER, 1 / 1.5),
     ),
+    **{
+        f"resnet50 compiled step, batch 64, {dtype}": Case(
+            partial(_training, "resnet50", 64, dtype, True),
+            tolerance,
+            "as fast as PyTorch eager",
+            _faster_than(EAGER, 1),
+        )
+        for dtype, tolerance in (("TF32", 1e-2), ("float16", 2e-2), ("bfloat16", 5e-2))
+    },
     "large addition": Case(_addition, 1e-6, *_NEAR_A_COPY),
     "large fold": Case(_fold, 1e-6, *_NEAR_A_COPY),
     "resnet50 eager, batch 1, float32": Case(partial(_inference, "resnet50", 1, None), 1e-4),
@@ -186,14 +201,14 @@ CASES = {
         partial(_inference, "mobilenet_v2", 1, "float32"), 1e-4
     ),
     "resnet50 training step, batch 32, float32": Case(
-        partial(_training, "resnet50", 32, False), 1e-3
+        partial(_training, "resnet50", 32, "float32", False), 1e-3
     ),
 }
 
 
 def first_results(run):
-    """Two runs, so that a training step's second loss shows its gradients."""
-    return [run(), run()]
+    """A training step's next loss shows its gradients, and a compiled one is planned second."""
+    return [run() for _ in range(3)]
 
 
 def difference(results, expected):

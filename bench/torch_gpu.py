@@ -44,16 +44,22 @@ def inference(name, model, images, dtype):
     return peers | ({"PyTorch CUDA graph": _graphed(peer, x)} if DEVICE == "cuda" else {})
 
 
-def training(name, model, images, labels, rate, tf32):
-    _allow_tf32(tf32)
-    peer = _twin(name, model).train()
+def training(name, model, images, labels, rate, dtype):
+    """In 16 bits, it is channels-last, and its fused optimizer skips a step without waiting."""
+    _allow_tf32(dtype == "TF32")
+    peer, half = _twin(name, model).train(), dtype.endswith("16") and DEVICE == "cuda"
     x, y = torch.tensor(images, device=DEVICE), torch.tensor(labels.ravel(), device=DEVICE)
-    optimizer = torch.optim.SGD(peer.parameters(), rate, 0.9)
+    if half:
+        peer, x = (part.to(memory_format=torch.channels_last) for part in (peer, x))
+    optimizer = torch.optim.SGD(peer.parameters(), rate, 0.9, fused=True)
+    scaler = torch.amp.GradScaler(DEVICE, 2.0**15, enabled=half and dtype == "float16")
 
     def step():
-        loss = nn.functional.cross_entropy(peer(x), y)
-        loss.backward()
-        optimizer.step()
+        with torch.autocast(DEVICE, getattr(torch, dtype) if half else None, enabled=half):
+            loss = nn.functional.cross_entropy(peer(x), y)
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
         optimizer.zero_grad()
         return loss.item()
 

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from gpugraph.compiled import purity
 from gpugraph.compiled.guards import attempt
 from gpugraph.compiled.lines import only_looks_up
-from gpugraph.compiled.model import CompiledModel
+from gpugraph.compiled.model import Compiled
 from gpugraph.core.dtypes import VarType
 from gpugraph.core.tensor import Tensor
 from gpugraph.fluid.dygraph.layers import Layer
@@ -32,7 +32,7 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
     cached_property: ("func",),
     partial: ("func", "args", "keywords"),
     partialmethod: ("func", "args", "keywords"),
-    CompiledModel: ("_source",),
+    Compiled: ("_source", "_precision"),
 }
 _WRAPPER_TYPES = tuple(_WRAPPERS)
 _LEVEL = property(lambda log: (log.getEffectiveLevel(), log.disabled, log.manager.disable))

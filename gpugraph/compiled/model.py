@@ -40,7 +40,14 @@ class Signature(NamedTuple):
     feeds: tuple[Spec, ...]
 
 
-class CompiledModel(ABC):
+class Compiled:
+    """To the guards of other compiled code, it is no more than these two."""
+
+    _source: Any
+    _precision: Any = None
+
+
+class CompiledModel(Compiled, ABC):
     """What `compile` returns. It keeps its place, needs no guard, and records no gradients."""
 
     def __init__(self, source: Any, place: Place, allowed: DType = FLOAT32) -> None:

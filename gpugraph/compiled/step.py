@@ -5,21 +5,23 @@ from __future__ import annotations
 import functools
 import warnings
 import weakref
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable
 from contextlib import nullcontext
 from types import MethodType
 from typing import Any
 
-from gpugraph.backends import precision
 from gpugraph.backends.layout import DType
 from gpugraph.backends.locks import fork_safe_lock
+from gpugraph.backends.precision import name_of
 from gpugraph.compiled.arguments import form_of
 from gpugraph.compiled.lines import ANY
+from gpugraph.compiled.model import Compiled
 from gpugraph.compiled.step_plan import StepPlan, standing
 from gpugraph.compiled.step_recording import StepRecording, modes
 from gpugraph.core.dtypes import FLOAT32
 from gpugraph.core.modes import state
+from gpugraph.core.places import Place
 from gpugraph.core.tape import Node
 from gpugraph.core.tensor import Tensor
 from gpugraph.core.undo import Journal
@@ -37,17 +39,17 @@ _MOST_CREDIT, _EARNED_BY_REPLAY, _EARNED_EAGERLY = 16, 1 / 2, 1 / 64
 _EVERY_ATTRIBUTE = frozenset({ANY})
 
 
-class CompiledStep:
+class CompiledStep(Compiled):
     """What `compile_step` returns. It is called like its function."""
 
     def __init__(self, function: Callable[..., Any], allowed: DType) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._function = function
+        self._source, self._allowed = function, allowed
         self._name = getattr(function, "__name__", type(function).__name__)
-        self._precision = None if allowed == FLOAT32 else AutomaticPrecision(allowed)
+        self._precision = None if allowed == FLOAT32 else AutomaticPrecision(name_of(allowed))
         #: The latest come last, and first among those of one signature.
         self._plans: OrderedDict[Hashable, list[StepPlan]] = OrderedDict()
-        self._workspace = Workspace()
+        self._workspaces: dict[Place | None, Workspace] = defaultdict(Workspace)
         self._credit: float = _MOST_CREDIT
         #: Tensors that the step was found to use, though no guard leads to them.
         self._hidden: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
@@ -59,6 +61,9 @@ class CompiledStep:
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else MethodType(self, instance)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._source, self._allowed)
 
     def __repr__(self) -> str:
         count = sum(x.plan is not None for plans in self._plans.values() for x in plans)
@@ -72,7 +77,7 @@ class CompiledStep:
 
     def _call(self, *args: Any, **kwargs: Any) -> Any:
         with self._precision.active() if self._precision else nullcontext():
-            return self._function(*args, **kwargs)
+            return self._source(*args, **kwargs)
 
     def _warn(self, cause: str, depth: int = 4) -> None:
         if not self._has_warned:
@@ -86,7 +91,7 @@ class CompiledStep:
         assert place is not None
         form = form_of(inputs if inputs[1] else inputs[0], given, _EVERY_ATTRIBUTE, True)
         feeds = [on_place(x, place) for _, x in given.values()]
-        signature = form, modes(), precision.switches, *map(standing, feeds)
+        signature = form, modes(), *map(standing, feeds)
         is_checked = len(listeners) > (profiler.current is not None)  # for NaNs, kernel by kernel
         if self._takes_arrays or is_checked:
             return self._run_eagerly(inputs)
@@ -116,19 +121,17 @@ class CompiledStep:
 
     def _record(self, inputs: Any, feeds: list[Tensor], signature: Hashable) -> Any:
         has_arrays = map_nested(inputs, _as_tensor) is not inputs
-        recording = StepRecording(self._function, self._precision, inputs, self._hidden)
-        memory = self._workspace.memory
+        recording = StepRecording(self._source, self._precision, inputs, self._hidden)
+        memory = (workspace := self._workspaces[state.place]).memory
         try:
-            results, known = recording.journal.run(
-                recording.run, self._call, feeds, self._workspace
-            )
+            results, known = recording.journal.run(recording.run, self._call, feeds, workspace)
         except (AttributeError, TypeError) as error:
             if not has_arrays:
                 raise
             problem = error
         else:
             self._leaves = recording.leaves
-            if self._workspace.memory is not memory:  # the other plans would keep theirs alive
+            if workspace.memory is not memory:  # the other plans would keep theirs alive
                 self._plans.clear()
             if known is not None:
                 self._remember(signature, known)

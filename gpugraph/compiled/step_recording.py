@@ -9,6 +9,7 @@ from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple
 
+from gpugraph.backends import precision
 from gpugraph.backends.base import Array
 from gpugraph.compiled.arguments import StandIns
 from gpugraph.compiled.guards import Guard
@@ -37,9 +38,8 @@ _PLAIN = (Tensor, int, float, str, type(None))
 
 
 def modes() -> Hashable:
-    """Those of the thread that decide what a step computes."""
-    found: Hashable = _MODES(state)
-    return found
+    """Those that decide what a step computes."""
+    return _MODES(state), precision.switches
 
 
 class _Declared(NamedTuple):
@@ -73,7 +73,7 @@ class StepRecording:
     def __init__(
         self,
         function: Callable[..., Any],
-        precision: object,
+        amp: object,
         inputs: Any,
         hidden: MutableMapping[int, Tensor],
     ) -> None:
@@ -83,7 +83,7 @@ class StepRecording:
         self.obstacle: str | None = None
         #: By label, what the step changed other than tensors, as a warning would put it.
         self.changed: dict[str, str] = {}
-        self._function, self._precision, self._hidden = function, precision, hidden
+        self._function, self._amp, self._hidden = function, amp, hidden
         self._capture = Capture(current_place("a compiled step"))
         self._stand_ins = StandIns(inputs, self._capture.place, {ANY}, takes_objects=True)
         self._declared: dict[int, _Declared] = {}
@@ -123,7 +123,7 @@ class StepRecording:
         for x in list(self._hidden.values()):
             self._declare(x)
         reach = StepReach(self._function, self._declare)
-        for value in (*self._stand_ins.objects, self._precision):
+        for value in (*self._stand_ins.objects, self._amp):
             reach.add(value, "an argument")
         args, kwargs = self._stand_ins.arguments
         self.journal.undos.append(lambda: _put_back(reach.guards.replaced_tensors().values()))

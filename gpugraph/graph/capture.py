@@ -18,6 +18,7 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from gpugraph.backends import precision
 from gpugraph.backends.base import Array, Backend, Epilogue
 from gpugraph.backends.base import leaves as arrays_in
 from gpugraph.backends.formula import Formula
@@ -99,7 +100,7 @@ class Capture:
         self._recorder = Recorder(self._real)
         self._sources: dict[Value, Callable[[], Array]] = {}
         self._arrays: dict[Value, Array] = {}
-        self._undrawn = 0
+        self._undrawn, self._switches = 0, precision.switches
 
     @property
     def values(self) -> list[Value]:
@@ -241,6 +242,8 @@ class Capture:
         return self.array(x)
 
     def _call(self, kernel: str, *args: Any, **options: Any) -> Any:
+        if state.capture is self and precision.switches != self._switches:
+            self.abandon("has changed set_tf32 or set_deterministic before an operator")
         if state.capture is self:
             if not options and (kernel in SHAPE_RULES or kernel in ("fused", "full")):
                 found = getattr(self._recorder, kernel)(*_mapped([*args], self.lifted))

@@ -228,6 +228,13 @@ def a_compiled_teacher(prepare):
     return [step(batch(n)[0]) for n in range(7)] + snapshot(model)
 
 
+def a_step_in_a_step(prepare):
+    model = network()
+    inner = prepare(trainer(model, adam(model)))
+    step = prepare(lambda x, label: inner(x, label) + inner(x * 2, label))
+    return [step(*batch(n)) for n in range(7)] + snapshot(model)
+
+
 def lazy_layers_and_no_parameter_list(prepare):
     model = D.FC("fc", 4)
     step = prepare(trainer(model, M.Adagrad(0.1)))
@@ -252,6 +259,7 @@ def a_shorter_last_batch(prepare):
         gradient_of_an_argument,
         a_method_with_arrays_and_objects,
         a_compiled_teacher,
+        a_step_in_a_step,
         lazy_layers_and_no_parameter_list,
         a_shorter_last_batch,
     ],
@@ -562,3 +570,18 @@ def test_bad_arguments():
         gg.compile_step(3)
     with pytest.raises(errors.ArgumentError, match="compile_step: dtype is 'int8'"):
         gg.compile_step(dtype="int8")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_a_step_of_resnet_50_is_one_graph_that_allocates_its_result(idle_device, dtype):
+    model = gg.models.resnet50()
+    optimizer = M.Momentum(D.ExponentialDecay(0.1, 1, 0.9), 0.9, model.parameters())
+    step = gg.compile_step(trainer(model, optimizer), dtype)
+    feeds = L.zeros([8, 3, 224, 224], "float32"), L.zeros([8, 1], "int64")
+    for _ in range(3):
+        step(*feeds)
+    with idle_device.counting() as counts:
+        step(*feeds)
+    assert (counts.graph_launches, counts.synchronizations, counts.allocations) == (1, 0, 1)
+    # The two feeds and the loss are copied, and the rates are uploaded.
+    assert (counts.launches, counts.uploads) == (3, 1)

@@ -143,6 +143,34 @@ def test_traced_and_compiled_at_another_batch_size(place, sample):
             assert_close(out.numpy().astype(float), want.numpy().astype(float))
 
 
+@pytest.mark.slow
+@each(SAMPLES)
+def test_in_a_compiled_step(on_cpu, sample):
+    def step(*tensors):
+        outputs = sample.outputs(fluid, tensors)
+        terms = [fluid.layers.reduce_sum(x * x) for x in outputs if not x.stop_gradient]
+        if terms:
+            fluid.layers.sum(terms).backward()
+        return outputs
+
+    def results(run, shift):
+        arrays = [np.roll(x, shift, 0) if x.ndim else x for x in sample.arrays()]
+        tensors = sample.tensors(fluid, arrays)
+        outputs = [x.numpy() for x in run(*tensors)]
+        return outputs + [x.gradient() for x in tensors if x.gradient() is not None]
+
+    fast = gg.compile_step(step)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for shift in (0, 1):
+            for found, expected in zip(results(fast, shift), results(step, shift), strict=True):
+                assert_close(found.astype(float), expected.astype(float), 1e-4)
+    if not any(OPERATORS[x].reads_values for x in op_types(traced(sample))):
+        # Some samples import a module, update their inputs, or are given sizes as tensors.
+        causes = "import_module", "writes to its arguments", "reads a tensor's value"
+        assert all(any(cause in str(x.message) for cause in causes) for x in caught)
+
+
 def test_every_operator_has_a_sample(on_cpu):
     used = {op for sample in SAMPLES for op in op_types(traced(sample))}
     assert set(OPERATORS) - used == {"check", *UNSAMPLED}

@@ -110,7 +110,7 @@ def _where_index_result(condition: Tensor) -> Spec:
     return Spec(shape, INT64)
 
 
-@operator("where_index", "Condition", result=_where_index_result, shares_lod="")
+@operator("where_index", "Condition", result=_where_index_result, counts=True, shares_lod="")
 def where_index(condition: Tensor) -> Tensor:
     if not isinstance(condition._place, CUDAPlace):
         return P.constant(condition._place, np.argwhere(condition._host()).astype(INT64))
