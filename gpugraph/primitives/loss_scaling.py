@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cache
+from typing import Any
 
 from gpugraph import primitives as P
 from gpugraph.core.tensor import Tensor
@@ -27,8 +28,7 @@ def _unscale(grad: Term, scale: Term) -> tuple[Term]:
 def unscaled(grads: Sequence[Tensor], scale: Tensor | None) -> list[Tensor]:
     """The gradients divided by `scale`, if there is one, and with NaN in place of infinity."""
     wide = list(map(upcast, grads))
-    scales: Sequence[Tensor | float]
-    scales = [1.0] * len(wide) if scale is None else multi_tensor.each(scale, wide)
+    scales: list[Any] = [1.0] * len(wide) if scale is None else multi_tensor.each(scale, wide)
     found = multi_tensor.apply_to_tensors(_unscale, list(zip(wide, scales, strict=True)))
     return [P.cast(plain, g._dtype) for (plain,), g in zip(found, grads, strict=True)]
 
