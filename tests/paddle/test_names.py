@@ -54,9 +54,4 @@ def test_every_name_and_module_is_paddles():
     others = {"paddle.fluid.dygraph_grad_clip", "paddle.fluid.dygraph.amp"}  # of 1.6 and of 2.0
     assert {f"paddle.{path}" for path in MODULES} - modules == others
     ours = {name for module in MODULES.values() for name in shown(module)}
-    assert ours - names <= {
-        *" ".join(OTHER_BUILDS.values()).split(),
-        "amp",
-        "AmpScaler",
-        "amp_guard",
-    }
+    assert ours - names <= set(" ".join(OTHER_BUILDS.values()).split())
