@@ -59,19 +59,19 @@ def openvino(model, x, threads, precision="f32"):
     return {name: lambda: request.infer([x], share_inputs=True)[0]}
 
 
-class PaddleInference:
-    """paddle_worker.py in Paddle's own interpreter. It holds one model at a time."""
+class Worker:
+    """A module that serves requests in Paddle's own interpreter. It holds one model at a time."""
 
-    def __init__(self, python, threads):
+    def __init__(self, python, module, threads):
         self._process = subprocess.Popen(
-            [python, "-m", "bench.paddle_worker", str(threads)],
+            [python, "-m", module, str(threads)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             cwd=ROOT,
             env=environment(threads),
         )
 
-    def _ask(self, *request):
+    def ask(self, *request):
         pickle.dump(request, self._process.stdin)
         self._process.stdin.flush()
         answer = pickle.load(self._process.stdout)
@@ -79,15 +79,20 @@ class PaddleInference:
             raise answer
         return answer
 
-    def load(self, prefix, x):
-        self._ask("load", str(prefix), x.shape, x.tobytes())
-        return self
-
     def __call__(self):
-        return self._ask("output")
+        return self.ask("output")
 
     def times(self, calls):
-        return self._ask("times", calls)
+        return self.ask("times", calls)
 
     def close(self):
         self._process.communicate()
+
+
+class PaddleInference(Worker):
+    def __init__(self, python, threads):
+        super().__init__(python, "bench.paddle_worker", threads)
+
+    def load(self, prefix, x):
+        self.ask("load", str(prefix), x.shape, x.tobytes())
+        return self

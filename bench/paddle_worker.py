@@ -6,13 +6,14 @@ import sys
 import traceback
 
 import numpy as np
-from paddle import inference
 
 from bench.timing import seconds, wait_until_idle
 
 
 def predictor(prefix, threads, onednn=True):
     """A function from a NumPy input to the first output."""
+    from paddle import inference  # which Paddle 1.8 lacks, though its workers need `serve`
+
     config = inference.Config(f"{prefix}.pdmodel", f"{prefix}.pdiparams")
     config.disable_gpu()
     config.disable_glog_info()

@@ -253,6 +253,25 @@ class Backend(ABC):
     ) -> Array:
         """Zeros with `out[a, index[a, k], b] += updates[a, k, b]`; `length` is the middle axis."""
 
+    @abstractmethod
+    def merge_rows(self, ids: Array, rows: Array, length: int, *, out: Any = None) -> list[Array]:
+        """The int64 `ids` and their float `rows`, with each id once, where it first is.
+
+        Its rows are summed in order. Repeats, and ids outside [0, length), become -1 and zeros.
+        """
+
+    def put_rows(self, table: Array, ids: Array, rows: Array, *, out: Array | None = None) -> Array:
+        """The matrix `table` with `rows` at the int64 `ids`, which are distinct or outside it.
+
+        `out` may be `table` itself, and then no other row is touched.
+        """
+        target = table if out is table else self.copy(table, out=out)
+        self._write_rows(ids, rows, target)
+        return target
+
+    @abstractmethod
+    def _write_rows(self, ids: Array, rows: Array, table: Array) -> None: ...
+
     # Arithmetic
 
     def precision(self, allowed: DType) -> Precision:

@@ -53,6 +53,7 @@ RULES: dict[str, Callable[..., int]] = {
     "reduce": _each(1),
     "argmax": _each(1),
     "scatter_add": _each(1),
+    "merge_rows": lambda out, ids, rows, length: _size(rows),
     "batch_norm": _each(2),
     "batch_norm_training": _each(6),
     "batch_norm_grad": _each(8),

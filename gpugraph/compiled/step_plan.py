@@ -9,12 +9,13 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import compress
 from operator import attrgetter
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from gpugraph.compiled.guards import Guard, Guards
 from gpugraph.core import tape
 from gpugraph.core.lod import lod_of
-from gpugraph.core.tensor import Tensor
+from gpugraph.core.row_gradient import RowGradient, has_rows
+from gpugraph.core.tensor import LENT, Tensor
 from gpugraph.core.undo import Journal
 from gpugraph.graph.executable import Plan
 from gpugraph.graph.homes import Home
@@ -36,10 +37,23 @@ def standing(x: Tensor) -> tuple[Any, ...]:
     gradients: Any = None
     if node is not None and node.edges == ():
         grad = node.grad
-        gradients = x._node is None, Tensor if isinstance(grad, Tensor) else grad
+        if isinstance(grad, Tensor):
+            grad = (RowGradient, grad.count > 0) if has_rows(grad) else Tensor
+        gradients = x._node is None, grad
     elif x._node is not None and tape.is_whole(x._node):
         gradients = ALIVE
     return data.shape, data.dtype, x._place, lod_of(x), gradients
+
+
+def _rows(table: Tensor) -> RowGradient:
+    return cast(RowGradient, table._grad_ivar())
+
+
+class RowsResult(NamedTuple):
+    """For a sparse gradient whose parts are among a plan's results."""
+
+    parts: int
+    is_merged: bool
 
 
 @dataclass
@@ -49,7 +63,7 @@ class Leaf:
     #: A tensor, or the position of a feed.
     tensor: Any
     stops: bool
-    #: A Home, RESULT, KEPT, or else what its node is to hold.
+    #: A Home, a RowsResult, RESULT, KEPT, or else what its node is to hold.
     gradient: Any
 
 
@@ -64,10 +78,12 @@ class StepPlan:
     standings: list[Hashable]
     #: None if the step runs eagerly for as long as this holds.
     plan: Plan | None = None
-    #: The positions among the feeds and the stores of the plan's inputs.
+    #: The positions of the plan's inputs among the feeds, the stores and the parts of `read_rows`.
     inputs: list[int] = field(default_factory=list)
     read: list[tuple[Home, Tensor]] = field(default_factory=list)
     read_gradients: list[tuple[Home, Tensor]] = field(default_factory=list)
+    #: The tables whose sparse gradients it reads, with the sizes of those.
+    read_rows: list[tuple[Tensor, Hashable]] = field(default_factory=list)
     written: list[tuple[Home, Tensor]] = field(default_factory=list)
     leaves: list[Leaf] = field(default_factory=list)
     results: Any = None
@@ -98,8 +114,9 @@ class StepPlan:
         for at, store in enumerate(self.stores, len(state)):
             if standing(store.read()) != expected[at]:
                 return False
-        self._seen = looks
-        return True
+        if looks != self._seen:  # the type of a sparse gradient does not tell whether it has rows
+            self._seen = [] if RowGradient in looks else looks
+        return not self.read_rows or all(_rows(x).sizes() == sizes for x, sizes in self.read_rows)
 
     def difference(self) -> str:
         return self.guards.broken() or "the shape or the gradient of a tensor"
@@ -128,12 +145,15 @@ class StepPlan:
         assert self.plan is not None
         for home, x in self.read:
             if x._data is not home.array:
-                home.fill(x)
+                # A table that eager steps update in place moves here, to be copied only once.
+                (home.lend if x._shared is LENT else home.fill)(x)
         for home, x in self.written:
             if x._data is not home.array:
                 home.lend(x)
         self._prepare_gradients()
         passing = [*feeds, *(store.read() for store in self.stores)]
+        for table, _ in self.read_rows:
+            passing += [x for part in _rows(table).parts for x in part]
         outputs = Journal().run(self.plan.run, [passing[i]._data for i in self.inputs])
         take: Callable[[], Tensor] = outputs.pop
         for home, x in self.written:
@@ -150,6 +170,9 @@ class StepPlan:
                 node, x.stop_gradient = x._node, leaf.stops
             if type(gradient := leaf.gradient) is Home:
                 gradient.lend_gradient(node)
+            elif type(gradient) is RowsResult:
+                backwards = [(take(), take())[::-1] for _ in range(gradient.parts)]
+                node.grad = RowGradient(x._shape, backwards[::-1], gradient.is_merged)
             elif gradient is not KEPT:
                 node.grad = take() if gradient is RESULT else gradient
         self.guards.accept_revision()

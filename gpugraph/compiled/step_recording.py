@@ -14,12 +14,13 @@ from gpugraph.backends.base import Array
 from gpugraph.compiled.arguments import StandIns
 from gpugraph.compiled.guards import Guard
 from gpugraph.compiled.lines import ANY
-from gpugraph.compiled.step_plan import ALIVE, KEPT, RESULT, Leaf, StepPlan, standing
+from gpugraph.compiled.step_plan import ALIVE, KEPT, RESULT, Leaf, RowsResult, StepPlan, standing
 from gpugraph.compiled.step_reach import StepReach
 from gpugraph.compiled.watch import Watch
 from gpugraph.core import tape
 from gpugraph.core.lod import lod_of, with_lod
 from gpugraph.core.modes import current_place, state
+from gpugraph.core.row_gradient import RowGradient, has_rows
 from gpugraph.core.tensor import Tensor, wrap
 from gpugraph.core.undo import Journal
 from gpugraph.errors import Error
@@ -52,6 +53,8 @@ class _Declared(NamedTuple):
     value: Value
     gradient: Any
     gradient_input: Tensor | None = None
+    #: For a sparse gradient, the inputs that stand for its ids and rows.
+    row_inputs: Sequence[Value] = ()
 
     @property
     def first_gradient(self) -> Any:
@@ -67,6 +70,13 @@ def _put_back(stores: Iterable[Guard]) -> None:
     for store in stores:
         assert store.write is not None
         store.write(store.value)
+
+
+def _make_dense(given: Iterable[Any]) -> None:
+    """A sparse gradient that a step hands out needs its array while kernels are still recorded."""
+    for x in given:
+        if type(x) is RowGradient:
+            x._value_on(x._place)
 
 
 class StepRecording:
@@ -92,7 +102,7 @@ class StepRecording:
 
     def _declare(self, x: Tensor, is_feed: bool = False) -> bool:
         capture = self._capture
-        if x._place is not capture.place:
+        if x._place is not capture.place or type(x) is RowGradient:
             return False
         if id(x) in self._declared or type(x._data) is Value:
             return True
@@ -105,11 +115,19 @@ class StepRecording:
             self.journal.keep_gradients([node])
         if not capture.is_abandoned:
             x._data, x._shared = value, False
-            if node is not None and isinstance(grad := node.grad, Tensor) and not is_feed:
-                node.grad = wrap(capture.input(grad._data, bool(grad._shared)), x._place)
+            if node is not None and has_rows(rows := node.grad) and not is_feed:
+                parts = [(self._input(ids), self._input(values)) for ids, values in rows.parts]
+                node.grad = RowGradient(rows._shape, parts, rows.is_merged)
+                inputs = [each._data for part in parts for each in part]
+                found = found._replace(gradient_input=node.grad, row_inputs=inputs)
+            elif node is not None and isinstance(grad := node.grad, Tensor) and not is_feed:
+                node.grad = self._input(grad)
                 found = found._replace(gradient_input=node.grad)
         self._declared[id(x)] = found
         return True
+
+    def _input(self, x: Tensor) -> Tensor:
+        return wrap(self._capture.input(x._data, bool(x._shared)), x._place)
 
     def run(
         self, call: Callable[..., Any], feeds: Sequence[Tensor], workspace: Workspace
@@ -130,6 +148,8 @@ class StepRecording:
         try:
             with capture.recording():
                 results = Watch(reach).run(partial(call, *args, **kwargs))
+                stored = [store.read() for store in reach.guards.replaced_tensors().values()]
+                _make_dense(leaves([results, stored]))
         except BaseException:
             with suppress(Error):  # so that the tensors that it has kept can be looked at
                 capture.abandon()
@@ -262,7 +282,10 @@ class StepRecording:
             if (node := _leaf_node(x)) is None:
                 continue
             grad = KEPT if node.grad is found.first_gradient else node.grad
-            if isinstance(grad, Tensor) and is_feed:
+            if has_rows(rows := grad):
+                outputs += [each for part in rows.parts for each in part]
+                grad = RowsResult(len(rows.parts), rows.is_merged)
+            elif isinstance(grad, Tensor) and is_feed:
                 outputs.append(grad)
                 grad = RESULT
             elif isinstance(grad, Tensor):
@@ -283,7 +306,11 @@ class StepRecording:
                 found.value.home = (home := home_of(x)).array
                 if not self._is_written(x):
                     known.read.append((home, x))
-            if found.gradient_input is not None and found.gradient_input._data in used:
+            if found.row_inputs:
+                if used.intersection(found.row_inputs):
+                    passing += found.row_inputs
+                    known.read_rows.append((x, found.gradient.sizes()))
+            elif found.gradient_input is not None and found.gradient_input._data in used:
                 found.gradient_input._data.home = (home := home_of(x, gradient=True)).array
                 known.read_gradients.append((home, x))
         values = [x for x in values if x.kernel != INPUT or x in used]

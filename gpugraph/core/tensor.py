@@ -39,8 +39,6 @@ from gpugraph.core.places import CUDAPlace, Place
 from gpugraph.core.tape import LOST, Node, lost_gradient
 from gpugraph.errors import ArgumentTypeError, DTypeError, ShapeError
 
-#: Stands for a gradient of zeros until somebody needs it.
-_CLEARED = object()
 #: In `_shared`, for memory that gpugraph itself will overwrite, unless the tensor takes a copy.
 LENT: Any = "lent"
 #: By thread, what is told of each tensor before it changes. Empty outside compiled steps.
@@ -62,6 +60,19 @@ class _Revision:
 
 
 revision = _Revision()
+
+
+class Cleared:
+    """Stands for a gradient of zeros until somebody needs it."""
+
+    def __init__(self) -> None:
+        self._cleared = self  # what clearing it gives, as for a sparse gradient
+
+    def zeros_for(self, x: Tensor) -> Tensor:
+        return wrap(x._place._backend.full(x._shape, 0, x._dtype), x._place)
+
+
+ZEROS = Cleared()
 
 
 class Variable:
@@ -218,8 +229,8 @@ class Tensor(Variable):
         node = self._node or self._any_node()
         if node is None:
             return None
-        if node.grad is _CLEARED:
-            node.grad = wrap(self._place._backend.full(self._shape, 0, self._dtype), self._place)
+        if isinstance(node.grad, Cleared):
+            node.grad = node.grad.zeros_for(self)
         elif type(node.grad) is partial:  # left by a backward pass that scaled its loss
             node.grad = node.grad()
         grad: Tensor | None = node.grad
@@ -244,7 +255,7 @@ class Tensor(Variable):
         """Set the gradient to zeros, if there is one."""
         node = self._node or self._any_node()
         if node is not None and node.grad is not None:
-            node.grad = _CLEARED
+            node.grad = getattr(node.grad, "_cleared", ZEROS)
 
     # Values
 

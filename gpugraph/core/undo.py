@@ -1,7 +1,8 @@
 """Takes back a change of many tensors that an exception, such as Ctrl-C, has cut short.
 
-Arrays never change, so it is enough to keep the old ones. Callers use `try` and `except`, since an
-interrupt can land between a context manager's block and its `__exit__`.
+Arrays never change, so it is enough to keep the old ones, and the old rows of a sparse table that
+is stepped in place. Callers use `try` and `except`, since an interrupt can land between a context
+manager's block and its `__exit__`.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from typing import Any, TypeVar, cast
 from gpugraph.core import random
 from gpugraph.core.modes import state
 from gpugraph.core.tape import Node
-from gpugraph.core.tensor import Tensor, journals, revision
+from gpugraph.core.tensor import LENT, Tensor, journals, revision
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -39,19 +40,37 @@ def gather(held: dict[Any, Any], tensors: list[Tensor], dicts: list[dict[Any, An
                 gather(value if isinstance(value, dict) else vars(value), tensors, dicts)
 
 
+def _lend_again(x: Tensor, array: Any) -> None:
+    x._data, x._shared = array, LENT
+    revision.advance()
+
+
 class Undo:
     """A call gives these tensors and dicts the contents that they have now."""
 
-    __slots__ = ("_arrays", "_copies", "_dicts", "_tensors")
+    __slots__ = ("_arrays", "_copies", "_dicts", "_tensors", "writes")
 
-    def __init__(self, tensors: list[Tensor], dicts: list[dict[Any, Any]]) -> None:
+    def __init__(
+        self, tensors: list[Tensor], dicts: list[dict[Any, Any]], hears_writes: bool = False
+    ) -> None:
+        """If it `hears_writes`, it copies no lent memory: whoever writes there adds to `writes`."""
         self._tensors, self._dicts = tensors, dicts
-        self._arrays = [x._value_on(x._place) if x._shared else x._data for x in tensors]
+        #: Each takes back one write in place.
+        self.writes: list[Callable[[], object]] = []
+        self._arrays = [self._kept(x, hears_writes) if x._shared else x._data for x in tensors]
         self._copies = list(map(dict.copy, dicts))
+
+    def _kept(self, x: Tensor, hears_writes: bool) -> Any:
+        if not hears_writes or x._shared is not LENT:
+            return x._value_on(x._place)
+        self.writes.append(partial(_lend_again, x, x._data))
+        return x._data
 
     def __call__(self) -> None:
         while True:
             try:
+                for take_back in reversed(self.writes):
+                    take_back()
                 for x, array in zip(self._tensors, self._arrays, strict=True):
                     if x._data is not array:
                         x._assign(array)

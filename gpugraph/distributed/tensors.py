@@ -17,13 +17,14 @@ from numpy.typing import NDArray
 from gpugraph.backends.base import Array, Backend
 from gpugraph.backends.layout import DType, byte_size, dense
 from gpugraph.backends.peers import Exchange
-from gpugraph.core.modes import state, switched
+from gpugraph.core.modes import state
 from gpugraph.core.places import CUDAPlace, Place
+from gpugraph.core.row_gradient import has_rows
 from gpugraph.core.tape import LOST, lost_gradient
 from gpugraph.core.tensor import Parameter, Tensor, wrap
 from gpugraph.distributed.job import Job
 from gpugraph.graph.recorder import INPUT
-from gpugraph.ops import sparse_gradients
+from gpugraph.primitives import table_rows
 from gpugraph.primitives.declare import Spec
 
 #: On the CPU a bucket is summed while it is still in the cache. NCCL does best with few calls.
@@ -138,18 +139,26 @@ def broadcast_weights(job: Job, parameters: Sequence[Parameter]) -> None:
             _broadcast[id(parameter)] = parameter
 
 
+def _gradient(parameter: Parameter) -> object:
+    return getattr(parameter._any_node(), "grad", None)
+
+
+def _held_array(grad: Tensor) -> Array:
+    """One that the gradient has without computing anything."""
+    return grad.parts[-1][1]._data if has_rows(grad) else grad._data
+
+
 def _new_gradient(parameter: Parameter) -> Array | None:
     """None if it has none, if it was cleared, or if no `backward` has replaced the last sum."""
-    grad = getattr(parameter._any_node(), "grad", None)
-    if grad is LOST:
+    if (grad := _gradient(parameter)) is LOST:
         raise lost_gradient()
-    return grad._data if isinstance(grad, Tensor) and id(grad._data) not in _sums else None
+    return grad._data if isinstance(grad, Tensor) and id(_held_array(grad)) not in _sums else None
 
 
 def _contribution(parameter: Parameter) -> int:
     if _new_gradient(parameter) is None:
         return _NOTHING
-    return _ROWS if sparse_gradients.has_rows(parameter) else _DENSE
+    return _ROWS if has_rows(_gradient(parameter)) else _DENSE
 
 
 def _summed(exchange: Exchange, flat: Array) -> Array:
@@ -161,14 +170,9 @@ def _summed(exchange: Exchange, flat: Array) -> Array:
 
 def _set_gradient(parameter: Parameter, array: Array, as_rows: bool) -> None:
     _sums[id(array)] = array
-    nodes = [parameter._any_node()]
-    if as_rows:
-        # As though it had come through the node of the sparse lookups.
-        with switched(recording=True):
-            nodes.append(sparse_gradients.looked_up(parameter)._node)
-    for node in nodes:
-        if node is not None:
-            node.grad = wrap(array, parameter._place)
+    if (node := parameter._any_node()) is not None:
+        total = wrap(array, parameter._place)
+        node.grad = table_rows.nonzero_rows(total) if as_rows else total
 
 
 @contextmanager
@@ -202,8 +206,9 @@ def _record_sums(job: Job, parameters: Sequence[Parameter], own: NDArray[np.int3
 
 def _is_recordable(parameter: Parameter) -> bool:
     """Whether its sum is sure to be taken, whatever the other ranks use."""
-    gradient = _new_gradient(parameter)
-    is_new = gradient is not None and getattr(gradient, "kernel", None) != INPUT
+    grad = _gradient(parameter)
+    is_old = isinstance(grad, Tensor) and getattr(_held_array(grad), "kernel", None) == INPUT
+    is_new = not is_old and _new_gradient(parameter) is not None
     return is_new and parameter._place is state.capture.place
 
 

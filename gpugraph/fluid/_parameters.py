@@ -175,17 +175,17 @@ def padding_row(owner: str, size: Any, is_distributed: bool, padding_idx: int | 
     return -1 if padding_idx is None else int(padding_idx) % shape[0]
 
 
-def look_up_column(owner: str, table: Tensor, ids: Tensor, padding_idx: int) -> Tensor:
+def look_up_column(
+    owner: str, table: Tensor, ids: Tensor, padding_idx: int, is_sparse: bool
+) -> Tensor:
     """The older lookup, in which the rows replace a last axis of length 1."""
     shape = shape_of(owner, ids, 1)
     if shape[-1] != 1:
         raise ShapeError(f"{owner}: the ids have shape {list(shape)}, expected a last axis of 1")
-    if len(shape) == 1:
-        return shapes.reshape2(
-            indexing.lookup_table_v2(table, ids, padding_idx=padding_idx), shape=[-1]
-        )
-    ids = shapes.squeeze2(ids, axes=[len(shape) - 1])
-    return indexing.lookup_table_v2(table, ids, padding_idx=padding_idx)
+    if len(shape) > 1:
+        ids = shapes.squeeze2(ids, axes=[len(shape) - 1])
+    rows = indexing.lookup_table_v2(table, ids, padding_idx=padding_idx, is_sparse=is_sparse)
+    return rows if len(shape) > 1 else shapes.reshape2(rows, shape=[-1])
 
 
 # Norms

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from gpugraph.core.modes import switched
+from gpugraph.core.row_gradient import restored, stored
 from gpugraph.core.tensor import Parameter, Tensor
 from gpugraph.errors import ArgumentError, ArgumentTypeError
 from gpugraph.fluid import _namespace
@@ -48,12 +49,15 @@ class GradientClipBase:
         pairs = [(p, g) for p, g in params_grads if g is not None]
         needed = self._need_clip_func
         chosen = [i for i, (p, _) in enumerate(pairs) if needed is None or needed(p)]
-        grads = [pairs[i][1] for i in chosen]
+        grads = stored([pairs[i][1] for i in chosen])
         for grad in grads:
             checks.floats("a gradient to clip", grad)
         for i, (grad,) in zip(chosen, self._clipped(grads) if grads else (), strict=True):
-            pairs[i] = pairs[i][0], grad
+            pairs[i] = pairs[i][0], restored(pairs[i][1], grad, self._keeps_zeros())
         return pairs
+
+    def _keeps_zeros(self) -> bool:
+        return True
 
     def _clipped(self, grads: list[Tensor]) -> Iterable[Sequence[Tensor]]:
         raise NotImplementedError(f"{type(self).__name__} must define _dygraph_clip(params_grads)")
@@ -88,6 +92,9 @@ class GradientClipByValue(GradientClipBase):
 
     def __str__(self) -> str:
         return f"Gradient Clip By Value, min = {self.min:f}, max={self.max:f}"
+
+    def _keeps_zeros(self) -> bool:
+        return self.min <= 0 <= self.max
 
     def _clipped(self, grads: list[Tensor]) -> Iterable[Sequence[Tensor]]:
         return multi_tensor.apply_to_tensors(

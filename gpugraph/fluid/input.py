@@ -30,4 +30,4 @@ def embedding(
     _parameters.require("embedding", param_attr=param_attr)
     row = _parameters.padding_row("embedding", size, is_distributed, padding_idx)
     table = _parameters.creator("embedding")(integers(size), param_attr, dtype)
-    return indexing.lookup_table_v2(table, input, padding_idx=row)
+    return indexing.lookup_table_v2(table, input, padding_idx=row, is_sparse=bool(is_sparse))

@@ -30,6 +30,7 @@ from gpugraph.core.dtypes import FLOAT32
 from gpugraph.core.lines import user_line
 from gpugraph.core.modes import state, switched
 from gpugraph.core.places import Place
+from gpugraph.core.row_gradient import RowGradient
 from gpugraph.core.tensor import Parameter, Tensor
 from gpugraph.graph.recorder import CONSTANT, HOST, INPUT, RANDOM, RESULT, Recorder, Value, constant
 from gpugraph.primitives.declare import SHAPE_RULES
@@ -309,4 +310,6 @@ class Capture:
 
 def tensors_alive() -> list[Tensor]:
     """Asked of the garbage collector, so that making a tensor costs no bookkeeping."""
-    return [x for x in gc.get_objects() if issubclass(type(x), Tensor) and hasattr(x, "_data")]
+    found = (x for x in gc.get_objects() if issubclass(type(x), Tensor))
+    # A sparse gradient holds tensors of its own, and would compute its `_data`.
+    return [x for x in found if type(x) is not RowGradient and hasattr(x, "_data")]

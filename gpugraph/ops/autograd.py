@@ -12,6 +12,7 @@ from gpugraph.backends.layout import Shape
 from gpugraph.core import tape
 from gpugraph.core.dtypes import FLOAT32, conversion_advice
 from gpugraph.core.modes import current_place, recording, state
+from gpugraph.core.row_gradient import RowGradient
 from gpugraph.core.tape import Edge, Node
 from gpugraph.core.tensor import Tensor, wrap
 from gpugraph.debug import listeners
@@ -25,7 +26,7 @@ from gpugraph.errors import (
     ShapeError,
 )
 from gpugraph.ops.mixing import converted
-from gpugraph.primitives import loss_scaling
+from gpugraph.primitives import loss_scaling, table_rows
 from gpugraph.primitives.calls import SavedOutput
 
 Tensors = Tensor | Sequence[Tensor]
@@ -48,6 +49,8 @@ def _carry(node: Node, edge: Edge, g: Tensor) -> Tensor:
     """An input's share of `g`. Off the tape it is never `g` itself, since nodes keep theirs."""
     parent, rule, saved = edge
     share: Tensor = rule(g, *saved) if saved else rule(g)
+    if type(share) is RowGradient:
+        return share
     if share._data.shape != parent.shape:
         return _fit(share, parent.shape)
     return wrap(g._data, g._place) if share is g and g._node is None else share
@@ -70,7 +73,7 @@ def _walk(what: str, seeds: dict[Node, Tensor], **options: Any) -> Iterator[tupl
     if state.tracer is not None and state.tracing:
         raise ModeError(f"{what} cannot be traced: a Program holds forward operators only")
     carry: Callable[..., Tensor] = _carry_recording if state.recording else _carry
-    add: Callable[..., Tensor] = P.add
+    add: Callable[..., Tensor] = table_rows.add
     for listener in listeners:
         carry, add = listener.gradients(carry, add)
     return tape.walk(seeds, carry, add, **options)
@@ -85,7 +88,8 @@ def _accumulate(earlier: Any, g: Any) -> Any:
         return tape.LOST
     if not isinstance(earlier, Tensor | partial):
         return g
-    return P.add(*(x() if isinstance(x, partial) else x for x in (earlier, g)))
+    total = table_rows.add(*(x() if isinstance(x, partial) else x for x in (earlier, g)))
+    return table_rows.compacted(total)
 
 
 def _unscaled(g: Tensor, scale: Tensor) -> Tensor:
@@ -106,10 +110,8 @@ def _scaled_walk(loss: Tensor, scale: Tensor, retain: bool) -> Iterator[tuple[No
             yield node, partial(_unscaled, g, scale)
         else:
             leaves.append((node, g))
-    # Nodes that share an array go on sharing one, which marks the gradient of a sparse table.
-    distinct = {id(g._data): g for _, g in leaves}
-    plain = dict(zip(distinct, loss_scaling.unscaled([*distinct.values()], scale), strict=True))
-    yield from ((node, P.detach(plain[id(g._data)])) for node, g in leaves)
+    plain = loss_scaling.unscaled([g for _, g in leaves], scale)
+    yield from zip((node for node, _ in leaves), plain, strict=True)
 
 
 def backward(

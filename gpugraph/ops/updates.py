@@ -6,9 +6,10 @@ import numpy as np
 
 from gpugraph import primitives as P
 from gpugraph.core.modes import no_grad
+from gpugraph.core.row_gradient import rows_of
 from gpugraph.core.tensor import Tensor
 from gpugraph.errors import UnsupportedError
-from gpugraph.ops import checks, sparse_gradients
+from gpugraph.ops import checks
 from gpugraph.ops.declare import operator
 from gpugraph.primitives import update_rules
 from gpugraph.primitives.multi_tensor import apply_by_steps
@@ -75,7 +76,7 @@ def adam(
     min_row_size_to_use_multithread: int = 1000,
 ) -> tuple[Tensor, ...]:
     _check_like(param, Grad=grad, Moment1=first, Moment2=second)
-    if lazy_mode and sparse_gradients.has_rows(param):
+    if lazy_mode and rows_of(param) is not None:
         raise UnsupportedError("lazy_mode needs fluid.optimizer.Adam")
     beta1, beta2 = float(np.float32(beta1)), float(np.float32(beta2))  # it shows in `1 - beta`
     with no_grad():

@@ -11,6 +11,7 @@ from functools import cache
 from typing import Any
 
 from gpugraph import primitives as P
+from gpugraph.core.row_gradient import restored, stored
 from gpugraph.core.tensor import Tensor
 from gpugraph.primitives import multi_tensor
 from gpugraph.primitives.multi_tensor import Rule, Term
@@ -27,15 +28,15 @@ def _unscale(grad: Term, scale: Term) -> tuple[Term]:
 
 def unscaled(grads: Sequence[Tensor], scale: Tensor | None) -> list[Tensor]:
     """The gradients divided by `scale`, if there is one, and with NaN in place of infinity."""
-    wide = list(map(upcast, grads))
+    wide = list(map(upcast, stored(grads)))
     scales: list[Any] = [1.0] * len(wide) if scale is None else multi_tensor.each(scale, wide)
     found = multi_tensor.apply_to_tensors(_unscale, list(zip(wide, scales, strict=True)))
-    return [P.cast(plain, g._dtype) for (plain,), g in zip(found, grads, strict=True)]
+    return [restored(g, P.cast(x, g._dtype)) for (x,), g in zip(found, grads, strict=True)]
 
 
 def verdict_on(grads: Sequence[Tensor]) -> Tensor:
     """For results of `unscaled`. Large finite numbers make the sum infinite, but never NaN."""
-    return P.reshape(multi_tensor.total_of_squares(grads), ())
+    return P.reshape(multi_tensor.total_of_squares(stored(grads)), ())
 
 
 def either(new: Term, old: Term, verdict: Term) -> tuple[Term]:

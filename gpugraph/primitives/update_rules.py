@@ -89,14 +89,6 @@ def adam(value: Term, grad: Term, rate: Term, *rest: Term) -> Results:
     return value - first / (second.sqrt() + epsilon) * rate, first, second
 
 
-def lazy_adam(value: Term, grad: Term, rate: Term, *rest: Term) -> Results:
-    """Adam where `used` is above 0. Elsewhere nothing changes."""
-    first, second, used, *settings = rest
-    stepped = adam(value, grad, rate, first, second, *settings)
-    pairs = zip(stepped, (value, first, second), strict=True)
-    return tuple(used.above(0, new, old) for new, old in pairs)
-
-
 def adam_corrections(power1: Term, power2: Term, verdict: Term, *rest: Term) -> Results:
     """For powers on the device: the factor on the rate, Paddle 2's epsilon, and the next powers."""
     beta1, beta2, epsilon, ahead = rest

@@ -68,6 +68,8 @@ class NativeBackend(NativeNorms, NumpyBackend):
     rescales = True
     gather = _native_first("gather")
     scatter_add = _native_first("scatter_add")
+    merge_rows = _native_first("merge_rows")
+    put_rows = _native_first("put_rows")
     conv2d_data_grad = _native_first("conv2d_data_grad")
     conv2d_weight_grad = _native_first("conv2d_weight_grad")
     max_pool = _native_first("max_pool")

@@ -169,6 +169,24 @@ class Lowering(NativeNorms):
         self.queue.scatter_add(rows, index, what, out)
         return out
 
+    def merge_rows(
+        self, ids: Array, rows: Array, length: int, *, out: list[Array] | None = None
+    ) -> list[Array] | None:
+        if not (takes(rows) and ids.flags.c_contiguous and ids.flags.aligned):
+            return None
+        out = out or [empty(ids.shape, ids.dtype, ()), floats(rows.shape)]
+        self.queue.merge_rows(ids, rows if adjacent(rows, 1) else self._copied(rows), length, *out)
+        return out
+
+    def put_rows(
+        self, table: Array, ids: Array, rows: Array, *, out: Array | None = None
+    ) -> Array | None:
+        if not (rows.size and adjacent(rows, 1) and ids.flags.c_contiguous and ids.flags.aligned):
+            return None
+        if (target := table if out is table else self.copy(table, out=out)) is not None:
+            self.queue.put_rows(ids, rows, target)
+        return target
+
     def fused(
         self, operands: Sequence[Array | Scalar], formula: Formula, *, out: Array | None = None
     ) -> Array | None:

@@ -176,6 +176,20 @@ class NumpyBackend(Backend):
             np.add.at(total, (np.arange(len(updates))[:, None], index), wide)
         return self._store(total, updates.dtype, out)
 
+    def merge_rows(self, ids: Array, rows: Array, length: int, *, out: Any = None) -> list[Array]:
+        inside = np.flatnonzero((ids >= 0) & (ids < length))
+        distinct, firsts, which = np.unique(ids[inside], return_index=True, return_inverse=True)
+        wide, kept = _wide(rows[inside]), np.full(len(ids), -1, np.int64)
+        sums, kept[inside[firsts]] = np.zeros(rows.shape, wide.dtype), distinct
+        with _quiet():
+            np.add.at(sums, inside[firsts][which], wide)
+        for_ids, for_sums = out or (None, None)
+        return [self._store(kept, kept.dtype, for_ids), self._store(sums, rows.dtype, for_sums)]
+
+    def _write_rows(self, ids: Array, rows: Array, table: Array) -> None:
+        inside = (ids >= 0) & (ids < len(table))
+        table[ids[inside]] = rows[inside]
+
     def fused(
         self, operands: Sequence[Array | Scalar], formula: Formula, *, out: Array | None = None
     ) -> Array:

@@ -42,6 +42,8 @@ class CudaBackend(CudaNorms, Suppressing):
     copy = elementwise.copy
     gather = indexing.gather
     scatter_add = indexing.scatter_add
+    merge_rows = indexing.merge_rows
+    _write_rows = indexing.write_rows
     fused = elementwise.fused
     chained = elementwise.eager
     reduce = reductions.reduce

@@ -13,7 +13,6 @@ from gpugraph.fluid.dygraph._lazy import Lazy
 from gpugraph.fluid.dygraph._old import Old, old_constructor
 from gpugraph.fluid.dygraph.layers import Layer, OwnParameter
 from gpugraph.fluid.param_attr import Attr
-from gpugraph.ops import sparse_gradients
 from gpugraph.ops.math import products
 from gpugraph.ops.nn import bilinear, fused_layers
 from gpugraph.ops.tensor import indexing
@@ -94,7 +93,7 @@ class FC(Lazy):
 class Embedding(Layer):
     """The rows of a table of shape `size` that the input names; zeros for `padding_idx`.
 
-    Gradients are dense. As in Paddle, `is_sparse` changes the steps that Adam takes.
+    With `is_sparse`, a step of SGD, Adagrad or lazy Adam costs by the rows that were looked up.
     """
 
     @old_constructor(
@@ -119,11 +118,11 @@ class Embedding(Layer):
         self.weight = self.create_parameter(integers(size), param_attr, dtype)
 
     def forward(self, input: Tensor) -> Tensor:
+        row, is_sparse = self._padding_idx, bool(self._is_sparse)
         if self._gpugraph_old:
             owner = "Embedding with a name_scope"
-            return _parameters.look_up_column(owner, self.weight, input, self._padding_idx)
-        table = sparse_gradients.looked_up(self.weight) if self._is_sparse else self.weight
-        return indexing.lookup_table_v2(table, input, padding_idx=self._padding_idx)
+            return _parameters.look_up_column(owner, self.weight, input, row, is_sparse)
+        return indexing.lookup_table_v2(self.weight, input, padding_idx=row, is_sparse=is_sparse)
 
 
 class BilinearTensorProduct(Lazy):

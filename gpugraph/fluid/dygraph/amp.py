@@ -21,7 +21,7 @@ from gpugraph.core.modes import current_place, state, switched
 from gpugraph.core.tensor import Tensor
 from gpugraph.core.undo import Restorable, whole_or_none
 from gpugraph.errors import ArgumentError, ArgumentTypeError, DTypeError, PlaceError
-from gpugraph.ops import checks, sparse_gradients
+from gpugraph.ops import checks
 from gpugraph.ops.declare import OPERATORS
 from gpugraph.primitives import loss_scaling, multi_tensor
 from gpugraph.primitives.upcasting import upcast
@@ -237,7 +237,8 @@ class AmpScaler(LossScale):
             grads, scale = [pairs[i][1] for i in members], None if is_done else self._applied
             found.update(zip(members, loss_scaling.unscaled(grads, scale), strict=True))
         for i, (parameter, _) in enumerate(pairs):
-            sparse_gradients.replace_gradient(parameter, found[i])
+            if (node := parameter._any_node()) is not None:
+                node.grad = found[i]
             _unscaled[id(found[i])] = found[i]
         return [found[i] for i in range(len(pairs))]
 

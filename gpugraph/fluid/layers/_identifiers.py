@@ -50,10 +50,10 @@ def similarity_focus(
 
 
 def merge_selected_rows(x: Tensor, name: str | None = None) -> Tensor:
-    """`x`: a gradient is always dense here, with its repeated rows added up."""
+    """`x`: operators read a gradient as dense, with its repeated rows added up."""
     return unary.assign(x)
 
 
 def get_tensor_from_selected_rows(x: Tensor, name: str | None = None) -> Tensor:
-    """`x`: a gradient is always dense here, so the rows that were not used are there, as zeros."""
+    """`x`: operators read a gradient as dense, so the rows that were not used are zeros."""
     return unary.assign(x)

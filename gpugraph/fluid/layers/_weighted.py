@@ -60,7 +60,7 @@ def embedding(
     require("embedding", param_attr=param_attr)
     row = _parameters.padding_row("embedding", size, is_distributed, padding_idx)
     table = creator("embedding")(integers(size), param_attr, dtype)
-    return _parameters.look_up_column("embedding", table, input, row)
+    return _parameters.look_up_column("embedding", table, input, row, bool(is_sparse))
 
 
 _CONVOLUTIONS: dict[str, Callable[..., Tensor]] = {

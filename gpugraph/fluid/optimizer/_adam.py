@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from gpugraph import primitives as P
+from gpugraph.core.row_gradient import has_rows, rows_of
 from gpugraph.core.tensor import Parameter, Tensor
 from gpugraph.errors import ArgumentError
 from gpugraph.fluid.optimizer._base import (
@@ -24,8 +25,7 @@ from gpugraph.fluid.optimizer._base import (
 from gpugraph.fluid.optimizer._rate import Rate
 from gpugraph.fluid.optimizer._resuming import SavedState, unknown_release
 from gpugraph.formats.weights.provenance import SOME_LATER, Version
-from gpugraph.ops import sparse_gradients
-from gpugraph.primitives import multi_tensor, update_rules
+from gpugraph.primitives import multi_tensor, table_rows, update_rules
 from gpugraph.primitives.multi_tensor import Rule
 
 _USUAL_BETAS = {"beta1_pow_acc": 0.9, "beta2_pow_acc": 0.999}
@@ -114,7 +114,7 @@ class AdamOptimizer(_Averaging):
     """Adam as in Paddle 1.8, where `epsilon` is added before the bias correction.
 
     Once a state of Paddle 2 or 3 is resumed, it is added after, as they do.
-    With `lazy_mode`, only the rows of a sparse embedding that have a gradient take a step.
+    With `lazy_mode`, only the rows of a sparse embedding that were looked up take a step.
     """
 
     type = "adam"
@@ -160,33 +160,38 @@ class AdamOptimizer(_Averaging):
         return rows
 
     def _apply_rule(self, pairs: Pairs, decay: bool) -> None:
-        dense, by_rows = [], []
+        dense, lazy, by_rows = [], [], []
         for pair in pairs:
             p, g = pair
-            # Weight decay makes a gradient dense.
-            sparse = sparse_gradients.has_rows(p) and not (p.regularizer or self.regularization)
-            if sparse and self._lazy_mode:
-                used = sparse_gradients.row_sizes(g)
-                self._descend_corrected(update_rules.lazy_adam, [pair], False, [True], [used])
+            # A clip of the user's own may have made a dense gradient of the table's rows.
+            sparse = (has_rows(g) or rows_of(p) is not None) and not self._is_decayed(p)
+            if sparse and has_rows(g) and not g.count:  # as in Paddle, not even the powers move
+                self._columns(self._slots + self._power_slots, [p])
+            elif sparse and self._lazy_mode:
+                lazy.append(pair if has_rows(g) else (p, table_rows.nonzero_rows(g)))
             else:
                 dense.append(pair)
                 by_rows.append(sparse)
-        self._descend_corrected(update_rules.adam, dense, decay, by_rows)
+        if lazy:
+            self._descend_corrected(lazy, False, [True] * len(lazy), True)
+        self._descend_corrected(dense, decay, by_rows, False)
 
     def _uncorrected(self, parameters: Sequence[Parameter]) -> Numbers:
         beta1, beta2 = self._checked_betas()
         return [[1.0, beta1, 1 - beta1, beta2, 1 - beta2, self._epsilon]] * len(parameters)
 
     def _descend_corrected(
-        self, rule: Rule, pairs: Pairs, decay: bool, by_rows: list[bool], *tensors: Sequence[Tensor]
+        self, pairs: Pairs, decay: bool, by_rows: list[bool], lazy: bool
     ) -> None:
+        rule: Rule = update_rules.adam
+        tensors: Sequence[Sequence[Tensor]] = ()
         own: HostStep = partial(self._corrections, by_rows)
         if pairs and self._counts_on_device(parameters := [p for p, _ in pairs]):
             found = self._device_corrections(update_rules.adam_corrections, parameters, by_rows)
             count = 2 if self._later_rule else 1
-            rule = update_rules.corrected(rule, len(self._slots) + len(tensors), count)
-            own, tensors = self._uncorrected, (*tensors, *found[:count])
-        self._descend(rule, pairs, decay, tensors=tensors, own=own, width=6)
+            rule = update_rules.corrected(rule, len(self._slots), count)
+            own, tensors = self._uncorrected, found[:count]
+        self._descend(rule, pairs, decay, tensors=tensors, own=own, width=6, lazy=lazy)
 
 
 class AdamaxOptimizer(_Averaging):

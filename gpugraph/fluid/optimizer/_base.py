@@ -14,6 +14,7 @@ from gpugraph import primitives as P
 from gpugraph.backends.base import Array
 from gpugraph.core import tape
 from gpugraph.core.modes import current_place, state
+from gpugraph.core.row_gradient import has_rows
 from gpugraph.core.tensor import Parameter, Tensor, wrap
 from gpugraph.core.undo import Undo, gather
 from gpugraph.debug import profiler
@@ -22,7 +23,7 @@ from gpugraph.errors import ArgumentTypeError, PlaceError
 from gpugraph.fluid.dygraph import _unbuilt
 from gpugraph.fluid.dygraph.learning_rate_scheduler import LearningRateDecay
 from gpugraph.fluid.framework import default_main_program
-from gpugraph.fluid.optimizer import _resuming
+from gpugraph.fluid.optimizer import _resuming, _rows
 from gpugraph.fluid.optimizer._rate import Rate
 from gpugraph.fluid.optimizer._skipping import unless_overflow
 from gpugraph.fluid.optimizer._state import Stateful
@@ -92,6 +93,8 @@ class Optimizer(Stateful):
     _decays_late: ClassVar[bool] = True
     #: During a step with a scaled loss, the verdict that primitives/loss_scaling.py describes.
     _verdict: Tensor | None = None
+    #: During a step without hooks, what takes back the rows that it writes in place.
+    _undo: Undo | None = None
 
     def __init__(
         self,
@@ -227,7 +230,7 @@ class Optimizer(Stateful):
         for table in self._accumulators.values():
             dicts.append(table)
             tensors += table.values()
-        return Undo(tensors, dicts)
+        return Undo(tensors, dicts, hears_writes=True)
 
     def _clip_and_step(self, params_grads: Pairs) -> list[Any]:
         """The whole step, or none of it if anything is raised on the way."""
@@ -245,7 +248,9 @@ class Optimizer(Stateful):
                     pairs = append_regularization_ops(pairs, self.regularization)
                     done = self._create_optimization_pass(pairs)
                 else:
+                    self._undo = undo
                     self._apply_in_rounds(self._pairs_to_step(pairs))
+                    del self._undo
             state.recording = was_recording
         except BaseException:
             state.recording = was_recording
@@ -270,7 +275,7 @@ class Optimizer(Stateful):
             if p._place is not place:
                 raise PlaceError(f"minimize: {p.name} is on {p._place}, but the guard on {place}")
             fits = isinstance(g, Tensor) and g._place is place
-            if fits and g._data.shape == p._data.shape and g._data.dtype == p._data.dtype:
+            if fits and g._shape == p._data.shape and g._dtype == p._data.dtype:
                 pairs.append((p, g))
             else:
                 pairs.append((p, wrap(p._fitting(g, f"the gradient of {p.name}"), place)))
@@ -331,6 +336,17 @@ class Optimizer(Stateful):
             for p, (factor, *rest) in zip(parameters, rows, strict=True)
         ]
 
+    def _is_decayed(self, parameter: Parameter) -> bool:
+        """Weight decay makes a gradient dense."""
+        return bool(parameter.regularizer or self.regularization)
+
+    def _descend_lazily(self, rule: Rule, pairs: Pairs, decay: bool, *settings: float) -> None:
+        """`_descend`, for a rule that changes nothing where the gradient is zero."""
+        if sparse := {p: g for p, g in pairs if has_rows(g) and not self._is_decayed(p)}:
+            self._descend(rule, [*sparse.items()], False, *settings, lazy=True)
+            pairs = [pair for pair in pairs if pair[0] not in sparse]
+        self._descend(rule, pairs, decay, *settings)
+
     def _descend(
         self,
         rule: Rule,
@@ -341,13 +357,14 @@ class Optimizer(Stateful):
         slots: Sequence[str] | None = None,
         own: HostStep | None = None,
         width: int = 1,
+        lazy: bool = False,
     ) -> None:
         """Step by `rule(value, grad, rate, *accumulators, *tensors, *settings, *numbers)`.
 
         The accumulators are those of `slots`, by default `_slots`. The rule returns the new value,
         and the first so many of them. Each of `tensors` has an item for each parameter. What
         changes from step to step comes from `own`, in rows of `width`: a factor on the rate, and
-        then the `numbers`.
+        then the `numbers`. If `lazy`, all gradients have rows, and no other row is stepped.
         """
         if not pairs:
             return
@@ -361,14 +378,18 @@ class Optimizer(Stateful):
             if isinstance(rate, Tensor):
                 rates, rate = multi_tensor.each(wrap(rate._value_on(place), place), parameters), 1.0
         held = self._columns(self._slots if slots is None else slots, parameters)
-        columns = [*held, *tensors]
+        stepped: list[Sequence[Tensor]] = [parameters, *held]
+        grads = [g for _, g in pairs]
+        if lazy:
+            stepped, grads = _rows.touched(stepped, grads, self._undo)
+        values, *columns = *stepped, *tensors
         if (verdict := self._verdict) is not None:
             rule = loss_scaling.skipping(rule)
         jobs = []
-        for i, (p, g) in enumerate(pairs):
+        for i, p in enumerate(parameters):
             row = rows[i]
             scaled = row[0] if recorded else rate * row[0] * float(p.optimize_attr["learning_rate"])
-            job = [p._data, g._data, scaled]
+            job = [values[i]._data, grads[i]._data, scaled]
             for column in columns:
                 job.append(column[i]._data)
             job += settings
@@ -386,7 +407,6 @@ class Optimizer(Stateful):
             results = multi_tensor.apply_to_arrays(
                 _whole(rule, None, rates is not None), place, jobs
             )
-        stepped: list[Sequence[Tensor]] = [parameters, *held]
         for k, column in enumerate(stepped[: len(results[0])]):
             for i, tensor in enumerate(column):
                 tensor._assign(results[i][k])

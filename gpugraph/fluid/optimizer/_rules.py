@@ -19,7 +19,7 @@ class SGDOptimizer(Optimizer):
     type = "sgd"
 
     def _apply_rule(self, pairs: Pairs, decay: bool) -> None:
-        self._descend(update_rules.sgd, pairs, decay)
+        self._descend_lazily(update_rules.sgd, pairs, decay)
 
 
 class MomentumOptimizer(Optimizer):
@@ -74,7 +74,7 @@ class AdagradOptimizer(Optimizer):
         )
 
     def _apply_rule(self, pairs: Pairs, decay: bool) -> None:
-        self._descend(update_rules.adagrad, pairs, decay, 1.0, 1.0, self._epsilon)
+        self._descend_lazily(update_rules.adagrad, pairs, decay, 1.0, 1.0, self._epsilon)
 
     def _first_value(self, slot: str) -> float:
         return self.initial_accumulator_value

@@ -207,7 +207,10 @@ def _linspace(g: Graph, start: OnnxValue, stop: OnnxValue, num: OnnxValue) -> On
 
 
 @rule("lookup_table_v2")
-def _lookup(g: Graph, table: OnnxValue, ids: OnnxValue, *, padding_idx: int) -> OnnxValue:
+def _lookup(
+    g: Graph, table: OnnxValue, ids: OnnxValue, *, padding_idx: int, is_sparse: bool = False
+) -> OnnxValue:
+    """`is_sparse` changes only the gradient."""
     out = g("Gather", table, checked_index(g, ids))
     if padding_idx == -1:
         return out

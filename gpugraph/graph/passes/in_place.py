@@ -38,7 +38,13 @@ def store_last(
         if value.kernel == "update_all" and any(x in targets for x in leaves(value.results))
         if not any(readers[x] for x in leaves(value.results))
     ]
-    late = set(last)
+    row_writes = [
+        value
+        for value in values
+        if value.kernel == "put_rows" and not readers[value]
+        if any(home is value.args[0].home for home in targets.get(value, ()))
+    ]
+    late = {*last, *row_writes}
     body = [x for x in values if (x.args[0] if x.kernel == RESULT else x) not in late]
     spared: dict[Value, Value] = {}
 
@@ -67,5 +73,11 @@ def store_last(
                 targets_met.add(x)
         call.args = own_jobs, update
         tail += call, *leaves(call.results)
+    for call in row_writes:
+        table, *others = call.args
+        call.args, call.home = (table, *map(spare, others)), table.home
+        targets[call][:] = [home for home in targets[call] if home is not table.home]
+        targets_met.add(call)
+        tail.append(call)
     tail += [_copy(spare(x), home) for x, homes in targets.items() for home in homes]
     return body, tail, [spare(x) for x in outputs]

@@ -10,12 +10,14 @@ from typing import Any
 from gpugraph import primitives as P
 from gpugraph.backends.layout import FreeLength
 from gpugraph.core.dtypes import numpy_dtype
-from gpugraph.core.tensor import Tensor
+from gpugraph.core.modes import state
+from gpugraph.core.tensor import Tensor, wrap
 from gpugraph.errors import ArgumentError, ArgumentTypeError, OutOfRangeError, ShapeError
 from gpugraph.ops import checks
 from gpugraph.ops.declare import operator
 from gpugraph.ops.math.reductions import pick
 from gpugraph.ops.sequence.lod import rows_at
+from gpugraph.primitives import table_rows
 from gpugraph.primitives.slicing import part
 
 _WHOLE = (int, Integral, FreeLength)
@@ -197,10 +199,23 @@ def where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
 
 
 @operator("lookup_table_v2", "W Ids", paddle_dtypes="floats", reads_int64=True, shares_lod="Ids")
-def lookup_table_v2(table: Tensor, ids: Tensor, *, padding_idx: int = -1) -> Tensor:
+def lookup_table_v2(
+    table: Tensor, ids: Tensor, *, padding_idx: int = -1, is_sparse: bool = False
+) -> Tensor:
     checks.rank("W", table, 2, 2, "[vocabulary, width]")
     checks.indices("Ids", ids)
-    out = rows_at(table, ids, "lookup_table_v2: Ids")
+    what, node, shape = "lookup_table_v2: Ids", table._node, table._shape
+    if is_sparse and state.recording and table.persistable and node and node.edges == ():
+        flat = P.reshape(ids, (math.prod(ids._shape),))
+        out = P.with_gradients(
+            table_rows.take(table, ids, what),
+            [(table, lambda g: table_rows.lookup_gradient(g, flat, shape, padding_idx, what))],
+        )
+    else:
+        # Nothing keeps this alias, so a table that is updated in place need not be copied for it.
+        alias = wrap(table._data, table._place)
+        alias._node = node
+        out = rows_at(alias, ids, what)
     if padding_idx == -1:
         return out
     return P.where(P.equal(P.reshape(ids, (*ids._shape, 1)), padding_idx), 0, out)

@@ -13,7 +13,7 @@ from gpugraph.backends.cuda.launch import geometry
 from gpugraph.backends.cuda.launch.kernel import source_folder
 from gpugraph.backends.cuda.products import tiling
 from gpugraph.backends.formula import Formula
-from tests.backends import norm_checks, test_folding, test_updates
+from tests.backends import norm_checks, test_folding, test_table_rows, test_updates
 from tests.backends.checks import channels_last, check, sample, scattered
 from tests.backends.cuda.test_suppression import check_suppression
 from tests.backends.test_pooling import WINDOWS, check_pooling
@@ -56,6 +56,8 @@ def indexing(gpu, rng, monkeypatch):
             check(gpu, "region_product", *given, spans, wanted, shape)
     check(gpu, "gather", sample(rng, (2, 5, 3)), index, "index", exact=True)
     check(gpu, "scatter_add", sample(rng, (2, 301, 4)), index, 5, "index")
+    test_table_rows.check_table_rows(gpu, rng)
+    test_table_rows.check_table_rows(gpu, rng, width=3)
 
 
 def suppression(gpu, rng, monkeypatch):
@@ -108,7 +110,7 @@ def norms(gpu, rng, monkeypatch):
 WORK = {
     elementwise: {"elementwise", "transpose", "random"},
     reductions: {"reduce"},
-    indexing: {"sort", "gather", "region_argmax", "region_product"},
+    indexing: {"sort", "gather", "table_rows", "region_argmax", "region_product"},
     suppression: {"suppress"},
     pooling: {"pool"},
     depthwise: {"depthwise"},

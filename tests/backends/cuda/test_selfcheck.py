@@ -16,7 +16,7 @@ from gpugraph.backends.cuda.launch.kernel import Kernel, read_source
 from gpugraph.backends.cuda.runtime.device import OutOfMemoryError
 from gpugraph.backends.formula import Formula
 from gpugraph.errors import DeviceError, PerformanceWarning
-from tests.backends import test_updates
+from tests.backends import test_table_rows, test_updates
 from tests.backends.checks import REFERENCE, assert_close, channels_last, check, map_arrays, sample
 from tests.backends.test_pooling import WINDOWS, check_pooling
 from tests.backends.test_products import SAME, check_convolution
@@ -101,6 +101,10 @@ FAULTS = {
         lambda gpu, rng: check_convolution(gpu, rng, (2, 8, 9, 9), 8, SAME, 8),
     ),
     "packed batch-norm fold": (("fold", "scaled(packs[step][j], i)", "packs[step][j]"), fold),
+    "packed table rows": (
+        ("table_rows", "total[i], row[i]", "total[i], row[0]", is_packed),
+        test_table_rows.check_table_rows,
+    ),
     "packed optimizer step": (
         ("update", "splat<N>(*x) : load<N>(x + i)", "splat<N>(*x) : load<N>(x)"),
         lambda gpu, rng: test_updates.test_update_all(gpu, rng, "float32"),

@@ -101,6 +101,10 @@ def reductions(gpu, dtype):
         gpu.region_product(*given, gpu.empty((2, 8, 2), LONG), wanted, shape)
     gpu.gather(rows, index, "index")
     gpu.scatter_add(rows, index, 5, "index")
+    if dtype in (HALF, FLOAT, DOUBLE):
+        for width in (8, 3):
+            ids, sums = gpu.merge_rows(gpu.empty((9,), LONG), gpu.empty((9, width), dtype), 5)
+            gpu.put_rows(gpu.empty((5, width), dtype), ids, sums)
 
 
 def pooling(gpu, dtype):

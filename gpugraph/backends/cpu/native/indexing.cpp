@@ -78,4 +78,48 @@ Task scatter_add_task(const Strided& updates, const Strided& index, Int length,
   };
 }
 
+// A hash table finds the first row with each id. One thread sums, so the order is fixed.
+Task merge_rows_task(const std::int64_t* ids, const Strided& rows, Int length,
+                     std::int64_t* distinct, float* sums) {
+  const Int count = rows.shape[0], width = rows.shape[1];
+  int bits = 1;
+  while (Int(1) << bits < 2 * count) ++bits;
+  return [=] {
+    const size_t mask = (size_t(1) << bits) - 1;
+    std::vector<Int> firsts(mask + 1, -1);
+    for (Int k = 0; k < count; ++k) {
+      const std::int64_t id = ids[k];
+      Int first = -1;
+      if (id >= 0 && id < length) {
+        size_t slot = std::uint64_t(id) * 0x9E3779B97F4A7C15u >> (64 - bits);
+        while (firsts[slot] >= 0 && ids[firsts[slot]] != id) slot = (slot + 1) & mask;
+        if (firsts[slot] < 0) firsts[slot] = k;
+        first = firsts[slot];
+      }
+      const float* from = rows.floats() + k * rows.float_stride(0);
+      distinct[k] = first == k ? id : -1;
+      if (first == k) {
+        std::copy_n(from, width, sums + k * width);
+        continue;
+      }
+      std::fill_n(sums + k * width, width, 0.0f);
+      if (first < 0) continue;
+      for (Int j = 0; j < width; ++j) sums[first * width + j] += from[j];
+    }
+  };
+}
+
+Task put_rows_task(const std::int64_t* ids, const Strided& rows, const Strided& table) {
+  const Int count = rows.shape[0], bytes = rows.shape[1] * rows.itemsize;
+  const Int step = ceil_div(kTaskBytes, bytes);
+  return [=] {
+    parallel_for({ceil_div(count, step), count * (bytes / 8 + 2), 0}, [&](Int task, Worker&) {
+      for (Int k = task * step; k < smaller((task + 1) * step, count); ++k) {
+        if (ids[k] < 0 || ids[k] >= table.shape[0]) continue;
+        std::memcpy(table.data + ids[k] * table.strides[0], rows.data + k * rows.strides[0], bytes);
+      }
+    });
+  };
+}
+
 }  // namespace gpugraph

@@ -162,6 +162,8 @@ NB_MODULE(_native, m) {
       .def("conv_pairs", &Queue::conv_pairs)
       .def("gather", &Queue::gather)
       .def("scatter_add", &Queue::scatter_add)
+      .def("merge_rows", &Queue::merge_rows)
+      .def("put_rows", &Queue::put_rows)
       .def("uniform", &Queue::uniform)
       .def("extreme", &Queue::extreme)
       .def("side_by_side", &Queue::side_by_side)

@@ -20,6 +20,15 @@ Strided index_of(nb::handle object, Int layers, Int count) {
   return index;
 }
 
+std::int64_t* ids_of(nb::handle object, Int count) {
+  const Strided ids = strided(object);
+  auto* array = reinterpret_cast<PyArrayObject*>(object.ptr());
+  require(PyArray_ISSIGNED(array) && ids.itemsize == 8 && PyArray_ISCARRAY_RO(array) &&
+              ids.size() == count,
+          "a dense int64 id for each row");
+  return reinterpret_cast<std::int64_t*>(ids.data);
+}
+
 // Stores the values that `results` names in `out`, or in new arrays. All lie as `last` does, which
 // holds the last of them.
 nb::list bind_results(Formula& formula, nb::handle last, nb::tuple results, nb::handle out) {
@@ -92,6 +101,24 @@ void Queue::scatter_add(Object updates, Object index, const std::string& what, O
   float* to = dense_floats(writable(out), from.shape[0] * length * from.shape[2]);
   submit(scatter_add_task(from, index_of(index, from.shape[0], from.shape[1]), length, what, to),
          {updates, index, out});
+}
+
+void Queue::merge_rows(Object ids, Object rows, Int length, Object distinct, Object sums) {
+  const Strided from = floats(rows, 2);
+  require(adjacent(from, 1), "dense rows");
+  submit(merge_rows_task(ids_of(ids, from.shape[0]), from, length,
+                         ids_of(writable(distinct), from.shape[0]),
+                         dense_floats(writable(sums), from.size())),
+         {ids, rows, distinct, sums});
+}
+
+void Queue::put_rows(Object ids, Object rows, Object table) {
+  const Strided from = strided(rows), to = strided(writable(table));
+  auto is_dense = [](const Strided& x) { return x.shape[1] == 1 || x.strides[1] == x.itemsize; };
+  require(from.rank == 2 && to.rank == 2 && from.size() > 0 && from.itemsize == to.itemsize &&
+              from.shape[1] == to.shape[1] && is_dense(from) && is_dense(to),
+          "matching dense rows");
+  submit(put_rows_task(ids_of(ids, from.shape[0]), from, to), {ids, rows, table});
 }
 
 void Queue::uniform(std::uint64_t seed, std::uint64_t stream, Object out) {

@@ -17,6 +17,8 @@ class Queue {
   void copy(Object x, Object out);
   void gather(Object x, Object index, const std::string& what, Object out);
   void scatter_add(Object updates, Object index, const std::string& what, Object out);
+  void merge_rows(Object ids, Object rows, Int length, Object distinct, Object sums);
+  void put_rows(Object ids, Object rows, Object table);
   void uniform(std::uint64_t seed, std::uint64_t stream, Object out);
   void sum(Object x, double divisor, Object out);
   void extreme(Object x, bool largest, Object out);

@@ -51,6 +51,10 @@ struct OutOfRange : std::runtime_error {
 Task gather_task(const Strided& x, const Strided& index, const std::string& what, char* out);
 Task scatter_add_task(const Strided& updates, const Strided& index, Int length,
                       const std::string& what, float* out);
+// Matrices whose last axis is adjacent, and an int64 id for each of `rows`.
+Task merge_rows_task(const std::int64_t* ids, const Strided& rows, Int length,
+                     std::int64_t* distinct, float* sums);
+Task put_rows_task(const std::int64_t* ids, const Strided& rows, const Strided& table);
 
 // random.cpp
 

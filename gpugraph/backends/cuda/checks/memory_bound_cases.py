@@ -151,6 +151,16 @@ def fold(gpu: Launcher, dtype: DType) -> list[Outcome]:
     ]
 
 
+@variant("packed table rows", [(dtype,) for dtype in _USUAL])
+def table_rows(gpu: Launcher, dtype: DType) -> list[Outcome]:
+    ids, rows, table = np.arange(150) * 7 % 43 - 1, sample((150, 12), dtype), np.zeros((40, 12))
+    inside = (ids >= 0) & (ids < len(table))
+    np.add.at(table, ids[inside], rows[inside])
+    merged = gpu.merge_rows(gpu.from_host(ids.astype(np.int64)), gpu.from_host(rows), len(table))
+    found = gpu.from_host(np.ones(table.shape, dtype))
+    return [Outcome(gpu.put_rows(found, *merged, out=found), table)]
+
+
 _STEP = Update(lambda x, y: (x - y, x * y), 2)
 
 

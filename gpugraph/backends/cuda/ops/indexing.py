@@ -1,10 +1,12 @@
-"""Sorting, gather and scatter-add."""
+"""Sorting, gather, scatter-add, and the rows of sparse tables."""
 
 from __future__ import annotations
 
 import math
+from typing import Any
 
 from gpugraph.backends.base import Array
+from gpugraph.backends.cuda.checks import memory_bound_cases
 from gpugraph.backends.cuda.launch.geometry import (
     INT64,
     aligned,
@@ -106,3 +108,42 @@ def scatter_add(
     arrays = [updates, index, order, out, gpu.complaints.mailbox]
     gpu.run(launch, arrays, [gpu.complaints.of_index(what)])
     return out
+
+
+def _plan_rows(gpu: Launcher, ids: Layout, rows: Layout, out: Layout, length: int | None) -> Launch:
+    """With a `length` the rows are merged, and without one they are put into `out`."""
+    inner = rows.shape[1]
+    packed = packs_along(rows, 1) and packs_along(out, 1)
+    fast = memory_bound_cases.table_rows
+    width = 4 if packed and memory_bound_cases.passes(fast, gpu, rows.dtype) else 1
+    packs = max(inner // width, 1)  # with nothing to move, the ids are still merged
+    count = rows.shape[0] * packs
+    return kernel(
+        "table_rows",
+        Index=index_type(ids, rows, out, count),
+        Value=rows.dtype,
+        MERGE=length is not None,
+        WIDTH=width,
+    ).over(
+        count,
+        length=out.shape[0] if length is None else length,
+        count=count,
+        picks=rows.shape[0],
+        inner=inner,
+        id_stride=steps(ids)[0],
+        packs=packs,
+        row_strides=steps(rows),
+        out_stride=steps(out)[0],
+    )
+
+
+def merge_rows(gpu: Launcher, ids: Array, rows: Array, length: int, out: Any = None) -> list[Array]:
+    kept, sums = out or (gpu.empty(ids.shape, INT64), gpu.empty(rows.shape, rows.dtype))
+    launch = gpu.planned(_plan_rows, gpu, placed(ids), placed(rows), placed(sums), length)
+    gpu.run(launch, [ids, argsort(gpu, ids, False), rows, kept, sums])
+    return [kept, sums]
+
+
+def write_rows(gpu: Launcher, ids: Array, rows: Array, table: Array) -> None:
+    launch = gpu.planned(_plan_rows, gpu, placed(ids), placed(rows), placed(table), None)
+    gpu.run(launch, [ids, None, rows, None, table])
