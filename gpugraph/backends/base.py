@@ -121,6 +121,10 @@ class Backend(ABC):
 
     #: Whether its products take an epilogue's `affine`.
     rescales = False
+    #: Whether a plan may take more calls in order to use less memory, or to move less of it.
+    has_cheap_calls = False
+    #: The kernels whose first result may be stored over an operand that lies as it does.
+    overwriting: frozenset[str] = frozenset()
 
     def __init__(self) -> None:
         #: By an array's id: its packed forms, and the weak reference whose end removes them.

@@ -121,11 +121,12 @@ class StepPlan:
     def difference(self) -> str:
         return self.guards.broken() or "the shape or the gradient of a tensor"
 
-    def run(self, feeds: Sequence[Tensor]) -> Any:
-        """Arrays are overwritten here, so Ctrl-C waits for the end of the step."""
+    def run(self, feeds: Sequence[Tensor], recording: Journal | None = None) -> Any:
+        """Arrays are overwritten here, so Ctrl-C waits for the end of the step, which then stands.
+        The first run is given the journal of its `recording`."""
         handler = _signal.getsignal(_signal.SIGINT)
         if threading.get_ident() != threading.main_thread().ident or not callable(handler):
-            return self._run(feeds)
+            return self._run(feeds, recording)
         interrupts: list[Any] = []
 
         def defer(*arguments: Any) -> None:
@@ -135,13 +136,13 @@ class StepPlan:
 
         try:
             _signal.signal(_signal.SIGINT, defer)
-            return self._run(feeds)
+            return self._run(feeds, recording)
         finally:
             _signal.signal(_signal.SIGINT, handler)
             if len(interrupts) == 1:
                 handler(*interrupts[0])
 
-    def _run(self, feeds: Sequence[Tensor]) -> Any:
+    def _run(self, feeds: Sequence[Tensor], recording: Journal | None) -> Any:
         assert self.plan is not None
         for home, x in self.read:
             if x._data is not home.array:
@@ -155,6 +156,8 @@ class StepPlan:
         for table, _ in self.read_rows:
             passing += [x for part in _rows(table).parts for x in part]
         outputs = Journal().run(self.plan.run, [passing[i]._data for i in self.inputs])
+        if recording:
+            recording.close()
         take: Callable[[], Tensor] = outputs.pop
         for home, x in self.written:
             if x._data is not home.array:  # its memory is shared with outside code

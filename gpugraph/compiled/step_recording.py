@@ -164,8 +164,9 @@ class StepRecording:
         del results
         self._restore(everything=True)
         _put_back(known.stores)
+        self._move_home(known)
         known.plan = plan()
-        return known.run(feeds), known
+        return known.run(feeds, self.journal), known
 
     # Whether a plan would do what the step does
 
@@ -253,6 +254,14 @@ class StepRecording:
             node = _leaf_node(x.tensor)
             if node and (everything or node.grad is x.first_gradient):
                 node.grad = x.gradient
+
+    def _move_home(self, known: StepPlan) -> None:
+        """Free the state's old arrays before the arena is used, so that there is only one copy."""
+        self._declared.clear()
+        self._capture.forget_inputs()
+        for home, x in known.written:
+            home.lend(x)
+            self.journal.note_again(x)
 
     def _finish_eagerly(self, feeds: Sequence[Tensor]) -> None:
         capture = self._capture

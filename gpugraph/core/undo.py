@@ -102,6 +102,15 @@ class Journal:
             values = x._value_on(x._place) if x._shared is True else None
             self.changed[id(x)] = weakref.ref(x), x._data, x._shared, values
 
+    def note_again(self, x: Tensor) -> None:
+        """For a tensor that has its noted values, in another array."""
+        if x._shared is not True:
+            self.changed[id(x)] = weakref.ref(x), x._data, x._shared, None
+
+    def close(self) -> None:
+        """What has been done so far can no longer be taken back."""
+        self.changed, self.undos, self._stream = {}, [], random.mark()
+
     def keep_gradients(self, nodes: Sequence[Node]) -> None:
         self.undos.append(partial(_set_each, nodes, "grad", [node.grad for node in nodes]))
 

@@ -32,6 +32,7 @@ from gpugraph.core.modes import state, switched
 from gpugraph.core.places import Place
 from gpugraph.core.row_gradient import RowGradient
 from gpugraph.core.tensor import Parameter, Tensor
+from gpugraph.graph.passes.recompute import recompute
 from gpugraph.graph.recorder import CONSTANT, HOST, INPUT, RANDOM, RESULT, Recorder, Value, constant
 from gpugraph.primitives.declare import SHAPE_RULES
 
@@ -180,6 +181,7 @@ class Capture:
         self.is_abandoned, state.capture = True, None
         own = set(self.values)
         holders = [x for x in tensors_alive() if type(x._data) is Value and x._data in own]
+        self.values[:] = recompute(self.values, [x._data for x in holders], self._real)
         # Other ranks wait for a collective, whether or not this one uses its results.
         self._compute([*(x._data for x in holders), *(x for x in own if x.kernel == "collective")])
         for x in holders:
@@ -192,6 +194,10 @@ class Capture:
         if x.kernel != CONSTANT and x not in self._arrays:
             self._compute([x])
         return x.array if x.kernel == CONSTANT else self._arrays[x]
+
+    def forget_inputs(self) -> None:
+        """Let go of their arrays, once nothing more will be computed without a plan."""
+        self._sources.clear()
 
     def computed(self, x: Value) -> Array | None:
         return self._arrays.get(x)

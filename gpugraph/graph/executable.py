@@ -18,9 +18,11 @@ from gpugraph.debug import profiler
 from gpugraph.graph.control import TensorArray
 from gpugraph.graph.passes.chains import join_chains
 from gpugraph.graph.passes.fusion import fuse
+from gpugraph.graph.passes.gradient_sums import absorb_sums
 from gpugraph.graph.passes.in_place import store_last
 from gpugraph.graph.passes.memory import Workspace, lay_out
 from gpugraph.graph.passes.precision import narrow
+from gpugraph.graph.passes.recompute import recompute
 from gpugraph.graph.program import Op, Program
 from gpugraph.graph.recorder import (
     HOST,
@@ -52,6 +54,7 @@ class Plan:
         """Each of `writes` is an array that a run overwrites, if it raises nothing, and with what.
         An input that has a home is read there, and takes no feed."""
         backend, ends = place._backend, [*outputs, *(x for _, x in writes)]
+        values = recompute(absorb_sums(values, ends, backend), ends, backend)
         values = fuse(values, ends, backend)
         values = narrow(values, ends, backend.precision(allowed), backend)
         values = join_chains(values, ends, backend)

@@ -30,6 +30,9 @@ def cache_floats() -> int:
 def reserved_memory() -> int:
     """The bytes that are mapped for large arrays, in use or not."""
 
+def trim_memory() -> None:
+    """Return the pages that no array uses to the system."""
+
 def set_thread_count(count: int, /) -> None: ...
 def empty(shape: Shape, dtype: DType, order: Order, /) -> Array:
     """A dense array, on a cache line if it is large. An empty order is C order."""
@@ -120,7 +123,7 @@ class Queue:
         """Over axes 0 and 2 of a C-ordered array with four axes."""
 
     # The norms take C-ordered arrays: [outer, channels, inner], or rows of `length` elements.
-    # Only `softmax` and the layer norms can be recorded. Given `dy`, a kernel finds gradients.
+    # Given `dy`, a kernel finds gradients.
     def batch_norm(self, x: Array, norm: Norm, inner: int, out: Array, /) -> None: ...
     def batch_norm_training(
         self,
@@ -176,6 +179,7 @@ class Queue:
         dy: Array | None,
         length: int,
         ignore_index: int,
+        what: str,
         statistics: Array,
         out: Array,
         /,

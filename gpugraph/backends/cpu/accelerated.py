@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,14 +12,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpugraph.backends import layout
-from gpugraph.backends.base import NO_EPILOGUE, Array, Call, Epilogue, Reduction, Window
+from gpugraph.backends.base import NO_EPILOGUE, Array, Call, Epilogue, FinalCall, Reduction, Window
 from gpugraph.backends.cpu import chains
-from gpugraph.backends.cpu._native import MAX_DEPTH, Queue, empty, has_bfloat16
+from gpugraph.backends.cpu._native import MAX_DEPTH, Queue, empty, has_bfloat16, trim_memory
 from gpugraph.backends.cpu.gradients import GradientLowering
-from gpugraph.backends.cpu.lowering import TINY_WEIGHT
+from gpugraph.backends.cpu.lowering import TINY_WEIGHT, Build, floats
 from gpugraph.backends.cpu.norms import NativeNorms
 from gpugraph.backends.cpu.programs import FLOAT32, programs_for, update_program
 from gpugraph.backends.cpu.reference import NumpyBackend
+from gpugraph.backends.cpu.scratch import Scratch
 from gpugraph.backends.formula import Formula, Scalar
 from gpugraph.backends.layout import DType, Order, Shape
 from gpugraph.backends.precision import BFLOAT16, Precision
@@ -27,18 +29,56 @@ from gpugraph.backends.updates import Update
 #: NumPy copies fewer elements than this sooner than the native call can be set up.
 _SMALL_COPY = 4096
 _SMALL_FILL = 1 << 16
-#: The native kernels that a queue cannot record.
-_AT_ONCE = frozenset(
-    {"batch_norm", "batch_norm_training", "batch_norm_grad", "cross_entropy", "cross_entropy_grad"}
-)
+#: A product with no more rows than this reads its weights unpacked.
+_THIN_ROWS = 4
+
+
+def _where(x: Array) -> Hashable:
+    return x.ctypes.data, x.shape, x.strides
+
+
+def _repeated_weights(calls: Sequence[Call]) -> list[Hashable]:
+    """Where the matrices lie that several products take, and only a final call may change."""
+    products = [call.args[:2] for call in calls if call.kernel == "matmul"]
+    weights = [b for a, b in products if b.size > TINY_WEIGHT and a.shape[-2] > _THIN_ROWS]
+    uses = Counter(map(_where, weights))
+    results = [x for call in calls if type(call) is not FinalCall for x in call.results]
+    return [
+        where
+        for where, b in {_where(b): b for b in weights}.items()
+        if uses[where] > 1 and not any(np.may_share_memory(b, x) for x in results)
+    ]
 
 
 class _Recording(GradientLowering):
     """What only a plan can run."""
 
-    def __init__(self, backend: NativeBackend) -> None:
+    def __init__(self, backend: NativeBackend, calls: Sequence[Call] = ()) -> None:
         super().__init__(backend, Queue(backend.level, True), backend._queue)
         self._another = partial(_Recording, backend)
+        self._scratch = Scratch()
+        self.room = self._scratch.floats
+        self._forms: dict[Hashable, dict[Hashable, Array]] = {
+            where: {} for where in _repeated_weights(calls)
+        }
+
+    def add(self, call: Call) -> bool:
+        """Record it, if it has a native form."""
+        self._scratch.release()
+        lower = getattr(self, call.kernel, None)
+        return lower is not None and lower(*call.args, out=call.out) is not None
+
+    def _is_reused(self, weight: Array) -> bool:
+        return super()._is_reused(weight) or _where(weight) in self._forms
+
+    def _prepared(self, weight: Array, key: Hashable, build: Build) -> Array:
+        """A weight that a plan uses many times is packed at the first, in each replay."""
+        forms = self._forms.get(_where(weight)) if self._forms else None
+        if forms is None or self.backend.is_frozen(weight):
+            return super()._prepared(weight, key, build)
+        if key not in forms:
+            forms[key] = build(self.queue, floats)
+        return forms[key]
 
     def conv2d_chain(self, x: Array, stages: Sequence[chains.Stage], *, out: Array) -> Array | None:
         queues = chains.record(x, stages, out, self._another)
@@ -65,7 +105,8 @@ def _native_first(kernel: str) -> Any:
 
 
 class NativeBackend(NativeNorms, NumpyBackend):
-    rescales = True
+    rescales = has_cheap_calls = True
+    overwriting = frozenset({"fused", "batch_norm", "batch_norm_grad"})
     gather = _native_first("gather")
     scatter_add = _native_first("scatter_add")
     merge_rows = _native_first("merge_rows")
@@ -186,15 +227,16 @@ class NativeBackend(NativeNorms, NumpyBackend):
     def plan(self, calls: Sequence[Call]) -> Callable[[], None]:
         """Each run of calls that have a native form is replayed by one native call."""
         steps: list[Callable[[], object]] = []
-        recorder = _Recording(self)
-        for kernel, args, out in calls:
-            lower = None if kernel in _AT_ONCE else getattr(recorder, kernel, None)
-            if lower is not None and lower(*args, out=out) is not None:
+        recorder = _Recording(self, calls)
+        for call in calls:
+            if recorder.add(call):
                 continue
             if len(recorder.queue):
                 steps.append(recorder.queue.replay)
                 recorder.queue = Queue(self.level, True)
-            steps.append(partial(getattr(self, kernel), *args, out=out))
+            steps.append(partial(getattr(self, call.kernel), *call.args, out=call.out))
+        if len(calls) > 1 and type(calls[-1]) is FinalCall:
+            trim_memory()  # the arena takes the place of what eager steps have left in the pool
         if not steps:
             return recorder.queue.replay
         steps.append(recorder.queue.replay)

@@ -11,17 +11,28 @@ from typing import NamedTuple
 from gpugraph.backends.base import NO_EPILOGUE, Array, Epilogue, Pair, Window
 from gpugraph.backends.cpu import estimates
 from gpugraph.backends.cpu._native import Queue, takes
-from gpugraph.backends.cpu.lowering import Lowering, floats, packed_weights, takes_epilogue
+from gpugraph.backends.cpu.lowering import Lowering, Room, floats, packed_weights, takes_epilogue
 from gpugraph.backends.cpu.programs import FLOAT32
 from gpugraph.backends.layout import CHANNELS_LAST, DType, Layout
 
 #: With fewer input channels than this, a row of the window is read as one run of floats.
 _FEW_CHANNELS = 8
+#: The most floats of transformed weights that are made at a time, for one use.
+_TILE_FLOATS = 5 << 19
+#: Channels that are whole panels at every SIMD level.
+_BLOCK_UNIT = 64
 
 
 def reads_runs(x: Array, window: Window, groups: int) -> bool:
     few = groups == 1 and x.shape[1] < _FEW_CHANNELS
     return few and window.size[1] > 1 and window.dilation[1] == 1
+
+
+def output_blocks(outputs: int, inputs: int, tile: int) -> list[slice]:
+    """Channels for which Winograd's weights, or their gradients, fit the last-level cache."""
+    count = math.ceil((tile + 2) ** 2 * outputs * inputs / _TILE_FLOATS) if tile else 1
+    step = math.ceil(outputs / count / _BLOCK_UNIT) * _BLOCK_UNIT
+    return [slice(first, min(first + step, outputs)) for first in range(0, outputs, step)]
 
 
 class _Phase(NamedTuple):
@@ -65,6 +76,26 @@ class ConvolutionLowering(Lowering):
         runs = self.backend.view(padded, Layout(shape, padded.strides, padded.dtype))
         return runs, Window((window.size[0], 1), window.stride, dilation=window.dilation)
 
+    def _winograd_once(
+        self, x: Array, weights: Array, tile: int, window: Window, epilogue: Epilogue, out: Array
+    ) -> None:
+        """For weights that change before their next use."""
+        blocks = output_blocks(weights.shape[1], weights.shape[4], tile)
+        room = self.room((self._winograd_size(weights[:, blocks[0]], tile),))
+        for block in blocks:
+            part, own = weights[:, block], epilogue
+            if epilogue.bias is not None:
+                own = own._replace(bias=epilogue.bias[block])
+            if epilogue.residual is not None:
+                own = own._replace(residual=epilogue.residual[:, block])
+            packed = room[: self._winograd_size(part, tile)]
+            self.queue.winograd_pack(part, tile, packed)
+            self.queue.winograd(x, packed, tile, part, window, own, out[:, block])
+
+    def _winograd_size(self, weights: Array, tile: int) -> int:
+        _, outputs, _, _, inputs = weights.shape
+        return int((tile + 2) ** 2 * (outputs + -outputs % self.queue.lanes) * inputs)
+
     def _convolve(
         self,
         x: Array,
@@ -85,8 +116,8 @@ class ConvolutionLowering(Lowering):
 
         if groups > 1 and outputs == inputs == 1:
 
-            def by_tap(queue: Queue) -> Array:
-                taps = floats((height, width, groups))
+            def by_tap(queue: Queue, room: Room) -> Array:
+                taps = room((height, width, groups))
                 queue.copy(weights[:, 0, :, :, 0].transpose(1, 2, 0), taps)
                 return taps
 
@@ -96,17 +127,20 @@ class ConvolutionLowering(Lowering):
 
         if tile := estimates.winograd_tile(weights, window, out, self.queue.lanes, kept, pairs):
 
-            def transformed(queue: Queue) -> Array:
-                packed = floats(((tile + 2) ** 2 * (outputs + -outputs % queue.lanes) * inputs,))
+            def transformed(queue: Queue, room: Room) -> Array:
+                packed = room((self._winograd_size(weights, tile),))
                 queue.winograd_pack(weights, tile, packed)
                 return packed
 
+            if not self.backend.is_frozen(owner):
+                self._winograd_once(x, weights, tile, window, epilogue, out)
+                return
             packed = self._prepared(owner, (key, tile), transformed)
             self.queue.winograd(x, packed, tile, weights, window, epilogue, out)
         elif pairs:
             self.queue.conv_pairs(x, self._paired(owner, key, weights), window, epilogue, out)
         else:
-            packed = self._prepared(owner, key, lambda queue: packed_weights(queue, weights))
+            packed = self._prepared(owner, key, partial(packed_weights, weights))
             self.queue.conv(x, packed, window, epilogue, out)
 
     def conv2d(
@@ -139,7 +173,7 @@ class ConvolutionLowering(Lowering):
             packed = self._paired(weight, "runs", weights.reshape(*weights.shape[:3], 1, -1))
             self.queue.conv_pairs(runs, packed, narrow, epilogue, out)
         else:
-            packed = self._prepared(*source, lambda queue: packed_weights(queue, weights))
+            packed = self._prepared(*source, partial(packed_weights, weights))
             self.queue.conv(runs, packed, narrow, epilogue, out)
         return out
 
@@ -147,10 +181,10 @@ class ConvolutionLowering(Lowering):
         """Windows that tile the image: each of their rows is one 1x1 convolution's pixel."""
         inputs, outputs, height, width = weight.shape
 
-        def build(row: int, queue: Queue) -> Array:
-            taps = floats((inputs, width, outputs))
+        def build(row: int, queue: Queue, room: Room) -> Array:
+            taps = room((inputs, width, outputs))
             queue.copy(weight[:, :, row].transpose(0, 2, 1), taps)
-            return packed_weights(queue, taps.reshape(1, inputs, 1, 1, -1).swapaxes(1, 4))
+            return packed_weights(taps.reshape(1, inputs, 1, 1, -1).swapaxes(1, 4), queue, room)
 
         pixels = out.transpose(CHANNELS_LAST).reshape(
             len(dy), -1, height, dy.shape[3], width * outputs

@@ -7,7 +7,7 @@ import math
 from gpugraph.backends.base import Array, Pair, Window
 from gpugraph.backends.cpu import estimates
 from gpugraph.backends.cpu._native import Pooling, takes
-from gpugraph.backends.cpu.convolution import ConvolutionLowering, reads_runs
+from gpugraph.backends.cpu.convolution import ConvolutionLowering, output_blocks, reads_runs
 from gpugraph.backends.cpu.lowering import floats
 from gpugraph.backends.formula import Formula
 from gpugraph.backends.layout import CHANNELS_LAST
@@ -38,9 +38,10 @@ class GradientLowering(ConvolutionLowering):
         total = None
         for first in range(0, len(x), step):
             last = out if first + step >= len(x) else None
-            part = floats(shape, CHANNELS_LAST) if first or last is None else last
+            part = self.room(shape, CHANNELS_LAST) if first or last is None else last
             sums, images = part.transpose(CHANNELS_LAST), slice(first, first + step)
-            self.queue.weight_grad(x[images], dy[images], window, groups, tile, sums)
+            for block in output_blocks(outputs, channels, tile):
+                self.queue.weight_grad(x[images], dy[images, block], window, groups, tile, sums[block])
             total = self.fused((total, part), _ADD, out=last) if first else part
         return total
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Hashable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 
@@ -34,6 +34,11 @@ _SMALL_WEIGHT = 1 << 16
 TINY_WEIGHT = 1 << 14
 _POINTWISE = Window((1, 1))
 
+#: Gives memory as `floats` does.
+Room = Callable[..., Array]
+#: Queues the making of a form of a weight.
+Build = Callable[[Queue, Room], Array]
+
 
 def floats(shape: Shape, order: Order = ()) -> Array:
     return empty(shape, FLOAT32, order)
@@ -53,10 +58,10 @@ def takes_epilogue(epilogue: Epilogue) -> bool:
     return takes(bias, residual) and not (parameters and any(map(math.isnan, parameters)))
 
 
-def packed_weights(queue: Queue, weights: Array) -> Array:
+def packed_weights(weights: Array, queue: Queue, room: Room = floats) -> Array:
     """Panels of weights given as [groups, outputs, height, width, inputs]."""
     groups, outputs, *depth = weights.shape
-    packed = floats((groups, (outputs + -outputs % queue.lanes) * math.prod(depth)))
+    packed = room((groups, (outputs + -outputs % queue.lanes) * math.prod(depth)))
     queue.pack(weights, packed)
     return packed
 
@@ -77,16 +82,18 @@ class Lowering(NativeNorms):
         self.backend = backend
         self.queue = queue
         self.immediate = immediate
+        #: For what is needed only during one call.
+        self.room: Room = floats
 
     def _copied(self, x: Array, order: Order = ()) -> Array:
-        result = floats(x.shape, order)
+        result = self.room(x.shape, order)
         self.queue.copy(x, result)
         return result
 
     def _image(self, x: Array) -> Array:
         return x if adjacent(x, 1) else self._copied(x, CHANNELS_LAST)
 
-    def _prepared(self, weight: Array, key: Hashable, build: Callable[[Queue], Array]) -> Array:
+    def _prepared(self, weight: Array, key: Hashable, build: Build) -> Array:
         """A form of a weight, kept if it is frozen and made before every use otherwise.
 
         Training uses most weights once and replaces them, so large forms are kept from the second
@@ -94,16 +101,20 @@ class Lowering(NativeNorms):
         """
         backend = self.backend
         if not backend.is_frozen(weight):
-            return build(self.queue)
+            return build(self.queue, self.room)
         lazy = self.queue is self.immediate and weight.size > _SMALL_WEIGHT
         if lazy and not next(backend.derived(weight, ("uses", key), itertools.count)):
-            return build(self.queue)
-        return backend.derived(weight, (self.queue.lanes, key), lambda: build(self.immediate))
+            return build(self.queue, self.room)
+        return backend.derived(weight, (self.queue.lanes, key), lambda: build(self.immediate, floats))
+
+    def _is_reused(self, weight: Array) -> bool:
+        """Whether `_prepared` may keep its forms."""
+        return self.backend.is_frozen(weight)
 
     def _paired(self, weight: Array, key: Hashable, weights: Array) -> Array:
         """The bfloat16 panels of `weights`, a view of a frozen weight."""
         return self.backend.derived(
-            weight, ("pairs", key), lambda: packed_weights(self.immediate, _bfloat16_pairs(weights))
+            weight, ("pairs", key), lambda: packed_weights(_bfloat16_pairs(weights), self.immediate)
         )
 
     def _epilogue(self, epilogue: Epilogue, out: Array | None) -> Epilogue:
@@ -226,21 +237,22 @@ class Lowering(NativeNorms):
                 return None
             epilogue = self._epilogue(epilogue, out)
         tiny = b.size <= TINY_WEIGHT and self.queue is self.immediate and factors is FLOAT32
-        if tiny or not (self.backend.is_frozen(b) and takes(a, b, out)):
+        if tiny or not (self._is_reused(b) and takes(a, b, out)):
             return self.queue.matmul(a, b, None, epilogue, out)
 
         matrices = b[None] if b.ndim == 2 else b if b.strides[0] else b[:1]
         weights = matrices.transpose(0, 2, 1)[:, :, None, None]
         one_column = b.shape[-1] == 1 and epilogue is NO_EPILOGUE  # it has a faster kernel
-        if factors != FLOAT32 and len(weights) == 1 and not one_column:
+        pairs = factors != FLOAT32 and self.backend.is_frozen(b)
+        if pairs and len(weights) == 1 and not one_column:
             out = floats((*a.shape[:-1], b.shape[-1])) if out is None else out
             if epilogue.residual is not None:
                 epilogue = epilogue._replace(residual=_as_image(epilogue.residual))
             image = _as_image(a if adjacent(a, -1) else self._copied(a))
-            pairs = self._paired(b, "matmul", weights)
-            self.queue.conv_pairs(image, pairs, _POINTWISE, epilogue, _as_image(out))
+            packed = self._paired(b, "matmul", weights)
+            self.queue.conv_pairs(image, packed, _POINTWISE, epilogue, _as_image(out))
             return out
-        packed = self._prepared(b, "matmul", lambda queue: packed_weights(queue, weights))
+        packed = self._prepared(b, "matmul", partial(packed_weights, weights))
         return self.queue.matmul(a, b, packed, epilogue, out)
 
     def _pool(self, x: Array, window: Window, how: Pooling, out: Array | None) -> Array | None:

@@ -10,7 +10,6 @@ import numpy as np
 from gpugraph.backends.base import Array
 from gpugraph.backends.cpu._native import MAX_RANK, Queue, are_dense, empty
 from gpugraph.backends.cpu.programs import FLOAT32
-from gpugraph.backends.cpu.reference import check_range
 from gpugraph.backends.layout import DType, Order
 from gpugraph.backends.norms import LONGEST_ROW, Gradients, Norm, Norms, Statistics, arrangement
 
@@ -29,7 +28,7 @@ class NativeNorms(Norms):
     def _dense(self, x: Array | None) -> Array:
         if x is None or ((flags := x.flags).c_contiguous and flags.aligned):
             return x
-        self.queue.copy(x, result := empty(x.shape, FLOAT32, ()))
+        self.queue.copy(x, result := empty(x.shape, x.dtype, ()))
         return result
 
     def _channels(self, x: Array, norm: Norm, out: Array | None) -> tuple[Order, Norm, int, Array]:
@@ -114,7 +113,9 @@ class NativeNorms(Norms):
         return dx
 
     def _labels(self, label: Array) -> Array:
-        return self._dense(label) if label.dtype == FLOAT32 else label.astype(np.int64, "C")
+        """Dense weights, or an index of one row."""
+        label = self._dense(label)
+        return label if label.dtype == FLOAT32 else label.reshape(1, -1)
 
     def cross_entropy(
         self, x: Array, label: Array, ignore_index: int, what: str, *, out: Any = None
@@ -122,12 +123,7 @@ class NativeNorms(Norms):
         x, label, length = self._dense(x), self._labels(label), x.shape[-1]
         rows = x.shape[:-1]
         loss, statistics = out or (np.empty((*rows, 1), FLOAT32), np.empty((*rows, 2), FLOAT32))
-        try:
-            self.queue.cross_entropy(x, label, None, length, ignore_index, statistics, loss)
-        except ValueError:
-            # The kernel checks the labels, but does not name a bad one.
-            check_range(label[label != ignore_index], length, what)
-            raise
+        self.queue.cross_entropy(x, label, None, length, ignore_index, what, statistics, loss)
         return loss, statistics
 
     def cross_entropy_grad(
@@ -142,5 +138,5 @@ class NativeNorms(Norms):
     ) -> Array:
         x, label, dy = self._dense(x), self._labels(label), self._dense(dy)
         dx = empty(x.shape, FLOAT32, ()) if out is None else out
-        self.queue.cross_entropy(x, label, dy, x.shape[-1], ignore_index, statistics, dx)
+        self.queue.cross_entropy(x, label, dy, x.shape[-1], ignore_index, "Label", statistics, dx)
         return dx

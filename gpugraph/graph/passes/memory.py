@@ -18,6 +18,9 @@ from gpugraph.backends.norms import Norm, arrangement
 from gpugraph.graph.recorder import CONSTANT, GIVEN, INPUT, RESULT, Value, substitute
 
 _ALIGNMENT = 256
+#: Placing buffers in the order of time reuses memory that is in the cache, so another order must
+#: make the arena at least this much smaller.
+_WORTHWHILE = 0.95
 _WINDOWS = frozenset(
     {"conv2d", "conv2d_chain", "conv2d_data_grad", "max_pool", "max_pool_pick", "avg_pool"}
     | {"conv2d_weight_grad", "max_pool_grad", "avg_pool_grad"}
@@ -88,20 +91,48 @@ class _Free:
         self.gaps.insert(at, (start, stop))
 
 
-def _place_buffers(buffers: Sequence[_Buffer]) -> int:
-    """Give each buffer its start, and return the arena's size."""
+def _fitted(spans: dict[_Buffer, tuple[int, int]]) -> tuple[int, dict[_Buffer, int]]:
+    """The room that buffers need from the first to the last time of their spans, and each start."""
     starting, ending = defaultdict(list), defaultdict(list)
-    for buffer in buffers:
-        starting[buffer.first].append(buffer)
-        ending[buffer.last].append(buffer)
-    free, inherited = _Free(), {buffer.before for buffer in buffers}
+    for buffer, (first, last) in spans.items():
+        starting[first].append(buffer)
+        ending[last].append(buffer)
+    free, starts = _Free(), {}
     for time in sorted({*starting, *ending}):
         for buffer in starting[time]:
-            buffer.start = buffer.before.start if buffer.before else free.take(buffer.size)
+            starts[buffer] = free.take(buffer.size)
         for buffer in ending[time]:
-            if buffer not in inherited:
-                free.give(buffer.start, buffer.start + buffer.size)
-    return free.end
+            free.give(starts[buffer], starts[buffer] + buffer.size)
+    return free.end, starts
+
+
+def _place_buffers(buffers: Sequence[_Buffer]) -> int:
+    """Give each buffer its start, and return the arena's size."""
+    owners: dict[_Buffer, _Buffer] = {}
+    spans: dict[_Buffer, tuple[int, int]] = {}
+    for buffer in buffers:
+        owner = owners[buffer] = owners[buffer.before] if buffer.before else buffer
+        spans[owner] = owner.first, buffer.last
+    size, starts = _fitted(spans)
+    # Gradients that last to the end split the gaps that a backward pass leaves, unless they are
+    # placed first.
+    least, others = _fitted({x: (-last, -first) for x, (first, last) in spans.items()})
+    if least < _WORTHWHILE * size:
+        size, starts = least, others
+    for buffer in buffers:
+        buffer.start = starts[owners[buffer]]
+    return size
+
+
+def _replaceable(call: Value, backend: Backend) -> list[Value]:
+    """The operands that a call reads element by element, each before it stores that element."""
+    if call.kernel in backend.overwriting:
+        return call.operands
+    if call.kernel == "conv2d" and len(call.args) > 4:
+        x, _, window, groups, epilogue = call.args[:5]
+        if epilogue.residual and groups == 1 and backend.overwrites_residual(window, x.shape[1]):
+            return [epilogue.residual]
+    return []
 
 
 class _Planner:
@@ -167,19 +198,18 @@ class _Planner:
             self.keep(x, len(self.calls))
         self.calls.append(value)
 
-    def overwrite_residuals(self, backend: Backend) -> None:
-        """A result that replaces a residual is stored to lines that are in the cache already."""
+    def overwrite_operands(self, backend: Backend) -> None:
+        """A result that replaces an operand is stored to lines that are in the cache already."""
         for time, value in enumerate(self.calls):
-            if value.kernel != "conv2d" or len(value.args) < 5:
-                continue
-            x, _, window, groups, epilogue = value.args[:5]
-            old, new = self.spots.get(epilogue.residual), self.spots[value]
-            if old is None or groups > 1 or not backend.overwrites_residual(window, x.shape[1]):
-                continue
-            read = [self.spots[each].buffer for each in value.operands if each in self.spots]
-            alike = old.where == new.where and old.buffer.size == new.buffer.size
-            if alike and old.buffer.last == time and read.count(old.buffer) == 1:
-                new.buffer.before = old.buffer
+            for old in filter(None, map(self.spots.get, _replaceable(value, backend))):
+                new = self.spots[leaves(value.results or value)[0]]
+                alike = old.where == new.where and old.buffer.size == new.buffer.size > 0
+                if not alike or old.buffer.last != time:
+                    continue
+                read = [self.spots[each].buffer for each in value.operands if each in self.spots]
+                if read.count(old.buffer) == 1:
+                    new.buffer.before = old.buffer
+                    break
 
     def _view(self, value: Value) -> None:
         x, argument = value.args
@@ -220,7 +250,7 @@ def lay_out(
     ends = [*(value for value in values if value.kernel in GIVEN), *outputs]
     for value in ends:
         planner.keep(value, len(planner.calls))
-    planner.overwrite_residuals(backend)
+    planner.overwrite_operands(backend)
     size = _place_buffers(planner.buffers)
     memory = (workspace or Workspace()).take(size + _ALIGNMENT, backend)
     # NumPy aligns less strictly than a cache line; devices align enough.

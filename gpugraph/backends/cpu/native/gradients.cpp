@@ -48,8 +48,8 @@ Task weight_grad_task(const Kernels& kernels, WeightGrad shape) {
       break;
     }
   }
-  const Loop loop{tasks, cycles,
-                  shape.columns * kOuterDepth + shape.rows / kTileRows * kOuterStrip};
+  const Int scratch = (shape.columns + round_up(shape.rows, 3 * kernels.lanes)) * kOuterDepth;
+  const Loop loop{tasks, cycles, scratch};
 
   return [=, &kernels] {
     Buffer buffer;

@@ -17,14 +17,15 @@ Int position(const Strided& index, Int layer, Int k) {
                              : *reinterpret_cast<const std::int64_t*>(at);
 }
 
+Int checked(Int at, Int length, const std::string& what) {
+  if (at >= 0 && at < length) return at;
+  throw OutOfRange(what + " must lie in [0, " + std::to_string(length) + "), but holds " +
+                   std::to_string(at));
+}
+
 void check_range(const Strided& index, Int length, const std::string& what) {
   for (Int layer = 0; layer < (index.strides[0] ? index.shape[0] : 1); ++layer) {
-    for (Int k = 0; k < index.shape[1]; ++k) {
-      const Int at = position(index, layer, k);
-      if (at >= 0 && at < length) continue;
-      throw OutOfRange(what + " must lie in [0, " + std::to_string(length) + "), but holds " +
-                       std::to_string(at));
-    }
+    for (Int k = 0; k < index.shape[1]; ++k) checked(position(index, layer, k), length, what);
   }
 }
 
@@ -40,6 +41,16 @@ void gather_rows(const Strided x, const Strided index, char* out, Int first, Int
 }
 
 }  // namespace
+
+std::vector<std::int64_t> checked_labels(const Strided& index, Int length, std::int64_t ignored,
+                                         const std::string& what) {
+  std::vector<std::int64_t> labels(index.shape[1]);
+  for (Int k = 0; k < index.shape[1]; ++k) {
+    const Int at = position(index, 0, k);
+    labels[k] = at == ignored ? at : checked(at, length, what);
+  }
+  return labels;
+}
 
 Task gather_task(const Strided& x, const Strided& index, const std::string& what, char* out) {
   const Int rows = index.size(), bytes = x.shape[2] * x.itemsize;

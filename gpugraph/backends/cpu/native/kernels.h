@@ -18,7 +18,6 @@ constexpr Int kThinRows = 4;     // most rows of a matmul that reads its weights
 constexpr Int kThinColumns = 256;
 constexpr Int kOuterDepth = 256;    // pixels that a weight gradient holds in panels at a time
 constexpr Int kOuterColumns = 256;  // most columns of those panels
-constexpr Int kOuterStrip = kOuterDepth * kTileRows + kLine;  // an odd number of lines
 constexpr int kMaxRank = 8;
 constexpr int kMaxOperands = 24;
 constexpr int kMaxKept = 4;

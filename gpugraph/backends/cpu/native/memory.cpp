@@ -5,9 +5,11 @@
 
 #include <pthread.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <chrono>
+#include <cstdint>
 #include <cstdlib>
 #include <map>
 #include <mutex>
@@ -81,6 +83,15 @@ class Heap {
     } else if (now - swept_ > kIdleTime) {
       release(now - kIdleTime);
       swept_ = now;
+    }
+  }
+
+  void trim() {
+    release(Clock::time_point::max());
+    const Size page = sysconf(_SC_PAGESIZE);
+    for (const auto& [start, size] : gaps_) {
+      const Size skip = -reinterpret_cast<std::uintptr_t>(start) % page;
+      if (size >= skip + page) madvise(start + skip, (size - skip) / page * page, MADV_DONTNEED);
     }
   }
 
@@ -158,6 +169,11 @@ void give_memory(void* block, Size bytes) noexcept {
   } catch (const std::bad_alloc&) {
     // With no room to note the gap, it stays unused.
   }
+}
+
+void trim_memory() {
+  std::lock_guard lock(heap->mutex);
+  heap->trim();
 }
 
 Size reserved_memory() {

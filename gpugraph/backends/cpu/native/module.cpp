@@ -15,7 +15,7 @@
 namespace gpugraph {
 namespace {
 
-constexpr int kInterface = 5;
+constexpr int kInterface = 6;
 
 // The kernels that this processor can run, the widest first.
 std::vector<const Kernels*> usable_kernels() {
@@ -126,6 +126,7 @@ NB_MODULE(_native, m) {
   m.def("are_dense", are_dense);
   m.def("has_bfloat16", has_bfloat16);
   m.def("cache_floats", cache_floats);
+  m.def("trim_memory", trim_memory);
   m.def("reserved_memory", reserved_memory);
 
   nb::register_exception_translator([](const std::exception_ptr& thrown, void*) {

@@ -50,6 +50,16 @@ Strided floats(nb::handle object, int rank) {
   return x;
 }
 
+Strided index_of(nb::handle object, Int layers, Int count) {
+  const Strided index = strided(object);
+  auto* array = reinterpret_cast<PyArrayObject*>(object.ptr());
+  require(PyArray_ISSIGNED(array) && index.itemsize >= 4 &&
+              array_of(object.ptr(), PyArray_TYPE(array)) && index.rank == 2 &&
+              index.shape[0] == layers && index.shape[1] == count,
+          "a matching int32 or int64 index");
+  return index;
+}
+
 bool adjacent(const Strided& x, int axis) { return x.shape[axis] == 1 || x.strides[axis] == 4; }
 
 bool same_shape(const Strided& a, const Strided& b) {

@@ -16,6 +16,8 @@ nb::tuple fields(nb::handle object, size_t count);
 
 Strided strided(nb::handle object);
 Strided floats(nb::handle object, int rank);
+// An index of shape [layers, count].
+Strided index_of(nb::handle object, Int layers, Int count);
 bool adjacent(const Strided& x, int axis);
 bool same_shape(const Strided& a, const Strided& b);
 

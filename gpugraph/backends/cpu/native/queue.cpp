@@ -9,17 +9,6 @@
 namespace gpugraph {
 namespace {
 
-// An index of shape [layers, count].
-Strided index_of(nb::handle object, Int layers, Int count) {
-  const Strided index = strided(object);
-  auto* array = reinterpret_cast<PyArrayObject*>(object.ptr());
-  require(PyArray_ISSIGNED(array) && index.itemsize >= 4 &&
-              array_of(object.ptr(), PyArray_TYPE(array)) && index.rank == 2 &&
-              index.shape[0] == layers && index.shape[1] == count,
-          "a matching int32 or int64 index");
-  return index;
-}
-
 std::int64_t* ids_of(nb::handle object, Int count) {
   const Strided ids = strided(object);
   auto* array = reinterpret_cast<PyArrayObject*>(object.ptr());

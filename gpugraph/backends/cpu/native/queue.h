@@ -54,7 +54,7 @@ class Queue {
   void layer_norm_grad(Object x, Object dy, Object scale, Int length, double epsilon, Object dx,
                        Object dscale, Object dbias);
   void cross_entropy(Object x, Object label, Object dy, Int length, std::int64_t ignore_index,
-                     Object statistics, Object out);
+                     const std::string& what, Object statistics, Object out);
 
   void replay() const;
   size_t size() const { return tasks_.size(); }

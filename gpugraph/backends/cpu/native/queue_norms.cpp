@@ -124,23 +124,24 @@ Task row_task(void (*kernel)(const Job&, Int, Int), const Job& job) {
 }  // namespace
 
 void Queue::batch_norm(Object x, Object norm, Int inner, Object out) {
-  require(!records, "to run at once");
-  Channels channels(kernels, x, nb::none(), fields(norm, 8), inner, out);
-  without_gil([&] {
+  const auto task = [given = Channels(kernels, x, nb::none(), fields(norm, 8), inner, out)] {
+    Channels channels = given;
     channels.find_factors();
     channels.run(BatchNorm::forward);
-  });
+  };
+  submit(task, {x, norm, out});
 }
 
 void Queue::batch_norm_training(Object x, Object norm, Int inner, double momentum, Object out,
                                 nb::tuple statistics) {
-  require(!records && statistics.size() == 4, "to run at once, with four statistics");
-  Channels channels(kernels, x, nb::none(), fields(norm, 8), inner, out);
-  BatchNorm& job = channels.job;
+  require(statistics.size() == 4, "four statistics");
+  const Channels given(kernels, x, nb::none(), fields(norm, 8), inner, out);
   float* found[4];
-  for (int i = 0; i < 4; ++i) found[i] = result(statistics[i], job.channels);
+  for (int i = 0; i < 4; ++i) found[i] = result(statistics[i], given.job.channels);
   const float kept = float(momentum), taken = float(1 - momentum);
-  without_gil([&] {
+  const auto task = [=] {
+    Channels channels = given;
+    BatchNorm& job = channels.job;
     const std::vector<double> sums = channels.sum(BatchNorm::sums);
     for (Int c = 0; c < job.channels; ++c) {
       const double offset = sums[c] / channels.terms();
@@ -153,19 +154,21 @@ void Queue::batch_norm_training(Object x, Object norm, Int inner, double momentu
     job.mean = found[0], channels.variance = found[1];
     channels.find_factors();
     channels.run(BatchNorm::forward);
-  });
+  };
+  submit(task, {x, norm, out, statistics});
 }
 
 void Queue::batch_norm_grad(Object x, Object dy, Object norm, Int inner, bool of_batch, Object dx,
                             Object dscale, Object dbias) {
-  require(!records && !dy.is_none(), "to run at once, on a gradient");
-  Channels channels(kernels, x, dy, fields(norm, 8), inner, dx);
-  BatchNorm& job = channels.job;
-  const Int count = job.channels;
+  require(!dy.is_none(), "a gradient");
+  const Channels given(kernels, x, dy, fields(norm, 8), inner, dx);
+  const Int count = given.job.channels;
   const bool sums_wanted = of_batch || !dscale.is_none();
   float* of_scale = sums_wanted ? result(dscale, count) : nullptr;
   float* of_bias = sums_wanted ? result(dbias, count) : nullptr;
-  without_gil([&] {
+  const auto task = [=] {
+    Channels channels = given;
+    BatchNorm& job = channels.job;
     channels.find_factors();
     std::vector<float> slopes(count), levels(count);
     if (sums_wanted) {
@@ -179,7 +182,8 @@ void Queue::batch_norm_grad(Object x, Object dy, Object norm, Int inner, bool of
     }
     if (of_batch) job.slope = slopes.data(), job.level = levels.data();
     channels.run(BatchNorm::backward);
-  });
+  };
+  submit(task, {x, dy, norm, dx, dscale, dbias});
 }
 
 void Queue::softmax(Object x, Object dy, Int length, double floor, bool logarithm, Object out) {
@@ -221,29 +225,24 @@ void Queue::layer_norm_grad(Object x, Object dy, Object scale, Int length, doubl
 }
 
 void Queue::cross_entropy(Object x, Object label, Object dy, Int length, std::int64_t ignore_index,
-                          Object statistics, Object out) {
-  require(!records, "to run at once");
+                          const std::string& what, Object statistics, Object out) {
   CrossEntropy job{rows_of(x, length), nullptr, nullptr, ignore_index, nullptr};
   const Int count = job.rows.count;
   job.rows.dy = optional(dy, count);
   job.rows.out = result(out, job.rows.dy ? count * length : count);
   job.statistics = result(statistics, 2 * count);
-  // The labels that are used must be the ones checked, whoever else can write to their array.
-  std::vector<std::int64_t> labels;
   if (array_of(label.ptr(), NPY_FLOAT)) {
     job.weights = dense_floats(label, count * length);
-  } else {
-    PyArrayObject* array = array_of(label.ptr(), NPY_INT64);
-    require(array && PyArray_IS_C_CONTIGUOUS(array) && PyArray_SIZE(array) == count,
-            "one int64 label for each row");
-    const auto* given = static_cast<const std::int64_t*>(PyArray_DATA(array));
-    labels.assign(given, given + count);
-    for (const std::int64_t each : labels) {
-      require(each == ignore_index || (each >= 0 && each < length), "labels in range");
-    }
-    job.labels = labels.data();
+    return submit(row_task(kernels.norms->cross_entropy, job), {x, label, dy, statistics, out});
   }
-  without_gil(row_task(kernels.norms->cross_entropy, job));
+  const auto task = [=, index = index_of(label, 1, count), kernel = kernels.norms->cross_entropy] {
+    // The labels that are used must be the ones checked, whoever else can write to their array.
+    const std::vector<std::int64_t> labels = checked_labels(index, length, ignore_index, what);
+    CrossEntropy checked = job;
+    checked.labels = labels.data();
+    row_task(kernel, checked)();
+  };
+  submit(task, {x, label, dy, statistics, out});
 }
 
 void bind_norms(nb::class_<Queue>& queue) {
@@ -257,7 +256,8 @@ void bind_norms(nb::class_<Queue>& queue) {
       .def("layer_norm", &Queue::layer_norm, given, maybe, maybe, given, given, given)
       .def("layer_norm_grad", &Queue::layer_norm_grad, given, given, maybe, given, given, given,
            maybe, maybe)
-      .def("cross_entropy", &Queue::cross_entropy, given, given, maybe, given, given, given, given);
+      .def("cross_entropy", &Queue::cross_entropy, given, given, maybe, given, given, given, given,
+           given);
 }
 
 }  // namespace gpugraph

@@ -47,6 +47,10 @@ struct OutOfRange : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+// A copy of an index of one row, in which all but `ignored` lie in [0, length).
+std::vector<std::int64_t> checked_labels(const Strided& index, Int length, std::int64_t ignored,
+                                         const std::string& what);
+
 // Arrays of rank 3 whose last axis is adjacent, an index of rank 2, and a C-ordered result.
 Task gather_task(const Strided& x, const Strided& index, const std::string& what, char* out);
 Task scatter_add_task(const Strided& updates, const Strided& index, Int length,

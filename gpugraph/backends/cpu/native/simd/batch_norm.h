@@ -8,6 +8,8 @@ namespace {
 
 // Rows that share one load of their channels' coefficients.
 constexpr Int kBandRows = 8;
+// The fewest floats between a band and the memory that it fetches.
+constexpr Int kLeastAhead = 1024;
 
 // The arithmetic on one vector, whose lanes are neighbouring channels or all of one channel.
 template <BatchNorm::Pass Pass, Function Activation>
@@ -32,6 +34,12 @@ struct Lanes {
     if (Activation == Function::relu) return z > 0 ? g : Vec{};
     if (Activation == Function::clip) return z > 0 ? (z < parameter ? g : Vec{}) : Vec{};
     return Activation == Function::leaky_relu ? (z > 0 ? g : g * parameter) : g;
+  }
+
+  INLINE static void fetch(const BatchNorm& job, Int at) {
+    prefetch_to_l2(address(job.x, at));
+    if (Pass >= BatchNorm::gradient_sums) prefetch_to_l2(address(job.dy, at));
+    if (!kSums) prefetch_to_l2(address(job.out, at));
   }
 
   // Stores a result, or adds to the sums.
@@ -61,10 +69,13 @@ void channels_last(const BatchNorm job, const Block block) {
   using Work = Lanes<Pass, Activation>;
   const Int left = block.first_channel, width = block.end_channel - left;
   alignas(64) float pivots[kNormColumns], firsts[kNormColumns], seconds[kNormColumns];
+  // A band is walked down its columns, which the processor's own prefetching follows badly.
+  const Int ahead = larger(kBandRows * job.channels, kLeastAhead);
   for (Int top = block.first_row; top < block.end_row; top += kNormTerms) {
     const Int bottom = smaller(top + kNormTerms, block.end_row);
     for (Int row = top; row < bottom; row += kBandRows) {
       const Int rows = smaller(kBandRows, bottom - row);
+      Int next = row * job.channels + ahead;
       each_vector(width, [&](Int c, Int n) LAMBDA {
         Work work(job, [&](const float* values) LAMBDA { return load(values + left + c, n); });
         if (Pass == BatchNorm::sums && row == top) {
@@ -76,7 +87,10 @@ void channels_last(const BatchNorm job, const Block block) {
         if (Pass == BatchNorm::sums) work.mean = load(pivots + c);
         Vec first{}, second{};
         for (Int r = row; r < row + rows; ++r) {
-          work.visit(job, r * job.channels + left + c, n, first, second);
+          const Int at = r * job.channels + left + c;
+          work.fetch(job, width == job.channels ? next : at + ahead);
+          work.visit(job, at, n, first, second);
+          next += kLanes;
         }
         if (!Work::kSums) return;
         store(firsts + c, row == top ? first : first + load(firsts + c));

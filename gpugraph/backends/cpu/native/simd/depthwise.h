@@ -162,6 +162,10 @@ NOINLINE void depthwise_grad_row(const DepthwiseGrad& job, Int n, Int row, float
   for (int i = 0; i < 3; ++i) {
     lines[i] = inside(top + i, x.height) ? pixel(x, n, top + i, 0) : nullptr;
   }
+  // The rows that the next call is the first to read, in the order in which they lie.
+  const Int image = n * x.batch_stride;
+  std::uintptr_t next_x = address(x.data, image + (top + 3) * x.row_stride);
+  std::uintptr_t next_dy = address(pixel(dy, n, row, 0), dy.row_stride);
   for (Int first = 0; first < dy.width; first += kPixels) {
     for (Int c = 0; c < channels; c += kLanes) {
       const Int count = channels - c;
@@ -176,6 +180,10 @@ NOINLINE void depthwise_grad_row(const DepthwiseGrad& job, Int n, Int row, float
       }
       for (Int p = first; p < smaller(first + kPixels, dy.width); ++p, left += Stride) {
         const Vec grad = load(pixel(dy, n, row, p) + c, count);
+        prefetch_to_l2(next_dy), next_dy += sizeof(Vec);
+        UNROLL for (int i = 0; i < Stride * Stride; ++i) {
+          prefetch_to_l2(next_x), next_x += sizeof(Vec);
+        }
         UNROLL for (int i = 0; i < 3; ++i) {
           UNROLL for (int j = 0; j < 3; ++j) {
             held[i][j] = j + Stride < 3 ? held[i][(j + Stride) % 3] : read(i, left + j);

@@ -7,17 +7,37 @@
 namespace gpugraph {
 namespace {
 
-// `left` is [pixel][kTileRows] and `right` is [pixel][kPanel]. The last vector has `lanes` lanes.
+// The rows of a block are copied in bands, which are whole vectors and whole tiles.
+constexpr Int kBand = 3 * kLanes;
+// Pixels that are copied together, few enough to stay in the first cache at any stride.
+constexpr Int kCopiedPixels = 8;
+
+// Cache lines that a tile fetches between its products.
+struct Lines {
+  std::uintptr_t addresses[kOuterDepth];
+  Int count = 0;
+
+  INLINE void add(std::uintptr_t start, Int floats) {
+    const Int first = count, more = smaller(ceil_div(floats, kLine), kOuterDepth - first);
+    ROLLED for (Int i = 0; i < more; ++i) addresses[first + i] = start + 4 * kLine * i;
+    count = first + more;
+  }
+};
+
+// `left` is [pixel][kBand] and `right` is [pixel][kPanel]. The last vector has `lanes` lanes.
 template <int Vectors>
 NOINLINE void outer_tile(const float* left, const float* right, Int pixels, float* y, Int stride,
-                         Int rows, Int lanes, bool accumulate) {
+                         Int rows, Int lanes, bool accumulate, const Lines* lines) {
   Sums<kTileRows, Vectors> tile(nullptr, 0, lanes);
   tile.fetch(y, [&](int r) { return smaller(r, rows - 1) * stride; });
-  const float* end = left + pixels * kTileRows;
+  const float* end = left + pixels * kBand;
+  const Int pace = larger(lines->count - 1, 0) * 65536 / larger(pixels - 1, 1);
+  Int fetched = 0;  // in 65536ths
   do {
+    prefetch_to_l2(lines->addresses[fetched >> 16]), fetched += pace;
     tile.add_step([&](int r, Int) { return left[r]; }, 0, right);
     right += kPanel;
-  } while ((left += kTileRows) != end);
+  } while ((left += kBand) != end);
 
   UNROLL for (int r = 0; r < kTileRows; ++r, y += stride) {
     if (r >= rows) return;
@@ -56,9 +76,37 @@ Int list_runs(const WeightGrad& job, Int first, Int columns, Run* runs) {
   return count;
 }
 
+// Joins the runs that are neighbours in the image, and returns how many are left.
+Int join_runs(const Run* runs, Int count, Run* joined) {
+  Int made = 0;
+  for (const Run* run = runs; run != runs + count; ++run) {
+    if (made && joined[made - 1].from + joined[made - 1].count == run->from) {
+      joined[made - 1].count += run->count;
+    } else {
+      joined[made++] = *run;
+    }
+  }
+  return made;
+}
+
+// Copies `count` floats of each of some pixels into rows that are `Width` long.
+template <Int Width, class From>
+INLINE void copy_pixels(From from, Int pixels, Int count, float* to) {
+  auto copy = [&](Int floats) __attribute__((always_inline)) {
+    for (Int p = 0; p < pixels; ++p, to += Width) {
+      const float* source = from(p);
+      UNROLL for (Int j = 0; j < Width; j += kLanes) {
+        if (j < floats) store(to + j, load(source + j, floats - j), floats - j);
+      }
+    }
+  };
+  count == Width ? copy(Width) : copy(count);
+}
+
 // The scratch memory holds kOuterDepth pixels of a block's columns, then of its rows.
 void weight_grad(const WeightGrad& job, Int task, Worker& worker) {
-  const Int width = job.window.height * job.window.width * job.x.channels;
+  const Window window = job.window;
+  const Int width = window.height * window.width * job.x.channels;
   const Int across = ceil_div(width, job.columns), down = ceil_div(job.dy.channels, job.rows);
   const Int column = task % across * job.columns, row = task / across % down * job.rows;
   const Int group = task / across / down % job.groups, part = task / across / down / job.groups;
@@ -70,48 +118,68 @@ void weight_grad(const WeightGrad& job, Int task, Worker& worker) {
   x.data += group * job.x_group;
   dy.data += group * job.dy_group + row;
   float *right = worker.scratch, *left = right + job.columns * kOuterDepth;
-  Run runs[kOuterColumns];
+  Run runs[kOuterColumns], spans[kOuterColumns];
   const Int run_count = list_runs(job, column, columns, runs);
+  // Pixels that share cache lines are few bytes, which the processor fetches by itself.
+  const Int span_count = x.pixel_stride < kLine ? 0 : join_runs(runs, run_count, spans);
+  const Int x_step = window.stride_x * x.pixel_stride;
+  auto corner = [&](Position at) __attribute__((always_inline)) {
+    return at.n * x.batch_stride + at.y * window.stride_y * x.row_stride + at.x * x_step;
+  };
 
   const Int first = part * job.part_pixels;
   const Int end = smaller(first + job.part_pixels, dy.batch * dy.height * dy.width);
   const Int step = ceil_div(end - first, ceil_div(end - first, kOuterDepth));
-  // Lanes past the last column are multiplied too, and must hold nothing that is slow to multiply.
+  // Lanes and rows past the last are multiplied too, and must hold nothing that is slow to multiply.
   for (Int k = 0; columns % kLanes && k < step; ++k) {
     store(
         right + (columns / kPanel * kOuterDepth + k) * kPanel + columns % kPanel / kLanes * kLanes,
         Vec{});
   }
+  for (Int k = 0; rows % kTileRows && k < step; ++k) {
+    float* band = left + (rows / kBand * kOuterDepth + k) * kBand;
+    UNROLL for (Int j = 0; j < kBand; j += kLanes) store(band + j, Vec{});
+  }
   Position at(first, dy.height, dy.width);
+  const Int tiles = ceil_div(rows, kTileRows) * ceil_div(columns, kPanel);
+  Lines lines;
+  lines.addresses[0] = address(right);
   for (Int start = first; start < end; start += step) {
     const Int pixels = smaller(step, end - start);
-    for (Int k = 0; k < pixels; ++k, at.advance(dy.height, dy.width)) {
-      const Int top = at.y * job.window.stride_y, edge = at.x * job.window.stride_x;
-      const Int corner = at.n * x.batch_stride + top * x.row_stride + edge * x.pixel_stride;
+    for (Int k = 0, count; k < pixels; k += count, at.advance(dy.height, dy.width, count)) {
+      count = smaller(smaller(pixels - k, dy.width - at.x), kCopiedPixels);
+      const Int top = at.y * window.stride_y, edge = at.x * window.stride_x, origin = corner(at);
       for (const Run* run = runs; run != runs + run_count; ++run) {
-        const bool real = inside(top + run->down, x.height) && inside(edge + run->across, x.width);
-        const float* from = real ? x.data + (corner + run->from) : kZeros;
-        float* to = right + run->to + k * kPanel;
-        const Int count = run->count;
-        UNROLL for (Int j = 0; j < kPanel; j += kLanes) {
-          if (j < count) store(to + j, load(from + j, count - j), count - j);
-        }
+        const Int room = inside(top + run->down, x.height) ? x.width : 0;
+        const Int leftmost = edge + run->across, offset = origin + run->from;
+        auto from = [&](Int p) __attribute__((always_inline)) {
+          return inside(leftmost + p * window.stride_x, room) ? x.data + (offset + p * x_step)
+                                                              : kZeros;
+        };
+        copy_pixels<kPanel>(from, count, run->count, right + run->to + k * kPanel);
       }
-      const float* grads = pixel(dy, at.n, at.y, at.x);
-      float* to = left + k * kTileRows;
-      Int r = 0;
-      for (; r + kTileRows <= rows; r += kTileRows, to += kOuterStrip) {
-        __builtin_memcpy(to, grads + r, kTileRows * sizeof(float));
+      for (Int r = 0; r < rows; r += kBand) {
+        const float* grads = pixel(dy, at.n, at.y, at.x) + r;
+        copy_pixels<kBand>([&](Int p) { return grads + p * dy.pixel_stride; }, count,
+                           smaller(kBand, rows - r), left + r * kOuterDepth + k * kBand);
       }
-      if (r == rows) continue;
-      UNROLL for (Int i = 0; i < kTileRows; ++i) to[i] = r + i < rows ? grads[r + i] : 0;
     }
-    for (Int r = 0; r < rows; r += kTileRows) {
+    // The copying would wait for memory, so each tile fetches its share of the next pixels.
+    const Int coming = smaller(step, end - start - pixels);
+    Position ahead = at;
+    for (Int r = 0, owed = 0; r < rows; r += kTileRows) {
+      const float* strip = left + r / kBand * kBand * kOuterDepth + r % kBand;
       for (Int j = 0; j < columns; j += kPanel) {
+        lines.count = 0;
+        for (owed += coming; owed > 0; owed -= tiles, ahead.advance(dy.height, dy.width)) {
+          for (const Run* span = spans; span != spans + span_count; ++span) {
+            lines.add(address(x.data, corner(ahead) + span->from), span->count);
+          }
+          lines.add(address(pixel(dy, ahead.n, ahead.y, ahead.x)), rows);
+        }
         const Int count = smaller(kPanel, columns - j), vectors = ceil_div(count, kLanes);
-        outer_sized(vectors, left + r / kTileRows * kOuterStrip, right + j * kOuterDepth, pixels,
-                    sums + r * width + j, width, rows - r, count - (vectors - 1) * kLanes,
-                    start > first);
+        outer_sized(vectors, strip, right + j * kOuterDepth, pixels, sums + r * width + j, width,
+                    rows - r, count - (vectors - 1) * kLanes, start > first, &lines);
       }
     }
   }

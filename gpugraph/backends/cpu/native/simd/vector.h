@@ -140,6 +140,38 @@ INLINE Vec square_root(Vec x) {
 #endif
 }
 
+// Lanes I of `a` followed by `b`.
+template <int... I>
+INLINE Vec shuffled(Vec a, Vec b) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, I...);
+#else
+  return __builtin_shuffle(a, b, Integers{I...});
+#endif
+}
+
+// Half of each vector, from lane `First` on, in turns.
+template <int First, int... I>
+INLINE Vec interleaved(Vec a, Vec b) {
+  constexpr int kDone = sizeof...(I);
+  if constexpr (kDone == kLanes) {
+    return shuffled<I...>(a, b);
+  } else {
+    return interleaved<First, I..., First + kDone / 2 + kDone % 2 * kLanes>(a, b);
+  }
+}
+
+INLINE void transpose(Vec (&rows)[kLanes]) {
+  UNROLL for (int round = 0; round < __builtin_ctz(kLanes); ++round) {
+    Vec mixed[kLanes];
+    UNROLL for (int i = 0; i < kLanes / 2; ++i) {
+      mixed[2 * i] = interleaved<0>(rows[i], rows[i + kLanes / 2]);
+      mixed[2 * i + 1] = interleaved<kLanes / 2>(rows[i], rows[i + kLanes / 2]);
+    }
+    UNROLL for (int i = 0; i < kLanes; ++i) rows[i] = mixed[i];
+  }
+}
+
 INLINE float sum_lanes(Vec x) {
   float total = 0;
   UNROLL for (Int i = 0; i < kLanes; ++i) total += x[i];

@@ -80,25 +80,57 @@ INLINE void transform_square(Read read, Write write) {
   }
 }
 
+// One tap of up to a vector of outputs by a vector of inputs, as rows of a panel. Outputs that are
+// missing become zeros.
+INLINE void read_taps(const float* from, const Int* strides, Int outputs, Int inputs, float* to) {
+  if (strides[0] == 1) {
+    for (Int c = 0; c < inputs; ++c) store(to + c * kPanel, load(from + c * strides[3], outputs));
+  } else if (strides[3] == 1) {
+    Vec rows[kLanes];
+    UNROLL for (Int o = 0; o < kLanes; ++o) {
+      rows[o] = o < outputs ? load(from + o * strides[0], inputs) : Vec{};
+    }
+    transpose(rows);
+    UNROLL for (Int c = 0; c < kLanes; ++c) store(to + c * kPanel, rows[c]);
+  } else {
+    for (Int c = 0; c < inputs; ++c) store(to + c * kPanel, Vec{});
+    for (Int o = 0; o < outputs; ++o) {
+      for (Int c = 0; c < inputs; ++c) to[c * kPanel + o] = from[o * strides[0] + c * strides[3]];
+    }
+  }
+}
+
 template <int Tile>
 void transform_weights(const WinogradWeights& job, Int panel) {
   constexpr int kSide = Tile + 2;
   const Int first = panel * kPanel, outputs = smaller(kPanel, job.outputs - first);
-  const Int width = round_up(outputs, kLanes);
+  const Int width = round_up(outputs, kLanes), plane = job.inputs * width;
   const Int* strides = job.strides;
-  float* to = job.to + first * kSide * kSide * job.inputs;
-  float taps[9][kPanel] = {};
-  for (Int c = 0; c < job.inputs; ++c) {
-    for (Int o = 0; o < outputs; ++o) {
-      const float* from = job.from + (first + o) * strides[0] + c * strides[3];
-      UNROLL for (int t = 0; t < 9; ++t) taps[t][o] = from[t / 3 * strides[1] + t % 3 * strides[2]];
+  alignas(64) float taps[9][kLanes * kPanel];
+  for (Int start = 0; start < job.inputs; start += kLanes) {
+    const Int inputs = smaller(kLanes, job.inputs - start);
+    for (Int o = 0; o < outputs; o += kLanes) {
+      const float* from = job.from + (first + o) * strides[0] + start * strides[3];
+      for (int t = 0; t < 9; ++t) {
+        read_taps(from + t / 3 * strides[1] + t % 3 * strides[2], strides,
+                  smaller(kLanes, outputs - o), inputs, taps[t] + o);
+      }
     }
-    for (Int o = 0; o < width; o += kLanes) {
-      transform_square<3, kSide, Transform<Tile>::weight>(
-          [&](int i, int j) { return load(taps[i * 3 + j] + o); },
-          [&](int i, int j, Vec u) {
-            store(to + ((i * kSide + j) * job.inputs + c) * width + o, u);
-          });
+    // The planes are often a power of two apart, so only a row of them is written at a time.
+    UNROLL for (int i = 0; i < kSide; ++i) {
+      float* to = job.to + first * kSide * kSide * job.inputs + i * kSide * plane + start * width;
+      for (Int c = 0; c < inputs; ++c) {
+        for (Int o = 0; o < width; o += kLanes, to += kLanes) {
+          Vec line[3], row[3], u[kSide];
+          UNROLL for (int j = 0; j < 3; ++j) {
+            UNROLL for (int k = 0; k < 3; ++k) line[k] = load(taps[k * 3 + j] + c * kPanel + o);
+            Transform<Tile>::weight(line, u);
+            row[j] = u[i];
+          }
+          Transform<Tile>::weight(row, u);
+          UNROLL for (int j = 0; j < kSide; ++j) store(to + j * plane, u[j]);
+        }
+      }
     }
   }
 }
