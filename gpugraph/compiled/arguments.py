@@ -131,12 +131,20 @@ class StandIns:
         return value
 
     def differ(self, arrays: Mapping[int, Any]) -> bool:
-        """Whether a copy was changed. By id, `arrays` are what some tensors are taken to hold."""
+        """Whether a copy was changed, other than by `marks`. By id, `arrays` are what some tensors
+        are taken to hold."""
         return any(
-            _differ(attributes, _contents(_attributes(twin)))
-            or _differ(held, [arrays[key]] if key in arrays else _contents(twin))
+            _differ(held, [arrays[key]] if key in arrays else _contents(twin))
+            or _differ(attributes, _contents(_attributes(twin)))
+            and not (isinstance(twin, Tensor) and self.marks(twin))
             for key, (_, twin, held, attributes) in self._origins.items()
         )
+
+    def marks(self, twin: Tensor) -> dict[str, bool]:
+        """A feed's attributes if all are flags, as after `label.trainable = False`."""
+        own, earlier = vars(twin), _attributes(self._origins[id(twin)][0])
+        are_flags = all(type(x) is bool for x in own.values()) and own.keys() >= earlier.keys()
+        return dict(own) if are_flags else {}
 
     def write_back(self) -> bool:
         """Repeat on the arguments what was done to their copies. False if that was nothing."""

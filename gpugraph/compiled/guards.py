@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections import OrderedDict
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping
 from functools import partial
 from operator import is_
 from typing import Any, NamedTuple
@@ -51,9 +52,27 @@ def _broken(guards: dict[Key, Guard]) -> Iterator[str]:
             yield label
 
 
-def _activation_dtype(read: Callable[[], Any]) -> Any:
-    value = read()
-    return value.dtype if type(value) is Tensor and not vars(value) else None
+def _holds(guard: Guard) -> bool:
+    return _alike(guard.value, attempt(guard.read))  # a list may have lost the item
+
+
+def _items(value: Any) -> list[Any] | None:
+    if type(value) in (dict, OrderedDict):
+        return [*value.values()]
+    return [*value] if type(value) is list or issubclass(type(value), tuple) else None
+
+
+def _parts(value: Any) -> list[Any]:
+    return [value, *(part for item in _items(value) or () for part in _parts(item))]
+
+
+def _form(value: Any) -> Hashable:
+    """For activations, alone or in containers, their dtypes and nesting. Otherwise None."""
+    if type(value) is Tensor:
+        return None if vars(value) else value.dtype
+    if not (items := _items(value)) or None in (forms := [*map(_form, items)]):
+        return None
+    return type(value), tuple(value) if isinstance(value, dict) else (), *forms
 
 
 class Guards:
@@ -95,25 +114,46 @@ class Guards:
         self._namespaces.update(other._namespaces)
         self.attributes |= other.attributes
 
-    def replaced_tensors(self) -> dict[Key, Guard]:
-        """The guards whose tensor has given way to another of its kind, and that can write one."""
+    def __contains__(self, key: Key) -> bool:
+        return key in self._always
+
+    def replaced_tensors(self, also: Container[Key] = ()) -> dict[Key, Guard]:
+        """The guards whose tensors have given way to others of their kind, and that can write
+        those. The ones that are `also` asked for may still hold."""
         return {
             key: guard
             for key, guard in self._always.items()
-            if guard.write and type(guard.value) is Tensor and guard.read() is not guard.value
-            if not vars(guard.value) and guard.value.dtype is _activation_dtype(guard.read)
+            if guard.write and (form := _form(guard.value))
+            if (key in also or not _holds(guard)) and form == _form(attempt(guard.read))
         }
 
+    def flipped(self) -> list[Guard]:
+        """Those that can write a flag which has changed."""
+        flags = (x for x in self._always.values() if x.write and type(x.value) is bool)
+        return [x for x in flags if attempt(x.read) is (not x.value)]
+
+    def held_apart_from(self, key: Key) -> set[int]:
+        """The ids of what is reached in other ways than through this guard."""
+        inside = set(map(id, _parts(self._always[key].value)))
+        guards = (*self._always.items(), *self._revised.items())
+        found = [guard.value for other, guard in guards if other != key and other[0] not in inside]
+        for value in found:
+            if issubclass(type(value), tuple):  # whose items have no guards of their own
+                found += value
+        return set(map(id, found))
+
     def loosen(self, key: Key) -> None:
-        """Let any tensor of the same dtype stand in the place of a replaced one."""
+        """Let any tensors of the same dtypes stand in the place of the guarded ones."""
+        gone = set(map(id, _parts(self._always[key].value))) - self.held_apart_from(key)
         read, old, label, _ = self._always.pop(key)
         # Under another key, since the plan for other inputs may need the very tensor.
-        self.add((key[0], (key[1], old.dtype)), partial(_activation_dtype, read), label)
+        self.add((key[0], (key[1], _form(old))), lambda: _form(read()), label)
         for guards in (self._always, self._revised):
-            for part in [part for part in guards if part[0] == id(old)]:
+            for part in [part for part in guards if part[0] in gone and _holds(guards[part])]:
                 del guards[part]
-        self._objects.pop(id(old), None)
-        self._namespaces.pop(id(old), None)
+        for each in gone:
+            self._objects.pop(each, None)
+            self._namespaces.pop(each, None)
 
     def broken(self) -> str | None:
         """The label of something that has changed, if anything has."""
@@ -125,11 +165,8 @@ class Guards:
             self._stamp = stamp
         return next(_broken(self._always), None)
 
-    def all_broken(self) -> list[str]:
-        return [*_broken(self._revised), *_broken(self._always)]
-
-    def values(self) -> list[Any]:
-        return [guard.value for guard in (*self._always.values(), *self._revised.values())]
+    def all_broken(self) -> list[Guard]:
+        return [x for x in (*self._revised.values(), *self._always.values()) if not _holds(x)]
 
     def accept_revision(self) -> None:
         """The latest changes were the caller's own, and touched nothing that is guarded."""

@@ -64,9 +64,9 @@ class Reach:
         self.obstacle: str | None = None
         #: The label of what it does that with.
         self.culprit = ""
-        #: The latest line to use each name, and the first line of all.
+        #: The latest line to use each name, and the latest of all.
         self.lines: dict[Hashable, Line] = {}
-        self.first_line: Line | None = None
+        self.last_line: Line | None = None
         self.has_user_code = False
         #: By the id of their code, the functions yet to be entered, with any special method's name.
         self.functions: dict[int, list[tuple[FunctionType, str | None]]] = {}

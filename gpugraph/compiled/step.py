@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import functools
 import warnings
-import weakref
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import nullcontext
+from dataclasses import dataclass, field
 from types import MethodType
 from typing import Any
 
@@ -18,8 +18,9 @@ from gpugraph.compiled.arguments import form_of
 from gpugraph.compiled.lines import ANY
 from gpugraph.compiled.model import Compiled
 from gpugraph.compiled.step_plan import StepPlan, standing
-from gpugraph.compiled.step_recording import StepRecording, modes
+from gpugraph.compiled.step_recording import Lessons, StepRecording, modes
 from gpugraph.core.dtypes import FLOAT32
+from gpugraph.core.lines import user_line
 from gpugraph.core.modes import state
 from gpugraph.core.places import Place
 from gpugraph.core.tape import Node
@@ -39,6 +40,21 @@ _MOST_CREDIT, _EARNED_BY_REPLAY, _EARNED_EAGERLY = 16, 1 / 2, 1 / 64
 _EVERY_ATTRIBUTE = frozenset({ANY})
 
 
+@dataclass
+class _Case:
+    """What is known for one set of arguments."""
+
+    #: The latest comes first.
+    plans: list[StepPlan] = field(default_factory=list)
+    #: By label, what its latest call changed, if that was recorded.
+    changed: Mapping[str, str] = field(default_factory=dict)
+    #: The recordings that need no credit, since arguments that come again are worth them.
+    free_recordings: int = 2
+
+    def prefer(self, known: StepPlan) -> None:
+        self.plans = [known, *(x for x in self.plans if x is not known)][:_MOST_PLANS]
+
+
 class CompiledStep(Compiled):
     """What `compile_step` returns. It is called like its function."""
 
@@ -47,16 +63,13 @@ class CompiledStep(Compiled):
         self._source, self._allowed = function, allowed
         self._name = getattr(function, "__name__", type(function).__name__)
         self._precision = None if allowed == FLOAT32 else AutomaticPrecision(name_of(allowed))
-        #: The latest come last, and first among those of one signature.
-        self._plans: OrderedDict[Hashable, list[StepPlan]] = OrderedDict()
+        #: By signature. The latest comes last.
+        self._cases: OrderedDict[Hashable, _Case] = OrderedDict()
         self._workspaces: dict[Place | None, Workspace] = defaultdict(Workspace)
         self._credit: float = _MOST_CREDIT
-        #: Tensors that the step was found to use, though no guard leads to them.
-        self._hidden: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self._lessons = Lessons()
         self._leaves: list[Node] = []
-        #: What the latest call changed, if it was recorded.
-        self._changed: set[str] = set()
-        self._takes_arrays = self._has_warned = False
+        self._takes_arrays = self._has_warned = self._has_too_many_cases = False
         self._lock = fork_safe_lock()
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
@@ -66,11 +79,12 @@ class CompiledStep(Compiled):
         return type(self), (self._source, self._allowed)
 
     def __repr__(self) -> str:
-        count = sum(x.plan is not None for plans in self._plans.values() for x in plans)
+        count = sum(x.plan is not None for case in self._cases.values() for x in case.plans)
         return f"CompiledStep({self._name}, plans={count})"
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if state.journal is not None or state.tracer is not None or state.place is None:
+            args, kwargs = self._converted((args, kwargs))
             return self._call(*args, **kwargs)
         with self._lock:
             return self._step((args, kwargs))
@@ -79,11 +93,14 @@ class CompiledStep(Compiled):
         with self._precision.active() if self._precision else nullcontext():
             return self._source(*args, **kwargs)
 
-    def _warn(self, cause: str, depth: int = 4) -> None:
+    def _converted(self, inputs: Any) -> Any:
+        return inputs if self._takes_arrays else map_nested(inputs, _as_tensor)
+
+    def _warn(self, cause: str) -> None:
         if not self._has_warned:
             self._has_warned = True
             message = f"the compiled step {self._name} runs eagerly, since it {cause}"
-            warnings.warn(message, PerformanceWarning, stacklevel=depth)
+            warnings.warn_explicit(message, PerformanceWarning, *user_line())
 
     def _step(self, inputs: Any) -> Any:
         place = state.place
@@ -95,69 +112,90 @@ class CompiledStep(Compiled):
         is_checked = len(listeners) > (profiler.current is not None)  # for NaNs, kernel by kernel
         if self._takes_arrays or is_checked:
             return self._run_eagerly(inputs)
-        plans = self._plans.get(signature, [])
-        for known in plans:
-            if known.holds():
-                if known.plan is None:
-                    return self._run_eagerly(inputs)
-                if known is not plans[0]:
-                    self._remember(signature, known)
-                self._plans.move_to_end(signature)
-                self._changed, self._credit = set(), self._credit + _EARNED_BY_REPLAY
-                return known.run(feeds)
-        if self._credit < 1:
-            cause = plans[0].difference() if plans else "the shape or value of an argument"
+        if (case := self._cases.get(signature)) is not None:
+            self._cases.move_to_end(signature)
+            for known in case.plans:
+                if known.holds():
+                    if known.plan is None:
+                        return self._run_eagerly(inputs)
+                    if known is not case.plans[0]:
+                        case.prefer(known)
+                    case.changed, self._credit = {}, self._credit + _EARNED_BY_REPLAY
+                    return known.run(feeds)
+        if not listeners and (case := self._case_to_record(signature)):
+            return self._record(inputs, feeds, case)
+        return self._run_eagerly(inputs)
+
+    def _case_to_record(self, signature: Hashable) -> _Case | None:
+        """None if a recording is unlikely to pay."""
+        is_new, case = signature not in self._cases, self._cases.setdefault(signature, _Case())
+        if len(self._cases) > _MOST_SIGNATURES:
+            self._cases.popitem(last=False)
+            self._has_too_many_cases = True
+        if self._credit >= 1:
+            self._credit = min(self._credit, _MOST_CREDIT) - 1
+            return case
+        if case.free_recordings and not is_new and not self._has_too_many_cases:
+            case.free_recordings -= 1
+            return case
+        if case.plans:
+            cause = case.plans[0].difference()
             self._warn(f"depends on {cause}, which keeps changing; pass numbers as tensors")
-        if self._credit < 1 or listeners:
-            return self._run_eagerly(inputs)
-        self._credit = min(self._credit, _MOST_CREDIT) - 1
-        return self._record(inputs, feeds, signature)
-
-    def _remember(self, signature: Hashable, known: StepPlan) -> None:
-        others = [x for x in self._plans.pop(signature, ()) if x is not known]
-        self._plans[signature] = [known, *others[: _MOST_PLANS - 1]]
-        if len(self._plans) > _MOST_SIGNATURES:
-            self._plans.popitem(last=False)
-
-    def _record(self, inputs: Any, feeds: list[Tensor], signature: Hashable) -> Any:
-        has_arrays = map_nested(inputs, _as_tensor) is not inputs
-        recording = StepRecording(self._source, self._precision, inputs, self._hidden)
-        memory = (workspace := self._workspaces[state.place]).memory
-        try:
-            results, known = recording.journal.run(recording.run, self._call, feeds, workspace)
-        except (AttributeError, TypeError) as error:
-            if not has_arrays:
-                raise
-            problem = error
-        else:
-            self._leaves = recording.leaves
-            if workspace.memory is not memory:  # the other plans would keep theirs alive
-                self._plans.clear()
-            if known is not None:
-                self._remember(signature, known)
-            # A call that only makes accumulators or fills a cache is no cause to warn.
-            again, self._changed = (
-                self._changed.intersection(recording.changed),
-                {*recording.changed},
+        elif self._has_too_many_cases:
+            self._warn(
+                "depends on the shape or value of an argument, which keeps changing; pad to fewer "
+                "shapes, and pass numbers as tensors"
             )
-            if recording.obstacle or again:
-                self._warn(recording.obstacle or recording.changed[min(again)], 5)
-            return results
+        elif case.changed:
+            self._warn(min(case.changed.values()))
+        return None
+
+    def _record(self, inputs: Any, feeds: list[Tensor], case: _Case) -> Any:
+        recording = StepRecording(self._source, self._precision, inputs, self._lessons)
+        try:
+            return recording.journal.run(self._learn, recording, feeds, case)
+        except (AttributeError, TypeError) as error:
+            if self._converted(inputs) is inputs:
+                raise
+            cause = f"uses an argument as a NumPy array ({error}); pass it tensors"
         self._takes_arrays = True
         try:
-            results = self._run_eagerly(inputs)
+            return self._run_eagerly(inputs, cause)
         except BaseException:
             self._takes_arrays = False
             raise
-        self._warn(f"uses an argument as a NumPy array ({problem}); pass it tensors", 5)
+
+    def _learn(self, recording: StepRecording, feeds: list[Tensor], case: _Case) -> Any:
+        """Under the recording's journal, since the warning may be an error."""
+        memory = (workspace := self._workspaces[state.place]).memory
+        results, known = recording.run(self._call, feeds, workspace)
+        self._leaves = recording.leaves
+        if workspace.memory is not memory:  # the other plans would keep theirs alive
+            for other in self._cases.values():
+                other.free_recordings += len(other.plans)
+                other.plans = []
+        if known is not None:
+            case.prefer(known)
+        # A call that only makes parameters or accumulators, or fills a cache, is no cause to warn.
+        again, case.changed = case.changed.keys() & recording.changed, recording.changed
+        if recording.obstacle and (again or not recording.changed):
+            self._warn(recording.obstacle)
+        elif again:
+            self._warn(recording.changed[min(again)])
         return results
 
-    def _run_eagerly(self, inputs: Any) -> Any:
+    def _run_eagerly(self, inputs: Any, cause: str = "") -> Any:
+        def run() -> Any:
+            results = self._call(*args, **kwargs)
+            if cause:
+                self._warn(cause)
+            return results
+
         self._credit += _EARNED_EAGERLY
-        args, kwargs = inputs if self._takes_arrays else map_nested(inputs, _as_tensor)
+        args, kwargs = self._converted(inputs)
         journal = Journal()
         journal.keep_gradients(self._leaves)
-        return journal.run(functools.partial(self._call, *args, **kwargs))
+        return journal.run(run)
 
 
 def _as_tensor(value: Any) -> Any:

@@ -3,28 +3,33 @@
 from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]  # `signal` wraps it at ten times the cost
+import copy
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import compress
 from operator import attrgetter
 from typing import Any, NamedTuple, cast
 
-from gpugraph.compiled.guards import Guard, Guards
+from gpugraph.compiled.guards import Guards
+from gpugraph.compiled.step_reach import at_line
 from gpugraph.core import tape
+from gpugraph.core.lines import Line
 from gpugraph.core.lod import lod_of
 from gpugraph.core.row_gradient import RowGradient, has_rows
-from gpugraph.core.tensor import LENT, Tensor
+from gpugraph.core.tensor import LENT, Tensor, revision
 from gpugraph.core.undo import Journal
+from gpugraph.errors import GradientError
 from gpugraph.graph.executable import Plan
 from gpugraph.graph.homes import Home
-from gpugraph.graph.nesting import map_nested
 
 #: In `standing`, for a tensor that `backward` can still pass through.
 ALIVE = "alive"
 #: In the place of a tensor among a step's results.
 RESULT = object()
+#: Likewise, for one whose graph was retained.
+RETAINED = object()
 #: For a gradient that a step leaves alone.
 KEPT = object()
 #: If these are as they were, so is the `standing` of a weight.
@@ -43,6 +48,33 @@ def standing(x: Tensor) -> tuple[Any, ...]:
     elif x._node is not None and tape.is_whole(x._node):
         gradients = ALIVE
     return data.shape, data.dtype, x._place, lod_of(x), gradients
+
+
+def rebuilt(nested: Any, change: Callable[[Any], Any]) -> Any:
+    """`nested` with `change` applied to each leaf, in new containers of the same types."""
+    if isinstance(nested, tuple):
+        return getattr(nested, "_make", type(nested))([rebuilt(x, change) for x in nested])
+    if not isinstance(nested, list | dict):
+        return change(nested)
+    twin = copy.copy(nested)
+    for key in nested if isinstance(nested, dict) else range(len(nested)):
+        twin[key] = rebuilt(nested[key], change)
+    return twin
+
+
+def _no_graph(gradient: Tensor) -> Tensor:
+    raise GradientError(
+        "a compiled step keeps no graph for its results, even with retain_graph=True: move this "
+        "backward() or grad() into the step, or detach() the result"
+    )
+
+
+def _filled(outputs: list[Tensor], item: Any) -> Any:
+    if item is RETAINED:
+        x = outputs.pop()
+        x._node = tape.Node(x._shape, [(tape.Node(x._shape), _no_graph, ())])
+        return x
+    return outputs.pop() if item is RESULT else item
 
 
 def _rows(table: Tensor) -> RowGradient:
@@ -72,13 +104,15 @@ class StepPlan:
     guards: Guards
     #: The tensors that the step can reach, other than its feeds.
     state: list[Tensor]
-    #: The variables and attributes that it gives new tensors.
-    stores: list[Guard]
-    #: Of the state, and then of the stores.
+    #: Each reads a tensor that may be another at every call, from a variable or an attribute.
+    loads: list[Callable[[], Tensor]]
+    #: Of the state, and then of the loads.
     standings: list[Hashable]
+    #: The user's line for each name.
+    lines: Mapping[Hashable, Line]
     #: None if the step runs eagerly for as long as this holds.
     plan: Plan | None = None
-    #: The positions of the plan's inputs among the feeds, the stores and the parts of `read_rows`.
+    #: The positions of the plan's inputs among the feeds, the loads and the parts of `read_rows`.
     inputs: list[int] = field(default_factory=list)
     read: list[tuple[Home, Tensor]] = field(default_factory=list)
     read_gradients: list[tuple[Home, Tensor]] = field(default_factory=list)
@@ -86,6 +120,10 @@ class StepPlan:
     read_rows: list[tuple[Tensor, Hashable]] = field(default_factory=list)
     written: list[tuple[Home, Tensor]] = field(default_factory=list)
     leaves: list[Leaf] = field(default_factory=list)
+    #: What sets each variable, attribute or mode that the step changes, and to what.
+    stores: list[tuple[Callable[[Any], None], Any]] = field(default_factory=list)
+    #: The flags that it sets on feeds, with their positions.
+    marks: list[tuple[int, dict[str, bool]]] = field(default_factory=list)
     results: Any = None
     #: The state's quick looks when it last stood as it should.
     _seen: list[Any] = field(default_factory=list)
@@ -111,15 +149,17 @@ class StepPlan:
         for at in others:
             if standing(state[at]) != expected[at]:
                 return False
-        for at, store in enumerate(self.stores, len(state)):
-            if standing(store.read()) != expected[at]:
+        for at, load in enumerate(self.loads, len(state)):
+            if standing(load()) != expected[at]:
                 return False
         if looks != self._seen:  # the type of a sparse gradient does not tell whether it has rows
             self._seen = [] if RowGradient in looks else looks
         return not self.read_rows or all(_rows(x).sizes() == sizes for x, sizes in self.read_rows)
 
     def difference(self) -> str:
-        return self.guards.broken() or "the shape or the gradient of a tensor"
+        if label := self.guards.broken():
+            return at_line(self.lines, label, label)
+        return "the shape or the gradient of a tensor that it holds"
 
     def run(self, feeds: Sequence[Tensor], recording: Journal | None = None) -> Any:
         """Arrays are overwritten here, so Ctrl-C waits for the end of the step, which then stands.
@@ -152,20 +192,24 @@ class StepPlan:
             if x._data is not home.array:
                 home.lend(x)
         self._prepare_gradients()
-        passing = [*feeds, *(store.read() for store in self.stores)]
+        passing = [*feeds, *[load() for load in self.loads]]
         for table, _ in self.read_rows:
             passing += [x for part in _rows(table).parts for x in part]
         outputs = Journal().run(self.plan.run, [passing[i]._data for i in self.inputs])
         if recording:
             recording.close()
-        take: Callable[[], Tensor] = outputs.pop
+        outputs.reverse()
+        take, fill = outputs.pop, partial(_filled, outputs)
+        results = take() if self.results is RESULT else rebuilt(self.results, fill)
         for home, x in self.written:
             if x._data is not home.array:  # its memory is shared with outside code
                 x._assign(home.array)
-        for store in reversed(self.stores):
-            assert store.write is not None
-            store.write(take())
-        for leaf in reversed(self.leaves):
+        for write, value in self.stores:
+            write(rebuilt(value, fill))
+            revision.advance()
+        for at, flags in self.marks:
+            vars(feeds[at]).update(flags)
+        for leaf in self.leaves:
             x = feeds[leaf.tensor] if type(leaf.tensor) is int else leaf.tensor
             node: Any = x._node
             if node is None or leaf.stops:
@@ -174,15 +218,12 @@ class StepPlan:
             if type(gradient := leaf.gradient) is Home:
                 gradient.lend_gradient(node)
             elif type(gradient) is RowsResult:
-                backwards = [(take(), take())[::-1] for _ in range(gradient.parts)]
-                node.grad = RowGradient(x._shape, backwards[::-1], gradient.is_merged)
+                parts = [(take(), take()) for _ in range(gradient.parts)]
+                node.grad = RowGradient(x._shape, parts, gradient.is_merged)
             elif gradient is not KEPT:
                 node.grad = take() if gradient is RESULT else gradient
         self.guards.accept_revision()
-        outputs.reverse()
-        if self.results is RESULT:
-            return take()
-        return map_nested(self.results, lambda x: take() if x is RESULT else x)
+        return results
 
     def _prepare_gradients(self) -> None:
         for leaf in self.leaves:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Mapping
 from types import FrameType
 from typing import Any
 
@@ -13,6 +13,7 @@ from gpugraph.compiled.guards import Guards
 from gpugraph.compiled.reach import Found, Owner, Reach
 from gpugraph.core.lines import Line
 from gpugraph.core.tensor import Tensor
+from gpugraph.core.undo import gather
 from gpugraph.fluid.dygraph.learning_rate_scheduler import LearningRateDecay
 from gpugraph.fluid.optimizer._base import Optimizer
 
@@ -23,19 +24,29 @@ _STEPPING = {"minimize", "backward", "apply_gradients", "apply_optimize", "clear
 _LOGGING = frozenset({"debug", "info", "warning", "warn", "error", "exception", "critical", "log"})
 
 
+def at_line(lines: Mapping[Hashable, Line], text: str, label: str) -> str:
+    """`text`, with the last line that named the end of `label`, or else any of its parts."""
+    names = [name for name in re.findall(r"\w+", label) if name in lines]
+    line = lines[names[-1]] if names else next(iter(lines.values()), None)
+    return f"{text} at {line}" if line else text
+
+
 class StepReach(Reach):
     def __init__(self, function: Callable[..., Any], declare: Callable[[Tensor], bool]) -> None:
         """`declare` makes a tensor an input of the plan, if it can."""
         self._declare = declare
+        #: The attributes of each schedule, and what they were before `minimize` could move it.
+        self._schedules: list[tuple[dict[str, Any], dict[str, Any]]] = []
         super().__init__(function, Guards())
         self.has_user_code = True
         self.note(_TRAINING)
 
-    def at_line(self, text: str, label: str) -> str:
-        """`text`, with the last line that named the end of `label`, or else any of its parts."""
-        names = [name for name in re.findall(r"\w+", label) if name in self.lines]
-        line = self.lines[names[-1]] if names else self.first_line
-        return f"{text} at {line}" if line else text
+    def finish(self) -> None:
+        super().finish()
+        for now, before in self._schedules:
+            for name in now.keys() & self._attributes:
+                if now[name] is not before.get(name):
+                    self.refuse(f"reads {name}, which its schedule moves,", name)
 
     def guard_tensor(self, tensor: Tensor) -> None:
         if not self._declare(tensor):
@@ -60,6 +71,10 @@ class StepReach(Reach):
         names, optimizer = super()._library_attributes(owner), owner.value
         if not isinstance(optimizer, Optimizer):
             return [] if isinstance(optimizer, LearningRateDecay) else names
+        if isinstance(schedule := optimizer._learning_rate, LearningRateDecay):
+            held: list[dict[str, Any]] = []
+            gather(vars(schedule), [], held)
+            self._schedules += [(each, each.copy()) for each in held]
         label = f"the accumulators of {owner.label}"
         for x in self.guards.add((id(optimizer), "state"), optimizer._replayed_state, label):
             if isinstance(x, Tensor):

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, MutableMapping, Sequence
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -12,10 +13,20 @@ from typing import Any, NamedTuple
 from gpugraph.backends import precision
 from gpugraph.backends.base import Array
 from gpugraph.compiled.arguments import StandIns
-from gpugraph.compiled.guards import Guard
+from gpugraph.compiled.guards import Guard, Guards, Key
 from gpugraph.compiled.lines import ANY
-from gpugraph.compiled.step_plan import ALIVE, KEPT, RESULT, Leaf, RowsResult, StepPlan, standing
-from gpugraph.compiled.step_reach import StepReach
+from gpugraph.compiled.step_plan import (
+    ALIVE,
+    KEPT,
+    RESULT,
+    RETAINED,
+    Leaf,
+    RowsResult,
+    StepPlan,
+    rebuilt,
+    standing,
+)
+from gpugraph.compiled.step_reach import StepReach, at_line
 from gpugraph.compiled.watch import Watch
 from gpugraph.core import tape
 from gpugraph.core.lod import lod_of, with_lod
@@ -27,20 +38,35 @@ from gpugraph.errors import Error
 from gpugraph.graph.capture import Capture, tensors_alive
 from gpugraph.graph.executable import Plan
 from gpugraph.graph.homes import home_of
-from gpugraph.graph.nesting import leaves, map_nested
+from gpugraph.graph.nesting import leaves
 from gpugraph.graph.passes.fusion import live
 from gpugraph.graph.passes.memory import Workspace
 from gpugraph.graph.recorder import INPUT, Value
 
-_MODES = attrgetter(
-    "place", "recording", "inference", "stack_training", "last_training", "all_in_eval", "amp"
-)
+#: The modes that `train()` and `eval()` set.
+_LAYER_MODES = ("last_training", "all_in_eval")
+_MODES = attrgetter("place", "recording", "inference", "stack_training", "amp", *_LAYER_MODES)
 _PLAIN = (Tensor, int, float, str, type(None))
 
 
-def modes() -> Hashable:
+def modes() -> tuple[tuple[Any, ...], Hashable]:
     """Those that decide what a step computes."""
     return _MODES(state), precision.switches
+
+
+@dataclass
+class Lessons:
+    """What the recordings of a step have found out, for the later ones."""
+
+    #: Tensors that the step uses, though no guard leads to them.
+    hidden: weakref.WeakValueDictionary[int, Tensor] = field(
+        default_factory=weakref.WeakValueDictionary
+    )
+    #: The latest guards, and the variables and attributes that got new tensors between calls.
+    guards: Guards = field(default_factory=Guards)
+    rebound: set[Key] = field(default_factory=set)
+    #: Whether a gradient has passed through a graph from before its call.
+    joins_graphs: bool = False
 
 
 class _Declared(NamedTuple):
@@ -66,6 +92,23 @@ def _leaf_node(x: Tensor) -> tape.Node | None:
     return node if node is not None and node.edges == () else None
 
 
+def _is_alive(x: Any) -> bool:
+    node = x._node if isinstance(x, Tensor) else None
+    return node is not None and bool(node.edges) and tape.is_whole(node)
+
+
+def _was_walked(x: Tensor) -> bool:
+    return any(node.edges and node.grad is not None for node in tape._history([x._node], ()))
+
+
+def _placeholder(x: Any) -> Any:
+    return RETAINED if _is_alive(x) else RESULT if isinstance(x, Tensor) else x
+
+
+def _nth(read: Callable[[], Any], at: int) -> Any:
+    return leaves(read())[at]
+
+
 def _put_back(stores: Iterable[Guard]) -> None:
     for store in stores:
         assert store.write is not None
@@ -85,7 +128,7 @@ class StepRecording:
         function: Callable[..., Any],
         amp: object,
         inputs: Any,
-        hidden: MutableMapping[int, Tensor],
+        lessons: Lessons,
     ) -> None:
         self.journal = Journal()
         self.leaves: list[tape.Node] = []
@@ -93,12 +136,14 @@ class StepRecording:
         self.obstacle: str | None = None
         #: By label, what the step changed other than tensors, as a warning would put it.
         self.changed: dict[str, str] = {}
-        self._function, self._amp, self._hidden = function, amp, hidden
+        self._function, self._amp, self._lessons = function, amp, lessons
         self._capture = Capture(current_place("a compiled step"))
         self._stand_ins = StandIns(inputs, self._capture.place, {ANY}, takes_objects=True)
         self._declared: dict[int, _Declared] = {}
-        #: The values that some kernel reads.
-        self._used: set[Value] = set()
+        #: The variables and attributes that it gives new tensors, or whose flags it flips.
+        self._stores: list[Guard] = []
+        #: The tensors that the plan's loads gave in this call.
+        self._loaded: list[Tensor] = []
 
     def _declare(self, x: Tensor, is_feed: bool = False) -> bool:
         capture = self._capture
@@ -138,84 +183,110 @@ class StepRecording:
             twin._node, twin._parked = x._node, getattr(x, "_parked", None)
             self._declare(with_lod(twin, lod_of(x)), is_feed=True)
             capture.passing.add(twin._data)
-        for x in list(self._hidden.values()):
+        for x in list(self._lessons.hidden.values()):
             self._declare(x)
+        self._lessons.rebound.update(self._lessons.guards.replaced_tensors())
         reach = StepReach(self._function, self._declare)
+        guards = reach.guards
         for value in (*self._stand_ins.objects, self._amp):
             reach.add(value, "an argument")
         args, kwargs = self._stand_ins.arguments
-        self.journal.undos.append(lambda: _put_back(reach.guards.replaced_tensors().values()))
+        self.journal.undos.append(
+            lambda: _put_back([*self._stores, *guards.replaced_tensors().values()])
+        )
         try:
             with capture.recording():
                 results = Watch(reach).run(partial(call, *args, **kwargs))
-                stored = [store.read() for store in reach.guards.replaced_tensors().values()]
-                _make_dense(leaves([results, stored]))
+                stored = [store.read() for store in guards.replaced_tensors().values()]
+                _make_dense(given := leaves([results, stored]))
         except BaseException:
             with suppress(Error):  # so that the tensors that it has kept can be looked at
                 capture.abandon()
             raise
 
-        known = self._guarded(reach)
-        self._judge(reach, known, results, before)
+        self._lessons.guards = guards
+        self._lessons.joins_graphs |= capture.joins_graphs
+        known = self._guarded(reach, given)
+        self._judge(reach, known, given, before)
         if self.obstacle or self.changed or capture.is_abandoned or self._starts_gradients():
             self._finish_eagerly(feeds)
             return results, known if self.obstacle and not self.changed else None
+        if modes() != before:
+            known.stores += [(partial(setattr, state, x), getattr(state, x)) for x in _LAYER_MODES]
         plan = self._planner(known, results, workspace)
-        del results
+        del results, stored, given
         self._restore(everything=True)
-        _put_back(known.stores)
+        _put_back(self._stores)
         self._move_home(known)
         known.plan = plan()
         return known.run(feeds, self.journal), known
 
     # Whether a plan would do what the step does
 
-    def _guarded(self, reach: StepReach) -> StepPlan:
-        guards = reach.guards
-        self._used.update(x for value in self._capture.values for x in value.operands)
-        holders = Counter(map(id, guards.values()))
-        stores: list[Guard] = []
-        for key, guard in guards.replaced_tensors().items():
-            old = self._declared.get(id(guard.value))
-            is_alone = holders[id(guard.value)] == 1
-            if old and guard.value._data is old.value and (is_alone or old.value not in self._used):
-                guards.loosen(key)
-                holders[id(guard.value)] -= 1
-                stores.append(guard)
-        gone = {id(x) for x in self._stand_ins.feeds}
-        gone.update(id(store.value) for store in stores if not holders[id(store.value)])
-        kept = [found.tensor for key, found in self._declared.items() if key not in gone]
-        tensors = [*kept, *(store.value for store in stores)]
-        return StepPlan(guards, kept, stores, [self._declared[id(x)].standing for x in tensors])
+    def _guarded(self, reach: StepReach, given: Sequence[Any]) -> StepPlan:
+        """Tensors that come and go in variables are passed to the plan, and the others are its
+        state. `given` is what the step returns or stores."""
+        guards, declared = reach.guards, self._declared
+        written = [x.tensor for x in declared.values() if self._is_written(x.tensor)]
+        used = {id(x) for value in self._capture.values for x in value.operands}
+        used.update(id(x._data) for x in (*given, *written) if isinstance(x, Tensor))
+        gone, loads = set(map(id, self._stand_ins.feeds)), []
+        for key, guard in guards.replaced_tensors(self._lessons.rebound).items():
+            if key not in guards:  # its container has been loosened
+                continue
+            others, olds = guards.held_apart_from(key), leaves(guard.value)
+            own = {at: x for at, x in enumerate(olds) if id(x) in declared}
+            is_stored = guard.read() is not guard.value
+            if any(
+                self._is_written(x)
+                or (id(x._data) in used and (id(x) in others or [*map(id, olds)].count(id(x)) > 1))
+                or (_leaf_node(x) and not is_stored)
+                for x in own.values()
+            ):
+                continue
+            guards.loosen(key)
+            gone.update(set(map(id, olds)) - others)
+            self._stores += [guard] * is_stored
+            self._loaded += own.values()
+            is_bare = type(guard.value) is Tensor
+            loads += [guard.read if is_bare else partial(_nth, guard.read, at) for at in own]
+        self._stores += guards.flipped()
+        kept = [found.tensor for key, found in declared.items() if key not in gone]
+        standings = [declared[id(x)].standing for x in (*kept, *self._loaded)]
+        return StepPlan(guards, kept, loads, standings, reach.lines)
 
-    def _judge(self, reach: StepReach, known: StepPlan, results: Any, before: Hashable) -> None:
-        for label in known.guards.all_broken():
-            self.changed[label] = reach.at_line(f"changes {label}", label)
-        if modes() != before:
-            self.changed["mode"] = reach.at_line("leaves another mode than it found", "train eval")
+    def _judge(self, reach: StepReach, known: StepPlan, given: Sequence[Any], before: Any) -> None:
+        blame, stores = partial(at_line, reach.lines), set(map(id, self._stores))
+        for guard in known.guards.all_broken():
+            if id(guard) not in stores:
+                self.changed[guard.label] = blame(f"changes {guard.label}", guard.label)
+        (now, switches), count = modes(), len(_LAYER_MODES)
+        if (now[:-count], switches) != (before[0][:-count], before[1]):
+            self.changed["mode"] = blame("leaves another mode than it found", "")
         self.obstacle = self._capture.obstacle
         if reach.obstacle:
-            self.obstacle = self.obstacle or reach.at_line(reach.obstacle, reach.culprit)
+            self.obstacle = self.obstacle or blame(reach.obstacle, reach.culprit)
         elif not self.obstacle and not self._capture.is_abandoned:
-            given = [*leaves(results), *(store.read() for store in known.stores)]
             if problem := self._problem(given):
-                self.obstacle = reach.at_line(problem, "")
+                self.obstacle = f"{problem} at {reach.last_line}" if reach.last_line else problem
             elif self._finds_hidden_state(given):
-                self.changed["hidden"] = reach.at_line("uses tensors that it cannot track", "")
+                self.changed["hidden"] = blame("uses tensors that it cannot track", "")
 
     def _problem(self, given: Sequence[Any]) -> str | None:
-        """`given` is what the step returns or stores."""
         declared, twins = self._declared.values(), self._stand_ins.feeds
         if odd := [type(x).__name__ for x in given if not isinstance(x, _PLAIN)]:
             return f"returns a {odd[0]}"
         if any(lod_of(x) for x in (*given, *twins)):
             return "takes or returns a LoD"
-        if any(x.standing[-1] == ALIVE for x in declared if x.value in self._used):
-            return "reads a tensor whose graph is alive, and needs no gradient for it if detached"
+        if any(x.standing[-1] == ALIVE and x.tensor._node is None for x in declared):
+            return "stops the gradient of a tensor whose graph is alive"
         tensors = [*(x for x in given if isinstance(x, Tensor)), *(x.tensor for x in declared)]
-        made = (x for x in tensors if id(x) not in self._declared or self._is_written(x))
-        if any(x._node and x._node.edges and tape.is_whole(x._node) for x in made):
-            return "gives a tensor whose graph is still alive, and is not detached"
+        written = (x.tensor for x in declared if self._is_written(x.tensor))
+        is_done = not self._lessons.joins_graphs
+        if any(map(_is_alive, written)) or any(
+            _is_alive(x) and not (is_done and _was_walked(x)) for x in given
+        ):
+            return "gives a tensor whose graph is still alive, and is not detached,"
         if any(x._place is not self._capture.place for x in tensors):
             return "returns a tensor on another place"
         if any(x.standing[:2] != standing(x.tensor)[:2] for x in declared):
@@ -236,7 +307,7 @@ class StepRecording:
             found += [x for x in tensors_alive() if id(x._data) in undeclared]
         own = {*self._declared, *map(id, given)}
         hidden = {id(x): x for x in found if id(x) not in own and x._place is place}
-        self._hidden.update(hidden)
+        self._lessons.hidden.update(hidden)
         return bool(hidden)
 
     def _starts_gradients(self) -> bool:
@@ -267,6 +338,8 @@ class StepRecording:
         capture = self._capture
         self._restore(everything=False)
         capture.abandon()
+        if capture.failure:  # which the step caught in another place than an eager one would
+            raise capture.failure
         for x in self._declared.values():
             if x.tensor._data is capture.computed(x.value):  # it was read after the abandonment
                 x.tensor._data, x.tensor._shared = x.array, x.shared
@@ -280,8 +353,13 @@ class StepRecording:
     def _planner(self, known: StepPlan, results: Any, workspace: Workspace) -> Callable[[], Plan]:
         """Fills in `known`. The plan itself is made once the recording's tensors can be freed."""
         capture, twins = self._capture, self._stand_ins.feeds
-        known.results = map_nested(results, lambda x: RESULT if isinstance(x, Tensor) else x)
-        outputs = [x for x in leaves(results) if isinstance(x, Tensor)]
+        known.results = rebuilt(results, _placeholder)
+        stored = [store.read() for store in self._stores]
+        outputs = [x for x in leaves([results, stored]) if isinstance(x, Tensor)]
+        for store, value in zip(self._stores, stored, strict=True):
+            assert store.write is not None
+            known.stores.append((store.write, rebuilt(value, _placeholder)))
+        known.marks = [(at, y) for at, x in enumerate(twins) if (y := self._stand_ins.marks(x))]
         writes: list[tuple[Array, Value]] = []
         for at, x in enumerate([*twins, *known.state]):
             found, is_feed = self._declared[id(x)], at < len(twins)
@@ -302,13 +380,12 @@ class StepRecording:
                 writes.append((grad.array, value))
             if grad is not KEPT or standing(x)[-1] != found.standing[-1]:
                 known.leaves.append(Leaf(at if is_feed else x, x._node is None, grad))
-        outputs += [store.read() for store in known.stores]
         fetched = [capture.lifted(x._data) for x in outputs]
 
         ends = [*fetched, *(value for _, value in writes)]
         values = live(capture.values, ends)
         used = {*ends, *(x for value in values for x in value.operands)}
-        passing = [self._declared[id(x)].value for x in (*twins, *(s.value for s in known.stores))]
+        passing = [self._declared[id(x)].value for x in (*twins, *self._loaded)]
         for x in known.state:
             found = self._declared[id(x)]
             if found.value in used:

@@ -29,7 +29,7 @@ class LayerTracer(Tracer):
 
     def stores(self, guards: Guards, results: Sequence[Tensor]) -> list[Guard]:
         """Where the pass replaced a tensor without reading it. Those guards are loosened."""
-        replaced = guards.replaced_tensors()
+        replaced = {k: x for k, x in guards.replaced_tensors().items() if type(x.value) is Tensor}
         weights = [source.tensor() for source in self.sources.values()]
         stored = [guard.read() for guard in replaced.values()]
         read = self._measured.union(map(id, [*weights, *results, *stored]))

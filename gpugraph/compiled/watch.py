@@ -68,8 +68,7 @@ class Watch:
         self._lines.add((id(code), frame.f_lineno))
         if (names := names_by_line(code, code.co_filename).get(frame.f_lineno)) is None:
             return self._on_line
-        line = Line(code.co_filename, frame.f_lineno)
-        reach.first_line = reach.first_line or line
+        line = reach.last_line = Line(code.co_filename, frame.f_lineno)
         used = (*names.globals, *names.attributes, *(name for name, _ in names.uses))
         reach.lines.update(dict.fromkeys(used, line))
         for name in names.globals:

@@ -25,7 +25,7 @@ from gpugraph.backends.formula import Formula
 from gpugraph.backends.layout import DType, Layout, Shape
 from gpugraph.backends.locks import fork_safe_lock
 from gpugraph.backends.norms import Norm
-from gpugraph.core import random
+from gpugraph.core import random, tape
 from gpugraph.core.dtypes import FLOAT32
 from gpugraph.core.lines import user_line
 from gpugraph.core.modes import state, switched
@@ -90,6 +90,10 @@ class Capture:
         #: What the function did that a plan cannot repeat, with the user's line.
         self.obstacle: str | None = None
         self.is_abandoned = False
+        #: What a kernel raised when the recording was computed.
+        self.failure: BaseException | None = None
+        #: Whether a gradient has passed through a graph from before the function.
+        self.joins_graphs, self._start = False, tape.tick()
         #: By id, the arrays that were taken for constants, since nobody declared them.
         self.undeclared: dict[int, Array] = {}
         #: The inputs that the host's work cannot read at a replay, being gone by then.
@@ -169,6 +173,17 @@ class Capture:
             for i, dtype in enumerate(dtypes)
         ]
 
+    def carrying(self, carry: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        """`carry`, for a walk over the tape. An older graph may be another at every call."""
+
+        def checked(node: tape.Node, *rest: Any) -> Tensor:
+            if node.time < self._start:
+                self.joins_graphs = True
+                self.abandon("passes a gradient to a tensor whose graph is alive, and not detached,")
+            return carry(node, *rest)
+
+        return checked
+
     # Computing without a plan
 
     def abandon(self, obstacle: str | None = None) -> None:
@@ -180,13 +195,23 @@ class Capture:
             self.obstacle = f"{obstacle} at {user_line()}"
         self.is_abandoned, state.capture = True, None
         own = set(self.values)
-        holders = [x for x in tensors_alive() if type(x._data) is Value and x._data in own]
-        self.values[:] = recompute(self.values, [x._data for x in holders], self._real)
-        # Other ranks wait for a collective, whether or not this one uses its results.
-        self._compute([*(x._data for x in holders), *(x for x in own if x.kernel == "collective")])
-        for x in holders:
-            array = self.array(x._data)
-            x._data = self._real.freeze(array) if isinstance(x, Parameter) else array
+        # The garbage collector does not list what `gc.freeze()` has set aside.
+        noted = (reference() for reference, *_ in state.journal.changed.values())
+        tensors = {id(x): x for x in (*tensors_alive(), *noted) if x is not None}
+        holders = [x for x in tensors.values() if type(x._data) is Value and x._data in own]
+        try:
+            # Other ranks wait for a collective, whether or not this one uses its results.
+            collectives = [x for x in own if x.kernel == "collective"]
+            self._compute([*(x._data for x in holders), *collectives])
+        except BaseException as error:
+            self.failure = error
+            raise
+        finally:
+            for x in holders:
+                if (array := self.computed(x._data)) is None:  # an eager step never got so far
+                    array = self._real.full((), np.nan if x._dtype.kind == "f" else 0, x._dtype)
+                    array = self._real.broadcast_to(array, x._shape)
+                x._data = self._real.freeze(array) if isinstance(x, Parameter) else array
 
     def array(self, x: Value | Array) -> Array:
         if type(x) is not Value:

@@ -74,6 +74,8 @@ def _walk(what: str, seeds: dict[Node, Tensor], **options: Any) -> Iterator[tupl
         raise ModeError(f"{what} cannot be traced: a Program holds forward operators only")
     carry: Callable[..., Tensor] = _carry_recording if state.recording else _carry
     add: Callable[..., Tensor] = table_rows.add
+    if state.capture is not None:
+        carry = state.capture.carrying(carry)
     for listener in listeners:
         carry, add = listener.gradients(carry, add)
     return tape.walk(seeds, carry, add, **options)

@@ -99,7 +99,7 @@ def adam(parameters):
 
 
 def plans(step):
-    return [x.plan for known in step._plans.values() for x in known if x.plan]
+    return [x.plan for case in step._cases.values() for x in case.plans if x.plan]
 
 
 def train(network, make_optimizer, replayed):
