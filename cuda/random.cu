@@ -3,6 +3,7 @@
 
 struct Args {
   float* out;
+  const i64* key;  // if not null, it holds the seed and the stream
   u64 seed, stream;
   Index count;
 };
@@ -15,7 +16,8 @@ KERNEL __launch_bounds__(THREADS) NAME(const Args a) {
   if (first >= a.count) return;
 
   constexpr u64 M0 = 0xD2E7470EE14C6C93, M1 = 0xCA5A826395121157;
-  u64 words[4] = {u64(thread) + 1, 0, 0, 0}, key0 = a.seed, key1 = a.stream;
+  u64 words[4] = {u64(thread) + 1, 0, 0, 0};
+  u64 key0 = a.key ? u64(a.key[0]) : a.seed, key1 = a.key ? u64(a.key[1]) : a.stream;
 #pragma unroll
   for (int round = 0; round < 10; ++round) {
     const u64 left = words[0], right = words[2];

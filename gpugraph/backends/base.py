@@ -349,6 +349,10 @@ class Backend(ABC):
     def uniform(self, shape: Shape, seed: int, stream: int, *, out: Array | None = None) -> Array:
         """Float32 numbers in [0, 1), the same on every backend; `seed` and `stream` are uint64."""
 
+    def draw(self, key: Array, shape: Shape, *, out: Array | None = None) -> Array:
+        """`uniform` for a plan. The dense int64 `key` holds the bits of the seed and the stream."""
+        return self.uniform(shape, *self.to_host(key).view(np.uint64).tolist(), out=out)
+
     @abstractmethod
     def matmul(
         self, a: Array, b: Array, epilogue: Epilogue = NO_EPILOGUE, *, out: Array | None = None

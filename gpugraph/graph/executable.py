@@ -17,6 +17,7 @@ from gpugraph.core.tensor import Tensor, wrap
 from gpugraph.debug import profiler
 from gpugraph.graph.control import TensorArray
 from gpugraph.graph.passes.chains import join_chains
+from gpugraph.graph.passes.draws import draw_inside
 from gpugraph.graph.passes.fusion import fuse
 from gpugraph.graph.passes.gradient_sums import absorb_sums
 from gpugraph.graph.passes.in_place import store_last
@@ -58,6 +59,8 @@ class Plan:
         values = fuse(values, ends, backend)
         values = narrow(values, ends, backend.precision(allowed), backend)
         values = join_chains(values, ends, backend)
+        self.draws = any(x.kernel == RANDOM for x in values)
+        values = draw_inside(values, ends)
         values, final, outputs = store_last(values, outputs, writes)
         tables = [x for x in values if x.kernel == HOST]
         for x in tables:  # which are uploaded only when they change
@@ -69,7 +72,6 @@ class Plan:
         self._inputs = [arrays[x] for x in values if x.kernel == INPUT and x.home is None]
         self._outputs = [arrays[x] for x in outputs]
         # These are found before each replay, whose arguments are fixed.
-        self.draws = [(arrays[x], x.args[0]) for x in values if x.kernel == RANDOM]
         self._from_host: list[list[Any]] = [[arrays[x], x.args[0], None] for x in tables]
         self._replay: Callable[[], None] | None = None
         self._profiled_steps: list[Callable[[], None]] = []
@@ -83,8 +85,6 @@ class Plan:
             self._turn = backend.take_turn(self._turn)
             for array, feed in zip(self._inputs, feeds, strict=True):
                 backend.copy(feed, out=array)
-            for array, next_key in self.draws:
-                backend.uniform(array.shape, *next_key(), out=array)
             for table in self._from_host:
                 array, work, earlier = table
                 if (numbers := work()) != earlier:

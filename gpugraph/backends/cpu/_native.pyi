@@ -104,6 +104,9 @@ class Queue:
     def merge_rows(self, ids: Array, rows: Array, n: int, kept: Array, sums: Array, /) -> None: ...
     def put_rows(self, ids: Array, rows: Array, table: Array, /) -> None: ...
     def uniform(self, seed: int, stream: int, out: Array, /) -> None: ...
+    def draw(self, key: Array, out: Array, /) -> None:
+        """`uniform`, reading the seed and the stream from one int64 row when it runs."""
+
     def extreme(self, x: Array, largest: bool, out: Array, /) -> None:
         """Over the same axes as `sum`."""
 

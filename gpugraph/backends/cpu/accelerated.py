@@ -80,6 +80,11 @@ class _Recording(GradientLowering):
             forms[key] = build(self.queue, floats)
         return forms[key]
 
+    def draw(self, key: Array, shape: Shape, *, out: Array) -> Array:
+        if out.size:
+            self.queue.draw(key[None], out.reshape(-1))
+        return out
+
     def conv2d_chain(self, x: Array, stages: Sequence[chains.Stage], *, out: Array) -> Array | None:
         queues = chains.record(x, stages, out, self._another)
         if queues is None:

@@ -112,7 +112,12 @@ class CudaBackend(CudaNorms, Suppressing):
 
     def uniform(self, shape: Shape, seed: int, stream: int, *, out: Array | None = None) -> Array:
         out = self.empty(shape, FLOAT32) if out is None else out
-        self.run(self.planned(_plan_uniform, math.prod(shape)), [out], [seed, stream])
+        self.run(self.planned(_plan_uniform, math.prod(shape)), [out, None], [seed, stream])
+        return out
+
+    def draw(self, key: Array, shape: Shape, *, out: Array | None = None) -> Array:
+        out = self.empty(shape, FLOAT32) if out is None else out
+        self.run(self.planned(_plan_uniform, math.prod(shape)), [out, key], [0, 0])
         return out
 
     def matmul(

@@ -15,7 +15,7 @@ from gpugraph.backends.base import Backend
 from gpugraph.graph.recorder import CONSTANT, GIVEN, RESULT, VIEWS, Value, substitute
 
 #: A smaller activation is kept.
-LEAST_BYTES = 3 << 20
+_LEAST_BYTES = 3 << 20
 #: The multiplications for each element that a weight's gradient must make, to dwarf another pass.
 _LEAST_WORK = 64
 #: Residuals lead back through many blocks, which would all be in memory again at once.
@@ -55,7 +55,7 @@ class _Recomputing:
         turns = [time for time, value in enumerate(values) if value.kernel in _BACKWARD]
         ends = set(outputs)
         for time, y in enumerate(values[: turns[-1]]):
-            if y.nbytes < LEAST_BYTES or y in ends:
+            if y.nbytes < _LEAST_BYTES or y in ends:
                 continue
             turn, readers = turns[bisect.bisect(turns, time)], [values[t] for t in self.reads[y]]
             late = [t for t in self.reads[y] if t >= turn]
@@ -65,7 +65,7 @@ class _Recomputing:
                 self.dropped[y] = turn
 
     def _is_at_hand(self, x: Value, time: int) -> bool:
-        if x.kernel == CONSTANT or x.kernel in GIVEN or x.nbytes * 16 < LEAST_BYTES:
+        if x.kernel == CONSTANT or x.kernel in GIVEN or x.nbytes * 16 < _LEAST_BYTES:
             return True
         return x not in self.dropped and max(self.reads[x], default=-1) >= time
 

@@ -6,6 +6,7 @@ import pytest
 from gpugraph.backends import cpu
 from gpugraph.backends.base import Call
 from gpugraph.backends.norms import LONGEST_ROW
+from gpugraph.errors import OutOfRangeError
 from tests.backends import norm_checks
 from tests.backends.checks import sample, scattered
 from tests.backends.norm_checks import ACTIVATIONS, IMAGES, ROWS
@@ -52,6 +53,20 @@ def test_a_plan_reads_strided_rows_at_each_replay(native, rng):
     replay()
     unit, _ = norm_checks.normalised(x.astype(np.float64), x, 1, 0.01)
     norm_checks.compare(native, [y], [norm_checks.log_softmax(unit)])
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+def test_a_plan_checks_its_labels_at_each_replay(native, rng, dtype):
+    x, label = sample(rng, (4, 7)), np.zeros((4, 3), dtype)[:, :1]
+    out = [np.zeros((4, width), "float32") for width in (1, 2)]
+    replay = native.plan([Call("cross_entropy", (x, label, -100, "Label"), out)])
+    label[:, 0] = 6, -100, 0, 3
+    replay()
+    expected = -norm_checks.log_softmax(x.astype(np.float64))[range(4), [6, 0, 0, 3]] * [1, 0, 1, 1]
+    norm_checks.compare(native, out[:1], [expected[:, None]])
+    label[2] = 7
+    with pytest.raises(OutOfRangeError, match=r"Label must lie in \[0, 7\), but holds 7"):
+        replay()
 
 
 def test_what_is_declined(native):

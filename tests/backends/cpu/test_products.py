@@ -219,6 +219,20 @@ def test_a_winograd_weight_gradient_in_several_steps(winograd, rng, monkeypatch)
     check(winograd, "conv2d_weight_grad", x, dy, SAME, 1, order=ANY_ORDER)
 
 
+def test_winograd_in_blocks_of_outputs(winograd, rng, monkeypatch):
+    monkeypatch.setattr("gpugraph.backends.cpu.convolution._TILE_FLOATS", 20_000)
+    for _ in range(6):
+        check_convolution(winograd, rng, SAME, (5, 6), 1, pick(rng, (16, 80)), 144)
+
+
+@pytest.mark.parametrize("outputs", [5, 47, 48, 97, 271])
+def test_weight_gradients_over_many_pixels(native, rng, outputs):
+    for window in (Window((1, 1)), SAME._replace(stride=(1, 2))):
+        x, dy = normal(rng, (2, 20, 19, 23), 0.2), normal(rng, (2, outputs, 19, 23), 0.2)
+        dy = dy[..., :: window.stride[1]]
+        check(native, "conv2d_weight_grad", x, dy, window, 1, order=ANY_ORDER)
+
+
 def test_empty_and_foreign_operands_go_to_numpy(native, rng):
     bias = normal(rng, (4,))
     result = native.matmul(normal(rng, (3, 0)), normal(rng, (0, 4)), Epilogue(bias))

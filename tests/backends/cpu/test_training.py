@@ -108,6 +108,14 @@ def test_an_array_too_large_for_memory(native):
         native.empty((1 << 48,), np.dtype(np.uint8))
 
 
+def test_trimming_the_pool_keeps_the_arrays_between_its_gaps(native):
+    from gpugraph.backends.cpu._native import trim_memory
+
+    arrays = [native.full((10_001 + 777 * n,), n + 1, np.dtype("f")) for n in range(9)][::2]
+    trim_memory()
+    assert [set(x) for x in arrays] == [{1}, {3}, {5}, {7}, {9}]
+
+
 def test_freed_memory_is_reused_for_other_sizes():
     """In a process of its own, since earlier arrays would disturb it."""
     script = """

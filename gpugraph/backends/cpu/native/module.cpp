@@ -166,6 +166,7 @@ NB_MODULE(_native, m) {
       .def("merge_rows", &Queue::merge_rows)
       .def("put_rows", &Queue::put_rows)
       .def("uniform", &Queue::uniform)
+      .def("draw", &Queue::draw)
       .def("extreme", &Queue::extreme)
       .def("side_by_side", &Queue::side_by_side)
       .def("matmul", &Queue::matmul, nb::arg(), nb::arg(), nb::arg().none(), nb::arg(),

@@ -115,6 +115,15 @@ void Queue::uniform(std::uint64_t seed, std::uint64_t stream, Object out) {
   submit(uniform_task(seed, stream, size, dense_floats(writable(out), size)), {out});
 }
 
+void Queue::draw(Object key, Object out) {
+  const Strided words = index_of(key, 1, 2);
+  require(words.itemsize == 8 && words.strides[1] == 8, "a dense int64 key");
+  const Int size = floats(out, 1).size();
+  auto task = [at = reinterpret_cast<const std::uint64_t*>(words.data), size,
+               to = dense_floats(writable(out), size)] { uniform_task(at[0], at[1], size, to)(); };
+  submit(task, {key, out});
+}
+
 void Queue::extreme(Object x, bool largest, Object out) {
   const Strided from = floats(x, 4);
   dense_floats(x, from.size());

@@ -20,6 +20,7 @@ class Queue {
   void merge_rows(Object ids, Object rows, Int length, Object distinct, Object sums);
   void put_rows(Object ids, Object rows, Object table);
   void uniform(std::uint64_t seed, std::uint64_t stream, Object out);
+  void draw(Object key, Object out);
   void sum(Object x, double divisor, Object out);
   void extreme(Object x, bool largest, Object out);
   nb::object fused(const Program& program, nb::tuple operands, Object out);
