@@ -18,7 +18,7 @@ from gpugraph.compiled.arguments import form_of
 from gpugraph.compiled.lines import ANY
 from gpugraph.compiled.model import Compiled
 from gpugraph.compiled.step_plan import StepPlan, standing
-from gpugraph.compiled.step_recording import Lessons, StepRecording, modes
+from gpugraph.compiled.step_recording import AliasError, Lessons, StepRecording, modes
 from gpugraph.core.dtypes import FLOAT32
 from gpugraph.core.lines import user_line
 from gpugraph.core.modes import state
@@ -38,6 +38,7 @@ _MOST_PLANS, _MOST_SIGNATURES = 8, 64
 #: Recording costs several eager steps, so it is paid for from a credit that other calls earn.
 _MOST_CREDIT, _EARNED_BY_REPLAY, _EARNED_EAGERLY = 16, 1 / 2, 1 / 64
 _EVERY_ATTRIBUTE = frozenset({ANY})
+_ALIAS = "writes to its arguments, which it also reaches in another way"
 
 
 @dataclass
@@ -69,7 +70,7 @@ class CompiledStep(Compiled):
         self._credit: float = _MOST_CREDIT
         self._lessons = Lessons()
         self._leaves: list[Node] = []
-        self._takes_arrays = self._has_warned = self._has_too_many_cases = False
+        self._is_eager = self._takes_arrays = self._has_warned = self._has_too_many_cases = False
         self._lock = fork_safe_lock()
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
@@ -110,7 +111,7 @@ class CompiledStep(Compiled):
         feeds = [on_place(x, place) for _, x in given.values()]
         signature = form, modes(), *map(standing, feeds)
         is_checked = len(listeners) > (profiler.current is not None)  # for NaNs, kernel by kernel
-        if self._takes_arrays or is_checked:
+        if self._is_eager or is_checked:
             return self._run_eagerly(inputs)
         if (case := self._cases.get(signature)) is not None:
             self._cases.move_to_end(signature)
@@ -118,6 +119,8 @@ class CompiledStep(Compiled):
                 if known.holds():
                     if known.plan is None:
                         return self._run_eagerly(inputs)
+                    if not known.written_ids.isdisjoint(given):
+                        return self._run_eagerly(inputs, _ALIAS)
                     if known is not case.plans[0]:
                         case.prefer(known)
                     case.changed, self._credit = {}, self._credit + _EARNED_BY_REPLAY
@@ -154,15 +157,18 @@ class CompiledStep(Compiled):
         recording = StepRecording(self._source, self._precision, inputs, self._lessons)
         try:
             return recording.journal.run(self._learn, recording, feeds, case)
+        except AliasError:
+            cause = _ALIAS
         except (AttributeError, TypeError) as error:
             if self._converted(inputs) is inputs:
                 raise
             cause = f"uses an argument as a NumPy array ({error}); pass it tensors"
-        self._takes_arrays = True
+            self._takes_arrays = True
+        self._is_eager = True
         try:
             return self._run_eagerly(inputs, cause)
         except BaseException:
-            self._takes_arrays = False
+            self._is_eager = self._takes_arrays = False
             raise
 
     def _learn(self, recording: StepRecording, feeds: list[Tensor], case: _Case) -> Any:

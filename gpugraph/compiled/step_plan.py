@@ -139,6 +139,10 @@ class StepPlan:
         nodes = [node for x in lasting if (node := x._any_node()) is not None]
         return lasting, nodes, [at for at, is_lasting in enumerate(stays) if not is_lasting]
 
+    @cached_property
+    def written_ids(self) -> frozenset[int]:
+        return frozenset(id(x) for _, x in self.written)
+
     def holds(self) -> bool:
         if self.guards.broken():
             return False

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import logging
 import re
 import sys
 import warnings
 from collections.abc import Callable, Hashable, Mapping
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -14,6 +16,7 @@ from gpugraph.compiled.reach import Found, Owner, Reach
 from gpugraph.core.lines import Line
 from gpugraph.core.tensor import Tensor
 from gpugraph.core.undo import gather
+from gpugraph.fluid.dygraph.layers import Layer
 from gpugraph.fluid.dygraph.learning_rate_scheduler import LearningRateDecay
 from gpugraph.fluid.optimizer._base import Optimizer
 
@@ -22,6 +25,7 @@ _TRAINING = {"_gpugraph_training", "trainable", "regularizer"}
 #: Through an optimizer's other methods, Python would see what is found anew for each replay.
 _STEPPING = {"minimize", "backward", "apply_gradients", "apply_optimize", "clear_gradients"}
 _LOGGING = frozenset({"debug", "info", "warning", "warn", "error", "exception", "critical", "log"})
+_QUIET_LEVELS = {"debug": logging.DEBUG, "info": logging.INFO}
 
 
 def at_line(lines: Mapping[Hashable, Line], text: str, label: str) -> str:
@@ -55,17 +59,25 @@ class StepReach(Reach):
     def called(self, frame: FrameType) -> None:
         name, own = frame.f_code.co_name, frame.f_locals.get("self")
         if frame.f_globals["__name__"] == "logging" and name in _LOGGING:
-            self.refuse("logs", name)
+            if not self._is_muted(own or logging.root, name):
+                self.refuse("logs", name)
         elif isinstance(own, LearningRateDecay | Optimizer) and name not in _STEPPING:
             assert frame.f_back is not None
             self.lines[name] = Line(frame.f_back.f_code.co_filename, frame.f_back.f_lineno)
             self.refuse(f"reads or moves its {type(own).__name__}", name)
 
+    def _is_muted(self, logger: Any, method: str) -> bool:
+        if method not in _QUIET_LEVELS:
+            return False
+        is_enabled = partial(logger.isEnabledFor, _QUIET_LEVELS[method])
+        return not self.guards.add((id(logger), ("level", method)), is_enabled, "a logger's level")
+
     def _reach(self, found: Found) -> None:
         value, label, named, _ = found
         if named and any(value is x for x in (print, warnings.warn, sys.stdout, sys.stderr)):
             self.refuse(f"uses {label}", label)
-        super()._reach(found)
+        if value is not Layer.eval:  # which only flips flags, unlike Python's `eval`
+            super()._reach(found)
 
     def _library_attributes(self, owner: Owner) -> list[str]:
         names, optimizer = super()._library_attributes(owner), owner.value

@@ -69,6 +69,11 @@ class Lessons:
     joins_graphs: bool = False
 
 
+class AliasError(Exception):
+    """The step wrote to a tensor that it had both as an argument and in another way. The
+    recording took those for two tensors."""
+
+
 class _Declared(NamedTuple):
     """A tensor as the step found it, and the inputs that stand for it and for its gradient."""
 
@@ -81,10 +86,14 @@ class _Declared(NamedTuple):
     gradient_input: Tensor | None = None
     #: For a sparse gradient, the inputs that stand for its ids and rows.
     row_inputs: Sequence[Value] = ()
+    #: For a dense one, the input that stands for it.
+    dense_input: Value | None = None
 
-    @property
-    def first_gradient(self) -> Any:
-        return self.gradient if self.gradient_input is None else self.gradient_input
+    def keeps_gradient(self, node: tape.Node) -> bool:
+        if self.gradient_input is None:
+            return node.grad is self.gradient
+        is_edited = self.dense_input and self.gradient_input._data is not self.dense_input
+        return node.grad is self.gradient_input and not is_edited
 
 
 def _leaf_node(x: Tensor) -> tape.Node | None:
@@ -167,7 +176,7 @@ class StepRecording:
                 found = found._replace(gradient_input=node.grad, row_inputs=inputs)
             elif node is not None and isinstance(grad := node.grad, Tensor) and not is_feed:
                 node.grad = self._input(grad)
-                found = found._replace(gradient_input=node.grad)
+                found = found._replace(gradient_input=node.grad, dense_input=node.grad._data)
         self._declared[id(x)] = found
         return True
 
@@ -199,6 +208,9 @@ class StepRecording:
                 results = Watch(reach).run(partial(call, *args, **kwargs))
                 stored = [store.read() for store in guards.replaced_tensors().values()]
                 _make_dense(given := leaves([results, stored]))
+            for pair in zip(feeds, twins, strict=True):
+                if id(pair[0]) in self._declared and any(map(self._is_written, pair)):
+                    raise AliasError
         except BaseException:
             with suppress(Error):  # so that the tensors that it has kept can be looked at
                 capture.abandon()
@@ -295,7 +307,8 @@ class StepRecording:
         return "writes to its arguments" if self._stand_ins.differ(unchanged) else None
 
     def _is_written(self, x: Tensor) -> bool:
-        return x._data is not self._declared[id(x)].value
+        value = self._declared[id(x)].value
+        return x._data is not value and x._data is not self._capture.computed(value)
 
     def _finds_hidden_state(self, given: Sequence[Any]) -> bool:
         """Whether a tensor that outlives the step was written, or taken for a constant, without
@@ -305,7 +318,8 @@ class StepRecording:
         found = [x for x in changed if x is not None and id(x) not in self._capture.on_host]
         if undeclared:
             found += [x for x in tensors_alive() if id(x._data) in undeclared]
-        own = {*self._declared, *map(id, given)}
+        nodes = filter(None, (_leaf_node(x.tensor) for x in self._declared.values()))
+        own = {*self._declared, *map(id, given), *(id(node.grad) for node in nodes)}
         hidden = {id(x): x for x in found if id(x) not in own and x._place is place}
         self._lessons.hidden.update(hidden)
         return bool(hidden)
@@ -323,7 +337,7 @@ class StepRecording:
             if everything or x.tensor._data is x.value:
                 x.tensor._data, x.tensor._shared = x.array, x.shared
             node = _leaf_node(x.tensor)
-            if node and (everything or node.grad is x.first_gradient):
+            if node and (everything or x.keeps_gradient(node)):
                 node.grad = x.gradient
 
     def _move_home(self, known: StepPlan) -> None:
@@ -368,7 +382,7 @@ class StepRecording:
                 writes.append((home.array, capture.lifted(x._data)))
             if (node := _leaf_node(x)) is None:
                 continue
-            grad = KEPT if node.grad is found.first_gradient else node.grad
+            grad = KEPT if found.keeps_gradient(node) else node.grad
             if has_rows(rows := grad):
                 outputs += [each for part in rows.parts for each in part]
                 grad = RowsResult(len(rows.parts), rows.is_merged)
@@ -396,8 +410,8 @@ class StepRecording:
                 if used.intersection(found.row_inputs):
                     passing += found.row_inputs
                     known.read_rows.append((x, found.gradient.sizes()))
-            elif found.gradient_input is not None and found.gradient_input._data in used:
-                found.gradient_input._data.home = (home := home_of(x, gradient=True)).array
+            elif found.dense_input is not None and found.dense_input in used:
+                found.dense_input.home = (home := home_of(x, gradient=True)).array
                 known.read_gradients.append((home, x))
         values = [x for x in values if x.kernel != INPUT or x in used]
         known.inputs = [passing.index(x) for x in values if x.kernel == INPUT and x.home is None]

@@ -214,8 +214,8 @@ def _is_recordable(parameter: Parameter) -> bool:
 
 def sum_gradients(job: Job, parameters: Sequence[Parameter]) -> None:
     """A parameter that only some ranks have used counts as zero on the others."""
-    if state.capture is not None and not all(map(_is_recordable, parameters)):
-        state.capture.abandon("leaves a parameter of a DataParallel without a new gradient")
+    if state.capture is not None and (idle := [p for p in parameters if not _is_recordable(p)]):
+        state.capture.abandon(f"gives no new gradient to {idle[0].name}, which is trainable,")
     combined = own = np.array([_contribution(parameter) for parameter in parameters], np.int32)
     if state.capture is not None:
         _record_sums(job, parameters, own)
