@@ -179,7 +179,9 @@ class Capture:
         def checked(node: tape.Node, *rest: Any) -> Tensor:
             if node.time < self._start:
                 self.joins_graphs = True
-                self.abandon("passes a gradient to a tensor whose graph is alive, and not detached,")
+                self.abandon(
+                    "passes a gradient to a tensor whose graph is alive, and not detached,"
+                )
             return carry(node, *rest)
 
         return checked
@@ -202,7 +204,9 @@ class Capture:
         try:
             # Other ranks wait for a collective, whether or not this one uses its results.
             collectives = [x for x in own if x.kernel == "collective"]
-            self._compute([*(x._data for x in holders), *collectives])
+            wanted = [*(x._data for x in holders), *collectives]
+            self.values[:] = recompute(self.values, wanted, self._real)
+            self._compute(wanted)
         except BaseException as error:
             self.failure = error
             raise
