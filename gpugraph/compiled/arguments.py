@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Container, Hashable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from types import MethodType
 from typing import Any
 
@@ -87,9 +87,10 @@ class StandIns:
         inputs: Sequence[Any],
         place: Place,
         names: Container[str],
-        takes_objects: bool = False,
+        keeps: Callable[[Any], bool] = lambda value: False,
     ) -> None:
-        self._place, self._names, self._takes_objects = place, names, takes_objects
+        """The tensors that it `keeps` get no copies."""
+        self._place, self._names, self._keeps = place, names, keeps
         self._copies: dict[int, Any] = {}
         #: By the id of a copy: the original, the copy, and its first contents and attributes.
         self._origins: dict[int, tuple[Any, Any, list[Any], list[Any]]] = {}
@@ -108,7 +109,7 @@ class StandIns:
             twin = copy.copy(value)
             for key in value if isinstance(value, dict) else range(len(value)):
                 twin[key] = self._copied(value[key])
-        elif is_feed(value) and not (self._takes_objects and isinstance(value, Parameter)):
+        elif is_feed(value) and not self._keeps(value):
             twin = wrap(on_place(value, self._place)._value_on(self._place), self._place)
             if not getattr(value, "stop_gradient", True):
                 twin.stop_gradient = False
@@ -135,8 +136,10 @@ class StandIns:
         are taken to hold."""
         return any(
             _differ(held, [arrays[key]] if key in arrays else _contents(twin))
-            or _differ(attributes, _contents(_attributes(twin)))
-            and not (isinstance(twin, Tensor) and self.marks(twin))
+            or (
+                _differ(attributes, _contents(_attributes(twin)))
+                and not (isinstance(twin, Tensor) and self.marks(twin))
+            )
             for key, (_, twin, held, attributes) in self._origins.items()
         )
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Callable, Container, Hashable, Iterator, Mapping
-from functools import partial
 from operator import is_
 from typing import Any, NamedTuple
 
@@ -66,7 +65,7 @@ def _parts(value: Any) -> list[Any]:
     return [value, *(part for item in _items(value) or () for part in _parts(item))]
 
 
-def _form(value: Any) -> Hashable:
+def _form(value: Any) -> Any:
     """For activations, alone or in containers, their dtypes and nesting. Otherwise None."""
     if type(value) is Tensor:
         return None if vars(value) else value.dtype

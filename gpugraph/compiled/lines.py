@@ -18,6 +18,7 @@ _REFLECTIVE = frozenset(
     {"getattr", "hasattr", "setattr", "delattr", "vars", "dir", "__dict__", "attrgetter"}
     | {"__getattribute__", "methodcaller"}
 )
+_SPECIAL = _REFLECTIVE | {"format", "format_map"}
 _FIELD_WITH_ATTRIBUTE = re.compile(r"\{[^}:]*\.")
 #: A letter for each kind of instruction, so that a pattern can match a run of them.
 _LETTERS = {
@@ -44,6 +45,8 @@ class Use(NamedTuple):
 class Names:
     globals: set[str] = field(default_factory=set)
     attributes: set[str] = field(default_factory=set)
+    #: A global and the attributes that are loaded from it in a row. These are not in `attributes`.
+    paths: set[tuple[str, ...]] = field(default_factory=set)
     #: As written, with a dot for each level of a relative import.
     imports: set[str] = field(default_factory=set)
     #: Each name or key that is loaded, with its use. None is any other, such as passing it on.
@@ -86,11 +89,15 @@ def names_by_line(code: CodeType, file: str) -> dict[int | None, Names]:
     line_at = {at: line for start, end, line in code.co_lines() for at in range(start, end, 2)}
     lines: dict[int | None, Names] = defaultdict(Names)
     texts: dict[int | None, set[str]] = defaultdict(set)
-    level, (text, steps) = 0, _spelled(code)
+    level, path, (text, steps) = 0, tuple[str, ...](), _spelled(code)
     for at, step in enumerate(steps):
         line, name = line_at.get(step.offset), step.argval
         names = lines[line]
-        if step.opname == "IMPORT_NAME":
+        is_path = path and text[at] == "a" and not step.is_jump_target and name not in _SPECIAL
+        path = (*path, name) if is_path else (name,) if step.opname == "LOAD_GLOBAL" else ()
+        if is_path:
+            names.paths.add(path)
+        elif step.opname == "IMPORT_NAME":
             names.imports.add("." * level + name)
         elif step.opname == "MATCH_CLASS":
             names.attributes.add(ANY)

@@ -68,6 +68,8 @@ class Reach:
         self.lines: dict[Hashable, Line] = {}
         self.last_line: Line | None = None
         self.has_user_code = False
+        #: What lines take from trusted modules. The user's objects need no guards for these.
+        self.library_names: set[str] = set()
         #: By the id of their code, the functions yet to be entered, with any special method's name.
         self.functions: dict[int, list[tuple[FunctionType, str | None]]] = {}
         self._attributes = self.guards.attributes = {"forward", "__call__", *earlier.attributes}
@@ -127,7 +129,8 @@ class Reach:
     def finish(self) -> None:
         """Libraries and caches come last, since they fill themselves at first use."""
         while self._libraries:
-            self._guard_attributes(self._libraries.pop(), self._attributes, True)
+            names = self._attributes | self.library_names
+            self._guard_attributes(self._libraries.pop(), names, True)
             self._drain()
         for cache, label, *_ in self._caches:
             self.guards.add((id(cache), None), contents.still_cached(cache), label)

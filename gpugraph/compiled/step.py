@@ -14,7 +14,7 @@ from typing import Any
 from gpugraph.backends.layout import DType
 from gpugraph.backends.locks import fork_safe_lock
 from gpugraph.backends.precision import name_of
-from gpugraph.compiled.arguments import form_of
+from gpugraph.compiled.arguments import StandIns, form_of
 from gpugraph.compiled.lines import ANY
 from gpugraph.compiled.model import Compiled
 from gpugraph.compiled.step_plan import StepPlan, standing
@@ -29,7 +29,7 @@ from gpugraph.core.undo import Journal
 from gpugraph.debug import listeners, profiler
 from gpugraph.errors import PerformanceWarning
 from gpugraph.fluid.dygraph.amp import AutomaticPrecision
-from gpugraph.graph.nesting import map_nested
+from gpugraph.graph.nesting import leaves
 from gpugraph.graph.passes.memory import Workspace
 from gpugraph.graph.program import is_feed, on_place
 
@@ -85,8 +85,7 @@ class CompiledStep(Compiled):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if state.journal is not None or state.tracer is not None or state.place is None:
-            args, kwargs = self._converted((args, kwargs))
-            return self._call(*args, **kwargs)
+            return self._call_with_tensors((args, kwargs))
         with self._lock:
             return self._step((args, kwargs))
 
@@ -94,8 +93,13 @@ class CompiledStep(Compiled):
         with self._precision.active() if self._precision else nullcontext():
             return self._source(*args, **kwargs)
 
-    def _converted(self, inputs: Any) -> Any:
-        return inputs if self._takes_arrays else map_nested(inputs, _as_tensor)
+    def _call_with_tensors(self, inputs: Any) -> Any:
+        if self._takes_arrays or state.place is None or all(map(_is_ready, leaves(inputs))):
+            return self._call(*inputs[0], **inputs[1])
+        stand_ins = StandIns(inputs, state.place, (), _is_ready)
+        results = self._call(*stand_ins.arguments[0], **stand_ins.arguments[1])
+        stand_ins.write_back()
+        return results
 
     def _warn(self, cause: str) -> None:
         if not self._has_warned:
@@ -160,7 +164,7 @@ class CompiledStep(Compiled):
         except AliasError:
             cause = _ALIAS
         except (AttributeError, TypeError) as error:
-            if self._converted(inputs) is inputs:
+            if all(map(_is_ready, leaves(inputs))):
                 raise
             cause = f"uses an argument as a NumPy array ({error}); pass it tensors"
             self._takes_arrays = True
@@ -192,17 +196,17 @@ class CompiledStep(Compiled):
 
     def _run_eagerly(self, inputs: Any, cause: str = "") -> Any:
         def run() -> Any:
-            results = self._call(*args, **kwargs)
+            results = self._call_with_tensors(inputs)
             if cause:
                 self._warn(cause)
             return results
 
         self._credit += _EARNED_EAGERLY
-        args, kwargs = self._converted(inputs)
         journal = Journal()
         journal.keep_gradients(self._leaves)
         return journal.run(run)
 
 
-def _as_tensor(value: Any) -> Any:
-    return on_place(value, state.place) if is_feed(value) and state.place else value
+def _is_ready(value: Any) -> bool:
+    """Whether the function can be given this argument as it is."""
+    return value._place is state.place if isinstance(value, Tensor) else not is_feed(value)

@@ -107,7 +107,7 @@ class StepPlan:
     #: Each reads a tensor that may be another at every call, from a variable or an attribute.
     loads: list[Callable[[], Tensor]]
     #: Of the state, and then of the loads.
-    standings: list[Hashable]
+    standings: list[tuple[Any, ...]]
     #: The user's line for each name.
     lines: Mapping[Hashable, Line]
     #: None if the step runs eagerly for as long as this holds.

@@ -6,12 +6,13 @@ import logging
 import re
 import sys
 import warnings
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import partial
 from types import FrameType
 from typing import Any
 
-from gpugraph.compiled.guards import Guards
+from gpugraph.compiled.guards import Guards, Key
+from gpugraph.compiled.lines import ANY, Use
 from gpugraph.compiled.reach import Found, Owner, Reach
 from gpugraph.core.lines import Line
 from gpugraph.core.tensor import Tensor
@@ -41,9 +42,27 @@ class StepReach(Reach):
         self._declare = declare
         #: The attributes of each schedule, and what they were before `minimize` could move it.
         self._schedules: list[tuple[dict[str, Any], dict[str, Any]]] = []
+        #: By name, the attributes whose first values no line has loaded, with their dicts.
+        self._unloaded: dict[Hashable, list[tuple[Any, Any]]] = {}
         super().__init__(function, Guards())
         self.has_user_code = True
         self.note(_TRAINING)
+
+    def note(self, attributes: set[str], uses: Iterable[tuple[Hashable, Use | None]] = ()) -> None:
+        super().note(attributes, uses)
+        for name, _ in uses:
+            if held := self._unloaded.get(name):
+                held[:] = [(items, first) for items, first in held if items.get(name) is not first]
+
+    def unloaded(self) -> set[Key]:
+        """The guards of attributes that the step sets with no look at what they held."""
+        found = () if ANY in self._attributes else self._unloaded.items()
+        return {(id(items), (name,)) for name, held in found for items, _ in held}
+
+    def _guard_item(self, items: Any, key: Any, label: str, named: bool, by_name: bool) -> None:
+        if by_name and key in self._attributes and not self._uses[key] and key in items:
+            self._unloaded.setdefault(key, []).append((items, items[key]))
+        super()._guard_item(items, key, label, named, by_name)
 
     def finish(self) -> None:
         super().finish()

@@ -32,7 +32,7 @@ from gpugraph.core import tape
 from gpugraph.core.lod import lod_of, with_lod
 from gpugraph.core.modes import current_place, state
 from gpugraph.core.row_gradient import RowGradient, has_rows
-from gpugraph.core.tensor import Tensor, wrap
+from gpugraph.core.tensor import Parameter, Tensor, wrap
 from gpugraph.core.undo import Journal
 from gpugraph.errors import Error
 from gpugraph.graph.capture import Capture, tensors_alive
@@ -106,8 +106,8 @@ def _is_alive(x: Any) -> bool:
     return node is not None and bool(node.edges) and tape.is_whole(node)
 
 
-def _was_walked(x: Tensor) -> bool:
-    return any(node.edges and node.grad is not None for node in tape._history([x._node], ()))
+def _is_parameter(x: Any) -> bool:
+    return isinstance(x, Parameter)
 
 
 def _placeholder(x: Any) -> Any:
@@ -147,7 +147,7 @@ class StepRecording:
         self.changed: dict[str, str] = {}
         self._function, self._amp, self._lessons = function, amp, lessons
         self._capture = Capture(current_place("a compiled step"))
-        self._stand_ins = StandIns(inputs, self._capture.place, {ANY}, takes_objects=True)
+        self._stand_ins = StandIns(inputs, self._capture.place, {ANY}, _is_parameter)
         self._declared: dict[int, _Declared] = {}
         #: The variables and attributes that it gives new tensors, or whose flags it flips.
         self._stores: list[Guard] = []
@@ -242,7 +242,7 @@ class StepRecording:
         written = [x.tensor for x in declared.values() if self._is_written(x.tensor)]
         used = {id(x) for value in self._capture.values for x in value.operands}
         used.update(id(x._data) for x in (*given, *written) if isinstance(x, Tensor))
-        gone, loads = set(map(id, self._stand_ins.feeds)), []
+        gone, loads, unloaded = set(map(id, self._stand_ins.feeds)), [], reach.unloaded()
         for key, guard in guards.replaced_tensors(self._lessons.rebound).items():
             if key not in guards:  # its container has been loosened
                 continue
@@ -259,6 +259,8 @@ class StepRecording:
             guards.loosen(key)
             gone.update(set(map(id, olds)) - others)
             self._stores += [guard] * is_stored
+            if key in unloaded and used.isdisjoint(id(x._data) for x in own.values()):
+                continue  # so that their shapes do not matter
             self._loaded += own.values()
             is_bare = type(guard.value) is Tensor
             loads += [guard.read if is_bare else partial(_nth, guard.read, at) for at in own]
@@ -296,7 +298,7 @@ class StepRecording:
         written = (x.tensor for x in declared if self._is_written(x.tensor))
         is_done = not self._lessons.joins_graphs
         if any(map(_is_alive, written)) or any(
-            _is_alive(x) and not (is_done and _was_walked(x)) for x in given
+            _is_alive(x) and not (is_done and tape.was_walked(x._node)) for x in given
         ):
             return "gives a tensor whose graph is still alive, and is not detached,"
         if any(x._place is not self._capture.place for x in tensors):

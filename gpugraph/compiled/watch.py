@@ -11,13 +11,23 @@ import builtins
 import sys
 from collections.abc import Callable
 from importlib.util import resolve_name
-from types import CodeType, FrameType
+from types import CodeType, FrameType, ModuleType
 from typing import Any
 
 from gpugraph.compiled import purity
 from gpugraph.compiled.lines import names_by_line
 from gpugraph.compiled.reach import Reach
 from gpugraph.core.lines import Line
+
+
+def _ends_in_library(variables: dict[str, Any], path: tuple[str, ...]) -> bool:
+    """Whether the last name is one of a trusted module, as in `fluid.layers.accuracy`."""
+    for name in path[:-1]:
+        module = variables.get(name)
+        if type(module) is not ModuleType or not purity.is_trusted(module.__name__):
+            return False
+        variables = vars(module)
+    return True
 
 
 class Watch:
@@ -69,7 +79,11 @@ class Watch:
         if (names := names_by_line(code, code.co_filename).get(frame.f_lineno)) is None:
             return self._on_line
         line = reach.last_line = Line(code.co_filename, frame.f_lineno)
-        used = (*names.globals, *names.attributes, *(name for name, _ in names.uses))
+        attributes = set(names.attributes)
+        for path in names.paths:
+            is_library = _ends_in_library(variables, path)
+            (reach.library_names if is_library else attributes).add(path[-1])
+        used = (*names.globals, *attributes, *(name for name, _ in names.uses))
         reach.lines.update(dict.fromkeys(used, line))
         for name in names.globals:
             reach.variable(variables, name)
@@ -80,5 +94,5 @@ class Watch:
                 name = resolve_name(name, variables["__package__"])
             for module in (name, name.partition(".")[0]):
                 reach.variable(sys.modules, module)
-        reach.note(names.attributes, names.uses)
+        reach.note(attributes, names.uses)
         return self._on_line

@@ -135,6 +135,11 @@ def is_whole(root: Node) -> bool:
     return root.edges is not None and all(x.edges is not None for x in _history([root], ()))
 
 
+def was_walked(root: Node) -> bool:
+    """Whether a `backward` that retained its graph has passed through any of that of `root`."""
+    return any(x.edges and x.grad is not None for x in _history([root], ()))
+
+
 def sources(root: Node) -> list[Any]:
     """The tensors of the leaves that gradients reach, or have reached, from `root`."""
     # The nodes that one walk has freed share one list.

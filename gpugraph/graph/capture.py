@@ -179,9 +179,7 @@ class Capture:
         def checked(node: tape.Node, *rest: Any) -> Tensor:
             if node.time < self._start:
                 self.joins_graphs = True
-                self.abandon(
-                    "passes a gradient to a tensor whose graph is alive, and not detached,"
-                )
+                self.abandon("passes a gradient to a tensor whose graph is alive")
             return carry(node, *rest)
 
         return checked

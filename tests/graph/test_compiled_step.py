@@ -1,11 +1,8 @@
 """A compiled step gives what its function gives, whatever happens in it and between its calls."""
 
-import _thread
 import copy
-import logging
 import sys
 import threading
-import warnings
 from types import SimpleNamespace
 
 import numpy as np
@@ -13,67 +10,13 @@ import pytest
 
 import gpugraph as gg
 from gpugraph import errors, fluid
-from gpugraph.errors import PerformanceWarning
 from gpugraph.fluid import dygraph as D
 from gpugraph.fluid import layers as L
 from gpugraph.fluid import optimizer as M
-from gpugraph.graph.executable import Plan
-from tests.support import Net, assert_close, normal
+from tests.graph.steps import adam, batch, both_ways, loss_of, network, snapshot, trainer
+from tests.support import Net, normal
 
 pytestmark = pytest.mark.filterwarnings("error")
-
-
-@pytest.fixture
-def replays(monkeypatch):
-    """Gains an item with each run of a plan."""
-    made, run = [], Plan.run
-    monkeypatch.setattr(Plan, "run", lambda *args: (made.append(None), run(*args))[1])
-    return made
-
-
-def network():
-    return D.Sequential(
-        D.Linear(3, 6, bias_attr=False), D.BatchNorm(6, "tanh"), D.Dropout(0.2), D.Linear(6, 4)
-    )
-
-
-def adam(model, rate=0.05):
-    return M.Adam(rate, epsilon=1e-3, parameter_list=model.parameters())
-
-
-def batch(n, rows=5):
-    labels = np.random.default_rng(n).integers(4, size=(rows, 1))
-    return gg.to_variable(normal(rows, 3, seed=n)), gg.to_variable(labels)
-
-
-def loss_of(model, x, label):
-    return L.mean(L.softmax_with_cross_entropy(model(x), label))
-
-
-def trainer(model, optimizer):
-    def step(x, label):
-        loss = loss_of(model, x, label)
-        loss.backward()
-        optimizer.minimize(loss)
-        model.clear_gradients()
-        return loss
-
-    return step
-
-
-def snapshot(*holders):
-    found = [x for holder in holders for x in holder.state_dict().values()]
-    return [x.numpy() for x in found if isinstance(x, gg.Tensor)]
-
-
-def both_ways(program):
-    """`program(compile)` gives a list of tensors and arrays, which are read only at its end."""
-    runs = []
-    for prepare in (gg.compile_step, lambda step: step):
-        gg.seed(0)
-        runs.append([np.asarray(x) for x in program(prepare)])
-    for actual, expected in zip(*runs, strict=True):
-        assert_close(actual, expected, 1e-4)
 
 
 # What happens in a step
@@ -335,211 +278,6 @@ def test_it_sees_what_happens_between_steps_and_is_seen(place, act, replays):
 
     both_ways(program)
     assert len(replays) >= 8
-
-
-# What cannot be planned
-
-
-def reads(x, kept):
-    return x * float(L.mean(x))
-
-
-def branches(x, kept):
-    return x * 2 if L.mean(x) > 0 else x
-
-
-def has_a_size_from_values(x, kept):
-    return x + L.cast(L.reduce_sum(L.where(x > 0)), "float32") * 0.01
-
-
-def appends(x, kept):
-    kept.items.append(L.mean(x))
-
-
-def counts(x, kept):
-    kept.count += 1
-
-
-def prints(x, kept):
-    print("step")
-
-
-def logs(x, kept):
-    logging.getLogger("steps").warning("step")
-
-
-def draws_from_numpy(x, kept):
-    return x * np.random.rand()
-
-
-def reads_the_rate(x, kept):
-    return x * kept.optimizer.current_step_lr()
-
-
-def moves_the_schedule(x, kept):
-    kept.schedule()
-
-
-@pytest.mark.parametrize("when", ["before", "after"])
-@pytest.mark.parametrize(
-    "extra",
-    [
-        *(reads, branches, has_a_size_from_values, appends, counts, prints, logs),
-        *(draws_from_numpy, reads_the_rate, moves_the_schedule),
-    ],
-)
-def test_what_cannot_be_planned_runs_eagerly_and_is_named_once(on_cpu, extra, when, capsys, caplog):
-    def program(prepare):
-        np.random.seed(0)
-        model, schedule = network(), D.ExponentialDecay(0.1, 1, 0.8)
-        kept = SimpleNamespace(
-            items=[], count=0, optimizer=adam(model, schedule), schedule=schedule
-        )
-        inner = trainer(model, kept.optimizer)
-
-        @prepare
-        def step(x, label):
-            if when == "after":
-                inner(x, label)
-            changed = extra(x, kept)
-            return inner(x if changed is None else changed, label)
-
-        losses = [step(*batch(n)) for n in range(24)]
-        effects = [kept.count, capsys.readouterr().out.count("step"), len(caplog.records)]
-        caplog.clear()
-        return [*losses, *kept.items, effects, *snapshot(model)]
-
-    with pytest.warns(PerformanceWarning, match="runs eagerly") as caught:
-        both_ways(program)
-    (warning,) = caught
-    assert warning.filename == __file__
-    assert f"{__file__}:{extra.__code__.co_firstlineno + 1}" in str(warning.message)
-
-
-def a_number_that_changes(prepare):
-    model = network()
-    inner = trainer(model, adam(model))
-    step = prepare(lambda x, label, k: inner(x * k, label))
-    return [step(*batch(n), 1 + n / 10) for n in range(24)]
-
-
-def a_graph_that_is_passed_on(prepare):
-    front, back = D.Linear(3, 3), network()
-    optimizer = M.SGD(0.1, front.parameters() + back.parameters())
-    first, second = prepare(lambda x: front(x)), prepare(trainer(back, optimizer))
-    return [second(first(batch(n)[0]), batch(n)[1]) for n in range(5)] + snapshot(front)
-
-
-def numpy_methods_of_an_argument(prepare):
-    model = network()
-    inner = trainer(model, adam(model))
-    step = prepare(lambda x, label: inner(gg.to_variable(x.reshape(5, 3)), label))
-    return [step(normal(15, seed=n), batch(n)[1]) for n in range(5)]
-
-
-def an_argument_that_is_written(prepare):
-    step, total = prepare(lambda x, total: L.assign(total + x, total) * 2), L.zeros([3], "float32")
-    return [step(gg.to_variable(normal(3, seed=n)), total) for n in range(5)] + [total]
-
-
-def an_optimizer_with_hooks(prepare):
-    class Halving(M.SGD):
-        def _create_param_lr(self, pair):
-            return super()._create_param_lr(pair) / 2
-
-    model = network()
-    step = prepare(trainer(model, Halving(D.NoamDecay(8, 3), model.parameters())))
-    return [step(*batch(n)) for n in range(5)]
-
-
-def a_rate_that_is_fed(prepare):
-    model, rate = network(), L.ones([1], "float32")
-    inner = trainer(model, M.SGD(rate, model.parameters()))
-    step = prepare(lambda x, label, new: (rate.set_value(new), inner(x, label))[1])
-    return [step(*batch(n), gg.to_variable(np.float32([0.1 * n]))) for n in range(6)]
-
-
-@pytest.mark.parametrize(
-    ("program", "cause"),
-    [
-        (a_number_that_changes, "an argument, which keeps changing"),
-        (a_graph_that_is_passed_on, "graph is (still )?alive"),
-        (numpy_methods_of_an_argument, "as a NumPy array"),
-        (an_argument_that_is_written, "writes to its arguments"),
-        (an_optimizer_with_hooks, "Halving, which has hooks"),
-        (a_rate_that_is_fed, "a rate or beta"),
-    ],
-)
-def test_other_steps_that_run_eagerly(on_cpu, program, cause):
-    with pytest.warns(PerformanceWarning, match=cause):
-        both_ways(program)
-
-
-# Exceptions
-
-
-@pytest.mark.parametrize("at", [0, 1, 4])
-@pytest.mark.parametrize("kind", ["raised", "raised eagerly", "a label"])
-def test_an_exception_leaves_the_state_as_it_was(on_cpu, kind, at):
-    def run(fails):
-        gg.seed(0)
-        model, flags = network(), {"fail": False}
-        optimizer = adam(model, D.ExponentialDecay(0.1, 1, 0.8))
-        inner = trainer(model, optimizer)
-
-        @gg.compile_step
-        def step(x, label, later):
-            inner(x, label)
-            loss = inner(x, later)
-            if kind == "raised eagerly":
-                float(loss)
-            if flags["fail"]:
-                raise KeyError("own")
-            return loss
-
-        losses = []
-        for n in range(7):
-            x, label = batch(n)
-            if fails and n == at:
-                before, flags["fail"] = snapshot(model, optimizer), kind != "a label"
-                with pytest.raises(KeyError if flags["fail"] else errors.OutOfRangeError):
-                    step(x, label, label if flags["fail"] else label + 4)
-                np.testing.assert_equal(snapshot(model, optimizer), before)
-                flags["fail"] = False
-            losses.append(step(x, label, label).numpy())
-        return losses
-
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore" if kind == "raised eagerly" else "error")
-        assert_close(run(fails=True), run(fails=False))
-
-
-def test_ctrl_c_waits_for_the_end_of_a_replay(on_cpu):
-    class Interrupting(D.LearningRateDecay):
-        def step(self):
-            if self.step_num == 3 and self.interrupts:
-                _thread.interrupt_main()
-            return 0.1
-
-    def run(interrupts):
-        gg.seed(0)
-        model, schedule = network(), Interrupting()
-        schedule.interrupts, step = (
-            interrupts,
-            gg.compile_step(trainer(model, adam(model, schedule))),
-        )
-        for n in range(3):
-            step(*batch(n))
-        try:
-            step(*batch(3))
-        except KeyboardInterrupt:
-            return snapshot(model), True
-        return snapshot(model), False
-
-    if threading.current_thread() is not threading.main_thread():
-        pytest.skip("only the main thread is interrupted")
-    (found, raised), (expected, _) = run(True), run(False)
-    np.testing.assert_equal((found, raised), (expected, True))
 
 
 def test_another_thread_computes_as_usual_while_a_step_is_recorded(on_cpu):
