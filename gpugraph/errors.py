@@ -1,7 +1,5 @@
 """The errors and warnings that gpugraph raises on purpose."""
 
-from __future__ import annotations
-
 
 class Error(Exception):
     """Base class of every error that gpugraph raises for bad input or a missing resource."""
@@ -9,7 +7,7 @@ class Error(Exception):
     #: The message without what `about` last put before it. Empty if nothing was.
     reason = ""
 
-    def about(self, subject: object) -> Error:
+    def about(self, subject: object) -> "Error":
         """Start the message with the operator, parameter or file that it concerns, once."""
         self.reason = str(self).removeprefix(f"{subject}: ")
         self.args = (f"{subject}: {self.reason}",)
