@@ -13,7 +13,7 @@ from gpugraph import errors, fluid
 from gpugraph.fluid import dygraph as D
 from gpugraph.fluid import layers as L
 from gpugraph.fluid import optimizer as M
-from tests.graph.steps import adam, batch, both_ways, loss_of, network, snapshot, trainer
+from tests.graph.small_steps import adam, batch, both_ways, loss_of, network, snapshot, trainer
 from tests.support import Net, normal
 
 pytestmark = pytest.mark.filterwarnings("error")

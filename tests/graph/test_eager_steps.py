@@ -11,7 +11,7 @@ from gpugraph.errors import PerformanceWarning
 from gpugraph.fluid import dygraph as D
 from gpugraph.fluid import layers as L
 from gpugraph.fluid import optimizer as M
-from tests.graph.steps import adam, batch, both_ways, network, recurrent, snapshot, trainer
+from tests.graph.small_steps import adam, batch, both_ways, network, recurrent, snapshot, trainer
 from tests.support import normal
 
 pytestmark = pytest.mark.filterwarnings("error")

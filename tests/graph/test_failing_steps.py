@@ -12,7 +12,7 @@ import gpugraph as gg
 from gpugraph import errors
 from gpugraph.errors import PerformanceWarning
 from gpugraph.fluid import dygraph as D
-from tests.graph.steps import adam, batch, network, recurrent, snapshot, trainer
+from tests.graph.small_steps import adam, batch, network, recurrent, snapshot, trainer
 from tests.support import assert_close
 
 pytestmark = pytest.mark.filterwarnings("error")

@@ -13,7 +13,16 @@ import gpugraph as gg
 from gpugraph.fluid import dygraph as D
 from gpugraph.fluid import layers as L
 from gpugraph.fluid import optimizer as M
-from tests.graph.steps import adam, batch, both_ways, loss_of, network, recurrent, snapshot, trainer
+from tests.graph.small_steps import (
+    adam,
+    batch,
+    both_ways,
+    loss_of,
+    network,
+    recurrent,
+    snapshot,
+    trainer,
+)
 
 pytestmark = pytest.mark.filterwarnings("error")
 

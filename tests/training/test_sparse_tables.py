@@ -420,7 +420,7 @@ def test_no_kernel_or_array_grows_with_the_table(idle_device, monkeypatch, prepa
                 model(batch(5))
             step(batch(6))
         assert counts.synchronizations == 0
-        assert counts.graph_launches == 2 * hasattr(step, "_plans")
+        assert counts.graph_launches == 2 * hasattr(step, "_cases")
         return [*seen]
 
     assert costs(1000) == costs(100_000) != []
@@ -437,6 +437,7 @@ def test_the_cpu_writes_in_place(on_cpu, prepare, kind):
     arrays = [x._data for x in held]
     step(batch(4))
     assert all(x._data is array for x, array in zip(held, arrays, strict=True))
-    for (known,) in getattr(step, "_plans", {}).values():
+    for case in getattr(step, "_cases", {}).values():
+        (known,) = case.plans
         whole = [c for c in known.plan.arena.calls if any(x.size >= 120 for x in c.results)]
         assert [(c.kernel, c.out is c.args[0]) for c in whole] == [("put_rows", True)] * len(held)
