@@ -121,6 +121,8 @@ class Backend(ABC):
 
     #: Whether its products take an epilogue's `affine`.
     rescales = False
+    #: Whether its batch norms take one more argument, which they add before their activation.
+    norms_take_residuals = False
     #: Whether a plan may take more calls in order to use less memory, or to move less of it.
     has_cheap_calls = False
     #: The kernels whose first result may be stored over an operand that lies as it does.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -24,6 +25,7 @@ from gpugraph.graph.passes.in_place import store_last
 from gpugraph.graph.passes.memory import Workspace, lay_out
 from gpugraph.graph.passes.precision import narrow
 from gpugraph.graph.passes.recompute import recompute
+from gpugraph.graph.passes.shortcuts import absorb_shortcuts
 from gpugraph.graph.program import Op, Program
 from gpugraph.graph.recorder import (
     HOST,
@@ -56,7 +58,7 @@ class Plan:
         An input that has a home is read there, and takes no feed."""
         backend, ends = place._backend, [*outputs, *(x for _, x in writes)]
         values = recompute(absorb_sums(values, ends, backend), ends, backend)
-        values = fuse(values, ends, backend)
+        values = fuse(absorb_shortcuts(values, ends, backend), ends, backend)
         values = narrow(values, ends, backend.precision(allowed), backend)
         values = join_chains(values, ends, backend)
         self.draws = any(x.kernel == RANDOM for x in values)

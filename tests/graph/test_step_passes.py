@@ -47,7 +47,7 @@ def calls_of(arena, kernel):
 def residual_blocks(count, **norm):
     def block():
         return Net(
-            lambda net, x: L.relu(x + net.branch(x)),
+            lambda net, x: L.elementwise_add(x, net.branch(x), act="relu"),
             branch=Sequential(
                 Conv2D(8, 8, 1, bias_attr=False),
                 BatchNorm(8, "relu", **norm),
@@ -74,10 +74,29 @@ def test_activations_are_computed_again(place, monkeypatch, norm):
         assert len(lean.calls) == len(kept.calls)
 
 
-def test_a_shortcuts_gradient_is_added_by_the_convolution(place):
+def test_a_shortcut_and_its_gradient_take_no_call_of_their_own(place):
     arena = arena_of(residual_blocks(2), 2, 3, 5, 5)
     adding = [call for call in calls_of(arena, "conv2d") if call.args[4].residual is not None]
     assert len(adding) == (2 if place._backend.has_cheap_calls else 0)
+    adding = [call for call in calls_of(arena, "batch_norm_training") if len(call.args) == 4]
+    assert len(adding) == (2 if place._backend.norms_take_residuals else 0)
+
+
+@pytest.mark.parametrize("norm", [{}, {"use_global_stats": True}])
+def test_a_batch_norm_adds_its_shortcut(place, norm):
+    """The first shortcut lies in another order, and the second is made after the norm."""
+
+    def forward(net, x):
+        x = L.relu(L.transpose(x, [0, 1, 3, 2]) + net.first(x))
+        return L.relu(net.second(x) + L.tanh(x))
+
+    def branch():
+        return Sequential(Conv2D(3, 3, 1, bias_attr=False), BatchNorm(3, **norm))
+
+    arena = arena_of(lambda: Net(forward, first=branch(), second=branch()), 2, 3, 5, 5)
+    norms = calls_of(arena, "batch_norm" if norm else "batch_norm_training")
+    if place._backend.norms_take_residuals:
+        assert "relu" in [call.args[1].activation for call in norms]
 
 
 def test_a_recurrent_weight_has_one_gradient_product(place):

@@ -127,11 +127,14 @@ class Queue:
 
     # The norms take C-ordered arrays: [outer, channels, inner], or rows of `length` elements.
     # Given `dy`, a kernel finds gradients.
-    def batch_norm(self, x: Array, norm: Norm, inner: int, out: Array, /) -> None: ...
+    def batch_norm(
+        self, x: Array, norm: Norm, residual: Array | None, inner: int, out: Array, /
+    ) -> None: ...
     def batch_norm_training(
         self,
         x: Array,
         norm: Norm,
+        residual: Array | None,
         inner: int,
         momentum: float,
         out: Array,

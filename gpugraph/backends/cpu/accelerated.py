@@ -110,7 +110,7 @@ def _native_first(kernel: str) -> Any:
 
 
 class NativeBackend(NativeNorms, NumpyBackend):
-    rescales = has_cheap_calls = True
+    rescales = has_cheap_calls = norms_take_residuals = True
     overwriting = frozenset({"fused", "batch_norm", "batch_norm_grad"})
     gather = _native_first("gather")
     scatter_add = _native_first("scatter_add")

@@ -38,19 +38,27 @@ class NativeNorms(Norms):
             norm = Norm._make((norm.axis, *map(self._dense, norm[1:5]), *norm[5:]))
         return order, norm, inner, empty(x.shape, FLOAT32, order) if out is None else out
 
-    def batch_norm(self, x: Array, norm: Norm, *, out: Array | None = None) -> Array:
+    def batch_norm(
+        self, x: Array, norm: Norm, residual: Array | None = None, *, out: Array | None = None
+    ) -> Array:
         order, norm, inner, out = self._channels(x, norm, out)
-        self.queue.batch_norm(self._dense(x.transpose(order)), norm, inner, out.transpose(order))
+        x = self._dense(x.transpose(order))
+        if residual is not None:
+            residual = self._dense(residual.transpose(order))
+        self.queue.batch_norm(x, norm, residual, inner, out.transpose(order))
         return out
 
     def batch_norm_training(
-        self, x: Array, norm: Norm, momentum: float, *, out: Any = None
+        self, x: Array, norm: Norm, momentum: float, residual: Array | None = None, *, out: Any = None
     ) -> tuple[Array, Statistics]:
         out, vectors = out or (None, _vectors(4, len(norm.scale)))
         order, norm, inner, out = self._channels(x, norm, out)
         found = Statistics(*vectors)
         x = self._dense(x.transpose(order))
-        self.queue.batch_norm_training(x, norm, inner, momentum, out.transpose(order), found)
+        if residual is not None:
+            residual = self._dense(residual.transpose(order))
+        y = out.transpose(order)
+        self.queue.batch_norm_training(x, norm, residual, inner, momentum, y, found)
         return out, found
 
     def batch_norm_grad(

@@ -20,6 +20,7 @@ struct BatchNorm {
   // With d = x - mean, the result is activation(d * factor + bias). With g the gradient before the
   // activation, that of x is g * factor, less d * slope + level unless those are null.
   const float *mean, *factor, *bias, *slope, *level;
+  const float* residual;  // if not null, the forward pass adds it before the activation
 };
 
 // The part of a batch norm that one task takes.

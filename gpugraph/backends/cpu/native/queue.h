@@ -45,9 +45,9 @@ class Queue {
   nb::object matmul(Object a, Object b, Object packed, Object epilogue, Object out);
 
   // queue_norms.cpp
-  void batch_norm(Object x, Object norm, Int inner, Object out);
-  void batch_norm_training(Object x, Object norm, Int inner, double momentum, Object out,
-                           nb::tuple statistics);
+  void batch_norm(Object x, Object norm, Object residual, Int inner, Object out);
+  void batch_norm_training(Object x, Object norm, Object residual, Int inner, double momentum,
+                           Object out, nb::tuple statistics);
   void batch_norm_grad(Object x, Object dy, Object norm, Int inner, bool of_batch, Object dx,
                        Object dscale, Object dbias);
   void softmax(Object x, Object dy, Int length, double floor, bool logarithm, Object out);

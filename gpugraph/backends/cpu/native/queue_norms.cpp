@@ -123,19 +123,22 @@ Task row_task(void (*kernel)(const Job&, Int, Int), const Job& job) {
 
 }  // namespace
 
-void Queue::batch_norm(Object x, Object norm, Int inner, Object out) {
-  const auto task = [given = Channels(kernels, x, nb::none(), fields(norm, 8), inner, out)] {
+void Queue::batch_norm(Object x, Object norm, Object residual, Int inner, Object out) {
+  Channels given(kernels, x, nb::none(), fields(norm, 8), inner, out);
+  given.job.residual = optional(residual, size_of(x));
+  const auto task = [=] {
     Channels channels = given;
     channels.find_factors();
     channels.run(BatchNorm::forward);
   };
-  submit(task, {x, norm, out});
+  submit(task, {x, norm, residual, out});
 }
 
-void Queue::batch_norm_training(Object x, Object norm, Int inner, double momentum, Object out,
-                                nb::tuple statistics) {
+void Queue::batch_norm_training(Object x, Object norm, Object residual, Int inner, double momentum,
+                                Object out, nb::tuple statistics) {
   require(statistics.size() == 4, "four statistics");
-  const Channels given(kernels, x, nb::none(), fields(norm, 8), inner, out);
+  Channels given(kernels, x, nb::none(), fields(norm, 8), inner, out);
+  given.job.residual = optional(residual, size_of(x));
   float* found[4];
   for (int i = 0; i < 4; ++i) found[i] = result(statistics[i], given.job.channels);
   const float kept = float(momentum), taken = float(1 - momentum);
@@ -155,7 +158,7 @@ void Queue::batch_norm_training(Object x, Object norm, Int inner, double momentu
     channels.find_factors();
     channels.run(BatchNorm::forward);
   };
-  submit(task, {x, norm, out, statistics});
+  submit(task, {x, norm, residual, out, statistics});
 }
 
 void Queue::batch_norm_grad(Object x, Object dy, Object norm, Int inner, bool of_batch, Object dx,
@@ -248,8 +251,9 @@ void Queue::cross_entropy(Object x, Object label, Object dy, Int length, std::in
 void bind_norms(nb::class_<Queue>& queue) {
   const auto given = nb::arg();
   const auto maybe = nb::arg().none();
-  queue.def("batch_norm", &Queue::batch_norm)
-      .def("batch_norm_training", &Queue::batch_norm_training)
+  queue.def("batch_norm", &Queue::batch_norm, given, given, maybe, given, given)
+      .def("batch_norm_training", &Queue::batch_norm_training, given, given, maybe, given, given,
+           given, given)
       .def("batch_norm_grad", &Queue::batch_norm_grad, given, given, given, given, given, given,
            maybe, maybe)
       .def("softmax", &Queue::softmax, given, maybe, given, given, given, given)

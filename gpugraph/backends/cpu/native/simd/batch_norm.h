@@ -39,13 +39,17 @@ struct Lanes {
   INLINE static void fetch(const BatchNorm& job, Int at) {
     prefetch_to_l2(address(job.x, at));
     if (Pass >= BatchNorm::gradient_sums) prefetch_to_l2(address(job.dy, at));
+    if (Pass == BatchNorm::forward && job.residual) prefetch_to_l2(address(job.residual, at));
     if (!kSums) prefetch_to_l2(address(job.out, at));
   }
 
   // Stores a result, or adds to the sums.
   INLINE void visit(const BatchNorm& job, Int at, Int count, Vec& first, Vec& second) const {
     const Vec d = load(job.x + at, count) - mean, z = fma(d, factor, bias);
-    if (Pass == BatchNorm::forward) return store(job.out + at, activated(z, job.parameter), count);
+    if (Pass == BatchNorm::forward) {
+      const Vec sum = job.residual ? z + load(job.residual + at, count) : z;
+      return store(job.out + at, activated(sum, job.parameter), count);
+    }
     const Vec g = Pass == BatchNorm::sums ? d : passed(load(job.dy + at, count), z, job.parameter);
     if (Pass == BatchNorm::backward) {
       return store(job.out + at, job.slope ? g * factor - fma(d, slope, level) : g * factor, count);
