@@ -15,6 +15,7 @@ ROWS = (
     "threads1 and (compiled and mobilenet and batch1 or ppocr and rec or eager and mobilenet"
     " or train or small_add or fold and (whole or mobilenet)) and not (resnet or peak_memory)"
     " or length and compile or inspect or host_cost and add"
+    " or compiled_step and threads1 and (mobilenet or lstm)"
     " or sparse and threads1 and lazy and ids256"
 )
 

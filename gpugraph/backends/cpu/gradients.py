@@ -41,7 +41,9 @@ class GradientLowering(ConvolutionLowering):
             part = self.room(shape, CHANNELS_LAST) if first or last is None else last
             sums, images = part.transpose(CHANNELS_LAST), slice(first, first + step)
             for block in output_blocks(outputs, channels, tile):
-                self.queue.weight_grad(x[images], dy[images, block], window, groups, tile, sums[block])
+                self.queue.weight_grad(
+                    x[images], dy[images, block], window, groups, tile, sums[block]
+                )
             total = self.fused((total, part), _ADD, out=last) if first else part
         return total
 

@@ -105,7 +105,9 @@ class Lowering(NativeNorms):
         lazy = self.queue is self.immediate and weight.size > _SMALL_WEIGHT
         if lazy and not next(backend.derived(weight, ("uses", key), itertools.count)):
             return build(self.queue, self.room)
-        return backend.derived(weight, (self.queue.lanes, key), lambda: build(self.immediate, floats))
+        return backend.derived(
+            weight, (self.queue.lanes, key), lambda: build(self.immediate, floats)
+        )
 
     def _is_reused(self, weight: Array) -> bool:
         """Whether `_prepared` may keep its forms."""

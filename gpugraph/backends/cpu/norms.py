@@ -49,7 +49,13 @@ class NativeNorms(Norms):
         return out
 
     def batch_norm_training(
-        self, x: Array, norm: Norm, momentum: float, residual: Array | None = None, *, out: Any = None
+        self,
+        x: Array,
+        norm: Norm,
+        momentum: float,
+        residual: Array | None = None,
+        *,
+        out: Any = None,
     ) -> tuple[Array, Statistics]:
         out, vectors = out or (None, _vectors(4, len(norm.scale)))
         order, norm, inner, out = self._channels(x, norm, out)

@@ -38,7 +38,7 @@ def _recipe(y: Value) -> Value | None:
 def _work(reader: Value, y: Value) -> int:
     if reader.kernel != "conv2d_weight_grad" or reader.args[0] is not y:
         return 0
-    return math.prod(reader.shape) // y.shape[1]
+    return int(math.prod(reader.shape) // y.shape[1])
 
 
 class _Recomputing:

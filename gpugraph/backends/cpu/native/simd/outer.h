@@ -11,6 +11,8 @@ namespace {
 constexpr Int kBand = 3 * kLanes;
 // Pixels that are copied together, few enough to stay in the first cache at any stride.
 constexpr Int kCopiedPixels = 8;
+// Operands of so many floats are likely to be in the second cache already.
+constexpr Int kCachedOperands = 1 << 17;
 
 // Cache lines that a tile fetches between its products.
 struct Lines {
@@ -130,7 +132,7 @@ void weight_grad(const WeightGrad& job, Int task, Worker& worker) {
   const Int first = part * job.part_pixels;
   const Int end = smaller(first + job.part_pixels, dy.batch * dy.height * dy.width);
   const Int step = ceil_div(end - first, ceil_div(end - first, kOuterDepth));
-  // Lanes and rows past the last are multiplied too, and must hold nothing that is slow to multiply.
+  // Lanes and rows past the last are multiplied too, and must hold nothing that makes that slow.
   for (Int k = 0; columns % kLanes && k < step; ++k) {
     store(
         right + (columns / kPanel * kOuterDepth + k) * kPanel + columns % kPanel / kLanes * kLanes,
@@ -142,6 +144,8 @@ void weight_grad(const WeightGrad& job, Int task, Worker& worker) {
   }
   Position at(first, dy.height, dy.width);
   const Int tiles = ceil_div(rows, kTileRows) * ceil_div(columns, kPanel);
+  const Int floats = job.groups * dy.batch * dy.height * dy.width * (x.channels + dy.channels);
+  const bool is_cached = floats <= kCachedOperands;
   Lines lines;
   lines.addresses[0] = address(right);
   for (Int start = first; start < end; start += step) {
@@ -165,7 +169,7 @@ void weight_grad(const WeightGrad& job, Int task, Worker& worker) {
       }
     }
     // The copying would wait for memory, so each tile fetches its share of the next pixels.
-    const Int coming = smaller(step, end - start - pixels);
+    const Int coming = is_cached ? 0 : smaller(step, end - start - pixels);
     Position ahead = at;
     for (Int r = 0, owed = 0; r < rows; r += kTileRows) {
       const float* strip = left + r / kBand * kBand * kOuterDepth + r % kBand;
