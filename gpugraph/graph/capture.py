@@ -9,7 +9,7 @@ from __future__ import annotations
 import gc
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import islice
@@ -38,6 +38,8 @@ from gpugraph.primitives.declare import SHAPE_RULES
 
 #: What a backend is asked, with no array being read or made.
 _QUERIES = frozenset({"precision", "rescales", "is_frozen", "device", "level"})
+#: Other ranks wait for a collective, and the others raise for an index that is out of range.
+_WITH_EFFECTS = frozenset({"collective", "gather", "scatter_add", "cross_entropy"})
 #: Captures take turns, since each stands in for its place's backend.
 _lock = fork_safe_lock()
 #: By thread.
@@ -200,11 +202,10 @@ class Capture:
         tensors = {id(x): x for x in (*tensors_alive(), *noted) if x is not None}
         holders = [x for x in tensors.values() if type(x._data) is Value and x._data in own]
         try:
-            # Other ranks wait for a collective, whether or not this one uses its results.
-            collectives = [x for x in own if x.kernel == "collective"]
-            wanted = [*(x._data for x in holders), *collectives]
+            # A collective is kept, so that it is never made a second time.
+            wanted = [*(x._data for x in holders), *(x for x in own if x.kernel == "collective")]
             self.values[:] = recompute(self.values, wanted, self._real)
-            self._compute(wanted)
+            self._compute(wanted, {x for x in own if x.has_effect})
         except BaseException as error:
             self.failure = error
             raise
@@ -229,13 +230,13 @@ class Capture:
     def computed(self, x: Value) -> Array | None:
         return self._arrays.get(x)
 
-    def _compute(self, wanted: Sequence[Value]) -> None:
-        """Add the arrays of these values, keeping the others only until their last use."""
+    def _compute(self, wanted: Sequence[Value], effects: Container[Value] = ()) -> None:
+        """Add the arrays that are `wanted`, keeping the others only until their last use."""
         arrays, kept, steps = self._arrays, {*self._arrays, *wanted}, []
         needed = set(wanted)
         for value in reversed(self.values):
-            if value in needed and value not in arrays:
-                last_used = set(value.operands) - needed
+            if (value in needed or value in effects) and value not in arrays:
+                last_used = {value, *value.operands} - needed
                 needed |= last_used
                 steps.append((value, last_used - kept))
         for value, dead in reversed(steps):
@@ -280,7 +281,10 @@ class Capture:
             self.abandon("has changed set_tf32 or set_deterministic before an operator")
         if state.capture is self:
             if not options and (kernel in SHAPE_RULES or kernel in ("fused", "full")):
+                count = len(self.values)
                 found = getattr(self._recorder, kernel)(*_mapped([*args], self.lifted))
+                if kernel in _WITH_EFFECTS and len(self.values) > count:  # else it was constant
+                    self.values[count].has_effect = True
                 return _mapped(found, self._lowered)
             self.abandon(f"needs real arrays, for {kernel}")
         options = {name: _mapped(x, self._for_host) for name, x in options.items()}

@@ -46,6 +46,8 @@ class Value:
     results: list[Any] | None = None
     #: The array that holds it, if that is outside the arena.
     home: Array | None = None
+    #: Whether the call is made even if nothing uses its results.
+    has_effect: bool = False
 
     @property
     def nbytes(self) -> int:

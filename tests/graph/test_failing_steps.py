@@ -12,7 +12,7 @@ import gpugraph as gg
 from gpugraph import errors
 from gpugraph.errors import PerformanceWarning
 from gpugraph.fluid import dygraph as D
-from tests.graph.small_steps import adam, batch, network, recurrent, snapshot, trainer
+from tests.graph.small_steps import adam, batch, loss_of, network, recurrent, snapshot, trainer
 from tests.support import assert_close
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -52,6 +52,33 @@ def test_an_exception_leaves_the_state_as_it_was(on_cpu, kind, at):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore" if kind == "raised eagerly" else "error")
         assert_close(run(fails=True), run(fails=False))
+
+
+@pytest.mark.parametrize("at", [0, 1, 3])
+@pytest.mark.parametrize("kind", ["lookup", "sparse lookup", "label", "one_hot"])
+def test_an_index_out_of_range_raises_though_its_result_is_unused(on_cpu, kind, at):
+    model, table = network(), D.Embedding([4, 2], is_sparse=kind == "sparse lookup")
+    optimizer = adam(model)
+    inner = trainer(model, optimizer)
+
+    @gg.compile_step
+    def step(x, label, ids):
+        loss = inner(x, label)
+        if kind == "label":
+            loss_of(model, x, ids)
+        elif kind == "one_hot":
+            gg.fluid.one_hot(ids, 4)
+        else:
+            table(ids)
+        return loss
+
+    x, label = batch(0)
+    for _ in range(at):
+        step(x, label, label)
+    before = snapshot(model, optimizer)
+    with pytest.raises(errors.OutOfRangeError):
+        step(x, label, label + 4)
+    np.testing.assert_equal(snapshot(model, optimizer), before)
 
 
 def test_ctrl_c_waits_for_the_end_of_a_replay(on_cpu):

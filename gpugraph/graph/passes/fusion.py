@@ -22,9 +22,8 @@ _LARGEST_FOLDED = 2.0**16
 
 
 def live(values: Sequence[Value], outputs: Sequence[Value]) -> list[Value]:
-    """What each run is given, and the values that the outputs depend on, in their order."""
-    # Other ranks wait for a collective, whether or not this one uses its results.
-    needed = {*outputs, *(x for x in values if x.kernel in GIVEN or x.kernel == "collective")}
+    """What each run is given, and what the outputs and the effects depend on, in their order."""
+    needed = {*outputs, *(x for x in values if x.kernel in GIVEN or x.has_effect)}
     for value in reversed(values):
         if value in needed:
             needed.update(value.operands)
