@@ -16,6 +16,7 @@ from gpugraph.compiled.model import CompiledModel, Signature, remember
 from gpugraph.compiled.reach import Reach
 from gpugraph.compiled.tracing import LayerTracer, Storing
 from gpugraph.compiled.watch import Watch
+from gpugraph.core.collector import collector_paused
 from gpugraph.core.dtypes import FLOAT32
 from gpugraph.core.lod import lod_of, with_lod
 from gpugraph.core.modes import switched
@@ -90,7 +91,8 @@ class CompiledLayer(CompiledModel):
         stand_ins = StandIns(inputs, home, names)
         with switched(place=home, inference=True, recording=False):
             if _is_worth_tracing(self._misses):
-                return self._trace(inputs, stand_ins, signature, home)
+                with collector_paused():
+                    return self._trace(inputs, stand_ins, signature, home)
             self._miss()
             outputs = self._source(*stand_ins.arguments)
             stand_ins.write_back()

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from gpugraph.backends import precision
 from gpugraph.backends.layout import DType
 from gpugraph.backends.locks import fork_safe_lock
+from gpugraph.core.collector import collector_paused
 from gpugraph.core.display import counted
 from gpugraph.core.dtypes import FLOAT32
 from gpugraph.core.lod import lod_of
@@ -73,7 +74,7 @@ class CompiledModel(Compiled, ABC):
     def _plan(
         self, program: Program, signature: Signature, make: Callable[..., Executable] = Executable
     ) -> Executable:
-        with switched(place=self.place, recording=False):
+        with switched(place=self.place, recording=False), collector_paused():
             executable = make(program, self.place, signature.feeds, self._allowed)
         remember(self._executables, signature, executable)
         return executable

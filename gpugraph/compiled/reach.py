@@ -229,12 +229,13 @@ class Reach:
         known = set(attributes)
 
         def is_alike() -> bool:
-            gained = () if len(attributes) == len(known) else attributes.keys() - known
-            return type(value) is kind and not any(
+            if type(value) is not kind or len(attributes) == len(known):
+                return type(value) is kind
+            return not any(
                 name in used
                 or (name.startswith("__") and callable(attributes[name]))
                 or (ANY in used and not contents.is_bookkeeping(name))
-                for name in gained
+                for name in attributes.keys() - known
             )
 
         self.guards.track(value, attributes)

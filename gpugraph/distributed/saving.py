@@ -6,7 +6,7 @@ is a new one.
 
 from __future__ import annotations
 
-import socket
+import platform
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -43,8 +43,8 @@ class _Written(NamedTuple):
 
 def _written(path: Path, joined: tuple[int, ...] = ()) -> _Written:
     with suppress(OSError):
-        return _Written(socket.gethostname(), path.stat().st_mtime_ns, joined)
-    return _Written(socket.gethostname(), 0, joined)
+        return _Written(platform.node(), path.stat().st_mtime_ns, joined)
+    return _Written(platform.node(), 0, joined)
 
 
 class Saves:
