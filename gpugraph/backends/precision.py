@@ -33,7 +33,7 @@ def decoded(x: NDArray[Any]) -> NDArray[Any]:
     if x.dtype.char != BFLOAT16.char:  # in either byte order
         return x
     wide = x.astype(np.uint32)
-    wide <<= 16
+    wide <<= np.uint32(16)  # NumPy 1 would widen a 0-d array for a plain 16
     return wide.view(np.float32)
 
 

@@ -110,11 +110,15 @@ def test_uint16_that_float16_cannot_hold_is_refused(on_cpu, dtype, value):
 
 
 def test_the_cpu_copies_where_it_stands_in_for_a_gpu(monkeypatch):
-    class Foreign:
-        __dlpack__ = staticmethod((buffer := np.zeros(2, "float32")).__dlpack__)
-        __dlpack_device__ = staticmethod(buffer.__dlpack_device__)
+    buffer = np.zeros(2, "float32")
 
-    buffer = Foreign.buffer
+    class Foreign:
+        def __dlpack__(self, **options):
+            return buffer.__dlpack__(**options)
+
+        def __dlpack_device__(self):
+            return buffer.__dlpack_device__()
+
     monkeypatch.setenv("GPUGRAPH_PLACE", "cpu")
     with gg.guard(gg.CUDAPlace(0)):
         kept = [gg.to_variable(buffer), gg.Tensor(buffer), gg.to_variable(Foreign())]
