@@ -1,4 +1,7 @@
 import os
+import runpy
+import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -6,6 +9,7 @@ import gpugraph as gg
 from gpugraph.backends import cuda as cuda_backend
 from gpugraph.backends.cuda.backend import CudaBackend
 from gpugraph.backends.cuda.emulator.device import IdleDevice
+from tests.examples.harness import EXAMPLES
 
 
 @pytest.fixture(scope="session")
@@ -54,3 +58,12 @@ def place(request):
     with gg.guard(chosen):
         gg.seed(0)
         yield chosen
+
+
+@pytest.fixture
+def example(monkeypatch):
+    """`example(name)` gives what a program in examples/ defines, without running it."""
+    monkeypatch.setitem(sys.modules, "paddle", SimpleNamespace(fluid=gg.fluid))
+    monkeypatch.setitem(sys.modules, "paddle.fluid", gg.fluid)
+    monkeypatch.setitem(sys.modules, "paddle.fluid.dygraph", gg.fluid.dygraph)
+    return lambda name: SimpleNamespace(**runpy.run_path(str(EXAMPLES / f"{name}.py")))

@@ -141,9 +141,9 @@ class Backend(ABC):
     def from_host(self, x: NDArray[Any]) -> Array:
         """A C-ordered copy of `x`, complete enough that the caller may change `x` at once."""
 
+    @abstractmethod
     def upload(self, x: NDArray[Any], out: Array) -> None:
         """`from_host`, into a C-ordered array."""
-        self.copy(self.from_host(x), out=out)
 
     def from_pinned(self, x: NDArray[Any]) -> Array:
         """`from_host` for a C-ordered array in page-locked memory, which will never change."""

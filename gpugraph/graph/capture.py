@@ -13,18 +13,17 @@ from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import islice
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gpugraph.backends import precision
-from gpugraph.backends.base import Array, Backend, Epilogue
+from gpugraph.backends.base import Array, Backend
 from gpugraph.backends.base import leaves as arrays_in
 from gpugraph.backends.formula import Formula
 from gpugraph.backends.layout import DType, Layout, Shape
 from gpugraph.backends.locks import fork_safe_lock
-from gpugraph.backends.norms import Norm
 from gpugraph.core import random, tape
 from gpugraph.core.dtypes import FLOAT32
 from gpugraph.core.lines import user_line
@@ -33,7 +32,17 @@ from gpugraph.core.places import Place
 from gpugraph.core.row_gradient import RowGradient
 from gpugraph.core.tensor import Parameter, Tensor
 from gpugraph.graph.passes.recompute import recompute
-from gpugraph.graph.recorder import CONSTANT, HOST, INPUT, RANDOM, RESULT, Recorder, Value, constant
+from gpugraph.graph.recorder import (
+    CONSTANT,
+    HOST,
+    INPUT,
+    RANDOM,
+    RESULT,
+    Recorder,
+    Value,
+    constant,
+    substitute,
+)
 from gpugraph.primitives.declare import SHAPE_RULES
 
 #: What a backend is asked, with no array being read or made.
@@ -46,14 +55,11 @@ _lock = fork_safe_lock()
 _running: dict[int, Capture] = {}
 
 
-def _mapped(arg: Any, change: Callable[[Any], Any]) -> Any:
-    """A kernel's argument with `change` applied to each array and Value in it."""
-    if isinstance(arg, list):
-        return [_mapped(item, change) for item in arg]
-    if isinstance(arg, Epilogue | Norm):
-        return cast(Any, arg)._make(_mapped(item, change) for item in arg)
-    is_array = hasattr(arg, "dtype") and not isinstance(arg, tuple | np.generic)
-    return change(arg) if is_array else arg
+def _is_array_or_value(arg: Any) -> bool:
+    return hasattr(arg, "dtype") and not isinstance(arg, tuple | np.generic)
+
+
+_mapped = partial(substitute, is_leaf=_is_array_or_value)
 
 
 def _first_then(first: Any, later: Callable[[], Any]) -> Callable[[], Any]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 
 from gpugraph.backends.base import Array
-from gpugraph.backends.layout import CHANNELS_LAST, Order, Shape
+from gpugraph.backends.layout import CHANNELS_LAST
 from gpugraph.core.tape import Node
 from gpugraph.core.tensor import LENT, Tensor, revision, wrap
 
@@ -13,15 +13,12 @@ from gpugraph.core.tensor import LENT, Tensor, revision, wrap
 _homes: dict[tuple[int, bool], Home] = {}
 
 
-def order_at_home(shape: Shape) -> Order | None:
-    """Convolutions give their weights' gradients channels-last."""
-    return CHANNELS_LAST if len(shape) == len(CHANNELS_LAST) else None
-
-
 class Home:
     def __init__(self, like: Tensor) -> None:
         self.place, shape = like._place, like._shape
-        self.array = self.place._backend.empty(shape, like._dtype, order_at_home(shape))
+        # Convolutions give their weights' gradients channels-last.
+        order = CHANNELS_LAST if len(shape) == len(CHANNELS_LAST) else None
+        self.array = self.place._backend.empty(shape, like._dtype, order)
         #: An unchanging array that has the same values.
         self._source: Array | None = None
         self._gradient: weakref.ref[Tensor] | None = None

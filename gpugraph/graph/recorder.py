@@ -71,14 +71,16 @@ def _values_in(args: Any) -> Iterator[Value]:
             yield from _values_in(arg)
 
 
-def substitute(arg: Any, replace: Callable[[Value], Any]) -> Any:
-    """A kernel's argument with each Value in it replaced."""
-    if isinstance(arg, Value):
+def substitute(
+    arg: Any, replace: Callable[[Any], Any], is_leaf: Callable[[Any], bool] | None = None
+) -> Any:
+    """A kernel's argument with each Value in it replaced, or else each part that `is_leaf`."""
+    if is_leaf(arg) if is_leaf else isinstance(arg, Value):
         return replace(arg)
     if isinstance(arg, list):
-        return [substitute(item, replace) for item in arg]
+        return [substitute(item, replace, is_leaf) for item in arg]
     if isinstance(arg, Epilogue | Norm):
-        return cast(Any, arg)._make(substitute(item, replace) for item in arg)
+        return cast(Any, arg)._make(substitute(item, replace, is_leaf) for item in arg)
     return arg
 
 

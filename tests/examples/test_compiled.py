@@ -1,7 +1,5 @@
 """The examples' own networks, losses and optimizers, under `compile_step`."""
 
-import runpy
-import sys
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,14 +13,6 @@ from tests.examples.harness import EXAMPLES
 from tests.support import assert_close
 
 pytestmark = pytest.mark.filterwarnings("error")
-
-
-@pytest.fixture
-def load(monkeypatch):
-    monkeypatch.setitem(sys.modules, "paddle", SimpleNamespace(fluid=fluid))
-    monkeypatch.setitem(sys.modules, "paddle.fluid", fluid)
-    monkeypatch.setitem(sys.modules, "paddle.fluid.dygraph", fluid.dygraph)
-    return lambda name: SimpleNamespace(**runpy.run_path(str(EXAMPLES / f"{name}.py")))
 
 
 def descend(optimizer, loss):
@@ -110,9 +100,9 @@ PROGRAMS = {program.__name__: program for program in (classifier, gan, language_
 ON_BOTH_PLACES = ["cpu", pytest.param("cuda", marks=pytest.mark.slow)]
 
 
-def losses(load, name, prepare, count):
+def losses(example, name, prepare, count):
     gg.seed(0)
-    steps = PROGRAMS[name](load(name), prepare)
+    steps = PROGRAMS[name](example(name), prepare)
     return np.array([float(next(steps)) for _ in range(count)])
 
 
@@ -122,19 +112,19 @@ def test_every_example_is_here():
 
 @pytest.mark.parametrize("name", PROGRAMS)
 @pytest.mark.parametrize("place", ON_BOTH_PLACES, indirect=True)
-def test_it_follows_its_eager_losses(place, load, name):
-    eager = losses(load, name, lambda step: step, 100)
-    assert_close(losses(load, name, gg.compile_step, 100), eager, 1e-3)
+def test_it_follows_its_eager_losses(place, example, name):
+    eager = losses(example, name, lambda step: step, 100)
+    assert_close(losses(example, name, gg.compile_step, 100), eager, 1e-3)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_it_converges_in_16_bits(cuda, load, name, dtype):
+def test_it_converges_in_16_bits(cuda, example, name, dtype):
     with gg.guard(gg.CPUPlace()):
-        full = losses(load, name, lambda step: step, 60)
+        full = losses(example, name, lambda step: step, 60)
     with gg.guard(cuda):
-        found = losses(load, name, gg.compile_step(dtype=dtype), 60)
+        found = losses(example, name, gg.compile_step(dtype=dtype), 60)
     gain = full[:5].mean() - full[-10:].mean()
     assert gain > 0.15 * full[:5].mean()
     assert abs(found[-10:].mean() - full[-10:].mean()) < 0.2 * gain

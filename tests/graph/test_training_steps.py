@@ -1,7 +1,5 @@
 """Forward pass, backward pass and update, recorded without data and replayed, against eager."""
 
-import runpy
-import sys
 from types import SimpleNamespace
 
 import numpy as np
@@ -13,18 +11,9 @@ from gpugraph.backends.cpu import estimates
 from gpugraph.fluid import layers as L
 from gpugraph.fluid import optimizer as M
 from gpugraph.fluid.dygraph import BatchNorm, Conv2D, Embedding, Linear, Pool2D, Sequential
-from tests.examples.harness import EXAMPLES
 from tests.support import Net, assert_close, normal
 
 pytestmark = pytest.mark.filterwarnings("error")
-
-
-@pytest.fixture
-def example(monkeypatch):
-    monkeypatch.setitem(sys.modules, "paddle", SimpleNamespace(fluid=fluid))
-    monkeypatch.setitem(sys.modules, "paddle.fluid", fluid)
-    monkeypatch.setitem(sys.modules, "paddle.fluid.dygraph", fluid.dygraph)
-    return lambda name: SimpleNamespace(**runpy.run_path(str(EXAMPLES / f"{name}.py")))
 
 
 def classes(count, *shape, seed):

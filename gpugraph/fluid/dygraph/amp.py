@@ -14,7 +14,7 @@ import numpy as np
 
 from gpugraph import primitives as P
 from gpugraph.backends.layout import DType
-from gpugraph.backends.precision import BFLOAT16, HALVES
+from gpugraph.backends.precision import HALVES
 from gpugraph.core.amp import Amp, pays
 from gpugraph.core.dtypes import FLOAT16, FLOAT32, array_dtype
 from gpugraph.core.modes import current_place, state, switched
@@ -149,7 +149,7 @@ class AutomaticPrecision(LossScale):
     _stands_aside = False
 
     def __init__(self, dtype: Any) -> None:
-        self.dtype = dtype if dtype is BFLOAT16 else _dtype_among("compile_step", dtype, FLOAT32)
+        self.dtype = _dtype_among("compile_step", dtype, FLOAT32)
 
     @contextmanager
     def active(self) -> Iterator[None]:

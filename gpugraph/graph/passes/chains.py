@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 from gpugraph.backends.base import NO_EPILOGUE, Backend, Window
 from gpugraph.core.dtypes import FLOAT32
-from gpugraph.graph.passes.fusion import live
+from gpugraph.graph.passes.fusion import count_uses, live
 from gpugraph.graph.recorder import CONSTANT, Value
 
 
@@ -38,7 +37,7 @@ def _stage(x: Value) -> list[Any]:
 
 def join_chains(values: Sequence[Value], outputs: Sequence[Value], backend: Backend) -> list[Value]:
     """Rewrite the values in place, and return those that remain, in order."""
-    uses = Counter([*outputs, *(x for value in values for x in value.operands)])
+    uses = count_uses(values, outputs)
     readers = {value.args[0]: value for value in values if _is_pointwise(value)}
 
     def passes_on(x: Value) -> bool:

@@ -30,6 +30,27 @@ def live(values: Sequence[Value], outputs: Sequence[Value]) -> list[Value]:
     return [value for value in values if value in needed]
 
 
+def count_uses(values: Sequence[Value], outputs: Sequence[Value]) -> Counter[Value]:
+    """How often each value is an operand or an output."""
+    return Counter([*outputs, *(x for value in values for x in value.operands)])
+
+
+def find_readers(values: Sequence[Value]) -> dict[Value, list[Value]]:
+    """The values that take each as an operand. It is an empty list for any other."""
+    readers = defaultdict(list)
+    for value in values:
+        for x in value.operands:
+            readers[x].append(value)
+    return readers
+
+
+def applies(x: Value, formula: Formula) -> bool:
+    """Whether `x` is this formula of arrays that all have its shape."""
+    if x.kernel != "fused" or x.args[1] != formula:
+        return False
+    return all(isinstance(each, Value) and each.shape == x.shape for each in x.args[0])
+
+
 def _per_channel(x: Value, like: Value, axis: int) -> bool:
     shape = (1,) * (len(like.shape) - len(x.shape)) + x.shape
     return x.kernel == CONSTANT and math.prod(shape) == shape[axis] == like.shape[axis]
@@ -43,7 +64,7 @@ class _Epilogues:
 
     def __init__(self, values: Sequence[Value], outputs: Sequence[Value], backend: Backend) -> None:
         self.backend = backend
-        self.uses = Counter([*outputs, *(x for value in values for x in value.operands)])
+        self.uses = count_uses(values, outputs)
         self.result: list[Value] = []
         for value in values:
             if value.kernel == "fused" and len(value.args[1].steps) == 1:
@@ -185,11 +206,7 @@ def _merged(chain: Sequence[Value]) -> tuple[list[Any], Formula]:
 
 def _fuse_chains(values: Sequence[Value], outputs: Sequence[Value]) -> None:
     """Inline each elementwise value into the one chain that reads it, unless that repeats work."""
-    readers: dict[Value, list[Value]] = defaultdict(list)
-    for value in values:
-        for x in value.operands:
-            readers[x].append(value)
-    kept = set(outputs)
+    readers, kept = find_readers(values), set(outputs)
     roots: dict[Value, Value] = {}
     chains: dict[Value, list[Value]] = {}
     for value in reversed(values):

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from gpugraph.backends.base import NO_EPILOGUE, Backend, Window
 from gpugraph.backends.formula import Formula
 from gpugraph.core.dtypes import FLOAT32
-from gpugraph.graph.passes.fusion import live
+from gpugraph.graph.passes.fusion import applies, count_uses, live
 from gpugraph.graph.recorder import CONSTANT, Value
 
 _ADD = Formula.single("add", 2)
@@ -16,9 +16,7 @@ _POINTWISE = Window((1, 1))
 
 
 def _is_sum(x: Value) -> bool:
-    if x.kernel != "fused" or x.args[1] != _ADD or x.dtype != FLOAT32:
-        return False
-    return all(isinstance(term, Value) and term.shape == x.shape for term in x.args[0])
+    return x.dtype == FLOAT32 and applies(x, _ADD)
 
 
 def _is_shallow(x: Value) -> bool:
@@ -78,5 +76,5 @@ def absorb_sums(values: Sequence[Value], outputs: Sequence[Value], backend: Back
     values = live(values, outputs)
     if not backend.has_cheap_calls:
         return values
-    uses = Counter([*outputs, *(x for value in values for x in value.operands)])
+    uses = count_uses(values, outputs)
     return live(_as_convolutions(_join_products(values, uses), uses), outputs)

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from gpugraph.backends.base import Array, leaves
+from gpugraph.graph.passes.fusion import find_readers
 from gpugraph.graph.recorder import RESULT, VIEWS, Value, substitute
 
 
@@ -25,10 +26,7 @@ def store_last(
     """Each of `writes` is a home and its new value. Gives the values that write to no home, those
     that follow them, and the outputs."""
     written = {id(home) for home, _ in writes}
-    readers: Mapping[Value, list[Value]] = defaultdict(list)
-    for value in values:
-        for x in value.operands:
-            readers[x].append(value)
+    readers = find_readers(values)
     targets: Mapping[Value, list[Array]] = defaultdict(list)
     for home, x in writes:
         targets[x].append(home)

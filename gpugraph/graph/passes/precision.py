@@ -11,7 +11,6 @@ short range too: weights beyond it stay float32, and other values are checked as
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,7 +21,7 @@ from gpugraph.backends.formula import ACTIVATIONS, Formula, Step
 from gpugraph.backends.layout import DType
 from gpugraph.backends.precision import Precision, name_of
 from gpugraph.core.dtypes import FLOAT16, FLOAT32
-from gpugraph.graph.passes.fusion import PRODUCTS, live
+from gpugraph.graph.passes.fusion import PRODUCTS, find_readers, live
 from gpugraph.graph.recorder import CONSTANT, Value, constant, substitute
 from gpugraph.ops.declare import OPERATORS
 
@@ -121,10 +120,7 @@ class _Choices:
             if value.dtype == FLOAT32 and value not in exact
             if all(_fits(x, offer.factors, backend) for x in value.args[:2])
         }
-        self._readers: dict[Value, list[Value]] = defaultdict(list)
-        for value in values:
-            for x in value.operands:
-                self._readers[x].append(value)
+        self._readers = find_readers(values)
         inner = [x for x in values if x.dtype == FLOAT32 and x not in outputs]
         only_factors, tolerant = self._by_use(inner)
         self.stored: set[Value] = set()

@@ -2,23 +2,16 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Sequence
 
 from gpugraph.backends.base import Backend
 from gpugraph.backends.formula import Formula, Step
-from gpugraph.graph.passes.fusion import live
+from gpugraph.graph.passes.fusion import applies, count_uses, live
 from gpugraph.graph.recorder import RESULT, Value
 
 _RELU = Formula.single("relu", 1)
 _ADD = Formula.single("add", 2)
 _BOTH = Formula(2, (*_ADD.steps, Step("relu", (2,))))
-
-
-def _is(x: Value, formula: Formula) -> bool:
-    if x.kernel != "fused" or x.args[1] != formula:
-        return False
-    return all(isinstance(each, Value) and each.shape == x.shape for each in x.args[0])
 
 
 def _bare_norm(y: Value) -> Value | None:
@@ -36,12 +29,12 @@ def absorb_shortcuts(
     """Rewrite the values in place, and return those that remain, in order."""
     if not backend.norms_take_residuals:
         return list(values)
-    uses = Counter([*outputs, *(x for value in values for x in value.operands)])
+    uses = count_uses(values, outputs)
     position = {value: at for at, value in enumerate(values)}
     for value in values:
-        is_apart = _is(value, _RELU) and uses[value.args[0][0]] == 1
+        is_apart = applies(value, _RELU) and uses[value.args[0][0]] == 1
         total = value.args[0][0] if is_apart else value
-        if not _is(total, _ADD if is_apart else _BOTH):
+        if not applies(total, _ADD if is_apart else _BOTH):
             continue
         for y, residual in (total.args[0], total.args[0][::-1]):
             if (call := _bare_norm(y)) is None or uses[y] > 1:
