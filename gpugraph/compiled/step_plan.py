@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import _signal  # type: ignore[import-not-found]  # `signal` wraps it at ten times the cost
 import copy
-import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -15,6 +13,7 @@ from typing import Any, NamedTuple, cast
 from gpugraph.compiled.guards import Guards
 from gpugraph.compiled.step_reach import at_line
 from gpugraph.core import tape
+from gpugraph.core.interrupts import uninterrupted
 from gpugraph.core.lines import Line
 from gpugraph.core.lod import lod_of
 from gpugraph.core.row_gradient import RowGradient, has_rows
@@ -168,23 +167,7 @@ class StepPlan:
     def run(self, feeds: Sequence[Tensor], recording: Journal | None = None) -> Any:
         """Arrays are overwritten here, so Ctrl-C waits for the end of the step, which then stands.
         The first run is given the journal of its `recording`."""
-        handler = _signal.getsignal(_signal.SIGINT)
-        if threading.get_ident() != threading.main_thread().ident or not callable(handler):
-            return self._run(feeds, recording)
-        interrupts: list[Any] = []
-
-        def defer(*arguments: Any) -> None:
-            interrupts.append(arguments)
-            if len(interrupts) > 1:  # the step may be waiting for other ranks
-                handler(*arguments)
-
-        try:
-            _signal.signal(_signal.SIGINT, defer)
-            return self._run(feeds, recording)
-        finally:
-            _signal.signal(_signal.SIGINT, handler)
-            if len(interrupts) == 1:
-                handler(*interrupts[0])
+        return uninterrupted(self._run, feeds, recording)
 
     def _run(self, feeds: Sequence[Tensor], recording: Journal | None) -> Any:
         assert self.plan is not None

@@ -24,6 +24,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from gpugraph.core.interrupts import uninterrupted
 from gpugraph.core.modes import state
 from gpugraph.core.places import CPUPlace
 from gpugraph.errors import UnsupportedError, WorkerError
@@ -167,10 +168,14 @@ class Workers:
         self._sent = 0
         try:
             for job in jobs:
-                self._workers.append(_Worker(job, shared_memory))
+                # Python drops a KeyboardInterrupt that lands in the hooks of a fork.
+                uninterrupted(self._start, job, shared_memory)
         except BaseException:
             self.close()
             raise
+
+    def _start(self, job: Job, shared_memory: bool) -> None:
+        self._workers.append(_Worker(job, shared_memory))
 
     def submit(self, task: Any) -> None:
         """Give a task to the worker whose turn it is."""
