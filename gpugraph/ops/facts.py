@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
+
+#: From the LoD levels of each input slot's members, and every attribute, to each output slot's.
+LevelRule = Callable[[Mapping[str, list[int]], Mapping[str, Any]], Mapping[str, int]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +38,9 @@ class Facts:
     needs_lod: bool = False
     #: The input slots whose LoD its results take in a program, in order. None is the first slot.
     shares_lod: str | None = None
+    #: The `lod_level` of its results while a program is built, where `shares_lod` does not tell.
+    #: An output slot that the rule leaves out has none.
+    lod_level: LevelRule | None = None
     #: Takes the formula's place in shape inference, where that reads values or loops over a length.
     #: It is called like the formula, with every attribute, and returns a `Spec` for each tensor.
     #: A length is None where it depends on values.
