@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,10 +16,10 @@ from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError, ShapeError
 from gpugraph.ops import checks
 from gpugraph.ops.declare import operator
-from gpugraph.ops.detection.overlaps import rounded
+from gpugraph.ops.detection.overlaps import MATCHING, rounded
 from gpugraph.ops.sequence.lod import offsets, owners, rows_at
 from gpugraph.ops.specs import like_input, spec
-from gpugraph.primitives.declare import Spec
+from gpugraph.primitives.declare import Spec, chain
 from gpugraph.primitives.slicing import part
 
 _MOST_BOXES_IN_A_CELL = 10_000
@@ -325,26 +325,29 @@ def decode_boxes(priors: Tensor, deltas: Tensor, extra: int, most_growth: float)
     return P.concat(sides, len(deltas._shape) - 1)
 
 
-def _area(low: Tensor, high: Tensor, extra: int, solid: bool = False) -> Tensor:
-    sides = P.add(P.subtract(high, low), extra)
-    sides = P.maximum(sides, 0) if solid else sides
-    return P.multiply(columns(sides, 0, 1), columns(sides, 1, 2))
+_overlap: Callable[..., Tensor] = chain(
+    "box_overlap", "extra ax ay au av a bx by bu bv b zero", MATCHING.formula
+)
 
 
 def overlap(a: Sequence[Tensor], b: Sequence[Tensor], extra: int = 0) -> Tensor:
-    """Intersection over union, from the near and far corners of boxes. It keeps a last axis."""
-    shared = _area(P.maximum(a[0], b[0]), P.minimum(a[1], b[1]), extra, solid=True)
-    union = P.subtract(P.add(_area(a[0], a[1], extra), _area(b[0], b[1], extra)), shared)
-    return P.where(P.equal(shared, 0), 0, P.divide(shared, union))
+    """Intersection over union, from the left, top, right and bottom of boxes. It broadcasts."""
+
+    def area(left: Tensor, top: Tensor, right: Tensor, bottom: Tensor) -> Tensor:
+        sides = P.subtract(right, left), P.subtract(bottom, top)
+        return P.multiply(*(P.add(side, extra) if extra else side for side in sides))
+
+    return _overlap(extra, *a, area(*a), *b, area(*b), 0)
 
 
 @operator("iou_similarity", "X Y", saved_for=1)
 def iou_similarity(x: Tensor, y: Tensor, *, box_normalized: bool = True) -> Tensor:
     x, y = _boxes("X", x), _boxes("Y", y)
     checks.same_dtype("Y", y, "X", x)
-    rows = P.reshape(detach_and_upcast(x), (x._shape[0], 1, 4))
-    found = overlap(corners_of(rows), corners_of(detach_and_upcast(y)), 0 if box_normalized else 1)
-    return P.cast(P.reshape(found, found._shape[:2]), x._dtype)
+    a, b = ([columns(detach_and_upcast(boxes), i, i + 1) for i in range(4)] for boxes in (x, y))
+    # Adding 0 packs the side that is read again for every row.
+    found = overlap(a, [P.add(P.flip(side), 0) for side in b], 0 if box_normalized else 1)
+    return P.cast(found, x._dtype)
 
 
 @operator("box_clip", "Input ImInfo", "Output", result=like_input)

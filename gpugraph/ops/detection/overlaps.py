@@ -3,13 +3,32 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from gpugraph.backends.cpu import open_backend
+from gpugraph.backends.updates import Term, Update
+from gpugraph.core.tensor import Tensor
+
 Floats = NDArray[Any]
 Points = list[list[float]]
+
+#: How many boxes are compared with each other at once.
+BLOCK = 192
+
+
+def is_at_hand(x: Tensor) -> bool:
+    """Whether reading `x` is free: it is on the CPU, and no plan is being recorded there."""
+    return x._place._backend is open_backend()
+
+
+def host_view(x: Tensor) -> Floats:
+    """The values, which may not be a copy, and so must only be read."""
+    values: Floats = x._data if is_at_hand(x) else x._host()
+    return values
 
 
 def rounded(x: Floats) -> Floats:
@@ -23,10 +42,55 @@ def with_room(x: Floats) -> Floats:
     return x.astype(np.float32) if x.dtype == np.float16 else x
 
 
-def _areas(boxes: Floats, normalized: bool) -> Floats:
-    """0 for a box that is inside out. In pixels, a box includes both of its ends."""
-    wide, tall, extra = boxes[..., 2] - boxes[..., 0], boxes[..., 3] - boxes[..., 1], not normalized
-    return np.where((wide < 0) | (tall < 0), 0, (wide + extra) * (tall + extra))
+def _shared_sides(a: Sequence[Term], b: Sequence[Term]) -> list[Term]:
+    return [Term("minimum", a[i + 2], b[i + 2]) - Term("maximum", a[i], b[i]) for i in (0, 1)]
+
+
+def _for_matching(extra: Term, *planes: Term) -> list[Term]:
+    a, b = planes[:5], planes[5:]
+    wide, tall = (Term("relu", side + extra) for side in _shared_sides(a, b))
+    shared = wide * tall
+    return [Term("where", Term("equal", shared, 0), 0, shared / (a[4] + b[4] - shared))]
+
+
+def _for_suppression(extra: Term, *planes: Term) -> list[Term]:
+    a, b = planes[:5], planes[5:]
+    wide, tall = _shared_sides(a, b)
+    apart = Term("logical_or", Term("less", wide, 0), Term("less", tall, 0))
+    shared = (wide + extra) * (tall + extra)
+    return [Term("where", apart, 0, shared / (a[4] + b[4] - shared))]
+
+
+#: Intersection over union as one kernel. It takes 1 if a box includes both of its ends or else 0,
+#: and then the four corners and the area of both boxes. Boxes less than that apart overlap.
+MATCHING = Update(_for_matching, 11)
+#: The same, but boxes must touch.
+_SUPPRESSION = Update(_for_suppression, 11)
+
+
+def planes_of(boxes: Floats, normalized: bool = False) -> Floats:
+    """[5, boxes]: the corners, and the area. In pixels, a box includes both of its ends."""
+    planes = np.empty((5, len(boxes)), np.promote_types(boxes.dtype, np.float32))
+    planes[:4] = boxes.T
+    wide, tall = planes[2:4] - planes[:2] + (not normalized)
+    planes[4] = wide * tall
+    return planes
+
+
+def _pairwise(rule: Update, a: Floats, b: Floats, normalized: bool) -> Floats:
+    operands = [float(not normalized), *a[:, :, None], *b, *rule.literals]
+    table: Floats = open_backend().fused(operands, rule.formula)
+    return table
+
+
+def matching_table(a: Floats, b: Floats) -> Floats:
+    """The overlap of every pair of boxes in pixels, from their planes. `b` should be the longer."""
+    return _pairwise(MATCHING, a, b, False)
+
+
+def suppression_table(a: Floats, b: Floats, normalized: bool) -> Floats:
+    """The overlap of every pair of boxes, from their planes."""
+    return _pairwise(_SUPPRESSION, a, b, normalized)
 
 
 def _edges(points: Points) -> zip[tuple[list[float], list[float]]]:
@@ -62,34 +126,30 @@ def _polygon_overlap(a: Points, b: Points) -> float:
     return abs(shared) / union if union > 0 else 0.0
 
 
-def overlaps(a: Floats, b: Floats, normalized: bool) -> Floats:
-    """Intersection over union of boxes, or of one polygon `a` with the polygons `b`."""
-    a, b = with_room(a), with_room(b)
-    if a.shape[-1] != 4:
-        one, others = a.reshape(-1, 2), b.reshape(len(b), len(a) // 2, 2)
-        near = ((others.min(1) < one.max(0)) & (others.max(1) > one.min(0))).all(1)
-        found = np.zeros(len(b), b.dtype)
-        found[near] = [_polygon_overlap(one.tolist(), other) for other in others[near].tolist()]
-        return found
-    wide, tall = (
-        np.minimum(a[..., i + 2], b[..., i + 2]) - np.maximum(a[..., i], b[..., i]) for i in (0, 1)
-    )
-    extra = not normalized
-    shared = (wide + extra) * (tall + extra)
-    with np.errstate(invalid="ignore", divide="ignore"):
-        ratio = shared / (_areas(a, normalized) + _areas(b, normalized) - shared)
-    return np.where((wide < 0) | (tall < 0), 0, ratio)
+def overlaps(one: Floats, others: Floats, normalized: bool) -> Floats:
+    """Intersection over union of one box or polygon with others."""
+    if len(one) == 4:
+        planes = planes_of(np.concatenate([one[None], others]), normalized)
+        return np.ravel(suppression_table(planes[:, :1], planes[:, 1:], normalized))
+    one, others = with_room(one).reshape(-1, 2), with_room(others).reshape(-1, len(one) // 2, 2)
+    near = ((others.min(1) < one.max(0)) & (others.max(1) > one.min(0))).all(1)
+    found = np.zeros(len(others), others.dtype)
+    found[near] = [_polygon_overlap(one.tolist(), other) for other in others[near].tolist()]
+    return found
 
 
 def best(scores: Floats, most: int = -1) -> NDArray[Any]:
-    """The positions of the highest scores, of which equal ones keep their order."""
-    return np.argsort(-scores, kind="stable")[: most if most >= 0 else None]
+    """The positions of the highest scores, of which equal ones keep their order. NaN is last."""
+    keys = -scores
+    if 0 < most < len(keys) // 2:
+        near = np.flatnonzero(~(keys > np.partition(keys, most - 1)[most - 1]))
+        return near[np.argsort(keys[near], kind="stable")[:most]]
+    return np.argsort(keys, kind="stable")[: most if most >= 0 else None]
 
 
-def survivors(
-    boxes: Floats, threshold: float, eta: float, normalized: bool, most: int = -1
+def _one_by_one(
+    boxes: Floats, threshold: float, eta: float, normalized: bool, most: int
 ) -> NDArray[Any]:
-    """The positions of those boxes, given best first, that no better survivor overlaps."""
     kept: list[int] = []
     left, limit = np.arange(len(boxes)), np.float32(threshold)
     worst = np.zeros(len(boxes), boxes.dtype)
@@ -102,6 +162,57 @@ def survivors(
         alive = worst <= limit
         left, worst = left[alive], worst[alive]
     return np.array(kept, np.int64)
+
+
+def _unsuppressed(clashes: NDArray[Any]) -> NDArray[Any]:
+    """Whether each box survives, from a square table of which boxes overlap too much."""
+    np.fill_diagonal(clashes, False)
+    rows, gone = np.packbits(clashes, 1, bitorder="little"), 0
+    bits, width = rows.tobytes(), rows.shape[1]
+    # The table is symmetric, so a survivor clashes with no earlier survivor.
+    for i in np.flatnonzero(rows.any(1)).tolist():
+        if not gone >> i & 1:
+            gone |= int.from_bytes(bits[i * width : (i + 1) * width], "little")
+    marks = np.frombuffer(gone.to_bytes(width, "little"), np.uint8)
+    return np.logical_not(np.unpackbits(marks, count=len(clashes), bitorder="little"))
+
+
+def survivors(
+    boxes: Floats,
+    threshold: float,
+    eta: float,
+    normalized: bool,
+    most: int = -1,
+    classes: NDArray[Any] | None = None,
+) -> NDArray[Any]:
+    """The positions of those boxes, given best first, that no better survivor overlaps.
+
+    With `classes`, which ascend, each class has its own run of boxes and leaves the others alone.
+    """
+    if boxes.shape[1] != 4 or (eta < 1 and threshold > 0.5):
+        cuts = [] if classes is None else np.flatnonzero(np.diff(classes)) + 1
+        runs = np.split(np.arange(len(boxes)), cuts)
+        return np.concatenate(
+            [run[_one_by_one(boxes[run], threshold, eta, normalized, most)] for run in runs]
+        )
+    planes, limit = planes_of(boxes, normalized), np.float32(threshold)
+
+    def clashes(a: NDArray[Any], b: NDArray[Any]) -> NDArray[Any]:
+        table = suppression_table(planes.take(a, 1), planes.take(b, 1), normalized)
+        found: NDArray[Any] = np.logical_not(table <= limit)  # NaN too
+        return found if classes is None else found & (classes[a, None] == classes[b])
+
+    kept = np.empty(0, np.int64)
+    for start in range(0, len(boxes), BLOCK):
+        if 0 <= most <= len(kept):
+            break
+        block = np.arange(start, min(start + BLOCK, len(boxes)))
+        rivals = kept if classes is None else kept[classes[kept] == classes[start]]
+        if len(rivals):
+            block = block[~clashes(rivals, block).any(0)]
+        if len(block):
+            kept = np.concatenate([kept, block[_unsuppressed(clashes(block, block))]])
+    return kept[: most if most >= 0 else None]
 
 
 def decode_boxes(anchors: Floats, deltas: Floats) -> Floats:

@@ -28,6 +28,7 @@ from gpugraph.ops.detection.box_ops import (
     like,
     on_both_axes,
 )
+from gpugraph.ops.detection.overlaps import best, host_view, is_at_hand
 from gpugraph.ops.detection.suppression import surviving
 from gpugraph.ops.sequence.lod import counts_of, offsets, owners, rows_at
 from gpugraph.ops.specs import spec
@@ -40,7 +41,11 @@ _MOST_LEVELS = 64
 
 def _best(scores: Tensor, most: int) -> Tensor:
     """Where the highest scores are on the last axis. Equals keep their order, and NaN is last."""
-    return columns(P.argsort(P.negative(scores), False), 0, min(most, scores._shape[-1]))
+    *batch, length = scores._shape
+    if is_at_hand(scores) and most < length:  # the rest need not be sorted
+        found = [best(row, most) for row in host_view(scores).reshape(-1, length)]
+        return P.constant(scores._place, np.array(found, np.int64).reshape(*batch, most))
+    return columns(P.argsort(P.negative(scores), False), 0, min(most, length))
 
 
 def _numbers(counts: Tensor) -> list[int]:

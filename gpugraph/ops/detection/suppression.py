@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,12 +19,16 @@ from gpugraph.ops import checks
 from gpugraph.ops.declare import operator
 from gpugraph.ops.detection.box_ops import corners_of, detach_and_upcast, on_both_axes
 from gpugraph.ops.detection.overlaps import (
+    BLOCK,
     Floats,
     best,
     clip_boxes,
     decode_boxes,
+    host_view,
     overlaps,
+    planes_of,
     rounded,
+    suppression_table,
     survivors,
 )
 from gpugraph.ops.sequence.lod import joined, offsets
@@ -32,71 +36,113 @@ from gpugraph.ops.specs import spec
 from gpugraph.ops.tensor.selection import true_positions
 from gpugraph.primitives.declare import Spec
 
-#: From one class's boxes and scores, best first, to the positions that stay and their scores.
-Filter = Callable[[Floats, Floats], tuple[NDArray[Any], Floats]]
-#: An image's scores as [classes, boxes], and the row of each one's box in a table of all boxes.
-Image = tuple[Floats, NDArray[Any]]
+#: From boxes, scores and classes, class after class and best first, to the positions that stay and
+#: their scores. A box's fate depends only on the better ones of its class, and no score moves away
+#: from 0.
+Filter = Callable[[Floats, Floats, NDArray[Any]], tuple[NDArray[Any], Floats]]
 
 _CORNERS = (4, 8, 16, 24, 32)
 
 
-def _images(boxes: Tensor, scores: Tensor, polygons: bool = True) -> tuple[Floats, list[Image]]:
+class Candidates(NamedTuple):
+    """Of one image, class after class."""
+
+    classes: NDArray[Any]
+    scores: Floats
+    #: The row of each one's box in a table of all boxes.
+    rows: NDArray[Any]
+
+
+def _above(table: Floats, threshold: float, background: int) -> Candidates:
+    """From scores as [classes, boxes], which are read in the order that they lie in memory."""
+    above = table > np.float32(threshold)
+    if table.strides[0] < table.strides[1]:
+        rows, classes = np.divmod(np.flatnonzero(above.T), len(table))
+        order = np.argsort(classes.astype(np.min_scalar_type(len(table))), kind="stable")
+        classes, rows = classes[order], rows[order]
+    else:
+        flat = np.flatnonzero(above)
+        classes = flat // max(table.shape[1], 1)
+        rows = flat - classes * table.shape[1]
+    if 0 <= background < len(table):
+        wanted = classes != background
+        classes, rows = classes[wanted], rows[wanted]
+    return Candidates(classes, table[classes, rows], rows)
+
+
+def _check_shared(boxes: Tensor, scores: Tensor, polygons: bool) -> None:
+    checks.rank("Scores", scores, 3, 3, "[batch, classes, boxes]")
+    width = next((n for n in _CORNERS if polygons and boxes._shape[2:] == (n,)), 4)
+    expected = (scores._shape[0], scores._shape[2], width)
+    checks.shape("BBoxes", boxes, expected, f"for Scores of shape {list(scores._shape)}")
+
+
+def _by_image(tables: Floats, threshold: float, background: int) -> list[Candidates]:
+    found = (_above(table, threshold, background) for table in tables)
+    return [own._replace(rows=own.rows + i * tables.shape[2]) for i, own in enumerate(found)]
+
+
+def _images(
+    boxes: Tensor, scores: Tensor, threshold: float, background: int, polygons: bool = True
+) -> tuple[Floats, list[Candidates]]:
     """The classes share their boxes, or else each has its own and a LoD tells the images apart."""
     checks.floats("Scores", scores)
     checks.same_dtype("BBoxes", boxes, "Scores", scores)
-    checks.rank("Scores", scores, 2 if polygons else 3, 3, "[batch, classes, boxes]")
-    why = f"for Scores of shape {list(scores._shape)}"
-    if len(scores._shape) == 2:
+    if polygons and len(scores._shape) == 2:
+        why = f"for Scores of shape {list(scores._shape)}"
         checks.shape("BBoxes", boxes, (*scores._shape, 4), why)
-        table = scores._host()
-        rows = np.arange(table.size).reshape(table.shape)
-        spans = pairwise(offsets("BBoxes", boxes))
-        return boxes._host().reshape(-1, 4), [(table[a:b].T, rows[a:b].T) for a, b in spans]
-    batch, _, count = scores._shape
-    width = next((n for n in _CORNERS if polygons and boxes._shape[2:] == (n,)), 4)
-    checks.shape("BBoxes", boxes, (batch, count, width), why)
-    return boxes._host().reshape(-1, width), [
-        (table, np.broadcast_to(i * count + np.arange(count), table.shape))
-        for i, table in enumerate(scores._host())
-    ]
+        table, images = host_view(scores), []
+        for start, end in pairwise(offsets("BBoxes", boxes)):
+            own = _above(table[start:end].T, threshold, background)
+            images.append(own._replace(rows=(own.rows + start) * table.shape[1] + own.classes))
+    else:
+        _check_shared(boxes, scores, polygons)
+        images = _by_image(host_view(scores), threshold, background)
+    return host_view(boxes).reshape(-1, boxes._shape[2]), images
+
+
+def _filtered(
+    boxes: Floats, image: Candidates, keep: Filter, per_class: int, most: int
+) -> Candidates:
+    """What `keep` leaves of the candidates, or of enough of the best to hold the `most` best."""
+    count = -1 if most < 0 else 2 * most + 1
+    while True:
+        every = not 0 <= count < len(image.scores) // 2
+        chosen = best(image.scores, -1 if every else count)
+        bound = np.inf if every else max(image.scores[chosen[-1]], 0)
+        chosen = chosen[np.argsort(image.classes[chosen], kind="stable")]
+        if 0 <= per_class < len(chosen):
+            classes = image.classes[chosen]
+            chosen = chosen[np.arange(len(chosen)) - np.searchsorted(classes, classes) < per_class]
+        classes, scores, rows = (column[chosen] for column in image)
+        kept, scores = keep(boxes[rows], scores, classes)
+        if every or np.count_nonzero(scores > bound) >= most:
+            return Candidates(classes[kept], scores, rows[kept])
+        count *= 4
 
 
 def _detections(
-    boxes: Floats,
-    images: list[Image],
-    keep: Filter,
-    background: int,
-    threshold: float,
-    candidates: int,
-    most: int,
-    order: str,
+    boxes: Floats, images: list[Candidates], keep: Filter, per_class: int, most: int, order: str
 ) -> tuple[list[Floats], list[NDArray[Any]]]:
     """For each image, rows of [class, score, corners], and where each row's box is in `boxes`.
 
     `order` is "score", "class" (and then score) or "box" (class, and then position).
     """
     found, indices = [], []
-    for table, positions in images:
-        parts = [np.empty((0, 3))]
-        for label, row in enumerate(table):
-            chosen = np.flatnonzero(row > np.float32(threshold))
-            if label != background and chosen.size:
-                chosen = chosen[best(row[chosen], candidates)]
-                kept, values = keep(boxes[positions[label, chosen]], row[chosen])
-                columns = np.full(len(kept), label), values, positions[label, chosen[kept]]
-                part = np.stack(columns, 1)
-                parts.append(part[np.argsort(part[:, 2])] if order == "box" else part)
-        rows = np.concatenate(parts)
-        chosen = best(rows[:, 1], most)
-        rows = rows[chosen if order == "score" else np.sort(chosen)]
-        indices.append(rows[:, 2:].astype(np.int32))
-        found.append(np.concatenate([rows[:, :2], boxes[indices[-1][:, 0]]], 1))
+    for image in images:
+        classes, scores, rows = _filtered(boxes, image, keep, per_class, most)
+        chosen = np.lexsort((rows, classes)) if order == "box" else np.arange(len(rows))
+        if order == "score" or 0 <= most < len(rows):
+            top = best(scores[chosen], most)
+            chosen = chosen[top if order == "score" else np.sort(top)]
+        indices.append(rows[chosen, None])
+        found.append(np.column_stack([classes[chosen], scores[chosen], boxes[rows[chosen]]]))
     return found, indices
 
 
 def _greedy(threshold: float, eta: float, normalized: bool) -> Filter:
-    def keep(boxes: Floats, scores: Floats) -> tuple[NDArray[Any], Floats]:
-        kept = survivors(boxes, threshold, eta, normalized)
+    def keep(boxes: Floats, scores: Floats, classes: NDArray[Any]) -> tuple[NDArray[Any], Floats]:
+        kept = survivors(boxes, threshold, eta, normalized, classes=classes)
         return kept, scores[kept]
 
     return keep
@@ -131,10 +177,9 @@ def _multiclass(type: str, outputs: str, result: Callable[..., Any]) -> Callable
         background_label: int = 0,
     ) -> Any:
         keep = _greedy(nms_threshold, nms_eta, normalized)
-        limits = score_threshold, nms_top_k, keep_top_k
         order = "box" if len(scores._shape) == 2 else "class"
-        table, images = _images(boxes, scores)
-        rows, index = _detections(table, images, keep, background_label, *limits, order)
+        table, images = _images(boxes, scores, score_threshold, background_label)
+        rows, index = _detections(table, images, keep, nms_top_k, keep_top_k, order)
         if outputs == "Out":
             return _or_minus_one(boxes, rows)
         return joined(boxes, rows), joined(boxes, index, np.int32)
@@ -162,22 +207,27 @@ def matrix_nms(
 ) -> tuple[Tensor, Tensor]:
     """Lower each score by its box's overlap with better boxes, instead of dropping the box."""
 
-    def keep(boxes: Floats, scores: Floats) -> tuple[NDArray[Any], Floats]:
-        better = np.tri(len(boxes), k=-1, dtype=bool)
-        overlap = np.where(better, overlaps(boxes[:, None], boxes, normalized), 0)
-        worst = overlap.max(1, initial=0)
-        with np.errstate(invalid="ignore", divide="ignore"):
-            if use_gaussian:
-                decay = np.exp((worst**2 - overlap**2) * gaussian_sigma)
-            else:
-                decay = (1 - overlap) / (1 - worst)
-        lowered = scores * np.fmin.reduce(np.where(better, decay, 1), axis=1, initial=1)
+    def keep(boxes: Floats, scores: Floats, classes: NDArray[Any]) -> tuple[NDArray[Any], Floats]:
+        planes, firsts = planes_of(boxes, normalized), np.searchsorted(classes, classes)
+        worst, factors = np.zeros((2, len(boxes)), planes.dtype)
+        for start in range(0, len(boxes), BLOCK):
+            own, rivals = slice(start, start + BLOCK), slice(firsts[start], start + BLOCK)
+            overlap = suppression_table(planes[:, own], planes[:, rivals], normalized)
+            better = np.tri(*overlap.shape, start - rivals.start - 1, bool)
+            better &= classes[own, None] == classes[rivals]
+            worst[own] = np.where(better, overlap, 0).max(1)
+            with np.errstate(invalid="ignore", divide="ignore", over="ignore"):
+                if use_gaussian:
+                    decay = np.exp((worst[rivals] ** 2 - overlap**2) * gaussian_sigma)
+                else:
+                    decay = (1 - overlap) / (1 - worst[rivals])
+            factors[own] = np.fmin.reduce(np.where(better, decay, 1), axis=1, initial=1)
+        lowered = scores * factors
         kept = np.flatnonzero(lowered > np.float32(post_threshold))
         return kept, lowered[kept]
 
-    limits = score_threshold, nms_top_k, keep_top_k
-    table, images = _images(boxes, scores, polygons=False)
-    rows, index = _detections(table, images, keep, background_label, *limits, "score")
+    table, images = _images(boxes, scores, score_threshold, background_label, polygons=False)
+    rows, index = _detections(table, images, keep, nms_top_k, keep_top_k, "score")
     return joined(boxes, rows), joined(boxes, index, np.int32)
 
 
@@ -197,9 +247,12 @@ def locality_aware_nms(
     """First merges each run of overlapping neighbours into their mean, weighted by score."""
     if len(scores._shape) != 3 or scores._shape[1] != 1:
         raise ShapeError(f"Scores has shape {list(scores._shape)}, expected [batch, 1, boxes]")
-    table, images = _images(boxes, scores)
-    for (row,), (positions,) in images:
-        own, head = table[positions], 0
+    checks.floats("Scores", scores)
+    checks.same_dtype("BBoxes", boxes, "Scores", scores)
+    _check_shared(boxes, scores, polygons=True)
+    merged, tables = boxes._host(), scores._host()
+    for own, (row,) in zip(merged, tables, strict=True):
+        head = 0
         for i in range(1, len(row)):
             if overlaps(own[i], own[head : head + 1], normalized)[0] > np.float32(nms_threshold):
                 total = row[head] + row[i]
@@ -208,10 +261,9 @@ def locality_aware_nms(
                 row[head], row[i] = total, -np.inf
             else:
                 head = i
-        table[positions] = own
-    keep = _greedy(nms_threshold, nms_eta, normalized)
-    limits = score_threshold, nms_top_k, keep_top_k
-    rows, _ = _detections(table, images, keep, background_label, *limits, "class")
+    keep, table = _greedy(nms_threshold, nms_eta, normalized), merged.reshape(-1, merged.shape[2])
+    images = _by_image(tables, score_threshold, background_label)
+    rows, _ = _detections(table, images, keep, nms_top_k, keep_top_k, "class")
     return _or_minus_one(boxes, rows)
 
 
@@ -246,7 +298,7 @@ def retinanet_detection_output(
         checks.shape("Anchors", level[2], (count, 4), "for four corners per anchor")
         checks.shape("BBoxes", level[0], (batch, count, 4), "for its level's anchors")
         checks.shape("Scores", level[1], (batch, count, classes), "for its level's anchors")
-    levels = [[x._host() for x in level] for level in zip(deltas, scores, anchors, strict=True)]
+    levels = [list(map(host_view, level)) for level in zip(deltas, scores, anchors, strict=True)]
     found, keep = [], _greedy(nms_threshold, nms_eta, False)
     for image, info in enumerate(image_info._host()):
         parts = []
@@ -261,9 +313,9 @@ def retinanet_detection_output(
             )
         boxes, values, labels = map(np.concatenate, zip(*parts, strict=True))
         boxes = clip_boxes(boxes / info[2], rounded(info / info[2]))
-        table = np.where(labels + 1 == np.arange(classes + 1)[:, None], values, -np.inf)
-        images = [(table, np.broadcast_to(np.arange(len(boxes)), table.shape))]
-        found += _detections(boxes, images, keep, 0, -np.inf, -1, keep_top_k, "score")[0]
+        order = np.argsort(labels, kind="stable")
+        images = [Candidates(labels[order] + 1, values[order], order)]
+        found += _detections(boxes, images, keep, -1, keep_top_k, "score")[0]
     return joined(scores[0], found)
 
 
@@ -277,7 +329,7 @@ def surviving(
         gpu = cast(Suppressing, place._backend)
         return wrap(gpu.suppress(boxes._data, eligible._data, threshold, eta, extra, most), place)
     kept = np.zeros(eligible._shape, np.bool_)
-    for own, allowed, row in zip(boxes._host(), eligible._host(), kept, strict=True):
+    for own, allowed, row in zip(host_view(boxes), host_view(eligible), kept, strict=True):
         at = np.flatnonzero(allowed)
         row[at[survivors(own[at], threshold, eta, not extra, most)]] = True
     return P.constant(place, kept)

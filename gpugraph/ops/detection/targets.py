@@ -11,13 +11,20 @@ from numpy.typing import NDArray
 
 from gpugraph import primitives as P
 from gpugraph.core.dtypes import INT32
-from gpugraph.core.lod import lod_of
+from gpugraph.core.lod import from_lengths, lod_of, with_lod
 from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError, OutOfRangeError, ShapeError
 from gpugraph.ops import checks
 from gpugraph.ops.declare import operator
-from gpugraph.ops.detection.overlaps import Floats, encode_boxes, with_room
-from gpugraph.ops.sequence.lod import by_image, joined, offsets
+from gpugraph.ops.detection.overlaps import (
+    Floats,
+    best,
+    encode_boxes,
+    host_view,
+    matching_table,
+    planes_of,
+)
+from gpugraph.ops.sequence.lod import by_image, joined, offsets, rows_at
 from gpugraph.ops.specs import spec
 from gpugraph.primitives.declare import Spec
 
@@ -28,20 +35,10 @@ _TIE = 1e-5
 _FINE = 5
 
 
-def _table(a: Floats, b: Floats) -> Floats:
-    """Intersection over union of every pair of boxes in pixels. Those that touch overlap."""
-    a, b = with_room(a), with_room(b)
-    sides = np.minimum(a[:, None, 2:], b[:, 2:]) - np.maximum(a[:, None, :2], b[:, :2]) + 1
-    shared = np.maximum(sides[..., 0], 0) * np.maximum(sides[..., 1], 0)
-    first, second = ((x[:, 2:] - x[:, :2] + 1).prod(1) for x in (a, b))
-    ratios: Floats = shared / np.where(shared > 0, first[:, None] + second - shared, 1)
-    return ratios
-
-
 def _some(like: Tensor, items: Integers, most: int, randomly: bool) -> Integers:
     if randomly and len(items) > most:
         draws = P.uniform(like._place, items.shape, None)._host()
-        return items[np.sort(np.argsort(draws)[:most])]
+        return items[np.sort(best(-draws, most))]
     return items[:most]
 
 
@@ -74,24 +71,27 @@ def _anchor_targets(
     """`quota` is the most positive anchors of an image, and the most in all."""
     checks.floats("Anchor", anchors)
     checks.shape("Anchor", anchors, (*anchors._shape[:1], 4), "for four corners per anchor")
-    every, found = anchors._host(), []
+    every, found = host_view(anchors), []
+    planes = planes_of(every)
+    left, top, right, bottom, _ = planes
     for image, (info, boxes, crowd, *classes) in enumerate(images):
-        fits = (every[:, :2] >= -margin) & (every[:, 2:] < info[[1, 0]] + margin)
-        inside = np.flatnonzero(fits.all(1) | (margin < 0))
+        fits = (left >= -margin) & (top >= -margin)
+        fits &= (right < info[1] + margin) & (bottom < info[0] + margin)
+        inside = np.flatnonzero(fits | (margin < 0))
         boxes = boxes[crowd == 0] * info[2]
-        table = _table(every[inside], boxes)
-        closest = table.max(1, initial=0)
-        favourite = (abs(table - table.max(0, initial=0)) < _TIE).any(1)
+        table = matching_table(planes_of(boxes).astype(planes.dtype), planes.take(inside, 1))
+        closest = table.max(0, initial=0)
+        favourite = (table.max(1, initial=0, keepdims=True) - table < _TIE).any(0)
         chosen = np.flatnonzero(favourite | (closest >= np.float32(thresholds[0])))
         negative = np.flatnonzero(closest < np.float32(thresholds[1]))
         if quota:
             chosen = _some(anchors, chosen, quota[0], randomly)
             negative = _some(anchors, negative, max(quota[1] - len(chosen), 0), randomly)
         # An anchor that is both becomes negative, and leaves a row without weight behind.
-        positive = np.setdiff1d(chosen, negative)
+        positive = np.setdiff1d(chosen, negative, assume_unique=True)
         placed = np.concatenate([chosen[:1].repeat(len(chosen) - len(positive)), positive])
         weighted = np.arange(len(placed)) >= len(placed) - len(positive)
-        truth = table[placed].argmax(1) if len(placed) else placed
+        truth = table[:, placed].argmax(0) if len(placed) else placed
         labels = classes[0][crowd == 0][truth[weighted]] if classes else np.ones(len(positive))
         found.append(
             (
@@ -215,10 +215,11 @@ def generate_proposal_labels(
         # The proposals of a later stage start with the true boxes already.
         first, rest = (own[: len(true)], own[len(true) :]) if is_cascade_rcnn else (true, own)
         pool = np.concatenate([first, rest / info[2]])
-        table = _table(pool, true)
-        closest = table.max(1, initial=0)
+        planes = planes_of(pool)
+        table = matching_table(planes_of(true), planes)
+        closest = table.max(0, initial=0)
         closest[np.flatnonzero(crowded[: len(pool)])] = -1
-        usable = (pool[:, 2:] - pool[:, :2] + 1 > 0).all(1) | (not is_cascade_rcnn)
+        usable = (planes[2:4] - planes[:2] + 1 > 0).all(0) | (not is_cascade_rcnn)
         near = (closest >= np.float32(fg_thresh)) & (len(true) > 0)
         far = (closest >= np.float32(bg_thresh_lo)) & (closest < np.float32(bg_thresh_hi))
         positive, negative = np.flatnonzero(usable & near), np.flatnonzero(usable & far & ~near)
@@ -226,8 +227,9 @@ def generate_proposal_labels(
             most = int(np.float32(batch_size_per_im) * np.float32(fg_fraction))
             positive = _some(rois, positive, most, use_random)
             negative = _some(rois, negative, max(batch_size_per_im - len(positive), 0), use_random)
-        ties = closest[positive, None] - table[positive] < _TIE
-        truth, chosen = ties.argmax(1) if len(positive) else positive, [*positive, *negative]
+        ties = closest[positive] - table[:, positive] < _TIE
+        truth = ties.argmax(0) if len(positive) else positive
+        chosen = np.concatenate([positive, negative])
         labels = np.concatenate([kinds[truth], np.zeros(len(negative), np.int32)])
         learned = np.flatnonzero(labels > 0)
         slots = np.ones_like(learned) if is_cls_agnostic else labels[learned]
@@ -241,26 +243,65 @@ def generate_proposal_labels(
     return tuple(joined(rois, parts, np.int32 if i == 1 else None) for i, parts in columns)
 
 
-def _filled(polygon: Floats, size: int) -> NDArray[Any]:
-    """The pixels inside a polygon: those with an odd number of crossings above them."""
-    points, traced = np.trunc(_FINE * polygon.astype(float) + 0.5), []
-    for start, end in zip(points, np.roll(points, -1, 0), strict=True):
-        lengths = abs(end - start)
-        major = int(lengths[1] > lengths[0])
-        backward = start[major] > end[major]
-        start, end = (end, start) if backward else (start, end)
-        steps = np.arange(lengths[major] + 1)[:, None]
-        line = start + steps * ((end - start) / max(lengths[major], 1))
-        line[:, 1 - major] = np.trunc(line[:, 1 - major] + 0.5)
-        traced.append(line[::-1] if backward else line)
-    outline = np.concatenate(traced)
-    at = np.flatnonzero(np.diff(outline[:, 0]))
-    xs, ys = ((np.minimum(outline[at], outline[at + 1]) + 0.5) / _FINE - 0.5).T
-    crossing = (xs == np.floor(xs)) & (xs >= 0) & (xs < size)
-    flips = (xs * size + np.ceil(ys.clip(0, size)))[crossing].astype(np.int64)
-    odd = np.bincount(flips, minlength=size * size + 1)[: size * size].cumsum() % 2 == 1
-    inside: NDArray[Any] = odd.reshape(size, size).T
+def _filled(points: Floats, lengths: Integers, size: int) -> NDArray[Any]:
+    """The pixels inside each polygon: those with an odd number of crossings above them.
+
+    The polygons have these numbers of points, and their outlines are traced all at once.
+    """
+    starts = np.trunc(_FINE * points.astype(float) + 0.5)
+    following, ends = np.arange(1, len(points) + 1), np.cumsum(lengths)
+    following[ends[lengths > 0] - 1] = (ends - lengths)[lengths > 0]
+    stops = starts[following]
+    spans = abs(stops - starts)
+    steep = spans[:, 1] > spans[:, 0]
+    # An edge is traced along its longer side, upward, and rounded on the other.
+    backward = np.where(steep, starts[:, 1] > stops[:, 1], starts[:, 0] > stops[:, 0])[:, None]
+    starts, stops = np.where(backward, stops, starts), np.where(backward, starts, stops)
+    counts = spans.max(1).astype(np.int64)
+    slopes = (stops - starts) / np.maximum(counts, 1)[:, None]
+
+    # An edge crosses a pixel's column where it steps to the right of that one's centre.
+    middle, reach = _FINE // 2, np.sort([starts[:, 0], stops[:, 0]], 0)
+    first, end = np.ceil((reach - middle) / _FINE).clip(0, size).astype(np.int64)
+    edge = np.repeat(np.arange(len(points)), end - first)
+    column = np.arange(len(edge)) - (np.cumsum(end - first) - end)[edge]
+    (x, y), (dx, dy), steep = starts[edge].T, slopes[edge].T, steep[edge]
+    fine = column * _FINE + middle
+
+    def passed(step: Floats) -> NDArray[Any]:
+        found: NDArray[Any] = (np.trunc(x + step * dx + 0.5) > fine) == (dx > 0)
+        return found
+
+    # The last step before the crossing. Rounding may put the estimate one off.
+    step = np.floor((fine + 0.5 - x) / dx)
+    step = np.where(steep, step + 1 - passed(step + 1) - passed(step), step)
+    height = np.minimum(*(np.trunc(y + (step + i) * dy + 0.5) for i in (0, 1)))
+    height = np.where(steep, y + step, height)
+    row = np.ceil(((height + 0.5) / _FINE - 0.5).clip(0, size)).astype(np.int64)
+    owner = np.repeat(np.arange(len(lengths)), lengths)[edge]
+    flips = np.zeros((size + 1, len(lengths), size), np.uint8)
+    np.add.at(flips, (row, owner, column), np.uint8(1))
+    for i in range(1, size):
+        flips[i] += flips[i - 1]
+    inside: NDArray[Any] = (flips[:size] & 1).transpose(1, 0, 2)
     return inside
+
+
+def _masks(boxes: Floats, shapes: list[list[Floats]], size: int) -> NDArray[Any]:
+    """What each box shows of the object that it overlaps most. An object is some polygons."""
+    bounds = np.array([[*p.min(0), *p.max(0)] for p in map(np.concatenate, shapes)], boxes.dtype)
+    nearest = matching_table(planes_of(bounds), planes_of(boxes)).argmax(0)
+    polygons = [p for i in nearest for p in shapes[i]]
+    lengths, counts = np.array(list(map(len, polygons))), [len(shapes[i]) for i in nearest]
+    own = boxes.repeat(counts, 0).repeat(lengths, 0)
+    sizes = np.maximum(own[:, 2:] - own[:, :2], 1)
+    parts = _filled((np.concatenate(polygons) - own[:, :2]) * size / sizes, lengths, size)
+    firsts = np.cumsum(counts) - counts
+    masks = parts[firsts].reshape(len(boxes), size * size)
+    for i in range(1, max(counts)):
+        more = np.flatnonzero(np.greater(counts, i))
+        masks[more] |= parts[firsts[more] + i].reshape(len(more), size * size)
+    return masks
 
 
 def _mask_labels(image_info: Tensor, *_: Any, num_classes: int, resolution: int) -> list[Spec]:
@@ -302,19 +343,20 @@ def generate_mask_labels(
         _check_classes("LabelsInt32", marks, num_classes)
         shapes = [objects[start + i] for i in np.flatnonzero((kinds > 0) & (crowded == 0))]
         chosen = np.flatnonzero(marks > 0) if shapes else np.empty(0, np.int64)
-        masks = np.full((max(len(chosen), 1), num_classes, resolution, resolution), -1)
         if len(chosen):
-            bounds = np.array([[*p.min(0), *p.max(0)] for p in map(np.concatenate, shapes)])
-            boxes = own[chosen] / info[2]
-            for i, nearest in enumerate(_table(boxes, bounds).argmax(1)):
-                low, sizes = boxes[i, :2], np.maximum(boxes[i, 2:] - boxes[i, :2], 1)
-                parts = [
-                    _filled((p - low) * resolution / sizes, resolution) for p in shapes[nearest]
-                ]
-                masks[i, marks[chosen[i]]] = np.any(parts, 0)
+            masks = _masks(own[chosen] / info[2], shapes, resolution)
         else:  # one region stands in, with nothing to learn
             chosen = np.flatnonzero(marks == 0)[:1]
-        masks = masks.reshape(len(masks), -1)[: len(chosen)]
-        found.append((own[chosen], chosen[:, None], masks))
-    columns = enumerate(zip(*found, strict=True))
-    return tuple(joined(rois, parts, np.int32 if i else None) for i, parts in columns)
+            masks = np.full((len(chosen), resolution**2), -1)
+        found.append((own[chosen], chosen[:, None], masks, marks[chosen, None]))
+    regions, positions, masks, kinds = (np.concatenate(x) for x in zip(*found, strict=True))
+    # Nearly all of the result is -1, so it is gathered where it is needed.
+    table = np.concatenate([np.full((1, resolution**2), -1), masks]).astype(np.int32)
+    index = (kinds == np.arange(num_classes)) * np.arange(1, len(table))[:, None]
+    targets = rows_at(P.constant(rois._place, table), index)
+    results = (
+        P.constant(rois._place, regions),
+        P.constant(rois._place, positions.astype(np.int32)),
+        P.reshape(targets, (len(masks), num_classes * resolution**2)),
+    )
+    return tuple(with_lod(x, from_lengths(len(part[0]) for part in found)) for x in results)

@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gpugraph import primitives as P
+from gpugraph.backends.layout import CHANNELS_LAST, is_dense
 from gpugraph.core.dtypes import INT32, INT64
 from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError
@@ -21,10 +23,12 @@ from gpugraph.ops.detection.box_ops import (
     overlap,
     wide_type,
 )
+from gpugraph.ops.detection.overlaps import is_at_hand
 from gpugraph.ops.math.unary import soft_plus
 from gpugraph.ops.sequence.lod import rows_at
 from gpugraph.ops.specs import like_input, spec
 from gpugraph.primitives.declare import Spec
+from gpugraph.primitives.slicing import part
 
 
 def _entropy(logits: Tensor, targets: Tensor) -> Tensor:
@@ -60,8 +64,57 @@ def sigmoid_focal_loss(
     return P.multiply(P.multiply(focus, soft_plus(wrong)), weights)
 
 
-def _spans(centres: Tensor | float, sizes: Tensor) -> tuple[Tensor, Tensor]:
-    return P.multiply_add(sizes, -0.5, centres), P.multiply_add(sizes, 0.5, centres)
+def _sides(centres: Sequence[Tensor | float], sizes: Sequence[Tensor]) -> list[Tensor]:
+    """The left, top, right and bottom of boxes."""
+    pairs = list(zip(centres, sizes, strict=True))
+    return [P.multiply_add(size, half, centre) for half in (-0.5, 0.5) for centre, size in pairs]
+
+
+def _x_and_y(pairs: Tensor) -> list[Tensor]:
+    return [columns(pairs, i, i + 1) for i in (0, 1)]
+
+
+def _closest(
+    cells: Tensor, truth: list[Tensor], real: Tensor, shapes: NDArray[Any], scale_x_y: float
+) -> Tensor:
+    """Each prediction's largest overlap with a true box, as [batch, 1, predictions].
+
+    `cells` is [batch, anchors, values, height, width], and `shapes` holds those anchors' sizes.
+    """
+    batch, anchors, _, height, width = cells._shape
+    if is_at_hand(real):  # most true boxes are padding
+        count = np.flatnonzero(real._host().any(0)).max(initial=0) + 1
+        truth = [part(side, 1, 0, int(count)) for side in truth]
+    centres, sizes = [], []
+    for axis, steps in enumerate((np.arange(width), np.arange(height)[:, None])):
+        shift, growth = (part(cells, 2, i, i + 1) for i in (axis, axis + 2))
+        spot = P.multiply_add(P.sigmoid(shift), scale_x_y, like(cells, steps - (scale_x_y - 1) / 2))
+        centres.append(P.divide(spot, len(steps)))
+        sizes.append(P.multiply(P.exp(growth), like(cells, shapes[:, axis, None, None, None])))
+    seen = [P.reshape(x, (batch, 1, anchors * height * width)) for x in _sides(centres, sizes)]
+    return P.reduce(overlap(seen, truth), "max", (1,))
+
+
+def _learned(x: Tensor, anchors: int, index: Tensor, what: str) -> tuple[Tensor, Tensor]:
+    """The objectness of all predictions, and all values of those at `index`, as [batch, rows, n].
+
+    They are few, so one gather takes them from `x` as it lies, and one scatter is its gradient.
+    """
+    (batch, channels, height, width), count = x._shape, index._shape[1]
+    area, depth = height * width, channels // anchors
+    places = np.arange(anchors)[:, None] * depth, np.arange(area)
+    if is_at_hand(x) and is_dense(x._data):
+        starts, step = places[0] * area + places[1], area
+    else:  # as convolutions leave it
+        x, starts, step = P.transpose(x, CHANNELS_LAST), places[0] + places[1] * channels, 1
+    every = P.constant(x._place, starts.reshape(1, anchors * area))
+    firsts = rows_at(P.flip(every), index, what)
+    own = P.add(firsts, P.constant(x._place, np.arange(depth) * step))
+    every = P.broadcast_to(P.add(every, 4 * step), (batch, anchors * area))
+    wanted = P.concat([every, P.reshape(own, (batch, count * depth))], 1)
+    found = P.gather(P.reshape(x, (batch, channels * area, 1)), wanted, what)
+    logits, chosen = P.split(found, 1, [anchors * area, count * depth])
+    return logits, P.reshape(chosen, (batch, count, depth))
 
 
 def _yolo_results(
@@ -117,27 +170,17 @@ def yolov3_loss(
     x, boxes, scores = P.cast(x, dtype), detach_and_upcast(boxes), detach_and_upcast(scores)
     each, grid = (batch, count, 1), np.array([width, height])
     shapes = np.reshape(anchors, (known, 2)) / (downsample_ratio * grid)
-    cells = P.transpose(P.reshape(x, (batch, len(own), depth, height, width)), (0, 1, 3, 4, 2))
-    cells = P.reshape(cells, (batch, total, depth))
     # Padding has no size. It becomes a point, which overlaps nothing.
     real = on_both_axes(P.greater_equal(columns(boxes, 2, 4), 1e-6))
     centres, sizes = (P.where(real, columns(boxes, i, i + 2), 0) for i in (0, 2))
 
     # Predictions that are close to some true box are not punished for seeing an object.
-    layer, row, column = np.indices((len(own), height, width)).reshape(3, total, 1)
-    guess = P.reshape(P.detach(columns(cells, 0, 4)), (batch, total, 1, 4))
-    origins = like(x, np.stack([column, row], -1) - (scale_x_y - 1) / 2)
-    seen = _spans(
-        P.divide(
-            P.multiply_add(P.sigmoid(columns(guess, 0, 2)), scale_x_y, origins), like(x, grid)
-        ),
-        P.multiply(P.exp(columns(guess, 2, 4)), like(x, shapes[own][layer])),
-    )
-    truth = [P.reshape(corner, (batch, 1, count, 2)) for corner in _spans(centres, sizes)]
-    closest = P.reshape(P.reduce(overlap(seen, truth), "max", (2,)), (batch, total, 1))
+    cells = P.reshape(P.detach(x), (batch, len(own), depth, height, width))
+    truth = _sides(_x_and_y(centres), _x_and_y(sizes))
+    closest = P.flip(_closest(cells, truth, real, shapes[own], scale_x_y))
 
-    fits = overlap(_spans(0, P.reshape(sizes, (*each, 2))), _spans(0, like(x, shapes)))
-    anchor = P.argmax(P.reshape(fits, (batch, count, known)), False)
+    fits = overlap(_sides((0, 0), _x_and_y(sizes)), _sides((0, 0), [like(x, n) for n in shapes.T]))
+    anchor = P.argmax(fits, False)
     layers = like(x, [own.index(n) if n in own else -1 for n in range(known)])
     match = P.where(real, rows_at(layers, anchor), -1)
     matched = P.greater_equal(match, 0)
@@ -159,7 +202,7 @@ def yolov3_loss(
         like(x, np.tri(count, k=-1).T),
     )
     last = P.cast(P.logical_and(matched, P.equal(P.reduce(later, "sum", (2,)), 0)), dtype)
-    chosen = P.gather(cells, index, outside)
+    logits, chosen = _learned(x, len(own), index, outside)
     chosen = P.where(P.greater(last, 0), chosen, P.detach(chosen))
 
     weights = P.where(matched, P.reshape(scores, each), 0)
@@ -176,7 +219,7 @@ def yolov3_loss(
     marks = P.scatter_add(P.concat([last, P.multiply(last, weights)], 2), index, total, outside)
     ignored = P.negative(P.cast(P.greater(closest, ignore_thresh), dtype))
     mask = P.where(P.greater(columns(marks, 0, 1), 0), columns(marks, 1, 2), ignored)
-    logits, positive = columns(cells, 4, 5), P.greater(mask, 1e-5)
+    positive = P.greater(mask, 1e-5)
     objects = P.multiply(
         soft_plus(P.where(positive, P.negative(logits), logits)),
         P.where(positive, mask, P.cast(P.greater(mask, -0.5), dtype)),
