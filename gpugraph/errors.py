@@ -100,6 +100,10 @@ class DatasetError(Error, RuntimeError):
     """A data set's file is not in the cache, and cannot be downloaded."""
 
 
+class EOFException(Exception):
+    """A static graph's reader has no more batches. Programs catch it to end an epoch."""
+
+
 class TraceWarning(UserWarning):
     """A traced program may not repeat what the Python code does on other inputs."""
 

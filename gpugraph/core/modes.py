@@ -21,6 +21,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 class _State(threading.local):
     #: The guard's place; None outside dygraph mode.
     place: Place | None = None
+    #: Outside dygraph mode, the static.block.Block that takes operators, if not the default one.
+    block: Any = None
     #: Whether the tape records.
     recording = True
     #: The graph.tracer.Tracer of a running trace, and whether it is listening.
@@ -42,9 +44,8 @@ class _State(threading.local):
     all_in_eval = False
     #: What `disable_dygraph` restores.
     before_enable: dict[str, Any] | None = None
-
-    def __init__(self) -> None:
-        self.names = UniqueNameGenerator()
+    #: Outside guards all threads share this one, as they share the default programs.
+    names = UniqueNameGenerator()
 
 
 state = _State()
@@ -88,8 +89,8 @@ class recording:
 
 def outside_guard(what: str) -> ModeError:
     return ModeError(
-        f"{what} works only in dygraph mode, since gpugraph builds no static graphs: call it "
-        "inside `with guard():`, or after `enable_dygraph()`, in this thread"
+        f"{what} works only in dygraph mode: call it inside `with guard():`, or after "
+        "`enable_dygraph()`, in this thread"
     )
 
 

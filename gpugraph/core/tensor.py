@@ -75,13 +75,7 @@ class Cleared:
 ZEROS = Cleared()
 
 
-class Variable:
-    """Base class of tensors and of the variables of a Program."""
-
-    __slots__ = ()
-
-
-class Tensor(Variable):
+class Tensor:
     """An n-dimensional array on a place: Paddle's `VarBase`. Make one with `to_variable`."""
 
     # The slots after `_shared` stay unset until they are used, which keeps operators cheap.
@@ -107,6 +101,8 @@ class Tensor(Variable):
     _shared: bool
     _lod: tuple[tuple[int, ...], ...]
 
+    #: Whether it is a variable of a static graph, which has no values.
+    _is_symbolic: ClassVar[bool] = False
     __array_priority__ = 100  # so that `numpy_scalar * tensor` is a Tensor
 
     def __init__(

@@ -1,8 +1,9 @@
-"""`paddle.fluid` of Paddle 1.8: `import gpugraph.fluid as fluid` ports a dygraph script."""
+"""`paddle.fluid` of Paddle 1.8: `import gpugraph.fluid as fluid` ports a script."""
 
 from gpugraph.fluid import (
     _namespace,
     average,
+    backward,
     clip,
     contrib,
     core,
@@ -30,6 +31,7 @@ from gpugraph.fluid import (
     unique_name,
     wrapped_decorator,
 )
+from gpugraph.fluid.backward import append_backward, gradients
 from gpugraph.fluid.core import CPUPlace, CUDAPinnedPlace, CUDAPlace, VarBase, is_compiled_with_cuda
 from gpugraph.fluid.dygraph.base import (
     disable_dygraph,
@@ -59,6 +61,7 @@ from gpugraph.fluid.framework import (
 )
 from gpugraph.fluid.input import embedding, one_hot
 from gpugraph.fluid.io import load, load_program_state, set_program_state
+from gpugraph.fluid.layers._data import checked_data as data
 from gpugraph.fluid.lod_tensor import create_lod_tensor, create_random_int_lodtensor
 from gpugraph.fluid.param_attr import ParamAttr
 
@@ -78,7 +81,9 @@ __all__ = [
     "Tensor",
     "VarBase",
     "Variable",
+    "append_backward",
     "average",
+    "backward",
     "clip",
     "contrib",
     "core",
@@ -87,6 +92,7 @@ __all__ = [
     "create_random_int_lodtensor",
     "cuda_pinned_places",
     "cuda_places",
+    "data",
     "data_feeder",
     "dataloader",
     "default_main_program",
@@ -105,6 +111,7 @@ __all__ = [
     "framework",
     "get_flags",
     "global_scope",
+    "gradients",
     "in_dygraph_mode",
     "initializer",
     "io",

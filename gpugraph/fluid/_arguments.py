@@ -17,6 +17,7 @@ from gpugraph.ops import checks, methods
 from gpugraph.ops.declare import OPERATORS
 from gpugraph.ops.nn.dropout import dropout
 from gpugraph.ops.sequence import recurrent
+from gpugraph.static.builder import constant
 
 F = TypeVar("F", bound=Callable[..., Any])
 #: Integers, one-element tensors, or a tensor of integers.
@@ -27,7 +28,9 @@ _ACTIVATIONS = {name: declared.call for name, declared in OPERATORS.items() if d
 
 def from_array(value: Any) -> Any:
     """A NumPy array as a tensor of its own; anything else as it is."""
-    return to_variable(value, zero_copy=False) if isinstance(value, np.ndarray) else value
+    if not isinstance(value, np.ndarray):
+        return value
+    return constant(value) if state.place is None else to_variable(value, zero_copy=False)
 
 
 def integer(value: Any) -> int:
@@ -147,6 +150,8 @@ def named(function: F, name: str, doc: str) -> F:
     """Give a function that a factory made its public name."""
     function.__name__ = function.__qualname__ = name
     function.__doc__ = doc
+    if hasattr(function, "__code__"):  # static/naming.py reads the name from the stack
+        function.__code__ = function.__code__.replace(co_name=name)
     return function
 
 

@@ -10,8 +10,8 @@ from types import ModuleType
 from typing import Any
 
 from gpugraph.errors import ArgumentError
-from gpugraph.fluid._raw import Unset, run_operator
 from gpugraph.ops.declare import OPERATORS
+from gpugraph.static.raw import Unset, run_operator
 
 
 @functools.cache

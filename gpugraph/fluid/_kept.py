@@ -10,6 +10,7 @@ from gpugraph.core.modes import state
 from gpugraph.core.names import UniqueNameGenerator
 from gpugraph.core.tensor import Parameter
 from gpugraph.errors import ArgumentError
+from gpugraph.fluid.framework import default_main_program
 from gpugraph.fluid.param_attr import Attr, _as_attr, _create_parameter
 
 #: A parameter is kept for as long as its name is taken.
@@ -18,6 +19,9 @@ _KEPT: WeakKeyDictionary[UniqueNameGenerator, dict[str, Parameter]] = WeakKeyDic
 
 def find(attr: Attr) -> Parameter | None:
     name = None if attr is False else _as_attr(attr).name
+    if state.place is None:
+        found = default_main_program().global_block().vars.get(name or "")
+        return found if isinstance(found, Parameter) else None
     return _KEPT.get(state.names, {}).get(name or "")
 
 
@@ -27,6 +31,6 @@ def find_or_create(function: str, shape: Sequence[int], attr: Attr, dtype: Any) 
         return parameter
     if (parameter := _create_parameter(owner, shape, attr, dtype, False, None)) is None:
         raise ArgumentError(f"{function}: param_attr cannot be False")
-    if _as_attr(attr).name:
+    if _as_attr(attr).name and state.place is not None:
         _KEPT.setdefault(state.names, {})[parameter.name] = parameter
     return parameter

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from gpugraph.backends.precision import HALVES
 from gpugraph.core.dtypes import array_dtype
-from gpugraph.core.modes import current_place, state
+from gpugraph.core.modes import state
 from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError, ArgumentTypeError, ShapeError
 from gpugraph.fluid._arguments import activate, extents, integers
@@ -17,6 +17,7 @@ from gpugraph.fluid.param_attr import Attr, ParamAttr, _create_parameter
 from gpugraph.ops import checks
 from gpugraph.ops.math import binary, products
 from gpugraph.ops.tensor import indexing, shapes
+from gpugraph.static import naming
 
 #: One number for all the axes of an image or volume, or one for each.
 Extent = int | Sequence[int]
@@ -37,8 +38,7 @@ class Create(Protocol):
 
 def creator(kind: str, name: str | None = None) -> Create:
     """Makes the parameters of one call of a function."""
-    current_place(kind)
-    owner = name or state.names(kind)
+    owner = naming.owner(kind, name) if state.place is None else name or state.names(kind)
 
     def create(
         shape: Sequence[int],

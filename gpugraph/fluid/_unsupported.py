@@ -41,8 +41,8 @@ _ROWS = [
     ("", "sysconfig", "finds Paddle's C++ headers: write an operator from fluid.layers instead"),
     ("distributed", "launch_ps", SERVERS),
     ("fluid", "BuildStrategy CompiledProgram ExecutionStrategy ParallelExecutor", STATIC),
-    ("fluid", "append_backward backward compiler gradients parallel_executor", STATIC),
-    ("fluid", "data learning_rate_decay memory_optimize release_memory", STATIC),
+    ("fluid", "compiler parallel_executor", STATIC),
+    ("fluid", "learning_rate_decay memory_optimize release_memory", STATIC),
     ("fluid", "DataFeedDesc DatasetFactory InMemoryDataset QueueDataset", SERVERS),
     ("fluid", "DistMultiTrainer MultiTrainer PipelineTrainer TrainerDesc", SERVERS),
     ("fluid", "DistributeTranspiler DistributeTranspilerConfig HashName RoundRobin", SERVERS),
@@ -79,18 +79,10 @@ _ROWS = [
         "rewrites a static graph, and Paddle 1.8 refuses it in dygraph mode too: use a plain "
         "optimizer, and keep any averages of the parameters in tensors of your own",
     ),
-    (
-        "fluid.clip",
-        "ErrorClipByValue set_gradient_clip",
-        "clips in static graphs only: pass grad_clip= to the optimizer",
-    ),
-    ("fluid.layers", "data", STATIC),
     # Projects with a static path import these at the top of modules that their dygraph path needs.
     ("fluid", "proto", STATIC),
-    ("fluid.framework", "IrGraph IrNode IrOpNode IrVarNode OpProtoHolder Operator", STATIC),
-    ("fluid.framework", "_get_var switch_main_program switch_startup_program", STATIC),
+    ("fluid.framework", "IrGraph IrNode IrOpNode IrVarNode OpProtoHolder", STATIC),
     ("fluid.core", "BlockDesc Graph LoDTensorArray OpDesc ProgramDesc", STATIC),
-    ("fluid.clip", "append_gradient_clip_ops error_clip_callback", STATIC),
     ("fluid.contrib", "utils", SERVERS),
     ("fluid.contrib.layers", "metric_op nn", STATIC),
     ("fluid.layers", "device", STATIC),
@@ -99,7 +91,6 @@ _ROWS = [
         "load_persistables save_persistables",
         "predates Paddle 1.6: use save_dygraph and load_dygraph; read_weights reads old folders",
     ),
-    ("fluid.nets", "sequence_conv_pool", LOD),
     *(
         (
             module,
@@ -109,27 +100,12 @@ _ROWS = [
         for module in ("fluid", "fluid.param_attr")
     ),
     ("fluid.dygraph.nn", "RowConv SequenceConv", LOD),
-    ("fluid.layers", "lod_append lod_reset", LOD),
     ("fluid.layers", "filter_by_instag reorder_lod_tensor_by_rank", LOD),
     (
         "fluid.layers",
         "While Switch IfElse StaticRNN DynamicRNN",
         "builds a block of a static graph, which Paddle's dygraph mode cannot run either: use "
         "Python's `if`, `for` and `while`, or `cond`, `case` and `while_loop`",
-    ),
-    (
-        "fluid.layers",
-        "im2sequence sequence_concat sequence_conv sequence_enumerate sequence_expand "
-        "sequence_expand_as sequence_first_step sequence_last_step sequence_pad sequence_pool "
-        "sequence_reshape sequence_reverse sequence_scatter sequence_slice sequence_softmax "
-        "sequence_unpad",
-        LOD,
-    ),
-    ("fluid.layers", "dynamic_gru dynamic_lstm dynamic_lstmp", f"{LOD}, or use rnn with a cell"),
-    (
-        "fluid.layers",
-        "beam_search beam_search_decode",
-        "keeps beams in LoD sequences, which dygraph tensors do not have: use BeamSearchDecoder",
     ),
     (
         "fluid.evaluator",
@@ -140,8 +116,6 @@ _ROWS = [
         (module, "basic_gru basic_lstm", "unrolls in a static graph: use layers.rnn with a cell")
         for module in ("fluid.contrib", "fluid.contrib.layers", "fluid.contrib.layers.rnn_impl")
     ),
-    ("fluid.evaluator", "DetectionMAP", STATIC),
-    ("fluid.metrics", "DetectionMAP", STATIC),
 ]
 
 REASONS = {

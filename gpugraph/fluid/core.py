@@ -1,6 +1,5 @@
 """The names of Paddle's C++ module that programs use."""
 
-import enum
 import sys
 
 from gpugraph.backends.cpu import set_num_threads
@@ -8,11 +7,13 @@ from gpugraph.core.dtypes import VarType as _VarType
 from gpugraph.core.places import CPUPlace, CUDAPinnedPlace, CUDAPlace, Place, is_compiled_with_cuda
 from gpugraph.core.places import gpu_count as get_cuda_device_count
 from gpugraph.core.tensor import Tensor as VarBase
+from gpugraph.errors import EOFException
 from gpugraph.errors import Error as EnforceNotMet
 from gpugraph.fluid import _core_ops, _namespace
 from gpugraph.fluid._scope import Scope
 from gpugraph.fluid.lod_tensor import LoDTensor
 from gpugraph.ops.autograd import BackwardStrategy
+from gpugraph.static.operator import OpRole as _OpRole
 
 __all__ = [
     "BackwardStrategy",
@@ -44,21 +45,10 @@ class VarDesc:
     VarType = _VarType
 
 
-class EOFException(Exception):
-    """Programs catch this at the end of a static graph's reader. Nothing here raises it."""
-
-
 class op_proto_and_checker_maker:
-    """Holds `OpRole`, which programs pass among an operator's attributes to no effect."""
+    """Holds `OpRole`, which says what an operator is for."""
 
-    class OpRole(enum.IntEnum):
-        Forward = 0
-        Backward = 1
-        Optimize = 2
-        RPC = 4
-        Dist = 8
-        LRSched = 16
-        Loss = 256
+    OpRole = _OpRole
 
     @staticmethod
     def kOpRoleAttrName() -> str:

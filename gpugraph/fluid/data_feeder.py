@@ -7,9 +7,9 @@ from typing import Any
 from gpugraph.backends.precision import name_of
 from gpugraph.core.dtypes import array_dtype
 from gpugraph.core.modes import in_dygraph_mode
-from gpugraph.core.tensor import Variable
 from gpugraph.errors import ArgumentTypeError, DTypeError
 from gpugraph.fluid import _namespace
+from gpugraph.fluid.framework import Variable
 
 __all__ = ["check_dtype", "check_type", "check_variable_and_dtype", "convert_dtype"]
 __getattr__ = _namespace.explain_missing(__name__)

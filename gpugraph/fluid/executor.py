@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
 from gpugraph.core.lod import lod_of
-from gpugraph.core.modes import no_grad, switched
 from gpugraph.core.places import CPUPlace, Place, default_place
-from gpugraph.errors import ArgumentError, ArgumentTypeError, WeightsError
-from gpugraph.fluid import framework
-from gpugraph.fluid._scope import _SCOPED, Scope
-from gpugraph.fluid.lod_tensor import LoDTensor, _checked_place, _unwrapped
-from gpugraph.formats.files import printable
-from gpugraph.graph.program import Program, Var, on_place
+from gpugraph.core.tensor import Tensor
+from gpugraph.errors import ArgumentError, ArgumentTypeError, ModeError
+from gpugraph.fluid._scope import Scope
+from gpugraph.fluid._traced_runs import TracedRuns
+from gpugraph.fluid.framework import Program, default_main_program
+from gpugraph.fluid.lod_tensor import LoDTensor, _checked_place
+from gpugraph.graph import program as traced
+from gpugraph.graph.control import TensorArray
+from gpugraph.static.operator import Operator
+from gpugraph.static.runs import Run
+from gpugraph.static.variable import Variable
 
-__all__ = ["Executor", "LoDTensor", "Scope", "global_scope", "scope_guard"]
+__all__ = ["Executor", "LoDTensor", "Scope", "as_numpy", "global_scope", "scope_guard"]
 
 
 _global = Scope()
@@ -42,41 +45,62 @@ def scope_guard(scope: Scope) -> Iterator[None]:
         _current.reset(token)
 
 
-def _fetch_names(program: Program, fetch_list: Any) -> list[str]:
-    items = fetch_list if isinstance(fetch_list, list | tuple) else [fetch_list]
+def _fetched(fetch_list: Any) -> tuple[list[str], list[Operator]]:
+    """The names in nested lists, and the updates of any result of `minimize` among them."""
     names: list[str] = []
-    for item in [] if fetch_list is None else items:
-        if isinstance(item, list | tuple):
-            names += _fetch_names(program, item)
-        elif isinstance(item, Var | str):
-            name = item if isinstance(item, str) else item.name
-            names.append(program.global_block().var(name).name)
+    updates: list[Operator] = []
+    for item in fetch_list if isinstance(fetch_list, list | tuple) else [fetch_list]:
+        if isinstance(item, Variable | traced.Var | str):
+            names.append(item if isinstance(item, str) else item.name)
+        elif isinstance(item, Operator):
+            updates.append(item)
+        elif isinstance(item, list | tuple):
+            inner_names, inner_updates = _fetched(item)
+            names += [] if inner_updates and isinstance(item, tuple) else inner_names
+            updates += inner_updates
         else:
             raise ArgumentTypeError(
                 f"fetch_list takes a program's variables or their names, got {type(item).__name__}"
             )
-    return names
+    return names, updates
 
 
-def _part(program: Program, fed: Iterable[str], fetches: list[str]) -> Program:
-    """What computes `fetches` from the variables that are fed, without its weights."""
-    given, block = list(fed), program.global_block()
-    if unknown := [name for name in given if name not in program._feeds]:
-        raise ArgumentError(f"the program has no input {unknown}; it takes {program.feed_names}")
-    part = Program._assemble(
-        block.ops,
-        block.vars.values(),
-        {},
-        dict.fromkeys(given, ()),
-        fetches,
-        program._assumptions,
-    )
-    used = set(fetches).union(
-        *(op.input_arg_names for op in part.ops), *(a.variables for a in part._assumptions)
-    )
-    if missing := [name for name in program._feeds if name in used and name not in given]:
-        raise ArgumentError(f"feed lacks {missing}; the program takes {program.feed_names}")
-    return part
+def _holder_of(result: Tensor) -> LoDTensor:
+    holder = LoDTensor()
+    holder.set(result, CPUPlace())
+    holder._lod = lod_of(result)
+    return holder
+
+
+def delivered(names: Sequence[str], results: Sequence[Any], return_numpy: bool) -> list[Any]:
+    """A run's fetches as the caller wants them: arrays, or LoDTensors on the host."""
+    found: list[Any] = []
+    for name, x in zip(names, results, strict=True):
+        if isinstance(x, TensorArray):
+            items = [item for item in x.items if item is not None]
+            found.append(delivered([name] * len(items), items, return_numpy))
+        elif not return_numpy:
+            found.append(_holder_of(x))
+        elif lod_of(x):
+            raise ModeError(
+                f"the fetch {name!r} has LoD, which an array cannot hold; pass return_numpy=False"
+            )
+        else:
+            found.append(x._host())
+    return found
+
+
+def as_numpy(tensor: Any) -> Any:
+    """A LoDTensor without LoD, or nested lists of them, as arrays."""
+    if isinstance(tensor, list):
+        return [as_numpy(x) for x in tensor]
+    return delivered(["tensor"], [tensor._as_tensor()], True)[0]
+
+
+def _fetch_var(name: str, scope: Scope | None = None, return_numpy: bool = True) -> Any:
+    if (holder := (scope or global_scope())._holder(name)) is None:
+        raise ArgumentError(f"the scope has no value for {name!r}; is the variable persistable?")
+    return as_numpy(holder) if return_numpy else holder
 
 
 class Executor:
@@ -84,14 +108,12 @@ class Executor:
 
     def __init__(self, place: Place | None = None) -> None:
         self.place = default_place() if place is None else _checked_place("Executor", place)
-        #: For each program, its parts by what is fed and fetched.
-        self._parts: weakref.WeakKeyDictionary[Program, dict[Any, Program]]
-        self._parts = weakref.WeakKeyDictionary()
+        self._traced = TracedRuns()
 
     def run(
         self,
-        program: Program | None = None,
-        feed: Mapping[str, Any] | None = None,
+        program: Any = None,
+        feed: Any = None,
         fetch_list: Any = None,
         feed_var_name: str = "feed",
         fetch_var_name: str = "fetch",
@@ -101,49 +123,27 @@ class Executor:
         return_merged: bool = True,
         use_prune: bool = False,
     ) -> list[Any]:
-        """The values of `fetch_list`, which may name any of the program's variables.
+        """Run `program` once, and return the values that `fetch_list` has at the end.
 
-        A program runs on its own weights until a function of `fluid.io` binds it to a scope.
+        Its persistable variables are read from `scope`, and written there if nothing is raised.
         """
-        program = framework.default_main_program() if program is None else program
+        program = default_main_program() if program is None else program
+        scope, place = global_scope() if scope is None else scope, self.place
+        fetches, updates = _fetched([] if fetch_list is None else fetch_list)
+        if hasattr(program, "_run_by"):  # a CompiledProgram
+            return list(program._run_by(self, feed, fetches, scope, return_numpy, return_merged))
         if not isinstance(program, Program):
             raise ArgumentTypeError(f"run: program must be a Program, got {type(program).__name__}")
+        if isinstance(feed, list | tuple) and len(feed) == 1:  # from a loader with one place
+            (feed,) = feed
         feed = {} if feed is None else feed
         if not isinstance(feed, Mapping):
             raise ArgumentTypeError(f"run: feed must be a dict by name, got {type(feed).__name__}")
-        fetches = _fetch_names(program, fetch_list)
-        parts, key = self._parts.setdefault(program, {}), (tuple(feed), tuple(fetches))
-        if key not in parts:
-            parts[key] = _part(program, feed, fetches)
-        part, place = parts[key], self.place
-        with switched(tracer=None), no_grad():
-            feeds = [on_place(_unwrapped(value), place) for value in feed.values()]
-            part._check_feeds([(x._shape, x._dtype) for x in feeds])
-            weights = self._weights(program, part, scope or global_scope())
-            results = part._run(place, feeds, weights)
-        if return_numpy:
-            return [result._host() for result in results]
-        holders = [LoDTensor() for _ in results]
-        for holder, result in zip(holders, results, strict=True):
-            holder.set(result, CPUPlace())
-            holder._lod = lod_of(result)
-        return holders
-
-    def _weights(self, program: Program, part: Program, scope: Scope) -> dict[str, Any]:
-        if program not in _SCOPED:
-            return program._weights_on(self.place)
-        weights = {}
-        for name in filter(part.global_block().has_var, program._weights):
-            if name not in _SCOPED[program]:
-                weights[name] = program._weights[name]._value_on(self.place)
-            elif holder := scope._holder(name):
-                weights[name] = holder._on(self.place)
-            else:
-                raise WeightsError(
-                    f"the scope has no value for '{printable(name)}'; run the program in the scope "
-                    "that its weights were loaded into"
-                )
-        return weights
+        if isinstance(program, traced.Program):
+            results = self._traced.run(program, place, scope, feed, fetches)
+            return [x._host() if return_numpy else _holder_of(x) for x in results]
+        run = Run.of(program, feed, fetches, use_prune, updates if use_prune else ())
+        return delivered(fetches, run(place, scope, run.feeds(place, scope, feed)), return_numpy)
 
     def close(self) -> None:
-        self._parts.clear()
+        self._traced = TracedRuns()

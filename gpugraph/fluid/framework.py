@@ -6,7 +6,7 @@ import functools
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 from gpugraph.core import places
@@ -14,14 +14,29 @@ from gpugraph.core.dtypes import var_type as convert_np_dtype_to_dtype_
 from gpugraph.core.modes import current_place, in_dygraph_mode, state
 from gpugraph.core.places import is_compiled_with_cuda
 from gpugraph.core.tensor import Parameter as ParamBase
-from gpugraph.core.tensor import Tensor, Variable
+from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from gpugraph.fluid import _namespace, _validation, core, unique_name
 from gpugraph.fluid._flags import get_flags, set_flags
-from gpugraph.fluid._raw import Unset, run_operator
-from gpugraph.graph.program import Block, Program, Var
+from gpugraph.graph import program as traced
+from gpugraph.static import variable
+from gpugraph.static.block import Block
+from gpugraph.static.operator import Operator
+from gpugraph.static.program import (
+    Program,
+    default_main_program,
+    default_startup_program,
+    program_guard,
+    switch_main_program,
+    switch_startup_program,
+)
+from gpugraph.static.program import find_variable as _get_var  # noqa: F401
+from gpugraph.static.raw import run_operator
+from gpugraph.static.raw import unset as _varbase_creator  # noqa: F401
 
 __all__ = [
+    "Block",
+    "Operator",
     "ParamBase",
     "Parameter",
     "Program",
@@ -36,12 +51,15 @@ __all__ = [
     "device_guard",
     "dygraph_only",
     "get_flags",
+    "grad_var_name",
     "in_dygraph_mode",
     "is_compiled_with_cuda",
     "name_scope",
     "program_guard",
     "require_version",
     "set_flags",
+    "switch_main_program",
+    "switch_startup_program",
     "unique_name",
 ]
 __getattr__ = _namespace.explain_missing(__name__)
@@ -49,95 +67,62 @@ __getattr__ = _namespace.explain_missing(__name__)
 _PADDLE_VERSION = "1.8.5"
 
 
-class _Weights(type):
+class _OfEitherMode(type):
+    """Stands for the class `_static`, but has dygraph mode's objects among its instances too."""
+
+    _static: type
+    _eager: type
+
     def __instancecheck__(cls, value: object) -> bool:
-        return isinstance(value, ParamBase) or (isinstance(value, Var) and value.persistable)
+        if isinstance(value, traced.Var):
+            return value.persistable or cls is Variable
+        return isinstance(value, cls._eager)
+
+    def __subclasscheck__(cls, other: type) -> bool:
+        return issubclass(other, cls._eager)
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        return cls._static(*args, **kwargs)
+
+    def __getattr__(cls, name: str) -> Any:
+        return getattr(cls._static, name)
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is cls._static
+
+    def __hash__(cls) -> int:
+        return hash(cls._static)
 
 
-class Parameter(Variable, metaclass=_Weights):
-    """For `isinstance`: a Layer's parameters, and the stored variables of a Program."""
+class Variable(metaclass=_OfEitherMode):
+    """A variable of a Program. For `isinstance`, a dygraph Tensor is one too."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        raise UnsupportedError(
-            "framework.Parameter() makes a variable of a static graph; use Layer.create_parameter"
-        )
+    _static, _eager = variable.Variable, Tensor
 
 
-def _varbase_creator(
-    type: Any = None,
-    name: str | None = None,
-    shape: Any = None,
-    dtype: Any = None,
-    persistable: bool | None = None,
-    stop_gradient: bool = False,
-    lod_level: int = 0,
-) -> Tensor:
-    """A tensor for an operator to store its output in. The operator decides the shape."""
-    return Unset(dtype, name, stop_gradient)
+class Parameter(metaclass=_OfEitherMode):
+    """A parameter of a Program. For `isinstance`, a Layer's parameter is one too."""
+
+    _static, _eager = variable.Parameter, ParamBase
 
 
-class _EagerBlock(Block):
-    """As in Paddle's dygraph mode, an operator that is appended runs at once."""
-
-    append_op = _prepend_op = staticmethod(run_operator)
-    create_var = staticmethod(_varbase_creator)
-
-    @property
-    def program(self) -> Program:
-        return default_main_program()
+Program.register(traced.Program)
 
 
-class _DefaultProgram(Program):
-    def __init__(self) -> None:
-        super().__init__()
-        self.blocks = [_EagerBlock([], {})]
-
-    def current_block(self) -> Block:
-        return self.global_block()
-
-    def _optimized_guard(self, *marks: Any) -> AbstractContextManager[None]:
-        """Paddle marks the role of each operator of a static graph with these."""
-        return nullcontext()
-
-    _lr_schedule_guard = _backward_role_guard = _optimized_guard
-
-
-_defaults: list[Program] = [_DefaultProgram(), _DefaultProgram()]
-
-
-def default_main_program() -> Program:
-    """An empty program. Dygraph scripts set its `random_seed`."""
-    return _defaults[0]
-
-
-def default_startup_program() -> Program:
-    """An empty program. Dygraph scripts set its `random_seed`."""
-    return _defaults[1]
-
-
-@contextmanager
-def program_guard(main_program: Program, startup_program: Program | None = None) -> Iterator[None]:
-    """Make these the default programs. Inside a guard, the block still runs eagerly."""
-    before = _defaults.copy()
-    chosen = [main_program, before[1] if startup_program is None else startup_program]
-    if not all(isinstance(program, Program) for program in chosen):
-        raise ArgumentTypeError(f"program_guard takes Programs, got {chosen}")
-    _defaults[:] = chosen
-    try:
-        yield
-    finally:
-        _defaults[:] = before
+def grad_var_name(var_name: str) -> str:
+    """The name of a variable's gradient."""
+    return f"{var_name}@GRAD"
 
 
 @contextmanager
 def name_scope(prefix: str | None = None) -> Iterator[None]:
-    """Groups the operators of a static graph; in dygraph mode it does nothing."""
+    """Paddle groups operators in its drawings with this. It changes no name and no result."""
     yield
 
 
 @contextmanager
 def device_guard(device: str | None = None) -> Iterator[None]:
-    """Places the operators of a static graph; in dygraph mode it does nothing."""
+    """Paddle's hint of where to run operators. They all run on the executor's place."""
     if device not in ("cpu", "gpu", "", None):
         raise ArgumentError(f"device_guard: device is {device!r}, expected 'cpu', 'gpu' or None")
     yield
@@ -174,7 +159,7 @@ def require_version(min_version: str, max_version: str | None = None) -> None:
 
 def cpu_places(device_count: int | None = None) -> list[places.Place]:
     """`device_count` CPUPlaces: by default the variable CPU_NUM, or 1."""
-    count = int(os.environ.get("CPU_NUM", 1)) if device_count is None else device_count
+    count = int(os.environ.setdefault("CPU_NUM", "1")) if device_count is None else device_count
     return [places.CPUPlace()] * count
 
 

@@ -5,17 +5,21 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Iterator
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gpugraph.backends.layout import Shape
 from gpugraph.core.dtypes import VarType, numpy_dtype
-from gpugraph.core.tensor import Tensor, to_variable
+from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError, ArgumentTypeError, ShapeError
+from gpugraph.fluid._arguments import from_array
 from gpugraph.ops import random
 from gpugraph.ops.tensor import creation
+from gpugraph.static.builder import initialize
+from gpugraph.static.variable import Variable
 
 __all__ = [
     "MSRA",
@@ -61,11 +65,14 @@ def _fans(shape: Shape) -> tuple[int, int]:
 class Initializer:
     """Base class of the initializers. A subclass of yours defines `__call__`."""
 
-    def __call__(self, var: Tensor, block: Any = None) -> None:
-        """Give `var` new values."""
+    def __call__(self, var: Tensor, block: Any = None) -> Any:
+        """Give `var` new values; in a static graph, by an operator at the start of `block`."""
         if not isinstance(var, Tensor):
             raise ArgumentTypeError(f"an initializer takes a Tensor, got {type(var).__name__}")
-        var.set_value(self._make(var._shape, var.dtype))
+        make = partial(self._make, var._shape, var.dtype)
+        if isinstance(var, Variable):
+            return initialize(var, var.block if block is None else block, make)
+        return var.set_value(make())
 
     def _make(self, shape: Shape, dtype: VarType) -> Tensor:
         raise NotImplementedError(f"{type(self).__name__} has no __call__ method")
@@ -113,11 +120,13 @@ class UniformInitializer(Initializer):
         )
         if self._diag_num <= 0:
             return out
-        values, positions = out.numpy(), np.arange(self._diag_num) * (self._diag_step + 1)
-        if positions[-1] >= values.size:
+        positions = np.arange(self._diag_num) * (self._diag_step + 1)
+        if positions[-1] >= math.prod(shape):
             raise ShapeError(f"Uniform: the diagonal does not fit in shape {list(shape)}")
-        values.flat[positions] = self._diag_val
-        return to_variable(values, zero_copy=False)
+        kept = np.ones(shape, numpy_dtype(dtype))
+        kept.flat[positions] = 0
+        diagonal: Tensor = from_array((1 - kept) * kept.dtype.type(self._diag_val))
+        return out * from_array(kept) + diagonal
 
 
 class NormalInitializer(Initializer):
@@ -205,7 +214,7 @@ class NumpyArrayInitializer(Initializer):
                 f"NumpyArrayInitializer: value has shape {list(values.shape)}, "
                 f"expected the parameter's {list(shape)}"
             )
-        return to_variable(values.reshape(shape), zero_copy=False)
+        return cast(Tensor, from_array(values.reshape(shape)))
 
 
 Constant = ConstantInitializer

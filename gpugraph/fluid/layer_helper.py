@@ -11,16 +11,17 @@ from gpugraph.core.tensor import Parameter, Tensor, to_variable
 from gpugraph.errors import ArgumentError, DTypeError
 from gpugraph.fluid import framework
 from gpugraph.fluid._arguments import activate
-from gpugraph.fluid._raw import Unset, run_operator
 from gpugraph.fluid.initializer import Initializer
 from gpugraph.fluid.param_attr import Attr, _as_attr, _create_parameter
 from gpugraph.ops.math import binary
+from gpugraph.static.program import current_block
 
 __all__ = ["LayerHelper", "LayerHelperBase", "LayerObjectHelper"]
 
 
 def _tensors(value: Any) -> list[Tensor]:
-    return [to_variable(x) for x in (value if isinstance(value, list | tuple) else [value])]
+    listed = value if isinstance(value, list | tuple) else [value]
+    return [x if isinstance(x, Tensor) else to_variable(x) for x in listed]
 
 
 def _one_dtype(tensors: list[Tensor]) -> VarType | None:
@@ -42,9 +43,39 @@ class LayerHelperBase:
     def __init__(self, name: str, layer_type: str) -> None:
         self.name, self.layer_type = name, layer_type
 
-    append_op = staticmethod(run_operator)
     to_variable = staticmethod(to_variable)
-    create_variable = staticmethod(framework._varbase_creator)
+
+    def append_op(self, *args: Any, **kwargs: Any) -> Any:
+        return current_block().append_op(*args, **kwargs)
+
+    def create_variable(self, *args: Any, **kwargs: Any) -> Any:
+        return current_block().create_var(*args, **kwargs)
+
+    def create_global_variable(self, persistable: bool = False, *args: Any, **kwargs: Any) -> Any:
+        return self.main_program.global_block().create_var(*args, persistable=persistable, **kwargs)
+
+    def create_or_get_global_variable(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        """The variable, and whether it is new."""
+        if (block := self.main_program.global_block()).has_var(name):
+            return block.var(name), False
+        return self.create_global_variable(*args, name=name, **kwargs), True
+
+    def set_variable_initializer(self, var: Any, initializer: Initializer) -> None:
+        if state.place is not None:
+            initializer(var, self.main_program.global_block())
+            return
+        self.startup_program.global_block().create_var(
+            name=var.name,
+            dtype=var.dtype,
+            shape=var.shape,
+            persistable=True,
+            initializer=initializer,
+        )
+
+    def get_parameter(self, name: str) -> Parameter:
+        if not isinstance(found := self.main_program.global_block().var(name), Parameter):
+            raise ArgumentError(f"the variable {name!r} is no parameter")
+        return found
 
     @property
     def main_program(self) -> framework.Program:
@@ -58,10 +89,11 @@ class LayerHelperBase:
         self,
         attr: Attr,
         shape: Sequence[int],
-        dtype: Any,
+        dtype: Any = "float32",
         is_bias: bool = False,
         default_initializer: Initializer | None = None,
         stop_gradient: bool = False,
+        type: Any = None,
     ) -> Parameter | None:
         """A new parameter, or None if `attr` is False."""
         made = _create_parameter(self.name, shape, attr, dtype, is_bias, default_initializer)
@@ -71,7 +103,9 @@ class LayerHelperBase:
 
     def create_variable_for_type_inference(self, dtype: Any, stop_gradient: bool = False) -> Tensor:
         """A tensor to name among the outputs of `append_op`."""
-        return Unset(dtype, stop=stop_gradient)
+        name = state.names(f"{self.name}.tmp") if state.place is None else None
+        made: Tensor = self.create_variable(name=name, dtype=dtype, stop_gradient=stop_gradient)
+        return made
 
 
 class LayerHelper(LayerHelperBase):

@@ -14,7 +14,7 @@ from gpugraph.core.dtypes import VarType
 from gpugraph.core.lod import Lod, from_lengths, is_valid, lod_of, with_lod
 from gpugraph.core.modes import state
 from gpugraph.core.places import Place
-from gpugraph.core.tensor import Tensor, wrap
+from gpugraph.core.tensor import Tensor, revision, wrap
 from gpugraph.errors import ArgumentError, ArgumentTypeError
 from gpugraph.fluid._arguments import integers
 from gpugraph.graph.program import Program, on_place
@@ -42,6 +42,8 @@ class LoDTensor:
         self._tensor: Tensor | None = None
         self._lod: Lod = ()
         self._copies: dict[Place, Any] = {}
+        #: Whether nothing else has `_tensor`, so that runs may change it.
+        self._is_own = False
         #: The programs that have this as a weight, with its name there.
         self._followers: weakref.WeakKeyDictionary[Program, str] = weakref.WeakKeyDictionary()
         self.set_recursive_sequence_lengths(recursive_sequence_lengths)
@@ -73,6 +75,9 @@ class LoDTensor:
                 "level must ascend from 0 to the size of the next, and the last to the row count"
             )
         self._lod = levels
+        if self._is_own:
+            with_lod(self._value(), levels)
+            revision.advance()
 
     def set_recursive_sequence_lengths(
         self, recursive_sequence_lengths: Sequence[Sequence[int]]
@@ -112,30 +117,50 @@ class LoDTensor:
             raise ArgumentError("the LoDTensor has no value; give it one with set(array, place)")
         return self._tensor
 
+    def _clear(self) -> None:
+        self._tensor, self._lod, self._copies, self._is_own = None, (), {}, False
+        revision.advance()
+
     def _hold(self, tensor: Tensor) -> None:
-        self._tensor, self._copies = tensor, {}
+        """Take on the values of a tensor that nobody will change."""
+        if self._is_own and not self._followers and tensor._place is self._value()._place:
+            own = self._value()
+            own._data, own._shared = own._place._backend.freeze(tensor._data), False
+        else:
+            self._tensor, self._is_own = tensor, False
+        self._copies = {}
+        revision.advance()
         for program, name in self._followers.items():
             program._weights, program._copies = {**program._weights, name: tensor}, {}
 
     def _on(self, place: Place) -> Any:
-        if place not in self._copies:
+        if self._is_own or place not in self._copies:
             self._copies[place] = place._backend.freeze(self._value()._value_on(place))
         return self._copies[place]
 
+    def _own(self, place: Place) -> Tensor:
+        """Its tensor, moved to `place`, for the runs of a static graph to read and update."""
+        if not self._is_own or self._value()._place is not place:
+            self._tensor = with_lod(wrap(self._on(place), place), self._lod)
+            self._is_own, self._copies = True, {}
+            revision.advance()
+        return self._value()
+
+    def _as_tensor(self) -> Tensor:
+        """The present values and LoD as a dygraph Tensor."""
+        held = self._value()
+        return with_lod(wrap(held._value_on(held._place), held._place), self._lod)
+
 
 def _unwrapped(value: Any) -> Any:
-    """A LoDTensor's values and LoD as a Tensor; anything else as it is."""
-    if not isinstance(value, LoDTensor):
-        return value
-    held = value._value()
-    return with_lod(wrap(held._value_on(held._place), held._place), value._lod)
+    return value._as_tensor() if isinstance(value, LoDTensor) else value
 
 
 class _Inside(LoDTensor):
     """What `Tensor.value()` gives. It reads and writes the tensor, which stays on its place."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self._tensor = tensor
+        self._tensor, self._is_own = tensor, False
 
     def get_tensor(self) -> LoDTensor:
         return self

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gpugraph.core.dtypes import array_dtype, is_bfloat16, numpy_dtype, var_type
-from gpugraph.core.modes import current_place, state, switched
+from gpugraph.core.modes import state, switched
 from gpugraph.core.tensor import Parameter, new_parameter
 from gpugraph.errors import ArgumentError, ArgumentTypeError, DTypeError
 from gpugraph.fluid import _namespace
-from gpugraph.fluid.framework import default_main_program
+from gpugraph.fluid.framework import default_main_program, default_startup_program
 from gpugraph.fluid.initializer import Constant, Initializer, Xavier
 from gpugraph.fluid.regularizer import WeightDecayRegularizer
 from gpugraph.ops import checks
@@ -37,7 +37,7 @@ class ParamAttr:
     def __post_init__(self) -> None:
         if self.name == "":
             raise ArgumentError("ParamAttr: name cannot be empty; pass None to generate one")
-        if self.gradient_clip is not None:
+        if self.gradient_clip is not None and state.place is not None:
             warnings.warn(
                 "ParamAttr: gradient_clip has no effect in dygraph mode, as in Paddle; give the "
                 "optimizer a grad_clip instead",
@@ -86,7 +86,6 @@ def _create_parameter(
     is_bias: bool,
     default_initializer: Initializer | None,
 ) -> Parameter | None:
-    current_place(f"creating the parameters of {owner}")
     if attr is False:
         return None
     if state.amp is not None and array_dtype(dtype) == state.amp.dtype:
@@ -104,6 +103,19 @@ def _create_parameter(
             raise DTypeError(f"a parameter of {numpy_dtype(dtype)} needs an initializer")
         initializer = Constant(0.0) if is_bias else Xavier()
     name = settings.name or state.names(f"{owner}.{'b' if is_bias else 'w'}")
+    described: dict[str, Any] = {
+        "trainable": settings.trainable,
+        "optimize_attr": {"learning_rate": settings.learning_rate},
+        "regularizer": settings.regularizer,
+        "do_model_average": settings.do_model_average,
+    }
+    if state.place is None:
+        described |= {"name": name, "shape": sizes, "dtype": dtype}
+        described["gradient_clip_attr"] = settings.gradient_clip
+        made = default_main_program().global_block().create_parameter(**described)
+        startup = default_startup_program().global_block()
+        startup.create_parameter(**described, initializer=initializer)
+        return made
     if name in state.names.parameters:
         raise ArgumentError(
             f"the parameter name {name!r} is taken; to share weights, share the layer or parameter"
@@ -114,10 +126,7 @@ def _create_parameter(
         parameter = new_parameter(
             (Constant(0.0) if custom else initializer)._make(sizes, var_type(dtype)),
             name,
-            trainable=settings.trainable,
-            optimize_attr={"learning_rate": settings.learning_rate},
-            regularizer=settings.regularizer,
-            do_model_average=settings.do_model_average,
+            **described,
         )
         if custom:
             initializer(parameter, default_main_program().global_block())

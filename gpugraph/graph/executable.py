@@ -39,7 +39,7 @@ from gpugraph.graph.recorder import (
 from gpugraph.primitives.declare import Spec
 
 #: In inference, the formulas of these fuse with their neighbours, which gains more.
-_DECLINED = frozenset({"batch_norm", "cross_entropy"})
+DECLINED_IN_INFERENCE = frozenset({"batch_norm", "cross_entropy"})
 
 
 class Plan:
@@ -138,7 +138,7 @@ class Executable(Plan):
         weights = {name: constant(array) for name, array in self._weights.items()}
         planned, unplanned = program, set[Op]()
         while True:
-            recording = RecordingPlace(backend, _DECLINED)
+            recording = RecordingPlace(backend, DECLINED_IN_INFERENCE)
             inputs = [recording.given(*feed) for feed in feeds]
             try:
                 with switched(tracer=None):

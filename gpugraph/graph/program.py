@@ -19,7 +19,7 @@ from gpugraph.core.exchange import import_array, is_array
 from gpugraph.core.lod import inherit, lod_of, with_lod
 from gpugraph.core.modes import state, switched
 from gpugraph.core.places import CPUPlace, Place
-from gpugraph.core.tensor import Tensor, Variable, wrap
+from gpugraph.core.tensor import Tensor, wrap
 from gpugraph.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError, WeightsError
 from gpugraph.graph.nesting import Keys, keyed_leaves, map_nested
 from gpugraph.graph.recorder import RecordingPlace, UnknownValueError
@@ -29,7 +29,7 @@ from gpugraph.ops.mixing import without_bfloat16
 
 
 @dataclass(frozen=True)
-class Var(Variable):
+class Var:
     """A value of a program. -1 in `shape` marks a length that follows the inputs' shapes."""
 
     name: str
@@ -112,12 +112,18 @@ def run_op(op: Op, values: dict[str, Tensor], call: Callable[..., Any] | None = 
     returned = (call or declared.call)(*inputs, **op.attrs)
     names = (name for slot in declared.lod_slots for name in op.inputs.get(slot, ()))
     grouped = [x for name in names if lod_of(x := values[name])]
+    # As in Paddle, rows keep their LoD through a program's operators, but not eager ones.
+    if grouped and declared.shares_lod is None:
+        sharing = members(declared.inputs[0], inputs[0])
+        grouped = [sharing[0]]
+        if declared.lod is not None:
+            grouped = []
+            with_lod(returned, declared.lod(sharing, {**declared.defaults, **op.attrs}))
     for slot, result in declared.results(returned):
         made, results = op.outputs.get(slot.name, ()), members(slot, result)
         if slot.many and len(made) != len(results):
             raise ShapeError(f"it gives {len(results)} parts, expected {len(made)}").about(op.type)
         values.update(zip(made, results, strict=False))
-        # As in Paddle, rows keep their LoD through a program's operators, but not eager ones.
         if grouped:
             inherit(results, grouped)
 

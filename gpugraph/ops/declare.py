@@ -84,13 +84,15 @@ def numbers_in(name: str, tensors: Sequence[Tensor], count: int | None = None) -
     return found
 
 
-def _checked(
-    declared: Operator, run: Callable[..., Any], inputs: Sequence[Any], place: Place | None
-) -> Callable[..., Any]:
-    """Check the inputs, and give `run` the casts that they need."""
-    if place is None:
-        raise outside_guard(declared.type)
-    casts = state.amp is not None
+class Building:
+    """Outside a guard, `append(declared, inputs, attrs)` takes a call. static/ provides it."""
+
+    append: Callable[..., Any] | None = None
+
+
+def check_inputs(declared: Operator, inputs: Sequence[Any], place: Place) -> bool:
+    """Returns whether any of them is bfloat16."""
+    found = False
     for slot, value in zip(declared.inputs, inputs, strict=False):
         if value is None and slot.optional:
             continue
@@ -104,7 +106,15 @@ def _checked(
                     f"{name} is on {x._place}, expected the guard's {place}; create it inside "
                     "this guard, or copy it with to_variable(x.numpy())"
                 )
-            casts |= x._data.dtype.num == _BFLOAT16
+            found |= x._data.dtype.num == _BFLOAT16
+    return found
+
+
+def _checked(
+    declared: Operator, run: Callable[..., Any], inputs: Sequence[Any], place: Place
+) -> Callable[..., Any]:
+    """Check the inputs, and give `run` the casts that they need."""
+    casts = check_inputs(declared, inputs, place) or state.amp is not None
     return functools.partial(mixing.run, declared, run) if casts else run
 
 
@@ -191,9 +201,12 @@ def operator(
 
         @functools.wraps(formula)
         def call(*inputs: Any, **attrs: Any) -> Any:
-            place = state.place
+            if (place := state.place) is None:
+                if Building.append is None:
+                    raise outside_guard(type)
+                return Building.append(declared, inputs, attrs)
             chosen = run if len(inputs) <= own else overridden
-            if has_lists or place is None or state.amp is not None:
+            if has_lists or state.amp is not None:
                 chosen = _checked(declared, chosen, inputs, place)
             else:
                 for x in inputs:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -47,11 +47,16 @@ def _holds(x: Tensor, number: float) -> bool:
 
 def _constant_like(x: Tensor, number: float) -> Tensor:
     dtype = VarType.FP32 if x._dtype in HALVES and state.amp is not None else x.dtype
+    if x._is_symbolic and state.place is None:  # in the program of `x`, whichever is the default
+        with cast(Any, x).block.program.current_block().building():
+            return creation.fill_constant(shape=[1], dtype=dtype, value=number)
     return creation.fill_constant(shape=[1] if x._shape else [], dtype=dtype, value=number)
 
 
 def _promote(right: Tensor, left: Tensor) -> Tensor:
     """Paddle 1.6 gives the right operand the left's type. That is safe for masks and integers."""
+    if left._is_symbolic and right._dtype != left._dtype:  # static graphs always do so
+        return astype(right, left.dtype)
     if is_float(right._dtype) or right._dtype == left._dtype:
         return right
     safe = is_float(left._dtype) or np.can_cast(right._dtype, left._dtype)
@@ -134,6 +139,10 @@ def astype(self: Tensor, dtype: Any) -> Tensor:
 
 def detach(self: Tensor) -> Tensor:
     """The same values, cut off from the gradients of this tensor."""
+    if self._is_symbolic:
+        copy = unary.assign(self)
+        copy.stop_gradient = True
+        return copy
     with switched(recording=False, place=self._place):
         return unary.assign(self)
 

@@ -7,11 +7,14 @@ from gpugraph.fluid.layers._callbacks import *  # noqa: F403
 from gpugraph.fluid.layers._class_losses import *  # noqa: F403
 from gpugraph.fluid.layers._control_flow import *  # noqa: F403
 from gpugraph.fluid.layers._creation import *  # noqa: F403
+from gpugraph.fluid.layers._data import *  # noqa: F403
 from gpugraph.fluid.layers._decoding import *  # noqa: F403
 from gpugraph.fluid.layers._detection import *  # noqa: F403
 from gpugraph.fluid.layers._elementwise import *  # noqa: F403
 from gpugraph.fluid.layers._identifiers import *  # noqa: F403
 from gpugraph.fluid.layers._image import *  # noqa: F403
+from gpugraph.fluid.layers._lod_recurrent import *  # noqa: F403
+from gpugraph.fluid.layers._lod_sequences import *  # noqa: F403
 from gpugraph.fluid.layers._loss import *  # noqa: F403
 from gpugraph.fluid.layers._math import *  # noqa: F403
 from gpugraph.fluid.layers._metrics import *  # noqa: F403

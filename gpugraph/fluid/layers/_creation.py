@@ -20,12 +20,13 @@ from gpugraph.fluid._arguments import (
     stored,
     with_free_batch,
 )
-from gpugraph.fluid._raw import Unset
-from gpugraph.fluid.initializer import Initializer
+from gpugraph.fluid.initializer import Constant, Initializer
 from gpugraph.fluid.param_attr import Attr, _create_parameter
 from gpugraph.ops import checks, methods
 from gpugraph.ops.math import diagonals, unary
 from gpugraph.ops.tensor import creation, shapes
+from gpugraph.static.builder import persistent
+from gpugraph.static.program import current_block, default_main_program
 
 __all__ = [
     "arange",
@@ -150,7 +151,8 @@ def ones_like(x: Tensor, out: Tensor | None = None) -> Tensor:
 
 def create_tensor(dtype: Any, name: str | None = None, persistable: bool = False) -> Tensor:
     """A tensor that has no value until it is given as an `out` or `output`."""
-    tensor = Unset(dtype, name or state.names("create_tensor"))
+    name = name or state.names("create_tensor")
+    tensor: Tensor = current_block().create_var(name=name, dtype=dtype)
     tensor.persistable = persistable
     return tensor
 
@@ -163,8 +165,16 @@ def create_global_var(
     force_cpu: bool = False,
     name: str | None = None,
 ) -> Tensor:
-    """A tensor whose every element is `value`, with a name."""
+    """A tensor whose every element is `value`, with a name.
+
+    In a static graph the startup program fills it, and it lasts from run to run if `persistable`.
+    """
     kind = var_type(dtype)
+    if state.place is None:
+        name = name or state.names("_generated_var")
+        var = persistent(name, shape, kind, Constant(value), stop_gradient=True)
+        var.persistable = persistable
+        return var
     tensor = creation.fill_constant(shape=integers(shape), dtype=kind, value=number(value))
     tensor.persistable = persistable
     if name is not None:
@@ -175,9 +185,18 @@ def create_global_var(
 def autoincreased_step_counter(
     counter_name: str | None = None, begin: int = 1, step: int = 1
 ) -> Tensor:
-    """A new int64 counter after its first step. No executor advances it; `increment` does."""
-    first = integer(begin) - 1 + integer(step)
-    return create_global_var([1], first, "int64", True, name=counter_name or "@STEP_COUNTER@")
+    """An int64 counter that each run of a static graph advances first of all.
+
+    In dygraph mode it is a new counter after its first step, which `increment` advances.
+    """
+    name, before = counter_name or "@STEP_COUNTER@", integer(begin) - 1
+    if state.place is not None:
+        return create_global_var([1], before + integer(step), "int64", True, name=name)
+    block = default_main_program().global_block()
+    if not block.has_var(name):
+        counter = create_global_var([1], before, "int64", True, name=name)
+        block._prepend_op("increment", {"X": counter}, {"Out": counter}, {"step": float(step)})
+    return block.var(name)
 
 
 def full(
@@ -211,7 +230,8 @@ def full_like(
 
 def _need_tensors(*values: float | Tensor) -> bool:
     """Otherwise plain numbers stay on the host, so that a GPU need not hand them back."""
-    return state.tracer is not None or any(isinstance(value, Tensor) for value in values)
+    is_recorded = state.tracer is not None or state.place is None
+    return is_recorded or any(isinstance(value, Tensor) for value in values)
 
 
 def _tensor_of(value: float | Tensor, dtype: Any) -> Tensor:

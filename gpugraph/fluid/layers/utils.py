@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from gpugraph.core.tensor import Variable
 from gpugraph.errors import ArgumentError, ArgumentTypeError
+from gpugraph.fluid.framework import Variable
 
 __all__ = [
     "assert_same_structure",

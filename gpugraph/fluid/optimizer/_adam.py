@@ -43,7 +43,8 @@ class _Averaging(Optimizer):
     def _set_betas(self, beta1: float | Tensor, beta2: float | Tensor, epsilon: float) -> None:
         self._beta1, self._beta2 = self._single("beta1", beta1), self._single("beta2", beta2)
         self._epsilon = self._number("epsilon", epsilon)
-        self._checked_betas()
+        if not any(isinstance(beta, Tensor) and beta._is_symbolic for beta in (beta1, beta2)):
+            self._checked_betas()
 
     def _beta_value(self, name: str, beta: float | Tensor) -> float:
         return self._on_host(name, beta) if isinstance(beta, Tensor) else _rounded(beta)
@@ -243,6 +244,7 @@ class LambOptimizer(AdamOptimizer):
     """
 
     type = "lamb"
+    _steps_powers = False
     _decays_late = False
 
     def __init__(

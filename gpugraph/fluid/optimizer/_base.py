@@ -22,8 +22,8 @@ from gpugraph.distributed.tensors import take_used_elsewhere
 from gpugraph.errors import ArgumentTypeError, PlaceError
 from gpugraph.fluid.dygraph import _unbuilt
 from gpugraph.fluid.dygraph.learning_rate_scheduler import LearningRateDecay
-from gpugraph.fluid.framework import default_main_program
-from gpugraph.fluid.optimizer import _resuming, _rows
+from gpugraph.fluid.framework import default_main_program, program_guard
+from gpugraph.fluid.optimizer import _building, _resuming, _rows
 from gpugraph.fluid.optimizer._rate import Rate
 from gpugraph.fluid.optimizer._skipping import unless_overflow
 from gpugraph.fluid.optimizer._state import Stateful
@@ -34,6 +34,8 @@ from gpugraph.fluid.regularizer import (
 )
 from gpugraph.primitives import loss_scaling, multi_tensor
 from gpugraph.primitives.multi_tensor import Rule, Term
+from gpugraph.static.backward import append_backward
+from gpugraph.static.variable import Variable
 
 Pairs = list[tuple[Parameter, Tensor]]
 Parameters = Iterable[Parameter] | None
@@ -95,6 +97,10 @@ class Optimizer(Stateful):
     _verdict: Tensor | None = None
     #: During a step without hooks, what takes back the rows that it writes in place.
     _undo: Undo | None = None
+    #: In a static graph: whether the powers advance, the loss's dtype, and what runs the updates.
+    _steps_powers: ClassVar[bool] = True
+    _dtype: Any = None
+    _update: Any = None
 
     def __init__(
         self,
@@ -123,7 +129,7 @@ class Optimizer(Stateful):
         if not isinstance(given, list):
             listed = list(given) if isinstance(given, Iterable) else [given]
         for parameter in listed:
-            if not isinstance(parameter, Parameter):
+            if not isinstance(parameter, Parameter) and state.place is not None:
                 raise ArgumentTypeError(
                     f"{self._class_name}: parameter_list must hold parameters, "
                     f"got {type(parameter).__name__}; pass layer.parameters()"
@@ -152,15 +158,19 @@ class Optimizer(Stateful):
     def backward(
         self,
         loss: Tensor,
-        startup_program: object = None,
+        startup_program: Any = None,
         parameter_list: Parameters = None,
         no_grad_set: Iterable[Parameter | str] | None = None,
         callbacks: object = None,
     ) -> Pairs:
         """Each trainable parameter that has a gradient, with it. `loss.backward()` comes first.
 
-        `parameter_list` counts only if the optimizer has none. The rest serve static graphs.
+        `parameter_list` counts only if the optimizer has none. In a static graph, this appends the
+        backward pass, and `parameter_list` comes first.
         """
+        if isinstance(loss, Variable):
+            self._dtype, chosen = loss.dtype, parameter_list or self._parameter_list
+            return cast(Pairs, append_backward(loss, cast(Any, chosen), no_grad_set))
         if not isinstance(loss, Tensor):
             raise ArgumentTypeError(f"minimize: loss must be a Tensor, got {type(loss).__name__}")
         if self._parameter_list is not None:
@@ -173,21 +183,34 @@ class Optimizer(Stateful):
 
     def apply_gradients(self, params_grads: Pairs) -> list[Any]:
         """Take one step with these gradients, after `grad_clip` and weight decay."""
+        if state.place is None:
+            return _building.apply_gradients(self, params_grads)
         return unless_overflow(self, params_grads, self._clip_and_step)
 
-    def apply_optimize(self, loss: Any, startup_program: object, params_grads: Pairs) -> list[Any]:
+    def apply_optimize(self, loss: Any, startup_program: Any, params_grads: Pairs) -> list[Any]:
         """As `apply_gradients`. This is the one that `minimize` calls."""
+        if isinstance(loss, Variable):
+            with program_guard(loss.block.program, startup_program):
+                return self.apply_gradients(params_grads)
         return unless_overflow(self, params_grads, self._clip_and_step)
 
     def minimize(
         self,
         loss: Tensor,
-        startup_program: object = None,
+        startup_program: Any = None,
         parameter_list: Parameters = None,
         no_grad_set: Iterable[Parameter | str] | None = None,
         grad_clip: Clip = None,
     ) -> tuple[list[Any], Pairs]:
-        """Take one step with the gradients that `loss.backward()` left."""
+        """Take one step with the gradients that `loss.backward()` left.
+
+        In a static graph, append the backward pass and the updates, and return those operators.
+        """
+        if isinstance(loss, Variable):
+            given = {"parameter_list": parameter_list, "no_grad_set": no_grad_set}
+            pairs = self.backward(loss, startup_program=startup_program, **cast(Any, given))
+            clipped = pairs if (clip := self._clip_of(grad_clip)) is None else clip(pairs)
+            return self.apply_optimize(loss, startup_program, params_grads=clipped), pairs
         was_recording, undo = state.recording, None
         adds = type(self).apply_optimize is not Optimizer.apply_optimize
 
@@ -425,6 +448,8 @@ class Optimizer(Stateful):
         )
 
     def _create_optimization_pass(self, parameters_and_grads: Pairs) -> list[Any]:
+        if state.place is None:
+            return _building.optimization_pass(self, parameters_and_grads)
         pairs, block = (
             self._pairs_to_step(parameters_and_grads),
             default_main_program().global_block(),
@@ -436,7 +461,10 @@ class Optimizer(Stateful):
         self._finish_update(block, pairs)
         return []
 
-    def _append_optimize_op(self, block: Any, param_and_grad: tuple[Parameter, Tensor]) -> None:
+    def _append_optimize_op(self, block: Any, param_and_grad: tuple[Parameter, Tensor]) -> Any:
+        if state.place is None:
+            own_rate = type(self)._create_param_lr is not Optimizer._create_param_lr
+            return _building.append_update(self, block, param_and_grad, own_rate)
         parameter, program = param_and_grad[0], default_main_program()
         own = self._single("_create_param_lr's result", self._create_param_lr(param_and_grad))
         shared, attributes = self._latest_rates[program], parameter.optimize_attr
@@ -445,8 +473,11 @@ class Optimizer(Stateful):
             self._apply_rule([param_and_grad], False)
         finally:
             self._latest_rates[program], parameter.optimize_attr = shared, attributes
+        return None
 
     def _create_param_lr(self, param_and_grad: tuple[Parameter, Tensor]) -> Tensor:
+        if state.place is None:
+            return cast(Tensor, _building.parameter_rate(self, param_and_grad[0]))
         rate = cast(Tensor, self._global_learning_rate())
         share = float(param_and_grad[0].optimize_attr["learning_rate"])
         return rate if share == 1 else P.multiply(rate, share)

@@ -11,12 +11,13 @@ import numpy as np
 
 from gpugraph import primitives as P
 from gpugraph.core.lines import user_line
-from gpugraph.core.modes import current_place
+from gpugraph.core.modes import current_place, state
 from gpugraph.core.tensor import Tensor
 from gpugraph.core.undo import Restorable
 from gpugraph.errors import ArgumentTypeError, ShapeError
 from gpugraph.fluid.dygraph.learning_rate_scheduler import LearningRateDecay
 from gpugraph.fluid.framework import default_main_program
+from gpugraph.fluid.optimizer import _building
 from gpugraph.ops import checks
 
 Rate = float | LearningRateDecay | Tensor
@@ -58,12 +59,15 @@ class Rated(Restorable):
         if not isinstance(value, Tensor):
             return self._number(name, value)
         checks.floats(f"{self._class_name}: {name}", value)
-        if math.prod(value._shape) != 1:
+        if abs(math.prod(value._shape)) != 1:
             raise ShapeError(f"{self._class_name}: {name} has shape {value.shape}, expected [1]")
         return value
 
     def _create_global_learning_rate(self) -> None:
         """Settle the rate of this step. A schedule moves on."""
+        if state.place is None:
+            _building.create_rate(self)
+            return
         given, program = self._learning_rate, default_main_program()
         if isinstance(given, LearningRateDecay):
             self._latest_rates[program] = self._single("the schedule's rate", given._take_rate())

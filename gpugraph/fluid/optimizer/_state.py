@@ -18,7 +18,7 @@ from gpugraph.core.tensor import Parameter, Tensor, wrap
 from gpugraph.core.undo import whole_or_none
 from gpugraph.errors import ArgumentError, ArgumentTypeError, WeightsError
 from gpugraph.fluid.dygraph.learning_rate_scheduler import LearningRateDecay
-from gpugraph.fluid.optimizer import _position, _resuming
+from gpugraph.fluid.optimizer import _building, _position, _resuming
 from gpugraph.fluid.optimizer._rate import Rated
 from gpugraph.formats.weights.checkpoints import StateDict
 from gpugraph.formats.weights.provenance import VERSION, Version, version_of
@@ -118,7 +118,10 @@ class Stateful(Rated):
     # Paddle's hooks for subclasses
 
     def _create_accumulators(self, block: Any, parameters: Sequence[Parameter]) -> None:
-        self._columns(self._slots + self._power_slots, parameters)
+        if state.place is None:
+            _building.create_accumulators(self, parameters)
+        else:
+            self._columns(self._slots + self._power_slots, parameters)
 
     def _add_accumulator(
         self,
@@ -130,6 +133,8 @@ class Stateful(Rated):
         type: Any = None,
         device: str | None = None,
     ) -> Tensor:
+        if state.place is None:
+            return _building.add_accumulator(self, name, param, dtype, fill_value, shape)
         table, (key,) = self._slot_table(name), self._keys_of([param])
         if key not in table:
             place = CPUPlace() if name in self._power_slots else param._place
@@ -144,7 +149,8 @@ class Stateful(Rated):
         return table[key]
 
     def _get_accumulator(self, name: str, param: Parameter) -> Tensor:
-        found = self._slot_table(name).get(self._parameter_keys.get(param, ""))
+        key = param.name if param._is_symbolic else self._parameter_keys.get(param, "")
+        found = self._slot_table(name).get(key)
         if found is None:
             raise ArgumentError(f"{self._class_name} has no accumulator {name} for {param.name}")
         return found
@@ -189,7 +195,10 @@ class Stateful(Rated):
         return saved
 
     def get_opti_var_name_list(self) -> list[str]:
-        """The accumulators' keys in `state_dict`."""
+        """The accumulators' keys in `state_dict`, or their names in a static graph."""
+        held = [x for table in self._accumulators.values() for x in table.values()]
+        if any(x._is_symbolic for x in held):
+            return [x.name for x in held]
         return [k for k in self.state_dict() if k not in ("LR_Scheduler", "global_step", VERSION)]
 
     @whole_or_none

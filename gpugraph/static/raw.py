@@ -53,6 +53,19 @@ class Unset(Tensor):
         return f"Tensor(name={self.name!r}, without a value)"
 
 
+def unset(
+    type: Any = None,
+    name: str | None = None,
+    shape: Any = None,
+    dtype: Any = None,
+    persistable: bool | None = None,
+    stop_gradient: bool = False,
+    **unused: Any,
+) -> Tensor:
+    """A tensor for an operator to store its output in. The operator decides the shape."""
+    return Unset(dtype, name, stop_gradient)
+
+
 def run_operator(
     type: str,
     inputs: Mapping[str, Any] | None = None,
@@ -60,11 +73,11 @@ def run_operator(
     attrs: Mapping[str, Any] | None = None,
     stop_gradient: bool | None = False,
 ) -> None:
-    """Run the operator, and put its results into the tensors of `outputs`."""
+    """Run the operator, or append it outside a guard, with its results in those of `outputs`."""
     # It brings the importers of all file formats with it, which few programs need.
-    from gpugraph.fluid import _raw_running
+    from gpugraph.static import raw_running
 
-    for slot, tensors in _raw_running.run(type, inputs, outputs, attrs, stop_gradient).items():
+    for slot, tensors in raw_running.run(type, inputs, outputs, attrs, stop_gradient).items():
         for tensor in tensors:
             if isinstance(tensor, Unset):
                 vars(tensor)["why"] = f"gpugraph does not compute the output {slot} of {type}"

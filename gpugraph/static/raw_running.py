@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gpugraph.core.modes import current_place, state, switched
+from gpugraph.core.modes import state, switched
 from gpugraph.core.tensor import Tensor, to_variable
 from gpugraph.errors import ArgumentError, ArgumentTypeError, UnsupportedOperatorError
 from gpugraph.formats.paddle.description import Description
@@ -90,7 +90,6 @@ def run(
     stop_gradient: bool | None,
 ) -> Slots:
     """Puts the operator's results into the tensors of `outputs`, and returns those."""
-    current_place(f"the operator {type}")
     given, targets = _listed(type, inputs), _listed(type, outputs)
     plain = {name: _plain(value) for name, value in (attrs or {}).items() if value is not None}
     try:
