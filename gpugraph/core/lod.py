@@ -1,4 +1,4 @@
-"""Levels of detail (LoD): which rows of a tensor belong to which image.
+"""Levels of detail (LoD): which rows of a tensor belong to which sequence or image.
 
 A LoD is host data like a shape, in a slot that stays unset on other tensors. Only the operators
 that make or need one touch it, so that the others pay nothing.
@@ -38,6 +38,17 @@ def is_valid(lod: Lod, rows: int | None) -> bool:
         and end in (None, level[-1])
         and all(a <= b for a, b in pairwise(level))
         for level, end in zip(lod, ends, strict=False)
+    )
+
+
+def joined_lod(xs: Sequence[Tensor]) -> Lod:
+    """That of the rows of all, one after another; none unless they have equally many levels."""
+    lods = [lod_of(x) for x in xs]
+    if len({len(lod) for lod in lods}) > 1:
+        return ()
+    by_level = zip(*lods, strict=True)
+    return from_lengths(
+        *([b - a for level in levels for a, b in pairwise(level)] for levels in by_level)
     )
 
 

@@ -11,7 +11,13 @@ from gpugraph.fluid import _namespace, layers
 from gpugraph.fluid._parameters import Extent, shape_of
 from gpugraph.fluid.param_attr import Attr
 
-__all__ = ["glu", "img_conv_group", "scaled_dot_product_attention", "simple_img_conv_pool"]
+__all__ = [
+    "glu",
+    "img_conv_group",
+    "scaled_dot_product_attention",
+    "sequence_conv_pool",
+    "simple_img_conv_pool",
+]
 __getattr__ = _namespace.explain_missing(__name__)
 
 
@@ -70,6 +76,22 @@ def img_conv_group(
             x = layers.batch_norm(x, conv_act)
             x = layers.dropout(x, rate) if abs(rate) > 1e-5 else x
     return layers.pool2d(x, pool_size, pool_type, pool_stride)
+
+
+def sequence_conv_pool(
+    input: Tensor,
+    num_filters: int,
+    filter_size: int,
+    param_attr: Attr = None,
+    act: str | None = "sigmoid",
+    pool_type: str = "max",
+    bias_attr: Attr = None,
+) -> Tensor:
+    """`sequence_conv`, then `sequence_pool`."""
+    x = layers.sequence_conv(
+        input, num_filters, filter_size, bias_attr=bias_attr, param_attr=param_attr, act=act
+    )
+    return layers.sequence_pool(x, pool_type)
 
 
 def glu(input: Tensor, dim: int = -1) -> Tensor:

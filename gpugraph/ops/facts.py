@@ -2,12 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from gpugraph.core.lod import Lod
+from gpugraph.core.tensor import Tensor
+
 #: From the LoD levels of each input slot's members, and every attribute, to each output slot's.
 LevelRule = Callable[[Mapping[str, list[int]], Mapping[str, Any]], Mapping[str, int]]
+#: From the tensors in an operator's first slot, and every attribute, to its one result's LoD.
+LodRule = Callable[[Sequence[Tensor], Mapping[str, Any]], Lod]
+
+
+def fixed_levels(**levels: int) -> LevelRule:
+    """The rule of results that have so many levels, whatever the inputs have."""
+    return lambda *_: levels
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,8 +46,11 @@ class Facts:
     magnifies: bool = False
     #: Whether it works on the sequences that its input's LoD marks out, or gives its result such.
     needs_lod: bool = False
-    #: The input slots whose LoD its results take in a program, in order. None is the first slot.
+    #: The input slots whose LoD its results take in a program, in order, if they have as many
+    #: rows. None is the first tensor of the first slot.
     shares_lod: str | None = None
+    #: For an operator that may work along the rows, so that their number does not tell.
+    lod: LodRule | None = None
     #: The `lod_level` of its results while a program is built, where `shares_lod` does not tell.
     #: An output slot that the rule leaves out has none.
     lod_level: LevelRule | None = None

@@ -150,7 +150,7 @@ def random_crop(x: Tensor, *, shape: Sequence[int], startup_seed: int = 0) -> Te
     return P.reshape(out, (*x._shape[:outer], *sizes))
 
 
-@operator("uniform_random_batch_size_like", "Input")
+@operator("uniform_random_batch_size_like", "Input", shares_lod="")
 def uniform_random_batch_size_like(
     x: Tensor,
     *,
@@ -166,7 +166,7 @@ def uniform_random_batch_size_like(
     return uniform(sizes, min, max, seed, numpy_dtype(dtype))
 
 
-@operator("gaussian_random_batch_size_like", "Input")
+@operator("gaussian_random_batch_size_like", "Input", shares_lod="")
 def gaussian_random_batch_size_like(
     x: Tensor,
     *,

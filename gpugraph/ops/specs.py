@@ -17,3 +17,8 @@ def spec(dtype: DType, *lengths: Any) -> Spec:
 def like_input(x: Tensor, /, *_: Any, **__: Any) -> Spec:
     """The rule of an operator whose result has the shape and type of its first input."""
     return Spec(x._shape, x._dtype)
+
+
+def any_rows(x: Tensor, /, *_: Any, **__: Any) -> Spec:
+    """The same, but for the number of rows."""
+    return spec(x._dtype, None, *x._shape[1:])

@@ -23,7 +23,7 @@ from gpugraph.formats.paddle.description import ArrayVar, Body
 from gpugraph.formats.paddle.importers import pir
 from gpugraph.graph.control import every_op
 from gpugraph.graph.program import Op
-from gpugraph.ops.sequence import lod_sequences
+from gpugraph.ops.sequence import lod_recurrent
 from tests.files.commands import succeeds
 from tests.files.test_imported_models import PADDLES, check, exported  # noqa: F401
 from tests.files.test_importers import described, op
@@ -170,7 +170,7 @@ def test_sequences_of_unequal_length_do_not_disturb_each_other(place):
         rows = gg.to_variable(rows)
         if lengths:
             rows.value().get_tensor().set_recursive_sequence_lengths([lengths])
-        return lod_sequences.lstm(rows, None, None, weight, bias, is_reverse=True)[0].numpy()
+        return lod_recurrent.lstm(rows, None, None, weight, bias, is_reverse=True)[0].numpy()
 
     alone = [run(part, [len(part)]) for part in np.split(x, [1, 4])]
     assert_close(run(x, [1, 3, 0, 2]), np.concatenate(alone))

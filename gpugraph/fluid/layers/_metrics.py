@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 from gpugraph.core.tensor import Tensor
 from gpugraph.fluid._arguments import integer, integers
 from gpugraph.fluid.layers._creation import zeros
-from gpugraph.fluid.layers._sequence import given_lengths
 from gpugraph.fluid.metrics import _check_curve
 from gpugraph.ops.nn import metrics
-from gpugraph.ops.sequence import padded_sequences
+from gpugraph.ops.sequence import lod_movement, padded_sequences
 
 __all__ = ["auc", "chunk_eval", "edit_distance", "mean_iou"]
 
@@ -49,11 +49,10 @@ def chunk_eval(
     seq_length: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
     """Precision, recall and F1, and the numbers of inferred, labelled and correct chunks."""
-    (length,) = given_lengths("chunk_eval", seq_length=seq_length)
     return metrics.chunk_eval(
         input,
         label,
-        length,
+        seq_length,
         num_chunk_types=integer(num_chunk_types),
         chunk_scheme=chunk_scheme,
         excluded_chunk_types=[] if excluded_chunk_types is None else integers(excluded_chunk_types),
@@ -69,11 +68,15 @@ def edit_distance(
     label_length: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Each pair's Levenshtein distance, by default over the label's length; and their number."""
-    ours, theirs = given_lengths(
-        "edit_distance", input_length=input_length, label_length=label_length
-    )
-    for token in [] if ignored_tokens is None else integers(ignored_tokens):
-        input, ours = padded_sequences.ctc_align(input, ours, blank=token, merge_repeated=False)
-        label, theirs = padded_sequences.ctc_align(label, theirs, blank=token, merge_repeated=False)
+    ours, theirs = input_length, label_length
+    ignored = [] if ignored_tokens is None else integers(ignored_tokens)
+    if ours is None or theirs is None:
+        ours = theirs = None
+        if ignored:
+            input, label = (lod_movement.sequence_erase(x, tokens=ignored) for x in (input, label))
+    else:
+        for token in ignored:
+            erase = partial(padded_sequences.ctc_align, blank=token, merge_repeated=False)
+            (input, ours), (label, theirs) = erase(input, ours), erase(label, theirs)
     count, distances = metrics.edit_distance(input, label, ours, theirs, normalized=normalized)
     return distances, count

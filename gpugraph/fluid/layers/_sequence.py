@@ -1,4 +1,7 @@
-"""Functions on padded batches of sequences: masks, positions, CRFs and CTC."""
+"""Functions on padded batches of sequences: masks, positions, CRFs and CTC.
+
+Without lengths, they take rows with a LoD.
+"""
 
 from __future__ import annotations
 
@@ -6,11 +9,12 @@ from typing import Any
 
 from gpugraph.core.dtypes import var_type
 from gpugraph.core.tensor import Tensor
-from gpugraph.errors import ArgumentError, UnsupportedError
+from gpugraph.errors import ArgumentError
 from gpugraph.fluid import _kept
 from gpugraph.fluid._arguments import activate, integer, number
 from gpugraph.fluid._parameters import creator, require, shape_of
-from gpugraph.fluid.layers._reduction import argmax
+from gpugraph.fluid.layers._lod_sequences import keeping_lod
+from gpugraph.fluid.layers._reduction import argmax, topk
 from gpugraph.fluid.param_attr import Attr
 from gpugraph.ops.sequence import crf_ctc, padded_sequences
 
@@ -24,17 +28,6 @@ __all__ = [
     "sequence_mask",
     "warpctc",
 ]
-
-
-def given_lengths(function: str, **lengths: Tensor | None) -> list[Tensor]:
-    """The lengths, without which Paddle would read them from a LoD."""
-    found = [x for x in lengths.values() if x is not None]
-    if len(found) < len(lengths):
-        raise UnsupportedError(
-            f"{function} needs {' and '.join(lengths)}, since dygraph tensors have no LoD: "
-            "pad the batch, and pass each sequence's length"
-        )
-    return found
 
 
 def sequence_mask(
@@ -64,19 +57,19 @@ def add_position_encoding(
 def row_conv(
     input: Tensor, future_context_size: int, param_attr: Attr = None, act: str | None = None
 ) -> Tensor:
-    """Each feature of [batch, steps, features] as a weighted sum of its present and future."""
+    """Each feature of a sequence as a weighted sum of its present and future."""
     require("row_conv", param_attr=param_attr)
-    shape = [future_context_size + 1, shape_of("row_conv", input, 3, 3)[2]]
+    shape = [future_context_size + 1, shape_of("row_conv", input, 2, 3)[-1]]
     weights = creator("row_conv")(shape, param_attr, input.dtype)
-    return activate(padded_sequences.row_conv(input, weights), act)
+    return keeping_lod(activate(padded_sequences.row_conv(input, weights), act), input)
 
 
 def linear_chain_crf(
     input: Tensor, label: Tensor, param_attr: Attr = None, length: Tensor | None = None
 ) -> Tensor:
     """Minus the log-likelihood of each sequence's tags. Calls share transitions by name."""
-    (length,) = given_lengths("linear_chain_crf", length=length)
-    tags = shape_of("linear_chain_crf", input, 3, 3)[2]
+    rank = 2 if length is None else 3
+    tags = shape_of("linear_chain_crf", input, rank, rank)[-1]
     transition = _kept.find_or_create("linear_chain_crf", [tags + 2, tags], param_attr, input.dtype)
     return crf_ctc.linear_chain_crf(input, transition, label, length)[3]
 
@@ -85,7 +78,6 @@ def crf_decoding(
     input: Tensor, param_attr: Attr, label: Tensor | None = None, length: Tensor | None = None
 ) -> Tensor:
     """The best tags under the transitions that `param_attr` names, or where they equal `label`."""
-    (length,) = given_lengths("crf_decoding", length=length)
     if (transition := _kept.find(param_attr)) is None:
         raise ArgumentError(
             "crf_decoding: param_attr must have the name that was given to linear_chain_crf"
@@ -101,8 +93,8 @@ def warpctc(
     input_length: Tensor | None = None,
     label_length: Tensor | None = None,
 ) -> Tensor:
-    """The CTC loss of [steps, batch, classes] logits. `norm_by_times` scales only the gradient."""
-    times, sizes = given_lengths("warpctc", input_length=input_length, label_length=label_length)
+    """The CTC loss of logits, time first if padded. `norm_by_times` scales only the gradient."""
+    times, sizes = (None, None) if label_length is None else (input_length, label_length)
     return crf_ctc.warpctc(
         input, label, times, sizes, blank=integer(blank), norm_by_times=norm_by_times
     )
@@ -114,10 +106,13 @@ def ctc_greedy_decoder(
     input_length: Tensor | None = None,
     padding_value: int = 0,
     name: str | None = None,
-) -> tuple[Tensor, Tensor]:
-    """Each step's best class, without repeats and blanks, and how many are left."""
-    (length,) = given_lengths("ctc_greedy_decoder", input_length=input_length)
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Each step's best class, without repeats and blanks; and if padded, how many are left."""
+    if input_length is None:
+        shape_of("ctc_greedy_decoder", input, 2, 2)
+        best = keeping_lod(topk(input, 1)[1], input)
+        return padded_sequences.ctc_align(best, blank=integer(blank))[0]
     shape_of("ctc_greedy_decoder", input, 3, 3)
     return padded_sequences.ctc_align(
-        argmax(input, 2), length, blank=integer(blank), padding_value=integer(padding_value)
+        argmax(input, 2), input_length, blank=integer(blank), padding_value=integer(padding_value)
     )

@@ -195,7 +195,9 @@ def log_loss(x: Tensor, label: Tensor, *, epsilon: float) -> Tensor:
     return P.subtract(P.multiply(P.subtract(label, 1), no), P.multiply(label, yes))
 
 
-@operator("nll_loss", "X Label Weight?", "Out Total_weight", reads_int64=True, saved_for=1)
+@operator(
+    "nll_loss", "X Label Weight?", "Out Total_weight", reads_int64=True, saved_for=1, shares_lod=""
+)
 def nll_loss(
     x: Tensor,
     label: Tensor,
@@ -230,7 +232,7 @@ def nll_loss(
     return P.cast(out, x._dtype), P.cast(count, x._dtype)
 
 
-@operator("kldiv_loss", "X Target", "Loss", saved_for=1, magnifies=True)
+@operator("kldiv_loss", "X Target", "Loss", saved_for=1, magnifies=True, shares_lod="")
 def kldiv_loss(x: Tensor, wanted: Tensor, *, reduction: str = "mean") -> Tensor:
     checks.one_of("reduction", reduction, "mean", "batchmean", "sum", "none")
     wanted = target(wanted, "X", x)

@@ -129,6 +129,7 @@ def _yolo_results(
     "X GTBox GTLabel GTScore?",
     "Loss ObjectnessMask GTMatchMask",
     result=_yolo_results,
+    shares_lod="",
 )
 def yolov3_loss(
     x: Tensor,

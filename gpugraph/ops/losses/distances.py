@@ -40,6 +40,7 @@ def huber_loss(x: Tensor, y: Tensor, *, delta: float) -> tuple[Tensor, Tensor]:
     "Diff Out",
     paddle_dtypes="float32",
     saved_for=1,
+    shares_lod="",
 )
 def smooth_l1_loss(
     x: Tensor,
@@ -68,13 +69,20 @@ def smooth_l1_loss(
     return difference, P.reduce(flat, "sum", (1,))
 
 
-@operator("rank_loss", "Label Left Right", paddle_dtypes="float32", saved_for=1)
+@operator("rank_loss", "Label Left Right", paddle_dtypes="float32", saved_for=1, shares_lod="")
 def rank_loss(label: Tensor, left: Tensor, right: Tensor) -> Tensor:
     lead = _difference("Left", left, "Right", right)
     return P.subtract(soft_plus(lead), P.multiply(target(label, "Left", left), lead))
 
 
-@operator("margin_rank_loss", "X1 X2 Label", "Activated Out", paddle_dtypes="float32", saved_for=1)
+@operator(
+    "margin_rank_loss",
+    "X1 X2 Label",
+    "Activated Out",
+    paddle_dtypes="float32",
+    saved_for=1,
+    shares_lod="",
+)
 def margin_rank_loss(
     left: Tensor, right: Tensor, label: Tensor, *, margin: float = 0.0
 ) -> tuple[Tensor, Tensor]:

@@ -48,7 +48,7 @@ def _binary(
     check: Check | None = checks.numbers,
     **facts: Any,
 ) -> Callable[..., Tensor]:
-    @operator(type, "X Y", shares_lod="X Y", **facts)
+    @operator(type, "X Y", **facts)
     def formula(x: Tensor, y: Tensor, *, axis: int = -1) -> Tensor:
         a, b = x._data, y._data
         if a.dtype is not b.dtype:
@@ -112,7 +112,7 @@ greater_equal = _binary("greater_equal", P.greater_equal, None)
 
 
 def _logical(type: str, function: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
-    @operator(type, "X Y", shares_lod="X Y", paddle_dtypes="any")
+    @operator(type, "X Y", paddle_dtypes="any")
     def formula(x: Tensor, y: Tensor) -> Tensor:
         checks.booleans("X", x)
         checks.booleans("Y", y)

@@ -49,7 +49,7 @@ def diag(x: Tensor) -> Tensor:
     return _embedded(P.detach(x), x._shape[0], x._shape[0], 0)
 
 
-@operator("diag_embed", "Input")
+@operator("diag_embed", "Input", shares_lod="")
 def diag_embed(x: Tensor, *, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Tensor:
     checks.rank("Input", x, 1, None, "at least one axis")
     size, order = x._shape[-1] + abs(offset), _matrix_last(len(x._shape) + 1, dim1, dim2)
@@ -57,7 +57,7 @@ def diag_embed(x: Tensor, *, offset: int = 0, dim1: int = -2, dim2: int = -1) ->
     return P.transpose(matrices, tuple(map(order.index, range(len(order)))))
 
 
-@operator("trace", "Input", paddle_scalar=True)
+@operator("trace", "Input", paddle_scalar=True, shares_lod="")
 def trace(x: Tensor, *, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Tensor:
     checks.numbers("Input", x)
     checks.rank("Input", x, 2, None, "at least two axes")

@@ -51,7 +51,7 @@ def addmm(base: Tensor, x: Tensor, y: Tensor, *, Alpha: float = 1.0, Beta: float
     return P.multiply_add(product, Alpha, base if Beta == 1 else P.multiply(base, Beta))
 
 
-@operator("dot", "X Y")
+@operator("dot", "X Y", shares_lod="")
 def dot(x: Tensor, y: Tensor) -> Tensor:
     _check_pair(x, y, floats=False)
     checks.rank("X", x, 1, 2, "a vector, or a batch of them")
@@ -78,7 +78,7 @@ def cross(x: Tensor, y: Tensor, *, dim: int = ANY_AXIS) -> Tensor:
     )
 
 
-@operator("kron", "X Y")
+@operator("kron", "X Y", shares_lod="")
 def kron(x: Tensor, y: Tensor) -> Tensor:
     _check_pair(x, y, floats=False)
     rank = max(len(x._shape), len(y._shape))
@@ -94,7 +94,7 @@ def _length(x: Tensor, axes: Shape, epsilon: float) -> Tensor:
     return P.sqrt(P.add(P.reduce(P.multiply(x, x), "sum", axes), epsilon))
 
 
-@operator("norm", outputs="Out Norm")
+@operator("norm", outputs="Out Norm", shares_lod="")
 def norm(x: Tensor, *, axis: int, epsilon: float = 1e-10) -> tuple[Tensor, Tensor]:
     checks.floats("X", x)
     wide = upcast(x)
@@ -128,7 +128,7 @@ def clip_by_norm(x: Tensor, *, max_norm: float) -> Tensor:
     return dead_end(P.cast(clipped, x._dtype), x)
 
 
-@operator("dist", "X Y", paddle_axes=(6, 9), paddle_scalar=True)
+@operator("dist", "X Y", paddle_axes=(6, 9), paddle_scalar=True, shares_lod="")
 def dist(x: Tensor, y: Tensor, *, p: float = 2.0) -> Tensor:
     _check_pair(x, y)
     gaps = P.abs(P.subtract(*align(upcast(x), upcast(y), -1)))

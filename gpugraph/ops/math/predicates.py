@@ -33,22 +33,22 @@ def _infinite(x: Tensor) -> Tensor:
     return P.equal(P.abs(x), math.inf)
 
 
-@operator("isnan")
+@operator("isnan", shares_lod="")
 def isnan(x: Tensor) -> Tensor:
     return _any(_nan(x))
 
 
-@operator("isinf")
+@operator("isinf", shares_lod="")
 def isinf(x: Tensor) -> Tensor:
     return _any(_infinite(x))
 
 
-@operator("isfinite")
+@operator("isfinite", shares_lod="")
 def isfinite(x: Tensor) -> Tensor:
     return P.logical_not(_any(P.logical_or(_nan(x), _infinite(x))))
 
 
-@operator("allclose", "Input Other")
+@operator("allclose", "Input Other", shares_lod="")
 def allclose(
     x: Tensor, y: Tensor, *, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
 ) -> Tensor:
@@ -60,7 +60,7 @@ def allclose(
     return _all(P.logical_or(close, P.logical_and(_nan(x), _nan(y))) if equal_nan else close)
 
 
-@operator("is_empty", paddle_scalar=True)
+@operator("is_empty", paddle_scalar=True, shares_lod="")
 def is_empty(x: Tensor) -> Tensor:
     count = math.prod(x._shape)
     if P.is_free(count):

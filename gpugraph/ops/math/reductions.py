@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from gpugraph import primitives as P
 from gpugraph.backends.base import Reduction
 from gpugraph.core.dtypes import FLOAT32, INT32, INT64
+from gpugraph.core.lod import Lod, lod_of
 from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ShapeError
 from gpugraph.ops import checks
@@ -19,11 +21,19 @@ def _not_empty(x: Tensor, axes: Sequence[int]) -> None:
         raise ShapeError(f"X has shape {list(x._shape)}, but an empty axis has no extreme")
 
 
+def _reduced_lod(xs: Sequence[Tensor], attrs: Mapping[str, Any]) -> Lod:
+    along_rows = attrs["reduce_all"] or any(axis % len(xs[0]._shape) == 0 for axis in attrs["dim"])
+    return () if along_rows else lod_of(xs[0])
+
+
 def _reduction(
     type: str, how: Reduction, check: Callable[[str, Tensor], None] = checks.numbers
 ) -> Callable[..., Tensor]:
     @operator(
-        type, paddle_dtypes="any" if check is checks.booleans else "numbers", paddle_scalar=True
+        type,
+        paddle_dtypes="any" if check is checks.booleans else "numbers",
+        paddle_scalar=True,
+        lod=_reduced_lod,
     )
     def formula(
         x: Tensor, *, dim: Sequence[int] = (0,), keep_dim: bool = False, reduce_all: bool = False
@@ -50,7 +60,7 @@ reduce_all = _reduction("reduce_all", "min", checks.booleans)
 reduce_any = _reduction("reduce_any", "max", checks.booleans)
 
 
-@operator("mean", paddle_scalar=True)
+@operator("mean", paddle_scalar=True, shares_lod="")
 def mean(x: Tensor) -> Tensor:
     checks.floats("X", x)
     return P.reshape(P.reduce(x, "mean", tuple(range(len(x._shape)))), (1,))
@@ -97,7 +107,7 @@ def pick(x: Tensor, index: Tensor, what: str) -> Tensor:
 
 
 def _arg_extreme(type: str, smallest: bool) -> Callable[..., Tensor]:
-    @operator(type, paddle_axes=(6, 6))
+    @operator(type, paddle_axes=(6, 6), shares_lod="")
     def formula(x: Tensor, *, axis: int, keepdims: bool = False) -> Tensor:
         axis = checks.axis(axis, len(x._shape))
         _not_empty(x, [axis])

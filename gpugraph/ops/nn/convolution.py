@@ -155,7 +155,7 @@ def conv2d(
     return to_data_format(P.conv2d(x, weight, window, groups), data_format)
 
 
-@operator("conv2d_transpose", "Input Filter", "Output", precision="low")
+@operator("conv2d_transpose", "Input Filter", "Output", precision="low", shares_lod="")
 def conv2d_transpose(
     x: Tensor,
     weight: Tensor,

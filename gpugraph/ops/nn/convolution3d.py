@@ -143,7 +143,7 @@ def conv3d(
     return from_channels_last(out, data_format)
 
 
-@operator("conv3d_transpose", "Input Filter", "Output", precision="low")
+@operator("conv3d_transpose", "Input Filter", "Output", precision="low", shares_lod="")
 def conv3d_transpose(
     x: Tensor,
     weight: Tensor,
@@ -260,7 +260,7 @@ def _with_index(x: Tensor, pool: Callable[[Tensor], Tensor]) -> tuple[Tensor, Te
     return P.cast(values, x._dtype), P.cast(found, INT32)
 
 
-@operator("max_pool2d_with_index", "X", "Out Mask")
+@operator("max_pool2d_with_index", "X", "Out Mask", shares_lod="")
 def max_pool2d_with_index(
     x: Tensor,
     *,
@@ -279,7 +279,7 @@ def max_pool2d_with_index(
     return _with_index(x, lambda both: _pool_both(both, sliding(x._shape[2:], *settings)))
 
 
-@operator("max_pool3d_with_index", "X", "Out Mask")
+@operator("max_pool3d_with_index", "X", "Out Mask", shares_lod="")
 def max_pool3d_with_index(
     x: Tensor,
     *,

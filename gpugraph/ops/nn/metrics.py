@@ -12,12 +12,14 @@ from numpy.typing import NDArray
 from gpugraph import primitives as P
 from gpugraph.backends.layout import DType
 from gpugraph.core.dtypes import FLOAT32, FLOAT64, INT32, INT64
+from gpugraph.core.lod import lod_of, with_lod
 from gpugraph.core.tensor import Tensor
 from gpugraph.errors import OutOfRangeError, ShapeError
 from gpugraph.ops import checks
 from gpugraph.ops.declare import operator
 from gpugraph.ops.losses.classification import total
 from gpugraph.ops.math.reductions import cumsum
+from gpugraph.ops.sequence.layout import column, padded_tokens, same_lengths, sequences
 from gpugraph.ops.sequence.padded_sequences import length_column, token_matrix
 from gpugraph.ops.specs import spec
 from gpugraph.primitives.slicing import part
@@ -51,6 +53,7 @@ def _with_earlier(name: str, x: Tensor, earlier: Sequence[Tensor] | None) -> Ten
     "Predictions Labels InWrongs*? InCorrects*? InMeanIou*?",
     "OutMeanIou OutWrong OutCorrect",
     saved_for=1,
+    shares_lod="",
 )
 def mean_iou(
     predicted: Tensor,
@@ -168,9 +171,10 @@ def _chunks(
 
 @operator(
     "chunk_eval",
-    "Inference Label SeqLength",
+    "Inference Label SeqLength?",
     "Precision Recall F1-Score NumInferChunks NumLabelChunks NumCorrectChunks",
     on_host=True,
+    shares_lod="",
     result=lambda *_, **__: [spec(FLOAT32, 1)] * 3 + [spec(INT64, 1)] * 3,
     reads_int64=True,
     saved_for=1,
@@ -178,14 +182,24 @@ def _chunks(
 def chunk_eval(
     inferred: Tensor,
     label: Tensor,
-    lengths: Tensor,
+    lengths: Tensor | None = None,
     *,
     num_chunk_types: int,
     chunk_scheme: str = "IOB",
     excluded_chunk_types: Sequence[int] = (),
 ) -> tuple[Tensor, ...]:
     checks.one_of("chunk_scheme", chunk_scheme, *_SCHEMES)
-    if label._shape[:2] != inferred._shape[:2]:
+    if lengths is None:
+        given = sequences("Label", label)
+        column("Label", label)
+        column("Inference", inferred)
+        same_lengths("Inference", inferred, "Label", given)
+        inferred, label, lengths = (
+            given.padded(inferred),
+            given.padded(label),
+            given.length_tensor(label),
+        )
+    elif label._shape[:2] != inferred._shape[:2]:
         checks.shape("Label", label, inferred._shape, "like Inference")
     found, wanted = (
         _chunks(name, x, lengths, chunk_scheme, num_chunk_types, excluded_chunk_types)
@@ -197,22 +211,37 @@ def chunk_eval(
     return *scores, *(P.full(label._place, (1,), n, INT64) for n in (*sizes[:2], right))
 
 
+def _hypotheses(hyps: Tensor) -> tuple[Tensor, Tensor]:
+    """`padded_tokens`, without the lone -1 by which `ctc_align` says that nothing is left."""
+    if (lod := lod_of(hyps)) and not lod[-1][-1] and hyps._shape == (1, 1):
+        hyps = with_lod(part(hyps, 0, 0, 0), lod)
+    return padded_tokens("Hyps", hyps)
+
+
+def _distances(hyps: Tensor, refs: Tensor, lengths: Any = None, *_: Any, **__: Any) -> list[Any]:
+    return [spec(INT64, 1), spec(FLOAT32, *[None] if lengths is None else hyps._shape[:1], 1)]
+
+
 @operator(
     "edit_distance",
-    "Hyps Refs HypsLength RefsLength",
+    "Hyps Refs HypsLength? RefsLength?",
     "SequenceNum Out",
-    result=lambda hyps, *_, **__: (spec(INT64, 1), spec(FLOAT32, *hyps._shape[:1], 1)),
+    result=_distances,
+    shares_lod="",
     reads_int64=True,
     saved_for=1,
 )
 def edit_distance(
     hyps: Tensor,
     refs: Tensor,
-    hyps_length: Tensor,
-    refs_length: Tensor,
+    hyps_length: Tensor | None = None,
+    refs_length: Tensor | None = None,
     *,
     normalized: bool = False,
 ) -> tuple[Tensor, Tensor]:
+    if hyps_length is None or refs_length is None:
+        hyps, hyps_length = _hypotheses(hyps)
+        refs, refs_length = padded_tokens("Refs", refs)
     guess, truth = (P.cast(token_matrix(*x), INT64) for x in (("Hyps", hyps), ("Refs", refs)))
     (batch, steps), (rows, width), place = guess._shape, truth._shape, hyps._place
     if rows != batch:

@@ -1,17 +1,31 @@
-"""Sums and maxima over all labellings of a padded sequence: linear-chain CRFs and CTC."""
+"""Sums and maxima over all labellings of a sequence: linear-chain CRFs and CTC.
+
+Without lengths, the inputs are rows with a LoD, which are padded first.
+"""
 
 from __future__ import annotations
+
+from typing import Any
 
 import numpy as np
 
 from gpugraph import primitives as P
 from gpugraph.core.dtypes import FLOAT64, INT64
+from gpugraph.core.lod import lod_of, with_lod
 from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError
 from gpugraph.ops import checks
 from gpugraph.ops.declare import operator
 from gpugraph.ops.losses.classification import with_gradient_of
 from gpugraph.ops.math.reductions import pick
+from gpugraph.ops.sequence.layout import (
+    Sequences,
+    column,
+    padded_tokens,
+    same_count,
+    same_lengths,
+    sequences,
+)
 from gpugraph.ops.sequence.padded_sequences import length_column, token_matrix, within
 from gpugraph.ops.specs import spec
 from gpugraph.primitives.declare import Spec
@@ -72,25 +86,51 @@ def _path_score(emission: Tensor, transition: Tensor, label: Tensor, lengths: Te
     return P.add(_sum(along), part(moved, 1, steps, steps + 1))
 
 
-def _likelihood(emission: Tensor, transition: Tensor, *_: Tensor) -> list[Spec]:
-    shapes = emission._shape, emission._shape, transition._shape, (*emission._shape[:1], 1)
-    return [Spec(shape, emission._dtype) for shape in shapes]
+def _emitted(emission: Tensor) -> Sequences:
+    checks.rank("Emission", emission, 2, 2, "[rows, tags], as there is no Length")
+    return sequences("Emission", emission)
+
+
+def _padded_tags(label: Tensor, given: Sequences) -> Tensor:
+    column("Label", label)
+    same_lengths("Label", label, "Emission", given)
+    return given.padded(label)
+
+
+def _likelihood(
+    emission: Tensor, transition: Tensor, label: Tensor, lengths: Tensor | None = None
+) -> list[Spec]:
+    batch = [None] if lengths is None else emission._shape[:1]
+    shapes = emission._shape, emission._shape, transition._shape, (*batch, 1)
+    return [spec(emission._dtype, *shape) for shape in shapes]
 
 
 @operator(
     "linear_chain_crf",
-    "Emission Transition Label Length",
+    "Emission Transition Label Length?",
     "Alpha EmissionExps TransitionExps LogLikelihood",
     result=_likelihood,
+    shares_lod="",
     reads_int64=True,
     saved_for=1,
 )
 def linear_chain_crf(
+    emission: Tensor, transition: Tensor, label: Tensor, lengths: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The last output is minus the log-likelihood, whatever Paddle calls it."""
+    if lengths is not None:
+        return _padded_crf(emission, transition, label, lengths)
+    given = _emitted(emission)
+    alphas, powers, factors, loss = _padded_crf(
+        given.padded(emission), transition, _padded_tags(label, given), given.length_tensor(label)
+    )
+    return given.unpadded(alphas), given.unpadded(powers), factors, loss
+
+
+def _padded_crf(
     emission: Tensor, transition: Tensor, label: Tensor, lengths: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The last output is minus the log-likelihood, whatever Paddle calls it.
-
-    Probabilities are normalised at each step, which makes a step one matrix product. Float64
+    """Probabilities are normalised at each step, which makes a step one matrix product. Float64
     keeps them from underflowing where the likeliest tag is forbidden.
     """
     lengths = _crf_lengths("linear_chain_crf", emission, transition, lengths)
@@ -122,18 +162,31 @@ def linear_chain_crf(
     )
 
 
+def _path(emission: Tensor, transition: Tensor, label: Any = None, lengths: Any = None) -> Spec:
+    return Spec((*emission._shape[:1], 1) if lengths is None else emission._shape[:2], INT64)
+
+
 @operator(
     "crf_decoding",
-    "Emission Transition Label? Length",
+    "Emission Transition Label? Length?",
     "ViterbiPath",
-    result=lambda emission, *_: Spec(emission._shape[:2], INT64),
+    result=_path,
     reads_int64=True,
     saved_for=1,
 )
 def crf_decoding(
-    emission: Tensor, transition: Tensor, label: Tensor | None, lengths: Tensor
+    emission: Tensor, transition: Tensor, label: Tensor | None = None, lengths: Tensor | None = None
 ) -> Tensor:
     """The best tags, or with a label whether each equals it. Padding gives 0."""
+    if lengths is not None:
+        return _viterbi(emission, transition, label, lengths)
+    given = _emitted(emission)
+    tags = None if label is None else _padded_tags(label, given)
+    path = _viterbi(given.padded(emission), transition, tags, given.length_tensor(emission))
+    return with_lod(given.unpadded(P.reshape(path, (*path._shape, 1))), lod_of(emission))
+
+
+def _viterbi(emission: Tensor, transition: Tensor, label: Tensor | None, lengths: Tensor) -> Tensor:
     lengths = _crf_lengths("crf_decoding", emission, transition, lengths)
     (batch, steps, tags), what = emission._shape, "crf_decoding: path"
     live, moves = within(lengths, steps), upcast(P.detach(transition))
@@ -170,11 +223,16 @@ def _ctc_graph(label: Tensor, blank: int, like: Tensor) -> tuple[Tensor, Tensor,
     return tokens, sources, P.multiply(P.cast(barred, like._dtype), _IMPOSSIBLE)
 
 
+def _ctc_loss(logits: Tensor, label: Tensor, lengths: Any = None, *_: Any, **__: Any) -> Spec:
+    return spec(logits._dtype, *[None] if lengths is None else logits._shape[1:2], 1)
+
+
 @operator(
     "warpctc",
-    "Logits Label LogitsLength LabelLength",
+    "Logits Label LogitsLength? LabelLength?",
     "Loss",
-    result=lambda logits, *_, **__: spec(logits._dtype, *logits._shape[1:2], 1),
+    result=_ctc_loss,
+    shares_lod="",
     paddle_dtypes="float32",
     reads_int64=True,
     side_outputs="WarpCTCGrad",
@@ -183,14 +241,23 @@ def _ctc_graph(label: Tensor, blank: int, like: Tensor) -> tuple[Tensor, Tensor,
 def warpctc(
     logits: Tensor,
     label: Tensor,
-    logits_length: Tensor,
-    label_length: Tensor,
+    logits_length: Tensor | None = None,
+    label_length: Tensor | None = None,
     *,
     blank: int = 0,
     norm_by_times: bool = False,
 ) -> Tensor:
     """As in Paddle, a label that is too long for its sequence costs 0."""
     checks.floats("Logits", logits)
+    if logits_length is None or label_length is None:
+        checks.rank("Logits", logits, 2, 2, "[rows, classes], as it lacks one of the lengths")
+        given = sequences("Logits", logits)
+        logits, logits_length = (
+            P.transpose(given.padded(logits), (1, 0, 2)),
+            given.length_tensor(logits),
+        )
+        label, label_length = padded_tokens("Label", label)
+        same_count("Label", label._shape[0], "Logits", given.count)
     checks.rank("Logits", logits, 3, 3, "[steps, batch, classes]")
     steps, batch, classes = logits._shape
     if not 0 <= blank < classes:

@@ -1,10 +1,9 @@
-"""Reads which rows belong to which image, and the two LoD operators that saved detectors use."""
+"""Reads which rows belong to which image, and gives a tensor a LoD."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from itertools import pairwise
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,7 @@ from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError, ShapeError
 from gpugraph.ops import checks
 from gpugraph.ops.declare import numbers_in, operator
-from gpugraph.ops.specs import like_input, spec
+from gpugraph.ops.specs import like_input
 
 
 def offsets(
@@ -83,7 +82,11 @@ def rows_at(x: Tensor, index: Tensor | NDArray[Any], what: str = "a row") -> Ten
     return P.reshape(found, (*index._shape, *x._shape[1:]))
 
 
-@operator("lod_reset", "X Y?", result=like_input)
+def _reset_levels(levels: Mapping[str, list[int]], attrs: Mapping[str, Any]) -> dict[str, int]:
+    return {"Out": levels["X"][0] + 1 if attrs["append"] else max([1, *levels.get("Y", ())])}
+
+
+@operator("lod_reset", "X Y?", result=like_input, lod_level=_reset_levels)
 def lod_reset(
     x: Tensor, y: Tensor | None = None, *, target_lod: Sequence[int] = (), append: bool = False
 ) -> Tensor:
@@ -97,21 +100,3 @@ def lod_reset(
     if not is_valid(lod[-1:], x._shape[0]):
         raise ShapeError(f"the offsets are {list(lod[-1])}, expected 0 up to {x._shape[0]} rows")
     return with_lod(P.identity(x), lod)
-
-
-@operator("sequence_expand", "X Y", result=lambda x, y, **_: spec(x._dtype, None, *x._shape[1:]))
-def sequence_expand(x: Tensor, y: Tensor, *, ref_level: int = -1) -> Tensor:
-    """Each row or group of `x`, once for each member of the matching group of `y`."""
-    checks.rank("X", x, 1, None, "rows")
-    own, levels = lod_of(x), lod_of(y)
-    if len(own) > 1 or not -1 <= ref_level < len(levels) or not levels:
-        raise ArgumentError(
-            f"X has {len(own)} levels of LoD and Y {len(levels)}, expected at most one, and "
-            f"level {ref_level}; feed a LoDTensor"
-        )
-    groups = list(pairwise(own[0] if own else range(x._shape[0] + 1)))
-    if len(groups) != len(levels[ref_level]) - 1:
-        raise ShapeError(f"X has {len(groups)} groups, but Y has {len(levels[ref_level]) - 1}")
-    chosen = [range(*groups[i]) for i in owners(levels[ref_level])]
-    out = rows_at(x, np.array([row for group in chosen for row in group], np.int64))
-    return with_lod(out, from_lengths(map(len, chosen))) if own else out

@@ -1,187 +1,158 @@
-"""Sequence operators that loaded models use. A LoD says where each sequence lies."""
+"""Operators that compute along the sequences of a LoD: pooling, softmax and convolution."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from itertools import pairwise
+import math
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from gpugraph import primitives as P
-from gpugraph.core.lod import from_lengths, lod_of, with_lod
+from gpugraph.core.dtypes import INT64
+from gpugraph.core.lod import lod_of, with_lod
 from gpugraph.core.tensor import Tensor
-from gpugraph.errors import ArgumentError
+from gpugraph.errors import ArgumentError, OutOfRangeError
 from gpugraph.ops import checks
 from gpugraph.ops.declare import OPERATORS, operator
-from gpugraph.ops.sequence.lod import offsets, owners, rows_at
-from gpugraph.ops.sequence.recurrent import ACTIVATIONS
-from gpugraph.ops.specs import like_input, spec
+from gpugraph.ops.facts import fixed_levels
+from gpugraph.ops.sequence.layout import Sequences, column, sequences, summed_at
+from gpugraph.ops.sequence.lod import rows_at
+from gpugraph.ops.specs import any_rows, like_input, spec
 from gpugraph.primitives.declare import Spec
-from gpugraph.primitives.slicing import part, rows, stack_rows
+from gpugraph.primitives.upcasting import upcast
 
-Step = Callable[[Tensor, list[Tensor]], list[Tensor]]
-
-
-def _starts(x: Tensor) -> tuple[int, ...]:
-    if not lod_of(x):
-        raise ArgumentError(
-            "its input has no LoD to say where its sequences start; feed a LoDTensor"
-        )
-    return offsets("its input", x)
+#: The power of its length by which each of these poolings divides a sequence's sum.
+_SUMS = {"SUM": 0.0, "SQRT": 0.5, "AVERAGE": 1.0}
 
 
-def _scan(
-    x: Tensor, first: dict[str, Tensor | None], width: int, backward: bool, step: Step
-) -> list[Tensor]:
-    """Each state after each row of `x`. Sequences step together; a short one's rest is dropped."""
-    starts = np.array(_starts(x))
-    lengths, batch = np.diff(starts), len(starts) - 1
-    checks.sizes("the number of rows", [x._shape[0]], 1)
-    states = []
-    for name, given in first.items():
-        if given is not None:
-            checks.same_dtype("Input", x, name, given)
-            checks.shape(name, given, (batch, width), "for one state per sequence")
-        states.append(P.full(x._place, (batch, width), 0, x._dtype) if given is None else given)
-    owner = owners(starts.tolist())
-    time = np.arange(x._shape[0]) - starts[owner]
-    time = lengths[owner] - 1 - time if backward else time
-    table = np.zeros((lengths.max(), batch), np.int64)
-    table[time, owner] = np.arange(x._shape[0])
-    history = []
-    for fed in rows(rows_at(x, table)):
-        states = step(fed, states)
-        history.append(states)
-    flat = (P.reshape(stack_rows(each), (table.size, width)) for each in zip(*history, strict=True))
-    return [with_lod(rows_at(each, time * batch + owner), lod_of(x)) for each in flat]
+def _maxima(x: Tensor, given: Sequences) -> Tensor:
+    """As in Paddle, the first of several maxima gets the whole gradient."""
+    rows, width = x._shape
+    spans = np.stack([given.starts, np.ones_like(given.starts), given.lengths], 1)
+    found = P.region_argmax(P.detach(x), P.constant(x._place, spans), rows)
+    at = P.multiply_add(P.maximum(found, 0), width, P.positions(x._place, width, INT64))
+    return rows_at(P.reshape(x, (rows * width,)), at)
 
 
-def _activation(name: str, value: str) -> Callable[[Tensor], Tensor]:
-    checks.one_of(name, value, *ACTIVATIONS)
-    return ACTIVATIONS[value]
-
-
-def _width(x: Tensor, weight: Tensor, gates: int) -> int:
-    checks.floats("Input", x)
-    checks.same_dtype("Input", x, "Weight", weight)
-    checks.rank("Input", x, 2, 2, "[steps, gates]")
-    checks.rank("Weight", weight, 2, 2, "[width, gates]")
-    width = weight._shape[0]
-    checks.shape("Weight", weight, (width, gates * width), f"for {gates} gates")
-    checks.shape("Input", x, (x._shape[0], gates * width), f"for {gates} gates")
-    return width
-
-
-def _states(x: Tensor, weight: Tensor) -> Spec:
-    return spec(x._dtype, *x._shape[:1], *weight._shape[:1])
+def _pooled(x: Tensor, given: Sequences, pooltype: str) -> Tensor:
+    """Of a matrix. An empty sequence's row is arbitrary."""
+    if pooltype == "SUM" or not given.rows:
+        return summed_at(x, given.owner, given.count)
+    if pooltype in _SUMS:
+        sums = summed_at(upcast(x), given.owner, given.count)
+        divisors = np.maximum(given.lengths, 1)[:, None] ** _SUMS[pooltype]
+        return P.cast(P.divide(sums, P.constant(x._place, divisors.astype(sums._dtype))), x._dtype)
+    if pooltype == "MAX":
+        return _maxima(x, given)
+    chosen = given.starts if pooltype == "FIRST" else given.ends - 1
+    return rows_at(x, chosen.clip(0, given.rows - 1))
 
 
 @operator(
-    "lstm",
-    "Input H0? C0? Weight Bias",
-    "Hidden Cell",
+    "sequence_pool",
     needs_lod=True,
-    result=lambda x, h0, c0, weight, *_, **__: [_states(x, weight)] * 2,
-    side_outputs="BatchGate BatchCellPreAct",
+    shares_lod="",
+    lod_level=lambda levels, _: {"Out": max(levels["X"][0] - 1, 0)},
+    result=any_rows,
+    side_outputs="MaxIndex",
+    paddle_dtypes="float32",
     saved_for=1,
 )
-def lstm(
-    x: Tensor,
-    hidden: Tensor | None,
-    memory: Tensor | None,
-    weight: Tensor,
-    bias: Tensor,
-    *,
-    use_peepholes: bool = True,
-    is_reverse: bool = False,
-    gate_activation: str = "sigmoid",
-    cell_activation: str = "tanh",
-    candidate_activation: str = "tanh",
-) -> tuple[Tensor, Tensor]:
-    """`x` is already projected onto the candidate and the input, forget and output gates."""
-    width = _width(x, weight, 4)
-    checks.same_dtype("Input", x, "Bias", bias)
-    checks.shape("Bias", bias, (1, (7 if use_peepholes else 4) * width), "for gates and peepholes")
-    gate = _activation("gate_activation", gate_activation)
-    propose = _activation("candidate_activation", candidate_activation)
-    squash = _activation("cell_activation", cell_activation)
-
-    def column(of: Tensor, index: int) -> Tensor:
-        return part(of, 1, index * width, (index + 1) * width)
-
-    def step(fed: Tensor, states: list[Tensor]) -> list[Tensor]:
-        total = P.add(fed, P.matmul(states[0], weight))
-
-        def opened(index: int, seen: Tensor) -> Tensor:
-            own = column(total, index)
-            return gate(
-                P.multiply_add(seen, column(bias, 3 + index), own) if use_peepholes else own
-            )
-
-        added = P.multiply(propose(column(total, 0)), opened(1, states[1]))
-        cell = P.multiply_add(opened(2, states[1]), states[1], added)
-        return [P.multiply(opened(3, cell), squash(cell)), cell]
-
-    biased = with_lod(P.add(x, part(bias, 1, 0, 4 * width)), lod_of(x))
-    out, cells = _scan(biased, {"H0": hidden, "C0": memory}, width, is_reverse, step)
-    return out, cells
-
-
-@operator(
-    "gru",
-    "Input H0? Weight Bias?",
-    "Hidden",
-    needs_lod=True,
-    result=lambda x, h0, weight, *_, **__: _states(x, weight),
-    side_outputs="BatchGate BatchResetHiddenPrev BatchHidden",
-    saved_for=1,
-)
-def gru(
-    x: Tensor,
-    hidden: Tensor | None,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    *,
-    activation: str = "tanh",
-    gate_activation: str = "sigmoid",
-    is_reverse: bool = False,
-    origin_mode: bool = False,
-) -> Tensor:
-    """`gru_unit` along each sequence."""
-    width, codes = _width(x, weight, 3), {}
-    for name, value in (("activation", activation), ("gate_activation", gate_activation)):
-        checks.one_of(name, value, *ACTIVATIONS)
-        codes[name] = list(ACTIVATIONS).index(value)
-    unit = OPERATORS["gru_unit"].formula
-
-    def step(fed: Tensor, states: list[Tensor]) -> list[Tensor]:
-        return [unit(fed, states[0], weight, bias, origin_mode=origin_mode, **codes)[2]]
-
-    return _scan(x, {"H0": hidden}, width, is_reverse, step)[0]
+def sequence_pool(x: Tensor, *, pooltype: str = "AVERAGE", pad_value: float = 0.0) -> Tensor:
+    """A row for each sequence of the last level, which the result's LoD lacks."""
+    checks.one_of("pooltype", pooltype, *_SUMS, "MAX", "FIRST", "LAST")
+    if pooltype not in ("FIRST", "LAST"):
+        checks.floats("X", x)
+    given, rest = sequences("X", x), x._shape[1:]
+    out = _pooled(P.reshape(x, (given.rows, math.prod(rest))), given, pooltype)
+    if not given.lengths.all():
+        out = P.where(P.constant(x._place, given.lengths[:, None] > 0), out, pad_value)
+    return with_lod(P.reshape(out, (given.count, *rest)), lod_of(x)[:-1])
 
 
 @operator("sequence_softmax", needs_lod=True, result=like_input, saved_for=1)
 def sequence_softmax(x: Tensor) -> Tensor:
     checks.floats("X", x)
-    starts = _starts(x)
-    checks.shape("X", x, (starts[-1], 1)[: len(x._shape)], "for one value a row")
-    softmax = OPERATORS["softmax"].formula
-    parts = [softmax(part(x, 0, a, b), axis=0) for a, b in pairwise(starts) if a < b]
-    return with_lod(P.concat(parts, 0) if parts else P.identity(x), lod_of(x))
+    column("X", x)
+    given = sequences("X", x)
+    scores = P.reshape(upcast(x), (given.rows, 1))
+    if given.rows:
+        scores = P.subtract(scores, rows_at(_maxima(P.detach(scores), given), given.owner))
+    powers = P.exp(scores)
+    out = P.divide(powers, rows_at(summed_at(powers, given.owner, given.count), given.owner))
+    return with_lod(P.reshape(P.cast(out, x._dtype), x._shape), lod_of(x))
 
 
-@operator("im2sequence", needs_lod=True, saved_for=1)
+@operator(
+    "sequence_conv",
+    "X Filter",
+    needs_lod=True,
+    result=lambda x, filters, **_: spec(x._dtype, *x._shape[:1], *filters._shape[1:]),
+    precision="low",
+    saved_for=1,
+)
+def sequence_conv(
+    x: Tensor,
+    filters: Tensor,
+    *,
+    contextLength: int,
+    contextStart: int = 0,
+    contextStride: int = 1,
+) -> Tensor:
+    """The filters times each row's window of neighbours, with zeros beyond its sequence."""
+    if contextStride != 1:
+        raise ArgumentError(f"the stride is {contextStride}, expected 1, as Paddle does")
+    checks.floats("X", x)
+    checks.same_dtype("X", x, "Filter", filters)
+    checks.rank("X", x, 2, 2, "[rows, features]")
+    checks.rank("Filter", filters, 2, 2, "[context * features, filters]")
+    given, width = sequences("X", x), contextLength * x._shape[1]
+    checks.shape("Filter", filters, (width, filters._shape[1]), f"for {contextLength} rows of X")
+    windows = P.reshape(given.windows(x, contextStart, contextLength), (given.rows, width))
+    return with_lod(P.matmul(windows, filters), lod_of(x))
+
+
+def _windows(x: Tensor, *_: Any, kernels: Sequence[int], **__: Any) -> Spec:
+    return spec(x._dtype, None, math.prod([*x._shape[1:2], *kernels]))
+
+
+@operator(
+    "im2sequence",
+    "X Y?",
+    needs_lod=True,
+    shares_lod="",
+    lod_level=fixed_levels(Out=1),
+    result=_windows,
+    saved_for=1,
+)
 def im2sequence(
     x: Tensor,
+    sizes: Tensor | None = None,
     *,
     kernels: Sequence[int],
     strides: Sequence[int] = (1, 1),
     paddings: Sequence[int] = (0, 0, 0, 0),
+    out_stride: Sequence[int] = (1, 1),
 ) -> Tensor:
-    """A row for each window, and a sequence for each image."""
+    """A row for each window, and a sequence for each image.
+
+    Only the top left of each image counts: its `sizes` over `out_stride`. As in Paddle, they do not
+    apply to a lone image.
+    """
     columns = OPERATORS["unfold"].formula(
         x, kernel_sizes=kernels, strides=strides, paddings=paddings, dilations=(1, 1)
     )
     batch, features, windows = columns._shape
     out = P.reshape(P.flip(columns), (batch * windows, features))
-    return out if x._place._infers_shapes else with_lod(out, from_lengths([windows] * batch))
+    if sizes is None or batch == 1:
+        return with_lod(out, Sequences([windows] * batch).lod)
+    checks.shape("Y", sizes, (batch, 2), "for each image's height and width")
+    real = -(-sizes._host().astype(INT64) // checks.sizes("out_stride", out_stride, 1))
+    if (real > x._shape[2:]).any():
+        raise OutOfRangeError(f"Y gives the sizes {real.tolist()}, beyond {list(x._shape[2:])}")
+    spare = np.add(paddings[:2], paddings[2:]) - kernels
+    down, across = ((real + spare) // strides + 1).clip(0).T
+    made, row = Sequences(down * across), (x._shape[3] + spare[1]) // strides[1] + 1
+    line, place = np.divmod(made.position, across[made.owner])
+    return with_lod(rows_at(out, made.owner * windows + line * row + place), made.lod)

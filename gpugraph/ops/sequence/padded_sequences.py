@@ -1,7 +1,11 @@
-"""Operators on padded batches of sequences, and the checks of their lengths."""
+"""Operators on padded batches of sequences, and the checks of their lengths.
+
+Some also take rows with a LoD.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -14,7 +18,8 @@ from gpugraph.errors import ArgumentError, ShapeError
 from gpugraph.ops import checks
 from gpugraph.ops.declare import numbers_in, operator
 from gpugraph.ops.math.reductions import pick
-from gpugraph.ops.sequence.lod import by_image, joined
+from gpugraph.ops.sequence.layout import column, sequences
+from gpugraph.ops.sequence.lod import rows_at
 from gpugraph.ops.specs import like_input, spec
 from gpugraph.primitives.declare import Spec
 from gpugraph.primitives.slicing import part, row, rows, stack_rows
@@ -48,7 +53,9 @@ def _mask(x: Tensor, *, maxlen: int, out_dtype: int) -> Spec:
     return spec(numpy_dtype(out_dtype), *x._shape, maxlen if given else None)
 
 
-@operator("sequence_mask", outputs="Y", overrides={"MaxLenTensor": "maxlen"}, result=_mask)
+@operator(
+    "sequence_mask", outputs="Y", overrides={"MaxLenTensor": "maxlen"}, result=_mask, shares_lod=""
+)
 def sequence_mask(x: Tensor, *, maxlen: int = -1, out_dtype: int) -> Tensor:
     checks.numbers("X", x)
     if maxlen == 0:
@@ -59,7 +66,7 @@ def sequence_mask(x: Tensor, *, maxlen: int = -1, out_dtype: int) -> Tensor:
     return P.cast(within(P.reshape(wide, (*x._shape, 1)), maxlen), numpy_dtype(out_dtype))
 
 
-@operator("gather_tree", "Ids Parents", result=like_input)
+@operator("gather_tree", "Ids Parents", result=like_input, shares_lod="")
 def gather_tree(ids: Tensor, parents: Tensor) -> Tensor:
     checks.indices("Ids", ids)
     checks.indices("Parents", parents)
@@ -77,12 +84,13 @@ def gather_tree(ids: Tensor, parents: Tensor) -> Tensor:
 @operator("add_position_encoding", result=like_input)
 def add_position_encoding(x: Tensor, *, alpha: float = 1.0, beta: float = 1.0) -> Tensor:
     checks.floats("X", x)
-    checks.rank("X", x, 3, 3, "[batch, steps, features]")
-    _, steps, features = x._shape
+    checks.rank("X", x, 2, 3, "[batch, steps, features], or rows with a LoD")
+    features = x._shape[-1]
     if features % 2:
         raise ShapeError(f"X has {features} features, expected an even number")
     periods = np.geomspace(1, 1e4, features // 2) if features > 2 else np.full(features // 2, 1e4)
-    angles = np.arange(steps)[:, None] / periods
+    steps = np.arange(x._shape[1]) if len(x._shape) == 3 else sequences("X", x).position
+    angles = steps[:, None] / periods
     waves = beta * np.hstack([np.sin(angles), np.cos(angles)])
     return P.multiply_add(x, alpha, P.constant(x._place, waves.astype(x._dtype)))
 
@@ -91,9 +99,12 @@ def add_position_encoding(x: Tensor, *, alpha: float = 1.0, beta: float = 1.0) -
 def row_conv(x: Tensor, weights: Tensor) -> Tensor:
     checks.floats("X", x)
     checks.same_dtype("X", x, "Filter", weights)
-    checks.rank("X", x, 3, 3, "[batch, steps, features]")
+    checks.rank("X", x, 2, 3, "[batch, steps, features], or rows with a LoD")
     checks.rank("Filter", weights, 2, 2, "[context, features]")
-    checks.shape("Filter", weights, (weights._shape[0], x._shape[2]), "for X's features")
+    checks.shape("Filter", weights, (weights._shape[0], x._shape[-1]), "for X's features")
+    if len(x._shape) == 2:
+        terms = P.multiply(sequences("X", x).windows(x, 0, weights._shape[0]), weights)
+        return with_lod(P.reshape(P.reduce(terms, "sum", (1,)), x._shape), lod_of(x))
     steps, out = x._shape[1], P.multiply(x, row(weights, 0))
     for ahead in range(1, min(weights._shape[0], steps)):
         early = P.along(x._shape, 1, range(steps - ahead))
@@ -104,20 +115,19 @@ def row_conv(x: Tensor, weights: Tensor) -> Tensor:
 
 def _aligned_by_lod(x: Tensor, blank: int, merge_repeated: bool) -> tuple[Tensor, Tensor]:
     """As in Paddle, a lone -1 stands for a batch of which nothing is left."""
-    if not lod_of(x):
-        raise ArgumentError("Input has no LoD to say where its sequences start, and no lengths")
     checks.indices("Input", x)
-    checks.shape("Input", x, (*x._shape[:1], 1), "for one token per row")
-    parts = []
-    for tokens in by_image("Input", x):
-        kept = tokens[:, 0] != blank
-        if merge_repeated:
-            kept[1:] &= tokens[1:, 0] != tokens[:-1, 0]
-        parts.append(tokens[kept])
-    out = joined(x, parts)
-    if not out._shape[0]:
-        out = with_lod(P.full(x._place, (1, 1), -1, x._dtype), lod_of(out))
-    return out, P.constant(x._place, np.array([[len(part)] for part in parts], x._dtype))
+    given = sequences("Input", x)
+    column("Input", x)
+    tokens = x._host().ravel()
+    kept = tokens != blank
+    if merge_repeated:
+        kept[1:] &= (tokens[1:] != tokens[:-1]) | (given.position[1:] == 0)
+    left = given.where(kept)
+    if left.rows:
+        out = rows_at(P.reshape(x, (given.rows, 1)), np.flatnonzero(kept))
+    else:
+        out = P.full(x._place, (1, 1), -1, x._dtype)
+    return with_lod(out, left.lod), P.constant(x._place, left.lengths[:, None].astype(x._dtype))
 
 
 def _aligned(x: Tensor, lengths: Tensor | None = None, **_: Any) -> list[Spec]:
@@ -126,7 +136,19 @@ def _aligned(x: Tensor, lengths: Tensor | None = None, **_: Any) -> list[Spec]:
     return [like_input(x), spec(x._dtype, *x._shape[:1], 1)]
 
 
-@operator("ctc_align", "Input InputLength?", "Output OutputLength", result=_aligned, saved_for=1)
+def _aligned_levels(levels: Mapping[str, list[int]], _: Any) -> dict[str, int]:
+    return {} if levels["InputLength"] else {"Output": 1}
+
+
+@operator(
+    "ctc_align",
+    "Input InputLength?",
+    "Output OutputLength",
+    result=_aligned,
+    shares_lod="",
+    lod_level=_aligned_levels,
+    saved_for=1,
+)
 def ctc_align(
     x: Tensor,
     lengths: Tensor | None = None,

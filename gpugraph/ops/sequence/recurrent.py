@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,8 @@ from gpugraph.ops.specs import like_input, spec
 from gpugraph.primitives.declare import Spec
 from gpugraph.primitives.slicing import part, row, rows, stack_rows
 
+Function = Callable[[Tensor], Tensor]
+
 #: For each mode, the number of gates and of states.
 MODES = {"LSTM": (4, 2), "GRU": (3, 1), "RNN_TANH": (1, 1), "RNN_RELU": (1, 1)}
 #: The activations of `gru_unit`, in the order of their codes.
@@ -27,6 +29,30 @@ def _columns(x: Tensor, width: int, first: int, count: int = 1) -> Tensor:
     return part(x, 1, first * width, (first + count) * width)
 
 
+def gru_matrices(weight: Tensor) -> list[Tensor]:
+    """Despite its shape, the weight's memory holds the gates' matrix and then the candidate's."""
+    width = weight._shape[0]
+    both = P.split(P.reshape(weight, (3 * width * width,)), 0, [2 * width * width, width * width])
+    return [P.reshape(both[0], (width, 2 * width)), P.reshape(both[1], (width, width))]
+
+
+def gru_step(
+    hidden: Tensor,
+    to_gates: Function,
+    to_new: Function,
+    gate: Function,
+    propose: Function,
+    origin_mode: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The gates, the candidate, the reset state and the next state."""
+    gates = gate(to_gates(hidden))
+    update, keep = P.split(gates, 1, [hidden._shape[1]] * 2)
+    reset = P.multiply(keep, hidden)
+    new = propose(to_new(reset))
+    closed, opened = (new, hidden) if origin_mode else (hidden, new)
+    return gates, new, reset, P.multiply_add(update, P.subtract(opened, closed), closed)
+
+
 @operator(
     "gru_unit",
     "Input HiddenPrev Weight Bias?",
@@ -34,6 +60,7 @@ def _columns(x: Tensor, width: int, first: int, count: int = 1) -> Tensor:
     precision="low",
     saved_for=1,
     recurrent=True,
+    shares_lod="",
 )
 def gru_unit(
     x: Tensor,
@@ -62,19 +89,19 @@ def gru_unit(
         checks.same_dtype("Bias", bias, "Weight", weight)
         checks.shape("Bias", bias, (1, 3 * width), "for three gates")
         x = P.add(x, bias)
-    # Despite its shape, the weight's memory holds the gates' matrix and then the candidate's.
-    thirds = P.reshape(mixing.factor(weight), (1, 3 * width * width))
-    to_gates = mixing.times(P.reshape(_columns(thirds, width * width, 0, 2), (width, 2 * width)))
-    to_new = mixing.times(P.reshape(_columns(thirds, width * width, 2), (width, width)))
-    gates = functions[gate_activation](P.add(_columns(x, width, 0, 2), to_gates(hidden)))
-    reset = P.multiply(_columns(gates, width, 1), hidden)
-    new = functions[activation](P.add(_columns(x, width, 2), to_new(reset)))
-    closed, opened = (new, hidden) if origin_mode else (hidden, new)
-    out = P.multiply_add(_columns(gates, width, 0), P.subtract(opened, closed), closed)
+    for_gates, for_new = map(mixing.times, gru_matrices(mixing.factor(weight)))
+    gates, new, reset, out = gru_step(
+        hidden,
+        lambda state: P.add(_columns(x, width, 0, 2), for_gates(state)),
+        lambda state: P.add(_columns(x, width, 2), for_new(state)),
+        functions[gate_activation],
+        functions[activation],
+        origin_mode,
+    )
     return P.concat([gates, new], 1), reset, out
 
 
-@operator("lstm_unit", "X C_prev", "C H", saved_for=1)
+@operator("lstm_unit", "X C_prev", "C H", saved_for=1, shares_lod="")
 def lstm_unit(x: Tensor, memory: Tensor, *, forget_bias: float = 0.0) -> tuple[Tensor, Tensor]:
     """`x` holds the input, forget and output gates, and then the candidate."""
     checks.floats("X", x)

@@ -10,6 +10,7 @@ import numpy as np
 from gpugraph import primitives as P
 from gpugraph.backends.layout import DType, Shape
 from gpugraph.core.dtypes import FLOAT32, INT32, INT64, numpy_dtype
+from gpugraph.core.lod import lod_of
 from gpugraph.core.modes import current_place
 from gpugraph.core.places import Place
 from gpugraph.core.tensor import Tensor
@@ -28,7 +29,9 @@ def fill_constant(*, shape: Sequence[int] = (), dtype: int = 5, value: float = 0
     return P.full(place, checks.sizes("shape", shape), value, numpy_dtype(dtype))
 
 
-@operator("fill_constant_batch_size_like", "Input", paddle_dtypes="any", precision="follow")
+@operator(
+    "fill_constant_batch_size_like", "Input", paddle_dtypes="any", precision="follow", shares_lod=""
+)
 def fill_constant_batch_size_like(
     x: Tensor,
     *,
@@ -38,8 +41,11 @@ def fill_constant_batch_size_like(
     input_dim_idx: int = 0,
     output_dim_idx: int = 0,
 ) -> Tensor:
-    sizes = with_batch(shape, x, input_dim_idx, output_dim_idx)
-    return P.full(x._place, sizes, value, numpy_dtype(dtype))
+    """As in Paddle, the batch of rows with a LoD is the number of their sequences."""
+    sizes = list(with_batch(shape, x, input_dim_idx, output_dim_idx))
+    if input_dim_idx == 0 and (lod := lod_of(x)):
+        sizes[output_dim_idx] = len(lod[-1]) - 1
+    return P.full(x._place, tuple(sizes), value, numpy_dtype(dtype))
 
 
 def with_batch(shape: Sequence[int], x: Tensor, source: int, target: int) -> Shape:

@@ -141,7 +141,7 @@ def last_writers(rows: Tensor, length: int, what: str) -> Tensor:
     return P.scatter_add(P.reshape(writers, (1, count, 1)), ranked, length, what)
 
 
-@operator("gather", "X Index", precision="follow")
+@operator("gather", "X Index", precision="follow", shares_lod="")
 def gather(x: Tensor, index: Tensor, *, overwrite: bool = True) -> Tensor:
     """A repeated row gets the gradient of its last use with `overwrite`, and else of all."""
     checks.rank("X", x, 1, None, "at least one axis")
@@ -189,7 +189,7 @@ def gather_nd(x: Tensor, index: Tensor) -> Tensor:
     return rows_at(table, rows, "gather_nd: Index")
 
 
-@operator("where", "Condition X Y", shares_lod="X Y Condition", precision="follow")
+@operator("where", "Condition X Y", shares_lod="X", precision="follow")
 def where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
     checks.booleans("Condition", condition)
     checks.same_dtype("Y", y, "X", x)

@@ -19,7 +19,7 @@ def _flip(x: Tensor, axes: Sequence[int]) -> Tensor:
     return P.slice(x, tuple(index))
 
 
-@operator("reverse", paddle_axes=(6, 9))
+@operator("reverse", paddle_axes=(6, 9), shares_lod="")
 def reverse(x: Tensor, *, axis: Sequence[int]) -> Tensor:
     return _flip(x, axis)
 
@@ -42,7 +42,7 @@ def roll(x: Tensor, *, shifts: Sequence[int] = (), dims: Sequence[int] = ()) -> 
     return out
 
 
-@operator("meshgrid", "X*", "Out*")
+@operator("meshgrid", "X*", "Out*", shares_lod="")
 def meshgrid(xs: Sequence[Tensor]) -> list[Tensor]:
     for i, x in enumerate(xs):
         checks.rank(f"X[{i}]", x, 1, 1, "a vector")
@@ -71,7 +71,7 @@ def _crop(x: Tensor, shape: Sequence[int], offsets: Sequence[int]) -> Tensor:
     )
 
 
-@operator("crop", "X Y?", overrides={"Offsets": "offsets"})
+@operator("crop", "X Y?", overrides={"Offsets": "offsets"}, shares_lod="")
 def crop(
     x: Tensor, y: Tensor | None = None, *, offsets: Sequence[int] = (), shape: Sequence[int] = ()
 ) -> Tensor:
@@ -87,6 +87,7 @@ def crop(
         "OffsetsTensor*": "offsets",
     },
     paddle_axes=(6, 6),
+    shares_lod="",
 )
 def crop_tensor(x: Tensor, *, offsets: Sequence[int] = (), shape: Sequence[int] = ()) -> Tensor:
     return _crop(x, shape, offsets)
@@ -102,7 +103,7 @@ def pad_constant_like(x: Tensor, y: Tensor, *, pad_value: float = 0.0) -> Tensor
     return pad_constant(y, [width for n in missing for width in (0, n)], pad_value)
 
 
-@operator("maxout")
+@operator("maxout", shares_lod="")
 def maxout(x: Tensor, *, groups: int, axis: int = 1) -> Tensor:
     checks.floats("X", x)
     checks.rank("X", x, 4, 4, "an image of four axes")

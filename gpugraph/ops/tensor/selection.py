@@ -37,7 +37,7 @@ def index_sample(x: Tensor, index: Tensor) -> Tensor:
     return pick(x, index, "index_sample: Index")
 
 
-@operator("multiplex", "X* Ids")
+@operator("multiplex", "X* Ids", shares_lod="")
 def multiplex(xs: Sequence[Tensor], ids: Tensor) -> Tensor:
     shape = xs[0]._shape
     checks.rank("X[0]", xs[0], 1, None, "at least one axis")
@@ -58,7 +58,7 @@ def _as_rows(x: Tensor, updates: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
     return P.reshape(updates, (1, count, math.prod(x._shape[1:]))), P.reshape(rows, (1, count))
 
 
-@operator("scatter", "X Ids Updates")
+@operator("scatter", "X Ids Updates", shares_lod="")
 def scatter(x: Tensor, ids: Tensor, updates: Tensor, *, overwrite: bool = True) -> Tensor:
     """The named rows are replaced: by their last update, or by the sum of all.
 

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from gpugraph import primitives as P
 from gpugraph.backends.formula import BOOL
 from gpugraph.core.dtypes import INT32
+from gpugraph.core.lod import Lod, joined_lod, lod_of
 from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError, ShapeError
 from gpugraph.ops import checks
@@ -68,7 +70,9 @@ def unsqueeze2(x: Tensor, *, axes: Sequence[int] = ()) -> Tensor:
     return P.reshape(x, tuple(shape))
 
 
-@operator("transpose2", side_outputs="XShape", paddle_axes=(6, 9), precision="follow")
+@operator(
+    "transpose2", side_outputs="XShape", paddle_axes=(6, 9), precision="follow", shares_lod=""
+)
 def transpose2(x: Tensor, *, axis: Sequence[int]) -> Tensor:
     rank = len(x._shape)
     if len(axis) != rank:
@@ -99,7 +103,7 @@ def _tile(x: Tensor, times: Sequence[int]) -> Tensor:
     return P.reshape(spread, tuple(t * n for t, n in pairs))
 
 
-@operator("expand_as", "X target_tensor", paddle_axes=(6, 9))
+@operator("expand_as", "X target_tensor", paddle_axes=(6, 9), shares_lod="")
 def expand_as(x: Tensor, target: Tensor) -> Tensor:
     pairs = list(zip(x._shape, target._shape, strict=False))
     if len(x._shape) != len(target._shape) or any(n == 0 or m % n for n, m in pairs):
@@ -115,7 +119,7 @@ def shape_of(x: Tensor) -> Tensor:
     return P.numbers(x._place, x._shape, INT32)
 
 
-@operator("pad", paddle_axes=(6, 6), precision="follow")
+@operator("pad", paddle_axes=(6, 6), precision="follow", shares_lod="")
 def pad(x: Tensor, *, paddings: Sequence[int], pad_value: float = 0.0) -> Tensor:
     widths = checks.sizes("paddings", paddings)
     if len(widths) != 2 * len(x._shape):
@@ -142,7 +146,11 @@ def _join(xs: Sequence[Tensor], axis: int) -> Tensor:
     return P.concat(xs, axis)
 
 
-@operator("concat", "X*", precision="follow")
+def _joined_lod(xs: Sequence[Tensor], attrs: Mapping[str, Any]) -> Lod:
+    return lod_of(xs[0]) if attrs["axis"] % len(xs[0]._shape) else joined_lod(xs)
+
+
+@operator("concat", "X*", precision="follow", lod=_joined_lod)
 def concat(xs: Sequence[Tensor], *, axis: int = 0) -> Tensor:
     first = xs[0]._shape
     axis = checks.axis(axis, len(first))
@@ -187,7 +195,7 @@ def split(x: Tensor, *, sections: Sequence[int] = (), num: int = 0, axis: int = 
     return P.split(x, axis, lengths)
 
 
-@operator("unstack", outputs="Y*", precision="follow")
+@operator("unstack", outputs="Y*", precision="follow", shares_lod="")
 def unstack(x: Tensor, *, axis: int = 0, num: int) -> list[Tensor]:
     axis = checks.axis(axis, len(x._shape))
     if not P.may_equal([num], [x._shape[axis]]):

@@ -109,14 +109,14 @@ def _channels_per_part(x: Tensor, parts: int) -> int:
     return x._shape[1] // parts
 
 
-@operator("shuffle_channel", precision="follow")
+@operator("shuffle_channel", precision="follow", shares_lod="")
 def shuffle_channel(x: Tensor, *, group: int = 1) -> Tensor:
     size = _channels_per_part(x, group)
     grouped = P.reshape(x, (x._shape[0], group, size, *x._shape[2:]))
     return P.reshape(P.transpose(grouped, (0, 2, 1, 3, 4)), x._shape)
 
 
-@operator("pixel_shuffle", paddle_dtypes="floats", precision="follow")
+@operator("pixel_shuffle", paddle_dtypes="floats", precision="follow", shares_lod="")
 def pixel_shuffle(x: Tensor, *, upscale_factor: int = 1) -> Tensor:
     (factor,) = checks.sizes("upscale_factor", [upscale_factor], 1)
     channels = _channels_per_part(x, factor * factor)
@@ -172,7 +172,7 @@ def temporal_shift(x: Tensor, *, seg_num: int, shift_ratio: float = 0.25) -> Ten
     return P.transpose(out, (0, 3, 1, 2))
 
 
-@operator("unfold", "X", "Y")
+@operator("unfold", "X", "Y", shares_lod="")
 def unfold(
     x: Tensor,
     *,

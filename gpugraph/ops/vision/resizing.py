@@ -79,7 +79,7 @@ def _scale_length(n: int, scale: float) -> Any:
 
 
 def _interpolation(type: str, **facts: Any) -> Callable[..., Tensor]:
-    @operator(type, "X OutSize? SizeTensor*?", overrides={"Scale": "scale"}, **facts)
+    @operator(type, "X OutSize? SizeTensor*?", overrides={"Scale": "scale"}, shares_lod="", **facts)
     def formula(
         x: Tensor,
         out_size: Tensor | None = None,

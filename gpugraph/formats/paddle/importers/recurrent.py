@@ -19,9 +19,3 @@ def _rnn(g: Builder, n: Node) -> Result:
     sizes = [name for name in ("hidden_size", "num_layers", "is_bidirec") if name in n.attrs]
     attrs: dict[str, object] = {name: n.attrs.pop(name) for name in sizes}
     return g.emit("rnn", inputs, {**attrs, "mode": mode}, MODES[mode][1])
-
-
-@adapter("im2sequence")
-def _im2sequence(g: Builder, n: Node) -> Result:
-    n.ignore("out_stride")  # it applies to the sizes in Y, which is refused
-    return n.direct(g, n.type)
