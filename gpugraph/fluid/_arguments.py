@@ -17,7 +17,9 @@ from gpugraph.ops import checks, methods
 from gpugraph.ops.declare import OPERATORS
 from gpugraph.ops.nn.dropout import dropout
 from gpugraph.ops.sequence import recurrent
-from gpugraph.static.builder import constant
+from gpugraph.ops.tensor import shapes
+from gpugraph.static.builder import constant, known
+from gpugraph.static.variable import Variable
 
 F = TypeVar("F", bound=Callable[..., Any])
 #: Integers, one-element tensors, or a tensor of integers.
@@ -37,6 +39,8 @@ def integer(value: Any) -> int:
     # Integers pass untouched, since one from a traced shape knows where it came from.
     if isinstance(value, int):
         return value
+    if isinstance(value, Variable):
+        value = known(value, "this integer").item()
     try:
         return operator.index(value)
     except TypeError:
@@ -46,7 +50,7 @@ def integer(value: Any) -> int:
 def integers(values: Any) -> list[int]:
     """From one integer, a sequence of integers or one-element tensors, or a tensor of them."""
     if isinstance(values, Tensor):
-        values = values.numpy()
+        values = known(values, "this list") if isinstance(values, Variable) else values.numpy()
     if isinstance(values, np.ndarray):
         values = values.ravel().tolist()
     if isinstance(values, int) or not isinstance(values, Iterable):
@@ -60,12 +64,51 @@ def number(value: Any) -> float:
         return value
     if isinstance(value, np.integer):
         return int(value)
+    if isinstance(value, Variable):
+        return number(known(value, "this number").item())
     if isinstance(value, Tensor) and not is_float(value._dtype):
         return int(value)
     try:
         return float(value)
     except TypeError:
         raise ArgumentTypeError(f"expected a number, got {value!r}") from None
+
+
+# For the attributes that an operator's `overrides` let a static graph work out as it runs.
+# static/builder.py moves the variables into those slots.
+
+
+def late_integer(value: Any) -> Any:
+    return value if isinstance(value, Variable) else integer(value)
+
+
+def late_number(value: Any) -> Any:
+    return value if isinstance(value, Variable) else number(value)
+
+
+def late_integers(values: Any) -> Any:
+    if state.place is None:
+        if isinstance(values, Variable):
+            return values
+        if isinstance(values, list | tuple):
+            return list(map(late_integer, values))
+    return integers(values)
+
+
+def shape_for(x: Tensor) -> Any:
+    """The shape of `x` as such an attribute."""
+    if not isinstance(x, Variable) or -1 not in x.shape:
+        return x.shape
+    lengths = shapes.shape_of(x)
+    return [lengths[axis] if n < 0 else n for axis, n in enumerate(x.shape)]
+
+
+def declare_shape(x: Tensor, shape: Sequence[Any]) -> Tensor:
+    """Give a variable the lengths that its caller states, where only a run could tell them."""
+    if isinstance(x, Variable) and len(shape) == len(x.shape):
+        pairs = zip(x.shape, shape, strict=True)
+        x._reshape([m if m >= 0 or isinstance(n, Tensor) else n for m, n in pairs])
+    return x
 
 
 def extents(name: str, value: Any, count: int) -> list[int]:

@@ -5,16 +5,18 @@ from typing import Any
 
 from gpugraph.core.tensor import Tensor
 from gpugraph.fluid import _parameters
-from gpugraph.fluid._arguments import integer, integers
+from gpugraph.fluid._arguments import integers, late_integer
 from gpugraph.fluid.param_attr import Attr
 from gpugraph.ops.tensor import indexing
 
 __all__ = ["embedding", "one_hot"]
 
 
-def one_hot(input: Tensor, depth: int, allow_out_of_range: bool = False) -> Tensor:
+def one_hot(input: Tensor, depth: int | Tensor, allow_out_of_range: bool = False) -> Tensor:
     """Float32 rows of length `depth` on a new last axis."""
-    return indexing.one_hot_v2(input, depth=integer(depth), allow_out_of_range=allow_out_of_range)
+    return indexing.one_hot_v2(
+        input, depth=late_integer(depth), allow_out_of_range=allow_out_of_range
+    )
 
 
 def embedding(

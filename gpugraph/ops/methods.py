@@ -9,7 +9,7 @@ import numpy as np
 
 from gpugraph import primitives as P
 from gpugraph.backends.precision import HALVES, is_float
-from gpugraph.core.dtypes import FLOAT32, VarType, var_type
+from gpugraph.core.dtypes import FLOAT32, INT32, VarType, var_type
 from gpugraph.core.modes import state, switched
 from gpugraph.core.tensor import Tensor
 from gpugraph.debug import listeners
@@ -147,15 +147,22 @@ def detach(self: Tensor) -> Tensor:
         return unary.assign(self)
 
 
-def _position(value: Any) -> int:
+def _position(value: Any) -> Any:
+    """An integer, or a static graph's variable, which the operator reads as it runs."""
     if isinstance(value, int) and not isinstance(value, bool):
         return value
+    if isinstance(value, Tensor) and value._is_symbolic and value._shape in ((), (1,), (-1,)):
+        return value if value._dtype == INT32 else astype(value, "int32")
     if isinstance(value, np.integer) or (isinstance(value, Tensor) and value._shape in ((), (1,))):
         return value.__index__()
     raise ArgumentTypeError(
         f"a Tensor is indexed by integers, slices, None and ..., not {type(value).__name__}; "
         "use layers.gather to pick rows"
     )
+
+
+def _is_step(step: Any) -> bool:
+    return step is not None and (isinstance(step := _position(step), Tensor) or step != 1)
 
 
 def _getitem(self: Tensor, key: Any) -> Tensor:
@@ -168,7 +175,7 @@ def _getitem(self: Tensor, key: Any) -> Tensor:
     dropped: list[int] = []
     added: list[int] = []
     # Once a slice has a step, Paddle keeps the axes that integers pick from.
-    stepped = any(isinstance(item, slice) and item.step not in (None, 1) for item in items)
+    stepped = any(isinstance(item, slice) and _is_step(item.step) for item in items)
     axis = 0
     for item in items:
         if item is None:
@@ -179,15 +186,18 @@ def _getitem(self: Tensor, key: Any) -> Tensor:
             continue
         if isinstance(item, slice):
             step = 1 if item.step is None else _position(item.step)
-            first, last = (0, _FAR) if step > 0 else (-1, -_FAR)
+            if (is_late := isinstance(step, Tensor)) and (item.start is None or item.stop is None):
+                raise ArgumentError("a slice whose step is a Variable needs a start and an end")
+            backward = not is_late and step < 0
+            first, last = (-1, -_FAR) if backward else (0, _FAR)
             starts.append(first if item.start is None else _position(item.start))
             stop = last if item.stop is None else _position(item.stop)
             # Going backwards, the operator reads -1 as the start of the axis; Python, as its end.
-            ends.append(_FAR if step < 0 and stop == -1 else stop)
+            ends.append(_FAR if backward and isinstance(stop, int) and stop == -1 else stop)
         else:
             step, start = 1, _position(item)
             starts.append(start)
-            ends.append(_FAR if start == -1 else start + 1)
+            ends.append(_FAR if isinstance(start, int) and start == -1 else start + 1)
             if stepped:
                 added.append(axis - len(dropped) + len(added))
             dropped.append(axis)

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpugraph.core.dtypes import TENSOR_TYPES
+from gpugraph.core.dtypes import TENSOR_TYPES, VarType
 from gpugraph.core.exchange import import_array
-from gpugraph.core.modes import outside_guard, state
+from gpugraph.core.modes import outside_guard, state, switched
 from gpugraph.core.places import CPUPlace, Place
 from gpugraph.core.tensor import Tensor, wrap
 from gpugraph.errors import ArgumentTypeError
@@ -39,9 +39,60 @@ def _block_for(inputs: Sequence[Variable]) -> Block:
     return block
 
 
+def known(x: Variable, what: str) -> NDArray[Any]:
+    """The values of a variable that was last filled with a constant, in the present block."""
+    if (op := x.op) is not None and op.block is current_block() and not op.input_arg_names:
+        if isinstance(op.action, Values):
+            return op.action.array
+        if op.type == "fill_constant":
+            return np.full(x.shape, op.attr("value"), x._dtype)
+    raise ArgumentTypeError(
+        f"{what} must be known when the program is built, got the Variable {x.name}"
+    )
+
+
+def as_variables(values: Sequence[Any]) -> list[Variable]:
+    """For a slot that takes a list of integers. Plain ones stay known to shape inference."""
+
+    def made(n: int) -> Variable:
+        dtype = VarType.INT32 if abs(n) < 2**31 else VarType.INT64
+        var: Variable = declare.OPERATORS["fill_constant"].call(shape=[1], dtype=dtype, value=n)
+        var._numbers, var.stop_gradient = (n,), True
+        return var
+
+    block = _block_for([x for x in values if isinstance(x, Variable)])
+    with switched(block=block):
+        return [x if isinstance(x, Variable) else made(int(x)) for x in values]
+
+
+def _overriding(
+    declared: declare.Operator, inputs: Sequence[Any], attrs: Mapping[str, Any]
+) -> tuple[Sequence[Any], dict[str, Any]]:
+    """Move each attribute that is a variable, or holds some, into the slot that replaces it."""
+    inputs, attrs = list(inputs), dict(attrs)
+    for name in dict.fromkeys(declared.overrides.values()):
+        is_list = isinstance(value := attrs.get(name), list | tuple)
+        if not any(isinstance(x, Variable) for x in (value if is_list else [value])):
+            continue
+        slots = [s for s in declared.inputs if declared.overrides.get(s.name) == name]
+        slot = next((s for s in slots if s.many == is_list), slots[0])
+        given = as_variables(value) if is_list else [value]
+        if is_list:  # as in Paddle, whose programs keep the plain numbers there
+            attrs[name] = [-1 if isinstance(x, Variable) else x for x in value]
+        else:
+            del attrs[name]
+            if name not in declared.defaults:
+                attrs[name] = [] if declared.attributes[name].startswith("Sequence") else 0
+        if not slot.many and len(given) > 1:
+            given = [declare.OPERATORS["concat"].call([x.astype("int32") for x in given])]
+        inputs += [None] * ((index := declared.inputs.index(slot)) + 1 - len(inputs))
+        inputs[index] = given if slot.many else given[0]
+    return inputs, attrs
+
+
 def _plain(value: Any, name: str) -> Any:
     if isinstance(value, Variable):
-        raise ArgumentTypeError(f"{name} must be known when the program is built, got a Variable")
+        return known(value, name).item()
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
     return [_plain(x, name) for x in value] if isinstance(value, list | tuple | range) else value
@@ -76,6 +127,8 @@ def _skip_names(count: int) -> None:
 
 
 def _append(declared: declare.Operator, inputs: Sequence[Any], attrs: dict[str, Any]) -> Any:
+    if declared.overrides:
+        inputs, attrs = _overriding(declared, inputs, attrs)
     for value in inputs:
         for x in value if isinstance(value, list | tuple) else [value]:
             if isinstance(x, Tensor) and not x._is_symbolic:
@@ -94,7 +147,7 @@ def _append(declared: declare.Operator, inputs: Sequence[Any], attrs: dict[str, 
         if slot.name in declared.updates:
             made[slot.name] = given[declared.updates[slot.name]] if described else []
             continue
-        made[slot.name] = [temporary(block, *each) for each in described]
+        made[slot.name] = [temporary(block, each.shape, each.dtype) for each in described]
         for var in made[slot.name]:
             var.lod_level = _lod_level(declared, given, attrs, slot.name, var)
     _skip_names(after)

@@ -7,6 +7,8 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from gpugraph.backends.layout import DType, Shape
 from gpugraph.backends.precision import is_float
 from gpugraph.core import tape
@@ -27,6 +29,8 @@ class Described(NamedTuple):
 
     shape: Shape | None
     dtype: DType
+    #: The elements of an input that stands for a plain number.
+    items: tuple[int, ...] | None = None
 
 
 #: For each slot, its members.
@@ -61,7 +65,7 @@ def _thawed(value: Any) -> Any:
 
 def _key(inputs: Sequence[Sequence[Variable]], attrs: Mapping[str, Any]) -> tuple[Slots, Attrs]:
     described = tuple(
-        tuple(Described(x._shape if x._has_shape else None, x._dtype) for x in slot)
+        tuple(Described(x._shape if x._has_shape else None, x._dtype, x._numbers) for x in slot)
         for slot in inputs
     )
     return described, tuple((name, _frozen(value)) for name, value in attrs.items())
@@ -78,8 +82,9 @@ def _run(
     def attempt() -> Any:
         tensors[:] = [[] for _ in inputs]
         for i, slot in enumerate(inputs):
-            for k, (shape, dtype) in enumerate(slot):
-                inference.give(name := f"{i} {k}", shape or (), dtype)
+            for k, (shape, dtype, items) in enumerate(slot):
+                known = None if items is None else np.array(items, dtype)
+                inference.give(name := f"{i} {k}", shape or (), dtype, known)
                 tensors[i].append(x := inference.values[name])
                 x.stop_gradient = not (taped and is_float(dtype))
         given = (
@@ -99,7 +104,7 @@ def _shapes(declared: Operator, inputs: Slots, attrs: Attrs) -> Slots:
 
 
 def _mapped(slots: Slots, change: Callable[[Shape | None], Shape | None]) -> Slots:
-    return tuple(tuple(Described(change(x.shape), x.dtype) for x in slot) for slot in slots)
+    return tuple(tuple(x._replace(shape=change(x.shape)) for x in slot) for slot in slots)
 
 
 def _probed(declared: Operator, inputs: Slots, attrs: Attrs) -> Slots:
@@ -144,9 +149,19 @@ def results(
 ) -> Slots:
     """The members of each output slot. Raises what the operator would for any lengths."""
     try:
-        return _results(declared.type, *_key(inputs, attrs))
+        found = _results(declared.type, *_key(inputs, attrs))
     except Error as error:
         raise error.about(declared.type) from None
+    if declared.type == "reshape2" and -1 in (*inputs[0][0].shape, *(found[0][0].shape or ())):
+        # Programs pass on the -1 that Paddle leaves here, even where the length would follow.
+        wanted = attrs.get("shape", ())
+        if -1 in wanted and not (inputs[1:] and inputs[1]):
+            return _mapped(found, lambda shape: shape and _unknown_at(shape, wanted.index(-1)))
+    return found
+
+
+def _unknown_at(shape: Shape, axis: int) -> Shape:
+    return (*shape[:axis], -1, *shape[axis + 1 :])
 
 
 @functools.lru_cache(maxsize=4096)

@@ -60,6 +60,8 @@ class Variable(Tensor):
     error_clip: Any = None
     #: False until a shape is declared or inferred.
     _has_shape = False
+    #: Its elements, if it stands for plain numbers in a list of variables. Nothing else writes it.
+    _numbers: tuple[int, ...] | None = None
     #: The call of gpugraph that made it for an operator's result. See `naming.entry_call`.
     _made_in: object = None
 

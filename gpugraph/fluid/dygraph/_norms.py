@@ -83,7 +83,9 @@ class BatchNorm(Layer):
 
     def forward(self, input: Tensor) -> Tensor:
         is_test, trainable = not self.training, self._trainable_statistics
-        if self._gpugraph_old:
+        if state.place is None:
+            is_test = self._is_test
+        elif self._gpugraph_old:
             # In 1.6 `is_test` counts, and `no_grad` or the caller's `eval()` is inference too.
             if is_test or state.all_in_eval or state.stack_training is False or not state.recording:
                 is_test = True
@@ -171,7 +173,7 @@ class LayerNorm(Lazy):
 
     def _gpugraph_infer(self, input: Tensor) -> None:
         axis = checks.axis(self._begin_norm_axis, len(input.shape))
-        self._normalized_shape = input.shape[axis:]
+        self._normalized_shape = list(input.shape[axis:])
 
     def _gpugraph_create(self) -> None:
         shape, dtype = [math.prod(self._normalized_shape)], self._dtype

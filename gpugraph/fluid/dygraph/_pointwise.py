@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from gpugraph.core.modes import state
 from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError
 from gpugraph.fluid._arguments import integers, run_dropout
@@ -98,7 +99,7 @@ class Dropout(Layer):
         self._is_test = is_test
 
     def forward(self, input: Tensor) -> Tensor:
-        is_test = self._is_test or not self.training
+        is_test = self._is_test or (not self.training and state.place is not None)
         return run_dropout(
             input, self._dropout_prob, is_test, self._seed, self._dropout_implementation
         )

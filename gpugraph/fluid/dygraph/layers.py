@@ -304,12 +304,16 @@ class Layer:
     ) -> Tensor:
         """An empty Tensor, for an operator or `assign` to fill."""
         full_name = f"{self._full_name}.{name or '_generated_var'}"
-        return Tensor(
-            np.empty(0, array_dtype("float32" if dtype is None else dtype, FLOAT32)),
-            persistable=bool(persistable),
-            zero_copy=False,
-            name=full_name if name else state.names(full_name),
-        )
+        full_name = full_name if name else state.names(full_name)
+        made: Tensor
+        if state.place is None:
+            made = self._helper.create_variable(
+                name=full_name, dtype=dtype, persistable=persistable
+            )
+        else:
+            empty = np.empty(0, array_dtype("float32" if dtype is None else dtype, FLOAT32))
+            made = Tensor(empty, persistable=bool(persistable), zero_copy=False, name=full_name)
+        return made
 
     def add_parameter(self, name: str, parameter: Parameter | None) -> Parameter | None:
         if not isinstance(parameter, Parameter | None):

@@ -16,6 +16,8 @@ from gpugraph.fluid._arguments import (
     from_array,
     integer,
     integers,
+    late_integers,
+    late_number,
     number,
     stored,
     with_free_batch,
@@ -89,7 +91,9 @@ def create_parameter(
 
 def assign(input: Any, output: Tensor | None = None) -> Tensor:
     """A copy of a tensor or NumPy array, put into `output` if that is given."""
-    copy = unary.assign(from_array(input))
+    copy = from_array(input)
+    if not (isinstance(input, np.ndarray) and state.place is None):  # that constant is a copy
+        copy = unary.assign(copy)
     if output is not None and output._node is not None and copy.stop_gradient:
         copy.stop_gradient = False  # an input that is being optimised goes on getting gradients
     return stored(copy, output)
@@ -106,7 +110,9 @@ def fill_constant(
     if isinstance(shape, list | tuple):  # Paddle takes `[n / 2]` here
         shape = [int(n) if isinstance(n, float) and n.is_integer() else n for n in shape]
     kind = var_type(dtype if out is None else out.dtype)
-    filled = creation.fill_constant(shape=integers(shape), dtype=kind, value=number(value))
+    filled = creation.fill_constant(
+        shape=late_integers(shape), dtype=kind, value=late_number(value)
+    )
     return _constant(stored(filled, out))
 
 
@@ -236,7 +242,7 @@ def _need_tensors(*values: float | Tensor) -> bool:
 
 def _tensor_of(value: float | Tensor, dtype: Any) -> Tensor:
     if isinstance(value, Tensor):
-        return methods.astype(value, dtype)
+        return value if value.dtype == var_type(dtype) else methods.astype(value, dtype)
     return fill_constant([1], dtype, value)
 
 

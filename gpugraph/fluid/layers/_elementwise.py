@@ -6,9 +6,10 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from gpugraph.core.modes import state
 from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError
-from gpugraph.fluid._arguments import activate, from_array, named, number, stored
+from gpugraph.fluid._arguments import activate, from_array, late_number, named, number, stored
 from gpugraph.ops import checks, methods
 from gpugraph.ops.math import binary, unary
 from gpugraph.ops.nn import residual
@@ -303,7 +304,7 @@ def pow(x: Tensor, factor: float | Tensor = 1.0, name: str | None = None) -> Ten
 
 def clip(x: Tensor, min: float, max: float, name: str | None = None) -> Tensor:
     """`x`, clipped to between `min` and `max`."""
-    return unary.clip(x, min=number(min), max=number(max))
+    return unary.clip(x, min=late_number(min), max=late_number(max))
 
 
 def clamp(
@@ -344,6 +345,8 @@ def scale(
         out = unary.scale(binary.elementwise_mul(x, _setting(scale, x)), bias=bias)
     else:
         out = binary.elementwise_mul(unary.scale(x, bias=bias), _setting(scale, x))
+    if state.place is None:
+        return activate(out, act)
     if act is not None:
         warnings.warn("scale: act has no effect, as in Paddle 1.8's dygraph mode", stacklevel=2)
     return out

@@ -9,13 +9,23 @@ import numpy as np
 
 from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError
-from gpugraph.fluid._arguments import activate, integer, integers, number, pair
+from gpugraph.fluid._arguments import (
+    activate,
+    declare_shape,
+    integer,
+    integers,
+    late_integers,
+    late_number,
+    number,
+    pair,
+)
 from gpugraph.fluid._parameters import creator, require, shape_of
 from gpugraph.fluid.initializer import Constant
 from gpugraph.fluid.param_attr import Attr
 from gpugraph.ops import checks
 from gpugraph.ops.nn import bilinear, norms
 from gpugraph.ops.vision import grid_sampling, images, resizing
+from gpugraph.static.builder import as_variables
 
 __all__ = [
     "affine_channel",
@@ -73,25 +83,41 @@ def image_resize(
     size = out_shape if actual_shape is None and isinstance(out_shape, Tensor) else actual_shape
     if isinstance(out_shape, list | tuple) and any(isinstance(n, Tensor) for n in out_shape):
         size = None  # such a list comes before `actual_shape`
-    if size is None and out_shape is not None:
+    lengths: list[Any] = []
+    if out_shape is not None and not isinstance(out_shape, Tensor):
         given = out_shape if isinstance(out_shape, Iterable) else [out_shape]
-        lengths = integers([int(n) if isinstance(n, float | np.floating) else n for n in given])
+        lengths = late_integers(
+            [int(n) if isinstance(n, float | np.floating) else n for n in given]
+        )
         if len(lengths) != len(names):
             raise ArgumentError(f"out_shape is {out_shape!r}, expected {axes}")
+    sizes = [size]
+    if any(isinstance(n, Tensor) for n in lengths):
+        sizes.append(as_variables(lengths))
+    elif size is None and lengths:
         attrs.update(zip(names, lengths, strict=True))
     elif size is None:
         if scale is None:
             raise ArgumentError("image_resize: give out_shape or scale")
-        attrs["scale"] = number(scale)
-    return _RESIZERS[resample](
+        attrs["scale"] = late_number(scale)
+    out = _RESIZERS[resample](
         input,
-        size,
+        *sizes,
         interp_method=resample.lower(),
         align_corners=align_corners,
         align_mode=align_mode,
         data_layout=data_format,
         **attrs,
     )
+    if size is None or not out._is_symbolic:
+        return out
+    # Until it runs, Paddle expects the size that `out_shape` or `scale` would give.
+    first = 1 if data_format == "NHWC" else 2
+    expected, image = list(input.shape), slice(first, first + len(names))
+    if not lengths and out_shape is None and scale is not None and not isinstance(scale, Tensor):
+        lengths = [-1 if n < 0 else int(n * scale) for n in expected[image]]
+    expected[image] = lengths
+    return declare_shape(out, expected)
 
 
 interpolate = image_resize
@@ -100,7 +126,8 @@ interpolate = image_resize
 def image_resize_short(input: Tensor, out_short_len: int, resample: str = "BILINEAR") -> Tensor:
     """Resize so that the shorter side is `out_short_len`, keeping the proportions."""
     shape_of("image_resize_short", input, 4, 4)
-    sides = input.shape[2:]
+    if -1 in (sides := input.shape[2:]):
+        raise ArgumentError("image_resize_short: the height and width must be known")
     ratio = out_short_len / max(min(sides), 1)
     return image_resize(input, [int(n * ratio + 0.5) for n in sides], resample=resample)
 
@@ -165,7 +192,7 @@ def pad2d(
     """Add [top, bottom, left, right] pixels: "constant", "reflect" or "edge" ones."""
     return images.pad2d(
         input,
-        paddings=integers(paddings),
+        paddings=late_integers(paddings),
         mode=mode,
         pad_value=number(pad_value),
         data_format=data_format,
@@ -260,7 +287,7 @@ def affine_grid(theta: Tensor, out_shape: Any, name: str | None = None) -> Tenso
     """The grid, for `grid_sampler`, of each 2 by 3 map; `out_shape` is that of NCHW images."""
     if isinstance(out_shape, Tensor):
         return grid_sampling.affine_grid(theta, out_shape)  # type: ignore[call-arg, arg-type]
-    shape = integers(out_shape)
+    shape = late_integers(out_shape)
     # The batch size is theta's, so a trace need not depend on the one that is given.
     return grid_sampling.affine_grid(
         theta, output_shape=[1, 1, *shape[2:]] if len(shape) == 4 else shape

@@ -156,8 +156,11 @@ def dropout(
     """Zero elements at random; by default, inference scales by the share kept instead.
 
     It is in inference mode with `is_test`, under `no_grad`, or inside any layer that is in eval.
-    Outside any layer it follows the last `train()` or `eval()`.
+    Outside any layer it follows the last `train()` or `eval()`. A static graph heeds only
+    `is_test`.
     """
+    if state.place is None:
+        return run_dropout(x, dropout_prob, bool(is_test), seed, dropout_implementation)
     training = state.last_training if state.stack_training is None else state.stack_training
     inference = is_test or not training or not state.recording or state.all_in_eval
     return run_dropout(x, dropout_prob, inference, seed, dropout_implementation)

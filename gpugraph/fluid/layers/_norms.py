@@ -1,4 +1,4 @@
-"""Normalising functions. Each call makes new parameters, as in Paddle's dygraph mode."""
+"""Normalising functions. Each call makes new parameters, unless a static graph has their names."""
 
 from __future__ import annotations
 
@@ -6,9 +6,10 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from gpugraph.core.modes import state
 from gpugraph.core.tensor import Tensor
 from gpugraph.fluid import _parameters
-from gpugraph.fluid._arguments import activate, integer, number, stored
+from gpugraph.fluid._arguments import activate, integer, late_number, number, stored
 from gpugraph.fluid._parameters import Create, creator, require, shape_of
 from gpugraph.fluid.initializer import Constant
 from gpugraph.fluid.param_attr import Attr, ParamAttr
@@ -60,12 +61,12 @@ def _by_batch(
     )
     out, _, _ = norms.batch_norm(
         *(x, scale, bias, mean, variance),
-        is_test=is_test,
-        # The statistics are never used again, so a tensor's value is not worth a wait for.
-        momentum=0.9 if isinstance(momentum, Tensor) else number(momentum),
+        is_test=bool(is_test),
+        # In dygraph mode the statistics are never used again, so a tensor is not worth a wait.
+        momentum=0.9 if isinstance(momentum, Tensor) and state.place else late_number(momentum),
         epsilon=number(epsilon),
         data_layout=data_layout,
-        use_global_stats=use_global_stats,
+        use_global_stats=bool(use_global_stats),
     )
     return out
 

@@ -7,7 +7,16 @@ from typing import Any
 
 from gpugraph.core.dtypes import var_type
 from gpugraph.core.tensor import Tensor
-from gpugraph.fluid._arguments import Sizes, integer, integers, number, stored, with_free_batch
+from gpugraph.fluid._arguments import (
+    Sizes,
+    integer,
+    integers,
+    late_integer,
+    late_integers,
+    number,
+    stored,
+    with_free_batch,
+)
 from gpugraph.fluid.layers._creation import chosen_dtype, delivered
 from gpugraph.ops import random
 from gpugraph.ops.math import unary
@@ -30,7 +39,11 @@ def uniform_random(
 ) -> Tensor:
     """Uniform random numbers."""
     return random.uniform_random(
-        shape=integers(shape), dtype=var_type(dtype), min=number(min), max=number(max), seed=seed
+        shape=late_integers(shape),
+        dtype=var_type(dtype),
+        min=number(min),
+        max=number(max),
+        seed=seed,
     )
 
 
@@ -39,7 +52,11 @@ def gaussian_random(
 ) -> Tensor:
     """Normal random numbers."""
     return random.gaussian_random(
-        shape=integers(shape), dtype=var_type(dtype), mean=number(mean), std=number(std), seed=seed
+        shape=late_integers(shape),
+        dtype=var_type(dtype),
+        mean=number(mean),
+        std=number(std),
+        seed=seed,
     )
 
 
@@ -112,7 +129,7 @@ def randint(
     """Integers from `low` up to, but without, `high`; or from 0 up to `low`."""
     low, high = integers([0, low] if high is None else [low, high])
     numbers = random.randint(
-        shape=[1] if shape is None else integers(shape),
+        shape=[1] if shape is None else late_integers(shape),
         low=low,
         high=high,
         dtype=var_type(chosen_dtype(dtype, out, "int64")),
@@ -146,7 +163,7 @@ def random_crop(x: Tensor, shape: Sequence[int], seed: int | Tensor | None = Non
 
     A seed that is a tensor advances with each call.
     """
-    start = 0 if seed is None else integer(seed)
+    start = 0 if seed is None else late_integer(seed)
     out = random.random_crop(x, shape=integers(shape), startup_seed=start)
     if isinstance(seed, Tensor):
         stored(unary.increment(seed), seed)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from gpugraph.core.tensor import Tensor
-from gpugraph.fluid._arguments import integer, integers, named, stored
+from gpugraph.fluid._arguments import integers, late_integer, named, stored
 from gpugraph.ops.math import reductions
 
 __all__ = [
@@ -82,7 +82,7 @@ def argsort(
 
 def topk(input: Tensor, k: int | Tensor, name: str | None = None) -> tuple[Tensor, Tensor]:
     """The `k` largest values along the last axis, and their positions. No gradient flows."""
-    return reductions.top_k(input, k=integer(k))
+    return reductions.top_k(input, k=late_integer(k))
 
 
 def accuracy(

@@ -7,7 +7,7 @@ from typing import Any
 
 from gpugraph.core.dtypes import var_type
 from gpugraph.core.tensor import Tensor
-from gpugraph.fluid._arguments import Sizes, integer, integers
+from gpugraph.fluid._arguments import Sizes, integer, integers, late_integer, late_integers
 from gpugraph.fluid.layers._creation import zeros
 from gpugraph.ops import checks
 from gpugraph.ops.math import diagonals
@@ -38,7 +38,9 @@ __all__ = [
 
 def slice(input: Tensor, axes: Sequence[int], starts: Sizes, ends: Sizes) -> Tensor:
     """`input[start:end]` on each of `axes`."""
-    return indexing.slice(input, axes=integers(axes), starts=integers(starts), ends=integers(ends))
+    return indexing.slice(
+        input, axes=integers(axes), starts=late_integers(starts), ends=late_integers(ends)
+    )
 
 
 def strided_slice(
@@ -48,9 +50,9 @@ def strided_slice(
     return indexing.strided_slice(
         input,
         axes=integers(axes),
-        starts=integers(starts),
-        ends=integers(ends),
-        strides=integers(strides),
+        starts=late_integers(starts),
+        ends=late_integers(ends),
+        strides=late_integers(strides),
     )
 
 
@@ -66,7 +68,7 @@ def gather_nd(input: Tensor, index: Tensor, name: str | None = None) -> Tensor:
 
 def one_hot(input: Tensor, depth: int | Tensor, allow_out_of_range: bool = False) -> Tensor:
     """Float32 rows of length `depth`, in place of the last axis, which has length 1."""
-    return indexing.one_hot(input, depth=integer(depth), allow_out_of_range=allow_out_of_range)
+    return indexing.one_hot(input, depth=late_integer(depth), allow_out_of_range=allow_out_of_range)
 
 
 def index_select(input: Tensor, index: Tensor, dim: int = 0) -> Tensor:
@@ -121,8 +123,8 @@ def crop_tensor(
 def _part(x: Tensor, shape: Sizes | None, offsets: Sizes | None) -> dict[str, Any]:
     checks.tensor("crop: x", x)
     return {
-        "shape": [-1] * len(x._shape) if shape is None else integers(shape),
-        "offsets": [0] * len(x._shape) if offsets is None else integers(offsets),
+        "shape": [-1] * len(x._shape) if shape is None else late_integers(shape),
+        "offsets": [0] * len(x._shape) if offsets is None else late_integers(offsets),
     }
 
 

@@ -7,8 +7,19 @@ from collections.abc import Sequence
 import numpy as np
 
 from gpugraph.core.dtypes import var_type
+from gpugraph.core.modes import state
 from gpugraph.core.tensor import Tensor
-from gpugraph.fluid._arguments import Sizes, activate, integer, integers, number
+from gpugraph.errors import ArgumentError
+from gpugraph.fluid._arguments import (
+    Sizes,
+    activate,
+    declare_shape,
+    integer,
+    integers,
+    late_integers,
+    number,
+    shape_for,
+)
 from gpugraph.ops import checks
 from gpugraph.ops.math import predicates
 from gpugraph.ops.tensor import creation, rearranging, shapes
@@ -48,9 +59,18 @@ def reshape(
 ) -> Tensor:
     """`x` under another shape, in which 0 copies that axis's length and -1 takes the rest.
 
-    As in Paddle's dygraph mode, `actual_shape` and `inplace` have no effect.
+    In a static graph `actual_shape` replaces a `shape` of plain numbers, which then only says what
+    to expect. In dygraph mode it has no effect, as in Paddle. `inplace` changes no result.
     """
-    return activate(shapes.reshape2(x, shape=integers(shape)), act)
+    sizes = late_integers(shape)
+    if actual_shape is None or state.place is not None or not _is_plain(sizes):
+        return activate(shapes.reshape2(x, shape=sizes), act)
+    out = shapes.reshape2(x, actual_shape, shape=sizes)  # type: ignore[call-arg]
+    return activate(declare_shape(out, [n or x.shape[i] for i, n in enumerate(sizes)]), act)
+
+
+def _is_plain(sizes: Sizes) -> bool:
+    return not isinstance(sizes, Tensor) and not any(isinstance(n, Tensor) for n in sizes)
 
 
 def shape(input: Tensor) -> Tensor:
@@ -85,7 +105,7 @@ def transpose(x: Tensor, perm: Sequence[int], name: str | None = None) -> Tensor
 
 def expand(x: Tensor, expand_times: Sizes, name: str | None = None) -> Tensor:
     """`x`, repeated along each axis."""
-    return shapes.expand(x, expand_times=integers(expand_times))
+    return shapes.expand(x, expand_times=late_integers(expand_times))
 
 
 def pad(
@@ -100,8 +120,11 @@ def _listed(tensors: Tensor | Sequence[Tensor]) -> Sequence[Tensor]:
 
 
 def concat(input: Sequence[Tensor], axis: int | Tensor = 0, name: str | None = None) -> Tensor:
-    """Join tensors along an axis that they have. One tensor stands for the list of its rows."""
-    parts = [*input] if isinstance(input, Tensor) else _listed(input)
+    """Join tensors along an axis that they have.
+
+    One tensor stands for the list of its rows in dygraph mode, and for a list of one otherwise.
+    """
+    parts = [*input] if isinstance(input, Tensor) and not input._is_symbolic else _listed(input)
     return shapes.concat(parts, axis=integer(axis))
 
 
@@ -116,13 +139,15 @@ def split(
     """Cut into a number of equal parts, or into the given lengths, of which one may be -1."""
     if isinstance(num_or_sections, int | np.integer):
         return shapes.split(input, num=integer(num_or_sections), axis=integer(dim))
-    return shapes.split(input, sections=integers(num_or_sections), axis=integer(dim))
+    return shapes.split(input, sections=late_integers(num_or_sections), axis=integer(dim))
 
 
 def unstack(x: Tensor, axis: int = 0, num: int | None = None) -> list[Tensor]:
     """The slices along `axis`, without that axis."""
     if num is None and isinstance(x, Tensor):
         num = x.shape[checks.axis(axis, len(x._shape))]
+        if x._is_symbolic and num < 0:
+            raise ArgumentError(f"unstack: the length of axis {axis} is not known yet; give num")
     return shapes.unstack(x, axis=axis, num=num or 0)
 
 
@@ -154,7 +179,7 @@ def roll(
     if dims is not None:
         return rearranging.roll(input, shifts=integers(shifts), dims=integers(dims))
     flat = rearranging.roll(shapes.reshape2(input, shape=[-1]), shifts=integers(shifts), dims=[0])
-    return shapes.reshape2(flat, shape=input.shape)
+    return shapes.reshape2(flat, shape=shape_for(input))
 
 
 def meshgrid(input: Sequence[Tensor], name: str | None = None) -> list[Tensor]:
