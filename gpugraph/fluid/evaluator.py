@@ -1,6 +1,7 @@
-"""`paddle.fluid.evaluator` needs static graphs. Its names say so, and point to `fluid.metrics`."""
+"""`paddle.fluid.evaluator`, which `fluid.metrics` replaced."""
 
 from gpugraph.fluid import _namespace
+from gpugraph.fluid._detection_map import DetectionMAP
 
-__all__: list[str] = []
+__all__ = ["DetectionMAP"]
 __getattr__ = _namespace.explain_missing(__name__)

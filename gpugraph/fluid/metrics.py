@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from gpugraph.errors import ArgumentError, ShapeError
 from gpugraph.fluid import _namespace
+from gpugraph.fluid._detection_map import DetectionMAP
 from gpugraph.ops import checks
 
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "Auc",
     "ChunkEvaluator",
     "CompositeMetric",
+    "DetectionMAP",
     "EditDistance",
     "MetricBase",
     "Precision",

@@ -201,12 +201,13 @@ def test_a_lod_reaches_traced_and_compiled_layers(place, source):
 
 def test_an_executor_is_fed_a_lod(on_cpu):
     x, rois = normal(2, 3, 6, 8), tensor(ROIS, [2, 1])
-    net = Net(lambda net, x, rois: L.roi_pool(x, rois))
-    program = gg.trace(net, [tensor(x), rois], ["x", "rois"], ["out"])[1]
+    net = Net(lambda net, x, rois: (L.roi_pool(x, rois), rois * 2))
+    program = gg.trace(net, [tensor(x), rois], ["x", "rois"], ["out", "doubled"])[1]
     feed = {"x": x, "rois": fluid.create_lod_tensor(ROIS, [[1, 2]], gg.CPUPlace())}
-    (out,) = fluid.Executor(gg.CPUPlace()).run(program, feed, ["out"], return_numpy=False)
-    assert out.lod() == [[0, 1, 3]]
-    assert_close(np.array(out), net(tensor(x), tensor(ROIS, [1, 2])).numpy())
+    executor = fluid.Executor(gg.CPUPlace())
+    out, doubled = executor.run(program, feed, ["out", "doubled"], return_numpy=False)
+    assert (out.lod(), doubled.lod()) == ([], [[0, 1, 3]])
+    assert_close(np.array(out), L.roi_pool(tensor(x), tensor(ROIS, [1, 2])).numpy())
 
 
 def test_a_compiled_layer_sees_weights_set_through_their_holder(place):
@@ -215,3 +216,24 @@ def test_a_compiled_layer_sees_weights_set_through_their_holder(place):
     compiled(x)
     layer.weight.value().get_tensor().set(np.float32([[3], [4]]), gg.CPUPlace())
     assert (layer.weight.place, compiled(x).numpy().item()) == (place, 11)
+
+
+def test_average_precision_of_nothing_found_and_of_further_classes(place):
+    box = [0.1, 0.1, 0.5, 0.5]
+    truth = tensor([[1, *box], [7, *box]], [1, 1])
+    assert L.detection.detection_map(tensor([[-1]], [1]), truth, 2).numpy().tolist() == [0]
+    found = tensor([[7, 0.9, *box]], [0, 1])
+    assert L.detection.detection_map(found, truth, 2).numpy().tolist() == [0.5]
+
+
+@pytest.mark.parametrize(
+    ("found", "truth", "error", "words"),
+    [
+        (np.ones((2, 5)), np.ones((2, 5)), ShapeError, "DetectRes"),
+        (np.ones((2, 6)), np.ones((2, 4)), ShapeError, "Label has shape"),
+        (np.ones((2, 6)), -np.ones((2, 5)), OutOfRangeError, "Label holds the class -1"),
+    ],
+)
+def test_average_precision_of_bad_rows(on_cpu, found, truth, error, words):
+    with pytest.raises(error, match=words):
+        L.detection.detection_map(tensor(found, [1, 1]), tensor(truth, [1, 1]), 2)

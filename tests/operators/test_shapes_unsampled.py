@@ -57,6 +57,7 @@ CASES = {
         {"cluster_num": 2, "need_update": True},
     ),
     "box_clip": ([ROIS, INFO], {}),
+    "detection_map": ([(np.abs(normal(3, 6)), [1, 2])] * 2, {"class_num": 3}),
     "nms": ([boxes(5)], {"iou_threshold": 0.3}),
     "multiclass_nms2": (
         [(boxes(15).reshape(5, 3, 4), [2, 3]), normal(5, 3)],

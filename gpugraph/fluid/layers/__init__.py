@@ -3,6 +3,7 @@
 from gpugraph.fluid import _namespace
 from gpugraph.fluid.layers import collective as collective
 from gpugraph.fluid.layers import utils as utils
+from gpugraph.fluid.layers._blocks import *  # noqa: F403
 from gpugraph.fluid.layers._callbacks import *  # noqa: F403
 from gpugraph.fluid.layers._class_losses import *  # noqa: F403
 from gpugraph.fluid.layers._control_flow import *  # noqa: F403
@@ -39,3 +40,4 @@ __getattr__ = _namespace.explain_missing(__name__)
 _namespace.add_views(
     __name__, "control_flow detection io loss metric_op nn ops rnn sequence_lod tensor"
 )
+__all__.remove("detection_map")  # only `layers.detection` has it in Paddle

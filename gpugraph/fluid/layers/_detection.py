@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError, ArgumentTypeError
 from gpugraph.fluid._arguments import integer, integers, number
 from gpugraph.ops.detection import box_ops, suppression
 from gpugraph.ops.losses import detectors
+from gpugraph.static.variable import Variable
 
 __all__ = [
     "anchor_generator",
@@ -28,6 +29,23 @@ __all__ = [
     "yolo_box",
     "yolov3_loss",
 ]
+
+
+T = TypeVar("T")
+
+
+def stopped(results: T) -> T:
+    """A tensor or several, marked as a static graph needs it: no gradient passes them."""
+    for x in results if isinstance(results, tuple | list) else [results]:
+        x.stop_gradient = True  # type: ignore[union-attr]
+    return results
+
+
+def detections(rows: Tensor, boxes: Tensor) -> Tensor:
+    """A suppression's result. A program declares whole rows, though a run may give a lone -1."""
+    if isinstance(rows, Variable) and boxes.shape[-1] > 0:
+        rows._reshape((-1, 2 + boxes.shape[-1]))
+    return stopped(rows)
 
 
 def _numbers(values: Any) -> list[float]:
@@ -81,7 +99,7 @@ def prior_box(
     """SSD's default boxes and their variances, each [height, width, boxes, 4]."""
     strides = _steps("steps", steps)
     largest = [] if max_sizes is None else _numbers(max_sizes)
-    return box_ops.prior_box(
+    priors = box_ops.prior_box(
         input,
         image,
         min_sizes=_numbers(min_sizes),
@@ -95,6 +113,7 @@ def prior_box(
         offset=number(offset),
         min_max_aspect_ratios_order=min_max_aspect_ratios_order,
     )
+    return stopped(priors)
 
 
 def box_coder(
@@ -143,7 +162,7 @@ def multiclass_nms(
         nms_eta=number(nms_eta),
         background_label=integer(background_label),
     )
-    return rows
+    return detections(rows, bboxes)
 
 
 def matrix_nms(
@@ -173,7 +192,7 @@ def matrix_nms(
         background_label=integer(background_label),
         normalized=normalized,
     )
-    return (rows, index) if return_index else rows
+    return (stopped(rows), index) if return_index else stopped(rows)
 
 
 def locality_aware_nms(
@@ -189,7 +208,7 @@ def locality_aware_nms(
     name: str | None = None,
 ) -> Tensor:
     """`multiclass_nms` for one class, after merging each run of overlapping boxes."""
-    return suppression.locality_aware_nms(
+    rows = suppression.locality_aware_nms(
         bboxes,
         scores,
         score_threshold=number(score_threshold),
@@ -200,6 +219,7 @@ def locality_aware_nms(
         nms_eta=number(nms_eta),
         background_label=integer(background_label),
     )
+    return detections(rows, bboxes)
 
 
 def retinanet_detection_output(
@@ -214,7 +234,7 @@ def retinanet_detection_output(
     nms_eta: float = 1.0,
 ) -> Tensor:
     """Rows of [class from 1, score, corners], from the predictions of each level."""
-    return suppression.retinanet_detection_output(
+    rows = suppression.retinanet_detection_output(
         bboxes,
         scores,
         anchors,
@@ -225,6 +245,7 @@ def retinanet_detection_output(
         nms_threshold=number(nms_threshold),
         nms_eta=number(nms_eta),
     )
+    return stopped(rows)
 
 
 def yolov3_loss(
@@ -281,7 +302,7 @@ def density_prior_box(
     if densities is None or fixed_sizes is None or fixed_ratios is None:
         raise ArgumentTypeError("density_prior_box needs densities, fixed_sizes and fixed_ratios")
     step_w, step_h = _steps("steps", steps)
-    return box_ops.density_prior_box(
+    priors = box_ops.density_prior_box(
         input,
         image,
         densities=[int(n) for n in _numbers(densities)],
@@ -294,6 +315,7 @@ def density_prior_box(
         offset=number(offset),
         flatten_to_2d=flatten_to_2d,
     )
+    return stopped(priors)
 
 
 def anchor_generator(
@@ -306,7 +328,7 @@ def anchor_generator(
     name: str | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Faster R-CNN's anchors in pixels and their variances, each [height, width, anchors, 4]."""
-    return box_ops.anchor_generator(
+    anchors = box_ops.anchor_generator(
         input,
         anchor_sizes=_numbers(anchor_sizes),
         aspect_ratios=_numbers(aspect_ratios),
@@ -314,6 +336,7 @@ def anchor_generator(
         stride=_steps("stride", stride),
         offset=number(offset),
     )
+    return stopped(anchors)
 
 
 def iou_similarity(

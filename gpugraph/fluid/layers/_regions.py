@@ -11,6 +11,7 @@ from typing import Any
 from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError
 from gpugraph.fluid._arguments import integer, number, pair
+from gpugraph.fluid.layers._detection import stopped
 from gpugraph.fluid.layers._selection import gather
 from gpugraph.fluid.layers._tensor import reshape
 from gpugraph.ops.detection import proposals, roi_pooling, roi_warping, targets
@@ -160,7 +161,7 @@ def generate_proposals(
     return_rois_num: bool = False,
 ) -> tuple[Tensor, ...]:
     """Regions and their scores; with `return_rois_num`, also where each image's rows end."""
-    return proposals.generate_proposals(
+    found = proposals.generate_proposals(
         scores,
         bbox_deltas,
         im_info,
@@ -171,7 +172,8 @@ def generate_proposals(
         nms_thresh=number(nms_thresh),
         min_size=number(min_size),
         eta=number(eta),
-    )[: 3 if return_rois_num else 2]
+    )
+    return stopped(found)[: 3 if return_rois_num else 2]
 
 
 def distribute_fpn_proposals(
@@ -202,15 +204,16 @@ def collect_fpn_proposals(
 ) -> Tensor:
     """The best regions of all levels and of the whole batch, image after image."""
     levels = integer(max_level) - integer(min_level) + 1
-    return proposals.collect_fpn_proposals(
+    rois, _ = proposals.collect_fpn_proposals(
         multi_rois[:levels], multi_scores[:levels], post_nms_topN=integer(post_nms_top_n)
-    )[0]
+    )
+    return stopped(rois)
 
 
 def _with_predictions(
     found: Sequence[Tensor], logits: Tensor, deltas: Tensor, classes: int
 ) -> tuple[Tensor, ...]:
-    placed, scored, boxes, labels, *rest = found
+    placed, scored, labels, boxes, *rest = stopped(found)
     logits, deltas = reshape(logits, [-1, classes]), reshape(deltas, [-1, 4])
     return gather(logits, scored), gather(deltas, placed), labels, boxes, *rest
 
@@ -295,7 +298,7 @@ def generate_proposal_labels(
     """Sampled regions, their classes, their box targets, and inner and outer weights for those."""
     if class_nums is None:
         raise ArgumentError("generate_proposal_labels needs class_nums, the number of classes")
-    return targets.generate_proposal_labels(
+    found = targets.generate_proposal_labels(
         rpn_rois,
         gt_classes,
         is_crowd,
@@ -312,6 +315,7 @@ def generate_proposal_labels(
         is_cls_agnostic=is_cls_agnostic,
         is_cascade_rcnn=is_cascade_rcnn,
     )
+    return stopped(found)
 
 
 def generate_mask_labels(
@@ -325,7 +329,7 @@ def generate_mask_labels(
     resolution: int,
 ) -> tuple[Tensor, ...]:
     """The regions of objects, their positions in their image's rows, and their masks."""
-    return targets.generate_mask_labels(
+    found = targets.generate_mask_labels(
         im_info,
         gt_classes,
         is_crowd,
@@ -335,3 +339,4 @@ def generate_mask_labels(
         num_classes=integer(num_classes),
         resolution=integer(resolution),
     )
+    return stopped(found)

@@ -8,7 +8,7 @@ from typing import Any
 from gpugraph.core.lod import lod_of
 from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError
-from gpugraph.fluid._arguments import integer, number
+from gpugraph.fluid._arguments import integer, number, stored
 from gpugraph.fluid.layers import _detection
 from gpugraph.fluid.layers._elementwise import abs, cast, clip, elementwise_div
 from gpugraph.fluid.layers._nn import softmax
@@ -16,11 +16,18 @@ from gpugraph.fluid.layers._reduction import reduce_sum
 from gpugraph.fluid.layers._tensor import concat, reshape, transpose
 from gpugraph.fluid.layers._weighted import conv2d
 from gpugraph.ops import checks
-from gpugraph.ops.detection import matching, suppression
+from gpugraph.ops.detection import average_precision, matching, suppression
 from gpugraph.ops.losses import classification
 from gpugraph.ops.sequence import lod
 
-__all__ = ["bipartite_match", "detection_output", "multi_box_head", "ssd_loss", "target_assign"]
+__all__ = [
+    "bipartite_match",
+    "detection_map",
+    "detection_output",
+    "multi_box_head",
+    "ssd_loss",
+    "target_assign",
+]
 
 
 def bipartite_match(
@@ -64,7 +71,7 @@ def detection_output(
 ) -> Any:
     """Rows of [class, score, corners] from offsets and logits, and if asked each row's box."""
     suppress = suppression.multiclass_nms2 if return_index else suppression.multiclass_nms
-    return suppress(
+    found = suppress(
         _detection.box_coder(prior_box, prior_box_var, loc, "decode_center_size"),
         transpose(softmax(scores), [0, 2, 1]),
         background_label=integer(background_label),
@@ -74,6 +81,39 @@ def detection_output(
         score_threshold=number(score_threshold),
         nms_eta=number(nms_eta),
     )
+    return _detection.stopped(found) if return_index else _detection.detections(found, loc)
+
+
+def detection_map(
+    detect_res: Tensor,
+    label: Tensor,
+    class_num: int,
+    background_label: int = 0,
+    overlap_threshold: float = 0.3,
+    evaluate_difficult: bool = True,
+    has_state: Tensor | None = None,
+    input_states: Sequence[Tensor] | None = None,
+    out_states: Sequence[Tensor] | None = None,
+    ap_version: str = "integral",
+) -> Tensor:
+    """The mean average precision of rows of [class, score, corners as fractions of the image].
+
+    `label` has rows of [class, corners] or [class, difficult, corners]. If `has_state` is not 0,
+    the batches in `input_states` count too. As in Paddle, `background_label` takes no part.
+    """
+    mean, *states = average_precision.detection_map(
+        detect_res,
+        label,
+        has_state,
+        *(input_states or ()),
+        class_num=integer(class_num),
+        overlap_threshold=number(overlap_threshold),
+        evaluate_difficult=evaluate_difficult,
+        ap_type=ap_version,
+    )
+    for result, target in zip(states, out_states or (), strict=False):
+        stored(result, target)
+    return mean
 
 
 def ssd_loss(
@@ -99,13 +139,13 @@ def ssd_loss(
     As in Paddle, "max_negative" is the only mining, and it does not use `sample_size`.
     """
     checks.rank("confidence", confidence, 3, 3, "[batch, prior boxes, classes]")
-    checks.shape("location", location, (*confidence._shape[:2], 4), "for each prior box")
-    starts = lod.offsets("gt_box", gt_box, confidence._shape[0])
+    if not confidence._is_symbolic:
+        checks.shape("location", location, (*confidence._shape[:2], 4), "for each prior box")
+        lod.offsets("gt_box", gt_box, confidence._shape[0])
 
     def grouped(x: Tensor) -> Tensor:
-        if lod_of(gt_box):
-            return lod.lod_reset(x, gt_box)
-        return lod.lod_reset(x, target_lod=starts)
+        """A program's operators pass a LoD on, but eager ones do not."""
+        return lod.lod_reset(x, gt_box) if lod_of(gt_box) else x
 
     overlaps = grouped(_detection.iou_similarity(gt_box, prior_box))
     matches, similarity = bipartite_match(overlaps, match_type, overlap_threshold)
@@ -201,5 +241,5 @@ def multi_box_head(
     if maps == 1:  # Paddle then leaves the prior boxes on their grid, and the predictions flat
         return *(reshape(head, [0, -1]) for head in heads), *priors
     offsets, logits, *boxes = map(list, zip(*levels, strict=True))
-    flat = (concat([reshape(x, [-1, 4]) for x in parts]) for parts in boxes)
-    return concat(offsets, 1), concat(logits, 1), *flat
+    flat = [concat([reshape(x, [-1, 4]) for x in parts]) for parts in boxes]
+    return concat(offsets, 1), concat(logits, 1), *_detection.stopped(flat)

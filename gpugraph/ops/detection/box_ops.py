@@ -60,7 +60,7 @@ def _yolo_results(x: Tensor, *_: Any, class_num: int, **attrs: Any) -> list[Spec
     return [spec(x._dtype, *x._shape[:1], total, n) for n in (4, class_num)]
 
 
-@operator("yolo_box", "X ImgSize", "Boxes Scores", result=_yolo_results)
+@operator("yolo_box", "X ImgSize", "Boxes Scores", result=_yolo_results, shares_lod="")
 def yolo_box(
     x: Tensor,
     image_sizes: Tensor,
@@ -125,7 +125,7 @@ def _priors(
     return _in_cells(x, len(attrs["min_sizes"]) * len(ratios) + len(attrs["max_sizes"]))
 
 
-@operator("prior_box", "Input Image", "Boxes Variances", result=_priors)
+@operator("prior_box", "Input Image", "Boxes Variances", result=_priors, shares_lod="")
 def prior_box(
     x: Tensor,
     image: Tensor,
@@ -141,7 +141,7 @@ def prior_box(
     offset: float = 0.5,
     min_max_aspect_ratios_order: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    cells = _cells(x)
+    cells = _diagonal(x)
     checks.rank("Image", image, 4, 4, "[batch, channels, height, width]")
     if not min_sizes or len(max_sizes) not in (0, len(min_sizes)) or len(variances) != 4:
         raise ArgumentError("expected some min_sizes, as many max_sizes or none, and 4 variances")
@@ -159,7 +159,7 @@ def prior_box(
     steps = np.array([step_w, step_h]) if step_w and step_h else extent / grid
     centres, reach = (cells + offset) * steps, np.array(sides) / 2
     boxes = np.concatenate([(centres - reach) / extent, (centres + reach) / extent], -1)
-    return _with_variances(x, boxes.clip(0, 1) if clip else boxes, variances)
+    return _on_grid(x, boxes.clip(0, 1) if clip else boxes, variances)
 
 
 @operator(
@@ -213,17 +213,26 @@ def box_coder(
     return P.concat([P.subtract(centres, reach), P.subtract(P.add(centres, reach), extra)], 2)
 
 
-def _cells(x: Tensor) -> NDArray[Any]:
-    """The column and row of each cell of a feature map, as [height, width, 1, 2]."""
+def _diagonal(x: Tensor) -> NDArray[Any]:
+    """The cells (0, 0), (1, 1) and so on, as [cells, 1, 1], to the longer side of a feature map."""
     checks.floats("Input", x)
     checks.rank("Input", x, 4, 4, "[batch, channels, height, width]")
-    return np.stack(np.meshgrid(*map(np.arange, x._shape[:1:-1])), -1)[:, :, None]
+    return np.arange(max(x._shape[2:]))[:, None, None]
 
 
-def _with_variances(x: Tensor, boxes: Any, variances: Sequence[float]) -> tuple[Tensor, Tensor]:
+def _on_grid(x: Tensor, boxes: NDArray[Any], variances: Sequence[float]) -> tuple[Tensor, Tensor]:
+    """The boxes of every cell and their variances, from those of the diagonal.
+
+    A box's x follows from its column alone, and its y from its row.
+    """
     if len(variances) != 4:
         raise ArgumentError(f"variances is {list(variances)}, expected four numbers")
-    return like(x, boxes), like(x, np.broadcast_to(variances, boxes.shape))
+    (height, width), count = x._shape[2:], boxes.shape[1]
+    is_x, flat = np.tile([True, False], 2 * count), boxes.reshape(len(boxes), 4 * count)
+    across, down = np.where(is_x, flat[:width], 0), np.where(is_x, 0, flat[:height, None])
+    spread = P.broadcast_to(like(x, np.tile(variances, count)), (height, width, 4 * count))
+    shape = height, width, count, 4
+    return P.reshape(P.add(like(x, across), like(x, down)), shape), P.reshape(spread, shape)
 
 
 def dense_boxes(
@@ -253,7 +262,9 @@ def _dense_priors(x: Tensor, image: Tensor, *, flatten_to_2d: bool, **attrs: Any
     return [flat] * 2 if flatten_to_2d else _in_cells(x, count)
 
 
-@operator("density_prior_box", "Input Image", "Boxes Variances", result=_dense_priors)
+@operator(
+    "density_prior_box", "Input Image", "Boxes Variances", result=_dense_priors, shares_lod=""
+)
 def density_prior_box(
     x: Tensor,
     image: Tensor,
@@ -268,7 +279,7 @@ def density_prior_box(
     fixed_ratios: Sequence[float] = (),
     densities: Sequence[int] = (),
 ) -> tuple[Tensor, Tensor]:
-    cells = _cells(x)
+    cells = _diagonal(x)
     checks.rank("Image", image, 4, 4, "[batch, channels, height, width]")
     own, spots, reach = dense_boxes(densities, fixed_sizes, fixed_ratios)
     extent = np.array(image._shape[:1:-1])
@@ -279,8 +290,9 @@ def density_prior_box(
     # The near corners stop at 0 and the far ones at 1 even without `clip`.
     low, high = (centres - reach) / extent, (centres + reach) / extent
     boxes = np.concatenate([np.maximum(low, 0), np.minimum(high, 1)], -1)
-    boxes = boxes.clip(0, 1) if clip else boxes
-    return _with_variances(x, boxes.reshape(-1, 4) if flatten_to_2d else boxes, variances)
+    priors, spread = _on_grid(x, boxes.clip(0, 1) if clip else boxes, variances)
+    shape = (math.prod(priors._shape[:3]), 4) if flatten_to_2d else priors._shape
+    return P.reshape(priors, shape), P.reshape(spread, shape)
 
 
 @operator(
@@ -288,6 +300,7 @@ def density_prior_box(
     "Input",
     "Anchors Variances",
     result=lambda x, **a: _in_cells(x, len(a["anchor_sizes"]) * len(a["aspect_ratios"])),
+    shares_lod="",
 )
 def anchor_generator(
     x: Tensor,
@@ -298,7 +311,7 @@ def anchor_generator(
     stride: Sequence[float] = (16.0, 16.0),
     offset: float = 0.5,
 ) -> tuple[Tensor, Tensor]:
-    cells, numbers = _cells(x), (*anchor_sizes, *aspect_ratios, *stride)
+    cells, numbers = _diagonal(x), (*anchor_sizes, *aspect_ratios, *stride)
     if not (anchor_sizes and aspect_ratios and len(stride) == 2 and all(n > 0 for n in numbers)):
         raise ArgumentError("expected positive sizes and aspect ratios, and two positive strides")
     steps, ratios = np.array(stride, wide_type(x)), np.array(aspect_ratios, wide_type(x))
@@ -306,7 +319,7 @@ def anchor_generator(
     bases = np.stack([widths, rounded(widths * ratios)], 1)
     sides = bases[:, None] * (np.array(anchor_sizes)[:, None] / steps)
     centres, reach = cells * steps + offset * (steps - 1), (sides.reshape(-1, 2) - 1) / 2
-    return _with_variances(x, np.concatenate([centres - reach, centres + reach], -1), variances)
+    return _on_grid(x, np.concatenate([centres - reach, centres + reach], -1), variances)
 
 
 def _boxes(name: str, x: Tensor) -> Tensor:
@@ -367,10 +380,12 @@ def box_clip(x: Tensor, image_info: Tensor) -> Tensor:
     return P.reshape(inside, x._shape)
 
 
-@operator("polygon_box_transform", "Input", "Output", result=like_input, saved_for=1)
+@operator("polygon_box_transform", "Input", "Output", result=like_input, saved_for=1, shares_lod="")
 def polygon_box_transform(x: Tensor) -> Tensor:
     """Offsets (x, y) from each cell of a map at a quarter of the image's size, as positions."""
-    cells = _cells(x)[:, :, 0].transpose(2, 0, 1)
+    checks.floats("Input", x)
+    checks.rank("Input", x, 4, 4, "[batch, channels, height, width]")
+    cells = np.stack(np.meshgrid(*map(np.arange, x._shape[:1:-1])))
     if x._shape[1] % 2:
         raise ShapeError(f"Input has {x._shape[1]} channels, expected pairs of x and y")
     return P.subtract(like(x, np.tile(4 * cells, (x._shape[1] // 2, 1, 1))), P.detach(x))

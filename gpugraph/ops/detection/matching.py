@@ -25,6 +25,7 @@ _LEAST_OVERLAP = 1e-6
     "DistMat",
     "ColToRowMatchIndices ColToRowMatchDist",
     on_host=True,
+    shares_lod="",
     result=lambda x, **_: [spec(dtype, None, *x._shape[1:]) for dtype in (INT32, x._dtype)],
 )
 def bipartite_match(
@@ -56,7 +57,12 @@ def _assigned(x: Tensor, matches: Tensor, *_: Any, **__: Any) -> list[Spec]:
 
 
 @operator(
-    "target_assign", "X MatchIndices NegIndices?", "Out OutWeight", result=_assigned, saved_for=1
+    "target_assign",
+    "X MatchIndices NegIndices?",
+    "Out OutWeight",
+    shares_lod="",
+    result=_assigned,
+    saved_for=1,
 )
 def target_assign(
     x: Tensor, matches: Tensor, negatives: Tensor | None = None, *, mismatch_value: int = 0
@@ -94,6 +100,7 @@ def target_assign(
     "ClsLoss LocLoss? MatchIndices MatchDist",
     "NegIndices UpdatedMatchIndices",
     on_host=True,
+    shares_lod="",
     result=lambda loss, other, matches, *_, **__: (spec(INT32, None, 1), like_input(matches)),
     saved_for=1,
 )

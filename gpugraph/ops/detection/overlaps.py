@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpugraph.backends.cpu import open_backend
 from gpugraph.backends.updates import Term, Update
+from gpugraph.core.modes import state
+from gpugraph.core.places import CPUPlace
 from gpugraph.core.tensor import Tensor
 
 Floats = NDArray[Any]
@@ -22,7 +23,7 @@ BLOCK = 192
 
 def is_at_hand(x: Tensor) -> bool:
     """Whether reading `x` is free: it is on the CPU, and no plan is being recorded there."""
-    return x._place._backend is open_backend()
+    return isinstance(x._place, CPUPlace) and state.capture is None
 
 
 def host_view(x: Tensor) -> Floats:
@@ -79,8 +80,9 @@ def planes_of(boxes: Floats, normalized: bool = False) -> Floats:
 
 def _pairwise(rule: Update, a: Floats, b: Floats, normalized: bool) -> Floats:
     operands = [float(not normalized), *a[:, :, None], *b, *rule.literals]
-    table: Floats = open_backend().fused(operands, rule.formula)
-    return table
+    cpu = CPUPlace()._backend
+    table: Floats = cpu.fused(operands, rule.formula)
+    return table if state.capture is None else cpu.to_host(table)
 
 
 def matching_table(a: Floats, b: Floats) -> Floats:
@@ -190,7 +192,7 @@ def survivors(
     With `classes`, which ascend, each class has its own run of boxes and leaves the others alone.
     """
     if boxes.shape[1] != 4 or (eta < 1 and threshold > 0.5):
-        cuts = [] if classes is None else np.flatnonzero(np.diff(classes)) + 1
+        cuts = np.flatnonzero(np.diff([0] if classes is None else classes)) + 1
         runs = np.split(np.arange(len(boxes)), cuts)
         return np.concatenate(
             [run[_one_by_one(boxes[run], threshold, eta, normalized, most)] for run in runs]

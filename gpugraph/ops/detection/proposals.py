@@ -30,6 +30,7 @@ from gpugraph.ops.detection.box_ops import (
 )
 from gpugraph.ops.detection.overlaps import best, host_view, is_at_hand
 from gpugraph.ops.detection.suppression import surviving
+from gpugraph.ops.facts import fixed_levels
 from gpugraph.ops.sequence.lod import counts_of, offsets, owners, rows_at
 from gpugraph.ops.specs import spec
 from gpugraph.ops.tensor.selection import true_positions
@@ -210,6 +211,8 @@ def _by_level(rois: Tensor, *_: Any, min_level: int, max_level: int, **__: Any) 
     "distribute_fpn_proposals",
     "FpnRois RoisNum?",
     "MultiFpnRois* RestoreIndex MultiLevelRoIsNum*",
+    shares_lod="",
+    lod_level=lambda levels, _: {"MultiFpnRois": levels["FpnRois"][0]},
     result=_by_level,
     counts=True,
 )
@@ -250,6 +253,8 @@ def distribute_fpn_proposals(
     "collect_fpn_proposals",
     "MultiLevelRois* MultiLevelScores* MultiLevelRoIsNum*?",
     "FpnRois RoisNum",
+    shares_lod="",
+    lod_level=fixed_levels(FpnRois=1),
     result=lambda rois, *_, **__: (spec(rois[0]._dtype, None, 4), spec(INT32, None)),
     counts=True,
 )

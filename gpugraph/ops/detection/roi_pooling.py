@@ -144,7 +144,7 @@ def pooled_spec(x: Tensor, rois: Tensor, *_: Any, **attrs: Any) -> Spec:
     return spec(x._dtype, *rois._shape[:1], *(channels or x._shape[1:2]), *size)
 
 
-@operator("roi_align", "X ROIs RoisLod? RoisNum?", shares_lod="ROIs", result=pooled_spec)
+@operator("roi_align", "X ROIs RoisLod? RoisNum?", shares_lod="", result=pooled_spec)
 def roi_align(
     x: Tensor,
     rois: Tensor,
@@ -191,7 +191,7 @@ def roi_align(
     return _weighted(x, images, np.minimum(low, high), np.maximum(low, high), bins, weights)
 
 
-@operator("psroi_pool", "X ROIs RoisNum?", shares_lod="ROIs", result=pooled_spec)
+@operator("psroi_pool", "X ROIs RoisNum?", shares_lod="", result=pooled_spec)
 def psroi_pool(
     x: Tensor,
     rois: Tensor,
@@ -224,7 +224,7 @@ def psroi_pool(
     return _weighted(x, images, low, low + sizes, bins, weights, by_position=True)
 
 
-@operator("prroi_pool", "X ROIs BatchRoINums?", shares_lod="ROIs", result=pooled_spec, saved_for=1)
+@operator("prroi_pool", "X ROIs BatchRoINums?", shares_lod="", result=pooled_spec, saved_for=1)
 def prroi_pool(
     x: Tensor,
     rois: Tensor,
@@ -255,7 +255,7 @@ def prroi_pool(
     "roi_pool",
     "X ROIs RoisLod? RoisNum?",
     "Out Argmax",
-    shares_lod="ROIs",
+    shares_lod="",
     result=lambda *xs, **attrs: (out := pooled_spec(*xs, **attrs), Spec(out.shape, INT64)),
 )
 def roi_pool(

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from gpugraph import primitives as P
 from gpugraph.core.dtypes import FLOAT64, INT32, INT64
+from gpugraph.core.lod import lod_of, with_lod
 from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError, ShapeError
 from gpugraph.ops import checks
@@ -198,7 +199,8 @@ def _straightened(x: Tensor, rois: Tensor, **attrs: Any) -> list[Spec]:
     "roi_perspective_transform",
     "X ROIs",
     "Out Mask TransformMatrix",
-    shares_lod="ROIs",
+    shares_lod="",
+    lod_level=lambda levels, _: {"Out": levels["ROIs"][0]},
     result=_straightened,
     saved_for=1,
 )
@@ -225,8 +227,9 @@ def roi_perspective_transform(
         mask = _all(mask, P.greater(at, -0.5 + _SLACK), P.less(at, length - 0.5 - _SLACK))
     xs, ys = (P.reshape(P.where(mask, at, 0), (count, math.prod(size))) for at in (xs, ys))
     samples = _bilinear(pixels_of(x), images[:, None] * height * width, xs, ys, height, width)
+    out = P.reshape(P.flip(P.where(P.flip(mask), samples, 0)), (count, channels, *size))
     return (
-        P.reshape(P.flip(P.where(P.flip(mask), samples, 0)), (count, channels, *size)),
+        with_lod(out, lod_of(rois)),
         P.reshape(P.cast(mask, INT32), (count, 1, *size)),
         P.reshape(P.cast(P.concat([across, down, origin], 2), x._dtype), (count, 9)),
     )

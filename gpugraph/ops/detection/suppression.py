@@ -31,6 +31,7 @@ from gpugraph.ops.detection.overlaps import (
     suppression_table,
     survivors,
 )
+from gpugraph.ops.facts import fixed_levels
 from gpugraph.ops.sequence.lod import joined, offsets
 from gpugraph.ops.specs import spec
 from gpugraph.ops.tensor.selection import true_positions
@@ -42,6 +43,7 @@ from gpugraph.primitives.declare import Spec
 Filter = Callable[[Floats, Floats, NDArray[Any]], tuple[NDArray[Any], Floats]]
 
 _CORNERS = (4, 8, 16, 24, 32)
+_BY_IMAGE = fixed_levels(Out=1, Index=1)
 
 
 class Candidates(NamedTuple):
@@ -163,7 +165,7 @@ def _with_index(boxes: Tensor, *_: Any, **__: Any) -> list[Spec]:
 
 
 def _multiclass(type: str, outputs: str, result: Callable[..., Any]) -> Callable[..., Any]:
-    @operator(type, "BBoxes Scores", outputs, on_host=True, result=result)
+    @operator(type, "BBoxes Scores", outputs, on_host=True, lod_level=_BY_IMAGE, result=result)
     def formula(
         boxes: Tensor,
         scores: Tensor,
@@ -191,7 +193,14 @@ multiclass_nms = _multiclass("multiclass_nms", "Out", _or_nothing)
 multiclass_nms2 = _multiclass("multiclass_nms2", "Out Index", _with_index)
 
 
-@operator("matrix_nms", "BBoxes Scores", "Out Index", on_host=True, result=_with_index)
+@operator(
+    "matrix_nms",
+    "BBoxes Scores",
+    "Out Index",
+    on_host=True,
+    lod_level=_BY_IMAGE,
+    result=_with_index,
+)
 def matrix_nms(
     boxes: Tensor,
     scores: Tensor,
@@ -213,7 +222,7 @@ def matrix_nms(
         for start in range(0, len(boxes), BLOCK):
             own, rivals = slice(start, start + BLOCK), slice(firsts[start], start + BLOCK)
             overlap = suppression_table(planes[:, own], planes[:, rivals], normalized)
-            better = np.tri(*overlap.shape, start - rivals.start - 1, bool)
+            better = np.tri(len(overlap), overlap.shape[1], start - rivals.start - 1, bool)
             better &= classes[own, None] == classes[rivals]
             worst[own] = np.where(better, overlap, 0).max(1)
             with np.errstate(invalid="ignore", divide="ignore", over="ignore"):

@@ -24,6 +24,7 @@ from gpugraph.ops.detection.overlaps import (
     matching_table,
     planes_of,
 )
+from gpugraph.ops.facts import fixed_levels
 from gpugraph.ops.sequence.lod import by_image, joined, offsets, rows_at
 from gpugraph.ops.specs import spec
 from gpugraph.primitives.declare import Spec
@@ -38,7 +39,7 @@ _FINE = 5
 def _some(like: Tensor, items: Integers, most: int, randomly: bool) -> Integers:
     if randomly and len(items) > most:
         draws = P.uniform(like._place, items.shape, None)._host()
-        return items[np.sort(best(-draws, most))]
+        items = items[np.sort(best(-draws, most))]
     return items[:most]
 
 
@@ -97,22 +98,22 @@ def _anchor_targets(
             (
                 inside[placed] + image * len(every),
                 inside[np.concatenate([positive, negative])] + image * len(every),
-                encode_boxes(every[inside[placed]], boxes[truth]),
                 np.concatenate([labels, np.zeros(len(negative))])[:, None],
+                encode_boxes(every[inside[placed]], boxes[truth]),
                 weighted[:, None].repeat(4, 1),
             )
         )
-    dtypes = np.int32, np.int32, None, np.int32, None
+    dtypes = np.int32, np.int32, np.int32, None, None
     columns = zip(zip(*found, strict=True), dtypes, strict=True)
     return tuple(joined(anchors, parts, dtype) for parts, dtype in columns)
 
 
-_ANCHOR_TARGETS = "LocationIndex ScoreIndex TargetBBox TargetLabel BBoxInsideWeight"
+_ANCHOR_TARGETS = "LocationIndex ScoreIndex TargetLabel TargetBBox BBoxInsideWeight"
 
 
 def _anchor_results(anchors: Tensor, *_: Any, **__: Any) -> list[Spec]:
     index, boxes = spec(INT32, None), spec(anchors._dtype, None, 4)
-    return [index, index, boxes, spec(INT32, None, 1), boxes]
+    return [index, index, spec(INT32, None, 1), boxes, boxes]
 
 
 @operator(
@@ -183,6 +184,7 @@ def _box_labels(rois: Tensor, *_: Any, class_nums: int, **__: Any) -> list[Spec]
     "RpnRois GtClasses IsCrowd GtBoxes ImInfo",
     "Rois LabelsInt32 BboxTargets BboxInsideWeights BboxOutsideWeights",
     on_host=True,
+    shares_lod="",
     result=_box_labels,
     saved_for=1,
 )
@@ -297,7 +299,7 @@ def _masks(boxes: Floats, shapes: list[list[Floats]], size: int) -> NDArray[Any]
     sizes = np.maximum(own[:, 2:] - own[:, :2], 1)
     parts = _filled((np.concatenate(polygons) - own[:, :2]) * size / sizes, lengths, size)
     firsts = np.cumsum(counts) - counts
-    masks = parts[firsts].reshape(len(boxes), size * size)
+    masks: NDArray[Any] = parts[firsts].reshape(len(boxes), size * size)
     for i in range(1, max(counts)):
         more = np.flatnonzero(np.greater(counts, i))
         masks[more] |= parts[firsts[more] + i].reshape(len(more), size * size)
@@ -314,6 +316,7 @@ def _mask_labels(image_info: Tensor, *_: Any, num_classes: int, resolution: int)
     "ImInfo GtClasses IsCrowd GtSegms Rois LabelsInt32",
     "MaskRois RoiHasMaskInt32 MaskInt32",
     on_host=True,
+    lod_level=fixed_levels(MaskRois=1, RoiHasMaskInt32=1, MaskInt32=1),
     result=_mask_labels,
     saved_for=1,
 )

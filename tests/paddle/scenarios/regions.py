@@ -333,3 +333,54 @@ def mask_targets(paddle):
     outlines = _tensor(paddle, np.vstack(points), [4, 2], parts, [6] * 7)
     inputs = _tensor(paddle, INFO), classes, crowd, outlines, rois, labels
     return _with_lods("masks", paddle.fluid.layers.generate_mask_labels(*inputs, 4, 7))
+
+
+def crowds(paddle):
+    """More candidates than are compared at once, of which few or many survive."""
+    L, random, found = paddle.fluid.layers, np.random.RandomState(5), {}
+    for objects, per_class, most, eta in (
+        (3, -1, 20, 1),
+        (60, 30, 10, 1),
+        (60, 450, 150, 1),
+        (20, -1, -1, 1),
+        (20, 250, 25, 0.95),
+    ):
+        boxes = _boxes(random, objects, 60)[random.randint(objects, size=(2, 500))]
+        boxes = _tensor(paddle, boxes + random.uniform(-2, 2, boxes.shape))
+        scores = L.transpose(_tensor(paddle, random.rand(2, 500, 3)), [0, 2, 1])
+        rows = L.multiclass_nms(boxes, scores, 0.1, per_class, most, 0.6, False, eta)
+        lowered = L.matrix_nms(boxes, scores, 0.1, 0.3, per_class, most, eta < 1, 2.0, -1, False)
+        found.update(_with_lods(f"{objects} {most}", [rows, lowered]))
+    return found
+
+
+def ragged_masks(paddle):
+    """Objects of several polygons that cross themselves, and reach out of their regions."""
+    random = np.random.RandomState(6)
+    parts, truth = [1, 3, 2, 1], _boxes(random, 4, 30, 0.3)
+    lengths = random.randint(3, 10, sum(parts)).tolist()
+    bounds = truth.repeat(parts, 0).repeat(lengths, 0)
+    points = np.round(random.uniform(bounds[:, :2], bounds[:, 2:]) * 2) / 2
+    rois = truth.repeat(6, 0) + random.uniform(-3, 3, (24, 4))
+    targets = paddle.fluid.layers.generate_mask_labels(
+        _tensor(paddle, np.ones((2, 3))),
+        *(_tensor(paddle, np.full((4, 1), n, "int32"), [2, 2]) for n in (1, 0)),
+        _tensor(paddle, points, [2, 2], parts, lengths),
+        _tensor(paddle, rois, [12, 12]),
+        _tensor(paddle, random.randint(0, 3, (24, 1)).astype("int32"), [12, 12]),
+        3,
+        14,
+    )
+    return _with_lods("masks", targets)
+
+
+def yolo_loss_after_a_convolution(paddle):
+    """The predictions then lie channels last. The true boxes end in padding."""
+    L, random = paddle.fluid.layers, np.random.RandomState(7)
+    x = _tensor(paddle, random.randn(2, 4, 4, 14), learned=True)
+    truth = random.uniform(0.1, 0.8, (2, 5, 4))
+    truth[:, 3:] = truth[0, 1] = 0
+    labels = _tensor(paddle, random.randint(0, 2, (2, 5)).astype("int32"))
+    settings = [10, 13, 40, 60, 90, 80], [1, 2], 2, 0.3, 32
+    loss = L.yolov3_loss(L.transpose(x, [0, 3, 1, 2]), _tensor(paddle, truth), labels, *settings)
+    return _differentiated(paddle, "loss", loss, x)
