@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gpugraph.backends.base import Array
+from gpugraph.backends.base import Array, FinalCall
 from gpugraph.backends.layout import DType
 from gpugraph.backends.locks import fork_safe_lock
 from gpugraph.core.dtypes import FLOAT32
@@ -75,13 +75,35 @@ class Plan:
         self._outputs = [arrays[x] for x in outputs]
         # These are found before each replay, whose arguments are fixed.
         self._from_host: list[list[Any]] = [[arrays[x], x.args[0], None] for x in tables]
-        self._replay: Callable[[], None] | None = None
-        self._profiled_steps: list[Callable[[], None]] = []
+        self._body = len(self.arena.calls) - sum(type(x) is FinalCall for x in self.arena.calls)
+        #: For each stretch of the calls that has been run: its replay, and one for each call.
+        self._replays: dict[tuple[int, int | None], Callable[[], None]] = {}
+        self._profiled: dict[tuple[int, int | None], list[Callable[[], None]]] = {}
         self._lock = fork_safe_lock()
         self._turn: object = None
 
-    def run(self, feeds: Sequence[Array]) -> list[Tensor]:
-        """New tensors, which the next run leaves alone."""
+    def _replay(self, start: int, end: int | None) -> None:
+        key = start, end
+        if profiler.current is not None:
+            steps = self._profiled.setdefault(key, [])
+            profiler.current.replay(self._place, self.arena.calls[start:end], steps)
+            return
+        if key not in self._replays:
+            self._replays[key] = self._place._backend.plan(self.arena.calls[start:end])
+        self._replays[key]()
+
+    def _copies(self, arrays: Sequence[Array]) -> list[Tensor]:
+        return [wrap(self._place._backend.copy(array), self._place) for array in arrays]
+
+    def run(
+        self,
+        feeds: Sequence[Array],
+        pause: tuple[int, Callable[[list[Tensor]], None]] | None = None,
+    ) -> list[Tensor]:
+        """New tensors, which the next run leaves alone.
+
+        `pause` is a count and a function, which gets so many outputs before any write is made.
+        """
         backend = self._place._backend
         with self._lock:
             self._turn = backend.take_turn(self._turn)
@@ -92,12 +114,15 @@ class Plan:
                 if (numbers := work()) != earlier:
                     backend.upload(np.array(numbers, array.dtype), array)
                     table[2] = numbers
-            if profiler.current is not None:
-                profiler.current.replay(self._place, self.arena.calls, self._profiled_steps)
-            else:
-                self._replay = self._replay or backend.plan(self.arena.calls)
-                self._replay()
-            return [wrap(backend.copy(array), self._place) for array in self._outputs]
+            if pause is None:
+                self._replay(0, None)
+                return self._copies(self._outputs)
+            count, function = pause
+            self._replay(0, self._body)
+            function(early := self._copies(self._outputs[:count]))
+            if self._body < len(self.arena.calls):
+                self._replay(self._body, None)
+            return early + self._copies(self._outputs[count:])
 
 
 def _split(program: Program, unplanned: set[Op]) -> tuple[Program, Program]:

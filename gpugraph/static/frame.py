@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from gpugraph.backends.precision import is_float
 from gpugraph.core.lod import lod_of, with_lod
-from gpugraph.core.modes import state
+from gpugraph.core.modes import state, switched
 from gpugraph.core.places import Place
 from gpugraph.core.row_gradient import RowGradient
 from gpugraph.core.tape import Node
@@ -65,6 +65,8 @@ class Frame(dict[str, Any]):
         #: For each marked variable, the node of each value that it has had.
         self.nodes: dict[str, list[Node]] = {}
         self._in_place: set[str] = set()
+        #: Whether to wait for the device after each step.
+        self.waits = False
         self.undo = Undo([], [])
 
     def __missing__(self, name: str) -> Tensor:
@@ -89,9 +91,14 @@ class Frame(dict[str, Any]):
         self[name] = value
         self._in_place.add(name)
 
-    def commit(self) -> None:
-        """Put what the run has written into the scope."""
-        for name in self.schedule.writes:
+    def modes(self, recording: bool = True) -> switched:
+        """Those of a run, whatever the caller's are."""
+        off = dict.fromkeys(("tracer", "amp", "capture", "block"))
+        return switched(place=self.place, recording=recording, **off)
+
+    def commit(self, names: Sequence[str]) -> None:
+        """Put what the run has written to these variables into the scope."""
+        for name in names:
             if (value := self.get(name)) is not None:
                 if isinstance(value, Tensor) and value._shared:
                     keeps = value._shared is LENT and name in self._in_place
@@ -126,6 +133,8 @@ class Frame(dict[str, Any]):
                     run_op(op, self)
                 else:
                     op.action.run(step.ops, self)
+                if self.waits:
+                    self.place._backend.synchronize()
                 for name in step.marks:
                     self._mark(name)
                 for name in step.frees:

@@ -107,6 +107,10 @@ class Operator(Op):
         kind = type(self.block)
         return [x for x in self.attrs.values() if isinstance(x, kind)] if self.action else []
 
+    @property
+    def has_effect(self) -> bool:
+        return any(x.action is not None and x.action.has_effect for x in self.nested())
+
     def reads(self) -> list[str]:
         """With what its sub-blocks read of the variables around them."""
         inner = (

@@ -11,12 +11,11 @@ import numpy as np
 from gpugraph.core.dtypes import conversion_advice
 from gpugraph.core.interrupts import uninterrupted
 from gpugraph.core.lod import lod_of
-from gpugraph.core.modes import switched
-from gpugraph.core.places import Place
-from gpugraph.core.tensor import Tensor
+from gpugraph.core.places import CUDAPlace, Place
+from gpugraph.core.tensor import LENT, Tensor
 from gpugraph.errors import ArgumentError, DTypeError, EOFException, Error, ShapeError
 from gpugraph.graph.program import on_place
-from gpugraph.static.frame import Frame, Store
+from gpugraph.static.frame import Frame, Store, twin
 from gpugraph.static.operator import Operator, Source
 from gpugraph.static.program import Program
 from gpugraph.static.replays import Replays
@@ -35,6 +34,11 @@ def as_feed(var: Variable, value: Any, place: Place) -> Tensor:
         x = on_place(value._as_tensor() if hasattr(value, "_as_tensor") else value, place)
     except Error as error:
         raise error.about(f"the feed {var.name!r}") from None
+    if x._shared or x is value:
+        x = twin(x)
+        x._shared = x._shared and LENT  # so that it is copied to be kept, and never written
+        if var.persistable:
+            x._reclaim()
     if var.need_check_feed:
         if x._dtype != var._dtype:
             advice = conversion_advice(x._dtype, var._dtype)
@@ -50,20 +54,28 @@ def as_feed(var: Variable, value: Any, place: Place) -> Tensor:
 
 
 def interpret(
-    schedule: Schedule, place: Place, scope: Store, feeds: Mapping[str, Tensor]
+    schedule: Schedule, place: Place, scope: Store, feeds: Mapping[str, Tensor], waits: bool = False
 ) -> list[Any]:
-    """The fetches of one run, which changes the scope only if nothing is raised."""
+    """The fetches of one run, which changes the scope only if nothing is raised.
+
+    A device reports a fault late. If the run `waits` for each operator, it can tell which it was.
+    """
     frame = Frame(schedule, place, partial(scope._read, place=place), scope)
+    frame.waits = waits
     try:
-        with switched(place=place, tracer=None, amp=None, capture=None, block=None, recording=True):
+        with frame.modes():
             for name, value in feeds.items():
                 frame.give(name, value)
             frame.run(schedule.steps)
             fetched = [frame[name] for name in schedule.fetches]
-    except BaseException:
+        place._backend.synchronize()
+    except BaseException as error:
         frame.undo()
+        is_late = isinstance(error, Error) and isinstance(place, CUDAPlace) and not waits
+        if is_late and not any(op.has_effect for op in schedule.ops):
+            return interpret(schedule, place, scope, feeds, waits=True)
         raise
-    uninterrupted(frame.commit)
+    uninterrupted(frame.commit, schedule.writes)
     return fetched
 
 
@@ -85,7 +97,8 @@ class Run:
         self._fed = [block.vars[name] for name in fed if name in block.vars]
         self.schedule = Schedule(block, [x.name for x in self._fed], fetches, prune, targets)
         # As in Paddle, a fetch may name what only the scope has.
-        self.schedule.stored.update(name for name in fetches if name not in block.vars)
+        self._unknown = [name for name in fetches if name not in block.vars]
+        self.schedule.stored.update(self._unknown)
         self._replays = Replays(self.schedule)
 
     @classmethod
@@ -122,6 +135,9 @@ class Run:
         return feeds
 
     def __call__(self, place: Place, scope: Store, feeds: Mapping[str, Tensor]) -> list[Any]:
+        for name in self._unknown:
+            if scope._read(name, place) is None:
+                raise ArgumentError(f"fetch_list: the program has no variable {name!r}")
         signature = place, *[(x._data.shape, x._data.dtype, lod_of(x)) for x in feeds.values()]
         fetched = self._replays.run(signature, place, scope, feeds)
         return interpret(self.schedule, place, scope, feeds) if fetched is None else fetched

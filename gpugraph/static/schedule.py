@@ -47,10 +47,6 @@ class Step:
     frees: list[str] = field(default_factory=list)
 
 
-def _has_effect(op: Operator) -> bool:
-    return any(x.action is not None and x.action.has_effect for x in op.nested())
-
-
 class Schedule:
     """For the global block, or its first `count` operators, with these feeds and fetches.
 
@@ -79,7 +75,7 @@ class Schedule:
         self.fed = {*fed, *(name for op in self.sources for name in op.output_arg_names)}
         every = [op for op in every if op not in self.sources]
         self._check_feeds(every)
-        roots = [op for op in every if _has_effect(op) or not stored.isdisjoint(op.writes())]
+        roots = [op for op in every if op.has_effect or not stored.isdisjoint(op.writes())]
         self.ops = ops = needed_ops(every, [*fetches, *stored], roots)
         written = (name for op in ops for name in op.writes())
         self.writes = [name for name in dict.fromkeys([*self.fed, *written]) if name in stored]

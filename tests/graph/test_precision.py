@@ -142,7 +142,7 @@ class TestWhatIsRounded:
         for tf32 in (False, True, False):
             gg.set_tf32(tf32)
             fast(x)
-            (command,) = list(fast._executables.values())[-1]._replay.recording.commands
+            (command,) = list(fast._executables.values())[-1]._replays[0, None].recording.commands
             assert ("tensor" in command.kernel.settings["ENGINE"]) == tf32
 
 
