@@ -75,7 +75,7 @@ class Block:
         return (var for var in self.vars.values() if isinstance(var, Parameter))
 
     def create_var(self, *args: Any, **kwargs: Any) -> Any:
-        """A variable, with the arguments of `Variable`. A name that is taken gives that variable."""
+        """It takes the arguments of `Variable`. A name that is taken gives that variable."""
         if state.place is not None:
             return unset(*args, **kwargs)
         if (var := self.vars.get(kwargs.get("name") or "")) is None:

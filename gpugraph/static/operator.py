@@ -35,7 +35,7 @@ TRAINING = OpRole.Backward | OpRole.Optimize | OpRole.LRSched
 
 
 class Action:
-    """Runs an operator that needs more than its input tensors. Clones share it; it never changes."""
+    """Runs an operator that needs more than its input tensors. Clones share it, unchanged."""
 
     #: Whether it must run, as itself, even if nothing reads its outputs.
     has_effect = False

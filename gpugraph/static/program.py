@@ -71,7 +71,7 @@ class Program(metaclass=ABCMeta):  # noqa: B024 (fluid registers the programs of
     def _is_inner(self, name: str) -> bool:
         return any(name in block.vars for block in self.blocks[1:])
 
-    def _sync_with_cpp(self) -> None:
+    def _sync_with_cpp(self) -> None:  # noqa: B027
         """Paddle keeps a second copy of each program, which this would read."""
 
     @property

@@ -41,7 +41,7 @@ def interpreted(monkeypatch):
 
 def test_a_conflict_of_shapes_is_raised_while_building(session):
     a, b = fluid.data("a", [None, 3]), fluid.data("b", [None, 4])
-    with pytest.raises(errors.ShapeError, match="^elementwise_add: "):
+    with pytest.raises(errors.ShapeError, match=r"^elementwise_add: "):
         a + b
     assert fluid.default_main_program().global_block().ops == []
 

@@ -24,7 +24,7 @@ def _steps(session, fetch, count=4, program=None):
     for step in range(count):
         feed = {"x": session.floats(5, 4), "y": session.floats(5, 1)}
         for i, value in enumerate(session.run(feed, fetch, program)):
-            found["%d %d" % (step, i)] = value
+            found[f"{step} {i}"] = value
     return found
 
 
@@ -119,8 +119,8 @@ def the_scope_and_feeds_change_weights(fluid, session):
             session.tensor("fc_0.w_0").set(session.floats(4, 3), session.place)
         if step == 7:
             feed["fc_1.b_0"] = session.floats(1)
-        found["loss %d" % step], found["bias %d" % step] = session.run(feed, [loss, "fc_1.b_0"])
-        found["velocity %d" % step] = session.value("fc_0.w_0_velocity_0")
+        found[f"loss {step}"], found[f"bias {step}"] = session.run(feed, [loss, "fc_1.b_0"])
+        found[f"velocity {step}"] = session.value("fc_0.w_0_velocity_0")
     return found
 
 
@@ -241,7 +241,7 @@ def clones(fluid, session):
         feed = {"x": session.floats(5, 4), "y": session.floats(5, 1)}
         fetch = [loss, "batch_norm_0.w_1"] + [dropped] * (program in (before, after))
         for i, value in enumerate(session.run(feed, fetch, program)):
-            found["%d %d" % (step, i)] = value
+            found[f"{step} {i}"] = value
     return found
 
 
