@@ -61,6 +61,7 @@ from gpugraph.fluid.framework import (
 )
 from gpugraph.fluid.input import embedding, one_hot
 from gpugraph.fluid.io import load, load_program_state, set_program_state
+from gpugraph.fluid.layers import learning_rate_scheduler as learning_rate_decay
 from gpugraph.fluid.layers._data import checked_data as data
 from gpugraph.fluid.lod_tensor import create_lod_tensor, create_random_int_lodtensor
 from gpugraph.fluid.param_attr import ParamAttr
@@ -118,6 +119,7 @@ __all__ = [
     "is_compiled_with_cuda",
     "layer_helper",
     "layers",
+    "learning_rate_decay",
     "load",
     "load_dygraph",
     "load_program_state",

@@ -42,7 +42,7 @@ _ROWS = [
     ("distributed", "launch_ps", SERVERS),
     ("fluid", "BuildStrategy CompiledProgram ExecutionStrategy ParallelExecutor", STATIC),
     ("fluid", "compiler parallel_executor", STATIC),
-    ("fluid", "learning_rate_decay memory_optimize release_memory", STATIC),
+    ("fluid", "memory_optimize release_memory", STATIC),
     ("fluid", "DataFeedDesc DatasetFactory InMemoryDataset QueueDataset", SERVERS),
     ("fluid", "DistMultiTrainer MultiTrainer PipelineTrainer TrainerDesc", SERVERS),
     ("fluid", "DistributeTranspiler DistributeTranspilerConfig HashName RoundRobin", SERVERS),
@@ -103,7 +103,7 @@ _ROWS = [
     ("fluid.layers", "filter_by_instag reorder_lod_tensor_by_rank", LOD),
     (
         "fluid.layers",
-        "While Switch IfElse StaticRNN DynamicRNN",
+        "IfElse StaticRNN DynamicRNN",
         "builds a block of a static graph, which Paddle's dygraph mode cannot run either: use "
         "Python's `if`, `for` and `while`, or `cond`, `case` and `while_loop`",
     ),

@@ -84,6 +84,11 @@ def branch(
     return [_anew(out) for out in _run(chosen, xs or ())]
 
 
+def check_unrolled(turn: int) -> None:
+    if turn == _MOST_UNROLLED and isinstance(state.place, RecordingPlace):
+        raise UnknownValueError("it is too long to plan")
+
+
 @operator("loop", "State* X*?", "Out*", shares_lod="State X")
 def loop(
     states: Sequence[Tensor], xs: Sequence[Tensor] | None = None, *, body: Program
@@ -93,8 +98,7 @@ def loop(
         for turn in count():
             if not _number("the condition", states[0]):
                 break
-            if turn == _MOST_UNROLLED and isinstance(state.place, RecordingPlace):
-                raise UnknownValueError("it is too long to plan")
+            check_unrolled(turn)
             states = _run(body, [*states, *(xs or ())])
     return [_anew(out) for out in states]
 

@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from gpugraph.core.modes import state
 from gpugraph.core.tensor import Tensor, to_variable
 from gpugraph.errors import ArgumentError, ArgumentTypeError, OutOfRangeError, ShapeError
 from gpugraph.fluid._arguments import integer, number, stored
+from gpugraph.fluid.layers import _blocks
 from gpugraph.fluid.layers._tensor import concat, stack
 from gpugraph.ops import checks
 from gpugraph.ops.math import predicates, unary
@@ -52,11 +54,17 @@ def cond(
     name: str | None = None,
 ) -> Any:
     """What `true_fn` returns if `pred` holds, else what `false_fn` does; None if that is None."""
-    chosen = true_fn if _holds("cond: pred", pred) else false_fn
-    if chosen is None:
-        return None
-    _check_callable("cond: a branch", chosen)
-    return chosen()
+    functions = [(lambda: None) if fn is None else fn for fn in (true_fn, false_fn)]
+    _check_callable("cond: a branch", *functions)
+    return _first_true("cond", [pred], functions)
+
+
+def _first_true(what: str, conditions: Sequence[Tensor], functions: Sequence[Branch]) -> Any:
+    """There is one more function than there are conditions, for when none holds."""
+    if state.place is None:
+        return _blocks.build_branches(what, conditions, functions)
+    pairs = zip(conditions, functions, strict=False)
+    return next((fn for x, fn in pairs if _holds(f"{what}: pred", x)), functions[-1])()
 
 
 def _branches(name: str, pairs: Sequence[Any], default: Branch | None) -> list[tuple[Any, Branch]]:
@@ -78,7 +86,7 @@ def case(
     """Call the first function whose condition holds, else `default`, else the last function."""
     pairs = _branches("case: pred_fn_pairs", list(pred_fn_pairs), default)
     otherwise = default or pairs.pop()[1]
-    return next((fn for pred, fn in pairs if _holds("case: a condition", pred)), otherwise)()
+    return _first_true("case", [x for x, _ in pairs], [*(fn for _, fn in pairs), otherwise])
 
 
 def switch_case(
@@ -94,7 +102,12 @@ def switch_case(
     table = {integer(key): function for key, function in pairs}
     if len(table) < len(pairs):
         raise ArgumentError(f"switch_case: the indices {[key for key, _ in pairs]} repeat")
-    return table.get(integer(branch_index), default or table[max(table)])()
+    otherwise = default or table.pop(max(table))
+    if state.place is not None:
+        return table.get(integer(branch_index), otherwise)()
+    checks.indices("switch_case: branch_index", _blocks.variable("branch_index", branch_index))
+    conditions: list[Any] = [branch_index == key for key in table]
+    return _first_true("switch_case", conditions, [*table.values(), otherwise])
 
 
 def while_loop(
