@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 from gpugraph.backends.precision import is_float
+from gpugraph.core.amp import pays
+from gpugraph.core.dtypes import FLOAT16
 from gpugraph.core.lod import lod_of, with_lod
 from gpugraph.core.modes import state, switched
 from gpugraph.core.places import Place
@@ -16,6 +18,7 @@ from gpugraph.core.undo import Undo
 from gpugraph.errors import ArgumentError, Error, WeightsError
 from gpugraph.graph.control import TensorArray
 from gpugraph.graph.program import run_op
+from gpugraph.static import mixing
 from gpugraph.static.schedule import Schedule, Step
 
 if TYPE_CHECKING:
@@ -113,6 +116,7 @@ class Frame(dict[str, Any]):
         if x._node is None and name not in schedule.wanted:
             return
         self[name] = own = twin(x)
+        own._persistable = name in schedule.stored  # only such a table has a sparse gradient
         if x._node is not None and name not in schedule.cut:
             var = schedule.block._find_var_recursive(name)
             rule = _unchanged if var is None or var.error_clip is None else var.error_clip._clipped
@@ -125,11 +129,14 @@ class Frame(dict[str, Any]):
 
     def run(self, steps: Sequence[Step]) -> None:
         was_recording = state.recording
+        is_mixed = self.schedule.is_mixed and pays(self.place, FLOAT16)
         try:
             for step in steps:
                 op = step.ops[0]
                 state.recording = step.taped and was_recording
-                if op.action is None:
+                if is_mixed:
+                    mixing.run(self, step)
+                elif op.action is None:
                     run_op(op, self)
                 else:
                     op.action.run(step.ops, self)
