@@ -2,9 +2,11 @@
 
 from gpugraph.fluid import (
     _namespace,
+    annotations,
     average,
     backward,
     clip,
+    compiler,
     contrib,
     core,
     data_feeder,
@@ -16,6 +18,7 @@ from gpugraph.fluid import (
     executor,
     framework,
     initializer,
+    install_check,
     io,
     layer_helper,
     layers,
@@ -24,15 +27,20 @@ from gpugraph.fluid import (
     metrics,
     nets,
     optimizer,
+    parallel_executor,
     param_attr,
     profiler,
+    proto,
     reader,
     regularizer,
+    transpiler,
     unique_name,
     wrapped_decorator,
 )
 from gpugraph.fluid.backward import append_backward, gradients
+from gpugraph.fluid.compiler import BuildStrategy, CompiledProgram, ExecutionStrategy
 from gpugraph.fluid.core import CPUPlace, CUDAPinnedPlace, CUDAPlace, VarBase, is_compiled_with_cuda
+from gpugraph.fluid.data_feeder import DataFeeder
 from gpugraph.fluid.dygraph.base import (
     disable_dygraph,
     disable_imperative,
@@ -60,32 +68,42 @@ from gpugraph.fluid.framework import (
     set_flags,
 )
 from gpugraph.fluid.input import embedding, one_hot
-from gpugraph.fluid.io import load, load_program_state, set_program_state
+from gpugraph.fluid.io import load, load_program_state, save, set_program_state
 from gpugraph.fluid.layers import learning_rate_scheduler as learning_rate_decay
 from gpugraph.fluid.layers._data import checked_data as data
 from gpugraph.fluid.lod_tensor import create_lod_tensor, create_random_int_lodtensor
-from gpugraph.fluid.param_attr import ParamAttr
+from gpugraph.fluid.parallel_executor import ParallelExecutor
+from gpugraph.fluid.param_attr import ParamAttr, WeightNormParamAttr
+from gpugraph.fluid.transpiler import memory_optimize, release_memory
 
 #: Under this name Paddle has the holder of values in a scope, not the dygraph tensor.
 Tensor = LoDTensor
 
 __all__ = [
+    "BuildStrategy",
     "CPUPlace",
     "CUDAPinnedPlace",
     "CUDAPlace",
+    "CompiledProgram",
+    "DataFeeder",
+    "ExecutionStrategy",
     "Executor",
     "Layer",
     "LoDTensor",
+    "ParallelExecutor",
     "ParamAttr",
     "Program",
     "Scope",
     "Tensor",
     "VarBase",
     "Variable",
+    "WeightNormParamAttr",
+    "annotations",
     "append_backward",
     "average",
     "backward",
     "clip",
+    "compiler",
     "contrib",
     "core",
     "cpu_places",
@@ -115,6 +133,7 @@ __all__ = [
     "gradients",
     "in_dygraph_mode",
     "initializer",
+    "install_check",
     "io",
     "is_compiled_with_cuda",
     "layer_helper",
@@ -125,21 +144,27 @@ __all__ = [
     "load_program_state",
     "lod_tensor",
     "log_helper",
+    "memory_optimize",
     "metrics",
     "name_scope",
     "nets",
     "one_hot",
     "optimizer",
+    "parallel_executor",
     "param_attr",
     "profiler",
     "program_guard",
+    "proto",
     "reader",
     "regularizer",
+    "release_memory",
     "require_version",
+    "save",
     "save_dygraph",
     "scope_guard",
     "set_flags",
     "set_program_state",
+    "transpiler",
     "unique_name",
     "wrapped_decorator",
 ]

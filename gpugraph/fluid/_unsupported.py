@@ -10,6 +10,10 @@ LOD = (
     "needs LoD sequences, which dygraph tensors do not have: pad the batch, and mask it with "
     "sequence_mask"
 )
+PASSES = (
+    "belongs to the graph passes of Paddle's quantization and compression, which gpugraph does not "
+    "have: run the model as it is, or in 16 bits with gpugraph.compile"
+)
 COMPLEX = (
     "is for complex tensors, which gpugraph does not have: keep the real and imaginary parts in "
     "two tensors"
@@ -22,15 +26,12 @@ INCUBATE = (
     "is an experimental API that gpugraph does not have: write the training loop with "
     "fluid.dygraph and an optimizer's minimize"
 )
-SAVING = "saves a static graph's variables: use save_dygraph, or TracedLayer for an inference model"
 
 #: Rows of (module under `paddle`, names, reason). The reason continues a sentence about the name.
 _ROWS = [
     ("dataset", "conll05", "is not built in: read the CoNLL files with a reader of your own"),
     ("dataset", "mq2007", "comes as a RAR archive, which Python cannot open: unpack and read it"),
     ("dataset", "sentiment", "only wraps NLTK: use nltk.corpus.movie_reviews, or dataset.imdb"),
-    ("fluid", "DataFeeder", STATIC),
-    ("fluid.data_feeder", "DataFeeder", STATIC),
     ("", "complex", COMPLEX),
     ("", "hapi incubate", INCUBATE),
     (
@@ -40,19 +41,13 @@ _ROWS = [
     ),
     ("", "sysconfig", "finds Paddle's C++ headers: write an operator from fluid.layers instead"),
     ("distributed", "launch_ps", SERVERS),
-    ("fluid", "BuildStrategy CompiledProgram ExecutionStrategy ParallelExecutor", STATIC),
-    ("fluid", "compiler parallel_executor", STATIC),
-    ("fluid", "memory_optimize release_memory", STATIC),
     ("fluid", "DataFeedDesc DatasetFactory InMemoryDataset QueueDataset", SERVERS),
     ("fluid", "DistMultiTrainer MultiTrainer PipelineTrainer TrainerDesc", SERVERS),
     ("fluid", "DistributeTranspiler DistributeTranspilerConfig HashName RoundRobin", SERVERS),
     ("fluid", "data_feed_desc dataset device_worker trainer_desc trainer_factory", SERVERS),
-    ("fluid", "data_generator fleet transpiler", SERVERS),
+    ("fluid", "data_generator fleet", SERVERS),
     ("fluid", "incubate", INCUBATE),
-    ("fluid", "install_check", "checks Paddle's installation: run `gpugraph doctor`"),
-    ("fluid", "save", SAVING),
     ("fluid", "LoDTensorArray", "is a static graph's list of tensors: use a Python list"),
-    ("fluid", "annotations", "marks Paddle's own functions: use warnings.warn"),
     ("fluid.layers", "layer_function_generator", "writes Paddle's own functions: use LayerHelper"),
     (
         "fluid.core",
@@ -64,25 +59,22 @@ _ROWS = [
         (module, "load_op_library", "loads C++ operators built for Paddle: use fluid.layers")
         for module in ("fluid", "fluid.framework")
     ),
-    ("fluid.contrib", "decoder extend_optimizer mixed_precision quantize slim", STATIC),
-    ("fluid.contrib", "memory_usage memory_usage_calc model_stat op_frequence", STATIC),
+    ("fluid.contrib", "quantize slim Compressor QuantizeTranspiler", PASSES),
+    (
+        "fluid.contrib",
+        "decoder BeamSearchDecoder InitState StateCell TrainingDecoder",
+        "is an experimental decoder: use layers.dynamic_decode, or While with layers.beam_search",
+    ),
     ("fluid.dygraph", "StaticModelRunner", "trains a static graph: jit.load runs one"),
     ("fluid.dygraph", "dygraph_to_static", STATIC),
-    ("fluid.io", "get_program_parameter get_program_persistable_vars", STATIC),
-    ("fluid.io", "is_belong_to_optimizer", STATIC),
-    ("fluid.io", "save save_inference_model save_params save_persistables save_vars", SAVING),
-    ("fluid.layers", "create_py_reader_by_data double_buffer load py_reader read_file", STATIC),
     (
         "fluid.optimizer",
-        "DGCMomentumOptimizer ExponentialMovingAverage LookaheadOptimizer ModelAverage "
-        "PipelineOptimizer RecomputeOptimizer",
-        "rewrites a static graph, and Paddle 1.8 refuses it in dygraph mode too: use a plain "
-        "optimizer, and keep any averages of the parameters in tensors of your own",
+        "PipelineOptimizer",
+        "cuts a program into stages for several devices: use the optimizer that it wraps",
     ),
     # Projects with a static path import these at the top of modules that their dygraph path needs.
-    ("fluid", "proto", STATIC),
     ("fluid.framework", "IrGraph IrNode IrOpNode IrVarNode OpProtoHolder", STATIC),
-    ("fluid.core", "BlockDesc Graph LoDTensorArray OpDesc ProgramDesc", STATIC),
+    ("fluid.core", "Graph LoDTensorArray", STATIC),
     ("fluid.contrib", "utils", SERVERS),
     ("fluid.contrib.layers", "metric_op nn", STATIC),
     ("fluid.layers", "device", STATIC),
@@ -91,14 +83,6 @@ _ROWS = [
         "load_persistables save_persistables",
         "predates Paddle 1.6: use save_dygraph and load_dygraph; read_weights reads old folders",
     ),
-    *(
-        (
-            module,
-            "WeightNormParamAttr",
-            "works only in static graphs: compute the weight in forward",
-        )
-        for module in ("fluid", "fluid.param_attr")
-    ),
     ("fluid.dygraph.nn", "RowConv SequenceConv", LOD),
     ("fluid.layers", "filter_by_instag reorder_lod_tensor_by_rank", LOD),
     (
@@ -106,15 +90,6 @@ _ROWS = [
         "IfElse StaticRNN DynamicRNN",
         "builds a block of a static graph, which Paddle's dygraph mode cannot run either: use "
         "Python's `if`, `for` and `while`, or `cond`, `case` and `while_loop`",
-    ),
-    (
-        "fluid.evaluator",
-        "ChunkEvaluator EditDistance",
-        "keeps its counts in a static graph: use the class of that name in fluid.metrics",
-    ),
-    *(
-        (module, "basic_gru basic_lstm", "unrolls in a static graph: use layers.rnn with a cell")
-        for module in ("fluid.contrib", "fluid.contrib.layers", "fluid.contrib.layers.rnn_impl")
     ),
 ]
 

@@ -5,19 +5,20 @@ from __future__ import annotations
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 from gpugraph.core.dtypes import array_dtype, is_bfloat16, numpy_dtype, var_type
 from gpugraph.core.modes import state, switched
 from gpugraph.core.tensor import Parameter, new_parameter
-from gpugraph.errors import ArgumentError, ArgumentTypeError, DTypeError
+from gpugraph.errors import ArgumentError, ArgumentTypeError, DTypeError, ModeError
 from gpugraph.fluid import _namespace
 from gpugraph.fluid.framework import default_main_program, default_startup_program
 from gpugraph.fluid.initializer import Constant, Initializer, Xavier
 from gpugraph.fluid.regularizer import WeightDecayRegularizer
 from gpugraph.ops import checks
+from gpugraph.ops.math import reductions, unary
 
-__all__ = ["ParamAttr"]
+__all__ = ["ParamAttr", "WeightNormParamAttr"]
 __getattr__ = _namespace.explain_missing(__name__)
 
 
@@ -62,6 +63,28 @@ class ParamAttr:
         return False if arg is False else _as_attr(arg)
 
 
+class WeightNormParamAttr(ParamAttr):
+    """The weight is `g * v / norm(v)`, of two parameters, with a norm for each index of `dim`."""
+
+    #: The weights that have been made so.
+    params_with_weight_norm: ClassVar[list[Any]] = []
+
+    def __init__(
+        self,
+        dim: int | None = None,
+        name: str | None = None,
+        initializer: Initializer | None = None,
+        learning_rate: float = 1.0,
+        regularizer: WeightDecayRegularizer | None = None,
+        trainable: bool = True,
+        do_model_average: bool = False,
+        **older: Any,
+    ) -> None:
+        given = name, initializer, learning_rate, regularizer, trainable, do_model_average
+        super().__init__(*given, **older)
+        self.dim = dim
+
+
 #: Wherever a ParamAttr goes, its name, initializer or regularizer may; False means no parameter.
 Attr = ParamAttr | str | Initializer | WeightDecayRegularizer | bool | None
 
@@ -76,6 +99,38 @@ def _as_attr(attr: Any) -> ParamAttr:
     if isinstance(attr, WeightDecayRegularizer):
         return ParamAttr(regularizer=attr)
     raise ArgumentTypeError(f"expected a ParamAttr, a name or an initializer, got {attr!r}")
+
+
+def _declared(described: dict[str, Any], initializer: Initializer | None) -> Any:
+    """A parameter of the main program, which the startup program has too."""
+    made = default_main_program().global_block().create_parameter(**described)
+    default_startup_program().global_block().create_parameter(**described, initializer=initializer)
+    return made
+
+
+def _normalized(described: dict[str, Any], initializer: Initializer, dim: int | None) -> Any:
+    """`g` starts as the norm of `v`, so the weight starts as its initializer makes it."""
+    name, shape = described["name"], described["shape"]
+    if dim is not None and not -len(shape) <= dim < len(shape):
+        raise ArgumentError(
+            f"WeightNormParamAttr: dim is {dim}, but {name} has shape {list(shape)}"
+        )
+    axes = [axis for axis in range(len(shape)) if dim is None or axis != dim % len(shape)]
+
+    def norm(x: Any) -> Any:
+        squares = unary.square(x)
+        return unary.sqrt(
+            reductions.reduce_sum(squares, dim=axes, keep_dim=True) if axes else squares
+        )
+
+    lengths = [1 if axis in axes else n for axis, n in enumerate(shape)]
+    g = _declared(described | {"name": f"{name}_g", "shape": lengths}, None)
+    v = _declared(described | {"name": f"{name}_v"}, initializer)
+    startup = default_startup_program().global_block()
+    with startup.building():
+        startup.own(g)._become(norm(startup.own(v)))
+    WeightNormParamAttr.params_with_weight_norm.append(weight := v * (g / norm(v)))
+    return weight
 
 
 def _create_parameter(
@@ -112,10 +167,13 @@ def _create_parameter(
     if state.place is None:
         described |= {"name": name, "shape": sizes, "dtype": dtype}
         described["gradient_clip_attr"] = settings.gradient_clip
-        made = default_main_program().global_block().create_parameter(**described)
-        startup = default_startup_program().global_block()
-        startup.create_parameter(**described, initializer=initializer)
-        return made
+        if isinstance(settings, WeightNormParamAttr):
+            return _normalized(described, initializer, settings.dim)  # type: ignore[no-any-return]
+        return _declared(described, initializer)  # type: ignore[no-any-return]
+    if isinstance(settings, WeightNormParamAttr):
+        raise ModeError(
+            "WeightNormParamAttr is for static graphs; in a guard, compute the weight in forward"
+        )
     if name in state.names.parameters:
         raise ArgumentError(
             f"the parameter name {name!r} is taken; to share weights, share the layer or parameter"

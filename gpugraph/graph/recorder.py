@@ -14,6 +14,7 @@ from gpugraph.backends.base import Array, Backend, Epilogue, leaves
 from gpugraph.backends.formula import Formula, Scalar
 from gpugraph.backends.layout import DType, Shape, byte_size, dense
 from gpugraph.backends.norms import Norm
+from gpugraph.backends.precision import Precision
 from gpugraph.core import random
 from gpugraph.core.dtypes import FLOAT32
 from gpugraph.core.places import CPUPlace, Place
@@ -152,8 +153,15 @@ class Recorder:
         layouts = dense(x.shape, x.dtype), dense(x.shape, x.dtype, last)
         return all(self._real.offers(kernel, where, axis) for where in layouts)
 
+    def precision(self, allowed: DType) -> Precision:
+        return Precision() if self._real is None else self._real.precision(allowed)
+
     def freeze(self, x: Value) -> Value:
         return x
+
+    def is_frozen(self, x: Value) -> bool:
+        """No value needs a cache of what is derived from it: constants are folded."""
+        return False
 
     def fused(self, operands: Any, formula: Formula) -> Any:
         shape = np.broadcast_shapes(*(x.shape for x in _values_in(operands)))

@@ -7,14 +7,17 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from gpugraph.core.lines import user_line
-from gpugraph.errors import ArgumentError
+from gpugraph.errors import ArgumentError, UnsupportedOperatorError
 from gpugraph.graph.program import Op
 from gpugraph.ops.declare import OPERATORS
+from gpugraph.static.descs import OpDesc
 
 if TYPE_CHECKING:
+    from gpugraph.core.amp import Amp
     from gpugraph.core.places import Place
     from gpugraph.static.block import Block
     from gpugraph.static.frame import Frame
+    from gpugraph.static.freezing import Freezer
 
 Names = Mapping[str, Sequence[str]]
 
@@ -56,6 +59,15 @@ class Action:
         """For each output, the inputs that its gradient goes on to."""
         return dict.fromkeys(op.output_arg_names, op.input_arg_names)
 
+    def frozen(self, op: Operator, freezer: Freezer) -> None:
+        """Give `freezer` declared operators that compute the same, for an inference model.
+
+        It has `add` for one operator, and `branches` and `loop` for sub-blocks.
+        """
+        raise UnsupportedOperatorError(
+            f"an inference model cannot hold the operator {op.type}, built at {op.line}"
+        )
+
 
 class Source(Action):
     """Gives a run its next batch, in place of feeds."""
@@ -75,6 +87,8 @@ class Operator(Op):
     inputs: dict[str, list[str]]
     outputs: dict[str, list[str]]
     attrs: dict[str, Any]
+    #: Its mixed precision, if it has any.
+    amp: Amp | None = None
 
     def __init__(
         self,
@@ -97,6 +111,13 @@ class Operator(Op):
     @property
     def role(self) -> OpRole:
         return OpRole(int(self.notes["op_role"]))
+
+    @property
+    def desc(self) -> OpDesc:
+        return OpDesc(self)
+
+    def to_string(self, throw_on_error: bool = False) -> str:
+        return str(self)
 
     @property
     def idx(self) -> int:
@@ -166,6 +187,10 @@ class Operator(Op):
     def _set_attr(self, name: str, value: Any) -> None:
         taken = name in (self.attrs if self.action else OPERATORS[self.type].attributes)
         (self.attrs if taken else self.notes)[name] = value
+        if name in ("is_test", "use_global_stats") and not value and self.action is None:
+            # One that was built for a test does not yet say that it updates its statistics.
+            for output, source in OPERATORS[self.type].updates.items():
+                self.outputs.setdefault(output, self.input(source))
         self.block.program._changed()
 
     _update_desc_attr = _set_attr

@@ -80,6 +80,7 @@ class Schedule:
         written = (name for op in ops for name in op.writes())
         self.writes = [name for name in dict.fromkeys([*self.fed, *written]) if name in stored]
 
+        self.is_mixed = any(op.amp is not None for op in ops)
         self.backwards = [x for op in ops for x in op.nested() if x.type == BACKWARD]
         stops = [set(op.attrs["stops"]) for op in self.backwards]
         #: The variables that no gradient passes, and those that one starts from or may stop at.

@@ -45,12 +45,12 @@ def _dtype_among(what: str, dtype: Any, *others: DType) -> DType:
 def _operator_types(argument: str, names: Iterable[str] | None) -> frozenset[str]:
     """Paddle's generations differ by a suffix, as in `matmul_v2` and `reshape2`."""
     if isinstance(names, str):
-        raise ArgumentTypeError(f"amp_guard: {argument} is a list of operators, not one string")
+        raise ArgumentTypeError(f"{argument} is a list of operators, not one string")
     types = set()
     for name in map(str, names or ()):
         spellings = name, name.removesuffix("_v2"), f"{name}2", f"{name}_v2"
         if (known := next((each for each in spellings if each in OPERATORS), None)) is None:
-            warnings.warn(f"amp_guard: {argument} has {name!r}, which is no operator", stacklevel=4)
+            warnings.warn(f"{argument} has {name!r}, which is no operator", stacklevel=4)
         else:
             types.add(known)
     return frozenset(types)
@@ -72,8 +72,8 @@ def amp_guard(
     """
     place, outer = current_place("amp_guard"), state.amp
     checks.one_of("amp_guard: level", str(level).upper(), "O0", "OD", "O1", "O2")
-    low = _operator_types("custom_white_list", custom_white_list)
-    full = _operator_types("custom_black_list", custom_black_list)
+    low = _operator_types("amp_guard: custom_white_list", custom_white_list)
+    full = _operator_types("amp_guard: custom_black_list", custom_black_list)
     if both := low & full:
         raise ArgumentError(f"amp_guard: both lists have {', '.join(sorted(both))}")
     half = _dtype_among("amp_guard", dtype) if enable else FLOAT32
@@ -88,13 +88,13 @@ def amp_guard(
 def _within(name: str, value: Any, low: float, high: float = math.inf) -> float:
     if not (isinstance(value, Real) and low < float(value) < high):
         limits = f"above {low:g}" if high == math.inf else f"between {low:g} and {high:g}"
-        raise ArgumentError(f"AmpScaler: {name} is {value!r}, expected a number {limits}")
+        raise ArgumentError(f"{name} is {value!r}, expected a number {limits}")
     return float(value)
 
 
 def _count(name: str, value: Any, least: int = 1) -> int:
     if not (isinstance(value, Integral) and int(value) >= least):
-        raise ArgumentError(f"AmpScaler: {name} is {value!r}, expected an integer from {least}")
+        raise ArgumentError(f"{name} is {value!r}, expected an integer from {least}")
     return int(value)
 
 
@@ -253,32 +253,34 @@ class AmpScaler(LossScale):
 
     def set_init_loss_scaling(self, new_init_loss_scaling: float) -> None:
         """It becomes the present scale too."""
-        self._init_loss_scaling = _within("init_loss_scaling", new_init_loss_scaling, 0, 2.0**128)
+        self._init_loss_scaling = _within(
+            "AmpScaler: init_loss_scaling", new_init_loss_scaling, 0, 2.0**128
+        )
         _fill(self._scale, self._init_loss_scaling)
 
     def get_incr_ratio(self) -> float:
         return self._incr_ratio
 
     def set_incr_ratio(self, new_incr_ratio: float) -> None:
-        self._incr_ratio = _within("incr_ratio", new_incr_ratio, 1)
+        self._incr_ratio = _within("AmpScaler: incr_ratio", new_incr_ratio, 1)
 
     def get_decr_ratio(self) -> float:
         return self._decr_ratio
 
     def set_decr_ratio(self, new_decr_ratio: float) -> None:
-        self._decr_ratio = _within("decr_ratio", new_decr_ratio, 0, 1)
+        self._decr_ratio = _within("AmpScaler: decr_ratio", new_decr_ratio, 0, 1)
 
     def get_incr_every_n_steps(self) -> int:
         return self._incr_every_n_steps
 
     def set_incr_every_n_steps(self, new_incr_every_n_steps: int) -> None:
-        self._incr_every_n_steps = _count("incr_every_n_steps", new_incr_every_n_steps)
+        self._incr_every_n_steps = _count("AmpScaler: incr_every_n_steps", new_incr_every_n_steps)
 
     def get_decr_every_n_nan_or_inf(self) -> int:
         return self._decr_every_n_nan_or_inf
 
     def set_decr_every_n_nan_or_inf(self, new_decr_every_n_nan_or_inf: int) -> None:
-        count = _count("decr_every_n_nan_or_inf", new_decr_every_n_nan_or_inf)
+        count = _count("AmpScaler: decr_every_n_nan_or_inf", new_decr_every_n_nan_or_inf)
         self._decr_every_n_nan_or_inf = count
 
     def state_dict(self) -> dict[str, Any]:
@@ -310,7 +312,10 @@ class AmpScaler(LossScale):
         self.set_init_loss_scaling(scale.item() if scale.size == 1 else scale.tolist())
         for name in "incr_ratio", "decr_ratio", "incr_every_n_steps", "decr_every_n_nan_or_inf":
             getattr(self, f"set_{name}")(state_dict[name])
-        good, bad = (_count(name, state_dict[name], 0) for name in ("incr_count", "decr_count"))
+        good, bad = (
+            _count(f"AmpScaler: {name}", state_dict[name], 0)
+            for name in ("incr_count", "decr_count")
+        )
         self._first_counts = good, bad
         _fill(self._good, good)
         _fill(self._bad, bad)

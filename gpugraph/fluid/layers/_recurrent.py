@@ -9,8 +9,7 @@ from typing import Any
 from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError, ShapeError
 from gpugraph.fluid._arguments import gru_attributes
-from gpugraph.fluid._parameters import creator, fully_connected, require, shape_of
-from gpugraph.fluid.contrib.layers.rnn_impl import Activation, BasicGRUUnit, BasicLSTMUnit
+from gpugraph.fluid._parameters import creator, require, shape_of
 from gpugraph.fluid.initializer import Initializer
 from gpugraph.fluid.layers._creation import fill_constant_batch_size_like
 from gpugraph.fluid.layers._nn import dropout
@@ -24,6 +23,8 @@ from gpugraph.fluid.layers._tensor import (
     unsqueeze,
     unstack,
 )
+from gpugraph.fluid.layers._units import Activation, BasicGRUUnit, BasicLSTMUnit
+from gpugraph.fluid.layers._weighted import fc
 from gpugraph.fluid.layers.utils import (
     assert_same_structure,
     copy_mutable_vars,
@@ -240,10 +241,8 @@ def lstm_unit(
 ) -> tuple[Tensor, Tensor]:
     """The next hidden and cell states of an LSTM with new weights."""
     require("lstm_unit", param_attr=param_attr)
-    both, create = concat([x_t, hidden_t_prev], 1), creator("fc")
     gates = 4 * shape_of("lstm_unit", cell_t_prev, 2, 2)[1]
-    weight = create([shape_of("lstm_unit", both, 2, 2)[1], gates], param_attr, both.dtype)
-    fed = fully_connected(both, [weight], create([gates], bias_attr, both.dtype, True), 1, None)
+    fed = fc(concat([x_t, hidden_t_prev], 1), gates, param_attr=param_attr, bias_attr=bias_attr)
     return recurrent.lstm_unit(fed, cell_t_prev, forget_bias=float(forget_bias))[::-1]
 
 

@@ -2,6 +2,7 @@
 
 from gpugraph.fluid import _namespace
 from gpugraph.fluid.optimizer._adam import AdamaxOptimizer, AdamOptimizer, LambOptimizer
+from gpugraph.fluid.optimizer._averages import ExponentialMovingAverage, ModelAverage
 from gpugraph.fluid.optimizer._base import Optimizer
 from gpugraph.fluid.optimizer._rules import (
     AdadeltaOptimizer,
@@ -14,6 +15,11 @@ from gpugraph.fluid.optimizer._rules import (
     RMSPropOptimizer,
     SGDOptimizer,
 )
+from gpugraph.fluid.optimizer._wrappers import (
+    DGCMomentumOptimizer,
+    LookaheadOptimizer,
+    RecomputeOptimizer,
+)
 
 __all__ = [
     "SGD",
@@ -25,21 +31,26 @@ __all__ = [
     "AdamOptimizer",
     "Adamax",
     "AdamaxOptimizer",
+    "DGCMomentumOptimizer",
     "DecayedAdagrad",
     "DecayedAdagradOptimizer",
     "Dpsgd",
     "DpsgdOptimizer",
+    "ExponentialMovingAverage",
     "Ftrl",
     "FtrlOptimizer",
     "Lamb",
     "LambOptimizer",
     "LarsMomentum",
     "LarsMomentumOptimizer",
+    "LookaheadOptimizer",
+    "ModelAverage",
     "Momentum",
     "MomentumOptimizer",
     "Optimizer",
     "RMSProp",
     "RMSPropOptimizer",
+    "RecomputeOptimizer",
     "SGDOptimizer",
 ]
 __getattr__ = _namespace.explain_missing(__name__)

@@ -10,10 +10,11 @@ from gpugraph import primitives as P
 from gpugraph.core import tensor
 from gpugraph.core.modes import state
 from gpugraph.core.tensor import Tensor
-from gpugraph.errors import ArgumentError, ArgumentTypeError, ShapeError
+from gpugraph.errors import ArgumentError, ArgumentTypeError, ModeError, ShapeError
 from gpugraph.fluid.clip import append_gradient_clip_ops
 from gpugraph.fluid.dygraph.learning_rate_scheduler import LearningRateDecay
 from gpugraph.fluid.initializer import Constant
+from gpugraph.fluid.layer_helper import LayerHelper
 from gpugraph.fluid.regularizer import append_regularization_ops
 from gpugraph.graph.recorder import RecordingPlace
 from gpugraph.ops.math import unary
@@ -27,6 +28,11 @@ from gpugraph.static.variable import Variable
 Pairs = list[tuple[Any, Any]]
 #: The settings that may be variables, by their input slots.
 _SETTINGS = {"Beta1Tensor": "_beta1", "Beta2Tensor": "_beta2"}
+
+
+def require_static(owner: object, advice: str = "Paddle refuses it in dygraph mode too") -> None:
+    if state.place is not None:
+        raise ModeError(f"{type(owner).__name__} is for static graphs, outside a guard; {advice}")
 
 
 def _slot_name(accumulator: str) -> str:
@@ -167,6 +173,7 @@ def optimization_pass(optimizer: Any, pairs: Pairs) -> list[Operator]:
     program = default_main_program()
     block = program.current_block()
     start, optimizer._update = len(block.ops), None
+    optimizer.helper = LayerHelper(type(optimizer).__name__)  # for the hooks
     trained = [(p, g) for p, g in pairs if getattr(p, "trainable", True)]
     optimizer._create_accumulators(block, [p for p, _ in trained])
     optimizer._create_global_learning_rate()

@@ -27,6 +27,7 @@ class MomentumOptimizer(Optimizer):
 
     type = "momentum"
     _slots = ("velocity",)
+    (_velocity_acc_str,) = _slots
 
     def __init__(
         self,
@@ -56,6 +57,7 @@ class AdagradOptimizer(Optimizer):
 
     type = "adagrad"
     _slots = ("moment",)
+    (_moment_acc_str,) = _slots
 
     def __init__(
         self,
@@ -205,6 +207,7 @@ class LarsMomentumOptimizer(Optimizer):
 
     type = "lars_momentum"
     _slots = ("velocity",)
+    (_velocity_acc_str,) = _slots
     _decays_late = False
 
     def __init__(

@@ -8,8 +8,10 @@ from gpugraph import fluid
 from gpugraph.fluid import _namespace
 from gpugraph.porting.paddle import compat, version
 
-__all__ = ["compat", "fluid", "version"]
+__all__ = ["compat", "disable_static", "enable_static", "fluid", "version"]
 __version__ = version.full_version
+# Paddle 2's names, which static programs that run on both generations call.
+enable_static, disable_static = fluid.disable_dygraph, fluid.enable_dygraph
 
 _missing = _namespace.explain_missing("gpugraph")
 
