@@ -11,7 +11,7 @@ import numpy as np
 from gpugraph.core.modes import state
 from gpugraph.core.tensor import Tensor, to_variable
 from gpugraph.errors import ArgumentError, ArgumentTypeError, OutOfRangeError, ShapeError
-from gpugraph.fluid._arguments import integer, number, stored
+from gpugraph.fluid._arguments import integer, number, stopping, stored
 from gpugraph.fluid.layers import _blocks
 from gpugraph.fluid.layers._tensor import concat, stack
 from gpugraph.ops import checks
@@ -142,7 +142,7 @@ def increment(x: Tensor, value: float = 1.0, in_place: bool = True) -> Tensor:
 
 def is_empty(x: Tensor, cond: Tensor | None = None) -> Tensor:
     """Whether `x` has no elements, with shape [1]."""
-    return stored(predicates.is_empty(x), cond)
+    return stored(stopping(predicates.is_empty(x)), cond)
 
 
 def _checked(name: str, array: list[Tensor]) -> list[Tensor]:
