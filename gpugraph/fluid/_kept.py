@@ -10,8 +10,9 @@ from gpugraph.core.modes import state
 from gpugraph.core.names import UniqueNameGenerator
 from gpugraph.core.tensor import Parameter
 from gpugraph.errors import ArgumentError
+from gpugraph.fluid._parameters import creator
 from gpugraph.fluid.framework import default_main_program
-from gpugraph.fluid.param_attr import Attr, _as_attr, _create_parameter
+from gpugraph.fluid.param_attr import Attr, _as_attr
 
 #: A parameter is kept for as long as its name is taken.
 _KEPT: WeakKeyDictionary[UniqueNameGenerator, dict[str, Parameter]] = WeakKeyDictionary()
@@ -26,10 +27,10 @@ def find(attr: Attr) -> Parameter | None:
 
 
 def find_or_create(function: str, shape: Sequence[int], attr: Attr, dtype: Any) -> Parameter:
-    owner = state.names(function)
+    create = creator(function)
     if (parameter := find(attr)) is not None:
         return parameter
-    if (parameter := _create_parameter(owner, shape, attr, dtype, False, None)) is None:
+    if (parameter := create(shape, attr, dtype)) is None:
         raise ArgumentError(f"{function}: param_attr cannot be False")
     if _as_attr(attr).name and state.place is not None:
         _KEPT.setdefault(state.names, {})[parameter.name] = parameter

@@ -43,6 +43,26 @@ CASES = {
     "im2sequence": ([MAP], {"kernels": [2, 3], "strides": [2, 1]}),
     "lstm": ([(normal(5, 12), [2, 3]), None, None, normal(3, 12), normal(1, 21)], {}),
     "gru": ([(normal(5, 9), [2, 3]), None, normal(3, 9)], {}),
+    "lstmp": (
+        [(normal(5, 12), [2, 3]), None, None, normal(2, 12), normal(3, 2), normal(1, 21)],
+        {},
+    ),
+    "sequence_concat": ([[ROIS, TRUTH]], {}),
+    "sequence_conv": ([ROIS, normal(12, 2)], {"contextLength": 3}),
+    "sequence_enumerate": ([CLASSES], {"win_size": 2}),
+    "sequence_erase": ([CLASSES], {"tokens": [2]}),
+    "sequence_expand_as": ([normal(2, 3), ROIS], {}),
+    "sequence_pad": ([ROIS, normal(1)], {}),
+    "sequence_pool": ([ROIS], {}),
+    "sequence_reshape": ([ROIS], {"new_dim": 2}),
+    "sequence_reverse": ([ROIS], {}),
+    "sequence_scatter": ([normal(2, 4), CLASSES, normal(3, 1)], {}),
+    "sequence_slice": ([ROIS, ints(0, 1), ints(2, 1)], {}),
+    "sequence_unpad": ([normal(2, 3, 4), ints(2, 1)], {}),
+    "beam_search": (
+        [ints(1, 2, 3, 0, 1), normal(5, 1), None, ROIS],
+        {"level": 0, "beam_size": 2, "end_id": 0},
+    ),
     "rnn": (
         [normal(5, 4, 6), [normal(2, 4, 3)], [normal(9, 6), normal(9, 3)] * 2 + [normal(9)] * 4],
         {"mode": "GRU", "hidden_size": 3, "is_bidirec": True},
@@ -126,7 +146,9 @@ def inferred(op, values, shape_of):
 
 def test_every_such_operator_has_a_case():
     families = ("ops.sequence", "ops.detection", "ops.losses", "ops.nn.metrics")
-    left = [OPERATORS[type].formula.__module__ for type in UNSAMPLED - CASES.keys()]
+    # That one takes tensor arrays.
+    lacking = UNSAMPLED - CASES.keys() - {"beam_search_decode"}
+    left = [OPERATORS[type].formula.__module__ for type in lacking]
     assert not [module for module in left if any(family in module for family in families)]
 
 

@@ -1,7 +1,12 @@
-"""Operators that only a loaded program has."""
+"""Operators that only a program has."""
 
 #: Tested by tests/files/test_control_flow.py, and the last by test_v2_models.py there.
 UNSAMPLED = {"if", "loop", "select_input", "im2sequence", "lstm", "gru", "create_array"}
 UNSAMPLED |= {"array_write", "array_read", "array_length", "array_slice", "array_to_tensor"}
 UNSAMPLED |= {"sequence_softmax"}
+#: Tested by the scenarios of `lod_sequences`, since they take a LoD.
+UNSAMPLED |= {"beam_search", "beam_search_decode", "lstmp", "sequence_concat", "sequence_conv"}
+UNSAMPLED |= {"sequence_enumerate", "sequence_erase", "sequence_expand_as", "sequence_pad"}
+UNSAMPLED |= {"sequence_pool", "sequence_reshape", "sequence_reverse", "sequence_scatter"}
+UNSAMPLED |= {"sequence_slice", "sequence_unpad"}
 SAMPLES = []

@@ -106,6 +106,17 @@ def _to_tensor(g: Builder, n: Node) -> Result:
     return outputs
 
 
+def _sentences(g: Builder, n: Node) -> Result:
+    ids, scores = _array(n, "Ids"), _array(n, "Scores")
+    outputs = {
+        "SentenceIds": [ImportedVar((-1,), VarType.INT64)],
+        "SentenceScores": [ImportedVar((-1,), scores.dtype)],
+    }
+    attrs = {name: n.get(name, "int") for name in ("beam_size", "end_id")}
+    g.steps.append(Step("beam_search_decode", {"Ids": [ids], "Scores": [scores]}, outputs, attrs))
+    return outputs
+
+
 @adapter("select_input")
 def _select(g: Builder, n: Node) -> Result:
     choices, mask = n.many("X"), n.input("Mask")
@@ -121,6 +132,7 @@ ARRAY_ADAPTERS |= {
     "read_from_array": lambda g, n: _item(g, _array(n), n.input("I")),
     "lod_array_length": lambda g, n: _length(g, _array(n)),
     "array_pop": _pop,
+    "beam_search_decode": _sentences,
     "tensor_array_to_tensor": _to_tensor,
 }
 ADAPTERS.update(ARRAY_ADAPTERS)

@@ -1,10 +1,12 @@
-"""Adapters for recurrent layers, which a free number of steps keeps from being unrolled."""
+"""Adapters for sequence operators. A free number of steps keeps `rnn` from being unrolled."""
 
 from __future__ import annotations
 
 from gpugraph.formats.paddle.importers.builder import Builder, Unsupported
-from gpugraph.formats.paddle.importers.node import Node, Result, adapter
+from gpugraph.formats.paddle.importers.node import Node, Result, adapter, renamed
 from gpugraph.ops.sequence.recurrent import MODES
+
+renamed("sequence_softmax", "sequence_softmax", "data_format")
 
 
 @adapter("rnn")

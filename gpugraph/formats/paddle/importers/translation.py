@@ -112,7 +112,7 @@ class _Translation:
         for slot, names in op.inputs.items():
             values = [self._read(name) for name in names]
             # An attribute that variables supply comes as an input under its own name.
-            real = slot.endswith("_tensor") or op.type in ("data_norm", "index_put")
+            real = slot.endswith("_tensor") or op.type in ("beam_search", "data_norm", "index_put")
             if values and slot.islower() and not real:
                 attrs[slot] = computed(values)
             else:
