@@ -16,7 +16,7 @@ from gpugraph.errors import (
 )
 from gpugraph.formats.files import PathLike, as_path
 from gpugraph.formats.paddle.exporters.layers import warn_of_training
-from gpugraph.graph.program import Program
+from gpugraph.graph.program import Program, frozen
 
 Shapes = Mapping[str, Sequence[int | None]]
 
@@ -43,6 +43,7 @@ def _feed_shapes(program: Program, given: Shapes) -> dict[str, tuple[int, ...]]:
 
 def export_onnx(program: Program, path: PathLike, *, input_shapes: Shapes | None = None) -> None:
     """Write `program` as an ONNX model. `input_shapes` replaces the shapes of some feeds."""
+    program = frozen(program)
     if not isinstance(program, Program):
         raise ArgumentTypeError(
             f"export_onnx takes a Program, got {type(program).__name__}; get one from "

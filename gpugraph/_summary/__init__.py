@@ -21,7 +21,7 @@ from gpugraph.debug import profiler
 from gpugraph.errors import ArgumentError, ArgumentTypeError
 from gpugraph.fluid.dygraph.layers import Layer, _home
 from gpugraph.graph.nesting import leaves
-from gpugraph.graph.program import Op, Program, run_op
+from gpugraph.graph.program import Op, Program, frozen, run_op
 
 Meter = Callable[[], int]
 
@@ -161,6 +161,7 @@ def summary(
     `inputs` is a tensor, an array or a shape, or a list of them. Layers more than `depth` levels
     down count towards the row above them. The model is left as it was.
     """
+    layer_or_program = frozen(layer_or_program)
     if not isinstance(layer_or_program, Layer | Program):
         raise ArgumentTypeError(
             f"summary takes a Layer or a Program, got {type(layer_or_program).__name__}"

@@ -18,7 +18,7 @@ from gpugraph.core.places import CPUPlace
 from gpugraph.errors import ArgumentError, ArgumentTypeError
 from gpugraph.fluid.dygraph.layers import Layer, _home
 from gpugraph.graph.passes.fold import fuse_bn
-from gpugraph.graph.program import Program
+from gpugraph.graph.program import Program, frozen
 
 
 def _allowed_dtype(caller: str, dtype: Any) -> DType:
@@ -41,6 +41,7 @@ def compile(layer_or_program: Layer | Program, dtype: Any = "float32") -> Compil
     "bfloat16" allows 16-bit weights and activations inside; sums, inputs and outputs keep theirs.
     """
     allowed = _allowed_dtype("compile", dtype)
+    layer_or_program = frozen(layer_or_program)
     if isinstance(layer_or_program, Program):
         return CompiledProgram(fuse_bn(layer_or_program)[0], state.place or CPUPlace(), allowed)
     if isinstance(layer_or_program, Layer):

@@ -27,7 +27,10 @@ class VarType(enum.IntEnum):
     SELECTED_ROWS = 8
     FEED_MINIBATCH = 9
     FETCH_LIST = 10
+    STEP_SCOPES = 11
+    LOD_RANK_TABLE = 12
     LOD_TENSOR_ARRAY = 13
+    PLACE_LIST = 14
     READER = 15
     RAW = 17
     UINT8 = 20

@@ -11,8 +11,8 @@ from gpugraph.core.tensor import LENT, Tensor, revision, wrap
 from gpugraph.fluid.lod_tensor import LoDTensor
 from gpugraph.graph.program import Program
 
-#: For each program that was bound to a scope, the names of the weights that scopes supply.
-_SCOPED: weakref.WeakKeyDictionary[Program, frozenset[str]] = weakref.WeakKeyDictionary()
+#: The traced programs that were bound to a scope, so that scopes supply their weights.
+_SCOPED: weakref.WeakSet[Program] = weakref.WeakSet()
 
 
 class ScopeVariable:
@@ -21,6 +21,9 @@ class ScopeVariable:
 
     def get_tensor(self) -> LoDTensor:
         return self._tensor
+
+    def is_initialized(self) -> bool:
+        return self._tensor._is_initialized()
 
 
 class Scope:
@@ -46,6 +49,12 @@ class Scope:
         child = Scope()
         child._parent = self
         return child
+
+    def local_var_names(self) -> list[str]:
+        return list(self._variables)
+
+    def _remove_from_pool(self) -> None:
+        """Python frees a scope by itself."""
 
     def drop_kids(self) -> None:
         """Nothing is left to do: a scope lives only as long as something refers to it."""
@@ -82,15 +91,15 @@ class Scope:
         holder = self._holder(name)
         return holder is not None and not holder._followers
 
-    def _bind(self, program: Program, names: Iterable[str] | None = None) -> None:
+    def _bind(self, program: Program) -> None:
         """Put the program's weights here, unless they are, and make it follow changes to them."""
-        if program in self._bound:
+        if program in self._bound or not program._weights:
             return
         self._bound.add(program)
         # Once scopes supply its weights, what this one already holds takes precedence.
         known = program in _SCOPED
-        scoped = frozenset(program._weights if names is None else names)
-        for name in _SCOPED.setdefault(program, scoped):
+        _SCOPED.add(program)
+        for name in list(program._weights):
             held = self._holder(name) if known else None
             holder = held or self.var(name).get_tensor()
             holder._followers[program] = name

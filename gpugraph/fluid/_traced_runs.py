@@ -43,9 +43,7 @@ def _weights(program: Program, part: Program, place: Place, scope: Scope) -> dic
         return program._weights_on(place)
     weights = {}
     for name in filter(part.global_block().has_var, program._weights):
-        if name not in _SCOPED[program]:
-            weights[name] = program._weights[name]._value_on(place)
-        elif holder := scope._holder(name):
+        if holder := scope._holder(name):
             weights[name] = holder._on(place)
         else:
             raise WeightsError(

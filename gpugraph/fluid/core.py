@@ -3,7 +3,6 @@
 import sys
 
 from gpugraph.backends.cpu import set_num_threads
-from gpugraph.core.dtypes import VarType as _VarType
 from gpugraph.core.places import CPUPlace, CUDAPinnedPlace, CUDAPlace, Place, is_compiled_with_cuda
 from gpugraph.core.places import gpu_count as get_cuda_device_count
 from gpugraph.core.tensor import Tensor as VarBase
@@ -13,17 +12,21 @@ from gpugraph.fluid import _core_ops, _namespace
 from gpugraph.fluid._scope import Scope
 from gpugraph.fluid.lod_tensor import LoDTensor
 from gpugraph.ops.autograd import BackwardStrategy
+from gpugraph.static.descs import BlockDesc, OpDesc, ProgramDesc, VarDesc, save_op_compatible_info
 from gpugraph.static.operator import OpRole as _OpRole
 
 __all__ = [
     "BackwardStrategy",
+    "BlockDesc",
     "CPUPlace",
     "CUDAPinnedPlace",
     "CUDAPlace",
     "EOFException",
     "EnforceNotMet",
     "LoDTensor",
+    "OpDesc",
     "Place",
+    "ProgramDesc",
     "Scope",
     "VarBase",
     "VarDesc",
@@ -31,18 +34,13 @@ __all__ = [
     "is_compiled_with_cuda",
     "op_proto_and_checker_maker",
     "ops",
+    "save_op_compatible_info",
     "set_num_threads",
 ]
 __getattr__ = _namespace.explain_missing(__name__)
 __path__: list[str] = []
 
 ops = sys.modules[f"{__name__}.ops"] = _core_ops.Operators(f"{__name__}.ops", _core_ops.__doc__)
-
-
-class VarDesc:
-    """Holds `VarType`, the enumeration of element types."""
-
-    VarType = _VarType
 
 
 class op_proto_and_checker_maker:

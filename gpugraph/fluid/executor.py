@@ -17,6 +17,7 @@ from gpugraph.fluid.framework import Program, default_main_program
 from gpugraph.fluid.lod_tensor import LoDTensor, _checked_place
 from gpugraph.graph import program as traced
 from gpugraph.graph.control import TensorArray
+from gpugraph.static.ends import check_names
 from gpugraph.static.operator import Operator
 from gpugraph.static.runs import Run
 from gpugraph.static.variable import Variable
@@ -131,7 +132,8 @@ class Executor:
         scope, place = global_scope() if scope is None else scope, self.place
         fetches, updates = _fetched([] if fetch_list is None else fetch_list)
         if hasattr(program, "_run_by"):  # a CompiledProgram
-            return list(program._run_by(self, feed, fetches, scope, return_numpy, return_merged))
+            options = return_numpy, return_merged, use_prune, updates if use_prune else ()
+            return list(program._run_by(self, feed, fetches, scope, *options))
         if not isinstance(program, Program):
             raise ArgumentTypeError(f"run: program must be a Program, got {type(program).__name__}")
         if isinstance(feed, list | tuple) and len(feed) == 1:  # from a loader with one place
@@ -142,6 +144,7 @@ class Executor:
         if isinstance(program, traced.Program):
             results = self._traced.run(program, place, scope, feed, fetches)
             return [x._host() if return_numpy else _holder_of(x) for x in results]
+        check_names(program, feed)
         run = Run.of(program, feed, fetches, use_prune, updates if use_prune else ())
         return delivered(fetches, run(place, scope, run.feeds(place, scope, feed)), return_numpy)
 

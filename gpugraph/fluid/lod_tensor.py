@@ -98,7 +98,7 @@ class LoDTensor:
     def __str__(self) -> str:
         return repr(self) if self._tensor is None else f"{self!r}\n{np.array(self)}"
 
-    # Programs call these four of Paddle's private names.
+    # Programs call these of Paddle's private names.
 
     def _dtype(self) -> VarType:
         return self._value().dtype
@@ -109,8 +109,26 @@ class LoDTensor:
     def _get_dims(self) -> list[int]:
         return self.shape()
 
+    def _share_data_with(self, other: LoDTensor) -> LoDTensor:
+        """Take the present values of `other`. Later changes to either do not reach the other."""
+        self._take(other._as_tensor())
+        return self
+
+    def _copy(self, place: Place) -> LoDTensor:
+        return LoDTensor._of(on_place(self._as_tensor(), _checked_place("_copy", place)))
+
+    def _numel(self) -> int:
+        return math.prod(self.shape())
+
     def _is_initialized(self) -> bool:
         return self._tensor is not None
+
+    @staticmethod
+    def _of(tensor: Tensor) -> LoDTensor:
+        """A new holder of a tensor that nobody will change. Plans need not look at it."""
+        holder = LoDTensor()
+        holder._tensor, holder._lod = tensor, lod_of(tensor)
+        return holder
 
     def _value(self) -> Tensor:
         if self._tensor is None:
@@ -120,6 +138,11 @@ class LoDTensor:
     def _clear(self) -> None:
         self._tensor, self._lod, self._copies, self._is_own = None, (), {}, False
         revision.advance()
+
+    def _take(self, tensor: Tensor) -> None:
+        """`_hold`, with the tensor's LoD."""
+        self._hold(tensor)
+        self.set_lod(lod_of(tensor))
 
     def _hold(self, tensor: Tensor) -> None:
         """Take on the values of a tensor that nobody will change."""

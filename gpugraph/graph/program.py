@@ -36,6 +36,7 @@ class Var:
     shape: Shape
     dtype: VarType
     persistable: bool = False
+    lod_level: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -164,6 +165,23 @@ def on_place(value: Any, place: Place) -> Tensor:
     tensor = wrap(None, place)
     tensor._data, tensor._shared = import_array(value, place, None)
     return tensor
+
+
+def check_feed(var: Var, shape: Shape, dtype: DType) -> None:
+    """An input has the type and the rank of its variable. The lengths may differ."""
+    if dtype != (wanted := numpy_dtype(var.dtype)):
+        advice = conversion_advice(dtype, wanted)
+        raise DTypeError(f"input {var.name!r} is {dtype}, expected {wanted}; {advice}")
+    if len(shape) != len(var.shape):
+        raise ShapeError(
+            f"input {var.name!r} has shape {list(shape)}, expected {len(var.shape)} axes "
+            f"like {list(var.shape)}; reshape it"
+        )
+
+
+def frozen(value: Any) -> Any:
+    """A static program as a Program with its present weights. Anything else stays as it is."""
+    return value._frozen() if hasattr(type(value), "_frozen") else value
 
 
 def is_feed(value: Any) -> bool:
@@ -360,16 +378,7 @@ class Program:
 
     def _check_feeds(self, feeds: Sequence[tuple[Shape, DType]]) -> None:
         for name, (shape, dtype) in zip(self._feeds, feeds, strict=True):
-            var = self.global_block().vars[name]
-            wanted = numpy_dtype(var.dtype)
-            if dtype != wanted:
-                advice = conversion_advice(dtype, wanted)
-                raise DTypeError(f"input {name!r} is {dtype}, expected {wanted}; {advice}")
-            if len(shape) != len(var.shape):
-                raise ShapeError(
-                    f"input {name!r} has shape {list(shape)}, expected {len(var.shape)} axes "
-                    f"like {list(var.shape)}; reshape it"
-                )
+            check_feed(self.global_block().vars[name], shape, dtype)
 
     @cached_property
     def _schedule(self) -> tuple[dict[int, list[Assumption]], dict[int, list[str]]]:

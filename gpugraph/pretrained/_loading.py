@@ -11,15 +11,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpugraph.core.dtypes import numpy_dtype
-from gpugraph.errors import ArgumentTypeError, MissingFileError, WeightsError
+from gpugraph.errors import MissingFileError, WeightsError
+from gpugraph.fluid import _checkpoints
+from gpugraph.fluid._checkpoints import AnyVar
 from gpugraph.fluid.executor import Executor
-from gpugraph.fluid.io import set_program_state
+from gpugraph.fluid.framework import Program
 from gpugraph.formats.files import PathLike, listed, printable, reading
 from gpugraph.formats.weights import streams
-from gpugraph.graph.program import Program, Var
 from gpugraph.pretrained import _affine
 from gpugraph.pretrained._affine import Arrays, Norm
-from gpugraph.pretrained._sources import PDPARAMS, opened
+from gpugraph.pretrained._sources import PDPARAMS, opened, optimizer_state
+from gpugraph.static.operator import TRAINING
 from gpugraph.weights import LoadReport
 
 _log = logging.getLogger("gpugraph.pretrained")
@@ -57,7 +59,7 @@ def parse_param_file(
     return tuple(shape)
 
 
-def _misfit(var: Var, array: NDArray[Any]) -> str | None:
+def _misfit(var: AnyVar, array: NDArray[Any]) -> str | None:
     if array.shape != tuple(var.shape):
         return f"its shape is {list(var.shape)}, but the pretrained shape is {list(array.shape)}"
     dtype = numpy_dtype(var.dtype)
@@ -74,13 +76,10 @@ class _Load:
     """Gathers the new values, so that nothing changes until every file has been read."""
 
     def __init__(self, exe: Executor, program: Program) -> None:
-        if not isinstance(exe, Executor) or not isinstance(program, Program):
-            raise ArgumentTypeError(
-                "expected an Executor and a Program, "
-                f"got {type(exe).__name__} and {type(program).__name__}"
-            )
-        self.place, self.program = exe.place, program
-        self.parameters = {var.name: var for var in program.all_parameters()}
+        self.place, self.program = _checkpoints.place_of(exe), _checkpoints.checked_program(program)
+        self.parameters = {var.name: var for var in self.program.all_parameters()}
+        #: The optimizer's variables, if training is to resume.
+        self.resumed: dict[str, NDArray[Any]] = {}
         self.values: dict[str, NDArray[Any]] = {}
         self.used: set[str] = set()
         self.report = PretrainedReport([], {}, [])
@@ -125,6 +124,8 @@ class _Load:
         roles: dict[str, set[tuple[str, str] | None]] = defaultdict(set)
         pairs = []
         for op in (op for block in self.program.blocks for op in block.ops):
+            if getattr(op, "role", 0) & TRAINING:
+                continue
             pair = None
             if op.type == "affine_channel":
                 pairs.append(pair := (op.input("Scale")[0], op.input("Bias")[0]))
@@ -166,6 +167,18 @@ class _Load:
         for name, reason in self.report.unfused.items():
             _log.warning("%s", printable(f"{name} is not fused, because {reason}"))
 
+    def resume(self, arrays: Arrays, path: PathLike) -> None:
+        names = [v.name for v in self.program.list_vars() if _checkpoints.is_belong_to_optimizer(v)]
+        if not names:
+            raise WeightsError("training cannot resume, because the program has no optimizer")
+        if missing := [name for name in names if name not in arrays]:
+            raise WeightsError(
+                f"nothing was loaded, because {path} lacks the optimizer's {listed(missing)}; "
+                "use the same optimizer, or leave out resume"
+            )
+        self.resumed = {name: arrays[name] for name in names}
+        self.used.update(names)
+
     def commit(self, arrays: Arrays, path: PathLike) -> PretrainedReport:
         self.report.loaded.extend(self.values)
         self.report.unused.extend(name for name in arrays if name not in self.used)
@@ -173,7 +186,7 @@ class _Load:
             name: array.astype(numpy_dtype(self.parameters[name].dtype), copy=False)
             for name, array in self.values.items()
         }
-        set_program_state(self.program, state)
+        _checkpoints.set_program_state(self.program, state | self.resumed)
         _log.info("%s: %s", path, self.report)
         return self.report
 
@@ -204,12 +217,16 @@ def load_pdparams(exe: Executor, main_prog: Program, model_dir: PathLike) -> Pre
 
 
 def load_pretrain_weights(
-    exe: Executor, main_prog: Program, weights_dir: PathLike, fuse_bn: bool = False
+    exe: Executor,
+    main_prog: Program,
+    weights_dir: PathLike,
+    fuse_bn: bool = False,
+    resume: bool = False,
 ) -> PretrainedReport:
     """Load the parameters that `weights_dir` has in their shape, and skip the others.
 
     A folder with `model.pdparams` is read as by `load_pdparams`. `fuse_bn` then does what
-    `fuse_bn_weights` does.
+    `fuse_bn_weights` does. `resume` also loads the optimizer's state.
     """
     load = _Load(exe, main_prog)
     with opened(weights_dir, load.parameters) as (arrays, saved_model):
@@ -218,4 +235,6 @@ def load_pretrain_weights(
         load.take(arrays, weights_dir)
         if fuse_bn:
             load.fuse(arrays, _affine.EPSILON)
+        if resume:
+            load.resume(optimizer_state(weights_dir) if saved_model else arrays, weights_dir)
         return load.commit(arrays, weights_dir)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from gpugraph.formats.archives import located
 from gpugraph.formats.files import PathLike, entries, inside, suffixed
-from gpugraph.formats.weights import streams
+from gpugraph.formats.weights import checkpoints, streams
 from gpugraph.formats.weights.loading import completed, read_weights
 
 #: What PaddleX saves a trained model as. It wins over any other file of its folder.
@@ -21,6 +21,13 @@ _BUNDLES = (".pdparams", ".pdiparams", ".safetensors", ".npz", "__params__", "__
 
 def saved_weights(folder: Path) -> Path:
     return suffixed(folder / "model", ".pdparams")
+
+
+def optimizer_state(path: PathLike) -> Mapping[str, NDArray[Any]]:
+    """What lies beside a saved model's weights, if anything."""
+    with located(completed(path)) as found:
+        file = suffixed(found / "model", ".pdopt")
+        return checkpoints.read(file, "optimizer") if file.exists() else {}
 
 
 class _StreamFolder(Mapping[str, NDArray[Any]]):

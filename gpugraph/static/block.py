@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from gpugraph.core.modes import state, switched
 from gpugraph.errors import ArgumentError, ArgumentTypeError, ShapeError
 from gpugraph.static import naming
+from gpugraph.static.descs import BlockDesc
 from gpugraph.static.operator import ACTIONS, Operator, OpRole
 from gpugraph.static.raw import run_operator, unset
 from gpugraph.static.variable import Parameter, Variable, declared_shape
@@ -44,6 +45,18 @@ class Block:
 
     def __repr__(self) -> str:
         return f"Block({self.idx}, {len(self.ops)} operators, {len(self.vars)} variables)"
+
+    def to_string(self, throw_on_error: bool = False, with_details: bool = False) -> str:
+        """A line for each variable, and then for each operator."""
+        lines = [var.to_string(throw_on_error, with_details) for var in self.vars.values()]
+        head = f"block {self.idx}" + f", inside block {self.parent_idx}" * bool(self.idx)
+        return "\n  ".join([head, *lines, *map(str, self.ops)])
+
+    __str__ = to_string
+
+    @property
+    def desc(self) -> BlockDesc:
+        return BlockDesc(self)
 
     # Variables
 

@@ -21,6 +21,7 @@ from gpugraph.ops.declare import members
 from gpugraph.static import inference, naming
 from gpugraph.static.block import Block
 from gpugraph.static.frame import Frame
+from gpugraph.static.freezing import Freezer
 from gpugraph.static.operator import Action, Operator
 from gpugraph.static.program import current_block, default_main_program, default_startup_program
 from gpugraph.static.variable import NOWHERE, Variable
@@ -90,6 +91,14 @@ def _overriding(
     return inputs, attrs
 
 
+def _aligns_batches(declared: declare.Operator, given: Mapping[str, Sequence[Variable]]) -> bool:
+    """In `x + y` and the like, Paddle lines up the first axes if that of `y` is unknown."""
+    if "axis" not in declared.attributes or list(given) != ["X", "Y"]:
+        return False
+    (x,), (y,) = given.values()
+    return y.shape[:1] == (-1,) and len(x.shape) != len(y.shape) and naming.in_python_operator()
+
+
 def _plain(value: Any, name: str) -> Any:
     if isinstance(value, Variable):
         return known(value, name).item()
@@ -114,9 +123,11 @@ def _lod_level(
     )
 
 
-def temporary(block: Block, shape: Sequence[int] | None, dtype: Any) -> Variable:
+def temporary(
+    block: Block, shape: Sequence[int] | None, dtype: Any, type: str | None = None
+) -> Variable:
     """A variable for the result of an operator that is about to be added."""
-    var = Variable(block, name=naming.temporary(), shape=shape, dtype=dtype)
+    var = Variable(block, name=naming.temporary(type), shape=shape, dtype=dtype)
     var._made_in = naming.entry_call()
     return var
 
@@ -138,6 +149,8 @@ def _append(declared: declare.Operator, inputs: Sequence[Any], attrs: dict[str, 
     block = _block_for([x for slot in given.values() for x in slot])
     given = {slot: [block.own(x) for x in listed] for slot, listed in given.items()}
     attrs = {name: _plain(value, f"{declared.type}: {name}") for name, value in attrs.items()}
+    if _aligns_batches(declared, given):
+        attrs["axis"] = 0
     results = inference.results(declared, list(given.values()), attrs)
 
     before, after = naming.SPARE_TEMPORARIES.get(declared.type, (0, 0))
@@ -147,7 +160,9 @@ def _append(declared: declare.Operator, inputs: Sequence[Any], attrs: dict[str, 
         if slot.name in declared.updates:
             made[slot.name] = given[declared.updates[slot.name]] if described else []
             continue
-        made[slot.name] = [temporary(block, each.shape, each.dtype) for each in described]
+        made[slot.name] = [
+            temporary(block, each.shape, each.dtype, declared.type) for each in described
+        ]
         for var in made[slot.name]:
             var.lod_level = _lod_level(declared, given, attrs, slot.name, var)
     _skip_names(after)
@@ -177,6 +192,12 @@ class Values(Action):
             if not isinstance(place, RecordingPlace):
                 array = self._copies[place] = place._backend.freeze(array)
         frame[ops[0].output_arg_names[0]] = wrap(array, place)
+
+    def frozen(self, op: Operator, freezer: Freezer) -> None:
+        freezer.constant(op.output_arg_names[0], self.array)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Values, (self.array,)
 
 
 def constant(values: Any) -> Variable:

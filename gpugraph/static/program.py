@@ -11,12 +11,14 @@ from gpugraph.core import random
 from gpugraph.core.modes import state
 from gpugraph.errors import ArgumentError, ArgumentTypeError
 from gpugraph.static.block import Block, name_of
+from gpugraph.static.descs import ProgramDesc
+from gpugraph.static.inference_model import InferenceModel
 from gpugraph.static.operator import TRAINING, Operator, OpRole, Source
 from gpugraph.static.schedule import needed_ops
 from gpugraph.static.variable import Parameter, Variable
 
 
-class Program(metaclass=ABCMeta):  # noqa: B024 (fluid registers the programs of traces)
+class Program(InferenceModel, metaclass=ABCMeta):  # fluid registers the programs of traces
     """Blocks of operators over named variables. Layers append to `default_main_program()`."""
 
     def __init__(self) -> None:
@@ -37,6 +39,30 @@ class Program(metaclass=ABCMeta):  # noqa: B024 (fluid registers the programs of
     def __repr__(self) -> str:
         operators = sum(len(block.ops) for block in self.blocks)
         return f"Program({operators} operators, {len(self.all_parameters())} parameters)"
+
+    def to_string(self, throw_on_error: bool = False, with_details: bool = False) -> str:
+        """The variables and operators of each block."""
+        return "\n".join(block.to_string(throw_on_error, with_details) for block in self.blocks)
+
+    __str__ = to_string
+
+    @property
+    def desc(self) -> ProgramDesc:
+        return ProgramDesc(self)
+
+    @staticmethod
+    def parse_from_string(binary_str: bytes) -> Program:
+        """The program of a `__model__` file, or of `desc.serialize_to_string()`."""
+        from gpugraph.static import serialization
+
+        return serialization.parse(binary_str)
+
+    @staticmethod
+    def _construct_from_desc(desc: ProgramDesc) -> Program:
+        return desc._program
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_derived": {}, "_scope": None}
 
     # Blocks and variables
 
@@ -71,7 +97,7 @@ class Program(metaclass=ABCMeta):  # noqa: B024 (fluid registers the programs of
     def _is_inner(self, name: str) -> bool:
         return any(name in block.vars for block in self.blocks[1:])
 
-    def _sync_with_cpp(self) -> None:  # noqa: B027
+    def _sync_with_cpp(self) -> None:
         """Paddle keeps a second copy of each program, which this would read."""
 
     @property
@@ -120,6 +146,7 @@ class Program(metaclass=ABCMeta):  # noqa: B024 (fluid registers the programs of
         """A copy with these operators in its global block, and there only the variables named."""
         copy = Program()
         copy._seed, copy._appending_grad_times = self._seed, self._appending_grad_times
+        copy._scope, copy._cut = self._scope, self._cut
         chosen = None if variables is None else set(variables)
 
         def fill(block: Block, source: Block, listed: Sequence[Operator]) -> Block:
@@ -169,7 +196,9 @@ class Program(metaclass=ABCMeta):  # noqa: B024 (fluid registers the programs of
         roots = [block.ops[x.idx] for x in ends if isinstance(x, Operator)]
         names = [block.var(name_of(x)).name for x in ends if not isinstance(x, Operator)]
         ops = needed_ops(block.ops, names, roots, given=set(map(name_of, fed)))
-        return self._with_ops(ops, _used(ops).union(names))
+        copy = self._with_ops(ops, _used(ops).union(names))
+        copy._cut = [x for x in map(name_of, fed) if x in copy.global_block().vars], names
+        return copy
 
     def _prune(self, targets: Any) -> Program:
         return self._prune_with_input([], targets)

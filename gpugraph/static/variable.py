@@ -14,6 +14,7 @@ from gpugraph.core.places import Place
 from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError, ArgumentTypeError, ModeError, ShapeError
 from gpugraph.graph.shapes import Shaped
+from gpugraph.static.descs import VarDesc
 
 if TYPE_CHECKING:
     from gpugraph.static.block import Block
@@ -108,6 +109,10 @@ class Variable(Tensor):
         self.block._rename_var(self.name, name)
 
     @property
+    def desc(self) -> VarDesc:
+        return VarDesc(self)
+
+    @property
     def grad_name(self) -> str:
         return self._grad_name()
 
@@ -128,9 +133,7 @@ class Variable(Tensor):
         self.lod_level, self.type = other.lod_level, other.type
 
     def _copy_into(self, block: Block) -> Variable:
-        made = object.__new__(type(self))
-        made._place, made._node, made._shared = NOWHERE, None, False
-        made._data, made._name, made._persistable = self._data, self._name, self._persistable
+        made = _described(type(self), self._data, self._name, self._persistable)
         vars(made).update(vars(self), block=block, op=None, _made_in=None)
         block.vars[made.name] = made
         return made
@@ -186,6 +189,11 @@ class Variable(Tensor):
         lod = f".lod_level({self.lod_level})" if self.lod_level else ""
         return f"{kind} {self.name} : {self.type.name}.shape{self.shape}.dtype({self._dtype}){lod}"
 
+    __str__ = __repr__
+
+    def to_string(self, throw_on_error: bool = False, with_details: bool = False) -> str:
+        return repr(self) + f", stop_gradient={self.stop_gradient}" * with_details
+
     def __copy__(self) -> Variable:
         return self
 
@@ -193,8 +201,17 @@ class Variable(Tensor):
         """It is a name in its program, so a copy would stand for the same cell."""
         return self
 
-    def __reduce__(self) -> NoReturn:
-        raise ArgumentTypeError(f"the variable {self.name} cannot be pickled; pickle its name")
+    def __reduce__(self) -> tuple[Any, ...]:
+        """It takes its program along."""
+        described = type(self), self._data, self._name, self._persistable
+        return _described, described, {**vars(self), "_made_in": None}
+
+
+def _described(kind: type[Variable], data: Shaped, name: str | None, stored: bool) -> Variable:
+    made = object.__new__(kind)
+    made._place, made._node, made._shared = NOWHERE, None, False
+    made._data, made._name, made._persistable = data, name, stored
+    return made
 
 
 class Parameter(Variable, tensor.Parameter):

@@ -14,6 +14,7 @@ from gpugraph.fluid.layers._detection import *  # noqa: F403
 from gpugraph.fluid.layers._elementwise import *  # noqa: F403
 from gpugraph.fluid.layers._identifiers import *  # noqa: F403
 from gpugraph.fluid.layers._image import *  # noqa: F403
+from gpugraph.fluid.layers._loading import *  # noqa: F403
 from gpugraph.fluid.layers._lod_recurrent import *  # noqa: F403
 from gpugraph.fluid.layers._lod_sequences import *  # noqa: F403
 from gpugraph.fluid.layers._loss import *  # noqa: F403
@@ -22,6 +23,7 @@ from gpugraph.fluid.layers._metrics import *  # noqa: F403
 from gpugraph.fluid.layers._nn import *  # noqa: F403
 from gpugraph.fluid.layers._norms import *  # noqa: F403
 from gpugraph.fluid.layers._random import *  # noqa: F403
+from gpugraph.fluid.layers._readers import *  # noqa: F403
 from gpugraph.fluid.layers._recurrent import *  # noqa: F403
 from gpugraph.fluid.layers._reduction import *  # noqa: F403
 from gpugraph.fluid.layers._regions import *  # noqa: F403

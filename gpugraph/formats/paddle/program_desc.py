@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from gpugraph.core.dtypes import VAR_TYPES, VarType
@@ -14,13 +14,13 @@ from gpugraph.formats.messages import Schema
 from gpugraph.formats.paddle.description import DEEPEST, ArrayVar, Body, Description
 from gpugraph.graph.program import Op, Var
 
-_SCHEMA = Schema(
+SCHEMA = Schema(
     "program_desc",
     {
         "ProgramDesc": "1 blocks BlockDesc*; 4 version Version",
         "Version": "1 version i64",
         "BlockDesc": "1 idx i32!; 2 parent_idx i32!; 3 vars VarDesc*; 4 ops OpDesc*",
-        "VarDesc": "1 name string!; 2 type VarType!; 3 persistable bool",
+        "VarDesc": "1 name string!; 2 type VarType!; 3 persistable bool; 4 need_check_feed bool",
         "VarType": "1 type i32!; 3 lod_tensor LoDTensorDesc; 4 tensor_array LoDTensorDesc",
         "LoDTensorDesc": "1 tensor TensorDesc!; 2 lod_level i32",
         "TensorDesc": "1 data_type i32!; 2 dims i64*",
@@ -51,6 +51,7 @@ _OWNERS = {"while": "StepScopes", "conditional_block": "Scope", "conditional_blo
 _DTYPES = {int(kind): kind for kind in VAR_TYPES.values()} | {_BFLOAT16: VarType.FP32}
 #: The bits of `op_role` for gradients, optimizers, communication and schedules.
 _TRAINING_ROLES = 0xFF
+CLASSIC_VERSION = 1008005
 _START = re.compile(rb"\x0a[\x80-\xff]{0,4}[\x00-\x7f]\x08\x00\x10")
 
 
@@ -64,6 +65,31 @@ class Longs(list[int]):
 
 class Floats(list[float]):
     """A list of floats, even while it is empty."""
+
+
+class Strings(list[str]):
+    """Likewise, of texts."""
+
+
+class BlockIndex(int):
+    """An attribute that names a block."""
+
+
+@dataclass(frozen=True)
+class StatedVar(Var):
+    """A variable of any kind, such as a reader."""
+
+    kind: int = _TENSOR
+    need_check_feed: bool = False
+
+
+@dataclass(frozen=True)
+class StatedBlock:
+    """A block as it is written. Its operators keep their roles, and name blocks by index."""
+
+    parent: int
+    vars: list[StatedVar]
+    ops: list[Op]
 
 
 def recognises(start: bytes) -> bool:
@@ -109,6 +135,14 @@ def _op(message: Any, name: object) -> Op:
     return Op(message.type, inputs, outputs, attrs)
 
 
+def _fields(var: Any) -> tuple[str, tuple[int, ...], VarType, bool, int]:
+    """Those of a Var."""
+    stated = var.type.lod_tensor
+    number = stated.tensor.data_type if var.type.HasField("lod_tensor") else VarType.FP32
+    shape = tuple(max(n, -1) for n in stated.tensor.dims)
+    return var.name, shape, _DTYPES.get(number, VarType.FP32), var.persistable, stated.lod_level
+
+
 def _variables(blocks: Sequence[Any], name: object) -> list[dict[str, Var]]:
     """Those of each block. The first has every stored variable."""
     fed = {a for op in blocks[0].ops if op.type == "feed" for s in op.outputs for a in s.arguments}
@@ -123,14 +157,10 @@ def _variables(blocks: Sequence[Any], name: object) -> list[dict[str, Var]]:
                 found[index].setdefault(var.name, ArrayVar(var.name, (), kind))
             if var.type.type != _TENSOR:
                 continue
-            tensor = var.type.lod_tensor.tensor
-            number = tensor.data_type if var.type.HasField("lod_tensor") else VarType.FP32
+            number = var.type.lod_tensor.tensor.data_type
             if number not in _DTYPES and (var.persistable or var.name in fed):
                 raise FormatError(f"{subject} has the unsupported element type {number}")
-            shape = tuple(max(n, -1) for n in tensor.dims)
-            dtype = _DTYPES.get(number, VarType.FP32)
-            home = found[0 if var.persistable else index]
-            home.setdefault(var.name, Var(var.name, shape, dtype, var.persistable))
+            found[0 if var.persistable else index].setdefault(var.name, Var(*_fields(var)))
     return found
 
 
@@ -205,11 +235,31 @@ def _with_open_ends(description: Description) -> Description:
     )
 
 
-def parse(data: bytes, name: object, forward_only: bool = False) -> Description:
-    """`forward_only` makes a training program, which has no fetches, one for inference."""
-    program = _SCHEMA.parse("ProgramDesc", data, name)
+def _message(data: bytes, name: object) -> Any:
+    program = SCHEMA.parse("ProgramDesc", data, name)
     if not program.blocks:
         raise FormatError(f"{name} is not a Paddle program: it has no block")
+    return program
+
+
+def parse_blocks(data: bytes, name: object) -> list[StatedBlock]:
+    """Every block and operator, whatever the program is for."""
+    return [
+        StatedBlock(
+            block.parent_idx,
+            [StatedVar(*_fields(var), var.type.type, var.need_check_feed) for var in block.vars],
+            [
+                _with(_op(op, name), **{a.name: a.i for a in op.attrs if a.name == "op_role"})
+                for op in block.ops
+            ],
+        )
+        for block in _message(data, name).blocks
+    ]
+
+
+def parse(data: bytes, name: object, forward_only: bool = False) -> Description:
+    """`forward_only` makes a training program, which has no fetches, one for inference."""
+    program = _message(data, name)
     blocks = _Blocks(program.blocks, name, forward_only)
     ops = blocks.ops(0)
     description = Description(
@@ -226,28 +276,35 @@ def parse(data: bytes, name: object, forward_only: bool = False) -> Description:
 def _attribute(name: str, value: Any) -> Any:
     fields: dict[type, str] = {bool: "b", int: "i", float: "f", str: "s"}
     fields |= {Long: "l", Longs: "longs", Floats: "floats", list: "ints"}
+    fields |= {Strings: "strings", BlockIndex: "block_idx"}
     field = fields[type(value)]
     value = value.encode() if field == "s" else value
-    return _SCHEMA.Attr(name=name, type=_FIELDS.index(field), **{field: value})
+    value = [text.encode() for text in value] if field == "strings" else value
+    return SCHEMA.Attr(name=name, type=_FIELDS.index(field), **{field: value})
 
 
 def _op_message(op: Op) -> Any:
     inputs, outputs = (
-        [_SCHEMA.Slot(parameter=slot, arguments=slots[slot]) for slot in sorted(slots)]
+        [SCHEMA.Slot(parameter=slot, arguments=slots[slot]) for slot in sorted(slots)]
         for slots in (op.inputs, op.outputs)
     )
     attrs = [_attribute(name, value) for name, value in op.attrs.items()]
-    return _SCHEMA.OpDesc(type=op.type, inputs=inputs, outputs=outputs, attrs=attrs)
+    return SCHEMA.OpDesc(type=op.type, inputs=inputs, outputs=outputs, attrs=attrs)
 
 
 def _declare(block: Any, variables: Iterable[Var]) -> None:
     for var in variables:
         message = block.vars.add(name=var.name, persistable=var.persistable)
-        is_array = isinstance(var, ArrayVar)
-        message.type.type = _ARRAY if is_array else _TENSOR
-        tensor = (message.type.tensor_array if is_array else message.type.lod_tensor).tensor
-        tensor.data_type = int(var.dtype)
-        tensor.dims.extend(var.shape)
+        kind = _ARRAY if isinstance(var, ArrayVar) else _TENSOR
+        if isinstance(var, StatedVar):
+            kind, message.need_check_feed = var.kind, var.need_check_feed
+        message.type.type = int(kind)
+        if kind in (_ARRAY, _TENSOR):
+            stated = message.type.tensor_array if kind == _ARRAY else message.type.lod_tensor
+            stated.tensor.data_type = int(var.dtype)
+            stated.tensor.dims.extend(var.shape)
+            if var.lod_level:
+                stated.lod_level = var.lod_level
 
 
 def _append(program: Any, block: Any, ops: Iterable[Op]) -> None:
@@ -259,7 +316,7 @@ def _append(program: Any, block: Any, ops: Iterable[Op]) -> None:
         body = attrs.pop("sub_block")
         inner = program.blocks.add(idx=len(program.blocks), parent_idx=block.idx)
         scopes = f"@scopes@{inner.idx}"
-        block.vars.add(name=scopes, type=_SCHEMA.VarType(type=_SCOPES))
+        block.vars.add(name=scopes, type=SCHEMA.VarType(type=_SCOPES))
         message = _op_message(
             Op(op.type, op.inputs, {**op.outputs, _OWNERS[op.type]: [scopes]}, attrs)
         )
@@ -269,12 +326,23 @@ def _append(program: Any, block: Any, ops: Iterable[Op]) -> None:
         _append(program, inner, body.ops)
 
 
+def serialize_blocks(blocks: Sequence[StatedBlock]) -> bytes:
+    """The opposite of `parse_blocks`."""
+    program = SCHEMA.ProgramDesc(version=SCHEMA.Version(version=CLASSIC_VERSION))
+    for index, block in enumerate(blocks):
+        message = program.blocks.add(idx=index, parent_idx=block.parent)
+        _declare(message, block.vars)
+        message.ops.extend(map(_op_message, block.ops))
+    data: bytes = program.SerializeToString()
+    return data
+
+
 def serialize(description: Description) -> bytes:
     """The Python type of each attribute decides its type in the file."""
-    program = _SCHEMA.ProgramDesc(version=_SCHEMA.Version(version=description.version))
+    program = SCHEMA.ProgramDesc(version=SCHEMA.Version(version=description.version))
     block = program.blocks.add(idx=0, parent_idx=-1)
     for name, kind in (("feed", _FEED), ("fetch", _FETCH)):
-        block.vars.add(name=name, type=_SCHEMA.VarType(type=kind), persistable=True)
+        block.vars.add(name=name, type=SCHEMA.VarType(type=kind), persistable=True)
     _declare(block, description.vars.values())
     # Last first, as Paddle writes them: `paddle.jit.load` goes by this order, not by the columns.
     feeds = (

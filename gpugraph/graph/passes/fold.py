@@ -19,7 +19,7 @@ from gpugraph.core.places import CPUPlace, Place
 from gpugraph.core.tensor import Tensor, wrap
 from gpugraph.errors import ArgumentTypeError
 from gpugraph.graph.passes.inner_weights import rewritten_inside, unused_name
-from gpugraph.graph.program import Op, Program, Var, run_op
+from gpugraph.graph.program import Op, Program, Var, frozen, run_op
 from gpugraph.graph.recorder import RecordingPlace
 from gpugraph.ops.declare import OPERATORS
 from gpugraph.ops.math.binary import aligned_shape
@@ -340,6 +340,7 @@ def fuse_bn(program: Program) -> tuple[Program, FoldReport]:
 
     The arithmetic runs on the guard's place, or else the CPU. `program` is not changed.
     """
+    program = frozen(program)
     if not isinstance(program, Program):
         raise ArgumentTypeError(
             f"fuse_bn takes a Program, got {type(program).__name__}; make one with trace"

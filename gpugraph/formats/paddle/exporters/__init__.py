@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, BinaryIO
@@ -10,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpugraph.core.display import printable
-from gpugraph.core.dtypes import VarType, var_type
+from gpugraph.core.dtypes import var_type
 from gpugraph.errors import ArgumentError, UnsupportedOperatorError
 from gpugraph.formats.paddle import program_desc
 from gpugraph.formats.paddle.description import Description
@@ -26,7 +27,7 @@ from gpugraph.formats.paddle.exporters.rewrites import REWRITES
 from gpugraph.graph.program import Op, Program, Var
 from gpugraph.ops.declare import OPERATORS
 
-_CLASSIC_VERSION, _MODERN_VERSION = 1008005, 2006002
+_MODERN_VERSION = 2006002
 
 
 @dataclass(frozen=True)
@@ -95,8 +96,8 @@ def _translate(program: Program, modern: bool) -> Builder:
     return b
 
 
-def export(program: Program, modern: bool = False) -> Export:
-    """`modern` targets Paddle 2 and 3 rather than 1.8."""
+def described(program: Program, modern: bool = False) -> Description:
+    """The program in the target's terms. It needs no weights."""
     if not program.fetch_names:
         raise ArgumentError("cannot save a program that has no outputs")
     try:
@@ -106,19 +107,26 @@ def export(program: Program, modern: bool = False) -> Export:
             raise
         # The target takes only a number for one of the sizes.
         b = _translate(guarded(program, computed=False), modern)
-    warn_of_training(program, "saved", stacklevel=3)
+    warn_of_training(program, "saved", stacklevel=4)
     ops, used = blocks.gathered(b), {*program.feed_names, *program.fetch_names}
     used.update(name for op in ops for name in op.input_arg_names + op.output_arg_names)
-    description = Description(
+    return Description(
         "ProgramDesc",
-        _MODERN_VERSION if modern else _CLASSIC_VERSION,
+        _MODERN_VERSION if modern else program_desc.CLASSIC_VERSION,
         ops,
         {name: var for name, var in b.vars.items() if name in used},
         program.feed_names,
         program.fetch_names,
     )
-    exported = Export(description, {name: b.arrays[name] for name in description.stored})
+
+
+def export(program: Program, modern: bool = False) -> Export:
+    """`modern` targets Paddle 2 and 3 rather than 1.8."""
+    description = described(program, modern)
+    program._require(program._weights)
+    exported = Export(description, {n: program._weights[n]._host() for n in description.stored})
     if exported.arrays:
         return exported
     # Paddle 1.8 refuses a combined file without a tensor.
-    return exported.with_stored({b.fresh("unused", (1,), VarType.FP32): np.zeros(1, "float32")})
+    name = next(x for n in itertools.count() if (x := f"unused.{n}") not in description.vars)
+    return exported.with_stored({name: np.zeros(1, "float32")})

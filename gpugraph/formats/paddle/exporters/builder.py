@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from numpy.typing import NDArray
-
 from gpugraph.backends.layout import Shape
 from gpugraph.core.dtypes import VarType, numpy_dtype
 from gpugraph.graph.program import Op, Program, Var
@@ -27,11 +25,9 @@ class Builder:
         self.vars = dict(program.global_block().vars)
         #: The variables that are fetched, or that some operator reads.
         self.read = set(program.fetch_names).union(*(op.input_arg_names for op in program.ops))
-        self.arrays: dict[str, NDArray[Any]] = {}
         self._inference = Inference()
         self._inference.start(program, {n: self.vars[n].shape for n in program.feed_names})
         for name, weight in program._weights.items():
-            self.arrays[name] = weight._host()
             self.vars[name] = Var(name, weight._shape, weight.dtype, True)
         for op in program.ops:
             self._infer(op)
@@ -45,7 +41,7 @@ class Builder:
             return
         for name in op.output_arg_names:
             x = inference.values[name]
-            if name not in self.arrays:
+            if not self.vars[name].persistable:
                 self.vars[name] = replace(self.vars[name], shape=static(x._shape), dtype=x.dtype)
 
     def shape(self, name: str) -> Shape:

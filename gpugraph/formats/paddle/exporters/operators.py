@@ -93,7 +93,7 @@ def with_kernel(b: Builder, op: Op) -> None:
         b.add(op)
 
 
-def _typed(op: Op, name: str, value: Any) -> Any:
+def typed_attribute(op: Op, name: str, value: Any) -> Any:
     kind, long = OPERATORS[op.type].attributes[name], (op.type, name) in _INT64_ATTRIBUTES
     if kind == "Sequence[float]":
         return Floats(map(float, value))
@@ -108,7 +108,7 @@ def _typed(op: Op, name: str, value: Any) -> Any:
 
 
 def _attributes(b: Builder, op: Op) -> dict[str, Any]:
-    attrs = {name: _typed(op, name, value) for name, value in op.attrs.items()}
+    attrs = {name: typed_attribute(op, name, value) for name, value in op.attrs.items()}
     if op.type.startswith("fill_constant"):
         # As text the value keeps every digit, but Paddle 1.8 cannot parse infinities.
         value, whole = op.attr("value"), op.attr("dtype") in _INTEGERS
