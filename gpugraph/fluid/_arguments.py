@@ -189,6 +189,22 @@ def stored(result: Tensor, target: Tensor | None) -> Tensor:
     return target
 
 
+def stopping(x: Tensor) -> Tensor:
+    """A result that, in a static graph, stops gradients until it is told otherwise."""
+    if x._is_symbolic:
+        x.stop_gradient = True
+    return x
+
+
+def renamed(x: Tensor, name: str | None) -> Tensor:
+    """For the few functions whose `name` is, in a static graph, that of the result itself."""
+    if name and isinstance(x, Variable):
+        if x.block.has_var(name):
+            return stored(x, x.block.var(name))
+        x.name = name
+    return x
+
+
 def named(function: F, name: str, doc: str) -> F:
     """Give a function that a factory made its public name."""
     function.__name__ = function.__qualname__ = name

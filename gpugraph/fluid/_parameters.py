@@ -154,13 +154,11 @@ def fully_connected(
     inputs = as_list(inputs)
     if len(inputs) != len(weights):
         raise ArgumentError(f"got {len(inputs)} inputs for {len(weights)} weights")
-    total, *others = (
+    terms = [
         products.mul(x, weight, x_num_col_dims=axis if axis > 0 else axis + len(x.shape))
         for x, weight in zip(inputs, weights, strict=True)
-    )
-    for other in others:
-        total = binary.elementwise_add(total, other)
-    return finish(total, bias, -1, act)
+    ]
+    return finish(binary.sum(terms) if len(terms) > 1 else terms[0], bias, -1, act)
 
 
 def padding_row(owner: str, size: Any, is_distributed: bool, padding_idx: int | None) -> int:

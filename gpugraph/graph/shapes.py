@@ -98,6 +98,8 @@ class _Kernels:
     def __init__(self, lengths: _Generic) -> None:
         self._lengths = lengths
         self._broadcasts: dict[frozenset[Any], Length] = {}
+        #: Whether a formula has stated a result's shape in place of computing it.
+        self.skipped = False
 
     def _known(self, out: Shaped, kernel: str, args: Sequence[Any], *settings: Any) -> Shaped:
         """`out`, with its elements if they follow from those of the arguments."""
@@ -164,6 +166,7 @@ class _Kernels:
         return lambda *operands: self.fused(operands, formula)
 
     def empty(self, shape: Shape, dtype: DType) -> Shaped:
+        self.skipped = True
         return Shaped(tuple(shape), np.dtype(dtype))
 
     def positions(self, count: Length, dtype: DType) -> Shaped:

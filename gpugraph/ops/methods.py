@@ -48,7 +48,7 @@ def _holds(x: Tensor, number: float) -> bool:
 def _constant_like(x: Tensor, number: float) -> Tensor:
     dtype = VarType.FP32 if x._dtype in HALVES and state.amp is not None else x.dtype
     if x._is_symbolic and state.place is None:  # in the program of `x`, whichever is the default
-        with cast(Any, x).block.program.current_block().building():
+        with switched(block=state.block or cast(Any, x).block.program.current_block()):
             return creation.fill_constant(shape=[1], dtype=dtype, value=number)
     return creation.fill_constant(shape=[1] if x._shape else [], dtype=dtype, value=number)
 
@@ -174,7 +174,7 @@ def _getitem(self: Tensor, key: Any) -> Tensor:
     axes, starts, ends, strides = [], [], [], []
     dropped: list[int] = []
     added: list[int] = []
-    # Once a slice has a step, Paddle keeps the axes that integers pick from.
+    # Once a slice has a step, dygraph mode keeps the axes that integers pick from.
     stepped = any(isinstance(item, slice) and _is_step(item.step) for item in items)
     axis = 0
     for item in items:
@@ -198,7 +198,7 @@ def _getitem(self: Tensor, key: Any) -> Tensor:
             step, start = 1, _position(item)
             starts.append(start)
             ends.append(_FAR if isinstance(start, int) and start == -1 else start + 1)
-            if stepped:
+            if stepped and not self._is_symbolic:
                 added.append(axis - len(dropped) + len(added))
             dropped.append(axis)
         axes.append(axis)

@@ -26,6 +26,10 @@ from gpugraph.static.operator import Action, Operator
 from gpugraph.static.program import current_block, default_main_program, default_startup_program
 from gpugraph.static.variable import NOWHERE, Variable
 
+_ARRAY, _TAKE_ARRAYS = VarType.LOD_TENSOR_ARRAY, ("array_to_lod_tensor", "beam_search_decode")
+#: What is built in place of an operator on tensors, if its input is an array. See arrays.py.
+ON_ARRAYS: dict[str, Callable[..., Any]] = {}
+
 
 def _block_for(inputs: Sequence[Variable]) -> Block:
     """The current block, unless the inputs are another program's and `x + y` or the like asks."""
@@ -146,7 +150,12 @@ def _append(declared: declare.Operator, inputs: Sequence[Any], attrs: dict[str, 
                 raise outside_guard(f"{declared.type} on a tensor with values")
     declare.check_inputs(declared, inputs, NOWHERE)
     given = {slot.name: members(slot, x) for slot, x in zip(declared.inputs, inputs, strict=False)}
-    block = _block_for([x for slot in given.values() for x in slot])
+    listed = [x for slot in given.values() for x in slot]
+    if declared.type not in _TAKE_ARRAYS and any(x.type == _ARRAY for x in listed):
+        if declared.type not in ON_ARRAYS:
+            raise ArgumentTypeError(f"{declared.type}: an input is a tensor array; use array_read")
+        return ON_ARRAYS[declared.type](inputs[0], **attrs)
+    block = _block_for(listed)
     given = {slot: [block.own(x) for x in listed] for slot, listed in given.items()}
     attrs = {name: _plain(value, f"{declared.type}: {name}") for name, value in attrs.items()}
     if _aligns_batches(declared, given):

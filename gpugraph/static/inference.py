@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -173,6 +173,8 @@ def _flow(type: str, inputs: Slots, attrs: Attrs) -> dict[Position, list[Positio
         given, made = _run(declared, inputs, attrs, taped=True)
     except (Error, TypeError, UnknownValueError):
         return None
+    if any(cast(Any, x._place._backend).skipped for slot in made for x in slot):
+        return None  # the steps that were left out are missing from the tape
     leaves = {x._node: (i, k) for i, slot in enumerate(given) for k, x in enumerate(slot)}
     return {
         (i, k): [leaves[node] for node in tape._history([x._node], ()) if node in leaves]

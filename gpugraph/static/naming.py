@@ -7,16 +7,41 @@ announcing itself, which dygraph mode would pay for at every call.
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from types import FrameType
 from typing import Any
 
 from gpugraph.core.modes import state
 
-#: The functions whose results are not named after them.
-STEMS: dict[str, str] = {}
+#: The functions whose results are not named after them. Some stems follow from the arguments.
+STEMS: dict[str, str | Callable[[Mapping[str, Any]], str]] = {
+    "adaptive_pool2d": lambda a: "pool2d" if a["pool_type"] == "avg" else "max_pool2d_with_index",
+    "adaptive_pool3d": lambda a: "pool3d" if a["pool_type"] == "avg" else "max_pool3d_with_index",
+    "argmax": "arg_max",
+    "argmin": "arg_min",
+    "cross_entropy": lambda a: "cross_entropy" if a["soft_label"] else "cross_entropy2",
+    "has_inf": "isinf",
+    "has_nan": "isnan",
+    "image_resize": lambda a: f"{a['resample'].lower()}_interp",
+    "nonzero": "where_index",
+    "reshape": "reshape2",
+    "smooth_l1": "smooth_l1_loss",
+    "sums": "sum",
+    "topk": "top_k",
+    "unsqueeze": "unsqueeze2",
+    "where": "where_index",
+}
 #: By operator, how many temporaries Paddle makes before and after the one for its first result.
-SPARE_TEMPORARIES: dict[str, tuple[int, int]] = {"batch_norm": (2, 0), "layer_norm": (2, 0)}
+SPARE_TEMPORARIES = {
+    **dict.fromkeys(("batch_norm", "group_norm", "instance_norm", "layer_norm"), (2, 0)),
+    "lrn": (1, 0),
+}
+#: By function, the operators that Paddle does without, whose results therefore take no number.
+_UNCOUNTED = {
+    "embedding": ("squeeze2",),
+    "pow": ("assign", "cast"),
+    "scale": ("assign", "cast", "elementwise_mul"),
+}
 _PYTHON_OPERATORS = "gpugraph.ops.methods"
 
 
@@ -61,17 +86,31 @@ def owner(kind: str, name: str | None) -> str:
     return stem
 
 
-def temporary() -> str:
-    """A name for an operator's next result."""
+def _in_function(frame: FrameType, type: str | None) -> str:
+    function, notes = frame.f_code.co_name, _notes(frame)
+    name = given if isinstance(given := frame.f_locals.get("name"), str) else None
+    if "stem" not in notes:
+        stem = STEMS.get(function, function)
+        kind = stem if isinstance(stem, str) else stem(frame.f_locals)
+        notes["unclaimed"], notes["stem"] = kind, name or state.names(kind)
+    return state.names(
+        f"{notes['stem']}.{'aux' if type in _UNCOUNTED.get(function, ()) else 'tmp'}"
+    )
+
+
+def temporary(type: str | None = None) -> str:
+    """A name for the next result of an operator, which may be of this `type`."""
     for frame in _frames():
+        function = frame.f_code.co_name
         if _is_public(frame):
-            if "stem" not in (notes := _notes(frame)):
-                kind, name = frame.f_code.co_name, frame.f_locals.get("name")
-                notes["unclaimed"] = kind = STEMS.get(kind, kind)
-                notes["stem"] = name if name and isinstance(name, str) else state.names(kind)
-            return state.names(f"{notes['stem']}.tmp")
-        if frame.f_code.co_name == "forward" and hasattr(
-            layer := frame.f_locals["self"], "full_name"
-        ):
+            return _in_function(frame, type)
+        if function == "initialize":
+            return state.names(f"{frame.f_locals['var'].name}.init")
+        if function == "forward" and hasattr(layer := frame.f_locals["self"], "full_name"):
             return state.names(f"{layer.full_name()}.tmp")
-    return state.names("tmp" if in_python_operator() else "_generated_var")
+        if function in ("append_activation", "append_bias_op"):
+            return state.names(f"{frame.f_locals['self'].name}.tmp")
+        if function == "_getitem" and in_python_operator():
+            return state.names(f"{frame.f_locals['self'].name}_{type}")
+    # Not `_generated_var`, which numbers the persistables that have no name.
+    return state.names("tmp" if in_python_operator() else "_temporary")

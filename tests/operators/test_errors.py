@@ -111,10 +111,8 @@ def test_calls_outside_a_guard_say_so():
         x, layer = ones(1, 2), Linear(2, 2)
     for call in (
         lambda: gg.to_variable(np.ones(2)),
-        lambda: Linear(2, 2),
         lambda: layer(x),
         lambda: x + 1,
-        lambda: layers.zeros([1], "float32"),
         lambda: gg.trace(layer, [x]),
         x.backward,
     ):

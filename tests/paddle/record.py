@@ -18,6 +18,7 @@ from pathlib import Path
 
 import numpy as np
 
+from tests.operators import building
 from tests.operators.samples import FAMILIES
 from tests.paddle import networks
 from tests.paddle.scenarios import TOPICS, run
@@ -148,6 +149,9 @@ def main(folder, names):
         else:
             found = run_scenarios(paddle, TOPICS[name])
         np.savez_compressed(str(folder / (name + ".npz")), **found)
+    if not names or set(names) & set(FAMILIES):
+        samples = [sample for family in FAMILIES.values() for sample in family]
+        write_json(folder / "built.json", building.descriptions(fluid, samples))
     if names:
         return
     np.savez_compressed(str(folder / "training.npz"), **run_training(fluid))

@@ -19,6 +19,7 @@ from gpugraph.fluid._arguments import (
     late_integers,
     late_number,
     number,
+    stopping,
     stored,
     with_free_batch,
 )
@@ -256,7 +257,7 @@ def range(start: float | Tensor, end: float | Tensor, step: float | Tensor, dtyp
         return methods.astype(range(start, end, step, "float32"), dtype)
     bounds = start, end, step
     if _need_tensors(*bounds) or numpy_dtype(dtype).kind == "b":
-        return creation.arange(*(_tensor_of(bound, dtype) for bound in bounds))
+        return stopping(creation.arange(*(_tensor_of(bound, dtype) for bound in bounds)))
     first, last, stride = _rounded(bounds, dtype)
     return creation.make_range(current_place("range"), first, last, stride, numpy_dtype(dtype))
 
@@ -299,16 +300,17 @@ def eye(
     checks.sizes("eye: the size", size)
     matrix = diagonals.eye(num_rows=size[0], num_columns=size[1], dtype=var_type(dtype))
     if not (batch := [] if batch_shape is None else integers(batch_shape)):
-        return matrix
+        return stopping(matrix)
     raised = shapes.unsqueeze2(matrix, axes=[0] * len(batch))
     return shapes.expand(raised, expand_times=[*batch, 1, 1])
 
 
 def diag(diagonal: Any) -> Tensor:
     """A square matrix with a tensor or NumPy vector on its diagonal. No gradient flows."""
-    return diagonals.diag(from_array(diagonal))
+    return stopping(diagonals.diag(from_array(diagonal)))
 
 
 def diag_embed(input: Any, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Tensor:
     """Matrices on `dim1` and `dim2`, with the last axis on a diagonal. No gradient flows."""
-    return diagonals.diag_embed(from_array(input), offset=integer(offset), dim1=dim1, dim2=dim2)
+    matrices = diagonals.diag_embed(from_array(input), offset=integer(offset), dim1=dim1, dim2=dim2)
+    return stopping(matrices)

@@ -9,7 +9,16 @@ from typing import Any
 from gpugraph.core.modes import state
 from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError
-from gpugraph.fluid._arguments import activate, from_array, late_number, named, number, stored
+from gpugraph.fluid._arguments import (
+    activate,
+    from_array,
+    late_number,
+    named,
+    number,
+    renamed,
+    stopping,
+    stored,
+)
 from gpugraph.ops import checks, methods
 from gpugraph.ops.math import binary, unary
 from gpugraph.ops.nn import residual
@@ -103,7 +112,7 @@ def _comparison(name: str, symbol: str) -> Callable[..., Tensor]:
     operator = getattr(binary, name)
 
     def function(x: Tensor, y: Tensor, cond: Tensor | None = None) -> Tensor:
-        return stored(operator(x, y), cond)
+        return stored(stopping(operator(x, y)), cond)
 
     return named(function, name, f"`x {symbol} y`, as booleans.")
 
@@ -177,12 +186,12 @@ def less_than(
     x: Tensor, y: Tensor, force_cpu: bool | None = None, cond: Tensor | None = None
 ) -> Tensor:
     """`x < y`, as booleans."""
-    return stored(binary.less_than(x, y), cond)
+    return stored(stopping(binary.less_than(x, y)), cond)
 
 
 def elementwise_equal(x: Tensor, y: Tensor, name: str | None = None) -> Tensor:
     """`x == y`, as booleans."""
-    return binary.equal(x, y)
+    return stopping(binary.equal(x, y))
 
 
 def sign(x: Any, name: str | None = None) -> Tensor:
@@ -304,7 +313,7 @@ def pow(x: Tensor, factor: float | Tensor = 1.0, name: str | None = None) -> Ten
 
 def clip(x: Tensor, min: float, max: float, name: str | None = None) -> Tensor:
     """`x`, clipped to between `min` and `max`."""
-    return unary.clip(x, min=late_number(min), max=late_number(max))
+    return renamed(unary.clip(x, min=late_number(min), max=late_number(max)), name)
 
 
 def clamp(

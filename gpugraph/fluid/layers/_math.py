@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from gpugraph.core.tensor import Tensor
-from gpugraph.fluid._arguments import in_single, integer, number, stored
+from gpugraph.fluid._arguments import in_single, integer, number, renamed, stored
 from gpugraph.fluid.layers._reduction import reduce_max, reduce_sum
 from gpugraph.ops import checks, methods
 from gpugraph.ops.math import binary, diagonals, linalg, predicates, unary
@@ -82,7 +82,7 @@ def bmm(x: Tensor, y: Tensor, name: str | None = None) -> Tensor:
 
 def dot(x: Tensor, y: Tensor, name: str | None = None) -> Tensor:
     """The inner products along the last axis, which keeps length 1."""
-    return linalg.dot(x, y)
+    return renamed(linalg.dot(x, y), name)
 
 
 def cross(input: Tensor, other: Tensor, dim: int | None = None) -> Tensor:
@@ -135,7 +135,7 @@ def l2_normalize(
 
 def clip_by_norm(x: Tensor, max_norm: float, name: str | None = None) -> Tensor:
     """`x`, scaled down if its Euclidean norm exceeds `max_norm`. No gradient flows."""
-    return linalg.clip_by_norm(x, max_norm=number(max_norm))
+    return renamed(linalg.clip_by_norm(x, max_norm=number(max_norm)), name)
 
 
 def allclose(

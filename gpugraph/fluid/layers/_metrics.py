@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 
+from gpugraph.core.modes import state
 from gpugraph.core.tensor import Tensor
 from gpugraph.fluid._arguments import integer, integers
-from gpugraph.fluid.layers._creation import zeros
+from gpugraph.fluid.layers._creation import create_global_var
 from gpugraph.fluid.metrics import _check_curve
 from gpugraph.ops.nn import metrics
 from gpugraph.ops.sequence import lod_movement, padded_sequences
@@ -28,11 +29,16 @@ def auc(
     topk: int = 1,
     slide_steps: int = 1,
 ) -> tuple[Tensor, Tensor, list[Tensor]]:
-    """The area under the ROC curve, twice, and its counts. Each call starts them afresh."""
+    """The area under the ROC curve, twice, and its counts.
+
+    In a static graph the counts persist: the first area covers all runs, and the second the last
+    `slide_steps`. In dygraph mode each call starts them afresh.
+    """
     _check_curve(curve)
     bins, slots = integer(num_thresholds) + 1, integer(slide_steps)
-    window = [zeros([(slots + 1) * bins + (slots > 0)], "int64") for _ in range(2)]
-    overall = [zeros([1, bins], "int64") for _ in range(2)]
+    counts = partial(create_global_var, value=0, dtype="int64", persistable=state.place is None)
+    window = [counts([(slots + 1) * bins + (slots > 0)]) for _ in range(2)]
+    overall = [counts([1, bins]) for _ in range(2)]
     area, recent = (
         metrics.auc(input, label, hits, misses, num_thresholds=bins - 1, slide_steps=steps)[0]
         for (hits, misses), steps in ((overall, 0), (window, slots))

@@ -6,10 +6,9 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from gpugraph.core.modes import state
 from gpugraph.core.tensor import Tensor
 from gpugraph.fluid import _parameters
-from gpugraph.fluid._arguments import activate, integer, late_number, number, stored
+from gpugraph.fluid._arguments import activate, integer, number, stored
 from gpugraph.fluid._parameters import Create, creator, require, shape_of
 from gpugraph.fluid.initializer import Constant
 from gpugraph.fluid.param_attr import Attr, ParamAttr
@@ -62,8 +61,8 @@ def _by_batch(
     out, _, _ = norms.batch_norm(
         *(x, scale, bias, mean, variance),
         is_test=bool(is_test),
-        # In dygraph mode the statistics are never used again, so a tensor is not worth a wait.
-        momentum=0.9 if isinstance(momentum, Tensor) and state.place else late_number(momentum),
+        # Paddle 1.8 ignores a tensor here.
+        momentum=0.9 if isinstance(momentum, Tensor) else number(momentum),
         epsilon=number(epsilon),
         data_layout=data_layout,
         use_global_stats=bool(use_global_stats),

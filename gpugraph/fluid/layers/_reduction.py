@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from gpugraph.core.tensor import Tensor
-from gpugraph.fluid._arguments import integers, late_integer, named, stored
+from gpugraph.fluid._arguments import integers, late_integer, named, stopping, stored
 from gpugraph.ops.math import reductions
 
 __all__ = [
@@ -57,12 +57,12 @@ def mean(x: Tensor, name: str | None = None) -> Tensor:
 
 def argmax(x: Tensor, axis: int = 0) -> Tensor:
     """The int64 position of the first maximum along `axis`."""
-    return reductions.arg_max(x, axis=axis)
+    return stopping(reductions.arg_max(x, axis=axis))
 
 
 def argmin(x: Tensor, axis: int = 0) -> Tensor:
     """The int64 position of the first minimum along `axis`."""
-    return reductions.arg_min(x, axis=axis)
+    return stopping(reductions.arg_min(x, axis=axis))
 
 
 def cumsum(
@@ -76,13 +76,18 @@ def cumsum(
 def argsort(
     input: Tensor, axis: int = -1, descending: bool = False, name: str | None = None
 ) -> tuple[Tensor, Tensor]:
-    """The sorted values, and the positions that they came from."""
-    return reductions.argsort(input, axis=axis, descending=descending)
+    """The sorted values, and the positions that they came from.
+
+    In a static graph the values stop gradients, as in Paddle.
+    """
+    values, positions = reductions.argsort(input, axis=axis, descending=descending)
+    return stopping(values), stopping(positions)
 
 
 def topk(input: Tensor, k: int | Tensor, name: str | None = None) -> tuple[Tensor, Tensor]:
     """The `k` largest values along the last axis, and their positions. No gradient flows."""
-    return reductions.top_k(input, k=late_integer(k))
+    values, positions = reductions.top_k(input, k=late_integer(k))
+    return stopping(values), stopping(positions)
 
 
 def accuracy(

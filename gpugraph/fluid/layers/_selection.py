@@ -7,7 +7,15 @@ from typing import Any
 
 from gpugraph.core.dtypes import var_type
 from gpugraph.core.tensor import Tensor
-from gpugraph.fluid._arguments import Sizes, integer, integers, late_integer, late_integers
+from gpugraph.fluid._arguments import (
+    Sizes,
+    integer,
+    integers,
+    late_integer,
+    late_integers,
+    renamed,
+    stopping,
+)
 from gpugraph.fluid.layers._creation import zeros
 from gpugraph.ops import checks
 from gpugraph.ops.math import diagonals
@@ -68,7 +76,8 @@ def gather_nd(input: Tensor, index: Tensor, name: str | None = None) -> Tensor:
 
 def one_hot(input: Tensor, depth: int | Tensor, allow_out_of_range: bool = False) -> Tensor:
     """Float32 rows of length `depth`, in place of the last axis, which has length 1."""
-    return indexing.one_hot(input, depth=late_integer(depth), allow_out_of_range=allow_out_of_range)
+    rows = indexing.one_hot(input, depth=late_integer(depth), allow_out_of_range=allow_out_of_range)
+    return stopping(rows)
 
 
 def index_select(input: Tensor, index: Tensor, dim: int = 0) -> Tensor:
@@ -130,12 +139,12 @@ def _part(x: Tensor, shape: Sizes | None, offsets: Sizes | None) -> dict[str, An
 
 def tril(input: Tensor, diagonal: int = 0, name: str | None = None) -> Tensor:
     """The matrices on the last two axes, with zeros above `diagonal`."""
-    return diagonals.tril_triu(input, diagonal=integer(diagonal), lower=True)
+    return renamed(diagonals.tril_triu(input, diagonal=integer(diagonal), lower=True), name)
 
 
 def triu(input: Tensor, diagonal: int = 0, name: str | None = None) -> Tensor:
     """The matrices on the last two axes, with zeros below `diagonal`."""
-    return diagonals.tril_triu(input, diagonal=integer(diagonal), lower=False)
+    return renamed(diagonals.tril_triu(input, diagonal=integer(diagonal), lower=False), name)
 
 
 def where(condition: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from gpugraph.core.dtypes import var_type
 from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError
 from gpugraph.fluid import _kept
-from gpugraph.fluid._arguments import activate, integer, number
+from gpugraph.fluid._arguments import activate, integer, number, stopping
 from gpugraph.fluid._parameters import creator, require, shape_of
 from gpugraph.fluid.layers._lod_sequences import keeping_lod
 from gpugraph.fluid.layers._reduction import argmax, topk
@@ -39,7 +39,7 @@ def sequence_mask(
         out: Tensor = mask(x, maxlen, out_dtype=var_type(dtype))
     else:
         out = mask(x, maxlen=-1 if maxlen is None else integer(maxlen), out_dtype=var_type(dtype))
-    return out
+    return stopping(out)
 
 
 def gather_tree(ids: Tensor, parents: Tensor) -> Tensor:

@@ -18,7 +18,9 @@ from gpugraph.fluid._arguments import (
     integers,
     late_integers,
     number,
+    renamed,
     shape_for,
+    stored,
 )
 from gpugraph.ops import checks
 from gpugraph.ops.math import predicates
@@ -60,13 +62,16 @@ def reshape(
     """`x` under another shape, in which 0 copies that axis's length and -1 takes the rest.
 
     In a static graph `actual_shape` replaces a `shape` of plain numbers, which then only says what
-    to expect. In dygraph mode it has no effect, as in Paddle. `inplace` changes no result.
+    to expect. In dygraph mode it has no effect, as in Paddle, nor has `inplace`,
+    with which a static graph's `x` becomes the result.
     """
     sizes = late_integers(shape)
     if actual_shape is None or state.place is not None or not _is_plain(sizes):
-        return activate(shapes.reshape2(x, shape=sizes), act)
-    out = shapes.reshape2(x, actual_shape, shape=sizes)  # type: ignore[call-arg]
-    return activate(declare_shape(out, [n or x.shape[i] for i, n in enumerate(sizes)]), act)
+        out = shapes.reshape2(x, shape=sizes)
+    else:
+        out = shapes.reshape2(x, actual_shape, shape=sizes)  # type: ignore[call-arg]
+        declare_shape(out, [n or x.shape[i] for i, n in enumerate(sizes)])
+    return activate(stored(out, x) if inplace and state.place is None else out, act)
 
 
 def _is_plain(sizes: Sizes) -> bool:
@@ -169,7 +174,7 @@ def reverse(x: Tensor, axis: int | Sequence[int]) -> Tensor:
 
 def flip(input: Tensor, dims: Sequence[int], name: str | None = None) -> Tensor:
     """`input` backwards along each of `dims`."""
-    return rearranging.flip(input, dims=integers(dims))
+    return renamed(rearranging.flip(input, dims=integers(dims)), name)
 
 
 def roll(

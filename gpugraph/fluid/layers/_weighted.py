@@ -1,6 +1,7 @@
 """Functions that make their own parameters.
 
-As in Paddle's dygraph mode, each call makes new ones, so nothing is learned from call to call.
+As in Paddle, each call in dygraph mode makes new ones, so nothing is learned from call to call.
+A static graph shares those that a `ParamAttr` names alike.
 """
 
 from __future__ import annotations

@@ -146,7 +146,6 @@ def _is_fast(inputs: Sequence[Tensor], axis: int, by_batch: bool) -> bool:
     "X Scale Bias Mean Variance",
     "Y MeanOut? VarianceOut?",
     updates={"MeanOut": "Mean", "VarianceOut": "Variance"},
-    overrides={"MomentumTensor": "momentum"},
     side_outputs="SavedMean SavedVariance",
     paddle_axes=(5, 5),
     precision="follow",

@@ -14,6 +14,7 @@ def layer(kind, case, arguments, x, train=True, smooth=True, paddle_gradient=Tru
         if not train:
             # In Paddle, eval() would also stop the recording of gradients.
             built.training = False
+            built._is_test = not fluid.in_dygraph_mode()  # which a static graph heeds instead
         return built(x)
 
     return Sample(

@@ -115,6 +115,12 @@ def function(name, *inputs, case="", smooth=True, paddle_gradient=True, **argume
 def operator(fluid, type, inputs, outputs=("Out",), unused=(), **attrs):
     """Run an operator that has no function in dygraph mode. Paddle also fills `unused` slots."""
     inputs = {slot: x if isinstance(x, list) else [x] for slot, x in inputs.items()}
+    if not fluid.in_dygraph_mode():
+        block = fluid.default_main_program().current_block()
+        made = {slot: block.create_var(name=fluid.unique_name.generate(slot)) for slot in outputs}
+        spare = {slot: block.create_var() for slot in unused}
+        block.append_op(type=type, inputs=inputs, outputs=dict(made, **spare), attrs=attrs)
+        return [made[slot] for slot in outputs]
     if fluid.__name__.startswith("paddle"):
         made = {slot: [fluid.framework._varbase_creator()] for slot in (*outputs, *unused)}
         fluid.framework._dygraph_tracer().trace_op(type, inputs, made, attrs)
