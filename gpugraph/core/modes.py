@@ -23,6 +23,8 @@ class _State(threading.local):
     place: Place | None = None
     #: Outside dygraph mode, the static.block.Block that takes operators, if not the default one.
     block: Any = None
+    #: While a static graph runs, the core.lines.Line that built the present operator.
+    line: Any = None
     #: Whether the tape records.
     recording = True
     #: The graph.tracer.Tracer of a running trace, and whether it is listening.

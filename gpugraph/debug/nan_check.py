@@ -11,6 +11,7 @@ import numpy as np
 
 from gpugraph.backends.precision import is_float
 from gpugraph.core.lines import user_line
+from gpugraph.core.modes import state
 from gpugraph.core.places import CPUPlace, CUDAPlace
 from gpugraph.core.tape import Edge, Node, tick
 from gpugraph.core.tensor import Tensor
@@ -41,7 +42,7 @@ class _NaNCheck:
     def run(self, declared: Any, formula: Step, inputs: Sequence[Any], attrs: Any) -> Any:
         start = tick()
         outputs = formula(*inputs, **attrs)
-        line = user_line()
+        line = state.line or user_line()
         origin = f"{declared.type} at {line}\n  {linecache.getline(*line).strip()}".rstrip()
         if _holds(np.isnan, outputs):
             raise NaNError(f"NaN came out of {origin}\nThe inputs {_described(inputs)}.")

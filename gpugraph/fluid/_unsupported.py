@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-STATIC = (
-    "builds a static graph, and gpugraph runs dygraph code only: inside `with guard():`, "
-    "make inputs with to_variable and call the layers on them"
-)
+ARRAY = "is a list of tensors on the host: use a Python list, as a fetched array of tensors is"
 LOD = (
     "needs LoD sequences, which dygraph tensors do not have: pad the batch, and mask it with "
     "sequence_mask"
@@ -47,7 +44,7 @@ _ROWS = [
     ("fluid", "data_feed_desc dataset device_worker trainer_desc trainer_factory", SERVERS),
     ("fluid", "data_generator fleet", SERVERS),
     ("fluid", "incubate", INCUBATE),
-    ("fluid", "LoDTensorArray", "is a static graph's list of tensors: use a Python list"),
+    ("fluid", "LoDTensorArray", ARRAY),
     ("fluid.layers", "layer_function_generator", "writes Paddle's own functions: use LayerHelper"),
     (
         "fluid.core",
@@ -66,18 +63,40 @@ _ROWS = [
         "is an experimental decoder: use layers.dynamic_decode, or While with layers.beam_search",
     ),
     ("fluid.dygraph", "StaticModelRunner", "trains a static graph: jit.load runs one"),
-    ("fluid.dygraph", "dygraph_to_static", STATIC),
+    (
+        "fluid.dygraph",
+        "dygraph_to_static",
+        "rewrites Python source, which gpugraph never does: use dygraph.declarative or TracedLayer",
+    ),
     (
         "fluid.optimizer",
         "PipelineOptimizer",
         "cuts a program into stages for several devices: use the optimizer that it wraps",
     ),
-    # Projects with a static path import these at the top of modules that their dygraph path needs.
-    ("fluid.framework", "IrGraph IrNode IrOpNode IrVarNode OpProtoHolder", STATIC),
-    ("fluid.core", "Graph LoDTensorArray", STATIC),
+    ("fluid.framework", "IrGraph IrNode IrOpNode IrVarNode", PASSES),
+    ("fluid.core", "Graph", PASSES),
+    (
+        "fluid.framework",
+        "OpProtoHolder",
+        "lists Paddle's C++ operators, which gpugraph does not have: ask an Operator for its slots",
+    ),
+    ("fluid.core", "LoDTensorArray", ARRAY),
     ("fluid.contrib", "utils", SERVERS),
-    ("fluid.contrib.layers", "metric_op nn", STATIC),
-    ("fluid.layers", "device", STATIC),
+    *(
+        (
+            f"fluid.contrib{module}",
+            "fused_elemwise_activation match_matrix_tensor multiclass_nms2 rank_attention "
+            "search_pyramid_hash sequence_topk_avg_pooling tdm_sampler tree_conv var_conv_2d",
+            "is an experimental layer that gpugraph does not have: write it with fluid.layers",
+        )
+        for module in ("", ".layers", ".layers.nn")
+    ),
+    ("fluid.contrib.layers", "sparse_embedding", SERVERS),
+    (
+        "fluid.layers",
+        "device",
+        "holds only the deprecated get_places: use cpu_places or cuda_places",
+    ),
     (
         "fluid.dygraph",
         "load_persistables save_persistables",

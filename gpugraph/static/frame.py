@@ -15,7 +15,7 @@ from gpugraph.core.row_gradient import RowGradient
 from gpugraph.core.tape import Node
 from gpugraph.core.tensor import LENT, Tensor, wrap
 from gpugraph.core.undo import Undo
-from gpugraph.errors import ArgumentError, Error, WeightsError
+from gpugraph.errors import ArgumentError, Error, NaNError, WeightsError
 from gpugraph.graph.control import TensorArray
 from gpugraph.graph.program import run_op
 from gpugraph.static import mixing
@@ -128,12 +128,12 @@ class Frame(dict[str, Any]):
         self.nodes.setdefault(name, []).append(own._node)
 
     def run(self, steps: Sequence[Step]) -> None:
-        was_recording = state.recording
+        was_recording, outer_line = state.recording, state.line
         is_mixed = self.schedule.is_mixed and pays(self.place, FLOAT16)
         try:
             for step in steps:
                 op = step.ops[0]
-                state.recording = step.taped and was_recording
+                state.recording, state.line = step.taped and was_recording, op.line
                 if is_mixed:
                     mixing.run(self, step)
                 elif op.action is None:
@@ -147,13 +147,13 @@ class Frame(dict[str, Any]):
                 for name in step.frees:
                     self.pop(name, None)
         except Error as error:
-            if not hasattr(error, "operator"):
+            if not hasattr(error, "operator") and not isinstance(error, NaNError):
                 vars(error)["operator"] = op
                 reason = str(error).removeprefix(f"{op.type}: ")
                 error.args = (f"{op.type}, built at {op.line}: {reason}",)
             raise
         finally:
-            state.recording = was_recording
+            state.recording, state.line = was_recording, outer_line
 
     def run_block(self, block: Block) -> None:
         """Run a sub-block. Its variables share the frame, since names are unique in a program."""

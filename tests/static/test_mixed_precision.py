@@ -1,5 +1,7 @@
 """`contrib.mixed_precision.decorate` computes as `amp_guard` does, and shows only float32."""
 
+from contextlib import contextmanager
+
 import numpy as np
 import pytest
 
@@ -14,10 +16,16 @@ from tests.paddle.scenarios._static import Session
 from tests.support import assert_close
 
 
-@pytest.fixture(autouse=True)
-def fresh():
+@contextmanager
+def afresh():
     programs = fluid.program_guard(fluid.Program(), fluid.Program())
     with programs, fluid.unique_name.guard(), fluid.scope_guard(fluid.Scope()):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def fresh():
+    with afresh():
         yield
 
 
@@ -42,8 +50,7 @@ def build(decorate):
 
 
 def trained(place, decorate, steps=4):
-    programs = fluid.program_guard(fluid.Program(), fluid.Program())
-    with programs, fluid.unique_name.guard(), fluid.scope_guard(fluid.Scope()):
+    with afresh():
         hidden, loss = build(decorate)
         (session := Session(fluid, place)).start()
         runs = [

@@ -11,7 +11,18 @@ from gpugraph.fluid.contrib import (
     reader,
 )
 from gpugraph.fluid.contrib.extend_optimizer import extend_with_decoupled_weight_decay
-from gpugraph.fluid.contrib.layers import BasicGRUUnit, BasicLSTMUnit, basic_gru, basic_lstm
+from gpugraph.fluid.contrib.layers import (
+    BasicGRUUnit,
+    BasicLSTMUnit,
+    basic_gru,
+    basic_lstm,
+    ctr_metric_bundle,
+    fused_embedding_seq_pool,
+    partial_concat,
+    partial_sum,
+    shuffle_batch,
+    tdm_child,
+)
 from gpugraph.fluid.contrib.memory_usage_calc import memory_usage
 from gpugraph.fluid.contrib.mixed_precision import AutoMixedPrecisionLists, decorate
 from gpugraph.fluid.contrib.model_stat import summary
@@ -24,10 +35,12 @@ __all__ = [
     "BasicLSTMUnit",
     "basic_gru",
     "basic_lstm",
+    "ctr_metric_bundle",
     "decorate",
     "distributed_batch_reader",
     "extend_optimizer",
     "extend_with_decoupled_weight_decay",
+    "fused_embedding_seq_pool",
     "layers",
     "memory_usage",
     "memory_usage_calc",
@@ -35,7 +48,11 @@ __all__ = [
     "model_stat",
     "op_freq_statistic",
     "op_frequence",
+    "partial_concat",
+    "partial_sum",
     "reader",
+    "shuffle_batch",
     "summary",
+    "tdm_child",
 ]
 __getattr__ = _namespace.explain_missing(__name__)

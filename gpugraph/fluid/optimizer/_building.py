@@ -10,6 +10,7 @@ from gpugraph import primitives as P
 from gpugraph.core import tensor
 from gpugraph.core.modes import state
 from gpugraph.core.tensor import Tensor
+from gpugraph.debug import profiler
 from gpugraph.errors import ArgumentError, ArgumentTypeError, ModeError, ShapeError
 from gpugraph.fluid.clip import append_gradient_clip_ops
 from gpugraph.fluid.dygraph.learning_rate_scheduler import LearningRateDecay
@@ -82,7 +83,8 @@ class _Update(Action):
                     table[name] = P.reshape(held, ())
                 elif held._shape != p._shape:
                     raise ShapeError(f"{op.inputs[slot][0]} does not have the shape of {name}")
-        own._apply_rule(pairs, False)
+        with profiler.span(own._class_name, "optimizer"):
+            own._apply_rule(pairs, False)
         for op, (p, _) in zip(ops, pairs, strict=True):
             frame.update_in_place(op.outputs["ParamOut"][0], twin(p))
             for kind, slot, table in columns:

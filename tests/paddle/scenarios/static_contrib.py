@@ -110,3 +110,46 @@ def statistics(fluid, session):
         "parameters": re.findall("Total PARAMs.*", printed.getvalue()),
         "flops": re.findall(r"conv2d.*\)\W+(\d+)\W+(\d+)", printed.getvalue().replace(",", "")),
     }
+
+
+@static
+def recommenders(fluid, session):
+    layers, ids = fluid.contrib.layers, fluid.data("ids", [None, 1], "int64", 1)
+    pair = [fluid.layers.fc(fluid.data(name, [None, 3]), 5) for name in "ab"]
+    outputs = [layers.partial_concat(pair, -3, 2), layers.partial_sum(pair, 1, 3)]
+    outputs.append(layers.fused_embedding_seq_pool(ids, [6, 2], padding_idx=1))
+    feed = {"a": session.floats(2, 3), "b": session.floats(2, 3)}
+    feed["ids"] = _sequences(fluid, session, [[1], [5], [2], [5], [0]], [2, 3])
+    return _trained(fluid, session, outputs, feed)
+
+
+@static
+def shuffle_batch(fluid, session):
+    shuffled = fluid.contrib.layers.shuffle_batch(fluid.data("x", [None, 4, 2]))
+    x = np.arange(40, dtype="float32").reshape(5, 4, 2)
+    runs = [session.run({"x": x}, [shuffled])[0] for _ in range(4)]
+    return {
+        "shapes": [y.shape for y in runs],
+        "rows": [sorted(y.reshape(-1, 2).tolist()) for y in runs],
+        "orders": len({y.tobytes() for y in [x, *runs]}),
+    }
+
+
+@static
+def tdm_child(fluid, session):
+    rows = [[0, 0, 0, 1, 2], [0, 1, 0, 3, 4], [0, 1, 0, 5, 0], [1, 2, 1, 0, 0], [2, 2, 1, 0, 0]]
+    tree = fluid.initializer.NumpyArrayInitializer(np.array([*rows, [3, 2, 2, 0, 0]], "int32"))
+    nodes = fluid.data("nodes", [None, 1], "int32")
+    outputs = fluid.contrib.layers.tdm_child(nodes, 6, 2, fluid.ParamAttr(initializer=tree))
+    session.run(program=fluid.default_startup_program())
+    feed = {"nodes": np.array([[0], [1], [2], [3]], "int32")}
+    return {"results": [session.run(feed, outputs) for _ in range(3)]}
+
+
+@static
+def ctr_metric_bundle(fluid, session):
+    inputs = [fluid.data(name, [None, 1]) for name in "xy"]
+    sums = fluid.contrib.layers.ctr_metric_bundle(*inputs)
+    session.start()
+    feeds = [{name: session.floats(4, 1) for name in "xy"} for _ in range(3)]
+    return {"sums": [session.run(feed, sums) for feed in feeds]}
