@@ -19,6 +19,7 @@ from gpugraph.formats.paddle.importers.node import ADAPTERS
 from gpugraph.ops.declare import OPERATORS
 from gpugraph.porting.modules import MISSING, lookup
 from gpugraph.porting.uses import Use, uses_in
+from gpugraph.static.operator import ACTIONS
 
 EXAMPLES = """\
 gpugraph check my_project/
@@ -84,7 +85,7 @@ def _not_python(error: SyntaxError) -> str:
 
 def _problems(use: Use) -> Iterator[str]:
     if use.operator:
-        if use.path not in OPERATORS and use.path not in ADAPTERS:
+        if not any(use.path in known for known in (OPERATORS, ADAPTERS, ACTIONS)):
             yield f"the operator {use.path} is not in gpugraph"
         return
     found = lookup(use.path)

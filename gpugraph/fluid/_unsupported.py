@@ -4,8 +4,8 @@ from __future__ import annotations
 
 ARRAY = "is a list of tensors on the host: use a Python list, as a fetched array of tensors is"
 LOD = (
-    "needs LoD sequences, which dygraph tensors do not have: pad the batch, and mask it with "
-    "sequence_mask"
+    "is a LoD operator that gpugraph does not have: choose the rows with gather, and give them "
+    "a LoD with lod_reset"
 )
 PASSES = (
     "belongs to the graph passes of Paddle's quantization and compression, which gpugraph does not "
@@ -16,12 +16,12 @@ COMPLEX = (
     "two tensors"
 )
 SERVERS = (
-    "is for parameter servers, which gpugraph does not have: train in dygraph mode, with "
-    "dygraph.DataParallel for several processes"
+    "is for parameter servers, which gpugraph does not have: train in one process, or in "
+    "several with `gpugraph launch`"
 )
 INCUBATE = (
     "is an experimental API that gpugraph does not have: write the training loop with "
-    "fluid.dygraph and an optimizer's minimize"
+    "an optimizer's minimize"
 )
 
 #: Rows of (module under `paddle`, names, reason). The reason continues a sentence about the name.
@@ -102,14 +102,12 @@ _ROWS = [
         "load_persistables save_persistables",
         "predates Paddle 1.6: use save_dygraph and load_dygraph; read_weights reads old folders",
     ),
-    ("fluid.dygraph.nn", "RowConv SequenceConv", LOD),
-    ("fluid.layers", "filter_by_instag reorder_lod_tensor_by_rank", LOD),
     (
-        "fluid.layers",
-        "IfElse StaticRNN DynamicRNN",
-        "builds a block of a static graph, which Paddle's dygraph mode cannot run either: use "
-        "Python's `if`, `for` and `while`, or `cond`, `case` and `while_loop`",
+        "fluid.dygraph.nn",
+        "RowConv SequenceConv",
+        "is not built in: use layers.row_conv or sequence_conv",
     ),
+    ("fluid.layers", "filter_by_instag", LOD),
 ]
 
 REASONS = {

@@ -29,3 +29,10 @@ def guard(new_generator: UniqueNameGenerator | str | None = None) -> Iterator[No
         new_generator = UniqueNameGenerator(new_generator)
     with switched(names=new_generator):
         yield
+
+
+def __getattr__(name: str) -> UniqueNameGenerator:
+    """`generator` is the one in use."""
+    if name != "generator":
+        raise AttributeError(f"gpugraph, which follows Paddle 1.8, has no unique_name.{name}")
+    return state.names

@@ -34,8 +34,8 @@ def test_each_way_of_naming(check):
         D = F.dygraph
 
         def f(x, helper):
-            F.data("x", [1])
-            L.lod_reset(x).shape
+            F.contrib.slim.Compressor(x)
+            L.filter_by_instag(x).shape
             D.Missing
             relu(x, slope=1)
             paddle.fluid.core.ops.no_such(x)
@@ -45,8 +45,8 @@ def test_each_way_of_naming(check):
     expected = {
         3: "paddle.fluid.nothing is not in gpugraph",
         5: "paddle.nn.functional is not in gpugraph",
-        9: "paddle.fluid.data builds a static graph",
-        10: "paddle.fluid.layers.lod_reset needs LoD",
+        9: "paddle.fluid.contrib.slim.Compressor belongs to the graph passes",
+        10: "paddle.fluid.layers.filter_by_instag",
         11: "paddle.fluid.dygraph.Missing is not in gpugraph",
         12: "paddle.fluid.layers.relu has no argument 'slope'",
         13: "paddle.fluid.core.ops.no_such is not in gpugraph",
@@ -55,6 +55,21 @@ def test_each_way_of_naming(check):
     }
     for line, (number, text) in zip(lines, expected.items(), strict=True):
         assert line.startswith(f"a.py:{number}: {text}")
+
+
+def test_a_static_program_has_no_problems(check):
+    assert not check("""
+        import paddle
+        import paddle.fluid as fluid
+        from paddle.fluid.contrib.mixed_precision import decorate
+
+        paddle.enable_static()
+        x = fluid.data("x", [None, 2])
+        decorate(fluid.optimizer.SGD(0.1)).minimize(fluid.layers.mean(fluid.layers.fc(x, size=1)))
+        fluid.optimizer.ExponentialMovingAverage(decay=0.9).update()
+        x.block.append_op(type="save", inputs={"X": x}, attrs={"file_path": "x"})
+        fluid.Executor(fluid.CPUPlace()).run(fluid.CompiledProgram(fluid.default_main_program()))
+    """)
 
 
 def test_a_sound_program_is_not_run_and_has_no_problems(check):

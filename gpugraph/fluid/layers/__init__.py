@@ -1,6 +1,6 @@
 """The functions of `fluid.layers`. Their `name` arguments name nothing in dygraph mode."""
 
-from gpugraph.fluid import _namespace
+from gpugraph.fluid import _namespace, core  # noqa: F401 (programs write `layers.core.VarDesc`)
 from gpugraph.fluid.layers import collective as collective
 from gpugraph.fluid.layers import utils as utils
 from gpugraph.fluid.layers._blocks import *  # noqa: F403
@@ -30,6 +30,8 @@ from gpugraph.fluid.layers._regions import *  # noqa: F403
 from gpugraph.fluid.layers._selection import *  # noqa: F403
 from gpugraph.fluid.layers._sequence import *  # noqa: F403
 from gpugraph.fluid.layers._ssd import *  # noqa: F403
+from gpugraph.fluid.layers._stepping import *  # noqa: F403
+from gpugraph.fluid.layers._stepping import UNLISTED as _UNLISTED
 from gpugraph.fluid.layers._tensor import *  # noqa: F403
 from gpugraph.fluid.layers._weighted import *  # noqa: F403
 from gpugraph.fluid.layers.distributions import *  # noqa: F403
@@ -43,3 +45,4 @@ _namespace.add_views(
     __name__, "control_flow detection io loss metric_op nn ops rnn sequence_lod tensor"
 )
 __all__.remove("detection_map")  # only `layers.detection` has it in Paddle
+vars(globals()["control_flow"]).update({function.__name__: function for function in _UNLISTED})

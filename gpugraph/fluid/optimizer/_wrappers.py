@@ -77,6 +77,10 @@ class RecomputeOptimizer(Optimizer):
     def backward(self, loss: Any, *args: Any, **kwargs: Any) -> Pairs:
         return self._optimizer.backward(loss, *args, **kwargs)  # type: ignore[no-any-return]
 
+    def apply_optimize(self, loss: Any, startup_program: Any, params_grads: Pairs) -> list[Any]:
+        own = getattr(self._optimizer, "apply_optimize", super().apply_optimize)
+        return own(loss, startup_program, params_grads)
+
     def apply_gradients(self, params_grads: Pairs) -> list[Any]:
         return self._optimizer.apply_gradients(params_grads)  # type: ignore[no-any-return]
 

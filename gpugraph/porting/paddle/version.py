@@ -5,6 +5,7 @@ from gpugraph.fluid.framework import _PADDLE_VERSION
 full_version = _PADDLE_VERSION
 major, minor, patch = full_version.split(".")
 rc = "0"
+commit = "unknown"
 
 
 def show() -> None:
