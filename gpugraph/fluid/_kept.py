@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 from weakref import WeakKeyDictionary
 
 from gpugraph.core.modes import state
@@ -34,4 +34,4 @@ def find_or_create(function: str, shape: Sequence[int], attr: Attr, dtype: Any) 
         raise ArgumentError(f"{function}: param_attr cannot be False")
     if _as_attr(attr).name and state.place is not None:
         _KEPT.setdefault(state.names, {})[parameter.name] = parameter
-    return parameter
+    return cast(Parameter, parameter)

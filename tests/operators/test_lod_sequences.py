@@ -46,6 +46,29 @@ def test_what_is_known_when_built_holds_when_run(on_cpu, name):
         assert out.lod_level == sum(key.startswith(f"out{i} lod") for key in recorded)
 
 
+def test_a_fixed_lod_is_planned_and_another_is_not_taken_for_it(on_cpu, monkeypatch):
+    packed, calls = lod_recurrent._Packing.packed, []
+    monkeypatch.setattr(lod_recurrent._Packing, "packed", lambda *x: calls.append(0) or packed(*x))
+
+    def scenario(fluid, session):
+        x = fluid.data("x", [-1, 8], lod_level=1)
+        out = L.sequence_pool(L.dynamic_lstm(x, 8)[0], "max")
+        session.start()
+
+        def run(lengths):
+            feed = {"x": fluid.create_lod_tensor(normal(5, 8), [lengths], session.place)}
+            return session.run(feed, [out])[0]
+
+        other, first = run([4, 1]), run([2, 3])
+        for _ in range(5):
+            calls.clear()
+            assert_close(run([2, 3]), first)
+        assert not calls
+        assert_close(run([4, 1]), other)
+
+    static(scenario)(paddle)
+
+
 def test_in_dygraph_mode_sequence_layers_pass_the_lod_on(place):
     x = floats([2, 3], 4)
     out = L.dynamic_gru(L.row_conv(L.sequence_conv(L.sequence_reverse(x), 6, act="tanh"), 1), 2)
@@ -92,12 +115,12 @@ def recurrent_loss(kind, step=0.0):
     inputs = [gg.to_variable(normal(*d.shape, seed=1) + step * d) for d in directions]
     for x in inputs:
         x.stop_gradient = False
-    outputs = function(with_lod(inputs[0], from_lengths([2, 0, 4, 1])), *inputs[1:])
-    return L.sum([L.reduce_sum(L.sin(out)) for out in outputs]), inputs, directions
+    out, *_ = function(with_lod(inputs[0], from_lengths([2, 0, 4, 1])), *inputs[1:])
+    return L.reduce_sum(L.sin(out)), inputs, directions
 
 
 @pytest.mark.parametrize("kind", RECURRENT)
-def test_recurrent_gradients_of_every_output_against_differences(on_cpu, kind):
+def test_recurrent_gradients_against_differences(on_cpu, kind):
     loss, inputs, directions = recurrent_loss(kind)
     loss.backward()
     slope = sum((x.gradient() * d).sum() for x, d in zip(inputs, directions, strict=True))

@@ -170,7 +170,6 @@ REFUSED = {
     "both or none": lambda: L.smooth_l1(floats(2, 2), floats(2, 2), floats(2, 2)),
     "reduction is 'avg'": lambda: fluid.dygraph.L1Loss("avg"),
     "custom_dist must": lambda: fluid.dygraph.NCE(3, 2, sampler="custom_dist", custom_dist=[1]),
-    "fluid.metrics": lambda: fluid.evaluator.ChunkEvaluator(),
     r"has \.numpy": lambda: fluid.metrics.Accuracy().update(floats(1), 1),
 }
 

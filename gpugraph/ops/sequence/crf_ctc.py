@@ -26,27 +26,30 @@ from gpugraph.ops.sequence.layout import (
     same_lengths,
     sequences,
 )
+from gpugraph.ops.sequence.lod import rows_at
 from gpugraph.ops.sequence.padded_sequences import length_column, token_matrix, within
 from gpugraph.ops.specs import spec
 from gpugraph.primitives.declare import Spec
-from gpugraph.primitives.slicing import part, rows, stack_rows
+from gpugraph.primitives.slicing import part, rows
 from gpugraph.primitives.upcasting import upcast
 
 #: The logarithm of an impossible path's probability. Minus infinity would give NaN gradients.
 _IMPOSSIBLE = -1e30
+#: Keeps a step on padding, which may have no way on, from dividing by zero.
+_TINY = 1e-300
 
 
-def _largest(x: Tensor) -> Tensor:
-    return P.reduce(P.detach(x), "max", (len(x._shape) - 1,))
+def _largest(x: Tensor, axis: int = -1) -> Tensor:
+    return P.reduce(P.detach(x), "max", (axis % len(x._shape),))
 
 
-def _sum(x: Tensor) -> Tensor:
-    return P.reduce(x, "sum", (len(x._shape) - 1,))
+def _sum(x: Tensor, axis: int = -1) -> Tensor:
+    return P.reduce(x, "sum", (axis % len(x._shape),))
 
 
-def _log_sum_exp(x: Tensor) -> Tensor:
-    top = _largest(x)
-    return P.add(top, P.log(_sum(P.exp(P.subtract(x, top)))))
+def _log_sum_exp(x: Tensor, axis: int = -1) -> Tensor:
+    top = _largest(x, axis)
+    return P.add(top, P.log(_sum(P.exp(P.subtract(x, top)), axis)))
 
 
 def _by_step(x: Tensor) -> list[Tensor]:
@@ -144,16 +147,19 @@ def _padded_crf(
     between = part(factors, 0, 2, tags + 2)
     alphas: list[Tensor] = []
     norms = []
-    for emitted, on in zip(_by_step(P.exp(scores)), _by_step(live), strict=True):
+    for emitted in _by_step(P.exp(scores)):
         reached = P.matmul(alphas[-1], between) if alphas else part(factors, 0, 0, 1)
         alpha = P.multiply(reached, emitted)
-        norms.append(P.where(on, _sum(alpha), 1))
-        alpha = P.divide(alpha, norms[-1])
-        alphas.append(P.where(on, alpha, alphas[-1]) if alphas else alpha)
-    norms.append(_sum(P.multiply(alphas[-1], part(factors, 0, 1, 2))))
+        # Any divisor will do, as long as the total counts it. So it needs no gradient.
+        norms.append(P.add(_sum(P.detach(alpha)), _TINY))
+        alphas.append(P.divide(alpha, norms[-1]))
+    stacked, ends = P.concat(alphas, 0), P.reshape(P.maximum(P.subtract(lengths, 1), 0), (batch,))
+    lasts = rows_at(stacked, P.multiply_add(ends, batch, P.positions(live._place, batch, INT64)))
+    total = P.log(_sum(P.multiply(lasts, part(factors, 0, 1, 2))))
+    total = P.add(total, _sum(P.where(live, P.log(P.concat(norms, 1)), 0)))
     chosen = _path_score(scores, moves, _tags(label, emission), lengths)
-    loss = P.where(P.equal(lengths, 0), 0, P.subtract(_sum(P.log(P.concat(norms, 1))), chosen))
-    history = P.transpose(stack_rows([P.detach(alpha) for alpha in alphas]), (1, 0, 2))
+    loss = P.where(P.equal(lengths, 0), 0, P.subtract(total, chosen))
+    history = P.transpose(P.reshape(P.detach(stacked), (steps, batch, tags)), (1, 0, 2))
     return (
         P.cast(P.where(cells, history, 0), emission._dtype),
         P.exp(P.subtract(P.detach(emission), _largest(emission))),
@@ -191,16 +197,18 @@ def _viterbi(emission: Tensor, transition: Tensor, label: Tensor | None, lengths
     (batch, steps, tags), what = emission._shape, "crf_decoding: path"
     live, moves = within(lengths, steps), upcast(P.detach(transition))
     scores = _by_step(upcast(P.detach(emission)))
-    arriving, same = P.flip(part(moves, 0, 2, tags + 2)), P.positions(live._place, tags, INT64)
-    best, sources = P.add(scores[0], part(moves, 0, 0, 1)), []
-    for emitted, on in zip(scores[1:], _by_step(live)[1:], strict=True):
-        ways = P.add(P.reshape(best, (batch, 1, tags)), arriving)
-        source = P.argmax(ways, False)
-        best = P.where(on, P.add(P.reshape(pick(ways, source, what), best._shape), emitted), best)
-        sources.append(P.where(on, P.reshape(source, best._shape), same))
-    backward = [P.argmax(P.add(best, part(moves, 0, 1, 2)), False)]
-    for source in reversed(sources):
-        backward.append(pick(source, backward[-1], what))
+    between, ons = part(moves, 0, 2, tags + 2), _by_step(live)[1:]
+    bests = [P.add(scores[0], part(moves, 0, 0, 1))]
+    for emitted, on in zip(scores[1:], ons, strict=True):
+        reached = _largest(P.add(P.reshape(bests[-1], (batch, tags, 1)), between), 1)
+        bests.append(P.where(on, P.add(P.reshape(reached, (batch, tags)), emitted), bests[-1]))
+    # Only the tags on the best path need their source, so that is found on the way back.
+    arriving = P.reshape(P.reshape(P.flip(between), (tags * tags,)), (1, tags, tags))  # a copy
+    backward = [P.argmax(P.add(bests.pop(), part(moves, 0, 1, 2)), False)]
+    for best, on in zip(bests[::-1], ons[::-1], strict=True):
+        ways = P.gather(arriving, P.reshape(backward[-1], (1, batch)), what)
+        source = P.argmax(P.add(best, P.reshape(ways, (batch, tags))), False)
+        backward.append(P.where(on, source, backward[-1]))
     path = P.concat(backward[::-1], 1)
     if label is not None:
         path = P.cast(P.equal(path, _tags(label, emission)), INT64)
@@ -208,18 +216,20 @@ def _viterbi(emission: Tensor, transition: Tensor, label: Tensor | None, lengths
 
 
 def _ctc_graph(label: Tensor, blank: int, like: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The tokens with blanks around them; each state's three sources; and what those cost."""
+    """The tokens with blanks around them; each state's three sources; and what those cost.
+
+    The batch is the last axis of the costs, so that a step gathers and sums whole rows.
+    """
     (batch, longest), place = label._shape, label._place
     count = 2 * longest + 1
     odd = (range(batch), range(1, count, 2))
     tokens = P.add(P.unslice(P.subtract(label, blank), (batch, count), odd), blank)
-    back = np.arange(count, dtype=INT64)[:, None] - np.arange(3)
-    sources = P.broadcast_to(P.constant(place, back.clip(0).reshape(1, -1)), (batch, 3 * count))
-    earlier = P.reshape(pick(tokens, sources, "warpctc: states"), (batch, count, 3))
+    back = np.arange(count, dtype=INT64) - np.arange(3)[:, None]
+    sources = P.constant(place, back.clip(0))
     # A path may skip the blank between two tokens unless they are the same.
-    repeats = P.equal(earlier, P.reshape(tokens, (batch, count, 1)))
-    barred = P.logical_and(repeats, P.constant(place, np.arange(3) == 2))
-    barred = P.logical_or(barred, P.constant(place, back < 0))
+    repeats = P.equal(rows_at(P.flip(tokens), sources), P.flip(tokens))
+    barred = P.logical_and(repeats, P.constant(place, np.arange(3).reshape(3, 1, 1) == 2))
+    barred = P.logical_or(barred, P.constant(place, back[..., None] < 0))
     return tokens, sources, P.multiply(P.cast(barred, like._dtype), _IMPOSSIBLE)
 
 
@@ -274,14 +284,14 @@ def warpctc(
     scores = P.subtract(pick(x, wanted, "warpctc: Label"), _log_sum_exp(x))
     states = P.positions(x._place, tokens._shape[1], INT64)
     alpha = P.multiply(P.cast(P.greater(states, 0), x._dtype), _IMPOSSIBLE)
-    alpha = P.broadcast_to(alpha, tokens._shape)
-    for emitted, on in zip(rows(scores), _by_step(live), strict=True):
-        ways = P.add(P.reshape(pick(alpha, sources, "warpctc: states"), costs._shape), costs)
-        alpha = P.where(on, P.add(P.reshape(_log_sum_exp(ways), alpha._shape), emitted), alpha)
+    alpha = P.flip(P.broadcast_to(alpha, tokens._shape))
+    for emitted, on in zip(rows(P.flip(scores)), rows(P.flip(live)), strict=True):
+        reached = _log_sum_exp(P.add(rows_at(alpha, sources), costs), 0)
+        alpha = P.where(on, P.add(P.reshape(reached, alpha._shape), emitted), alpha)
     # A path ends on the last token or on the blank after it.
     gap = P.subtract(P.multiply(sizes, 2), states)
     ends = P.logical_or(P.equal(gap, 0), P.equal(gap, 1))
-    likelihood = _log_sum_exp(P.where(ends, alpha, _IMPOSSIBLE))
+    likelihood = _log_sum_exp(P.where(ends, P.flip(alpha), _IMPOSSIBLE))
     loss = P.where(P.less(likelihood, _IMPOSSIBLE / 2), 0, P.negative(likelihood))
     if norm_by_times:
         loss = with_gradient_of(loss, P.divide(loss, P.cast(P.maximum(times, 1), loss._dtype)))

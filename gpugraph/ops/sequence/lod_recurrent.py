@@ -129,7 +129,7 @@ def _lstm(
         if projection is not None:
             hidden = finish(project(hidden))
         hiddens.append(hidden)
-        cells.append(cell)
+        cells.append(P.detach(cell))  # as in Paddle, a gradient enters by the hidden state only
     return packing.unpacked(hiddens, x), packing.unpacked(cells, x)
 
 

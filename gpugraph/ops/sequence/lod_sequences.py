@@ -76,12 +76,11 @@ def sequence_softmax(x: Tensor) -> Tensor:
     checks.floats("X", x)
     column("X", x)
     given = sequences("X", x)
-    scores = P.reshape(upcast(x), (given.rows, 1))
-    if given.rows:
-        scores = P.subtract(scores, rows_at(_maxima(P.detach(scores), given), given.owner))
-    powers = P.exp(scores)
-    out = P.divide(powers, rows_at(summed_at(powers, given.owner, given.count), given.owner))
-    return with_lod(P.reshape(P.cast(out, x._dtype), x._shape), lod_of(x))
+    scores = given.padded(P.reshape(x, (given.rows,)))
+    live = P.constant(x._place, np.arange(scores._shape[1]) < given.lengths[:, None])
+    lowest = float(np.finfo(x._dtype).min)
+    shares = OPERATORS["softmax"].formula(P.where(live, scores, lowest))
+    return with_lod(P.reshape(given.unpadded(shares), x._shape), lod_of(x))
 
 
 @operator(

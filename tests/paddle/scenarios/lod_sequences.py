@@ -59,8 +59,6 @@ for _kind in ("sum", "average", "sqrt", "max", "first", "last"):
         "pool_empty_" + _kind,
         lambda L, x, k=_kind: L.sequence_pool(x, k, pad_value=0.5),
         _rows(2, WITH_EMPTY, 3),
-        # Paddle sends the gradient of an empty sequence to a row of its neighbour.
-        gradients=_kind not in ("first", "last"),
     )
 _case("pool_single_rows", lambda L, x: L.sequence_pool(x, "sum"), _rows(3, [1, 1, 1], 2))
 _case("ends", lambda L, x: [L.sequence_first_step(x), L.sequence_last_step(x)], X, gradients=2)
@@ -122,7 +120,7 @@ _case(
 )
 
 GATES, STATE = _rows(21, LENGTHS, 12), _normal(22, 4, 3)
-_case("lstm", lambda L, x: L.dynamic_lstm(x, 12), GATES)
+_case("lstm", lambda L, x: L.dynamic_lstm(x, 12), GATES, gradients=2)
 _case("lstm_empty", lambda L, x: L.dynamic_lstm(x, 8, name="my"), _rows(23, WITH_EMPTY, 8))
 _case(
     "lstm_reversed",
@@ -134,7 +132,7 @@ _case(
     lambda L, x: L.dynamic_lstm(x, 12, cell_activation="sigmoid", candidate_activation="relu"),
     GATES,
 )
-_case("lstmp", lambda L, x: L.dynamic_lstmp(x, 12, 2, proj_activation="relu"), GATES)
+_case("lstmp", lambda L, x: L.dynamic_lstmp(x, 12, 2, proj_activation="relu"), GATES, gradients=2)
 _case(
     "lstmp_clipped",
     lambda L, x, h, c: L.dynamic_lstmp(
