@@ -87,6 +87,7 @@ class EditDistance(Evaluator):
 
     def __init__(self, input: Any, label: Any, ignored_tokens: Any = None, **kwargs: Any) -> None:
         super().__init__("edit_distance", **kwargs)
+        distances: Any
         distances, count = layers.edit_distance(input, label, ignored_tokens=ignored_tokens)
         wrong = layers.reduce_sum(layers.cast(distances != 0, "int64"))
         self.metrics = [layers.reduce_sum(distances), wrong]

@@ -24,7 +24,7 @@ _STEPS_IN_A_SUM = 16384
 
 def _averaged() -> list[Parameter]:
     every = default_main_program().global_block().all_parameters()
-    return [p for p in every if p.do_model_average is None or p.do_model_average]
+    return [p for p in every if p.do_model_average in (None, True) and is_float(p._dtype)]
 
 
 def _own(var: Variable) -> Any:
@@ -107,8 +107,8 @@ class ExponentialMovingAverage(_Average):
     def _average_of(self, parameter: Parameter) -> Any:
         """Corrected for its start from zero. Paddle stores that, and so corrects it again later."""
         steps = layers.clip(layers.cast(_own(self._steps), "float32"), 1, 2**63)
-        weight = 1 - layers.elementwise_pow(_own(self._decay_var), steps)
-        return _own(self._ema_vars[parameter.name]) / weight
+        start: Any = layers.elementwise_pow(_own(self._decay_var), steps)
+        return _own(self._ema_vars[parameter.name]) / (1 - start)
 
     def update(self) -> None:
         """Append the operators that move the averages on. Call it after `minimize`."""
@@ -145,9 +145,10 @@ class ModelAverage(_Average, Optimizer):
         self._add_programs({state.names(f"{p.name}.tmp"): p for p in parameters})
 
     def _accumulate(self, p: Any) -> None:
-        recent, earlier, last = (self._add_accumulator(f"sum_{i}", p) for i in (1, 2, 3))
+        add: Any = self._add_accumulator
+        recent, earlier, last = (add(f"sum_{i}", p) for i in (1, 2, 3))
         count, last_count, steps = (
-            self._add_accumulator(name, p, "int64", shape=[1])
+            add(name, p, "int64", shape=[1])
             for name in ("num_accumulates", "old_num_accumulates", "num_updates")
         )
         layers.increment(count)
@@ -157,7 +158,7 @@ class ModelAverage(_Average, Optimizer):
         ends = layers.logical_and(long_enough, count >= self.min_average_window)
         # Factors of 0 and 1 choose, so that no step has to read a value.
         closes, stays = layers.cast(ends, p.dtype), layers.cast(layers.logical_not(ends), p.dtype)
-        moves = layers.cast(steps % _STEPS_IN_A_SUM == 0, p.dtype)
+        moves: Any = layers.cast(steps % _STEPS_IN_A_SUM == 0, p.dtype)
         total = recent + p
         layers.assign((total + earlier) * closes + last * stays, last)
         layers.assign((total * moves + earlier) * stays, earlier)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from gpugraph.backends.precision import is_float
 from gpugraph.errors import ArgumentError, ArgumentTypeError
 from gpugraph.fluid import layers
 from gpugraph.fluid.optimizer._base import Clip, Decay, Optimizer, Pairs, Parameters
@@ -47,11 +48,12 @@ class LookaheadOptimizer:
                 )
             )
             # A factor of 0 or 1 chooses, so that no step has to read a value.
-            due = layers.cast(layers.increment(step) % k == 0, "float32")
+            phase: Any = layers.elementwise_mod(layers.increment(step), k)
+            due: Any = layers.cast(phase == 0, "float32")
             gain, idle = alpha * due, 1 - due
             keep = 1 - gain
             startup = default_startup_program().global_block()
-            for p in program.all_parameters():
+            for p in [p for p in program.all_parameters() if is_float(p._dtype)]:
                 slow = program.global_block().create_var(
                     name=f"{p.name}@SLOW", shape=p.shape, dtype=p.dtype, persistable=True
                 )

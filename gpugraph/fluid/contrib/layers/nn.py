@@ -85,11 +85,11 @@ def tdm_child(
     """
     tree = creator("tdm_child")([node_nums, 3 + child_nums], param_attr, dtype, False, Constant(0))
     tree.stop_gradient = True
-    nodes = layers.reshape(x, [-1])
-    children = layers.gather(tree, nodes)[:, 3:]
-    is_parent = layers.logical_and(layers.unsqueeze(nodes, [1]) != 0, children[:, :1] != 0)
+    nodes: Any = layers.reshape(x, [-1, 1])
+    children: Any = layers.gather(tree, nodes)[:, 3:]
+    is_parent = layers.logical_and(nodes != 0, children[:, :1] != 0)
     has_children = layers.cast(is_parent, dtype)
-    items = layers.gather(tree[:, 0], layers.reshape(children, [-1]))
+    items: Any = layers.gather(tree[:, 0], layers.reshape(children, [-1]))
     leaves = layers.reshape(layers.cast(items != 0, dtype), [-1, child_nums])
     shape = [*x.shape, child_nums]
     return layers.reshape(children * has_children, shape), layers.reshape(

@@ -22,7 +22,7 @@ class _Stack:
     def __init__(self, units: Sequence[Any], dropout: Callable[[Tensor], Tensor]) -> None:
         self._units, self._dropout = units, dropout
 
-    def call(self, inputs: Sequence[Tensor], states: Any) -> tuple[Tensor, Any]:
+    def call(self, inputs: Sequence[Any], states: Any) -> tuple[Tensor, Any]:
         (x, *live), following = inputs, []
         for unit, own in zip(self._units, states, strict=True):
             new = unit(x, *own)
@@ -71,7 +71,7 @@ def _unrolled(
         inputs.append(layers.unsqueeze(layers.transpose(live, [1, 0]), [2]))
     zeros = layers.fill_constant_batch_size_like(x, [-1, size], x.dtype, 0, input_dim_idx=1)
     given = [s if s is None else layers.reshape(s, [count, len(units), -1, size]) for s in first]
-    drop = partial(layers.dropout, dropout_prob=rate, dropout_implementation=how)
+    drop = partial(layers.dropout, dropout_prob=rate or 0.0, dropout_implementation=how)
     outputs, ends = [], []
     for way, own in enumerate(units):
         states = [[zeros if s is None else s[i, way] for s in given] for i in range(count)]
