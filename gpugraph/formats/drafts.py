@@ -84,7 +84,7 @@ class Draft:
         if follows_another.get() and self._equals(targets):
             return
         for number, target in enumerate(targets):
-            if target.exists():
+            with suppress(FileNotFoundError, NotADirectoryError):  # another save may remove it
                 self.file(number).chmod(stat.S_IMODE(target.stat().st_mode))
         if len(targets) == 1 and stale is None:
             os.replace(self.file(0), targets[0])

@@ -13,13 +13,14 @@ from gpugraph import primitives as P
 from gpugraph.core.lod import lod_of, with_lod
 from gpugraph.core.modes import state, switched
 from gpugraph.core.tensor import Tensor
-from gpugraph.errors import ShapeError
+from gpugraph.errors import ArgumentTypeError, ShapeError
 from gpugraph.graph.control import check_unrolled
 from gpugraph.graph.recorder import RecordingPlace, UnknownValueError
 from gpugraph.ops.declare import OPERATORS
 from gpugraph.static.block import Block
 from gpugraph.static.builder import Values
 from gpugraph.static.frame import Frame
+from gpugraph.static.freezing import Freezer
 from gpugraph.static.operator import Action, Operator
 from gpugraph.static.program import current_block
 from gpugraph.static.schedule import needed_ops
@@ -56,10 +57,32 @@ def copy_to(target: Variable, source: Variable) -> None:
     block.add(Operator(block, "assign", {"X": names[:1]}, {"Out": names[1:]}))
 
 
+def copy_all_to(targets: Sequence[Variable], sources: Sequence[Variable]) -> None:
+    """All at once, since they may swap. A length that changes is unknown from then on."""
+    pairs = [(x, y) for x, y in zip(targets, sources, strict=True) if x is not y]
+    changed, held = {target.name for target, _ in pairs}, []
+    for target, source in pairs:
+        if source.name in changed:
+            copy_to(copied := variable_like(current_block(), source), source)
+        held.append((target, copied if source.name in changed else source))
+    for target, source in held:
+        copy_to(target, source)
+        widen(target, source)
+
+
+def widen(var: Variable, other: Variable) -> None:
+    """Let the shape of `var` describe the values of `other` too, as far as it can."""
+    if var.type != other.type:
+        raise ArgumentTypeError(f"of {var.name} and {other.name}, only one is a tensor array")
+    if not var._has_shape:
+        var._describe_like(other)
+    elif len(var.shape) == len(other.shape) and not var.is_data and not var.persistable:
+        var._reshape([m if m == n else -1 for m, n in zip(var.shape, other.shape, strict=True)])
+
+
 def _must_run(op: Operator) -> bool:
     found = map(op.block._find_var_recursive, op.writes())
-    has_effect = any(x.action is not None and x.action.has_effect for x in op.nested())
-    return has_effect or any(var is not None and var.persistable for var in found)
+    return op.has_effect or any(var is not None and var.persistable for var in found)
 
 
 def trimmed(block: Block, needed: Collection[str], repeats: bool = False) -> Block:
@@ -93,7 +116,8 @@ def _holds(condition: Tensor) -> bool:
     return bool(_one_element(condition)._host().item())
 
 
-def _is_pure(op: Operator) -> bool:
+def is_pure(op: Operator) -> bool:
+    """Whether running it more or less often changes nothing but its outputs."""
     if op.action is not None:
         return isinstance(op.action, Values | Branches)
     return not (OPERATORS[op.type].updates or op.has_attr("seed"))
@@ -136,12 +160,15 @@ class Branches(Action):
             try:
                 is_taken = index == len(conditions) or _holds(conditions[index])
             except UnknownValueError:
-                if not all(map(_is_pure, op.nested())):
+                if not all(map(is_pure, op.nested())):
                     raise
                 return self._select(conditions[index:], blocks[index:], op.writes(), frame)
             if is_taken:
                 frame.run_block(block)
                 return forget(frame, block)
+
+    def frozen(self, op: Operator, freezer: Freezer) -> None:
+        freezer.branches(op.input("Cond"), op.sub_blocks, op.writes())
 
     def _select(
         self, conditions: list[Tensor], blocks: list[Block], names: list[str], frame: Frame
@@ -225,6 +252,9 @@ class Loop(Action):
             check_unrolled(turn)
             frame.run_block(body)
         forget(frame, body)
+
+    def frozen(self, op: Operator, freezer: Freezer) -> None:
+        freezer.loop(op.input("Condition")[0], op.attrs["sub_block"], op.writes())
 
 
 LOOP = Loop()
