@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 from types import FrameType
@@ -11,8 +12,11 @@ import numpy as np
 
 from gpugraph import errors
 
-#: The folders of gpugraph and NumPy, whose lines are skipped.
-_LIBRARIES = tuple(os.path.dirname(m.__file__ or "") + os.sep for m in (errors, np))
+#: The folders of gpugraph and NumPy, whose lines are skipped, as are those that run a `with`.
+_LIBRARIES = (
+    *(os.path.dirname(m.__file__ or "") + os.sep for m in (errors, np)),
+    contextlib.__file__,
+)
 
 
 class Line(NamedTuple):
