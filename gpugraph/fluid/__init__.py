@@ -71,7 +71,7 @@ from gpugraph.fluid.input import embedding, one_hot
 from gpugraph.fluid.io import load, load_program_state, save, set_program_state
 from gpugraph.fluid.layers import learning_rate_scheduler as learning_rate_decay
 from gpugraph.fluid.layers._data import checked_data as data
-from gpugraph.fluid.lod_tensor import create_lod_tensor, create_random_int_lodtensor
+from gpugraph.fluid.lod_tensor import LoDTensorArray, create_lod_tensor, create_random_int_lodtensor
 from gpugraph.fluid.parallel_executor import ParallelExecutor
 from gpugraph.fluid.param_attr import ParamAttr, WeightNormParamAttr
 from gpugraph.fluid.transpiler import memory_optimize, release_memory
@@ -90,6 +90,7 @@ __all__ = [
     "Executor",
     "Layer",
     "LoDTensor",
+    "LoDTensorArray",
     "ParallelExecutor",
     "ParamAttr",
     "Program",

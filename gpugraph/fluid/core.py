@@ -10,7 +10,7 @@ from gpugraph.errors import EOFException
 from gpugraph.errors import Error as EnforceNotMet
 from gpugraph.fluid import _core_ops, _namespace
 from gpugraph.fluid._scope import Scope
-from gpugraph.fluid.lod_tensor import LoDTensor
+from gpugraph.fluid.lod_tensor import LoDTensor, LoDTensorArray
 from gpugraph.ops.autograd import BackwardStrategy
 from gpugraph.static.descs import BlockDesc, OpDesc, ProgramDesc, VarDesc, save_op_compatible_info
 from gpugraph.static.operator import OpRole as _OpRole
@@ -24,6 +24,7 @@ __all__ = [
     "EOFException",
     "EnforceNotMet",
     "LoDTensor",
+    "LoDTensorArray",
     "OpDesc",
     "Place",
     "ProgramDesc",

@@ -14,7 +14,7 @@ from gpugraph.errors import ArgumentError, ArgumentTypeError, ModeError
 from gpugraph.fluid._scope import Scope
 from gpugraph.fluid._traced_runs import TracedRuns
 from gpugraph.fluid.framework import Program, default_main_program
-from gpugraph.fluid.lod_tensor import LoDTensor, _checked_place
+from gpugraph.fluid.lod_tensor import LoDTensor, LoDTensorArray, _checked_place
 from gpugraph.graph import program as traced
 from gpugraph.graph.control import TensorArray
 from gpugraph.static.ends import check_names
@@ -79,7 +79,8 @@ def delivered(names: Sequence[str], results: Sequence[Any], return_numpy: bool) 
     for name, x in zip(names, results, strict=True):
         if isinstance(x, TensorArray):
             items = [item for item in x.items if item is not None]
-            found.append(delivered([name] * len(items), items, return_numpy))
+            listed = delivered([name] * len(items), items, return_numpy)
+            found.append(listed if return_numpy else LoDTensorArray(listed))
         elif not return_numpy:
             found.append(_holder_of(x))
         elif lod_of(x):

@@ -175,6 +175,14 @@ class LoDTensor:
         return with_lod(wrap(held._value_on(held._place), held._place), self._lod)
 
 
+class LoDTensorArray(list[LoDTensor]):
+    """The value of a tensor array, as it is fetched."""
+
+    def _move_to_list(self) -> list[LoDTensor]:
+        moved, self[:] = list(self), []
+        return moved
+
+
 def _unwrapped(value: Any) -> Any:
     return value._as_tensor() if isinstance(value, LoDTensor) else value
 

@@ -1,4 +1,4 @@
-"""The operators that own programs, and the tensor arrays that loops fill. Only files bring them.
+"""The operators that own programs, and the tensor arrays that loops fill.
 
 An inner program has no weights. It is fed, by position, everything that it reads from outside, so
 passes over the outer program see an operator like any other. A condition is read on the host: where
@@ -8,7 +8,7 @@ it follows from shapes and constants, `compile` plans the path that is taken.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from itertools import count
+from itertools import count, zip_longest
 from typing import cast
 
 import numpy as np
@@ -22,12 +22,20 @@ from gpugraph.graph.program import Op, Program
 from gpugraph.graph.recorder import RecordingPlace, UnknownValueError
 from gpugraph.ops import checks
 from gpugraph.ops.declare import numbers_in, operator
+from gpugraph.ops.math import binary
 from gpugraph.ops.tensor import shapes
 
 ARRAY_OPERATORS = frozenset(
     {"create_array", "array_write", "array_read", "array_length", "array_slice", "array_to_tensor"}
 )
-CONTROL_OPERATORS = frozenset({"if", "loop", "select_input", *ARRAY_OPERATORS})
+#: Those of graph/ranking.py, which files have under the same names.
+RANKING_OPERATORS = frozenset(
+    {"lod_rank_table", "max_sequence_len", "lod_tensor_to_array", "array_to_lod_tensor"}
+    | {"shrink_rnn_memory", "reorder_lod_tensor_by_rank", "split_lod_tensor", "merge_lod_tensor"}
+)
+CONTROL_OPERATORS = frozenset(
+    {"if", "loop", "select_input", "array_sum", *ARRAY_OPERATORS, *RANKING_OPERATORS}
+)
 #: A longer loop is not unrolled into a plan, which would take long to make.
 _MOST_UNROLLED = 128
 _LONGEST_ARRAY = 2**24
@@ -129,6 +137,12 @@ def _item(array: Tensor, at: int) -> Tensor:
     return item
 
 
+def written_items(array: Tensor) -> list[Tensor]:
+    if not (items := [_item(array, at) for at in range(len(_items(array)))]):
+        raise ShapeError("the array is empty")
+    return items
+
+
 @operator("create_array", "")
 def create_array(*, dtype: int) -> Tensor:
     assert state.place is not None
@@ -157,14 +171,21 @@ def array_slice(array: Tensor, start: Tensor, end: Tensor) -> Tensor:
         return _array(array, _items(array)[_number("Start", start) : _number("End", end)])
 
 
+@operator("array_sum", "Array*")
+def array_sum(arrays: Sequence[Tensor]) -> Tensor:
+    """Position by position."""
+    places = ([x for x in xs if x is not None] for xs in zip_longest(*map(_items, arrays)))
+    with switched(tracer=None):
+        sums = [with_lod(binary.sum(xs), lod_of(xs[0])) if xs else None for xs in places]
+    return _array(arrays[0], sums)
+
+
 @operator("array_to_tensor", "Array", "Out OutIndex")
 def array_to_tensor(
     array: Tensor, *, axis: int = 0, use_stack: bool = False
 ) -> tuple[Tensor, Tensor]:
     """The items joined, and the length that each has along `axis`."""
-    items = [_item(array, at) for at in range(len(_items(array)))]
-    if not items:
-        raise ShapeError("the array is empty")
+    items = written_items(array)
     with switched(tracer=None):
         out = (shapes.stack if use_stack else shapes.concat)(items, axis=axis)
     lengths = [x._shape[axis] if -len(x._shape) <= axis < len(x._shape) else 1 for x in items]

@@ -26,7 +26,7 @@ from gpugraph.static.operator import Action, Operator
 from gpugraph.static.program import current_block, default_main_program, default_startup_program
 from gpugraph.static.variable import NOWHERE, Variable
 
-_ARRAY, _TAKE_ARRAYS = VarType.LOD_TENSOR_ARRAY, ("array_to_lod_tensor", "beam_search_decode")
+_TAKE_ARRAYS = "array_to_lod_tensor", "beam_search_decode"
 #: What is built in place of an operator on tensors, if its input is an array. See arrays.py.
 ON_ARRAYS: dict[str, Callable[..., Any]] = {}
 
@@ -141,7 +141,17 @@ def _skip_names(count: int) -> None:
         naming.temporary()
 
 
+def _has_array(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return any(map(_has_array, value))
+    return isinstance(value, Variable) and value.type == VarType.LOD_TENSOR_ARRAY
+
+
 def _append(declared: declare.Operator, inputs: Sequence[Any], attrs: dict[str, Any]) -> Any:
+    if declared.type not in _TAKE_ARRAYS and any(map(_has_array, inputs)):
+        if declared.type not in ON_ARRAYS:
+            raise ArgumentTypeError(f"{declared.type}: an input is a tensor array; use array_read")
+        return ON_ARRAYS[declared.type](inputs[0], **attrs)
     if declared.overrides:
         inputs, attrs = _overriding(declared, inputs, attrs)
     for value in inputs:
@@ -150,12 +160,7 @@ def _append(declared: declare.Operator, inputs: Sequence[Any], attrs: dict[str, 
                 raise outside_guard(f"{declared.type} on a tensor with values")
     declare.check_inputs(declared, inputs, NOWHERE)
     given = {slot.name: members(slot, x) for slot, x in zip(declared.inputs, inputs, strict=False)}
-    listed = [x for slot in given.values() for x in slot]
-    if declared.type not in _TAKE_ARRAYS and any(x.type == _ARRAY for x in listed):
-        if declared.type not in ON_ARRAYS:
-            raise ArgumentTypeError(f"{declared.type}: an input is a tensor array; use array_read")
-        return ON_ARRAYS[declared.type](inputs[0], **attrs)
-    block = _block_for(listed)
+    block = _block_for([x for slot in given.values() for x in slot])
     given = {slot: [block.own(x) for x in listed] for slot, listed in given.items()}
     attrs = {name: _plain(value, f"{declared.type}: {name}") for name, value in attrs.items()}
     if _aligns_batches(declared, given):

@@ -104,7 +104,7 @@ def temporary(type: str | None = None) -> str:
         function = frame.f_code.co_name
         if _is_public(frame):
             return _in_function(frame, type)
-        if function == "initialize":
+        if function == "initialize" and "var" in frame.f_locals:
             return state.names(f"{frame.f_locals['var'].name}.init")
         if function == "forward" and hasattr(layer := frame.f_locals["self"], "full_name"):
             return state.names(f"{layer.full_name()}.tmp")

@@ -97,12 +97,7 @@ def _joined(what: str, choices: Sequence[Any]) -> Any:
     *others, last = (variable(f"{what}: a result of a branch", x) for x in choices)
     joined = control.variable_like(current_block(), last)
     for x in others:
-        if x.type != last.type:
-            raise ArgumentTypeError(f"{what}: one branch gives a tensor, and another an array")
-        if not joined._has_shape:
-            joined._describe_like(x)
-        elif len(x.shape) == len(joined.shape):
-            joined._reshape([m if m == n else -1 for m, n in zip(x.shape, joined.shape)])  # noqa: B905
+        control.widen(joined, x)
     return joined
 
 
@@ -134,3 +129,19 @@ def build_branches(
                     control.copy_to(joined, x)
     control.append_branches(tested, blocks)
     return pack_sequence_as(results[0], outputs)
+
+
+def build_loop(cond: Callable[..., Any], turn: Callable[[], Any], loop_vars: Any) -> None:
+    """`turn` gives the next values of `loop_vars`, which the loop overwrites."""
+    targets = [variable("while_loop: each of loop_vars", x) for x in flatten(loop_vars)]
+    first = condition_of("while_loop: the result of cond", cond(*loop_vars))
+    control.copy_to(going := control.variable_like(current_block(), first), first)
+    with While(going).block():
+        values = turn()
+        try:
+            assert_same_structure(list(loop_vars), list(values), check_types=False)
+        except ArgumentError as error:
+            raise error.about("while_loop: loop_vars and the results of body") from None
+        control.copy_to(going, condition_of("while_loop: the result of cond", cond(*values)))
+        results = [variable("while_loop: each result of body", x) for x in flatten(values)]
+        control.copy_all_to(targets, results)

@@ -1,4 +1,4 @@
-"""Branches, loops and tensor arrays, which in dygraph mode are Python's own."""
+"""Branches, loops and tensor arrays: operators of a static graph, or else Python's own."""
 
 from __future__ import annotations
 
@@ -14,8 +14,10 @@ from gpugraph.errors import ArgumentError, ArgumentTypeError, OutOfRangeError, S
 from gpugraph.fluid._arguments import integer, number, stopping, stored
 from gpugraph.fluid.layers import _blocks
 from gpugraph.fluid.layers._tensor import concat, stack
+from gpugraph.fluid.layers.utils import copy_mutable_vars
 from gpugraph.ops import checks
 from gpugraph.ops.math import predicates, unary
+from gpugraph.static import arrays
 
 __all__ = [
     "array_length",
@@ -32,6 +34,8 @@ __all__ = [
 ]
 
 Branch = Callable[[], Any]
+#: A list of tensors, or the variable of a tensor array.
+Array = Any
 
 
 def _holds(name: str, condition: Tensor) -> bool:
@@ -123,11 +127,20 @@ def while_loop(
         raise ArgumentTypeError("while_loop: loop_vars must be a list or a tuple")
     if not (count := len(loop_vars)):
         raise ArgumentError("while_loop: loop_vars is empty")
+
+    def turn(values: Sequence[Any]) -> Sequence[Any]:
+        returned = body(*values)
+        values = returned if isinstance(returned, list | tuple) else [returned]
+        if len(values) != count:
+            raise ArgumentError(f"while_loop: body gave {len(values)} values, expected {count}")
+        return values
+
+    if state.place is None:
+        # The body may edit the lists and dicts that it is given.
+        _blocks.build_loop(cond, lambda: turn(copy_mutable_vars(loop_vars)), loop_vars)
+        return loop_vars
     while _holds("while_loop: the result of cond", cond(*loop_vars)):
-        returned = body(*loop_vars)
-        loop_vars = returned if isinstance(returned, list | tuple) else [returned]
-        if len(loop_vars) != count:
-            raise ArgumentError(f"while_loop: body gave {len(loop_vars)} values, expected {count}")
+        loop_vars = turn(loop_vars)
     return loop_vars
 
 
@@ -136,7 +149,8 @@ def increment(x: Tensor, value: float = 1.0, in_place: bool = True) -> Tensor:
     result = unary.increment(x, step=number(value))
     if not in_place:
         return result
-    result._node = x._node
+    if state.place is not None:
+        result._node = x._node
     return stored(result, x)
 
 
@@ -158,14 +172,20 @@ def _position(name: str, i: Tensor, array: list[Tensor], spare: int = 0) -> int:
     return position
 
 
-def create_array(dtype: Any) -> list[Tensor]:
-    """An empty tensor array, which is a list."""
+def create_array(dtype: Any) -> Array:
+    """An empty tensor array, which in dygraph mode is a list."""
+    if state.place is None:
+        return arrays.create(dtype, f"{state.names('array')}.out")
     return []
 
 
-def array_write(x: Tensor, i: Tensor, array: list[Tensor] | None = None) -> list[Tensor]:
+def array_write(x: Tensor, i: Tensor, array: Array = None) -> Array:
     """`array`, or a new one, with `x` itself put at position `i` or appended there."""
     checks.tensor("array_write: x", x)
+    if state.place is None:
+        if array is None:
+            array = arrays.create(x.dtype, f"{state.names('array_write')}.out")
+        return arrays.write(_blocks.variable("array_write: x", x), i, array)
     array = [] if array is None else array
     position = _position("array_write", i, array, spare=1)
     if position == len(array):
@@ -175,20 +195,26 @@ def array_write(x: Tensor, i: Tensor, array: list[Tensor] | None = None) -> list
     return array
 
 
-def array_read(array: list[Tensor], i: Tensor) -> Tensor:
+def array_read(array: Array, i: Tensor) -> Any:
     """The tensor at position `i`."""
+    if state.place is None:
+        return arrays.read(array, i)
     return array[_position("array_read", i, array)]
 
 
-def array_length(array: list[Tensor]) -> int:
-    """The number of tensors, as a Python integer."""
+def array_length(array: Array) -> Any:
+    """The number of tensors, which in dygraph mode is a Python integer."""
+    if state.place is None:
+        return arrays.length(array)
     return len(_checked("array_length", array))
 
 
 def tensor_array_to_tensor(
-    input: list[Tensor], axis: int = 1, name: str | None = None, use_stack: bool = False
+    input: Array, axis: int = 1, name: str | None = None, use_stack: bool = False
 ) -> tuple[Tensor, Tensor]:
     """The tensors joined or stacked along `axis`, and each one's length on that axis."""
+    if state.place is None:
+        return arrays.to_tensor(input, integer(axis), bool(use_stack))
     joined = (stack if use_stack else concat)(_checked("tensor_array_to_tensor", input), axis)
     lengths = [x._shape[axis] if -len(x._shape) <= axis < len(x._shape) else 1 for x in input]
     return joined, to_variable(np.array(lengths, np.int64))

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpugraph.backends.precision import BFLOAT16, HALVES
-from gpugraph.core.modes import state
+from gpugraph.core.modes import state, switched
 from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError
+from gpugraph.fluid._arguments import shape_for
+from gpugraph.fluid.layers._blocks import While, variable
+from gpugraph.fluid.layers._control_flow import array_write, create_array, increment
 from gpugraph.fluid.layers._creation import (
     assign,
     fill_constant,
@@ -26,25 +30,36 @@ from gpugraph.fluid.layers._elementwise import (
     equal,
     less_equal,
     log,
+    logical_and,
     logical_not,
     logical_or,
 )
 from gpugraph.fluid.layers._nn import softmax
 from gpugraph.fluid.layers._random import uniform_random
-from gpugraph.fluid.layers._recurrent import choose, joined
-from gpugraph.fluid.layers._reduction import argmax, reduce_all, topk
+from gpugraph.fluid.layers._recurrent import choose, joined, swapped
+from gpugraph.fluid.layers._reduction import argmax, cumsum, reduce_all, topk
 from gpugraph.fluid.layers._selection import gather
 from gpugraph.fluid.layers._sequence import gather_tree
 from gpugraph.fluid.layers._tensor import (
     expand,
     expand_as,
+    pad,
     reshape,
     shape,
-    transpose,
+    squeeze,
+    stack,
     unsqueeze,
     unstack,
 )
-from gpugraph.fluid.layers.utils import copy_mutable_vars, flatten, map_structure, pack_sequence_as
+from gpugraph.fluid.layers.utils import (
+    assert_same_structure,
+    copy_mutable_vars,
+    flatten,
+    map_structure,
+    pack_sequence_as,
+)
+from gpugraph.static import control
+from gpugraph.static.program import current_block
 
 __all__ = [
     "BasicDecoder",
@@ -68,14 +83,28 @@ def _tiled(x: Tensor, beams: int) -> Tensor:
     return expand(unsqueeze(x, [1]), [1, beams] + [1] * (len(x._shape) - 1))
 
 
-def _reshaped(x: Tensor, sizes: list[int]) -> Tensor:
-    """A cache may start empty, and to `reshape` a length of 0 means something else."""
-    return fill_constant(sizes, x.dtype, 0) if 0 in x._shape else reshape(x, sizes)
+def _regrouped(x: Tensor, axes: int, sizes: list[int]) -> Tensor:
+    """`x` with `sizes` in place of its first one or two axes. One of them may be negative."""
+    sizes, rest = [max(n, -1) for n in sizes], x.shape[axes:]
+    if not x._is_symbolic or all(n > 0 for n in rest):
+        # A cache may start empty, and to `reshape` a length of 0 means something else.
+        sizes += rest
+        return fill_constant(sizes, x.dtype, 0) if 0 in x._shape else reshape(x, sizes)
+    # There it copies a length, and a -1 could not be worked out for a tensor that may be empty.
+    lengths, stated = shape(x), math.prod(n for n in sizes if n > 0)
+    rows = lengths[0] * lengths[1] if axes == 2 else lengths[0]
+    first = [*(rows // stated if n < 0 else n for n in sizes), 1][:2]
+    out = reshape(x if axes == 2 else unsqueeze(x, [1]), first + [0] * len(rest))
+    return out if len(sizes) == 2 else squeeze(out, [1])
 
 
 def _merged(x: Tensor) -> Tensor:
-    batch, beams, *rest = x.shape
-    return _reshaped(x, [batch * beams, *rest])
+    batch, beams = x.shape[:2]
+    return _regrouped(x, 2, [-1 if min(batch, beams) < 0 else batch * beams])
+
+
+def _split(x: Tensor, beams: int) -> Tensor:
+    return _regrouped(x, 1, [x.shape[0] // beams, beams])
 
 
 class Decoder:
@@ -141,7 +170,7 @@ class BeamSearchDecoder(Decoder):
         return _merged(x)
 
     def _split_batch_beams(self, x: Tensor) -> Tensor:
-        return _reshaped(x, [x.shape[0] // self.beam_size, self.beam_size, *x.shape[1:]])
+        return _split(x, self.beam_size)
 
     def _mask_probs(self, probs: Tensor, finished: Tensor) -> Any:
         """A finished beam can only repeat the end token, and at no cost."""
@@ -151,10 +180,14 @@ class BeamSearchDecoder(Decoder):
     def _gather(self, x: Tensor, indices: Tensor, batch_size: Any) -> Tensor:
         """`x[i, indices[i, j]]`. The batch size is `x`'s, so that no tensor needs to be read."""
         batch, choices = x.shape[:2]
-        starts = assign(np.arange(batch, dtype="int64")[:, None] * choices)
+        if batch < 0:
+            each = fill_constant_batch_size_like(x, [-1, 1], "int64", choices)
+            starts = cumsum(each, axis=0, exclusive=True)
+        else:
+            starts = assign(np.arange(batch, dtype="int64")[:, None] * choices)
         rows = reshape(cast(indices, "int64") + starts, [-1])
         chosen = gather(_merged(x), rows, overwrite=False)  # beams share parents
-        return _reshaped(chosen, [*indices.shape, *x.shape[2:]])
+        return _split(chosen, indices.shape[1])
 
     def initialize(self, initial_cell_states: Any) -> tuple[Any, Any, Tensor]:
         """The start tokens, and states in which only each sequence's first beam is alive."""
@@ -237,6 +270,14 @@ class DecodeHelper:
         """Which sequences are finished, the next inputs, and the next states."""
 
 
+def _steps_and_one(x: Tensor, time_major: bool) -> Any:
+    """The steps of `x` and one of zeros: a list, or in a static graph one variable."""
+    if x._is_symbolic:
+        return pad(x if time_major else swapped(x), [0, 1] + [0, 0] * (len(x.shape) - 1))
+    steps = unstack(x, 0 if time_major else 1)
+    return [*steps, zeros_like(steps[0])]
+
+
 class TrainingHelper(DecodeHelper):
     """Feeds the steps of `inputs`, whatever the cell predicts."""
 
@@ -244,24 +285,28 @@ class TrainingHelper(DecodeHelper):
         self.inputs = inputs
         self.sequence_length = sequence_length
         self.time_major = time_major
-        self._steps = [unstack(x, 0 if time_major else 1) for x in flatten(inputs)]
-
-    def _fed(self, time: int) -> tuple[Any, Tensor]:
         # The last step asks for one input more than there is.
-        if time > len(self._steps[0]):
+        self._steps = [_steps_and_one(x, time_major) for x in flatten(inputs)]
+
+    def _fed(self, time: Any) -> tuple[Any, Tensor]:
+        if isinstance(time, Tensor):
+            inputs = [squeeze(gather(x, time, overwrite=False), [0]) for x in self._steps]
+            done = cast(time, self.sequence_length.dtype)
+        elif time < len(self._steps[0]):
+            inputs = [xs[time] for xs in self._steps]
+            done = fill_constant([1], self.sequence_length.dtype, time)
+        else:
             raise ArgumentError(f"a sequence_length exceeds the inputs' {time - 1} steps")
-        inputs = [xs[time] if time < len(xs) else zeros_like(xs[0]) for xs in self._steps]
-        done = fill_constant([1], self.sequence_length.dtype, time)
         return pack_sequence_as(self.inputs, inputs), less_equal(self.sequence_length, done)
 
     def initialize(self) -> Any:
-        return self._fed(0)
+        return self._fed(fill_constant([1], "int64", 0) if state.place is None else 0)
 
     def sample(self, time: Tensor, outputs: Any, states: Any) -> Any:
         return argmax(outputs, -1)
 
     def next_inputs(self, time: Tensor, outputs: Any, states: Any, sample_ids: Tensor) -> Any:
-        inputs, finished = self._fed(int(time) + 1)
+        inputs, finished = self._fed(time + 1 if time._is_symbolic else int(time) + 1)
         return finished, inputs, states
 
 
@@ -302,9 +347,10 @@ class SampleEmbeddingHelper(GreedyEmbeddingHelper):
     def sample(self, time: Tensor, outputs: Any, states: Any) -> Any:
         if self.softmax_temperature is not None:
             outputs = outputs / self.softmax_temperature
-        seed = self.seed + int(time) if self.seed else 0
+        # A loop of a static graph would draw the same numbers at each step from one seed.
+        seed = self.seed + int(time) if self.seed and not time._is_symbolic else 0
         # The largest logit, once each has Gumbel noise, is a draw from their softmax.
-        noise = uniform_random(outputs.shape, outputs.dtype, 0.0, 1.0, seed)
+        noise = uniform_random(shape_for(outputs), outputs.dtype, 0.0, 1.0, seed)
         return argmax(outputs - log(log(noise) * -1), -1)
 
 
@@ -335,6 +381,51 @@ class BasicDecoder(Decoder):
         return self.OutputWrapper(outputs, ids), states, inputs, finished
 
 
+class _Progress(NamedTuple):
+    inputs: Any
+    states: Any
+    finished: Tensor
+    lengths: Tensor
+
+
+Step = Callable[[Tensor, _Progress], tuple[Any, _Progress]]
+
+
+def _in_python(step: Step, progress: _Progress, last: int | None) -> tuple[Any, _Progress]:
+    steps = []
+    for time in itertools.count():
+        outputs, progress = step(fill_constant([1], "int64", time), progress)
+        steps.append(outputs)
+        if (last is not None and time >= last) or reduce_all(progress.finished):
+            break
+    return joined(steps, 0), progress
+
+
+def _carried(first: Any) -> Any:
+    """A variable for a loop to overwrite, which passes gradients even if `first` does not."""
+    var = control.variable_like(current_block(), variable("dynamic_decode: a state", first))
+    control.copy_to(var, first)
+    if 0 in var.shape:  # a cache, which will grow
+        var._reshape([n or -1 for n in var.shape])
+    return var
+
+
+def _in_block(step: Step, first: _Progress, last: Any) -> tuple[Any, _Progress]:
+    outer, progress = current_block(), map_structure(_carried, first)
+    time, going = fill_constant([1], "int64", 0), _carried(fill_constant([1], "bool", True))
+    with While(going).block():
+        outputs, new = step(time, progress)
+        assert_same_structure(progress, new, check_types=False)
+        with switched(block=outer):
+            steps = map_structure(lambda x: create_array(x.dtype), outputs)
+        map_structure(lambda x, array: array_write(x, time, array), outputs, steps)
+        goes_on: Any = logical_not(reduce_all(new.finished))
+        control.copy_to(going, goes_on if last is None else logical_and(goes_on, time < last))
+        control.copy_all_to(flatten(progress), flatten(new))
+        increment(time)
+    return map_structure(stack, steps), progress
+
+
 def dynamic_decode(
     decoder: Decoder,
     inits: Any = None,
@@ -350,20 +441,23 @@ def dynamic_decode(
     `impute_finished` keeps the states of finished sequences. `is_test` changes no result.
     """
     inputs, states, finished = decoder.initialize(inits)
-    lengths, steps = cast(zeros_like(finished), "int64"), []
-    for time in itertools.count():
+
+    def step(time: Tensor, before: _Progress) -> tuple[Any, _Progress]:
         outputs, new, inputs, ended = decoder.step(
-            fill_constant([1], "int64", time), inputs, copy_mutable_vars(states), **kwargs
+            time, *copy_mutable_vars([before.inputs, before.states]), **kwargs
         )
-        steps.append(outputs)
-        states = choose(finished, states, new) if impute_finished else new
-        lengths = lengths + cast(logical_not(finished), "int64")
-        finished = logical_or(finished, ended)
-        if (max_step_num is not None and time >= max_step_num) or reduce_all(finished):
-            break
-    outputs = joined(steps, 0)
+        return outputs, _Progress(
+            inputs,
+            choose(before.finished, before.states, new) if impute_finished else new,
+            logical_or(before.finished, ended),
+            before.lengths + cast(logical_not(before.finished), "int64"),
+        )
+
+    first = _Progress(inputs, states, finished, cast(zeros_like(finished), "int64"))
+    repeat = _in_block if state.place is None else _in_python
+    outputs, (_, states, _, lengths) = repeat(step, first, max_step_num)
     with contextlib.suppress(NotImplementedError):
         outputs, states = decoder.finalize(outputs, states, lengths)
     if not output_time_major:
-        outputs = map_structure(lambda x: transpose(x, [1, 0, *range(2, len(x.shape))]), outputs)
+        outputs = map_structure(swapped, outputs)
     return (outputs, states, lengths) if return_length else (outputs, states)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from numbers import Integral
 from typing import Any
 
+from gpugraph.core.modes import state
 from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError, ShapeError
 from gpugraph.fluid._arguments import gru_attributes
@@ -14,15 +16,19 @@ from gpugraph.fluid.initializer import Initializer
 from gpugraph.fluid.layers._creation import fill_constant_batch_size_like
 from gpugraph.fluid.layers._nn import dropout
 from gpugraph.fluid.layers._sequence import sequence_mask
+from gpugraph.fluid.layers._stepping import StaticRNN
 from gpugraph.fluid.layers._tensor import (
     concat,
     expand_as,
     reshape,
+    reverse,
     split,
     stack,
+    transpose,
     unsqueeze,
     unstack,
 )
+from gpugraph.fluid.layers._tensor import shape as shape_tensor
 from gpugraph.fluid.layers._units import Activation, BasicGRUUnit, BasicLSTMUnit
 from gpugraph.fluid.layers._weighted import fc
 from gpugraph.fluid.layers.utils import (
@@ -168,7 +174,8 @@ def choose(mask: Tensor, chosen: Any, other: Any) -> Any:
 
     def one(x: Tensor, y: Tensor) -> Tensor:
         axes = list(range(len(mask._shape), len(x._shape)))
-        return indexing.where(expand_as(unsqueeze(mask, axes) if axes else mask, x), x, y)
+        spread = expand_as(unsqueeze(mask, axes) if axes else mask, x)
+        return indexing.where(spread if mask._dtype.kind == "b" else spread.astype("bool"), x, y)
 
     return map_structure(one, chosen, other)
 
@@ -190,24 +197,56 @@ def rnn(
     """Each step's outputs, and the last states. On padding the states wait, but outputs go on."""
     axis = 0 if time_major else 1
     counts = {shape_of("rnn", x, 2)[axis] for x in flatten(inputs)}
-    if len(counts) != 1 or 0 in counts:
+    if len(counts - {-1}) > 1 or not counts or 0 in counts:
         raise ShapeError(
             f"rnn: the inputs have {sorted(counts)} steps, expected one number above 0"
         )
-    (count,) = counts
-    states = initial_states
+    states, fed = initial_states, flatten(inputs)
     if states is None:
         states = cell.get_initial_states(batch_ref=inputs, batch_dim_idx=1 - axis)
-    feeds, live = [unstack(x, axis) for x in flatten(inputs)], None
     if sequence_length is not None:
-        live = unstack(sequence_mask(reshape(sequence_length, [-1]), count, "bool"), 1)
-    step, outputs = getattr(cell, "call", cell), {}
-    for time in reversed(range(count)) if is_reverse else range(count):
-        fed = pack_sequence_as(inputs, [feed[time] for feed in feeds])
-        outputs[time], new = step(fed, copy_mutable_vars(states), **kwargs)
+        count = max(counts) if max(counts) > 0 else shape_tensor(fed[0])[axis]
+        kind = "int32" if state.place is None else "bool"  # Paddle cannot rearrange booleans
+        live = sequence_mask(reshape(sequence_length, [-1]), count, kind)
+        fed.append(swapped(live) if time_major else live)
+
+    def step(fed: list[Tensor], states: Any) -> tuple[Any, Any]:
+        live = None if sequence_length is None else fed.pop()
+        call = getattr(cell, "call", cell)
+        output, new = call(pack_sequence_as(inputs, fed), copy_mutable_vars(states), **kwargs)
         assert_same_structure(states, new, check_types=False)
-        states = new if live is None else choose(live[time], new, states)
-    return joined([outputs[time] for time in range(count)], axis), states
+        return output, new if live is None else choose(live, new, states)
+
+    if state.place is None:
+        return _in_block(step, fed, states, axis, is_reverse)
+    steps, outputs = list(zip(*(unstack(x, axis) for x in fed), strict=True)), []
+    for each in steps[::-1] if is_reverse else steps:
+        output, states = step(list(each), states)
+        outputs.append(output)
+    return joined(outputs[::-1] if is_reverse else outputs, axis), states
+
+
+def swapped(x: Tensor) -> Tensor:
+    """With time and batch exchanged."""
+    return transpose(x, [1, 0, *range(2, len(x.shape))])
+
+
+def _in_block(
+    step: Callable[..., Any], fed: list[Any], states: Any, axis: int, is_reverse: bool
+) -> tuple[Any, Any]:
+    """`rnn` in a static graph, where the cell is called once and so makes its parameters once."""
+    fed = [swapped(x) if axis else x for x in fed]
+    fed = [reverse(x, 0) if is_reverse else x for x in fed]
+    block = StaticRNN()
+    with block.step():
+        present, memories = list(map(block.step_input, fed)), map_structure(block.memory, states)
+        output, new = step(present, memories)
+        for memory, value in zip(flatten(memories), flatten(new), strict=True):
+            block.update_memory(memory, value)
+        block.output(*flatten(output))
+        last = map_structure(block._last, new)
+    outputs = [reverse(x, 0) if is_reverse else x for x in flatten(block())]
+    return pack_sequence_as(output, [swapped(x) if axis else x for x in outputs]), last
 
 
 def gru_unit(

@@ -227,6 +227,8 @@ def cast(x: Tensor, *, in_dtype: int, out_dtype: int) -> Tensor:
 
 @operator("assign", activation=True, paddle_dtypes="any", precision="follow")
 def assign(x: Tensor) -> Tensor:
+    if type(x) is not Tensor and hasattr(x, "items"):
+        return x  # a tensor array never changes
     return with_lod(P.identity(x), lod_of(x))
 
 
