@@ -34,14 +34,15 @@ def difference(actual, expected, again):
 
 @pytest.mark.slow
 @pytest.mark.skipif("PADDLE_PYTHON" not in os.environ, reason="needs a Python with Paddle 1.8.5")
-def test_examples_give_paddles_results(tmp_path):
+@pytest.mark.parametrize(("mode", "fewest"), [("eager", 300), ("static", 300)])
+def test_examples_give_paddles_results(tmp_path, mode, fewest):
     theirs, ours = tmp_path / "paddle", tmp_path / "gpugraph"
-    subprocess.run([os.environ["PADDLE_PYTHON"], SCRIPT, "collect", theirs], check=True)
-    command = [sys.executable, "-m", "gpugraph", "run", SCRIPT, "repeat", theirs, ours]
+    subprocess.run([os.environ["PADDLE_PYTHON"], SCRIPT, mode, "collect", theirs], check=True)
+    command = [sys.executable, "-m", "gpugraph", "run", SCRIPT, mode, "repeat", theirs, ours]
     subprocess.run(command, check=True)
     expected, actual = (pickle.loads(path.read_bytes()) for path in (theirs, ours))
     found = {name: difference(actual[name], *results) for name, (_, *results) in expected.items()}
     wrong = [f"{name}: {what}" for name, what in found.items() if what]
     print(f"{len(found) - len(wrong)} of {len(found)} examples agree", *wrong, sep="\n")
-    assert len(found) > 300
+    assert len(found) > fewest
     assert len(wrong) <= 0.1 * len(found)
