@@ -83,7 +83,7 @@ def _run(program: Program, feeds: Sequence[Tensor]) -> list[Tensor]:
         return program._run(state.place, feeds, {})
 
 
-@operator("if", "Cond X*?", "Out*", shares_lod="X")
+@operator("if", "Cond X*?", "Out*", shares_lod="")
 def branch(
     condition: Tensor, xs: Sequence[Tensor] | None = None, *, then: Program, otherwise: Program
 ) -> list[Tensor]:
@@ -97,7 +97,7 @@ def check_unrolled(turn: int) -> None:
         raise UnknownValueError("it is too long to plan")
 
 
-@operator("loop", "State* X*?", "Out*", shares_lod="State X")
+@operator("loop", "State* X*?", "Out*", shares_lod="")
 def loop(
     states: Sequence[Tensor], xs: Sequence[Tensor] | None = None, *, body: Program
 ) -> list[Tensor]:

@@ -14,11 +14,13 @@ from gpugraph.core.places import CPUPlace
 from gpugraph.core.tensor import Tensor, wrap
 from gpugraph.errors import UnsupportedOperatorError, WeightsError
 from gpugraph.formats.files import listed
+from gpugraph.formats.paddle.description import ArrayVar
 from gpugraph.graph import program as graph
 from gpugraph.graph.program import Op, Var
 from gpugraph.ops.declare import OPERATORS
 from gpugraph.static.operator import Names, Operator, OpRole, Source
 from gpugraph.static.schedule import needed_ops
+from gpugraph.static.variable import Variable
 
 if TYPE_CHECKING:
     from gpugraph.static.block import Block
@@ -49,6 +51,7 @@ class Freezer:
 
     def __init__(self, program: Program, feeds: Sequence[str]) -> None:
         self._variables = {var.name: var for var in program.list_vars()}
+        self._spare = type(program)().global_block()
         self._ops: list[Op] = []
         self._values: dict[str, Var] = {}
         #: The present value of each variable that has been written.
@@ -73,6 +76,11 @@ class Freezer:
 
     def _is_array(self, name: str) -> bool:
         return self._variables[name].type == VarType.LOD_TENSOR_ARRAY
+
+    def declare(self, var: Var) -> None:
+        """A variable that the program lacks, for the operators that stand in for an action."""
+        kind = VarType.LOD_TENSOR_ARRAY if isinstance(var, ArrayVar) else VarType.LOD_TENSOR
+        self._variables[var.name] = Variable(self._spare, kind, var.name, var.shape, var.dtype)
 
     def read(self, name: str) -> str:
         """The variable's present value."""

@@ -12,28 +12,23 @@ from gpugraph import primitives as P
 from gpugraph.core.lod import lod_of
 from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ShapeError
+from gpugraph.formats.paddle.recurrence import INNER, SpelledOut, pairs
 from gpugraph.graph import ranking
 from gpugraph.graph.control import check_unrolled
+from gpugraph.graph.program import Op
 from gpugraph.static.block import Block
 from gpugraph.static.control import forget, is_pure, trimmed
 from gpugraph.static.frame import Frame
+from gpugraph.static.freezing import Freezer
 from gpugraph.static.operator import Action, Operator
 
-#: For each slot, the attribute that names the sub-block's variable for each of its members.
-INNER = {
-    "inputs": "step_inputs",
-    "static_inputs": "step_static_inputs",
-    "initial_states": "ex_states",
-    "outputs": "step_outputs",
-    "last_states": "last",
-}
 _ELEMENTWISE = {f"elementwise_{name}" for name in ("add", "sub", "mul", "div")}
+_ARRAY_TYPES = {
+    "read_from_array": "array_read",
+    "write_to_array": "array_write",
+    "tensor_array_to_tensor": "array_to_tensor",
+}
 _BY_ELEMENT = {"scale", "cast", "assign", "relu", "tanh", "sigmoid"}
-
-
-def _pairs(op: Operator, slot: str) -> list[tuple[str, str]]:
-    """Each variable in the slot, with the sub-block's."""
-    return list(zip(op.input(slot) + op.output(slot), op.attrs[INNER[slot]], strict=True))
 
 
 def _row_inputs(op: Operator, varying: Collection[str]) -> list[str]:
@@ -125,6 +120,14 @@ def _as_rows(x: Tensor) -> Tensor:
     return P.reshape(x, (steps * rows, *rest))
 
 
+def _ours(op: Op, block: Block) -> Operator:
+    """One of the operators that `SpelledOut` names as Paddle does."""
+    type, inputs = _ARRAY_TYPES.get(op.type, op.type), dict(op.inputs)
+    if type != op.type:
+        inputs["Array"] = op.output("Out") if type == "array_write" else inputs.pop("X")
+    return Operator(block, type, inputs, op.outputs, op.attrs)
+
+
 class Recurrence(Action):
     """Steps along axis 0 of its inputs, or with a `RankTable` through their sequences."""
 
@@ -133,19 +136,34 @@ class Recurrence(Action):
         self._stages = weakref.WeakKeyDictionary()
 
     def flow(self, op: Operator) -> Mapping[str, Collection[str]]:
-        edges = {inner: [outer] for slot in list(INNER)[:3] for outer, inner in _pairs(op, slot)}
+        edges = {inner: [outer] for slot in list(INNER)[:3] for outer, inner in pairs(op, slot)}
         for name, new in zip(op.attrs["ex_states"], op.attrs["states"], strict=True):
             edges[name].append(new)
-        return edges | {outer: [inner] for slot in op.outputs for outer, inner in _pairs(op, slot)}
+        return edges | {outer: [inner] for slot in op.outputs for outer, inner in pairs(op, slot)}
 
     def narrowed(self, op: Operator, needed: Collection[str]) -> Operator:
         made = op._copy_into(op.block)
         for slot in op.outputs:
-            kept = {outer: inner for outer, inner in _pairs(op, slot) if outer in needed}
+            kept = {outer: inner for outer, inner in pairs(op, slot) if outer in needed}
             made.outputs[slot], made.attrs[INNER[slot]] = list(kept), list(kept.values())
         ends = [*needed, *made.attrs["step_outputs"], *made.attrs["last"], *op.attrs["states"]]
         made.attrs["sub_block"] = trimmed(op.attrs["sub_block"], ends, repeats=True)
         return made
+
+    def frozen(self, op: Operator, freezer: Freezer) -> None:
+        body = copy.copy(op.attrs["sub_block"])
+        loop = SpelledOut(op, freezer._described, op.attrs["step_inputs"][0])
+        for var in loop.variables.values():
+            freezer.declare(var)
+        before, first, last, after = (
+            [_ours(x, body) for x in ops]
+            for ops in (loop.before, loop.first, loop.last, loop.after)
+        )
+        body.ops = [*first, *body.ops, *last]
+        freezer.extend(before)
+        written = [name for name in op.writes() if name not in op.output_arg_names]
+        freezer.loop(loop.condition, body, written + [x.output_arg_names[0] for x in last])
+        freezer.extend(after)
 
     def run(self, ops: Sequence[Operator], frame: Frame) -> None:
         (op,) = ops
@@ -175,7 +193,7 @@ class Recurrence(Action):
                 raise ShapeError(f"the shape of the output {name} changes from step to step")
             frame[name] = ranking.joined(steps)
         frame.run_block(stages.after)
-        for outer, inner in _pairs(op, "outputs"):
+        for outer, inner in pairs(op, "outputs"):
             x = frame[inner]
             if table is None:
                 frame[outer] = P.reshape(x, (count, x._shape[0] // count, *x._shape[1:]))
@@ -195,8 +213,8 @@ class Recurrence(Action):
         found: dict[str, list[Tensor]] = {name: [] for name in stages.joined}
         steps = frame.schedule.steps_of(stages.each)
         states = list(zip(op.attrs["ex_states"], op.attrs["states"], strict=True))
-        pairs = _pairs(op, "initial_states") + _pairs(op, "static_inputs")
-        carried = {inner: frame[outer] for outer, inner in pairs}
+        firsts = pairs(op, "initial_states") + pairs(op, "static_inputs")
+        carried = {inner: frame[outer] for outer, inner in firsts}
         for turn, size in enumerate(sizes):
             check_unrolled(turn)
             for name, x in carried.items():
@@ -209,7 +227,7 @@ class Recurrence(Action):
                 carried[name] = frame[new]
             for name, listed in found.items():
                 listed.append(frame[name])
-        frame.update((outer, frame[inner]) for outer, inner in _pairs(op, "last_states"))
+        frame.update((outer, frame[inner]) for outer, inner in pairs(op, "last_states"))
         return found
 
 

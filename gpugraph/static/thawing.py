@@ -11,7 +11,7 @@ from gpugraph.static.operator import Operator
 from gpugraph.static.program import Program
 from gpugraph.static.variable import Parameter, Variable
 
-_MAKE_ARRAYS = ("create_array", "array_write", "array_slice")
+_MAKE_ARRAYS = ("create_array", "array_write", "array_slice", "array_sum", "lod_tensor_to_array")
 
 
 def thaw(frozen: graph.Program, stated: Mapping[str, graph.Var]) -> Program:

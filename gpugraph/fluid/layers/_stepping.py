@@ -12,12 +12,13 @@ from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError, ShapeError
 from gpugraph.fluid.layers._blocks import needs_static_mode, variable
 from gpugraph.fluid.layers._creation import fill_constant_batch_size_like
+from gpugraph.formats.paddle.recurrence import INNER
 from gpugraph.graph import ranking
 from gpugraph.static import builder, control
 from gpugraph.static.block import Block
 from gpugraph.static.operator import Operator
 from gpugraph.static.program import current_block
-from gpugraph.static.recurrence import INNER, RECURRENCE
+from gpugraph.static.recurrence import RECURRENCE
 from gpugraph.static.variable import Variable
 
 __all__ = ["DynamicRNN", "IfElse", "StaticRNN", "reorder_lod_tensor_by_rank"]

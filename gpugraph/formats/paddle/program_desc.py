@@ -47,6 +47,7 @@ _BOOKKEEPING = frozenset({"op_role", "op_role_var", "op_namescope", "op_device",
 _TENSOR, _SELECTED_ROWS, _FEED, _FETCH, _SCOPES, _ARRAY, _BFLOAT16 = 7, 8, 9, 10, 11, 13, 22
 #: The operators whose blocks are read, each with the output that keeps its scopes.
 _OWNERS = {"while": "StepScopes", "conditional_block": "Scope", "conditional_block_infer": "Scope"}
+_OWNERS |= {"recurrent": "step_scopes"}
 #: bfloat16 weights are read as float32, which holds them exactly.
 _DTYPES = {int(kind): kind for kind in VAR_TYPES.values()} | {_BFLOAT16: VarType.FP32}
 #: The bits of `op_role` for gradients, optimizers, communication and schedules.

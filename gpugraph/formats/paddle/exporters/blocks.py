@@ -12,7 +12,8 @@ from dataclasses import replace
 from gpugraph.core.dtypes import VarType
 from gpugraph.formats.paddle.description import ArrayVar, Body
 from gpugraph.formats.paddle.exporters.builder import Builder, Inexpressible
-from gpugraph.graph.control import CONTROL_OPERATORS, inner_programs
+from gpugraph.formats.paddle.program_desc import StatedVar
+from gpugraph.graph.control import CONTROL_OPERATORS, RANKING_OPERATORS, inner_programs
 from gpugraph.graph.program import Op, Program
 
 _START, _NEW = "start of a block", "new variables"
@@ -100,6 +101,9 @@ class _Spreader:
         if op.type == "if":
             self._branch(op)
             return {}
+        if op.type in RANKING_OPERATORS:
+            self._ranking(op)
+            return {}
         (out,), array = op.output("Out"), op.input("Array")
         index = [self._as(name, VarType.INT64) for name in op.input("I")]
         if op.type == "select_input":
@@ -121,8 +125,23 @@ class _Spreader:
         elif op.type == "array_to_tensor":
             self.b.ops.append(Final("tensor_array_to_tensor", {"X": array}, op.outputs, op.attrs))
         else:
-            raise Inexpressible("it takes a part of a tensor array, which cannot be saved")
+            what = (
+                "adds tensor arrays" if op.type == "array_sum" else "takes a part of a tensor array"
+            )
+            raise Inexpressible(f"it {what}, which cannot be saved")
         return {}
+
+    def _ranking(self, op: Op) -> None:
+        if self.b.modern:
+            raise Inexpressible(f"{op.type} is saved only for Paddle 1.8; save it to a folder")
+        out = op.output_arg_names[0]
+        if op.type == "lod_tensor_to_array":
+            self._mark_array(out)
+        elif op.type == "lod_rank_table":
+            self.b.vars[out] = StatedVar(out, (0,), VarType.FP32, kind=VarType.LOD_RANK_TABLE)
+        index = {"I": [self._as(name, VarType.INT64) for name in op.input("I")]}
+        inputs = {**op.inputs, **index} if op.input("I") else op.inputs
+        self.b.ops.append(Final(op.type, inputs, op.outputs, op.all_attrs()))
 
     def _select(self, choices: list[str], mask: str, out: str) -> None:
         if self._is_array(choices[0]):

@@ -78,10 +78,10 @@ def _slice(b: Builder, op: Op) -> bool:
 
 @rewrite("expand_as")
 def _expand_as(b: Builder, op: Op) -> bool:
-    """Paddle 2 lacks it."""
-    if not b.modern:
-        return False
+    """Paddle 2 lacks it, and 1.8 wants both inputs in one type."""
     (x,), (target,) = op.input("X"), op.input("target_tensor")
+    if not b.modern and b.dtype(x) == b.dtype(target):
+        return False
     times = b.emit("elementwise_div", b.emit("shape", target), b.emit("shape", x))
     b.add(Op("expand", {"X": [x], "ExpandTimes": [times]}, op.outputs))
     return True

@@ -100,6 +100,8 @@ def either(choices: Sequence[ImportedVar]) -> ImportedVar:
 def translate(t: _Translation, op: Op) -> None:
     """`while`, `conditional_block`, or PIR's `if`, which has a second block."""
     blocks, loops = bodies(op), op.type == "while"
+    if op.type == "recurrent":
+        raise Unsupported("it is not as StaticRNN writes it")
     settings = {k: v for k, v in op.attrs.items() if not isinstance(v, Body)}
     settings.pop("skip_eager_deletion_vars", None)
     if not (settings.pop("is_scalar_condition", False) or op.type in ("while", "if")):

@@ -14,7 +14,7 @@ from gpugraph.core.places import CPUPlace
 from gpugraph.core.tensor import wrap
 from gpugraph.errors import Error, FormatError, UnsupportedOperatorError, WeightsError
 from gpugraph.formats.paddle.description import ArrayVar, Description, bodies, nested
-from gpugraph.formats.paddle.importers import arrays, blocks, pir_operators
+from gpugraph.formats.paddle.importers import arrays, blocks, pir_operators, stepping
 from gpugraph.formats.paddle.importers.builder import Builder, ImportedVar, Step, Unsupported
 from gpugraph.formats.paddle.importers.node import ADAPTERS, Node, Result, computed
 from gpugraph.graph.control import CONTROL_OPERATORS
@@ -39,7 +39,8 @@ Arrays = Mapping[str, NDArray[Any]]
 
 class _Translation:
     def __init__(self, description: Description) -> None:
-        self.description, self.g = description, Builder()
+        self.description = description = stepping.with_plain_blocks(description)
+        self.g = Builder()
         #: What each of the file's names stands for at this point: a file may reuse them.
         self.current: dict[str, ImportedVar | _Absent] = {}
         #: The file's variables, those of the innermost block first.
