@@ -14,7 +14,7 @@ from gpugraph.backends.precision import is_float
 from gpugraph.core import tape
 from gpugraph.core.modes import switched
 from gpugraph.core.tensor import Tensor
-from gpugraph.errors import Error, ShapeError
+from gpugraph.errors import ArgumentError, Error, ShapeError
 from gpugraph.graph.recorder import UnknownValueError
 from gpugraph.graph.shapes import Inference, static
 from gpugraph.ops.declare import OPERATORS, Operator, members
@@ -111,29 +111,63 @@ def _probed(declared: Operator, inputs: Slots, attrs: Attrs) -> Slots:
     """For a formula that needs numbers: the lengths that are the same at two sizes."""
 
     def at(size: int) -> Slots:
-        sized = _mapped(inputs, lambda shape: tuple(size if n < 0 else n for n in shape or ()))
-        return _shapes(declared, sized, attrs)
+        return _shapes(declared, _sized(inputs, size), attrs)
 
-    def common(a: Described, b: Described) -> Described:
-        pairs = zip(a.shape or (), b.shape or (), strict=True)
-        return Described(tuple(m if m == n else -1 for m, n in pairs), a.dtype)
+    try:
+        return _common(list(map(at, _PROBES)))
+    except UnknownValueError:
+        # It reads sizes or a setting from a tensor of unknown length, which must be short.
+        if found := _possible(
+            lambda guess: _shapes(declared, guess, attrs), _shortened(declared, inputs)
+        ):
+            return _common(found)
+        raise
 
-    first, second = map(at, _PROBES)
-    return tuple(tuple(map(common, *slots)) for slots in zip(first, second, strict=True))
+
+def _sized(inputs: Slots, size: int) -> Slots:
+    return _mapped(inputs, lambda shape: tuple(size if n < 0 else n for n in shape or ()))
 
 
-def _guesses(inputs: Slots) -> Iterator[Slots]:
+def _shortened(declared: Operator, inputs: Slots) -> Iterator[Slots]:
+    """With a few lengths for the optional inputs, or for all if none is."""
+    optional = [slot.optional for slot in declared.inputs[: len(inputs)]]
+    for size in range(1, 7):
+        slots = zip(optional, _sized(inputs, size), inputs, strict=True)
+        yield tuple(short if is_read or not any(optional) else own for is_read, short, own in slots)
+
+
+def _ranked(inputs: Slots) -> Iterator[Slots]:
     for rank in range(1, 6):
         yield _mapped(inputs, lambda shape, rank=rank: (-1,) * rank if shape is None else shape)  # type: ignore[misc]
+
+
+def _possible(infer: Callable[[Slots], Slots], guesses: Iterator[Slots]) -> list[Slots]:
+    found = []
+    for guess in guesses:
+        with suppress(ShapeError, ArgumentError, UnknownValueError):
+            found.append(infer(guess))
+    return found
+
+
+def _common(outcomes: Sequence[Slots]) -> Slots:
+    """What holds of the results in each of several outcomes."""
+
+    def common(*each: Described) -> Described:
+        shapes = [x.shape for x in each if x.shape is not None]
+        if len(shapes) < len(each) or len(set(map(len, shapes))) > 1:
+            return Described(None, each[0].dtype)
+        lengths = zip(*shapes, strict=True)
+        return Described(tuple(n[0] if len(set(n)) == 1 else -1 for n in lengths), each[0].dtype)
+
+    return tuple(tuple(map(common, *slots)) for slots in zip(*outcomes, strict=True))
 
 
 @functools.lru_cache(maxsize=4096)
 def _results(type: str, inputs: Slots, attrs: Attrs) -> Slots:
     declared = OPERATORS[type]
     if any(x.shape is None for slot in inputs for x in slot):
-        for guess in _guesses(inputs):
-            with suppress(ShapeError):
-                return _mapped(_results(type, guess, attrs), lambda shape: None)
+        if found := _possible(lambda guess: _results(type, guess, attrs), _ranked(inputs)):
+            return _common(found)
         raise ShapeError("an input has no shape yet; write to the variable before reading it")
     try:
         return _shapes(declared, inputs, attrs)

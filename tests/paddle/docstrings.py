@@ -124,7 +124,10 @@ def arrays_in(name, value):
     elif isinstance(value, fluid.core.LoDTensor):
         if value._is_initialized():
             yield name, summary(np.array(value))
-            yield name + " lod", summary(np.array(sum(value.lod(), []), "int64"))
+            yield (
+                name + " lod",
+                summary(np.array([n for level in value.lod() for n in level], "int64")),
+            )
     elif isinstance(value, fluid.core.VarBase):
         try:
             yield name, summary(value.numpy())
@@ -213,7 +216,7 @@ def run_static(code):
         executor.run(fluid.default_startup_program())
         feed = {var.name: feed_for(var) for var in block.vars.values() if var.is_data}
         values = executor.run(feed=feed, fetch_list=list(wanted.values()), return_numpy=False)
-        found.update(results(dict(zip(wanted, values))))
+        found.update(results({name: values[i] for i, name in enumerate(wanted)}))
     return found
 
 

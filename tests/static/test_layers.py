@@ -56,3 +56,22 @@ def test_a_constant_that_was_overwritten_is_no_longer_known(session):
     layers.increment(axis)
     with pytest.raises(errors.ArgumentTypeError, match="must be known"):
         layers.concat([x, x], axis)
+
+
+def test_sizes_from_a_variable_whose_own_length_is_unknown(session):
+    x, size = fluid.data("x", [None, 3, 2, 2]), fluid.data("size", [None], "int32")
+    resized, filled = layers.resize_nearest(x, size), layers.zeros(size, "float32")
+    assert resized.shape == (-1, 3, -1, -1)
+    # Not even the rank of `filled` is known, which a reshape settles.
+    rows = layers.reshape(filled, [-1, 4])
+    assert rows.shape == (-1, 4)
+    feed = {"x": session.floats(1, 3, 2, 2), "size": np.array([4, 6], "int32")}
+    assert [a.shape for a in session.run(feed, [resized, rows])] == [(1, 3, 4, 6), (6, 4)]
+
+
+def test_a_distribution_samples_for_a_batch_of_unknown_size(session):
+    loc = fluid.data("loc", [None, 2])
+    drawn = layers.Normal(loc, layers.zeros_like(loc)).sample([3])
+    assert drawn.shape == (3, -1, 2)
+    values = session.floats(5, 2)
+    np.testing.assert_array_equal(session.run({"loc": values}, [drawn])[0], [values] * 3)

@@ -13,7 +13,7 @@ from gpugraph.backends.peers import Combination, Exchange
 from gpugraph.core.tensor import Tensor
 from gpugraph.distributed import ranks, tensors
 from gpugraph.distributed.job import job
-from gpugraph.errors import ArgumentError, ArgumentTypeError, ShapeError
+from gpugraph.errors import ArgumentError, ArgumentTypeError, ShapeError, UnsupportedError
 from gpugraph.fluid._arguments import stored
 from gpugraph.ops.math import unary
 from gpugraph.ops.mixing import without_bfloat16
@@ -43,6 +43,8 @@ def _exchanged(
         raise ArgumentError(f"{what}: nranks is {nranks}, but the job has {size}")
     if (peers := job()) is None:
         return unary.assign(x)
+    if x._is_symbolic:
+        raise UnsupportedError(f"{what} among several processes works only in dygraph mode")
     return P.cast(tensors.exchanged(peers, what, without_bfloat16(x), call, stacks), x._dtype)
 
 
@@ -80,6 +82,8 @@ def _broadcast(x: Tensor, root: int, sync_mode: bool = False) -> Tensor:
 
 def _c_allgather(x: Tensor, nranks: int, ring_id: int = 0, use_calc_stream: bool = False) -> Tensor:
     every = _exchanged("allgather", x, lambda peers, x: peers.all_gather(x), nranks, stacks=True)
+    if x._is_symbolic:
+        return every
     rows, *rest = x._shape or (1,)
     return P.reshape(every, (nranks * rows, *rest))
 
@@ -88,6 +92,8 @@ def _c_reducescatter(
     x: Tensor, nranks: int, ring_id: int = 0, use_calc_stream: bool = False
 ) -> Tensor:
     total = _exchanged("reducescatter", x, lambda peers, x: peers.all_reduce(x, "sum"), nranks)
+    if x._is_symbolic:
+        return total
     if not x._shape or x._shape[0] % nranks:
         raise ShapeError(f"reducescatter: shape {x.shape} does not split into {nranks} parts")
     rows, rank = x._shape[0] // nranks, ranks.current().number

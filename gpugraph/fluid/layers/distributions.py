@@ -11,7 +11,7 @@ import numpy as np
 
 from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError, ArgumentTypeError, ShapeError, UnsupportedError
-from gpugraph.fluid._arguments import integers
+from gpugraph.fluid._arguments import integers, shape_for
 from gpugraph.fluid.layers._creation import assign, eye, zeros_like
 from gpugraph.fluid.layers._elementwise import cast, elementwise_pow, exp, log, logical_and, square
 from gpugraph.fluid.layers._random import gaussian_random, uniform_random
@@ -75,7 +75,7 @@ def _drawn(
 ) -> Tensor:
     """`origin + spread * noise`. `plain` numbers as parameters add no axis."""
     sizes, spread = integers(shape), spread + zeros_like(origin)
-    out: Tensor = noise(sizes + spread.shape, dtype=spread.dtype) * spread + origin
+    out: Tensor = noise([*sizes, *shape_for(spread)], dtype=spread.dtype) * spread + origin
     return reshape(out, sizes or [1]) if plain else out
 
 

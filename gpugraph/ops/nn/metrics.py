@@ -130,6 +130,8 @@ def auc(
     checks.rank("Predict", predicted, 2, 2, "[samples, 1 or 2 classes]")
     samples, classes = predicted._shape
     checks.indices("Label", label)
+    if len(label._shape) == 1:
+        label = P.reshape(label, (*label._shape, 1))
     checks.shape("Label", label, (samples, 1), "for one label per sample")
     chance = part(upcast(P.detach(predicted)), 1, classes - 1, classes)
     valid = P.logical_and(P.less_equal(0, chance), P.less_equal(chance, 1))
