@@ -1,16 +1,18 @@
-"""`DataLoader`: turns a dataset or a generator into lists of tensors, ahead of their use."""
+"""`DataLoader`: turns a dataset or a generator into tensors or feeds, ahead of their use."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
-from gpugraph.core.tensor import Tensor
+from gpugraph.core.modes import state
 from gpugraph.errors import ArgumentError, ArgumentTypeError, UnsupportedError
-from gpugraph.fluid.dataloader import BatchSampler, IterableDataset
+from gpugraph.fluid.dataloader import BatchSampler, IterableDataset, _feeds
 from gpugraph.fluid.dataloader._batches import default_collate_fn, single_place
-from gpugraph.fluid.dataloader._generators import DygraphGeneratorLoader, PyReader
+from gpugraph.fluid.dataloader._generators import DygraphGeneratorLoader, GeneratorLoader
+from gpugraph.fluid.dataloader._static import StaticGeneratorLoader
 from gpugraph.fluid.dataloader.dataloader_iter import _Epoch
+from gpugraph.reader._threads import Reader
 
 __all__ = ["DataLoader", "PyReader", "default_collate_fn"]
 
@@ -53,8 +55,12 @@ class DataLoader:
             batch_sampler = BatchSampler(dataset, None, shuffle, batch_size, drop_last)
         elif batch_size != 1 or shuffle or drop_last:
             raise ArgumentError("give batch_size, shuffle and drop_last to the batch_sampler")
-        place = single_place(places)
-        self.places = [] if place is None else [place]
+        #: What it feeds, if it is for a static graph.
+        self._variables = _feeds.variables_of(feed_list or ()) if state.place is None else []
+        if self._variables:
+            self.places = _feeds.places_of(places)
+        else:
+            self.places = [] if (place := single_place(places)) is None else [place]
         self.dataset, self.batch_sampler, self.collate_fn = dataset, batch_sampler, collate_fn
         self.batch_size = getattr(batch_sampler, "batch_size", batch_size)
         self.drop_last = getattr(batch_sampler, "drop_last", drop_last)
@@ -68,10 +74,10 @@ class DataLoader:
             raise ArgumentTypeError("a DataLoader over an IterableDataset has no length")
         return len(self.batch_sampler)
 
-    def __iter__(self) -> Iterator[list[Tensor]]:
+    def __iter__(self) -> Iterator[list[Any]]:
         return _Epoch(self)
 
-    def __call__(self) -> Iterator[list[Tensor]]:
+    def __call__(self) -> Iterator[list[Any]]:
         return iter(self)
 
     @staticmethod
@@ -83,14 +89,19 @@ class DataLoader:
         return_list: bool = False,
         use_multiprocess: bool = False,
         drop_last: bool = True,
-    ) -> DygraphGeneratorLoader:
+    ) -> GeneratorLoader:
         """A loader that reads `capacity` batches ahead from the reader that it is then given.
 
         `feed_list`, `iterable`, `return_list` and `drop_last` concern only static graphs.
         """
-        return DygraphGeneratorLoader(
-            feed_list, capacity, use_double_buffer, iterable, return_list, use_multiprocess
+        if state.place is not None:
+            return DygraphGeneratorLoader(capacity, use_double_buffer, use_multiprocess)
+        loader = StaticGeneratorLoader(
+            feed_list, capacity, use_double_buffer, iterable, return_list, drop_last
         )
+        if not iterable:
+            loader._append_read(loader._variables)
+        return loader
 
     @staticmethod
     def from_dataset(dataset: Any, places: Any, drop_last: bool = True) -> NoReturn:
@@ -99,3 +110,48 @@ class DataLoader:
             "DataLoader.from_dataset feeds a static graph; use DataLoader(dataset) or "
             "DataLoader.from_generator"
         )
+
+
+class PyReader:
+    """The older name of `DataLoader.from_generator`, with `decorate_*` for its `set_*`."""
+
+    def __init__(
+        self,
+        feed_list: Any = None,
+        capacity: int | None = None,
+        use_double_buffer: bool = True,
+        iterable: bool = True,
+        return_list: bool = False,
+    ) -> None:
+        self._loader = DataLoader.from_generator(
+            feed_list, capacity, use_double_buffer, iterable, return_list
+        )
+
+    def decorate_sample_generator(
+        self, sample_generator: Reader, batch_size: int, drop_last: bool = True, places: Any = None
+    ) -> None:
+        """Read from a reader of single samples."""
+        self._loader.set_sample_generator(sample_generator, batch_size, drop_last, places)
+
+    def decorate_sample_list_generator(self, reader: Reader, places: Any = None) -> None:
+        """Read from a reader of lists of samples."""
+        self._loader.set_sample_list_generator(reader, places)
+
+    def decorate_batch_generator(self, reader: Reader, places: Any = None) -> None:
+        """Read from a reader of batches."""
+        self._loader.set_batch_generator(reader, places)
+
+    def __getattr__(self, name: str) -> Any:
+        """`start`, `reset`, `next`, `iterable` and `queue` are the loader's."""
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._loader, name)
+
+    def __call__(self) -> PyReader:
+        return self
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._loader)
+
+    def __next__(self) -> Any:
+        return next(self._loader)

@@ -138,6 +138,10 @@ class Prefetcher:
             self.close()
             raise
 
+    def waiting(self) -> int:
+        """How many items are ready."""
+        return len(self._channel._items)
+
     def join(self) -> None:
         """Stop, and wait for as long as the sources take to notice."""
         self.close()

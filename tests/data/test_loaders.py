@@ -89,7 +89,6 @@ def test_an_empty_dataset(on_cpu, workers):
         (lambda: iter(io.PyReader(capacity=1)), errors.ArgumentError, "nothing to read"),
         (lambda: io.PyReader(capacity=1).start(), errors.UnsupportedError, "static graph"),
         (lambda: gg.batch(list, 0), errors.ArgumentError, "batch_size"),
-        (lambda: fluid.data_feeder.DataFeeder([], None), errors.UnsupportedError, "static graph"),
     ],
 )
 def test_bad_input(on_cpu, call, error, message):

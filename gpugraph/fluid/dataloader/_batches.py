@@ -33,7 +33,9 @@ def destination(asked: Place | None) -> Place:
     return state.place or asked or CPUPlace()
 
 
-def _fields(group: Any, what: str) -> list[Any]:
+def fields(group: Any, what: str) -> Sequence[Any]:
+    if type(group) in (tuple, list):
+        return group  # type: ignore[no-any-return]
     if isinstance(group, Mapping | str | bytes) or not isinstance(group, Iterable):
         raise ArgumentTypeError(
             f"{what} must be a list or tuple of arrays or numbers, not {type(group).__name__}"
@@ -43,7 +45,7 @@ def _fields(group: Any, what: str) -> list[Any]:
 
 def columns(samples: Iterable[Any]) -> list[Any]:
     """For each field, its values in all the samples."""
-    rows = [_fields(sample, "a sample") for sample in samples]
+    rows = [tuple(fields(sample, "a sample")) for sample in samples]
     if len(counts := {len(row) for row in rows}) > 1:
         raise ShapeError(f"the samples of a batch have different numbers of fields: {counts}")
     return list(zip(*rows, strict=True))
@@ -67,7 +69,7 @@ def _array(field: Any, position: int) -> NDArray[Any]:
 
 def as_arrays(batch: Any) -> Batch:
     """New arrays, since a reader may reuse its own for the next batch."""
-    return [_array(field, i) for i, field in enumerate(_fields(batch, "a batch"))]
+    return [_array(field, i) for i, field in enumerate(fields(batch, "a batch"))]
 
 
 def default_collate_fn(batch: Sequence[Any]) -> Batch:

@@ -7,8 +7,7 @@ from functools import partial
 from typing import Any
 
 from gpugraph.batch import batch
-from gpugraph.core.tensor import Tensor
-from gpugraph.fluid.dataloader import _batches
+from gpugraph.fluid.dataloader import _batches, _feeds
 from gpugraph.fluid.dataloader import dataset as datasets
 from gpugraph.fluid.dataloader._batches import default_collate_fn
 from gpugraph.fluid.dataloader._generators import prefetch
@@ -83,9 +82,16 @@ class _Epoch:
     def __len__(self) -> int:
         return len(self._loader)
 
-    def __next__(self) -> list[Tensor]:
-        arrays = next(self._batches)
+    def _arrays(self) -> _batches.Batch:
+        arrays: _batches.Batch = next(self._batches)
         self._request()
-        return _batches.upload(arrays, _batches.destination(self._place))
+        return arrays
+
+    def __next__(self) -> list[Any]:
+        loader = self._loader
+        if not (variables := loader._variables):
+            return _batches.upload(self._arrays(), _batches.destination(self._place))
+        batches = (_feeds.without_lod(variables, x) for x in iter(self._arrays, None))
+        return _feeds.next_feeds(batches, variables, loader.places, loader.return_list)
 
     next = __next__

@@ -1,0 +1,7 @@
+"""`paddle.fluid.transpiler`: rewrites of programs."""
+
+from gpugraph.fluid import _namespace
+from gpugraph.fluid.transpiler.memory_optimization_transpiler import memory_optimize, release_memory
+
+__all__ = ["memory_optimize", "release_memory"]
+__getattr__ = _namespace.explain_missing(__name__)
