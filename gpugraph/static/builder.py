@@ -76,12 +76,13 @@ def _overriding(
     """Move each attribute that is a variable, or holds some, into the slot that replaces it."""
     inputs, attrs = list(inputs), dict(attrs)
     for name in dict.fromkeys(declared.overrides.values()):
-        is_list = isinstance(value := attrs.get(name), list | tuple)
+        value: Any = attrs.get(name)
+        is_list = isinstance(value, list | tuple)
         if not any(isinstance(x, Variable) for x in (value if is_list else [value])):
             continue
         slots = [s for s in declared.inputs if declared.overrides.get(s.name) == name]
         slot = next((s for s in slots if s.many == is_list), slots[0])
-        given = as_variables(value) if is_list else [value]
+        given: list[Any] = as_variables(value) if is_list else [value]
         if is_list:  # as in Paddle, whose programs keep the plain numbers there
             attrs[name] = [-1 if isinstance(x, Variable) else x for x in value]
         else:

@@ -91,7 +91,7 @@ def image_resize(
         )
         if len(lengths) != len(names):
             raise ArgumentError(f"out_shape is {out_shape!r}, expected {axes}")
-    sizes = [size]
+    sizes: list[Any] = [size]
     if any(isinstance(n, Tensor) for n in lengths):
         sizes.append(as_variables(lengths))
     elif size is None and lengths:

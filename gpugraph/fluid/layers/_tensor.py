@@ -69,7 +69,7 @@ def reshape(
     if actual_shape is None or state.place is not None or not _is_plain(sizes):
         out = shapes.reshape2(x, shape=sizes)
     else:
-        out = shapes.reshape2(x, actual_shape, shape=sizes)  # type: ignore[call-arg]
+        out = shapes.reshape2(x, actual_shape, shape=sizes)  # type: ignore[misc, arg-type]
         declare_shape(out, [n or x.shape[i] for i, n in enumerate(sizes)])
     return activate(stored(out, x) if inplace and state.place is None else out, act)
 

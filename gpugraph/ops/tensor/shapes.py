@@ -119,7 +119,7 @@ def shape_of(x: Tensor) -> Tensor:
     return P.numbers(x._place, x._shape, INT32)
 
 
-@operator("pad", paddle_axes=(6, 6), precision="follow", shares_lod="")
+@operator("pad", paddle_axes=(6, 6), precision="follow")
 def pad(x: Tensor, *, paddings: Sequence[int], pad_value: float = 0.0) -> Tensor:
     widths = checks.sizes("paddings", paddings)
     if len(widths) != 2 * len(x._shape):
