@@ -92,6 +92,5 @@ def tdm_child(
     items: Any = layers.gather(tree[:, 0], layers.reshape(children, [-1]))
     leaves = layers.reshape(layers.cast(items != 0, dtype), [-1, child_nums])
     shape = [*x.shape, child_nums]
-    return layers.reshape(children * has_children, shape), layers.reshape(
-        leaves * has_children, shape
-    )
+    children, leaves = (layers.reshape(y * has_children, shape) for y in (children, leaves))
+    return children, leaves

@@ -53,8 +53,8 @@ class _UpdateScale(Action):
         (op,) = ops
         grads = [frame[name] for name in op.input("X")]
         values = stored(grads)
-        # Squares make infinity of large numbers too, so infinity has to become NaN first.
-        verdict = loss_scaling.verdict_on(loss_scaling.unscaled(values, None))
+        # The caller may have made the gradients infinite since they were unscaled.
+        verdict = P.multiply(loss_scaling.verdict_on(values), 0)
         own = [frame[name] for name in op.input("State")]
         row = [P.cast(P.reshape(x, ()), FLOAT32) for x in (*own, verdict)]
         (moved,) = multi_tensor.apply_to_tensors(_rescale, [[*row, *map(op.attr, _SETTINGS)]])
