@@ -4,4 +4,6 @@ Outside a guard, a declared operator appends itself to a `Program` instead of ru
 the same operators on tensors, so gradients come from the tape, and a recurring run is planned.
 """
 
-from gpugraph.static import builder as builder  # importing it turns building on
+# Importing these two turns on building, and the plans for recurrent layers.
+from gpugraph.graph import chunks as chunks
+from gpugraph.static import builder as builder

@@ -47,8 +47,8 @@ def test_what_is_known_when_built_holds_when_run(on_cpu, name):
 
 
 def test_a_fixed_lod_is_planned_and_another_is_not_taken_for_it(on_cpu, monkeypatch):
-    packed, calls = lod_recurrent._Packing.packed, []
-    monkeypatch.setattr(lod_recurrent._Packing, "packed", lambda *x: calls.append(0) or packed(*x))
+    scan, calls = lod_recurrent.scan, []
+    monkeypatch.setattr(lod_recurrent, "scan", lambda *x: calls.append(0) or scan(*x))
 
     def scenario(fluid, session):
         x = fluid.data("x", [-1, 8], lod_level=1)

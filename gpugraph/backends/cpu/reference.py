@@ -247,6 +247,11 @@ class NumpyBackend(Backend):
         self, pixels: Array, windows: Array, width: int, *, out: Array | None = None
     ) -> Array:
         found = np.full((len(windows), pixels.shape[1]), -1, np.int64)
+        if (windows[:, 1] == 1).all() and windows[:, 2].sum() >= 8 * len(windows):
+            for best, (first, _, count) in zip(found, windows.tolist(), strict=True):
+                if count > 0:  # a long run of pixels, such as a sequence, is read where it lies
+                    np.add(pixels[first : first + count].argmax(0), first, out=best)
+            return self._store(found, found.dtype, out)
         sizes, kinds = np.unique(windows[:, 1:], axis=0, return_inverse=True)
         for kind, (rows, columns) in enumerate(sizes.tolist()):
             if rows <= 0 or columns <= 0:

@@ -5,12 +5,13 @@ Without lengths, the inputs are rows with a LoD, which are padded first.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from gpugraph import primitives as P
-from gpugraph.core.dtypes import FLOAT64, INT64
+from gpugraph.core.dtypes import FLOAT32, FLOAT64, INT64
 from gpugraph.core.lod import lod_of, with_lod
 from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError
@@ -30,13 +31,16 @@ from gpugraph.ops.sequence.lod import rows_at
 from gpugraph.ops.sequence.padded_sequences import length_column, token_matrix, within
 from gpugraph.ops.specs import spec
 from gpugraph.primitives.declare import Spec
+from gpugraph.primitives.scan import Cell, Tensors, scan
 from gpugraph.primitives.slicing import part, rows
 from gpugraph.primitives.upcasting import upcast
 
 #: The logarithm of an impossible path's probability. Minus infinity would give NaN gradients.
 _IMPOSSIBLE = -1e30
 #: Keeps a step on padding, which may have no way on, from dividing by zero.
-_TINY = 1e-300
+_TINY = {FLOAT32: 1e-30, FLOAT64: 1e-300}
+#: With no transition score beyond this, what underflows in float32 can never come to matter.
+_MILD = 20.0
 
 
 def _largest(x: Tensor, axis: int = -1) -> Tensor:
@@ -130,6 +134,27 @@ def linear_chain_crf(
     return given.unpadded(alphas), given.unpadded(powers), factors, loss
 
 
+def _is_mild(transition: Tensor) -> bool:
+    """Whether float32 will do. Only values on the host can tell without a wait."""
+    values = transition._data
+    return isinstance(values, np.ndarray) and values.dtype == FLOAT32 and abs(values).max() < _MILD
+
+
+def _normalised(alpha: Tensor) -> Tensors:
+    # Any divisor will do, as long as the total counts it. So it needs no gradient.
+    norm = P.add(_sum(P.detach(alpha)), _TINY[alpha._dtype])
+    return P.divide(alpha, norm), norm
+
+
+def _crf_steps(
+    settings: None, sizes: Sequence[int], fed: Tensor, states: Tensors, weights: Tensors
+) -> list[Tensors]:
+    found = [states]
+    for emitted in P.split(fed, 0, sizes):
+        found.append(_normalised(P.multiply(P.matmul(found[-1][0], weights[0]), emitted)))
+    return found[1:]
+
+
 def _padded_crf(
     emission: Tensor, transition: Tensor, label: Tensor, lengths: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -140,23 +165,23 @@ def _padded_crf(
     batch, steps, tags = emission._shape
     live = within(lengths, steps)
     cells = P.reshape(live, (batch, steps, 1))
-    scores, moves = P.cast(P.where(cells, emission, 0), FLOAT64), P.cast(transition, FLOAT64)
+    dtype = FLOAT32 if _is_mild(transition) else FLOAT64
+    scores, moves = P.cast(P.where(cells, emission, 0), dtype), P.cast(transition, dtype)
     # Every path takes one score a step, so a shift of them all leaves the likelihood as it is.
     scores = P.subtract(scores, _largest(scores))
     factors = P.exp(moves)
     between = part(factors, 0, 2, tags + 2)
-    alphas: list[Tensor] = []
-    norms = []
-    for emitted in _by_step(P.exp(scores)):
-        reached = P.matmul(alphas[-1], between) if alphas else part(factors, 0, 0, 1)
-        alpha = P.multiply(reached, emitted)
-        # Any divisor will do, as long as the total counts it. So it needs no gradient.
-        norms.append(P.add(_sum(P.detach(alpha)), _TINY))
-        alphas.append(P.divide(alpha, norms[-1]))
-    stacked, ends = P.concat(alphas, 0), P.reshape(P.maximum(P.subtract(lengths, 1), 0), (batch,))
+    emitted = P.reshape(P.transpose(P.exp(scores), (1, 0, 2)), (steps * batch, tags))
+    opening, later = P.split(emitted, 0, [batch, (steps - 1) * batch])
+    stacked, norms = first = _normalised(P.multiply(part(factors, 0, 0, 1), opening))
+    if steps > 1:
+        cell, order = Cell(_crf_steps, None, 2), np.arange((steps - 1) * batch)
+        rest = scan(cell, [batch] * (steps - 1), later, order, first, [between], is_bounded=True)
+        stacked, norms = (P.concat(list(pair), 0) for pair in zip(first, rest, strict=True))
+    ends = P.reshape(P.maximum(P.subtract(lengths, 1), 0), (batch,))
     lasts = rows_at(stacked, P.multiply_add(ends, batch, P.positions(live._place, batch, INT64)))
     total = P.log(_sum(P.multiply(lasts, part(factors, 0, 1, 2))))
-    total = P.add(total, _sum(P.where(live, P.log(P.concat(norms, 1)), 0)))
+    total = P.add(total, _sum(P.where(live, P.log(P.flip(P.reshape(norms, (steps, batch)))), 0)))
     chosen = _path_score(scores, moves, _tags(label, emission), lengths)
     loss = P.where(P.equal(lengths, 0), 0, P.subtract(total, chosen))
     history = P.transpose(P.reshape(P.detach(stacked), (steps, batch, tags)), (1, 0, 2))

@@ -1,14 +1,14 @@
 """LSTMs and GRUs along the sequences of a LoD.
 
 The sequences step together, longest first, so that a step's rows are consecutive and the batch
-shrinks as sequences end. Nothing is computed for padding.
+shrinks as sequences end.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -19,11 +19,20 @@ from gpugraph.ops import checks
 from gpugraph.ops.declare import operator
 from gpugraph.ops.sequence.layout import Sequences, sequences
 from gpugraph.ops.sequence.lod import rows_at
-from gpugraph.ops.sequence.recurrent import ACTIVATIONS, Function, gru_matrices, gru_step
+from gpugraph.ops.sequence.recurrent import ACTIVATIONS, gru_matrices, gru_step
 from gpugraph.ops.specs import spec
 from gpugraph.primitives.declare import Spec
 from gpugraph.primitives.recurrence import recurrence
+from gpugraph.primitives.scan import Cell, Tensors, scan
 from gpugraph.primitives.slicing import part
+
+
+class _Settings(NamedTuple):
+    #: Those of the gates and the candidate; for an LSTM, then of the cell and of any projection.
+    activations: tuple[str, ...]
+    origin_mode: bool = False
+    cell_clip: float = 0.0
+    projection_clip: float = 0.0
 
 
 class _Packing:
@@ -36,17 +45,17 @@ class _Packing:
         steps = Sequences(np.bincount(time))
         #: The rows of each step. A batch without rows takes one empty step.
         self.sizes: list[int] = steps.lengths.tolist() or [0]
-        #: Where each row goes, and the other way round.
+        #: Where each row goes.
         self.places = steps.starts[time] + np.argsort(self.order)[given.owner]
-        self.sources = np.empty_like(self.places)
-        self.sources[self.places] = np.arange(given.rows)
 
-    def packed(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        rows = rows_at(x, self.sources)
-        return rows if bias is None else P.add(rows, bias)
-
-    def unpacked(self, steps: Sequence[Tensor], like: Tensor) -> Tensor:
-        return with_lod(rows_at(P.concat(steps, 0), self.places), lod_of(like))
+    def scanned(
+        self, cell: Cell, x: Tensor, bias: Tensor | None, states: Tensors, weights: Tensors
+    ) -> list[Tensor]:
+        """The cell's states after each row of `x`."""
+        fed = x if bias is None else P.add(x, bias)
+        is_bounded = {"relu", "identity"}.isdisjoint(cast(_Settings, cell.settings).activations)
+        found = scan(cell, self.sizes, fed, self.places, states, weights, is_bounded)
+        return [with_lod(each, lod_of(x)) for each in found]
 
     def first_state(self, name: str, given: Tensor | None, width: int, like: Tensor) -> Tensor:
         shape = len(self.order), width
@@ -63,9 +72,14 @@ def _shrunk(state: Tensor, size: int) -> Tensor:
     return state if size == state._shape[0] else part(state, 0, 0, size)
 
 
-def _activation(name: str, value: str) -> Function:
-    checks.one_of(name, value, *ACTIVATIONS)
-    return ACTIVATIONS[value]
+def _activations(**named: str) -> tuple[str, ...]:
+    for name, value in named.items():
+        checks.one_of(name, value, *ACTIVATIONS)
+    return tuple(named.values())
+
+
+def _clipped(x: Tensor, limit: float) -> Tensor:
+    return P.clip(x, -limit, limit) if limit > 0 else x
 
 
 def _check(name: str, given: Tensor, shape: tuple[int, ...], x: Tensor, why: str) -> None:
@@ -84,6 +98,33 @@ def _width(x: Tensor, weight: Tensor, gates: int, carried: int | None = None) ->
     return width
 
 
+def _lstm_steps(
+    settings: _Settings, sizes: Sequence[int], fed: Tensor, states: Tensors, weights: Tensors
+) -> list[Tensors]:
+    """The weights are the recurrent one, any projection, and any three peepholes."""
+    gate, propose, squash, *finish = (ACTIVATIONS[name] for name in settings.activations)
+    (hidden, cell), peepholes = states, weights[1 + len(finish) :]
+    to_gates = recurrence(fed, weights[0], sizes)
+    if finish:
+        zeros = P.full(fed._place, (fed._shape[0], hidden._shape[1]), 0, fed._dtype)
+        project = recurrence(zeros, weights[1], sizes)
+
+    def opened(total: Tensor, which: int, seen: Tensor) -> Tensor:
+        return gate(P.multiply_add(seen, peepholes[which], total) if peepholes else total)
+
+    found: list[Tensors] = []
+    for size in sizes:
+        new, admit, forget, emit = P.split(to_gates(_shrunk(hidden, size)), 1, [cell._shape[1]] * 4)
+        cell = _shrunk(cell, size)
+        added = P.multiply(propose(new), opened(admit, 0, cell))
+        cell = _clipped(P.multiply_add(opened(forget, 1, cell), cell, added), settings.cell_clip)
+        hidden = P.multiply(opened(emit, 2, cell), squash(cell))
+        if finish:
+            hidden = _clipped(finish[0](project(hidden)), settings.projection_clip)
+        found.append((hidden, cell))
+    return found
+
+
 def _lstm(
     x: Tensor,
     hidden: Tensor | None,
@@ -94,43 +135,23 @@ def _lstm(
     *,
     use_peepholes: bool,
     is_reverse: bool,
-    activations: tuple[str, str, str],
-    cell_clip: float = 0.0,
-    finish: Function = P.identity,
+    settings: _Settings,
 ) -> tuple[Tensor, Tensor]:
-    """`finish` is applied to the product of each output with `projection`."""
+    """As in Paddle, a gradient enters by the hidden states only."""
     width = _width(x, weight, 4, None if projection is None else projection._shape[1])
     lengths = [4 * width] + [width] * (3 if use_peepholes else 0)
     _check("Bias", bias, (1, sum(lengths)), x, "for the gates and any peepholes")
-    names = "gate_activation", "candidate_activation", "cell_activation"
-    gate, propose, squash = map(_activation, names, activations)
-    packing = _packing(sequences("Input", x), is_reverse)
-    hidden = packing.first_state("H0", hidden, weight._shape[0], x)
-    cell = packing.first_state("C0", cell, width, x)
-    bias, *peepholes = P.split(bias, 1, lengths)
-    to_gates = recurrence(packing.packed(x, bias), weight, packing.sizes)
+    packing, weights = _packing(sequences("Input", x), is_reverse), [weight]
     if projection is not None:
         _check("ProjWeight", projection, (width, weight._shape[0]), x, "for the Weight")
-        zeros = P.full(x._place, (x._shape[0], weight._shape[0]), 0, x._dtype)
-        project = recurrence(zeros, projection, packing.sizes)
-
-    def opened(total: Tensor, which: int, seen: Tensor) -> Tensor:
-        return gate(P.multiply_add(seen, peepholes[which], total) if peepholes else total)
-
-    hiddens, cells = [], []
-    for size in packing.sizes:
-        new, admit, forget, emit = P.split(to_gates(_shrunk(hidden, size)), 1, [width] * 4)
-        cell = _shrunk(cell, size)
-        added = P.multiply(propose(new), opened(admit, 0, cell))
-        cell = P.multiply_add(opened(forget, 1, cell), cell, added)
-        if cell_clip > 0:
-            cell = P.clip(cell, -cell_clip, cell_clip)
-        hidden = P.multiply(opened(emit, 2, cell), squash(cell))
-        if projection is not None:
-            hidden = finish(project(hidden))
-        hiddens.append(hidden)
-        cells.append(P.detach(cell))  # as in Paddle, a gradient enters by the hidden state only
-    return packing.unpacked(hiddens, x), packing.unpacked(cells, x)
+        weights.append(projection)
+    hidden = packing.first_state("H0", hidden, weight._shape[0], x)
+    states = hidden, packing.first_state("C0", cell, width, x)
+    bias, *peepholes = P.split(bias, 1, lengths)
+    hidden, cell = packing.scanned(
+        Cell(_lstm_steps, settings, 2), x, bias, states, weights + peepholes
+    )
+    return hidden, cell
 
 
 def _states(x: Tensor, weight: Tensor) -> Spec:
@@ -160,11 +181,16 @@ def lstm(
     candidate_activation: str = "tanh",
 ) -> tuple[Tensor, Tensor]:
     """`x` is already projected onto the candidate and the input, forget and output gates."""
+    activations = _activations(
+        gate_activation=gate_activation,
+        candidate_activation=candidate_activation,
+        cell_activation=cell_activation,
+    )
     return _lstm(
         *(x, hidden, cell, weight, bias, None),
         use_peepholes=use_peepholes,
         is_reverse=is_reverse,
-        activations=(gate_activation, candidate_activation, cell_activation),
+        settings=_Settings(activations),
     )
 
 
@@ -202,21 +228,34 @@ def lstmp(
 ) -> tuple[Tensor, Tensor]:
     """An LSTM that carries a projection of its output."""
     checks.rank("ProjWeight", projection, 2, 2, "[width, projected width]")
-    squash = _activation("proj_activation", proj_activation)
-    if proj_activation != "identity":  # Paddle takes the cell's, and models were trained so
-        squash = _activation("cell_activation", cell_activation)
-
-    def finish(out: Tensor) -> Tensor:
-        return P.clip(squash(out), -proj_clip, proj_clip) if proj_clip > 0 else squash(out)
-
+    *activations, finish = _activations(
+        gate_activation=gate_activation,
+        candidate_activation=candidate_activation,
+        cell_activation=cell_activation,
+        proj_activation=proj_activation,
+    )
+    if finish != "identity":  # Paddle takes the cell's, and models were trained so
+        finish = cell_activation
     return _lstm(
         *(x, hidden, cell, weight, bias, projection),
         use_peepholes=use_peepholes,
         is_reverse=is_reverse,
-        activations=(gate_activation, candidate_activation, cell_activation),
-        cell_clip=cell_clip,
-        finish=finish,
+        settings=_Settings((*activations, finish), cell_clip=cell_clip, projection_clip=proj_clip),
     )
+
+
+def _gru_steps(
+    settings: _Settings, sizes: Sequence[int], fed: Tensor, states: Tensors, weights: Tensors
+) -> list[Tensors]:
+    (hidden,), (gate, propose) = states, (ACTIVATIONS[name] for name in settings.activations)
+    columns = P.split(fed, 1, [matrix._shape[1] for matrix in weights])
+    to_gates, to_new = (recurrence(*pair, sizes) for pair in zip(columns, weights, strict=True))
+    found: list[Tensors] = []
+    for size in sizes:
+        hidden = _shrunk(hidden, size)
+        *_, hidden = gru_step(hidden, to_gates, to_new, gate, propose, settings.origin_mode)
+        found.append([hidden])
+    return found
 
 
 @operator(
@@ -243,17 +282,8 @@ def gru(
     width = _width(x, weight, 3)
     if bias is not None:
         _check("Bias", bias, (1, 3 * width), x, "for three gates")
-    gate = _activation("gate_activation", gate_activation)
-    propose = _activation("activation", activation)
+    activations = _activations(gate_activation=gate_activation, activation=activation)
     packing = _packing(sequences("Input", x), is_reverse)
-    hidden = packing.first_state("H0", hidden, width, x)
-    fed = P.split(packing.packed(x, bias), 1, [2 * width, width])
-    to_gates, to_new = (
-        recurrence(rows, matrix, packing.sizes)
-        for rows, matrix in zip(fed, gru_matrices(weight), strict=True)
-    )
-    hiddens = []
-    for size in packing.sizes:
-        *_, hidden = gru_step(_shrunk(hidden, size), to_gates, to_new, gate, propose, origin_mode)
-        hiddens.append(hidden)
-    return packing.unpacked(hiddens, x)
+    states = [packing.first_state("H0", hidden, width, x)]
+    cell = Cell(_gru_steps, _Settings(activations, origin_mode), 1)
+    return packing.scanned(cell, x, bias, states, gru_matrices(weight))[0]
