@@ -20,6 +20,13 @@ def _memory(counter):
     return next(1024 * int(x.split()[1]) for x in STATUS.read_text().splitlines() if counter in x)
 
 
+def resident():
+    """The bytes that this process holds now."""
+    if not STATUS.exists():
+        pytest.skip("needs Linux's counters")
+    return _memory("VmRSS")
+
+
 def training(sizes, name="resnet50", batch=8, steps=2, compiled=False):
     model = workloads.untrained(name)
     step = workloads.training_step(model, labelled(sizes.images(batch)), "momentum", compiled)

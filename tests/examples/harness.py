@@ -6,7 +6,8 @@ saved. To add a run, give it an empty list; turn dropout off, since the masks di
 
     python -m tests.examples.harness [NAME ...]
 
-with PADDLE_PYTHON naming a Python that has paddlepaddle==1.8.5.
+with PADDLE_PYTHON naming a Python that has paddlepaddle==1.8.5, and PaddleX for `finetuning`. Keep
+the detector wide: dead units give proposals equal scores, which Paddle sorts in no fixed order.
 """
 
 import json
