@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-ARRAY = "is a list of tensors on the host: use a Python list, as a fetched array of tensors is"
 LOD = (
     "is a LoD operator that gpugraph does not have: choose the rows with gather, and give them "
     "a LoD with lod_reset"
@@ -44,13 +43,8 @@ _ROWS = [
     ("fluid", "data_feed_desc dataset device_worker trainer_desc trainer_factory", SERVERS),
     ("fluid", "data_generator fleet", SERVERS),
     ("fluid", "incubate", INCUBATE),
-    ("fluid", "LoDTensorArray", ARRAY),
     ("fluid.layers", "layer_function_generator", "writes Paddle's own functions: use LayerHelper"),
-    (
-        "fluid.core",
-        "AnalysisConfig PaddleBuf PaddleTensor create_paddle_predictor",
-        "belongs to Paddle's inference engine: use gpugraph.load_program and gpugraph.compile",
-    ),
+    ("fluid.core", "NativeConfig", "sets up Paddle's older inference engine: use AnalysisConfig"),
     *((module, "ComplexVariable", COMPLEX) for module in ("fluid", "fluid.framework")),
     *(
         (module, "load_op_library", "loads C++ operators built for Paddle: use fluid.layers")
@@ -80,7 +74,6 @@ _ROWS = [
         "OpProtoHolder",
         "lists Paddle's C++ operators, which gpugraph does not have: ask an Operator for its slots",
     ),
-    ("fluid.core", "LoDTensorArray", ARRAY),
     ("fluid.contrib", "utils", SERVERS),
     *(
         (

@@ -15,9 +15,10 @@ PAGE = Path(__file__).parents[2] / "docs" / "reference" / "coverage.md"
 PACKAGES = ("fluid.dataloader", "fluid.dygraph", "fluid.layers", "reader")
 #: Modules of gpugraph that have no `__all__` in 1.8.5, or that it lacks.
 FURTHER = (
+    "fluid.annotations fluid.contrib fluid.contrib.mixed_precision.decorator "
     "fluid.contrib.layers fluid.contrib.reader fluid.core fluid.dygraph.base fluid.dygraph.jit "
     "fluid.dygraph.parallel fluid.dygraph_grad_clip fluid.dygraph_utils fluid.layer_helper "
-    "fluid.layers.collective fluid.layers.utils"
+    "fluid.layers.collective fluid.layers.utils fluid.proto.framework_pb2"
 )
 HEAD = """\
 # Coverage of Paddle 1.8.5

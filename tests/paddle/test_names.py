@@ -22,7 +22,8 @@ LISTED = set(re.findall(r"`(\w+)`", coverage.PAGE.read_text(encoding="utf-8")))
 OTHER_BUILDS = {
     "1.6": "FC dygraph_grad_clip force_init_on_cpu init_on_cpu trace "
     "GradClipBase GradClipByGlobalNorm GradClipByNorm GradClipByValue",
-    "2.0": "amp amp_guard AmpScaler IterableDataset TranslatedLayer get_worker_info",
+    "2.0": "amp amp_guard AmpScaler Assert IterableDataset TranslatedLayer get_worker_info",
+    "1.8.5's `__all__`, though it is not there": "learning_rate_decay",
     "1.8.5 for CUDA": "get_cuda_device_count",
 }
 ASK_PADDLE = """
