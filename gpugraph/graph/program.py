@@ -103,16 +103,26 @@ class Op:
 
 def run_op(op: Op, values: dict[str, Tensor], call: Callable[..., Any] | None = None) -> None:
     """Run `op` in the current mode, or `call` in its place, reading and extending `values`."""
-    declared = OPERATORS[op.type]
+    # Plain loops, since a loop of a static graph comes through here for each operator of each turn.
+    declared, given = OPERATORS[op.type], op.inputs
     inputs: list[Any] = []
     for slot in declared.inputs:
-        tensors = [values[name] for name in op.inputs.get(slot.name, ())]
-        inputs.append(None if not tensors else tensors if slot.many else tensors[0])
+        if not (names := given.get(slot.name)):
+            inputs.append(None)
+        else:
+            inputs.append([values[name] for name in names] if slot.many else values[names[0]])
     while inputs and inputs[-1] is None and declared.inputs[len(inputs) - 1].optional:
         inputs.pop()
     returned = (call or declared.call)(*inputs, **op.attrs)
-    names = (name for slot in declared.lod_slots for name in op.inputs.get(slot, ()))
-    grouped = [x for name in names if lod_of(x := values[name])]
+    grouped = []
+    for source in declared.lod_slots:
+        for name in given.get(source, ()):
+            if lod_of(x := values[name]):
+                grouped.append(x)  # noqa: PERF401
+    if not grouped and isinstance(returned, Tensor):
+        for name in op.outputs.get(declared.outputs[0].name, ()):
+            values[name] = returned
+        return
     # As in Paddle, rows keep their LoD through a program's operators, but not eager ones.
     if grouped and declared.shares_lod is None:
         sharing = members(declared.inputs[0], inputs[0])

@@ -162,7 +162,7 @@ class Branches(Action):
             except UnknownValueError:
                 if not all(map(is_pure, op.nested())):
                     raise
-                return self._select(conditions[index:], blocks[index:], op.writes(), frame)
+                return self._select(op, index, frame)
             if is_taken:
                 frame.run_block(block)
                 return forget(frame, block)
@@ -170,11 +170,13 @@ class Branches(Action):
     def frozen(self, op: Operator, freezer: Freezer) -> None:
         freezer.branches(op.input("Cond"), op.sub_blocks, op.writes())
 
-    def _select(
-        self, conditions: list[Tensor], blocks: list[Block], names: list[str], frame: Frame
-    ) -> None:
+    def _select(self, op: Operator, first: int, frame: Frame) -> None:
         """If-conversion: a plan runs every branch, and keeps the results of the one to take."""
         assert isinstance(frame.place, RecordingPlace)
+        conditions = [frame[name] for name in op.inputs["Cond"][first:]]
+        blocks, names = op.sub_blocks[first:], op.writes()
+        # Stored values come in here, so that each branch starts from the same ones.
+        frame.update({name: frame[name] for name in op.reads() if name in frame.schedule.stored})
         recorded = frame.place.recorder.values
         start = len(recorded)
         results = [_left_by(block, frame, names) for block in blocks]

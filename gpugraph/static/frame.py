@@ -16,7 +16,7 @@ from gpugraph.core.tape import Node
 from gpugraph.core.tensor import LENT, Tensor, wrap
 from gpugraph.core.undo import Undo
 from gpugraph.errors import ArgumentError, Error, NaNError, WeightsError
-from gpugraph.graph.control import TensorArray
+from gpugraph.graph.control import TensorArray, _array
 from gpugraph.graph.program import run_op
 from gpugraph.static import mixing
 from gpugraph.static.schedule import Schedule, Step
@@ -111,6 +111,8 @@ class Frame(dict[str, Any]):
     def _mark(self, name: str) -> None:
         """Cut the value from the tape, or give it a node that no other variable shares."""
         x, schedule = self.get(name), self.schedule
+        if isinstance(x, TensorArray) and name in schedule.cut:
+            self[name] = _array(x, [None if item is None else twin(item) for item in x.items])
         if x is None or type(x) in (RowGradient, TensorArray) or not is_float(x._dtype):
             return
         if x._node is None and name not in schedule.wanted:

@@ -9,6 +9,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from gpugraph import primitives as P
+from gpugraph.core.collector import collector_paused
 from gpugraph.core.lod import lod_of
 from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ShapeError
@@ -35,7 +36,7 @@ def _row_inputs(op: Operator, varying: Collection[str]) -> list[str]:
     """Its inputs among `varying`, if it treats each of their rows by itself; else none."""
     names = [name for name in op.input_arg_names if name in varying]
     shapes = [op.block._var_recursive(name).shape for name in names]
-    if not names or op.action or any(len(shape) < 2 or -1 in shape[1:] for shape in shapes):
+    if not names or op.action or any(not shape or -1 in shape[1:] for shape in shapes):
         return []
     if op.type in ("sum", "concat"):
         holds = names == op.input_arg_names and (
@@ -48,9 +49,12 @@ def _row_inputs(op: Operator, varying: Collection[str]) -> list[str]:
     elif op.type in _ELEMENTWISE or op.type == "matmul":
         rank = len(op.block._var_recursive(op.input("Y")[0]).shape)
         if op.type == "matmul":
-            holds = rank == 2 and not op.attr("transpose_X")
+            holds = rank == 2 <= len(shapes[0]) and not op.attr("transpose_X")
         else:
             holds = rank < len(shapes[0]) and op.attr("axis") != 0
+    elif op.type == "squeeze2":
+        axes = [axis % len(shapes[0]) for axis in op.attr("axes")]
+        holds = bool(axes) and 0 not in axes
     elif op.type == "softmax":
         holds = op.attr("axis") % len(shapes[0]) > 0
     else:
@@ -201,6 +205,7 @@ class Recurrence(Action):
                 frame[outer] = ranking.unpacked(x, table)
         forget(frame, body)
 
+    @collector_paused()  # the tape grows by many objects, none of them garbage
     def _repeat(
         self,
         op: Operator,

@@ -20,6 +20,7 @@ MODELS = {
         (static_control_flow.gradients_through_arrays, [0, 1]),
         (static_control_flow.nested_loops, [0, 2, 3]),
         (static_control_flow.beam_search_in_a_loop, [0, 1]),
+        (static_control_flow.beam_search_with_a_growing_cache, [0, 1]),
         (static_control_flow.if_else, [1]),
         (static_recurrence.static_rnn, [1, 2]),
         (static_recurrence.dynamic_rnn_with_attention, [1]),
@@ -90,5 +91,5 @@ if __name__ == "__main__":
 
     action, root, *names = sys.argv[1:]
     for name in names or MODELS:
-        folder = os.path.join(root, name)  # noqa: PTH118
+        folder = os.path.join(root, name)
         np.savez(folder + ".npz", **globals()[action](fluid, fluid.CPUPlace(), name, folder))

@@ -98,8 +98,7 @@ def beam_search(
     checks.sizes("the number of candidates", scores._shape[1:], 1)
     sources = _sources(scores, level)
     for name, x in (("pre_ids", pre_ids), ("pre_scores", pre_scores)):
-        if x._shape != (sources.rows,):
-            checks.shape(name, x, (sources.rows, 1), "for the rows of scores")
+        checks.shape(name, x, (sources.rows, *[1] * len(x._shape[1:])), "for the rows of scores")
     if ids is not None:
         checks.indices("ids", ids)
         checks.shape("ids", ids, scores._shape, "like scores")

@@ -90,10 +90,11 @@ def gru_unit(
         checks.shape("Bias", bias, (1, 3 * width), "for three gates")
         x = P.add(x, bias)
     for_gates, for_new = map(mixing.times, gru_matrices(mixing.factor(weight)))
+    to_gates, to_new = P.split(x, 1, [2 * width, width])
     gates, new, reset, out = gru_step(
         hidden,
-        lambda state: P.add(_columns(x, width, 0, 2), for_gates(state)),
-        lambda state: P.add(_columns(x, width, 2), for_new(state)),
+        lambda state: P.add(to_gates, for_gates(state)),
+        lambda state: P.add(to_new, for_new(state)),
         functions[gate_activation],
         functions[activation],
         origin_mode,

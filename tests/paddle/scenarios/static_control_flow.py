@@ -131,6 +131,13 @@ def a_constant_stops_the_gradient_of_a_loop(fluid, session):
     return _trained(fluid, session, L.mean(total + w), [{}] * 3)
 
 
+def _first_beams(fluid, session):
+    return {
+        name: fluid.create_lod_tensor(np.zeros((2, 1), dtype), [[1, 1], [1, 1]], session.place)
+        for name, dtype in (("start", "int64"), ("zero", "float32"))
+    }
+
+
 @static
 def beam_search_in_a_loop(fluid, session):
     L = fluid.layers
@@ -153,11 +160,7 @@ def beam_search_in_a_loop(fluid, session):
         L.logical_and(L.less_than(i, limit), L.logical_not(L.is_empty(last)), out=going)
     made = L.beam_search_decode(ids, scores, 3, end_id=1)
     session.start()
-
-    def sources(array):
-        return fluid.create_lod_tensor(array, [[1, 1], [1, 1]], session.place)
-
-    feed = {"start": sources(np.zeros((2, 1), "int64")), "zero": sources(np.zeros((2, 1), "f"))}
+    feed = _first_beams(fluid, session)
     return _runs(session, [{**feed, "x": session.floats(2, 3) * 3} for _ in range(3)], made)
 
 
@@ -191,3 +194,48 @@ def python_function(fluid, session):
     L.py_func(lambda y: shapes.append(y.shape()), out, None)
     feeds = [{"x": session.floats(4, 3)} for _ in range(3)]
     return {**_trained(fluid, session, L.mean(L.fc(out, 1)), feeds), "shapes": shapes}
+
+
+@static
+def beam_search_with_a_growing_cache(fluid, session):
+    """As Transformers decode: the cache starts empty, and follows the beams' parents."""
+    L = fluid.layers
+    start = L.data("start", [2, 1], False, "int64", lod_level=2)
+    zero = L.data("zero", [2, 1], False, lod_level=2)
+    parents, memory = L.data("parents", [2], False, "int32"), fluid.data("x", [-1, 3, 4])
+    i = L.fill_constant([1], start.dtype, 0, force_cpu=True)
+    limit = L.fill_constant([1], start.dtype, 5, force_cpu=True)
+    going = L.less_than(x=i, y=limit)
+    loop = L.While(going)
+    ids, scores = L.array_write(L.reshape(start, (-1, 1)), i), L.array_write(zero, i)
+    cache, memory = (
+        L.fill_constant_batch_size_like(start, [-1, 0, 4], "float32", 0),
+        L.fc(memory, 4, 2),
+    )
+    with loop.block():
+        last = L.reshape(L.array_read(ids, i), (-1, 1, 1), inplace=True)
+        total, source = L.array_read(scores, i), L.gather(memory, parents)
+        position = L.fill_constant_batch_size_like(source, [-1, 1, 1], last.dtype, 1)
+        query = L.embedding(last, [7, 4]) + L.embedding(L.elementwise_mul(position, i, 0), [9, 4])
+        keys = L.concat([L.gather(cache, parents), L.fc(query, 4, 2)], 1)
+        L.assign(keys, cache)
+        for values in (keys, source):
+            query += L.matmul(L.softmax(L.matmul(query, values, transpose_y=True)), values)
+        best, tokens = L.topk(L.softmax(L.fc(L.reshape(query, [-1, 4]), 7) * 4), 3)
+        summed = L.elementwise_add(L.log(best), total, axis=0)
+        last, total, chosen = L.beam_search(
+            last, total, L.lod_reset(tokens, last), summed, 3, 1, return_parent_idx=True
+        )
+        L.increment(i, 1.0, in_place=True)
+        L.array_write(last, i, ids)
+        L.array_write(total, i, scores)
+        L.assign(chosen, parents)
+        L.assign(source, memory)
+        L.logical_and(L.less_than(i, limit), L.logical_not(L.is_empty(last)), out=going)
+    made = L.beam_search_decode(ids, scores, 3, end_id=1)
+    session.start()
+    feeds = [
+        {**_first_beams(fluid, session), "parents": np.arange(2, dtype="int32"), "x": x * 3}
+        for x in session.floats(3, 2, 3, 4)
+    ]
+    return _runs(session, feeds, made)

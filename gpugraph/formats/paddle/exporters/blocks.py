@@ -174,7 +174,13 @@ class _Spreader:
             x if x in spent else self.b.like(out) for x, out in zip(firsts, outs, strict=True)
         ]
         for first, state in zip(firsts, states, strict=True):
-            self._move(first, state)
+            if 0 in self.b.shape(first) and not (self.b.modern or self._is_array(first)):
+                # Paddle 1.8's `assign` passes over an empty tensor.
+                types = dict.fromkeys(("in_dtype", "out_dtype"), int(self.b.dtype(first)))
+                self.b.ops.append(Final("cast", {"X": [first]}, {"Out": [state]}, types))
+                self.b.seeds.add(first)
+            else:
+                self._move(first, state)
         self.b.ops.append(Final(_START, {}, {}))
         results = self._inline(inner_programs(op)["body"], states + op.input("X"), len(states))
         # All at once, since states may swap.

@@ -25,6 +25,8 @@ class Builder:
         self.vars = dict(program.global_block().vars)
         #: The variables that are fetched, or that some operator reads.
         self.read = set(program.fetch_names).union(*(op.input_arg_names for op in program.ops))
+        #: The empty tensors that a loop starts from, as a decoder's cache does.
+        self.seeds: set[str] = set()
         self._inference = Inference()
         self._inference.start(program, {n: self.vars[n].shape for n in program.feed_names})
         for name, weight in program._weights.items():

@@ -134,8 +134,7 @@ def _attributes(b: Builder, op: Op) -> dict[str, Any]:
 def _outputs(b: Builder, op: Op) -> dict[str, list[str]]:
     outputs = {slot: list(names) for slot, names in op.outputs.items()}
     result = op.output_arg_names[0]
-    if op.type == "batch_norm":
-        outputs |= {"MeanOut": op.input("Mean"), "VarianceOut": op.input("Variance")}
+    outputs |= {slot: op.input(source) for slot, source in OPERATORS[op.type].updates.items()}
     for slot in OPERATORS[op.type].outputs:
         if not outputs.get(slot.name):
             dtype = VarType.INT64 if slot.name == "Indices" else b.dtype(result)
@@ -161,7 +160,8 @@ def _indexed_pool(b: Builder, op: Op) -> Op:
 
 def finished(b: Builder, op: Op) -> Op:
     """`op` as the file states it."""
-    if not b.modern and any(0 in b.shape(name) for name in op.output_arg_names):
+    is_seed = op.type.startswith("fill_constant") and b.seeds.issuperset(op.output_arg_names)
+    if not (b.modern or is_seed) and any(0 in b.shape(name) for name in op.output_arg_names):
         raise Inexpressible("Paddle 1.8 has no empty tensors")
     op = Op(op.type, op.inputs, _outputs(b, op), _attributes(b, op))
     return _indexed_pool(b, op) if adaptive_maximum(op) else op
