@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import accumulate, chain, islice
+from typing import cast
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -124,6 +125,52 @@ def _in_buckets(
         yield from zip(bucket, found, strict=True)
 
 
+def _exchanged_together(
+    job: Job, name: str, tensors: Sequence[Tensor], call: Callable[[Exchange, Array], Array]
+) -> list[Tensor]:
+    """Tensors of one place, in one call that is the same whether or not a rank has a plan."""
+    if not tensors:
+        return []
+    place, own = tensors[0]._place, [wrap(x._data, x._place) for x in tensors]
+    buckets = list(_buckets(cast(list[Parameter], own)))
+    specs = [[Spec(x._shape, x._dtype) for x in bucket] for bucket in buckets]
+    detail = "\n".join(f"{x.dtype}{list(x.shape)}" for x in chain(*specs))
+    step = _in_step(job, name, detail, partial(_exchange_buckets, job, specs, call))
+    ordered = [*chain(*buckets)]
+    arrays = place._backend.collective([x._data for x in ordered], [*chain(*specs)], step)
+    found = dict(zip(map(id, ordered), arrays, strict=True))
+    return [wrap(found[id(x)], place) for x in own]
+
+
+def _exchange_buckets(
+    job: Job,
+    specs: Sequence[Sequence[Spec]],
+    call: Callable[[Exchange, Array], Array],
+    backend: Backend,
+    arrays: Sequence[Array | None],
+) -> list[Array]:
+    given = iter(arrays)
+    return [
+        array
+        for bucket in specs
+        for array in _exchange_flat(job, bucket, call, backend, [*islice(given, len(bucket))])
+    ]
+
+
+def totals(job: Job, grads: Sequence[Tensor]) -> list[Tensor]:
+    """The sums over the ranks. A gradient that comes as rows goes on as rows."""
+    found = _exchanged_together(job, "the sum of gradients", grads, _summed)
+    pairs = zip(grads, found, strict=True)
+    return [table_rows.nonzero_rows(total) if has_rows(grad) else total for grad, total in pairs]
+
+
+def of_first_rank(job: Job, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """The values that rank 0 has."""
+    found = _exchanged_together(job, "the broadcast of weights", tensors, _of_first)
+    # A view would keep its whole bucket alive.
+    return [wrap(x._place._backend.copy(x._data), x._place) for x in found]
+
+
 def _of_first(exchange: Exchange, flat: Array) -> Array:
     return exchange.broadcast(flat, 0)
 
@@ -188,15 +235,8 @@ def _record_sums(job: Job, parameters: Sequence[Parameter], own: NDArray[np.int3
     specs = [[Spec(p._shape, p._dtype) for p in bucket] for bucket in buckets]
 
     def step(backend: Backend, arrays: Sequence[Array | None]) -> list[Array]:
-        given = iter(arrays)
         with _summing(job, detail, own):
-            return [
-                total
-                for bucket in specs
-                for total in _exchange_flat(
-                    job, bucket, _summed, backend, [*islice(given, len(bucket))]
-                )
-            ]
+            return _exchange_buckets(job, specs, _summed, backend, arrays)
 
     ordered, kinds = [*chain(*buckets)], dict(zip(map(id, parameters), own, strict=True))
     totals = state.capture.collective([*map(_new_gradient, ordered)], [*chain(*specs)], step)

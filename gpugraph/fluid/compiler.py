@@ -9,11 +9,15 @@ from typing import Any
 
 from gpugraph.core.places import CUDAPlace, Place
 from gpugraph.errors import ArgumentError, ArgumentTypeError, UnsupportedError
+from gpugraph.fluid import _trainers
+from gpugraph.fluid._replicas import LocalScopes, Replicas
 from gpugraph.fluid._scope import Scope
+from gpugraph.fluid._shares import merged, shares
 from gpugraph.fluid.dataloader._feeds import places_of
-from gpugraph.fluid.executor import Executor
+from gpugraph.fluid.executor import Executor, delivered
 from gpugraph.fluid.framework import Program, cpu_places, cuda_places
 from gpugraph.graph import program as traced
+from gpugraph.static import gradient_sums as sums
 from gpugraph.static.operator import Operator
 
 __all__ = ["BuildStrategy", "CompiledProgram", "ExecutionStrategy"]
@@ -88,9 +92,10 @@ class CompiledProgram:
         self._is_data_parallel = False
         self._loss_name: str | None = None
         self._places: list[Place] | None = None
-        self._share_vars_from: CompiledProgram | None = None
-        #: For the first place; None until the first run.
-        self._executor: Executor | None = None
+        self._scopes = LocalScopes()
+        #: One for each place, from the first run on.
+        self._executors: list[Executor] = []
+        self._replicas: Replicas | None = None
 
     def with_data_parallel(
         self,
@@ -110,19 +115,43 @@ class CompiledProgram:
         self._places = None if places is None else places_of(places)
         self._is_data_parallel, self._loss_name = True, loss_name
         self._build_strategy = build_strategy or self._build_strategy
-        self._exec_strategy, self._share_vars_from = exec_strategy, share_vars_from
+        self._exec_strategy = exec_strategy
+        if share_vars_from is not None:
+            self._scopes = share_vars_from._scopes
         return self
 
     def _compile(self, scope: Scope, place: Place) -> Executor:
         """As in Paddle, the first run fixes the places and reads the strategy."""
-        if not self._is_data_parallel:
-            self._places = [place]
-        elif self._places is None:
-            self._places = cuda_places() if isinstance(place, CUDAPlace) else cpu_places()
-        if len(self._places) > 1:
-            raise UnsupportedError("several places")
-        self._executor = Executor(self._places[0])
-        return self._executor
+        places = self._places if self._is_data_parallel else [place]
+        places = places or (cuda_places() if isinstance(place, CUDAPlace) else cpu_places())
+        if not isinstance(self._copy, traced.Program):
+            self._copy = self._weighted(len(places), scope, places[0])
+            if len(places) > 1:
+                self._replicas = Replicas(self._copy, places, self._scopes)
+        self._places, self._executors = places, [Executor(place) for place in places]
+        return self._executors[0]
+
+    def _weighted(self, count: int, scope: Scope, first: Place) -> Program:
+        """The program for one share of a batch, which `count` places of each trainer have."""
+        strategy, program = self._build_strategy or BuildStrategy(), self._copy
+        scaling = BuildStrategy.GradientScaleStrategy(strategy.gradient_scale_strategy)
+        trainers = 1 if _trainers.is_summed(program) else strategy.num_trainers
+        if count * trainers == 1 and scaling is not scaling.Customized:
+            return program  # type: ignore[no-any-return]
+        if strategy.async_mode:
+            raise UnsupportedError("async_mode is for parameter servers, which gpugraph lacks")
+        if strategy.sync_batch_norm and count * trainers > 1:
+            sums.check_batch_norm(program)
+        program = program.clone()
+        if sums.training_passes(program):
+            if self._loss_name is None:
+                raise ArgumentError("with_data_parallel needs loss_name for a program that trains")
+            if scaling is not scaling.One:
+                is_fed = scaling is scaling.Customized
+                sums.weigh_losses(program, None if is_fed else 1 / (count * trainers))
+            _trainers.sum_gradients(program, trainers)
+            _trainers.broadcast_state(program, trainers, scope, first)
+        return program  # type: ignore[no-any-return]
 
     def _run_by(
         self,
@@ -135,14 +164,32 @@ class CompiledProgram:
         prune: bool,
         targets: Sequence[Operator],
     ) -> list[Any]:
-        own = self._executor or self._compile(scope, executor.place)
-        targets = [self._copy.global_block().ops[op.idx] for op in targets]
-        found = own.run(
-            self._copy,
-            feed,
-            [*fetches, *targets],
-            scope=scope,
-            return_numpy=return_numpy,
-            use_prune=prune,
-        )
-        return found if return_merged else [[x] for x in found]
+        first = self._executors[0] if self._executors else self._compile(scope, executor.place)
+        targets = targets and self._own(targets)
+        if len(self._executors) == 1:
+            options = {"scope": scope, "return_numpy": return_numpy, "use_prune": prune}
+            found = first.run(self._copy, feed, [*fetches, *targets], **options)
+            return found if return_merged else [[x] for x in found]
+        if self._replicas is None:
+            by_fetch = self._run_traced(feed, fetches, scope)
+        else:
+            by_fetch = self._replicas.run(feed, fetches, scope, prune, targets)
+        pairs = zip(fetches, by_fetch, strict=True)
+        if return_merged:
+            return delivered(fetches, [merged(name, xs) for name, xs in pairs], return_numpy)
+        return [delivered([name] * len(xs), xs, return_numpy) for name, xs in pairs]
+
+    def _own(self, targets: Sequence[Operator]) -> list[Operator]:
+        """Its copies of operators of the program."""
+        wanted = [(op.type, op.inputs, op.outputs) for op in targets]
+        ops = self._copy.global_block().ops
+        return [op for op in ops if (op.type, op.inputs, op.outputs) in wanted]
+
+    def _run_traced(self, feed: Any, fetches: Sequence[str], scope: Scope) -> list[Any]:
+        """It keeps no state, so each share is a run of its own."""
+        given = shares(feed, len(self._executors), self._copy.global_block().vars)
+        found = [
+            executor.run(self._copy, share, fetches, scope=scope, return_numpy=False)
+            for executor, share in zip(self._executors, given, strict=False)
+        ]
+        return [[x._as_tensor() for x in each] for each in zip(*found, strict=True)]

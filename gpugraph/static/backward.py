@@ -193,7 +193,11 @@ def append_backward(
     grads = _append([loss], [None], no_grad_set)
     if loss.op is not None:
         loss.op._set_attr("op_role", OpRole.Loss | loss.op.role)
-    return [(p, grads[p.name]) for p in parameters if p.name in grads]
+    pairs = [(p, grads[p.name]) for p in parameters if p.name in grads]
+    # These are the gradients that places and ranks sum.
+    added = loss.block.program.current_block()
+    added.ops[added._end - 1].notes["op_role_var"] = [x.name for pair in pairs for x in pair]
+    return pairs
 
 
 def gradients(
