@@ -118,7 +118,7 @@ def run_op(op: Op, values: dict[str, Tensor], call: Callable[..., Any] | None = 
     for source in declared.lod_slots:
         for name in given.get(source, ()):
             if lod_of(x := values[name]):
-                grouped.append(x)  # noqa: PERF401
+                grouped.append(x)
     if not grouped and isinstance(returned, Tensor):
         for name in op.outputs.get(declared.outputs[0].name, ()):
             values[name] = returned

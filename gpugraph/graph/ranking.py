@@ -140,7 +140,7 @@ def _shifted(by: int) -> Any:
 
 
 _FACTS: dict[str, Any] = {"shares_lod": "", "needs_lod": True, "saved_for": 1}
-_ROWS = _FACTS | {"result": any_rows}
+_ROWS: dict[str, Any] = _FACTS | {"result": any_rows}
 
 
 @operator("lod_rank_table", result=lambda x, **_: spec(FLOAT32, 0), **_FACTS)

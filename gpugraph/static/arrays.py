@@ -73,7 +73,7 @@ def read(array: Any, i: Any) -> Variable:
     return _add("array_read", [item], Array=array, I=_index("array_read", i))
 
 
-def length(array: Any) -> Variable:
+def length(array: Any) -> Any:
     out = _add("array_length", [_new([1], INT64)], Array=checked("array_length", array))
     out.stop_gradient = True
     return out
@@ -115,10 +115,10 @@ def _summed(xs: Sequence[Variable]) -> Variable:
 def _sliced(array: Variable, *, decrease_axis: Sequence[int] = (), **attrs: Any) -> Variable:
     """`array[i]`, or `array[i:j]`."""
 
-    def bound(name: str) -> Variable:
+    def bound(name: str) -> Any:
         given = attrs[name] if isinstance(attrs[name], Variable) else attrs[name][0]
-        at = given if isinstance(given, Variable) else builder.as_variables([given])[0]
-        return at.astype("int64")  # type: ignore[no-any-return]
+        at: Any = given if isinstance(given, Variable) else builder.as_variables([given])[0]
+        return at.astype("int64")
 
     start = bound("starts")
     if decrease_axis:

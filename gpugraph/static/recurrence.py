@@ -96,7 +96,9 @@ def _stages(op: Operator, moves: bool) -> _Stages:
         elif (names := _row_inputs(x, varying)) and rows.issuperset(names):
             rows.update(x.writes())
             before.append(x)
-    stepped, each, after = set(states), [], []
+    stepped = set(states)
+    each: list[Operator] = []
+    after: list[Operator] = []
     for x in reversed([x for x in ops if x not in before]):
         if x in movable and stepped.isdisjoint(x.writes()) and _row_inputs(x, varying):
             after.insert(0, x)

@@ -263,3 +263,14 @@ def test_a_mistake_in_running_is_named(session):
 def test_blocks_need_static_mode(place):
     with pytest.raises(ModeError, match="While builds a static graph"):
         L.While(flag())
+
+
+def test_branches_may_only_write(session):
+    x, out = fluid.data("x", [1]), L.zeros([1], "float32")
+
+    def write():
+        L.assign(x * 2, out)
+
+    assert L.cond(x > 0, write) is None
+    found = [session.run({"x": np.array([n], "float32")}, [out])[0].item() for n in (1, -1, 3, -3)]
+    assert found == [2, 0, 6, 0]

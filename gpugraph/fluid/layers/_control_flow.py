@@ -110,7 +110,8 @@ def switch_case(
     if state.place is not None:
         return table.get(integer(branch_index), otherwise)()
     checks.indices("switch_case: branch_index", _blocks.variable("branch_index", branch_index))
-    conditions: list[Any] = [branch_index == key for key in table]
+    index: Any = branch_index
+    conditions = [index == key for key in table]
     return _first_true("switch_case", conditions, [*table.values(), otherwise])
 
 

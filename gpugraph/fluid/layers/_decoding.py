@@ -92,7 +92,7 @@ def _regrouped(x: Tensor, axes: int, sizes: list[int]) -> Tensor:
         return fill_constant(sizes, x.dtype, 0) if 0 in x._shape else reshape(x, sizes)
     # There it copies a length, and a -1 could not be worked out for a tensor that may be empty.
     lengths, stated = shape(x), math.prod(n for n in sizes if n > 0)
-    rows = lengths[0] * lengths[1] if axes == 2 else lengths[0]
+    rows: Any = lengths[0] * lengths[1] if axes == 2 else lengths[0]
     first = [*(rows // stated if n < 0 else n for n in sizes), 1][:2]
     out = reshape(x if axes == 2 else unsqueeze(x, [1]), first + [0] * len(rest))
     return out if len(sizes) == 2 else squeeze(out, [1])
@@ -420,7 +420,9 @@ def _in_block(step: Step, first: _Progress, last: Any) -> tuple[Any, _Progress]:
             steps = map_structure(lambda x: create_array(x.dtype), outputs)
         map_structure(lambda x, array: array_write(x, time, array), outputs, steps)
         goes_on: Any = logical_not(reduce_all(new.finished))
-        control.copy_to(going, goes_on if last is None else logical_and(goes_on, time < last))
+        if last is not None:
+            goes_on = logical_and(goes_on, time < last)
+        control.copy_to(going, goes_on)
         control.copy_all_to(flatten(progress), flatten(new))
         increment(time)
     return map_structure(stack, steps), progress

@@ -174,7 +174,7 @@ def choose(mask: Tensor, chosen: Any, other: Any) -> Any:
 
     def one(x: Tensor, y: Tensor) -> Tensor:
         axes = list(range(len(mask._shape), len(x._shape)))
-        spread = expand_as(unsqueeze(mask, axes) if axes else mask, x)
+        spread: Any = expand_as(unsqueeze(mask, axes) if axes else mask, x)
         return indexing.where(spread if mask._dtype.kind == "b" else spread.astype("bool"), x, y)
 
     return map_structure(one, chosen, other)

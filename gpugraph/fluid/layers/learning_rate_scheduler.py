@@ -156,8 +156,8 @@ def cosine_decay(learning_rate: Rate, step_each_epoch: int, epochs: int) -> Any:
     if state.place is not None:
         return schedules.CosineDecay(learning_rate, step_each_epoch, epochs)
     with _step(step_each_epoch=step_each_epoch, epochs=epochs) as step:
-        angle = unary.floor(step / step_each_epoch) * math.pi / epochs
-        return (unary.cos(angle) + 1) * (learning_rate * 0.5)
+        epoch: Any = unary.floor(step / step_each_epoch)
+        return (unary.cos(epoch * math.pi / epochs) + 1) * (learning_rate * 0.5)
 
 
 def linear_lr_warmup(learning_rate: Any, warmup_steps: int, start_lr: float, end_lr: float) -> Any:

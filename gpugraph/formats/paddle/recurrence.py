@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -65,7 +65,7 @@ class SpelledOut:
         return name
 
     def _add(
-        self, ops: list[Op], type: str, inputs: dict[str, Sequence[str]], out: str, **attrs: Any
+        self, ops: list[Op], type: str, inputs: dict[str, list[str]], out: str, **attrs: Any
     ) -> str:
         ops.append(Op(type, inputs, {"Out": [out]}, attrs))
         return out
