@@ -6,7 +6,7 @@ import copy
 import enum
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -165,7 +165,7 @@ class AnalysisPredictor:
     def get_output_tensor(self, name: str) -> ZeroCopyTensor:
         return _named("output", self._outputs, name)
 
-    def _run(self, inputs: dict[str, tuple[NDArray[Any], Offsets]]) -> list[tuple[str, Any, Any]]:
+    def _run(self, inputs: Mapping[str, tuple[Any, Offsets]]) -> list[tuple[str, Any, Any]]:
         feed = {name: LoDTensor() for name in inputs}
         for name, (values, lod) in inputs.items():
             feed[name].set(values, self._executor.place)

@@ -25,6 +25,10 @@ ELSEWHERE = {
     **dict.fromkeys(["CUDAPlace", "is_compiled_with_cuda"], "every recording is run on CUDAPlace"),
     **dict.fromkeys(["CUDAPinnedPlace", "cuda_pinned_places", "cuda_places"], "test_modes.py"),
     "cuda_profiler": "test_profiler.py",
+    "DGCMomentumOptimizer": "static/test_optimizers.py",
+    **dict.fromkeys(["deprecated", "run_check"], "static/test_tools.py"),
+    # It fails in Paddle 1.8.5.
+    **dict.fromkeys(["paddle.fluid.layers.load", "paddle.fluid.layers.io.load"], "the same"),
 }
 with Path(__file__).with_name("usage.tsv").open() as file:
     USAGE = list(csv.DictReader((line for line in file if line[0] != "#"), delimiter="\t"))
@@ -71,7 +75,9 @@ def test_what_is_supported_is_compared_with_paddle(monkeypatch):
     untested = {
         path
         for path, found in supported.items()
-        if callable(found) and id(found) not in seen and path.split(".")[-1] not in ELSEWHERE
+        if callable(found)
+        and id(found) not in seen
+        and ELSEWHERE.keys().isdisjoint([path, path.split(".")[-1]])
     }
     assert not untested, " ".join(sorted(untested))
 

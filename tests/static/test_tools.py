@@ -58,6 +58,13 @@ def test_operators_and_their_pairs_are_counted(session):
     assert pairs == [("mul->elementwise_add", 2), ("elementwise_add->relu", 1), ("relu->mul", 1)]
 
 
+def test_a_variable_is_loaded_from_a_file_by_an_operator(step, session, tmp_path):
+    fluid.io.save_params(session.executor, tmp_path)
+    with fluid.program_guard(fluid.Program()):
+        layers.load(loaded := layers.create_tensor("float32"), str(tmp_path / "fc_0.w_0"))
+        assert session.run(fetch=[loaded]) == [session.value("fc_0.w_0")]
+
+
 def test_the_installation_is_checked_without_a_trace(session, capsys):
     fluid.install_check.run_check()
     assert "gpugraph is installed" in capsys.readouterr().out

@@ -153,3 +153,23 @@ def ctr_metric_bundle(fluid, session):
     session.start()
     feeds = [{name: session.floats(4, 1) for name in "xy"} for _ in range(3)]
     return {"sums": [session.run(feed, sums) for feed in feeds]}
+
+
+@static
+def small_tools(fluid, session):
+    layers, program = fluid.layers, fluid.default_main_program()
+    reader = layers.py_reader(2, [[-1, 2]], ["float32"], use_double_buffer=False)
+    x = layers.read_file(layers.double_buffer(reader))
+    y = layers.fc(x, 2)
+    fluid.optimizer.Momentum(0.1, 0.9).minimize(layers.mean(y))
+    fluid.release_memory(program)
+    session.start()
+    listed = fluid.io.get_program_parameter(program), fluid.io.get_program_persistable_vars(program)
+    found = {str(i): sorted(x.name for x in each) for i, each in enumerate(listed)}
+    batch = session.floats(3, 2)
+    reader.decorate_tensor_provider(lambda: iter([[batch]]))
+    reader.start()
+    (found["y"],) = session.run(fetch=[y])
+    reader.reset()
+    facts = isinstance(y, fluid.Variable), len(fluid.LoDTensorArray())
+    return dict(found, facts=facts, runs=fluid.ExecutionStrategy().num_iteration_per_run)
