@@ -41,6 +41,12 @@ _NUMPY_RENAMED = {
     "trapz": "trapezoid",
     "unicode_": "str_",
 }
+_PERCENTILES = ("nanpercentile", "nanquantile", "percentile", "quantile")
+#: The keywords that functions had, and what each is called now.
+_NUMPY_KEYWORDS = {
+    **dict.fromkeys(("histogram", "histogram2d", "histogramdd"), ("normed", "density")),
+    **dict.fromkeys(_PERCENTILES, ("interpolation", "method")),
+}
 
 
 def _add(target: Any, **names: Any) -> None:
@@ -53,10 +59,10 @@ def _numpy(np: Any) -> None:
     kinds = ("bool", "complex", "float", "int", "object", "str")
     _add(np, **{name: getattr(builtins, name) for name in kinds}, long=int, unicode=str)
     _add(np, **{old: vars(np)[new] for old, new in _NUMPY_RENAMED.items() if new in vars(np)})
+    _add(np, **{name: getattr(np.exceptions, name) for name in np.exceptions.__all__})
     _add(
         np,
         NINF=-math.inf,
-        VisibleDeprecationWarning=np.exceptions.VisibleDeprecationWarning,
         asfarray=lambda a, dtype=float: np.asarray(a, dtype),
         asscalar=lambda a: a.item(),
         in1d=lambda *args, **options: np.isin(*args, **options).ravel(),
@@ -73,6 +79,9 @@ def _numpy(np: Any) -> None:
 
     np.fromstring = fromstring
     np.array = _lenient(np.array)
+    np.reshape = _with_newshape(np.reshape)
+    for name, (old, new) in _NUMPY_KEYWORDS.items():
+        setattr(np, name, _with_keyword(getattr(np, name), old, new))
     _add(np.lib, pad=np.pad)
     _old_arrays(np.ndarray)
     if repr(np.int8(1)) != "1":  # programs write lists of scalars to files with `str`
@@ -93,6 +102,28 @@ class _Overflows:
                 "widened it; convert it with int() or float(), or install numpy<2"
             )
         warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+def _with_keyword(function: Any, old: str, new: str) -> Any:
+    @functools.wraps(function)
+    def either(*args: Any, **options: Any) -> Any:
+        if old in options:
+            options[new] = options.pop(old)
+        return function(*args, **options)
+
+    return either
+
+
+def _with_newshape(reshape: Any) -> Any:
+    """`np.reshape`, whose arguments were the keywords `a` and `newshape`."""
+
+    @functools.wraps(reshape)
+    def either(a: Any, *args: Any, **options: Any) -> Any:
+        if "newshape" in options:
+            args = (options.pop("newshape"), *args)
+        return reshape(a, *args, **options)
+
+    return either
 
 
 def _lenient(array: Any) -> Any:

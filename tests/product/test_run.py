@@ -265,6 +265,21 @@ def test_arrays_of_2020(python):
     ]
 
 
+def test_keywords_of_2020(python):
+    script = """
+        import numpy as np
+
+        print(np.reshape(a=range(4), newshape=[2, 2], order="F").tolist(), np.reshape([[1]], -1))
+        print(np.percentile([1, 2], 50, interpolation="higher"), np.percentile([1, 2], 50))
+        print(np.histogram([0, 1], bins=1, normed=True)[0], np.AxisError.__name__)
+    """
+    assert output(python(*RUN, "a.py", a=script)) == [
+        "[[0, 2], [1, 3]] [1]",
+        "2 1.5",
+        "[1.] AxisError",
+    ]
+
+
 def test_the_patches_of_numpy_take_hold(python):
     """They rest on CPython's layout of a type and on NumPy's errors, and fail without a word."""
     script = """

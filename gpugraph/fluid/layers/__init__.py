@@ -1,6 +1,7 @@
 """The functions of `fluid.layers`. Their `name` arguments name nothing in dygraph mode."""
 
 from gpugraph.fluid import _namespace, core  # noqa: F401 (programs write `layers.core.VarDesc`)
+from gpugraph.fluid.framework import Variable as _Variable
 from gpugraph.fluid.layers import collective as collective
 from gpugraph.fluid.layers import utils as utils
 from gpugraph.fluid.layers._blocks import *  # noqa: F403
@@ -44,5 +45,6 @@ __getattr__ = _namespace.explain_missing(__name__)
 _namespace.add_views(
     __name__, "control_flow detection io loss metric_op nn ops rnn sequence_lod tensor"
 )
+globals()["Variable"] = _Variable  # programs test `isinstance(x, layers.Variable)`
 __all__.remove("detection_map")  # only `layers.detection` has it in Paddle
 vars(globals()["control_flow"]).update({function.__name__: function for function in _UNLISTED})
