@@ -11,6 +11,7 @@ from gpugraph.core.modes import switched
 from gpugraph.core.places import Place
 from gpugraph.core.tape import Node
 from gpugraph.core.tensor import Tensor, wrap
+from gpugraph.debug import listeners
 from gpugraph.graph.executable import Plan
 from gpugraph.graph.passes.fusion import live
 from gpugraph.graph.passes.memory import Workspace
@@ -45,6 +46,8 @@ def _planned(function: Function, settings: Hashable, inputs: Sequence[Tensor]) -
 
 
 def _replayed(function: Function, settings: Hashable, inputs: Sequence[Tensor]) -> list[Tensor]:
+    if listeners:  # they are told of each gradient
+        return function(settings, inputs)
     arrays, plans = [x._data for x in inputs], _plans.by_key
     key = function, settings, inputs[0]._place, arrays[0].dtype, *[x.shape for x in arrays]
     plan = plans.pop(key, 0)

@@ -18,7 +18,6 @@ from gpugraph import primitives as P
 from gpugraph.backends.base import Backend
 from gpugraph.core.modes import recording, state
 from gpugraph.core.tensor import Tensor
-from gpugraph.debug import listeners
 from gpugraph.primitives.slicing import part
 
 Tensors = Sequence[Tensor]
@@ -154,7 +153,7 @@ def _is_chunked(sizes: Sequence[int], fed: Tensor, weights: Tensors) -> bool:
     backend = fed._place._backend
     if Hooks.replayed is None or not isinstance(backend, Backend) or len(sizes) < _SHORTEST_CHUNK:
         return False
-    if listeners or state.capture is not None or state.amp is not None:
+    if state.capture is not None or state.amp is not None:
         return False
     work = sum(sizes) / len(sizes) * sum(x._data.size for x in weights)
     return work < _SMALL_STEP or not backend.has_cheap_calls
