@@ -9,4 +9,8 @@ UNSAMPLED |= {"beam_search", "beam_search_decode", "lstmp", "sequence_concat", "
 UNSAMPLED |= {"sequence_enumerate", "sequence_erase", "sequence_expand_as", "sequence_pad"}
 UNSAMPLED |= {"sequence_pool", "sequence_reshape", "sequence_reverse", "sequence_scatter"}
 UNSAMPLED |= {"sequence_slice", "sequence_unpad"}
+#: Tested by the scenarios of `static_control_flow` and `static_recurrence`.
+UNSAMPLED |= {"array_sum", "lod_rank_table", "max_sequence_len", "shrink_rnn_memory"}
+UNSAMPLED |= {"lod_tensor_to_array", "array_to_lod_tensor", "reorder_lod_tensor_by_rank"}
+UNSAMPLED |= {"split_lod_tensor", "merge_lod_tensor"}
 SAMPLES = []
