@@ -12,12 +12,14 @@ from gpugraph.fluid import (
     core,
     data_feeder,
     dataloader,
+    dataset,
     dygraph,
     dygraph_grad_clip,
     dygraph_utils,
     evaluator,
     executor,
     framework,
+    incubate,
     initializer,
     install_check,
     io,
@@ -42,6 +44,7 @@ from gpugraph.fluid.backward import append_backward, gradients
 from gpugraph.fluid.compiler import BuildStrategy, CompiledProgram, ExecutionStrategy
 from gpugraph.fluid.core import CPUPlace, CUDAPinnedPlace, CUDAPlace, VarBase, is_compiled_with_cuda
 from gpugraph.fluid.data_feeder import DataFeeder
+from gpugraph.fluid.dataset import DatasetFactory, InMemoryDataset, QueueDataset
 from gpugraph.fluid.dygraph.base import (
     disable_dygraph,
     disable_imperative,
@@ -68,6 +71,7 @@ from gpugraph.fluid.framework import (
     require_version,
     set_flags,
 )
+from gpugraph.fluid.incubate import data_generator, fleet
 from gpugraph.fluid.input import embedding, one_hot
 from gpugraph.fluid.io import load, load_program_state, save, set_program_state
 from gpugraph.fluid.layers import learning_rate_scheduler as learning_rate_decay
@@ -75,7 +79,12 @@ from gpugraph.fluid.layers._data import checked_data as data
 from gpugraph.fluid.lod_tensor import LoDTensorArray, create_lod_tensor, create_random_int_lodtensor
 from gpugraph.fluid.parallel_executor import ParallelExecutor
 from gpugraph.fluid.param_attr import ParamAttr, WeightNormParamAttr
-from gpugraph.fluid.transpiler import memory_optimize, release_memory
+from gpugraph.fluid.transpiler import (
+    DistributeTranspiler,
+    DistributeTranspilerConfig,
+    memory_optimize,
+    release_memory,
+)
 
 #: Under this name Paddle has the holder of values in a scope, not the dygraph tensor.
 Tensor = LoDTensor
@@ -87,14 +96,19 @@ __all__ = [
     "CUDAPlace",
     "CompiledProgram",
     "DataFeeder",
+    "DatasetFactory",
+    "DistributeTranspiler",
+    "DistributeTranspilerConfig",
     "ExecutionStrategy",
     "Executor",
+    "InMemoryDataset",
     "Layer",
     "LoDTensor",
     "LoDTensorArray",
     "ParallelExecutor",
     "ParamAttr",
     "Program",
+    "QueueDataset",
     "Scope",
     "Tensor",
     "VarBase",
@@ -115,7 +129,9 @@ __all__ = [
     "cuda_places",
     "data",
     "data_feeder",
+    "data_generator",
     "dataloader",
+    "dataset",
     "default_main_program",
     "default_startup_program",
     "device_guard",
@@ -129,11 +145,13 @@ __all__ = [
     "enable_imperative",
     "evaluator",
     "executor",
+    "fleet",
     "framework",
     "get_flags",
     "global_scope",
     "gradients",
     "in_dygraph_mode",
+    "incubate",
     "initializer",
     "install_check",
     "io",

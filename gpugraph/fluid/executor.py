@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-from gpugraph.core.lod import lod_of
+import numpy as np
+
+from gpugraph.core.lod import lod_of, with_lod
 from gpugraph.core.places import CPUPlace, Place, default_place
-from gpugraph.core.tensor import Tensor
+from gpugraph.core.tensor import Tensor, wrap
 from gpugraph.errors import ArgumentError, ArgumentTypeError, ModeError
+from gpugraph.fluid import dataset as datasets
 from gpugraph.fluid._scope import Scope
 from gpugraph.fluid._traced_runs import TracedRuns
 from gpugraph.fluid.framework import Program, default_main_program
@@ -18,6 +22,7 @@ from gpugraph.fluid.lod_tensor import LoDTensor, LoDTensorArray, _checked_place
 from gpugraph.graph import program as traced
 from gpugraph.graph.control import TensorArray
 from gpugraph.static.ends import check_names
+from gpugraph.static.frame import twin
 from gpugraph.static.operator import Operator
 from gpugraph.static.runs import Run
 from gpugraph.static.variable import Variable
@@ -67,10 +72,8 @@ def _fetched(fetch_list: Any) -> tuple[list[str], list[Operator]]:
 
 
 def _holder_of(result: Tensor) -> LoDTensor:
-    holder = LoDTensor()
-    holder.set(result, CPUPlace())
-    holder._lod = lod_of(result)
-    return holder
+    host = CPUPlace()
+    return LoDTensor._of(with_lod(wrap(twin(result)._value_on(host), host), lod_of(result)))
 
 
 def delivered(names: Sequence[str], results: Sequence[Any], return_numpy: bool) -> list[Any]:
@@ -103,6 +106,16 @@ def _fetch_var(name: str, scope: Scope | None = None, return_numpy: bool = True)
     if (holder := (scope or global_scope())._holder(name)) is None:
         raise ArgumentError(f"the scope has no value for {name!r}; is the variable persistable?")
     return as_numpy(holder) if return_numpy else holder
+
+
+class FetchHandler:
+    """`train_from_dataset` passes these variables' values to `handler`, once in each period."""
+
+    def __init__(self, var_dict: Mapping[str, Any], period_secs: float = 60) -> None:
+        self.var_dict, self.period_secs = var_dict, period_secs
+
+    def handler(self, res_dict: Mapping[str, Any]) -> None:
+        print(*(f"{key}[0]: {value[0]}" for key, value in res_dict.items()))
 
 
 class Executor:
@@ -148,6 +161,44 @@ class Executor:
         check_names(program, feed)
         run = Run.of(program, feed, fetches, use_prune, updates if use_prune else ())
         return delivered(fetches, run(place, scope, run.feeds(place, scope, feed)), return_numpy)
+
+    def train_from_dataset(
+        self,
+        program: Any = None,
+        dataset: Any = None,
+        scope: Scope | None = None,
+        thread: int = 0,
+        debug: bool = False,
+        fetch_list: Any = None,
+        fetch_info: Sequence[str] | None = None,
+        print_period: int = 100,
+        fetch_handler: FetchHandler | None = None,
+    ) -> None:
+        """Run `program` on each batch in turn, and print the fetches every `print_period` batches.
+
+        `thread` files are read at once.
+        """
+        names, _ = _fetched(fetch_list or [])
+        if len(labels := fetch_info or []) != len(names):
+            raise ArgumentError(f"got {len(labels)} texts in fetch_info for {len(names)} fetches")
+        watched = fetch_handler.var_dict if fetch_handler else {}
+        # The same fetches in every run, so that one plan serves them all.
+        fetches, last = [*names, *watched.values()], time.monotonic()
+        program = getattr(program, "_program", program)
+        with closing(datasets.checked(dataset)._batches(thread)) as batches:
+            for count, batch in enumerate(batches, 1):
+                feed = batch.feed(dataset._variables, self.place)
+                found = self.run(program, feed, fetches, scope=scope, return_numpy=False)
+                for label, x in (
+                    zip(labels, found, strict=False) if count % print_period == 0 else ()
+                ):
+                    print(f"{label}: {np.array(x).ravel()}", flush=True)
+                if fetch_handler and time.monotonic() - last >= fetch_handler.period_secs:
+                    last, values = time.monotonic(), map(np.array, found[len(names) :])
+                    fetch_handler.handler(dict(zip(watched, values, strict=True)))
+
+    #: As in Paddle without servers, it runs the whole program: give it one that does not train.
+    infer_from_dataset = train_from_dataset
 
     def close(self) -> None:
         self._traced = TracedRuns()

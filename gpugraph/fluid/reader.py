@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import Any
 
 from gpugraph.core.modes import state
 from gpugraph.errors import ArgumentError, ArgumentTypeError, UnsupportedError
@@ -12,6 +12,7 @@ from gpugraph.fluid.dataloader._batches import default_collate_fn, single_place
 from gpugraph.fluid.dataloader._generators import DygraphGeneratorLoader, GeneratorLoader
 from gpugraph.fluid.dataloader._static import StaticGeneratorLoader
 from gpugraph.fluid.dataloader.dataloader_iter import _Epoch
+from gpugraph.fluid.dataset import DatasetLoader
 from gpugraph.reader._threads import Reader
 
 __all__ = ["DataLoader", "PyReader", "default_collate_fn"]
@@ -104,12 +105,14 @@ class DataLoader:
         return loader
 
     @staticmethod
-    def from_dataset(dataset: Any, places: Any, drop_last: bool = True) -> NoReturn:
-        """Not for dygraph mode."""
-        raise UnsupportedError(
-            "DataLoader.from_dataset feeds a static graph; use DataLoader(dataset) or "
-            "DataLoader.from_generator"
-        )
+    def from_dataset(dataset: Any, places: Any, drop_last: bool = True) -> DatasetLoader:
+        """A loader of a `DatasetFactory`'s dataset, for a static graph."""
+        if state.place is not None:
+            raise UnsupportedError(
+                "DataLoader.from_dataset feeds a static graph; use DataLoader(dataset) or "
+                "DataLoader.from_generator"
+            )
+        return DatasetLoader(dataset, places, drop_last)
 
 
 class PyReader:
