@@ -18,6 +18,8 @@ FURTHER = (
     "fluid.annotations fluid.contrib fluid.contrib.mixed_precision.decorator "
     "fluid.contrib.layers fluid.contrib.reader fluid.core fluid.dygraph.base fluid.dygraph.jit "
     "fluid.dygraph.parallel fluid.dygraph_grad_clip fluid.dygraph_utils fluid.layer_helper "
+    "fluid.incubate.data_generator fluid.incubate.fleet.base.role_maker "
+    "fluid.incubate.fleet.collective "
     "fluid.layers.collective fluid.layers.utils fluid.proto.framework_pb2"
 )
 HEAD = """\

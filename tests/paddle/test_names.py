@@ -27,7 +27,7 @@ OTHER_BUILDS = {
     "1.8.5 for CUDA": "get_cuda_device_count",
 }
 ASK_PADDLE = """
-import json, sys, paddle.fluid
+import json, sys, paddle.fluid, paddle.fluid.incubate.fleet.collective
 found = {path for path in sys.modules if path.startswith("paddle.fluid")}
 names = {name for path in found for name in [*dir(sys.modules[path]), path.split(".")[-1]]}
 print(json.dumps([sorted(found), sorted(names)]))
