@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -111,6 +112,9 @@ class Replicas:
     def __init__(self, program: Program, places: Sequence[Place], scopes: LocalScopes) -> None:
         self._program, self._places, self._scopes = program, places, scopes
         self._trains = bool(training_passes(program))
+        #: For each run, its `update_settings`, and its stages by the variables that differ.
+        self._known: WeakKeyDictionary[Run, tuple[set[str], dict[frozenset[str], Stages]]]
+        self._known = WeakKeyDictionary()
 
     def _feeds(self, run: Run, scope: Scope, given: Sequence[Mapping[str, Any]]) -> list[Values]:
         found: list[Values] = []
@@ -131,14 +135,14 @@ class Replicas:
         return found
 
     def _stages(self, run: Run, values: Sequence[Values]) -> Stages:
-        kept, schedule = self._program._derived, run.schedule
-        if (settings := kept.get((update_settings, run))) is None:
-            settings = kept[update_settings, run] = update_settings(schedule)
+        if run not in self._known:
+            self._known[run] = update_settings(run.schedule), {}
+        settings, kept = self._known[run]
         same = {n for n in settings if all(_are_equal(values[0][n], x[n]) for x in values[1:])}
-        differing = frozenset((schedule.fed | self._scopes.differing.keys()) - same)
-        if (stages := kept.get((run, differing))) is None:
-            stages = kept[run, differing] = Stages(schedule, differing, len(self._places))
-        return stages  # type: ignore[no-any-return]
+        differing = frozenset((run.schedule.fed | self._scopes.differing.keys()) - same)
+        if differing not in kept:
+            kept[differing] = Stages(run.schedule, differing, len(self._places))
+        return kept[differing]
 
     def _run_stage(
         self, stage: Stage, stored: Collection[str], index: int, values: Sequence[Values]

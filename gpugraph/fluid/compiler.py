@@ -167,8 +167,10 @@ class CompiledProgram:
         first = self._executors[0] if self._executors else self._compile(scope, executor.place)
         targets = targets and self._own(targets)
         if len(self._executors) == 1:
-            options = {"scope": scope, "return_numpy": return_numpy, "use_prune": prune}
-            found = first.run(self._copy, feed, [*fetches, *targets], **options)
+            wanted = [*fetches, *targets]
+            found = first.run(
+                self._copy, feed, wanted, scope=scope, return_numpy=return_numpy, use_prune=prune
+            )
             return found if return_merged else [[x] for x in found]
         if self._replicas is None:
             by_fetch = self._run_traced(feed, fetches, scope)

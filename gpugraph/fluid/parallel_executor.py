@@ -16,6 +16,8 @@ __all__ = ["BuildStrategy", "ExecutionStrategy", "ParallelExecutor"]
 class ParallelExecutor:
     """Runs one program, with each batch shared among all the GPUs or all the CPU places."""
 
+    _compiled_program: CompiledProgram
+
     def __init__(
         self,
         use_cuda: bool,

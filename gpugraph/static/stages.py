@@ -37,8 +37,8 @@ def shared_name(name: str, place: int) -> str:
 
 
 def _uses(op: Operator) -> list[str]:
-    """A sub-block may not run, and then the earlier values of what it writes stay."""
-    return op.reads() + op.writes() if op.sub_blocks else op.reads()
+    """A sub-block may not run, and `feed` only checks, so what they write may stay as it was."""
+    return op.reads() + op.writes() if op.sub_blocks or op.type == "feed" else op.reads()
 
 
 def _with_sums(schedule: Schedule) -> Iterator[Operator]:

@@ -159,3 +159,54 @@ def test_one_place_takes_sync_batch_norm():
     loss, strategy = model()[0], fluid.BuildStrategy(sync_batch_norm=True)
     executor, program = started(loss, CPUS[:1], build_strategy=strategy)
     assert executor.run(program, batch(0), [loss])[0].shape == (1,)
+
+
+def test_a_traced_program_shares_its_batch():
+    x = np.arange(10, dtype="f").reshape(5, 2)
+    with fluid.dygraph.guard(CPUS[0]):
+        out, traced = fluid.dygraph.TracedLayer.trace(
+            fluid.Linear(2, 3), [fluid.dygraph.to_variable(x)]
+        )
+    program = fluid.CompiledProgram(traced.program).with_data_parallel(places=CPUS)
+    feed, fetches = {traced.program.feed_names[0]: x}, traced.program.fetch_names
+    assert_close(fluid.Executor(CPUS[0]).run(program, feed, list(fetches))[0], out.numpy())
+
+
+def _scheduled(loss):
+    rate = layers.linear_lr_warmup(layers.piecewise_decay([3], [0.1, 0.05]), 2, 0.0, 0.1)
+    fluid.optimizer.Adam(rate).minimize(loss)
+
+
+def _averaged(loss):
+    fluid.optimizer.Momentum(0.1, 0.9).minimize(loss)
+    fluid.optimizer.ExponentialMovingAverage(0.5).update()
+
+
+def _loss_scaled(loss):
+    lists = fluid.contrib.mixed_precision.AutoMixedPrecisionLists(custom_black_list={"mul"})
+    optimizer = fluid.optimizer.SGD(0.1)
+    fluid.contrib.mixed_precision.decorate(optimizer, lists, 8.0, 2).minimize(loss)
+
+
+def _looking_ahead(loss):
+    fluid.optimizer.LookaheadOptimizer(fluid.optimizer.SGD(0.1), k=2).minimize(loss)
+
+
+@pytest.mark.parametrize("minimize", [_scheduled, _averaged, _loss_scaled, _looking_ahead])
+def test_equal_shares_train_as_one_batch_does(minimize):
+    x, rnn, found = fluid.data("x", [None, 2], lod_level=1), layers.DynamicRNN(), []
+    with rnn.block():
+        step, memory = rnn.step_input(x), rnn.memory(shape=[2], value=0.5)
+        hidden = layers.fc(step + memory, 2, param_attr=fluid.initializer.Constant(0.4), act="tanh")
+        rnn.update_memory(memory, hidden)
+        rnn.output(hidden)
+    minimize(loss := layers.mean(layers.square(layers.sequence_last_step(rnn()) - 0.2)))
+    rows = np.cos(np.arange(16, dtype="f")).reshape(8, 2)
+    for places in (CPUS[:1], CPUS):
+        executor, program = started(loss, places)
+        for _ in range(6):
+            executor.run(program, {"x": fluid.create_lod_tensor(rows, [[1, 2, 3, 2]], places[0])})
+        found.append(state())
+    assert not program._scopes.differing
+    for name, expected in found[0].items():
+        assert_close(found[1][name], expected, 1e-5)

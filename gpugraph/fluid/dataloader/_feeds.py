@@ -25,8 +25,8 @@ class LodBatch(NamedTuple):
     arrays: _batches.Batch
     lods: Sequence[Lod]
 
-    def staged(self, place: Place | None) -> LodBatch:
-        return self if place is None else LodBatch(_batches.staged(self.arrays, place), self.lods)
+    def staged(self, place: Place) -> LodBatch:
+        return LodBatch(_batches.staged(self.arrays, place), self.lods)
 
     def tensors(self, place: Place) -> list[Tensor]:
         found = _batches.upload(self.arrays, place)

@@ -69,7 +69,6 @@ class GeneratorLoader:
         self._capacity, self._pin = capacity, use_double_buffer
         #: It gives batches that are ready to be staged.
         self._reader: Reader | None = None
-        self._place: Place | None = None
         self._running: Prefetcher | None = None
         self._passes = 0
         self._abandoned = False
@@ -150,6 +149,7 @@ class DygraphGeneratorLoader(GeneratorLoader):
     ) -> None:
         super().__init__(capacity, use_double_buffer)
         self._fork = use_multiprocess
+        self._place: Place | None = None
 
     def _set_reader(self, reader: Reader, places: Any, of_samples: bool) -> None:
         checked_reader(reader)

@@ -79,7 +79,7 @@ def _numbers(words: NDArray[Any], is_float: bool) -> NDArray[Any]:
 
 def _parsed(lines: Sequence[bytes], variables: Sequence[Variable]) -> Samples:
     """All the lines at once, a slot at a time. Words after the last slot are left unread."""
-    split = [words for line in lines if (words := line.split())]
+    split = list(filter(None, map(bytes.split, lines)))
     if not split:
         return []
     bounds = _offsets(np.fromiter(map(len, split), np.int64, len(split)))

@@ -39,7 +39,7 @@ class _Read(Source):
                 f"the reader of {op.output_arg_names} is not running; call its start() before "
                 "each epoch, or make it with iterable=True and feed its batches"
             )
-        loader._place = place
+        loader._places[:] = [place]
         if (batch := next(loader._running, None)) is None:
             raise EOFException("the reader has no more batches; call its reset() and start()")
         return batch.tensors(place)  # type: ignore[no-any-return]
@@ -80,15 +80,18 @@ class StaticGeneratorLoader(GeneratorLoader):
         checked_reader(reader)
         if self.iterable:
             self._places = _feeds.places_of(places)
-            self._place = self._places[0]
         variables, convert = self._variables, _feeds.from_samples
         if not of_samples:
             convert = _feeds.from_fields  # type: ignore[assignment]
         self._reader = lambda: (convert(variables, x) for x in reader())
 
     def _start(self) -> Prefetcher:
-        source, pin_for = self._source(), self._place if self._pin else None
-        return Prefetcher([lambda: (batch.staged(pin_for) for batch in source())], self._capacity)
+        # A `read` operator tells its place only once it runs.
+        source, places = self._source(), self._places if self._pin else []
+        return Prefetcher(
+            [lambda: (batch.staged(places[0]) if places else batch for batch in source())],
+            self._capacity,
+        )
 
     def __iter__(self) -> Iterator[Any]:
         self._check_style("a loop", iterable=True)

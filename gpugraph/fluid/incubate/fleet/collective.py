@@ -12,9 +12,10 @@ from gpugraph.fluid import optimizer as optimizers
 from gpugraph.fluid.compiler import BuildStrategy, CompiledProgram, ExecutionStrategy
 from gpugraph.fluid.contrib import mixed_precision
 from gpugraph.fluid.executor import Executor
-from gpugraph.fluid.framework import Program, Variable, default_startup_program
+from gpugraph.fluid.framework import Program, default_startup_program
 from gpugraph.fluid.incubate.fleet.base.role_maker import PaddleCloudRoleMaker, RoleMakerBase
 from gpugraph.fluid.transpiler import DistributeTranspiler, DistributeTranspilerConfig
+from gpugraph.static.variable import Variable
 
 __all__ = ["Collective", "CollectiveOptimizer", "DistributedStrategy", "fleet"]
 __getattr__ = _namespace.explain_missing(__name__)
