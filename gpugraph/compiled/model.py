@@ -3,34 +3,26 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from gpugraph.backends import precision
 from gpugraph.backends.layout import DType
-from gpugraph.backends.locks import fork_safe_lock
 from gpugraph.core.collector import collector_paused
 from gpugraph.core.display import counted
 from gpugraph.core.dtypes import FLOAT32
-from gpugraph.core.lod import lod_of
+from gpugraph.core.lod import Lod, lod_of, with_lod
 from gpugraph.core.modes import state, switched
 from gpugraph.core.places import Place
-from gpugraph.core.tensor import Tensor
+from gpugraph.core.tensor import Tensor, wrap
 from gpugraph.graph.executable import Executable
 from gpugraph.graph.nesting import leaves
+from gpugraph.graph.plan_cache import Shelf, Shelves, Thrift
 from gpugraph.graph.program import Program, arrays_on_place, on_place, one_or_list
 from gpugraph.primitives.declare import Spec
 
-#: Each input shape has an arena of its own; the least recently used ones are dropped.
-_MOST_SHAPES = 8
-
-
-def remember(cache: OrderedDict[Any, Any], key: Hashable, value: Any) -> None:
-    cache[key] = value
-    cache.move_to_end(key)
-    if len(cache) > _MOST_SHAPES:
-        cache.popitem(last=False)
+#: How many plans may be made in a row, and how many shapes get theirs at the first call.
+_BURST, _AT_ONCE = 32, 2
 
 
 class Signature(NamedTuple):
@@ -39,6 +31,7 @@ class Signature(NamedTuple):
     form: Hashable
     switches: Hashable
     feeds: tuple[Spec, ...]
+    lods: tuple[Lod, ...]
 
 
 class Compiled:
@@ -55,45 +48,54 @@ class CompiledModel(Compiled, ABC):
         self.place = place
         self._allowed = allowed
         self._source = source
-        self._executables: OrderedDict[Signature, Executable] = OrderedDict()
-        self._lock = fork_safe_lock()
+        self._forget()
+
+    def _forget(self) -> None:
+        self._shelves: Shelves[Executable] = Shelves(Thrift(_BURST, _AT_ONCE))
+
+    @property
+    def _executables(self) -> dict[Hashable, Executable]:
+        return {key: x for shelf in self._shelves.every for key, x in list(shelf.plans.items())}
 
     @abstractmethod
-    def _feeds(self, inputs: Sequence[Any]) -> tuple[list[Any], Hashable]:
-        """The arrays among the inputs, and whatever else about them needs its own executable."""
+    def _run(self, inputs: Sequence[Any]) -> list[Tensor]:
+        """The results of a call that nothing records."""
 
-    @abstractmethod
-    def _prepare(self, inputs: Sequence[Any], signature: Signature) -> Executable | list[Tensor]:
-        """The plan for a call, or its results if they had to be computed without one."""
-
-    def _planned(self, signature: Signature) -> Executable | None:
-        if (executable := self._executables.get(signature)) is not None:
-            self._executables.move_to_end(signature)
-        return executable
+    def _signature(self, feeds: Sequence[Tensor], form: Hashable = None) -> Signature:
+        specs = tuple([Spec(x._data.shape, x._data.dtype) for x in feeds])
+        return Signature(form, precision.switches, specs, tuple(map(lod_of, feeds)))
 
     def _plan(
-        self, program: Program, signature: Signature, make: Callable[..., Executable] = Executable
+        self,
+        program: Program,
+        signature: Signature,
+        shelf: Shelf[Executable],
+        make: Callable[..., Executable] = Executable,
     ) -> Executable:
         with switched(place=self.place, recording=False), collector_paused():
-            executable = make(program, self.place, signature.feeds, self._allowed)
-        remember(self._executables, signature, executable)
-        return executable
+            given = signature.feeds, self._allowed, signature.lods, shelf.workspace
+            return shelf.put(signature, make(program, self.place, *given))
+
+    def _unplanned(self, program: Program, feeds: Sequence[Tensor]) -> list[Tensor]:
+        with switched(place=self.place, recording=False):
+            outputs = program(*feeds)
+        return self._results(outputs if isinstance(outputs, list) else [outputs])
+
+    def _results(self, outputs: Sequence[Tensor]) -> list[Tensor]:
+        """As new tensors on its place."""
+        place = self.place
+        return [with_lod(wrap(x._value_on(place), place), lod_of(x)) for x in outputs]
+
+    def _of_source(self, inputs: Sequence[Any]) -> list[Tensor]:
+        with switched(place=self.place, inference=True, recording=False):
+            outputs = self._source(*arrays_on_place(inputs, self.place))
+        return [x for x in leaves(outputs) if x is not None]
 
     def __call__(self, *inputs: Any) -> Tensor | list[Tensor]:
         """Run on tensors or arrays in feed order. Returns one new Tensor, or a list of them."""
-        place = self.place
+        # A recording has to see the operators.
         is_recorded = state.tracer is not None or state.capture is not None
-        given, form = ([], None) if is_recorded else self._feeds(inputs)
-        # A recording has to see the operators, and a plan would hold for one LoD only.
-        if is_recorded or any(map(lod_of, given)):
-            with switched(place=place, inference=True, recording=False):
-                outputs = self._source(*arrays_on_place(inputs, place))
-            return one_or_list([x for x in leaves(outputs) if x is not None])
-        arrays = [on_place(value, place)._data for value in given]
-        specs = tuple([Spec(x.shape, x.dtype) for x in arrays])
-        with self._lock:
-            found = self._prepare(inputs, Signature(form, precision.switches, specs))
-        return one_or_list(found if isinstance(found, list) else found(arrays))
+        return one_or_list(self._of_source(inputs) if is_recorded else self._run(inputs))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._source, self.place, self._allowed)
@@ -109,8 +111,15 @@ class CompiledModel(Compiled, ABC):
 class CompiledProgram(CompiledModel):
     _source: Program
 
-    def _feeds(self, inputs: Sequence[Any]) -> tuple[list[Any], Hashable]:
-        return self._source._in_feed_order(inputs), None
-
-    def _prepare(self, inputs: Sequence[Any], signature: Signature) -> Executable:
-        return self._planned(signature) or self._plan(self._source, signature)
+    def _run(self, inputs: Sequence[Any]) -> list[Tensor]:
+        feeds = [on_place(value, self.place) for value in self._source._in_feed_order(inputs)]
+        signature, shelves = self._signature(feeds), self._shelves
+        shelf, plan = shelves.take(signature)
+        try:
+            if plan is None:
+                if not shelves.allows(signature):
+                    return self._unplanned(self._source, feeds)
+                plan = self._plan(self._source, signature, shelf)
+            return plan([x._data for x in feeds])
+        finally:
+            shelves.give_back(shelf)

@@ -15,6 +15,13 @@ from gpugraph.core.tensor import Tensor
 Lod = tuple[tuple[int, ...], ...]
 
 
+class Holder:
+    """Base class of LoDTensor, which may be given wherever a program takes an input."""
+
+    def _as_tensor(self) -> Tensor:
+        raise NotImplementedError
+
+
 def lod_of(x: object) -> Lod:
     return getattr(x, "_lod", ())
 

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpugraph.core.dtypes import VarType
-from gpugraph.core.lod import Lod, from_lengths, is_valid, lod_of, with_lod
+from gpugraph.core.lod import Holder, Lod, from_lengths, is_valid, lod_of, with_lod
 from gpugraph.core.modes import state
 from gpugraph.core.places import Place
 from gpugraph.core.tensor import Tensor, revision, wrap
@@ -35,7 +35,7 @@ def _levels(levels: Any) -> Lod:
     return tuple(tuple(integers(level)) for level in levels)
 
 
-class LoDTensor:
+class LoDTensor(Holder):
     """A holder of values, as in a scope. `numpy.array(tensor)` reads them."""
 
     def __init__(self, recursive_sequence_lengths: Sequence[Sequence[int]] = ()) -> None:

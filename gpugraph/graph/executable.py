@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, cast
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from gpugraph.backends.base import Array, FinalCall
 from gpugraph.backends.layout import DType
 from gpugraph.backends.locks import fork_safe_lock
 from gpugraph.core.dtypes import FLOAT32
-from gpugraph.core.lod import lod_of, with_lod
+from gpugraph.core.lod import Lod, lod_of, with_lod
 from gpugraph.core.modes import switched
 from gpugraph.core.places import Place
 from gpugraph.core.tensor import Tensor, wrap
@@ -28,6 +28,7 @@ from gpugraph.graph.passes.recompute import recompute
 from gpugraph.graph.passes.shortcuts import absorb_shortcuts
 from gpugraph.graph.program import Op, Program
 from gpugraph.graph.recorder import (
+    CONSTANT,
     HOST,
     INPUT,
     RANDOM,
@@ -40,6 +41,8 @@ from gpugraph.primitives.declare import Spec
 
 #: In inference, the formulas of these fuse with their neighbours, which gains more.
 DECLINED_IN_INFERENCE = frozenset({"batch_norm", "cross_entropy"})
+#: About what the objects behind a planned call take.
+_BYTES_PER_CALL = 4096
 
 
 class Plan:
@@ -68,7 +71,13 @@ class Plan:
         for x in tables:  # which are uploaded only when they change
             x.home = backend.empty(x.shape, x.dtype)
 
+        workspace = workspace or Workspace()
         self.arena = lay_out(values, outputs, backend, final, workspace)
+        self.memory = id(workspace.memory), cast(Array, workspace.memory).shape[0]
+        constants = (x for value in values for x in value.operands if x.kernel == CONSTANT)
+        #: By id, the arrays that it reads and never writes, with their sizes.
+        self._constants = {id(x.array): x.nbytes for x in constants}
+        self.own_bytes = _BYTES_PER_CALL * len(self.arena.calls)
         arrays = self.arena.arrays
         self._place = place
         self._inputs = [arrays[x] for x in values if x.kernel == INPUT and x.home is None]
@@ -81,6 +90,11 @@ class Plan:
         self._profiled: dict[tuple[int, int | None], list[Callable[[], None]]] = {}
         self._lock = fork_safe_lock()
         self._turn: object = None
+
+    def count_constants(self, shared: Iterable[Array]) -> None:
+        """Add to `own_bytes` the constants that were worked out for it, beyond the `shared` ones."""
+        own = self._constants.keys() - map(id, shared)
+        self.own_bytes += sum(self._constants[key] for key in own)
 
     def _replay(self, start: int, end: int | None) -> None:
         key = start, end
@@ -154,7 +168,13 @@ class Executable(Plan):
     plan, one operator at a time, along with all that depends on it."""
 
     def __init__(
-        self, program: Program, place: Place, feeds: Sequence[Spec], allowed: DType = FLOAT32
+        self,
+        program: Program,
+        place: Place,
+        feeds: Sequence[Spec],
+        allowed: DType = FLOAT32,
+        lods: Sequence[Lod] = (),
+        workspace: Workspace | None = None,
     ) -> None:
         program._check_feeds(feeds)
         backend = place._backend
@@ -164,10 +184,12 @@ class Executable(Plan):
         planned, unplanned = program, set[Op]()
         while True:
             recording = RecordingPlace(backend, DECLINED_IN_INFERENCE)
-            inputs = [recording.given(*feed) for feed in feeds]
+            inputs = [wrap(recording.given(*feed), recording) for feed in feeds]
+            for x, lod in zip(inputs, lods, strict=False):
+                with_lod(x, lod)
             try:
                 with switched(tracer=None):
-                    fetched = planned._run(recording, [wrap(x, recording) for x in inputs], weights)
+                    fetched = planned._run(recording, inputs, weights)
             except UnknownValueError as error:
                 unplanned.add(error.op)
             else:
@@ -182,7 +204,9 @@ class Executable(Plan):
                     if op.type == "create_array" or lists.intersection(op.output_arg_names)
                 )
             planned, self._rest = _split(program, unplanned)
-        super().__init__(recording.recorder.values, [x._data for x in fetched], place, allowed)
+        outputs = [x._data for x in fetched]
+        super().__init__(recording.recorder.values, outputs, place, allowed, (), workspace)
+        self.count_constants(self._weights.values())
         self._lods = [(i, lod_of(x)) for i, x in enumerate(fetched) if lod_of(x)]
 
     def __call__(self, feeds: Sequence[Array]) -> list[Tensor]:

@@ -16,7 +16,7 @@ from gpugraph.core import random
 from gpugraph.core.display import bounded, counted, html_table, printable, shortened
 from gpugraph.core.dtypes import VarType, conversion_advice, numpy_dtype
 from gpugraph.core.exchange import import_array, is_array
-from gpugraph.core.lod import inherit, lod_of, with_lod
+from gpugraph.core.lod import Holder, inherit, lod_of, with_lod
 from gpugraph.core.modes import state, switched
 from gpugraph.core.places import CPUPlace, Place
 from gpugraph.core.tensor import Tensor, wrap
@@ -163,6 +163,8 @@ class Block:
 
 def on_place(value: Any, place: Place) -> Tensor:
     """An input to a program, as a tensor on `place`."""
+    if isinstance(value, Holder):
+        value = value._as_tensor()
     if isinstance(value, Tensor):
         if (x := without_bfloat16(value))._place is place:
             return x
@@ -195,7 +197,7 @@ def frozen(value: Any) -> Any:
 
 
 def is_feed(value: Any) -> bool:
-    return isinstance(value, Tensor) or is_array(value)
+    return isinstance(value, Tensor | Holder) or is_array(value)
 
 
 def arrays_on_place(nested: Any, place: Place) -> Any:

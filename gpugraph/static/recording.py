@@ -178,6 +178,8 @@ class Replay:
         ends = [*recording.outputs, *inputs, *(x for _, x in writes)]
         values = live(nowhere.recorder.values, ends)
         self._plan = Plan(values, recording.outputs, place, writes=writes, workspace=workspace)
+        self._plan.count_constants(x.array for x in recording.state.values())
+        self.own_bytes, self.memory = self._plan.own_bytes, self._plan.memory
         self._state, self._late = list(recording.state.values()), recording.late
         self._late_writes = [name for name in schedule.writes if name in recording.made_late]
         self._writes = bool(writes)

@@ -31,7 +31,7 @@ def as_feed(var: Variable, value: Any, place: Place) -> Tensor:
     try:
         if isinstance(value, list | tuple | int | float | np.generic):
             value = np.array(value, var._dtype, ndmin=1)
-        x = on_place(value._as_tensor() if hasattr(value, "_as_tensor") else value, place)
+        x = on_place(value, place)
     except Error as error:
         raise error.about(f"the feed {var.name!r}") from None
     if x._shared or x is value:
@@ -138,6 +138,6 @@ class Run:
         for name in self._unknown:
             if scope._read(name, place) is None:
                 raise ArgumentError(f"fetch_list: the program has no variable {name!r}")
-        signature = place, *[(x._data.shape, x._data.dtype, lod_of(x)) for x in feeds.values()]
+        signature = tuple([(x._data.shape, x._data.dtype, lod_of(x)) for x in feeds.values()])
         fetched = self._replays.run(signature, place, scope, feeds)
         return interpret(self.schedule, place, scope, feeds) if fetched is None else fetched
