@@ -167,9 +167,9 @@ def _mismatch(var: AnyVar, x: Tensor) -> str | None:
     return programs.mismatch(stated, x._shape, x._dtype)
 
 
-def _on_host(value: Any) -> Tensor:
+def _as_tensor(value: Any) -> Tensor:
     value = _unwrapped(value)
-    return value if isinstance(value, Tensor) else wrap(np.array(value, order="C"), CPUPlace())
+    return value if isinstance(value, Tensor) else traced.on_place(np.asarray(value), CPUPlace())
 
 
 def _assign(
@@ -181,7 +181,7 @@ def _assign(
 ) -> None:
     """Set all of `variables` in the current scope, or else none."""
     wanted = {var.name: var for var in variables}
-    tensors = {name: _on_host(values[name]) for name in wanted if name in values}
+    tensors = {name: _as_tensor(values[name]) for name in wanted if name in values}
     problems = [
         _mismatch(var, tensors[name]) if name in tensors else f"{printable(name)} is missing"
         for name, var in wanted.items()
@@ -205,7 +205,7 @@ def _assign(
 
 
 def _read_each(folder: Path, names: list[str]) -> dict[str, Tensor]:
-    found = {}
+    found: dict[str, Tensor] = {}
     for name in names:
         if (path := inside(folder, name)).exists():
             with files.reading(path) as reader:
@@ -282,6 +282,8 @@ def save(program: Program, model_path: PathLike) -> None:
 
     They go to `model_path` with `.pdparams`, `.pdopt` and `.pdmodel` added.
     """
+    from gpugraph.static.serialization import as_written
+
     program, prefix = checked_program(program), as_path(model_path)
     if isinstance(program, traced.Program):
         raise ArgumentTypeError("fluid.save takes a static program; use this one's save method")
@@ -292,7 +294,7 @@ def save(program: Program, model_path: PathLike) -> None:
         tensors = _values(program, _chosen(program, None, predicate))
         state = {name: traced.on_place(x, CPUPlace())._host() for name, x in tensors.items()}
         parts[suffixed(prefix, suffix)] = partial(checkpoints.write, state=state, names=None)
-    data = program.desc.serialize_to_string()
+    data = as_written(program)
     files.save(parts | {suffixed(prefix, ".pdmodel"): lambda file: file.write(data)})
 
 
@@ -312,6 +314,18 @@ def _arrays(values: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
     return {name: x.numpy() if isinstance(x, Tensor) else x for name, x in values.items()}
 
 
+def _whole_state(path: Path) -> dict[str, NDArray[Any]]:
+    with programs.opened(path) as opened:
+        state = read_weights(opened)
+        if not (path.is_dir() and opened.is_dir()) or programs.programs_in(opened):
+            return state
+    # A sole folder inside is the start of every name, as in "xception/conv1/weights".
+    return {
+        (opened / name).relative_to(path).as_posix() if (opened / name).is_file() else name: array
+        for name, array in state.items()
+    }
+
+
 def load_program_state(
     model_path: PathLike, var_list: Iterable[AnyVar] | None = None
 ) -> dict[str, NDArray[Any]]:
@@ -325,8 +339,7 @@ def load_program_state(
         return state
     path = as_path(model_path)
     if var_list is None:
-        with programs.opened(path) as opened:
-            return read_weights(opened)
+        return _whole_state(path)
     names = [var.name for var in _variables(var_list)]
     if streams.is_stream(path):
         state = _arrays(_read_combined(path, names))

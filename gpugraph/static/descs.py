@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from gpugraph.backends.layout import Shape
 from gpugraph.core import dtypes
 from gpugraph.graph.shapes import Shaped
+from gpugraph.ops.declare import OPERATORS
 
 if TYPE_CHECKING:
     from gpugraph.static.block import Block
@@ -106,6 +107,22 @@ class OpDesc:
 
     def block(self) -> BlockDesc:
         return BlockDesc(self._op.block)
+
+    def infer_shape(self, block: BlockDesc) -> None:
+        """Give its outputs the shapes that follow from its inputs, after those were edited."""
+        from gpugraph.static import inference
+
+        op = self._op
+        if op.action is not None:
+            op.action.infer_shape(op)
+        else:
+            declared = OPERATORS[op.type]
+            results = inference.results(declared, op._arguments(), op.attrs)
+            for slot, described in zip(declared.outputs, results, strict=True):
+                for name, each in zip(op.output(slot.name), described, strict=False):
+                    if each.shape is not None:
+                        op.block._var_recursive(name)._reshape(each.shape)
+        op.block.program._changed()
 
     def set_is_target(self, is_target: bool) -> None:
         """`_prune` takes its targets as an argument."""

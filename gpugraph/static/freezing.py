@@ -193,7 +193,8 @@ class Freezer:
     def loop(self, condition: str, body: Block, names: Sequence[str]) -> None:
         """A block that writes `names`, and repeats for as long as `condition` holds."""
         names = list(dict.fromkeys([condition, *names]))
-        firsts, states = list(map(self._before, names)), []
+        firsts = list(map(self._before, names))
+        states: list[str] = []
 
         def fill() -> None:
             states.extend(map(self.write, names))

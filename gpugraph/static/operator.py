@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from gpugraph.static.block import Block
     from gpugraph.static.frame import Frame
     from gpugraph.static.freezing import Freezer
+    from gpugraph.static.variable import Variable
 
 Names = Mapping[str, Sequence[str]]
 
@@ -58,6 +59,9 @@ class Action:
     def flow(self, op: Operator) -> Mapping[str, Collection[str]]:
         """For each output, the inputs that its gradient goes on to."""
         return dict.fromkeys(op.output_arg_names, op.input_arg_names)
+
+    def infer_shape(self, op: Operator) -> None:
+        """Describe the outputs again, if their shapes follow those of the inputs."""
 
     def frozen(self, op: Operator, freezer: Freezer) -> None:
         """Give `freezer` declared operators that compute the same, for an inference model.
@@ -143,6 +147,13 @@ class Operator(Op):
         )
         return list(dict.fromkeys([*self.input_arg_names, *inner]))
 
+    def _arguments(self) -> list[list[Variable]]:
+        """The variables in each input slot of a declared operator, up to the last that has any."""
+        inputs = [self.input(slot.name) for slot in OPERATORS[self.type].inputs]
+        while inputs and not inputs[-1]:
+            inputs.pop()
+        return [list(map(self.block._var_recursive, slot)) for slot in inputs]
+
     def writes(self) -> list[str]:
         inner = (
             name
@@ -188,12 +199,15 @@ class Operator(Op):
         taken = name in (self.attrs if self.action else OPERATORS[self.type].attributes)
         (self.attrs if taken else self.notes)[name] = value
         if name in ("is_test", "use_global_stats") and not value and self.action is None:
-            # One that was built for a test does not yet say that it updates its statistics.
-            for output, source in OPERATORS[self.type].updates.items():
-                self.outputs.setdefault(output, self.input(source))
+            self._name_updates()
         self.block.program._changed()
 
     _update_desc_attr = _set_attr
+
+    def _name_updates(self) -> None:
+        """List the statistics that it changes, which one built for a test or loaded does not."""
+        for output, source in OPERATORS[self.type].updates.items():
+            self.outputs.setdefault(output, self.input(source))
 
     def _remove_attr(self, name: str) -> None:
         self.attrs.pop(name, None)

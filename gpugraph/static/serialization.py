@@ -53,7 +53,7 @@ def _plain(value: Any) -> Any:
 
 
 def _stated_op(op: Operator) -> Op:
-    attrs, outputs = op.all_attrs(), dict(op.outputs)
+    attrs = op.all_attrs()
     if isinstance(op.action, Values):
         attrs |= freezing.listing(op.action.array) or {}
     stated = {name: _plain(value) for name, value in attrs.items()}
@@ -62,23 +62,23 @@ def _stated_op(op: Operator) -> Op:
         for name in declared.attributes.keys() & attrs.keys():
             with suppress(Inexpressible, KeyError, TypeError):
                 stated[name] = typed_attribute(op, name, attrs[name])
-    return Op(op.type, op.inputs, outputs, {k: v for k, v in stated.items() if v is not None})
+    return Op(op.type, op.inputs, op.outputs, {k: v for k, v in stated.items() if v is not None})
+
+
+def as_written(program: Program) -> bytes:
+    """With the program's own operators, some of which Paddle lacks."""
+    blocks = [
+        StatedBlock(x.parent_idx, [*map(_stated_var, x.vars.values())], [*map(_stated_op, x.ops)])
+        for x in program.blocks
+    ]
+    return program_desc.serialize_blocks(blocks)
 
 
 def serialize(program: Program) -> bytes:
-    """With `fetch` operators it is an inference model for Paddle. Any other is written as it is."""
-    if not (fetches := program._marked("fetch")):
-        return program_desc.serialize_blocks(
-            [
-                StatedBlock(
-                    block.parent_idx,
-                    list(map(_stated_var, block.vars.values())),
-                    list(map(_stated_op, block.ops)),
-                )
-                for block in program.blocks
-            ]
-        )
-    frozen = freezing.without_weights(program, program._marked("feed"), fetches)
+    """One that ends in `fetch` operators is an inference model, and is put in Paddle's terms."""
+    if [op.type for op in program.global_block().ops[-1:]] != ["fetch"]:
+        return as_written(program)
+    frozen = freezing.without_weights(program, program._marked("feed"), program._marked("fetch"))
     if frozen._weights:
         raise UnsupportedOperatorError(
             f"a program alone cannot hold the values of {list(frozen._weights)}; use "
@@ -95,8 +95,8 @@ def serialize(program: Program) -> bytes:
 
 
 def _declare(block: Block, var: StatedVar) -> None:
-    if var.kind == VarType.LOD_TENSOR and var.name not in block.vars:
-        made = Variable(block, name=var.name, shape=var.shape or None, dtype=var.dtype)
+    if var.name not in block.vars:
+        made = Variable(block, VarType(var.kind), var.name, var.shape or None, var.dtype)
         made.persistable, made.lod_level = var.persistable, var.lod_level
         made.need_check_feed = made.is_data = made.stop_gradient = var.need_check_feed
 
@@ -110,19 +110,20 @@ def parse(data: bytes) -> Program:
             "a serialized program with a backward pass cannot be trained further; build it in "
             "code and use fluid.load, or get its forward pass from load_inference_model"
         )
-    is_model = any(op.type == "fetch" for op in first.ops)
+    is_model = [op.type for op in first.ops[-1:]] == ["fetch"]
     if is_model or inner:
         description = program_desc.parse(data, _SOURCE, forward_only=not is_model)
         program = thaw(importers.build(description, None), description.vars)
         # A combined file also has the weights that no fetch needs.
         for var in first.vars:
-            if var.persistable:
+            if var.persistable and var.kind == VarType.LOD_TENSOR:
                 _declare(program.global_block(), var)
         return program
     program = Program()
     block = program.global_block()
     for var in first.vars:
-        _declare(block, var)
+        if var.kind in set(VarType):
+            _declare(block, var)
     with block.building():
         for op in first.ops:
             block.append_op(op.type, op.inputs, op.outputs, op.attrs)

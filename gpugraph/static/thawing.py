@@ -30,7 +30,9 @@ def thaw(frozen: graph.Program, stated: Mapping[str, graph.Var]) -> Program:
         made._reshape(var.shape)
         made.lod_level = stated.get(var.name, var).lod_level
     for op in frozen.ops:
-        block.add(Operator(block, op.type, op.inputs, op.outputs, op.attrs))
+        added = block.add(Operator(block, op.type, op.inputs, op.outputs, op.attrs))
+        if not op.attrs.get("is_test"):
+            added._name_updates()
         if op.type in _MAKE_ARRAYS:
             block.vars[op.output("Out")[0]].type = VarType.LOD_TENSOR_ARRAY
     ends.prepend_feed_ops(program, frozen.feed_names)

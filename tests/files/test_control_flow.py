@@ -144,7 +144,7 @@ def test_reading_what_was_not_written(at, cause):
 
 
 def test_a_block_that_owns_itself_is_refused():
-    message = program_desc._SCHEMA.parse("ProgramDesc", program_desc.serialize(BY_VALUE), "m")
+    message = program_desc.SCHEMA.parse("ProgramDesc", program_desc.serialize(BY_VALUE), "m")
     message.blocks[1].ops.extend(op for op in message.blocks[0].ops if op.type == "while")
     with pytest.raises(FormatError, match="lacks a block of its own"):
         program_desc.parse(message.SerializeToString(), "m")
@@ -214,6 +214,21 @@ def test_paddle_runs_them_folded(models, on_cpu, tmp_path, version):
                 results = [arrays[f"y{i}_{j}"] for j in range(len(folded.fetch_names))]
                 folded.save(batch.expect(name, folded, [arrays[f"x{i}"]], results) / batch.file)
     assert batch.failures() == {}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("script", "paddle", "name"), MODELS)
+def test_run_by_an_executor_and_saved_again(models, tmp_path, script, paddle, name):
+    folder, executor = models(script, paddle) / name, gg.fluid.Executor(gg.CPUPlace())
+    io = gg.fluid.io
+    with np.load(folder / "results.npz") as arrays, gg.fluid.scope_guard(gg.fluid.Scope()):
+        for source in (folder, tmp_path):
+            program, feeds, fetches = io.load_inference_model(source, executor)
+            for i in "00011":
+                feed = {feeds[0]: arrays[f"x{i}"]}
+                for j, out in enumerate(executor.run(program, feed, fetches, return_numpy=False)):
+                    assert_close(np.array(out).ravel(), arrays[f"y{i}_{j}"].ravel())
+            io.save_inference_model(tmp_path, feeds, fetches, executor, program)
 
 
 @pytest.mark.slow

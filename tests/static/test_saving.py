@@ -199,7 +199,27 @@ def test_a_copy_of_a_program_trains_alike(session, copied):
         losses.append([session.run({"x": IMAGES}, [loss.name], program)[0] for _ in range(4)])
     assert_close(*map(np.array, losses))
     assert str(main) == main.to_string(True)
-    assert "persist param fc_0.w_0" in str(main) and "= mul(" in str(main.global_block())
+    assert "persist param fc_0.w_0" in str(main)
+    assert "= mul(" in str(main.global_block())
+
+
+def test_names_with_folders_keep_them(session, tmp_path):
+    L.create_parameter([2], "float32", attr="net/conv/weights")
+    session.start()
+    io.save_params(session.executor, tmp_path)
+    assert list(io.load_program_state(tmp_path)) == ["net/conv/weights"]
+    session.tensor("net/conv/weights")._clear()
+    io.load_params(session.executor, tmp_path)
+    assert session.value("net/conv/weights").shape == (2,)
+
+
+def test_a_loaded_program_has_gradients_for_its_inputs(session, tmp_path):
+    program, _, (out,) = saved(session, tmp_path, ["x"], [L.square(fluid.data("x", [None, 2]))])
+    with fluid.program_guard(program):
+        grads = fluid.gradients(out, program.global_block().var("x"))
+    for seed in range(4):
+        x = normal(3, 2, seed=seed)
+        assert_close(session.run({"x": x}, grads, program)[0], 2 * x)
 
 
 def test_tensors_share_values_and_lod(session):

@@ -99,6 +99,20 @@ def a_loaded_program_is_cut(fluid, s):
     }
 
 
+@static
+def a_loaded_auc_accumulates(fluid, s):
+    scores, label = fluid.data("scores", [None, 2]), fluid.data("label", [None, 1], "int64")
+    area = fluid.layers.auc(scores, label)[0]
+    s.start()
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        fluid.io.save_inference_model(folder, ["scores", "label"], [area], s.executor)
+        program, _, fetches = fluid.io.load_inference_model(folder, s.executor)
+    labels = np.array([[0], [1]] * 3, "int64")
+    feeds = [{"scores": np.abs(s.floats(6, 2)), "label": labels} for _ in range(4)]
+    return {"areas": np.ravel([s.run(feed, fetches, program)[0] for feed in feeds])}
+
+
 def _fine_tuned(fluid, s, as_parameters):
     L = fluid.layers
     hidden, program, _, _ = _saved_and_loaded(fluid, s)
@@ -168,7 +182,7 @@ def programs_are_parsed(fluid, s):
 
 @static
 def descs_edit_the_program(fluid, s):
-    x, y = fluid.data("x", [None, 2]), fluid.data("y", [None, 2])
+    x, _ = fluid.data("x", [None, 2]), fluid.data("y", [None, 2])
     out = fluid.layers.scale(x, 2.0)
     feed = {"x": s.floats(1, 3), "y": s.floats(1, 2)}
     x.desc.set_shape([-1, 3])

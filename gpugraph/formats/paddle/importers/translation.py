@@ -160,7 +160,17 @@ class _Translation:
         if not isinstance(result, Mapping):
             result = {next((s for s in _MAIN_OUTPUTS if op.output(s)), "Out"): result}
         new = {x for step in self.g.steps[first_step:] for xs in step.outputs.values() for x in xs}
+        updates = OPERATORS[op.type].updates if op.type in OPERATORS else {}
         for slot, names in op.outputs.items():
+            if (
+                slot in updates
+                and names == op.input(updates[slot])
+                and self.stored.keys() >= {*names}
+            ):
+                # A Program leaves statistics as they are. A static one lists them again.
+                for step in self.g.steps[first_step:]:
+                    step.outputs.pop(slot, None)
+                continue
             if slot not in result:
                 # Batch norm names its statistics as outputs even where it leaves them alone.
                 kept = op.input(slot.removesuffix("Out"))
