@@ -43,6 +43,32 @@ class Place:
     def _equals(self, other: Place) -> bool:
         return self is other
 
+    # Programs ask these of a tensor's `_place()`, directly or through a blank `Place()`.
+
+    @property
+    def _meant(self) -> Place:
+        meant: Place = vars(self).get("_set_to", self)
+        return meant
+
+    def set_place(self, place: Place) -> None:
+        if type(self) is not Place:
+            raise ArgumentTypeError(f"{self!r} cannot change; call set_place on a core.Place()")
+        vars(self)["_set_to"] = place._meant
+
+    def is_cpu_place(self) -> bool:
+        return isinstance(self._meant, CPUPlace)
+
+    def is_gpu_place(self) -> bool:
+        return isinstance(self._meant, CUDAPlace)
+
+    def is_cuda_pinned_place(self) -> bool:
+        return isinstance(self._meant, CUDAPinnedPlace)
+
+    def gpu_device_id(self) -> int:
+        if not isinstance(place := self._meant, CUDAPlace):
+            raise ArgumentError(f"{place!r} is not a GPU")
+        return place._id
+
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), ()
 

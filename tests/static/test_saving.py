@@ -230,6 +230,16 @@ def test_tensors_share_values_and_lod(session):
     np.testing.assert_array_equal(np.array(target._copy(fluid.CPUPlace())), normal(3, 2))
 
 
+def test_a_tensor_says_where_it_is(session):
+    held = fluid.create_lod_tensor(normal(3, 2), [[3]], session.place)._place()
+    (blank := fluid.core.Place()).set_place(held)
+    for place in (held, blank):
+        assert place.is_cpu_place() != place.is_gpu_place()
+        assert not place.is_cuda_pinned_place()
+        found = fluid.CPUPlace() if place.is_cpu_place() else fluid.CUDAPlace(place.gpu_device_id())
+        assert found is session.place
+
+
 def backbone(norm):
     y = L.conv2d(fluid.data("x", [None, 2, 5, 5]), 3, 3, param_attr="conv_weights", bias_attr=False)
     if norm == "batch_norm":
