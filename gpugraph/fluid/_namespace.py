@@ -39,7 +39,8 @@ class LeftOut(type):
         raise UnsupportedError(f"paddle.{cls._path} {reason(cls._path)}")
 
     def __getattr__(cls, name: str) -> Any:
-        if name.startswith("_"):
+        # Protocols probe for these. Packages read other private names as they are imported.
+        if name.startswith("_") and name.endswith("_"):
             raise AttributeError(name)
         return LeftOut(name, (), {"_path": f"{cls._path}.{name}"})
 

@@ -36,6 +36,11 @@ class _Backward(Action):
     def flow(self, op: Operator) -> Flow:
         return dict.fromkeys(op.output("Grad"), op.input("Target") + op.input("TargetGrad"))
 
+    def infer_shape(self, op: Operator) -> None:
+        find = op.block._var_recursive
+        for x, grad in zip(op.input("X"), op.output("Grad"), strict=True):
+            find(grad)._describe_like(find(x))
+
     def run(self, ops: Sequence[Operator], frame: Frame) -> None:
         (op,), passes = ops, frame.schedule.backwards
         later = passes[passes.index(op) + 1 :]
@@ -73,16 +78,13 @@ _BACKWARD = _Backward()
 
 
 def _declared_flow(op: Operator) -> Flow:
-    declared, find = OPERATORS[op.type], op.block._var_recursive
-    inputs = [op.input(slot.name) for slot in declared.inputs]
-    while inputs and not inputs[-1]:
-        inputs.pop()
+    declared, inputs = OPERATORS[op.type], op._arguments()
     outputs = [[] if s.name in declared.updates else op.output(s.name) for s in declared.outputs]
-    found = inference.flow(declared, [list(map(find, slot)) for slot in inputs], op.attrs)
+    found = inference.flow(declared, inputs, op.attrs)
     if found is None:
         return {name: op.input_arg_names for slot in outputs for name in slot}
     return {
-        name: [inputs[i][k] for i, k in found.get((slot, member), ())]
+        name: [inputs[i][k].name for i, k in found.get((slot, member), ())]
         for slot, names in enumerate(outputs)
         for member, name in enumerate(names)
     }

@@ -96,6 +96,7 @@ def test_a_deprecated_function_says_so(capsys):
     ],
 )
 def test_graph_passes_import_and_say_why_they_do_not_run(path):
+    assert hasattr(lookup(f"paddle.fluid.{path}"), "_supported_quantizable_op_type")
     assert module_for(f"paddle.fluid.{path}".rpartition(".")[0]) is not None
     with pytest.raises(UnsupportedError, match="graph passes"):
         lookup(f"paddle.fluid.{path}")()
