@@ -149,6 +149,10 @@ class Backend(ABC):
         """`from_host` for a C-ordered array in page-locked memory, which will never change."""
         return self.from_host(x)
 
+    def from_peer(self, peer: Backend, x: Array) -> Array:
+        """A new C-ordered array with the values of one that another backend has."""
+        return self.from_host(peer.to_host(x))
+
     @abstractmethod
     def to_host(self, x: Array) -> NDArray[Any]:
         """A new C-ordered NumPy array."""

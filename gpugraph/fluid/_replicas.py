@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -28,9 +29,13 @@ Values = dict[str, Tensor]
 
 def _on(x: Tensor, place: Place) -> Tensor:
     """Another tensor, so that a stage can write one and leave the other."""
-    if x._place is place and not x._shared:
+    if x._place is not place:
+        array = place._backend.from_peer(x._place._backend, x._data)
+    elif x._shared:
+        array = place._backend.copy(x._data)
+    else:
         return twin(x)
-    return with_lod(wrap(twin(x)._value_on(place), place), lod_of(x))
+    return with_lod(wrap(array, place), lod_of(x))
 
 
 def _are_equal(x: Tensor, y: Tensor | None) -> bool:
@@ -144,9 +149,10 @@ class Replicas:
             kept[differing] = Stages(run.schedule, differing, len(self._places))
         return kept[differing]
 
-    def _run_stage(
+    def _prepared(
         self, stage: Stage, stored: Collection[str], index: int, values: Sequence[Values]
-    ) -> Iterable[tuple[str, Any]]:
+    ) -> Callable[[], list[Any]]:
+        """The stage's run on one place, with all that it needs copied there."""
         place, own = self._places[index], values[index]
         feeds = {name: _on(own[name], place) for name in stage.reads if name in own}
         for name in stage.gathered:
@@ -158,8 +164,7 @@ class Replicas:
                 feeds[name] = _on(x, place)
         weights = [name for name in stage.reads if name in stored and name not in feeds]
         scope = self._scopes.holding(weights, index, self._places)
-        found = Run.of(stage.program, feeds, stage.results)(place, scope, feeds)
-        return zip(stage.results, found, strict=True)
+        return partial(Run.of(stage.program, feeds, stage.results), place, scope, feeds)
 
     def run(
         self,
@@ -182,12 +187,14 @@ class Replicas:
         stages, stored = self._stages(run, values), run.schedule.stored
         for stage in stages:
             if stage.is_on_every_place:
-                for index, own in enumerate(values):
-                    own.update(self._run_stage(stage, stored, index, values))
+                # Copies wait for the first GPU, so they all come before it is given work.
+                ready = [self._prepared(stage, stored, i, values) for i in range(len(values))]
+                for own, start in zip(values, ready, strict=True):
+                    own.update(zip(stage.results, start(), strict=True))
             elif stage.program.global_block().ops or run.schedule.writes:
-                results = dict(self._run_stage(stage, stored, 0, values))
+                results = self._prepared(stage, stored, 0, values)()
                 for own in values:
-                    own.update(results)
+                    own.update(zip(stage.results, results, strict=True))
         uninterrupted(scopes.keep, run.schedule.writes, stages.differing, values, places)
         return [
             [self._final(name, stored, i, own) for i, own in enumerate(values)] for name in fetches

@@ -82,14 +82,17 @@ def test_lazy_adam_leaves_the_rows_that_no_place_used():
         assert set(np.flatnonzero(moved)) == set(feed["ids"])
 
 
-@pytest.mark.parametrize("steps", [0, 5])
-def test_a_failure_on_the_last_place_changes_nothing(steps):
+@pytest.mark.parametrize("steps", [0, 6])
+@pytest.mark.parametrize("row", [0, -1])
+@pytest.mark.parametrize("gpus", [None, [0, 1]])
+def test_a_failure_on_one_place_changes_nothing(monkeypatch, gpus, row, steps):
+    monkeypatch.setenv("GPUGRAPH_CUDA", "emulate")
     loss, _ = model()
-    executor, program = started(loss, CPUS)
+    executor, program = started(loss, fluid.cuda_places(gpus) if gpus else CPUS)
     for step in range(steps):
         executor.run(program, batch(step), [loss])
     before, bad = state(), batch(0)
-    bad["ids"][-1] = 20
+    bad["ids"][row] = 20
     with pytest.raises(errors.OutOfRangeError):
         executor.run(program, bad, [loss])
     np.testing.assert_equal(state(), before)

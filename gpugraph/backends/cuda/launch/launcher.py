@@ -91,6 +91,17 @@ class Launcher(Backend):
         self.device.upload(x, out := self.empty(x.shape, x.dtype), pinned=True)
         return out
 
+    def from_peer(self, peer: Backend, x: Array) -> Array:
+        if not (isinstance(peer, Launcher) and x.size):
+            return super().from_peer(peer, x)
+        x, out = x if layout.is_dense(x) else peer.copy(x), self.empty(x.shape, x.dtype)
+        # No stream orders two devices: `x` must be ready before the copy, and last until its end.
+        peer.synchronize()
+        with self.device.active():
+            self.device.copy_bytes(out.data.ptr, x.data.ptr, layout.byte_size(x.shape, x.dtype))
+        self.synchronize()
+        return out
+
     def to_host(self, x: Array) -> NDArray[Any]:
         out = np.empty(x.shape, x.dtype)
         self.address(x)
