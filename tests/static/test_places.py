@@ -213,3 +213,24 @@ def test_equal_shares_train_as_one_batch_does(minimize):
     assert not program._scopes.differing
     for name, expected in found[0].items():
         assert_close(found[1][name], expected, 1e-5)
+
+
+def test_a_gradient_across_two_updates_is_refused():
+    x, weight = fluid.data("x", [None, 2]), fluid.ParamAttr("w")
+    hidden = layers.fc(x, 2, param_attr=weight)
+    fluid.optimizer.SGD(0.1).minimize(loss := layers.mean(hidden))
+    fluid.optimizer.SGD(0.1).minimize(layers.mean(layers.fc(hidden, 2, param_attr=weight)))
+    executor, program = started(loss, CPUS)
+    with pytest.raises(errors.UnsupportedError, match="an earlier update also needs"):
+        executor.run(program, {"x": np.ones((2, 2), "f")})
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_pruning_runs_only_the_updates_that_are_fetched(count):
+    loss = layers.mean(layers.fc(fluid.data("x", [None, 2]), 1))
+    other = layers.mean(layers.fc(fluid.data("unfed", [None, 2]), 1))
+    updates = fluid.optimizer.SGD(0.1).minimize(loss)
+    fluid.optimizer.SGD(0.1).minimize(other)
+    executor, program = started(loss, CPUS[:count])
+    executor.run(program, {"x": np.ones((2, 2), "f")}, [updates], use_prune=True)
+    assert_close(np.concatenate([state()["fc_0.b_0"], state()["fc_1.b_0"]]), np.float32([-0.1, 0]))
