@@ -27,6 +27,8 @@ ELSEWHERE = {
     "cuda_profiler": "test_profiler.py",
     "DGCMomentumOptimizer": "static/test_optimizers.py",
     **dict.fromkeys(["deprecated", "run_check"], "static/test_tools.py"),
+    # Paddle needs GPUs for these.
+    **dict.fromkeys(["DistributeTranspiler", "DistributeTranspilerConfig"], "test_trainers.py"),
     # It fails in Paddle 1.8.5.
     **dict.fromkeys(["paddle.fluid.layers.load", "paddle.fluid.layers.io.load"], "the same"),
 }

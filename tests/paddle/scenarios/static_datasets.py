@@ -26,6 +26,7 @@ def _dataset(fluid, kind, command="cat"):
         fluid.data("label", [None, 1], "int64"),
     ]
     dataset = fluid.DatasetFactory().create_dataset(kind)
+    assert isinstance(dataset, getattr(fluid.dataset, kind))
     dataset.set_use_var(variables)
     dataset.set_batch_size(2)
     dataset.set_pipe_command(command)
