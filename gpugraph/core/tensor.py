@@ -33,7 +33,7 @@ from gpugraph.core.dtypes import (
     conversion_advice,
 )
 from gpugraph.core.exchange import import_array
-from gpugraph.core.modes import current_place, state
+from gpugraph.core.modes import current_place, outside_guard, state
 from gpugraph.core.narrowing import Narrowing
 from gpugraph.core.places import CUDAPlace, Place
 from gpugraph.core.tape import LOST, Node, lost_gradient
@@ -281,6 +281,7 @@ class Tensor:
         if self._shared is LENT:
             backend = self._place._backend
             self._data, self._shared = backend.freeze(backend.copy(self._data)), False
+            revision.advance()  # a plan that updates the lent memory has to lend it again
 
     def _note_change(self) -> None:
         if note := journals.get(threading.get_ident()):
@@ -333,6 +334,8 @@ class Tensor:
 
     def _become(self, result: Tensor) -> None:
         """Serve as the output of the operator that made `result`."""
+        if result._is_symbolic:
+            raise outside_guard("writing to a tensor that has values")
         fits = (self._shape, self._dtype) == (result._shape, result._dtype)
         stores = self.persistable and self._shape != (0,)  # an empty one waits to be filled
         if journals:

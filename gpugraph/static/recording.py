@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from gpugraph.core.interrupts import uninterrupted
 from gpugraph.core.lod import Lod, lod_of, with_lod
 from gpugraph.core.places import CUDAPlace, Place
-from gpugraph.core.tensor import Tensor, revision, wrap
+from gpugraph.core.tensor import LENT, Tensor, revision, wrap
 from gpugraph.graph.control import TensorArray, _array
 from gpugraph.graph.executable import DECLINED_IN_INFERENCE, Plan
 from gpugraph.graph.homes import Home, home_of
@@ -216,14 +216,24 @@ class Replay:
                 if name in frame and frame[name]._shared:
                     frame[name]._reclaim()
 
+    def _note_run(self, start: object) -> None:
+        """After the state is stored. `start` was the revision before the run."""
+        is_alone = revision.current is start
+        if not is_alone:
+            # A Python function or another thread may have taken a copy, which is now out of date.
+            for _, x, _, array, _, is_written in self._state:
+                if is_written:
+                    x._data, x._shared = array, LENT
+        if self._writes:
+            revision.advance()
+        self._seen = revision.current if is_alone else None
+
     def __call__(self, scope: Store, feeds: Mapping[str, Tensor]) -> list[Any]:
-        arrays = [x._data for x in feeds.values()]
+        arrays, start = [x._data for x in feeds.values()], revision.current
         # A GPU reports a fault late, so it has to be asked before the state is stored.
         if not self._late and not (self._writes and isinstance(self._place, CUDAPlace)):
             outputs = self._plan.run(arrays)
-            if self._writes:
-                revision.advance()
-            self._seen = revision.current
+            self._note_run(start)
             self._place._backend.synchronize()
             return [unpack(outputs) for unpack in self._fetches]  # type: ignore[operator]
         frame = Frame(self._schedule, self._place, partial(scope._read, place=self._place), scope)
@@ -232,8 +242,6 @@ class Replay:
         except BaseException:
             frame.undo()
             raise
-        if self._writes:
-            revision.advance()
-        self._seen = revision.current
+        self._note_run(start)
         uninterrupted(frame.commit, self._late_writes)
         return [frame[x] if isinstance(x, str) else x(outputs) for x in self._fetches]

@@ -190,6 +190,38 @@ def test_what_was_read_or_fed_is_not_changed_later(session):
     np.testing.assert_equal(bias, 1)
 
 
+def _counting():
+    total = layers.create_global_var([2], 0.0, "float32", True, name="total")
+    layers.assign(total + 1, total)
+    return total
+
+
+@pytest.mark.parametrize("reader", ["save", "copy", "feed"])
+def test_reading_the_scope_does_not_detach_it_from_a_plan(session, tmp_path, reader):
+    _counting()
+    fluid.data("unused", [2])
+    session.start()
+    for step in range(1, 9):
+        held = session.tensor("total")
+        session.run({"unused": held} if reader == "feed" else None)
+        if reader == "save":
+            fluid.io.save_persistables(session.executor, str(tmp_path))
+        elif reader == "copy":
+            held._copy(fluid.CPUPlace())
+        assert session.value("total").tolist() == [step, step]
+
+
+def test_a_function_in_the_program_may_read_the_scope(session):
+    seen = []
+    layers.py_func(lambda: seen.append(session.tensor("total")._copy(session.place)), None, None)
+    _counting()
+    session.start()
+    for step in range(1, 7):
+        session.run()
+        assert session.value("total").tolist() == [step, step]
+    assert [np.array(x)[0] for x in seen] == list(range(6))
+
+
 def test_scopes_keep_their_own_weights(session):
     _, loss = classifier()
     scopes, losses = [fluid.Scope(), fluid.Scope()], [[], []]
