@@ -22,7 +22,7 @@ from gpugraph.graph.program import Program
 from gpugraph.weights import load_weights, read_weights
 
 if _typing.TYPE_CHECKING:
-    from gpugraph import dataset, models, pretrained, v2
+    from gpugraph import dataset, inference, models, pretrained, v2
     from gpugraph._export import export_onnx
     from gpugraph._summary import summary
     from gpugraph.compiled import compile, compile_step
@@ -38,7 +38,7 @@ else:
 
     def __getattr__(name):
         """Imports the packages that most programs do without at their first use."""
-        if name in ("dataset", "models", "pretrained", "v2"):
+        if name in ("dataset", "inference", "models", "pretrained", "v2"):
             return _importlib.import_module(f"{__name__}.{name}")
         if name in _ON_DEMAND:
             return getattr(_importlib.import_module(f"{__name__}.{_ON_DEMAND[name]}"), name)
@@ -70,6 +70,7 @@ __all__ = [
     "fluid",
     "fuse_bn",
     "guard",
+    "inference",
     "install_as_paddle",
     "io",
     "load_dygraph",

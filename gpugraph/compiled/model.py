@@ -117,7 +117,7 @@ class CompiledProgram(CompiledModel):
         shelf, plan = shelves.take(signature)
         try:
             if plan is None:
-                if not shelves.allows(signature):
+                if not shelves.allows(signature, any(signature.lods)):
                     return self._unplanned(self._source, feeds)
                 plan = self._plan(self._source, signature, shelf)
             return plan([x._data for x in feeds])

@@ -2,7 +2,6 @@
 
 from gpugraph.fluid import (
     _namespace,
-    _predictors,  # noqa: F401 (it adds its names to `core`)
     annotations,
     average,
     backward,

@@ -29,7 +29,7 @@ _ROWS = [
     ("dataset", "mq2007", "comes as a RAR archive, which Python cannot open: unpack and read it"),
     ("dataset", "sentiment", "only wraps NLTK: use nltk.corpus.movie_reviews, or dataset.imdb"),
     ("", "complex", COMPLEX),
-    ("", "hapi incubate", INCUBATE),
+    ("incubate", "hapi", INCUBATE),
     (
         "",
         "proto",
@@ -57,7 +57,6 @@ _ROWS = [
         "fleet.save_persistables for checkpoints",
     ),
     ("fluid.layers", "layer_function_generator", "writes Paddle's own functions: use LayerHelper"),
-    ("fluid.core", "NativeConfig", "sets up Paddle's older inference engine: use AnalysisConfig"),
     *((module, "ComplexVariable", COMPLEX) for module in ("fluid", "fluid.framework")),
     *(
         (module, "load_op_library", "loads C++ operators built for Paddle: use fluid.layers")

@@ -1,6 +1,8 @@
 """The names of Paddle's C++ module that programs use."""
 
+import importlib
 import sys
+from typing import Any
 
 from gpugraph.backends.cpu import set_num_threads
 from gpugraph.core.places import CPUPlace, CUDAPinnedPlace, CUDAPlace, Place, is_compiled_with_cuda
@@ -38,7 +40,21 @@ __all__ = [
     "save_op_compatible_info",
     "set_num_threads",
 ]
-__getattr__ = _namespace.explain_missing(__name__)
+#: These run over `compile`, which lies above this module and is imported at their first use.
+_PREDICTORS = (
+    *("AnalysisConfig", "AnalysisPredictor", "NativeConfig", "PaddleBuf", "PaddleDType"),
+    *("PaddleTensor", "ZeroCopyTensor", "create_paddle_predictor"),
+)
+__all__ += _PREDICTORS
+_missing = _namespace.explain_missing(__name__)
+
+
+def __getattr__(name: str) -> Any:
+    if name in _PREDICTORS:
+        return getattr(importlib.import_module("gpugraph.inference"), name)
+    return _missing(name)
+
+
 __path__: list[str] = []
 
 ops = sys.modules[f"{__name__}.ops"] = _core_ops.Operators(f"{__name__}.ops", _core_ops.__doc__)

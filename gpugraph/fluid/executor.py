@@ -76,17 +76,19 @@ def _holder_of(result: Tensor) -> LoDTensor:
     return LoDTensor._of(with_lod(wrap(twin(result)._value_on(host), host), lod_of(result)))
 
 
-def delivered(names: Sequence[str], results: Sequence[Any], return_numpy: bool) -> list[Any]:
+def delivered(
+    names: Sequence[str], results: Sequence[Any], return_numpy: bool, drops_lod: bool = False
+) -> list[Any]:
     """A run's fetches as the caller wants them: arrays, or LoDTensors on the host."""
     found: list[Any] = []
     for name, x in zip(names, results, strict=True):
         if isinstance(x, TensorArray):
             items = [item for item in x.items if item is not None]
-            listed = delivered([name] * len(items), items, return_numpy)
+            listed = delivered([name] * len(items), items, return_numpy, drops_lod)
             found.append(listed if return_numpy else LoDTensorArray(listed))
         elif not return_numpy:
             found.append(_holder_of(x))
-        elif lod_of(x):
+        elif lod_of(x) and not drops_lod:
             raise ModeError(
                 f"the fetch {name!r} has LoD, which an array cannot hold; pass return_numpy=False"
             )
@@ -160,7 +162,9 @@ class Executor:
             return [x._host() if return_numpy else _holder_of(x) for x in results]
         check_names(program, feed)
         run = Run.of(program, feed, fetches, use_prune, updates if use_prune else ())
-        return delivered(fetches, run(place, scope, run.feeds(place, scope, feed)), return_numpy)
+        results = run(place, scope, run.feeds(place, scope, feed))
+        # A loaded detector gives its rows as an array, where Paddle would refuse.
+        return delivered(fetches, results, return_numpy, drops_lod=program._scope is not None)
 
     def train_from_dataset(
         self,

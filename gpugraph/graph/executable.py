@@ -92,7 +92,7 @@ class Plan:
         self._turn: object = None
 
     def count_constants(self, shared: Iterable[Array]) -> None:
-        """Add to `own_bytes` the constants that were worked out for it, beyond the `shared` ones."""
+        """Add to `own_bytes` the constants that were worked out for it, and are not `shared`."""
         own = self._constants.keys() - map(id, shared)
         self.own_bytes += sum(self._constants[key] for key in own)
 

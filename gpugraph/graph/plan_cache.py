@@ -14,6 +14,8 @@ MOST_BYTES = 256 << 20
 _SIGNATURES_KEPT = 1024
 #: How many shelves are kept once a burst of calls is over.
 _MOST_IDLE = max(4, 2 * (os.cpu_count() or 1))
+#: How many calls in a row must have the same LoD.
+_STEADY_LOD = 4
 #: In credits, of which any call earns one.
 _PLAN_COST, _REPLAY_EARNS = 32, 16
 
@@ -31,13 +33,26 @@ class Thrift:
         self._at_once = at_once
         #: The signatures that have come, and whether each can be planned.
         self._seen: dict[Hashable, bool] = {}
+        self._last: Hashable = None
+        self._in_a_row = 0
 
     def note_replay(self) -> None:
+        self._last = None
         self._credit = min(self._credit + _REPLAY_EARNS, self._most)
 
-    def allows(self, signature: Hashable) -> bool:
-        """For a call that has no plan: whether to make one."""
+    def allows(self, signature: Hashable, has_lod: bool = False) -> bool:
+        """For a call that has no plan: whether to make one.
+
+        A plan for a LoD unrolls every step of a recurrence, and fits no other LoD. So it is made
+        only if that LoD seems to be the only one.
+        """
         self._credit = min(self._credit + 1, self._most)
+        self._in_a_row = self._in_a_row + 1 if signature == self._last else 1
+        self._last = signature
+        if has_lod:
+            if self._in_a_row < _STEADY_LOD:
+                return False
+            self._seen.setdefault(signature, True)
         if signature not in self._seen:
             if len(self._seen) >= _SIGNATURES_KEPT:
                 del self._seen[next(iter(self._seen))]
@@ -114,6 +129,6 @@ class Shelves(Generic[T]):
             if len(self._idle) > _MOST_IDLE:
                 self.every.remove(self._idle.pop(0))
 
-    def allows(self, signature: Hashable) -> bool:
+    def allows(self, signature: Hashable, has_lod: bool = False) -> bool:
         with self._lock:
-            return self._thrift.allows(signature)
+            return self._thrift.allows(signature, has_lod)

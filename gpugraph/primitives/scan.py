@@ -68,6 +68,8 @@ def _chunks(sizes: Sequence[int]) -> list[tuple[int, int]]:
 
 
 def _joined(steps: Sequence[Tensors]) -> list[Tensor]:
+    if len(steps) == 1:
+        return list(steps[0])
     return [P.concat(list(column), 0) for column in zip(*steps, strict=True)]
 
 
@@ -121,6 +123,8 @@ def _by_chunks(
             results.append(replayed(_chunk, cell, calls[-1]))
             states = [part(x, 0, x._shape[0] - rows, x._shape[0]) for x in results[-1]]
         outputs = _joined(results)
+    if not state.recording:
+        return outputs
     count, inputs = cell.state_count, [fed, *first, *weights]
 
     @functools.lru_cache(maxsize=1)  # each input asks in turn
@@ -163,17 +167,27 @@ def scan(
     cell: Cell,
     sizes: Sequence[int],
     fed: Tensor,
-    places: NDArray[Any],
+    places: NDArray[Any] | None,
     states: Tensors,
     weights: Tensors,
     is_bounded: bool,
 ) -> list[Tensor]:
     """Each state after each row of `fed`. Only the first passes on a gradient.
 
-    `sizes` has the rows of each step, and `places` where each row comes in that order.
+    `sizes` has the rows of each step, and `places` where each row comes in that order,
+    unless it is there already.
     If the cell `is_bounded`, its states stay finite whatever it is fed, so steps may be padded.
     """
     chunks = _chunks(sizes) if is_bounded and _is_chunked(sizes, fed, weights) else []
+    if places is None:
+        if not chunks:  # which also serves lengths that are not known
+            first, *others = _joined(cell.steps(cell.settings, sizes, fed, states, weights))
+            return [first, *map(P.detach, others)]
+        if all(rows == sizes[-1] for _, rows in chunks):  # all padding comes last
+            padded_fed = _resized(fed, sum(length * rows for length, rows in chunks))
+            found = _by_chunks(cell, chunks, padded_fed, states, weights)
+            return [_resized(x, fed._shape[0]) for x in found]
+        places = np.arange(sum(sizes))
     total = len(places)
     if chunks:
         padded = np.repeat([rows for _, rows in chunks], [length for length, _ in chunks])

@@ -7,6 +7,7 @@ from collections.abc import Hashable, Mapping
 
 from gpugraph.backends.locks import fork_safe_lock
 from gpugraph.core.collector import collector_paused
+from gpugraph.core.lod import lod_of
 from gpugraph.core.places import Place
 from gpugraph.core.tensor import Tensor
 from gpugraph.debug import listeners
@@ -59,7 +60,7 @@ class Replays:
         feeds: Mapping[str, Tensor],
     ) -> Replay | None:
         shelf.plans.pop(signature, None)
-        if not self._thrift.allows(signature):
+        if not self._thrift.allows(signature, any(map(lod_of, feeds.values()))):
             return None
         try:
             with collector_paused():

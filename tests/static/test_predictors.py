@@ -46,8 +46,8 @@ def test_mistakes(folder):
         predictor.run([short])
     with pytest.raises(ArgumentError, match=r"got 0 inputs, expected \['x'\]"):
         predictor.run([])
-    with pytest.raises(ArgumentTypeError, match="list of PaddleTensors"):
-        predictor.run([ONES])
+    with pytest.raises(ArgumentTypeError, match="a list of inputs"):
+        predictor.run(ONES)
     with pytest.raises(ArgumentError, match="no input 'y'"):
         predictor.get_input_tensor("y")
     with pytest.raises(ArgumentError, match="'x' has no values"):

@@ -56,11 +56,6 @@ def _log_sum_exp(x: Tensor, axis: int = -1) -> Tensor:
     return P.add(top, P.log(_sum(P.exp(P.subtract(x, top)), axis)))
 
 
-def _by_step(x: Tensor) -> list[Tensor]:
-    """[batch, steps, n] or [batch, steps] as a list of [batch, n] or [batch, 1]."""
-    return rows(P.transpose(x if len(x._shape) == 3 else P.reshape(x, (*x._shape, 1)), (1, 0, 2)))
-
-
 def _crf_lengths(type: str, emission: Tensor, transition: Tensor, lengths: Tensor) -> Tensor:
     checks.floats("Emission", emission)
     checks.rank("Emission", emission, 3, 3, "[batch, steps, tags]")
@@ -77,7 +72,7 @@ def _tags(label: Tensor, emission: Tensor) -> Tensor:
     return P.cast(label, INT64)
 
 
-def _path_score(emission: Tensor, transition: Tensor, label: Tensor, lengths: Tensor) -> Tensor:
+def path_score(emission: Tensor, transition: Tensor, label: Tensor, lengths: Tensor) -> Tensor:
     (batch, steps, tags), what = emission._shape, "linear_chain_crf: Label"
     live = within(lengths, steps)
     label = P.where(live, label, 0)
@@ -175,14 +170,14 @@ def _padded_crf(
     opening, later = P.split(emitted, 0, [batch, (steps - 1) * batch])
     stacked, norms = first = _normalised(P.multiply(part(factors, 0, 0, 1), opening))
     if steps > 1:
-        cell, order = Cell(_crf_steps, None, 2), np.arange((steps - 1) * batch)
-        rest = scan(cell, [batch] * (steps - 1), later, order, first, [between], is_bounded=True)
+        cell = Cell(_crf_steps, None, 2)
+        rest = scan(cell, [batch] * (steps - 1), later, None, first, [between], is_bounded=True)
         stacked, norms = (P.concat(list(pair), 0) for pair in zip(first, rest, strict=True))
     ends = P.reshape(P.maximum(P.subtract(lengths, 1), 0), (batch,))
     lasts = rows_at(stacked, P.multiply_add(ends, batch, P.positions(live._place, batch, INT64)))
     total = P.log(_sum(P.multiply(lasts, part(factors, 0, 1, 2))))
     total = P.add(total, _sum(P.where(live, P.log(P.flip(P.reshape(norms, (steps, batch)))), 0)))
-    chosen = _path_score(scores, moves, _tags(label, emission), lengths)
+    chosen = path_score(scores, moves, _tags(label, emission), lengths)
     loss = P.where(P.equal(lengths, 0), 0, P.subtract(total, chosen))
     history = P.transpose(P.reshape(P.detach(stacked), (steps, batch, tags)), (1, 0, 2))
     return (
@@ -210,31 +205,66 @@ def crf_decoding(
 ) -> Tensor:
     """The best tags, or with a label whether each equals it. Padding gives 0."""
     if lengths is not None:
-        return _viterbi(emission, transition, label, lengths)
+        return best_path(emission, transition, label, lengths)
     given = _emitted(emission)
     tags = None if label is None else _padded_tags(label, given)
-    path = _viterbi(given.padded(emission), transition, tags, given.length_tensor(emission))
+    path = best_path(given.padded(emission), transition, tags, given.length_tensor(emission))
     return with_lod(given.unpadded(P.reshape(path, (*path._shape, 1))), lod_of(emission))
 
 
-def _viterbi(emission: Tensor, transition: Tensor, label: Tensor | None, lengths: Tensor) -> Tensor:
+def _best_steps(
+    settings: None, sizes: Sequence[int], fed: Tensor, states: Tensors, weights: Tensors
+) -> list[Tensors]:
+    """The score of the best path to each tag."""
+    found, (batch, tags) = [states], states[0]._shape
+    for emitted in P.split(fed, 0, sizes):
+        reached = _largest(P.add(P.reshape(found[-1][0], (batch, tags, 1)), weights[0]), 1)
+        found.append([P.add(P.reshape(reached, (batch, tags)), emitted)])
+    return found[1:]
+
+
+def _back_steps(
+    settings: None, sizes: Sequence[int], fed: Tensor, states: Tensors, weights: Tensors
+) -> list[Tensors]:
+    """The score of each tag before the chosen next one, and the ways into the best of them."""
+    found, (batch, tags) = [states], states[0]._shape
+    arriving = P.reshape(weights[0], (1, tags, tags))
+    for best in P.split(fed, 0, sizes):
+        total = P.add(best, found[-1][1])
+        ways = P.gather(arriving, P.reshape(P.argmax(total, False), (1, batch)), "a tag")
+        found.append([total, P.reshape(ways, (batch, tags))])
+    return found[1:]
+
+
+def best_path(
+    emission: Tensor, transition: Tensor, label: Tensor | None, lengths: Tensor
+) -> Tensor:
     lengths = _crf_lengths("crf_decoding", emission, transition, lengths)
-    (batch, steps, tags), what = emission._shape, "crf_decoding: path"
+    (batch, steps, tags), place = emission._shape, emission._place
     live, moves = within(lengths, steps), upcast(P.detach(transition))
-    scores = _by_step(upcast(P.detach(emission)))
-    between, ons = part(moves, 0, 2, tags + 2), _by_step(live)[1:]
-    bests = [P.add(scores[0], part(moves, 0, 0, 1))]
-    for emitted, on in zip(scores[1:], ons, strict=True):
-        reached = _largest(P.add(P.reshape(bests[-1], (batch, tags, 1)), between), 1)
-        bests.append(P.where(on, P.add(P.reshape(reached, (batch, tags)), emitted), bests[-1]))
-    # Only the tags on the best path need their source, so that is found on the way back.
-    arriving = P.reshape(P.reshape(P.flip(between), (tags * tags,)), (1, tags, tags))  # a copy
-    backward = [P.argmax(P.add(bests.pop(), part(moves, 0, 1, 2)), False)]
-    for best, on in zip(bests[::-1], ons[::-1], strict=True):
-        ways = P.gather(arriving, P.reshape(backward[-1], (1, batch)), what)
-        source = P.argmax(P.add(best, P.reshape(ways, (batch, tags))), False)
-        backward.append(P.where(on, source, backward[-1]))
-    path = P.concat(backward[::-1], 1)
+    starts, ends, between = P.split(moves, 0, [1, 1, tags])
+    scores = P.reshape(P.transpose(upcast(P.detach(emission)), (1, 0, 2)), (steps * batch, tags))
+    bests = P.add(part(scores, 0, 0, batch), starts)
+    if steps > 1:
+        cell, later = Cell(_best_steps, None, 1), part(scores, 0, batch, steps * batch)
+        (rest,) = scan(cell, [batch] * (steps - 1), later, None, [bests], [between], True)
+        bests = P.concat([bests, rest], 0)
+    # Only the tags on the best path need their source, so that is found on the way back. Padding
+    # has one more tag, which nothing else can have, and the ways into that are the ends' scores.
+    on, lowest = P.reshape(P.flip(live), (steps * batch, 1)), -np.inf
+    padding = P.where(on, P.full(place, (1, 1), lowest, moves._dtype), 0)
+    bests = P.concat([P.where(on, bests, lowest), padding], 1)
+    zeros = P.full(place, (tags + 1, 1), 0, moves._dtype)
+    arriving = P.concat([P.concat([P.flip(between), ends], 0), zeros], 1)
+    last = P.broadcast_to(part(arriving, 0, tags, tags + 1), (batch, tags + 1))
+
+    def backwards(x: Tensor) -> Tensor:
+        blocks = P.reshape(x, (steps, batch * x._shape[1]))
+        return P.reshape(rows_at(blocks, np.arange(steps)[::-1]), x._shape)
+
+    cell = Cell(_back_steps, None, 2)
+    totals, _ = scan(cell, [batch] * steps, backwards(bests), None, [last, last], [arriving], True)
+    path = P.flip(P.reshape(backwards(P.argmax(totals, False)), (steps, batch)))
     if label is not None:
         path = P.cast(P.equal(path, _tags(label, emission)), INT64)
     return P.where(live, path, 0)
