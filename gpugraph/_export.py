@@ -16,6 +16,7 @@ from gpugraph.errors import (
 )
 from gpugraph.formats.files import PathLike, as_path
 from gpugraph.formats.paddle.exporters.layers import warn_of_training
+from gpugraph.graph.fetches import with_fetches
 from gpugraph.graph.program import Program, frozen
 
 Shapes = Mapping[str, Sequence[int | None]]
@@ -41,14 +42,24 @@ def _feed_shapes(program: Program, given: Shapes) -> dict[str, tuple[int, ...]]:
     return shapes
 
 
-def export_onnx(program: Program, path: PathLike, *, input_shapes: Shapes | None = None) -> None:
-    """Write `program` as an ONNX model. `input_shapes` replaces the shapes of some feeds."""
+def export_onnx(
+    program: Program,
+    path: PathLike,
+    *,
+    input_shapes: Shapes | None = None,
+    fetch_names: Sequence[str] | None = None,
+) -> None:
+    """Write `program` as an ONNX model.
+
+    `input_shapes` replaces the shapes of some feeds, and `fetch_names` chooses other outputs.
+    """
     program = frozen(program)
     if not isinstance(program, Program):
         raise ArgumentTypeError(
             f"export_onnx takes a Program, got {type(program).__name__}; get one from "
             "gpugraph.trace or gpugraph.load_program"
         )
+    program = with_fetches(program, fetch_names)
     if not program.fetch_names:
         raise ArgumentError("cannot export a program that has no outputs")
     target, shapes = as_path(path), _feed_shapes(program, input_shapes or {})

@@ -80,12 +80,21 @@ def _add_source(parser: Parser, metavar: str) -> None:
         )
 
 
+def _add_fetch(parser: Parser) -> None:
+    parser.add_argument(
+        "--fetch",
+        action="append",
+        metavar="NAME",
+        help="a variable to take as an output, in place of the model's own; repeat it for several",
+    )
+
+
 def _add_graph(parser: Parser, purpose: str) -> None:
     parser.add_argument("--graph", metavar="FILE", help=f"{purpose}, as .svg, .png, .pdf or .dot")
 
 
 def _source(args: argparse.Namespace) -> Source:
-    return Source(args.source, args.model_filename, args.params_filename)
+    return Source(args.source, args.model_filename, args.params_filename, vars(args).get("fetch"))
 
 
 def _demo_arguments(parser: Parser) -> Runner:
@@ -97,8 +106,9 @@ def _demo_arguments(parser: Parser) -> Runner:
 def _inspect_arguments(parser: Parser) -> Runner:
     _add_source(parser, "PATH")
     parser.add_argument("--json", action="store_true", help="print one JSON object, not tables")
+    parser.add_argument("--all", action="store_true", help="list every tensor and operator")
     _add_graph(parser, "draw the model")
-    return lambda args: _inspect.run(_source(args), args.json, args.graph)
+    return lambda args: _inspect.run(_source(args), args.json, args.graph, args.all)
 
 
 def _convert_arguments(parser: Parser) -> Runner:
@@ -114,6 +124,7 @@ def _convert_arguments(parser: Parser) -> Runner:
         metavar="[NAME=]N,C,H,W",
         help="an ONNX input's shape, with ? for a free length; repeat it for several",
     )
+    _add_fetch(parser)
     return lambda args: _convert.run(_source(args), args.destination, args.shape)
 
 
@@ -143,6 +154,7 @@ def _fuse_bn_arguments(parser: Parser) -> Runner:
     parser.add_argument(
         "--epsilon", type=_small_number, help="for weights without a program (default: 1e-5)"
     )
+    _add_fetch(parser)
     _add_graph(parser, "draw what was folded and what was left")
     _add_place(parser)
     return lambda args: _fuse_bn.run(
@@ -157,6 +169,7 @@ def _infer_arguments(parser: Parser) -> Runner:
     _add_source(parser, "MODEL")
     parser.add_argument("--inputs", required=True, metavar="IN.npz", help="arrays by input name")
     parser.add_argument("--outputs", required=True, metavar="OUT.npz", help="the file to write")
+    _add_fetch(parser)
     _add_place(parser)
     parser.add_argument(
         "--profile",
@@ -222,7 +235,8 @@ def _launch_arguments(parser: Parser) -> Runner:
 
 def _check_arguments(parser: Parser) -> Runner:
     parser.add_argument("paths", nargs="+", metavar="PATH", help="a folder, script or notebook")
-    return lambda args: _check.run(args.paths)
+    parser.add_argument("--all", action="store_true", help="list the uses in Paddle 2 code too")
+    return lambda args: _check.run(args.paths, args.all)
 
 
 def _doctor_arguments(parser: Parser) -> Runner:

@@ -18,6 +18,7 @@ gpugraph convert epoch_9.pdparams weights.safetensors
 gpugraph convert ResNet50_pretrained.tar weights.npz
 gpugraph convert model.safetensors model.pdparams
 gpugraph convert ch_PP-OCRv4_det_infer det.onnx
+gpugraph convert yolov3/ head.onnx --fetch concat_0.tmp_0 --fetch concat_1.tmp_0
 """
 
 
@@ -39,7 +40,9 @@ def run(given: Source, destination: str, shapes: Sequence[GivenShape]) -> int:
         return _export(given, destination, shapes)
     source = given.path
     if shapes or given != Source(source):
-        raise ArgumentError("--shape, --model-filename and --params-filename are only for ONNX")
+        raise ArgumentError(
+            "--shape, --fetch, --model-filename and --params-filename are only for ONNX"
+        )
     target = weight_file(destination)
     require_other(source, destination)
     with progress(2) as step:

@@ -32,7 +32,6 @@ from gpugraph.formats.archives import located
 from gpugraph.formats.files import suffix_of
 from gpugraph.formats.paddle import exporters, layouts
 from gpugraph.formats.paddle.programs import ModelFiles
-from gpugraph.formats.v2 import merged
 from gpugraph.formats.weights.loading import completed
 from gpugraph.graph.control import every_op
 from gpugraph.graph.passes.fold import FoldReport, fuse_bn
@@ -45,6 +44,7 @@ gpugraph fuse-bn det_infer.tar fused/det.pdmodel        writes the pair of Paddl
 gpugraph fuse-bn rec_infer/ fused/ --shape 1,3,48,320
 gpugraph fuse-bn exported/ fused/ --inputs in.npz --place cuda:0
 gpugraph fuse-bn exported/ fused/ --graph folds.svg
+gpugraph fuse-bn exported/ backbone/ --fetch relu_48.tmp_0
 gpugraph fuse-bn ResNet50_pretrained/ ResNet50_affine/
 """
 
@@ -164,13 +164,17 @@ def run(source: Source, destination: str, options: Options, graph_path: str | No
     with located(path) as found:
         files = source.model_files(found)
         # The program that `fluid.save` leaves beside a checkpoint has no outputs to compare.
-        if files and files.description.fetches:
+        if files and (files.description.fetches or source.fetch_names):
             require_other(str(files.model), str(layouts.program_file(destination)))
             program: Program | None = source._replace(path=str(found)).program()
         else:
-            program = merged.load(file) if (file := merged_file(found)) else None
+            program = (
+                source._replace(path=str(file)).program() if (file := merged_file(found)) else None
+            )
         if program is not None:
             _fuse_model(program, destination, options, picture)
+        elif source.fetch_names:
+            raise ArgumentError(f"{source.path} has no program whose outputs --fetch could choose")
         elif picture:
             raise ArgumentError(f"{source.path} has no program that --graph could draw")
         elif options.inputs or options.shapes:

@@ -25,6 +25,7 @@ from gpugraph.graph.program import Program
 EXAMPLES = """\
 gpugraph infer exported/ --inputs in.npz --outputs out.npz
 gpugraph infer det_infer.tar --inputs in.npz --outputs out.npz --place cuda:0
+gpugraph infer exported/ --inputs in.npz --outputs out.npz --fetch pool2d_1.tmp_0
 gpugraph infer exported/ --inputs in.npz --outputs out.npz --profile --trace trace.json
 
 numpy.savez("in.npz", image=batch) writes an input named "image";

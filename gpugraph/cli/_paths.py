@@ -21,9 +21,11 @@ class Source(NamedTuple):
     path: str
     model_filename: str | None = None
     params_filename: str | None = None
+    #: The variables to take as a model's outputs, in place of its own.
+    fetch_names: list[str] | None = None
 
     def program(self) -> Program:
-        return programs.load_program(*self)
+        return programs.load_program(*self[:3], fetch_names=self.fetch_names)
 
     def model_files(self, found: Path) -> programs.ModelFiles | None:
         return programs.find(found, self.model_filename, self.params_filename)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from gpugraph.graph.program import Op, Var
 
@@ -58,3 +58,14 @@ class Description:
     def stored(self) -> list[str]:
         """The variables whose values lie in parameter files, in the order of a combined file."""
         return sorted(name for name, var in self.vars.items() if var.persistable)
+
+    def with_fetches(self, names: Sequence[str]) -> Description:
+        """Only the operators and feeds that the last values of these variables need."""
+        needed, kept = set(names), []
+        for op in reversed(self.ops):
+            inner = list(nested([op]))
+            if any(needed.intersection(each.output_arg_names) for each in inner):
+                kept.append(op)
+                needed.update(*(each.input_arg_names for each in inner))
+        feeds = [name for name in self.feeds if name in needed]
+        return replace(self, ops=kept[::-1], feeds=feeds, fetches=list(names))

@@ -26,14 +26,17 @@ from gpugraph.formats.files import (
     listed,
     printable,
     reading,
+    refuse_foreign,
     refuse_placeholder,
     suffix_of,
     suffixed,
 )
 from gpugraph.formats.paddle import program_desc
 from gpugraph.formats.paddle.description import Description
-from gpugraph.formats.weights import pickles, streams
+from gpugraph.formats.paddle.quantised_weights import QuantisedWeights
+from gpugraph.formats.weights import checkpoints, streams
 from gpugraph.formats.weights.streams import TensorInfo
+from gpugraph.graph.fetches import checked_names, require_variables, with_fetches
 from gpugraph.graph.program import Program, Var
 
 #: No protobuf message is larger.
@@ -153,6 +156,10 @@ class ModelFiles:
             )
         return (fitting or candidates)[0]
 
+    @cached_property
+    def _quantised(self) -> QuantisedWeights:
+        return QuantisedWeights(self.description)
+
     def has_separate_files(self) -> bool:
         """Whether a file for each stored variable lies beside the program."""
         return all(map(self._has_own_file, self.runnable.stored))
@@ -175,8 +182,7 @@ class ModelFiles:
         return True
 
     def _unpickled(self, path: Path) -> dict[str, NDArray[Any]]:
-        content = pickles.load(path)
-        held = content if isinstance(content, Mapping) else {}
+        held = checkpoints.read(path)
         names = self.runnable.stored
         if missing := [name for name in names if not hasattr(held.get(name), "dtype")]:
             raise WeightsError(f"{path} lacks {listed(missing)}, which {self.model.name} needs")
@@ -202,8 +208,8 @@ class ModelFiles:
                 for name in self.description.stored:
                     found[name] = streams.skip_tensor(reader, f"'{printable(name)}'")
                 reader.finish()
-        variables = self.description.vars
-        problems = [mismatch(variables[n], t.shape, t.dtype) for n, t in found.items()]
+        variables, stated = self.description.vars, self._quantised.as_stated
+        problems = [mismatch(variables[n], *stated(n, t.shape, t.dtype)) for n, t in found.items()]
         if any(problems):
             lines = "\n  ".join(filter(None, problems))
             raise WeightsError(f"{path} does not fit {self.model.name}:\n  {lines}")
@@ -218,7 +224,7 @@ class ModelFiles:
         then, now = self._read_from, existing(self.model).stat()
         if (then.st_ino, then.st_mtime_ns) != (now.st_ino, now.st_mtime_ns):
             raise FormatError(f"{self.model} was saved anew while it was read; load it again")
-        return arrays
+        return {name: self._quantised.restored(name, array) for name, array in arrays.items()}
 
     def _arrays(self) -> dict[str, NDArray[Any]]:
         path = self.parameters
@@ -229,13 +235,21 @@ class ModelFiles:
             return self._unpickled(path)
         return streams.read_combined(path, names) if names else {}
 
-    def program(self) -> Program:
+    def program(self, fetch_names: Sequence[str] | None = None) -> Program:
+        """Other outputs are chosen first, so what comes after them need not be supported."""
         from gpugraph.formats.paddle import importers
 
-        if not self.runnable.fetches:
+        runnable = self.runnable
+        if fetch_names is not None:
+            names = checked_names(fetch_names)
+            if any(name.endswith(".imported") for name in names):  # ours, and not the file's
+                return with_fetches(self.program(), names)
+            require_variables(names, runnable.vars)
+            runnable = runnable.with_fetches(names)
+        if not runnable.fetches:
             raise FormatError(f"{self.model}: the program has no output")
         try:
-            program = importers.build(self.runnable, None)
+            program = importers.build(runnable, None)
         except Error as error:
             error.about(self.model)
             raise
@@ -296,6 +310,8 @@ def no_program(path: Path) -> FormatError:
     for file in entries(path) if path.is_dir() else [path]:
         if file.is_file() and (file == path or file.name.strip("_") == "model"):
             refuse_placeholder(file)
+        elif file.is_file() and suffix_of(file) in (".nb", ".onnx"):
+            refuse_foreign(file)
     verb = "holds no" if path.is_dir() else "is no"
     return FormatError(
         f"{path} {verb} Paddle program (__model__, .pdmodel or .json); weights alone can be read "
@@ -304,23 +320,28 @@ def no_program(path: Path) -> FormatError:
 
 
 def load_program(
-    path: PathLike, model_filename: PathLike | None = None, params_filename: PathLike | None = None
+    path: PathLike,
+    model_filename: PathLike | None = None,
+    params_filename: PathLike | None = None,
+    *,
+    fetch_names: Sequence[str] | None = None,
 ) -> Program:
     """Load an inference model of any Paddle generation, from a folder, a file or an archive.
 
     Its files are recognised by content. Name them only where the folder holds several models.
+    `fetch_names` chooses any of its variables as the outputs.
     """
     with opened(path) as found:
         files = find(found, model_filename, params_filename)
         if files is not None:
-            return files.program()
+            return files.program(fetch_names)
         from gpugraph.formats.v2 import merged
 
         inner = entries(found) if found.is_dir() else [found]
         program = merged.load(inner[0]) if len(inner) == 1 and inner[0].is_file() else None
         if program is None:
             raise no_program(found)
-        return program
+        return with_fetches(program, fetch_names)
 
 
 def _save(self: Program, path: PathLike) -> None:

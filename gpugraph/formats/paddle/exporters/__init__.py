@@ -15,7 +15,14 @@ from gpugraph.core.dtypes import var_type
 from gpugraph.errors import ArgumentError, UnsupportedOperatorError
 from gpugraph.formats.paddle import program_desc
 from gpugraph.formats.paddle.description import Description
-from gpugraph.formats.paddle.exporters import blocks, elementwise, movement, retired, sequences  # noqa: F401
+from gpugraph.formats.paddle.exporters import (  # noqa: F401
+    blocks,
+    elementwise,
+    movement,
+    quantisation,
+    retired,
+    sequences,
+)
 from gpugraph.formats.paddle.exporters.builder import Builder, Inexpressible
 from gpugraph.formats.paddle.exporters.detection import for_target
 from gpugraph.formats.paddle.exporters.guards import guarded

@@ -14,6 +14,8 @@ from gpugraph.formats.paddle.importers.builder import (
     Computed,
     ImportedVar,
     Unsupported,
+    lacking,
+    miscounted,
     typed,
 )
 from gpugraph.ops.declare import OPERATORS
@@ -32,6 +34,8 @@ _IMMATERIAL = re.compile(
     | exhaustive_search | name | struct_name | inplace | stop_gradient | persistable | infer_flags
     | [Ss]cale_(in|in_eltwise|weights|x|y|out) | with_quant_attr | skip_quant | quantization_type
     | (out|\w+\d)_threshold | (activation_|weight_)bits | bit_length | fuse_brelu_threshold
+    | .+\.(min|max) | out_(min|max) | .+_quant_scale | quantize_weight_bits
+    | (enable|support)_int8
     | [xy]_data_format | is_sparse | is_distributed | remote_prefetch | trainer_id | overwrite
     | @\w+@ | entry | table_class | grad_inplace | numeric_stable_mode""",
     re.VERBOSE,
@@ -81,7 +85,7 @@ class Node:
     def input(self, slot: str = "X") -> ImportedVar:
         values = self.many(slot)
         if len(values) != 1:
-            raise Unsupported(f"input {slot} has {len(values)} variables")
+            raise miscounted(slot, len(values))
         return values[0]
 
     def peek(self, slot: str = "X") -> ImportedVar:
@@ -98,7 +102,7 @@ class Node:
 
     def get(self, name: str, annotation: str, default: Any = None) -> Any:
         if name not in self.attrs and default is None:
-            raise Unsupported(f"attribute {name} is missing")
+            raise lacking(name)
         return typed(name, self.attrs.pop(name, default), annotation)
 
     def sizes(self, name: str, *slots: str) -> Any:
@@ -110,6 +114,16 @@ class Node:
 
     def axis(self, name: str, rank: int, default: int | None = None) -> int:
         return front_axis(self.get(name, "int", default), rank)
+
+    def tolerance(self, name: str) -> float:
+        """`rtol` or `atol`, which Paddle 2 states as text."""
+        self.override(name, name.title())
+        if isinstance(text := self.attrs.get(name), str):
+            try:
+                self.attrs[name] = float(text)
+            except ValueError:
+                raise Unsupported(f"{name} is {text[:40]!r}, expected a number") from None
+        return float(self.get(name, "float", 1e-5 if name == "rtol" else 1e-8))
 
     def ignore(self, *names: str) -> None:
         for name in names:
@@ -127,10 +141,13 @@ class Node:
         return g.emit(type, inputs, shared | attrs, count)
 
     def finish(self) -> None:
-        left = [f"input {slot}" for slot, values in self.inputs.items() if values]
-        left += material(self.attrs)
-        if left:
-            raise Unsupported(", ".join(left))
+        refuse_unread([slot for slot, values in self.inputs.items() if values], self.attrs)
+
+
+def refuse_unread(slots: Sequence[str], attrs: Mapping[str, Any]) -> None:
+    """Raise if some inputs or attributes that nothing has read would change the result."""
+    if left := [f"a tensor as {slot}" for slot in slots] + material(attrs):
+        raise Unsupported(f"it is supported, but not with {' or '.join(left)}")
 
 
 def front_axis(axis: int, rank: int) -> int:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 import math
+import re
 import reprlib
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -32,6 +33,8 @@ _ELEMENTS = {
     "0.t_f32": VarType.FP32,
     "0.t_f64": VarType.FP64,
 }
+#: The types of the parts of complex tensors, which may only lie inside a program.
+_COMPLEX = {"0.t_c64": VarType.FP32, "0.t_c128": VarType.FP64}
 #: Marks the dropout state of a recurrent layer. It is stored only if its first flag says so.
 _NOT_STORED = "__non_persistable"
 #: JSON has no such numbers, so they are spelled out.
@@ -75,7 +78,7 @@ class _Reader:
         for op in ops:
             self._read(op)
 
-    def _declare(self, name: str, type: Any, persistable: bool = False) -> list[str]:
+    def _declare(self, name: str, type: Any, persistable: bool = False, fed: bool = False) -> list[str]:
         kind = _field(type, "#", str)
         if kind == "0.t_vec":
             parts = enumerate(_field(type, "D", list))
@@ -84,9 +87,11 @@ class _Reader:
         if kind == "0.t_dtensor" or kind.endswith("tensor_array"):
             element, dims, *_ = *_field(type, "D", list), None, None
             shape = tuple(_expect(n, int, "a length") for n in _expect(dims, list, "a shape"))
-            dtype = _ELEMENTS.get(_field(element, "#", str))
+            known = _ELEMENTS if persistable or fed else _ELEMENTS | _COMPLEX
+            dtype = known.get(_field(element, "#", str))
             if dtype is None:
-                raise _Malformed(f"tensors of {reprlib.repr(element['#'])} are not supported")
+                kind = reprlib.repr(element["#"].removeprefix("0.t_"))
+                raise _Malformed(f"{name!r} has the unsupported element type {kind}")
             var = (Var if kind == "0.t_dtensor" else ArrayVar)(name, shape, dtype, persistable)
         if self.vars.setdefault(name, var) is not var and not (
             self.vars[name] == var and persistable
@@ -104,7 +109,8 @@ class _Reader:
         number, type = _field(result, "%", int), _field(result, "TT", dict)
         if number == 0 or type.get("#") == "NULL":
             return self._define(result, [])
-        return self._define(result, self._declare(name or f"value_{number}", type, persistable))
+        names = self._declare(name or f"value_{number}", type, persistable, fed=bool(name))
+        return self._define(result, names)
 
     def _operand(self, operand: Any) -> list[str]:
         if (number := _field(operand, "%", int)) not in self._values:
@@ -163,11 +169,11 @@ class _Reader:
     def _changed(self, kind: str, inputs: list[list[str]], outputs: list[str]) -> list[str]:
         """The variables that an operator overwrites with its first result, if any.
 
-        Batch norm is marked so for its statistics, and a reshape leaves the old shape alone.
+        Batch norm and quantisers are marked so for their state, and a reshape leaves the old shape.
         """
         if kind == "1.array_pop" and inputs:
             return inputs[0]
-        if not kind.endswith("_") or "batch_norm" in kind or not inputs:
+        if not kind.endswith("_") or re.search("batch_norm|quantize|abs_max", kind) or not inputs:
             return []
         if kind in ("1.assign_out_", "1.array_write_"):
             return inputs[-1 if kind == "1.assign_out_" else 0]

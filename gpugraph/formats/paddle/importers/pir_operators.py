@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from gpugraph.core.dtypes import VAR_TYPES, VarType
 from gpugraph.formats.paddle.importers.builder import Unsupported
+from gpugraph.formats.paddle.importers.explanations import unknown
 from gpugraph.graph.program import Op
 
 
@@ -25,9 +26,13 @@ _UNARY = """abs assign bitwise_not ceil cos elu erf exp floor gelu log log_softm
     logsigmoid pixel_shuffle channel_shuffle reciprocal relu relu6 round rsqrt sigmoid sign silu
     sin softmax softplus softsign sqrt square swish tanh flip unbind p_norm selu tanh_shrink
     celu logsumexp maxout pixel_unshuffle thresholded_relu acos asin atan log1p stanh is_empty
-    log2 log10 tan sinh cosh expm1 trunc logit shard_index clip_by_norm"""
+    log2 log10 tan sinh cosh expm1 trunc logit shard_index clip_by_norm acosh asinh atanh angle erfinv
+    lgamma digamma cumprod logcumsumexp cholesky matrix_power multi_dot renorm frame overlap_add
+    bernoulli gumbel_softmax real imag conj as_real as_complex fft_r2c fft_c2c fft_c2r"""
 _BINARY = """bitwise_and bitwise_or bitwise_xor bmm equal greater_equal greater_than less_equal
-    less_than logical_and logical_or logical_xor not_equal dot kron dist"""
+    less_than logical_and logical_or logical_xor not_equal dot kron dist copysign equal_all solve
+    triangular_solve cholesky_solve bitwise_left_shift bitwise_right_shift trunc_divide swiglu
+    reduce_as complex fill_diagonal_tensor"""
 _ELEMENTWISE = {
     "add": "add",
     "subtract": "sub",
@@ -38,6 +43,7 @@ _ELEMENTWISE = {
     "remainder": "mod",
     "floor_divide": "floordiv",
     "elementwise_pow": "pow",
+    **{name: name for name in ("fmax", "fmin", "heaviside")},
 }
 _RESIZING = "nearest linear bilinear bicubic trilinear"
 _LAYOUT = "data_format:data_layout"
@@ -75,7 +81,46 @@ _ROWS = {
     "shape": _Row("shape", "Input"),
     "shape64": _Row("shape", "Input", implied=(("dtype", int(VarType.INT64)),)),
     "numel": _Row("size", "Input"),
+    "empty": _Row("fill_constant", "shape"),
+    "empty_like": _Row("fill_any_like"),
+    "fill": _Row("fill_any_like", "X value"),
+    "logspace": _Row("logspace", "Start Stop Num Base"),
+    "range_v2": _Row("range", "Start End Step"),
+    **{name: _Row(name, "", "out") for name in ("tril_indices", "triu_indices")},
+    # Random numbers
+    "uniform": _Row("uniform_random", "shape min max"),
+    "gaussian": _Row("gaussian_random", "shape"),
+    "randint": _Row("randint", "shape"),
+    "randperm": _Row("randperm", ""),
+    "multinomial": _Row("multinomial", "X num_samples"),
+    # Matrices
+    "inverse": _Row("inverse", "Input", "Output"),
+    "det": _Row("determinant", "Input"),
+    "slogdet": _Row("slogdeterminant", "Input"),
+    "baddbmm": _Row("baddbmm", "Input X Y"),
+    "diagonal": _Row("diagonal", "Input"),
+    "linear_v2": _Row("linear_v2", "X W Bias"),
+    "matmul_with_flatten": _Row("mul", "X Y"),
+    # Order and counts
+    **{name: _Row(name, "x", "out indices") for name in ("cummax", "cummin")},
+    **{name: _Row(name, outputs="Out Indices") for name in ("kthvalue", "mode")},
+    **{name: _Row(name, outputs="Out MedianIndex") for name in ("median", "nanmedian")},
+    "searchsorted": _Row("searchsorted", "SortedSequence Values"),
+    "unique_consecutive": _Row("unique_consecutive", outputs="Out Index Counts"),
+    "bincount": _Row("bincount", "X Weights minlength"),
+    "histogram": _Row("histogram", "X Weight"),
+    # Graphs
+    "segment_pool": _Row("segment_pool", "X SegmentIds", "Out SummedIds"),
+    "send_u_recv": _Row("graph_send_recv", "X Src_index Dst_index out_size", "Out Dst_count"),
+    "send_ue_recv": _Row("graph_send_ue_recv", "X Y Src_index Dst_index out_size", "Out Dst_count"),
+    "send_uv": _Row("graph_send_uv", "x y src_index dst_index", "out"),
     # Arithmetic
+    "atan2": _Row("atan2", "X1 X2"),
+    "gammaln": _Row("lgamma"),
+    "isclose": _Row("isclose", "Input Other rtol atol"),
+    "rint": _Row("round"),
+    "rrelu": _Row("rrelu", outputs="Out Noise"),
+    "print": _Row("print", "In"),
     "add_n": _Row("sum"),
     "cast": _Row("cast", attrs="dtype:out_dtype"),
     "clip": _Row("clip", "X min max"),
@@ -114,6 +159,13 @@ _ROWS = {
     "lerp": _Row("lerp", "X Y Weight"),
     "mv": _Row("mv", "X Vec"),
     # Selection
+    "index_add": _Row("index_add", "X Index AddValue"),
+    "put_along_axis": _Row(
+        "put_along_axis",
+        "Input Index Value",
+        "Result",
+        "axis:Axis reduce:Reduce include_self:Include_self",
+    ),
     "broadcast_tensors": _Row("broadcast_tensors"),
     "index_put": _Row("index_put", "x indices value", "out"),
     "sequence_mask": _Row("sequence_mask", "X maxlen", "Y", "max_len:maxlen"),
@@ -188,12 +240,56 @@ _ROWS = {
     "max_pool3d_with_index": _Row("max_pool3d_with_index", "X", "Out Mask", "kernel_size:ksize"),
     "affine_grid": _Row("affine_grid", "Theta output_shape", "Output"),
     "temporal_shift": _Row("temporal_shift"),
-    "unfold": _Row("unfold", outputs="Y"),
+    **{name: _Row(name, outputs="Y") for name in ("fold", "unfold")},
+    **{name: _Row(name, "X Indices output_size") for name in ("unpool", "unpool3d")},
+    "lp_pool2d": _Row("lp_pool2d", "X ksize", attrs="kernel_size:ksize"),
+    **{
+        f"fractional_max_pool{axes}d": _Row("fractional_max_pool", outputs="Out Mask")
+        for axes in (2, 3)
+    },
+    "bilinear": _Row("bilinear_tensor_product", "X Y Weight Bias"),
+    "spectral_norm": _Row("spectral_norm", "Weight U V"),
+    "viterbi_decode": _Row("viterbi_decode", "Input Transition Length", "Scores Path"),
+    "cudnn_lstm": _Row(
+        "cudnn_lstm", "Input InitH InitC W WeightList SequenceLength", "Out LastH LastC Reserve StateOut"
+    ),
     "rnn": _Row(
         "rnn", "Input PreState WeightList SequenceLength -", "Out DropoutState State Reserve"
     ),
     "gather_tree": _Row("gather_tree", "Ids Parents"),
+    # Quantisation
+    **{
+        name: _Row(name, outputs="Out OutScale")
+        for scope in ("fake", "fake_channel_wise")
+        for name in (f"{scope}_quantize_abs_max", f"{scope}_quantize_dequantize_abs_max")
+    },
+    **{
+        name: _Row(name, "X InScale - -", "Out OutScale OutState OutAccum")
+        for name in (
+            "fake_quantize_range_abs_max",
+            "fake_quantize_moving_average_abs_max",
+            "fake_quantize_dequantize_moving_average_abs_max",
+        )
+    },
+    **{
+        name: _Row(name, "X Scale - - -", "Y OutState OutAccum OutScale")
+        for name in ("quantize_linear", "dequantize_linear")
+    },
+    **{name: _Row(name, "X Scale") for name in ("fake_dequantize_max_abs", "dequantize_abs_max")},
+    "fake_channel_wise_dequantize_max_abs": _Row(
+        "fake_channel_wise_dequantize_max_abs", "X Scales"
+    ),
+    "dequantize_log": _Row("dequantize_log", "X Dict"),
+    "moving_average_abs_max_scale": _Row(
+        "moving_average_abs_max_scale", "X - -", "Out OutScale OutState OutAccum"
+    ),
     # Losses
+    "kldiv_loss": _Row("kldiv_loss", "X Target", "Loss"),
+    "nll_loss": _Row("nll_loss", "X Label Weight", "Out Total_weight"),
+    "warpctc": _Row("warpctc", "Logits Label LogitsLength LabelLength", "Loss WarpCTCGrad"),
+    "hsigmoid_loss": _Row(
+        "hierarchical_sigmoid", "X Label W Bias PathTable PathCode", "Out PreOut W_Out"
+    ),
     "accuracy": _Row("accuracy", "Out Indices Label", "Accuracy Correct Total"),
     "bce_loss": _Row("bce_loss", "X Label"),
     "cross_entropy_with_softmax": _Row(
@@ -233,13 +329,14 @@ _ROWS = {
     "yolo_box": _Row("yolo_box", "X ImgSize", "Boxes Scores"),
 }
 _DTYPES = {dtype.name: int(number) for dtype, number in VAR_TYPES.items()}
+_DTYPES |= {"complex64": 23, "complex128": 24}
 
 
 def _dtype_number(name: Any) -> int:
     if isinstance(name, str) and name.startswith("Undefined"):
         return -1
     if not isinstance(name, str) or name not in _DTYPES:
-        raise Unsupported(f"element type {reprlib.repr(name)}")
+        raise Unsupported(f"the element type {reprlib.repr(name)} is not supported")
     return _DTYPES[name]
 
 
@@ -247,10 +344,10 @@ def named(op: Op) -> Op:
     """`op` as in a ProgramDesc."""
     row = _ROWS.get(op.type.removesuffix("_"))
     if row is None:
-        raise Unsupported
+        raise unknown(op.type)
     slots, results = row.inputs.split(), row.outputs.split()
     if len(op.inputs) > len(slots) or len(op.outputs) > len(results):
-        raise Unsupported(f"{len(op.inputs)} inputs and {len(op.outputs)} outputs")
+        raise Unsupported("this release of Paddle gives it more inputs or outputs than 3.3 does")
     renames = dict(pair.split(":") for pair in row.attrs.split())
     attrs = dict(row.implied)
     for name, value in op.attrs.items():

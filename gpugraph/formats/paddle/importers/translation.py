@@ -14,8 +14,10 @@ from gpugraph.core.places import CPUPlace
 from gpugraph.core.tensor import wrap
 from gpugraph.errors import Error, FormatError, UnsupportedOperatorError, WeightsError
 from gpugraph.formats.paddle.description import ArrayVar, Description, bodies, nested
-from gpugraph.formats.paddle.importers import arrays, blocks, pir_operators, stepping
+from gpugraph.formats.paddle.importers import arrays, blocks, pir_operators, quantisation, stepping
 from gpugraph.formats.paddle.importers.builder import Builder, ImportedVar, Step, Unsupported
+from gpugraph.formats.paddle.importers.complex_numbers import COMPLEX_ADAPTERS
+from gpugraph.formats.paddle.importers.explanations import unknown
 from gpugraph.formats.paddle.importers.node import ADAPTERS, Node, Result, computed
 from gpugraph.graph.control import CONTROL_OPERATORS
 from gpugraph.graph.program import Op, Program, Var
@@ -24,6 +26,9 @@ from gpugraph.ops.declare import OPERATORS
 #: The first release with tensors that have no axes.
 _SCALARS_SINCE = (2, 5)
 _MAIN_OUTPUTS = ("Out", "Y", "Output")
+#: Operators whose inputs have names in lower case, as otherwise only attributes do.
+_LOWER_CASE = {"beam_search", "data_norm", "index_put", "cummax", "cummin", "graph_send_uv"}
+_UNCOMPUTED = "the program uses its output {}, which gpugraph does not compute"
 
 
 @dataclass(frozen=True)
@@ -96,24 +101,35 @@ class _Translation:
         if value is None:
             self.unwritten[name] = None
         else:
-            self.unsupported.add(f"{value.type} (output {value.slot})")
+            self.unsupported.add(f"{value.type} ({_UNCOMPUTED.format(value.slot)})")
             self.absent.setdefault(value.type, value.slot)
         return ImportedVar(var.shape, var.dtype)
+
+    def _has_only_scalars(self) -> bool:
+        """Whether the file seems to state no shapes only because no result has any axis."""
+        if self.has_scalars or self.release < _SCALARS_SINCE:
+            return False
+        made = [x for name, x in self.current.items() if name not in self.feeds | self.stored]
+        return all(isinstance(x, _Absent) or x.shape == (1,) for x in made)
 
     def _fetched(self, name: str) -> ImportedVar:
         value = self._read(name)
         if value.array:
             self.unsupported.add("fetch (of a tensor array)")
-        elif value.scalar:
+        elif value.imaginary:
+            self.unsupported.add("fetch (of complex numbers; return paddle.as_real of them)")
+        elif value.scalar or self._has_only_scalars():
             value = self.g.op("reshape2", value, shape=[])
         return value
 
     def _node(self, op: Op) -> Node:
         attrs, inputs = dict(op.attrs), {}
         for slot, names in op.inputs.items():
+            if (op.type, slot) == ("cudnn_lstm", "Cache"):  # cuDNN's workspace, and no tensor
+                continue
             values = [self._read(name) for name in names]
             # An attribute that variables supply comes as an input under its own name.
-            real = slot.endswith("_tensor") or op.type in ("beam_search", "data_norm", "index_put")
+            real = slot.endswith("_tensor") or op.type in _LOWER_CASE
             if values and slot.islower() and not real:
                 attrs[slot] = computed(values)
             else:
@@ -129,22 +145,30 @@ class _Translation:
     def _translate(self, written: Op) -> None:
         try:
             if bodies(written):
+                read = map(self.current.get, blocks.read_by([written]))
+                if any(isinstance(x, ImportedVar) and x.imaginary for x in read):
+                    raise Unsupported("it uses complex numbers in a branch or loop")
                 return blocks.translate(self, written)
             op = pir_operators.named(written) if self.description.format == "PIR" else written
             if op.type not in ADAPTERS and (
                 op.type not in OPERATORS or op.type in CONTROL_OPERATORS
             ):
-                raise Unsupported
+                raise unknown(op.type)
             if op.type == "write_to_array":
                 op = replace(op, inputs={"Array": op.output("Out"), **op.inputs})
+            op = quantisation.stateless(op, self.variables)
             node = self._node(op)
             operands = [x for values in node.inputs.values() for x in values]
             first = len(self.g.steps)
+            quantisation.widen_weights(self.g, node)
             adapt = ADAPTERS.get(op.type)
             if any(x.array for x in operands):
                 if op.type not in arrays.ARRAY_ADAPTERS:
-                    raise Unsupported("an input is a tensor array")
+                    raise Unsupported("it is supported, but not for a list of tensors")
                 adapt, operands = arrays.ARRAY_ADAPTERS[op.type], []
+            elif any(x.imaginary for x in operands):
+                if (adapt := COMPLEX_ADAPTERS.get(op.type)) is None:
+                    raise Unsupported("it is supported, but not for complex numbers")
             result = adapt(self.g, node) if adapt else node.direct(self.g, op.type)
             node.finish()
             self._bind(op, result, first, operands)
@@ -178,7 +202,7 @@ class _Translation:
                 continue
             values = [given] if isinstance(given := result[slot], ImportedVar) else given
             if names and len(names) != len(values):
-                raise Unsupported(f"output {slot} has {len(names)} variables")
+                raise Unsupported(f"the file expects {len(names)} tensors as {slot}, and it gives {len(values)}")
             for name, value in zip(names, values, strict=False):
                 if name in self.stored:
                     raise Unsupported("it changes a stored variable from run to run")
@@ -191,7 +215,12 @@ class _Translation:
                 if copied or slot.lower().endswith("roisnum") or slot == "OutIndex":
                     self.counts.add(name)
                     var = replace(var, shape=(-1,))
-                self.current[name] = self._described(own, var, operands)
+                self.current[name] = own = self._described(own, var, operands)
+                if value.imaginary:
+                    if len(self.variables.maps) > 1:
+                        raise Unsupported("it makes complex numbers in a branch or loop")
+                    twin = self.g.op("assign", value.imaginary)
+                    own.imaginary = self._described(twin, var, operands)
 
     def _described(self, value: ImportedVar, var: Var, operands: list[ImportedVar]) -> ImportedVar:
         """`value`, with what the file says about it."""
@@ -204,7 +233,7 @@ class _Translation:
         if rank == 0 and (scalar or var.shape == (1,)):
             value, rank = self.g.op("reshape2", value, shape=[1]), 1
         if any(x.scalar for x in operands) and len(var.shape) == rank - 1 and not scalar:
-            raise Unsupported("an input has no axes")
+            raise Unsupported("it is supported, but not for an input without axes")
         value.shape, value.scalar = (1,) if scalar else var.shape or value.shape, scalar
         return value
 
@@ -287,7 +316,7 @@ def refused(description: Description) -> dict[Op, str]:
     # An output that we do not compute is noticed only where it is read.
     for kind, slot in translation.absent.items():
         if not any(op.type == kind for op in found):
-            found |= {op: f"output {slot}" for op in nested(description.ops) if op.type == kind}
+            found |= {op: _UNCOMPUTED.format(slot) for op in nested(description.ops) if op.type == kind}
     return found
 
 
