@@ -14,6 +14,10 @@ def installed(*modules):
     return all(importlib.util.find_spec(name) for name in modules)
 
 
+#: An interpreter in which `paddle` is gpugraph.
+AS_PADDLE = sys.executable, "-m", "gpugraph", "run"
+
+
 def environment(threads):
     """For a new process. It may cache bytecode, as every installed package has."""
     kept = {key: x for key, x in os.environ.items() if key != "PYTHONDONTWRITEBYTECODE"}
@@ -64,7 +68,7 @@ class Worker:
 
     def __init__(self, python, module, threads):
         self._process = subprocess.Popen(
-            [python, "-m", module, str(threads)],
+            [*([python] if isinstance(python, str) else python), "-m", module, str(threads)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             cwd=ROOT,

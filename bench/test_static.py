@@ -49,6 +49,9 @@ def test_static(race, peers, pytestconfig, program):
     for peer in peers.values():
         peer.ask("load", name, size)
         np.testing.assert_allclose(losses, [peer() for _ in losses], 1e-3)
+    if name.startswith("lod") and not pytestconfig.option.quick:
+        for _ in range(100):  # after which nearly every chunk of a recurrence has its plan
+            ours()
     race(ours, peers, 1)
 
 

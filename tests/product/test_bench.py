@@ -17,6 +17,7 @@ ROWS = (
     " or length and compile or inspect or host_cost and add"
     " or compiled_step and threads1 and (mobilenet or lstm)"
     " or sparse and threads1 and lazy and ids256"
+    " or static and threads1 and (perceptron64 or lod_tagger32) or two_callers"
 )
 
 

@@ -231,6 +231,8 @@ class Workspace:
 
     def take(self, size: int, backend: Backend) -> Array:
         if self.memory is None or self.memory.shape[0] < size:
+            # Earlier plans keep the old memory, so growing by small steps would hold many copies.
+            size = size if self.memory is None else max(size, self.memory.shape[0] * 3 // 2)
             self.memory = None
             self.memory = backend.empty((size,), np.dtype(np.uint8))
         return self.memory

@@ -1,0 +1,120 @@
+"""A compiled model under several threads, and under a stream of shapes."""
+
+import threading
+
+import numpy as np
+import pytest
+
+import gpugraph as gg
+from gpugraph.fluid.dygraph import BatchNorm, Conv2D, Sequential
+from gpugraph.graph import plan_cache
+from gpugraph.graph.executable import Executable
+from tests.support import assert_close, normal
+
+
+@pytest.fixture(params=["layer", "program"])
+def models(place, request):
+    """An eager model, and the same compiled."""
+    model = Sequential(Conv2D(2, 3, 3), BatchNorm(3, act="relu"))
+    model.eval()
+    _, program = gg.trace(model, [gg.to_variable(normal(1, 2, 4, 4))])
+    fast = gg.compile(model if request.param == "layer" else program)
+
+    def eager(x):
+        with gg.guard(place):
+            return model(gg.to_variable(x)).numpy()
+
+    return eager, fast
+
+
+@pytest.fixture
+def planned(monkeypatch):
+    """The width of the input of each plan that is made."""
+    widths, make = [], Executable.__init__
+
+    def noted(self, program, place, feeds, *rest):
+        widths.append(feeds[0].shape[-1])
+        make(self, program, place, feeds, *rest)
+
+    monkeypatch.setattr(Executable, "__init__", noted)
+    return widths
+
+
+def line(width):
+    return normal(1, 2, 3, width)
+
+
+def test_a_shape_is_planned_when_it_comes_back(models, planned):
+    eager, fast = models
+    for _ in range(3):
+        for x in map(line, range(3, 15)):
+            assert_close(fast(x).numpy(), eager(x))
+    assert sorted(planned) == list(range(3, 15))
+    for x in map(line, range(15, 30)):
+        assert_close(fast(x).numpy(), eager(x))
+    assert len(planned) == 12
+
+
+@pytest.mark.parametrize("place", ["cpu"], indirect=True)
+def test_shapes_that_come_only_twice_get_few_plans(models, planned):
+    _, fast = models
+    for width in range(3, 203):
+        fast(line(width)), fast(line(width))
+    assert len(planned) < 50
+
+
+@pytest.mark.parametrize("place", ["cpu"], indirect=True)
+def test_plans_are_bounded_by_memory(models, monkeypatch):
+    eager, fast = models
+    monkeypatch.setattr(plan_cache, "MOST_BYTES", 100_000)
+    for width in range(1000, 3000, 100):
+        for x in [line(width)] * 2:
+            assert_close(fast(x).numpy(), eager(x))
+    arenas = dict(plan.memory for plan in fast._executables.values()).values()
+    assert 1 < len(fast._executables) < 20
+    assert sum(arenas) <= max(arenas) + 100_000
+
+
+def finishes_meanwhile(monkeypatch, method, first, second):
+    """Whether `second` ends while another thread's `first` is held inside a method of a plan."""
+    inside, done, real = threading.Event(), threading.Event(), getattr(Executable, method)
+    results = []
+
+    def held(*args):
+        if threading.current_thread() is thread:
+            inside.set()
+            results.append(done.wait(20))
+        return real(*args)
+
+    monkeypatch.setattr(Executable, method, held)
+    thread = threading.Thread(target=first)
+    thread.start()
+    assert inside.wait(20)
+    second()
+    done.set()
+    thread.join()
+    return results == [True]
+
+
+@pytest.mark.parametrize(("method", "width"), [("_replay", 4), ("__init__", 5)])
+def test_a_call_waits_for_no_other(models, monkeypatch, method, width):
+    eager, fast = models
+    x = line(4)
+    fast(x)
+    calls = lambda: fast(line(width)), lambda: assert_close(fast(x).numpy(), eager(x))
+    assert finishes_meanwhile(monkeypatch, method, *calls)
+
+
+def test_threads_get_their_own_results(models):
+    eager, fast = models
+    inputs = [normal(1, 2, 3, 4 + i % 3) + i for i in range(24)]
+    found = [None] * len(inputs)
+
+    def serve(first):
+        for i in range(first, len(inputs), 4):
+            found[i] = fast(inputs[i]).numpy()
+
+    threads = [threading.Thread(target=serve, args=(i,)) for i in range(4)]
+    [thread.start() for thread in threads], [thread.join() for thread in threads]
+    for x, y in zip(inputs, found, strict=True):
+        np.testing.assert_allclose(y, eager(x), atol=1e-4)
