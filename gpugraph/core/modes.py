@@ -30,6 +30,8 @@ class _State(threading.local):
     #: The graph.tracer.Tracer of a running trace, and whether it is listening.
     tracer: Any = None
     tracing = False
+    #: The Translation of `dygraph_to_static`, while dygraph code builds a static graph.
+    translation: Any = None
     #: The mode of mixed precision; None while it is off.
     amp: Amp | None = None
     #: The graph.capture.Capture that is recording this thread's kernels.

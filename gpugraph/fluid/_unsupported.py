@@ -2,10 +2,6 @@
 
 from __future__ import annotations
 
-LOD = (
-    "is a LoD operator that gpugraph does not have: choose the rows with gather, and give them "
-    "a LoD with lod_reset"
-)
 PASSES = (
     "belongs to the graph passes of Paddle's quantization and compression, which gpugraph does not "
     "have: run the model as it is, or in 16 bits with gpugraph.compile"
@@ -68,11 +64,11 @@ _ROWS = [
         "decoder BeamSearchDecoder InitState StateCell TrainingDecoder",
         "is an experimental decoder: use layers.dynamic_decode, or While with layers.beam_search",
     ),
-    ("fluid.dygraph", "StaticModelRunner", "trains a static graph: jit.load runs one"),
     (
-        "fluid.dygraph",
-        "dygraph_to_static",
-        "rewrites Python source, which gpugraph never does: use dygraph.declarative or TracedLayer",
+        "fluid.dygraph.dygraph_to_static",
+        "AstNodeWrapper DygraphToStaticAst LoopTransformer NameVisitor NodeVarType "
+        "StaticAnalysisVisitor convert_call convert_function_with_cache convert_to_static",
+        "is a part of Paddle's own converter: use ProgramTranslator",
     ),
     (
         "fluid.optimizer",
@@ -107,12 +103,6 @@ _ROWS = [
         "load_persistables save_persistables",
         "predates Paddle 1.6: use save_dygraph and load_dygraph; read_weights reads old folders",
     ),
-    (
-        "fluid.dygraph.nn",
-        "RowConv SequenceConv",
-        "is not built in: use layers.row_conv or sequence_conv",
-    ),
-    ("fluid.layers", "filter_by_instag", LOD),
 ]
 
 REASONS = {

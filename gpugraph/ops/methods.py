@@ -55,7 +55,8 @@ def _constant_like(x: Tensor, number: float) -> Tensor:
 
 def _promote(right: Tensor, left: Tensor) -> Tensor:
     """Paddle 1.6 gives the right operand the left's type. That is safe for masks and integers."""
-    if left._is_symbolic and right._dtype != left._dtype:  # static graphs always do so
+    is_static = left._is_symbolic or right._is_symbolic
+    if is_static and right._dtype != left._dtype:  # static graphs always do so
         return astype(right, left.dtype)
     if is_float(right._dtype) or right._dtype == left._dtype:
         return right
@@ -198,7 +199,7 @@ def _getitem(self: Tensor, key: Any) -> Tensor:
             step, start = 1, _position(item)
             starts.append(start)
             ends.append(_FAR if isinstance(start, int) and start == -1 else start + 1)
-            if stepped and not self._is_symbolic:
+            if stepped and (not self._is_symbolic or state.translation is not None):
                 added.append(axis - len(dropped) + len(added))
             dropped.append(axis)
         axes.append(axis)

@@ -11,10 +11,12 @@ from numpy.typing import NDArray
 
 from gpugraph.core.dtypes import TENSOR_TYPES, VarType
 from gpugraph.core.exchange import import_array
+from gpugraph.core.lod import lod_of, with_lod
 from gpugraph.core.modes import outside_guard, state, switched
 from gpugraph.core.places import CPUPlace, Place
 from gpugraph.core.tensor import Tensor, wrap
 from gpugraph.errors import ArgumentTypeError
+from gpugraph.graph.nesting import map_nested
 from gpugraph.graph.recorder import RecordingPlace
 from gpugraph.ops import declare
 from gpugraph.ops.declare import members
@@ -122,7 +124,12 @@ def _lod_level(
     if declared.lod_level is not None:
         levels = {s.name: [x.lod_level for x in inputs.get(s.name, ())] for s in declared.inputs}
         return declared.lod_level(levels, {**declared.defaults, **attrs}).get(slot, 0)
-    sharing = (x for name in declared.lod_slots for x in inputs.get(name, ()))
+    sharing = [x for name in declared.lod_slots for x in inputs.get(name, ())]
+    if declared.lod is not None:
+        empty = [with_lod(wrap(x._data, NOWHERE), ((0, 0),) * x.lod_level) for x in sharing]
+        applies = any(map(lod_of, empty)) and all(x.shape for x in sharing)
+        return len(declared.lod(empty, {**declared.defaults, **attrs})) if applies else 0
+    sharing = sharing[:1] if declared.shares_lod is None else sharing
     return next(
         (x.lod_level for x in sharing if x.lod_level and x.shape[:1] == result.shape[:1]), 0
     )
@@ -148,7 +155,14 @@ def _has_array(value: Any) -> bool:
     return isinstance(value, Variable) and value.type == VarType.LOD_TENSOR_ARRAY
 
 
+def _captured(x: Any) -> Any:
+    has_values = isinstance(x, Tensor) and not x._is_symbolic
+    return state.translation.captured(x) if has_values else x
+
+
 def _append(declared: declare.Operator, inputs: Sequence[Any], attrs: dict[str, Any]) -> Any:
+    if state.translation is not None:
+        inputs, attrs = map_nested([inputs, attrs], _captured)
     if declared.type not in _TAKE_ARRAYS and any(map(_has_array, inputs)):
         if declared.type not in ON_ARRAYS:
             raise ArgumentTypeError(f"{declared.type}: an input is a tensor array; use array_read")
@@ -164,7 +178,7 @@ def _append(declared: declare.Operator, inputs: Sequence[Any], attrs: dict[str, 
     block = _block_for([x for slot in given.values() for x in slot])
     given = {slot: [block.own(x) for x in listed] for slot, listed in given.items()}
     attrs = {name: _plain(value, f"{declared.type}: {name}") for name, value in attrs.items()}
-    if _aligns_batches(declared, given):
+    if state.translation is None and _aligns_batches(declared, given):
         attrs["axis"] = 0
     results = inference.results(declared, list(given.values()), attrs)
 

@@ -42,6 +42,16 @@ def listing(array: NDArray[Any]) -> dict[str, Any] | None:
     return {"shape": list(array.shape), "dtype": int(VAR_TYPES[held.dtype]), **values}
 
 
+def _without_statistics(names: Sequence[str], blocks: Sequence[Block]) -> list[str]:
+    """Leave out the variables that the blocks only update as statistics, which freezing stops."""
+    updated, written = set[str](), set[str]()
+    for op in (x for block in blocks for outer in block.ops for x in outer.nested()):
+        for slot, made in op.outputs.items():
+            is_update = op.action is None and slot in OPERATORS[op.type].updates
+            (updated if is_update else written).update(made)
+    return [name for name in names if name in written or name not in updated]
+
+
 class Freezer:
     """Collects the frozen operators. An action's `frozen` calls its public methods.
 
@@ -181,6 +191,7 @@ class Freezer:
         """The block of the first condition that holds, or else the one more. They write `names`."""
         if not conditions:
             return self.extend(blocks[0].ops if blocks else [])
+        names = _without_statistics(names, blocks)
         parts = {
             "then": self._inside(lambda: self.extend(blocks[0].ops), names),
             "otherwise": self._inside(
@@ -192,7 +203,7 @@ class Freezer:
 
     def loop(self, condition: str, body: Block, names: Sequence[str]) -> None:
         """A block that writes `names`, and repeats for as long as `condition` holds."""
-        names = list(dict.fromkeys([condition, *names]))
+        names = list(dict.fromkeys([condition, *_without_statistics(names, [body])]))
         firsts = list(map(self._before, names))
         states: list[str] = []
 

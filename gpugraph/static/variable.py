@@ -98,6 +98,8 @@ class Variable(Tensor):
 
     @property
     def shape(self) -> tuple[int, ...]:  # type: ignore[override]
+        if state.translation is not None:
+            return state.translation.shape(self)  # type: ignore[no-any-return]
         return self._shape
 
     @property
@@ -175,6 +177,8 @@ class Variable(Tensor):
         )
 
     def __bool__(self) -> bool:
+        if state.translation is not None:
+            state.translation.check_truth()
         return True
 
     def __len__(self) -> int:

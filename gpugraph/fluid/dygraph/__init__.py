@@ -7,11 +7,13 @@ from gpugraph.fluid.dygraph import (
     base,
     checkpoint,
     container,
+    dygraph_to_static,
     jit,
     layers,
     learning_rate_scheduler,
     nn,
     parallel,
+    static_runner,
 )
 from gpugraph.fluid.dygraph.amp import AmpScaler, amp_guard
 from gpugraph.fluid.dygraph.base import (
@@ -38,6 +40,7 @@ from gpugraph.fluid.dygraph.layers import Layer
 from gpugraph.fluid.dygraph.learning_rate_scheduler import *  # noqa: F403
 from gpugraph.fluid.dygraph.nn import *  # noqa: F403
 from gpugraph.fluid.dygraph.parallel import DataParallel, ParallelEnv, prepare_context
+from gpugraph.fluid.dygraph.static_runner import StaticModelRunner
 
 __all__ = [
     "AmpScaler",
@@ -49,6 +52,7 @@ __all__ = [
     "ParameterList",
     "ProgramTranslator",
     "Sequential",
+    "StaticModelRunner",
     "TracedLayer",
     "amp",
     "amp_guard",
@@ -59,6 +63,7 @@ __all__ = [
     "declarative",
     "disable_dygraph",
     "disable_imperative",
+    "dygraph_to_static",
     "dygraph_to_static_func",
     "enable_dygraph",
     "enable_imperative",
@@ -75,6 +80,7 @@ __all__ = [
     "parallel",
     "prepare_context",
     "save_dygraph",
+    "static_runner",
     "to_variable",
     "trace",
 ]

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from gpugraph.backends.precision import BFLOAT16
 from gpugraph.core.modes import current_place, state
 from gpugraph.core.tensor import Parameter, Tensor
-from gpugraph.errors import ArgumentTypeError, ModeError, TraceWarning
+from gpugraph.errors import ArgumentError, ArgumentTypeError, ModeError, TraceWarning
 from gpugraph.fluid.dygraph._snapshot import Snapshot
 from gpugraph.fluid.dygraph.layers import Layer
 from gpugraph.graph.nesting import leaves, map_nested
@@ -32,6 +32,25 @@ def numbered(inputs: Any, outputs: Any) -> tuple[Names, Names]:
     """The names that Paddle's TracedLayer gives."""
     feeds, fetches = (sum(isinstance(x, Tensor) for x in leaves(y)) for y in (inputs, outputs))
     return [f"feed_{i}" for i in range(feeds)], [f"fetch_{i}" for i in range(fetches)]
+
+
+def picked(argument: str, names: list[str], indices: Sequence[int] | None) -> list[str]:
+    if indices is None:
+        return names
+    if not isinstance(indices, list | tuple) or not all(isinstance(i, int) for i in indices):
+        raise ArgumentTypeError(f"{argument} must be a list of positions, got {indices!r}")
+    if not all(-len(names) <= i < len(names) for i in indices):
+        raise ArgumentError(f"{argument} is {list(indices)}, expected positions in {names}")
+    return [names[i] for i in indices]
+
+
+def warn_of_state(attribute: str) -> None:
+    warnings.warn(
+        f"forward reads and replaces {attribute}, but a program starts every run from the value "
+        "that it was traced with; pass such state in and out instead",
+        TraceWarning,
+        stacklevel=4,
+    )
 
 
 def record(layer: Layer, inputs: Any, names: Callable[[Any, Any], tuple[Names, Names]]) -> Trace:
@@ -59,12 +78,7 @@ def record(layer: Layer, inputs: Any, names: Callable[[Any, Any], tuple[Names, N
         )
     for attribute, carries_state in snapshot.changes(tracer):
         if carries_state:
-            warnings.warn(
-                f"forward reads and replaces {attribute}, but a program starts every run from "
-                "the value that it was traced with; pass such state in and out instead",
-                TraceWarning,
-                stacklevel=3,
-            )
+            warn_of_state(attribute)
     origins = {id(source.value): source.tensor() for source in tracer.sources.values()}
     taken = {name: origins.get(id(weight)) for name, weight in program._weights.items()}
     return Trace(outputs, program, {n: p for n, p in taken.items() if isinstance(p, Parameter)})

@@ -9,17 +9,19 @@ from gpugraph.core.modes import current_place, state, switched
 from gpugraph.core.places import CPUPlace, Place
 from gpugraph.core.tensor import Parameter, new_parameter, wrap
 from gpugraph.errors import ArgumentError, ArgumentTypeError
-from gpugraph.fluid.dygraph._declarative import (
+from gpugraph.fluid.dygraph._tracing import Trace, for_inference, numbered, picked, record
+from gpugraph.fluid.dygraph.dygraph_to_static._translation import Call
+from gpugraph.fluid.dygraph.dygraph_to_static.program_translator import (
     ProgramTranslator,
     declarative,
     dygraph_to_static_func,
 )
-from gpugraph.fluid.dygraph._tracing import Trace, for_inference, numbered, record
 from gpugraph.fluid.dygraph.layers import Layer, _home
 from gpugraph.fluid.executor import Executor
 from gpugraph.formats.files import PathLike, as_path
 from gpugraph.formats.paddle.programs import load_program
 from gpugraph.graph.program import Program, arrays_on_place, on_place, one_or_list
+from gpugraph.static.freezing import freeze
 
 __all__ = [
     "ProgramTranslator",
@@ -47,16 +49,6 @@ def trace(
     """
     outputs, program, _ = record(layer, inputs, lambda *_: (feed_names, fetch_names))
     return outputs, program
-
-
-def _picked(argument: str, names: list[str], indices: Sequence[int] | None) -> list[str]:
-    if indices is None:
-        return names
-    if not isinstance(indices, list | tuple) or not all(isinstance(i, int) for i in indices):
-        raise ArgumentTypeError(f"{argument} must be a list of positions, got {indices!r}")
-    if not all(-len(names) <= i < len(names) for i in indices):
-        raise ArgumentError(f"{argument} is {list(indices)}, expected positions in {names}")
-    return [names[i] for i in indices]
 
 
 class TracedLayer:
@@ -107,8 +99,8 @@ class TracedLayer:
         `feed` and `fetch` pick inputs and outputs by position.
         """
         whole = self.program
-        feeds = _picked("feed", whole.feed_names, feed)
-        program = for_inference(whole, feeds, _picked("fetch", whole.fetch_names, fetch))
+        feeds = picked("feed", whole.feed_names, feed)
+        program = for_inference(whole, feeds, picked("fetch", whole.fetch_names, fetch))
         needed = program.global_block().vars
         if missing := [n for n in whole.feed_names if n in needed and n not in feeds]:
             raise ArgumentError(f"feed leaves out {missing}, which the fetches need")
@@ -121,11 +113,34 @@ def _place_of(layer: Layer) -> Place:
     return state.place or _home(layer) or CPUPlace()
 
 
+def _is_declarative(layer: Layer) -> bool:
+    """Whether a method of it or of a sublayer is, and conversion is enabled."""
+    kinds = {kind for x in (layer, *layer.sublayers()) for kind in type(x).__mro__}
+    methods = (method for kind in kinds for method in vars(kind).values())
+    is_decorated = any(hasattr(method, "_is_declarative") for method in methods)
+    return is_decorated and ProgramTranslator().enable_declarative
+
+
+def _converted(layer: Layer, inputs: Any) -> Trace:
+    arguments = inputs if isinstance(inputs, list | tuple) else [inputs]
+    built = Call(layer, arguments, {}).for_inference()
+    block, fetches = built.main.global_block(), [f"fetch_{i}" for i in range(len(built.fetches))]
+    with block.building():
+        for name, x in zip(fetches, built.fetches, strict=True):
+            block.write(block.create_var(name=name), x)
+    feeds = [x.name for x in built.feeds]
+    program = freeze(built.main._set_for_test(), feeds, fetches, built.scope())
+    return Trace(
+        None, program, {n: p for n, p in built.captured.items() if isinstance(p, Parameter)}
+    )
+
+
 def save(layer: Layer, folder: PathLike, input_spec: Any) -> None:
     """Trace `layer` in eval mode on the example tensors or arrays of `input_spec`, and save it.
 
     The folder gets `__model__`, `__variables__` and `__variables.info__`. `load` runs it, and
-    `load_dygraph` reads the layer's whole state from it.
+    `load_dygraph` reads the layer's whole state from it. A layer with a `declarative` method is
+    converted instead of traced.
     """
     if not isinstance(layer, Layer):
         raise ArgumentTypeError(f"jit.save: layer must be a Layer, got {type(layer).__name__}")
@@ -134,7 +149,10 @@ def save(layer: Layer, folder: PathLike, input_spec: Any) -> None:
     target, place = as_path(folder), _place_of(layer)
 
     with switched(place=place, inference=True, recording=False):
-        traced = record(layer, arrays_on_place(input_spec, place), numbered)
+        inputs = arrays_on_place(input_spec, place)
+        traced = (
+            _converted(layer, inputs) if _is_declarative(layer) else record(layer, inputs, numbered)
+        )
     from gpugraph.formats.paddle import exporters, layouts
 
     exported = exporters.export(traced.program)

@@ -199,6 +199,8 @@ class Layer:
         return not self._gpugraph_built and type(self)._build_once is not Layer._build_once
 
     def _gpugraph_build(self, inputs: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        if state.translation is not None:
+            state.translation.check_built(self)
         after = vars(self).get("_gpugraph_after_build")
         before = set(map(id, Layer.parameters(self))) if after else set()
         with switched(tracer=None):
@@ -222,7 +224,10 @@ class Layer:
                         inputs = changed if isinstance(changed, tuple) else (changed,)
             if not self._gpugraph_built:
                 self._gpugraph_build(inputs, kwargs)
-            outputs = self.forward(*inputs, **kwargs)
+            if state.translation is None:
+                outputs = self.forward(*inputs, **kwargs)
+            else:
+                outputs = state.translation.forward(self, inputs, kwargs)
             if self._forward_post_hooks:
                 for hook in list(self._forward_post_hooks.values()):
                     if (changed := hook(self, inputs, outputs)) is not None:
