@@ -25,8 +25,9 @@ from gpugraph.cli._paths import WEIGHT_SUFFIXES, Source, merged_file, require_ot
 from gpugraph.cli._pictures import Picture
 from gpugraph.cli._running import GivenShape, outputs_of, read_inputs, seeded_inputs
 from gpugraph.cli._terminal import progress, say, table
-from gpugraph.core.modes import guard
+from gpugraph.core.modes import guard, no_grad
 from gpugraph.core.places import Place
+from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError, OutOfRangeError, ShapeError, WeightsError
 from gpugraph.formats.archives import located
 from gpugraph.formats.files import suffix_of
@@ -34,8 +35,10 @@ from gpugraph.formats.paddle import exporters, layouts
 from gpugraph.formats.paddle.programs import ModelFiles
 from gpugraph.formats.weights.loading import completed
 from gpugraph.graph.control import every_op
+from gpugraph.graph.passes.constants import with_constants_stored
 from gpugraph.graph.passes.fold import FoldReport, fuse_bn
-from gpugraph.graph.program import Op, Program
+from gpugraph.graph.program import Op, Program, on_place, run_op
+from gpugraph.ops.nn.quantisation import unrounded
 from gpugraph.pretrained._affine import EPSILON
 
 EXAMPLES = """\
@@ -72,9 +75,7 @@ def _change(before: NDArray[Any], after: NDArray[Any]) -> float:
     return float(np.abs(wide - after[finite]).max(initial=0) / np.abs(wide).max(initial=1))
 
 
-def _reference(
-    program: Program, inputs: list[NDArray[Any]], options: Options
-) -> list[NDArray[Any]]:
+def _reference(program: Program, inputs: Sequence[Any], options: Options) -> list[NDArray[Any]]:
     try:
         outputs = outputs_of(program, inputs, options.place)
     except (ShapeError, OutOfRangeError, MemoryError) as error:
@@ -94,6 +95,24 @@ def _reference(
         advice = "the outputs are empty or zero, so the check shows little; try other --inputs"
         warnings.warn(advice, stacklevel=1)
     return outputs
+
+
+def _unrounded_changes(
+    program: Program, fused: Program, inputs: Sequence[Any], place: Place
+) -> list[float]:
+    """The changes of a quantised model's outputs if its activations are clipped but not rounded."""
+
+    def step(op: Op, values: dict[str, Tensor]) -> None:
+        is_rounding = op.type == "quantize_linear"
+        run_op(op, values, unrounded if is_rounding else None)
+
+    with guard(place), no_grad():
+        feeds = [on_place(x, place) for x in inputs]
+        before, after = (
+            [x.numpy() for x in each._run(place, feeds, each._weights_on(place), step)]
+            for each in (with_constants_stored(program, place), fused)
+        )
+    return list(map(_change, before, after))
 
 
 def _drawn(program: Program, fused: Program, report: FoldReport) -> str:
@@ -135,12 +154,21 @@ def _fuse_model(
         step("Writing")
         exported = exporters.export(fused, layouts.is_modern(destination))
         changes: list[tuple[str, float]] = []
+        notes: list[str] = []
 
         def check(model: Path, parameters: Path) -> None:
             step("Running what was written")
             after = outputs_of(ModelFiles(model, parameters).program(), inputs, options.place)
-            changes.extend(zip(program.fetch_names, map(_change, before, after), strict=True))
-            if wrong := [f"{name} by {x:.1e}" for name, x in changes if x > options.tolerance]:
+            found = list(map(_change, before, after))
+            changes.extend(zip(program.fetch_names, found, strict=True))
+            if max(found) > options.tolerance and any(
+                op.type == "quantize_linear" for op in fused.ops
+            ):
+                # Another last digit can move a value to the next level, which is no fault.
+                found = _unrounded_changes(program, fused, inputs, options.place)
+                notes.append(f"Without rounding the activations, the change is {max(found):.1e}.")
+            judged = zip(program.fetch_names, found, strict=True)
+            if wrong := [f"{name} by {x:.1e}" for name, x in judged if x > options.tolerance]:
                 raise WeightsError(
                     f"nothing was written: the outputs differ after folding, {', '.join(wrong)}, "
                     f"where {options.tolerance:g} is allowed"
@@ -155,6 +183,8 @@ def _fuse_model(
     origin = options.inputs or "seeded"
     table(("Input", "Shape", "Values"), ((name, list(x.shape), origin) for name, x in shapes))
     table(("Output", "Largest change"), ((name, f"{x:.1e}") for name, x in changes))
+    for note in notes:
+        say(note)
 
 
 def run(source: Source, destination: str, options: Options, graph_path: str | None) -> int:

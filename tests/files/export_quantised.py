@@ -2,10 +2,8 @@
 
 Quantises a small network with each of that release's tools, and saves each quantising operator by
 itself. Each model gets a folder, and beside it an `.npz` with an input `x` and Paddle's results.
-With `--run FOLDER`, it adds its own results for the models there as `again0`, `again1`...
 """
 
-import glob
 import os
 import shutil
 import sys
@@ -31,7 +29,7 @@ else:
 PLACE = core.CPUPlace()
 #: How many inputs of an operator hold what it learns.
 STATE = {"linear": 2, "average": 2, "range": 1}
-ROOT = sys.argv[-1]
+ROOT = sys.argv[1]
 IMAGES = np.random.RandomState(0).randn(4, 3, 3, 6, 6).astype("float32")
 
 
@@ -279,15 +277,8 @@ def operators():
 
 def main():
     if MAJOR > 1:
-        if "--run" not in sys.argv:
-            dynamic()
+        dynamic()
         paddle.enable_static()
-    if "--run" in sys.argv:
-        for path in glob.glob(ROOT + "/*.npz"):
-            arrays = dict(np.load(path))
-            found = results(path[:-4], arrays["x"])
-            np.savez(path, **dict(arrays, **{"again" + str(i): y for i, y in enumerate(found)}))
-        return
     operators()
     if MAJOR == 3:
         return

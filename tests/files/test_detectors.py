@@ -9,6 +9,7 @@ import gpugraph as gg
 from gpugraph import fluid
 from gpugraph.errors import UnsupportedOperatorError
 from gpugraph.formats.paddle.programs import load_program
+from tests.files.onnx_runtime import Exported
 from tests.files.test_imported_models import HERE, PADDLES, exported, setting  # noqa: F401
 from tests.files.test_saved_in_paddle import Batch
 from tests.support import assert_close, op_types
@@ -57,6 +58,16 @@ def test_loaded_folded_and_compiled(models, place, script, paddle, name):
             outputs = run(*feed.values())
             outputs = outputs if isinstance(outputs, list) else [outputs]
             assert_same([out.value().get_tensor() for out in outputs], *expected)
+
+
+@pytest.mark.parametrize(("script", "paddle", "name"), MODELS)
+def test_exported_to_onnx(models, on_cpu, tmp_path, script, paddle, name):
+    folder = models(script, paddle) / name
+    model = Exported(load_program(folder), tmp_path / "m.onnx")
+    for feed, results, _ in cases(folder, model.program):
+        for found, expected in zip(model(*feed.values()), results, strict=True):
+            assert found.dtype == expected.dtype
+            assert_close(found, expected, 2e-5)
 
 
 @pytest.mark.parametrize("name", CLASSIC)

@@ -368,13 +368,13 @@ def test_all_that_cannot_be_exported_is_listed(path):
     assert [file.read_text() for file in path.parent.iterdir()] == ["before"]
 
 
-def test_a_detector_is_not_told_to_fix_its_sizes(path):
-    def function(boxes):
-        return L.distribute_fpn_proposals(boxes, 2, 3, 2, 8)[0]
+def test_what_runs_on_the_host_is_not_told_to_fix_its_sizes(path):
+    def function(boxes, scores):
+        return L.locality_aware_nms(boxes, scores, 0.1, 5, 5)
 
-    program = traced(function, np.array([[0, 0, 4, 4], [0, 0, 40, 40]], "float32"))
-    with pytest.raises(UnsupportedOperatorError, match="fpn_proposals: it computes on the host"):
-        gg.export_onnx(program, path, input_shapes={"x": [-1, 4]})
+    program = traced(function, normal(1, 3, 4), normal(1, 1, 3))
+    with pytest.raises(UnsupportedOperatorError, match="aware_nms: it computes on the host"):
+        gg.export_onnx(program, path, input_shapes={"x": [1, -1, 4], "y": [1, 1, -1]})
 
 
 def test_large_weights_go_beside_the_model(path, monkeypatch):

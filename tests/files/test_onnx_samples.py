@@ -10,7 +10,7 @@ from tests.support import op_types
 
 #: They compute on the host, from the values of their inputs.
 REFUSED = {"chunk_eval", "hash", "similarity_focus", "unique"}
-REFUSED |= {"unique_with_counts", "locality_aware_nms", "matrix_nms", "retinanet_detection_output"}
+REFUSED |= {"unique_with_counts", "locality_aware_nms"}
 #: Samples of operators that are exported in other uses.
 REFUSED_USES = {"multiclass_nms of quadrilaterals"}
 #: Their samples need a fixed batch size.

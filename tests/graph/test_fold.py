@@ -1,11 +1,16 @@
 """Every fold is compared with the unfolded network in float64."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
 import gpugraph as gg
 from gpugraph.fluid import layers
-from gpugraph.fluid.dygraph import BatchNorm, Conv2D, Conv2DTranspose, Linear, Sequential
+from gpugraph.fluid.dygraph import BatchNorm, Conv2D, Conv2DTranspose, Dropout, Linear, Sequential
+from gpugraph.ops.nn.convolution import conv2d, conv2d_transpose
+from gpugraph.ops.nn.convolution3d import conv3d, conv3d_transpose
+from gpugraph.ops.tensor.shapes import reshape2
 from tests.support import Net, as_trained, assert_close, normal, op_types
 
 IMAGE, ROWS = (4, 4, 4), (4,)
@@ -59,7 +64,77 @@ def size_of_a_removed_value(net, x):
     return net.norm(y) / y.shape[1]
 
 
+def moved(make, move, channels=4, **options):
+    norm = make.norm(channels, **options)
+    return Net(lambda net, x: net.norm(move(net.conv(x))), conv=make.conv(), norm=norm)
+
+
+def along_a_line(make, convolve, filters, shared=False):
+    """As Paddle 2 writes a convolution of one dimension."""
+
+    def forward(net, x):
+        weight = layers.unsqueeze(net.w, [2])
+        y = convolve(layers.unsqueeze(x, [2]), weight, groups=2)
+        y = net.norm(layers.squeeze(layers.elementwise_add(y, net.b, axis=1), [2]))
+        return (y, weight * 2) if shared else y
+
+    return Net(forward, w=make.constant(*filters), b=make.constant(6), norm=make.norm(6))
+
+
+def in_a_volume(make, convolve, filters, layout):
+    def forward(net, x):
+        return net.norm(convolve(x, net.w, groups=2, data_format=layout))
+
+    norm = make.norm(6, data_layout=layout.replace("D", ""))
+    return Net(forward, w=make.constant(*filters), norm=norm)
+
+
+def scaled_between(net, x):
+    y = layers.transpose(layers.elementwise_mul(net.conv(x), net.gain, axis=1), [0, 2, 3, 1])
+    return net.norm(y + net.shift)
+
+
+def reshaped_by_its_shape(y):
+    sizes = layers.concat([layers.shape(y)[:2], layers.fill_constant([1], "int32", -1)])
+    return reshape2(y, sizes, shape=[-1] * 3)
+
+
 FOLDED = {
+    "line": (lambda m: along_a_line(m, conv2d, (6, 2, 3)), (4, 7), 1),
+    "line, shared": (lambda m: along_a_line(m, conv2d, (6, 2, 3), shared=True), (4, 7), 1),
+    "line, transposed": (lambda m: along_a_line(m, conv2d_transpose, (4, 3, 3)), (4, 7), 1),
+    **{
+        f"{convolve.__name__} {layout}": (
+            partial(in_a_volume, convolve=convolve, filters=(*sides, 2, 2, 2), layout=layout),
+            (4, *IMAGE),
+            1,
+        )
+        for convolve, sides in ((conv3d, (6, 2)), (conv3d_transpose, (4, 3)))
+        for layout in ("NCDHW", "NDHWC")
+    },
+    "idle dropout": (
+        lambda m: Sequential(m.conv(), Dropout(0.3, None, "upscale_in_train"), m.norm()),
+        IMAGE,
+        1,
+    ),
+    "reshaped": (lambda m: moved(m, lambda y: layers.reshape(y, [-1, 4, 16])), IMAGE, 1),
+    "reshaped by its shape": (lambda m: moved(m, reshaped_by_its_shape), IMAGE, 1),
+    "channels last, as rows": (
+        lambda m: moved(m, lambda y: layers.reshape(layers.transpose(y, [0, 2, 3, 1]), [-1, 4])),
+        IMAGE,
+        1,
+    ),
+    "scaled and moved": (
+        lambda m: Net(
+            scaled_between,
+            conv=m.conv(),
+            norm=m.norm(data_layout="NHWC"),
+            gain=m.constant(4),
+            shift=m.constant(4),
+        ),
+        IMAGE,
+        1,
+    ),
     "bias": (lambda m: Sequential(m.conv(6), m.norm(6, act="relu")), IMAGE, 1),
     "no bias": (lambda m: Sequential(m.conv(bias_attr=False), m.norm()), IMAGE, 1),
     "groups": (lambda m: Sequential(m.conv(6, groups=2), m.norm(6)), IMAGE, 1),
@@ -115,6 +190,21 @@ FOLDED = {
 }
 
 LEFT = {
+    "channels mixed": (
+        lambda m: moved(m, lambda y: layers.reshape(y, [-1, 4, 4])),
+        IMAGE,
+        "axis 2",
+    ),
+    "channels split": (
+        lambda m: moved(m, lambda y: layers.reshape(y, [-1, 4, 8])),
+        IMAGE,
+        "does not keep the channels",
+    ),
+    "channels swapped": (
+        lambda m: moved(m, lambda y: layers.transpose(y, [0, 2, 1, 3])),
+        IMAGE,
+        "axis 2",
+    ),
     "second reader": (lambda m: m.net(second_reader), IMAGE, "second reader"),
     "fetched": (lambda m: m.net(fetched), IMAGE, "fetched"),
     "activation between": (

@@ -43,7 +43,7 @@ def pins_a_free_length(assumption: Assumption, shapes: Mapping[str, Any]) -> boo
     )
 
 
-def _unless(
+def unless(
     g: Graph, results: Sequence[OnnxValue], faults: Sequence[tuple[OnnxValue, str]]
 ) -> list[OnnxValue]:
     """The results, by way of nodes that fail if any of the faults, each with its cause, is true.
@@ -72,7 +72,7 @@ def checked(
             found = g("Equal" if claim.equality else "GreaterOrEqual", size, 0)
             fault = g("Not", found) if answer else found
             faults.append((fault, f"{asker} was exported for other sizes"))
-    return _unless(g, results, faults)
+    return unless(g, results, faults)
 
 
 @rule("check")
@@ -80,4 +80,4 @@ def _check(
     g: Graph, x: OnnxValue, conditions: Sequence[OnnxValue], *, lines: Sequence[str]
 ) -> OnnxValue:
     causes = (f"the trace at {line} holds for other values" for line in lines)
-    return _unless(g, [x], [*zip((g("Not", c) for c in conditions), causes, strict=True)])[0]
+    return unless(g, [x], [*zip((g("Not", c) for c in conditions), causes, strict=True)])[0]

@@ -17,6 +17,8 @@ from onnx import helper, numpy_helper
 from gpugraph.backends.base import zero_dimensional
 from gpugraph.backends.layout import DType
 from gpugraph.core.dtypes import INT64
+from gpugraph.core.modes import current_place
+from gpugraph.core.tensor import Tensor, wrap
 from gpugraph.formats.paddle.exporters.builder import Inexpressible
 from gpugraph.graph.shapes import FEW
 from gpugraph.graph.symbolic import (
@@ -44,6 +46,8 @@ class OnnxValue:
     array: NDArray[Any] | None = None
     #: The elements of a few integers that follow from shapes.
     items: list[Extent] | None = None
+    #: A LoD that follows the inputs: where each image's rows start, and the last one's end.
+    starts: OnnxValue | None = None
 
     @property
     def rank(self) -> int:
@@ -190,6 +194,10 @@ class Graph:
         """Make the model fail unless `spare >= 0`."""
         if not self.lengths.holds(spare, False, wanted=True):
             raise Inexpressible(cause)
+
+    def tensor(self, x: OnnxValue) -> Tensor:
+        """`x`, for a formula."""
+        return wrap(x, current_place("export_onnx"))
 
     # Between lengths and tensors
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from gpugraph.core.display import printable
 from gpugraph.core.dtypes import numpy_dtype
@@ -13,10 +13,11 @@ from gpugraph.core.lod import lod_of
 from gpugraph.core.modes import switched
 from gpugraph.core.tensor import Tensor, wrap
 from gpugraph.errors import Error, UnsupportedOperatorError
-from gpugraph.formats.onnx import detection, layers, resizing, sequences, tensors  # noqa: F401
+from gpugraph.formats.onnx import layers, regions, resizing, sequences, tensors  # noqa: F401
 from gpugraph.formats.onnx.checks import assume, checked, pins_a_free_length
 from gpugraph.formats.onnx.control import CONTROL
 from gpugraph.formats.onnx.graph import Graph, OnnxValue
+from gpugraph.formats.onnx.images import GROUPING, NEEDS_LOD
 from gpugraph.formats.onnx.primitives import ON_HOST, ExportPlace
 from gpugraph.formats.onnx.rules import RULES
 from gpugraph.formats.paddle.exporters.builder import Inexpressible
@@ -42,6 +43,11 @@ def _magnified(program: Program) -> set[str]:
     return names
 
 
+def _starts(x: Tensor) -> OnnxValue | None:
+    """A tensor array has none."""
+    return getattr(getattr(x, "_data", None), "starts", None)
+
+
 class Translation:
     def __init__(self, program: Program, shapes: Mapping[str, Sequence[int]]) -> None:
         variables = program.global_block().vars
@@ -50,8 +56,6 @@ class Translation:
         self._problems: list[str] = []
         #: The lines at which a trace baked in a length that is free here.
         self.pinning: dict[Line, None] = {}
-        #: Variables that may have a LoD which the model does not keep.
-        self._grouped: set[str] = set()
         self.inputs = [
             g.value(
                 [n if n >= 0 else None for n in shape], numpy_dtype(variables[name].dtype), name
@@ -84,11 +88,8 @@ class Translation:
     def _run(self, program: Program, values: dict[str, Tensor]) -> list[Tensor]:
         g, variables = self.g, program.global_block().vars
         magnified, unmet = _magnified(program), dict.fromkeys(program._assumptions)
+        read = set(program.fetch_names).union(*(op.input_arg_names for op in program.ops))
         for op in program.ops:
-            if op.type in detection.WITHOUT_LOD or not self._grouped.isdisjoint(op.input_arg_names):
-                self._grouped.update(op.output_arg_names)
-                if OPERATORS[op.type].needs_lod:
-                    self._problems.append(f"{op.type}: it needs a LoD that follows the inputs")
             g.stem = g.lengths.asker = op.type
             g.magnified = not magnified.isdisjoint(op.output_arg_names)
             try:
@@ -97,6 +98,9 @@ class Translation:
                         del unmet[assumption]
                 else:
                     self._translate(op, values)
+                for slot, names in op.outputs.items():
+                    if any(name in read and name not in values for name in names):
+                        raise Inexpressible(f"ONNX does not give its output {slot}")
             except _REFUSALS as error:
                 self._note_refusal(op, error)
                 # Carry on with what the program declares, to list every problem at once.
@@ -163,19 +167,34 @@ class Translation:
         own = {slot: names for slot, names in op.inputs.items() if slot not in declared.overrides}
         op = replace(op, inputs=own, attrs=attrs)
         self.g.lengths.search(lambda: self._by_rule(op, values) or self._by_formula(op, values))
+        self._share_starts(op, values)
+
+    def _share_starts(self, op: Op, values: dict[str, Tensor]) -> None:
+        """As `run_op` shares a LoD. Whether the rows are as many is checked where it is used."""
+        declared = OPERATORS[op.type]
+        sources = [name for slot in declared.lod_slots for name in op.input(slot)[:1]]
+        starts = next(filter(None, (_starts(values[name]) for name in sources)), None)
+        for name in op.output_arg_names if starts else ():
+            if name in values and values[name]._shape and not _starts(values[name]):
+                values[name] = wrap(replace(values[name]._data, starts=starts), self._place)
+
+    def _operand(self, x: Tensor) -> OnnxValue:
+        lod = lod_of(x)
+        return replace(x._data, starts=self.g.ints(lod[-1])) if lod else cast(OnnxValue, x._data)
 
     def _by_rule(self, op: Op, values: dict[str, Tensor]) -> bool:
         given, declared = [values[name] for name in op.input_arg_names], OPERATORS[op.type]
         settings = [n for a in op.attrs.values() for n in (a if isinstance(a, list) else [a])]
-        constant = all(x._data.array is not None for x in given) and is_fixed(*settings)
-        if op.type not in RULES or any(map(lod_of, given)):
+        constant = all(x._data.array is not None and not x._data.starts for x in given)
+        constant = constant and is_fixed(*settings)
+        if op.type not in RULES or (any(map(lod_of, given)) and op.type not in GROUPING):
             return False
         if constant and not any(isinstance(n, OnnxValue) for n in settings):
             return False
         inputs: list[Any] = []
         for slot in declared.inputs:
             if slot.name not in declared.overrides:
-                found = [values[name]._data for name in op.input(slot.name)]
+                found = [self._operand(values[name]) for name in op.input(slot.name)]
                 inputs.append(None if not found else found if slot.many else found[0])
         returned = RULES[op.type](self.g, *inputs, **op.attrs)
         if returned is None:
@@ -188,5 +207,7 @@ class Translation:
     def _by_formula(self, op: Op, values: dict[str, Tensor]) -> bool:
         if any(isinstance(attribute, OnnxValue) for attribute in op.attrs.values()):
             raise Inexpressible("one of its attributes follows the inputs")
+        if OPERATORS[op.type].needs_lod and any(_starts(values[n]) for n in op.input_arg_names):
+            raise Inexpressible(NEEDS_LOD)
         run_op(op, values)
         return True

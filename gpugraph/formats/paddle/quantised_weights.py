@@ -59,5 +59,5 @@ class QuantisedWeights:
     def restored(self, name: str, array: NDArray[Any]) -> NDArray[Any]:
         shape, dtype = self.as_stated(name, array.shape, array.dtype)
         if dtype != array.dtype:
-            return np.multiply(array, self._steps[name], dtype=dtype)
+            array = np.multiply(array, self._steps[name], dtype=dtype)
         return array if shape == array.shape else array.reshape(shape)

@@ -75,6 +75,9 @@ class Match(NamedTuple):
 
 
 def is_move(op: Op) -> bool:
+    """Whether it passes its input's elements on as they are."""
+    if op.type == "dropout":
+        return bool(op.attr("is_test") and op.attr("dropout_implementation") == "upscale_in_train")
     return op.type in _MOVES
 
 
@@ -136,7 +139,7 @@ class Matcher:
         """The axis of a move's input that becomes `axis` of its result, element for element."""
         if move.type == "transpose2":
             return int(move.attr("axis")[axis])
-        if move.type == "assign":
+        if move.type in ("assign", "dropout"):
             return axis
         old, new = map(self._inference.shape, (move.input("X")[0], move.output("Out")[0]))
         for found, length in enumerate(old if axis < len(new) else ()):
@@ -207,7 +210,7 @@ class Matcher:
         (name,) = norm.input("X")
         axis = channel_axis(len(self.vars[name].shape), attrs["data_layout"])
         between, terms, shapes = [], [], []
-        while (op := self._private_producer(name)).type in (*_ARITHMETIC, *_MOVES):
+        while is_move(op := self._private_producer(name)) or op.type in _ARITHMETIC:
             if is_move(op):
                 axis, (name,) = self._axis_before(op, axis), op.input("X")
             else:

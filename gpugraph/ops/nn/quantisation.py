@@ -76,6 +76,21 @@ def _along(scale: Tensor, x: Tensor, axis: int) -> Tensor:
     return P.reshape(upcast(P.detach(scale)), shape)
 
 
+def _factor(x: Tensor, scale: Tensor, axis: int, top: int) -> tuple[Tensor, Tensor]:
+    """The scale and the levels to a unit, in Paddle's order: the last digit decides a tie."""
+    scale = P.cast(_along(scale, x, axis), x._dtype)
+    safe = P.where(P.less_equal(scale, TINY), P.add(scale, NUDGE), scale)
+    return scale, P.multiply(P.divide(1, safe), top)
+
+
+def unrounded(
+    x: Tensor, scale: Tensor, *, quant_axis: int = 0, bit_length: int = 8, **_: int
+) -> Tensor:
+    """`quantize_linear` as a continuous function, which does not magnify small changes."""
+    scale, factor = _factor(x, scale, quant_axis, highest_level(bit_length))
+    return P.multiply(P.clip(x, P.negative(scale), scale), factor)
+
+
 @operator("quantize_linear", "X Scale", "Y")
 def quantize_linear(
     x: Tensor, scale: Tensor, *, quant_axis: int = 0, bit_length: int = 8, round_type: int = TO_EVEN
@@ -84,10 +99,7 @@ def quantize_linear(
     if round_type not in (TO_EVEN, AWAY_FROM_ZERO, CLASSIC):
         raise ArgumentError(f"round_type is {round_type}, expected 0, 1 or 2")
     wide, top = upcast(x), highest_level(bit_length)
-    scale = P.cast(_along(scale, x, quant_axis), wide._dtype)
-    # In Paddle's order, since the last digit decides a tie.
-    safe = P.where(P.less_equal(scale, TINY), P.add(scale, NUDGE), scale)
-    factor = P.multiply(P.divide(1, safe), top)
+    scale, factor = _factor(wide, scale, quant_axis, top)
     if round_type == AWAY_FROM_ZERO:
         return P.cast(_away_from_zero(wide, factor, P.negative(scale), scale), x._dtype)
     if round_type == TO_EVEN:

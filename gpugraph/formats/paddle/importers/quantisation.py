@@ -26,7 +26,7 @@ _PRODUCTS = ("conv2d", "depthwise_conv2d", "conv2d_transpose", "mul", "matmul", 
 
 def stateless(op: Op, variables: Mapping[str, Var]) -> Op:
     """`op` without the stored variables that only training changes."""
-    if op.type not in (*_LEARNING, *_LINEAR, _OBSERVER, _BY_CHANNEL):
+    if op.type not in (*_LEARNING, *_LINEAR, _OBSERVER, _BY_CHANNEL, "quantize"):
         return op
     inputs, outputs = (
         {
