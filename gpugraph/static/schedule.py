@@ -12,8 +12,9 @@ from gpugraph.static.operator import Operator, OpRole, Source
 if TYPE_CHECKING:
     from gpugraph.static.block import Block
 
-#: The type of the one operator that stands for a whole backward pass.
-BACKWARD = "backward"
+#: The type of the one operator that stands for a whole backward pass. Tools such as PaddleSlim
+#: know the operators of gradients by this ending.
+BACKWARD = "program_grad"
 
 
 def needed_ops(
@@ -34,6 +35,22 @@ def needed_ops(
                 needed.difference_update(op.output_arg_names)
             needed.update(name for name in op.reads() if name not in given)
     return kept[::-1]
+
+
+def pruned(
+    ops: Sequence[Operator],
+    ends: Iterable[str],
+    roots: Collection[Operator],
+    given: Collection[str],
+) -> list[Operator]:
+    """`needed_ops`, but to read a parameter is no reason to update it: only `roots` do that."""
+
+    def is_update(op: Operator) -> bool:
+        written = map(op.block._find_var_recursive, op.writes())
+        return bool(op.role & OpRole.Optimize) and any(x and x.persistable for x in written)
+
+    roots = set(roots)
+    return needed_ops([op for op in ops if op in roots or not is_update(op)], ends, roots, given)
 
 
 @dataclass(slots=True)
@@ -69,7 +86,7 @@ class Schedule:
         self.stored = stored = {var.name for var in block.program.list_vars() if var.persistable}
         if prune:
             roots = targets or [op for op in every if op.role & OpRole.Optimize]
-            every = needed_ops(every, fetches, roots, fed)
+            every = pruned(every, fetches, roots, fed)
         #: The operators that give a batch, which then counts as fed.
         self.sources = [op for op in every if isinstance(op.action, Source)]
         self.fed = {*fed, *(name for op in self.sources for name in op.output_arg_names)}
@@ -86,7 +103,8 @@ class Schedule:
         #: The variables that no gradient passes, and those that one starts from or may stop at.
         self.cut = set.intersection(*stops) if stops else set()
         self.wanted = {name for op in self.backwards for name in op.input("X")}
-        self.marked = self.wanted.union(*stops, *(op.attrs["clipped"] for op in self.backwards))
+        self.clipped = {name for op in self.backwards for name in op.attrs["clips"]}
+        self.marked = self.wanted.union(*stops, self.clipped)
         self.steps = self._steps(ops)
         self._inner: dict[Block, list[Step]] = {}
         last = {
