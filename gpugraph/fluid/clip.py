@@ -15,6 +15,7 @@ from gpugraph.fluid import _namespace
 from gpugraph.ops import checks
 from gpugraph.primitives import multi_tensor
 from gpugraph.primitives.multi_tensor import Term
+from gpugraph.static.backward import error_clip_callback
 from gpugraph.static.frame import Frame
 from gpugraph.static.operator import Action, Operator, OpRole
 from gpugraph.static.program import Program, default_main_program
@@ -228,10 +229,6 @@ def append_gradient_clip_ops(param_grads: _Pairs) -> _Pairs:
         for i, pair in zip(members, clips[members[0]]([pairs[i] for i in members]), strict=True):
             pairs[i] = pair
     return pairs
-
-
-def error_clip_callback(block: Any, context: Any) -> None:
-    """Programs pass this to `append_backward`, which applies every `error_clip` by itself."""
 
 
 def _correct_clip_op_role_var(params_grads: Any, param_new_grad_name_dict: Any = None) -> None:

@@ -6,7 +6,7 @@ import functools
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from gpugraph.core import places
@@ -21,7 +21,7 @@ from gpugraph.fluid._flags import get_flags, set_flags
 from gpugraph.graph import program as traced
 from gpugraph.static import variable
 from gpugraph.static.block import Block
-from gpugraph.static.operator import Operator
+from gpugraph.static.operator import NameScope, Operator
 from gpugraph.static.program import (
     Program,
     default_main_program,
@@ -116,8 +116,9 @@ def grad_var_name(var_name: str) -> str:
 
 @contextmanager
 def name_scope(prefix: str | None = None) -> Iterator[None]:
-    """Paddle groups operators in its drawings with this. It changes no name and no result."""
-    yield
+    """Add `prefix` to the attribute `op_namescope` of operators. No name or result changes."""
+    with NameScope.entered(prefix) if prefix and state.place is None else nullcontext():
+        yield
 
 
 @contextmanager

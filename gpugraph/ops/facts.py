@@ -58,6 +58,8 @@ class Facts:
     #: It is called like the formula, with every attribute, and returns a `Spec` for each tensor.
     #: A length is None where it depends on values.
     result: Callable[..., Any] | None = None
+    #: Beside `result`: the input slots that gradients reach. None is all that hold floats.
+    gradient_slots: str | None = None
 
     # What real Paddle demands of a saved program
 

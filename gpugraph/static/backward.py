@@ -49,6 +49,8 @@ class _Backward(Action):
         targets = {node for each in versions for node in each}
         barriers = {node for name in op.attrs["stops"] for node in frame.nodes.get(name, ())}
         found: dict[Node, Tensor] = {}
+        frame.clips.clear()
+        frame.clips.update(op.attrs["clips"])
         with recording(any(not x.attrs["path"].isdisjoint(op.output("Grad")) for x in later)):
             if targets and (seeds := _seeds(op, frame)):
                 walk = autograd._walk(
@@ -82,7 +84,9 @@ def _declared_flow(op: Operator) -> Flow:
     outputs = [[] if s.name in declared.updates else op.output(s.name) for s in declared.outputs]
     found = inference.flow(declared, inputs, op.attrs)
     if found is None:
-        return {name: op.input_arg_names for slot in outputs for name in slot}
+        slots = op.inputs if declared.gradient_slots is None else declared.gradient_slots.split()
+        reached = [name for slot in slots for name in op.input(slot)]
+        return {name: reached for slot in outputs for name in slot}
     return {
         name: [inputs[i][k].name for i, k in found.get((slot, member), ())]
         for slot, names in enumerate(outputs)
@@ -121,7 +125,10 @@ def _names(what: str, given: Any) -> set[str]:
 
 
 def _append(
-    targets: Sequence[Variable], weights: Sequence[Variable | None], no_grad_set: Any
+    targets: Sequence[Variable],
+    weights: Sequence[Variable | None],
+    no_grad_set: Any,
+    clips: bool = False,
 ) -> dict[str, Variable]:
     """Append a pass. Returns the gradient of each variable that it reaches, by that one's name."""
     program = targets[0].block.program
@@ -158,7 +165,7 @@ def _append(
         "weighted": weighted,
         "path": frozenset(path),
         "stops": frozenset(touched & stopped),
-        "clipped": frozenset(name for name in path if variables[name].error_clip is not None),
+        "clips": {x: clip for x in path if clips and (clip := variables[x].error_clip)},
     }
     with program._backward_role_guard():
         outputs = {"Grad": [grad.name for grad in grads.values()]}
@@ -172,6 +179,10 @@ def _variables(what: str, given: Any) -> list[Any]:
         if not isinstance(x, Variable):
             raise ArgumentTypeError(f"{what} must be a static Variable, got {type(x).__name__}")
     return listed
+
+
+def error_clip_callback(block: Any, context: Any) -> None:
+    """Among the `callbacks` of `append_backward`, it has each variable's `error_clip` applied."""
 
 
 def append_backward(
@@ -192,7 +203,7 @@ def append_backward(
         parameters = [block.var(name) for name in dict.fromkeys(map(name_of, parameter_list))]
     else:
         parameters = [p for p in block.vars.values() if isinstance(p, Parameter) and p.trainable]
-    grads = _append([loss], [None], no_grad_set)
+    grads = _append([loss], [None], no_grad_set, error_clip_callback in (callbacks or ()))
     if loss.op is not None:
         loss.op._set_attr("op_role", OpRole.Loss | loss.op.role)
     pairs = [(p, grads[p.name]) for p in parameters if p.name in grads]

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
 
 from gpugraph.backends.precision import is_float
@@ -44,6 +45,10 @@ def _unchanged(g: Tensor) -> Tensor:
     return g
 
 
+def _clipped(clips: Mapping[str, Any], name: str, g: Tensor) -> Tensor:
+    return clips[name]._clipped(g) if name in clips else g
+
+
 class Store(Protocol):
     """What a run needs of a scope."""
 
@@ -67,6 +72,8 @@ class Frame(dict[str, Any]):
         self.schedule, self.place, self._read, self.scope = schedule, place, read, scope
         #: For each marked variable, the node of each value that it has had.
         self.nodes: dict[str, list[Node]] = {}
+        #: The error clips of the backward pass that is under way, by variable.
+        self.clips: dict[str, Any] = {}
         self._in_place: set[str] = set()
         #: Whether to wait for the device after each step.
         self.waits = False
@@ -120,14 +127,15 @@ class Frame(dict[str, Any]):
         self[name] = own = twin(x)
         own._persistable = name in schedule.stored  # only such a table has a sparse gradient
         if x._node is not None and name not in schedule.cut:
-            var = schedule.block._find_var_recursive(name)
-            rule = _unchanged if var is None or var.error_clip is None else var.error_clip._clipped
-            own._node = Node(x._shape, [(x._node, rule, ())])
+            node = Node(x._shape, [(x._node, _unchanged, ())])
         elif name in schedule.wanted:
-            own._node = Node(x._shape)
+            node = Node(x._shape)
         else:
             return
-        self.nodes.setdefault(name, []).append(own._node)
+        self.nodes.setdefault(name, []).append(node)
+        if name in schedule.clipped:
+            node = Node(x._shape, [(node, partial(_clipped, self.clips, name), ())])
+        own._node = node
 
     def run(self, steps: Sequence[Step]) -> None:
         was_recording, outer_line = state.recording, state.line

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from gpugraph.core.lines import user_line
 from gpugraph.errors import ArgumentError, UnsupportedOperatorError
@@ -36,6 +38,25 @@ class OpRole(enum.IntFlag):
 
 
 TRAINING = OpRole.Backward | OpRole.Optimize | OpRole.LRSched
+
+
+class NameScope:
+    """Groups operators by their attribute `op_namescope`. It changes no name and no result."""
+
+    path = "/"
+    _uses: ClassVar[Counter[str]] = Counter()
+
+    @classmethod
+    @contextmanager
+    def entered(cls, prefix: str) -> Iterator[None]:
+        outer, own = cls.path, cls.path + prefix
+        earlier = cls._uses[own]
+        cls._uses[own] += 1
+        cls.path = f"{own}_{earlier}/" if earlier else f"{own}/"
+        try:
+            yield
+        finally:
+            cls.path = outer
 
 
 class Action:
@@ -108,7 +129,10 @@ class Operator(Op):
         self.block, self.action, self.line = block, action, user_line()
         program = block.program
         #: The attributes that describe it, and that its formula does not take.
-        self.notes: dict[str, Any] = {"op_role": OpRole(program._current_role)}
+        self.notes: dict[str, Any] = {
+            "op_role": OpRole(program._current_role),
+            "op_namescope": NameScope.path,
+        }
         if program._op_role_var:
             self.notes["op_role_var"] = list(program._op_role_var)
 

@@ -14,7 +14,7 @@ from gpugraph.static.block import Block, name_of
 from gpugraph.static.descs import ProgramDesc
 from gpugraph.static.inference_model import InferenceModel
 from gpugraph.static.operator import TRAINING, Operator, OpRole, Source
-from gpugraph.static.schedule import needed_ops
+from gpugraph.static.schedule import pruned
 from gpugraph.static.variable import Parameter, Variable
 
 
@@ -195,7 +195,7 @@ class Program(InferenceModel, metaclass=ABCMeta):  # fluid registers the program
         block = self.global_block()
         roots = [block.ops[x.idx] for x in ends if isinstance(x, Operator)]
         names = [block.var(name_of(x)).name for x in ends if not isinstance(x, Operator)]
-        ops = needed_ops(block.ops, names, roots, given=set(map(name_of, fed)))
+        ops = pruned(block.ops, names, roots, given=set(map(name_of, fed)))
         copy = self._with_ops(ops, _used(ops).union(names))
         copy._cut = [x for x in map(name_of, fed) if x in copy.global_block().vars], names
         return copy

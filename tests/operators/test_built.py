@@ -39,6 +39,8 @@ def check_results(sample, place, free):
 
 #: The samples were recorded in dygraph mode, where indexing and `+` treat these otherwise.
 UNLIKE_DYGRAPH = {"index by steps", "linspace, arange and full"}
+#: In a static graph, it stops its label's gradient.
+UNLIKE_DYGRAPH |= {"label_smooth", "label_smooth prior"}
 RECORDED = [sample for sample in SAMPLES if sample.name not in UNLIKE_DYGRAPH]
 
 

@@ -37,6 +37,7 @@ STATISTICS = np.zeros(23, "int64")
 
 #: The inputs in the order of their slots, and the attributes.
 CASES = {
+    "viterbi_decode": ([normal(2, 5, 3), normal(3, 3), np.array([4, 2])], {}),
     "lod_reset": ([normal(5, 3)], {"target_lod": [0, 2, 5]}),
     "sequence_expand": ([normal(2, 3), ROIS], {}),
     "sequence_softmax": ([(normal(5, 1), [2, 3])], {}),
@@ -50,6 +51,7 @@ CASES = {
     "sequence_concat": ([[ROIS, TRUTH]], {}),
     "sequence_conv": ([ROIS, normal(12, 2)], {"contextLength": 3}),
     "sequence_enumerate": ([CLASSES], {"win_size": 2}),
+    "filter_by_instag": ([ROIS, CLASSES, ints(2)], {"is_lod": True}),
     "sequence_erase": ([CLASSES], {"tokens": [2]}),
     "sequence_expand_as": ([normal(2, 3), ROIS], {}),
     "sequence_pad": ([ROIS, normal(1)], {}),

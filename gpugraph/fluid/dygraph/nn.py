@@ -19,6 +19,7 @@ from gpugraph.fluid.dygraph._norms import (
 )
 from gpugraph.fluid.dygraph._pointwise import Dropout, PRelu
 from gpugraph.fluid.dygraph._recurrent import GRUUnit
+from gpugraph.fluid.dygraph._sequence import RowConv, SequenceConv  # noqa: F401
 
 __all__ = [
     "FC",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from gpugraph.core.lod import inherit
 from gpugraph.core.tensor import Tensor
@@ -16,6 +17,7 @@ from gpugraph.ops.sequence import lod, lod_movement, lod_sequences
 __all__ = [
     "beam_search",
     "beam_search_decode",
+    "filter_by_instag",
     "im2sequence",
     "lod_append",
     "lod_reset",
@@ -102,14 +104,30 @@ def sequence_conv(
     require("sequence_conv", param_attr=param_attr)
     size, features = integer(filter_size), shape_of("sequence_conv", input, 2, 2)[1]
     create = creator("sequence_conv", name)
+    weight = create([size * features, num_filters], param_attr, input.dtype)
+    bias = create([num_filters], bias_attr, input.dtype, True)
+    start = -(size // 2) if padding_start is None else integer(padding_start)
+    return convolved(input, weight, bias, size, start, integer(filter_stride), act)
+
+
+def convolved(
+    x: Tensor, weight: Tensor, bias: Any, size: int, start: int, stride: int, act: str | None
+) -> Tensor:
     out = lod_sequences.sequence_conv(
-        input,
-        create([size * features, num_filters], param_attr, input.dtype),
-        contextLength=size,
-        contextStart=-(size // 2) if padding_start is None else integer(padding_start),
-        contextStride=integer(filter_stride),
+        x, weight, contextLength=size, contextStart=start, contextStride=stride
     )
-    return keeping_lod(finish(out, create([num_filters], bias_attr, out.dtype, True), 1, act), out)
+    return keeping_lod(finish(out, bias, 1, act), out)
+
+
+def filter_by_instag(
+    ins: Tensor, ins_tag: Tensor, filter_tag: Tensor, is_lod: bool, out_val_if_empty: int = 0
+) -> list[Tensor]:
+    """The rows of `ins`, or its sequences, whose tags include a `filter_tag`; and a 1 for each.
+
+    If none is left, it gives one row of `out_val_if_empty`, and a 0.
+    """
+    settings = {"is_lod": bool(is_lod), "out_val_if_empty": integer(out_val_if_empty)}
+    return list(lod_movement.filter_by_instag(ins, ins_tag, filter_tag, **settings))
 
 
 def sequence_concat(input: Sequence[Tensor], name: str | None = None) -> Tensor:

@@ -92,6 +92,8 @@ def label_smooth(
     name: str | None = None,
 ) -> Tensor:
     """Mix `epsilon` of a prior, by default uniform, into labels. Their dtype is kept."""
+    if isinstance(label, Tensor) and label._is_symbolic:
+        label.stop_gradient = True  # as in Paddle's static graphs
     return classification.label_smooth(label, prior_dist, epsilon=number(epsilon))
 
 

@@ -209,6 +209,7 @@ def data_norm(
     out = norms.data_norm(
         *(input, made("batch_size", 1e4), made("batch_sum", 0.0)),
         *(made("batch_square", 1e4, "_sum"), *affine),
+        epsilon=number(epsilon),
         slot_dim=slot_dim,
         enable_scale_and_shift=enable_scale_and_shift,
     )

@@ -34,7 +34,7 @@ from gpugraph.fluid.regularizer import (
 )
 from gpugraph.primitives import loss_scaling, multi_tensor
 from gpugraph.primitives.multi_tensor import Rule, Term
-from gpugraph.static.backward import append_backward
+from gpugraph.static.backward import append_backward, error_clip_callback
 from gpugraph.static.variable import Variable
 
 Pairs = list[tuple[Parameter, Tensor]]
@@ -170,7 +170,8 @@ class Optimizer(Stateful):
         """
         if isinstance(loss, Variable):
             self._dtype, chosen = loss.dtype, parameter_list or self._parameter_list
-            return cast(Pairs, append_backward(loss, cast(Any, chosen), no_grad_set))
+            pairs = append_backward(loss, cast(Any, chosen), no_grad_set, [error_clip_callback])
+            return cast(Pairs, pairs)
         if not isinstance(loss, Tensor):
             raise ArgumentTypeError(f"minimize: loss must be a Tensor, got {type(loss).__name__}")
         if self._parameter_list is not None:

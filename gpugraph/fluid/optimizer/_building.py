@@ -29,6 +29,25 @@ from gpugraph.static.variable import Variable
 Pairs = list[tuple[Any, Any]]
 #: The settings that may be variables, by their input slots.
 _SETTINGS = {"Beta1Tensor": "_beta1", "Beta2Tensor": "_beta2"}
+#: By operator type, the attributes that are settings too. `a=b` is the setting `_b`.
+_ATTRIBUTES = {
+    "adadelta": "epsilon rho",
+    "adagrad": "epsilon",
+    "adam": "beta1 beta2 epsilon lazy_mode",
+    "adamax": "beta1 beta2 epsilon",
+    "decayed_adagrad": "decay epsilon",
+    "dpsgd": "batch_size clip sigma",
+    "ftrl": "l1 lr_power",
+    "lamb": "beta1 beta2 epsilon weight_decay",
+    "lars_momentum": "lars_coeff lars_weight_decay mu=momentum",
+    "momentum": "mu=momentum use_nesterov",
+    "rmsprop": "centered decay=rho epsilon momentum",
+}
+
+
+def _settings(type: str) -> dict[str, str]:
+    words = (word.split("=") for word in _ATTRIBUTES.get(type, "").split())
+    return {word[0]: f"_{word[-1]}" for word in words}
 
 
 def require_static(owner: object, advice: str = "Paddle refuses it in dygraph mode too") -> None:
@@ -48,8 +67,10 @@ class _Update(Action):
 
     def joins(self, ops: Sequence[Operator], op: Operator) -> bool:
         rate, parameter = op.inputs["LearningRate"], op.inputs["Param"]
-        return rate == ops[0].inputs["LearningRate"] and all(
-            parameter != other.inputs["Param"] for other in ops
+        return (
+            rate == ops[0].inputs["LearningRate"]
+            and all(op.attrs.get(name) == ops[0].attrs.get(name) for name in _settings(op.type))
+            and all(parameter != other.inputs["Param"] for other in ops)
         )
 
     def _for_run(self, op: Operator, frame: Frame) -> Any:
@@ -58,6 +79,9 @@ class _Update(Action):
         own._latest_rates = {default_main_program(): frame[op.inputs["LearningRate"][0]]}
         own._has_device_powers, own.regularization = own._steps_powers, None
         own._undo = None if isinstance(frame.place, RecordingPlace) else frame.undo
+        for name, setting in _settings(op.type).items():
+            if name in op.attrs:
+                setattr(own, setting, op.attrs[name])
         for slot, setting in _SETTINGS.items():
             if slot in op.inputs:
                 setattr(own, setting, frame[op.inputs[slot][0]])
@@ -166,7 +190,10 @@ def append_update(optimizer: Any, block: Block, pair: tuple[Any, Any], own_rate:
     if optimizer._update is None:
         optimizer._update = _Update(optimizer)
     names = [{slot: [block.own(x).name] for slot, x in side.items()} for side in (inputs, outputs)]
-    attrs = {"optimize_attr": {"learning_rate": float(share)}}
+    attrs: dict[str, Any] = {"optimize_attr": {"learning_rate": float(share)}}
+    for name, setting in _settings(optimizer.type).items():
+        if isinstance(value := getattr(optimizer, setting, None), int | float):
+            attrs[name] = value
     return block.add(Operator(block, optimizer.type, names[0], names[1], attrs, optimizer._update))
 
 

@@ -70,6 +70,7 @@ def _results(detections: Tensor, *_: Any, **__: Any) -> list[Spec]:
     on_host=True,
     shares_lod="",
     lod_level=fixed_levels(),
+    gradient_slots="",
     result=_results,
     saved_for=1,
 )

@@ -60,7 +60,9 @@ def _yolo_results(x: Tensor, *_: Any, class_num: int, **attrs: Any) -> list[Spec
     return [spec(x._dtype, *x._shape[:1], total, n) for n in (4, class_num)]
 
 
-@operator("yolo_box", "X ImgSize", "Boxes Scores", result=_yolo_results, shares_lod="")
+@operator(
+    "yolo_box", "X ImgSize", "Boxes Scores", gradient_slots="", result=_yolo_results, shares_lod=""
+)
 def yolo_box(
     x: Tensor,
     image_sizes: Tensor,
@@ -125,7 +127,9 @@ def _priors(
     return _in_cells(x, len(attrs["min_sizes"]) * len(ratios) + len(attrs["max_sizes"]))
 
 
-@operator("prior_box", "Input Image", "Boxes Variances", result=_priors, shares_lod="")
+@operator(
+    "prior_box", "Input Image", "Boxes Variances", gradient_slots="", result=_priors, shares_lod=""
+)
 def prior_box(
     x: Tensor,
     image: Tensor,
@@ -263,7 +267,12 @@ def _dense_priors(x: Tensor, image: Tensor, *, flatten_to_2d: bool, **attrs: Any
 
 
 @operator(
-    "density_prior_box", "Input Image", "Boxes Variances", result=_dense_priors, shares_lod=""
+    "density_prior_box",
+    "Input Image",
+    "Boxes Variances",
+    gradient_slots="",
+    result=_dense_priors,
+    shares_lod="",
 )
 def density_prior_box(
     x: Tensor,
@@ -299,6 +308,7 @@ def density_prior_box(
     "anchor_generator",
     "Input",
     "Anchors Variances",
+    gradient_slots="",
     result=lambda x, **a: _in_cells(x, len(a["anchor_sizes"]) * len(a["aspect_ratios"])),
     shares_lod="",
 )
@@ -363,7 +373,7 @@ def iou_similarity(x: Tensor, y: Tensor, *, box_normalized: bool = True) -> Tens
     return P.cast(found, x._dtype)
 
 
-@operator("box_clip", "Input ImInfo", "Output", result=like_input)
+@operator("box_clip", "Input ImInfo", "Output", gradient_slots="", result=like_input)
 def box_clip(x: Tensor, image_info: Tensor) -> Tensor:
     """Cut boxes to their image as it was before scaling."""
     checks.floats("Input", x)
@@ -372,15 +382,27 @@ def box_clip(x: Tensor, image_info: Tensor) -> Tensor:
         raise ShapeError(f"Input has shape {list(x._shape)}, expected rows of four corners")
     images = image_info._shape[0]
     checks.shape("ImInfo", image_info, (images, 3), "for each image's height, width and scale")
-    info = rows_at(P.detach(image_info), owners(offsets("Input", x, images)))
+    return clip_to_images(x, rows_at(P.detach(image_info), owners(offsets("Input", x, images))))
+
+
+def clip_to_images(x: Tensor, info: Tensor) -> Tensor:
+    """`info` has the height, width and scale for each row."""
     sizes = P.round(P.divide(columns(info, 0, 2), columns(info, 2, 3)))
-    limits = P.subtract(P.slice(sizes, (range(x._shape[0]), range(1, -1, -1))), 1)
+    limits = P.subtract(P.concat([columns(sizes, 1, 2), columns(sizes, 0, 1)], 1), 1)
     points = P.reshape(P.detach(x), (x._shape[0], math.prod(x._shape[1:]) // 2, 2))
     inside = P.maximum(P.minimum(points, P.reshape(limits, (x._shape[0], 1, 2))), 0)
     return P.reshape(inside, x._shape)
 
 
-@operator("polygon_box_transform", "Input", "Output", result=like_input, saved_for=1, shares_lod="")
+@operator(
+    "polygon_box_transform",
+    "Input",
+    "Output",
+    gradient_slots="",
+    result=like_input,
+    saved_for=1,
+    shares_lod="",
+)
 def polygon_box_transform(x: Tensor) -> Tensor:
     """Offsets (x, y) from each cell of a map at a quarter of the image's size, as positions."""
     checks.floats("Input", x)

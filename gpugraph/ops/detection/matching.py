@@ -26,6 +26,7 @@ _LEAST_OVERLAP = 1e-6
     "ColToRowMatchIndices ColToRowMatchDist",
     on_host=True,
     shares_lod="",
+    gradient_slots="",
     result=lambda x, **_: [spec(dtype, None, *x._shape[1:]) for dtype in (INT32, x._dtype)],
 )
 def bipartite_match(
@@ -61,6 +62,7 @@ def _assigned(x: Tensor, matches: Tensor, *_: Any, **__: Any) -> list[Spec]:
     "X MatchIndices NegIndices?",
     "Out OutWeight",
     shares_lod="",
+    gradient_slots="",
     result=_assigned,
     saved_for=1,
 )

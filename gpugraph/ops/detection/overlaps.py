@@ -57,7 +57,9 @@ def _for_matching(extra: Term, *planes: Term) -> list[Term]:
 def _for_suppression(extra: Term, *planes: Term) -> list[Term]:
     a, b = planes[:5], planes[5:]
     wide, tall = _shared_sides(a, b)
-    apart = Term("logical_or", Term("less", wide, 0), Term("less", tall, 0))
+    # Not by the signs of those, which an inverted box makes negative.
+    gaps = (Term("maximum", a[i] - b[i + 2], b[i] - a[i + 2]) for i in (0, 1))
+    apart = Term("less", 0, Term("maximum", *gaps))
     shared = (wide + extra) * (tall + extra)
     return [Term("where", apart, 0, shared / (a[4] + b[4] - shared))]
 
@@ -75,6 +77,13 @@ def planes_of(boxes: Floats, normalized: bool = False) -> Floats:
     planes[:4] = boxes.T
     wide, tall = planes[2:4] - planes[:2] + (not normalized)
     planes[4] = wide * tall
+    return planes
+
+
+def solid_planes(boxes: Floats, normalized: bool) -> Floats:
+    """`planes_of` for suppression, where a box with swapped corners has no area."""
+    planes = planes_of(boxes, normalized)
+    planes[4, (planes[2:4] < planes[:2]).any(0)] = 0
     return planes
 
 
@@ -131,7 +140,7 @@ def _polygon_overlap(a: Points, b: Points) -> float:
 def overlaps(one: Floats, others: Floats, normalized: bool) -> Floats:
     """Intersection over union of one box or polygon with others."""
     if len(one) == 4:
-        planes = planes_of(np.concatenate([one[None], others]), normalized)
+        planes = solid_planes(np.concatenate([one[None], others]), normalized)
         return np.ravel(suppression_table(planes[:, :1], planes[:, 1:], normalized))
     one, others = with_room(one).reshape(-1, 2), with_room(others).reshape(-1, len(one) // 2, 2)
     near = ((others.min(1) < one.max(0)) & (others.max(1) > one.min(0))).all(1)
@@ -197,7 +206,7 @@ def survivors(
         return np.concatenate(
             [run[_one_by_one(boxes[run], threshold, eta, normalized, most)] for run in runs]
         )
-    planes, limit = planes_of(boxes, normalized), np.float32(threshold)
+    planes, limit = solid_planes(boxes, normalized), np.float32(threshold)
 
     def clashes(a: NDArray[Any], b: NDArray[Any]) -> NDArray[Any]:
         table = suppression_table(planes.take(a, 1), planes.take(b, 1), normalized)

@@ -78,6 +78,21 @@ def _kept_rows(
     return rows_at(P.reshape(rows, (batch * length, 5)), at), lengths
 
 
+def proposed_boxes(
+    priors: Tensor, moves: Tensor, images: Tensor, min_size: float, extra: int
+) -> tuple[Tensor, Tensor]:
+    """The boxes, as [image, box, 4], cut to their image, and whether each is large enough."""
+    boxes = decode_boxes(priors, moves, extra, _MOST_GROWTH)
+    batch, facts = images._shape
+    info = P.reshape(P.cast(P.detach(images), boxes._dtype), (batch, 1, facts))
+    ends = P.subtract(P.concat([columns(info, i, i + 1) for i in (1, 0, 1, 0)], 2), extra)
+    boxes = P.maximum(P.minimum(boxes, ends), 0)
+    (low, high), scaled = corners_of(boxes), facts == 3
+    sides = P.add(P.divide(P.subtract(high, low), columns(info, 2, 3) if scaled else 1), extra)
+    large = P.greater_equal(sides, float(np.float32(max(min_size, 1))))
+    return boxes, P.reshape(on_both_axes(large), boxes._shape[:2])
+
+
 def _propose(
     scores: Tensor,
     deltas: Tensor,
@@ -113,19 +128,11 @@ def _propose(
     priors, factors = (
         detach_and_upcast(rows_at(P.reshape(x, (count, 4)), at)) for x in (anchors, variances)
     )
-    boxes = decode_boxes(priors, P.multiply(moves, factors), extra, _MOST_GROWTH)
-
-    info = P.reshape(P.cast(P.detach(images), boxes._dtype), (batch, 1, images._shape[1]))
-    ends = P.subtract(P.concat([columns(info, i, i + 1) for i in (1, 0, 1, 0)], 2), extra)
-    boxes = P.maximum(P.minimum(boxes, ends), 0)
-    (low, high), scaled = corners_of(boxes), images._shape[1] == 3
-    sides = P.add(P.divide(P.subtract(high, low), columns(info, 2, 3) if scaled else 1), extra)
-    large = P.greater_equal(sides, float(np.float32(max(min_size, 1))))
-    kept = P.reshape(on_both_axes(large), at._shape)
+    boxes, kept = proposed_boxes(priors, P.multiply(moves, factors), images, min_size, extra)
     if threshold > 0:
         kept = surviving(boxes, kept, threshold, eta, extra, min(before, after))
     # Only Paddle 2, whose images have no scale, leaves none without a row.
-    rows, lengths = _kept_rows(boxes, chances, kept, never_empty=not scaled)
+    rows, lengths = _kept_rows(boxes, chances, kept, never_empty=images._shape[1] == 2)
     rois, chances = (P.cast(columns(rows, *span), scores._dtype) for span in ((0, 4), (4, 5)))
     return with_lod(rois, from_lengths(lengths)), with_lod(chances, from_lengths(lengths))
 
@@ -138,6 +145,7 @@ def _proposals(counts: DType, scores: Tensor, *_: Any, **__: Any) -> list[Spec]:
     "generate_proposals",
     "Scores BboxDeltas ImInfo Anchors Variances",
     "RpnRois RpnRoiProbs RpnRoisLod",
+    gradient_slots="",
     result=partial(_proposals, INT64),
     counts=True,
 )
@@ -165,6 +173,7 @@ def generate_proposals(
     "generate_proposals_v2",
     "Scores BboxDeltas ImShape Anchors Variances",
     "RpnRois RpnRoiProbs RpnRoisNum",
+    gradient_slots="",
     result=partial(_proposals, INT32),
     counts=True,
     saved_for=2,
@@ -189,7 +198,7 @@ def generate_proposals_v2(
     return rois, chances, counts_of(rois)
 
 
-def _levels(rois: Tensor, extra: int, scale: int, exponents: range) -> Tensor:
+def levels_of(rois: Tensor, extra: int, scale: int, exponents: range) -> Tensor:
     """For each region, how many of these powers of two its side reaches, in units of `scale`."""
     low, high = corners_of(detach_and_upcast(rois))
     sides = P.subtract(high, low)
@@ -213,6 +222,7 @@ def _by_level(rois: Tensor, *_: Any, min_level: int, max_level: int, **__: Any) 
     "MultiFpnRois* RestoreIndex MultiLevelRoIsNum*",
     shares_lod="",
     lod_level=lambda levels, _: {"MultiFpnRois": levels["FpnRois"][0]},
+    gradient_slots="",
     result=_by_level,
     counts=True,
 )
@@ -236,7 +246,7 @@ def distribute_fpn_proposals(
         )
     starts = offsets("FpnRois", rois, counts=counts)
     batch, exponents = len(starts) - 1, range(min_level - refer_level, max_level - refer_level + 1)
-    levels = _levels(rois, int(pixel_offset), refer_scale, exponents[1:])
+    levels = levels_of(rois, int(pixel_offset), refer_scale, exponents[1:])
     keys = P.multiply_add(levels, batch, P.constant(rois._place, owners(starts).astype(INT64)))
     order = P.argsort(keys, False)
     rows, lengths = rows_at(P.detach(rois), order), _tally(keys, len(exponents) * batch)
@@ -255,6 +265,7 @@ def distribute_fpn_proposals(
     "FpnRois RoisNum",
     shares_lod="",
     lod_level=fixed_levels(FpnRois=1),
+    gradient_slots="",
     result=lambda rois, *_, **__: (spec(rois[0]._dtype, None, 4), spec(INT32, None)),
     counts=True,
 )

@@ -144,7 +144,9 @@ def pooled_spec(x: Tensor, rois: Tensor, *_: Any, **attrs: Any) -> Spec:
     return spec(x._dtype, *rois._shape[:1], *(channels or x._shape[1:2]), *size)
 
 
-@operator("roi_align", "X ROIs RoisLod? RoisNum?", shares_lod="", result=pooled_spec)
+@operator(
+    "roi_align", "X ROIs RoisLod? RoisNum?", shares_lod="", gradient_slots="X", result=pooled_spec
+)
 def roi_align(
     x: Tensor,
     rois: Tensor,
@@ -191,7 +193,7 @@ def roi_align(
     return _weighted(x, images, np.minimum(low, high), np.maximum(low, high), bins, weights)
 
 
-@operator("psroi_pool", "X ROIs RoisNum?", shares_lod="", result=pooled_spec)
+@operator("psroi_pool", "X ROIs RoisNum?", shares_lod="", gradient_slots="X", result=pooled_spec)
 def psroi_pool(
     x: Tensor,
     rois: Tensor,
@@ -256,6 +258,7 @@ def prroi_pool(
     "X ROIs RoisLod? RoisNum?",
     "Out Argmax",
     shares_lod="",
+    gradient_slots="X",
     result=lambda *xs, **attrs: (out := pooled_spec(*xs, **attrs), Spec(out.shape, INT64)),
 )
 def roi_pool(

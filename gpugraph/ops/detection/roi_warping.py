@@ -51,6 +51,7 @@ def _bilinear(
     "deformable_psroi_pooling",
     "Input ROIs Trans",
     "Output TopCount",
+    gradient_slots="Input Trans",
     result=lambda *xs, **attrs: [pooled_spec(*xs, **attrs)] * 2,
     saved_for=1,
 )
@@ -201,6 +202,7 @@ def _straightened(x: Tensor, rois: Tensor, **attrs: Any) -> list[Spec]:
     "Out Mask TransformMatrix",
     shares_lod="",
     lod_level=lambda levels, _: {"Out": levels["ROIs"][0]},
+    gradient_slots="X",
     result=_straightened,
     saved_for=1,
 )

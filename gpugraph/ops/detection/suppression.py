@@ -26,8 +26,8 @@ from gpugraph.ops.detection.overlaps import (
     decode_boxes,
     host_view,
     overlaps,
-    planes_of,
     rounded,
+    solid_planes,
     suppression_table,
     survivors,
 )
@@ -165,7 +165,15 @@ def _with_index(boxes: Tensor, *_: Any, **__: Any) -> list[Spec]:
 
 
 def _multiclass(type: str, outputs: str, result: Callable[..., Any]) -> Callable[..., Any]:
-    @operator(type, "BBoxes Scores", outputs, on_host=True, lod_level=_BY_IMAGE, result=result)
+    @operator(
+        type,
+        "BBoxes Scores",
+        outputs,
+        on_host=True,
+        lod_level=_BY_IMAGE,
+        gradient_slots="",
+        result=result,
+    )
     def formula(
         boxes: Tensor,
         scores: Tensor,
@@ -199,6 +207,7 @@ multiclass_nms2 = _multiclass("multiclass_nms2", "Out Index", _with_index)
     "Out Index",
     on_host=True,
     lod_level=_BY_IMAGE,
+    gradient_slots="",
     result=_with_index,
 )
 def matrix_nms(
@@ -217,7 +226,7 @@ def matrix_nms(
     """Lower each score by its box's overlap with better boxes, instead of dropping the box."""
 
     def keep(boxes: Floats, scores: Floats, classes: NDArray[Any]) -> tuple[NDArray[Any], Floats]:
-        planes, firsts = planes_of(boxes, normalized), np.searchsorted(classes, classes)
+        planes, firsts = solid_planes(boxes, normalized), np.searchsorted(classes, classes)
         worst, factors = np.zeros((2, len(boxes)), planes.dtype)
         for start in range(0, len(boxes), BLOCK):
             own, rivals = slice(start, start + BLOCK), slice(firsts[start], start + BLOCK)
@@ -240,7 +249,15 @@ def matrix_nms(
     return joined(boxes, rows), joined(boxes, index, np.int32)
 
 
-@operator("locality_aware_nms", "BBoxes Scores", on_host=True, result=_or_nothing, saved_for=1)
+@operator(
+    "locality_aware_nms",
+    "BBoxes Scores",
+    on_host=True,
+    gradient_slots="",
+    lod_level=_BY_IMAGE,
+    result=_or_nothing,
+    saved_for=1,
+)
 def locality_aware_nms(
     boxes: Tensor,
     scores: Tensor,
@@ -280,6 +297,7 @@ def locality_aware_nms(
     "retinanet_detection_output",
     "BBoxes* Scores* Anchors* ImInfo",
     on_host=True,
+    gradient_slots="",
     result=lambda deltas, scores, *_, **__: spec(scores[0]._dtype, None, 6),
     saved_for=1,
 )

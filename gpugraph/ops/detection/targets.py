@@ -121,6 +121,7 @@ def _anchor_results(anchors: Tensor, *_: Any, **__: Any) -> list[Spec]:
     "Anchor GtBoxes IsCrowd ImInfo",
     _ANCHOR_TARGETS,
     on_host=True,
+    gradient_slots="",
     result=_anchor_results,
     saved_for=1,
 )
@@ -149,6 +150,7 @@ def rpn_target_assign(
     "Anchor GtBoxes GtLabels IsCrowd ImInfo",
     f"{_ANCHOR_TARGETS} ForegroundNumber",
     on_host=True,
+    gradient_slots="",
     result=lambda *xs, **_: [*_anchor_results(*xs), spec(INT32, *xs[-1]._shape[:1], 1)],
     saved_for=1,
 )
@@ -185,6 +187,7 @@ def _box_labels(rois: Tensor, *_: Any, class_nums: int, **__: Any) -> list[Spec]
     "Rois LabelsInt32 BboxTargets BboxInsideWeights BboxOutsideWeights",
     on_host=True,
     shares_lod="",
+    gradient_slots="",
     result=_box_labels,
     saved_for=1,
 )
@@ -317,6 +320,7 @@ def _mask_labels(image_info: Tensor, *_: Any, num_classes: int, resolution: int)
     "MaskRois RoiHasMaskInt32 MaskInt32",
     on_host=True,
     lod_level=fixed_levels(MaskRois=1, RoiHasMaskInt32=1, MaskInt32=1),
+    gradient_slots="",
     result=_mask_labels,
     saved_for=1,
 )

@@ -128,6 +128,7 @@ def _yolo_results(
     "yolov3_loss",
     "X GTBox GTLabel GTScore?",
     "Loss ObjectnessMask GTMatchMask",
+    gradient_slots="X",
     result=_yolo_results,
     shares_lod="",
 )

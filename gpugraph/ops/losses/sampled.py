@@ -213,6 +213,7 @@ def _sampled(
     "sample_logits",
     "Logits Labels CustomizedSamples? CustomizedProbabilities?",
     "Samples Probabilities SampledLogits SampledLabels",
+    gradient_slots="Logits",
     result=_sampled,
     reads_int64=True,
     side_outputs="LogitsDim LabelsDim",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -383,24 +384,45 @@ def data_norm(
     scale: Tensor | None = None,
     bias: Tensor | None = None,
     *,
+    epsilon: float = 1e-4,
     slot_dim: int = -1,
     enable_scale_and_shift: bool = False,
 ) -> Tensor:
-    """Normalise by sums that a parameter server keeps; they take no gradient here."""
+    """Normalise by running sums. In place of gradients they get the batch's, for a server."""
     checks.floats("X", x)
     checks.rank("X", x, 2, 2, "[batch, channels]")
-    named = ("BatchSize", count), ("BatchSum", total), ("BatchSquareSum", squares)
-    count, total, squares = (P.detach(per_channel(name, each, x, 1)) for name, each in named)
-    y = P.multiply(P.subtract(x, P.divide(total, count)), P.sqrt(P.divide(count, squares)))
-    if not enable_scale_and_shift:
-        return y
-    if scale is None or bias is None:
-        raise ArgumentError("enable_scale_and_shift needs scale_w and bias")
-    y = P.multiply_add(y, per_channel("scale_w", scale, x, 1), per_channel("bias", bias, x, 1))
+    if slot_dim > 0 and x._shape[1] % slot_dim:
+        raise ShapeError(f"slot_dim is {slot_dim}, expected a divisor of {x._shape[1]} channels")
+    named = {"BatchSize": count, "BatchSum": total, "BatchSquareSum": squares}
+    count, total, squares = (P.detach(per_channel(*each, x, 1)) for each in named.items())
+    mean = P.divide(total, count)
+    y = P.multiply(P.subtract(x, mean), P.sqrt(P.divide(count, squares)))
+    if enable_scale_and_shift:
+        if scale is None or bias is None:
+            raise ArgumentError("enable_scale_and_shift needs scale_w and bias")
+        y = P.multiply_add(y, per_channel("scale_w", scale, x, 1), per_channel("bias", bias, x, 1))
+    y = _without_empty_slots(y, x, slot_dim)
+    sums = functools.cache(functools.partial(_batch_sums, P.detach(x), mean, epsilon, slot_dim))
+    rules = [(each, lambda g, i=i: sums()[i]) for i, each in enumerate(named.values())]
+    return P.with_gradients(y, [(y, lambda g: g), *rules])
+
+
+def _batch_sums(x: Tensor, mean: Tensor, epsilon: float, slot_dim: int) -> list[Tensor]:
+    """Each channel's count, sum and squared deviation. With slots, they are those of one sample."""
+    terms = P.full(x._place, x._shape, 1, x._dtype), x, P.multiply(gap := P.subtract(x, mean), gap)
+    count, total, squares = (
+        P.reshape(P.reduce(_without_empty_slots(term, x, slot_dim), "sum", (0,)), x._shape[1:])
+        for term in terms
+    )
+    margin, samples = P.multiply(count, epsilon), P.maximum(count, 1)
+    if slot_dim > 0:
+        count, total, squares = (P.divide(each, samples) for each in (count, total, squares))
+    return [count, total, P.add(squares, margin)]
+
+
+def _without_empty_slots(y: Tensor, x: Tensor, slot_dim: int) -> Tensor:
     if slot_dim <= 0:
         return y
-    if x._shape[1] % slot_dim:
-        raise ShapeError(f"slot_dim is {slot_dim}, expected a divisor of {x._shape[1]} channels")
     # A slot whose first number is 0 is empty, and stays zeros.
     slots = x._shape[0], x._shape[1] // slot_dim, slot_dim
     first = P.slice(P.reshape(P.detach(x), slots), P.along(slots, 2, range(1)))

@@ -71,7 +71,7 @@ def cvm(x: Tensor, counts: Tensor, *, use_cvm: bool = True) -> Tensor:
     )
 
 
-@operator("similarity_focus", on_host=True, result=like_input, saved_for=1)
+@operator("similarity_focus", on_host=True, gradient_slots="", result=like_input, saved_for=1)
 def similarity_focus(x: Tensor, *, axis: int, indexes: Sequence[int]) -> Tensor:
     """In each chosen matrix, marks the largest elements that share no row and no column."""
     checks.floats("X", x)

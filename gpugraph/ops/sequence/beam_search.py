@@ -74,6 +74,7 @@ def _selected(pre_ids: Tensor, pre_scores: Tensor, *_: Any, **__: Any) -> list[S
     needs_lod=True,
     shares_lod="",
     lod_level=fixed_levels(selected_ids=2, selected_scores=2),
+    gradient_slots="",
     result=_selected,
     reads_int64=True,
     saved_for=1,
@@ -137,6 +138,7 @@ def _steps(name: str, array: Tensor) -> tuple[Tensor, ...]:
     needs_lod=True,
     shares_lod="",
     lod_level=fixed_levels(SentenceIds=2, SentenceScores=2),
+    gradient_slots="",
     result=lambda ids, scores, **_: [spec(INT64, None), spec(scores._dtype, None)],
     saved_for=1,
 )

@@ -86,7 +86,7 @@ def _reset_levels(levels: Mapping[str, list[int]], attrs: Mapping[str, Any]) -> 
     return {"Out": levels["X"][0] + 1 if attrs["append"] else max([1, *levels.get("Y", ())])}
 
 
-@operator("lod_reset", "X Y?", result=like_input, lod_level=_reset_levels)
+@operator("lod_reset", "X Y?", gradient_slots="X", result=like_input, lod_level=_reset_levels)
 def lod_reset(
     x: Tensor, y: Tensor | None = None, *, target_lod: Sequence[int] = (), append: bool = False
 ) -> Tensor:

@@ -36,7 +36,7 @@ def _per_sequence(name: str, x: Tensor, count: int) -> Indices:
     return x._host().reshape(count).astype(INT64)
 
 
-@operator("sequence_expand", "X Y", needs_lod=True, result=any_rows)
+@operator("sequence_expand", "X Y", needs_lod=True, gradient_slots="X", result=any_rows)
 def sequence_expand(x: Tensor, y: Tensor, *, ref_level: int = -1) -> Tensor:
     """Each row or sequence of `x`, once for each member of the matching group of `y`."""
     checks.rank("X", x, 1, None, "rows")
@@ -61,6 +61,7 @@ def sequence_expand(x: Tensor, y: Tensor, *, ref_level: int = -1) -> Tensor:
     "X Y",
     needs_lod=True,
     shares_lod="Y",
+    gradient_slots="X",
     result=lambda x, y: spec(x._dtype, *y._shape[:1], *x._shape[1:]),
     saved_for=1,
 )
@@ -138,6 +139,7 @@ def _padded(x: Tensor, pad_value: Tensor, *, padded_length: int) -> list[Spec]:
     "Out Length",
     needs_lod=True,
     shares_lod="",
+    gradient_slots="X",
     result=_padded,
     saved_for=1,
 )
@@ -196,6 +198,38 @@ def sequence_erase(x: Tensor, *, tokens: Sequence[int]) -> Tensor:
     kept = ~np.isin(x._host().ravel(), tokens)
     lod = lod_of(x)[:-1] + sequences("X", x).where(kept).lod
     return with_lod(rows_at(x, np.flatnonzero(kept)), lod)
+
+
+@operator(
+    "filter_by_instag",
+    "Ins Ins_tag Filter_tag",
+    "Out LossWeight",
+    needs_lod=True,
+    on_host=True,
+    shares_lod="",
+    result=lambda x, *_, **__: [any_rows(x), spec(x._dtype, None, 1)],
+    reads_int64=True,
+    lod_level=fixed_levels(Out=1, LossWeight=1),
+    side_outputs="IndexMap",
+    saved_for=1,
+)
+def filter_by_instag(
+    x: Tensor, tags: Tensor, wanted: Tensor, *, is_lod: bool, out_val_if_empty: int = 0
+) -> tuple[Tensor, Tensor]:
+    checks.rank("Ins", x, 2, 2, "[rows, features]")
+    checks.indices("Ins_tag", tags)
+    checks.indices("Filter_tag", wanted)
+    column("Ins_tag", tags)
+    given = sequences("Ins", x) if is_lod else Sequences([1] * x._shape[0])
+    tagged = sequences("Ins_tag", tags)
+    same_count("Ins_tag", tagged.count, "Ins", given.count)
+    chosen = np.flatnonzero(tagged.where(np.isin(tags._host().ravel(), wanted._host())).lengths)
+    each = Sequences([1] * max(len(chosen), 1))
+    weights = with_lod(P.full(x._place, (each.count, 1), min(len(chosen), 1), x._dtype), each.lod)
+    if len(chosen):
+        return Sequences(given.lengths[chosen]).taken(x, given.starts[chosen]), weights
+    filler = P.full(x._place, (1, x._shape[1]), out_val_if_empty, x._dtype)
+    return with_lod(filler, each.lod), weights
 
 
 @operator(

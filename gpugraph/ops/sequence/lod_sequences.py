@@ -122,6 +122,7 @@ def _windows(x: Tensor, *_: Any, kernels: Sequence[int], **__: Any) -> Spec:
     needs_lod=True,
     shares_lod="",
     lod_level=fixed_levels(Out=1),
+    gradient_slots="X",
     result=_windows,
     saved_for=1,
 )

@@ -4,6 +4,7 @@ A case is a function of `fluid.layers` and of its inputs, which `_lod.py` descri
 """
 
 import sys
+from functools import partial
 
 import numpy as np
 
@@ -105,6 +106,41 @@ _case(
     lambda L, *xs: L.sequence_scatter(*xs),
     *(_normal(18, 4, 3), _tokens(18, LENGTHS, 3), _rows(19, LENGTHS, 1)),
 )
+_TAGS = _column(0, 1, 1, 3, 0, 3, 2), [2, 2, 2, 1]
+_case(
+    "tagged_sequences",
+    lambda L, *xs: L.filter_by_instag(*xs, True)[0],
+    *(_rows(21, [2, 1, 2, 1], 2), _TAGS, np.int64([0, 2])),
+)
+_case(
+    "tagged_rows",
+    lambda L, *xs: L.filter_by_instag(*xs, False),
+    *(_normal(21, 4, 2), _TAGS, np.int64([3])),
+    gradients=0,
+)
+_case(
+    "tagged_nothing",
+    lambda L, *xs: L.filter_by_instag(*xs, False, 5),
+    *(_normal(21, 4, 2), _TAGS, np.int64([9])),
+    gradients=0,
+)
+
+
+def _any_corners(L, boxes, scores):
+    """Most of these boxes have their corners swapped."""
+    settings = {"nms_top_k": 40, "keep_top_k": 40, "background_label": -1}
+    return [
+        nms(boxes * 1.0, L.abs(scores), 0.1, normalized=normalized, **settings)
+        for normalized in (True, False)
+        for nms in (
+            L.multiclass_nms,
+            L.locality_aware_nms,
+            partial(L.matrix_nms, post_threshold=0.1),
+        )
+    ]
+
+
+_case("inverted_boxes", _any_corners, _normal(22, 2, 30, 4), _normal(23, 2, 1, 30), gradients=0)
 _case("reset_to_list", lambda L, x: L.lod_reset(x, target_lod=[0, 6, 13]), NESTED)
 _case("reset_like", lambda L, x, y: L.lod_reset(x, _fixed(y)), X, NESTED)
 _case("reset_to_values", lambda L, x, y: L.lod_reset(x, y), X[0], np.int32([0, 4, 13]))

@@ -213,11 +213,6 @@ def _image_by_image(b: Builder, op: Op) -> bool:
     return _restated(b, op, im2col_step=1)
 
 
-@_rule("data_norm")
-def _unused_slots(b: Builder, op: Op) -> bool:
-    return not op.attr("enable_scale_and_shift") and _restated(b, op, slot_dim=-1)
-
-
 @_rule("crop_tensor")
 def _offsets(b: Builder, op: Op) -> bool:
     rank = b.rank(op.input("X")[0])

@@ -49,9 +49,9 @@ def _data_norm(b: Builder, op: Op) -> bool:
     if op.attr("enable_scale_and_shift"):
         y = b.emit("elementwise_mul", y, op.input("scale_w"))
         y = b.emit("elementwise_add", y, op.input("bias"))
-        if (width := op.attr("slot_dim")) > 0:
-            slots, y = (b.emit("reshape2", each, shape=[0, -1, width]) for each in (x, y))
-            first = b.emit("abs", b.part(slots, 2, 0, 1))
-            y = b.emit("elementwise_mul", y, b.compare("greater_equal", first, 1e-7))
+    if (width := op.attr("slot_dim")) > 0:
+        slots, y = (b.emit("reshape2", each, shape=[0, -1, width]) for each in (x, y))
+        first = b.emit("abs", b.part(slots, 2, 0, 1))
+        y = b.emit("elementwise_mul", y, b.compare("greater_equal", first, 1e-7))
     b.emit("reshape2", y, out=out, shape=[0, -1])
     return True
