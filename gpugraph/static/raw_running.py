@@ -13,7 +13,7 @@ from gpugraph.errors import ArgumentError, ArgumentTypeError, UnsupportedOperato
 from gpugraph.formats.paddle.description import Description
 from gpugraph.formats.paddle.importers import translation
 from gpugraph.formats.paddle.importers.builder import Unsupported, typed
-from gpugraph.formats.paddle.importers.node import ADAPTERS, material
+from gpugraph.formats.paddle.importers.node import ADAPTERS, material, refuse_unread
 from gpugraph.graph.program import Op, Var, run_op
 from gpugraph.ops.declare import OPERATORS, Operator, members
 
@@ -46,8 +46,7 @@ def _run_declared(declared: Operator, inputs: Slots, attrs: dict[str, Any]) -> S
         if name in attrs
     }
     slots = [(slot, inputs.pop(slot.name, None)) for slot in declared.inputs]
-    if left := [f"input {slot}" for slot in inputs] + material(attrs):
-        raise Unsupported(", ".join(left))
+    refuse_unread(list(inputs), attrs)
     missing = [f"the input {s.name}" for s, tensors in slots if not tensors and not s.optional]
     known = given.keys() | declared.defaults.keys()
     missing += [f"the attribute {name}" for name in declared.attributes if name not in known]

@@ -58,8 +58,8 @@ def test_without_the_switch_nan_passes(on_cpu):
     ("type", "inputs", "attrs", "message"),
     [
         ("c_gen_nccl_id", "", {}, "does not have the operator c_gen_nccl_id"),
-        ("relu", "X Y", {}, r"relu \(input Y\)"),
-        ("relu", "X", {"slope": 0.1}, r"relu \(slope=0.1\)"),
+        ("relu", "X Y", {}, r"relu \(.* not with a tensor as Y\)"),
+        ("relu", "X", {"slope": 0.1}, r"relu \(.* not with slope=0.1\)"),
         ("softmax", "X", {"axis": "last"}, "axis is 'last', expected int"),
         ("elementwise_add", "X", {}, "needs the input Y"),
         ("transpose2", "X", {}, "needs the attribute axis"),

@@ -1,7 +1,7 @@
 """Export seeded classifiers of `paddle.vision.models`, with Paddle's results.
 
 Run by Paddle 2 or 3: `python export_vision.py FOLDER [NAME ...]`. Each model gets a folder
-with `model.*` and `results.npz`, which has inputs `x0`, `x1` and outputs `y0`, `y1`.
+with `model.*` and `results.npz`, which has inputs `x0`, `x1` and outputs `y0_0`, `y1_0`.
 """
 
 import os
@@ -20,6 +20,13 @@ MODELS = {
     "shufflenet": (models.shufflenet_v2_x0_25, {}, (64, 64)),
     "densenet": (models.densenet121, {}, (64, 75)),
     "inception": (models.inception_v3, {}, (107, 120)),
+    "resnext": (models.resnext50_32x4d, {}, (64, 75)),
+    "squeezenet": (models.squeezenet1_1, {}, (64, 75)),
+    "googlenet": (models.googlenet, {}, (224, 224)),
+    "lenet": (models.LeNet, {}, (28, 28)),
+    # Without their heads, which are huge.
+    "alexnet": (models.alexnet, {"num_classes": 0}, (64, 75)),
+    "vgg": (models.vgg11, {"num_classes": 0, "batch_norm": True}, (64, 75)),
 }
 
 
@@ -49,17 +56,24 @@ def export(name, folder):
     build, arguments, sides = MODELS[name]
     paddle.seed(0)
     random = np.random.RandomState(0)
-    model = build(num_classes=10, **arguments)
+    model = build(**{"num_classes": 10, **arguments})
+    channels = 1 if name == "lenet" else 3
     model.eval()
     results = {}
     with paddle.no_grad():
-        calibrate(model, random.randn(4, 3, sides[0], sides[0]).astype("float32"), random)
+        calibrate(model, random.randn(4, channels, sides[0], sides[0]).astype("float32"), random)
         for index, side in enumerate(sides):
-            x = random.randn(index + 1, 3, side, side).astype("float32")
-            results[f"x{index}"], results[f"y{index}"] = x, model(paddle.to_tensor(x)).numpy()
+            x = results[f"x{index}"] = random.randn(index + 1, channels, side, side).astype(
+                "float32"
+            )
+            outputs = model(paddle.to_tensor(x))
+            for column, y in enumerate(
+                outputs if isinstance(outputs, (list, tuple)) else [outputs]
+            ):
+                results[f"y{index}_{column}"] = y.numpy()
     # ShuffleNet's reshapes can be exported only for a known image size.
     side = sides[0] if sides[0] == sides[1] else None
-    image = paddle.static.InputSpec([None, 3, side, side], "float32", "image")
+    image = paddle.static.InputSpec([None, channels, side, side], "float32", "image")
     paddle.jit.save(model, os.path.join(folder, name, "model"), [image])
     np.savez(os.path.join(folder, name, "results.npz"), **results)
 

@@ -122,11 +122,12 @@ def test_unsupported_operators_in_blocks_are_listed():
         weights={"w": X},
     )
     assert importers.unsupported(description) == [
-        "conditional_block (is_scalar_condition=False)",
+        "conditional_block (its condition is a whole tensor, and only one truth value is "
+        "supported)",
         "fetch (of a tensor array)",
         "loop",
-        "relu (an input is a tensor array)",
         "relu (it changes a stored variable from run to run)",
+        "relu (it is supported, but not for a list of tensors)",
         "strange",
         "while (it never changes its condition)",
     ]

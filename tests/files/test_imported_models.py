@@ -21,6 +21,7 @@ PADDLES = ["PADDLE2_PYTHON", "PADDLE3_PYTHON"]
 #: The batch norms that cannot fold: DenseNet's come after a concatenation or pooling.
 VISION = dict.fromkeys(("resnet", "mobilenet_v1", "mobilenet_v2", "mobilenet_v3"), 0)
 VISION |= {"shufflenet": 0, "inception": 0, "densenet": 62}
+VISION |= dict.fromkeys(("resnext", "squeezenet", "googlenet", "lenet", "alexnet", "vgg"), 0)
 CASES = ["activations", "arithmetic", "shapes", "images", "layers", "detection", "suppression"]
 CASES += ["edges", "plain_norms", "recurrent", "rarities", "assignments"]
 CASES += ["algebra", "einsums", "selections", "volumes", "resampling", "extras"]

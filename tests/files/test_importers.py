@@ -76,10 +76,10 @@ def test_everything_unsupported_is_listed_at_once():
         op("unheard_of", "g", "h"),
     )
     assert importers.unsupported(description) == [
-        "concat (axis is computed while the program runs)",
-        "conv2d (input ResidualData, fuse_relu=True)",
-        "layer_norm (output Mean)",
-        "pool2d (attribute ksize is missing)",
+        "concat (its axis is computed while the program runs, and only a constant is supported)",
+        "conv2d (it is supported, but not with a tensor as ResidualData or fuse_relu=True)",
+        "layer_norm (the program uses its output Mean, which gpugraph does not compute)",
+        "pool2d (the file does not state its ksize)",
         "softmax (axis is 'last', expected int)",
         "unheard_of",
     ]

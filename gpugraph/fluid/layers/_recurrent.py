@@ -303,10 +303,8 @@ def lstm(
     steps, _, features = shape_of("lstm", input, 3, 3)
     if steps > max_len:
         raise ArgumentError(f"lstm: the input has {steps} steps, expected at most {max_len}")
-    directions, gates = 1 + bool(is_bidirec), 4 * hidden_size
-    widths = [features] + [directions * hidden_size] * (num_layers - 1)
-    shapes = [[gates, n] for width in widths for n in [width, hidden_size] * directions]
-    shapes += [[gates]] * len(shapes)
+    directions = 1 + bool(is_bidirec)
+    shapes = recurrent.flat_lstm_shapes(features, hidden_size, num_layers, bool(is_bidirec))
     sizes = [math.prod(shape) for shape in shapes]
     flat = creator("cudnn_lstm", name)([sum(sizes)], None, input.dtype, False, default_initializer)
     weights = [reshape(x, shape) for x, shape in zip(split(flat, sizes), shapes, strict=True)]

@@ -164,6 +164,14 @@ def _sweep(
     return out if live is None else P.where(live, out, 0), states
 
 
+def flat_lstm_shapes(features: int, width: int, layers: int, is_bidirec: bool) -> list[list[int]]:
+    """The weights of an LSTM, in the order in which cuDNN keeps them in one vector."""
+    directions, gates = 1 + is_bidirec, 4 * width
+    fed = [features] + [directions * width] * (layers - 1)
+    matrices = [[gates, n] for each in fed for n in [each, width] * directions]
+    return matrices + [[gates]] * len(matrices)
+
+
 def _swept(
     x: Tensor, states: Sequence[Tensor], *_: Any, hidden_size: int, is_bidirec: bool, **__: Any
 ) -> tuple[Spec, list[Spec]]:

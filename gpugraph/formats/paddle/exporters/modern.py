@@ -9,7 +9,7 @@ from gpugraph.formats.paddle.exporters.builder import Builder
 from gpugraph.formats.paddle.exporters.operators import finished
 from gpugraph.formats.paddle.exporters.rewrites import END
 from gpugraph.formats.paddle.exporters.tensors import renamed
-from gpugraph.formats.paddle.program_desc import Floats
+from gpugraph.formats.paddle.program_desc import Floats, Longs
 from gpugraph.graph.program import Op
 from gpugraph.ops.declare import OPERATORS
 
@@ -109,6 +109,8 @@ def modernised(b: Builder, op: Op) -> list[Op]:
         return [replace(op, inputs={**unused, **op.inputs})]
     if op.type in _DEFAULTS:
         return [replace(op, attrs={**op.attrs, **_DEFAULTS[op.type]})]
+    if op.type in ("uniform_random", "gaussian_random", "randint") and op.input("ShapeTensor"):
+        return [replace(op, attrs={**op.attrs, "shape": Longs([])})]  # or else that would count
     if op.type == "multiclass_nms2":
         counts = {"NmsRoisNum": [b.fresh("unused", (-1,), VarType.INT32)]}
         return [replace(op, type="multiclass_nms3", outputs={**op.outputs, **counts})]

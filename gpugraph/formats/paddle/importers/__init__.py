@@ -5,11 +5,17 @@ from gpugraph.formats.paddle.importers import (  # noqa: F401
     arithmetic,
     detection,
     functions,
+    matrices,
     movement,
+    ordering,
     pir,
+    pooling,
     recurrent,
     resizing,
+    sampling,
+    scattering,
     selection,
+    special,
     vision,
 )
 from gpugraph.formats.paddle.importers.translation import build, refused, unsupported, with_weights

@@ -71,7 +71,7 @@ def _eye(g: Builder, n: Node) -> Result:
     return g.cast(g.op("equal", gaps, g.number(0)), dtype)
 
 
-def _diagonal(g: Builder, x: ImportedVar, offset: int = 0) -> ImportedVar:
+def diagonal(g: Builder, x: ImportedVar, offset: int = 0) -> ImportedVar:
     """Of the first two axes, which it replaces."""
     starts = max(-offset, 0), max(offset, 0)
     room = [g.op("scale", g.length(x, axis), bias=-start) for axis, start in enumerate(starts)]
@@ -84,7 +84,7 @@ def _diagonal(g: Builder, x: ImportedVar, offset: int = 0) -> ImportedVar:
 def _diag(g: Builder, n: Node) -> Result:
     x, offset, padding = n.input(), n.get("offset", "int", 0), n.get("padding_value", "float", 0.0)
     if x.rank == 2:
-        return _diagonal(g, x, offset)
+        return diagonal(g, x, offset)
     out = g.op("diag_embed", x, offset=offset)
     if padding == 0:
         return out
@@ -105,21 +105,14 @@ def _classified(g: Builder, n: Node) -> Result:
 
 @adapter("allclose")
 def _allclose(g: Builder, n: Node) -> Result:
-    for name in ("rtol", "atol"):
-        n.override(name, name.title())
-        if isinstance(text := n.attrs.get(name), str):
-            try:
-                n.attrs[name] = float(text)
-            except ValueError:
-                raise Unsupported(f"{name} is {text[:40]!r}, expected a number") from None
-    return n.direct(g, "allclose")
+    return n.direct(g, "allclose", rtol=n.tolerance("rtol"), atol=n.tolerance("atol"))
 
 
 def _terms(equation: str, operands: list[ImportedVar]) -> tuple[list[Term], str]:
     """The operands with their letters, and those of the result. Digits replace an ellipsis."""
     left, arrow, result = equation.replace(" ", "").partition("->")
     parts, terms, spread = left.split(","), [], ""
-    problem = Unsupported(f"equation={equation[:40]!r}")
+    problem = Unsupported(f"the equation {equation[:40]!r} does not fit its operands")
     if len(parts) != len(operands):
         raise problem
     for x, part in zip(operands, parts, strict=True):
@@ -148,7 +141,7 @@ def _reduced(g: Builder, term: Term, needed: str) -> Term:
     while repeated := next((c for c in letters if letters.count(c) > 1), ""):
         pair = [axis for axis, c in enumerate(letters) if c == repeated][:2]
         others = [axis for axis in range(len(letters)) if axis not in pair]
-        x = _diagonal(g, g.op("transpose2", x, axis=pair + others))
+        x = diagonal(g, g.op("transpose2", x, axis=pair + others))
         letters = repeated + "".join(letters[axis] for axis in others)
     if axes := [axis for axis, c in enumerate(letters) if c not in needed]:
         x = g.op("reduce_sum", x, dim=axes)

@@ -18,6 +18,8 @@ from gpugraph.formats.paddle.importers.node import Node, Result, adapter, front_
 renamed("softmax", "softmax", "data_format")
 renamed("share_data", "assign")
 renamed("memcpy", "assign", "dst_place_type")
+renamed("memcpy_d2h", "assign", "dst_place_type")
+renamed("memcpy_h2d", "assign", "dst_place_type")
 renamed("fill_zeros_like", "fill_any_like")
 renamed("minus", "elementwise_sub")
 renamed("silu", "swish")
@@ -27,7 +29,7 @@ renamed("cross_entropy2", "cross_entropy")
 # Constants
 
 
-@adapter("fill_constant", "fill_constant_batch_size_like")
+@adapter("fill_constant", "fill_constant_batch_size_like", "empty")
 def _fill(g: Builder, n: Node) -> Result:
     # The text is exact where the float32 attribute is not.
     if text := n.get("str_value", "str", ""):
@@ -36,14 +38,14 @@ def _fill(g: Builder, n: Node) -> Result:
         except ValueError:
             raise Unsupported(f"str_value is {text[:40]!r}, expected a number") from None
     n.attrs["shape"] = n.sizes("shape", "ShapeTensorList", "ShapeTensor") or [1]
-    results = n.direct(g, n.type)
+    results = n.direct(g, n.type.replace("empty", "fill_constant"))
     value = g.steps[-1].attrs.get("value", 0)
     if not results["Out"][0].is_float and not abs(value) <= 2**63:
         raise Unsupported(f"value is {value}, expected an integer")
     return results
 
 
-@adapter("fill_any_like")
+@adapter("fill_any_like", "fill_any")
 def _fill_like(g: Builder, n: Node) -> Result:
     dtype = n.get("dtype", "int", -1)
     x = n.input() if dtype < 0 else g.cast(n.input(), element_type(dtype))
@@ -77,8 +79,7 @@ def _range(g: Builder, n: Node) -> Result:
     return g.op("range", *(g.cast(bound, element_type(dtype)) for bound in bounds))
 
 
-@adapter("linspace")
-def _linspace(g: Builder, n: Node) -> Result:
+def _linspace(g: Builder, n: Node) -> ImportedVar:
     """As in Paddle, the second half counts back from the end, which is therefore exact."""
     dtype = element_type(n.get("dtype", "int", int(n.peek("Start").dtype)))
     start, stop = (g.cast(g.cast(n.input(s), dtype), VarType.FP64) for s in ("Start", "Stop"))
@@ -95,11 +96,14 @@ def _linspace(g: Builder, n: Node) -> Result:
     return g.cast(g.op("where", early, first, second), dtype)
 
 
-@adapter("cast")
-def _cast(g: Builder, n: Node) -> Result:
-    dtype = element_type(n.get("out_dtype", "int"))
-    n.ignore("in_dtype")
-    return n.direct(g, "cast", in_dtype=int(n.peek().dtype), out_dtype=int(dtype))
+adapter("linspace")(_linspace)
+
+
+@adapter("logspace")
+def _logspace(g: Builder, n: Node) -> Result:
+    dtype = element_type(n.get("dtype", "int", int(VarType.FP32)))
+    base, n.attrs["dtype"] = g.cast(n.input("Base"), VarType.FP64), int(VarType.FP64)
+    return g.cast(g.op("elementwise_pow", base, _linspace(g, n)), dtype)
 
 
 # Elementwise functions
@@ -109,7 +113,7 @@ def _cast(g: Builder, n: Node) -> Result:
 def _celu(g: Builder, n: Node) -> Result:
     x, alpha = n.input(), n.get("alpha", "float", 1.0)
     if alpha == 0:
-        raise Unsupported("alpha=0")
+        raise Unsupported("alpha is 0, and it divides by that")
     below = g.op("elementwise_min", x, g.number(0, x.dtype))
     curve = g.op("scale", g.op("exp", g.op("scale", below, scale=1 / alpha)), bias=-1.0)
     return g.op("elementwise_add", g.op("relu", x), g.op("scale", curve, scale=alpha))
@@ -146,7 +150,37 @@ def rounded(g: Builder, x: ImportedVar, release: tuple[int, int]) -> ImportedVar
 
 @adapter("round")
 def _round(g: Builder, n: Node) -> Result:
-    return rounded(g, n.input(), n.release)
+    if not (x := n.input()).is_float:
+        n.ignore("decimals")
+        return x
+    if not (digits := n.get("decimals", "int", 0)):
+        return rounded(g, x, n.release)
+    unit = g.number(10.0 ** min(abs(digits), 300), x.dtype)
+    there, back = ("mul", "div") if digits > 0 else ("div", "mul")
+    whole = rounded(g, g.op(f"elementwise_{there}", x, unit), n.release)
+    return g.op(f"elementwise_{back}", whole, unit)
+
+
+@adapter("floor", "ceil")
+def _whole(g: Builder, n: Node) -> Result:
+    return n.direct(g, n.type) if n.peek().is_float or n.release < (2, 0) else n.input()
+
+
+@adapter(
+    *("exp", "log", "log1p", "sqrt", "rsqrt", "reciprocal", "sigmoid", "erf", "tanh"),
+    *("sin", "cos", "asin", "acos", "atan"),
+)
+def _of_integers_too(g: Builder, n: Node) -> Result:
+    if n.release >= (2, 0) and not n.peek().is_float:
+        n.inputs["X"] = [g.cast(n.input(), VarType.FP32)]
+    return n.direct(g, n.type)
+
+
+@adapter("logical_and", "logical_or", "logical_xor", "logical_not")
+def _logical(g: Builder, n: Node) -> Result:
+    """Paddle 2 takes any number but 0 for true."""
+    n.inputs = {slot: [g.cast(x, VarType.BOOL) for x in xs] for slot, xs in n.inputs.items()}
+    return n.direct(g, n.type)
 
 
 @adapter("softplus")
@@ -154,7 +188,7 @@ def _softplus(g: Builder, n: Node) -> Result:
     beta, threshold = n.get("beta", "float", 1.0), n.get("threshold", "float", 20.0)
     x = n.input()
     if beta == 0:
-        raise Unsupported("beta=0")
+        raise Unsupported("beta is 0, and it divides by that")
     scaled = x if beta == 1 else g.op("scale", x, scale=beta)
     out = g.op("softplus", scaled)
     out = out if beta == 1 else g.op("scale", out, scale=1 / beta)
@@ -186,14 +220,14 @@ def _integer_division(g: Builder, n: Node) -> Result:
     x, y, axis = n.input(), n.input("Y"), n.get("axis", "int", -1)
     if quotient and x.is_float:
         if n.release < (2, 6):
-            raise Unsupported("its inputs are floats")
+            raise Unsupported("it divides floats, which Paddle allows only from 2.6 on")
         return g.op("floor", g.op("elementwise_div", x, y, axis=axis))
     if n.release < ((2, 6) if quotient else (2, 0)) or x.is_float:
         return g.op(n.type, x, y, axis=axis)
     rest = g.op("elementwise_add", g.op("elementwise_mod", x, y, axis=axis), y, axis=-1)
     rest = g.op("elementwise_mod", rest, y)
     if axis != -1 and x.rank != y.rank:
-        raise Unsupported(f"axis={axis}")
+        raise Unsupported(f"it is supported, but not with axis={axis} for integers")
     return g.op(n.type, g.op("elementwise_sub", x, rest), y) if quotient else rest
 
 
@@ -215,13 +249,6 @@ def _equal(g: Builder, n: Node) -> Result:
     return same if n.type == "equal" else g.op("logical_not", same)
 
 
-@adapter("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not")
-def _bitwise(g: Builder, n: Node) -> Result:
-    if n.peek().dtype != VarType.BOOL:
-        raise Unsupported("its inputs are integers")
-    return n.direct(g, n.type.replace("bitwise", "logical"))
-
-
 # Products
 
 
@@ -229,9 +256,18 @@ def _bitwise(g: Builder, n: Node) -> Result:
 def _matmul(g: Builder, n: Node) -> Result:
     x, y = n.input(), n.input("Y")
     flip_x, flip_y = n.get("trans_x", "bool", False), n.get("trans_y", "bool", False)
-    return g.op(
-        "matmul", x, y, transpose_X=flip_x and x.rank > 1, transpose_Y=flip_y and y.rank > 1
+    factors = [v if v.is_float else g.cast(v, VarType.FP64) for v in (x, y)]
+    out = g.op(
+        "matmul", *factors, transpose_X=flip_x and x.rank > 1, transpose_Y=flip_y and y.rank > 1
     )
+    return out if x.is_float else g.cast(out, x.dtype)
+
+
+@adapter("linear_v2")
+def _linear(g: Builder, n: Node) -> Result:
+    flip = n.get("transpose_weight", "bool", False)
+    product = g.op("matmul", n.input(), n.input("W"), transpose_Y=flip)
+    return g.op("elementwise_add", product, n.input("Bias"))
 
 
 @adapter("fc")
@@ -249,7 +285,7 @@ def _fc(g: Builder, n: Node) -> Result:
 # Reductions
 
 #: The releases from which sums of these types are int64.
-_SUMS_IN_INT64 = {VarType.BOOL: (2, 0), VarType.INT32: (3, 0)}
+_SUMS_IN_INT64 = {VarType.BOOL: (2, 0), VarType.INT32: (2, 6)}
 
 
 @adapter(*(f"reduce_{how}" for how in ("sum", "mean", "prod", "max", "min", "all", "any")))
@@ -260,6 +296,8 @@ def _reduce(g: Builder, n: Node) -> Result:
         x = g.cast(x, element_type(dtype))
     elif n.type == "reduce_sum" and n.release >= _SUMS_IN_INT64.get(x.dtype, (math.inf,)):
         x = g.cast(x, VarType.INT64)
+    elif n.type in ("reduce_all", "reduce_any"):
+        x = g.cast(x, VarType.BOOL)
     axes = n.get("dim", "Sequence[int]", [0])
     whole = n.get("reduce_all", "bool", False) or not axes
     keep = n.get("keep_dim", "bool", False)
@@ -277,7 +315,7 @@ def _log_sum_exp(g: Builder, n: Node) -> Result:
     return g.op("elementwise_add", total, top if keep else g.op("reduce_max", top, **along))
 
 
-def _flattened_if_asked(g: Builder, n: Node) -> ImportedVar:
+def flattened_if_asked(g: Builder, n: Node) -> ImportedVar:
     if not n.get("flatten", "bool", False):
         return n.input()
     n.attrs["axis"] = 0
@@ -286,7 +324,7 @@ def _flattened_if_asked(g: Builder, n: Node) -> ImportedVar:
 
 @adapter("arg_max", "arg_min")
 def _arg_extreme(g: Builder, n: Node) -> Result:
-    rank, x = n.peek().rank, _flattened_if_asked(g, n)
+    rank, x = n.peek().rank, flattened_if_asked(g, n)
     keep, dtype = n.get("keepdims", "bool", False), n.get("dtype", "int", -1)
     out = g.op(n.type, x, axis=n.get("axis", "int"), keepdims=keep)
     if keep and rank != x.rank:
@@ -296,7 +334,7 @@ def _arg_extreme(g: Builder, n: Node) -> Result:
 
 @adapter("cumsum")
 def _cumsum(g: Builder, n: Node) -> Result:
-    n.inputs["X"] = [_flattened_if_asked(g, n)]
+    n.inputs["X"] = [flattened_if_asked(g, n)]
     return n.direct(g, "cumsum")
 
 

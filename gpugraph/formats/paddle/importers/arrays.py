@@ -84,7 +84,7 @@ def _slice(g: Builder, n: Node) -> Result:
 def _pop(g: Builder, n: Node) -> Result:
     array, index = _array(n), n.get("index", "int", -1)
     if index not in (0, -1):
-        raise Unsupported(f"index={index}")
+        raise Unsupported(f"it removes item {index} of a list, and only the first or last can be")
     zero, one, length = g.number(0, VarType.INT64), g.number(1, VarType.INT64), _length(g, array)
     last = g.op("elementwise_sub", length, one)
     at, start, end = (zero, one, length) if index == 0 else (last, zero, last)
@@ -121,7 +121,7 @@ def _sentences(g: Builder, n: Node) -> Result:
 def _select(g: Builder, n: Node) -> Result:
     choices, mask = n.many("X"), n.input("Mask")
     if not choices:
-        raise Unsupported("input X has 0 variables")
+        raise Unsupported("it has nothing to choose from")
     out = either(choices[::-1])
     g.steps.append(Step("select_input", {"X": choices, "Mask": [mask]}, {"Out": [out]}, {}))
     return out

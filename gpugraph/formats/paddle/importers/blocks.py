@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from gpugraph.formats.paddle.description import ArrayVar, Body, bodies, nested
 from gpugraph.formats.paddle.importers.builder import ImportedVar, Step, Unsupported
-from gpugraph.formats.paddle.importers.node import material
+from gpugraph.formats.paddle.importers.node import refuse_unread
 from gpugraph.graph.program import Op
 
 if TYPE_CHECKING:
@@ -105,9 +105,8 @@ def translate(t: _Translation, op: Op) -> None:
     settings = {k: v for k, v in op.attrs.items() if not isinstance(v, Body)}
     settings.pop("skip_eager_deletion_vars", None)
     if not (settings.pop("is_scalar_condition", False) or op.type in ("while", "if")):
-        raise Unsupported("is_scalar_condition=False")
-    if left := material(settings):
-        raise Unsupported(", ".join(left))
+        raise Unsupported("its condition is a whole tensor, and only one truth value is supported")
+    refuse_unread([], settings)
     conditions = [name for slot in _CONDITIONS for name in op.input(slot)]
     if len(conditions) != 1:
         raise Unsupported(f"it has {len(conditions)} conditions")

@@ -27,6 +27,17 @@ class Unsupported(Exception):
     """Carries the reason, worded to stand in brackets after the operator's type."""
 
 
+def lacking(attribute: str) -> Unsupported:
+    return Unsupported(f"the file does not state its {attribute}")
+
+
+def miscounted(slot: str, count: int) -> Unsupported:
+    """For an input that must be one tensor."""
+    if count:
+        return Unsupported(f"the file gives it {count} tensors as {slot}, where it takes one")
+    return Unsupported(f"it is supported only with a tensor as {slot}, and the file gives it none")
+
+
 @dataclass(eq=False)
 class ImportedVar:
     """A variable that is written once. -1 in `shape` is an unknown length."""
@@ -44,6 +55,8 @@ class ImportedVar:
     misstated: bool = False
     #: The squeezes of free axes, which may leave it more axes than `shape` has.
     squeezes: tuple[Step, ...] = ()
+    #: If it is complex, its imaginary part. It is then itself the real one.
+    imaginary: ImportedVar | None = None
 
     def fix_rank(self) -> None:
         """Make those squeezes remove their axes or fail."""
@@ -88,7 +101,9 @@ class Step:
 def typed(name: str, value: Any, annotation: str) -> Any:
     """An attribute as the type that is declared for it, such as `Sequence[int]`."""
     if isinstance(value, Computed):
-        raise Unsupported(f"{name} is computed while the program runs")
+        raise Unsupported(
+            f"its {name} is computed while the program runs, and only a constant is supported"
+        )
     if annotation.startswith("Sequence["):
         items = value if isinstance(value, list | tuple) else [value]
         return [typed(name, item, annotation[len("Sequence[") : -1]) for item in items]
@@ -119,13 +134,17 @@ class Builder:
         """The input slot that stands for attribute `name`, holding what is `given`."""
         slots = [slot for slot in declared.inputs if declared.overrides.get(slot.name) == name]
         if not slots:
-            raise Unsupported(f"{name} is computed while the program runs")
+            raise Unsupported(
+                f"its {name} is computed while the program runs, and only a constant is supported"
+            )
         values = given.values
         if "slice" in declared.type:
             values = [self.clamped(value) for value in values]
         if "int" in declared.attributes[name]:  # Paddle 1.8 reads sizes as int32
             values = [self.cast(value, VarType.INT32) for value in values]
         slot = next((s for s in slots if s.many == (len(values) > 1)), slots[0])
+        if slot.many and len(values) == 1 and 1 < given.count <= 1024:  # one number to a tensor
+            values = [self.part(values[0], 0, i, i + 1) for i in range(given.count)]
         return {slot.name: values if slot.many or len(values) == 1 else [self.joined(values)]}
 
     def clamped(self, bound: ImportedVar) -> ImportedVar:
@@ -200,11 +219,11 @@ class Builder:
             else:
                 checked[name] = typed(name, value, annotation)
         if missing := declared.attributes.keys() - declared.defaults.keys() - checked.keys():
-            raise Unsupported(f"attribute {min(missing)} is missing")
+            raise lacking(min(missing))
         for slot in declared.inputs:
             given = len(inputs.get(slot.name, ()))
             if (given == 0 and not slot.optional) or (given > 1 and not slot.many):
-                raise Unsupported(f"input {slot.name} has {given} variables")
+                raise miscounted(slot.name, given)
         counts = {s.name: count if s.many else 1 for s in declared.outputs if not s.optional}
         self.steps.append(step := Step(type, inputs, {}, checked))
         results = iter(self._results(step, counts))
@@ -247,6 +266,12 @@ class Builder:
     def sizes(self, items: Sequence[int | ImportedVar]) -> Computed:
         return Computed([x if isinstance(x, ImportedVar) else self.number(x) for x in items])
 
+    def vector(self, sizes: Sequence[int] | Computed) -> ImportedVar:
+        """An attribute of integers as one int32 variable."""
+        if isinstance(sizes, Computed):
+            return self.joined([self.cast(x, VarType.INT32) for x in sizes.values])
+        return self.op("assign_value", shape=[len(sizes)], dtype=2, int32_values=sizes)
+
     def counting(self, end: ImportedVar) -> ImportedVar:
         """0, 1, and so on up to `end`."""
         return self.op("range", self.number(0, end.dtype), end, self.number(1, end.dtype))
@@ -280,4 +305,4 @@ def element_type(number: int) -> VarType:
     try:
         return var_type(number)
     except TypeError:
-        raise Unsupported(f"element type {number}") from None
+        raise Unsupported(f"Paddle's element type number {number} is not supported") from None

@@ -72,3 +72,39 @@ def _lerp(g: Builder, n: Node) -> Result:
 @adapter("mv")
 def _matrix_times_vector(g: Builder, n: Node) -> Result:
     return g.op("matmul", n.input(), n.input("Vec"))
+
+
+@adapter("trunc_divide")
+def _trunc_divide(g: Builder, n: Node) -> Result:
+    x, y = n.input(), n.input("Y")
+    n.inputs["X"] = [g.op("elementwise_div" if x.is_float else "elementwise_floordiv", x, y)]
+    return _trunc(g, n)
+
+
+@adapter("swiglu")
+def _swiglu(g: Builder, n: Node) -> Result:
+    x, given = n.input(), n.many("Y")
+    halves = {"num": 2, "axis": x.rank - 1}
+    gate, value = (x, given[0]) if given else g.emit("split", {"X": [x]}, halves, 2)["Out"]
+    return g.op("elementwise_mul", g.op("swish", gate), value)
+
+
+@adapter("print")
+def _print(g: Builder, n: Node) -> Result:
+    """A model that is served prints nothing."""
+    n.attrs.clear()
+    return n.input("In")
+
+
+@adapter("assert")
+def _assert(g: Builder, n: Node) -> Result:
+    """As under `python -O`, it is left out."""
+    n.ignore("Cond", "Data", "summarize")
+    return {}
+
+
+@adapter("kldiv_loss")
+def _kl_divergence(g: Builder, n: Node) -> Result:
+    if n.get("log_target", "bool", False):
+        n.inputs["Target"] = [g.op("exp", n.input("Target"))]
+    return n.direct(g, n.type)

@@ -95,6 +95,14 @@ def _along_axis(g: Builder, n: Node) -> Result:
     return n.direct(g, n.type)
 
 
+@adapter("partial_concat", "partial_sum")
+def _of_some_columns(g: Builder, n: Node) -> Result:
+    start, count = n.get("start_index", "int", 0), n.get("length", "int", -1)
+    parts = [g.part(x, 1, start) for x in n.many("X")]
+    parts = [g.part(x, 1, 0, count) for x in parts] if count >= 0 else parts
+    return g.op("sum", parts) if n.type == "partial_sum" else g.op("concat", parts, axis=1)
+
+
 @adapter("stack")
 def _stack(g: Builder, n: Node) -> Result:
     if not any(x.scalar for x in n.inputs.get("X", ())):

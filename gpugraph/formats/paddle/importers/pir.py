@@ -78,7 +78,9 @@ class _Reader:
         for op in ops:
             self._read(op)
 
-    def _declare(self, name: str, type: Any, persistable: bool = False, fed: bool = False) -> list[str]:
+    def _declare(
+        self, name: str, type: Any, persistable: bool = False, fed: bool = False
+    ) -> list[str]:
         kind = _field(type, "#", str)
         if kind == "0.t_vec":
             parts = enumerate(_field(type, "D", list))

@@ -26,9 +26,9 @@ _UNARY = """abs assign bitwise_not ceil cos elu erf exp floor gelu log log_softm
     logsigmoid pixel_shuffle channel_shuffle reciprocal relu relu6 round rsqrt sigmoid sign silu
     sin softmax softplus softsign sqrt square swish tanh flip unbind p_norm selu tanh_shrink
     celu logsumexp maxout pixel_unshuffle thresholded_relu acos asin atan log1p stanh is_empty
-    log2 log10 tan sinh cosh expm1 trunc logit shard_index clip_by_norm acosh asinh atanh angle erfinv
+    log2 log10 tan sinh cosh expm1 trunc logit shard_index clip_by_norm acosh asinh atanh angle
     lgamma digamma cumprod logcumsumexp cholesky matrix_power multi_dot renorm frame overlap_add
-    bernoulli gumbel_softmax real imag conj as_real as_complex fft_r2c fft_c2c fft_c2r"""
+    erfinv bernoulli gumbel_softmax real imag conj as_real as_complex fft_r2c fft_c2c fft_c2r"""
 _BINARY = """bitwise_and bitwise_or bitwise_xor bmm equal greater_equal greater_than less_equal
     less_than logical_and logical_or logical_xor not_equal dot kron dist copysign equal_all solve
     triangular_solve cholesky_solve bitwise_left_shift bitwise_right_shift trunc_divide swiglu
@@ -121,6 +121,7 @@ _ROWS = {
     "rint": _Row("round"),
     "rrelu": _Row("rrelu", outputs="Out Noise"),
     "print": _Row("print", "In"),
+    "assert": _Row("assert", "- -", ""),
     "add_n": _Row("sum"),
     "cast": _Row("cast", attrs="dtype:out_dtype"),
     "clip": _Row("clip", "X min max"),
@@ -241,7 +242,10 @@ _ROWS = {
     "affine_grid": _Row("affine_grid", "Theta output_shape", "Output"),
     "temporal_shift": _Row("temporal_shift"),
     **{name: _Row(name, outputs="Y") for name in ("fold", "unfold")},
-    **{name: _Row(name, "X Indices output_size") for name in ("unpool", "unpool3d")},
+    "unpool": _Row("unpool", "X Indices output_size", attrs="padding:paddings"),
+    "unpool3d": _Row("unpool3d", "X Indices"),
+    # A ProgramDesc's `rms_norm` is a fused kernel with other inputs.
+    "rms_norm": _Row("root_mean_square_norm", "X Scale", "Y InvVar"),
     "lp_pool2d": _Row("lp_pool2d", "X ksize", attrs="kernel_size:ksize"),
     **{
         f"fractional_max_pool{axes}d": _Row("fractional_max_pool", outputs="Out Mask")
@@ -251,7 +255,9 @@ _ROWS = {
     "spectral_norm": _Row("spectral_norm", "Weight U V"),
     "viterbi_decode": _Row("viterbi_decode", "Input Transition Length", "Scores Path"),
     "cudnn_lstm": _Row(
-        "cudnn_lstm", "Input InitH InitC W WeightList SequenceLength", "Out LastH LastC Reserve StateOut"
+        "cudnn_lstm",
+        "Input InitH InitC W WeightList SequenceLength",
+        "Out LastH LastC Reserve StateOut",
     ),
     "rnn": _Row(
         "rnn", "Input PreState WeightList SequenceLength -", "Out DropoutState State Reserve"

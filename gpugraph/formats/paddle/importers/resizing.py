@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 
 from gpugraph.core.dtypes import VarType
+from gpugraph.formats.paddle.importers import volumes
 from gpugraph.formats.paddle.importers.builder import Builder, Computed, ImportedVar, Unsupported
+from gpugraph.formats.paddle.importers.expressions import Expr
 from gpugraph.formats.paddle.importers.node import Node, Result, adapter
 
 _RANKS = {"linear": 3, "nearest": 4, "bilinear": 4, "bicubic": 4, "trilinear": 5}
@@ -144,13 +146,32 @@ def _resized(g: Builder, n: Node, method: str, first: int, flat: bool) -> Import
     return x
 
 
+def _nearest_voxels(g: Builder, n: Node, first: int) -> ImportedVar:
+    x, corners = Expr(g, n.input()), n.get("align_corners", "bool", True)
+    n.override("scale", "Scale")
+    scales = [s for s in n.get("scale", "Sequence[float]", []) if 0 < s < math.inf]
+    stated = [n.get(name, "int", -1) for name in ("out_d", "out_h", "out_w")]
+    size = n.sizes("size", "OutSize", "SizeTensor")
+    n.ignore("data_layout", "interp_method", "align_mode")
+    sizes: list[Expr | float] = (scales * 3)[:3]
+    if size or not scales:
+        lengths = Expr(g, g.vector(size or stated))
+        sizes = [lengths.part(0, i, i + 1) for i in range(3)]
+    for axis, wanted in enumerate(sizes, first):
+        x = volumes.nearest(x, axis, wanted, corners)
+    return x.var
+
+
 @adapter(*(f"{method}_interp_v2" for method in _RANKS))
 def _interpolate(g: Builder, n: Node) -> Result:
     method, x = n.type.partition("_")[0], n.peek()
-    if x.rank != _RANKS[method]:
-        raise Unsupported(f"its input has {x.rank} axes")
+    is_volume = (method, x.rank) == ("nearest", 5)
+    if x.rank != _RANKS[method] and not is_volume:
+        raise Unsupported(f"its input has {x.rank} axes, expected {_RANKS[method]}")
     last = n.get("data_layout", "str", "NCHW").endswith("C")
     n.attrs["data_layout"], first = ("NHWC", 1) if last else ("NCHW", 2)
+    if is_volume:
+        return _nearest_voxels(g, n, first)
     if method != "linear":
         return _resized(g, n, method, first, flat=False)
     n.inputs["X"] = [g.op("unsqueeze2", x, axes=[first])]

@@ -49,7 +49,7 @@ def _unique(g: Builder, n: Node) -> Result:
         return n.direct(g, "unique")
     x, dtype = n.input(), int(element_type(n.get("dtype", "int")))
     if n.get("axis", "Sequence[int]", []) and x.rank > 1:
-        raise Unsupported("it compares whole slices")
+        raise Unsupported("it compares whole slices, and only axis=None is supported")
     ranked, order = g.results("argsort", g.op("reshape2", x, shape=[-1]))
     values, places, counts = g.results("unique_with_counts", ranked, dtype=dtype)
     return {
@@ -60,19 +60,24 @@ def _unique(g: Builder, n: Node) -> Result:
     }
 
 
-@adapter("take_along_axis")
-def _take_along_axis(g: Builder, n: Node) -> Result:
-    x, index = n.input("Input"), g.cast(n.input("Index"), VarType.INT32)
+def along_axis(g: Builder, x: ImportedVar, index: ImportedVar, along: int) -> ImportedVar:
+    """For each element of `index`, the one of `x` at its place but for that axis."""
     if index.rank != x.rank:
         raise Unsupported(f"its index has {index.rank} axes, and its input {x.rank}")
-    along, zeros = n.axis("Axis", x.rank), _zeros_like(g, index)
+    index, zeros = g.cast(index, VarType.INT32), _zeros_like(g, index)
     coordinates = [
         wrapped(g, index, g.length(x, axis))
         if axis == along
         else g.op("elementwise_add", zeros, g.counting(g.length(index, axis)), axis=axis)
         for axis in range(x.rank)
     ]
-    return {"Result": g.op("gather_nd", x, g.op("stack", coordinates, axis=x.rank))}
+    return g.op("gather_nd", x, g.op("stack", coordinates, axis=x.rank))
+
+
+@adapter("take_along_axis")
+def _take_along_axis(g: Builder, n: Node) -> Result:
+    x = n.input("Input")
+    return {"Result": along_axis(g, x, n.input("Index"), n.axis("Axis", x.rank))}
 
 
 def _bounds(g: Builder, n: Node, name: str, count: int) -> list[ImportedVar]:
@@ -130,13 +135,19 @@ def _set_value(g: Builder, n: Node) -> Result:
     n.override("steps", "StepsTensorList")
     steps = n.get("steps", "Sequence[int]", [1] * len(axes))
     if len(steps) != len(axes) or not all(0 < abs(step) <= INT32_MAX for step in steps):
-        raise Unsupported(f"steps={steps[:8]}")
+        raise Unsupported(
+            f"the steps of its slices are {steps[:8]}, expected one for each axis, and not 0"
+        )
     value = _assigned(g, n, x)
     single = value.scalar or (value.numbers is not None and len(value.numbers) == 1)
-    if single:
-        n.ignore("none_axes")
-    else:
+    added = sorted(n.get("none_axes", "Sequence[int]", []))
+    if not single:
         kept = x.rank - len(dropped)
+        if added:  # each `None` in the index gives the value an axis of length 1
+            axes_before = [sum(i not in dropped for i in range(min(at, x.rank))) for at in added]
+            spare = [count + i for i, count in enumerate(axes_before)]
+            value = g.raised(value, kept + len(added))
+            value = g.op("squeeze2", value, axes=[i - kept - len(added) for i in spare])
         if value.rank > max(kept, 1):
             value = g.op("squeeze2", value, axes=list(range(value.rank - max(kept, 1))))
         if kept and dropped:
@@ -166,7 +177,7 @@ def _set_value(g: Builder, n: Node) -> Result:
     return _replaced(g, x, mask, value)
 
 
-def _alike(g: Builder, xs: list[ImportedVar]) -> list[ImportedVar]:
+def alike(g: Builder, xs: list[ImportedVar]) -> list[ImportedVar]:
     """Broadcast against each other."""
     if len(xs) < 2:
         return xs
@@ -176,7 +187,7 @@ def _alike(g: Builder, xs: list[ImportedVar]) -> list[ImportedVar]:
 
 @adapter("broadcast_tensors")
 def _broadcast_tensors(g: Builder, n: Node) -> Result:
-    return _alike(g, n.many("X"))
+    return alike(g, n.many("X"))
 
 
 @adapter("gather_nd")
@@ -210,7 +221,7 @@ def _index_put(g: Builder, n: Node) -> Result:
         raise Unsupported(f"{len(indices)} indices for {x.rank} axes")
     lengths = [g.cast(g.length(x, axis), VarType.INT64) for axis in range(x.rank)]
     # The coordinates of one mask agree already, and there may be none.
-    indices = _alike(g, indices) if len(given) > 1 else indices
+    indices = alike(g, indices) if len(given) > 1 else indices
     indices = [wrapped(g, *pair) for pair in zip(indices, lengths, strict=False)]
     dtype = VarType.INT32 if x.dtype == VarType.BOOL else x.dtype
     numbers, coordinates = g.cast(x, dtype), g.op("stack", indices, axis=indices[0].rank)

@@ -167,8 +167,9 @@ class _Translation:
                     raise Unsupported("it is supported, but not for a list of tensors")
                 adapt, operands = arrays.ARRAY_ADAPTERS[op.type], []
             elif any(x.imaginary for x in operands):
-                if (adapt := COMPLEX_ADAPTERS.get(op.type)) is None:
+                if op.type not in COMPLEX_ADAPTERS:
                     raise Unsupported("it is supported, but not for complex numbers")
+                adapt = COMPLEX_ADAPTERS[op.type]
             result = adapt(self.g, node) if adapt else node.direct(self.g, op.type)
             node.finish()
             self._bind(op, result, first, operands)
@@ -202,7 +203,9 @@ class _Translation:
                 continue
             values = [given] if isinstance(given := result[slot], ImportedVar) else given
             if names and len(names) != len(values):
-                raise Unsupported(f"the file expects {len(names)} tensors as {slot}, and it gives {len(values)}")
+                raise Unsupported(
+                    f"the file expects {len(names)} tensors as {slot}, and it gives {len(values)}"
+                )
             for name, value in zip(names, values, strict=False):
                 if name in self.stored:
                     raise Unsupported("it changes a stored variable from run to run")
@@ -316,7 +319,9 @@ def refused(description: Description) -> dict[Op, str]:
     # An output that we do not compute is noticed only where it is read.
     for kind, slot in translation.absent.items():
         if not any(op.type == kind for op in found):
-            found |= {op: _UNCOMPUTED.format(slot) for op in nested(description.ops) if op.type == kind}
+            found |= {
+                op: _UNCOMPUTED.format(slot) for op in nested(description.ops) if op.type == kind
+            }
     return found
 
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 from gpugraph.core.dtypes import VarType
+from gpugraph.formats.paddle.importers import volumes
 from gpugraph.formats.paddle.importers.arithmetic import rounded
 from gpugraph.formats.paddle.importers.builder import (
     INT32_MAX,
@@ -12,7 +14,10 @@ from gpugraph.formats.paddle.importers.builder import (
     Computed,
     ImportedVar,
     Unsupported,
+    typed,
 )
+from gpugraph.formats.paddle.importers.expressions import Expr, number
+from gpugraph.formats.paddle.importers.movement import shape_of
 from gpugraph.formats.paddle.importers.node import Node, Result, adapter, renamed
 from gpugraph.ops.declare import OPERATORS
 
@@ -44,7 +49,7 @@ def _conv_transpose(g: Builder, n: Node) -> Result:
     if not any(extra) or n.attrs.get("output_size"):
         return n.direct(g, ours)
     if len(extra) != axes or n.attrs.get("padding_algorithm", "EXPLICIT") != "EXPLICIT":
-        raise Unsupported(f"output_padding={extra} with this padding")
+        raise Unsupported(f"output_padding={extra} is supported only with paddings in numbers")
     # The extra rows are those that the padding would have cut off, and after them zeros.
     cut, layout = _sides(n, axes), n.attrs.get("data_format", "NCHW")
     cut[1::2] = [after - more for after, more in zip(cut[1::2], extra, strict=True)]
@@ -65,7 +70,7 @@ def _pooled(g: Builder, n: Node, type: str, **attrs: object) -> dict[str, list[I
 def _mean_padded_same(g: Builder, n: Node) -> ImportedVar:
     """Where the padding is odd, the last window has one element fewer on that axis."""
     if n.attrs.get("ceil_mode"):
-        raise Unsupported("ceil_mode with this padding")
+        raise Unsupported("ceil_mode is not supported with padding='SAME' and exclusive=False")
     x = n.peek()
     (out,) = _pooled(g, n, n.type)["Out"]
     attrs = OPERATORS[n.type].defaults | g.steps[-1].attrs
@@ -118,9 +123,24 @@ def _max_pool(g: Builder, n: Node) -> Result:
         n.ignore("dilations")
     twin = replace(n, inputs=dict(n.inputs), attrs=dict(n.attrs))
     results = _pooled(g, n, "pool3d" if "3d" in n.type else "pool2d", pooling_type="max")
-    if twin.attrs.get("ceil_mode"):
-        return results
+    if twin.attrs.pop("ceil_mode", False) and not twin.attrs.get("adaptive"):
+        return {**results, "Mask": _overhanging_mask(g, twin, results["Out"][0])}
     return {**results, "Mask": twin.direct(g, n.type)["Mask"]}
+
+
+def _overhanging_mask(g: Builder, n: Node, pooled: ImportedVar) -> ImportedVar:
+    """The mask of an input that is padded at its ends, renumbered for the one that is not."""
+    x, strides = Expr(g, n.input()), typed("strides", n.attrs.get("strides"), "Sequence[int]")
+    sides = [0] * 4 + [side for stride in strides for side in (0, stride - 1)]
+    padded = x.op("pad", paddings=sides, pad_value=-math.inf)
+    n.inputs["X"] = [padded.var]
+    rest = Expr(g, n.direct(g, n.type)["Mask"][0])
+    mask, step = rest.filled(0), number(g, 1)
+    for axis in reversed(range(2, x.var.rank)):
+        mask = mask + rest % padded.length(axis) * step
+        rest, step = rest // padded.length(axis), step * x.length(axis)
+    axes = list(range(x.var.rank))
+    return mask.op("slice", axes=axes, starts=[0] * len(axes), ends=shape_of(g, pooled)).var
 
 
 @adapter("batch_norm", "sync_batch_norm")
@@ -129,6 +149,27 @@ def _batch_norm(g: Builder, n: Node) -> Result:
         if not n.inputs.get(slot):
             n.inputs[slot] = [g.op("fill_any_like", n.peek("Mean"), value=value)]
     return n.direct(g, "batch_norm")
+
+
+@adapter("inplace_abn")
+def _activated_batch_norm(g: Builder, n: Node) -> Result:
+    kind, alpha = n.get("activation", "str", "") or "identity", n.get("alpha", "float", 0.1)
+    if kind not in ("identity", "leaky_relu", "elu"):
+        raise Unsupported(f"the activation {kind[:20]!r} is unknown")
+    n.ignore("use_sync_bn")
+    (out,) = n.direct(g, "batch_norm")["Y"]
+    return out if kind == "identity" else g.op(kind, out, alpha=alpha)
+
+
+@adapter("root_mean_square_norm")
+def _rms_norm(g: Builder, n: Node) -> Result:
+    x, count = Expr(g, n.input()), len(n.get("normalized_shape", "Sequence[int]", [])) or 1
+    wide = x.cast(VarType.FP32) if x.var.dtype == VarType.FP16 else x
+    mean = (wide * wide).op("reduce_mean", dim=list(range(-count, 0)), keep_dim=True)
+    out = wide * (mean + float(n.get("epsilon", "float", 1e-5))).op("rsqrt")
+    for scale in n.many("Scale"):
+        out = out * Expr(g, scale).cast(out.var.dtype)
+    return out.cast(x.var.dtype).var
 
 
 @adapter("instance_norm", "group_norm")
@@ -216,7 +257,7 @@ def _pad3d(g: Builder, n: Node) -> Result:
     if (widths.count not in (6, -1) if computed else len(widths) != 6) or x.rank != 5:
         raise Unsupported("expected five axes and six paddings")
     if mode not in ("constant", "reflect", "replicate", "circular"):
-        raise Unsupported(f"mode={mode[:20]!r}")
+        raise Unsupported(f"the mode {mode[:20]!r} is unknown")
     if computed:
         vector = g.joined([g.cast(each, VarType.INT32) for each in widths.values])
         return _padded_by(g, x, [g.part(vector, 0, i, i + 1) for i in range(6)], depth, mode, value)
@@ -271,17 +312,20 @@ def _nearest_pixels(
 def _grid_sample(g: Builder, n: Node) -> Result:
     mode, outside = n.get("mode", "str", "bilinear"), n.get("padding_mode", "str", "zeros")
     x, grid, corners = n.input(), n.input("Grid"), n.get("align_corners", "bool", True)
-    if x.rank != 4:
-        raise Unsupported(f"its input has {x.rank} axes")
+    if x.rank not in (4, 5):
+        raise Unsupported(f"its input has {x.rank} axes, expected images or volumes")
     if mode not in ("bilinear", "nearest"):
-        raise Unsupported(f"mode={mode[:20]!r}")
+        raise Unsupported(f"the mode {mode[:20]!r} is unknown")
     if outside not in ("zeros", "border", "reflection"):
-        raise Unsupported(f"padding_mode={outside[:20]!r}")
+        raise Unsupported(f"the padding_mode {outside[:20]!r} is unknown")
     if outside == "reflection":
         # A triangular wave, which is the identity from -1 to 1.
         turns = g.op("floor", g.op("scale", grid, scale=0.25, bias=0.25))
         phase = g.op("elementwise_sub", grid, g.op("scale", turns, scale=4.0, bias=1.0))
         grid = g.op("scale", g.op("abs", phase), scale=-1.0, bias=1.0)
+    if x.rank == 5:
+        options = mode == "nearest", corners, outside != "zeros", n.release
+        return volumes.sampled(Expr(g, x), Expr(g, grid), *options).var
     if outside != "zeros":
         grid = g.op("clip", grid, min=-1.0, max=1.0)
     if mode == "nearest":
@@ -298,13 +342,13 @@ def _grid_sample(g: Builder, n: Node) -> Result:
 @adapter("affine_grid")
 def _affine_grid(g: Builder, n: Node) -> Result:
     theta, size = n.input("Theta"), n.sizes("output_shape", "OutputShape")
-    computed = isinstance(size, Computed)
-    if theta.shape[1:] == (3, 4) or (not computed and len(size) != 4):
-        raise Unsupported("a grid for volumes")
-    if not n.get("align_corners", "bool", True):
+    corners, lengths = n.get("align_corners", "bool", True), g.vector(size)
+    if theta.shape[1:] == (3, 4) or lengths.shape == (5,):
+        depth_to_width = [Expr(g, lengths).part(0, i, i + 1) for i in (2, 3, 4)]
+        return volumes.affine_grid(Expr(g, theta), depth_to_width, corners).var
+    if not corners:
         # Then the outermost pixels lie half a pixel inside -1 and 1.
-        parts = [g.cast(x, VarType.INT32) for x in size.values] if computed else map(g.number, size)
-        lengths = g.cast(g.joined(list(parts)), theta.dtype)
+        lengths = g.cast(lengths, theta.dtype)
         sides = g.joined([g.part(lengths, 0, 3, 4), g.part(lengths, 0, 2, 3)])
         shrink = g.op("elementwise_div", g.op("scale", sides, bias=-1.0), sides)
         theta = g.op("elementwise_mul", theta, g.joined([shrink, g.number(1, theta.dtype)]))
