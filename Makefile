@@ -26,10 +26,11 @@ test: $(call with,dev)
 
 # NVRTC, packaging, and real Paddle: set PADDLE_PYTHON, PADDLE2_PYTHON and PADDLE3_PYTHON to
 # interpreters that have 1.8.5, 2.6.2 and 3.3.1.
-test-slow: $(call with,dev) $(VENV)/ppocr $(VENV)/cupy/cuda12 $(VENV)/cupy/cuda13 \
+test-slow: $(call with,dev) $(VENV)/ppocr $(VENV)/cupy/cuda12 $(VENV)/cupy/cuda13 $(VENV)/vendors \
 		$(PADDLEX)/installed $(if $(PADDLE_PYTHON),$(PADDLEX)-37/installed $(VENV)/segmenters)
 	GPUGRAPH_PPOCR=$(abspath $(VENV)/ppocr) GPUGRAPH_CUPY=$(abspath $(VENV)/cupy) \
 		GPUGRAPH_SEGMENTERS=$(abspath $(VENV)/segmenters/site-packages) \
+		GPUGRAPH_VENDORS=$(abspath $(VENV)/vendors) \
 		GPUGRAPH_PADDLEX=$(abspath $(PADDLEX)/site-packages) \
 		GPUGRAPH_PADDLEX_37=$(abspath $(PADDLEX)-37/site-packages) \
 		$(BIN)/pytest -n 2 --dist loadfile -m slow
@@ -117,6 +118,12 @@ $(PADDLEX)-37/installed:
 $(VENV)/cupy/cuda%: | $(BIN)/pip
 	$(BIN)/python -m pip install --quiet --no-deps --target $@ \
 		"cupy-cuda$*x>=14.2,<15" "cuda-bindings==$*.*" \
+		"nvmath-python>=1.1,<2; python_version >= '3.11'"
+
+# cuDNN and cuBLASLt, 1.5 GB, which check our graphs and descriptors without a GPU.
+$(VENV)/vendors: | $(BIN)/pip
+	$(BIN)/python -m pip install --quiet --no-deps --no-compile --target $@ \
+		"nvidia-cudnn-frontend==1.28.*" "nvidia-cudnn-cu13==9.29.*" "nvidia-cublas==13.*" \
 		"nvmath-python>=1.1,<2; python_version >= '3.11'"
 
 # CUDA 13's NVRTC is found before CUDA 12's, so an environment has only one of them in use.

@@ -8,9 +8,8 @@ import gpugraph as gg
 from bench import gpu_cases, timing
 from bench.gpu_cases import CASES, COMPARED, FULL, OURS, TINY, difference, first_results
 from gpugraph.backends import cuda
-from gpugraph.backends.cuda.checks import memory_bound_cases, selfcheck
+from gpugraph.backends.cuda.checks import library_cases, memory_bound_cases, selfcheck
 from gpugraph.backends.cuda.launch import autotune
-from gpugraph.backends.cuda.products import matmul
 
 
 def _verdict(found, case):
@@ -68,8 +67,8 @@ def run_trials():
     if not tiny:
         # Inside the pool's large blocks, an overrun would pass for a valid access.
         importlib.import_module("cupy").cuda.set_allocator(None)
-    # cuBLAS is not ours to watch, and its large case would take most of the time.
-    variants = [v for v in selfcheck.VARIANTS.values() if v is not matmul.CUBLAS]
+    # The vendors' libraries are not ours to watch.
+    variants = [v for v in selfcheck.VARIANTS.values() if v.name not in library_cases.LIBRARIES]
     variants = [v for v in variants if v.suits(gpu.device)]
     for variant in [memory_bound_cases.transpose] if tiny else variants:
         for key in variant.examples[: 1 if tiny else None]:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -108,10 +109,13 @@ def describe() -> dict[str, str]:
     """What was found, or else the problem and its cure, under a label for each part."""
     from gpugraph.backends.cuda.emulator import compiler
     from gpugraph.backends.cuda.launch.kernel import source_folder
-    from gpugraph.backends.cuda.runtime import cache, cupy_device, nvrtc
+    from gpugraph.backends.cuda.runtime import cache, cupy_device, library, nvrtc
 
     def mode() -> str:
         return f"emulated on the CPU (GPUGRAPH_CUDA={_mode()})" if _mode() else "GPU"
+
+    def installed(vendor: library.Vendor) -> str:
+        return vendor.absence() or vendor.release() or "installed"
 
     probes: dict[str, Callable[[], object]] = {
         "CUDA mode": mode,
@@ -119,6 +123,7 @@ def describe() -> dict[str, str]:
         "Driver": cupy_device.driver_version,
         "NVRTC": lambda: "{}.{}".format(*nvrtc.version()),
         "GPUs": lambda: "; ".join(cupy_device.device_names()),
+        **{name: partial(installed, vendor) for name, vendor in library.VENDORS.items()},
         "Kernel folder": source_folder,
         "Cache folder": lambda: cache.folder() or "none: there is no home folder",
         "C++ compiler": lambda: compiler.find().version,

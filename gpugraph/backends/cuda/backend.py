@@ -80,7 +80,7 @@ class CudaBackend(CudaNorms, Suppressing):
             return super().plan(calls)
 
     def _plan_in_parts(self, calls: Sequence[Call]) -> Callable[[], None]:
-        """A graph holds only our kernels, so there is one for each run between collectives."""
+        """A graph holds no collective, so there is one for each run between collectives."""
         parts = [list(run) for _, run in groupby(calls, _is_collective)]
         steps: list[Callable[[], None]] = []
 

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 from gpugraph.backends import cuda
@@ -8,6 +9,12 @@ from gpugraph.backends.cuda.backend import CudaBackend
 def fresh(gpu):
     """A backend that has planned nothing yet, for tests that change how it plans."""
     return CudaBackend(gpu.device)
+
+
+@pytest.fixture
+def name(tmp_path):
+    """A card of which the cache knows nothing."""
+    return f"{tmp_path} {np.random.SeedSequence().entropy}"
 
 
 @pytest.fixture

@@ -7,80 +7,30 @@ Everything else, such as arrays and pointers, is CuPy's own code.
 import ast
 import ctypes
 import importlib
-import inspect
 import os
-import re
-import subprocess
 import sys
-import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 
 import cupy
 import numpy as np
 import pytest
-from cuda.bindings import __version__ as bindings_version
 from cuda.bindings import driver as bindings
 
 from gpugraph.backends.cuda.backend import CudaBackend
-from gpugraph.backends.cuda.emulator import compiler
 from gpugraph.backends.cuda.emulator.runtime import EmulatedRuntime
 from gpugraph.backends.cuda.launch.kernel import Kernel
-from gpugraph.backends.cuda.runtime import cublas, cupy_device, nccl, nvrtc
-from gpugraph.backends.cuda.runtime.device import Command, OutOfMemoryError
+from gpugraph.backends.cuda.runtime import cupy_device, nccl, nvrtc
+from gpugraph.backends.cuda.runtime.device import KernelCommand, LibraryCommand, OutOfMemoryError
+from gpugraph.backends.cuda.runtime.library import CUDNN
 from gpugraph.backends.layout import dense
 from gpugraph.errors import DeviceError
+from tests.backends.cuda.signatures import instance, replace
+from tests.backends.cuda.stand_ins import load_library
 
 cuda = cupy.cuda
 FLOAT = np.dtype(np.float32)
 ADDRESS, FULL = 1 << 40, 1 << 50
-C_TYPES = {"intptr_t": int, "size_t": int, "int": int, "unsigned int": int, "bytes": bytes}
-
-
-def signature(function):
-    """Cython keeps most signatures only as the first line of the docstring, with their C types."""
-    line = (function.__doc__ or "").partition("\n")[0]
-    found = re.fullmatch(r"[\w.]+\(([\w ,=*.-]*)\)( -> .*)?", line)
-    if not found or "*args" in line:
-        return inspect.signature(function)
-    parameters, kind = [], inspect.Parameter.POSITIONAL_OR_KEYWORD
-    for text in filter(None, found[1].split(", ")):
-        if text == "*":
-            kind = inspect.Parameter.KEYWORD_ONLY
-            continue
-        declared, _, default = text.partition("=")
-        c_type, _, name = declared.rpartition(" ")
-        optional = {"default": default} if default else {}
-        parameters.append(inspect.Parameter(name, kind, annotation=c_type, **optional))
-    return inspect.Signature(parameters)
-
-
-def bound(function, answer):
-    """Checks each call against `function`, and returns `answer(**arguments by CuPy's names)`."""
-    declared = signature(function)
-
-    def call(*args, **options):
-        arguments = declared.bind(*args, **options).arguments
-        for name, value in arguments.items():
-            wanted = C_TYPES.get(declared.parameters[name].annotation, object)
-            assert isinstance(value, wanted), (function, name, value)
-        return answer(**arguments) if callable(answer) else answer
-
-    return call
-
-
-def instance(real, **members):
-    """Has only these members, each of which `real` has too; methods are bound to its signatures."""
-    kind = real if isinstance(real, type) else type(real)
-    for name, value in members.items():
-        if callable(getattr(real, name)):
-            members[name] = bound(getattr(kind, name), value)
-    return type(kind.__name__, (), members)()
-
-
-def replace(module, **answers):
-    for name, answer in answers.items():
-        setattr(module, name, bound(getattr(module, name), answer))
 
 
 def pointer(size):
@@ -94,7 +44,7 @@ def array(*shape):
 
 
 runtime = EmulatedRuntime()
-launches, copies, state = [], [], SimpleNamespace(status=0, refusals=[])
+launches, copies, state = [], [], SimpleNamespace(status=0, early=0, refusals=[])
 
 
 def count():
@@ -114,6 +64,7 @@ def note_launch(f, grid_dim_x, block_dim_x, shared_mem_bytes, kernel_params, **o
 
 
 def note_early_launch(config, f, kernelParams, extra):
+    state.early += 1
     note_launch(f, config.gridDimX, config.blockDimX, config.sharedMemBytes, kernelParams)
     return (bindings.CUresult(state.status),)
 
@@ -128,6 +79,7 @@ def plant_answers():
         record=event,
         wait_event=None,
         synchronize=None,
+        is_capturing=False,
         begin_capture=None,
         end_capture=instance(cuda.Graph, launch=None),
     )
@@ -161,7 +113,6 @@ def plant_answers():
         alloc_pinned_memory=lambda size: bytearray(size),
         get_current_stream=stream,
         get_elapsed_time=2.0,
-        get_cublas_handle=5,
     )
     pool = instance(cuda.MemoryPool, free_all_blocks=None, used_bytes=2**21)
     replace(cupy, get_default_memory_pool=pool, from_dlpack=lambda array: array.own)
@@ -202,7 +153,7 @@ def use_foreign_arrays(device):
 
 def use_kernels(device):
     kernel = Kernel("probe", "struct Args { float* x; };", 64, {"SHARED_BYTES": 65536})
-    command = Command(kernel, 5, b"8 bytes.")
+    command = KernelCommand(kernel, 5, b"8 bytes.")
     for _ in range(2):
         device.launch(*command)
     for device._overlaps in (False, True):
@@ -212,23 +163,15 @@ def use_kernels(device):
     assert device.time(device.synchronize) == 0.002
 
 
-def use_cublas(device):
-    major, calls = bindings_version.partition(".")[0], []
-    cuda.cublas = library = wrapper("cupy_backends.cuda.libs.cublas", f"libcublas.so.{major}")
-    replace(library, getMathMode=0, setMathMode=None, gemmEx=lambda **given: calls.append(given))
-    for tf32 in (False, True):
-        assert device.library_matmul(array(2, 3), array(4, 3).T, array(2, 4), tf32)
-    names = "transa", "transb", "m", "n", "k", "lda", "ldb", "ldc"
-    expected = [library.CUBLAS_OP_T, library.CUBLAS_OP_N, 4, 2, 3, 3, 3, 4]
-    assert [calls[0][name] for name in names] == expected
-    assert [call["computeType"] for call in calls] == [
-        library.CUBLAS_COMPUTE_32F,
-        library.CUBLAS_COMPUTE_32F_FAST_TF32,
-    ]
-    assert cublas._IN_FLOAT64 == library.CUBLAS_COMPUTE_64F
-    assert calls[0]["algo"] == library.CUBLAS_GEMM_DEFAULT
-    types = {f"float{n}": getattr(cuda.runtime, f"CUDA_R_{n}F") for n in (16, 32, 64)}
-    assert types == cublas._DATA_TYPES
+def use_libraries(device):
+    """Our kernel starts early only after another of ours."""
+    ours = KernelCommand(Kernel("probe", "struct Args { float* x; };", 64, {}), 1, b"8 bytes.")
+    seen, state.early = [], 0
+    theirs = LibraryCommand("theirs", lambda stream: seen.append((stream.ptr, state.early)))
+    device.capture([ours, theirs, ours, theirs, ours, ours])()
+    assert (seen, state.early) == ([(7, 1), (7, 1)], 2)
+    assert not device.is_capturing()
+    assert not device.has_library(CUDNN._replace(package="no_such_package"))
 
 
 def load_on_a_full_device(device):
@@ -246,11 +189,7 @@ def load_on_a_full_device(device):
 
 def wrapper(module, library):
     """CuPy's own, linked to an empty library, since none of that is called."""
-    with tempfile.TemporaryDirectory() as folder:
-        path = f"{folder}/{library}"
-        options = "-shared", f"-Wl,-soname,{library}", "-x", "c++", os.devnull, "-o", path
-        subprocess.run([*compiler.find().command, *options], check=True)
-        ctypes.CDLL(path)
+    load_library(library)
     sys.setdlopenflags(os.RTLD_LAZY)
     return importlib.import_module(module)
 
@@ -293,7 +232,7 @@ def use_everything():
     use_kernels(device)
     load_on_a_full_device(device)
     use_nccl(device)
-    use_cublas(device)
+    use_libraries(device)
     assert runtime.opened == {1}
     state.status = 35
     with pytest.raises(DeviceError, match="too old"):

@@ -16,7 +16,7 @@ from gpugraph.backends.cuda.emulator.device import EmulatedDevice
 from gpugraph.backends.cuda.emulator.runtime import EXCLUSIVE_VARIABLE, EmulatedRuntime
 from gpugraph.backends.cuda.launch.kernel import Kernel
 from gpugraph.backends.cuda.runtime import cache, cupy_device, nvrtc
-from gpugraph.backends.cuda.runtime.device import Command, ForkGuard
+from gpugraph.backends.cuda.runtime.device import ForkGuard, KernelCommand
 from gpugraph.errors import DeviceError
 
 FLOAT = np.dtype(np.float32)
@@ -77,7 +77,7 @@ def runtime(monkeypatch):
 
 def use_gpu_1():
     gpu = cuda.open_backend(1)
-    command = Command(Kernel("probe", "struct Args { float* x; };", 64, {}), 1, b"8 bytes.")
+    command = KernelCommand(Kernel("probe", "struct Args { float* x; };", 64, {}), 1, b"8 bytes.")
     interface = {"shape": (3,), "typestr": "<f4", "data": (256, False)}
     work = [
         lambda: gpu.to_host(gpu.from_host(np.ones(3, FLOAT))),

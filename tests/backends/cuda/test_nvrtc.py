@@ -60,6 +60,7 @@ def test_one_kernel_of_each_file_builds(monkeypatch):
         variants.norms,
         variants.depthwise,
         variants.products,
+        variants.after_a_library,
     ):
         kernels += collect(work, FLOAT)
     kernels += collect(variants.convolve, HALF, 3, variants.HALVING)[:1]

@@ -4,17 +4,16 @@ import numpy as np
 import pytest
 
 import gpugraph as gg
-from gpugraph.backends import cuda, precision
+from gpugraph.backends import precision
 from gpugraph.backends.base import NO_EPILOGUE, Call
 from gpugraph.backends.cuda.backend import CudaBackend
-from gpugraph.backends.cuda.checks import check_all, product_cases
-from gpugraph.backends.cuda.emulator.device import EmulatedDevice
+from gpugraph.backends.cuda.checks import product_cases
 from gpugraph.backends.cuda.launch import autotune, kernel
-from gpugraph.backends.cuda.products import matmul, tiling
+from gpugraph.backends.cuda.products import tiling
 from gpugraph.backends.precision import BFLOAT16, Precision
-from gpugraph.cli import _doctor
 from gpugraph.errors import ArgumentTypeError, PerformanceWarning
 from tests.backends.cuda import variants
+from tests.backends.cuda.stand_ins import Bench
 from tests.backends.cuda.variants import DOUBLE, FLOAT, HALF, Collector
 
 TILED, TENSOR, PLAIN = '"gemm.cuh"', '"tensor_gemm.cuh"', '"plain_gemm.cuh"'
@@ -70,49 +69,6 @@ def test_large_products_fit_the_shared_memory(capability, kilobytes):
 
     (chosen,) = variants.collect(work, capability=capability)
     assert 48 * 1024 < chosen.shared_bytes <= kilobytes * 1024
-
-
-class Bench(EmulatedDevice):
-    """An emulated GPU with a clock, which `cost` drives, and perhaps a library."""
-
-    keeps_time = True
-
-    def __init__(self, name, cost=lambda kernel: 1, library=None):
-        super().__init__(0)
-        self.identity, self.cost, self.library = name, cost, library
-        self.launched, self.clock, self.timings = [], 0, 0
-
-    def _prepare(self, kernel, blocks, arguments):
-        run = super()._prepare(kernel, blocks, arguments)
-
-        def timed():
-            self.launched.append(kernel)
-            self.clock += self.cost(kernel)
-            run()
-
-        return timed
-
-    def time(self, work):
-        self.synchronize()
-        start, self.timings = self.clock, self.timings + 1
-        work()
-        self.synchronize()
-        return self.clock - start
-
-    def library_matmul(self, a, b, out, tf32):
-        if self.library is not None:
-            self.tf32 = tf32
-            self.synchronize()
-            out.host_view()[...] = self.library(a.host_view(), b.host_view())
-            self.launched.append("library")
-            self.clock += 0.5
-        return self.library is not None
-
-
-@pytest.fixture
-def name(tmp_path):
-    """A card of which the cache knows nothing."""
-    return f"{tmp_path} {np.random.SeedSequence().entropy}"
 
 
 def square(device, dtype=FLOAT, planned=False):
@@ -182,7 +138,7 @@ class TestTuning:
     def test_a_near_tie_stays_with_the_model(self, name):
         assert square(Bench(name, favours_64(0.99)), planned=True).settings["TILE_M"] == 32
 
-    def test_eager_and_deterministic_runs_use_the_model(self, name):
+    def test_small_eager_and_deterministic_runs_use_the_model(self, name):
         square(Bench(name, favours_64(0.5)), planned=True)
         device = Bench(name, favours_64(0.5))
         assert square(device).settings["TILE_M"] == 32
@@ -202,71 +158,3 @@ class TestTuning:
         )
         with pytest.warns(PerformanceWarning, match="fails its self-check"):
             assert square(Bench(name, favours_64(0.1)), planned=True).settings["TILE_M"] == 32
-
-
-class TestLibrary:
-    @pytest.fixture(autouse=True)
-    def all_are_large(self, monkeypatch, two_tiles):
-        monkeypatch.setattr(matmul, "LARGE", 32**3)
-
-    def test_it_serves_only_where_it_is_present_and_faster(self, name):
-        assert square(Bench(name, library=np.matmul)) == "library"
-        assert square(Bench(name)) != "library"
-        assert square(Bench(f"fast {name}", lambda kernel: 0.1, np.matmul)) != "library"
-
-    def test_it_follows_the_tf32_switch(self, name):
-        device = Bench(name, library=np.matmul)
-        for tf32 in (True, False):
-            gg.set_tf32(tf32)
-            assert (square(device), device.tf32) == ("library", tf32)
-
-    def test_one_that_finds_no_room_is_not_disabled(self, name):
-        with pytest.raises(gg.errors.DeviceError, match="no room"):
-            matmul.CUBLAS.passes(CudaBackend(Bench(name)), "float32")
-        assert matmul.CUBLAS.passes(CudaBackend(Bench(name, library=np.matmul)), "float32")
-
-    def test_never_in_a_plan_or_a_deterministic_run(self, name):
-        device = Bench(name, library=np.matmul)
-        square(device, planned=True)
-        gg.set_deterministic(True)
-        square(device)
-        assert "library" not in device.launched
-
-    def test_one_that_rounds_its_factors_is_refused(self, name):
-        def careless(a, b):
-            return a.astype(HALF).astype(FLOAT) @ b
-
-        with pytest.warns(PerformanceWarning, match="cuBLAS product .* fails its self-check"):
-            assert square(Bench(name, library=careless)) != "library"
-
-    def test_it_is_checked_at_a_size_that_it_would_serve(self, name, monkeypatch):
-        def careless_when_large(a, b):
-            large = a.size * b.shape[1] >= matmul.LARGE
-            return (a.astype(HALF).astype(FLOAT) if large else a) @ b
-
-        monkeypatch.setattr(matmul, "LARGE", 2**23)
-        gpu = CudaBackend(Bench(name, library=careless_when_large))
-        with pytest.warns(PerformanceWarning, match="cuBLAS product .* fails its self-check"):
-            assert not matmul.CUBLAS.passes(gpu, "float32")
-
-    @pytest.mark.parametrize(
-        ("library", "passed", "line"),
-        [
-            (np.matmul, True, "ok in 4 of 4 cases"),
-            (lambda a, b: a.astype(HALF).astype(DOUBLE) @ b, False, "ok in 2 of 4 cases"),
-            (None, True, "not used, since it needs cuBLAS"),
-        ],
-        ids=["right", "rounding", "absent"],
-    )
-    def test_the_doctor_tries_it(self, name, monkeypatch, library, passed, line):
-        def in_this_process(module, function, *args, seconds):
-            return list(getattr(check_all, function)(*args)), ""
-
-        gpu = CudaBackend(Bench(name, library=library))
-        monkeypatch.setattr(cuda, "open_backend", lambda number: gpu)
-        monkeypatch.setattr(cuda, "emulating", lambda: False)
-        monkeypatch.setattr(check_all, "VARIANTS", {matmul.CUBLAS.name: matmul.CUBLAS})
-        monkeypatch.setattr(check_all, "in_subprocess", in_this_process)
-        checks = _doctor._variant_checks(0)
-        assert checks["GPU 0: cuBLAS product"][1] == line
-        assert all(ok for ok, _ in checks.values()) == passed

@@ -8,6 +8,8 @@ from gpugraph.backends.base import Epilogue, Fold, Window
 from gpugraph.backends.cpu.functions import FUNCTIONS
 from gpugraph.backends.cuda.backend import CudaBackend
 from gpugraph.backends.cuda.emulator.device import IdleDevice
+from gpugraph.backends.cuda.launch.geometry import placed
+from gpugraph.backends.cuda.products import problems, vendors
 from gpugraph.backends.cuda.products.epilogue import Form
 from gpugraph.backends.cuda.products.gemm import Recipe
 from gpugraph.backends.cuda.products.problems import Access
@@ -197,6 +199,17 @@ def between_products(gpu, dtype):
     epilogue = Epilogue(gpu.empty((16,), FLOAT), None, "clip", (0, 6))
     for window in (SAME, HALVING, Window((5, 5)), Window((7, 7), (2, 2))):
         gpu.conv2d(x, gpu.empty((16, 1, *window.size), dtype, (1, 2, 3, 0)), window, 16, epilogue)
+
+
+def after_a_library(gpu, addends=FLOAT):
+    """What watches a float16 product for overflows."""
+    x = gpu.empty((8, 8), HALF)
+    where, form = placed(x), Form(addends, addends, HALF)
+    product = problems.matmul(where, where, where)
+    job = vendors.Job(
+        "Matmul", product, where, where, where, None, (), form, False, False, (), False
+    )
+    gpu.run(vendors.watching(gpu, job), [x, x, x, None, None, None], [0])
 
 
 def in_bfloat16(gpu):

@@ -18,13 +18,13 @@ from typing import Any, NamedTuple
 from gpugraph.backends import cuda
 from gpugraph.backends.cuda import backend  # noqa: F401 (its modules declare the variants)
 from gpugraph.backends.cuda.checks.selfcheck import VARIANTS
-from gpugraph.backends.cuda.runtime.device import OutOfMemoryError
+from gpugraph.backends.cuda.runtime.device import Device, OutOfMemoryError
 from gpugraph.errors import DeviceError
 
 OUT_OF_TIME = "it had not finished in time"
 
 _STOPPED = "its process was stopped from outside"
-_SECONDS = 600
+_SECONDS, _SECONDS_APART = 600, 120
 #: Each takes some hundred megabytes of the GPU.
 _PROCESSES = min(os.cpu_count() or 1, 4)
 _CASES_PER_PROCESS = 4
@@ -82,6 +82,25 @@ def try_examples(device_id: int, name: str, cases: Sequence[int]) -> Iterator[tu
             return
 
 
+def _blame(identity: str | None, name: str, case: int, stages: list[Any], death: str) -> str:
+    """Remember a death that the variant caused, or it would take the user's process with it too."""
+    death = death or "its process ended without an answer"
+    if stages and stages[-1][0] == "on trial" and death not in (OUT_OF_TIME, _STOPPED):
+        VARIANTS[name].remember(identity, VARIANTS[name].examples[case], death)
+    return death
+
+
+def try_apart(device: Device, name: str, case: int) -> str:
+    """The fault of one example, for a process that has the device open and must survive it."""
+    stages, death = in_subprocess(
+        __name__, try_examples.__name__, device.id, name, [case], seconds=_SECONDS_APART
+    )
+    if stages and stages[-1][0] == "judged":
+        return str(stages[-1][1])
+    death = _blame(device.identity, name, case, stages, death)
+    return death if stages else f"it could not be tried beside this process: {death}"
+
+
 class _Checkup:
     def __init__(self, device_id: int, seconds: float) -> None:
         self._device_id, self._deadline = device_id, time.monotonic() + seconds
@@ -106,10 +125,7 @@ class _Checkup:
             if not alone:
                 return
             case = waiting[len(faults)]
-            self.faults[name, case] = death = death or "its process ended without an answer"
-            if stages and stages[-1][0] == "on trial" and death not in (OUT_OF_TIME, _STOPPED):
-                # Remembered, or it would take the user's process with it too.
-                VARIANTS[name].remember(self._identity, VARIANTS[name].examples[case], death)
+            self.faults[name, case] = _blame(self._identity, name, case, stages, death)
 
 
 def examine(

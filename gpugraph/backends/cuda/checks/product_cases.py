@@ -79,7 +79,7 @@ def _matrices(make: Maker, m: int, n: int, k: int) -> Case:
     )
 
 
-def _convolved(x: Values, weight: Values, dy: Values, window: Window) -> tuple[Values, ...]:
+def convolved(x: Values, weight: Values, dy: Values, window: Window) -> tuple[Values, ...]:
     """The forward pass and both gradients, tap by tap."""
     padded = np.pad(x, [(0, 0), (0, 0), *zip(window.before, window.after, strict=True)])
     y, dx, dw = np.zeros_like(dy), np.zeros_like(padded), np.zeros_like(weight)
@@ -107,7 +107,7 @@ def _images(make: Maker, m: int, n: int, k: int) -> Case:
     x = make.values((2, make.size(channels), *image))
     weight = make.values((make.size(filters), x.shape[1], *window.size))
     dy = make.values((2, len(weight), *window.positions(image)))
-    y, dx, dw = _convolved(x, weight, dy, window)
+    y, dx, dw = convolved(x, weight, dy, window)
     describe: Callable[..., Product]
     if kind == "Forward":
         describe, factors, sums = problems.forward, (x, weight), y
@@ -175,6 +175,10 @@ _TENSOR = variant(
     ],
     Need("sm_80", lambda device: device.capability >= tensor_tiling.FIRST_CAPABILITY),
 )(_trial)
+
+
+def passes(gpu: Launcher, plan: gemm.Plan) -> bool:
+    return not plan.multiply.blocks or of(plan.recipe).passes(gpu, plan.recipe)
 
 
 def of(recipe: Recipe) -> Variant:

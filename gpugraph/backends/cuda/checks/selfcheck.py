@@ -143,7 +143,10 @@ class Variant:
         if gpu.device.identity is None:
             return ""
         with suppress(KeyError):
-            return disk.read("verdict", self._inputs(gpu.device.identity, key)).decode()
+            return self.recall(gpu.device.identity, key)
+        return self.first_fault(gpu, key)
+
+    def first_fault(self, gpu: Launcher, key: Key) -> str:
         self.check_reference(gpu, key)
         return self.judge(gpu, key)
 
@@ -167,6 +170,10 @@ class Variant:
             fault = str(error)
         self.remember(gpu.device.identity, key, fault)
         return fault
+
+    def recall(self, identity: str | None, key: Key) -> str:
+        """The fault that was remembered, or a KeyError."""
+        return disk.read("verdict", self._inputs(identity, key)).decode()
 
     def remember(self, identity: str | None, key: Key, fault: str) -> None:
         disk.write("verdict", self._inputs(identity, key), fault.encode())

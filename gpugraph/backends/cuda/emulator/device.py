@@ -24,7 +24,14 @@ from gpugraph.backends.cuda.emulator.nccl import EmulatedNccl
 from gpugraph.backends.cuda.emulator.runtime import EmulatedRuntime
 from gpugraph.backends.cuda.emulator.streams import Event, Stream, Timeline, running
 from gpugraph.backends.cuda.launch.kernel import Kernel
-from gpugraph.backends.cuda.runtime.device import Command, Device, ForkGuard, MemoryUse, byte_range
+from gpugraph.backends.cuda.runtime.device import (
+    Command,
+    Device,
+    ForkGuard,
+    KernelCommand,
+    MemoryUse,
+    byte_range,
+)
 from gpugraph.backends.layout import DType, Layout, Shape, byte_size, dense
 from gpugraph.backends.peers import Peers
 from gpugraph.errors import DeviceError
@@ -233,6 +240,9 @@ class EmulatedDevice(Device):
 
         return run
 
+    def is_capturing(self) -> bool:
+        return self.current_stream().captured is not None
+
     @contextmanager
     def capturing(self) -> Iterator[list[Callable[[], None]]]:
         """Collects launches on a private stream, and refuses what a capture cannot hold."""
@@ -246,10 +256,10 @@ class EmulatedDevice(Device):
     def capture(self, commands: Sequence[Command]) -> Callable[[], None]:
         with self.capturing() as steps:
             for command in commands:
-                self.launch(*command)
-        families = Counter(command.kernel.family for command in commands)
+                command.enqueue(self)
+        families = Counter(command.family for command in commands)
         # Like a real graph, this keeps no array alive.
-        words = b"".join(command.arguments for command in commands)
+        words = b"".join(x.arguments for x in commands if isinstance(x, KernelCommand))
         needed = [weakref.ref(memory) for memory in Directory(self.id).pointed_to(words)]
 
         def replay() -> None:
@@ -295,7 +305,7 @@ class IdleDevice(EmulatedDevice):
         self.counts.kernels[kernel.family] += 1
 
     def capture(self, commands: Sequence[Command]) -> Callable[[], None]:
-        families = Counter(command.kernel.family for command in commands)
+        families = Counter(command.family for command in commands)
 
         def replay() -> None:
             self.counts.graph_launches += 1

@@ -16,7 +16,14 @@ from gpugraph.backends import layout
 from gpugraph.backends.base import Array, Backend, Call, FinalCall, NarrowedCall
 from gpugraph.backends.cuda.launch.complaints import Complaints
 from gpugraph.backends.cuda.launch.kernel import Launch
-from gpugraph.backends.cuda.runtime.device import Command, Device, kernels_can_read
+from gpugraph.backends.cuda.runtime.device import (
+    Command,
+    Device,
+    KernelCommand,
+    LibraryCommand,
+    Stream,
+    kernels_can_read,
+)
 from gpugraph.backends.formula import Scalar
 from gpugraph.backends.layout import DType, Layout, Order, Shape
 from gpugraph.errors import DeviceError, DTypeError, PerformanceWarning, PlaceError
@@ -38,6 +45,8 @@ class Recording(NamedTuple):
     commands: list[Command]
     #: All that the commands point to, or the pool would hand it out again.
     arrays: list[Sequence[object]]
+    #: What `Launcher.scratch` has handed out, from the smallest.
+    scratch: list[Array]
     #: Whether the launches are only noted, and not made.
     dry: bool = False
 
@@ -67,6 +76,8 @@ class Launcher(Backend):
         #: What selfcheck.py has found. A backend on trial uses only the variants listed here.
         self.verdicts: dict[Hashable, bool] = {}
         self.on_trial = False
+        #: The vendors' libraries that have failed in use.
+        self.dropped: set[str] = set()
         self._plans = lru_cache(4096)(lambda planner, *key: planner(*key))
         self._recordings: dict[int, Recording] = {}  # by thread
         self.complaints = Complaints(device)
@@ -186,12 +197,39 @@ class Launcher(Backend):
         if not launch.blocks:
             return
         if self._recordings and (recording := self._recordings.get(threading.get_ident())):
-            recording.commands.append(Command(launch.kernel, launch.blocks, arguments))
+            recording.commands.append(KernelCommand(launch.kernel, launch.blocks, arguments))
             recording.arrays.append(arrays)
             if recording.dry:
                 return
         self.device.launch(launch.kernel, launch.blocks, arguments)
         self.launches += 1
+
+    def call_library(
+        self, name: str, work: Callable[[Stream], None], arrays: Sequence[object]
+    ) -> None:
+        """Queue work that points into `arrays`. A call that raises is no part of a replay."""
+        command, recording = LibraryCommand(name, work), self._recordings.get(threading.get_ident())
+        if recording is None or not recording.dry:
+            command.enqueue(self.device)
+            self.launches += 1
+        if recording is not None:
+            recording.commands.append(command)
+            recording.arrays.append(arrays)
+
+    def scratch(self, size: int) -> Array:
+        """At least so many bytes, until the next call. The commands of a replay share them."""
+        recording = self._recordings.get(threading.get_ident())
+        held = [] if recording is None else recording.scratch
+        if not held or held[-1].shape[0] < size:
+            held.append(self.empty((size,), np.dtype(np.uint8)))
+        return held[-1]
+
+    def drop(self, name: str, error: Exception) -> None:
+        """Use a library no more."""
+        if name not in self.dropped:
+            self.dropped.add(name)
+            message = f"{name} failed on GPU {self.device.id} ({error}), so our kernels replace it."
+            warnings.warn(message, PerformanceWarning, stacklevel=2)
 
     # Replay
 
@@ -213,7 +251,7 @@ class Launcher(Backend):
 
     def record(self, work: Callable[[], object]) -> Recording:
         """Run `work`, and note its launches."""
-        with self._recording_to(recording := Recording([], [])):
+        with self._recording_to(recording := Recording([], [], [])):
             work()
         return recording
 
@@ -230,8 +268,13 @@ class Launcher(Backend):
                 with self.complaints.of_overflow(narrowed) if narrowed else nullcontext():
                     getattr(self, call.kernel)(*call.args, out=call.out)
 
-    def _graph(self, recording: Recording, repeatable: Sequence[Call] = (), end: int = 0) -> Replay:
-        """The commands before `end` are those of the `repeatable` calls, which have just run."""
+    def _graph(
+        self, recording: Recording, repeatable: Sequence[Call] = (), end: int = 0
+    ) -> Replay | None:
+        """The commands before `end` are those of the `repeatable` calls, which have just run.
+
+        None if a library may have spoilt the graph. That is then dropped, so plan again.
+        """
         commands = recording.commands
         self.device.synchronize()  # a replay may come on another stream
         try:
@@ -240,23 +283,29 @@ class Launcher(Backend):
                 trial = start if end == len(commands) else self.device.capture(commands[:end])
                 self._compare_replay(trial, [x for call in repeatable for x in call.results])
         except DeviceError as error:
+            if libraries := {x.family for x in commands if isinstance(x, LibraryCommand)}:
+                for name in sorted(libraries):
+                    self.drop(name, error)
+                return None
             message = f"No CUDA Graph could be captured, so kernels launch one by one: {error}"
             warnings.warn(message, PerformanceWarning, stacklevel=3)
             start = self.device.one_by_one(commands)
         return Replay(self, recording, start)
 
     def plan(self, calls: Sequence[Call]) -> Replay:
-        recording = Recording([], [])
+        recording = Recording([], [], [])
         repeatable = [call for call in calls if not isinstance(call, FinalCall)]
         self._note(repeatable, recording)
         end = len(recording.commands)
         self._note(calls[len(repeatable) :], recording._replace(dry=True))
-        return self._graph(recording, repeatable, end)
+        return self._graph(recording, repeatable, end) or Launcher.plan(self, calls)
 
     def run_and_plan(self, calls: Sequence[Call]) -> Replay:
         """For a part of a plan, which may overwrite its own inputs. It makes each call once."""
-        self._note(calls, recording := Recording([], []))
-        return self._graph(recording)
+        self._note(calls, recording := Recording([], [], []))
+        while (replay := self._graph(recording)) is None:
+            self._note(calls, recording := Recording([], [], [], dry=True))
+        return replay
 
     def _compare_replay(self, start: Callable[[], None], outs: Sequence[Array]) -> None:
         """A new graph must restore, bit for bit, the last results of the direct launches."""

@@ -148,15 +148,15 @@ def bind(recipe: Recipe, product: Product, out: Layout, form: Form, splits: int)
     )
     if splits == 1:
         return Plan(recipe, multiply)
-    width = _width(product, out, 4)
-    finish = kernel(
-        "split_sum",
-        THREADS // 2,
-        Index=recipe.index_type,
-        WIDTH=width,
-        **form.settings(product.dtype),
+    return Plan(recipe, multiply, splits, finishing(product, out, form, splits, recipe.index_type))
+
+
+def finishing(product: Product, out: Layout, form: Form, splits: int, index: DType) -> Launch:
+    """The launch that adds the parts of a product, and applies its epilogue."""
+    width, out_size = _width(product, out, 4), math.prod(out.shape)
+    return kernel(
+        "split_sum", THREADS // 2, Index=index, WIDTH=width, **form.settings(product.dtype)
     ).over(out_size // width, splits=splits, out_size=out_size, columns=product.columns)
-    return Plan(recipe, multiply, splits, finish)
 
 
 def plan(product: Product, out: Layout, form: Form, choice: Choice) -> Plan:

@@ -7,7 +7,7 @@ no window, are dense, channels-last and aligned.
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from gpugraph.backends import layout
@@ -184,3 +184,12 @@ def weight_grad(dy: Layout, x: Layout, out: Layout, window: Window, groups: int)
         extents=(x, dy, _reach(x, window)),
         fixed=_geometry(x, window, groups, x.shape[2:], dy.shape[2:]),
     )
+
+
+#: By the name that a library's Task has for each.
+PASSES: dict[str, Callable[..., Product]] = {
+    "Matmul": matmul,
+    "Forward": forward,
+    "DataGrad": data_grad,
+    "WeightGrad": weight_grad,
+}

@@ -1,10 +1,10 @@
-"""Which variant runs a product: the likeliest to be fastest among those that pass their check."""
+"""What runs a product: the likeliest to be fastest of the variants that pass their check, or the
+winner of a contest."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable, Iterator
-from functools import partial
 from typing import Any
 
 from gpugraph.backends import precision
@@ -13,17 +13,33 @@ from gpugraph.backends.cuda.checks import product_cases
 from gpugraph.backends.cuda.launch import autotune
 from gpugraph.backends.cuda.launch.geometry import FLOAT32, INT32, index_type, placed, require_int
 from gpugraph.backends.cuda.launch.launcher import Launcher
+from gpugraph.backends.cuda.products import contest, gemm, problems, tensor_tiling, tiling, vendors
 from gpugraph.backends.cuda.products import epilogue as epilogues
-from gpugraph.backends.cuda.products import gemm, tensor_tiling, tiling
 from gpugraph.backends.cuda.products.epilogue import Form
 from gpugraph.backends.cuda.products.gemm import Plan
 from gpugraph.backends.cuda.products.problems import Product
 from gpugraph.backends.cuda.products.tensor_tiling import Card
 from gpugraph.backends.cuda.products.tiling import Choice
+from gpugraph.backends.cuda.products.vendors import Job, Way
+from gpugraph.backends.cuda.runtime.device import OutOfMemoryError
+from gpugraph.backends.cuda.runtime.library import LibraryError
 from gpugraph.backends.layout import DType, Layout, Order
 
 #: How many of the model's favourites are timed.
 _CANDIDATES = 6
+#: Multiply-adds below which eager mode is bound by the host, so that a contest could not pay.
+LARGE = 2**30
+#: The call of one shape at which eager mode holds its contest.
+_RECURRING = 3
+_KINDS = {describe: kind for kind, describe in problems.PASSES.items()}
+
+
+class _History:
+    """Of one job in eager mode."""
+
+    def __init__(self, *job: Hashable) -> None:
+        self.calls, self.due = 0, _RECURRING
+        self.winner: Plan | Way | None = None
 
 
 def uses_tensor_cores(gpu: Launcher, dtype: DType, tf32: bool) -> bool:
@@ -44,18 +60,16 @@ def _engines(gpu: Launcher, product: Product, out: Layout, tf32: bool) -> Iterat
     yield [tiling.choose(product.dtype, *sizes, card.processors)]
 
 
-def _passes(gpu: Launcher, plan: Plan) -> bool:
-    return not plan.multiply.blocks or product_cases.of(plan.recipe).passes(gpu, plan.recipe)
-
-
 def _choose(
     gpu: Launcher, tf32: bool, form: Form, describe: Callable[..., Product], *problem: Any
-) -> Plan:
+) -> tuple[Plan, bool]:
+    """And whether the product is large."""
     product, out = describe(*problem), problem[2]
+    large = product.batches * product.m * product.n * product.k >= LARGE
     for best, *_ in _engines(gpu, product, out, tf32):
-        if _passes(gpu, plan := gemm.plan(product, out, form, best)):
-            return plan
-    return gemm.plan(product, out, form, Choice(tiling.PLAIN_TILE, 1))
+        if product_cases.passes(gpu, plan := gemm.plan(product, out, form, best)):
+            return plan, large
+    return gemm.plan(product, out, form, Choice(tiling.PLAIN_TILE, 1)), large
 
 
 def _rivals(gpu: Launcher, usual: Plan, product: Product, out: Layout, form: Form) -> list[Plan]:
@@ -65,12 +79,61 @@ def _rivals(gpu: Launcher, usual: Plan, product: Product, out: Layout, form: For
     else:
         sizes = product.batches, product.m, product.n, product.k
         choices = tiling.ranked(product.dtype, *sizes, gpu.device.processors)
+    if autotune.is_surveying():
+        every = [usual, *(gemm.plan(product, out, form, choice) for choice in choices)]
+        return list({contest.name_of(plan): plan for plan in every}.values())
     # A tile's best with and without splits, since the model may misjudge both tiles and splits.
     plans = {(usual.recipe.tile, usual.splits > 1): usual}
     for choice in choices:
         if len(plans) < _CANDIDATES and (key := (choice.tile, choice.splits > 1)) not in plans:
             plans[key] = gemm.plan(product, out, form, choice)
     return list(plans.values())
+
+
+def _contest(
+    gpu: Launcher,
+    usual: Plan,
+    describe: Callable[..., Product],
+    problem: tuple[Any, ...],
+    a: Array,
+    b: Array,
+    epilogue: Epilogue,
+    form: Form,
+    order: Order | None,
+) -> Plan | Way | None:
+    product, out = describe(*problem), problem[2]
+    job = Job(
+        _KINDS.get(describe, ""),
+        product,
+        problem[0],
+        problem[1],
+        out,
+        order,
+        problem[3:],
+        form,
+        epilogue.bias is not None,
+        epilogue.residual is not None,
+        tuple(map(float, epilogue.parameters)),
+        a.dtype == FLOAT32 and uses_tensor_cores(gpu, a.dtype, precision.switches.tf32),
+        out.dtype.name == "float16" and bool(gpu.complaints.thread.overflow[1]),
+    )
+    return contest.winner(gpu, job, _rivals(gpu, usual, product, out, form), a, b, epilogue)
+
+
+def _ran(gpu: Launcher, way: Way, a: Array, b: Array, epilogue: Epilogue, *result: Any) -> bool:
+    """Whether the library has done the work. If not, it has changed nothing but the result."""
+    residual = epilogue.residual
+    in_place = residual is not None and residual.data.ptr == result[0].data.ptr
+    if in_place or way.vendor in gpu.dropped:
+        return False
+    try:
+        vendors.run(gpu, way, a, b, epilogue, *result)
+    except OutOfMemoryError:
+        return False
+    except LibraryError as error:
+        gpu.drop(way.vendor, error)
+        return False
+    return True
 
 
 def multiply(
@@ -85,20 +148,26 @@ def multiply(
 ) -> Array:
     """Run the product that `describe` makes of the layouts of `a`, `b` and `out`, and `details`."""
     form, problem = epilogues.form(epilogue, out), (placed(a), placed(b), placed(out), *details)
-    plan = gpu.planned(_choose, gpu, precision.switches.tf32, form, describe, *problem)
-    if autotune.is_wanted() and plan.multiply.blocks:
-
-        def enter(rival: Plan, scratch: Launcher) -> autotune.Work | None:
-            if not _passes(gpu, rival):
-                return None
-            target = scratch.empty(out.shape, out.dtype, order)
-            work = partial(gemm.run, scratch, rival, a, b, epilogue, target, order)
-            return autotune.as_graph(scratch, work)
-
-        rivals = _rivals(gpu, plan, describe(*problem), placed(out), form)
-        present = epilogue.bias is not None, epilogue.residual is not None
-        subject = f"{problem} {form} {present} {[(str(x.recipe), x.splits) for x in rivals]}"
-        winner = rivals[autotune.fastest(gpu, subject, [partial(enter, x) for x in rivals])]
-        if _passes(gpu, winner):  # a verdict may be newer than the timing
-            plan = winner
+    tf32 = precision.switches.tf32
+    plan, large = gpu.planned(_choose, gpu, tf32, form, describe, *problem)
+    winner = None
+    if autotune.is_wanted():
+        if plan.multiply.blocks and not gpu.on_trial:
+            winner = _contest(gpu, plan, describe, problem, a, b, epilogue, form, order)
+    elif large and autotune.is_allowed(gpu) and not gpu.is_recording():
+        added = epilogue.bias is None, epilogue.residual is None, epilogue.parameters
+        history = gpu.planned(_History, tf32, form, added, describe, *problem)
+        history.calls += 1
+        if history.winner is None and history.calls >= history.due:
+            history.due = 2 * history.calls  # in case it comes to no result
+            if not gpu.device.is_capturing():
+                with autotune.wanted_eagerly(gpu):
+                    history.winner = _contest(
+                        gpu, plan, describe, problem, a, b, epilogue, form, order
+                    )
+        winner = history.winner
+    if isinstance(winner, Plan):
+        plan = winner
+    elif winner is not None and _ran(gpu, winner, a, b, epilogue, out, order):
+        return out
     return gemm.run(gpu, plan, a, b, epilogue, out, order)

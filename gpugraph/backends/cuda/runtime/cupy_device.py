@@ -15,19 +15,21 @@ from numpy.typing import NDArray
 
 from gpugraph.backends.base import Array
 from gpugraph.backends.cuda.launch.kernel import Kernel
-from gpugraph.backends.cuda.runtime import cublas, nvrtc
+from gpugraph.backends.cuda.runtime import nvrtc
 from gpugraph.backends.cuda.runtime.contexts import made_current
 from gpugraph.backends.cuda.runtime.device import (
     Command,
     Device,
     Event,
     ForkGuard,
+    KernelCommand,
     MemoryUse,
     OutOfMemoryError,
     Stream,
     byte_range,
     read_interface,
 )
+from gpugraph.backends.cuda.runtime.library import Vendor
 from gpugraph.backends.layout import DType, Layout, Shape, byte_size
 from gpugraph.backends.peers import Peers
 from gpugraph.errors import ArgumentTypeError, DeviceError, Error
@@ -335,13 +337,12 @@ class CupyDevice(Device):
             end.synchronize()
             return float(self._cuda.get_elapsed_time(start, end)) / 1000
 
-    def library_matmul(self, a: Array, b: Array, out: Array, tf32: bool) -> bool:
+    def is_capturing(self) -> bool:
         with self.active():
-            try:
-                cublas.multiply(self._cuda.cublas, self._cuda.get_cublas_handle(), a, b, out, tf32)
-            except (ImportError, MemoryError, RuntimeError):  # also under a user's own capture
-                return False
-        return True
+            return bool(self._current_stream(self.id).is_capturing())
+
+    def has_library(self, vendor: Vendor) -> bool:
+        return not vendor.absence()
 
     def _enqueue_overlapping(
         self, function: int, blocks: int, kernel: Kernel, arguments: bytes
@@ -365,12 +366,19 @@ class CupyDevice(Device):
     def capture(self, commands: Sequence[Command]) -> Callable[[], None]:
         if not commands:
             return self.one_by_one(commands)
-        enqueue = self._enqueue_overlapping if self._overlaps else self._enqueue
+        early = self._overlaps
         with self.active(), self._capturing, self._cuda.Stream(non_blocking=True) as stream:
             stream.begin_capture()
             try:
-                for kernel, blocks, arguments in commands:
-                    enqueue(self._function(kernel).ptr, blocks, kernel, arguments)
+                for command in commands:
+                    if early and isinstance(command, KernelCommand):
+                        kernel, blocks, arguments = command
+                        function = self._function(kernel).ptr
+                        self._enqueue_overlapping(function, blocks, kernel, arguments)
+                    else:
+                        command.enqueue(self)
+                    # Only a kernel can let the next start early, and a library may end otherwise.
+                    early = self._overlaps and isinstance(command, KernelCommand)
             finally:
                 graph = stream.end_capture()
 

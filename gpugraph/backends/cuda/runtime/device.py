@@ -5,8 +5,8 @@ from __future__ import annotations
 import gc
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from gpugraph.backends.base import Array
 from gpugraph.backends.cuda.launch.kernel import Kernel
 from gpugraph.backends.cuda.runtime import contexts
+from gpugraph.backends.cuda.runtime.library import Library, LibraryError, Vendor
 from gpugraph.backends.cuda.runtime.uploads import Uploads
 from gpugraph.backends.layout import DType, Layout, Shape, dense
 from gpugraph.backends.peers import Peers
@@ -75,12 +76,40 @@ class MemoryUse(NamedTuple):
     total: int
 
 
-class Command(NamedTuple):
+class Command(Protocol):
+    """Anything that can be queued on a stream, and so captured in a graph."""
+
+    @property
+    def family(self) -> str: ...
+
+    def enqueue(self, device: Device) -> None:
+        """On the current stream. It neither allocates nor waits."""
+
+
+class KernelCommand(NamedTuple):
     """A launch with all its arguments: `arguments` holds the bytes of the kernel's `Args`."""
 
     kernel: Kernel
     blocks: int
     arguments: bytes
+
+    @property
+    def family(self) -> str:
+        return self.kernel.family
+
+    def enqueue(self, device: Device) -> None:
+        device.launch(*self)
+
+
+class LibraryCommand(NamedTuple):
+    """A call of the library that `family` names. `work` is given the stream."""
+
+    family: str
+    work: Callable[[Stream], None]
+
+    def enqueue(self, device: Device) -> None:
+        with device.in_library() as stream:
+            self.work(stream)
 
 
 class Device(ABC):
@@ -103,6 +132,7 @@ class Device(ABC):
 
     def __init__(self) -> None:
         self._uploads = Uploads(self)
+        self._libraries: dict[Vendor, Library] = {}
 
     def made_current(self) -> AbstractContextManager[None]:
         """Make this the thread's device for a while."""
@@ -220,8 +250,8 @@ class Device(ABC):
         """The seconds that the device spends on what `work` queues."""
         raise DeviceError(f"GPU {self.id} is emulated, so it keeps no time.")
 
-    def library_matmul(self, a: Array, b: Array, out: Array, tf32: bool) -> bool:
-        """Queue a product of dense matrices in cuBLAS. False if that is absent or refuses."""
+    def is_capturing(self) -> bool:
+        """Whether the current stream is being captured, as a user's own may be."""
         return False
 
     def uncounted(self) -> AbstractContextManager[object]:
@@ -235,9 +265,33 @@ class Device(ABC):
     def one_by_one(self, commands: Sequence[Command]) -> Callable[[], None]:
         def replay() -> None:
             for command in commands:
-                self.launch(*command)
+                command.enqueue(self)
 
         return replay
+
+    # Vendors' libraries
+
+    def has_library(self, vendor: Vendor) -> bool:
+        """Whether it is installed and allowed. Asking loads nothing."""
+        return False
+
+    def library(self, vendor: Vendor) -> Library:
+        if vendor not in self._libraries:
+            with self.in_library():
+                self._libraries.setdefault(vendor, vendor.open())
+        return self._libraries[vendor]
+
+    @contextmanager
+    def in_library(self) -> Iterator[Stream]:
+        """`active`, with the current stream. Whatever the block raises becomes a LibraryError."""
+        with self.active():
+            try:
+                yield self.current_stream()
+            except LibraryError:
+                raise
+            except Exception as error:
+                first_line = str(error).strip().partition("\n")[0]
+                raise LibraryError(f"{type(error).__name__}: {first_line}") from error
 
 
 def read_interface(interface: dict[str, Any]) -> Layout:
