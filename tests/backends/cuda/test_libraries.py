@@ -15,7 +15,7 @@ from gpugraph.backends.cuda.runtime import library as installed
 from gpugraph.backends.layout import CHANNELS_LAST
 from gpugraph.cli import _doctor
 from gpugraph.errors import DeviceError, OutOfRangeError, PerformanceWarning
-from tests.backends.cuda import stand_ins
+from tests.backends.cuda import stand_ins, variants
 from tests.backends.cuda.stand_ins import Bench, Library
 from tests.backends.cuda.variants import DOUBLE, FLOAT, HALF
 
@@ -329,6 +329,15 @@ def test_float16_overflows_as_in_our_kernels(name, changes, overflows, ending):
     assert np.isinf(gpu.to_host(call.out)).any() == bool(changes)
 
 
+def test_the_watch_for_overflows_has_no_race_or_stray_access(checked):
+    """It finds an infinity, and so reads the factors too."""
+    x, out = checked.full((72, 72), 1, HALF), checked.full((72, 72), np.inf, HALF)
+    with checked.complaints.of_overflow("Linear"):
+        variants.watch(checked, x, out)
+    with pytest.raises(OutOfRangeError, match="Linear overflows"):
+        checked.synchronize()
+
+
 def compiled_model(feed):
     layer = fluid.dygraph.Linear(8, 8, act="relu")
     return [gg.compile(layer)(gg.to_variable(feed)).numpy()]
@@ -377,7 +386,7 @@ def test_every_kind_of_plan_takes_the_winner(name, monkeypatch, program):
     [
         ({"cuBLASLt": Library}, True, "ok in 5 of 5 cases"),
         ({"cuBLASLt": RoundsFactors}, False, "ok in 3 of 5 cases"),
-        ({}, True, "not used, since it needs cuBLASLt"),
+        ({}, True, "not used, since it needs to be installed and allowed, on a real GPU"),
     ],
     ids=["right", "rounding", "absent"],
 )

@@ -122,6 +122,15 @@ def two_tiles(monkeypatch):
     monkeypatch.setattr(autotune, "BUDGET", 1e6)
 
 
+def test_the_environment_sets_the_budget(monkeypatch):
+    monkeypatch.setenv("GPUGRAPH_TUNING_SECONDS", "300")
+    assert autotune._budget() == 300
+    for text in ("-1", "nan", "long"):
+        monkeypatch.setenv("GPUGRAPH_TUNING_SECONDS", text)
+        with pytest.raises(gg.errors.DeviceError, match=f"is '{text}', expected a number"):
+            autotune._budget()
+
+
 def favours_64(share):
     return lambda kernel: share if kernel.settings.get("TILE_M") == 64 else 1
 

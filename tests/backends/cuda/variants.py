@@ -201,15 +201,16 @@ def between_products(gpu, dtype):
         gpu.conv2d(x, gpu.empty((16, 1, *window.size), dtype, (1, 2, 3, 0)), window, 16, epilogue)
 
 
-def after_a_library(gpu, addends=FLOAT):
-    """What watches a float16 product for overflows."""
-    x = gpu.empty((8, 8), HALF)
-    where, form = placed(x), Form(addends, addends, HALF)
-    product = problems.matmul(where, where, where)
-    job = vendors.Job(
-        "Matmul", product, where, where, where, None, (), form, False, False, (), False
-    )
-    gpu.run(vendors.watching(gpu, job), [x, x, x, None, None, None], [0])
+def watch(gpu, x, out):
+    """For overflows in `out`, as if a library had made it from the square matrix `x`."""
+    where, (complaint, what) = placed(x), gpu.complaints.thread.overflow
+    product, form = problems.matmul(where, where, where), Form.plain(HALF)
+    job = vendors.Job("Matmul", product, where, where, where, None, (), form, True, True, (), False)
+    gpu.run(vendors.watching(gpu, job), [out, x, x, x, x, complaint], [what])
+
+
+def after_a_library(gpu, dtype):
+    watch(gpu, *[gpu.empty((8, 8), HALF)] * 2)
 
 
 def in_bfloat16(gpu):

@@ -177,7 +177,9 @@ class LibraryVariant(Variant):
     """Its key is the format of the factors."""
 
     def __init__(self, vendor: Vendor, kinds: tuple[str, ...], formats: tuple[str, ...]) -> None:
-        need = Need(vendor.name, lambda device: device.has_library(vendor))
+        need = Need(
+            "to be installed and allowed, on a real GPU", lambda device: device.has_library(vendor)
+        )
         super().__init__(vendor.name, self._try, [(name,) for name in formats], need)
         self.vendor, self.kinds = vendor, kinds
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
+import os
 import statistics
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 from gpugraph.backends import precision
@@ -20,8 +22,17 @@ Work = Callable[[], object]
 #: Readies some work on a backend of its own, with scratch outputs, or raises a RefusedError.
 Entrant = Callable[[Launcher], Work]
 
+
+def _budget() -> float:
+    text = os.environ.get("GPUGRAPH_TUNING_SECONDS") or "20"
+    with suppress(ValueError):
+        if 0 <= (seconds := float(text)) < math.inf:
+            return seconds
+    raise DeviceError(f"GPUGRAPH_TUNING_SECONDS is {text!r}, expected a number of seconds.")
+
+
 #: Seconds for one plan, compiling its rivals included. A later plan tunes the rest.
-BUDGET = 20.0
+BUDGET = _budget()
 #: Eager mode has one budget in all, and this share of the time since it first tuned.
 _EAGER_SHARE = 0.05
 _VERSION = "2"
