@@ -62,6 +62,11 @@ class Formula(NamedTuple):
     def single(function: str, arity: int) -> Formula:
         return Formula(arity, (Step(function, tuple(range(arity))),))
 
+    @property
+    def is_single(self) -> bool:
+        """Whether it is one function of its operands in order, which `x * x` is not."""
+        return len(self.steps) == 1 and self.steps[0].args == tuple(range(self.arity))
+
     def dtypes(self, operands: Sequence[DType | None]) -> list[tuple[DType, DType]]:
         """Each step's working and result dtype, given the operands' (None for a scalar)."""
         values = list(operands)

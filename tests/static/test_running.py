@@ -190,6 +190,18 @@ def test_what_was_read_or_fed_is_not_changed_later(session):
     np.testing.assert_equal(bias, 1)
 
 
+def test_a_value_that_is_squared_is_planned(session, interpreted):
+    x = fluid.data("x", [None, 4])
+    squares = layers.square(layers.fc(x, 4, bias_attr=False))
+    session.start()
+    for _ in range(4):
+        interpreted.clear()
+        values = session.floats(4, 4)
+        (found,) = session.run({"x": values}, [squares])
+        np.testing.assert_allclose(found, (values @ session.value("fc_0.w_0")) ** 2, atol=1e-3)
+    assert not interpreted
+
+
 def _counting():
     total = layers.create_global_var([2], 0.0, "float32", True, name="total")
     layers.assign(total + 1, total)

@@ -51,6 +51,15 @@ def applies(x: Value, formula: Formula) -> bool:
     return all(isinstance(each, Value) and each.shape == x.shape for each in x.args[0])
 
 
+def moderate_number(x: Any, backend: Backend) -> float | None:
+    """The one value of a scalar or a constant, if it is of moderate size."""
+    if isinstance(x, Value):
+        if x.kernel != CONSTANT or math.prod(x.shape) != 1:
+            return None
+        x = backend.to_host(x.array).item()
+    return float(x) if 1 / _LARGEST_FOLDED <= abs(x) <= _LARGEST_FOLDED else None
+
+
 def _per_channel(x: Value, like: Value, axis: int) -> bool:
     shape = (1,) * (len(like.shape) - len(x.shape)) + x.shape
     return x.kernel == CONSTANT and math.prod(shape) == shape[axis] == like.shape[axis]
@@ -67,7 +76,7 @@ class _Epilogues:
         self.uses = count_uses(values, outputs)
         self.result: list[Value] = []
         for value in values:
-            if value.kernel == "fused" and len(value.args[1].steps) == 1:
+            if value.kernel == "fused" and value.args[1].is_single:
                 self._absorb(value)
             self.result.append(value)
 
@@ -107,14 +116,6 @@ class _Epilogues:
             return so_far._replace(residual=self._reshaped(other, product))
         return None
 
-    def _number(self, x: Any) -> float | None:
-        """The one value of a scalar or a constant, if it is of moderate size."""
-        if isinstance(x, Value):
-            if x.kernel != CONSTANT or math.prod(x.shape) != 1:
-                return None
-            x = self.backend.to_host(x.array).item()
-        return float(x) if 1 / _LARGEST_FOLDED <= abs(x) <= _LARGEST_FOLDED else None
-
     def _changed(self, x: Value, function: str, number: float) -> Value:
         """One new constant for all the shapes that a model is compiled for."""
         backend, formula = self.backend, Formula.single(function, 2)
@@ -128,7 +129,7 @@ class _Epilogues:
         """The product's arguments, with a constant factor or term folded in."""
         if product.dtype != np.float32 or not self.backend.rescales:
             return None
-        if (number := self._number(other)) is None:
+        if (number := moderate_number(other, self.backend)) is None:
             return None
         count, axis = PRODUCTS[product.kernel]
         x, weight, *settings = product.args[:count]
