@@ -7,7 +7,6 @@ from gpugraph.formats.paddle.importers.builder import Builder, Computed, Unsuppo
 from gpugraph.formats.paddle.importers.expressions import Expr, number, zeros
 from gpugraph.formats.paddle.importers.movement import shape_of, wrapped
 from gpugraph.formats.paddle.importers.node import Node, Result, adapter
-from gpugraph.formats.paddle.importers.selection import along_axis
 
 _REDUCTIONS = {"multiply": "mul", "amax": "max", "amin": "min", "sum": "add"}
 _MESSAGES = {"ADD": "elementwise_add", "MUL": "elementwise_mul"}
@@ -28,10 +27,10 @@ def places_of(x: Expr) -> Expr:
 def _combined(x: Expr, places: Expr, values: Expr, how: str, with_old: bool) -> Expr:
     """`x`, where each of `values` has gone to the element at its place in the flattened `x`."""
     old, places, values = x.shaped(-1), places.shaped(-1), values.shaped(-1)
-    hits = added_at(old.cast(VarType.INT32).filled(0), places, places.cast(VarType.INT32).filled(1))
     if how == "assign":
-        new = old.op("scatter", places, values)
-    elif how in ("max", "min"):
+        return old.op("scatter", places, values).op("reshape2", shape=shape_of(x.g, x.var))
+    hits = added_at(old.cast(VarType.INT32).filled(0), places, places.cast(VarType.INT32).filled(1))
+    if how in ("max", "min"):
         # The last value to arrive stays.
         ranked, order = x.g.results("argsort", values.var, descending=how == "min")
         new = old.op("scatter", places.taken(Expr(x.g, order), 0), Expr(x.g, ranked))
@@ -52,14 +51,28 @@ def _combined(x: Expr, places: Expr, values: Expr, how: str, with_old: bool) -> 
 
 
 def _put(x: Expr, index: Expr, values: Expr, axis: int, how: str, with_old: bool = True) -> Expr:
-    places = Expr(x.g, along_axis(x.g, places_of(x).var, index.var, axis))
-    return _combined(x, places, values, how, with_old)
+    """Each of `values` goes to its own place in `x`, but for its position on `axis`."""
+    places, step = index.cast(VarType.INT32), number(x.g, 1)
+    # Looking a position up refuses one outside the axis, which would land in another row.
+    steps = x.length(axis).counting()
+    chosen = steps.taken(Expr(x.g, wrapped(x.g, places.shaped(-1).var, x.length(axis).var)), 0)
+    chosen, offsets = chosen.op("reshape2", shape=shape_of(x.g, index.var)), number(x.g, 0)
+    for i in reversed(range(x.var.rank)):
+        if i == axis:
+            places = chosen * step
+        else:
+            line = x.length(i).counting().taken(index.length(i).counting(), 0)
+            offsets = offsets + (line * step).shaped(-1, *[1] * (x.var.rank - 1 - i))
+        step = step * x.length(i)
+    return _combined(x, places + offsets, values, how, with_old)
 
 
 @adapter("put_along_axis")
 def _put_along_axis(g: Builder, n: Node) -> Result:
     x, index, values = (Expr(g, n.input(slot)) for slot in ("Input", "Index", "Value"))
     how, rank = n.get("Reduce", "str", "assign"), x.var.rank
+    if index.var.rank != rank:
+        raise Unsupported(f"its index has {index.var.rank} axes, and its input {rank}")
     values = values.cast(x.var.dtype).op(
         "slice", axes=list(range(rank)), starts=[0] * rank, ends=shape_of(g, index.var)
     )

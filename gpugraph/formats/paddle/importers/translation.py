@@ -109,7 +109,7 @@ class _Translation:
         """Whether the file seems to state no shapes only because no result has any axis."""
         if self.has_scalars or self.release < _SCALARS_SINCE:
             return False
-        made = [x for name, x in self.current.items() if name not in self.feeds | self.stored]
+        made = map(self.current.__getitem__, self.current.keys() - {*self.feeds, *self.stored})
         return all(isinstance(x, _Absent) or x.shape == (1,) for x in made)
 
     def _fetched(self, name: str) -> ImportedVar:
