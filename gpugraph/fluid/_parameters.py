@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from gpugraph.backends.precision import HALVES
 from gpugraph.core.dtypes import array_dtype
+from gpugraph.core.lod import inherit
 from gpugraph.core.modes import state
 from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError, ArgumentTypeError, ShapeError
@@ -16,6 +17,7 @@ from gpugraph.fluid.initializer import Constant, Initializer, Normal
 from gpugraph.fluid.param_attr import Attr, ParamAttr, _create_parameter
 from gpugraph.ops import checks
 from gpugraph.ops.math import binary, products
+from gpugraph.ops.sequence import lod_sequences
 from gpugraph.ops.tensor import indexing, shapes
 from gpugraph.static import naming
 
@@ -212,3 +214,19 @@ def singular_vectors(create: Create, shape: Sequence[int], dim: int, dtype: Any)
     height = shape[checks.axis(dim, len(shape))]
     lengths = height, math.prod(shape) // max(height, 1)
     return [constant(create, [n], Normal(0.0, 1.0), dtype) for n in lengths]
+
+
+def keeping_lod(out: Tensor, source: Tensor) -> Tensor:
+    """`out` with the LoD of `source`, which in dygraph mode ordinary operators do not pass on."""
+    inherit([out], [source])
+    return out
+
+
+def convolved(
+    x: Tensor, weight: Tensor, bias: Any, size: int, start: int, stride: int, act: str | None
+) -> Tensor:
+    """A convolution along each sequence of `x`, with its bias and activation."""
+    out = lod_sequences.sequence_conv(
+        x, weight, contextLength=size, contextStart=start, contextStride=stride
+    )
+    return keeping_lod(finish(out, bias, 1, act), out)

@@ -155,7 +155,7 @@ class _Kernels:
         aligned = zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True)
         _, dtype = formula.dtypes([getattr(x, "dtype", None) for x in operands])[-1]
         out = Shaped(tuple(map(self._broadcast, aligned)), dtype)
-        if len(formula.steps) > 1:
+        if not formula.is_single:
             return out
         return self._known(out, formula.steps[0].function, operands, len(operands))
 

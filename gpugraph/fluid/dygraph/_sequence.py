@@ -6,9 +6,8 @@ from typing import Any
 
 from gpugraph.core.tensor import Tensor
 from gpugraph.fluid._arguments import activate, check_activation
-from gpugraph.fluid._parameters import require, shape_of
+from gpugraph.fluid._parameters import convolved, keeping_lod, require, shape_of
 from gpugraph.fluid.dygraph.layers import Layer
-from gpugraph.fluid.layers._lod_sequences import convolved, keeping_lod
 from gpugraph.fluid.param_attr import Attr
 from gpugraph.ops.sequence import padded_sequences
 

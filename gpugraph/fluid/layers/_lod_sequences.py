@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Any
 
-from gpugraph.core.lod import inherit
 from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError
 from gpugraph.fluid._arguments import extents, integer, integers, number, pair
-from gpugraph.fluid._parameters import Extent, as_list, creator, finish, require, shape_of
+from gpugraph.fluid._parameters import (
+    Extent,
+    as_list,
+    convolved,
+    creator,
+    require,
+    shape_of,
+)
 from gpugraph.fluid.param_attr import Attr
 from gpugraph.ops.sequence import beam_search as beams
 from gpugraph.ops.sequence import lod, lod_movement, lod_sequences
@@ -37,12 +42,6 @@ __all__ = [
     "sequence_softmax",
     "sequence_unpad",
 ]
-
-
-def keeping_lod(out: Tensor, source: Tensor) -> Tensor:
-    """`out` with the LoD of `source`, which in dygraph mode ordinary operators do not pass on."""
-    inherit([out], [source])
-    return out
 
 
 def lod_reset(
@@ -110,15 +109,6 @@ def sequence_conv(
     return convolved(input, weight, bias, size, start, integer(filter_stride), act)
 
 
-def convolved(
-    x: Tensor, weight: Tensor, bias: Any, size: int, start: int, stride: int, act: str | None
-) -> Tensor:
-    out = lod_sequences.sequence_conv(
-        x, weight, contextLength=size, contextStart=start, contextStride=stride
-    )
-    return keeping_lod(finish(out, bias, 1, act), out)
-
-
 def filter_by_instag(
     ins: Tensor, ins_tag: Tensor, filter_tag: Tensor, is_lod: bool, out_val_if_empty: int = 0
 ) -> list[Tensor]:
@@ -126,8 +116,12 @@ def filter_by_instag(
 
     If none is left, it gives one row of `out_val_if_empty`, and a 0.
     """
-    settings = {"is_lod": bool(is_lod), "out_val_if_empty": integer(out_val_if_empty)}
-    return list(lod_movement.filter_by_instag(ins, ins_tag, filter_tag, **settings))
+    filler = integer(out_val_if_empty)
+    return list(
+        lod_movement.filter_by_instag(
+            ins, ins_tag, filter_tag, is_lod=bool(is_lod), out_val_if_empty=filler
+        )
+    )
 
 
 def sequence_concat(input: Sequence[Tensor], name: str | None = None) -> Tensor:

@@ -12,8 +12,7 @@ from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError
 from gpugraph.fluid import _kept
 from gpugraph.fluid._arguments import activate, integer, number, stopping
-from gpugraph.fluid._parameters import creator, require, shape_of
-from gpugraph.fluid.layers._lod_sequences import keeping_lod
+from gpugraph.fluid._parameters import creator, keeping_lod, require, shape_of
 from gpugraph.fluid.layers._reduction import argmax, topk
 from gpugraph.fluid.param_attr import Attr
 from gpugraph.ops.sequence import crf_ctc, padded_sequences
