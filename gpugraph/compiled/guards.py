@@ -112,6 +112,7 @@ class Guards:
         self._objects.update(other._objects)
         self._namespaces.update(other._namespaces)
         self.attributes |= other.attributes
+        self._stamp = []  # which says nothing of the new ones
 
     def __contains__(self, key: Key) -> bool:
         return key in self._always

@@ -166,7 +166,8 @@ class CompiledLayer(CompiledModel):
             if (tensor := source.tensor()) is not None and id(tensor) not in returned:
                 reach.guard_tensor(tensor)
         with self._guarding:
-            if call.shelves is not self._shelves:  # the layer has changed meanwhile
+            # The layer has changed meanwhile. New guards would hide that from the earlier plans.
+            if call.shelves is not self._shelves or self._guards.broken():
                 return self._results(results)
             self._guards.update(guards)
             if self._feeds(call.inputs)[1] != signature.form:  # it read attributes of its arguments

@@ -95,7 +95,13 @@ class CompiledModel(Compiled, ABC):
         """Run on tensors or arrays in feed order. Returns one new Tensor, or a list of them."""
         # A recording has to see the operators.
         is_recorded = state.tracer is not None or state.capture is not None
-        return one_or_list(self._of_source(inputs) if is_recorded else self._run(inputs))
+        modes = vars(state).copy()
+        try:
+            return one_or_list(self._of_source(inputs) if is_recorded else self._run(inputs))
+        except KeyboardInterrupt:  # it may have come just as a mode was being switched
+            vars(state).clear()
+            vars(state).update(modes)
+            raise
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._source, self.place, self._allowed)

@@ -3,17 +3,35 @@
 from __future__ import annotations
 
 import gc
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+#: One for each pause that has turned the collector off.
+_pauses: set[object] = set()
 
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
     """For short work that makes many objects and little garbage, such as building a graph."""
-    was_enabled = gc.isenabled()
-    gc.disable()
+    if not gc.isenabled():  # whoever turned it off may turn it on at any moment
+        yield
+        return
+    pause = object()
     try:
+        _pauses.add(pause)
+        gc.disable()
         yield
     finally:
-        if was_enabled:
-            gc.enable()
+        gc.enable()
+        _pauses.discard(pause)
+
+
+def _resume() -> None:
+    """A forked child lacks the threads that would have ended the pauses."""
+    if _pauses:
+        _pauses.clear()
+        gc.enable()
+
+
+os.register_at_fork(after_in_child=_resume)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, cast
@@ -26,6 +26,8 @@ from gpugraph.primitives.declare import SHAPE_RULES, Spec
 INPUT, RANDOM, HOST, CONSTANT, RESULT = "input", "random", "host", "constant", "result"
 GIVEN = frozenset({INPUT, RANDOM, HOST})
 VIEWS = frozenset({"reshape", "transpose", "broadcast_to", "slice", "view"})
+#: The types of the arguments that may hold Values.
+_NESTING = frozenset({list, Epilogue, Norm})
 #: The dtype of a call with several results, which has no elements itself.
 _NO_DTYPE = np.dtype(np.uint8)
 _UNKNOWN = "the size of its result depends on the values of the inputs"
@@ -61,15 +63,18 @@ class Value:
 
     @property
     def operands(self) -> list[Value]:
-        return [] if self.kernel == CONSTANT else list(_values_in(self.args))
+        return [] if self.kernel == CONSTANT else _values_in(self.args)
 
 
-def _values_in(args: Any) -> Iterator[Value]:
+def _values_in(args: Any) -> list[Value]:
+    # Every pass asks this of every value, so it takes much of the time of planning.
+    found = []
     for arg in args:
         if isinstance(arg, Value):
-            yield arg
-        elif isinstance(arg, list | Epilogue | Norm):
-            yield from _values_in(arg)
+            found.append(arg)
+        elif type(arg) in _NESTING:
+            found += _values_in(arg)
+    return found
 
 
 def substitute(
@@ -80,7 +85,7 @@ def substitute(
         return replace(arg)
     if isinstance(arg, list):
         return [substitute(item, replace, is_leaf) for item in arg]
-    if isinstance(arg, Epilogue | Norm):
+    if type(arg) in _NESTING:
         return cast(Any, arg)._make(substitute(item, replace, is_leaf) for item in arg)
     return arg
 

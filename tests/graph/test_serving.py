@@ -1,12 +1,17 @@
 """A compiled model under several threads, and under a stream of shapes."""
 
+import gc
+import os
 import threading
 
 import numpy as np
 import pytest
 
 import gpugraph as gg
-from gpugraph.fluid.dygraph import BatchNorm, Conv2D, Sequential
+from gpugraph.compiled.layer import CompiledLayer
+from gpugraph.core import modes
+from gpugraph.core.collector import collector_paused
+from gpugraph.fluid.dygraph import BatchNorm, Conv2D, Linear, Sequential
 from gpugraph.graph import plan_cache
 from gpugraph.graph.executable import Executable
 from tests.support import assert_close, normal
@@ -118,3 +123,41 @@ def test_threads_get_their_own_results(models):
     [thread.start() for thread in threads], [thread.join() for thread in threads]
     for x, y in zip(inputs, found, strict=True):
         np.testing.assert_allclose(y, eager(x), atol=1e-4)
+
+
+def test_weights_that_change_just_before_a_trace_reach_the_earlier_plans(place, monkeypatch):
+    model, trace = Linear(2, 1, bias_attr=False), CompiledLayer._trace
+    fast, row = gg.compile(model), np.ones((1, 2), "float32")
+    fast(row)
+
+    def after_another_thread(*args):
+        model.weight.set_value(np.full((2, 1), 3, "float32"))
+        return trace(*args)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(CompiledLayer, "_trace", after_another_thread)
+        assert fast(row[None]).numpy().item() == 6
+    assert fast(row).numpy().item() == 6
+
+
+def test_an_interrupt_leaves_the_modes_as_they_were(models, monkeypatch):
+    eager, fast = models
+    before, swap = (modes.state.recording, modes.state.inference), modes._swap
+
+    def interrupted(changes):
+        swap(changes)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+        patch.setattr(modes, "_swap", interrupted)
+        fast(line(4))
+    assert (modes.state.recording, modes.state.inference) == before
+    assert_close(fast(x := line(4)).numpy(), eager(x))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_that_is_forked_while_a_plan_is_made_collects_garbage():
+    with collector_paused():
+        if not (child := os.fork()):
+            os._exit(not gc.isenabled())
+    assert os.waitpid(child, 0)[1] == 0
