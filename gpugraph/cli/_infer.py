@@ -29,7 +29,8 @@ gpugraph infer exported/ --inputs in.npz --outputs out.npz --fetch pool2d_1.tmp_
 gpugraph infer exported/ --inputs in.npz --outputs out.npz --profile --trace trace.json
 
 numpy.savez("in.npz", image=batch) writes an input named "image";
-`gpugraph inspect` shows the names that a model takes.
+`gpugraph inspect` shows the names that a model takes. An input "words" with a LoD
+has its offsets in "words.lod0", such as [0, 2, 5] for sequences of 2 and 3 rows.
 """
 
 

@@ -18,7 +18,7 @@ from gpugraph.core.display import counted
 from gpugraph.core.dtypes import VAR_TYPES
 from gpugraph.errors import ArgumentError, MissingFileError, UnsupportedOperatorError
 from gpugraph.formats.archives import located
-from gpugraph.formats.files import printable
+from gpugraph.formats.files import listed, printable
 from gpugraph.formats.paddle import importers
 from gpugraph.formats.paddle.description import Description, Implied, nested
 from gpugraph.formats.v2 import merged
@@ -30,7 +30,7 @@ from gpugraph.graph.program import Op, Var
 
 EXAMPLES = """\
 gpugraph inspect epoch_9.pdparams
-gpugraph inspect det_infer.tar
+gpugraph inspect det_infer.tar --all
 gpugraph inspect exported/ --json
 gpugraph inspect exported/ --graph model.svg
 """
@@ -39,6 +39,7 @@ Facts = dict[str, Any]
 #: Gives a program to draw, and those of its operators that cannot run, with any reason.
 Graph = Callable[[], tuple[Description, dict[Op, str]]]
 
+_FEW = 10
 _NO_PROGRAM = Description("", 0, [], {}, [], [])
 _DTYPE_NAMES = {number: dtype.name for dtype, number in VAR_TYPES.items()}
 
@@ -47,7 +48,8 @@ def _variable(name: str, variables: Mapping[str, Var]) -> Facts:
     var = variables.get(name)
     if var is None:
         return {"name": name, "dtype": None, "shape": None}
-    return {"name": name, "dtype": _DTYPE_NAMES.get(var.dtype), "shape": list(var.shape)}
+    facts = {"name": name, "dtype": _DTYPE_NAMES.get(var.dtype), "shape": list(var.shape)}
+    return facts | ({"lod_level": var.lod_level} if var.lod_level else {})
 
 
 def _tensor_facts(tensors: Mapping[str, TensorInfo]) -> Facts:
@@ -128,17 +130,32 @@ def _draw(path: str, graph: Graph | None, picture: Picture) -> None:
         pass
 
 
-def _show(facts: Facts) -> None:
+def _show_variables(title: str, variables: list[Facts]) -> None:
+    columns = 4 if any("lod_level" in v for v in variables) else 3
+    rows = ((v["name"], v["dtype"], v["shape"], v.get("lod_level", 0)) for v in variables)
+    table((title, "Type", "Shape", "LoD levels")[:columns], (row[:columns] for row in rows))
+
+
+def _show(facts: Facts, everything: bool) -> None:
     operators, tensors = facts["operators"], facts["tensors"]
     version = f", written by Paddle {facts['paddle_version']}" if facts["paddle_version"] else ""
     say(f"{facts['path']}: {facts['format']}{version}")
-    for title, key in (("Input", "inputs"), ("Output", "outputs")):
-        table((title, "Type", "Shape"), ((v["name"], v["dtype"], v["shape"]) for v in facts[key]))
+    _show_variables("Input", facts["inputs"])
+    _show_variables("Output", facts["outputs"])
+    # Of a model, people want the inputs and outputs; of weights, how they are named.
+    shown = tensors if everything else [] if operators else tensors[:_FEW]
     table(
         ("Tensor", "Type", "Shape", "Values"),
-        ((t["name"], t["dtype"], t["shape"], math.prod(t["shape"])) for t in tensors),
+        ((t["name"], t["dtype"], t["shape"], math.prod(t["shape"])) for t in shown),
     )
-    table(("Operator", "Uses"), operators.items())
+    if shown and (more := len(tensors) - len(shown)):
+        say(f"and {more} more; --all lists them")
+    if everything:
+        table(("Operator", "Uses"), operators.items())
+    elif operators:
+        say()
+        say(f"Operators: {listed((f'{n} {name}' for name, n in operators.items()), 5)}")
+        say("--all lists every operator and tensor")
     table(("Unsupported operator",), ((name,) for name in facts["unsupported_operators"]))
     totals = f"{counted(len(tensors), 'tensor')} with {counted(facts['values'], 'value')}"
     if operators:
@@ -149,7 +166,7 @@ def _show(facts: Facts) -> None:
     say(totals)
 
 
-def run(source: Source, as_json: bool, graph_path: str | None) -> int:
+def run(source: Source, as_json: bool, graph_path: str | None, everything: bool) -> int:
     picture = None if graph_path is None else Picture(graph_path, source.path)
     with progress(2 if picture else 1) as step:
         step("Reading")
@@ -161,7 +178,7 @@ def run(source: Source, as_json: bool, graph_path: str | None) -> int:
     if as_json:
         print(json.dumps(facts, indent=2))
     else:
-        _show(facts)
+        _show(facts, everything)
         if picture:
             say(f"Wrote {picture.path}")
     return 0

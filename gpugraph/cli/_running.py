@@ -15,17 +15,20 @@ from numpy.typing import NDArray
 
 from gpugraph.backends.layout import Shape
 from gpugraph.core.dtypes import numpy_dtype
+from gpugraph.core.lod import is_valid, lod_of, with_lod
 from gpugraph.core.modes import guard, no_grad
 from gpugraph.core.places import CPUPlace, Place
 from gpugraph.core.tensor import Tensor
-from gpugraph.errors import ArgumentError
+from gpugraph.errors import ArgumentError, Error
 from gpugraph.formats.weights.loading import read_weights
-from gpugraph.graph.program import Program
+from gpugraph.graph.program import Program, on_place
 from gpugraph.graph.shapes import Inference
 from gpugraph.graph.symbolic import is_fixed
 
 #: An input's name, if one was given, and its shape.
 GivenShape = tuple[str | None, Shape]
+#: A tensor where it has a LoD.
+Feed = NDArray[Any] | Tensor
 
 #: For free lengths after the batch. All divide by the strides of usual networks.
 _IMAGE_SIDES, _OTHER_LENGTH = (224, 128, 64, 32), 32
@@ -34,16 +37,39 @@ _IMAGE_SIDES, _OTHER_LENGTH = (224, 128, 64, 32), 32
 _MODEST = 256 << 20
 
 
-def read_inputs(path: str, program: Program) -> list[NDArray[Any]]:
+def _with_offsets(name: str, array: NDArray[Any], levels: Sequence[NDArray[Any]]) -> Feed:
+    if not levels:
+        return array
+    are_offsets = all(x.ndim == 1 and x.dtype.kind in "iu" for x in levels)
+    lod = tuple(tuple(x.tolist()) for x in levels) if are_offsets else ()
+    if not (lod and array.ndim and is_valid(lod, len(array))):
+        raise ArgumentError(
+            f"the LoD of the input {name!r}, of shape {list(array.shape)}, is not valid: each "
+            "level must be integer offsets that rise from 0 to the number of rows, or of sequences "
+            "in the next level, as [0, 2, 5] for lengths 2 and 3"
+        )
+    return with_lod(on_place(array, CPUPlace()), lod)
+
+
+def _input(name: str, arrays: dict[str, NDArray[Any]]) -> Feed:
+    """Takes the array out of `arrays`, with the offsets of its sequences."""
+    levels: list[NDArray[Any]] = []
+    while (key := f"{name}.lod{len(levels)}") in arrays:
+        levels.append(arrays.pop(key))
+    return _with_offsets(name, arrays.pop(name), levels)
+
+
+def read_inputs(path: str, program: Program) -> list[Feed]:
     arrays, names = read_weights(path), program.feed_names
     if missing := [name for name in names if name not in arrays]:
         raise ArgumentError(
             f"{path} lacks the inputs {missing}; it holds {list(arrays)}, "
             f"and the model takes {names}"
         )
-    if extra := [name for name in arrays if name not in names]:
-        warnings.warn(f"the model has no use for {extra} of {path}", stacklevel=1)
-    return [arrays[name] for name in names]
+    feeds = [_input(name, arrays) for name in names]
+    if arrays:
+        warnings.warn(f"the model has no use for {list(arrays)} of {path}", stacklevel=1)
+    return feeds
 
 
 def _example_shape(shape: Shape, length: int) -> Shape:
@@ -110,10 +136,8 @@ def shapes_by_name(program: Program, shapes: Sequence[GivenShape]) -> dict[str, 
     return found
 
 
-def seeded_inputs(
-    program: Program, shapes: Sequence[GivenShape], place: Place
-) -> list[NDArray[Any]]:
-    """Normal floats, and integers of 0 and 1, which index any table."""
+def seeded_inputs(program: Program, shapes: Sequence[GivenShape], place: Place) -> list[Feed]:
+    """Normal floats, and integers of 0 and 1, which index any table. A LoD has one sequence."""
     variables = [program.global_block().var(name) for name in program.feed_names]
     chosen = _seeded_shapes(program, shapes_by_name(program, shapes), place)
     image = next((shape[2:] for shape in chosen if len(shape) == 4), ())
@@ -127,17 +151,24 @@ def seeded_inputs(
             values = numbers.normal(size=shape)
         else:
             values = numbers.integers(2, size=shape)
-        inputs.append(np.asarray(values, dtype))
+        ends = [*[1] * var.lod_level, *shape[:1]][1 : var.lod_level + 1]
+        levels = [np.array([0, end]) for end in ends]
+        inputs.append(_with_offsets(var.name, np.asarray(values, dtype), levels))
     return inputs
 
 
-def tensors_of(program: Program, inputs: Sequence[NDArray[Any]], place: Place) -> list[Tensor]:
+def tensors_of(program: Program, inputs: Sequence[Feed], place: Place) -> list[Tensor]:
     with guard(place), no_grad():
-        results = program(*inputs)
+        try:
+            results = program(*inputs)
+        except Error as error:
+            for name, x in zip(program.feed_names, inputs, strict=True):
+                if (level := len(lod_of(x))) < program.global_block().var(name).lod_level:
+                    key = f"{name}.lod{level}"
+                    error.args = (f"{error}\nThe inputs have no offsets named {key!r}",)
+            raise
         return results if isinstance(results, list) else [results]
 
 
-def outputs_of(
-    program: Program, inputs: Sequence[NDArray[Any]], place: Place
-) -> list[NDArray[Any]]:
+def outputs_of(program: Program, inputs: Sequence[Feed], place: Place) -> list[NDArray[Any]]:
     return [x.numpy() for x in tensors_of(program, inputs, place)]

@@ -15,10 +15,11 @@ from gpugraph.backends import cpu, cuda
 from gpugraph.backends.base import Array, Backend
 from gpugraph.backends.layout import Shape
 from gpugraph.core import random
-from gpugraph.errors import ArgumentError, ArgumentTypeError
+from gpugraph.errors import ArgumentError, ArgumentTypeError, DeviceError
 
 #: The environment variable that `gpugraph run --place` sets.
 FORCING_VARIABLE = "GPUGRAPH_PLACE"
+_ON_THE_CPU = "To run a program for a GPU on the CPU, use `gpugraph run --place cpu SCRIPT`"
 PLACE_NAMES = r"cpu|cuda(:\d+)?"
 
 
@@ -106,7 +107,14 @@ class CUDAPlace(Place):
             raise ArgumentTypeError(f"CUDAPlace takes a device number, not {id!r}") from None
         if number < 0:
             raise ArgumentError(f"CUDAPlace({number}): device numbers start at 0")
-        return cast(CUDAPlace, forced() or _gpu(number))
+        if (place := forced()) is not None:
+            return cast(CUDAPlace, place)
+        try:
+            return _gpu(number)
+        except DeviceError as error:
+            if not cuda.device_count():
+                error.args = (f"{str(error).rstrip('.')}. {_ON_THE_CPU}",)
+            raise
 
     def get_device_id(self) -> int:
         return self._id

@@ -23,5 +23,5 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     if name in __all__:
-        return importlib.import_module(f"{__name__}.{name}")
+        return _namespace.explaining(importlib.import_module(f"{__name__}.{name}"))
     return _namespace.explain_missing(__name__)(name)

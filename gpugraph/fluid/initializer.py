@@ -202,19 +202,14 @@ class BilinearInitializer(Initializer):
 
 
 class NumpyArrayInitializer(Initializer):
-    """A copy of `value`, converted to the parameter's dtype."""
+    """A copy of `value` in the parameter's dtype. A new parameter takes its shape too."""
 
     def __init__(self, value: NDArray[Any]) -> None:
         self._value = value
 
     def _make(self, shape: Shape, dtype: VarType) -> Tensor:
         values = np.asarray(self._value, numpy_dtype(dtype))
-        if values.squeeze().shape != tuple(n for n in shape if n != 1):
-            raise ShapeError(
-                f"NumpyArrayInitializer: value has shape {list(values.shape)}, "
-                f"expected the parameter's {list(shape)}"
-            )
-        return cast(Tensor, from_array(values.reshape(shape)))
+        return cast(Tensor, from_array(np.atleast_1d(values)))
 
 
 Constant = ConstantInitializer

@@ -53,8 +53,9 @@ def _column(name: str, values: Any, count: int | None = None) -> NDArray[Any]:
 
 
 def _decisions(preds: Any, labels: Any) -> tuple[NDArray[Any], NDArray[Any]]:
-    """Which samples are predicted to be positive, and which are."""
+    """Which samples are predicted to be positive, and which are. Further rows are ignored."""
     truth = _column("labels", labels)
+    preds = np.atleast_1d(_array("preds", preds))[: len(truth)]
     return np.rint(_column("preds", preds, len(truth))) == 1, truth == 1
 
 
@@ -233,9 +234,9 @@ class Auc(MetricBase):
 
     def update(self, preds: Any, labels: Any) -> None:
         true = _column("labels", labels) != 0
-        if _array("preds", preds).ndim != 2 or len(preds) != len(true) or preds.shape[1] < 2:
+        if _array("preds", preds).ndim != 2 or len(preds) < len(true) or preds.shape[1] < 2:
             raise ShapeError(f"preds has shape {list(preds.shape)}, expected [{len(true)}, 2]")
-        chances = preds[:, 1].astype("float64")
+        chances = preds[: len(true), 1].astype("float64")  # as in Paddle, more rows are ignored
         if not np.all((chances >= 0) & (chances <= 1)):
             raise ArgumentError("preds must be probabilities, from 0 to 1")
         bins, count = (chances * self._num_thresholds).astype("int64"), self._num_thresholds + 1

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from gpugraph.core.modes import state, switched
 from gpugraph.core.names import UniqueNameGenerator
+from gpugraph.fluid._namespace import explain_missing
 
 __all__ = ["UniqueNameGenerator", "generate", "guard", "switch"]
 
@@ -31,8 +33,6 @@ def guard(new_generator: UniqueNameGenerator | str | None = None) -> Iterator[No
         yield
 
 
-def __getattr__(name: str) -> UniqueNameGenerator:
+def __getattr__(name: str) -> Any:
     """`generator` is the one in use."""
-    if name != "generator":
-        raise AttributeError(f"gpugraph, which follows Paddle 1.8, has no unique_name.{name}")
-    return state.names
+    return state.names if name == "generator" else explain_missing(__name__)(name)

@@ -16,7 +16,15 @@ from pathlib import Path
 from typing import IO
 
 from gpugraph.errors import Error, FormatError
-from gpugraph.formats.files import PathLike, entries, existing, head, inside, printable
+from gpugraph.formats.files import (
+    PathLike,
+    entries,
+    existing,
+    head,
+    inside,
+    printable,
+    refuse_foreign,
+)
 
 #: An archive may unpack to this many times its size, or to `ALWAYS_ALLOWED` bytes.
 MOST_EXPANSION, ALWAYS_ALLOWED = 100, 256 << 20
@@ -131,6 +139,8 @@ def located(path: PathLike) -> Iterator[Path]:
     Errors that are raised in the block name the archive, not its temporary copy.
     """
     given = existing(path)
+    if given.is_file():
+        refuse_foreign(given)
     kind = _kind(given)
     if kind is None:
         yield _unwrapped(given)

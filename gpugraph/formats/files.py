@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 
 from gpugraph.core.display import printable as printable
 from gpugraph.errors import ArgumentTypeError, FormatError, MissingFileError
-from gpugraph.formats import drafts
+from gpugraph.formats import drafts, foreign
 
 PathLike = str | os.PathLike[str]
 Writer = Callable[[BinaryIO], object]
@@ -89,8 +89,14 @@ def head(path: Path, size: int = 512) -> bytes:
         return file.read(size)
 
 
+def refuse_foreign(path: Path) -> None:
+    if kind := foreign.described(head(path), suffix_of(path)):
+        raise FormatError(f"{path} is {kind}")
+
+
 def refuse_placeholder(path: Path) -> None:
     """Name the things that are often found in place of a model file."""
+    refuse_foreign(path)
     start = head(path).removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     if not path.stat().st_size:
         raise FormatError(f"{path} is empty")

@@ -415,7 +415,8 @@ class Program:
         weights: Mapping[str, Any],
         step: Callable[[Op, dict[str, Tensor]], None] = run_op,
     ) -> list[Tensor]:
-        values = {name: wrap(array, place) for name, array in weights.items()}
+        """A weight is an array, or a tensor if it is to get gradients."""
+        values = {n: w if isinstance(w, Tensor) else wrap(w, place) for n, w in weights.items()}
         values.update(zip(self._feeds, feeds, strict=True))
         # Through `shape`, so that a trace around this run takes over the assumptions and bindings.
         shapes = {name: tuple(values[name].shape) for name in self._feeds}

@@ -15,7 +15,7 @@ import math
 import sys
 import warnings
 from collections.abc import Callable, Sequence
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import ModuleType
 from typing import Any
 
@@ -237,15 +237,56 @@ class _PatchingLoader:
             return
 
 
+class _MessagesLoader(SourceFileLoader):
+    """Imports the `_pb2.py` files of protoc before 3.19, whose descriptors protobuf 4 refuses.
+
+    They also hold their whole schema, from which today's protobuf makes the same classes.
+    """
+
+    def exec_module(self, module: ModuleType) -> None:
+        source = self.get_data(self.path)
+        if not (b"FileDescriptor(" in source and b"serialized_pb=" in source):
+            return super().exec_module(module)
+        try:
+            builder = importlib.import_module("google.protobuf.internal.builder")
+        except ImportError:  # a protobuf as old as the file
+            return super().exec_module(module)
+        import ast
+
+        tree, names = ast.parse(source, self.path), vars(module)
+        keywords = (x for x in ast.walk(tree) if isinstance(x, ast.keyword))
+        given = next(x.value for x in keywords if x.arg == "serialized_pb")
+        schema = ast.literal_eval(given.args[0] if isinstance(given, ast.Call) else given)
+        # The descriptors lie between the imports and this mark, after which plugins add code.
+        last = source.partition(b"# @@protoc_insertion_point(module_scope)")[0].count(b"\n")
+
+        def execute(statements: list[ast.stmt]) -> None:
+            exec(compile(ast.Module(statements, []), self.path, "exec"), names)
+
+        execute([x for x in tree.body if (x.end_lineno or 0) < given.lineno])
+        pool = importlib.import_module("google.protobuf.descriptor_pool").Default()
+        schema = schema.encode("latin1") if isinstance(schema, str) else schema
+        file = names["DESCRIPTOR"] = pool.AddSerializedFile(schema)
+        builder.BuildMessageAndEnumDescriptors(file, names)
+        builder.BuildTopDescriptorsAndMessages(file, module.__name__, names)
+        # Old releases of gRPC put their stubs in a `try` before the mark.
+        later = (x for x in tree.body if x.lineno > given.lineno)
+        return execute([x for x in later if x.lineno > last or isinstance(x, ast.Try)])
+
+
 class _Patcher:
     def find_spec(self, name: str, path: Sequence[str] | None = None, target: Any = None) -> Any:
-        if name not in _PATCHES:
+        # protobuf's own files are imported while it starts, and are never older than it.
+        has_messages = name.endswith("_pb2") and not name.startswith("google.protobuf.")
+        if name not in _PATCHES and not has_messages:
             return None
         for finder in sys.meta_path:
             # The finders that old copies of `six` install lack the method.
             usable = finder is not self and hasattr(finder, "find_spec")
             if usable and (spec := finder.find_spec(name, path, target)):
-                if spec.loader is not None:
+                if has_messages and type(spec.loader) is SourceFileLoader:
+                    spec.loader = _MessagesLoader(name, spec.loader.path)
+                elif name in _PATCHES and spec.loader is not None:
                     spec.loader = _PatchingLoader(spec)  # type: ignore[assignment]
                 return spec
         return None

@@ -2,59 +2,37 @@
 
 from __future__ import annotations
 
-import importlib
-import importlib.util
 import sys
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from gpugraph.fluid import _namespace
-
-#: Paddle's packages that gpugraph has under the same name. The rest are in `porting.paddle`.
-_SHARED = ("batch", "dataset", "fluid", "io", "reader", "v2")
-#: Modules whose names gpugraph keeps in another.
-_MOVED = {
-    "paddle.fluid.core_avx": "paddle.fluid.core",
-    "paddle.fluid.dygraph.backward_strategy": "paddle.fluid.dygraph",
-    "paddle.fluid.dygraph.layer_object_helper": "paddle.fluid.layer_helper",
-    "paddle.fluid.layer_helper_base": "paddle.fluid.layer_helper",
-}
-MISSING = object()
-
-
-def _ours(name: str) -> str:
-    _, *parts = _MOVED.get(name, name).split(".")
-    root = ["gpugraph"] if parts and parts[0] in _SHARED else ["gpugraph.porting.paddle"]
-    return ".".join(root + parts)
-
-
-def module_for(name: str) -> ModuleType | None:
-    """What `import <name>` gives, for `paddle` or a module of it; None if there is none."""
-    ours = _ours(name)
-    try:
-        return importlib.import_module(ours)
-    except ModuleNotFoundError as error:
-        if not f"{ours}.".startswith(f"{error.name}."):
-            raise
-    return _namespace.left_out_module(name.partition(".")[2])
+from gpugraph.fluid._namespace import MISSING, SHARED, explaining, module_for, stand_in
+from gpugraph.porting.instances import result_of
 
 
 def lookup(path: str) -> Any:
-    """What a dotted name under `paddle` stands for: MISSING, or None if only a run can tell."""
-    name, *parts = path.split(".")
-    found: Any = module_for(name)
+    """What a dotted name under `paddle` stands for: MISSING, or None if only a run can tell.
+
+    `()` after a part stands for the result of calling it, as in `paddle.fluid.Executor().run`.
+    """
+    owner, called, rest = path.rpartition("().")
+    name, *parts = rest.split(".")
+    found: Any
+    if called:
+        instance = result_of(lookup(owner))
+        found = instance and instance.attribute(name)
+    else:
+        found = module_for(name)
     for part in parts:
-        name = f"{name}.{part}"
-        if not isinstance(found, ModuleType | type):
-            return None
-        owner, found = found, getattr(found, part, MISSING)
-        # `layers.rnn` is a function and a module.
-        if isinstance(owner, ModuleType) and (found is MISSING or name != path):
-            found = module_for(name) or found
-        if found is MISSING:
+        if found is None or found is MISSING:
             break
+        name = f"{name}.{part}"
+        holder, found = found, getattr(found, part, MISSING)
+        # `layers.rnn` is a function and a module.
+        if isinstance(holder, ModuleType) and (found is MISSING or name != path):
+            found = module_for(name) or found
     return found
 
 
@@ -86,8 +64,11 @@ class PaddleFinder:
         assert module is not None
         sys.modules[placeholder.__name__] = module
         # An import binds a module to its name in the parent, which would hide the functions
-        # `paddle.batch` and `layers.rnn`. It does not if the module counts as loaded.
+        # `paddle.batch`, `fluid.data` and `layers.rnn`. It does not if the module counts as loaded.
         for ours, loaded in list(sys.modules.items()):
             root, *parts = ours.split(".")
-            if root == "gpugraph" and parts and parts[0] in _SHARED:
+            if root == "gpugraph" and parts and parts[0] in SHARED:
                 sys.modules.setdefault(".".join(["paddle", *parts]), loaded)
+                if parts[0] == "reader" and "._" not in ours:
+                    explaining(loaded)
+        sys.modules.setdefault("paddle.fluid.data", stand_in("paddle.fluid.data"))

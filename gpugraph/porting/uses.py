@@ -25,7 +25,7 @@ _SCOPES = (
 
 class Use(NamedTuple):
     line: int
-    #: A dotted name that starts with `paddle`, or the type of an operator.
+    #: A dotted name that starts with `paddle`, as `lookup` takes it, or the type of an operator.
     path: str
     keywords: tuple[str, ...] = ()
     operator: bool = False
@@ -40,6 +40,11 @@ def _dotted(node: ast.AST, names: Names) -> str | None:
         return names.get(node.id)
     if isinstance(node, ast.Attribute) and (owner := _dotted(node.value, names)):
         return f"{owner}.{node.attr}"
+    if isinstance(node, ast.Call):
+        match node:
+            case ast.Call(ast.Name("getattr"), [holder, ast.Constant(str(name))]):
+                return (owner := _dotted(holder, names)) and f"{owner}.{name}"
+        return (called := _dotted(node.func, names)) and f"{called}()"
     return None
 
 
@@ -114,6 +119,8 @@ def _uses(scope: ast.AST, outer: Names) -> Iterator[Use]:
                 yield Use(node.lineno, type, operator=True)
             elif path := _dotted(node.func, names):
                 yield Use(node.func.lineno, path, tuple(k.arg for k in node.keywords if k.arg))
+            elif path := _dotted(node, names):
+                yield Use(node.lineno, path)
         elif isinstance(node, ast.Name | ast.Attribute) and node not in parts:
             # Assigning an attribute needs only its owner.
             read = node if isinstance(node.ctx, ast.Load) else getattr(node, "value", None)
@@ -122,4 +129,12 @@ def _uses(scope: ast.AST, outer: Names) -> Iterator[Use]:
 
 
 def uses_in(module: ast.Module) -> list[Use]:
-    return list(_uses(module, ChainMap()))
+    # A program may give an object attributes of its own.
+    attributes = (x for x in ast.walk(module) if isinstance(x, ast.Attribute))
+    assigned = {x.attr for x in attributes if isinstance(x.ctx, ast.Store)}
+    return [
+        use
+        for use in _uses(module, ChainMap())
+        if not use.path.endswith("()")
+        and assigned.isdisjoint(use.path.partition("().")[2].replace("()", "").split("."))
+    ]

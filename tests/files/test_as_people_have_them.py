@@ -90,7 +90,7 @@ def check_model(case, source, folder, fused):
 @every_case
 def test_in_place(case, tmp_path):
     source = GOLDEN / case["path"]
-    assert "Tensor" in succeeds("inspect", source)
+    assert "Tensor" in succeeds("inspect", source, "--all")
     check_weights(case, source, tmp_path / "w.pdparams")
     if "model_file" in case:
         check_model(case, source / case["model_file"], tmp_path, "fused/model.pdmodel")

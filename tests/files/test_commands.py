@@ -68,12 +68,22 @@ def test_wrong_usage(options):
 
 
 def test_inspect_shows_tables():
-    lines = [line.split() for line in succeeds("inspect", MODEL).splitlines()]
+    lines = [line.split() for line in succeeds("inspect", MODEL, "--all").splitlines()]
     assert lines[0][-1] == "1.8.5"
     assert ["image", "float32", "[-1,", "3,", "16,", "16]"] in lines
     assert ["conv1_weights", "float32", "[8,", "3,", "3,", "3]", "216"] in lines
     assert ["batch_norm", "5"] in lines
     assert lines[-1][-2:] == ["all", "supported"]
+
+
+def test_inspect_is_brief_by_default(tmp_path):
+    text = succeeds("inspect", MODEL)
+    assert len(text.splitlines()) < 20
+    assert all(part in text for part in ("image", "5 batch_norm", "--all", "all supported"))
+    write_weights(tmp_path / "w.npz", {f"w{i}": np.ones(2) for i in range(25)})
+    assert "w9 " in (text := succeeds("inspect", tmp_path / "w.npz"))
+    assert "w10" not in text
+    assert "and 15 more" in text
 
 
 def test_unsupported_operators_are_listed_by_inspect_and_stop_the_others(tmp_path):

@@ -59,17 +59,19 @@ def array_of(shape, data):
 
 
 @settings(derandomize=True, deadline=None, database=None, max_examples=80)
-@given(OBJECTS, st.sampled_from([0, 1, 2, 3, 4]))
+@given(OBJECTS, st.sampled_from([0, 1, 2, 3, 4, 5]))
 def test_we_and_python_read_each_other(value, protocol):
     assert_equal(pickles.loads(pickle.dumps(value, protocol), "theirs"), value)
     assert_equal(pickles.loads(dumped(value), "ours"), value)
     assert_equal(pickle.loads(dumped(value)), value)
 
 
-@pytest.mark.parametrize("protocol", [0, 2, 4])
+@pytest.mark.parametrize("protocol", [0, 2, 4, 5])
 def test_large_arrays_in_any_layout(protocol):
     x = normal(300, 170)
     given = OrderedDict(c=x, f=x.T, big=x.astype(">f8"), high=np.full(99_999, 0xC3, "u1"))
+    given["axes"], given["fixed"] = x.reshape(30, 10, 170).transpose(1, 2, 0), x.copy()
+    given["fixed"].flags.writeable = False
     for data in (pickle.dumps(given, protocol), dumped(given)):
         for name, array in pickles.loads(data, "x").items():
             np.testing.assert_array_equal(array, given[name])

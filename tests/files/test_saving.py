@@ -228,7 +228,7 @@ def test_jit_save_and_load(place, tmp_path):
         loaded.state_dict()[net.head.bias.name].set_value(bias)
         for run in (loaded, compiled):
             assert_same(results(run, [IMAGES]), [y.numpy() for y in net(gg.to_variable(IMAGES))])
-    assert loaded(IMAGES)[0].stop_gradient
+    assert not loaded(IMAGES)[0].stop_gradient
 
 
 def test_the_weights_of_a_paddle_3_model_are_not_replaced(tmp_path):

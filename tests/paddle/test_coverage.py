@@ -47,6 +47,8 @@ def test_every_spelling_is_supported_or_explained():
 def test_what_is_left_out_says_why_when_it_is_called():
     for path, why in REASONS.items():
         module, _, name = f"paddle.{path}".rpartition(".")
+        if path == "incubate.hapi":  # we have what 1.8.5 has of it
+            module, name = f"paddle.{path}", "Model"
         with pytest.raises(UnsupportedError, match=re.escape(why)):
             getattr(lookup(module), name)()
 
@@ -113,7 +115,6 @@ def lacks(row):
 
 LEFT_OUT = {
     "paddle.fluid.ComplexVariable",
-    "paddle.incubate.hapi",
 }
 
 

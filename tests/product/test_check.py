@@ -7,6 +7,8 @@ import pytest
 
 from gpugraph.cli import main
 
+SPARE = " (no script imports this file)"
+
 
 @pytest.fixture
 def check(tmp_path, capsys, monkeypatch):
@@ -16,9 +18,10 @@ def check(tmp_path, capsys, monkeypatch):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(textwrap.dedent(source).lstrip("\n"), encoding="utf-8")
         status = main(["check", "."])
-        *lines, total = capsys.readouterr().out.splitlines()
+        *parts, summary = capsys.readouterr().out.split("\n\n")
+        lines = [line.removesuffix(SPARE) for line in "".join(parts[:1]).splitlines()]
         assert status == bool(lines)
-        assert total.startswith(f"{len(lines)} problem")
+        assert summary.startswith(f"{len(lines)} problem")
         return lines
 
     return run
@@ -35,7 +38,7 @@ def test_each_way_of_naming(check):
 
         def f(x, helper):
             F.contrib.slim.Compressor(x)
-            L.filter_by_instag(x).shape
+            L.device.get_places().shape
             D.Missing
             relu(x, slope=1)
             paddle.fluid.core.ops.no_such(x)
@@ -46,7 +49,7 @@ def test_each_way_of_naming(check):
         3: "paddle.fluid.nothing is not in gpugraph",
         5: "paddle.nn.functional is not in gpugraph",
         9: "paddle.fluid.contrib.slim.Compressor belongs to the graph passes",
-        10: "paddle.fluid.layers.filter_by_instag",
+        10: "paddle.fluid.layers.device",
         11: "paddle.fluid.dygraph.Missing is not in gpugraph",
         12: "paddle.fluid.layers.relu has no argument 'slope'",
         13: "paddle.fluid.core.ops.no_such is not in gpugraph",
@@ -105,14 +108,109 @@ def test_notebooks_and_files_that_cannot_be_read(check):
     check("{", "torn.ipynb")
     lines = check(json.dumps({"cells": cells}), "笔记 1.ipynb")
     assert [line.split(", since")[0] for line in lines] == [
-        "old.py:1: not checked",
-        "torn.ipynb:1: not checked",
         "笔记 1.ipynb:cell 5:1: not checked",
         "笔记 1.ipynb:cell 3:3: paddle.fluid.gone is not in gpugraph",
         "笔记 1.ipynb:cell 4:5: paddle.fluid.lost is not in gpugraph",
+        "old.py:1: not checked",
+        "torn.ipynb:1: not checked",
     ]
 
 
 def test_nothing_to_check(tmp_path, capsys):
     assert main(["check", str(tmp_path)]) == main(["check", str(tmp_path / "no")]) == 1
     assert "no Python file" in capsys.readouterr().err
+
+
+def test_attributes_of_objects(check):
+    lines = check("""
+        import paddle.fluid as fluid
+        from paddle.fluid.incubate.fleet.collective import fleet
+        exe = fluid.Executor(fluid.CPUPlace())
+        exe.walk()
+        exe.run(fetch=[])
+        fluid.default_main_program().global_block().no_such
+        fleet.no_such()
+        fluid.layers.relu.no_such
+        getattr(fluid.layers, "no_such")(1)
+
+        def sound(other):
+            exe.run(feed={}), exe.place, exe.mine, getattr(fluid, "no_such", None)
+            exe.mine = fluid.Linear(1, 1).anything
+            either = fluid.Program() if other else other
+            either = fluid.Scope()
+            return either.anything, fluid.layers.relu(other).op, fluid.dygraph.nn.utils.flatten
+    """)
+    assert lines == [
+        "a.py:4: paddle.fluid.Executor().walk is not in gpugraph",
+        "a.py:5: paddle.fluid.Executor().run has no argument 'fetch'",
+        "a.py:6: paddle.fluid.default_main_program().global_block().no_such is not in gpugraph",
+        "a.py:7: paddle.fluid.incubate.fleet.collective.fleet.no_such is not in gpugraph",
+        "a.py:8: paddle.fluid.layers.relu.no_such is not in gpugraph",
+        "a.py:9: paddle.fluid.layers.no_such is not in gpugraph",
+    ]
+
+
+@pytest.fixture
+def project(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments, **files):
+        for name, text in files.items():
+            path = tmp_path / f"{name.replace('__', '/').replace('INIT', '__init__')}.py"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(text)
+        status = main(["check", *arguments])
+        return status, [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+
+    return run
+
+
+MAIN = "\nif __name__ == '__main__': pass"
+FILES = {
+    "app__train": "import sys\nsys.path.append('../shared')\nimport nets.deep, common" + MAIN,
+    "app__predict": "import paddle.fluid" + MAIN,
+    "app__nets__INIT": "",
+    "app__nets__deep": "def f():\n from . import block",
+    "app__nets__block": "import importlib, paddle.fluid.gone\nimportlib.import_module('late')",
+    "app__late": "import paddle.fluid.gone, train",
+    "app__prune": "from paddle.fluid.contrib.slim import Compressor",
+    "shared__common": "import paddle.fluid as F\nF.layers.relu(x=1, slope=1)",
+}
+
+
+def test_a_script_is_checked_with_what_it_imports(project):
+    status, lines = project("app/train.py", **FILES)
+    assert status == 1
+    assert sorted(line.partition(":")[0] for line in lines[:4]) == [
+        "",
+        "app/late.py",
+        "app/nets/block.py",
+        "shared/common.py",
+    ]
+    assert project("app/predict.py") == (0, ["0 problems in 1 file"])
+
+
+def test_a_project_ends_with_its_scripts_and_a_summary_by_cause(project):
+    _, lines = project(".", **FILES)
+    assert [line.partition(":")[0] for line in lines if line.endswith(SPARE)] == ["app/prune.py"]
+    assert lines[-8:] == [
+        "app/predict.py 1 0",
+        "app/train.py 6 3",
+        "(never imported) 1 1",
+        "",
+        "4 problems in 8 files",
+        "2 is not in gpugraph: fluid.gone",
+        "1 belongs to the graph passes of Paddle's quantization and compression: "
+        "fluid.contrib.slim.Compressor",
+        "1 is an unknown argument: fluid.layers.relu(slope=)",
+    ]
+
+
+def test_paddle_2_takes_one_line(project):
+    later = "import paddle, paddle.fluid\nimport paddle.nn as nn\n" + "nn.ReLU(paddle.erf(1))\n" * 9
+    status, (line,) = project(".", net=later)
+    assert status == 1
+    assert "written for Paddle 2 (paddle.nn)" in line
+    assert "net.py:3: paddle.erf is not in gpugraph" in project(".", "--all")[1]
+    mostly_fluid = "import paddle\npaddle.seed(1)\n" + "paddle.fluid.CPUPlace()\n" * 3
+    assert project(".", net=mostly_fluid)[1][-1] == "1 belongs to Paddle 2: seed"

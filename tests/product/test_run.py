@@ -413,3 +413,38 @@ def test_merging_a_v2_model(python):
         print(paddle.load_merged_model("out.paddle").feed_names)
     """
     assert output(python(*RUN, "a.py", a=script, example_net=network))[-1] == "['x']"
+
+
+OLD_MESSAGES = """
+    import sys
+    _b = sys.version_info[0] < 3 and (lambda x: x) or (lambda x: x.encode("latin1"))
+    from google.protobuf import descriptor as _descriptor
+    DESCRIPTOR = _descriptor.FileDescriptor(name="job.proto", serialized_pb={schema})
+    _JOB = _descriptor.Descriptor(name="Job", full_name="Job", fields=[])
+    # @@protoc_insertion_point(module_scope)
+    ADDED = Job(steps=3)
+"""
+
+
+@pytest.mark.parametrize("form", ["{!r}", "_b({!a})"])
+def test_messages_from_an_old_protoc_import(python, form):
+    from google.protobuf.descriptor_pb2 import FileDescriptorProto
+
+    file = FileDescriptorProto(name="job.proto")
+    file.message_type.add(name="Job").field.add(name="steps", number=200, type=5, label=1)
+    file.enum_type.add(name="Mode").value.add(name="TRAIN", number=4)
+    data = file.SerializeToString()
+    schema = form.format(data if form == "{!r}" else data.decode("latin1"))
+    main = """
+        import pickle
+        from protos.job_pb2 import ADDED, TRAIN, Mode
+        print(pickle.loads(pickle.dumps(ADDED)).steps, Mode.Name(TRAIN))
+    """
+    files = {"main": main, "protos__job_pb2": OLD_MESSAGES.format(schema=schema)}
+    assert output(python(*RUN, "main.py", **files)) == ["3 TRAIN"]
+
+
+def test_a_gpu_that_is_not_there_points_to_the_cpu(python):
+    main = "import paddle.fluid as fluid; fluid.CUDAPlace(0)"
+    done = python(*RUN, "main.py", main=main, env={"CUDA_VISIBLE_DEVICES": ""})
+    assert "gpugraph run --place cpu" in done.stderr.splitlines()[-1]

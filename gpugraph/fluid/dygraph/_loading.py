@@ -17,6 +17,7 @@ from gpugraph.errors import Error, WeightsError
 from gpugraph.fluid.dygraph._matching import match, stored_name
 from gpugraph.formats.files import listed
 from gpugraph.formats.weights.checkpoints import NAME_TABLE, StateDict
+from gpugraph.formats.weights.unbuilt import Unbuilt
 
 if TYPE_CHECKING:
     from gpugraph.fluid.dygraph.layers import Layer
@@ -60,6 +61,9 @@ def _assign(own: Mapping[str, Parameter], keys: Mapping[str, str], source: _Sour
         if isinstance(value, np.ndarray) and value.dtype in HALVES:  # uint16 is Paddle's bfloat16
             value = decoded(value)
             value = value.astype(FLOAT32, copy=False) if parameter._dtype == FLOAT32 else value
+        if isinstance(value, Unbuilt):
+            problems.append(f"{keys[path]} is {value!r}, where an array is needed")
+            continue
         try:
             arrays[path] = parameter._fitting(value, keys[path])
         except Error as error:

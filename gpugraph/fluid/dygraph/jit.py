@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -175,23 +176,33 @@ def save(layer: Layer, folder: PathLike, input_spec: Any) -> None:
     layouts.save_for_jit(exported.with_stored(extra), target, info)
 
 
+#: The slots of what a model measures and does not learn.
+_STATISTICS = re.compile("Mean|Variance|Batch(Size|Sum|SquareSum)|InScale")
+
+
 class TranslatedLayer(Layer):
-    """A loaded program as a Layer, for inference. Its parameters go by their variable names."""
+    """A loaded program as a Layer, which can be trained. Its parameters go by variable name.
+
+    Batch norms and dropout stay as they were saved, in inference mode.
+    """
 
     def __init__(self, program: Program) -> None:
         super().__init__()
         self._program = program
         place = state.place or CPUPlace()
+        slots = [slot for op in program.ops for slot in op.inputs.items()]
+        fixed = {name for slot, names in slots if _STATISTICS.fullmatch(slot) for name in names}
         for name, weight in program._weights.items():
+            trainable = weight._dtype.kind == "f" and name not in fixed
             parameter = new_parameter(
                 on_place(weight, place),
                 name,
-                trainable=False,
+                trainable=trainable,
                 optimize_attr={"learning_rate": 1.0},
                 regularizer=None,
                 do_model_average=False,
             )
-            parameter.stop_gradient = True
+            parameter.stop_gradient = not trainable
             self.add_parameter(name, parameter)
         vars(self)["_gpugraph_training"] = False
 
@@ -203,7 +214,7 @@ class TranslatedLayer(Layer):
         for name, parameter in self._parameters.items():
             assert isinstance(parameter, Parameter)
             parameter._note_read()  # so that a compiled form notices a change
-            weights[name] = parameter._value_on(place)
+            weights[name] = parameter if parameter._place is place else parameter._value_on(place)
         return one_or_list(program._run(place, feeds, weights))
 
 

@@ -43,7 +43,11 @@ __getattr__ = _namespace.explain_missing(__name__)
 
 # Paddle spreads the functions over these modules, and programs import from them.
 _namespace.add_views(
-    __name__, "control_flow detection io loss metric_op nn ops rnn sequence_lod tensor"
+    __name__,
+    "control_flow detection io loss metric_op nn ops rnn sequence_lod tensor",
+    metric_op="Normal",
+    nn="Normal",
+    rnn="flatten",
 )
 globals()["Variable"] = _Variable  # programs test `isinstance(x, layers.Variable)`
 __all__.remove("detection_map")  # only `layers.detection` has it in Paddle

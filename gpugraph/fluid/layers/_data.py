@@ -3,24 +3,37 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 from gpugraph.core.dtypes import VarType
 from gpugraph.core.modes import state
-from gpugraph.errors import ModeError
 from gpugraph.static.program import default_main_program
+from gpugraph.static.raw import Unset
 from gpugraph.static.variable import Variable, declared_shape
 
 __all__ = ["data"]
+
+
+class _Placeholder(Unset):
+    """What `data` gives inside a guard, where it only describes a field of a loader."""
+
+    __slots__ = ()
+
+    def __init__(self, name: str, shape: Sequence[int], dtype: Any, lod_level: int) -> None:
+        super().__init__(dtype, name, stop=True)
+        why = "inside a guard, data only describes an input; make a tensor with to_variable"
+        vars(self).update(sizes=shape, lod_level=lod_level, why=why)
+
+    @property
+    def shape(self) -> list[int]:
+        return list(vars(self)["sizes"])
 
 
 def _input(
     name: str, shape: Sequence[int], dtype: Any, lod_level: int, **settings: Any
 ) -> Variable:
     if state.place is not None:
-        raise ModeError(
-            "data declares an input of a static graph; inside a guard, make one with to_variable"
-        )
+        return cast(Variable, _Placeholder(name, shape, dtype, lod_level))
     block = default_main_program().global_block()
     var: Variable = block.create_var(name=name, shape=shape, dtype=dtype, lod_level=lod_level)
     vars(var).update(settings, is_data=True)

@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from gpugraph.formats.files import PathLike, Reader, as_path, head, printable, reading
-from gpugraph.formats.weights import pickles, provenance, streams
+from gpugraph.formats.weights import pickles, provenance, streams, unbuilt
 from gpugraph.formats.weights.pickled_arrays import StoredArray, read_ahead
 from gpugraph.formats.weights.streams import TensorInfo
 
@@ -129,7 +129,13 @@ def _normalized(reader: Reader, value: Any) -> Any:
 
 def parse(reader: Reader) -> Any:
     """A pickled checkpoint, its arrays unread. A dict whose tensors have names is a StateDict."""
-    return _normalized(reader, pickles.parse(reader))
+    state = pickles.parse(reader, placeholders=True)
+    if isinstance(state, unbuilt.Unbuilt):
+        raise reader.error(
+            f"the pickle holds one Python object ({state.name}), which is not built, since that "
+            "could run code; save a dict of its arrays"
+        )
+    return _normalized(reader, state)
 
 
 def _stored_in(value: Any) -> Iterator[StoredArray]:
@@ -156,6 +162,7 @@ def read(path: PathLike, kind: str | None = "params") -> StateDict:
         state = parse(reader)
         if not isinstance(state, dict):
             raise reader.error("the pickle holds no dict; read_weights lists the arrays in it")
+        unbuilt.report(state, reader.name)
         provenance.note_writer(state, start)
         read_ahead(_stored_in(state))
         return StateDict(pickles.with_arrays(state), kind, getattr(state, "names", None))

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from gpugraph.backends.precision import decoded
 from gpugraph.errors import FormatError
 from gpugraph.formats.files import Reader, printable
-from gpugraph.formats.weights import checkpoints, streams
+from gpugraph.formats.weights import checkpoints, streams, unbuilt
 from gpugraph.formats.weights.interchange import Entry
 from gpugraph.formats.weights.pickled_arrays import StoredArray, read_ahead
 from gpugraph.formats.weights.streams import TensorInfo
@@ -62,6 +62,7 @@ def _nodes(reader: Reader, value: Any, name: str) -> Iterator[tuple[str, Any]]:
 
 def from_pickle(reader: Reader, stem: str, data: bool) -> Contents:
     state = checkpoints.parse(reader)
+    unbuilt.report(state, reader.name)
     nodes = list(_nodes(reader, state, stem if isinstance(state, StoredArray) else ""))
     values: dict[StoredArray, NDArray[Any]] = {}
     if data:

@@ -6,7 +6,7 @@ import io
 import mmap
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -141,6 +141,13 @@ class StoredArray:
     fortran: bool
     #: The data, in pieces, with the number of bytes that each stands for.
     parts: list[tuple[Span, int]]
+    #: How the stored axes are reordered to give `shape`, if they are.
+    axes: tuple[int, ...] | None = None
+
+    def transposed(self, axes: tuple[int, ...]) -> StoredArray:
+        if sorted(axes) != list(range(len(self.shape))):
+            raise ValueError
+        return replace(self, shape=tuple(self.shape[axis] for axis in axes), axes=axes)
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -155,6 +162,9 @@ class StoredArray:
         return self.read()
 
     def read(self) -> NDArray[Any]:
+        if self.axes is not None:
+            shape = tuple(self.shape[axis] for axis in np.argsort(self.axes))
+            return replace(self, shape=shape, axes=None).read().transpose(self.axes)
         order: Literal["C", "F"] = "F" if self.fortran else "C"
         memory = _memory(self.size)
         array: NDArray[Any] = np.ndarray(self.shape, self.dtype, memory, order=order)

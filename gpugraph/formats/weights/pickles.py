@@ -22,9 +22,9 @@ LARGEST_ARRAY = 2**31 - 1
 _CHUNK = 1 << 20
 
 
-def parse(reader: Reader) -> Any:
+def parse(reader: Reader, placeholders: bool = False) -> Any:
     """The pickled object, with a StoredArray in place of each array, whose data is not yet read."""
-    return Unpickler(reader).parse()
+    return Unpickler(reader, placeholders).parse()
 
 
 def with_arrays(value: Any) -> Any:

@@ -9,7 +9,7 @@ import struct
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -18,20 +18,25 @@ from gpugraph.errors import Error
 from gpugraph.formats.files import Reader, printable
 from gpugraph.formats.weights.pickled_arrays import Span, StoredArray
 from gpugraph.formats.weights.streams import DTYPES, checked_shape
+from gpugraph.formats.weights.unbuilt import Unbuilt
 
 MOST_NESTING = 32
+#: What lies inside an object is dropped, so it may be as deep as Python can write.
+_MOST_MARKS = 1000
 MOST_OPCODES = 20_000_000
 #: A pickle can refer to its parts again. It may so stand for two values an instruction, and these.
 MOST_REPEATS = 200_000
 _SHORT = 256
 _DTYPES = {dtype.str[1:]: dtype for dtype in DTYPES}
 
-#: Every global that a pickle may name, and which of our own constructions stands for it.
+#: The globals that we have constructions of our own for.
 GLOBALS = {
     "numpy.core.multiarray._reconstruct": "array",
     "numpy._core.multiarray._reconstruct": "array",
     "numpy.core.multiarray.scalar": "scalar",
     "numpy._core.multiarray.scalar": "scalar",
+    "numpy.core.numeric._frombuffer": "buffer",
+    "numpy._core.numeric._frombuffer": "buffer",
     "numpy.ndarray": "ndarray",
     "numpy.dtype": "dtype",
     "_codecs.encode": "encode",
@@ -58,6 +63,7 @@ _STRINGS: dict[bytes, tuple[str, Any]] = {
     pickle.SHORT_BINBYTES: ("<B", "bytes"),
     pickle.BINBYTES: ("<I", "bytes"),
     pickle.BINBYTES8: ("<Q", "bytes"),
+    pickle.BYTEARRAY8: ("<Q", "bytes"),
     pickle.SHORT_BINSTRING: ("<B", "python2"),
     pickle.BINSTRING: ("<i", "python2"),
 }
@@ -80,7 +86,21 @@ class _DType:
 class _Array:
     """NumPy pickles an empty array first, and gives it its content later."""
 
-    stored: StoredArray | None = None
+    stored: StoredArray | Unbuilt | None = None
+
+
+@dataclass(eq=False)
+class _Object:
+    """Any other object. Of its content, only the items that it takes as a dict are kept."""
+
+    name: str
+    items: dict[Any, Any] = field(default_factory=dict)
+
+
+def _holds_arrays(value: Any) -> bool:
+    if isinstance(value, dict | list | tuple):
+        return any(map(_holds_arrays, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, StoredArray)
 
 
 def _plain(value: Any) -> Any:
@@ -88,7 +108,10 @@ def _plain(value: Any) -> Any:
 
 
 class Unpickler:
-    def __init__(self, reader: Reader) -> None:
+    """An object that is not plain data is an error, or with `placeholders` becomes Unbuilt."""
+
+    def __init__(self, reader: Reader, placeholders: bool = False) -> None:
+        self._placeholders = placeholders
         self._reader, self._read, self._error = reader, reader.file.read, reader.error
         self._stack: list[Any] = []
         self._outer: list[list[Any]] = []
@@ -184,8 +207,8 @@ class Unpickler:
         line = self._line()
         return line == b"01" if line in (b"00", b"01") else int(line.removesuffix(b"L"))
 
-    def _long(self) -> int:
-        data = self._reader.take(self._number("<B"), "an integer")
+    def _long(self, layout: str) -> int:
+        data = self._reader.take(self._number(layout), "an integer")
         return int.from_bytes(data, "little", signed=True)
 
     def _protocol(self) -> None:
@@ -197,7 +220,7 @@ class Unpickler:
     def _mark(self) -> None:
         self._outer.append(self._stack)
         self._stack = []
-        if len(self._outer) > MOST_NESTING + 2:  # an array opens two more
+        if len(self._outer) > _MOST_MARKS:
             raise self._error(f"the pickle is nested more than {MOST_NESTING} deep")
 
     def _marked(self) -> list[Any]:
@@ -220,9 +243,13 @@ class Unpickler:
             isinstance(key, int) and abs(key) >> 64 == 0
         ):
             return key
-        raise self._error("the pickle has a key that is not a string or a number")
+        name = key.name if isinstance(key, _Global | _Object) else type(key).__name__
+        self._allow("the pickle has a key that is not a string or a number")
+        return Unbuilt(name)
 
     def _updated(self, target: Any, items: list[Any]) -> Any:
+        if isinstance(target, _Object):
+            target = target.items
         if not isinstance(target, dict):
             raise TypeError
         for key, value in zip(items[::2], items[1::2], strict=True):
@@ -235,16 +262,44 @@ class Unpickler:
         self._updated(self._stack[-1], items)
 
     def _append(self, items: list[Any]) -> None:
-        list.extend(self._stack[-1], items)
+        if not isinstance(self._stack[-1], _Object):
+            list.extend(self._stack[-1], items)
 
-    # Globals
+    def _pop(self) -> object:
+        return self._stack.pop() if self._stack else self._marked()
+
+    # Globals and objects
+
+    def _allow(self, refusal: str) -> None:
+        if not self._placeholders:
+            raise self._error(refusal)
+
+    def _object(self, maker: Any, *arguments: Any) -> _Object:
+        """What a call would make. Where a helper makes it, the first argument is its class."""
+        if not isinstance(maker, _Global | _Object):
+            raise TypeError
+        self._allow(f"refused a call of {maker.name}: the file may hold only plain data")
+        helps = maker.name.endswith(("_reconstructor", "_reconstruct", "__newobj__"))
+        if not (helps and arguments and isinstance(arguments[0], _Global)):
+            return _Object(maker.name)
+        # Protocols 0 and 1 give a subclass of dict its items so.
+        return _Object(arguments[0].name, arguments[-1] if type(arguments[-1]) is dict else {})
+
+    def _new(self, operands: int) -> _Object:
+        return self._object([self._stack.pop() for _ in range(operands)][-1])
+
+    def _set(self, kind: str, marked: bool) -> _Object:
+        if marked:
+            self._marked()
+        return self._object(_Global(f"builtins.{kind}"))
 
     def _global(self, module: Any, name: Any) -> _Global:
         if not (isinstance(module, str) and isinstance(name, str)):
             raise TypeError
         if (full := f"{module}.{name}") not in GLOBALS:
-            raise self._error(
-                f"refused the global {printable(full[:200])}: a checkpoint may hold only arrays, "
+            full = printable(full[:200])
+            self._allow(
+                f"refused the global {full}: the file may hold only arrays, "
                 "numbers, strings, lists and dicts, since loading anything else could run code"
             )
         return _Global(full)
@@ -258,15 +313,25 @@ class Unpickler:
 
     def _reduce(self) -> Any:
         arguments, function = self._stack.pop(), self._stack.pop()
-        if not (isinstance(function, _Global) and isinstance(arguments, tuple)):
+        if not isinstance(arguments, tuple):
             raise TypeError
-        match GLOBALS[function.name], arguments:
+        match isinstance(function, _Global) and GLOBALS.get(function.name), arguments:
             case "array", (_Global("numpy.ndarray"), (0,), _):
                 return _Array()
             case "dtype", (code, _, _) if isinstance(_plain(code), str):
                 return self._dtype(_plain(code))
             case "scalar", (_DType(dtype), data):
                 return self._stored((), dtype, False, data).array[()]
+            case "scalar", (_Object(kind), Span() as data) if kind.startswith("dtype U"):
+                text = data.value
+                text = text.encode("latin1") if isinstance(text, str) else text
+                return text.decode("utf-32-le").rstrip("\0")
+            case "buffer", (data, _DType(dtype), shape, order):
+                return _Array(self._stored(shape, dtype, _plain(order) == "F", data))
+            case "buffer", (data, _DType(dtype), shape, "K", tuple() as axes):
+                return _Array(self._stored(shape, dtype, False, data).transposed(axes))
+            case "buffer", (_, _Object(kind), *_):
+                return _Object(f"an array of {kind}")
             case "encode", (text, codec) if _plain(codec) == "latin1":
                 if isinstance(text, str):
                     self._count(len(text) // 64)
@@ -286,15 +351,14 @@ class Unpickler:
             case "eval", (text, {"data": _Array() as array} as scope):
                 if _plain(text) == "data" and len(scope) == 1:
                     return array
-        raise self._error(f"refused a call of {function.name} that no checkpoint makes")
+        return self._object(function, *arguments)
 
-    def _dtype(self, code: str) -> _DType:
-        if code not in _DTYPES:
-            kind = "an object array" if code[:1] == "O" else "an array"
-            raise self._error(
-                f"refused {kind} of dtype '{printable(code[:20])}': arrays may hold only numbers"
-            )
-        return _DType(_DTYPES[code])
+    def _dtype(self, code: str) -> _DType | _Object:
+        if code in _DTYPES:
+            return _DType(_DTYPES[code])
+        kind, code = "an object array" if code[:1] == "O" else "an array", printable(code[:20])
+        self._allow(f"refused {kind} of dtype '{code}': arrays may hold only numbers")
+        return _Object(f"dtype {code}")
 
     def _build(self) -> None:
         state = self._stack.pop()
@@ -305,6 +369,10 @@ class Unpickler:
                 target.dtype = target.dtype.newbyteorder(order)
             case _Array(None) as empty, (1, shape, _DType(dtype), int(fortran), data):
                 empty.stored = self._stored(shape, dtype, bool(fortran), data)
+            case _Array(None) as empty, (1, _, _Object(kind), _, _):
+                empty.stored = Unbuilt(f"an array of {kind}")
+            case _Object() | OrderedDict(), _:
+                pass  # its attributes are dropped
             case _:
                 raise self._error("the pickle is damaged: it sets a state that no array has")
 
@@ -329,7 +397,14 @@ class Unpickler:
                 return type(value)((k, self._finished(v, depth + 1)) for k, v in value.items())
             return type(value)(self._finished(item, depth + 1) for item in value)
         if isinstance(value, _Global):
-            raise self._error(f"refused the global {value.name} as a value")
+            self._allow(f"refused the global {value.name} as a value")
+            return Unbuilt(value.name)
+        if isinstance(value, _Object):
+            # Weights may lie in a subclass of dict. Settings in one may refer back to it.
+            items, value.items = value.items, {}
+            found = self._finished(items, depth)
+            value.items = items
+            return found if _holds_arrays(found) else Unbuilt(value.name)
         if isinstance(value, _Array):
             if value.stored is None:
                 raise self._error("the pickle is damaged: an array has no content")
@@ -346,9 +421,15 @@ _VALUES: dict[bytes, Callable[[Unpickler], Any]] = {
     pickle.DICT: lambda u: u._updated({}, u._marked()),
     pickle.REDUCE: Unpickler._reduce,
     pickle.GLOBAL: Unpickler._named_global,
-    pickle.INST: lambda u: u._global(u._named_global(), None),
+    pickle.INST: lambda u: u._object(u._named_global(), *u._marked()),
+    pickle.OBJ: lambda u: u._object(*u._marked()),
+    pickle.NEWOBJ: lambda u: u._new(2),
+    pickle.NEWOBJ_EX: lambda u: u._new(3),
+    pickle.EMPTY_SET: lambda u: u._set("set", marked=False),
+    pickle.FROZENSET: lambda u: u._set("frozenset", marked=True),
     pickle.STACK_GLOBAL: Unpickler._stacked_global,
-    pickle.LONG1: Unpickler._long,
+    pickle.LONG1: lambda u: u._long("<B"),
+    pickle.LONG4: lambda u: u._long("<i"),
     pickle.INT: Unpickler._integer,
     pickle.LONG: Unpickler._integer,
     pickle.FLOAT: lambda u: float(u._line()),
@@ -365,5 +446,8 @@ _ACTIONS: dict[bytes, Callable[[Unpickler], object]] = {
     pickle.SETITEMS: lambda u: u._set_items(u._marked()),
     pickle.APPEND: lambda u: u._append([u._stack.pop()]),
     pickle.APPENDS: lambda u: u._append(u._marked()),
+    pickle.ADDITEMS: lambda u: u._append(u._marked()),
+    pickle.POP: Unpickler._pop,
+    pickle.POP_MARK: Unpickler._marked,
     pickle.PUT: lambda u: u._memo.update({int(u._line(12)): u._stack[-1]}),
 }
