@@ -22,7 +22,7 @@ from gpugraph.formats.files import listed
 from gpugraph.formats.paddle.importers.node import ADAPTERS
 from gpugraph.ops.declare import OPERATORS
 from gpugraph.porting.imports import Imports, imports_in, reached_from
-from gpugraph.porting.modules import MISSING, lookup
+from gpugraph.porting.modules import lookup
 from gpugraph.porting.uses import Use, uses_in
 from gpugraph.static.operator import ACTIONS
 
@@ -122,7 +122,7 @@ def _findings(use: Use) -> Iterator[tuple[str, str, str]]:
             yield f"the operator {name} is not in gpugraph", "is an unknown operator", name
         return
     found = lookup(name)
-    if found is MISSING:
+    if found is _namespace.MISSING:
         is_later = name.split(".")[1] in _PADDLE_2_NAMES.split()
         yield f"{name} is not in gpugraph", _PADDLE_2 if is_later else "is not in gpugraph", name
     elif why := _namespace.reason_for(found):
@@ -201,7 +201,7 @@ def run(paths: Sequence[str], everything: bool) -> int:
             say(f"{shown[file]}:{problem.where}: {problem.text}{note}")
     problems = problems_in(shown)
     if problems and scripts and len(shown) > 1:
-        rows = [(shown[s], len(files), len(problems_in(files))) for s, files in reached.items()]
+        rows = [(str(shown[s]), len(used), len(problems_in(used))) for s, used in reached.items()]
         rows += [("(never imported)", len(spare), len(problems_in(spare)))] if spare else []
         table(("Script, with what it imports", "Files", "Problems"), rows)
     if problems:

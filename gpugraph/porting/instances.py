@@ -29,7 +29,8 @@ class Instance(NamedTuple):
 
 
 def _family(kind: type) -> list[type]:
-    return [kind, *(member for child in type.__subclasses__(kind) for member in _family(child))]
+    children: list[type] = type.__subclasses__(kind)
+    return [kind, *(member for child in children for member in _family(child))]
 
 
 @functools.cache

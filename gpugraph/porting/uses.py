@@ -7,7 +7,7 @@ from collections import ChainMap
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from gpugraph.porting.modules import module_for
+from gpugraph.fluid._namespace import module_for
 
 #: What each variable stands for: a dotted name of Paddle, or None for anything else.
 Names = ChainMap[str, str | None]

@@ -4,7 +4,7 @@ import csv
 from pathlib import Path
 
 from gpugraph import fluid
-from gpugraph.cli._check import _problems
+from gpugraph.cli._check import _findings
 from gpugraph.fluid import _namespace
 from gpugraph.porting.modules import lookup
 from gpugraph.porting.uses import Use
@@ -64,7 +64,7 @@ def problems(row, objects):
     if not member:
         path = name if name.startswith("paddle.") else f"paddle.{name}"
         use = Use(1, name[3:], operator=True) if name[:3] == "op:" else Use(1, path, keywords)
-        return list(_problems(use))
+        return list(_findings(use))
     found = [getattr(x, member) for x in objects[kind] if hasattr(x, member)]
     if not found:
         return ["it is missing"]

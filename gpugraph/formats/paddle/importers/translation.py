@@ -277,7 +277,12 @@ class _Translation:
     def program(self) -> Program:
         ops = self.named_steps()
         variables = [Var(name, x.shape, x.dtype, True) for name, x in self.stored.items()]
-        variables += _variables([*self.feeds.values(), *blocks.made_by(self.g.steps)])
+        for name, x in self.feeds.items():
+            declared = self.description.vars.get(name)
+            variables.append(
+                Var(name, x.shape, x.dtype, False, declared.lod_level if declared else 0)
+            )
+        variables += _variables(blocks.made_by(self.g.steps))
         feeds = dict.fromkeys(self.feeds, ())
         return Program._assemble(ops, variables, {}, feeds, [str(x.name) for x in self.fetches], [])
 
