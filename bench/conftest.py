@@ -24,6 +24,7 @@ def pytest_addoption(parser):
     add("--quick", action="store_true", help="small inputs and one call: checks, not figures")
     add("--blocks", type=int, default=5, help="how often each contestant has its turn")
     add("--compile-images", action="store_true", help="also torch.compile the image networks")
+    add("--operators", default="", help="a pattern for the cases that the sweep times")
     add("--results", type=Path, help="a folder for the JSON, the table and the chart")
 
 

@@ -41,6 +41,7 @@ def _chain(out: Any, x: Any, stages: Sequence[Sequence[Any]]) -> int:
 #: arguments, and reads only shapes of the arrays.
 RULES: dict[str, Callable[..., int]] = {
     "matmul": lambda out, a, *_: 2 * _size(out) * a.shape[-1],
+    "attention": lambda out, q, k, *_: 2 * (_size(q) + _size(out)) * k.shape[2],
     "conv2d": lambda out, x, weight, *_: _convolution(out, weight),
     "conv2d_chain": _chain,
     "conv2d_data_grad": lambda out, dy, weight, *_: _convolution(dy, weight),
@@ -52,6 +53,8 @@ RULES: dict[str, Callable[..., int]] = {
     "avg_pool_grad": lambda out, dy, window, *_: _size(dy) * math.prod(window.size),
     "reduce": _each(1),
     "argmax": _each(1),
+    "largest": _each(1),
+    "running": _each(1),
     "scatter_add": _each(1),
     "merge_rows": lambda out, ids, rows, length: _size(rows),
     "batch_norm": _each(2),

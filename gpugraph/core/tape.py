@@ -7,6 +7,7 @@ graph is freed with its outputs without help from the cycle collector.
 from __future__ import annotations
 
 import itertools
+import math
 import threading
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -179,10 +180,40 @@ def _leading_to(history: list[Node], targets: Collection[Node], oldest: Node) ->
     return list(kept)
 
 
+class Parts:
+    """Holds back the gradients of parts of values, so that each is not padded to its value's size.
+
+    `rule` is that of an edge from a part. `joint(gradient, others, saved)` does its work for
+    several, given what each of their edges saved.
+    """
+
+    __slots__ = ("held", "joint", "rule", "sizes")
+
+    def __init__(self, rule: Any, joint: Any) -> None:
+        self.rule, self.joint = rule, joint
+        self.held: dict[Node, list[tuple[Node, Edge, Any]]] = {}
+        self.sizes: dict[Node, int] = {}
+
+    def hold(self, node: Node, edge: Edge, gradient: Any) -> bool:
+        """Whether there is room for more. Parts that overlap must not pile up."""
+        self.held.setdefault(parent := edge[0], []).append((node, edge, gradient))
+        size = self.sizes[parent] = self.sizes.get(parent, 0) + math.prod(node.shape)
+        return type(room := 2 * math.prod(parent.shape) - size) is int and room > 0
+
+    def release(self, parent: Node) -> tuple[Node, Edge, Any]:
+        """What to carry in place of all that is held for `parent`."""
+        *others, (node, edge, gradient) = held = self.held.pop(parent)
+        del self.sizes[parent]
+        if others:
+            edge = parent, self.joint, ([g for _, _, g in others], [e[2] for _, e, _ in held])
+        return node, edge, gradient
+
+
 def walk(
     seeds: dict[Node, Any],
     carry: Callable[[Node, Edge, Any], Any],
     add: Callable[[Any, Any], Any],
+    parts: Parts,
     *,
     retain: bool,
     targets: Collection[Node] | None = None,
@@ -216,9 +247,13 @@ def walk(
         yield from ((node, LOST) for node in lost)
     # Each node's gradient so far; a node that is not here is not wanted.
     pending = dict.fromkeys(history) | seeds
+    held, of_part = parts.held, parts.rule
     while history:
         node = history.pop()
         gradient = pending.pop(node)
+        if node in held:
+            share = carry(*parts.release(node))
+            gradient = share if gradient is None else add(gradient, share)
         if gradient is None:
             continue
         if is_value := type(node) is not Junction:
@@ -230,8 +265,11 @@ def walk(
                 if edge[1] is None:
                     pending[parent] = gathered = earlier or {}
                     gathered[edge[2][0]] = gradient
-                else:
+                elif edge[1] is not of_part:
                     share = carry(node, edge, gradient)
+                    pending[parent] = share if earlier is None else add(earlier, share)
+                elif not parts.hold(node, edge, gradient):
+                    share = carry(*parts.release(parent))
                     pending[parent] = share if earlier is None else add(earlier, share)
                 if is_value and not retain:
                     node.edges = None

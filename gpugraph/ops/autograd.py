@@ -28,6 +28,7 @@ from gpugraph.errors import (
 from gpugraph.ops.mixing import converted
 from gpugraph.primitives import loss_scaling, table_rows
 from gpugraph.primitives.calls import SavedOutput
+from gpugraph.primitives.slicing import slices_gradient
 
 Tensors = Tensor | Sequence[Tensor]
 
@@ -78,7 +79,7 @@ def _walk(what: str, seeds: dict[Node, Tensor], **options: Any) -> Iterator[tupl
         carry = state.capture.carrying(carry)
     for listener in listeners:
         carry, add = listener.gradients(carry, add)
-    return tape.walk(seeds, carry, add, **options)
+    return tape.walk(seeds, carry, add, tape.Parts(P.slice_gradient, slices_gradient), **options)
 
 
 def _ones_like(x: Tensor) -> Tensor:

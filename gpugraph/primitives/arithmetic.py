@@ -10,6 +10,7 @@ from gpugraph.backends.layout import DType
 from gpugraph.backends.precision import BFLOAT16, is_float, name_of
 from gpugraph.core.tensor import Tensor
 from gpugraph.primitives.declare import chain, elementwise
+from gpugraph.primitives.one_pass import one_pass
 
 Function = Callable[..., Tensor]
 
@@ -59,6 +60,16 @@ def _zero(g: Tensor) -> Tensor:
     return multiply(g, 0)
 
 
+_divisor_gradient = one_pass(lambda g, y, out: negative(divide(multiply(g, out), y)))
+_unless_above = one_pass(lambda g, x, y: where(greater(x, y), 0, g))
+_abs_gradient = one_pass(lambda g, x: multiply(g, sign(x)))
+_log1p_gradient = one_pass(lambda g, x: divide(g, add(x, 1)))
+_sqrt_gradient = one_pass(lambda g, out: divide(multiply(g, 0.5), out))
+_rsqrt_gradient = one_pass(
+    lambda g, out: multiply(multiply(g, -0.5), multiply(multiply(out, out), out))
+)
+_leaky_gradient = one_pass(lambda g, x, slope: where(greater(x, 0), g, multiply(g, slope)))
+
 add = elementwise("add", "x y", x=lambda g: g, y=lambda g: g)
 negative: Function = elementwise("negative", "x", x=lambda g: negative(g))
 subtract = elementwise("subtract", "x y", x=lambda g: g, y=lambda g: negative(g))
@@ -69,7 +80,7 @@ divide: Function = elementwise(
     "divide",
     "x y",
     x=lambda g, y: divide(g, y),
-    y=lambda g, y, out: negative(divide(multiply(g, out), y)),
+    y=_divisor_gradient,
 )
 multiply_add = elementwise(
     "multiply_add",
@@ -90,27 +101,25 @@ maximum = elementwise(
     "maximum",
     "x y",
     x=lambda g, x, y: keep_above(g, x, y, 0),
-    y=lambda g, x, y: where(greater(x, y), 0, g),
+    y=_unless_above,
 )
 minimum = elementwise(
     "minimum",
     "x y",
     x=lambda g, x, y: keep_above(g, y, x, 0),
-    y=lambda g, x, y: where(less(x, y), 0, g),
+    y=lambda g, x, y: _unless_above(g, y, x),
 )
 
 sign = elementwise("sign", "x", x=_zero)
 floor = elementwise("floor", "x", x=_zero)
 ceil = elementwise("ceil", "x", x=_zero)
 round = elementwise("round", "x", x=_zero)
-abs = elementwise("abs", "x", x=lambda g, x: multiply(g, sign(x)))
+abs = elementwise("abs", "x", x=_abs_gradient)
 exp = elementwise("exp", "x", x=lambda g, out: multiply(g, out))
 log = elementwise("log", "x", x=lambda g, x: divide(g, x))
-log1p = elementwise("log1p", "x", x=lambda g, x: divide(g, add(x, 1)))
-sqrt = elementwise("sqrt", "x", x=lambda g, out: divide(multiply(g, 0.5), out))
-rsqrt = elementwise(
-    "rsqrt", "x", x=lambda g, out: multiply(multiply(g, -0.5), multiply(multiply(out, out), out))
-)
+log1p = elementwise("log1p", "x", x=_log1p_gradient)
+sqrt = elementwise("sqrt", "x", x=_sqrt_gradient)
+rsqrt = elementwise("rsqrt", "x", x=_rsqrt_gradient)
 sin: Function = elementwise("sin", "x", x=lambda g, x: multiply(g, cos(x)))
 cos: Function = elementwise("cos", "x", x=lambda g, x: negative(multiply(g, sin(x))))
 asin = elementwise("asin", "x", x=lambda g, x: multiply(g, rsqrt(subtract(1, multiply(x, x)))))
@@ -163,17 +172,17 @@ relu = elementwise("relu", "x", x=lambda g, out: keep_above(g, out, 0, 0))
 clip = elementwise(
     "clip", "x low high", x=lambda g, out, low, high: keep_between(g, out, low, high, 0)
 )
-leaky_relu = elementwise(
-    "leaky_relu", "x slope", x=lambda g, x, slope: where(greater(x, 0), g, multiply(g, slope))
-)
+leaky_relu = elementwise("leaky_relu", "x slope", x=_leaky_gradient)
 
 
+@one_pass
 def _swish_gradient(g: Tensor, x: Tensor, beta: float) -> Tensor:
     scaled = multiply(x, beta)
     gate = sigmoid(scaled)
     return multiply(multiply(g, gate), multiply_add(scaled, subtract(1, gate), 1))
 
 
+@one_pass
 def _hard_swish_gradient(
     g: Tensor, x: Tensor, threshold: float, scale: float, offset: float
 ) -> Tensor:

@@ -109,7 +109,7 @@ def _maker(source: str) -> Callable[..., Rule]:
 
 
 def parameters(function: Callable[..., Any]) -> tuple[str, ...]:
-    code = function.__code__
+    code = getattr(function, "__wrapped__", function).__code__
     return code.co_varnames[: code.co_argcount]
 
 

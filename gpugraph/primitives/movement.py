@@ -86,7 +86,11 @@ def broadcast_to(x: Operand, shape: Shape) -> Spec:
     return Spec(shape, x.dtype)
 
 
-@primitive(view=True, x=lambda g, x_shape, index: unslice(g, x_shape, index))
+def slice_gradient(g: Tensor, x_shape: Shape, index: Index) -> Tensor:
+    return unslice(g, x_shape, index)
+
+
+@primitive(view=True, x=slice_gradient)
 def slice(x: Operand, index: Index) -> Spec:
     return Spec(tuple(map(count_of, index)), x.dtype)
 
@@ -243,3 +247,16 @@ def region_product(
 @primitive()
 def argsort(x: Operand, descending: bool) -> Spec:
     return Spec(x.shape, INT64)
+
+
+# Optional kernels: ask `Backend.offers` before using one.
+
+
+@primitive()
+def largest(x: Operand, count: int) -> Spec:
+    return Spec((*x.shape[:-1], count), INT64)
+
+
+@primitive()
+def running(x: Operand, how: Reduction, axis: int) -> Spec:
+    return Spec(x.shape, x.dtype)

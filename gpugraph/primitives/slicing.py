@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gpugraph import primitives as P
+from gpugraph.backends.layout import Index, Shape
 from gpugraph.core.tensor import Tensor
 
 
@@ -37,3 +39,57 @@ def take(x: Tensor, axis: int, index: Tensor | NDArray[Any], what: str = "a posi
     table = P.reshape(x, (math.prod(before), x._shape[axis], math.prod(after)))
     positions = P.broadcast_to(P.reshape(index, (1, count)), (table._shape[0], count))
     return P.reshape(P.gather(table, positions, what), (*before, count, *after))
+
+
+#: A tensor, and where it lies in a larger one.
+_Piece = tuple[Tensor, Index]
+
+
+def _side_by_side(pieces: list[_Piece], axis: int, length: int) -> Iterator[Tensor]:
+    """As few tensors as it takes to hold pieces that differ on `axis` alone, with zeros between."""
+    lanes: list[list[tuple[Tensor, range]]] = []
+    for x, index in sorted(pieces, key=lambda piece: piece[1][axis].start):
+        at = index[axis]
+        free = (lane for lane in lanes if lane[-1][1].step == 1 and lane[-1][1].stop <= at.start)
+        if at and at.step == 1 and (lane := next(free, None)):
+            lane.append((x, at))
+        else:
+            lanes.append([(x, at)])
+    some = pieces[0][0]
+
+    def shape(n: int) -> Shape:
+        return (*some._shape[:axis], n, *some._shape[axis + 1 :])
+
+    for lane in lanes:
+        if len(lane) == 1:
+            yield P.unslice(lane[0][0], shape(length), P.along(shape(length), axis, lane[0][1]))
+            continue
+        parts, end = [], 0
+        for x, at in lane:
+            if at.start > end:
+                parts.append(P.full(x._place, shape(at.start - end), 0, x._dtype))
+            parts.append(x)
+            end = at.stop
+        if end < length:
+            parts.append(P.full(some._place, shape(length - end), 0, some._dtype))
+        yield P.concat(parts, axis)
+
+
+def slices_gradient(g: Tensor, others: list[Tensor], saved: list[tuple[Shape, Index]]) -> Tensor:
+    """The sum of the gradients of several slices of one tensor, of which `g` is the last."""
+    shape, pieces = saved[0][0], [(x, at) for x, (_, at) in zip([*others, g], saved, strict=True)]
+    if any(type(at) is not range for _, index in pieces for at in index):
+        return functools.reduce(P.add, (P.unslice(x, shape, index) for x, index in pieces))
+    for axis, length in enumerate(shape):
+        if all(index[axis] == pieces[0][1][axis] for _, index in pieces):
+            continue
+        groups: dict[Index, list[_Piece]] = {}
+        for x, index in pieces:
+            rest = (*index[:axis], range(length), *index[axis + 1 :])
+            groups.setdefault(rest, []).append((x, index))
+        pieces = [
+            (functools.reduce(P.add, _side_by_side(group, axis, length)), rest)
+            for rest, group in groups.items()
+        ]
+    total, index = functools.reduce(P.add, (x for x, _ in pieces)), pieces[0][1]
+    return total if index == tuple(map(range, shape)) else P.unslice(total, shape, index)

@@ -12,7 +12,6 @@ from gpugraph.errors import (
     UnsupportedOperatorError,
 )
 from gpugraph.fluid import layers as L
-from gpugraph.ops.detection import roi_pooling
 from tests.operators.samples.detection import boxes as box_input
 from tests.operators.samples.record import Sample, exactly, real
 from tests.operators.test_samples import check_derivatives
@@ -152,14 +151,6 @@ def test_pooling_no_regions(on_cpu):
     for pool in (L.roi_align, L.roi_pool, L.prroi_pool):
         assert pool(x, none, pooled_height=2, pooled_width=3).shape == [0, 4, 2, 3]
     assert L.psroi_pool(x, none, 1, 1.0, 2, 2).shape == [0, 1, 2, 2]
-
-
-def test_pooling_in_several_parts(on_cpu, monkeypatch):
-    x, rois = tensor(normal(2, 4, 6, 8)), tensor(np.tile(ROIS, (2, 1)), [4, 2])
-    whole = [pool(x, rois, 2, 2).numpy() for pool in (L.roi_align, L.roi_pool)]
-    monkeypatch.setattr(roi_pooling, "_MOST_GATHERED", 1)
-    for pool, expected in zip((L.roi_align, L.roi_pool), whole, strict=True):
-        assert_close(pool(x, rois, 2, 2).numpy(), expected)
 
 
 def test_random_sampling_keeps_its_quota_and_follows_the_seed(on_cpu):

@@ -110,6 +110,18 @@ class Queue:
     def extreme(self, x: Array, largest: bool, out: Array, /) -> None:
         """Over the same axes as `sum`."""
 
+    def argmax(self, x: Array, smallest: bool, out: Array, /) -> None:
+        """Along the middle one of three dense axes."""
+
+    def region_argmax(self, pixels: Array, windows: Array, width: int, out: Array, /) -> None: ...
+    def pool_pick(self, x: Array, values: Array, window: Window, out: Array, /) -> None: ...
+    def largest(self, rows: Array, count: int, out: Array, /) -> None: ...
+    def running(self, x: Array, least: bool, out: Array, /) -> None:
+        """Sums or minima along the middle one of three dense axes."""
+
+    def region_product(self, factors: tuple[Array, ...], spans: Array, wanted: int, /) -> None:
+        """Writes the wanted one of the four factors."""
+
     def side_by_side(self, queues: tuple[Queue, ...], /) -> None:
         """Replay each queue on one thread. They must write to different memory."""
 

@@ -13,14 +13,22 @@ from numpy.typing import NDArray
 
 from gpugraph.backends import layout
 from gpugraph.backends.base import NO_EPILOGUE, Array, Call, Epilogue, FinalCall, Reduction, Window
-from gpugraph.backends.cpu import chains
-from gpugraph.backends.cpu._native import MAX_DEPTH, Queue, empty, has_bfloat16, trim_memory
-from gpugraph.backends.cpu.gradients import GradientLowering
+from gpugraph.backends.cpu import attention, chains
+from gpugraph.backends.cpu._native import (
+    MAX_DEPTH,
+    MAX_RANK,
+    Queue,
+    empty,
+    has_bfloat16,
+    takes,
+    trim_memory,
+)
 from gpugraph.backends.cpu.lowering import TINY_WEIGHT, Build, floats
 from gpugraph.backends.cpu.norms import NativeNorms
 from gpugraph.backends.cpu.programs import FLOAT32, programs_for, update_program
 from gpugraph.backends.cpu.reference import NumpyBackend
 from gpugraph.backends.cpu.scratch import Scratch
+from gpugraph.backends.cpu.selection import SelectionLowering
 from gpugraph.backends.formula import Formula, Scalar
 from gpugraph.backends.layout import DType, Order, Shape
 from gpugraph.backends.precision import BFLOAT16, Precision
@@ -50,7 +58,7 @@ def _repeated_weights(calls: Sequence[Call]) -> list[Hashable]:
     ]
 
 
-class _Recording(GradientLowering):
+class _Recording(SelectionLowering):
     """What only a plan can run."""
 
     def __init__(self, backend: NativeBackend, calls: Sequence[Call] = ()) -> None:
@@ -92,6 +100,15 @@ class _Recording(GradientLowering):
         self.queue.side_by_side(queues)
         return out
 
+    def attention(
+        self, q: Array, k: Array, v: Array, mask: Array, scale: float, floor: float, *, out: Array
+    ) -> Array | None:
+        if not takes(q, k, v, mask):
+            return None
+        queues = attention.record((q, k, v, mask), scale, floor, out, self.room, self._another)
+        self.queue.side_by_side(queues)
+        return out
+
     def update_all(self, jobs: Sequence[Any], update: Update, *, out: Any) -> Any:
         if (program := update_program(update, tuple(map(type, jobs[0])))) is None:
             return None
@@ -100,7 +117,7 @@ class _Recording(GradientLowering):
 
 
 def _native_first(kernel: str) -> Any:
-    native = getattr(GradientLowering, kernel)
+    native = getattr(SelectionLowering, kernel)
 
     def call(self: NativeBackend, *args: Any, out: Array | None = None) -> Array:
         result = native(self._native, *args, out=out)
@@ -118,7 +135,11 @@ class NativeBackend(NativeNorms, NumpyBackend):
     put_rows = _native_first("put_rows")
     conv2d_data_grad = _native_first("conv2d_data_grad")
     conv2d_weight_grad = _native_first("conv2d_weight_grad")
+    argmax = _native_first("argmax")
+    region_argmax = _native_first("region_argmax")
+    region_product = _native_first("region_product")
     max_pool = _native_first("max_pool")
+    max_pool_pick = _native_first("max_pool_pick")
     max_pool_grad = _native_first("max_pool_grad")
     avg_pool = _native_first("avg_pool")
     avg_pool_grad = _native_first("avg_pool_grad")
@@ -127,7 +148,7 @@ class NativeBackend(NativeNorms, NumpyBackend):
         super().__init__()
         self.level = level
         self._queue = self.queue = Queue(level, False)
-        self._native = GradientLowering(self, self._queue, self._queue)
+        self._native = SelectionLowering(self, self._queue, self._queue)
 
     def empty(self, shape: Shape, dtype: DType, order: Order | None = None) -> Array:
         return empty(shape, np.dtype(dtype), order or ())
@@ -161,6 +182,19 @@ class NativeBackend(NativeNorms, NumpyBackend):
             self._queue.uniform(int(seed), int(stream), out.reshape(-1))
         return out
 
+    def offers(self, kernel: str, x: Array, axis: int) -> bool:
+        if kernel in ("largest", "running"):
+            return x.dtype == FLOAT32 and len(x.shape) <= MAX_RANK and x.shape[axis] < 2**31
+        return super().offers(kernel, x, axis)
+
+    def largest(self, x: Array, count: int, *, out: Array | None = None) -> Array:
+        """The first `count` of a descending `argsort`."""
+        return self._native.largest(x, count, out=out)
+
+    def running(self, x: Array, how: str, axis: int, *, out: Array | None = None) -> Array:
+        """The "sum" or "min" of each element and those before it on `axis`."""
+        return self._native.running(x, how, axis, out=out)
+
     def precision(self, allowed: DType) -> Precision:
         if allowed == BFLOAT16 and self.level == "avx512" and has_bfloat16():
             return Precision(BFLOAT16, in_kernel=True)
@@ -169,6 +203,11 @@ class NativeBackend(NativeNorms, NumpyBackend):
     def overwrites_residual(self, window: Window, inputs: int) -> bool:
         # Deeper sums pass through `out`, and Winograd's may be done again.
         return window.size == (1, 1) and inputs <= MAX_DEPTH
+
+    def offers_attention(
+        self, scores: Shape, depth: int, width: int, dtype: DType, factors: DType
+    ) -> bool:
+        return dtype == FLOAT32 and attention.pays(scores)
 
     def chains_through(self, shape: Shape) -> bool:
         return chains.pays(shape)

@@ -23,7 +23,22 @@ def _divisor(x: Values, y: Values) -> Values:
 
 def _divide(x: Values, y: Values) -> Any:
     """Integers round toward zero, as in C."""
-    return x / y if x.dtype.kind == "f" else (x - np.fmod(x, _divisor(x, y))) // y
+    if x.dtype.kind == "f":
+        return x / y
+    _divisor(x, y)
+    if x.size > 512 and y.size and x.min() >= 0 and y.min() > 0:
+        return x // y  # one division in place of two
+    return (x - np.fmod(x, y)) // y
+
+
+def _remainder(x: Values, y: Values) -> Any:
+    if x.dtype == np.float32 and x.size > 512 and y.size:
+        # float64 holds these quotients' products exactly, and takes a fraction of `fmod`'s time.
+        times = np.floor(np.divide(x, y, dtype=np.float64))
+        if max(times.max(), -times.min()) < 2**28 and np.isfinite(y).all():
+            times *= y
+            return np.copysign(np.subtract(x, times, out=times).astype(np.float32), y)
+    return np.remainder(x, _divisor(x, y))
 
 
 def _power(x: Values, y: Values) -> Any:
@@ -59,7 +74,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "subtract": np.subtract,
     "multiply": np.multiply,
     "divide": _divide,
-    "remainder": lambda x, y: np.remainder(x, _divisor(x, y)),
+    "remainder": _remainder,
     "power": _power,
     "maximum": np.maximum,
     "minimum": np.minimum,

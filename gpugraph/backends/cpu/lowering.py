@@ -32,6 +32,7 @@ from gpugraph.backends.layout import CHANNELS_LAST, DType, Index, Order, Shape
 _SMALL_WEIGHT = 1 << 16
 #: Elements in the largest matrix that an eager product packs sooner than Python finds it packed.
 TINY_WEIGHT = 1 << 14
+_COUNTS = np.dtype(np.int32), np.dtype(np.int64)
 _POINTWISE = Window((1, 1))
 
 #: Gives memory as `floats` does.
@@ -175,10 +176,12 @@ class Lowering(NativeNorms):
     def scatter_add(
         self, updates: Array, index: Array, length: int, what: str, *, out: Array | None = None
     ) -> Array | None:
-        if not (takes(updates, out) and length and index.flags.aligned):
+        counts = updates.dtype in _COUNTS and updates.size and updates.flags.aligned
+        if not ((counts or takes(updates, out)) and length and index.flags.aligned):
             return None
-        out = floats((len(updates), length, updates.shape[2])) if out is None else out
-        rows = updates if adjacent(updates, 2) else self._copied(updates)
+        if out is None:
+            out = empty((len(updates), length, updates.shape[2]), updates.dtype, ())
+        rows = updates if adjacent(updates, 2) else self.copy(updates)
         self.queue.scatter_add(rows, index, what, out)
         return out
 

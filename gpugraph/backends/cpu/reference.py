@@ -22,6 +22,7 @@ from gpugraph.backends.base import (
 )
 from gpugraph.backends.cpu import windows
 from gpugraph.backends.cpu.functions import FUNCTIONS
+from gpugraph.backends.cpu.sorting import stable_order
 from gpugraph.backends.formula import Formula, Scalar
 from gpugraph.backends.layout import CHANNELS_LAST, DType, Layout, Order, Shape
 from gpugraph.backends.precision import BFLOAT16, decoded, encoded
@@ -216,13 +217,20 @@ class NumpyBackend(Backend):
 
         def apply(*operands: Array | Scalar) -> Array:
             # On C-ordered arrays, a ufunc needs no help to get the dtype and the layout right.
+            given = operands
             for x in operands:
-                if type(x) is not np.ndarray or not x.ndim or not x.flags.c_contiguous:
-                    return self.fused(operands, formula)
-                if x.dtype == BFLOAT16:
+                if type(x) is int:
+                    given = ()
+                elif (
+                    type(x) is not np.ndarray
+                    or not x.ndim
+                    or not x.flags.c_contiguous
+                    or (dtype := x.dtype) == BFLOAT16
+                ):
                     return self.fused(operands, formula)
             with _quiet():
-                return ufunc(*operands, order="C")
+                given = given or tuple(np.asarray(x).astype(dtype, copy=False) for x in operands)
+                return ufunc(*given, order="C")
 
         return apply
 
@@ -247,11 +255,6 @@ class NumpyBackend(Backend):
         self, pixels: Array, windows: Array, width: int, *, out: Array | None = None
     ) -> Array:
         found = np.full((len(windows), pixels.shape[1]), -1, np.int64)
-        if (windows[:, 1] == 1).all() and windows[:, 2].sum() >= 8 * len(windows):
-            for best, (first, _, count) in zip(found, windows.tolist(), strict=True):
-                if count > 0:  # a long run of pixels, such as a sequence, is read where it lies
-                    np.add(pixels[first : first + count].argmax(0), first, out=best)
-            return self._store(found, found.dtype, out)
         sizes, kinds = np.unique(windows[:, 1:], axis=0, return_inverse=True)
         for kind, (rows, columns) in enumerate(sizes.tolist()):
             if rows <= 0 or columns <= 0:
@@ -295,9 +298,9 @@ class NumpyBackend(Backend):
     def argsort(self, x: Array, descending: bool, *, out: Array | None = None) -> Array:
         x = decoded(x)
         if descending:
-            order = x.shape[-1] - 1 - np.argsort(x[..., ::-1], kind="stable")[..., ::-1]
+            order = x.shape[-1] - 1 - stable_order(x[..., ::-1])[..., ::-1]
         else:
-            order = np.argsort(x, kind="stable")
+            order = stable_order(x)
         return self._store(order, np.dtype(np.int64), out)
 
     def uniform(self, shape: Shape, seed: int, stream: int, *, out: Array | None = None) -> Array:

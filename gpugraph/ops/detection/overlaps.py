@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -104,36 +103,43 @@ def suppression_table(a: Floats, b: Floats, normalized: bool) -> Floats:
     return _pairwise(_SUPPRESSION, a, b, normalized)
 
 
-def _edges(points: Points) -> zip[tuple[list[float], list[float]]]:
-    return zip(points, points[1:] + points[:1], strict=True)
-
-
 def _signed_area(points: Points) -> float:
-    return sum(p[0] * q[1] - p[1] * q[0] for p, q in _edges(points)) / 2
+    total, (px, py) = 0.0, points[-1] if points else (0, 0)
+    for x, y in points:
+        total += px * y - py * x
+        px, py = x, y
+    return total / 2
 
 
-def _left_of(points: Points, start: list[float], end: list[float]) -> Points:
-    """The part of a polygon on the left of a line."""
-    dx, dy, kept = end[0] - start[0], end[1] - start[1], []
-    for p, q in _edges(points):
-        here, there = (dx * (y - start[1]) - dy * (x - start[0]) for x, y in (p, q))
-        if here >= 0:
-            kept.append(p)
-        if here * there < 0:
-            kept.append([a + (b - a) * here / (here - there) for a, b in zip(p, q, strict=True)])
-    return kept
+def _within(points: Points, convex: Points) -> Points:
+    """The part of a polygon in a convex one that runs anticlockwise."""
+    sx, sy = convex[-1]
+    for ex, ey in convex:
+        dx, dy, kept, (px, py) = ex - sx, ey - sy, [], points[-1]
+        before = dx * (py - sy) - dy * (px - sx)
+        for point in points:
+            x, y = point
+            side = dx * (y - sy) - dy * (x - sx)
+            if before * side < 0:
+                share = before / (before - side)
+                kept.append([px + (x - px) * share, py + (y - py) * share])
+            if side >= 0:
+                kept.append(point)
+            px, py, before = x, y, side
+        if not (points := kept):
+            break
+        sx, sy = ex, ey
+    return points
 
 
 def _polygon_overlap(a: Points, b: Points) -> float:
     """`b` is a signed sum of triangles, so it need not be convex."""
-    shared = 0.0
+    shared = area = 0.0
     for i in range(1, len(b) - 1):
-        triangle, part = [b[0], b[i], b[i + 1]], a
-        if turn := _signed_area(triangle):
-            for start, end in _edges(triangle if turn > 0 else triangle[::-1]):
-                part = _left_of(part, start, end)
-            shared += math.copysign(1, turn) * _signed_area(part)
-    union = abs(_signed_area(a)) + abs(_signed_area(b)) - abs(shared)
+        if turn := _signed_area(triangle := [b[0], b[i], b[i + 1]]):
+            part = _signed_area(_within(a, triangle if turn > 0 else triangle[::-1]))
+            shared, area = shared + (part if turn > 0 else -part), area + turn
+    union = abs(_signed_area(a)) + abs(area) - abs(shared)
     return abs(shared) / union if union > 0 else 0.0
 
 
@@ -143,9 +149,12 @@ def overlaps(one: Floats, others: Floats, normalized: bool) -> Floats:
         planes = solid_planes(np.concatenate([one[None], others]), normalized)
         return np.ravel(suppression_table(planes[:, :1], planes[:, 1:], normalized))
     one, others = with_room(one).reshape(-1, 2), with_room(others).reshape(-1, len(one) // 2, 2)
+    found, points = np.zeros(len(others), others.dtype), one.tolist()
+    if len(others) == 1:  # sooner done than ruled out
+        found[0] = _polygon_overlap(points, others[0].tolist())
+        return found
     near = ((others.min(1) < one.max(0)) & (others.max(1) > one.min(0))).all(1)
-    found = np.zeros(len(others), others.dtype)
-    found[near] = [_polygon_overlap(one.tolist(), other) for other in others[near].tolist()]
+    found[near] = [_polygon_overlap(points, other) for other in others[near].tolist()]
     return found
 
 

@@ -82,10 +82,6 @@ def deformable_psroi_pooling(
             f"Input has {channels} channels, expected {output_dim} for each of "
             f"{list(group_size)} groups"
         )
-    # The axes are region, channel, bin row, bin column, sample row and sample column.
-    region, channel, row, column, *taps = np.ix_(
-        *map(np.arange, (count, output_dim, *bins[::-1], sample_per_part, sample_per_part))
-    )
     classes = 1
     if not no_trans:
         checks.same_dtype("Trans", shifts, "Input", x)
@@ -94,6 +90,11 @@ def deformable_psroi_pooling(
         checks.shape("Trans", shifts, (count, 2 * classes, *part_size), "for each region and part")
         if output_dim % classes:
             raise ShapeError(f"Trans has {classes} classes, expected a divisor of {output_dim}")
+    # The axes are region, class, bin row, bin column, sample row and sample column. The channels of
+    # a class are sampled at the same places.
+    region, kind, row, column, *taps = np.ix_(
+        *map(np.arange, (count, classes, *bins[::-1], sample_per_part, sample_per_part))
+    )
     boxes = P.round(P.reshape(boxes, (count, 1, 1, 1, 1, 4)))
     low = P.subtract(P.multiply(columns(boxes, 0, 2), spatial_scale), 0.5)
     high = P.subtract(P.multiply(P.add(columns(boxes, 2, 4), 1), spatial_scale), 0.5)
@@ -108,23 +109,33 @@ def deformable_psroi_pooling(
         step = P.divide(size, bins[axis])
         at = P.add(P.multiply(like(boxes, cell), step), columns(low, axis, axis + 1))
         if not no_trans:
-            plane = 2 * (channel // (output_dim // classes)) + axis
-            index = np.ravel_multi_index((region, plane, *parts), shifts._shape)
+            index = np.ravel_multi_index((region, 2 * kind + axis, *parts), shifts._shape)
             moves = rows_at(P.reshape(shifts, (math.prod(shifts._shape),)), index)
             at = P.multiply_add(P.cast(moves, boxes._dtype), P.multiply(size, trans_std), at)
         at = P.add(at, P.multiply(like(boxes, taps[1 - axis]), P.divide(step, sample_per_part)))
         near = P.logical_and(P.greater_equal(at, -0.5), P.less_equal(at, x._shape[3 - axis] - 0.5))
         positions.append(at)
         inside = P.where(near, inside, 0)
-    plane = channel * group_size[0] + row * group_size[0] // pooled_height
+    groups, depth, area = math.prod(group_size), output_dim // classes, height * width
+    plane = kind * group_size[0] + row * group_size[0] // pooled_height
     plane = plane * group_size[1] + column * group_size[1] // pooled_width
-    bases = (images[region] * channels + plane) * height * width
-    table = P.reshape(x, (math.prod(x._shape), 1))
+    bases = (images[region] * classes * groups + plane) * area
+    planes = P.reshape(
+        part(x, 1, 0, output_dim * groups), (x._shape[0] * classes, depth, groups * area)
+    )
+    table = P.reshape(P.flip(planes), (x._shape[0] * classes * groups * area, depth))
     samples = _bilinear(table, bases, positions[0], positions[1], height, width)
-    total = P.reduce(P.multiply(P.reshape(samples, samples._shape[:-1]), inside), "sum", (4, 5))
-    taken, shape = P.reduce(inside, "sum", (4, 5)), total._shape[:4]
+    inside = P.reshape(inside, (*inside._shape, 1))
+    total, taken = (
+        P.reduce(terms, "sum", (4, 5)) for terms in (P.multiply(samples, inside), inside)
+    )
+
+    def as_images(found: Tensor) -> Tensor:
+        rows = P.reshape(found, (count, classes, pooled_height * pooled_width, depth))
+        return P.reshape(P.flip(rows), (count, output_dim, pooled_height, pooled_width))
+
     out = P.divide(total, P.maximum(taken, 1))
-    return P.reshape(out, shape), P.reshape(P.broadcast_to(taken, total._shape), shape)
+    return as_images(out), as_images(P.broadcast_to(taken, total._shape))
 
 
 def _cross(p: Tensor, q: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Pools regions whose bins read any number of pixels, with their corners left on the GPU.
+"""Pools regions whose bins read any number of pixels, without reading their corners.
 
 A pixel's weight in a bin is that of its row times that of its column, so each axis needs only a
 table of [region, bin, pixel], whose size does not depend on the corners.

@@ -12,6 +12,7 @@ from gpugraph.errors import DTypeError, ShapeError
 from gpugraph.ops import checks
 from gpugraph.ops.declare import operator
 from gpugraph.ops.math.unary import dead_end
+from gpugraph.primitives.one_pass import one_pass
 
 Check = Callable[[str, Tensor], None]
 
@@ -82,11 +83,14 @@ def _modulo(x: Tensor, y: Tensor) -> Tensor:
     return P.subtract(x, P.multiply(P.divide(x, y), y))
 
 
-def _equal(x: Tensor, y: Tensor) -> Tensor:
+@one_pass
+def _near(x: Tensor, y: Tensor) -> Tensor:
     """In Paddle, floats that differ by less than 1e-8 are equal."""
-    if x._dtype.kind != "f" or x._dtype.itemsize == 2:
-        return P.equal(x, y)
     return P.logical_or(P.equal(x, y), P.less(P.abs(P.subtract(x, y)), 1e-8))
+
+
+def _equal(x: Tensor, y: Tensor) -> Tensor:
+    return P.equal(x, y) if x._dtype.kind != "f" or x._dtype.itemsize == 2 else _near(x, y)
 
 
 def _not_equal(x: Tensor, y: Tensor) -> Tensor:

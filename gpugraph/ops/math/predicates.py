@@ -10,6 +10,7 @@ from gpugraph.core.dtypes import INT64
 from gpugraph.core.tensor import Tensor
 from gpugraph.ops import checks
 from gpugraph.ops.declare import operator
+from gpugraph.primitives.one_pass import one_pass
 
 
 def _any(flags: Tensor) -> Tensor:
@@ -48,6 +49,13 @@ def isfinite(x: Tensor) -> Tensor:
     return P.logical_not(_any(P.logical_or(_nan(x), _infinite(x))))
 
 
+@one_pass
+def _close(x: Tensor, y: Tensor, rtol: float, atol: float) -> Tensor:
+    size = P.abs(y)
+    near = P.less_equal(P.abs(P.subtract(x, y)), P.multiply_add(size, rtol, atol))
+    return P.logical_or(P.logical_and(near, P.less(size, math.inf)), P.equal(x, y))
+
+
 @operator("allclose", "Input Other", shares_lod="")
 def allclose(
     x: Tensor, y: Tensor, *, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
@@ -55,8 +63,7 @@ def allclose(
     checks.floats("Input", x)
     checks.same_dtype("Other", y, "Input", x)
     checks.shape("Other", y, x._shape, "like Input")
-    near = P.less_equal(P.abs(P.subtract(x, y)), P.multiply_add(P.abs(y), rtol, atol))
-    close = P.where(_infinite(y), P.equal(x, y), near)
+    close = _close(x, y, rtol, atol)
     return _all(P.logical_or(close, P.logical_and(_nan(x), _nan(y))) if equal_nan else close)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from gpugraph import primitives as P
@@ -14,6 +15,7 @@ from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ShapeError
 from gpugraph.ops import checks
 from gpugraph.ops.declare import operator
+from gpugraph.ops.fast_kernels import offered
 
 
 def _not_empty(x: Tensor, axes: Sequence[int]) -> None:
@@ -72,8 +74,11 @@ def cumsum(x: Tensor, *, axis: int = -1, exclusive: bool = False, reverse: bool 
     return running_sums(x, checks.axis(axis, len(x._shape)), exclusive, reverse)
 
 
+def _mirrored(x: Tensor, axis: int) -> Tensor:
+    return P.slice(x, P.along(x._shape, axis, range(x._shape[axis] - 1, -1, -1)))
+
+
 def running_sums(x: Tensor, axis: int, exclusive: bool = False, reverse: bool = False) -> Tensor:
-    """Each round adds the sums from twice as far back as the round before."""
     if x._place._infers_shapes:
         return P.blank(x, x._shape)
     length = x._shape[axis]
@@ -84,6 +89,11 @@ def running_sums(x: Tensor, axis: int, exclusive: bool = False, reverse: bool = 
         return P.unslice(P.slice(x, source), x._shape, target)
 
     total, reach = shifted(x, 1) if exclusive and length else P.identity(x), 1
+    if offered("running", total, axis):
+        sums = P.running(_mirrored(total, axis) if reverse else total, "sum", axis)
+        rule = partial(running_sums, axis=axis, reverse=not reverse)
+        return P.with_gradients(_mirrored(sums, axis) if reverse else sums, [(total, rule)])
+    # Each round adds the sums from twice as far back as the round before.
     while reach < length:
         total, reach = P.add(total, shifted(total, reach)), 2 * reach
     return total
@@ -111,8 +121,9 @@ def _arg_extreme(type: str, smallest: bool) -> Callable[..., Tensor]:
     def formula(x: Tensor, *, axis: int, keepdims: bool = False) -> Tensor:
         axis = checks.axis(axis, len(x._shape))
         _not_empty(x, [axis])
-        out = swap_with_last(P.argmax(swap_with_last(x, axis), smallest), axis)
-        return out if keepdims else P.reshape(out, x._shape[:axis] + x._shape[axis + 1 :])
+        others = [i for i in range(len(x._shape)) if i != axis]
+        out = P.argmax(x if axis == len(others) else P.transpose(x, (*others, axis)), smallest)
+        return P.reshape(out, (*x._shape[:axis], *(1,) * keepdims, *x._shape[axis + 1 :]))
 
     return formula
 
@@ -136,6 +147,8 @@ def top_k(x: Tensor, *, k: int = 1) -> tuple[Tensor, Tensor]:
         raise ShapeError(f"k is {k}, expected 1 to {x._shape[-1]}, the length of X's last axis")
     if k == 1:
         best = P.argmax(x, False)
+    elif offered("largest", x, len(x._shape) - 1) and 4 * k <= x._shape[-1]:
+        best = P.largest(x, k)
     else:
         best = P.slice(P.argsort(x, True), P.along(x._shape, len(x._shape) - 1, P.whole(k)))
     return pick(P.detach(x), best, "top_k: order"), best

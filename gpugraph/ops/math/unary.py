@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from gpugraph import primitives as P
+from gpugraph.backends.formula import Formula
 from gpugraph.backends.precision import BFLOAT16
 from gpugraph.core.dtypes import FLOAT64, array_dtype
 from gpugraph.core.lod import lod_of, with_lod
@@ -17,6 +18,9 @@ from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError
 from gpugraph.ops import checks, mixing
 from gpugraph.ops.declare import operator
+from gpugraph.primitives.calls import saved
+from gpugraph.primitives.declare import chain
+from gpugraph.primitives.one_pass import one_pass
 from gpugraph.primitives.upcasting import upcast
 
 
@@ -47,13 +51,30 @@ def soft_plus(x: Tensor) -> Tensor:
     return P.add(P.where(positive, x, 0), P.log1p(P.exp(P.where(positive, P.negative(x), x))))
 
 
+_doubled_product = one_pass(lambda g, x: P.add(half := P.multiply(g, x), half))
+_times_itself = chain("squared", "x same", Formula.single("multiply", 2), x=_doubled_product)
+_soft_fraction = one_pass(lambda x: P.divide(x, P.add(P.abs(x), 1)))
+_softsign_gradient = one_pass(lambda g, x: P.divide(P.divide(g, size := P.add(P.abs(x), 1)), size))
+_clipped_line = one_pass(lambda x, slope, offset: P.clip(P.add(P.multiply(x, slope), offset), 0, 1))
+
+
+def squared(x: Tensor) -> Tensor:
+    """`x * x`, whose gradient takes one pass and not three."""
+    return _times_itself(x, x)
+
+
+def _softsign(x: Tensor) -> Tensor:
+    out, fixed = _soft_fraction(P.detach(x)), saved(x) if x._node else x
+    return P.with_gradients(out, [(x, lambda g: _softsign_gradient(g, fixed))])
+
+
 def _exponential(x: Tensor) -> Tensor:
     return P.exp(x) if x._dtype.kind == "f" else P.cast(P.exp(P.cast(x, FLOAT64)), x._dtype)
 
 
 abs = _plain("abs", P.abs, checks.numbers, precision="follow")
 sign = _plain("sign", P.sign, checks.numbers, paddle_dtypes="floats")
-square = _plain("square", lambda x: P.multiply(x, x), checks.numbers)
+square = _plain("square", squared, checks.numbers)
 logical_not = _plain("logical_not", P.logical_not, checks.booleans, paddle_dtypes="any")
 acos = _plain("acos", P.acos)
 asin = _plain("asin", P.asin)
@@ -73,10 +94,10 @@ rsqrt = _plain("rsqrt", P.rsqrt, magnifies=True)
 sigmoid = _plain("sigmoid", P.sigmoid, takes_halves=True)
 sin = _plain("sin", P.sin)
 softplus = _plain("softplus", soft_plus)
-softsign = _plain("softsign", lambda x: P.divide(x, P.add(P.abs(x), 1)))
+softsign = _plain("softsign", _softsign)
 sqrt = _plain("sqrt", P.sqrt)
 tanh = _plain("tanh", P.tanh, precision="follow")
-tanh_shrink = _plain("tanh_shrink", lambda x: P.subtract(x, P.tanh(x)))
+tanh_shrink = _plain("tanh_shrink", one_pass(lambda x: P.subtract(x, P.tanh(x))))
 
 
 @operator("relu6", activation=True, precision="follow")
@@ -91,22 +112,24 @@ def leaky_relu(x: Tensor, *, alpha: float = 0.02) -> Tensor:
     return P.leaky_relu(x, alpha)
 
 
-def _exponential_linear(x: Tensor, alpha: float) -> Tensor:
-    checks.floats("X", x)
+@one_pass
+def _exponential_linear(x: Tensor, alpha: float, lowest: float) -> Tensor:
     positive = P.greater(x, 0)
-    return P.where(positive, x, P.multiply_add(P.exp(P.where(positive, 0, x)), alpha, -alpha))
+    return P.where(positive, x, P.multiply_add(P.exp(P.where(positive, 0, x)), alpha, lowest))
 
 
 @operator("elu", activation=True)
 def elu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
-    return _exponential_linear(x, alpha)
+    checks.floats("X", x)
+    return _exponential_linear(x, alpha, -alpha)
 
 
 @operator("selu", activation=True)
 def selu(
     x: Tensor, *, scale: float = 1.0507009873554805, alpha: float = 1.6732632423543772
 ) -> Tensor:
-    return P.multiply(_exponential_linear(x, alpha), scale)
+    checks.floats("X", x)
+    return P.multiply(_exponential_linear(x, alpha, -alpha), scale)
 
 
 @operator("brelu", activation=True)
@@ -163,7 +186,7 @@ def gelu(x: Tensor, *, approximate: bool = False) -> Tensor:
 @operator("hard_sigmoid", activation=True, precision="follow")
 def hard_sigmoid(x: Tensor, *, slope: float = 0.2, offset: float = 0.5) -> Tensor:
     checks.floats("X", x)
-    return P.clip(P.add(P.multiply(x, slope), offset), 0, 1)
+    return _clipped_line(x, slope, offset)
 
 
 @operator("hard_swish", activation=True, precision="follow")
@@ -192,7 +215,7 @@ def mish(x: Tensor, *, threshold: float = 20.0) -> Tensor:
 @operator("pow", overrides={"FactorTensor": "factor"}, activation=True, magnifies=True)
 def pow(x: Tensor, *, factor: float = 1.0) -> Tensor:
     checks.numbers("X", x)
-    return P.multiply(x, x) if factor == 2 else P.power(x, factor)
+    return squared(x) if factor == 2 else P.power(x, factor)
 
 
 @operator("clip", overrides={"Min": "min", "Max": "max"}, paddle_dtypes="floats")

@@ -7,6 +7,7 @@ from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gpugraph import primitives as P
 from gpugraph.backends.base import Pair, Window
@@ -17,6 +18,8 @@ from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError, ShapeError
 from gpugraph.ops import checks
 from gpugraph.ops.declare import operator
+from gpugraph.primitives.slicing import take
+from gpugraph.primitives.upcasting import upcast
 
 Pool = Callable[[Tensor, Window], Tensor]
 
@@ -196,24 +199,33 @@ def pool_window(x: Tensor, window: Window, kind: str, exclusive: bool = True) ->
     return out
 
 
-def pool_adaptive(x: Tensor, pool: Pool, counts: Sequence[int]) -> Tensor:
+def _bands(length: int, count: int) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Each band's positions, with its last repeated up to the longest; and which are its own."""
+    numbers = np.arange(count)[:, None]
+    first, end = numbers * length // count, -(-(numbers + 1) * length // count)
+    positions = first + np.arange((end - first).max())
+    return np.minimum(positions, end - 1), positions < end
+
+
+def pool_adaptive(x: Tensor, pool: Pool, counts: Sequence[int], averages: bool = False) -> Tensor:
     (height, width), (rows, columns) = _pair("the image", x._shape[2:]), _pair("pool_size", counts)
     if x._place._infers_shapes:
         return P.blank(x, (*x._shape[:2], rows, columns))
     if height % rows == 0 and width % columns == 0:
         size = height // rows, width // columns
         return pool(x, Window(size) if rows == columns == 1 else Window(size, size))
-    # Uneven windows, one axis at a time. Across comes first, so ties fall in reading order.
-    for axis, count in ((3, columns), (2, rows)):
-        n, bands = x._shape[axis], []
-        if n == count:
-            continue
-        for i in range(count):
-            span = range(i * n // count, -(-(i + 1) * n // count))
-            size = (len(span), 1) if axis == 2 else (1, len(span))
-            bands.append(pool(P.slice(x, P.along(x._shape, axis, span)), Window(size)))
-        x = P.concat(bands, axis)
-    return x
+    # Uneven windows are gathered side by side, at one size. A repeat never wins a maximum.
+    (ys, own_ys), (xs, own_xs) = _bands(height, rows), _bands(width, columns)
+    (batch, channels), size = x._shape[:2], (ys.shape[1], xs.shape[1])
+    pixels = P.reshape(P.transpose(x, CHANNELS_LAST), (batch, height * width, channels))
+    tiles = take(pixels, 1, (ys.reshape(-1, 1) * width + xs.ravel()).ravel())
+    tiles = P.transpose(P.reshape(tiles, (batch, ys.size, xs.size, channels)), (0, 3, 1, 2))
+    if not averages or (own_ys.all() and own_xs.all()):
+        return pool(tiles, Window(size, size))
+    own = P.constant(x._place, own_ys.reshape(-1, 1) & own_xs.ravel())
+    means = upcast(pool(P.where(own, tiles, 0), Window(size, size)))
+    shares = np.outer(own_ys.mean(1), own_xs.mean(1)).astype(means._dtype)
+    return P.cast(P.divide(means, P.constant(x._place, shares)), x._dtype)
 
 
 @operator("pool2d", precision="follow")
@@ -239,7 +251,9 @@ def pool2d(
         if counts == (1, 1) and pooling_type == "avg":
             out = P.reduce(x, "mean", (2, 3))
         else:
-            out = pool_adaptive(x, partial(pool_window, kind=pooling_type), counts)
+            out = pool_adaptive(
+                x, partial(pool_window, kind=pooling_type), counts, pooling_type == "avg"
+            )
     else:
         settings = tuple(ksize), tuple(strides), tuple(paddings), (1, 1), padding_algorithm
         out = pool_window(x, sliding(x._shape[2:], *settings, ceil_mode), pooling_type, exclusive)

@@ -197,13 +197,14 @@ def _pool_volume(
     paddings: Sequence[int],
     algorithm: str = "EXPLICIT",
     ceil: bool = False,
+    averages: bool = False,
 ) -> Tensor:
     """Within planes comes first, so that tied maxima fall in reading order."""
     if whole or adaptive:
         depth, height, width = (1, 1, 1) if whole else _three("pool_size", ksize)
-        x = _within_planes(x, lambda images: pool_adaptive(images, pool, (height, width)))
+        x = _within_planes(x, lambda images: pool_adaptive(images, pool, (height, width), averages))
         return _across_planes(
-            x, lambda images: pool_adaptive(images, pool, (depth, height * width))
+            x, lambda images: pool_adaptive(images, pool, (depth, height * width), averages)
         )
     settings = strides, paddings, (1, 1, 1), algorithm, ceil
     across, within = _windows(sliding, x._shape[1:4], ksize, *settings)
@@ -235,7 +236,8 @@ def pool3d(
         return from_channels_last(P.reduce(x, "mean", (1, 2, 3)), data_format)
     pool = partial(pool_window, kind=pooling_type, exclusive=exclusive)
     settings = global_pooling, adaptive, strides, paddings, padding_algorithm, ceil_mode
-    return from_channels_last(P.identity(_pool_volume(x, pool, ksize, *settings)), data_format)
+    out = _pool_volume(x, pool, ksize, *settings, averages=pooling_type == "avg")
+    return from_channels_last(P.identity(out), data_format)
 
 
 # Pooling with indices. The positions travel with the values, as a second half of the batch.
@@ -252,11 +254,16 @@ def _pool_both(both: Tensor, window: Window) -> Tensor:
     return P.concat([pool_window(values, window, "max"), picked], 0)
 
 
-def _with_index(x: Tensor, pool: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
+def _numbered(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The values and their positions, in a dtype that holds both."""
     count = math.prod(x._shape[2:])
     wide = upcast(x) if count <= _MOST_EXACT else P.cast(x, FLOAT64)
     positions = P.table(x._place, x._shape[2:], wide._dtype, lambda: np.arange(count))
-    values, found = _halves(pool(P.concat([wide, P.broadcast_to(positions, x._shape)], 0)))
+    return wide, P.broadcast_to(positions, x._shape)
+
+
+def _with_index(x: Tensor, pool: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
+    values, found = _halves(pool(P.concat(_numbered(x), 0)))
     return P.cast(values, x._dtype), P.cast(found, INT32)
 
 
@@ -276,7 +283,9 @@ def max_pool2d_with_index(
         counts = (1, 1) if global_pooling else ksize
         return _with_index(x, lambda both: pool_adaptive(both, _pool_both, counts))
     settings = tuple(ksize), tuple(strides), tuple(paddings), (1, 1), "EXPLICIT"
-    return _with_index(x, lambda both: _pool_both(both, sliding(x._shape[2:], *settings)))
+    window, (wide, positions) = sliding(x._shape[2:], *settings), _numbered(x)
+    found = P.max_pool_pick(P.detach(wide), positions, window)
+    return P.cast(pool_window(wide, window, "max"), x._dtype), P.cast(found, INT32)
 
 
 @operator("max_pool3d_with_index", "X", "Out Mask", shares_lod="")

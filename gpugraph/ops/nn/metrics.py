@@ -17,6 +17,7 @@ from gpugraph.core.tensor import Tensor
 from gpugraph.errors import OutOfRangeError, ShapeError
 from gpugraph.ops import checks
 from gpugraph.ops.declare import operator
+from gpugraph.ops.fast_kernels import offered
 from gpugraph.ops.losses.classification import total
 from gpugraph.ops.math.reductions import cumsum
 from gpugraph.ops.sequence.layout import column, padded_tokens, same_lengths, sequences
@@ -32,6 +33,8 @@ _SCHEMES: dict[str, tuple[int, list[int], list[int]]] = {
     "IOBES": (4, [0, 3], [2, 3]),
     "plain": (1, [], []),
 }
+#: `edit_distance` compares this many tokens with the reference at a time.
+_STEPS_AT_ONCE = 64
 
 
 def _histogram(index: Tensor, counted: Tensor, bins: int, dtype: DType, what: str) -> Tensor:
@@ -156,19 +159,31 @@ def _on_host(x: Tensor, lengths: Tensor, name: str, what: str) -> tuple[NDArray[
 
 def _chunks(
     name: str, x: Tensor, lengths: Tensor, scheme: str, kinds: int, excluded: Sequence[int]
-) -> set[tuple[int, int, int]]:
-    """The first position, last position and type of each chunk in the flattened batch."""
+) -> NDArray[Any]:
+    """For each position at which a chunk starts, a number for its end and its type; elsewhere 0."""
     tags, opening, closing = _SCHEMES[scheme]
     tokens, sizes = _on_host(x, lengths, name, "chunk_eval: SeqLength")
     outside = kinds * tags
     tokens = np.where(np.arange(tokens.shape[1]) < sizes[:, None], tokens, outside)
     if (bad := tokens[(tokens < 0) | (tokens > outside)]).size:
         raise OutOfRangeError(f"{name} has the tag {bad[0]}, expected 0 to {outside}")
-    kind, tag = np.divmod(np.pad(tokens, ((0, 0), (1, 1)), constant_values=outside).ravel(), tags)
-    breaks = (kind[1:] != kind[:-1]) | np.isin(tag[1:], opening) | np.isin(tag[:-1], closing)
-    counted = ~np.isin(kind, [kinds, *excluded])
-    firsts, lasts = np.flatnonzero(breaks & counted[1:]) + 1, np.flatnonzero(breaks & counted[:-1])
-    return set(zip(firsts.tolist(), lasts.tolist(), kind[firsts].tolist(), strict=True))
+    padded = np.full((len(tokens), tokens.shape[1] + 2), outside)
+    padded[:, 1:-1] = tokens
+    # These tables by token are much shorter than the batch.
+    kind_of, tag_of = np.divmod(np.arange(outside + 1), tags)
+    facts = [kind_of, tag_of[:, None] == opening, tag_of[:, None] == closing]
+    facts.append(kind_of[:, None] == [kinds, *excluded])
+    kind, opens, closes, skipped = (
+        (x if x is kind_of else x.any(1))[padded.ravel()] for x in facts
+    )
+    breaks = (kind[1:] != kind[:-1]) | opens[1:] | closes[:-1]
+    firsts, lasts = (
+        np.flatnonzero(breaks & ~skipped[1:]) + 1,
+        np.flatnonzero(breaks & ~skipped[:-1]),
+    )
+    found = np.zeros(len(kind), INT64)
+    found[firsts] = lasts * kinds + kind[firsts] + 1
+    return found
 
 
 @operator(
@@ -207,8 +222,10 @@ def chunk_eval(
         _chunks(name, x, lengths, chunk_scheme, num_chunk_types, excluded_chunk_types)
         for name, x in (("Inference", inferred), ("Label", label))
     )
-    right = len(found & wanted)
-    sizes = len(found), len(wanted), (len(found) + len(wanted)) / 2
+    guessed, true, right = (
+        int(np.count_nonzero(x)) for x in (found, wanted, found * (found == wanted))
+    )
+    sizes = guessed, true, (guessed + true) / 2
     scores = [P.full(label._place, (1,), right / size if right else 0, FLOAT32) for size in sizes]
     return *scores, *(P.full(label._place, (1,), n, INT64) for n in (*sizes[:2], right))
 
@@ -218,6 +235,17 @@ def _hypotheses(hyps: Tensor) -> tuple[Tensor, Tensor]:
     if (lod := lod_of(hyps)) and not lod[-1][-1] and hyps._shape == (1, 1):
         hyps = with_lod(part(hyps, 0, 0, 0), lod)
     return padded_tokens("Hyps", hyps)
+
+
+def _running_minima(x: Tensor) -> Tensor:
+    """Along the rows of a matrix."""
+    if offered("running", x, 1):
+        return P.running(x, "min", 1)
+    width = x._shape[1]
+    for reach in (2**i for i in range((width - 1).bit_length())):
+        lowered = P.minimum(part(x, 1, reach, width), part(x, 1, 0, width - reach))
+        x = P.concat([part(x, 1, 0, reach), lowered], 1)
+    return x
 
 
 def _distances(hyps: Tensor, refs: Tensor, lengths: Any = None, *_: Any, **__: Any) -> list[Any]:
@@ -251,24 +279,25 @@ def edit_distance(
     guess_sizes = length_column(hyps_length, batch, steps, "edit_distance: HypsLength")
     truth_sizes = length_column(refs_length, batch, width, "edit_distance: RefsLength")
 
-    def lowered(costs: Tensor, start: int, bound: Tensor) -> Tensor:
-        kept, rest = part(costs, 1, 0, start), part(costs, 1, start, width + 1)
-        return P.concat([kept, P.minimum(rest, bound)], 1)
-
-    costs = P.broadcast_to(P.positions(place, width + 1, INT64), (batch, width + 1))
-    for step in range(steps):
-        differs = P.cast(P.not_equal(part(guess, 1, step, step + 1), truth), INT64)
-        new = lowered(P.add(costs, 1), 1, P.add(part(costs, 1, 0, width), differs))
-        # Insertions chain along the row, each at a cost of 1; doubling covers every run of them.
-        for run in (2**i for i in range(width.bit_length())):
-            new = lowered(new, run, P.add(part(new, 1, 0, width + 1 - run), run))
-        costs = P.where(P.greater(guess_sizes, step), new, costs)
+    # The costs leave out the lengths of both prefixes. Insertions and deletions are then free, a
+    # substitution gains 1 and a match 2, and a step that gains nothing changes nothing.
+    wide = FLOAT32 if steps + width < 1 << 24 else FLOAT64
+    costs, edge = (P.full(place, (batch, n), 0, wide) for n in (width + 1, 1))
+    for start in range(0, steps if width else 0, _STEPS_AT_ONCE):
+        count = min(_STEPS_AT_ONCE, steps - start)
+        some = P.reshape(P.flip(part(guess, 1, start, start + count)), (count, batch, 1))
+        times = P.reshape(P.add(P.positions(place, count, INT64), start), (count, 1, 1))
+        live = P.negative(P.cast(P.less(times, guess_sizes), wide))
+        gains = P.multiply_add(P.cast(P.equal(some, truth), wide), live, live)
+        for gain in P.split(P.reshape(gains, (count * batch, width)), 0, [batch] * count):
+            diagonal = P.concat([edge, P.add(part(costs, 1, 0, width), gain)], 1)
+            costs = _running_minima(P.minimum(costs, diagonal))
     # A reference that is to be normalized needs a last token, which the gather then checks.
     first = int(normalized)
     what = "edit_distance: to be normalized, RefsLength less 1"
     table = P.reshape(part(costs, 1, first, width + 1), (batch, width + 1 - first, 1))
     found = P.reshape(P.gather(table, P.subtract(truth_sizes, first), what), (batch, 1))
-    distances = P.cast(found, FLOAT32)
+    distances = P.cast(P.add(found, P.cast(P.add(guess_sizes, truth_sizes), wide)), FLOAT32)
     if normalized:
         distances = P.divide(distances, P.cast(truth_sizes, FLOAT32))
     return P.full(place, (1,), batch, INT64), distances

@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 
 from gpugraph import primitives as P
+from gpugraph.backends.base import Window
+from gpugraph.backends.layout import CHANNELS_LAST
 from gpugraph.core.dtypes import INT32, INT64, numpy_dtype
 from gpugraph.core.lod import lod_of, with_lod
 from gpugraph.core.tensor import Tensor
@@ -18,11 +20,11 @@ from gpugraph.errors import ArgumentError, ShapeError
 from gpugraph.ops import checks
 from gpugraph.ops.declare import numbers_in, operator
 from gpugraph.ops.math.reductions import pick
-from gpugraph.ops.sequence.layout import column, sequences
+from gpugraph.ops.sequence.layout import column, sequences, summed_at
 from gpugraph.ops.sequence.lod import rows_at
 from gpugraph.ops.specs import like_input, spec
 from gpugraph.primitives.declare import Spec
-from gpugraph.primitives.slicing import part, row, rows, stack_rows
+from gpugraph.primitives.slicing import part
 
 
 def length_column(lengths: Tensor, batch: int, steps: int, what: str) -> Tensor:
@@ -74,11 +76,16 @@ def gather_tree(ids: Tensor, parents: Tensor) -> Tensor:
     checks.shape("Parents", parents, ids._shape, "like Ids")
     if 0 in ids._shape:
         return P.identity(ids)
+    steps, what = ids._shape[0], "gather_tree: Parents"
     last = P.positions(ids._place, ids._shape[2], parents._dtype)
-    beams, what = [P.broadcast_to(last, ids._shape[1:])], "gather_tree: Parents"
-    for earlier in reversed(rows(parents)[1:]):
-        beams.append(pick(earlier, beams[-1], what))
-    return pick(ids, stack_rows(beams[::-1]), what)
+    beams = P.concat([part(parents, 0, 1, steps), P.broadcast_to(last, (1, *ids._shape[1:]))], 0)
+    # `beams` leads to each step from the one `reach` later. Every round doubles that.
+    reach = 1
+    while reach < steps - 1:
+        early, late = part(beams, 0, 0, steps - reach), part(beams, 0, reach, steps)
+        beams = P.concat([pick(early, late, what), part(beams, 0, steps - reach, steps)], 0)
+        reach *= 2
+    return pick(ids, beams, what)
 
 
 @operator("add_position_encoding", result=like_input)
@@ -102,15 +109,27 @@ def row_conv(x: Tensor, weights: Tensor) -> Tensor:
     checks.rank("X", x, 2, 3, "[batch, steps, features], or rows with a LoD")
     checks.rank("Filter", weights, 2, 2, "[context, features]")
     checks.shape("Filter", weights, (weights._shape[0], x._shape[-1]), "for X's features")
-    if len(x._shape) == 2:
-        terms = P.multiply(sequences("X", x).windows(x, 0, weights._shape[0]), weights)
-        return with_lod(P.reshape(P.reduce(terms, "sum", (1,)), x._shape), lod_of(x))
-    steps, out = x._shape[1], P.multiply(x, row(weights, 0))
-    for ahead in range(1, min(weights._shape[0], steps)):
-        early = P.along(x._shape, 1, range(steps - ahead))
-        future = P.unslice(part(x, 1, ahead, steps), x._shape, early)
-        out = P.multiply_add(future, row(weights, ahead), out)
-    return out
+    context, features = weights._shape
+    if not context or 0 in x._shape:
+        return P.multiply(x, P.reduce(weights, "sum", (0,)))
+
+    def convolved(batch: Tensor) -> Tensor:
+        """A depthwise convolution over images of one row, which lie channels last."""
+        images = P.transpose(
+            P.reshape(batch, (batch._shape[0], 1, *batch._shape[1:])), (0, 3, 1, 2)
+        )
+        filters = P.reshape(P.flip(weights), (features, 1, 1, context))
+        out = P.conv2d(images, filters, Window((1, context), after=(0, context - 1)), features)
+        return P.reshape(P.transpose(out, CHANNELS_LAST), batch._shape)
+
+    if len(x._shape) == 3:
+        return convolved(x)
+    # Rows of zeros keep each sequence from seeing the next.
+    given = sequences("X", x)
+    spaced = np.arange(given.rows) + given.owner * (context - 1)
+    line = summed_at(x, spaced, length := int(spaced[-1]) + 1)
+    out = P.reshape(convolved(P.reshape(line, (1, length, features))), line._shape)
+    return with_lod(rows_at(out, spaced), lod_of(x))
 
 
 def _aligned_by_lod(x: Tensor, blank: int, merge_repeated: bool) -> tuple[Tensor, Tensor]:

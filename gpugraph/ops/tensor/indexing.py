@@ -18,6 +18,7 @@ from gpugraph.ops.declare import operator
 from gpugraph.ops.math.reductions import pick
 from gpugraph.ops.sequence.lod import rows_at
 from gpugraph.primitives import table_rows
+from gpugraph.primitives.calls import saved
 from gpugraph.primitives.slicing import part
 
 _WHOLE = (int, Integral, FreeLength)
@@ -79,7 +80,13 @@ def _slice(
             index[axis] = P.span(start % length, 1)
         else:
             raise OutOfRangeError(f"index {start} is outside axis {axis}, of length {length}")
-    out = P.slice(x, tuple(index))
+    if x._shared is True:  # a view would copy all of the caller's array, not just this part
+        alias = wrap(x._data, x._place)
+        alias._node = x._node
+        out = P.slice(alias, tuple(index))
+        out._data = x._place._backend.copy(out._data)
+    else:
+        out = P.slice(x, tuple(index))
     if not dropped:
         return out
     return P.reshape(out, tuple(n for i, n in enumerate(out._shape) if i not in dropped) or (1,))
@@ -151,10 +158,18 @@ def gather(x: Tensor, index: Tensor, *, overwrite: bool = True) -> Tensor:
     out = rows_at(x, rows, what)
     if not overwrite or count < 2 or out._node is None:
         return out
-    writers = last_writers(P.reshape(rows, (1, count)), x._shape[0], what)
-    last = rows_at(P.reshape(writers, x._shape[:1]), rows, what)
-    kept = P.equal(P.subtract(last, 1), P.positions(x._place, count, last._dtype))
-    return P.where(P.reshape(kept, (count, *[1] * (len(x._shape) - 1))), out, P.detach(out))
+    shape, fixed = x._shape, saved(rows)
+
+    def last_only(g: Tensor) -> Tensor:
+        """The other uses add to a spare row."""
+        line, length, width = P.reshape(fixed, (1, count)), shape[0], math.prod(shape[1:])
+        last = rows_at(P.reshape(last_writers(line, length, what), (length,)), fixed, what)
+        kept = P.equal(P.subtract(last, 1), P.positions(g._place, count, last._dtype))
+        updates = P.reshape(g, (1, count, width))
+        total = P.scatter_add(updates, P.where(kept, line, length), length + 1, what)
+        return P.reshape(part(total, 1, 0, length), shape)
+
+    return P.with_gradients(out, [(x, last_only)])
 
 
 def addressed(x: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:

@@ -113,7 +113,11 @@ def _where_index_result(condition: Tensor) -> Spec:
 @operator("where_index", "Condition", result=_where_index_result, counts=True, shares_lod="")
 def where_index(condition: Tensor) -> Tensor:
     if not isinstance(condition._place, CUDAPlace):
-        return P.constant(condition._place, np.argwhere(condition._host()).astype(INT64))
+        # NumPy finds true booleans in a flat array several times as fast as anything else.
+        at = np.flatnonzero(condition._host().astype(bool, copy=False))
+        if not condition._shape:
+            return P.constant(condition._place, np.empty((len(at), 0), INT64))
+        return P.constant(condition._place, np.stack(np.unravel_index(at, condition._shape), 1))
     found, shape = true_positions(P.cast(condition, np.dtype(np.bool_))), condition._shape
     steps = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
     strides, sizes = (P.constant(found._place, np.array(x, INT64)) for x in (steps, shape))
@@ -131,7 +135,10 @@ def _distinct_result(x: Tensor, *, dtype: int) -> list[Spec]:
 def _distinct(x: Tensor, dtype: int) -> list[NDArray[Any]]:
     """The values in order of appearance, each element's place among them, and their counts."""
     kind, values = _distinct_result(x, dtype=dtype)[1].dtype, x._host()
-    _, first, inverse, counts = np.unique(values, True, True, True, equal_nan=False)
+    # Asked for the first positions, `unique` would take a much slower sort.
+    _, inverse, counts = np.unique(values, False, True, True, equal_nan=False)
+    first = np.full(len(counts), len(values))
+    np.minimum.at(first, inverse, np.arange(len(values)))
     order = np.argsort(first)
     return [
         values[first[order]],

@@ -40,6 +40,30 @@ void gather_rows(const Strided x, const Strided index, char* out, Int first, Int
   }
 }
 
+// Rows [first, end) of layers [top, bottom). Integers are unsigned, so that their sums wrap.
+template <class Number>
+void scatter_rows(const Strided updates, const Strided index, Int top, Int bottom, Int first,
+                  Int end, Int length, char* out) {
+  const Int width = updates.shape[2];
+  Number* rows = reinterpret_cast<Number*>(out) + top * length * width;
+  const bool whole = end - first == length;
+  if (whole) std::fill_n(rows, (bottom - top) * length * width, Number(0));
+  for (Int layer = top; layer < bottom; ++layer, rows += length * width) {
+    if (!whole) std::fill(rows + first * width, rows + end * width, Number(0));
+    for (Int k = 0; k < updates.shape[1]; ++k) {
+      const Int row = position(index, layer, k);
+      if (row < first || row >= end) continue;
+      const auto* from = reinterpret_cast<const Number*>(updates.data + layer * updates.strides[0] +
+                                                         k * updates.strides[1]);
+      if (width == 1) {
+        rows[row] += *from;
+      } else {
+        for (Int j = 0; j < width; ++j) rows[row * width + j] += from[j];
+      }
+    }
+  }
+}
+
 }  // namespace
 
 std::vector<std::int64_t> checked_labels(const Strided& index, Int length, std::int64_t ignored,
@@ -66,25 +90,21 @@ Task gather_task(const Strided& x, const Strided& index, const std::string& what
 
 // A task owns some rows of the result, and looks through the index for the updates to them.
 Task scatter_add_task(const Strided& updates, const Strided& index, Int length,
-                      const std::string& what, float* out) {
+                      const std::string& what, bool integers, char* out) {
   const Int layers = updates.shape[0], count = updates.shape[1], width = updates.shape[2];
   const Int cycles = layers * (length + count) * (width / 2 + 1);
   const Int scans = std::clamp<Int>(threads_for(cycles) / layers, 1, kMostScans);
   const Int step = ceil_div(length, scans), pieces = ceil_div(length, step);
+  const Int together = ceil_div(kTaskBytes / 8, cycles / layers);  // layers in a task
+  const auto scatter = !integers               ? scatter_rows<float>
+                       : updates.itemsize == 4 ? scatter_rows<std::uint32_t>
+                                               : scatter_rows<std::uint64_t>;
   return [=] {
     check_range(index, length, what);
-    parallel_for({layers * pieces, cycles, 0}, [&](Int task, Worker&) {
-      const Int layer = task / pieces, first = task % pieces * step;
-      const Int end = smaller(first + step, length);
-      float* rows = out + layer * length * width;
-      std::fill(rows + first * width, rows + end * width, 0.0f);
-      for (Int k = 0; k < count; ++k) {
-        const Int row = position(index, layer, k);
-        if (row < first || row >= end) continue;
-        const float* from =
-            updates.floats() + layer * updates.float_stride(0) + k * updates.float_stride(1);
-        for (Int j = 0; j < width; ++j) rows[row * width + j] += from[j];
-      }
+    parallel_for({ceil_div(layers, together) * pieces, cycles, 0}, [&](Int task, Worker&) {
+      const Int top = task / pieces * together, first = task % pieces * step;
+      scatter(updates, index, top, smaller(top + together, layers), first,
+              smaller(first + step, length), length, out);
     });
   };
 }

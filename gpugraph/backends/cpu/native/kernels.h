@@ -171,6 +171,25 @@ struct PoolGrad {
   Int band;
 };
 
+// Finds each channel's first extreme, or NaN, among `rows` by `columns` pixels of an image of this
+// width. Pixels lie `stride` apart, and are numbered from `first`.
+struct Search {
+  Int stride, rows, columns, width, first;
+  bool smallest;
+};
+
+// The factors of Backend.region_product, of which the wanted one is written. All but the pixels
+// are dense.
+struct RegionProduct {
+  float* bins;
+  Image pixels;
+  float *downward, *sideways;
+  const std::int64_t* spans;
+  Int down, across, depth, channel_stride;
+  bool by_position;
+  int wanted;
+};
+
 // Values are numbered: the operands, then the steps' results.
 struct Step {
   Function function;
@@ -217,6 +236,9 @@ struct Kernels {
   void (*add_rows)(const float* x, Int rows, Int stride, Int columns, double* totals);
   float (*extreme)(const float* x, Int count, bool largest);
   void (*extreme_rows)(const float* x, Int rows, Int stride, Int columns, bool largest, float* out);
+  void (*search)(const Search&, const float* x, Int channels, std::int64_t* out);
+  Int (*first_above)(const float* x, Int count, float limit);  // or NaN; `count` if there is none
+  void (*region_product)(const RegionProduct&, Int region, Int first_channel, Int end_channel);
   void (*weight_grad)(const WeightGrad&, Int task, Worker&);
   void (*winograd_operands)(const WinogradGrad&, Int task);
   void (*winograd_sums)(const WinogradGrad&, Int task);

@@ -15,7 +15,7 @@
 namespace gpugraph {
 namespace {
 
-constexpr int kInterface = 6;
+constexpr int kInterface = 7;
 
 // The kernels that this processor can run, the widest first.
 std::vector<const Kernels*> usable_kernels() {
@@ -168,6 +168,12 @@ NB_MODULE(_native, m) {
       .def("uniform", &Queue::uniform)
       .def("draw", &Queue::draw)
       .def("extreme", &Queue::extreme)
+      .def("argmax", &Queue::argmax)
+      .def("region_argmax", &Queue::region_argmax)
+      .def("pool_pick", &Queue::pool_pick)
+      .def("largest", &Queue::largest)
+      .def("running", &Queue::running)
+      .def("region_product", &Queue::region_product)
       .def("side_by_side", &Queue::side_by_side)
       .def("matmul", &Queue::matmul, nb::arg(), nb::arg(), nb::arg().none(), nb::arg(),
            nb::arg().none())

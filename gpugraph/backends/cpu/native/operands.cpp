@@ -25,6 +25,15 @@ float* dense_floats(nb::handle object, Int size) {
   return static_cast<float*>(PyArray_DATA(array));
 }
 
+std::int64_t* dense_integers(nb::handle object, Int size) {
+  const Strided x = strided(object);
+  auto* array = reinterpret_cast<PyArrayObject*>(object.ptr());
+  require(PyArray_ISSIGNED(array) && x.itemsize == 8 && PyArray_ISCARRAY_RO(array) &&
+              x.size() == size,
+          "a dense int64 array of the right size");
+  return reinterpret_cast<std::int64_t*>(x.data);
+}
+
 nb::tuple fields(nb::handle object, size_t count) {
   require(PyTuple_Check(object.ptr()) && size_t(PyTuple_GET_SIZE(object.ptr())) == count,
           "a tuple of its settings");

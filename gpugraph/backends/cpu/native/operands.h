@@ -10,6 +10,7 @@ namespace gpugraph {
 void require(bool condition, const char* what);
 nb::handle writable(nb::handle object);
 float* dense_floats(nb::handle object, Int size);
+std::int64_t* dense_integers(nb::handle object, Int size);
 
 // A named tuple, whose items are slow to get through a plain handle.
 nb::tuple fields(nb::handle object, size_t count);

@@ -9,15 +9,6 @@
 namespace gpugraph {
 namespace {
 
-std::int64_t* ids_of(nb::handle object, Int count) {
-  const Strided ids = strided(object);
-  auto* array = reinterpret_cast<PyArrayObject*>(object.ptr());
-  require(PyArray_ISSIGNED(array) && ids.itemsize == 8 && PyArray_ISCARRAY_RO(array) &&
-              ids.size() == count,
-          "a dense int64 id for each row");
-  return reinterpret_cast<std::int64_t*>(ids.data);
-}
-
 // Stores the values that `results` names in `out`, or in new arrays. All lie as `last` does, which
 // holds the last of them.
 nb::list bind_results(Formula& formula, nb::handle last, nb::tuple results, nb::handle out) {
@@ -84,19 +75,25 @@ void Queue::gather(Object x, Object index, const std::string& what, Object out) 
 }
 
 void Queue::scatter_add(Object updates, Object index, const std::string& what, Object out) {
-  const Strided from = floats(updates, 3);
-  const Int length = floats(out, 3).shape[1];
-  require(adjacent(from, 2), "dense rows");
-  float* to = dense_floats(writable(out), from.shape[0] * length * from.shape[2]);
-  submit(scatter_add_task(from, index_of(index, from.shape[0], from.shape[1]), length, what, to),
+  const Strided from = strided(updates), to = strided(writable(out));
+  auto* array = reinterpret_cast<PyArrayObject*>(out.ptr());
+  const bool integers = PyArray_ISINTEGER(array) && (to.itemsize == 4 || to.itemsize == 8);
+  require(from.rank == 3 && to.rank == 3 && from.size() > 0 && to.size() > 0 &&
+              from.shape[0] == to.shape[0] && from.shape[2] == to.shape[2] &&
+              (from.shape[2] == 1 || from.strides[2] == from.itemsize) &&
+              (integers || takes(out)) && array_of(updates.ptr(), PyArray_TYPE(array)) &&
+              PyArray_ISCARRAY(array),
+          "matching dense rows");
+  submit(scatter_add_task(from, index_of(index, from.shape[0], from.shape[1]), to.shape[1], what,
+                          integers, to.data),
          {updates, index, out});
 }
 
 void Queue::merge_rows(Object ids, Object rows, Int length, Object distinct, Object sums) {
   const Strided from = floats(rows, 2);
   require(adjacent(from, 1), "dense rows");
-  submit(merge_rows_task(ids_of(ids, from.shape[0]), from, length,
-                         ids_of(writable(distinct), from.shape[0]),
+  submit(merge_rows_task(dense_integers(ids, from.shape[0]), from, length,
+                         dense_integers(writable(distinct), from.shape[0]),
                          dense_floats(writable(sums), from.size())),
          {ids, rows, distinct, sums});
 }
@@ -107,7 +104,7 @@ void Queue::put_rows(Object ids, Object rows, Object table) {
   require(from.rank == 2 && to.rank == 2 && from.size() > 0 && from.itemsize == to.itemsize &&
               from.shape[1] == to.shape[1] && is_dense(from) && is_dense(to),
           "matching dense rows");
-  submit(put_rows_task(ids_of(ids, from.shape[0]), from, to), {ids, rows, table});
+  submit(put_rows_task(dense_integers(ids, from.shape[0]), from, to), {ids, rows, table});
 }
 
 void Queue::uniform(std::uint64_t seed, std::uint64_t stream, Object out) {

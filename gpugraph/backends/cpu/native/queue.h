@@ -44,6 +44,14 @@ class Queue {
   // queue_matmul.cpp
   nb::object matmul(Object a, Object b, Object packed, Object epilogue, Object out);
 
+  // queue_selection.cpp
+  void argmax(Object x, bool smallest, Object out);
+  void region_argmax(Object pixels, Object windows, Int width, Object out);
+  void pool_pick(Object x, Object values, Object window, Object out);
+  void largest(Object x, Int count, Object out);
+  void running(Object x, bool least, Object out);
+  void region_product(nb::tuple factors, Object spans, int wanted);
+
   // queue_norms.cpp
   void batch_norm(Object x, Object norm, Object residual, Int inner, Object out);
   void batch_norm_training(Object x, Object norm, Object residual, Int inner, double momentum,

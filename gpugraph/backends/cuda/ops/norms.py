@@ -135,7 +135,7 @@ def _plan_affine(gpu: Launcher, rows: int, length: int, dtype: DType, weight: DT
 
 class CudaNorms(Launcher, Norms):
     def offers(self, kernel: str, x: Array, axis: int) -> bool:
-        if x.dtype not in _DTYPES:
+        if x.dtype not in _DTYPES or kernel not in norm_cases.BY_KERNEL:
             return False
         if kernel == "batch_norm":
             planes = arrangement(x.shape, x.strides, x.dtype, axis).inner > 1

@@ -51,6 +51,8 @@ void gather(const char* from, bool boolean, Int row_stride, Int stride, Int rows
     const char* row = from + r * row_stride;
     if (boolean && stride == 1) {
       for (Int j = 0; j < columns; ++j) to[j] = row[j] != 0;
+    } else if (boolean && stride == 0) {
+      fill(to, *row != 0, columns);
     } else if (boolean) {
       for (Int j = 0; j < columns; ++j) to[j] = row[j * stride] != 0;
     } else if (stride == 0) {

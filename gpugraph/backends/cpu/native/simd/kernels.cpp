@@ -8,6 +8,7 @@
 #include "formula.h"
 #include "outer.h"
 #include "reduce.h"
+#include "regions.h"
 #include "thin.h"
 #include "unpool.h"
 #include "winograd.h"
@@ -36,6 +37,9 @@ const Kernels TABLE(GPUGRAPH_LEVEL) = {
     .add_rows = add_rows,
     .extreme = extreme,
     .extreme_rows = extreme_rows,
+    .search = search,
+    .first_above = first_above,
+    .region_product = region_product,
     .weight_grad = weight_grad,
     .winograd_operands = winograd_operands,
     .winograd_sums = winograd_sums,

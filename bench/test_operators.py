@@ -1,0 +1,76 @@
+"""Every operator at a realistic size, against Paddle 1.8.5 if PADDLE_PYTHON has it.
+
+`--operators REGEX` times only the cases whose names match, and reports all of those.
+"""
+
+import os
+import re
+import statistics
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+import gpugraph as gg
+from bench import engines
+from bench.operator_cases import CASES
+from bench.operator_cases.dense import RANDOM
+from bench.operator_cases.structured import WRONG_GRADIENTS
+from bench.operator_runs import Runner
+from gpugraph.backends import layout
+from gpugraph.core.modes import switch_to_static_graph
+
+PEER = "Paddle 1.8.5"
+#: For each direction of a case, in seconds.
+BUDGET = 0.02
+#: Rows that meet their target are shown until there are this many.
+SHOWN = 20
+
+
+def settle(x):
+    """Paddle copies where we make a view, so the view is charged for a copy. Images may stay
+    channels last, as the next layer wants them."""
+    data = x._data
+    image = data.ndim == 4 and layout.is_dense(data, layout.CHANNELS_LAST)
+    if not (data.flags.c_contiguous or image):
+        x._place._backend.copy(data)
+    return x
+
+
+def compare(name, ours, theirs):
+    assert [size for size, _ in ours] == [size for size, _ in theirs], name
+    if CASES[name] in RANDOM:
+        return
+    for (_, found), (_, expected) in zip(ours, theirs, strict=True):
+        scale = np.abs(np.nan_to_num(np.array(expected, float), posinf=0, neginf=0)).max(initial=0)
+        np.testing.assert_allclose(found, expected, 0, 1e-3 * scale, err_msg=name)
+
+
+@pytest.fixture
+def peer(threads):
+    if not (python := os.environ.get("PADDLE_PYTHON")):
+        yield None
+        return
+    with closing(engines.Worker(python, "bench.operator_runs", threads)) as worker:
+        yield worker
+
+
+def test_operators(record, peer, pytestconfig):
+    chosen, budget = pytestconfig.option.operators, 0 if pytestconfig.option.quick else BUDGET
+    measure, rows = switch_to_static_graph(Runner(gg.fluid, settle, warming=5).measure), []
+    for name in (name for name in CASES if re.search(chosen, name)):
+        theirs = peer and peer.ask("measure", name, budget)
+        for way, (seconds, results) in measure(name, budget).items():
+            if theirs and not (way == "backward" and name in WRONG_GRADIENTS):
+                compare(name, results, theirs[way][1])
+            rows.append((seconds, {PEER: theirs[way][0]} if theirs else {}, f"{name}, {way}"))
+    # Without a peer, the slowest come first.
+    ratios = [seconds / peers.get(PEER, 1) for seconds, peers, _ in rows]
+    for rank, i in enumerate(np.argsort(ratios)[::-1]):
+        seconds, peers, detail = rows[i]
+        if chosen or rank < SHOWN or (peers and ratios[i] > 1):
+            record(seconds, peers, 1, detail=detail)
+    if peer:
+        # Each of Paddle's times counts as a second, so that all the rows weigh the same.
+        detail = f"mean ratio of {len(rows)} rows"
+        record(statistics.mean(ratios), {PEER: 1}, 0.4, detail=detail)
