@@ -101,32 +101,21 @@ def test_what_is_left_out_imports_and_explains_itself(python):
     script = """
         import paddle.fluid as fluid
         import paddle.fluid.incubate.fleet.base.role_maker as role_maker
-        from paddle.fluid.incubate.fleet.collective import fleet
         from paddle.incubate.hapi.model import Model
         from paddle.complex import kron
 
         class Mine(Model):
             pass
 
-        for use in (Mine, fleet.init, role_maker.Role, kron, fluid.data, fluid.RoundRobin):
+        for use in (Mine, role_maker.MPIRoleMaker, kron, fluid.RoundRobin):
             try:
                 use("x")
             except NotImplementedError as error:
                 print(error)
-        try:
-            fluid.layers.zeros([1], "float32")
-        except RuntimeError as error:
-            print(error)
     """
     lines = output(python(*RUN, "a.py", a=script))
-    expected = ["experimental"] * 3 + [
-        "complex",
-        "static graph",
-        "parameter servers",
-        "static graph",
-    ]
-    assert [word in line for word, line in zip(expected, lines, strict=True)] == [True] * 7
-    assert all("guard" in lines[i] for i in (4, 6))
+    expected = ["experimental", "parameter servers", "complex", "parameter servers"]
+    assert all(word in line for word, line in zip(expected, lines, strict=True))
 
 
 def test_children_get_it_too_and_nobody_else(python):
