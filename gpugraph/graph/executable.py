@@ -43,6 +43,12 @@ from gpugraph.primitives.declare import Spec
 DECLINED_IN_INFERENCE = frozenset({"batch_norm", "cross_entropy"})
 #: About what the objects behind a planned call take.
 _BYTES_PER_CALL = 4096
+#: A backend's scratch memory for a replay grows with the arena, up to about this.
+_MOST_SCRATCH = 4 << 20
+
+
+def _address(x: Array) -> int:
+    return int(x.ctypes.data if isinstance(x, np.ndarray) else x.data.ptr)
 
 
 class Plan:
@@ -75,9 +81,10 @@ class Plan:
         self.arena = lay_out(values, outputs, backend, final, workspace)
         self.memory = id(workspace.memory), cast(Array, workspace.memory).shape[0]
         constants = (x for value in values for x in value.operands if x.kernel == CONSTANT)
-        #: By id, the arrays that it reads and never writes, with their sizes.
-        self._constants = {id(x.array): x.nbytes for x in constants}
-        self.own_bytes = _BYTES_PER_CALL * len(self.arena.calls)
+        #: The arrays that it reads and never writes.
+        self._constants, self._counted = [x.array for x in constants], workspace.counted
+        scratch = min(self.arena.size, _MOST_SCRATCH)
+        self.own_bytes = _BYTES_PER_CALL * len(self.arena.calls) + scratch
         arrays = self.arena.arrays
         self._place = place
         self._inputs = [arrays[x] for x in values if x.kernel == INPUT and x.home is None]
@@ -92,9 +99,13 @@ class Plan:
         self._turn: object = None
 
     def count_constants(self, shared: Iterable[Array]) -> None:
-        """Add to `own_bytes` the constants that were worked out for it, and are not `shared`."""
-        own = self._constants.keys() - map(id, shared)
-        self.own_bytes += sum(self._constants[key] for key in own)
+        """Add to `own_bytes` the constants that were worked out for it alone: those that are no
+        views of the `shared` arrays, and that no earlier plan of its workspace reads."""
+        known = set(map(_address, shared))
+        for x in self._constants:
+            if (address := _address(x)) not in known and address not in self._counted:
+                self._counted[address] = x
+                self.own_bytes += x.nbytes
 
     def _replay(self, start: int, end: int | None) -> None:
         key = start, end

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from gpugraph import primitives as P
 from gpugraph.compiled import compile
 from gpugraph.core.dtypes import numpy_dtype
 from gpugraph.core.lod import lod_of, with_lod
@@ -91,6 +92,9 @@ class Predictor:
             and (wanted.kind == "f" or x._dtype < wanted)
         ):
             x = astype(x, wanted)
+        # Paddle's generations disagree on whether a scalar has an axis.
+        if {x._shape, declared := tuple(self._feeds[name].shape)} == {(), (1,)}:
+            x = P.reshape(x, declared)
         own = wrap(x._data, x._place)
         own._shared = x._shared
         return with_lod(own, checked_lod(name, lod, x))

@@ -116,8 +116,19 @@ def test_the_names_around_a_predictor(cuda, monkeypatch):
     monkeypatch.setattr(paddle.device, "_chosen", [])
     assert paddle.inference is inference
     assert paddle.is_compiled_with_cuda()
+    assert not paddle.is_compiled_with_custom_device("npu")
+    assert paddle.Tensor is gg.Tensor
     assert not paddle.device.is_compiled_with_rocm()
     assert (paddle.set_device("gpu:0"), paddle.get_device()) == (cuda, "gpu:0")
     assert (paddle.set_device("cpu"), paddle.get_device()) == (gg.CPUPlace(), "cpu")
     with pytest.raises(ValueError, match="expected 'cpu' or 'gpu:N'"):
         paddle.set_device("xpu")
+
+
+def test_a_model_without_weights_takes_a_scalar_without_an_axis(tmp_path):
+    with switched(place=None), fluid.program_guard(fluid.Program(), fluid.Program()):
+        y = fluid.data("x", [None, 4]) * fluid.data("k", [1])
+        fluid.io.save_inference_model(tmp_path, ["x", "k"], [y], fluid.Executor(gg.CPUPlace()))
+    config = inference.Config(tmp_path / "__model__", tmp_path / "never_written")
+    (found,) = inference.create_predictor(config).run([X, np.array(2, "float32")])
+    assert_close(found.numpy(), 2 * X)

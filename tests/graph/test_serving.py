@@ -12,6 +12,7 @@ from gpugraph.compiled.layer import CompiledLayer
 from gpugraph.core import modes
 from gpugraph.core.collector import collector_paused
 from gpugraph.fluid.dygraph import BatchNorm, Conv2D, Linear, Sequential
+from gpugraph.fluid.layers import matmul
 from gpugraph.graph import plan_cache
 from gpugraph.graph.executable import Executable
 from tests.support import assert_close, normal
@@ -71,13 +72,35 @@ def test_shapes_that_come_only_twice_get_few_plans(models, planned):
 @pytest.mark.parametrize("place", ["cpu"], indirect=True)
 def test_plans_are_bounded_by_memory(models, monkeypatch):
     eager, fast = models
-    monkeypatch.setattr(plan_cache, "MOST_BYTES", 100_000)
+    monkeypatch.setattr(plan_cache, "MOST_BYTES", 500_000)
     for width in range(1000, 3000, 100):
         for x in [line(width)] * 2:
             assert_close(fast(x).numpy(), eager(x))
     arenas = dict(plan.memory for plan in fast._executables.values()).values()
     assert 1 < len(fast._executables) < 20
-    assert sum(arenas) <= max(arenas) + 100_000
+    assert sum(arenas) <= max(arenas) + 500_000
+
+
+@pytest.mark.parametrize(
+    ("dtype", "formula"),
+    [
+        ("float32", lambda x, w: matmul(x, w) * 3),
+        ("float32", lambda x, w: matmul(x, w, transpose_y=True)),
+        ("float16", matmul),
+    ],
+    ids=["rescaled", "transposed", "narrowed"],
+)
+def test_what_plans_share_of_a_weight_does_not_crowd_them_out(place, monkeypatch, dtype, formula):
+    class Product(Linear):
+        def forward(self, x):
+            return formula(x, self.weight)
+
+    monkeypatch.setattr(plan_cache, "MOST_BYTES", 2 * 256 * 256 * 4)
+    _, program = gg.trace(Product(256, 256), [gg.to_variable(normal(2, 256))])
+    fast = gg.compile(program, dtype)
+    for rows in [*range(1, 7)] * 2:
+        fast(normal(rows, 256))
+    assert len(fast._executables) == 6
 
 
 def finishes_meanwhile(monkeypatch, method, first, second):

@@ -120,9 +120,10 @@ class ModelFiles:
     @cached_property
     def parameters(self) -> Path:
         """The combined file, `fluid.save`'s pickle, or the folder with a file per variable."""
-        if self._given is not None:
-            return existing(self._given)
         folder, names = self.model.parent, self.runnable.stored
+        # Paddle writes no such file for a model without weights.
+        if self._given is not None and (names or self._given.exists()):
+            return existing(self._given)
         if not names:
             return folder
         for suffix in (".pdiparams", ".pdparams") if self.model.suffix else ():

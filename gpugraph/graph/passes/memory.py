@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import weakref
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -228,6 +229,8 @@ class Workspace:
 
     def __init__(self) -> None:
         self.memory: Array | None = None
+        #: By address, the constants that one of its plans has counted as its own.
+        self.counted: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
 
     def take(self, size: int, backend: Backend) -> Array:
         if self.memory is None or self.memory.shape[0] < size:

@@ -25,7 +25,10 @@ is_compiled_with_cuda, is_compiled_with_rocm = (
     device.is_compiled_with_cuda,
     device.is_compiled_with_rocm,
 )
-is_compiled_with_xpu = is_compiled_with_npu = device.is_compiled_with_xpu
+is_compiled_with_xpu = is_compiled_with_npu = is_compiled_with_mlu = device.is_compiled_with_xpu
+is_compiled_with_cinn = is_compiled_with_custom_device = device.is_compiled_with_cinn
+# Postprocessing tests whether an output is one, and benchmarks log the commit.
+Tensor, __git_commit__ = gpugraph.Tensor, version.commit
 
 
 def disable_signal_handler() -> None:
