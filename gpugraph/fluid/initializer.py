@@ -126,7 +126,8 @@ class UniformInitializer(Initializer):
         kept = np.ones(shape, numpy_dtype(dtype))
         kept.flat[positions] = 0
         diagonal: Tensor = from_array((1 - kept) * kept.dtype.type(self._diag_val))
-        return out * from_array(kept) + diagonal
+        mask: Tensor = from_array(kept)
+        return out * mask + diagonal
 
 
 class NormalInitializer(Initializer):

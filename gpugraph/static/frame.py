@@ -79,7 +79,7 @@ class Frame(dict[str, Any]):
         self.waits = False
         self.undo = Undo([], [])
 
-    def __missing__(self, name: str) -> Tensor:
+    def __missing__(self, name: str) -> Any:
         if name not in self.schedule.stored:
             raise ArgumentError(f"the variable {name} has no value: nothing has fed or written it")
         if (held := self._read(name)) is None:

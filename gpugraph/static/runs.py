@@ -116,7 +116,7 @@ class Run:
             if len(runs) >= _RUNS_KEPT:
                 runs.pop(next(iter(runs)), None)
             run = runs[key] = cls(program, fed, fetches, prune, targets)
-        return run  # type: ignore[no-any-return]
+        return run
 
     def feeds(self, place: Place, scope: Store, feed: Mapping[str, Any]) -> dict[str, Tensor]:
         """What is fed, and the next batch of each reader."""

@@ -226,7 +226,8 @@ class Parameter(Variable, tensor.Parameter):
             raise ArgumentError("a parameter needs a shape and a dtype")
         if not shape or -1 in declared_shape(shape):
             raise ShapeError(f"a parameter's shape is {list(shape)}, expected known lengths")
-        super().__init__(block, shape=shape, dtype=dtype, **kwargs | {"persistable": True})
+        kwargs["persistable"] = True
+        super().__init__(block, shape=shape, dtype=dtype, **kwargs)
         self.trainable = kwargs.get("trainable", True)
         self.optimize_attr = kwargs.get("optimize_attr", {"learning_rate": 1.0})
         self.regularizer = kwargs.get("regularizer")

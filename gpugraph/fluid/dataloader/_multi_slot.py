@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import subprocess
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from itertools import chain
@@ -116,6 +115,8 @@ def _chunks(text: IO[bytes], variables: Sequence[Variable], what: str) -> Iterat
 
 def read(path: str, command: str, variables: Sequence[Variable]) -> Iterator[Samples]:
     """The samples of a file, which goes through the shell command first."""
+    import subprocess  # which most programs never need
+
     commands = ["gzip -dc"] * path.endswith(".gz") + [command] * (
         command.strip() not in ("", "cat")
     )
