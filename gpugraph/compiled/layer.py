@@ -45,6 +45,13 @@ def _kind(signature: Signature) -> Hashable:
     return signature.form, *((len(shape), dtype) for shape, dtype in signature.feeds)
 
 
+class _Trace(NamedTuple):
+    program: Program
+    make: _Make
+    #: Whether a call without a plan is better off with the program than with `forward`.
+    beats_forward: bool
+
+
 class _Call(NamedTuple):
     """One that found no plan, with the caches as they were when it checked the guards."""
 
@@ -55,7 +62,7 @@ class _Call(NamedTuple):
     signature: Signature
     shelves: Shelves[Executable]
     shelf: Shelf[Executable]
-    programs: dict[Hashable, tuple[Program, _Make]]
+    programs: dict[Hashable, _Trace]
 
 
 class CompiledLayer(CompiledModel):
@@ -84,7 +91,7 @@ class CompiledLayer(CompiledModel):
     def _forget(self) -> None:
         super()._forget()
         #: The latest folded trace for each form of the inputs, to be tried on new shapes.
-        self._programs: dict[Hashable, tuple[Program, _Make]] = {}
+        self._programs: dict[Hashable, _Trace] = {}
         self._guards = Guards()
         #: Whether the latest trace showed that `forward` changes nothing.
         self._is_pure = False
@@ -123,14 +130,17 @@ class CompiledLayer(CompiledModel):
         waits = not call.shelves.allows(call.signature) and self._is_pure
         if known := call.programs.get(_kind(call.signature)):
             self._misses = 0
+            if waits and not known.beats_forward:
+                with switched(amp=None):  # as in a plan
+                    return self._results(self._of_source(call.inputs))
             with suppress(ShapeError):  # a baked size, or an error that `forward` may catch
                 if waits:
-                    return self._unplanned(known[0], call.feeds)
-                return self._plan(known[0], call.signature, call.shelf, known[1])
+                    return self._unplanned(known.program, call.feeds)
+                return self._plan(known.program, call.signature, call.shelf, known.make)
         home = _home(self._source) or self.place
         stand_ins = StandIns(call.inputs, home, call.names)
         turn = nullcontext() if waits else self._forwarding
-        with turn, switched(place=home, inference=True, recording=False):
+        with turn, switched(place=home, inference=True, recording=False, amp=None):
             if not waits:
                 if _is_worth_tracing(self._misses):
                     with collector_paused():
@@ -160,7 +170,7 @@ class CompiledLayer(CompiledModel):
                 self._warn(f"forward {obstacle or f'keeps changing {changed}'}", 6)
             return self._results(results)
         fetched = results + [store.read() for store in stores]
-        program, _ = fuse_bn(tracer.finish(stand_ins.feeds, fetched, describe=False))
+        program, report = fuse_bn(tracer.finish(stand_ins.feeds, fetched, describe=False))
         returned = set(map(id, fetched))
         for source in tracer.sources.values():
             if (tensor := source.tensor()) is not None and id(tensor) not in returned:
@@ -183,7 +193,8 @@ class CompiledLayer(CompiledModel):
             return self._results(results)
         self._is_pure = not writes
         if tracer.saw_all_uses:
-            call.programs[_kind(signature)] = program, make
+            beats_forward = bool(report.folded) or home is not self.place
+            call.programs[_kind(signature)] = _Trace(program, make, beats_forward)
             if len(call.programs) > _TRACES_KEPT:
                 del call.programs[next(iter(call.programs))]
         # The trace has drawn this call's random numbers.

@@ -163,6 +163,15 @@ def test_weights_that_change_just_before_a_trace_reach_the_earlier_plans(place, 
     assert fast(row).numpy().item() == 6
 
 
+def test_a_call_without_a_plan_is_in_float32_too(place):
+    model = Linear(64, 2, bias_attr=False)
+    fast = gg.compile(model)
+    with gg.fluid.dygraph.amp_guard():
+        for x in (normal(rows, 64) for rows in range(1, 5)):
+            assert_close(fast(x).numpy(), x.astype("float64") @ model.weight.numpy())
+    assert len(fast._executables) == 2
+
+
 def test_an_interrupt_leaves_the_modes_as_they_were(models, monkeypatch):
     eager, fast = models
     before, swap = (modes.state.recording, modes.state.inference), modes._swap
