@@ -139,18 +139,18 @@ class Runner:
         self.fluid, self.settle, self.warming = fluid, settle, warming
 
     @contextlib.contextmanager
-    def ways(self, name):
-        """The case's functions, by direction. The backward one includes the forward pass."""
-        fluid, case = self.fluid, CASES[name]
+    def ways(self, case):
+        """The functions of a case or its name, by direction. Backward includes forward."""
+        fluid, case = self.fluid, CASES.get(case, case)
         static = any(isinstance(x, Sequences) for x in case.inputs)
         with contextlib.nullcontext() if static else fluid.dygraph.guard(fluid.CPUPlace()):
             forward, backward = _static(fluid, case) if static else _eager(fluid, case, self.settle)
             yield {"forward": forward, "backward": backward} if backward else {"forward": forward}
 
-    def measure(self, name, budget, clock="perf_counter"):
+    def measure(self, case, budget, clock="perf_counter"):
         """By direction, the median seconds of calls for `budget` seconds, and some results."""
         found, now = {}, getattr(time, clock)
-        with self.ways(name) as ways:
+        with self.ways(case) as ways:
             for way, run in ways.items():
                 for _ in range(self.warming if budget else 1):
                     start = now()

@@ -14,11 +14,14 @@ import pytest
 import gpugraph as gg
 from bench import engines
 from bench.operator_cases import CASES
-from bench.operator_cases.dense import RANDOM
-from bench.operator_cases.structured import WRONG_GRADIENTS
+from bench.operator_cases.dense import RANDOM, steps
+from bench.operator_cases.sizing import Sequences, fixed, like
+from bench.operator_cases.structured import BINS, FEATURES, WRONG_GRADIENTS
 from bench.operator_runs import Runner
 from gpugraph.backends import layout
 from gpugraph.core.modes import switch_to_static_graph
+from tests.operators.samples.detection import boxes
+from tests.operators.samples.record import function, real, whole
 
 PEER = "Paddle 1.8.5"
 #: For each direction of a case, in seconds.
@@ -74,3 +77,34 @@ def test_operators(record, peer, pytestconfig):
         # Each of Paddle's times counts as a second, so that all the rows weigh the same.
         detail = f"mean ratio of {len(rows)} rows"
         record(statistics.mean(ratios), {PEER: 1}, 0.4, detail=detail)
+
+
+def _distances(n):
+    return like("edit_distance True", *[whole(0, 30, 64, n)] * 2, *[whole(n // 2, n, 64)] * 2)
+
+
+#: Cases in which a careless formula costs more than its work, given a factor for that work.
+GROWING = {
+    "topk": lambda n: function("topk", fixed(16, 30_000 * n), k=5),
+    "argsort": lambda n: function("argsort", real(16, 1000 * n)),
+    "unique": lambda n: function("unique", whole(0, 10_000 * n, 20_000 * n)),
+    "cumsum": lambda n: function("cumsum", real(64, 1000 * n)),
+    "slices": lambda n: steps("slices", 40 * n),
+    "gather": lambda n: function("gather", real(1000 * n, 64), whole(0, 1000 * n, 1000 * n)),
+    "adaptive_pool2d": lambda n: function("adaptive_pool2d", real(1, 64, 65, 65 * n), pool_size=6),
+    "row_conv": lambda n: like("row_conv", real(4, 200 * n, 128), real(8, 128)),
+    "edit_distance": lambda n: _distances(round(50 * n**0.5)),
+    "roi_align": lambda n: function(
+        "roi_align", FEATURES, Sequences(boxes(128 * n, scale=600), [64 * n] * 2), **BINS
+    ),
+}
+
+
+@pytest.mark.parametrize("threads", [1], ids=["threads1"], indirect=True)
+@pytest.mark.parametrize("name", GROWING)
+def test_operator_growth(record, pytestconfig, threads, name):
+    """Ten times the work, so a ratio of 10 is linear. It has the gradient if there is one."""
+    budget = 0 if pytestconfig.option.quick else 5 * BUDGET
+    measure = switch_to_static_graph(Runner(gg.fluid, settle, warming=5).measure)
+    large, small = ([*measure(GROWING[name](n), budget).values()][-1][0] for n in (10, 1))
+    record(large, {"a tenth": small})

@@ -1,6 +1,6 @@
 """Tensor functions, layers and losses."""
 
-from bench.operator_cases.sizing import chances, fixed, like, raw
+from bench.operator_cases.sizing import Sequences, chances, fixed, like, raw
 from tests.operators.samples import features, layers, sequences, volumes
 from tests.operators.samples.record import (
     Input,
@@ -130,6 +130,9 @@ LAYERS = [
         outputs="Y",
         unused="Means Scales",
     ),
+    # Paddle takes time in the square of the size for these two, and minutes at the usual one.
+    like("instance_norm", real(2, 64, 14, 14), real(64), real(64)),
+    like("clip_by_norm", fixed(64, 256)),
     like("prelu channel", MAP, real(1, 64, 1, 1)),
     *(
         function("pool2d", MAP, case=how, pool_size=3, pool_type=how, pool_stride=2, pool_padding=1)
@@ -260,5 +263,6 @@ RANDOM = [
     function("gaussian_random_batch_size_like", fixed(256, 8), shape=[1, 1280]),
     Sample("randint", lambda F: F.layers.randint(0, 99, [256, 1280])),
     Sample("randperm", lambda F: F.layers.randperm(100_000)),
+    function("random_crop", Sequences(fixed(32, 3, 256, 256)), shape=[3, 224, 224]),
     function("sampling_id", distribution(256, 1000, constant=True)),
 ]

@@ -138,15 +138,19 @@ def random_crop(x: Tensor, *, shape: Sequence[int], startup_seed: int = 0) -> Te
     if outer < 0 or any(m > n for m, n in zip(sizes, x._shape[outer:], strict=True)):
         raise ShapeError(f"shape is {list(sizes)}, which does not fit in X's {list(x._shape)}")
     items, out = math.prod(x._shape[:outer]), P.detach(x)
-    numbers = _integers((len(sizes), items), startup_seed)
+    numbers, what = _integers((len(sizes), items), startup_seed), "random_crop: offsets"
     for i, size in enumerate(sizes):
         before, (length, *after) = math.prod(sizes[:i]), x._shape[outer + i :]
         if size < length:
             own = P.reshape(part(numbers, 0, i, i + 1), (items, 1, 1))
             kept = P.add(P.remainder(own, length - size + 1), P.positions(x._place, size, INT64))
+            if not after:  # whole columns are gathered, and not single elements
+                columns = P.flip(P.reshape(out, (items, before, length)))
+                out = P.flip(P.gather(columns, P.reshape(kept, (items, size)), what))
+                continue
             kept = P.reshape(P.broadcast_to(kept, (items, before, size)), (items * before, size))
             table = P.reshape(out, (items * before, length, math.prod(after)))
-            out = P.gather(table, kept, "random_crop: offsets")
+            out = P.gather(table, kept, what)
     return P.reshape(out, (*x._shape[:outer], *sizes))
 
 

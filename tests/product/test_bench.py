@@ -16,6 +16,7 @@ ROWS = (
     " or train or small_add or fold and (whole or mobilenet)) and not (resnet or peak_memory)"
     " or length and compile or inspect or host_cost and add"
     " or compiled_step and threads1 and (mobilenet or lstm)"
+    " or test_operators.py and threads1"
     " or sparse and threads1 and lazy and ids256"
     " or static and threads1 and (perceptron64 or lod_tagger32) or two_callers"
 )

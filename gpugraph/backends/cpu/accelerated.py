@@ -185,6 +185,8 @@ class NativeBackend(NativeNorms, NumpyBackend):
     def offers(self, kernel: str, x: Array, axis: int) -> bool:
         if kernel in ("largest", "running"):
             return x.dtype == FLOAT32 and len(x.shape) <= MAX_RANK and x.shape[axis] < 2**31
+        if kernel == "regions":  # every backend has them, but here they beat a gather
+            return x.dtype == FLOAT32
         return super().offers(kernel, x, axis)
 
     def largest(self, x: Array, count: int, *, out: Array | None = None) -> Array:

@@ -130,12 +130,12 @@ class NumpyBackend(Backend):
         return np.broadcast_to(x, shape)
 
     def slice(self, x: Array, index: layout.Index) -> Array:
-        slices = (
+        slices: list[Any] = [
             slice(r.start, r.stop if r.stop >= 0 else None, r.step) if r else slice(0, 0)
             for r in index
-        )
-        # The ellipsis keeps an array of no axes from becoming a scalar.
-        return x[(*slices, ...)]
+        ]
+        # An ellipsis keeps an array of no axes from becoming a scalar.
+        return x[tuple(slices) or ...]
 
     def copy(self, x: Array, *, out: Array | None = None) -> Array:
         if out is None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from typing import Any
@@ -18,6 +19,7 @@ from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError, ShapeError
 from gpugraph.ops import checks
 from gpugraph.ops.declare import operator
+from gpugraph.ops.fast_kernels import offered
 from gpugraph.primitives.slicing import take
 from gpugraph.primitives.upcasting import upcast
 
@@ -199,19 +201,55 @@ def pool_window(x: Tensor, window: Window, kind: str, exclusive: bool = True) ->
     return out
 
 
+def _edges(length: int, count: int) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Where each of `count` bands starts and ends, as columns."""
+    numbers = np.arange(count, dtype=np.int64)[:, None]
+    return numbers * length // count, -(-(numbers + 1) * length // count)
+
+
 def _bands(length: int, count: int) -> tuple[NDArray[Any], NDArray[Any]]:
     """Each band's positions, with its last repeated up to the longest; and which are its own."""
-    numbers = np.arange(count)[:, None]
-    first, end = numbers * length // count, -(-(numbers + 1) * length // count)
+    first, end = _edges(length, count)
     positions = first + np.arange((end - first).max())
     return np.minimum(positions, end - 1), positions < end
+
+
+def _pool_regions(x: Tensor, kind: str, rows: int, columns: int) -> Tensor:
+    """Adaptive pooling that takes each image as a region, and reads its pixels where they lie."""
+    (batch, channels, height, width), place = x._shape, x._place
+    (top, bottom), (left, right) = down, across = _edges(height, rows), _edges(width, columns)
+    pixels, images = P.transpose(x, CHANNELS_LAST), np.arange(batch)[:, None, None]
+    shape = batch, rows, columns, channels
+    if kind == "max":
+        sizes = (images * height + top) * width + left.T, bottom - top, (right - left).T
+        windows = P.constant(place, np.stack(np.broadcast_arrays(*sizes), 3).reshape(-1, 3))
+        flat = P.reshape(pixels, (math.prod(x._shape),))
+        table = P.reshape(P.detach(flat), (batch * height * width, channels))
+        winners = P.region_argmax(table, windows, width)
+        at = P.multiply_add(winners, channels, P.positions(place, channels, winners._dtype))
+        out = P.reshape(take(flat, 0, P.reshape(at, (math.prod(shape),))), shape)
+    else:
+        spans = np.empty((batch, 3 + rows + columns, 2), np.int64)
+        spans[:, :1] = images + np.arange(2)
+        spans[:, 1:] = np.vstack([(0, height), (0, width), np.hstack(down), np.hstack(across)])
+        downward, sideways = (
+            P.broadcast_to(P.constant(place, (1 / (b - a)).astype(x._dtype)), (batch, len(a), n))
+            for (a, b), n in ((down, height), (across, width))
+        )
+        out = P.region_product(pixels, downward, sideways, P.constant(place, spans), 0, shape)
+    return P.transpose(out, (0, 3, 1, 2))
+
+
+def _is_uneven(x: Tensor, counts: Sequence[int]) -> bool:
+    rows, columns = _pair("pool_size", counts)
+    return bool(x._shape[2] % rows or x._shape[3] % columns)
 
 
 def pool_adaptive(x: Tensor, pool: Pool, counts: Sequence[int], averages: bool = False) -> Tensor:
     (height, width), (rows, columns) = _pair("the image", x._shape[2:]), _pair("pool_size", counts)
     if x._place._infers_shapes:
         return P.blank(x, (*x._shape[:2], rows, columns))
-    if height % rows == 0 and width % columns == 0:
+    if not _is_uneven(x, counts):
         size = height // rows, width // columns
         return pool(x, Window(size) if rows == columns == 1 else Window(size, size))
     # Uneven windows are gathered side by side, at one size. A repeat never wins a maximum.
@@ -250,6 +288,8 @@ def pool2d(
         # A reduction would give every tied maximum the gradient; pooling gives it to the first.
         if counts == (1, 1) and pooling_type == "avg":
             out = P.reduce(x, "mean", (2, 3))
+        elif offered("regions", x, 1) and _is_uneven(x, counts):
+            out = _pool_regions(x, pooling_type, *counts)
         else:
             out = pool_adaptive(
                 x, partial(pool_window, kind=pooling_type), counts, pooling_type == "avg"

@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 
 from gpugraph import primitives as P
 from gpugraph.backends.layout import CHANNELS_LAST
-from gpugraph.core.dtypes import INT64
 from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError, ShapeError
 from gpugraph.ops import checks
@@ -23,14 +22,22 @@ from gpugraph.primitives.slicing import take
 from gpugraph.primitives.upcasting import upcast
 
 
-def _pad_from_inside(x: Tensor, axis: int, before: int, after: int, mode: str) -> Tensor:
-    last = x._shape[axis] - 1
+def _pad_from_inside(x: Tensor, widths: Sequence[int], mode: str) -> Tensor:
+    """Gathers whole pixels, so the result lies channels last."""
+    (batch, channels, height, width), (top, bottom, left, right) = x._shape, widths
+    size = top + height + bottom, left + width + right
+    if x._place._infers_shapes:
+        return P.blank(x, (batch, channels, *size))
 
-    def sources() -> NDArray[Any]:
+    def sources(before: int, last: int, after: int) -> NDArray[Any]:
         steps = np.arange(-before, last + 1 + after)
         return steps.clip(0, last) if mode == "edge" else last - abs(last - abs(steps))
 
-    return take(x, axis, P.table(x._place, (before + last + 1 + after,), INT64, sources))
+    at = sources(top, height - 1, bottom)[:, None] * width + sources(left, width - 1, right)
+    pixels = P.reshape(P.transpose(x, CHANNELS_LAST), (batch, height * width, channels))
+    return P.transpose(
+        P.reshape(take(pixels, 1, at.ravel()), (batch, *size, channels)), (0, 3, 1, 2)
+    )
 
 
 @operator("pad2d", overrides={"Paddings": "paddings"}, precision="follow")
@@ -53,8 +60,7 @@ def pad2d(
         last = x._shape[axis] - 1
         if not P.may_fit(P.greatest(before, after) if mode == "reflect" else 0, last):
             raise ShapeError(f"an axis of length {last + 1} is too short for {mode} {list(widths)}")
-        x = _pad_from_inside(x, axis, before, after, mode)
-    return to_data_format(x, data_format)
+    return to_data_format(_pad_from_inside(x, widths, mode), data_format)
 
 
 @operator("prelu", "X Alpha", precision="follow")
