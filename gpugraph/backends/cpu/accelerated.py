@@ -94,7 +94,7 @@ class _Recording(SelectionLowering):
         return out
 
     def conv2d_chain(self, x: Array, stages: Sequence[chains.Stage], *, out: Array) -> Array | None:
-        queues = chains.record(x, stages, out, self._another)
+        queues = chains.record(x, stages, out, self.room, self._another)
         if queues is None:
             return None
         self.queue.side_by_side(queues)

@@ -13,7 +13,7 @@ from typing import Any
 from gpugraph.backends.base import Array, Window
 from gpugraph.backends.cpu._native import cache_floats
 from gpugraph.backends.cpu.convolution import ConvolutionLowering
-from gpugraph.backends.cpu.lowering import floats
+from gpugraph.backends.cpu.lowering import Room
 from gpugraph.backends.cpu.threads import default_count, get_num_threads
 from gpugraph.backends.layout import CHANNELS_LAST, Shape
 
@@ -60,13 +60,15 @@ class _Chain:
         cuts = [height * i // count for i in range(count + 1)]
         return [(n, cuts[i], cuts[i + 1]) for n in range(batch) for i in range(count)]
 
-    def record(self, lowering: ConvolutionLowering, bands: list[tuple[int, int, int]]) -> bool:
+    def record(
+        self, lowering: ConvolutionLowering, bands: list[tuple[int, int, int]], room: Room
+    ) -> bool:
         stride, (top, left) = self.window.stride[0], self.window.before
         tallest = max(end - first for _, first, end in bands)
         shape = (1, self.channels, (tallest - 1) * stride + self.reach, self.x.shape[3])
-        wide = floats(shape, CHANNELS_LAST) if self.before else None
+        wide = room(shape, CHANNELS_LAST) if self.before else None
         shape = (1, self.channels, tallest, self.out.shape[3])
-        narrow = floats(shape, CHANNELS_LAST) if self.after else None
+        narrow = room(shape, CHANNELS_LAST) if self.after else None
         calls = []
         held = (-1, 0, 0)  # the image and the rows that `wide` holds
         for n, first, end in bands:
@@ -103,7 +105,11 @@ class _Chain:
 
 
 def record(
-    x: Array, stages: Sequence[Stage], out: Array, new_lowering: Callable[[], ConvolutionLowering]
+    x: Array,
+    stages: Sequence[Stage],
+    out: Array,
+    room: Room,
+    new_lowering: Callable[[], ConvolutionLowering],
 ) -> tuple[Any, ...] | None:
     """Queues to run side by side, or None if a stage has no native form."""
     chain, threads = _Chain(x, stages, out), get_num_threads()
@@ -114,7 +120,7 @@ def record(
     for lane in range(lanes):
         lowering = new_lowering()
         own = bands[len(bands) * lane // lanes : len(bands) * (lane + 1) // lanes]
-        if not chain.record(lowering, own):
+        if not chain.record(lowering, own, room):
             return None
         queues.append(lowering.queue)
     return tuple(queues)
