@@ -17,7 +17,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -364,6 +364,43 @@ class Backend(ABC):
         self, a: Array, b: Array, epilogue: Epilogue = NO_EPILOGUE, *, out: Array | None = None
     ) -> Array:
         """[m, k] by [k, n], or [batch, m, k] by [batch, k, n], of floats."""
+
+    def offers_attention(
+        self, scores: Shape, depth: int, width: int, dtype: DType, factors: DType
+    ) -> bool:
+        """Whether its plans gain by `attention`, for scores of [batch, heads, rows, keys].
+
+        `depth` is that of a query and `width` that of a value. The plan's other products round
+        their operands to `factors`.
+        """
+        return False
+
+    def attention(
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        mask: Array | None,
+        scale: float,
+        floor: float,
+        *,
+        out: Array | None = None,
+    ) -> Array:
+        """`softmax(scale * q @ k.T + mask) @ v`, with the `floor` of `Norms.softmax`.
+
+        The operands are [batch, heads, rows or keys, depth or width], and none is empty. The mask
+        has the shape of the scores, often by broadcasting. The result lies in `HEADS_INSIDE` order.
+        """
+        shape = (*q.shape[:3], v.shape[3])
+        out = self.empty(shape, q.dtype, layout.HEADS_INSIDE) if out is None else out
+        q, k, v = (self.reshape(x, (shape[0] * shape[1], *x.shape[2:])) for x in (q, k, v))
+        scores = self.elementwise("multiply", 2)(
+            self.matmul(q, self.transpose(k, (0, 2, 1))), scale
+        )
+        if mask is not None:
+            scores = self.elementwise("add", 2)(scores, self.reshape(mask, scores.shape))
+        weights = cast(Any, self).softmax(scores, floor, False)
+        return self.copy(self.reshape(self.matmul(weights, v), shape), out=out)
 
     @abstractmethod
     def conv2d(

@@ -16,6 +16,8 @@ Order = tuple[int, ...]
 Index = tuple[range, ...]
 
 CHANNELS_LAST: Order = (0, 2, 3, 1)
+#: For [batch, heads, rows, depth], so that the heads of a row are adjacent.
+HEADS_INSIDE: Order = (0, 2, 1, 3)
 
 
 class FreeLength:

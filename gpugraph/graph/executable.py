@@ -17,6 +17,7 @@ from gpugraph.core.places import Place
 from gpugraph.core.tensor import Tensor, wrap
 from gpugraph.debug import profiler
 from gpugraph.graph.control import TensorArray
+from gpugraph.graph.passes.attention import join_attention
 from gpugraph.graph.passes.chains import join_chains
 from gpugraph.graph.passes.draws import draw_inside
 from gpugraph.graph.passes.fusion import fuse
@@ -66,9 +67,11 @@ class Plan:
         """Each of `writes` is an array that a run overwrites, if it raises nothing, and with what.
         An input that has a home is read there, and takes no feed."""
         backend, ends = place._backend, [*outputs, *(x for _, x in writes)]
+        precision = backend.precision(allowed)
+        values = join_attention(values, ends, precision.factors, backend)
         values = recompute(absorb_sums(values, ends, backend), ends, backend)
         values = fuse(absorb_shortcuts(values, ends, backend), ends, backend)
-        values = narrow(values, ends, backend.precision(allowed), backend)
+        values = narrow(values, ends, precision, backend)
         values = join_chains(values, ends, backend)
         self.draws = any(x.kernel == RANDOM for x in values)
         values = draw_inside(values, ends)

@@ -14,7 +14,7 @@ import numpy as np
 
 from gpugraph.backends import layout
 from gpugraph.backends.base import Array, Backend, Call, FinalCall, NarrowedCall, leaves
-from gpugraph.backends.layout import CHANNELS_LAST, Layout, Order
+from gpugraph.backends.layout import CHANNELS_LAST, HEADS_INSIDE, Layout, Order
 from gpugraph.backends.norms import Norm, arrangement
 from gpugraph.graph.recorder import CONSTANT, GIVEN, INPUT, RESULT, Value, substitute
 
@@ -161,6 +161,8 @@ class _Planner:
         if value.kernel in _BATCH_NORMS:
             x, (norm,) = self._strided(value.args[0]), [n for n in value.args if type(n) is Norm]
             return arrangement(x.shape, x.strides, x.dtype, norm.axis).order
+        if value.kernel == "attention":
+            return HEADS_INSIDE
         if value.kernel == "concat":
             first = value.operands[0]
             return layout.order_like(first.shape, [self._strided(first)])

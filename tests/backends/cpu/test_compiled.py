@@ -9,7 +9,7 @@ import gpugraph as gg
 from gpugraph import fluid
 from gpugraph.backends import cpu
 from gpugraph.backends.base import Call, Window
-from gpugraph.backends.layout import CHANNELS_LAST
+from gpugraph.backends.layout import CHANNELS_LAST, HEADS_INSIDE
 from gpugraph.backends.precision import BFLOAT16
 from gpugraph.fluid import layers
 from tests.backends.cpu.support import (
@@ -180,3 +180,25 @@ def test_a_model_compiled_for_bfloat16(native, kernels, rng):
     expected = np.maximum(factor(x) @ factor(layer.weight.numpy()) + layer.bias.numpy(), 0)
     assert_close(gg.compile(layer, dtype="bfloat16")(x).numpy(), expected)
     assert [call.kernel for call in kernels] == ["matmul"]
+
+
+def test_attention_by_blocks(native, rng, monkeypatch):
+    for _ in range(30):
+        cache = pick(rng, (100, 20_000, 200_000))
+        monkeypatch.setattr("gpugraph.backends.cpu.attention.cache_floats", lambda n=cache: n)
+        cpu.set_num_threads(pick(rng, (1, 2, 3)))
+        lead, rows = (pick(rng, (1, 2)), pick(rng, (1, 2, 5))), pick(rng, (1, 25, 70))
+        keys, depth, width = (pick(rng, (1, 7, 33, 80)) for _ in range(3))
+        q, k, v = (operand(rng, (*lead, *n)) for n in [(rows, depth), (keys, depth), (keys, width)])
+        mask = normal(rng, (lead[0], 1, pick(rng, (1, rows)), keys))
+        mask = pick(rng, [None, np.broadcast_to(mask, (*lead, rows, keys))])
+        args = q, k, v, mask, pick(rng, (1.0, 0.2)), -64.0
+        out = native.empty((*lead, rows, width), q.dtype, HEADS_INSIDE)
+        replay = native.plan([Call("attention", args, out)])
+        assert type(replay.__self__).__name__ == "Queue"
+        replay()
+        scores = args[4] * widened(q) @ k.swapaxes(2, 3) + (0 if mask is None else mask)
+        powers = np.exp(scores - scores.max(3, keepdims=True))
+        exact = powers / powers.sum(3, keepdims=True) @ v
+        assert_close(out, exact)
+        assert_close(native.attention(*args), exact)
