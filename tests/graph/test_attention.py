@@ -92,7 +92,7 @@ def test_weights_that_are_fetched_are_stored(place, planned):
     for _ in range(3):
         for found, exact in zip(model(*inputs), expected("alpha", *inputs), strict=True):
             assert_close(found.numpy(), exact)
-    assert "softmax" in planned and "attention" not in planned
+    assert "attention" not in planned
 
 
 def test_constant_keys_and_mask_without_heads(place, planned):

@@ -34,6 +34,12 @@ def pays(shape: Shape) -> bool:
     return _LEAST_ROWS * shape[1] * shape[3] <= room < math.prod(shape)
 
 
+def lane_count() -> int:
+    """How many queues a call is shared among."""
+    threads = get_num_threads()
+    return threads if threads > 1 else min(default_count(), _SPARE_LANES)
+
+
 def _rows(image: Array, start: int, stop: int) -> Array:
     return image[:, :, start:stop]
 
@@ -77,8 +83,11 @@ class _Chain:
             source = _rows(self.x[n : n + 1], start, stop)
             if wide is not None:
                 shared, skip = held[2] - start, start - held[1]
-                if held[0] == n and 0 < shared <= skip and shared < stop - start:
-                    lowering.queue.copy(_rows(wide, skip, skip + shared), _rows(wide, 0, shared))
+                if held[0] == n and 0 < shared < stop - start:
+                    # They move up in pieces that do not overlap their new places.
+                    for at in range(0, shared, skip) if skip else ():
+                        kept = _rows(wide, at + skip, min(at + skip, shared) + skip)
+                        lowering.queue.copy(kept, _rows(wide, at, at + kept.shape[2]))
                 else:
                     shared = 0
                 fresh, source = source[:, :, shared:], _rows(wide, 0, stop - start)
@@ -112,8 +121,7 @@ def record(
     new_lowering: Callable[[], ConvolutionLowering],
 ) -> tuple[Any, ...] | None:
     """Queues to run side by side, or None if a stage has no native form."""
-    chain, threads = _Chain(x, stages, out), get_num_threads()
-    lanes = threads if threads > 1 else min(default_count(), _SPARE_LANES)
+    chain, lanes = _Chain(x, stages, out), lane_count()
     bands = chain.bands(lanes)
     lanes = min(lanes, len(bands))
     queues = []
