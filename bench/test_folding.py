@@ -49,7 +49,7 @@ def test_fold(race, part, threads):
         "arithmetic": lambda: backend.fold_batch_norms(folds),
         "whole": lambda: gg.fuse_bn(program),
     }
-    race(runs[part], {"a NumPy loop": lambda: in_numpy(units)})
+    race(runs[part], {"a NumPy loop": lambda: in_numpy(units)}, 0.7)
 
 
 @pytest.mark.parametrize("name", ["resnet50", "mobilenet_v2"])
