@@ -5,20 +5,25 @@ guard, on whichever place that names, so the CPU can give the expected results.
 """
 
 import importlib.util
+import os
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 import gpugraph as gg
+from bench import gpu_networks, static_step, workloads
+from bench.gpu_networks import BERTS
 from gpugraph import fluid
 from gpugraph.backends.base import Fold
-from gpugraph.core.modes import state
-from gpugraph.fluid.dygraph import BatchNorm, Conv2D, Linear, Pool2D, Sequential
-from tests.support import Net, as_trained, normal
+from gpugraph.core.modes import state, switch_to_static_graph
+from tests.support import normal
 
-OURS, COPY, EAGER = "gpugraph", "device copy", "PyTorch eager"
+OURS, COPY = "gpugraph", "device copy"
+#: The name of each of PyTorch's runs starts with one of these.
+TORCH, EAGER, GRAPH = "PyTorch", "PyTorch eager", "PyTorch CUDA graph"
 #: Kernels that are bound by memory run this often for each wait of the host.
 ROUNDS = 8
 
@@ -38,9 +43,9 @@ TINY = Scale(6, 2, 32, "tiny")
 
 class Contest(NamedTuple):
     ours: Callable
-    #: Makes the other runs, by name, before ours has changed any weight. A run's result is None
-    #: or the same as ours.
-    peers: Callable
+    #: Gives, by name, a function that makes each other run, with the weights that ours started
+    #: from. A run's result is None or the same as ours.
+    peers: Callable = lambda compiling: {}
 
 
 class Case(NamedTuple):
@@ -48,49 +53,59 @@ class Case(NamedTuple):
     tolerance: float
     target: str = ""
     meets: Callable | None = None  # given the seconds of each run
+    absence: Callable = lambda: ""  # why it cannot run here
 
 
-def _from_torch(function, *args):
-    if importlib.util.find_spec("torch") is None:
-        return {}
-    return getattr(importlib.import_module("bench.torch_gpu"), function)(*args)
+def _from_torch(function, name, model, *args):
+    """`compiling` asks for `torch.compile` too, which takes minutes."""
+    args = name, [array.copy() for array in workloads.arrays_of(model)], *args
+
+    def peers(compiling):
+        if importlib.util.find_spec("torch") is None:
+            return {}
+        return getattr(importlib.import_module("bench.torch_gpu"), function)(*args, compiling)
+
+    return peers
 
 
-def _network(name):
-    gg.seed(0)
-    if name == "tiny":
-        unit = Sequential(Conv2D(3, 8, 1, bias_attr=False), BatchNorm(8, "relu"))
-        parts = {"unit": unit, "pool": Pool2D(pool_type="avg", global_pooling=True)}
-        forward = lambda net, x: net.fc(fluid.layers.flatten(net.pool(net.unit(x))))  # noqa: E731
-        return as_trained(Net(forward, **parts, fc=Linear(8, 8)))
-    model = as_trained(getattr(gg.models, name)())
-    # Small branches, as after training, or the activations would outgrow float16.
-    for key, parameter in model.state_dict().items():
-        if key.endswith("bn3.weight"):
-            parameter.set_value(parameter.numpy() / 4)
-    return model
-
-
-def _images(scale, batch):
-    return normal(min(batch, scale.largest_batch), 3, scale.side, scale.side)
+def _workload(name, batch, scale):
+    """The name of the network that serves at this scale, the network, and its input."""
+    if name == "bert":
+        name = "tiny bert" if scale.network else name
+        x = BERTS[name].ids(batch)
+    elif name == "perceptron":
+        x = normal(batch, 64)
+    else:
+        name = scale.network or name
+        x = normal(min(batch, scale.largest_batch), 3, scale.side, scale.side)
+    return name, gpu_networks.network(name), x
 
 
 def _inference(name, batch, dtype, scale):
     """`dtype` is None for eager mode."""
-    name, images = scale.network or name, _images(scale, batch)
-    model, x = _network(name), gg.to_variable(images)
+    name, model, values = _workload(name, batch, scale)
+    x = gg.to_variable(values)
     run = gg.no_grad(model.__call__) if dtype is None else gg.compile(model, dtype)
-    return Contest(
-        lambda: run(x).numpy(), partial(_from_torch, "inference", name, model, images, dtype)
-    )
+    return Contest(lambda: run(x).numpy(), _from_torch("inference", name, model, values, dtype))
+
+
+def _in_tf32(allowed, run):
+    def switched():
+        before = gg.set_tf32(allowed)
+        try:
+            return run()
+        finally:
+            gg.set_tf32(before)
+
+    return switched
 
 
 def _training(name, batch, dtype, compiled, scale):
     """`dtype` may also be "TF32". Only a compiled step takes one of 16 bits."""
-    name, images, rate = scale.network or name, _images(scale, batch), 1e-3
-    model, labels = _network(name), np.arange(len(images)).reshape(-1, 1) % 8
+    (name, model, values), rate = _workload(name, batch, scale), 1e-3
+    labels = np.arange(len(values)).reshape(-1, 1) % 8
     model.train()
-    feeds = gg.to_variable(images), gg.to_variable(labels)
+    feeds = gg.to_variable(values), gg.to_variable(labels)
     optimizer = fluid.optimizer.Momentum(rate, 0.9, model.parameters())
 
     def train(x, y):
@@ -101,15 +116,42 @@ def _training(name, batch, dtype, compiled, scale):
         return loss
 
     run = gg.compile_step(train, "float32" if dtype == "TF32" else dtype) if compiled else train
+    return Contest(
+        _in_tf32(dtype == "TF32", lambda: float(run(*feeds))),
+        _from_torch("training", name, model, values, labels, rate, dtype),
+    )
 
-    def step():
-        before = gg.set_tf32(dtype == "TF32")
-        try:
-            return float(run(*feeds))
-        finally:
-            gg.set_tf32(before)
 
-    return Contest(step, partial(_from_torch, "training", name, model, images, labels, rate, dtype))
+def static_program(name, size):
+    """A step of a program of static_step.py, on the guard's place. It is fed from the host."""
+    return switch_to_static_graph(static_step.training_step)(fluid, name, size, state.place)
+
+
+def _static(name, size, compared_size, scale):
+    name, size = ("perceptron", 4) if scale.network else (name, size)
+    return Contest(static_program(name, compared_size if scale is COMPARED else size))
+
+
+def _ocr_folder(task):
+    models = os.environ.get("GPUGRAPH_PPOCR") or Path(__file__).parents[1] / ".venv/ppocr"
+    return next(Path(models).resolve().rglob(f"ch_PP-OCRv4_{task}_infer"), None)
+
+
+def _ocr_absence(task):
+    return "" if _ocr_folder(task) else "GPUGRAPH_PPOCR names no folder with PP-OCRv4's files"
+
+
+def _ocr(task, dtype, scale):
+    shape = workloads.OCR[task]
+    if scale is not FULL:
+        shape = np.minimum(shape, (1, 3, scale.side, scale.side))
+    x = gg.to_variable(workloads.page(shape))
+    if scale.network:
+        program = gg.trace(gpu_networks.network(scale.network), [x])[1]
+    else:
+        program = gg.load_program(_ocr_folder(task))
+    run = gg.compile(program, dtype)
+    return Contest(lambda: run(x).numpy())
 
 
 def _beside_a_copy(backend, work, moved):
@@ -121,7 +163,7 @@ def _beside_a_copy(backend, work, moved):
         rows, columns = result.shape
         return backend.to_host(backend.slice(result, (range(rows - 1, rows), range(columns))))
 
-    def peers():
+    def copier():
         device = backend.device
         source, target = (backend.empty((moved // 2,), np.dtype(np.uint8)) for _ in range(2))
 
@@ -131,9 +173,9 @@ def _beside_a_copy(backend, work, moved):
                     device.copy_bytes(target.data.ptr, source.data.ptr, moved // 2)
                 device.current_stream().synchronize()
 
-        return {COPY: copy}
+        return copy
 
-    return Contest(ours, peers)
+    return Contest(ours, lambda compiling: {COPY: copier})
 
 
 def _addition(scale):
@@ -150,60 +192,89 @@ def _fold(scale):
     return _beside_a_copy(backend, lambda: backend.fold_batch_norms(folds)[0][0], 2 * weight.nbytes)
 
 
-def _faster_than(peer, times):
-    return lambda seconds: seconds[peer] / seconds[OURS] >= times if peer in seconds else None
+def _share_of(peer, share, most=np.inf):
+    """Whether we take at most this share of the best time of the runs whose names start with
+    `peer`, and at most so many seconds. None if that cannot be told."""
+
+    def meets(seconds):
+        theirs = [time for name, time in seconds.items() if name.startswith(peer)]
+        if seconds[OURS] > most:
+            return False
+        return seconds[OURS] <= share * min(theirs) if theirs else None
+
+    return meets
 
 
-_NEAR_A_COPY = "85% of the copy's bandwidth", _faster_than(COPY, 0.85)
+_NEAR_A_COPY = "90% of the copy's bandwidth", _share_of(COPY, 1 / 0.9)
 
-#: Those with a target, which is for an H100, come first.
-CASES = {
-    "resnet50 compiled, batch 1, float32": Case(
-        partial(_inference, "resnet50", 1, "float32"),
-        1e-4,
-        "4 times as fast as PyTorch eager",
-        _faster_than(EAGER, 4),
-    ),
+#: The targets are for an H100.
+HEADLINES = {
     "resnet50 compiled, batch 1, float16": Case(
         partial(_inference, "resnet50", 1, "float16"),
         2e-2,
-        "under 1 ms",
-        lambda seconds: seconds[OURS] < 1e-3,
+        "0.4 ms, and half the time of PyTorch with CUDA graphs",
+        _share_of(GRAPH, 0.5, 0.4e-3),
     ),
     "resnet50 compiled, batch 256, float16": Case(
         partial(_inference, "resnet50", 256, "float16"),
         2e-2,
-        "as fast as PyTorch eager",
-        _faster_than(EAGER, 1),
+        "twice PyTorch eager's throughput",
+        _share_of(EAGER, 0.5),
     ),
-    "resnet50 training step, batch 64, TF32": Case(
+    "bert-base compiled, 128 tokens, batch 1, float16": Case(
+        partial(_inference, "bert", 1, "float16"),
+        2e-2,
+        "0.5 ms",
+        lambda seconds: seconds[OURS] <= 0.5e-3,
+    ),
+    "perceptron compiled step, batch 32, float32": Case(
+        partial(_training, "perceptron", 32, "float32", True),
+        1e-4,
+        "0.2 of PyTorch eager's time",
+        _share_of(EAGER, 0.2),
+    ),
+    "large addition": Case(_addition, 1e-6, *_NEAR_A_COPY),
+    "large fold": Case(_fold, 1e-6, *_NEAR_A_COPY),
+    "resnet50 compiled step, batch 256, bfloat16": Case(
+        partial(_training, "resnet50", 256, "bfloat16", True),
+        5e-2,
+        "0.8 of PyTorch's best time",
+        _share_of(TORCH, 0.8),
+    ),
+    "resnet50 eager step, batch 64, TF32": Case(
         partial(_training, "resnet50", 64, "TF32", False),
         1e-2,
-        "at most 1.5 times PyTorch's time",
-        _faster_than(EAGER, 1 / 1.5),
+        "at most PyTorch eager's time",
+        _share_of(EAGER, 1),
+    ),
+}
+OTHERS = {
+    **{
+        f"pp-ocr {model} compiled, float32": Case(
+            partial(_ocr, task, "float32"), 1e-3, absence=partial(_ocr_absence, task)
+        )
+        for model, task in (("detector", "det"), ("recogniser", "rec"))
+    },
+    "resnet18 static step, batch 8, float32": Case(partial(_static, "resnet18", 224, 64), 1e-2),
+    "lstm static step, 32 sequences, float32": Case(partial(_static, "lod_lstm", 128, 32), 1e-3),
+    "resnet50 compiled, batch 1, float32": Case(
+        partial(_inference, "resnet50", 1, "float32"), 1e-4
     ),
     **{
         f"resnet50 compiled step, batch 64, {dtype}": Case(
-            partial(_training, "resnet50", 64, dtype, True),
-            tolerance,
-            "as fast as PyTorch eager",
-            _faster_than(EAGER, 1),
+            partial(_training, "resnet50", 64, dtype, True), tolerance
         )
-        for dtype, tolerance in (("TF32", 1e-2), ("float16", 2e-2), ("bfloat16", 5e-2))
+        for dtype, tolerance in (("TF32", 1e-2), ("float16", 2e-2))
     },
-    "large addition": Case(_addition, 1e-6, *_NEAR_A_COPY),
-    "large fold": Case(_fold, 1e-6, *_NEAR_A_COPY),
     "resnet50 eager, batch 1, float32": Case(partial(_inference, "resnet50", 1, None), 1e-4),
-    "resnet50 compiled, batch 32, float32": Case(
-        partial(_inference, "resnet50", 32, "float32"), 1e-4
-    ),
     "mobilenet_v2 compiled, batch 1, float32": Case(
         partial(_inference, "mobilenet_v2", 1, "float32"), 1e-4
     ),
-    "resnet50 training step, batch 32, float32": Case(
+    "resnet50 eager step, batch 32, float32": Case(
         partial(_training, "resnet50", 32, "float32", False), 1e-3
     ),
 }
+CASES = HEADLINES | OTHERS
 
 
 def first_results(run):
@@ -218,7 +289,7 @@ def difference(results, expected):
     return float(np.nan_to_num(share, nan=np.inf))
 
 
-def against_peers(ours, peers):
+def against_peers(own, peers):
     """How far our first results are from theirs."""
-    theirs, own = [first_results(run) for run in peers.values()], first_results(ours)
+    theirs = [first_results(run) for run in peers.values()]
     return max((difference(own, each) for each in theirs if each[0] is not None), default=0.0)

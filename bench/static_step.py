@@ -161,13 +161,14 @@ def clicks_adam(fluid, rows):
     return _clicks(fluid, rows, fluid.optimizer.Adam(1e-3))
 
 
-def training_step(fluid, name, size):
+def training_step(fluid, name, size, place=None):
     """A function that runs the program on its next feed, and gives the loss as a number."""
     main, startup, scope = fluid.Program(), fluid.Program(), fluid.Scope()
     with fluid.program_guard(main, startup), fluid.unique_name.guard():
         loss, optimizer, make_feed = globals()[name](fluid, size)
         optimizer.minimize(loss)
-    executor = fluid.Executor(fluid.CPUPlace())
+    place = place or fluid.CPUPlace()
+    executor = fluid.Executor(place)
     executor.run(startup, scope=scope)
     for p in main.all_parameters():
         if len(p.shape) > 1:
@@ -175,7 +176,7 @@ def training_step(fluid, name, size):
             values = (
                 np.random.RandomState(zlib.crc32(p.name.encode())).randn(*p.shape) / inputs**0.5
             )
-            scope.find_var(p.name).get_tensor().set(values.astype("float32"), fluid.CPUPlace())
+            scope.find_var(p.name).get_tensor().set(values.astype("float32"), place)
     random = np.random.RandomState(0)
     count = BATCHES if name.startswith("lod") else 16
     feeds = itertools.cycle([make_feed(random) for _ in range(count)])

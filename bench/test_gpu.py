@@ -12,10 +12,12 @@ pytest.importorskip("torch")
 
 
 @pytest.mark.parametrize("name", gpu_cases.CASES)
-def test_gpu(race, name):
+def test_gpu(race, pytestconfig, name):
     case = gpu_cases.CASES[name]
+    if reason := case.absence():
+        pytest.skip(reason)
     with gg.guard(gg.CUDAPlace(0)):
-        ours, make_peers = case.build(gpu_cases.FULL)
-        peers = make_peers()
-        assert gpu_cases.against_peers(ours, peers) <= case.tolerance
+        ours, makers = case.build(gpu_cases.FULL)
+        peers = {peer: make() for peer, make in makers(pytestconfig.option.compile_images).items()}
+        assert gpu_cases.against_peers(gpu_cases.first_results(ours), peers) <= case.tolerance
         race(ours, peers)

@@ -1,8 +1,9 @@
-"""Our classifiers in PyTorch, laid out as torchvision's are, and given our weights."""
+"""Our networks in PyTorch, given our weights. Classifiers are laid out as torchvision's are."""
 
 import torch
 from torch import nn
 
+from bench.gpu_networks import BERTS
 from gpugraph.models._mobilenet import _STAGES as MOBILENET_STAGES
 
 
@@ -58,7 +59,44 @@ def _mobilenet_v2():
     return [*layers, *_unit(channels, 1280, 1, activation=nn.ReLU6), *_head(1280, 1000)]
 
 
+class _Encoder(nn.Module):
+    def __init__(self, width, heads):
+        super().__init__()
+        self.heads = heads
+        self.query, self.key, self.value, self.out = (nn.Linear(width, width) for _ in range(4))
+        self.first_norm = nn.LayerNorm(width)
+        self.widen, self.narrow = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+        self.second_norm = nn.LayerNorm(width)
+
+    def forward(self, x):
+        parts = (self.query(x), self.key(x), self.value(x))
+        by_head = (part.unflatten(2, (self.heads, -1)).transpose(1, 2) for part in parts)
+        mixed = nn.functional.scaled_dot_product_attention(*by_head).transpose(1, 2).flatten(2)
+        x = self.first_norm(x + self.out(mixed))
+        return self.second_norm(x + self.narrow(nn.functional.gelu(self.widen(x))))
+
+
+class _Bert(nn.Module):
+    def __init__(self, sizes):
+        super().__init__()
+        self.tables = nn.ModuleList(nn.Embedding(rows, sizes.width) for rows in sizes.tables)
+        self.norm = nn.LayerNorm(sizes.width)
+        self.body = nn.Sequential(*(_Encoder(sizes.width, sizes.heads) for _ in range(sizes.depth)))
+        self.pooler = nn.Linear(sizes.width, sizes.width)
+
+    def forward(self, ids):
+        words, positions, segments = (table(x) for table, x in zip(self.tables, ids, strict=True))
+        return self.pooler(self.body(self.norm(words + positions + segments))[:, 0]).tanh()
+
+
+def _perceptron():
+    return [nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 10)]
+
+
 _NETWORKS = {
+    "bert": lambda: [_Bert(BERTS["bert"])],
+    "tiny bert": lambda: [_Bert(BERTS["tiny bert"])],
+    "perceptron": _perceptron,
     "resnet50": _resnet50,
     "mobilenet_v2": _mobilenet_v2,
     "tiny": lambda: [*_unit(3, 8, 1, activation=nn.ReLU), *_head(8, 8)],

@@ -14,6 +14,8 @@ from tests.support import Net, as_trained, assert_close, normal
 
 #: Small, so that a few thousand steps reach no loss whose gradients are subnormal.
 RATE = 1e-4
+#: A page for the detector, and PaddleOCR's batch of six lines for the recogniser.
+OCR = {"det": (1, 3, 640, 640), "rec": (6, 3, 48, 320)}
 
 
 class Sizes(NamedTuple):
@@ -54,6 +56,13 @@ def untrained(name):
         if isinstance(layer, dygraph.Dropout):
             layer.eval()
     return model
+
+
+def page(shape):
+    """Lines of dark strokes on a light ground, in which the detector finds some text."""
+    strokes = normal(shape[0], 1, shape[2] // 2, shape[3] // 2).repeat(2, 2).repeat(2, 3) > 0.3
+    lines = abs(np.arange(shape[2]) % 32 - 16)[:, None] < 8
+    return (np.where(strokes & lines, -1, 1) + 0.05 * normal(*shape)).astype(np.float32)
 
 
 def labelled(images):
