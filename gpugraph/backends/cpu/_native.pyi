@@ -83,7 +83,10 @@ class Queue:
         /,
     ) -> None: ...
     def depthwise(self, x: Array, taps: Array, w: Window, e: Epilogue, out: Array, /) -> None:
-        """`taps` is [height, width, channels]."""
+        """`taps` is [turns, height, width, channels], for groups of `turns` channels.
+
+        In turn t, the input i of a group adds to its output (i + t + 1) % turns.
+        """
 
     def depthwise_grad(self, x: Array, dy: Array, w: Window, out: Array, /) -> None: ...
     def weight_grad(

@@ -62,6 +62,17 @@ def _by_group(weight: Array, groups: int) -> Array:
     return weight.reshape(groups, -1, *weight.shape[1:]).transpose(0, 1, 3, 4, 2)
 
 
+def _by_turn(weights: Array, queue: Queue, room: Room) -> Array:
+    """The weights of square groups, as `Queue.depthwise` takes them."""
+    groups, size, height, width, _ = weights.shape
+    taps = room((size, height, width, groups * size))
+    for shift, turn in enumerate(taps.reshape(size, height, width, groups, size), 1):
+        for offset, part in (-shift, turn[..., :-shift]), (size - shift, turn[..., -shift:]):
+            if part.size:
+                queue.copy(weights.diagonal(offset, 1, 4).transpose(1, 2, 0, 3), part)
+    return taps
+
+
 class ConvolutionLowering(Lowering):
     def _runs(self, x: Array, window: Window) -> tuple[Array, Window]:
         """Overlapping pixels that each hold a row of the window, which is then one pixel wide."""
@@ -112,16 +123,11 @@ class ConvolutionLowering(Lowering):
         `kept` says whether many calls are likely to use it, and `pairs` allows bfloat16 factors.
         """
         owner, key = source
-        groups, outputs, height, width, inputs = weights.shape
+        groups, outputs, _, _, inputs = weights.shape
 
-        if groups > 1 and outputs == inputs == 1:
-
-            def by_tap(queue: Queue, room: Room) -> Array:
-                taps = room((height, width, groups))
-                queue.copy(weights[:, 0, :, :, 0].transpose(1, 2, 0), taps)
-                return taps
-
-            taps = self._prepared(owner, (key, "depthwise"), by_tap)
+        # A product for each of such small groups would leave lanes or multipliers idle.
+        if groups > 1 and outputs == inputs and self.queue.lanes % inputs == 0:
+            taps = self._prepared(owner, (key, "depthwise"), partial(_by_turn, weights))
             self.queue.depthwise(x, taps, window, epilogue, out)
             return
 

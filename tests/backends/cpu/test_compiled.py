@@ -202,3 +202,33 @@ def test_attention_by_blocks(native, rng, monkeypatch):
         exact = powers / powers.sum(3, keepdims=True) @ v
         assert_close(out, exact)
         assert_close(native.attention(*args), exact)
+
+
+@pytest.mark.parametrize("size", [2, 3, 4, 8, 16])
+def test_small_groups_run_along_the_channels(native, rng, size):
+    for _ in range(12):
+        groups, (window, image) = pick(rng, (2, 3, 5, 37)), random_window(rng)
+        if rng.random() < 0.5:
+            window, image = Window((3, 3), pick(rng, [(1, 1), (2, 2)]), (1, 1), (1, 1)), (9, 17)
+        x = operand(rng, (2, groups * size, *image))
+        weight = normal(rng, (groups * size, size, *window.size)) / size
+        shape = (2, groups * size, *window.positions(image))
+        args = x, weight, window, groups, random_epilogue(rng, shape, shape[1])
+        assert_close(native.conv2d(*args), REFERENCE.conv2d(*map(widened, args)))
+
+
+def test_a_nan_stays_in_its_group(native, rng):
+    x, weight = normal(rng, (1, 32, 9, 9)), normal(rng, (32, 4, 3, 3))
+    x[0, 5, 4, 4] = np.nan
+    expected = np.zeros((1, 32, 7, 7), bool)
+    expected[0, 4:8, 2:5, 2:5] = True
+    np.testing.assert_array_equal(np.isnan(native.conv2d(x, weight, Window((3, 3)), 8)), expected)
+
+
+def test_a_recurrence_takes_its_weights_in_either_order(native, rng):
+    x, weight = normal(rng, (2, 300)), native.freeze(normal(rng, (300, 1100)))
+    results = [native.empty((2, 1100), x.dtype) for _ in range(3)]
+    native.plan([Call("matmul", (x, weight), out) for out in results])()
+    assert_close(results[0], widened(x) @ weight)
+    for out in results[1:]:
+        np.testing.assert_array_equal(out, results[0])

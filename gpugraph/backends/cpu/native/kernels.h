@@ -83,6 +83,7 @@ struct Conv {
   Int x_group, y_group, weights_group, bias_group;
   Int slab, slabs, block, blocks;
   bool few_weights;  // they stay in the cache, and need no prefetching
+  bool backwards;    // the blocks are taken from the last to the first
 };
 
 // A 3x3 convolution of stride 1 over square output tiles. Here a slab counts tiles, and the
@@ -132,8 +133,11 @@ struct Depthwise {
   Image x, y;
   Window window;
   Epilogue epilogue;
-  const float* weights;  // [tap][channel]
+  const float* weights;  // [turn][tap][channel]
   Int band;
+  // Channels that are mixed, a divisor of a vector's. There are as many turns, and in turn t the
+  // input i of a group adds to its output (i + t + 1) % group.
+  Int group;
 };
 
 // A task sums `rows` rows of `dy` into its own [tap][channel] block of `sums`.

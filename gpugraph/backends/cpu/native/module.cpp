@@ -15,7 +15,7 @@
 namespace gpugraph {
 namespace {
 
-constexpr int kInterface = 7;
+constexpr int kInterface = 8;
 
 // The kernels that this processor can run, the widest first.
 std::vector<const Kernels*> usable_kernels() {

@@ -123,7 +123,12 @@ Task conv_task(const Kernels& kernels, Conv whole, Int groups) {
     Conv conv = whole;
     cut(conv, pixels, panels, groups, cycles, 2 * kTileRows,
         [&] { return conv.block * kernels.panel > conv.slab; });
-    parallel_for({groups * conv.slabs * conv.blocks, cycles, 0},
+    // The steps of a recurrence take the same weights, which may not all fit the cache. So each
+    // starts with those that the one before it ended with.
+    thread_local const float* ended_forwards = nullptr;
+    conv.backwards = groups * conv.slabs == 1 && conv.weights == ended_forwards;
+    ended_forwards = conv.backwards ? nullptr : conv.weights;
+    parallel_for({groups * conv.slabs * conv.blocks, cycles, 0, conv.backwards},
                  [&](Int task, Worker& worker) { kernels.conv(conv, task, worker); });
   };
 }
@@ -192,7 +197,7 @@ Task depthwise_task(const Kernels& kernels, Depthwise whole) {
     const Image& y = job.y;
     const Window& window = job.window;
     const Int rows = y.batch * y.height, taps = window.height * window.width;
-    const Int cycles = rows * y.width * ceil_div(y.channels, kernels.lanes) * taps;
+    const Int cycles = rows * y.width * ceil_div(y.channels, kernels.lanes) * taps * job.group;
     const int threads = threads_for(cycles);
     const bool rows_overlap = window.dilation_y == 1 && window.stride_y < window.height;
     const Int tallest = threads == 1 ? 8 : smaller(8, rows / (kTasksPerThread / 2 * threads));

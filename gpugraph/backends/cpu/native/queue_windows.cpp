@@ -84,8 +84,12 @@ void Queue::winograd(Object x, Object packed, Int tile, Object weights, Object w
 void Queue::depthwise(Object x, Object weights, Object window, Object epilogue, Object out) {
   const Conv conv = conv_of(x, window, epilogue, out);
   require(conv.x.channels == conv.y.channels, "equal channels");
-  const Int size = conv.window.height * conv.window.width * conv.y.channels;
-  const Depthwise job{conv.x, conv.y, conv.window, conv.epilogue, dense_floats(weights, size), 0};
+  const Int group = floats(weights, 4).shape[0];
+  require(group > 0 && kernels.lanes % group == 0 && conv.y.channels % group == 0,
+          "whole groups in a vector");
+  const Int size = group * conv.window.height * conv.window.width * conv.y.channels;
+  const float* taps = dense_floats(weights, size);
+  const Depthwise job{conv.x, conv.y, conv.window, conv.epilogue, taps, 0, group};
   submit(depthwise_task(kernels, job), {x, weights, epilogue, out});
 }
 

@@ -124,7 +124,8 @@ void convolve(const Conv& conv, Int task, Worker&) {
   const Int most_taps = smaller(larger(kMaxDepth / inputs, 1), kMaxSegments);
   const Int tap_step = ceil_div(taps, ceil_div(taps, most_taps));
   const Int channel_step = ceil_div(inputs, ceil_div(inputs, kMaxDepth));
-  const Int next_block = (block + 1 < conv.blocks ? conv.block * kPanel : -column) * strip.depth;
+  const Int following = conv.backwards ? larger(block - 1, 0) : (block + 1) % conv.blocks;
+  const Int next_block = (following - block) * conv.block * kPanel * strip.depth;
   for (Int tap = 0; tap < taps; tap += tap_step) {
     for (Int channel = 0; channel < inputs; channel += channel_step) {
       const Pass pass{tap, smaller(tap_step, taps - tap), channel,

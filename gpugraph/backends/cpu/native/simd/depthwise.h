@@ -1,4 +1,5 @@
 // Depthwise convolution: vectors run along the channels, and a tile is a few pixels of one row.
+// Small groups take a turn for each of their channels, between which the sums move one lane on.
 #pragma once
 
 #include "sliding.h"
@@ -28,11 +29,13 @@ NOINLINE void depthwise_tile(const Depthwise& job, const float* const* table, In
   const Epilogue epilogue = job.epilogue;
   const Vec low = splat(epilogue.low), high = splat(epilogue.high);
   const Int end = smaller(first_channel + kBandChannels, channels);
+  const std::int32_t last = std::int32_t(job.group - 1);
+  const Integers turned = (lane_numbers() & ~last) | ((lane_numbers() + 1) & last);
   for (Int next = first_channel; next < end; next += kLanes) {
     const Int c = smaller(next, channels - count);  // the last vector overlaps the one before it
     Vec sums[Pixels];
     const Vec bias = epilogue.bias ? load(epilogue.bias + c, count) : Vec{};
-  UNROLL for (int p = 0; p < Pixels; ++p) sums[p] = bias;
+    UNROLL for (int p = 0; p < Pixels; ++p) sums[p] = bias;
 
     const float* weights = job.weights + c;
     auto add_line = [&](const float* const* line) __attribute__((always_inline)) {
@@ -46,10 +49,16 @@ NOINLINE void depthwise_tile(const Depthwise& job, const float* const* table, In
         }
       }
     };
-    if (Width == 3 && lines == 3) {
-      UNROLL for (int l = 0; l < 3; ++l) add_line(table + l * kSpan);
-    } else {
-      for (Int l = 0; l < lines; ++l) add_line(table + l * kSpan);
+    ROLLED for (Int turn = 0; turn <= last; ++turn) {
+      if (last) {
+        UNROLL for (int p = 0; p < Pixels; ++p) sums[p] = permuted(sums[p], turned);
+      }
+      const float* const* first = opaque(table);  // or every turn's pixels would be set aside
+      if (Width == 3 && lines == 3) {
+        UNROLL for (int l = 0; l < 3; ++l) add_line(first + l * kSpan);
+      } else {
+        for (Int l = 0; l < lines; ++l) add_line(first + l * kSpan);
+      }
     }
 
     if (epilogue.residual) {

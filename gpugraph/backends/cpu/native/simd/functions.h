@@ -58,6 +58,13 @@ INLINE Vec exp(Vec x) {
   return (p + 1) * power_of_two(half) * power_of_two(Integers(Bits(n) - Bits(half)));
 }
 
+// Where the result is a normal number, or NaN.
+INLINE Vec normal_exp(Vec x) {
+  Integers n;
+  Vec p = split_exp(x, n);
+  return (p + 1) * power_of_two(n);
+}
+
 INLINE Vec log(Vec x) {
   // x = 2^n * m with m near 1, and log(m) = 2 * atanh((m - 1) / (m + 1)).
   Integers subnormal = x < 0x1p-126f;

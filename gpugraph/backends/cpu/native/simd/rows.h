@@ -11,9 +11,7 @@ namespace {
 
 // The first `count` lanes of `x`, and `other` in the rest.
 INLINE Vec first_lanes_of(Vec x, Int count, float other = 0) {
-  Integers lanes;
-  UNROLL for (int i = 0; i < kLanes; ++i) lanes[i] = i;
-  return count >= kLanes ? x : lanes < std::int32_t(count) ? x : splat(other);
+  return count >= kLanes ? x : lane_numbers() < std::int32_t(count) ? x : splat(other);
 }
 
 // Joins the lanes as a tree, since short rows spend much of their time here.
@@ -85,11 +83,17 @@ INLINE void softmax_row(const float* x, float* y, Int length, float floor, bool 
     return each_vector(length,
                        [=](Int i, Int n) LAMBDA { store(y + i, shifted(i, n) - level, n); });
   }
-  const float share = 1 / float(sum_run(length, [=](Int i, Int n) LAMBDA {
-                        const Vec power = math::exp(first_lanes_of(shifted(i, n), n));
-                        store(y + i, power, n);
-                        return power;
-                      }));
+  auto store_powers = [=](auto exp) LAMBDA {
+    return sum_run(length, [=](Int i, Int n) LAMBDA {
+      const Vec power = exp(first_lanes_of(shifted(i, n), n));
+      store(y + i, power, n);
+      return power;
+    });
+  };
+  const double total = floor >= kNegligible
+                           ? store_powers([](Vec x) LAMBDA { return math::normal_exp(x); })
+                           : store_powers([](Vec x) LAMBDA { return math::exp(x); });
+  const float share = 1 / float(total);
   each_vector(length, [=](Int i, Int n) LAMBDA { store(y + i, load(y + i, n) * share, n); });
 }
 

@@ -11,7 +11,7 @@ namespace {
 INLINE bool slides(const Depthwise& job) {
   const Window& w = job.window;
   return w.height == 3 && w.width == 3 && w.dilation_y == 1 && w.dilation_x == 1 &&
-         w.stride_y == w.stride_x && w.stride_x <= 2 && !job.epilogue.residual;
+         w.stride_y == w.stride_x && w.stride_x <= 2 && !job.epilogue.residual && job.group == 1;
 }
 
 // Rows [top, top + Rows) of image `n`. `zeros` holds a pixel of them.

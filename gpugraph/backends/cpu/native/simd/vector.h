@@ -150,6 +150,23 @@ INLINE Vec shuffled(Vec a, Vec b) {
 #endif
 }
 
+// Lane i is lane from[i] of `x`.
+INLINE Vec permuted(Vec x, Integers from) {
+#ifdef __clang__
+  Vec result;
+  UNROLL for (int i = 0; i < kLanes; ++i) result[i] = x[from[i] & (kLanes - 1)];
+  return result;
+#else
+  return __builtin_shuffle(x, from);
+#endif
+}
+
+INLINE Integers lane_numbers() {
+  Integers lanes;
+  UNROLL for (int i = 0; i < kLanes; ++i) lanes[i] = i;
+  return lanes;
+}
+
 // Half of each vector, from lane `First` on, in turns.
 template <int First, int... I>
 INLINE Vec interleaved(Vec a, Vec b) {
