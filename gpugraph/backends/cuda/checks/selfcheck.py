@@ -144,7 +144,17 @@ class Variant:
             return ""
         with suppress(KeyError):
             return self.recall(gpu.device.identity, key)
-        return self.first_fault(gpu, key)
+        if gpu.rehearses:
+            self._rehearse(gpu, key)
+            return ""
+        with gpu.expecting(lambda stand_in: self._rehearse(stand_in, key)):
+            return self.first_fault(gpu, key)
+
+    def _rehearse(self, stand_in: Launcher, key: Key) -> None:
+        for allowed in (False, True):
+            scratch = type(stand_in)(stand_in.device)
+            scratch.on_trial, scratch.verdicts[self, key] = True, allowed
+            self._trial(scratch, *key)
 
     def first_fault(self, gpu: Launcher, key: Key) -> str:
         self.check_reference(gpu, key)

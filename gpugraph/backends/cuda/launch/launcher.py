@@ -5,9 +5,9 @@ from __future__ import annotations
 import threading
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import lru_cache
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +16,7 @@ from gpugraph.backends import layout
 from gpugraph.backends.base import Array, Backend, Call, FinalCall, NarrowedCall
 from gpugraph.backends.cuda.launch.complaints import Complaints
 from gpugraph.backends.cuda.launch.kernel import Launch
+from gpugraph.backends.cuda.runtime import builds
 from gpugraph.backends.cuda.runtime.device import (
     Command,
     Device,
@@ -24,6 +25,7 @@ from gpugraph.backends.cuda.runtime.device import (
     Stream,
     kernels_can_read,
 )
+from gpugraph.backends.cuda.runtime.rehearsal import Rehearsal
 from gpugraph.backends.formula import Scalar
 from gpugraph.backends.layout import DType, Layout, Order, Shape
 from gpugraph.errors import DeviceError, DTypeError, PerformanceWarning, PlaceError
@@ -231,6 +233,24 @@ class Launcher(Backend):
             message = f"{name} failed on GPU {self.device.id} ({error}), so our kernels replace it."
             warnings.warn(message, PerformanceWarning, stacklevel=2)
 
+    # Compiling ahead
+
+    @property
+    def rehearses(self) -> bool:
+        return isinstance(self.device, Rehearsal)
+
+    def expecting(self, work: Callable[[Launcher], object]) -> AbstractContextManager[None]:
+        """If this block has to compile a kernel, all those of `work` are compiled beside it. To
+        find them, `work` is given a backend that runs nothing."""
+
+        def rehearse() -> None:
+            stand_in = type(self)(cast(Device, Rehearsal(self.device)))
+            stand_in.verdicts.update(self.verdicts)
+            with self.device.uncounted():
+                work(stand_in)
+
+        return builds.expecting(rehearse)
+
     # Replay
 
     @contextmanager
@@ -261,12 +281,15 @@ class Launcher(Backend):
         with self._recording_to(None):  # what is made once is no part of a replay
             return super().derived(x, key, build)
 
+    def _make(self, calls: Sequence[Call]) -> None:
+        for call in calls:
+            narrowed = call.what if isinstance(call, NarrowedCall) else ""
+            with self.complaints.of_overflow(narrowed) if narrowed else nullcontext():
+                getattr(self, call.kernel)(*call.args, out=call.out)
+
     def _note(self, calls: Sequence[Call], recording: Recording) -> None:
-        with self._recording_to(recording):
-            for call in calls:
-                narrowed = call.what if isinstance(call, NarrowedCall) else ""
-                with self.complaints.of_overflow(narrowed) if narrowed else nullcontext():
-                    getattr(self, call.kernel)(*call.args, out=call.out)
+        with self._recording_to(recording), self.expecting(lambda gpu: gpu._make(calls)):
+            self._make(calls)
 
     def _graph(
         self, recording: Recording, repeatable: Sequence[Call] = (), end: int = 0

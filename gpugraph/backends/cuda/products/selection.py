@@ -5,6 +5,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable, Iterator
+from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 from gpugraph.backends import precision
@@ -66,9 +68,13 @@ def _choose(
     """And whether the product is large."""
     product, out = describe(*problem), problem[2]
     large = product.batches * product.m * product.n * product.k >= LARGE
+    tuned = autotune.has_time() or (large and autotune.is_allowed(gpu))
     for best, *_ in _engines(gpu, product, out, tf32):
-        if product_cases.passes(gpu, plan := gemm.plan(product, out, form, best)):
-            return plan, large
+        plan = gemm.plan(product, out, form, best)
+        ahead = partial(_rehearse_rivals, usual=plan, product=product, out=out, form=form)
+        with gpu.expecting(ahead) if tuned and not gpu.on_trial else nullcontext():
+            if product_cases.passes(gpu, plan):
+                return plan, large
     return gemm.plan(product, out, form, Choice(tiling.PLAIN_TILE, 1)), large
 
 
@@ -90,6 +96,13 @@ def _rivals(gpu: Launcher, usual: Plan, product: Product, out: Layout, form: For
     return list(plans.values())
 
 
+def _rehearse_rivals(gpu: Launcher, usual: Plan, product: Product, out: Layout, form: Form) -> None:
+    for plan in _rivals(gpu, usual, product, out, form):
+        product_cases.passes(gpu, plan)
+        for launch in filter(None, (plan.multiply, plan.finish)):
+            gpu.submit(launch, b"", ())
+
+
 def _contest(
     gpu: Launcher,
     usual: Plan,
@@ -102,6 +115,11 @@ def _contest(
     order: Order | None,
 ) -> Plan | Way | None:
     product, out = describe(*problem), problem[2]
+    ahead = partial(_rehearse_rivals, usual=usual, product=product, out=out, form=form)
+    if gpu.rehearses:
+        if autotune.has_time():
+            ahead(gpu)
+        return None
     job = Job(
         _KINDS.get(describe, ""),
         product,
@@ -117,7 +135,8 @@ def _contest(
         a.dtype == FLOAT32 and uses_tensor_cores(gpu, a.dtype, precision.switches.tf32),
         out.dtype.name == "float16" and bool(gpu.complaints.thread.overflow[1]),
     )
-    return contest.winner(gpu, job, _rivals(gpu, usual, product, out, form), a, b, epilogue)
+    with gpu.expecting(ahead):
+        return contest.winner(gpu, job, _rivals(gpu, usual, product, out, form), a, b, epilogue)
 
 
 def _ran(gpu: Launcher, way: Way, a: Array, b: Array, epilogue: Epilogue, *result: Any) -> bool:

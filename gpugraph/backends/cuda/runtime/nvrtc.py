@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import importlib
-from functools import cache
+from contextlib import suppress
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from gpugraph.backends.cuda.launch.kernel import CompilerError, Kernel
+from gpugraph.backends.cuda.runtime import builds
 from gpugraph.backends.cuda.runtime import cache as disk
 from gpugraph.errors import DeviceError
 
@@ -84,6 +86,8 @@ def _output(program: Any, what: str) -> bytes:
 
 def compile_kernel(kernel: Kernel, target: int, *extra_options: str) -> Compiled:
     options = [f"--gpu-architecture=sm_{target}", *_OPTIONS, *extra_options]
+    if version() >= (12, 4):
+        options.append("--minimal")  # which leaves out declarations that we never use
     name = f"{kernel.family}.cu".encode()
     (program,) = _call("nvrtcCreateProgram", kernel.source.encode(), name, 0, [], [])
     try:
@@ -98,9 +102,22 @@ def compile_kernel(kernel: Kernel, target: int, *extra_options: str) -> Compiled
         _call("nvrtcDestroyProgram", program)
 
 
+def _entry(kernel: Kernel, target: int) -> tuple[str, list[str]]:
+    return f"{kernel.family}-sm_{target}", [kernel.source, *_OPTIONS, str(version())]
+
+
+def _fetch(kernel: Kernel, target: int) -> bytes:
+    return disk.fetch(*_entry(kernel, target), lambda: compile_kernel(kernel, target).cubin)
+
+
+def start(kernel: Kernel, target: int) -> None:
+    """Compile in the background a kernel that will soon be needed."""
+    builds.start((kernel, target), partial(_fetch, kernel, target))
+
+
 def cubin(kernel: Kernel, target: int) -> bytes:
     """Machine code, since a driver older than NVRTC would reject its PTX."""
-    inputs = [kernel.source, *_OPTIONS, str(version())]
-    return disk.fetch(
-        f"{kernel.family}-sm_{target}", inputs, lambda: compile_kernel(kernel, target).cubin
-    )
+    if not builds.is_started((kernel, target)):
+        with suppress(KeyError):
+            return disk.read(*_entry(kernel, target))
+    return builds.finish((kernel, target), partial(_fetch, kernel, target))
