@@ -108,8 +108,8 @@ DETECTION = [
     Sample(
         "roi_perspective_transform",
         lambda F, x, rois: F.layers.roi_perspective_transform(x, rois, 8, 32, 5.0)[0],
-        real(2, 4, 38, 50),
-        Sequences(quadrilaterals(4), [2, 2]),  # Paddle's gradient takes seconds for more
+        fixed(2, 32, 38, 50),  # Paddle's gradient would take ten seconds
+        Sequences(quadrilaterals(32), [16, 16]),
     ),
     function(
         "generate_proposals",

@@ -129,6 +129,7 @@ def _native_first(kernel: str) -> Any:
 class NativeBackend(NativeNorms, NumpyBackend):
     rescales = has_cheap_calls = norms_take_residuals = True
     overwriting = frozenset({"fused", "batch_norm", "batch_norm_grad"})
+    storing_channels = frozenset({"conv2d", "max_pool", "avg_pool"})
     gather = _native_first("gather")
     scatter_add = _native_first("scatter_add")
     merge_rows = _native_first("merge_rows")
@@ -186,7 +187,7 @@ class NativeBackend(NativeNorms, NumpyBackend):
         if kernel in ("largest", "running"):
             return x.dtype == FLOAT32 and len(x.shape) <= MAX_RANK and x.shape[axis] < 2**31
         if kernel == "regions":  # every backend has them, but here they beat a gather
-            return x.dtype == FLOAT32
+            return bool(x.dtype == FLOAT32)
         return super().offers(kernel, x, axis)
 
     def largest(self, x: Array, count: int, *, out: Array | None = None) -> Array:

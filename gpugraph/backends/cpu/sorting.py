@@ -14,7 +14,7 @@ _FEW_ELEMENTS, _SHORT_ROW = 512, 32
 def _ranks(x: NDArray[Any]) -> NDArray[Any]:
     """int32 numbers in the order of float32 ones, with one zero and NaN last."""
     with np.errstate(all="ignore"):
-        bits = (x + np.float32(0)).view(np.int32)
+        bits: NDArray[Any] = (x + np.float32(0)).view(np.int32)
     bits ^= (bits >> 31) & 0x7FFFFFFF
     bits[np.isnan(x)] = 0x7FFFFFFF
     return bits

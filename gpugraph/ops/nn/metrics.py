@@ -171,11 +171,9 @@ def _chunks(
     padded[:, 1:-1] = tokens
     # These tables by token are much shorter than the batch.
     kind_of, tag_of = np.divmod(np.arange(outside + 1), tags)
-    facts = [kind_of, tag_of[:, None] == opening, tag_of[:, None] == closing]
-    facts.append(kind_of[:, None] == [kinds, *excluded])
-    kind, opens, closes, skipped = (
-        (x if x is kind_of else x.any(1))[padded.ravel()] for x in facts
-    )
+    flat = padded.ravel()
+    kind, skipped = kind_of[flat], np.isin(kind_of, [kinds, *excluded], kind="sort")[flat]
+    opens, closes = (np.isin(tag_of, some, kind="sort")[flat] for some in (opening, closing))
     breaks = (kind[1:] != kind[:-1]) | opens[1:] | closes[:-1]
     firsts, lasts = (
         np.flatnonzero(breaks & ~skipped[1:]) + 1,

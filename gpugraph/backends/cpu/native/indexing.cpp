@@ -93,7 +93,9 @@ Task scatter_add_task(const Strided& updates, const Strided& index, Int length,
                       const std::string& what, bool integers, char* out) {
   const Int layers = updates.shape[0], count = updates.shape[1], width = updates.shape[2];
   const Int cycles = layers * (length + count) * (width / 2 + 1);
-  const Int scans = std::clamp<Int>(threads_for(cycles) / layers, 1, kMostScans);
+  // Narrow rows cost less to add than to pass over, and threads would share their cache lines.
+  const Int most_scans = width < kLine ? 1 : kMostScans;
+  const Int scans = std::clamp<Int>(threads_for(cycles) / layers, 1, most_scans);
   const Int step = ceil_div(length, scans), pieces = ceil_div(length, step);
   const Int together = ceil_div(kTaskBytes / 8, cycles / layers);  // layers in a task
   const auto scatter = !integers               ? scatter_rows<float>
