@@ -127,6 +127,9 @@ class Backend(ABC):
     has_cheap_calls = False
     #: The kernels whose first result may be stored over an operand that lies as it does.
     overwriting: frozenset[str] = frozenset()
+    #: The kernels whose float32 `out` may be some channels of a larger image, if they take no
+    #: residual and round no factors.
+    storing_channels: frozenset[str] = frozenset()
 
     def __init__(self) -> None:
         #: By an array's id: its packed forms, and the weak reference whose end removes them.
@@ -419,8 +422,11 @@ class Backend(ABC):
         """Whether `conv2d` from so many channels, in one group, can take its residual as `out`."""
         return False
 
-    def chains_through(self, shape: Shape) -> bool:
-        """Whether `conv2d_chain` gains by never storing a whole float32 image of this shape."""
+    def chains_through(self, shape: Shape, reach: int) -> bool:
+        """Whether `conv2d_chain` gains by never storing a whole float32 image of this shape.
+
+        The next stage's window spans `reach` of its rows.
+        """
         return False
 
     def conv2d_chain(

@@ -212,8 +212,8 @@ class NativeBackend(NativeNorms, NumpyBackend):
     ) -> bool:
         return dtype == FLOAT32 and attention.pays(scores)
 
-    def chains_through(self, shape: Shape) -> bool:
-        return chains.pays(shape)
+    def chains_through(self, shape: Shape, reach: int) -> bool:
+        return chains.pays(shape, reach)
 
     def fused(
         self, operands: Sequence[Array | Scalar], formula: Formula, *, out: Array | None = None

@@ -28,10 +28,13 @@ _SPARE_LANES = 4
 Stage = Sequence[Any]
 
 
-def pays(shape: Shape) -> bool:
-    """Whether an image is too large for the cache, but a band of it is not."""
+def pays(shape: Shape, reach: int) -> bool:
+    """Whether an image is too large for the cache, but a band of it is not.
+
+    Windows of `reach` rows read it, and a band must be taller than what it keeps for the next.
+    """
     room = cache_floats() * _CACHE_SHARE
-    return _LEAST_ROWS * shape[1] * shape[3] <= room < math.prod(shape)
+    return max(_LEAST_ROWS, 2 * reach - 1) * shape[1] * shape[3] <= room < math.prod(shape)
 
 
 def lane_count() -> int:

@@ -19,16 +19,17 @@ def _is_pointwise(x: Value) -> bool:
     return _is_convolution(x) and x.args[2:4] == (Window((1, 1)), 1)
 
 
+def _reach(window: Window) -> int:
+    return window.dilation[0] * (window.size[0] - 1) + 1
+
+
 def _is_depthwise(x: Value) -> bool:
     """With no row of windows that lies wholly in the padding."""
     if not _is_convolution(x):
         return False
     image, _, window, groups = x.args[:4]
-    padding, reach = (
-        max(window.before[0], window.after[0]),
-        window.dilation[0] * (window.size[0] - 1),
-    )
-    return bool(1 < groups == x.shape[1] == image.shape[1] and padding <= reach)
+    padding = max(window.before[0], window.after[0])
+    return bool(1 < groups == x.shape[1] == image.shape[1] and padding < _reach(window))
 
 
 def _stage(x: Value) -> list[Any]:
@@ -40,12 +41,13 @@ def join_chains(values: Sequence[Value], outputs: Sequence[Value], backend: Back
     uses = count_uses(values, outputs)
     readers = {value.args[0]: value for value in values if _is_pointwise(value)}
 
-    def passes_on(x: Value) -> bool:
-        return uses[x] == 1 and _stage(x)[3].residual is None and backend.chains_through(x.shape)
+    def passes_on(x: Value, reach: int = 1) -> bool:
+        is_private = uses[x] == 1 and _stage(x)[3].residual is None
+        return is_private and backend.chains_through(x.shape, reach)
 
     for middle in filter(_is_depthwise, values):
         chain = [middle]
-        if _is_pointwise(middle.args[0]) and passes_on(middle.args[0]):
+        if _is_pointwise(middle.args[0]) and passes_on(middle.args[0], _reach(middle.args[2])):
             chain.insert(0, middle.args[0])
         if middle in readers and passes_on(middle):
             chain.append(readers[middle])

@@ -181,6 +181,32 @@ class _Epilogues:
             return
 
 
+def _slice_first(values: Sequence[Value], outputs: Sequence[Value]) -> list[Value]:
+    """Apply a function to the slices that formulas read of its result, such as a cell's gates.
+
+    It then joins those formulas, and skips what none of them reads.
+    """
+    readers, kept, result = find_readers(values), set(outputs), []
+    sunk: set[Value] = set()
+    for value in values:
+        parts = readers[value]
+        is_unary = value.kernel == "fused" and len(value.operands) == 1
+        if is_unary and value not in kept and value.operands[0].kernel != CONSTANT:
+            only_sliced = all(
+                x.kernel == "slice" and [y.kernel for y in readers[x]] == ["fused"] for x in parts
+            )
+            if only_sliced and sum(x.nbytes for x in parts) <= value.nbytes:
+                sunk.add(value)
+        elif value.kernel == "slice" and value.args[0] in sunk:
+            whole, index = value.args
+            (source,), (operands, formula) = whole.operands, whole.args
+            result.append(Value(value.shape, source.dtype, "slice", (source, index)))
+            value.kernel, value.operator = "fused", whole.operator
+            value.args = [result[-1] if x is source else x for x in operands], formula
+        result.append(value)
+    return live(result, outputs)
+
+
 def _merged(chain: Sequence[Value]) -> tuple[list[Any], Formula]:
     """The operands and formula of elementwise values, given in order; the last is the result."""
     inside = set(chain)
@@ -228,5 +254,6 @@ def _fuse_chains(values: Sequence[Value], outputs: Sequence[Value]) -> None:
 def fuse(values: Sequence[Value], outputs: Sequence[Value], backend: Backend) -> list[Value]:
     """Rewrite the values in place, and return those that remain, in order."""
     values = live(_Epilogues(live(values, outputs), outputs, backend).result, outputs)
+    values = _slice_first(values, outputs)
     _fuse_chains(values, outputs)
     return live(values, outputs)

@@ -16,6 +16,7 @@ from gpugraph.backends import layout
 from gpugraph.backends.base import Array, Backend, Call, FinalCall, NarrowedCall, leaves
 from gpugraph.backends.layout import CHANNELS_LAST, HEADS_INSIDE, Layout, Order
 from gpugraph.backends.norms import Norm, arrangement
+from gpugraph.graph.passes.concatenations import channel_ranges, find_parts
 from gpugraph.graph.recorder import CONSTANT, GIVEN, INPUT, RESULT, Value, substitute
 
 _ALIGNMENT = 256
@@ -53,6 +54,10 @@ class _Buffer:
 class _Spot(NamedTuple):
     buffer: _Buffer
     where: Layout
+
+    def viewed(self, view: Any, argument: Any) -> _Spot:
+        where = view(self.where, argument)
+        return _Spot(self.buffer, where._replace(offset=self.where.offset + where.offset))
 
 
 class Arena(NamedTuple):
@@ -137,7 +142,9 @@ def _replaceable(call: Value, backend: Backend) -> list[Value]:
 
 
 class _Planner:
-    def __init__(self, values: Sequence[Value]) -> None:
+    def __init__(self, values: Sequence[Value], backend: Backend) -> None:
+        self.parts = find_parts(values, backend)
+        self.wholes = {whole for whole, _ in self.parts.values()}
         self.spots: dict[Value, _Spot] = {}
         self.buffers: list[_Buffer] = []
         self.calls: list[Value] = []
@@ -147,6 +154,8 @@ class _Planner:
                 self._view(value)
             elif value.kernel in GIVEN:
                 self._allocate(value, -1, self._order(value))
+            elif value in self.wholes:
+                self._complete(value)
             elif value.kernel != RESULT:
                 self._compute(value)
 
@@ -185,6 +194,13 @@ class _Planner:
             where = Layout(home.shape, home.strides, home.dtype)
             self.spots[value] = _Spot(_Buffer(0, first, first, home=home), where)
             return
+        if value in self.parts:
+            whole, index = self.parts[value]
+            if whole not in self.spots:
+                self._allocate(whole, first, CHANNELS_LAST)
+            self.spots[value] = self.spots[whole].viewed(layout.sliced, index)
+            self.keep(value, first)
+            return
         size = -(-layout.byte_size(value.shape, value.dtype) // _ALIGNMENT) * _ALIGNMENT
         self.buffers.append(_Buffer(size, first, first))
         where = layout.dense(value.shape, value.dtype, order)
@@ -200,6 +216,14 @@ class _Planner:
         for x in value.operands:
             self.keep(x, len(self.calls))
         self.calls.append(value)
+
+    def _complete(self, whole: Value) -> None:
+        """Copy into a concatenation the parts that were not stored there."""
+        for x, index in channel_ranges(whole):
+            if x not in self.parts and 0 not in x.shape:
+                copy = Value(x.shape, x.dtype, "copy", (x,))
+                self.parts[copy] = whole, index
+                self._compute(copy)
 
     def overwrite_operands(self, backend: Backend) -> None:
         """A result that replaces an operand is stored to lines that are in the cache already."""
@@ -217,13 +241,10 @@ class _Planner:
     def _view(self, value: Value) -> None:
         x, argument = value.args
         view: Any = _VIEWS[value.kernel]
-        where = view(self.spots[x].where, argument)
-        if where is None:
+        if view(self.spots[x].where, argument) is None:
             x = Value(x.shape, x.dtype, "copy", (x,))
             self._compute(x)
-            where = view(self.spots[x].where, argument)
-        buffer, base = self.spots[x]
-        self.spots[value] = _Spot(buffer, where._replace(offset=base.offset + where.offset))
+        self.spots[value] = self.spots[x].viewed(view, argument)
 
 
 class Workspace:
@@ -252,7 +273,7 @@ def lay_out(
 ) -> Arena:
     """The calls that compute `values` and then the `final` ones, over views of one array."""
     backend.synchronize()  # a fault in the constants must stop every call, not only the first
-    planner, finals = _Planner([*values, *final]), set(final)
+    planner, finals = _Planner([*values, *final], backend), set(final)
     # Inputs stay intact, so that a backend can run the calls more than once while it plans.
     ends = [*(value for value in values if value.kernel in GIVEN), *outputs]
     for value in ends:

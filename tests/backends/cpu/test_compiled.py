@@ -232,3 +232,38 @@ def test_a_recurrence_takes_its_weights_in_either_order(native, rng):
     assert_close(results[0], widened(x) @ weight)
     for out in results[1:]:
         np.testing.assert_array_equal(out, results[0])
+
+
+@pytest.mark.parametrize(
+    ("use", "copies"), [("once", 1), ("fetched", 1), ("again", 2), ("twice", 3), ("added", 2)]
+)
+def test_parts_are_stored_in_their_concatenation(kernels, rng, use, copies):
+    def forward(net, x):
+        wide, point = layers.relu(net.wide(x)), net.point(x)
+        point = point + x if use == "added" else point
+        pooled = layers.pool2d(x, 3, "max", 1, 1)
+        inner = layers.concat([wide, point, *[point] * (use == "twice")], 1)
+        whole = layers.concat([x, inner, pooled], 1)
+        return [whole * 2.0, {"fetched": point, "again": point * 3.0}.get(use, x)]
+
+    convolution = fluid.dygraph.Conv2D
+    net = Net(forward, wide=convolution(18, 21, 3, padding=1), point=convolution(18, 18, 1))
+    x, fast = normal(rng, (2, 18, 13, 11)), gg.compile(net)
+    for _ in range(3):
+        for found, eager in zip(fast(x), net(fluid.dygraph.to_variable(x)), strict=True):
+            assert_close(found.numpy(), eager.numpy())
+    names = [call.kernel for call in kernels]
+    assert (names.count("concat"), names.count("copy")) == (0, copies)
+
+
+@pytest.mark.parametrize(("overlap", "formulas"), [(0, 1), (3, 2)])
+def test_gates_join_the_formula_that_reads_their_slices(kernels, rng, overlap, formulas):
+    def forward(net, x):
+        gates = layers.sigmoid(x)
+        return gates[:, : 4 + overlap] * gates[:, 5 - overlap :]
+
+    x, fast = normal(rng, (3, 9)), gg.compile(Net(forward))
+    gates = 1 / (1 + np.exp(-widened(x)))
+    for _ in range(3):
+        assert_close(fast(x).numpy(), gates[:, : 4 + overlap] * gates[:, 5 - overlap :])
+    assert [call.kernel for call in kernels] == ["fused"] * formulas
