@@ -88,8 +88,8 @@ def _eager(fluid, case, settle):
     return forward, backward if inputs and weights and case.paddle_gradient else None
 
 
-def _static(fluid, case):
-    place, scope, feed, variables = fluid.CPUPlace(), fluid.Scope(), {}, []
+def _static(fluid, case, place):
+    scope, feed, variables = fluid.Scope(), {}, []
     executor, program, startup = fluid.Executor(place), fluid.Program(), fluid.Program()
 
     def fed(array, levels=()):
@@ -139,12 +139,15 @@ class Runner:
         self.fluid, self.settle, self.warming = fluid, settle, warming
 
     @contextlib.contextmanager
-    def ways(self, case):
+    def ways(self, case, place=None):
         """The functions of a case or its name, by direction. Backward includes forward."""
         fluid, case = self.fluid, CASES.get(case, case)
+        place = place or fluid.CPUPlace()
         static = any(isinstance(x, Sequences) for x in case.inputs)
-        with contextlib.nullcontext() if static else fluid.dygraph.guard(fluid.CPUPlace()):
-            forward, backward = _static(fluid, case) if static else _eager(fluid, case, self.settle)
+        with contextlib.nullcontext() if static else fluid.dygraph.guard(place):
+            forward, backward = (
+                _static(fluid, case, place) if static else _eager(fluid, case, self.settle)
+            )
             yield {"forward": forward, "backward": backward} if backward else {"forward": forward}
 
     def measure(self, case, budget, clock="perf_counter"):

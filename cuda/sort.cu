@@ -1,7 +1,8 @@
 // One pass of a stable merge sort of each row's positions. A thread finds where one element goes.
 //
 // The first pass (`previous` is null) sorts runs of `run` elements by counting. Each later pass
-// merges pairs of sorted runs by binary search.
+// merges pairs of sorted runs by binary search. Of each run that it makes, a pass keeps the first
+// `room`, so that rows shrink where only the first few positions are wanted.
 //
 // Value  the type of the keys
 #include "index.cuh"
@@ -10,7 +11,7 @@ struct Args {
   const Value* x;
   const i64* previous;
   i64* out;
-  Index count, run, row_stride, stride;
+  Index count, run, room, out_length, row_stride, stride;
   Divisor length;
   bool descending;
 };
@@ -36,14 +37,14 @@ KERNEL __launch_bounds__(THREADS, 4) NAME(const Args a) {
   const Index i = a.length.peel(line), length = a.length.value;
   const Row row{a.x + line * a.row_stride, a.stride, a.descending};
   const Index start = i & ~(a.run - 1);  // `run` is a power of two
-  i64* out = a.out + line * length;
+  i64* out = a.out + line * a.out_length;
 
   if (!a.previous) {
     const auto key = row.key(i);
     const Index end = lesser(start + a.run, length);
-    Index target = start;
-    for (Index other = start; other < end; ++other) target += row.precedes(other, i, key);
-    out[target] = i;
+    Index rank = 0;
+    for (Index other = start; other < end; ++other) rank += row.precedes(other, i, key);
+    if (rank < a.room) out[start / a.run * a.room + rank] = i;
     return;
   }
 
@@ -56,5 +57,6 @@ KERNEL __launch_bounds__(THREADS, 4) NAME(const Args a) {
     if (row.precedes(previous[sibling + middle], own, key)) low = middle + 1;
     else high = middle;
   }
-  out[lesser(start, sibling) + (i - start) + low] = own;
+  const Index rank = i - start + low;
+  if (rank < a.room) out[start / a.run / 2 * a.room + rank] = own;
 }

@@ -51,6 +51,7 @@ class CudaBackend(CudaNorms, Suppressing):
     region_argmax = regions.region_argmax
     suppress = regions.suppress
     argsort = indexing.argsort
+    largest = indexing.largest
     conv2d_data_grad = convolution.data_grad
     conv2d_weight_grad = convolution.weight_grad
     max_pool = pooling.max_pool
@@ -61,6 +62,9 @@ class CudaBackend(CudaNorms, Suppressing):
     fold_batch_norms = folding.fold_batch_norms
     update_all = updating.update_all
     sums_of_squares = updating.sums_of_squares
+
+    def offers(self, kernel: str, x: Array, axis: int) -> bool:
+        return kernel == "largest" or super().offers(kernel, x, axis)
 
     def fill(self, value: Scalar, *, out: Array) -> Array:
         return elementwise.fill(self, value, out)

@@ -27,6 +27,7 @@ from numpy.typing import NDArray
 from gpugraph.backends.base import Array
 from gpugraph.backends.cuda.launch.kernel import CompilerError, source_folder
 from gpugraph.backends.cuda.launch.launcher import Launcher
+from gpugraph.backends.cuda.runtime import builds
 from gpugraph.backends.cuda.runtime import cache as disk
 from gpugraph.backends.cuda.runtime.device import Device, OutOfMemoryError
 from gpugraph.backends.layout import DType, Layout, Shape, dense
@@ -151,6 +152,8 @@ class Variant:
             return self.first_fault(gpu, key)
 
     def _rehearse(self, stand_in: Launcher, key: Key) -> None:
+        if not builds.is_first_rehearsal((self, key, stand_in.device.capability)):
+            return
         for allowed in (False, True):
             scratch = type(stand_in)(stand_in.device)
             scratch.on_trial, scratch.verdicts[self, key] = True, allowed

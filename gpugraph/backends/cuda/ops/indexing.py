@@ -23,39 +23,59 @@ from gpugraph.backends.layout import Layout
 _FIRST_RUN = 128
 
 
-def _plan_sort(x: Layout, descending: bool) -> list[Launch]:
-    length, count = x.shape[1], math.prod(x.shape)
-    runs = [_FIRST_RUN]
-    while _FIRST_RUN << len(runs) - 1 < length:
-        runs.append(_FIRST_RUN << len(runs) - 1)
-    row_stride, stride = steps(x)
+def _plan_sort(x: Layout, descending: bool, wanted: int) -> list[tuple[Launch, int]]:
+    """Each pass, with the length of the rows that it writes."""
+    (rows, length), (row_stride, stride) = x.shape, steps(x)
     sort = kernel("sort", Index=index_type(x, 2 * length), Value=x.dtype)
-    return [
-        sort.over(
-            count,
-            count=count,
+    most, run, joined = 1 << (wanted - 1).bit_length(), _FIRST_RUN, _FIRST_RUN
+    passes = []
+    while True:
+        is_last = length <= joined
+        room = wanted if is_last else min(joined, most)
+        left = length // joined * room + min(length % joined, room)
+        launch = sort.over(
+            rows * length,
+            count=rows * length,
             run=run,
+            room=room,
+            out_length=left,
             row_stride=row_stride,
             stride=stride,
             length=length,
             descending=descending,
         )
-        for run in runs
-    ]
+        passes.append((launch, left))
+        if is_last:
+            return passes
+        length, run, joined = left, room, 2 * room
 
 
-def argsort(gpu: Launcher, x: Array, descending: bool, out: Array | None = None) -> Array:
+def _first_in_order(
+    gpu: Launcher, x: Array, descending: bool, wanted: int, out: Array | None
+) -> Array:
     if out is None:
-        out = gpu.empty(x.shape, INT64)
+        out = gpu.empty((*x.shape[:-1], wanted), INT64)
     rows = gpu.reshape(x, (math.prod(x.shape[:-1]), x.shape[-1]))
-    passes = gpu.planned(_plan_sort, placed(rows), descending)
-    spare = gpu.empty(x.shape, INT64) if len(passes) > 1 else None
+    passes = gpu.planned(_plan_sort, placed(rows), descending, wanted)
+    # Passes write these in turns. The last writes `out`, which serves earlier ones if it has room.
+    shape = rows.shape[0], passes[0][1]
+    spare = gpu.empty(shape, INT64) if len(passes) > 1 else None
+    other = gpu.empty(shape, INT64) if len(passes) > 2 and wanted < shape[1] else out
     previous = None
-    for i, launch in enumerate(passes):
-        target = out if (len(passes) - i) % 2 else spare  # the last pass writes `out`
+    for later, (launch, _) in zip(reversed(range(len(passes))), passes, strict=True):
+        target = spare if later % 2 else other if later else out
         gpu.run(launch, [rows, previous, target])
         previous = target
     return out
+
+
+def argsort(gpu: Launcher, x: Array, descending: bool, out: Array | None = None) -> Array:
+    return _first_in_order(gpu, x, descending, x.shape[-1], out)
+
+
+def largest(gpu: Launcher, x: Array, count: int, out: Array | None = None) -> Array:
+    """The first `count` of a descending `argsort`."""
+    return _first_in_order(gpu, x, True, count, out)
 
 
 def _plan_gather(x: Layout, index: Layout, out: Layout, scatter: bool) -> Launch:

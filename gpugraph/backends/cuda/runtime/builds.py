@@ -33,6 +33,7 @@ class _Builds:
         #: Those that nobody has collected.
         self.futures: dict[Hashable, Future[bytes]] = {}
         self.seen: set[Hashable] = set()
+        self.rehearsed: set[Hashable] = set()
         self.workers = self.done = 0
         self.waited, self.announced = 0.0, False
 
@@ -85,6 +86,12 @@ def start(key: Hashable, build: Build) -> None:
 
 def is_started(key: Hashable) -> bool:
     return key in _builds.futures
+
+
+def is_first_rehearsal(subject: Hashable) -> bool:
+    first = subject not in _builds.rehearsed
+    _builds.rehearsed.add(subject)
+    return first
 
 
 @contextmanager
