@@ -22,7 +22,7 @@ from gpugraph.graph.program import Program, arrays_on_place, on_place, one_or_li
 from gpugraph.primitives.declare import Spec
 
 #: How many plans may be made in a row, and how many shapes get theirs at the first call.
-_BURST, _AT_ONCE = 32, 2
+_BURST, _AT_ONCE = 12, 2
 
 
 class Signature(NamedTuple):

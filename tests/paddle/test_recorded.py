@@ -38,6 +38,7 @@ def test_names_and_first_values_are_paddles(place):
 
 #: Paddle 1.8.5 lacks these.
 LATER = {"check", *CONTROL_OPERATORS, *(t for t, x in OPERATORS.items() if x.saved_for == 2)}
+LATER |= {"quantize_linear", "dequantize_linear"}
 CLASSIC = [OPERATORS[type] for type in OPERATORS if type not in LATER]
 
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+import runpy
 import shlex
 import shutil
 import textwrap
@@ -80,6 +81,7 @@ FRAGMENTS = {
     "guides/profiling.md",
     "guides/weights.md",
     "internals/architecture.md",
+    "reference/declarative.md",
 }
 
 
@@ -128,6 +130,13 @@ def test_pretrained_weights(cuda):
     with fluid.scope_guard(fluid.Scope()):
         exec(fragment("guides/weights.md"), names)
     assert_close(names["outputs"][0], expected.numpy())
+
+
+def test_declarative():
+    """It is converted from its source, so it needs a file."""
+    Path("example.py").write_text(fragment("reference/declarative.md"))
+    runpy.run_path("example.py")
+    assert "loop" in [op.type for op in gg.load_program("repeated").ops]
 
 
 def test_profile(capsys):

@@ -254,7 +254,7 @@ def matrix_nms(
     "BBoxes Scores",
     on_host=True,
     gradient_slots="",
-    lod_level=_BY_IMAGE,
+    lod_level=fixed_levels(),  # as Paddle declares it, though a run gives one level
     result=_or_nothing,
     saved_for=1,
 )

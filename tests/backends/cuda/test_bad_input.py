@@ -56,7 +56,7 @@ def test_a_compiled_model_survives_a_batch_that_is_too_large(emulated_device, mo
     assert (fast(np.ones((2, 1), FLOAT)).numpy() == 2).all()
 
 
-def test_a_compiled_model_keeps_few_graphs(emulated_device):
+def test_a_compiled_model_captures_a_graph_once_for_a_shape_that_recurs(emulated_device):
     fast = gg.compile(Net(lambda net, x: x + x))
 
     def is_captured(batch):
@@ -64,8 +64,8 @@ def test_a_compiled_model_keeps_few_graphs(emulated_device):
             assert (fast(np.ones((batch, 4), FLOAT)).numpy() == 2).all()
         return counts.launches > 2
 
-    assert all([is_captured(batch) for batch in range(1, 11)])  # noqa: C419
-    assert [is_captured(batch) for batch in (10, 3, 1)] == [False, False, True]
+    assert [is_captured(batch) for batch in (1, 2, 3, 4)] == [True, True, False, False]
+    assert [is_captured(batch) for batch in (4, 4, 1, 2)] == [True, False, False, False]
 
 
 @pytest.mark.parametrize("other", [gg.CPUPlace, lambda: gg.CUDAPlace(1)], ids=["cpu", "gpu 1"])

@@ -9,7 +9,7 @@ UNSAMPLED = """bipartite_match box_clip collect_fpn_proposals deformable_psroi_p
     distribute_fpn_proposals generate_mask_labels generate_proposal_labels generate_proposals
     lod_reset mine_hard_examples prroi_pool psroi_pool retinanet_target_assign roi_align
     roi_perspective_transform roi_pool rpn_target_assign sequence_expand target_assign
-    generate_proposals_v2 nms""".split()  # noqa: SIM905
+    detection_map generate_proposals_v2 nms""".split()  # noqa: SIM905
 
 
 def boxes(*shape, scale=1.0):
