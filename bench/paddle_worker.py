@@ -47,6 +47,22 @@ class Worker:
         return [seconds(self.run) for _ in range(calls)]
 
 
+class Repeater:
+    """A worker for the function without arguments that `make(*settings)` gives."""
+
+    def __init__(self, make):
+        self.make = make
+
+    def load(self, *settings):
+        self.run = self.make(*settings)
+
+    def output(self):
+        return self.run()
+
+    def times(self, calls):
+        return [seconds(self.run) for _ in range(calls)]
+
+
 def serve(worker):
     # Paddle's own messages must not get among the answers.
     answers = os.fdopen(os.dup(1), "wb")

@@ -8,8 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bench.paddle_worker import serve
-from bench.timing import seconds
+from bench.paddle_worker import Repeater, serve
 
 TEXT = "今天天气真好我们一起去颐和园散步吧小明硕士毕业于中国科学院计算所后在日本京都大学深造上海浦东发展银行发布了年度报告"  # noqa: E501
 #: The batches that rapidocr makes of a page of 18 lines, which it sorts by width.
@@ -57,19 +56,5 @@ def lac(threads, packages, mode, batch):
     return lambda: [model.run([next(texts) for _ in range(batch)]) for _ in range(32 // batch)]
 
 
-class Worker:
-    def __init__(self, threads):
-        self.threads = threads
-
-    def load(self, name, *settings):
-        self.run = globals()[name](self.threads, *settings)
-
-    def output(self):
-        return self.run()
-
-    def times(self, calls):
-        return [seconds(self.run) for _ in range(calls)]
-
-
 if __name__ == "__main__":
-    serve(Worker(int(sys.argv[1])))
+    serve(Repeater(lambda name, *settings: globals()[name](int(sys.argv[1]), *settings)))

@@ -1,11 +1,11 @@
 """A sparse table's step, for gpugraph and, as a worker in Python 3.7, for Paddle 1.8.5."""
 
 import itertools
+from functools import partial
 
 import numpy as np
 
-from bench.paddle_worker import serve
-from bench.timing import seconds
+from bench.paddle_worker import Repeater, serve
 
 WIDTH = 64
 #: Together they touch more rows than a cache holds.
@@ -37,22 +37,8 @@ def training_step(fluid, name, length, count, prepare=lambda step: step):
     return lambda: step(fluid.dygraph.to_variable(next(batches))).numpy().item()
 
 
-class Worker:
-    def __init__(self, fluid):
-        self.fluid = fluid
-
-    def load(self, *settings):
-        self.run = training_step(self.fluid, *settings)
-
-    def output(self):
-        return self.run()
-
-    def times(self, calls):
-        return [seconds(self.run) for _ in range(calls)]
-
-
 if __name__ == "__main__":
     from paddle import fluid
 
     with fluid.dygraph.guard(fluid.CPUPlace()):
-        serve(Worker(fluid))
+        serve(Repeater(partial(training_step, fluid)))

@@ -6,11 +6,11 @@ makes a feed from a random stream.
 
 import itertools
 import zlib
+from functools import partial
 
 import numpy as np
 
-from bench.paddle_worker import serve
-from bench.timing import seconds
+from bench.paddle_worker import Repeater, serve
 
 #: How many feeds are made beforehand. No two of those with LoD have the same lengths.
 BATCHES = 512
@@ -188,21 +188,7 @@ def training_step(fluid, name, size, place=None):
     return step
 
 
-class Worker:
-    def __init__(self, fluid):
-        self.fluid = fluid
-
-    def load(self, *settings):
-        self.run = training_step(self.fluid, *settings)
-
-    def output(self):
-        return self.run()
-
-    def times(self, calls):
-        return [seconds(self.run) for _ in range(calls)]
-
-
 if __name__ == "__main__":
     from paddle import fluid
 
-    serve(Worker(fluid))
+    serve(Repeater(partial(training_step, fluid)))

@@ -1,7 +1,6 @@
 """From equal weights and inputs, each example has the losses that it has on Paddle 1.8.5."""
 
 import os
-import subprocess
 
 import numpy as np
 import pytest
@@ -30,8 +29,9 @@ def test_on_cuda(name, cuda, tmp_path):
 def paddle_for(name):
     if not (python := os.environ.get("PADDLE_PYTHON")):
         pytest.skip("needs a Python with Paddle 1.8.5")
-    if name == "finetuning" and subprocess.run([python, "-c", "import paddlex"]).returncode:
-        pytest.skip("needs PaddleX beside Paddle 1.8.5")
+    if name == "finetuning":
+        paddlex = os.environ.get("GPUGRAPH_PADDLEX_37") or pytest.skip("needs PaddleX for Paddle")
+        return ["env", f"PYTHONPATH={paddlex}", python]
     return [python]
 
 
