@@ -65,7 +65,7 @@ bench-peers: $(VENV)/ppocr $(if $(PADDLE3_PYTHON),,$(VENV)/paddle/installed) \
 # For a machine with a GPU. It installs nothing, so it needs no network: see docs/internals/gpu-checks.md.
 gpu-check:
 	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m bench.gpu_check $(STAGES) \
-		$(if $(REPORT),--report $(REPORT))
+		$(if $(REPORT),--report $(REPORT)) $(ARGS)
 
 clean:
 	rm -rf $(VENV) bench/results
@@ -117,7 +117,7 @@ $(PADDLEX)-37/installed:
 # Both builds of CuPy, which cannot be installed together, to check our calls against.
 $(VENV)/cupy/cuda%: | $(BIN)/pip
 	$(BIN)/python -m pip install --quiet --no-deps --target $@ \
-		"cupy-cuda$*x>=14.2,<15" "cuda-bindings==$*.*" \
+		"cupy-cuda$*x>=14.2,<15" "cuda-bindings==$*.*" $(if $(filter 12,$*),nvidia-cuda-nvrtc-cu12) \
 		"nvmath-python>=1.1,<2; python_version >= '3.11'"
 
 # cuDNN and cuBLASLt, 1.5 GB, which check our graphs and descriptors without a GPU.

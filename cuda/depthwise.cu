@@ -128,7 +128,8 @@ INLINE void weight_grad(const Args& a, Index part, Index channel) {
 }
 
 // Left to choose, the compiler would spill a little of the widest variants to fit one more block.
-KERNEL __launch_bounds__(THREADS, WIDTH == 8 ? 3 : 0) NAME(const Args a) {
+// Before sm_75 it would spill others too.
+KERNEL __launch_bounds__(THREADS, __CUDA_ARCH__ < 750 ? 2 : WIDTH == 8 ? 3 : 0) NAME(const Args a) {
   await_earlier_kernels();
   Index rest = thread_number();
   if (rest >= a.count) return;

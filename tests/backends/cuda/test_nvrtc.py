@@ -5,6 +5,9 @@ The slow tests take the targets in turns. GPUGRAPH_ALL_TARGETS=1 builds everythi
 
 import os
 import re
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -22,6 +25,8 @@ pytest.importorskip("cuda.bindings.nvrtc")
 
 #: With the kilobytes of shared memory that a block may have.
 TARGETS = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
+#: Those that only CUDA 12 compiles for.
+OLD_TARGETS = {60: 48, 61: 48, 70: 96}
 ALL_TARGETS = os.environ.get("GPUGRAPH_ALL_TARGETS") == "1"
 
 
@@ -33,7 +38,8 @@ def check_builds(kernels, target):
     for kernel in kernels:
         built = nvrtc.compile_kernel(kernel, target, "--ptxas-options=-v")
         assert built.cubin.startswith(b"\x7fELF")
-        assert "warning" not in built.log, built.log
+        # NVRTC 12 warns of old targets, and of a template's `x < 0` where `x` is unsigned.
+        assert not re.search("warning[: ](?! Architectures prior|#186-D)", built.log), built.log
         # One parameter, of the declared size. The source asserts the offsets of its fields.
         parameters = re.search(rf"\.entry {kernel.name}\((.*?)\)", built.ptx, re.DOTALL)[1]
         assert re.findall(r"\.param .*\[(\d+)\]", parameters) == [str(kernel.signature.size)]
@@ -42,7 +48,7 @@ def check_builds(kernels, target):
             assert re.findall(r"griddepcontrol\.(\w+)", built.ptx) == ["wait", "launch_dependents"]
         static = sum(map(int, re.findall(r"(\d+) bytes smem", built.log)))
         assert static <= 48 * 1024
-        assert static + kernel.shared_bytes <= TARGETS[target] * 1024
+        assert static + kernel.shared_bytes <= (TARGETS | OLD_TARGETS)[target] * 1024
         spills = re.findall(r"(\d+) bytes spill", built.log)
         assert set(spills) == {"0"}, (kernel, built.log)
         # CUDA's own sine and cosine keep a table on the stack for huge arguments.
@@ -152,6 +158,44 @@ def test_wide_indices_build(monkeypatch):
     ):
         check_builds(collect(work, FLOAT), 90)
     check_builds(collect(variants.products, HALF), 90)
+
+
+def build_for_old_cards():
+    """In a process that finds CUDA 12's NVRTC."""
+    assert nvrtc.version()[0] == 12
+    assert [nvrtc.target_for(n) for n in OLD_TARGETS] == list(OLD_TARGETS)
+    kernels = collect(variants.elementwise, capability=60)
+    kernels += collect(variants.in_bfloat16, capability=60)
+    kernels += collect(variants.scaled_steps, capability=60)
+    for work in (
+        variants.reductions,
+        variants.pooling,
+        variants.updates,
+        variants.norms,
+        variants.depthwise,
+        variants.products,
+    ):
+        kernels += [x for dtype in (FLOAT, HALF) for x in collect(work, dtype, capability=60)]
+    for tile in tiling.TILES:
+        with pytest.MonkeyPatch.context() as monkeypatch:
+            force(monkeypatch, tile, splits=2)
+            kernels += collect(variants.products, FLOAT, capability=60)
+    check_in_turns(list(dict.fromkeys(kernels)), tuple(OLD_TARGETS))
+
+
+@pytest.mark.slow
+def test_cuda_12_builds_for_pascal_and_volta():
+    found = Path(os.environ.get("GPUGRAPH_CUPY", ""), "cuda12").resolve().rglob("libnvrtc.so.12")
+    if "GPUGRAPH_CUPY" not in os.environ or not (library := next(found, None)):
+        pytest.skip("GPUGRAPH_CUPY names no folder with NVRTC 12; `make test-slow` sets it")
+    code = (
+        f"import sys; sys.path.insert(0, {str(library.parents[3])!r})\n"
+        f"import cuda; cuda.__path__ = [{str(library.parents[3] / 'cuda')!r}, *cuda.__path__]\n"
+        f"import ctypes; ctypes.CDLL({str(library)!r})\n"  # one that is loaded is found first
+        f"from tests.backends.cuda.test_nvrtc import build_for_old_cards; build_for_old_cards()"
+    )
+    root, variables = Path(__file__).parents[3], {"LD_LIBRARY_PATH": str(library.parent)}
+    subprocess.run([sys.executable, "-c", code], cwd=root, env=os.environ | variables, check=True)
 
 
 @pytest.mark.parametrize("dtype", [HALF, FLOAT, DOUBLE], ids=str)
