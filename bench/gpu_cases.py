@@ -129,7 +129,11 @@ def static_program(name, size):
 
 def _static(name, size, compared_size, scale):
     name, size = ("perceptron", 4) if scale.network else (name, size)
-    return Contest(static_program(name, compared_size if scale is COMPARED else size))
+    step = static_program(name, compared_size if scale is COMPARED else size)
+    if scale is FULL and name.startswith("lod"):
+        for _ in range(100):  # after which nearly every chunk of a recurrence has its plan
+            step()
+    return Contest(step)
 
 
 def _ocr_folder(task):
