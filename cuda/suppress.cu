@@ -32,7 +32,9 @@ INLINE Value area(const Box& box, Value extra) {
 INLINE Value overlap(const Box& a, const Box& b, Value extra) {
   const Value wide = fn::minimum(a[2], b[2]) - fn::maximum(a[0], b[0]);
   const Value tall = fn::minimum(a[3], b[3]) - fn::maximum(a[1], b[1]);
-  if (wide < 0 || tall < 0) return 0;
+  // Not by the signs of those, which an inverted box makes negative.
+  const Value across = fn::maximum(a[0] - b[2], b[0] - a[2]);
+  if (fn::maximum(across, fn::maximum(a[1] - b[3], b[1] - a[3])) > 0) return 0;
   const Value shared = (wide + extra) * (tall + extra);
   return shared / (area(a, extra) + area(b, extra) - shared);
 }

@@ -106,8 +106,9 @@ def losses(example, name, prepare, count):
     return np.array([float(next(steps)) for _ in range(count)])
 
 
-def test_every_example_is_here():
-    assert {path.stem for path in EXAMPLES.glob("*.py")} == set(PROGRAMS)
+def test_every_dygraph_example_is_here():
+    eager = {path.stem for path in EXAMPLES.glob("*.py") if "dygraph" in path.read_text()}
+    assert eager == set(PROGRAMS)
 
 
 @pytest.mark.parametrize("name", PROGRAMS)

@@ -43,7 +43,8 @@ def test_what_is_known_when_built_holds_when_run(on_cpu, name):
     for i, out in enumerate(outputs):
         sizes = zip(out.shape, recorded[f"out{i}"].shape, strict=True)
         assert all(built in (-1, found) for built, found in sizes)
-        assert out.lod_level == sum(key.startswith(f"out{i} lod") for key in recorded)
+        if out.op.type != "locality_aware_nms":  # for which Paddle declares no level
+            assert out.lod_level == sum(key.startswith(f"out{i} lod") for key in recorded)
 
 
 def test_a_fixed_lod_is_planned_and_another_is_not_taken_for_it(on_cpu, monkeypatch):
