@@ -117,11 +117,14 @@ def _by_chunks(
     calls: list[Tensors] = []
     results: list[Tensors] = []
     with recording(False):
-        states, constants = first, [P.detach(x) for x in weights]
+        states = [P.detach(_resized(x, chunks[0][1])) for x in first]
+        constants = [P.detach(x) for x in weights]
         for (_, rows), piece in zip(chunks, P.split(fed, 0, lengths), strict=True):
-            calls.append([piece, *(P.detach(_resized(x, rows)) for x in states), *constants])
+            if results:
+                start = calls[-1][0]._shape[0] - calls[-1][1]._shape[0]  # of the last step's rows
+                states = [part(x, 0, start, start + rows) for x in results[-1]]
+            calls.append([piece, *states, *constants])
             results.append(replayed(_chunk, cell, calls[-1]))
-            states = [part(x, 0, x._shape[0] - rows, x._shape[0]) for x in results[-1]]
         outputs = _joined(results)
     if not state.recording:
         return outputs

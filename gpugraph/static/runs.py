@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from gpugraph.core.collector import collector_paused
 from gpugraph.core.dtypes import conversion_advice
 from gpugraph.core.interrupts import uninterrupted
 from gpugraph.core.lod import lod_of
@@ -63,7 +64,7 @@ def interpret(
     frame = Frame(schedule, place, partial(scope._read, place=place), scope)
     frame.waits = waits
     try:
-        with frame.modes():
+        with frame.modes(), collector_paused():
             for name, value in feeds.items():
                 frame.give(name, value)
             frame.run(schedule.steps)

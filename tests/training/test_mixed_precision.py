@@ -318,7 +318,7 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 
 @pytest.mark.slow
 @both
-@pytest.mark.parametrize("name", [*harness.NAMES, "gan"])
+@pytest.mark.parametrize("name", SIZES)
 def test_the_examples_converge(cuda, tmp_path, name, dtype):
     python = harness.gpugraph("cuda:0")
     if dtype == "bfloat16":

@@ -36,6 +36,8 @@ from gpugraph.backends.updates import Update
 
 #: NumPy copies fewer elements than this sooner than the native call can be set up.
 _SMALL_COPY = 4096
+#: With fewer elements, one call of NumPy joins parts sooner than a call for each.
+_SMALL_CONCAT = 1 << 17
 _SMALL_FILL = 1 << 16
 #: A product with no more rows than this reads its weights unpacked.
 _THIN_ROWS = 4
@@ -156,7 +158,14 @@ class NativeBackend(NativeNorms, NumpyBackend):
 
     def copy(self, x: Array, *, out: Array | None = None) -> Array:
         result = self._native.copy(x, out=out) if x.size >= _SMALL_COPY else None
-        return super().copy(x, out=out) if result is None else result
+        return NumpyBackend.copy(self, x, out=out) if result is None else result
+
+    def concat(self, parts: Sequence[Array], axis: int, *, out: Array | None = None) -> Array:
+        first = parts[0]
+        is_small = out is None and first.size * len(parts) < _SMALL_CONCAT
+        if is_small and all(x.flags.c_contiguous and x.dtype == first.dtype for x in parts):
+            return np.concatenate(parts, axis)
+        return super().concat(parts, axis, out=out)
 
     def from_host(self, x: NDArray[Any]) -> Array:
         return self.copy(np.asarray(x))

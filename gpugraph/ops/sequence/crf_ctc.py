@@ -120,13 +120,20 @@ def linear_chain_crf(
     emission: Tensor, transition: Tensor, label: Tensor, lengths: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The last output is minus the log-likelihood, whatever Paddle calls it."""
-    if lengths is not None:
-        return _padded_crf(emission, transition, label, lengths)
-    given = _emitted(emission)
-    alphas, powers, factors, loss = _padded_crf(
-        given.padded(emission), transition, _padded_tags(label, given), given.length_tensor(label)
-    )
-    return given.unpadded(alphas), given.unpadded(powers), factors, loss
+    if lengths is None:
+        given = _emitted(emission)
+        padded, label = given.padded(emission), _padded_tags(label, given)
+        lengths = _crf_lengths("linear_chain_crf", padded, transition, given.length_tensor(label))
+        alphas, factors, loss = _padded_crf(padded, transition, label, lengths)
+        alphas = with_lod(rows_at(alphas, given.position * given.count + given.owner), given.lod)
+    else:
+        lengths = _crf_lengths("linear_chain_crf", emission, transition, lengths)
+        batch, steps, tags = emission._shape
+        cells = P.reshape(within(lengths, steps), (batch, steps, 1))
+        alphas, factors, loss = _padded_crf(P.where(cells, emission, 0), transition, label, lengths)
+        alphas = P.where(cells, P.transpose(P.reshape(alphas, (steps, batch, tags)), (1, 0, 2)), 0)
+    powers = P.exp(P.subtract(P.detach(emission), _largest(emission)))
+    return alphas, with_lod(powers, lod_of(alphas)), factors, loss
 
 
 def _is_mild(transition: Tensor) -> bool:
@@ -152,16 +159,16 @@ def _crf_steps(
 
 def _padded_crf(
     emission: Tensor, transition: Tensor, label: Tensor, lengths: Tensor
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Probabilities are normalised at each step, which makes a step one matrix product. Float64
-    keeps them from underflowing where the likeliest tag is forbidden.
+) -> tuple[Tensor, Tensor, Tensor]:
+    """From emissions padded with zeros: the alphas by step, the transitions' factors and the loss.
+
+    Probabilities are normalised at each step, which makes a step one matrix product. Float64 keeps
+    them from underflowing where the likeliest tag is forbidden.
     """
-    lengths = _crf_lengths("linear_chain_crf", emission, transition, lengths)
     batch, steps, tags = emission._shape
     live = within(lengths, steps)
-    cells = P.reshape(live, (batch, steps, 1))
     dtype = FLOAT32 if _is_mild(transition) else FLOAT64
-    scores, moves = P.cast(P.where(cells, emission, 0), dtype), P.cast(transition, dtype)
+    scores, moves = P.cast(emission, dtype), P.cast(transition, dtype)
     # Every path takes one score a step, so a shift of them all leaves the likelihood as it is.
     scores = P.subtract(scores, _largest(scores))
     factors = P.exp(moves)
@@ -179,10 +186,8 @@ def _padded_crf(
     total = P.add(total, _sum(P.where(live, P.log(P.flip(P.reshape(norms, (steps, batch)))), 0)))
     chosen = path_score(scores, moves, _tags(label, emission), lengths)
     loss = P.where(P.equal(lengths, 0), 0, P.subtract(total, chosen))
-    history = P.transpose(P.reshape(P.detach(stacked), (steps, batch, tags)), (1, 0, 2))
     return (
-        P.cast(P.where(cells, history, 0), emission._dtype),
-        P.exp(P.subtract(P.detach(emission), _largest(emission))),
+        P.cast(P.detach(stacked), emission._dtype),
         P.cast(P.detach(factors), emission._dtype),
         P.cast(loss, emission._dtype),
     )

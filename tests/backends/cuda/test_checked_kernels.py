@@ -123,7 +123,8 @@ WORK = {
 
 
 def test_no_kernel_is_left_out():
-    assert set.union(*WORK.values()) == {path.stem for path in source_folder().glob("*.cu")}
+    elsewhere = {"overflow"}  # in test_libraries.py
+    assert elsewhere.union(*WORK.values()) == {path.stem for path in source_folder().glob("*.cu")}
 
 
 @pytest.mark.parametrize("work", WORK, ids=lambda work: work.__name__)
