@@ -30,7 +30,9 @@ def _dataset(fluid, kind, command="cat"):
     dataset.set_use_var(variables)
     dataset.set_batch_size(2)
     dataset.set_pipe_command(command)
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        stack.callback(os.chdir, os.getcwd())
+        os.chdir(folder)  # where Paddle's trainer leaves its settings
         for name, text in _FILES.items():
             with (gzip.open if "gz" in name else open)(os.path.join(folder, name), "wt") as file:
                 file.write(text)
