@@ -13,7 +13,7 @@ from gpugraph.backends.cpu import estimates
 from gpugraph.backends.cpu._native import Queue, takes
 from gpugraph.backends.cpu.lowering import Lowering, Room, floats, packed_weights, takes_epilogue
 from gpugraph.backends.cpu.programs import FLOAT32
-from gpugraph.backends.layout import CHANNELS_LAST, DType, Layout
+from gpugraph.backends.layout import CHANNELS_LAST, DType, Layout, Shape
 
 #: With fewer input channels than this, a row of the window is read as one run of floats.
 _FEW_CHANNELS = 8
@@ -28,9 +28,10 @@ def reads_runs(x: Array, window: Window, groups: int) -> bool:
     return few and window.size[1] > 1 and window.dilation[1] == 1
 
 
-def output_blocks(outputs: int, inputs: int, tile: int) -> list[slice]:
+def output_blocks(outputs: int, inputs: int, size: Shape, tile: int) -> list[slice]:
     """Channels for which Winograd's weights, or their gradients, fit the last-level cache."""
-    count = math.ceil((tile + 2) ** 2 * outputs * inputs / _TILE_FLOATS) if tile else 1
+    floats = estimates.tile_elements(size, tile) * outputs * inputs
+    count = math.ceil(floats / _TILE_FLOATS) if tile else 1
     step = math.ceil(outputs / count / _BLOCK_UNIT) * _BLOCK_UNIT
     return [slice(first, min(first + step, outputs)) for first in range(0, outputs, step)]
 
@@ -91,7 +92,7 @@ class ConvolutionLowering(Lowering):
         self, x: Array, weights: Array, tile: int, window: Window, epilogue: Epilogue, out: Array
     ) -> None:
         """For weights that change before their next use."""
-        blocks = output_blocks(weights.shape[1], weights.shape[4], tile)
+        blocks = output_blocks(weights.shape[1], weights.shape[4], window.size, tile)
         room = self.room((self._winograd_size(weights[:, blocks[0]], tile),))
         for block in blocks:
             part, own = weights[:, block], epilogue
@@ -104,8 +105,9 @@ class ConvolutionLowering(Lowering):
             self.queue.winograd(x, packed, tile, part, window, own, out[:, block])
 
     def _winograd_size(self, weights: Array, tile: int) -> int:
-        _, outputs, _, _, inputs = weights.shape
-        return int((tile + 2) ** 2 * (outputs + -outputs % self.queue.lanes) * inputs)
+        _, outputs, *size, inputs = weights.shape
+        padded: int = outputs + -outputs % self.queue.lanes
+        return estimates.tile_elements(tuple(size), tile) * padded * int(inputs)
 
     def _convolve(
         self,

@@ -6,25 +6,34 @@ import math
 
 from gpugraph.backends.base import Array, Window
 from gpugraph.backends.cpu._native import MAX_DEPTH
+from gpugraph.backends.layout import Shape
 
-#: Cycles to transform a vector of channels of one Winograd tile, by the tile's size.
-_TRANSFORM_CYCLES = {0: 0, 2: 50, 4: 150}
+#: Cycles to transform a vector of channels, for each element of a tile, by the tile's size.
+_TRANSFORM_CYCLES = {0: 0, 2: 50 / 16, 4: 150 / 36}
+#: The tiles of each window, as in native/kernels.h.
+_TILES: dict[Shape, Shape] = dict.fromkeys([(3, 3), (1, 3), (3, 1), (1, 5), (5, 1)], (2, 4))
+_TILES |= dict.fromkeys([(5, 5), (1, 7), (7, 1)], (2,))
 _MEMORY_FLOATS_PER_CYCLE = 1.5
 _VECTORS_PER_CYCLE = 2
 
 
-def _has_tiles(window: Window, groups: int, inputs: int, lanes: int) -> bool:
-    plain = window.size == (3, 3) and window.stride == window.dilation == (1, 1)
-    return plain and groups == 1 and lanes <= inputs <= MAX_DEPTH
+def _tiles(window: Window, groups: int, inputs: int, lanes: int) -> Shape:
+    plain = window.stride == (1, 1) and groups == 1 and lanes <= inputs <= MAX_DEPTH
+    return _TILES.get(window.size, ()) if plain else ()
 
 
-def _tiling(image: Array, tile: int) -> tuple[int, int]:
-    """How many tiles there are, and the products in each. A tile of 0 is the direct sum."""
-    batch, _, height, width = image.shape
-    side = tile or 1
-    return batch * math.ceil(height / side) * math.ceil(width / side), (
-        tile + 2
-    ) ** 2 if tile else 9
+def tile_elements(size: Shape, tile: int) -> int:
+    """The products in a tile of a window of this size. A tile of 0 is the direct sum."""
+    return math.prod(taps + tile - 1 if tile and taps > 1 else taps for taps in size)
+
+
+def _tiling(image: Array, window: Window, tile: int) -> tuple[int, int, float]:
+    """How many tiles there are, the products in each, and the cycles of all their transforms."""
+    count, products = len(image), tile_elements(window.size, tile)
+    for length, taps, dilation in zip(image.shape[2:], window.size, window.dilation, strict=True):
+        whole, rest = divmod(length, dilation * (tile if tile and taps > 1 else 1))
+        count *= whole * dilation + min(rest, dilation)
+    return count, products, count * products * _TRANSFORM_CYCLES[tile]
 
 
 def winograd_tile(
@@ -36,32 +45,33 @@ def winograd_tile(
     takes bfloat16 factors.
     """
     groups, outputs, _, _, inputs = weights.shape
-    if not _has_tiles(window, groups, inputs, lanes):
+    if not (tiles := _tiles(window, groups, inputs, lanes)):
         return 0
     outputs += -outputs % lanes
 
     def cycles(tile: int) -> float:
-        rows, products = _tiling(out, tile)
+        rows, products, transforming = _tiling(out, window, tile)
         size = products * inputs * outputs / (2 if pairs and not tile else 1)
         fetching = size / _MEMORY_FLOATS_PER_CYCLE
-        transforms = rows * (inputs + outputs) / lanes * _TRANSFORM_CYCLES[tile]
+        transforms = transforming * (inputs + outputs) / lanes
         packing = 0 if kept else fetching
         return float(max(rows * size / lanes / _VECTORS_PER_CYCLE, fetching) + transforms + packing)
 
-    return min((0, 2, 4), key=cycles)
+    return min((0, *tiles), key=cycles)
 
 
 def weight_grad_tile(x: Array, dy: Array, window: Window, groups: int, lanes: int) -> int:
     """Likewise for the weights' gradient, whose transformed operands and sums go to memory."""
     inputs, outputs = x.shape[1], dy.shape[1]
     whole_vectors = inputs % lanes == outputs % lanes == 0
-    if not (whole_vectors and _has_tiles(window, groups, inputs, lanes)) or outputs > MAX_DEPTH:
+    plain = window.size == (3, 3) and window.dilation == (1, 1) and outputs <= MAX_DEPTH
+    if not (whole_vectors and plain and _tiles(window, groups, inputs, lanes)):
         return 0
 
     def cycles(tile: int) -> float:
-        rows, products = _tiling(dy, tile)
+        rows, products, transforming = _tiling(dy, window, tile)
         size = products * inputs * outputs
-        transforms = rows * (inputs + outputs) / lanes * _TRANSFORM_CYCLES[tile]
+        transforms = transforming * (inputs + outputs) / lanes
         stored = rows * products * (inputs + outputs) + size if tile else 0
         arithmetic = rows * size / lanes / _VECTORS_PER_CYCLE
         return float(arithmetic + transforms + stored / _MEMORY_FLOATS_PER_CYCLE)

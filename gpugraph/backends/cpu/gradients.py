@@ -40,7 +40,7 @@ class GradientLowering(ConvolutionLowering):
             last = out if first + step >= len(x) else None
             part = self.room(shape, CHANNELS_LAST) if first or last is None else last
             sums, images = part.transpose(CHANNELS_LAST), slice(first, first + step)
-            for block in output_blocks(outputs, channels, tile):
+            for block in output_blocks(outputs, channels, window.size, tile):
                 self.queue.weight_grad(
                     x[images], dy[images, block], window, groups, tile, sums[block]
                 )

@@ -115,6 +115,18 @@ def test_winograd(winograd, rng):
         check_convolution(winograd, rng, window, image, 1, inputs, outputs)
 
 
+@pytest.mark.parametrize("size", [(3, 3), (5, 5), (1, 3), (3, 1), (1, 5), (5, 1), (1, 7), (7, 1)])
+def test_winograd_with_other_windows_and_dilations(winograd, rng, monkeypatch, size):
+    monkeypatch.setattr("gpugraph.backends.cpu.estimates.weight_grad_tile", lambda *_: 0)
+    if size == (5, 5) or 7 in size:
+        monkeypatch.setattr("gpugraph.backends.cpu.estimates.winograd_tile", lambda *_: 2)
+    for dilation in [(1, 1), (2, 3), (6, 2)]:
+        before, after = (tuple(x) for x in rng.integers(4, size=(2, 2)).tolist())
+        window = Window(size, before=before, after=after, dilation=dilation)
+        image = [(n - 1) * d + pick(rng, (1, 2, 9, 14)) for n, d in zip(size, dilation, strict=True)]
+        check_convolution(winograd, rng, window, tuple(image), 1, pick(rng, (16, 21)), 67)
+
+
 def test_winograd_with_channels_that_fit_no_vector(winograd, rng, monkeypatch):
     monkeypatch.setattr("gpugraph.backends.cpu.estimates.weight_grad_tile", lambda *_: 0)
     for inputs, outputs in [(17, 16), (16, 19), (24, 24), (37, 67), (70, 131)]:

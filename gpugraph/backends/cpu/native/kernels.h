@@ -86,11 +86,35 @@ struct Conv {
   bool backwards;    // the blocks are taken from the last to the first
 };
 
-// A 3x3 convolution of stride 1 over square output tiles. Here a slab counts tiles, and the
-// weights have one tap for each element of a transformed tile.
+// Winograd's tiles have `tile` outputs along each axis on which the window has several taps.
+struct Tiling {
+  Int tile, height, width;
+};
+
+constexpr Int kLongestWindow = 7;
+
+// Larger transforms would round too coarsely.
+static constexpr bool has_tiles(const Tiling& t) {
+  const Int taps = larger(t.height, t.width);
+  if ((t.tile != 2 && t.tile != 4) || taps % 2 == 0 || taps < 3) return false;
+  const Int side = t.tile + taps - 1;
+  return t.height == t.width ? side <= 6 : smaller(t.height, t.width) == 1 && side <= 8;
+}
+
+static constexpr Int tile_elements(const Tiling& t) {
+  return (t.height > 1 ? t.height + t.tile - 1 : 1) * (t.width > 1 ? t.width + t.tile - 1 : 1);
+}
+
+// Along an axis.
+static constexpr Int tile_count(Int outputs, Int tile, Int dilation) {
+  return outputs / (tile * dilation) * dilation + smaller(outputs % (tile * dilation), dilation);
+}
+
+// A convolution of stride 1 over tiles. Here a slab counts tiles, and the weights have one tap for
+// each element of a transformed tile.
 struct Winograd {
   Conv conv;
-  Int tile;        // 2 or 4
+  Tiling tiling;
   int* nonfinite;  // set if a sum was infinite or NaN
 };
 
@@ -100,11 +124,12 @@ static constexpr Int plane_size(Int tiles, Int channels) {
   return round_up(tiles * channels, 2 * kLine) + kLine;
 }
 
-// Weights as [output][3][3][input] with any strides. A task transforms one panel.
+// Weights as [output][row][column][input] with any strides. A task transforms one panel.
 struct WinogradWeights {
   const float* from;
   float* to;
-  Int tile, outputs, inputs, strides[4];
+  Tiling tiling;
+  Int outputs, inputs, strides[4];
 };
 
 // Sums dy[pixel][output] * x[pixel + tap][input] over the pixels. A task takes one part of them,

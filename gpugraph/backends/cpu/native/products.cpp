@@ -153,7 +153,8 @@ Task pairs_task(const Kernels& kernels, Conv conv) {
 #endif
 
 Task winograd_pack_task(const Kernels& kernels, const Strided& weights, Int tile, float* packed) {
-  WinogradWeights job{weights.floats(), packed, tile, weights.shape[1], weights.shape[4], {}};
+  const Int* shape = weights.shape;
+  WinogradWeights job{weights.floats(), packed, {tile, shape[2], shape[3]}, shape[1], shape[4], {}};
   for (int axis = 0; axis < 4; ++axis) job.strides[axis] = weights.float_stride(axis + 1);
   return [&kernels, job, loop = Loop{ceil_div(job.outputs, kernels.panel), weights.size() * 2, 0}] {
     parallel_for(loop, [&](Int task, Worker&) { kernels.winograd_weights(job, task); });
@@ -163,8 +164,11 @@ Task winograd_pack_task(const Kernels& kernels, const Strided& weights, Int tile
 // A thread transforms a slab of tiles once and keeps it for all the blocks that it takes.
 Task winograd_task(const Kernels& kernels, Conv conv, Int tile, const Strided& weights) {
   const Conv direct = conv;
-  const Int elements = (tile + 2) * (tile + 2), inputs = conv.x.channels;
-  const Int tiles = conv.y.batch * ceil_div(conv.y.height, tile) * ceil_div(conv.y.width, tile);
+  const Window& w = conv.window;
+  const Tiling tiling{tile, w.height, w.width};
+  const Int elements = tile_elements(tiling), inputs = conv.x.channels;
+  const Int tiles = conv.y.batch * tile_count(conv.y.height, w.height > 1 ? tile : 1, w.dilation_y) *
+                    tile_count(conv.y.width, w.width > 1 ? tile : 1, w.dilation_x);
   const Int cycles = tiles * elements * inputs * conv.y.channels / kernels.lanes / 2;
 
   conv.block = 64 / kernels.panel;
@@ -176,7 +180,7 @@ Task winograd_task(const Kernels& kernels, Conv conv, Int tile, const Strided& w
 
   return [=, &kernels] {
     int nonfinite = 0;
-    const Winograd job{conv, tile, &nonfinite};
+    const Winograd job{conv, tiling, &nonfinite};
     parallel_for({conv.slabs * conv.blocks, cycles, scratch},
                  [&](Int task, Worker& worker) { kernels.winograd(job, task, worker); });
     if (!nonfinite) return;

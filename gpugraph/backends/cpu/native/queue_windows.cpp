@@ -18,10 +18,10 @@ Conv conv_of(nb::handle x, nb::handle window, nb::handle epilogue, nb::handle ou
 // Returns the size of the transformed weights.
 Int check_winograd(const Kernels& kernels, const Strided& weights, Int tile) {
   const Int* shape = weights.shape;
-  require((tile == 2 || tile == 4) && shape[0] == 1 && shape[2] == 3 && shape[3] == 3 &&
-              shape[4] >= kernels.lanes && shape[4] <= kMaxDepth,
-          "3x3 weights with at least a vector of inputs");
-  return (tile + 2) * (tile + 2) * round_up(shape[1], kernels.lanes) * shape[4];
+  const Tiling tiling{tile, shape[2], shape[3]};
+  require(has_tiles(tiling) && shape[0] == 1 && shape[4] >= kernels.lanes && shape[4] <= kMaxDepth,
+          "a window that has such tiles, and at least a vector of inputs");
+  return tile_elements(tiling) * round_up(shape[1], kernels.lanes) * shape[4];
 }
 
 }  // namespace
@@ -74,9 +74,8 @@ void Queue::winograd(Object x, Object packed, Int tile, Object weights, Object w
   const Window& w = conv.window;
   require(plain.shape[1] == conv.y.channels && plain.shape[4] == conv.x.channels,
           "fitting weights");
-  require(
-      w.height == 3 && w.width == 3 && w.stride_y * w.stride_x * w.dilation_y * w.dilation_x == 1,
-      "a plain 3x3 window");
+  require(w.height == plain.shape[2] && w.width == plain.shape[3] && w.stride_y * w.stride_x == 1,
+          "a fitting window of stride 1");
   conv.weights = dense_floats(packed, check_winograd(kernels, plain, tile));
   submit(winograd_task(kernels, conv, tile, plain), {x, packed, weights, epilogue, out});
 }

@@ -189,58 +189,17 @@ void weight_grad(const WeightGrad& job, Int task, Worker& worker) {
   }
 }
 
-// The transposes of Winograd's output and weight transforms.
-template <int Tile>
-struct Transposed;
-
-template <>
-struct Transposed<2> {
-  static INLINE void output(const Vec* y, Vec* m) {
-    m[0] = y[0];
-    m[1] = y[0] + y[1];
-    m[2] = y[0] - y[1];
-    m[3] = y[1];
-  }
-  static INLINE void weight(const Vec* u, Vec* g) {
-    const Vec half = (u[1] + u[2]) * 0.5f;
-    g[0] = u[0] + half;
-    g[1] = (u[1] - u[2]) * 0.5f;
-    g[2] = u[3] + half;
-  }
-};
-
-template <>
-struct Transposed<4> {
-  static constexpr float a = Transform<4>::a, b = Transform<4>::b, a2 = a * a, b2 = b * b;
-
-  static INLINE void output(const Vec* y, Vec* m) {
-    const Vec even_a = fma(y[2], a2, y[0]), odd_a = fma(y[3], a2, y[1]);
-    const Vec even_b = fma(y[2], b2, y[0]), odd_b = fma(y[3], b2, y[1]);
-    m[0] = y[0];
-    m[1] = fma(odd_a, a, even_a);
-    m[2] = fma(odd_a, -a, even_a);
-    m[3] = fma(odd_b, b, even_b);
-    m[4] = fma(odd_b, -b, even_b);
-    m[5] = y[3];
-  }
-  static INLINE void weight(const Vec* u, Vec* g) {
-    constexpr float scale_a = 1 / (2.0 * a2 * (a2 - b2)), scale_b = 1 / (2.0 * b2 * (b2 - a2));
-    const Vec sum_a = (u[1] + u[2]) * scale_a, sum_b = (u[3] + u[4]) * scale_b;
-    g[0] = fma(u[0], 1 / (a2 * b2), sum_a + sum_b);
-    g[1] = fma(u[1] - u[2], a * scale_a, (u[3] - u[4]) * (b * scale_b));
-    g[2] = fma(sum_a, a2, fma(sum_b, b2, u[5]));
-  }
-};
-
 // Transforms one row of tiles of both images.
 template <int Tile>
 void transform_operands(const WinogradGrad& job, Int task) {
-  constexpr int kSide = Tile + 2;
+  using Axis = Transform<Tile, 3>;
+  constexpr int kSide = Axis::kSide;
+  using Spread = Line<Tile, kSide, Axis::output_grad>;
   const Image dy = job.conv.y;
   const Int down = ceil_div(dy.height, Tile), across = ceil_div(dy.width, Tile);
   Position at(task * across, down, across);
   for (Int t = task * across; t < (task + 1) * across; ++t, ++at.x) {
-    transform_input<Tile>(job.conv, at, job.inputs + t * job.conv.x.channels, job.input_plane);
+    transform_input<Axis, Axis>(job.conv, at, job.inputs + t * job.conv.x.channels, job.input_plane);
     const float* from[Tile][Tile];
     for (int i = 0; i < Tile; ++i) {
       for (int j = 0; j < Tile; ++j) {
@@ -251,7 +210,7 @@ void transform_operands(const WinogradGrad& job, Int task) {
     float* to = job.grads + t * dy.channels;
     const Int plane = job.grad_plane;
     for (Int c = 0; c < dy.channels; c += kLanes) {
-      transform_square<Tile, kSide, Transposed<Tile>::output>(
+      transform_block<Spread, Spread>(
           [&](int i, int j) { return load(from[i][j] + c); },
           [&](int i, int j, Vec m) { store(to + (i * kSide + j) * plane + c, m); });
     }
@@ -262,6 +221,7 @@ void transform_operands(const WinogradGrad& job, Int task) {
 template <int Tile>
 void transform_sums(const WinogradGrad& job, Int output) {
   constexpr int kSide = Tile + 2;
+  using Taps = Line<kSide, 3, Transform<Tile, 3>::weight_grad>;
   const Int inputs = job.conv.x.channels, plane = job.conv.y.channels * inputs;
   const float* from = job.sums + output * inputs;
   float* to = job.out + output * 9 * inputs;
@@ -276,7 +236,7 @@ void transform_sums(const WinogradGrad& job, Int output) {
         store(runs[e] + c, load(from + e * plane + first + c));
     }
     for (Int c = 0; c < count; c += kLanes) {
-      transform_square<kSide, 3, Transposed<Tile>::weight>(
+      transform_block<Taps, Taps>(
           [&](int i, int j) { return load(runs[i * kSide + j] + c); },
           [&](int i, int j, Vec g) {
             flaws |= Bits(g - g);
