@@ -15,6 +15,9 @@ class Term:
     Every function needs an array among its arguments, so arithmetic on scalars is the caller's.
     """
 
+    #: It stands for one element.
+    shape = ()
+
     def __init__(self, function: str = "", *args: Term | Scalar) -> None:
         self.function, self.args = function, args
 

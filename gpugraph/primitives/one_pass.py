@@ -1,4 +1,4 @@
-"""Runs a function that is written in elementwise primitives as one kernel."""
+"""Runs a function that is written in elementwise primitives as one kernel, and its gradients too."""
 
 from __future__ import annotations
 
@@ -6,14 +6,21 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from gpugraph import primitives as P
 from gpugraph.backends.formula import Formula, Scalar
 from gpugraph.backends.updates import Term, Update
 from gpugraph.core.modes import recording, state
+from gpugraph.core.tape import Node
 from gpugraph.core.tensor import Tensor, wrap
+from gpugraph.primitives.calls import SavedOutput, saved
+
+Function = Callable[..., Tensor]
 
 
 class _Tracing:
     """The place and the backend of tensors that hold terms in place of arrays."""
+
+    _infers_shapes = True
 
     def __init__(self) -> None:
         self._backend, self._kernels = self, dict[str, Any]()
@@ -31,29 +38,67 @@ class _Tracing:
         return run
 
 
-def one_pass(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def _traced(function: Function, arity: int) -> Update:
+    place: Any = _Tracing()
+    with recording(False):
+        return Update(lambda *terms: [function(*(wrap(x, place) for x in terms))._data], arity)
+
+
+def _with_node(x: Tensor, node: Node) -> Tensor:
+    twin = wrap(x._data, x._place)
+    twin._node = node
+    return twin
+
+
+def _gradient(function: Function, position: int, g: Tensor, *operands: Tensor) -> Tensor:
+    """That of one operand, by the primitives' rules. The tensors hold terms."""
+    x, given = operands[position], list(operands)
+    start = Node((), [(x._node, lambda g: g, ())] if x._node else [])
+    given[position] = _with_node(x, start)
+    with recording(True):
+        end = function(*given)._node
+    pending = {end: g} if end is not None and end.time >= start.time else {}
+    while pending and (node := max(pending, key=lambda node: node.time)) is not start:
+        gradient = pending.pop(node)
+        for parent, rule, kept in node.edges or ():
+            if parent.time >= start.time:
+                kept = [_with_node(y, node) if type(y) is SavedOutput else y for y in kept]
+                share = rule(gradient, *kept)
+                pending[parent] = P.add(pending[parent], share) if parent in pending else share
+    found = pending.get(start)
+    # A formula needs a step.
+    return P.multiply(g, int(found is not None)) if found is None or found is g else found
+
+
+def one_pass(function: Function) -> Function:
     """Decorate a function that only passes its tensors and numbers to elementwise primitives.
 
-    Each of those needs a tensor among its arguments. Where the result goes on the tape, they run
-    one by one, so that it has a gradient.
+    Each of those needs a tensor among its arguments, and none may be a cast or a power. The tape
+    saves the operands alone, and each one's gradient is a kernel that computes the rest again.
     """
+    traced = functools.cache(functools.partial(_traced, function))
 
     @functools.cache
-    def traced(arity: int) -> Update:
-        place: Any = _Tracing()
-        with recording(False):
-            return Update(lambda *terms: [function(*(wrap(x, place) for x in terms))._data], arity)
+    def gradient(position: int) -> Function:
+        return one_pass(functools.partial(_gradient, function, position))
 
     @functools.wraps(function)
     def run(first: Tensor, *others: Any) -> Tensor:
+        if (place := first._place)._infers_shapes:
+            return function(first, *others)
         operands, tracked = [first._data], first._node
         for x in others:
             if isinstance(x, Tensor):
                 x, tracked = x._data, tracked or x._node
             operands.append(x)
-        if (tracked and state.recording) or (place := first._place)._infers_shapes:
-            return function(first, *others)
         update = traced(len(operands))
-        return wrap(place._backend.fused((*operands, *update.literals), update.formula), place)
+        out = wrap(place._backend.fused((*operands, *update.literals), update.formula), place)
+        if tracked and state.recording and out._data.dtype.kind != "b":
+            kept = [saved(x) if isinstance(x, Tensor) else x for x in (first, *others)]
+            nodes = (getattr(x, "_node", None) for x in kept)
+            edges = [(x, gradient(i), kept) for i, x in enumerate(nodes) if x and not x.stopped]
+            if edges:
+                out._node = Node(out._data.shape, edges)
+        return out
 
     return run

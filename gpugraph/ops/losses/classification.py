@@ -14,6 +14,7 @@ from gpugraph.ops.declare import operator
 from gpugraph.ops.math.reductions import pick, swap_with_last
 from gpugraph.ops.math.unary import soft_plus
 from gpugraph.ops.nn.softmax import below_largest, has_row_kernel
+from gpugraph.primitives.one_pass import one_pass
 from gpugraph.primitives.upcasting import upcast
 
 #: What Paddle gives for minus the logarithm of 0.
@@ -47,9 +48,19 @@ def _at_label(x: Tensor, label: Tensor, ignore_index: int, what: str) -> tuple[T
     return pick(x, P.where(ignored, 0, label), what), ignored
 
 
-def _surprise(probability: Tensor) -> Tensor:
-    nats = P.negative(P.log(probability))
-    return nats if nats._dtype.itemsize == 2 else P.where(P.equal(probability, 0), _HUGE, nats)
+def _surprise(probability: Tensor, at_zero: float) -> Tensor:
+    return P.where(P.equal(probability, 0), at_zero, P.negative(P.log(probability)))
+
+
+@one_pass
+def _weighted_surprise(x: Tensor, weight: Tensor, at_zero: float) -> Tensor:
+    """A class of weight 0 adds nothing, even where its probability is 0."""
+    return P.multiply(weight, _surprise(P.where(P.equal(weight, 0), 1, x), at_zero))
+
+
+@one_pass
+def _surprise_unless(x: Tensor, ignored: Tensor, at_zero: float) -> Tensor:
+    return P.where(ignored, 0, _surprise(P.where(ignored, 1, x), at_zero))
 
 
 @operator("cross_entropy", "X Label", "Y", reads_int64=True, magnifies=True)
@@ -58,18 +69,16 @@ def cross_entropy(
 ) -> Tensor:
     checks.floats("X", x)
     checks.rank("X", x, 1, None, "a class axis")
+    at_zero = math.inf if x._dtype.itemsize == 2 else _HUGE
     if soft_label:
-        label = target(label, "X", x)
-        # A class of weight 0 adds nothing, even where its probability is 0.
-        terms = P.multiply(label, _surprise(P.where(P.equal(label, 0), 1, x)))
+        terms = _weighted_surprise(x, target(label, "X", x), at_zero)
         return P.reduce(terms, "sum", (len(x._shape) - 1,))
     checks.indices("Label", label)
     column = (*x._shape[:-1], 1)
     if label._shape != column[:-1]:
         checks.shape("Label", label, column, "for one class per row; or pass soft_label=True")
     chosen, ignored = _at_label(x, P.reshape(label, column), ignore_index, "cross_entropy: Label")
-    loss = P.where(ignored, 0, _surprise(P.where(ignored, 1, chosen)))
-    return P.reshape(loss, label._shape)
+    return P.reshape(_surprise_unless(chosen, ignored, at_zero), label._shape)
 
 
 def _softmax_and_loss(
@@ -159,24 +168,26 @@ def softmax_loss(
     )[1]
 
 
+@one_pass
+def _logistic_loss(x: Tensor, label: Tensor, ignored: int) -> Tensor:
+    return P.where(P.not_equal(label, ignored), P.subtract(soft_plus(x), P.multiply(x, label)), 0)
+
+
 @operator("sigmoid_cross_entropy_with_logits", "X Label")
 def sigmoid_cross_entropy_with_logits(
     x: Tensor, label: Tensor, *, normalize: bool = False, ignore_index: int = -100
 ) -> Tensor:
     label = target(label, "X", x)
-    counted = P.not_equal(label, ignore_index)
-    loss = P.where(counted, P.subtract(soft_plus(x), P.multiply(x, label)), 0)
+    loss = _logistic_loss(x, label, ignore_index)
     if not normalize:
         return loss
-    loss = upcast(loss)
+    loss, counted = upcast(loss), P.not_equal(label, ignore_index)
     count = P.reduce(P.cast(counted, loss._dtype), "sum", tuple(range(len(x._shape))))
     return P.cast(P.divide(loss, P.maximum(count, 1)), x._dtype)
 
 
-@operator("bce_loss", "X Label", magnifies=True)
-def bce_loss(x: Tensor, label: Tensor) -> Tensor:
-    label, p = upcast(target(label, "X", x)), upcast(x)
-
+@one_pass
+def _binary_cross_entropy(p: Tensor, label: Tensor) -> Tensor:
     def loss(p: Tensor) -> Tensor:
         yes, no = (P.maximum(log, _LOWEST_LOG) for log in (P.log(p), P.log1p(P.negative(p))))
         return P.subtract(P.multiply(P.subtract(label, 1), no), P.multiply(label, yes))
@@ -185,14 +196,24 @@ def bce_loss(x: Tensor, label: Tensor) -> Tensor:
     saturated = P.less(P.multiply(fixed, P.subtract(1, fixed)), _LEAST_VARIANCE)
     slope = P.divide(P.subtract(fixed, label), _LEAST_VARIANCE)
     at_edge = with_gradient_of(loss(fixed), P.multiply(p, slope))
-    return P.cast(P.where(saturated, at_edge, loss(P.where(saturated, 0.5, p))), x._dtype)
+    return P.where(saturated, at_edge, loss(P.where(saturated, 0.5, p)))
+
+
+@operator("bce_loss", "X Label", magnifies=True)
+def bce_loss(x: Tensor, label: Tensor) -> Tensor:
+    label = upcast(target(label, "X", x))
+    return P.cast(_binary_cross_entropy(upcast(x), label), x._dtype)
+
+
+@one_pass
+def _log_loss(x: Tensor, label: Tensor, epsilon: float) -> Tensor:
+    yes, no = P.log(P.add(x, epsilon)), P.log(P.add(P.subtract(1, x), epsilon))
+    return P.subtract(P.multiply(P.subtract(label, 1), no), P.multiply(label, yes))
 
 
 @operator("log_loss", "Predicted Labels", "Loss", paddle_dtypes="float32", magnifies=True)
 def log_loss(x: Tensor, label: Tensor, *, epsilon: float) -> Tensor:
-    label = target(label, "Predicted", x)
-    yes, no = P.log(P.add(x, epsilon)), P.log(P.add(P.subtract(1, x), epsilon))
-    return P.subtract(P.multiply(P.subtract(label, 1), no), P.multiply(label, yes))
+    return _log_loss(x, target(label, "Predicted", x), epsilon)
 
 
 @operator(
@@ -232,13 +253,17 @@ def nll_loss(
     return P.cast(out, x._dtype), P.cast(count, x._dtype)
 
 
+@one_pass
+def _divergence(x: Tensor, wanted: Tensor) -> Tensor:
+    absent = P.less_equal(wanted, 0)
+    gap = P.subtract(P.log(P.where(absent, 1, wanted)), x)
+    return P.multiply(wanted, P.where(absent, 0, gap))
+
+
 @operator("kldiv_loss", "X Target", "Loss", saved_for=1, magnifies=True, shares_lod="")
 def kldiv_loss(x: Tensor, wanted: Tensor, *, reduction: str = "mean") -> Tensor:
     checks.one_of("reduction", reduction, "mean", "batchmean", "sum", "none")
-    wanted = target(wanted, "X", x)
-    absent = P.less_equal(wanted, 0)
-    gap = P.subtract(P.log(P.where(absent, 1, wanted)), x)
-    loss = P.multiply(wanted, P.where(absent, 0, gap))
+    loss = _divergence(x, target(wanted, "X", x))
     if reduction == "none":
         return loss
     count = {"sum": 1, "mean": math.prod(x._shape), "batchmean": math.prod(x._shape[:1])}
@@ -261,6 +286,17 @@ def label_smooth(x: Tensor, prior: Tensor | None = None, *, epsilon: float = 0.0
     return P.multiply_add(x, 1 - epsilon, spread)
 
 
+@one_pass
+def _taught_loss(x: Tensor, label: Tensor, low: float, high: float) -> Tensor:
+    inside = P.logical_and(P.greater(x, low), P.less(x, high))
+    # The bounds stop the gradient, and leave the loss as it is.
+    x = P.where(inside, x, P.detach(x))
+    soft = soft_plus(x)
+    taught = P.subtract(P.multiply(soft, 2), P.multiply(x, label))
+    alone = P.subtract(soft, P.where(P.less(label, -1), 0, x))
+    return P.where(P.less(label, 0), alone, taught)
+
+
 @operator("teacher_student_sigmoid_loss", "X Label", "Y", saved_for=1)
 def teacher_student_sigmoid_loss(
     x: Tensor,
@@ -270,11 +306,4 @@ def teacher_student_sigmoid_loss(
     soft_max_lower_bound: float = -15.0,
 ) -> Tensor:
     """A label is a click (0 or 1) plus a teacher's score, or without a teacher the click less 2."""
-    label = target(label, "X", x)
-    inside = P.logical_and(P.greater(x, soft_max_lower_bound), P.less(x, soft_max_up_bound))
-    # The bounds stop the gradient, and leave the loss as it is.
-    x = P.where(inside, x, P.detach(x))
-    soft = soft_plus(x)
-    taught = P.subtract(P.multiply(soft, 2), P.multiply(x, label))
-    alone = P.subtract(soft, P.where(P.less(label, -1), 0, x))
-    return P.where(P.less(label, 0), alone, taught)
+    return _taught_loss(x, target(label, "X", x), soft_max_lower_bound, soft_max_up_bound)

@@ -12,25 +12,31 @@ from gpugraph.ops.declare import operator
 from gpugraph.ops.losses.classification import target
 from gpugraph.ops.math.reductions import pick
 from gpugraph.ops.math.unary import soft_plus
+from gpugraph.primitives.one_pass import one_pass
 from gpugraph.primitives.upcasting import upcast
 
 
-def _difference(name: str, x: Tensor, other_name: str, other: Tensor) -> Tensor:
+def _check_pair(name: str, x: Tensor, other_name: str, other: Tensor) -> None:
     checks.floats(name, x)
     checks.same_dtype(other_name, other, name, x)
     checks.shape(other_name, other, x._shape, f"like {name}")
-    return P.subtract(x, other)
+
+
+@one_pass
+def _huber_curve(x: Tensor, delta: float, offset: float) -> Tensor:
+    size = P.abs(x)
+    linear = P.multiply_add(size, delta, offset)
+    return P.where(P.less_equal(size, delta), P.multiply(P.multiply(x, 0.5), x), linear)
 
 
 def _huber(x: Tensor, delta: float) -> Tensor:
-    size = P.abs(x)
-    linear = P.multiply_add(size, delta, -0.5 * delta * delta)
-    return P.where(P.less_equal(size, delta), P.multiply(P.multiply(x, 0.5), x), linear)
+    return _huber_curve(x, delta, -0.5 * delta * delta)
 
 
 @operator("huber_loss", "X Y", "Residual Out")
 def huber_loss(x: Tensor, y: Tensor, *, delta: float) -> tuple[Tensor, Tensor]:
-    residual = P.negative(_difference("X", x, "Y", y))
+    _check_pair("X", x, "Y", y)
+    residual = P.subtract(y, x)
     return residual, _huber(residual, delta)
 
 
@@ -63,16 +69,28 @@ def smooth_l1_loss(
         checks.shape(name, weight, x._shape, "like X")
         return P.multiply(values, P.detach(weight))
 
-    difference = weighted(_difference("X", x, "Y", y), "InsideWeight", inside)
+    _check_pair("X", x, "Y", y)
+    difference = weighted(P.subtract(x, y), "InsideWeight", inside)
     loss = weighted(P.multiply(_huber(difference, sigma**-2), sigma**2), "OutsideWeight", outside)
     flat = P.reshape(loss, (x._shape[0], math.prod(x._shape[1:])))
     return difference, P.reduce(flat, "sum", (1,))
 
 
+@one_pass
+def _rank_loss(left: Tensor, right: Tensor, label: Tensor) -> Tensor:
+    lead = P.subtract(left, right)
+    return P.subtract(soft_plus(lead), P.multiply(label, lead))
+
+
+@one_pass
+def _shortfall(left: Tensor, right: Tensor, label: Tensor, margin: float) -> Tensor:
+    return P.relu(P.subtract(margin, P.multiply(P.subtract(left, right), label)))
+
+
 @operator("rank_loss", "Label Left Right", paddle_dtypes="float32", saved_for=1, shares_lod="")
 def rank_loss(label: Tensor, left: Tensor, right: Tensor) -> Tensor:
-    lead = _difference("Left", left, "Right", right)
-    return P.subtract(soft_plus(lead), P.multiply(target(label, "Left", left), lead))
+    _check_pair("Left", left, "Right", right)
+    return _rank_loss(left, right, target(label, "Left", left))
 
 
 @operator(
@@ -86,8 +104,8 @@ def rank_loss(label: Tensor, left: Tensor, right: Tensor) -> Tensor:
 def margin_rank_loss(
     left: Tensor, right: Tensor, label: Tensor, *, margin: float = 0.0
 ) -> tuple[Tensor, Tensor]:
-    lead = P.multiply(_difference("X1", left, "X2", right), target(label, "X1", left))
-    loss = P.relu(P.subtract(margin, lead))
+    _check_pair("X1", left, "X2", right)
+    loss = _shortfall(left, right, target(label, "X1", left), margin)
     return P.cast(P.greater(loss, 0), loss._dtype), loss
 
 

@@ -89,12 +89,19 @@ def _near(x: Tensor, y: Tensor) -> Tensor:
     return P.logical_or(P.equal(x, y), P.less(P.abs(P.subtract(x, y)), 1e-8))
 
 
+_far = one_pass(lambda x, y: P.logical_not(_near(x, y)))
+
+
+def _is_exact(x: Tensor) -> bool:
+    return x._dtype.kind != "f" or x._dtype.itemsize == 2
+
+
 def _equal(x: Tensor, y: Tensor) -> Tensor:
-    return P.equal(x, y) if x._dtype.kind != "f" or x._dtype.itemsize == 2 else _near(x, y)
+    return (P.equal if _is_exact(x) else _near)(x, y)
 
 
 def _not_equal(x: Tensor, y: Tensor) -> Tensor:
-    return P.logical_not(_equal(x, y)) if x._dtype.kind == "f" else P.not_equal(x, y)
+    return (P.not_equal if _is_exact(x) else _far)(x, y)
 
 
 elementwise_add = _binary("elementwise_add", P.add, precision="follow")

@@ -45,6 +45,7 @@ def dead_end(out: Tensor, *inputs: Tensor) -> Tensor:
     return out
 
 
+@one_pass
 def soft_plus(x: Tensor) -> Tensor:
     """log(1 + exp(x)) without overflow, in a form whose derivatives are also right at 0."""
     positive = P.greater(x, 0)
@@ -55,6 +56,10 @@ _doubled_product = one_pass(lambda g, x: P.add(half := P.multiply(g, x), half))
 _times_itself = chain("squared", "x same", Formula.single("multiply", 2), x=_doubled_product)
 _soft_fraction = one_pass(lambda x: P.divide(x, P.add(P.abs(x), 1)))
 _softsign_gradient = one_pass(lambda g, x: P.divide(P.divide(g, size := P.add(P.abs(x), 1)), size))
+_scaled_tanh = one_pass(lambda x, inner, outer: P.multiply(P.tanh(P.multiply(x, inner)), outer))
+_clipped_soft_plus = one_pass(lambda x, low, high: soft_plus(P.clip(x, low, high)))
+_only_above = one_pass(lambda x, limit: P.where(P.less_equal(x, limit), 0, x))
+_only_beyond = one_pass(lambda x, limit: P.where(P.less_equal(P.abs(x), limit), 0, x))
 _clipped_line = one_pass(lambda x, slope, offset: P.clip(P.add(P.multiply(x, slope), offset), 0, 1))
 
 
@@ -86,7 +91,7 @@ exp = _plain("exp", _exponential, checks.numbers, paddle_dtypes="floats")
 floor = _plain("floor", P.floor)
 log = _plain("log", P.log, magnifies=True)
 log1p = _plain("log1p", P.log1p)
-logsigmoid = _plain("logsigmoid", lambda x: P.negative(soft_plus(P.negative(x))))
+logsigmoid = _plain("logsigmoid", one_pass(lambda x: P.negative(soft_plus(P.negative(x)))))
 reciprocal = _plain("reciprocal", lambda x: P.divide(1, x), magnifies=True)
 relu = _plain("relu", P.relu, precision="follow")
 round = _plain("round", P.round)
@@ -141,25 +146,31 @@ def brelu(x: Tensor, *, t_min: float = 0.0, t_max: float = 24.0) -> Tensor:
 @operator("soft_relu", activation=True)
 def soft_relu(x: Tensor, *, threshold: float = 40.0) -> Tensor:
     checks.floats("X", x)
-    return soft_plus(P.clip(x, -threshold, threshold))
+    return _clipped_soft_plus(x, -threshold, threshold)
 
 
 @operator("stanh", activation=True)
 def stanh(x: Tensor, *, scale_a: float = 0.67, scale_b: float = 1.7159) -> Tensor:
     checks.floats("X", x)
-    return P.multiply(P.tanh(P.multiply(x, scale_a)), scale_b)
+    return _scaled_tanh(x, scale_a, scale_b)
 
 
 @operator("thresholded_relu", activation=True)
 def thresholded_relu(x: Tensor, *, threshold: float = 1.0) -> Tensor:
     checks.floats("X", x)
-    return P.where(P.less_equal(x, threshold), 0, x)
+    return _only_above(x, threshold)
 
 
 @operator("hard_shrink", activation=True)
 def hard_shrink(x: Tensor, *, threshold: float = 0.5) -> Tensor:
     checks.floats("X", x)
-    return P.where(P.less_equal(P.abs(x), threshold), 0, x)
+    return _only_beyond(x, threshold)
+
+
+@one_pass
+def _shrunk(x: Tensor, by: float) -> Tensor:
+    moved = P.subtract(x, P.multiply(P.sign(P.detach(x)), by))
+    return P.where(P.less_equal(P.abs(x), by), 0, moved)
 
 
 @operator("softshrink", activation=True)
@@ -167,20 +178,25 @@ def softshrink(x: Tensor, *, lambda_: float = 0.5) -> Tensor:
     checks.floats("X", x)
     if lambda_ < 0:
         raise ArgumentError(f"alpha is {lambda_}, expected at least 0")
-    shrunk = P.subtract(x, P.multiply(P.sign(P.detach(x)), lambda_))
-    return P.where(P.less_equal(P.abs(x), lambda_), 0, shrunk)
+    return _shrunk(x, lambda_)
+
+
+@one_pass
+def _gelu(x: Tensor) -> Tensor:
+    return P.multiply(x, P.multiply_add(P.erf(P.multiply(x, math.sqrt(0.5))), 0.5, 0.5))
+
+
+@one_pass
+def _approximate_gelu(x: Tensor) -> Tensor:
+    root = math.sqrt(2 / math.pi)
+    curve = P.tanh(P.multiply(x, P.multiply_add(P.multiply(x, x), 0.044715 * root, root)))
+    return P.multiply(x, P.multiply_add(curve, 0.5, 0.5))
 
 
 @operator("gelu", activation=True, precision="follow")
 def gelu(x: Tensor, *, approximate: bool = False) -> Tensor:
     checks.floats("X", x)
-    dtype, x = x._dtype, upcast(x)
-    if approximate:
-        root = math.sqrt(2 / math.pi)
-        curve = P.tanh(P.multiply(x, P.multiply_add(P.multiply(x, x), 0.044715 * root, root)))
-    else:
-        curve = P.erf(P.multiply(x, math.sqrt(0.5)))
-    return P.cast(P.multiply(x, P.multiply_add(curve, 0.5, 0.5)), dtype)
+    return P.cast((_approximate_gelu if approximate else _gelu)(upcast(x)), x._dtype)
 
 
 @operator("hard_sigmoid", activation=True, precision="follow")
@@ -203,13 +219,15 @@ def swish(x: Tensor, *, beta: float = 1.0) -> Tensor:
     return P.swish(x, beta)
 
 
+@one_pass
+def _mish(x: Tensor, threshold: float) -> Tensor:
+    return P.multiply(x, P.tanh(P.where(P.greater(x, threshold), x, soft_plus(x))))
+
+
 @operator("mish", activation=True)
 def mish(x: Tensor, *, threshold: float = 20.0) -> Tensor:
     checks.floats("X", x)
-    soft = soft_plus(x)
-    if threshold > 0:
-        soft = P.where(P.greater(x, threshold), x, soft)
-    return P.multiply(x, P.tanh(soft))
+    return _mish(x, threshold if threshold > 0 else math.inf)
 
 
 @operator("pow", overrides={"FactorTensor": "factor"}, activation=True, magnifies=True)

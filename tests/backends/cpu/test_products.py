@@ -123,7 +123,9 @@ def test_winograd_with_other_windows_and_dilations(winograd, rng, monkeypatch, s
     for dilation in [(1, 1), (2, 3), (6, 2)]:
         before, after = (tuple(x) for x in rng.integers(4, size=(2, 2)).tolist())
         window = Window(size, before=before, after=after, dilation=dilation)
-        image = [(n - 1) * d + pick(rng, (1, 2, 9, 14)) for n, d in zip(size, dilation, strict=True)]
+        image = [
+            (n - 1) * d + pick(rng, (1, 2, 9, 14)) for n, d in zip(size, dilation, strict=True)
+        ]
         check_convolution(winograd, rng, window, tuple(image), 1, pick(rng, (16, 21)), 67)
 
 

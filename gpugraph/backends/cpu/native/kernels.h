@@ -34,7 +34,7 @@ static constexpr Int round_up(Int a, Int b) { return ceil_div(a, b) * b; }
   X(abs) X(sign) X(multiply_add) X(relu) X(clip) X(exp) X(log) X(sqrt) X(rsqrt) X(tanh) X(erf) \
   X(floor) X(ceil) X(round) X(sigmoid) X(leaky_relu) X(swish) X(hard_swish) X(logical_and) \
   X(logical_or) X(logical_xor) X(logical_not) X(equal) X(not_equal) X(less) X(less_equal) \
-  X(greater) X(greater_equal) X(where) X(to_bool)
+  X(greater) X(greater_equal) X(where) X(to_bool) X(log1p)
 // clang-format on
 
 enum class Function {

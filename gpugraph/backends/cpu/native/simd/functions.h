@@ -79,6 +79,12 @@ INLINE Vec log(Vec x) {
   return x == kInfinity ? x : result;
 }
 
+INLINE Vec log1p(Vec x) {
+  // The quotient makes up for the rounding of the sum.
+  const Vec sum = x + 1, result = log(sum) * (x / (sum - 1));
+  return sum == 1 ? x : x == kInfinity ? x : result;
+}
+
 INLINE Vec tanh(Vec x) {
   // exp(2x) - 1 is formed without the cancellation that would spoil small x.
   Integers n;
