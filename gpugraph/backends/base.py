@@ -168,6 +168,9 @@ class Backend(ABC):
     def view(self, base: Array, where: Layout) -> Array:
         """An array over the memory of `base`, which it keeps alive."""
 
+    def frames(self, x: Array, size: int) -> Array:
+        return self.view(x, layout.framed(x, size))
+
     @abstractmethod
     def synchronize(self) -> None:
         """Wait for all work, and raise any error that a kernel has flagged."""

@@ -103,6 +103,11 @@ def sliced(x: Strided, index: Index) -> Layout:
     return Layout(shape, tuple(r.step * s for r, s in pairs), x.dtype, offset)
 
 
+def framed(x: Strided, size: int) -> Layout:
+    """Every run of `size` neighbours in a vector, as overlapping rows."""
+    return Layout((max(x.shape[0] - size + 1, 0), size), x.strides * 2, x.dtype)
+
+
 def reshaped(x: Strided, shape: Shape) -> Layout | None:
     """The same elements under another shape, or None if that takes a copy."""
     if is_dense(x):

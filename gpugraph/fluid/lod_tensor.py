@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -44,9 +45,13 @@ class LoDTensor(Holder):
         self._copies: dict[Place, Any] = {}
         #: Whether nothing else has `_tensor`, so that runs may change it.
         self._is_own = False
-        #: The programs that have this as a weight, with its name there.
-        self._followers: weakref.WeakKeyDictionary[Program, str] = weakref.WeakKeyDictionary()
-        self.set_recursive_sequence_lengths(recursive_sequence_lengths)
+        if len(recursive_sequence_lengths):
+            self.set_recursive_sequence_lengths(recursive_sequence_lengths)
+
+    @cached_property
+    def _followers(self) -> weakref.WeakKeyDictionary[Program, str]:
+        """The programs that have this as a weight, with its name there."""
+        return weakref.WeakKeyDictionary()
 
     def set(self, array: Any, place: Place, zero_copy: bool = False) -> None:
         """Take a copy of `array`, whatever `zero_copy` says. The LoD stays."""

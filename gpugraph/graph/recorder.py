@@ -25,7 +25,7 @@ from gpugraph.primitives.declare import SHAPE_RULES, Spec
 #: each run; or known beforehand; or one of the several results of a call.
 INPUT, RANDOM, HOST, CONSTANT, RESULT = "input", "random", "host", "constant", "result"
 GIVEN = frozenset({INPUT, RANDOM, HOST})
-VIEWS = frozenset({"reshape", "transpose", "broadcast_to", "slice", "view"})
+VIEWS = frozenset({"reshape", "transpose", "broadcast_to", "slice", "frames", "view"})
 #: The types of the arguments that may hold Values.
 _NESTING = frozenset({list, Epilogue, Norm})
 #: The dtype of a call with several results, which has no elements itself.

@@ -16,8 +16,9 @@ from gpugraph.errors import ArgumentError, DTypeError, ShapeError
 from gpugraph.ops import checks
 from gpugraph.ops.declare import operator
 from gpugraph.ops.math.reductions import running_sums
+from gpugraph.ops.sequence.lod import rows_at
 from gpugraph.ops.tensor import creation
-from gpugraph.primitives.slicing import part
+from gpugraph.primitives.slicing import part, row
 
 #: A float32 draw has 24 random bits, and an integer is made of two.
 _DIGIT = 2**24
@@ -134,23 +135,23 @@ def sampling_id(x: Tensor, *, min: float = 0.0, max: float = 1.0, seed: int = 0)
 def random_crop(x: Tensor, *, shape: Sequence[int], startup_seed: int = 0) -> Tensor:
     """`shape` is that of the last axes. Each item on the axes before them has its own offsets."""
     sizes = checks.sizes("shape", shape, 1)
+    if not sizes:
+        return P.detach(x)
     outer = len(x._shape) - len(sizes)
     if outer < 0 or any(m > n for m, n in zip(sizes, x._shape[outer:], strict=True)):
         raise ShapeError(f"shape is {list(sizes)}, which does not fit in X's {list(x._shape)}")
-    items, out = math.prod(x._shape[:outer]), P.detach(x)
-    numbers, what = _integers((len(sizes), items), startup_seed), "random_crop: offsets"
-    for i, size in enumerate(sizes):
-        before, (length, *after) = math.prod(sizes[:i]), x._shape[outer + i :]
-        if size < length:
-            own = P.reshape(part(numbers, 0, i, i + 1), (items, 1, 1))
-            kept = P.add(P.remainder(own, length - size + 1), P.positions(x._place, size, INT64))
-            if not after:  # whole columns are gathered, and not single elements
-                columns = P.flip(P.reshape(out, (items, before, length)))
-                out = P.flip(P.gather(columns, P.reshape(kept, (items, size)), what))
-                continue
-            kept = P.reshape(P.broadcast_to(kept, (items, before, size)), (items * before, size))
-            table = P.reshape(out, (items * before, length, math.prod(after)))
-            out = P.gather(table, kept, what)
+    items = math.prod(x._shape[:outer])
+    numbers = _integers((len(sizes), items), startup_seed)
+    # Where each row of the result starts among all the elements.
+    starts, rows = P.reshape(P.positions(x._place, items, INT64), (items, 1, 1)), 1
+    for i, (size, length) in enumerate(zip(sizes, x._shape[outer:], strict=True)):
+        offsets = P.remainder(P.reshape(row(numbers, i), (items, 1, 1)), length - size + 1)
+        starts = P.multiply_add(starts, length, offsets)
+        if i < len(sizes) - 1:
+            rows *= size
+            starts = P.reshape(P.add(starts, P.positions(x._place, size, INT64)), (items, rows, 1))
+    runs = P.frames(P.reshape(P.detach(x), (math.prod(x._shape),)), sizes[-1])
+    out = rows_at(runs, starts, "random_crop: offsets")
     return P.reshape(out, (*x._shape[:outer], *sizes))
 
 

@@ -22,7 +22,7 @@ from gpugraph.core.tensor import Tensor, wrap
 from gpugraph.primitives import arithmetic
 from gpugraph.primitives.calls import Rule
 from gpugraph.primitives.declare import SHAPE_RULES, Operand, Spec, primitive
-from gpugraph.primitives.lengths import count_of, span, table, whole
+from gpugraph.primitives.lengths import count_of, greatest, span, table, whole
 
 
 def full(place: Place, shape: Shape, value: Scalar, dtype: DType) -> Tensor:
@@ -84,6 +84,12 @@ def transpose(x: Operand, axes: Order) -> Spec:
 @primitive(view=True, x=lambda g: g)
 def broadcast_to(x: Operand, shape: Shape) -> Spec:
     return Spec(shape, x.dtype)
+
+
+@primitive(view=True)
+def frames(x: Operand, size: int) -> Spec:
+    """Every run of `size` neighbours in a vector, as a row. It has no gradient."""
+    return Spec((greatest(x.shape[0] - size + 1, 0), size), x.dtype)
 
 
 def slice_gradient(g: Tensor, x_shape: Shape, index: Index) -> Tensor:

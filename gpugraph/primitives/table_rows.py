@@ -26,6 +26,11 @@ def take(table: Tensor, ids: Tensor, what: str) -> Tensor:
     return wrap(backend.reshape(found, (*ids._shape, width)), table._place)
 
 
+def put(table: Tensor, ids: Tensor, rows: Tensor) -> Tensor:
+    """`table` with `rows` at the `ids`, which are distinct or outside it. Off the tape."""
+    return wrap(table._place._backend.put_rows(table._data, ids._data, rows._data), table._place)
+
+
 def lookup_gradient(g: Tensor, ids: Tensor, shape: Shape, padding: int, what: str) -> Tensor:
     """For a table of `shape`, from that of its rows at the flat `ids`. `padding` gets no row."""
     (count,), (length, width) = ids._shape, shape
@@ -51,7 +56,7 @@ def compacted(grad: Tensor) -> Tensor:
         return grad
     place, (ids, _) = grad._place, grad.merged()
     unused, column = P.full(place, (length, 1), -1, INT64), P.reshape(ids, (*ids._shape, 1))
-    used = wrap(place._backend.put_rows(unused._data, ids._data, column._data), place)
+    used = put(unused, ids, column)
     return _whole(P.reshape(used, (length,)), grad)
 
 

@@ -19,6 +19,10 @@ from gpugraph.static.schedule import Schedule
 
 #: How many plans may be made in a row. Those of training steps take long.
 _BURST = 3
+#: With so few operators, a plan has next to nothing to fuse.
+_FEW = 2
+#: A plan copies its feeds in and its fetches out. So many bytes take as long as an operator's call.
+_BYTES_PER_OPERATOR = 256 << 10
 
 
 class Replays:
@@ -60,6 +64,9 @@ class Replays:
         feeds: Mapping[str, Tensor],
     ) -> Replay | None:
         shelf.plans.pop(signature, None)
+        fed = sum(x._data.nbytes for x in feeds.values())
+        if fed > _BYTES_PER_OPERATOR * len(self._schedule.ops) and len(self._schedule.ops) <= _FEW:
+            return None
         if not self._thrift.allows(signature, any(map(lod_of, feeds.values()))):
             return None
         try:

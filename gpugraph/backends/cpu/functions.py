@@ -14,6 +14,9 @@ from gpugraph.errors import ArgumentError
 
 Values = NDArray[Any]
 
+#: With more elements than this, a few more calls of NumPy are worth a faster loop.
+_MANY = 512
+
 
 def _divisor(x: Values, y: Values) -> Values:
     if y.dtype.kind != "f" and x.size and not y.all():
@@ -26,19 +29,35 @@ def _divide(x: Values, y: Values) -> Any:
     if x.dtype.kind == "f":
         return x / y
     _divisor(x, y)
-    if x.size > 512 and y.size and x.min() >= 0 and y.min() > 0:
-        return x // y  # one division in place of two
+    if x.size > _MANY and y.size:
+        lowest = int(x.min())
+        if y.size == 1 and lowest >= 0 and y.min() > 0:
+            return x // y  # by one divisor, NumPy multiplies instead
+        # Vectors divide floats, and rounding cannot carry such a quotient to the next integer.
+        if x.dtype.kind == "i" and np.iinfo(x.dtype).min < lowest > -(2**52) and x.max() < 2**52:
+            shape = np.broadcast_shapes(x.shape, y.shape)
+            return np.divide(x, y, np.empty(shape, x.dtype), dtype=np.float64, casting="unsafe")
     return (x - np.fmod(x, y)) // y
 
 
 def _remainder(x: Values, y: Values) -> Any:
-    if x.dtype == np.float32 and x.size > 512 and y.size:
+    if x.dtype == np.float32 and x.size > _MANY and y.size:
         # float64 holds these quotients' products exactly, and takes a fraction of `fmod`'s time.
         times = np.floor(np.divide(x, y, dtype=np.float64))
         if max(times.max(), -times.min()) < 2**28 and np.isfinite(y).all():
             times *= y
             return np.copysign(np.subtract(x, times, out=times).astype(np.float32), y)
+    if x.dtype.kind in "iu" and x.size > _MANY and y.size == 1:
+        whole = x // _divisor(x, y)
+        whole *= y
+        return np.subtract(x, whole, out=whole)
     return np.remainder(x, _divisor(x, y))
+
+
+def _where(condition: Values, x: Values, y: Values) -> Any:
+    if x.dtype.kind in "iu" and x.dtype == y.dtype and condition.size > 16 * _MANY:
+        return (x ^ y) * condition.astype(bool, copy=False) ^ y  # NumPy's branches on each element
+    return np.where(condition, x, y)
 
 
 def _power(x: Values, y: Values) -> Any:
@@ -116,6 +135,6 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "less_equal": np.less_equal,
     "greater": np.greater,
     "greater_equal": np.greater_equal,
-    "where": np.where,
+    "where": _where,
     **{f"to_{dtype.name}": _cast_to(dtype) for dtype in DTYPES},
 }

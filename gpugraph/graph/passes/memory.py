@@ -33,6 +33,7 @@ _VIEWS = {
     "transpose": layout.transposed,
     "broadcast_to": layout.broadcast,
     "slice": layout.sliced,
+    "frames": layout.framed,
     "view": lambda base, where: where,
 }
 

@@ -75,15 +75,13 @@ def target_assign(
     checks.rank("MatchIndices", matches, 2, 2, "[batch, predictions]")
     (rows, spread, depth), (batch, count), place = x._shape, matches._shape, x._place
     starts = np.array(offsets("X", x, batch), np.int64)[:, None]
-    # A last row serves the predictions without a match.
-    blank = P.full(place, (1, depth), mismatch_value, x._dtype)
-    table = P.concat([P.reshape(P.detach(x), (rows * spread, depth)), blank], 0)
+    table = P.reshape(P.detach(x), (rows * spread, depth))
+    table = table if rows * spread else P.full(place, (1, depth), 0, x._dtype)
     matches = P.cast(matches, INT64)
-    learned = P.greater_equal(matches, 0)
+    matched = learned = P.greater_equal(matches, 0)
     first = P.constant(place, starts[:-1] * spread + np.arange(count) % spread)
     known = P.less(matches, P.constant(place, np.diff(starts, axis=0)))
     index = P.where(known, P.multiply_add(matches, spread, first), -1)
-    index = P.where(learned, index, rows * spread)
     if negatives is not None:
         checks.indices("NegIndices", negatives)
         images = owners(offsets("NegIndices", negatives, batch))
@@ -92,8 +90,10 @@ def target_assign(
         at = P.reshape(negatives, (1, len(images)))
         marks = P.scatter_add(marks, at, count, "target_assign: a negative index")
         negative = P.greater(P.flip(P.reshape(marks, (count, batch))), 0)
-        index, learned = P.where(negative, rows * spread, index), P.logical_or(learned, negative)
-    out = rows_at(table, index, "target_assign: a matched index")
+        matched = P.logical_and(matched, P.logical_not(negative))
+        learned = P.logical_or(learned, negative)
+    found = rows_at(table, P.where(matched, index, 0), "target_assign: a matched index")
+    out = P.where(P.reshape(matched, (batch, count, 1)), found, mismatch_value)
     return out, P.reshape(P.cast(learned, FLOAT32), (batch, count, 1))
 
 

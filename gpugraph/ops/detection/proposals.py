@@ -34,7 +34,9 @@ from gpugraph.ops.facts import fixed_levels
 from gpugraph.ops.sequence.lod import counts_of, offsets, owners, rows_at
 from gpugraph.ops.specs import spec
 from gpugraph.ops.tensor.selection import true_positions
+from gpugraph.primitives import slicing
 from gpugraph.primitives.declare import Spec
+from gpugraph.primitives.one_pass import one_pass
 
 _MOST_GROWTH = math.log(1000 / 16)
 _MOST_LEVELS = 64
@@ -198,16 +200,21 @@ def generate_proposals_v2(
     return rois, chances, counts_of(rois)
 
 
+@one_pass
+def _relative_size(x1: Tensor, y1: Tensor, x2: Tensor, y2: Tensor, extra: int, unit: int) -> Tensor:
+    sides = P.subtract(x2, x1), P.subtract(y2, y1)
+    area = P.multiply(*(P.where(P.less(side, 0), 0, P.add(side, extra)) for side in sides))
+    return P.add(P.divide(P.sqrt(area), unit), 1e-6)
+
+
 def levels_of(rois: Tensor, extra: int, scale: int, exponents: range) -> Tensor:
     """For each region, how many of these powers of two its side reaches, in units of `scale`."""
-    low, high = corners_of(detach_and_upcast(rois))
-    sides = P.subtract(high, low)
-    area = P.reduce(P.where(P.less(sides, 0), 0, P.add(sides, extra)), "prod", (1,))
-    sizes = P.add(P.divide(P.sqrt(area), scale), 1e-6)
+    sizes = _relative_size(*slicing.rows(P.flip(detach_and_upcast(rois))), extra, scale)
     # Comparisons are exact, where a logarithm might round a power of two down a level.
     with np.errstate(over="ignore"):
-        reached = P.greater_equal(sizes, like(sizes, np.exp2(np.array(exponents, np.float64))))
-    return P.reshape(P.reduce(P.cast(reached, INT64), "sum", (1,)), rois._shape[:1])
+        bounds = like(sizes, np.exp2(np.array(exponents, np.float64))[:, None])
+    reached = P.cast(P.greater_equal(sizes, bounds), sizes._dtype)
+    return P.reshape(P.cast(P.reduce(reached, "sum", (0,)), INT64), rois._shape[:1])
 
 
 def _by_level(rois: Tensor, *_: Any, min_level: int, max_level: int, **__: Any) -> tuple[Any, ...]:
@@ -255,7 +262,8 @@ def distribute_fpn_proposals(
         own = lengths[first : first + batch]
         start, end = end, end + sum(own)
         parts.append(with_lod(P.slice(rows, (range(start, end), range(4))), from_lengths(own)))
-    restore = P.reshape(P.cast(P.argsort(order, False), INT32), (rois._shape[0], 1))
+    places = P.reshape(P.positions(rois._place, end, INT32), (1, end, 1))
+    restore = P.reshape(P.scatter_add(places, P.reshape(order, (1, end)), end, "a row"), (end, 1))
     return parts, restore, [counts_of(part) for part in parts]
 
 

@@ -140,7 +140,8 @@ def _heap_paths(label: Tensor, classes: int, what: str) -> tuple[Tensor, Tensor]
     leaf = _looked_up(P.add(P.positions(label._place, classes, INT64), classes), label, what)
     shifts = 2 ** np.arange((classes - 1).bit_length(), dtype=INT64)
     below = P.divide(leaf, P.constant(label._place, shifts))
-    return P.subtract(P.divide(below, 2), 1), P.remainder(below, 2)
+    above = P.divide(below, 2)
+    return P.subtract(above, 1), P.multiply_add(above, -2, below)
 
 
 @operator(

@@ -11,7 +11,7 @@ from gpugraph.errors import ArgumentError, ShapeError
 from gpugraph.ops import checks
 from gpugraph.ops.declare import operator
 from gpugraph.ops.math.binary import align
-from gpugraph.ops.math.unary import dead_end
+from gpugraph.ops.math.unary import dead_end, squared
 from gpugraph.primitives.slicing import part
 from gpugraph.primitives.upcasting import upcast
 
@@ -109,7 +109,7 @@ def cos_sim(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     if y._shape != (1, *x._shape[1:]):
         checks.shape("Y", y, x._shape, "like X, or one row")
     a, b = (P.reshape(upcast(v), (v._shape[0], math.prod(v._shape[1:]))) for v in (x, y))
-    squares = (P.reduce(P.multiply(v, v), "sum", (1,)) for v in (a, b))
+    squares = (P.reduce(squared(v), "sum", (1,)) for v in (a, b))
     # With Paddle's length for it, a row of zeros has similarity 0.
     first, second = (P.sqrt(P.where(P.equal(total, 0), 1e-8, total)) for total in squares)
     out = P.divide(P.reduce(P.multiply(a, b), "sum", (1,)), P.multiply(first, second))

@@ -23,11 +23,11 @@ def _mixed(lane: Words, word: Words) -> Words:
 def xxh64(rows: NDArray[np.uint32], seeds: Words) -> Words:
     """[rows, seeds] hashes of [rows, n] little-endian 32-bit words."""
     count = rows.shape[1]
-    halves = rows.astype(np.uint64).T[:, :, None]
+    halves = rows.T.astype(np.uint64, order="C")
     words = halves[: count // 2 * 2 : 2] | (halves[1::2] << np.uint64(32))
-    zero = np.zeros((len(rows), len(seeds)), np.uint64)
-    start, striped = zero + seeds, len(words) // 4 * 4
-    h = start + _P5
+    # Rows lie along the last axis, and what is the same under every seed is computed once.
+    zero, start, striped = np.zeros(1, np.uint64), seeds[:, None], len(words) // 4 * 4
+    h = np.broadcast_to(start + _P5, (len(seeds), len(rows)))
     if striped:
         lanes = [start + _P1 + _P2, start + _P2, start, start - _P1]
         for i in range(striped):
@@ -43,4 +43,4 @@ def xxh64(rows: NDArray[np.uint32], seeds: Words) -> Words:
     for shift, prime in ((33, _P2), (29, _P3)):
         h = (h ^ (h >> np.uint64(shift))) * prime
     hashes: Words = h ^ (h >> np.uint64(32))
-    return hashes
+    return hashes.T

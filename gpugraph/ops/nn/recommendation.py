@@ -48,7 +48,8 @@ def hash(x: Tensor, *, num_hash: int = 1, mod_by: int = 100000) -> Tensor:
     checks.sizes("num_hash and hash_size", [num_hash, mod_by], 1)
     *batch, width = x._shape
     rows = x._host().reshape(math.prod(batch), width).view(np.uint32)
-    hashes = xxh64(rows, np.arange(num_hash, dtype=np.uint64)) % np.uint64(mod_by)
+    hashes = xxh64(rows, np.arange(num_hash, dtype=np.uint64))
+    hashes -= hashes // np.uint64(mod_by) * np.uint64(mod_by)  # sooner than NumPy's remainder
     return P.constant(x._place, hashes.astype(x._dtype).reshape(*batch, num_hash, 1))
 
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from numbers import Integral
 from typing import Any
 
 from gpugraph import primitives as P
-from gpugraph.backends.layout import FreeLength
+from gpugraph.backends.layout import FreeLength, Index, Shape
 from gpugraph.core.dtypes import numpy_dtype
 from gpugraph.core.modes import state
 from gpugraph.core.tensor import Tensor, wrap
@@ -55,6 +56,35 @@ def _between(length: int, start: int, end: int, step: int) -> Any:
     return P.span(length - 1 - first if step < 0 else first, (distance - 1) // abs(step) + 1, step)
 
 
+def _selection(shape: Shape, count: int, *settings: Any) -> tuple[Index, Shape | None]:
+    """The index, and the result's shape if it loses axes.
+
+    `settings` has `count` axes, as many starts, ends and steps, and then the axes to drop.
+    """
+    axes, starts, ends, steps = (settings[i * count : (i + 1) * count] for i in range(4))
+    if 0 in steps:
+        raise ArgumentError("a stride cannot be 0")
+    if not all(isinstance(n, _WHOLE) for n in (*starts, *ends, *steps)):
+        raise ArgumentTypeError(f"the bounds are {list(starts)} to {list(ends)}, expected integers")
+    rank = len(shape)
+    dropped = checks.axes(settings[4 * count :], rank)
+    index = list(map(P.whole, shape))
+    for axis, start, end, step in zip(checks.axes(axes, rank), starts, ends, steps, strict=True):
+        length = shape[axis]
+        if axis not in dropped:
+            index[axis] = _between(length, start, end, step)
+        elif P.may_fit(-length, start) and P.may_fit(start + 1, length):
+            index[axis] = P.span(start % length, 1)
+        else:
+            raise OutOfRangeError(f"index {start} is outside axis {axis}, of length {length}")
+    kept = tuple(P.count_of(at) for i, at in enumerate(index) if i not in dropped)
+    return tuple(index), (kept or (1,)) if dropped else None
+
+
+# A loop over time takes the same slices at every step.
+_known_selection = functools.lru_cache(4096)(_selection)
+
+
 def _slice(
     x: Tensor,
     axes: Sequence[int],
@@ -65,31 +95,17 @@ def _slice(
 ) -> Tensor:
     if not len(axes) == len(starts) == len(ends) == len(steps):
         raise ArgumentError(f"expected one start, end and stride for each of axes {list(axes)}")
-    if 0 in steps:
-        raise ArgumentError("a stride cannot be 0")
-    if not all(isinstance(n, _WHOLE) for n in (*starts, *ends, *steps)):
-        raise ArgumentTypeError(f"the bounds are {list(starts)} to {list(ends)}, expected integers")
-    rank = len(x._shape)
-    dropped = checks.axes(dropped, rank)
-    index = list(map(P.whole, x._shape))
-    for axis, start, end, step in zip(checks.axes(axes, rank), starts, ends, steps, strict=True):
-        length = x._shape[axis]
-        if axis not in dropped:
-            index[axis] = _between(length, start, end, step)
-        elif P.may_fit(-length, start) and P.may_fit(start + 1, length):
-            index[axis] = P.span(start % length, 1)
-        else:
-            raise OutOfRangeError(f"index {start} is outside axis {axis}, of length {length}")
+    settings = *axes, *starts, *ends, *steps, *dropped
+    is_plain = not x._place._infers_shapes and {int}.issuperset(map(type, settings))
+    index, shape = (_known_selection if is_plain else _selection)(x._shape, len(axes), *settings)
     if x._shared is True:  # a view would copy all of the caller's array, not just this part
         alias = wrap(x._data, x._place)
         alias._node = x._node
-        out = P.slice(alias, tuple(index))
+        out = P.slice(alias, index)
         out._data = x._place._backend.copy(out._data)
     else:
-        out = P.slice(x, tuple(index))
-    if not dropped:
-        return out
-    return P.reshape(out, tuple(n for i, n in enumerate(out._shape) if i not in dropped) or (1,))
+        out = P.slice(x, index)
+    return out if shape is None else P.reshape(out, shape)
 
 
 _BOUNDS = {
@@ -148,6 +164,13 @@ def last_writers(rows: Tensor, length: int, what: str) -> Tensor:
     return P.scatter_add(P.reshape(writers, (1, count, 1)), ranked, length, what)
 
 
+def without_repeats(rows: Tensor, length: int, what: str) -> Tensor:
+    """`rows`, as [1, n], with `length` in the place of each that comes again later."""
+    last = P.reshape(P.gather(last_writers(rows, length, what), rows, what), rows._shape)
+    own = P.positions(rows._place, rows._shape[1], last._dtype)
+    return P.where(P.equal(P.subtract(last, 1), own), rows, length)
+
+
 @operator("gather", "X Index", precision="follow", shares_lod="")
 def gather(x: Tensor, index: Tensor, *, overwrite: bool = True) -> Tensor:
     """A repeated row gets the gradient of its last use with `overwrite`, and else of all."""
@@ -163,10 +186,8 @@ def gather(x: Tensor, index: Tensor, *, overwrite: bool = True) -> Tensor:
     def last_only(g: Tensor) -> Tensor:
         """The other uses add to a spare row."""
         line, length, width = P.reshape(fixed, (1, count)), shape[0], math.prod(shape[1:])
-        last = rows_at(P.reshape(last_writers(line, length, what), (length,)), fixed, what)
-        kept = P.equal(P.subtract(last, 1), P.positions(g._place, count, last._dtype))
         updates = P.reshape(g, (1, count, width))
-        total = P.scatter_add(updates, P.where(kept, line, length), length + 1, what)
+        total = P.scatter_add(updates, without_repeats(line, length, what), length + 1, what)
         return P.reshape(part(total, 1, 0, length), shape)
 
     return P.with_gradients(out, [(x, last_only)])

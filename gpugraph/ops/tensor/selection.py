@@ -17,7 +17,8 @@ from gpugraph.errors import DTypeError
 from gpugraph.ops import checks
 from gpugraph.ops.declare import operator
 from gpugraph.ops.math.reductions import pick
-from gpugraph.ops.tensor.indexing import addressed, check_positions, last_writers
+from gpugraph.ops.tensor.indexing import addressed, check_positions, without_repeats
+from gpugraph.primitives import table_rows
 from gpugraph.primitives.declare import Spec
 from gpugraph.primitives.slicing import take
 
@@ -72,13 +73,13 @@ def scatter(x: Tensor, ids: Tensor, updates: Tensor, *, overwrite: bool = True) 
         return P.identity(x)
     old, fixed = P.reshape(x, (1, length, parts._shape[2])), P.detach(parts)
     if overwrite:
-        hits = last_writers(rows, length, what)
-        new = P.gather(fixed, P.reshape(P.maximum(P.subtract(hits, 1), 0), (1, length)), what)
+        at = P.cast(P.reshape(without_repeats(rows, length, what), (count,)), INT64)
+        table, new = (P.reshape(P.detach(y), y._shape[1:]) for y in (old, fixed))
+        out = P.reshape(table_rows.put(table, at, new), old._shape)
     else:
         checks.numbers("X", x)
         hits = P.scatter_add(P.full(x._place, (1, count, 1), 1, INT32), rows, length, what)
-        new = P.scatter_add(fixed, rows, length, what)
-    out = P.where(P.greater(hits, 0), new, P.detach(old))
+        out = P.where(P.greater(hits, 0), P.scatter_add(fixed, rows, length, what), P.detach(old))
     rules = [(old, lambda g: g), (parts, lambda g: P.gather(g, rows, what))]
     return P.reshape(P.with_gradients(out, rules), x._shape)
 
@@ -135,16 +136,17 @@ def _distinct_result(x: Tensor, *, dtype: int) -> list[Spec]:
 def _distinct(x: Tensor, dtype: int) -> list[NDArray[Any]]:
     """The values in order of appearance, each element's place among them, and their counts."""
     kind, values = _distinct_result(x, dtype=dtype)[1].dtype, x._host()
-    # Asked for the first positions, `unique` would take a much slower sort.
-    _, inverse, counts = np.unique(values, False, True, True, equal_nan=False)
-    first = np.full(len(counts), len(values))
-    np.minimum.at(first, inverse, np.arange(len(values)))
-    order = np.argsort(first)
-    return [
-        values[first[order]],
-        np.argsort(order)[inverse].astype(kind),
-        counts[order].astype(kind),
-    ]
+    size = len(values)
+    if size and values.dtype.kind == "i" and int(values.max()) - int(values.min()) < 4 * size:
+        labels = np.subtract(values, values.min(), dtype=np.intp)  # which need no sorting
+    else:  # asked for the first positions, `unique` would take a much slower sort
+        labels = np.unique(values, return_inverse=True, equal_nan=False)[1]
+    counts = np.bincount(labels)
+    firsts, places = np.full(len(counts), size), np.empty(len(counts), kind)
+    np.minimum.at(firsts, labels, np.arange(size))
+    firsts = np.sort(firsts[counts > 0])
+    places[labels[firsts]] = np.arange(len(firsts))
+    return [values[firsts], places.take(labels), counts[labels[firsts]].astype(kind)]
 
 
 @operator(
