@@ -1,4 +1,4 @@
-"""Runs a function that is written in elementwise primitives as one kernel.."""
+"""Runs a function that is written in elementwise primitives as one kernel."""
 
 from __future__ import annotations
 

@@ -64,8 +64,9 @@ class Replays:
         feeds: Mapping[str, Tensor],
     ) -> Replay | None:
         shelf.plans.pop(signature, None)
-        fed = sum(x._data.nbytes for x in feeds.values())
-        if fed > _BYTES_PER_OPERATOR * len(self._schedule.ops) and len(self._schedule.ops) <= _FEW:
+        ops, fed = self._schedule.ops, sum(x._data.nbytes for x in feeds.values())
+        is_short = len(ops) <= _FEW and not any(op.sub_blocks for op in ops)
+        if is_short and fed > _BYTES_PER_OPERATOR * len(ops):
             return None
         if not self._thrift.allows(signature, any(map(lod_of, feeds.values()))):
             return None
