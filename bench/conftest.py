@@ -3,8 +3,10 @@
 import functools
 import os
 import statistics
+from contextlib import ExitStack, closing
 from pathlib import Path
 
+import numpy as np
 import pytest
 from threadpoolctl import threadpool_limits
 
@@ -161,6 +163,30 @@ def race(benchmark, record, pytestconfig):
         record(benchmark.stats.stats.median / repeats, counted, target, also=shown)
 
     return measure
+
+
+@pytest.fixture
+def against(record, threads, pytestconfig):
+    """Races a function of a module under gpugraph and under the Paddle of a variable.
+
+    Each has a process of its own, since the source imports `paddle`.
+    """
+    blocks = 1 if pytestconfig.option.quick else pytestconfig.option.blocks
+
+    def run(module, variable, peer, job, target, check):
+        with ExitStack() as stack:
+            ours, theirs = both = [
+                stack.enter_context(closing(engines.Worker(python, module, threads)))
+                for python in (engines.AS_PADDLE, engines.setting(variable))
+            ]
+            ours.ask("load", *job), theirs.ask("load", *job)
+            for _ in range(4):
+                check(ours(), theirs())
+            times = [[worker.times(3) for worker in both] for _ in range(blocks)]
+        own, other = np.median(times, (0, 2))
+        record(own, {peer: other}, target)
+
+    return run
 
 
 def pytest_terminal_summary(terminalreporter, config):

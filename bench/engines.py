@@ -7,11 +7,18 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parent.parent
 
 
 def installed(*modules):
     return all(importlib.util.find_spec(name) for name in modules)
+
+
+def setting(name):
+    """An environment variable, without which a row is skipped."""
+    return os.environ.get(name) or pytest.skip(f"{name} is not set")
 
 
 #: An interpreter in which `paddle` is gpugraph.

@@ -17,8 +17,9 @@ from paddle.vision import models, ops
 from tests.files.export_vision import calibrate
 
 
-def unit(inputs, outputs, size=3, stride=1, activation=nn.ReLU):
-    convolution = nn.Conv2D(inputs, outputs, size, stride, size // 2, bias_attr=False)
+def unit(inputs, outputs, size=3, stride=1, activation=nn.ReLU, dilation=1):
+    padding = size // 2 * dilation
+    convolution = nn.Conv2D(inputs, outputs, size, stride, padding, dilation, bias_attr=False)
     return nn.Sequential(convolution, nn.BatchNorm2D(outputs), activation())
 
 
@@ -44,6 +45,26 @@ class UNet(nn.Layer):
             x = functional.interpolate(x, scale_factor=2, mode="bilinear")
             x = block(paddle.concat([skips.pop(), x], 1))
         return self.head(x)
+
+
+class DeepLab(nn.Layer):
+    """DeepLabv3 on a ResNet-18 whose last stage is dilated, with its pyramid of wider dilations."""
+
+    def __init__(self, classes=21):
+        super().__init__()
+        body = models.resnet18()
+        stem = body.conv1, body.bn1, body.relu, body.maxpool
+        dilated = (unit(inputs, 512, dilation=2) for inputs in (256, 512, 512, 512))
+        self.body = nn.Sequential(*stem, body.layer1, body.layer2, body.layer3, *dilated)
+        self.pyramid = nn.LayerList(
+            [unit(512, 256, 1), *(unit(512, 256, dilation=rate) for rate in (6, 12, 18))]
+        )
+        self.head = nn.Sequential(unit(1024, 256, 1), nn.Conv2D(256, classes, 1))
+
+    def forward(self, x):
+        features = self.body(x)
+        logits = self.head(paddle.concat([branch(features) for branch in self.pyramid], 1))
+        return functional.interpolate(logits, scale_factor=16, mode="bilinear")
 
 
 def encoder():
@@ -112,7 +133,7 @@ def suppress(boxes, scores):
     return outputs["Out"]
 
 
-OWN = {"unet": UNet, "encoder": encoder, "bilstm": Tagger, "yolov3": Detector}
+OWN = {"unet": UNet, "deeplab": DeepLab, "encoder": encoder, "bilstm": Tagger, "yolov3": Detector}
 
 
 def export(name, shapes, folder):

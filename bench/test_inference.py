@@ -29,6 +29,13 @@ def through_onnx(program, x, threads):
     return engines.onnx_runtime(model, x, threads) | engines.openvino(model, x, threads)
 
 
+def bare_product(program, x):
+    """The program's FLOPs as one large product, which runs near the processor's peak."""
+    rows = gg.summary(program, x, show=False).flops // (2 * 1024 * 1024)
+    a, b, out = (np.ones((n, 1024), np.float32) for n in (rows, 1024, rows))
+    return {"its FLOPs in NumPy's BLAS": lambda: np.matmul(a, b, out)} if rows >= 256 else {}
+
+
 def compiled(program, x, dtype="float32"):
     fast = gg.compile(program, dtype)
     return lambda: fast(x).numpy()
@@ -41,7 +48,7 @@ def test_compiled(race, sizes, saved, paddle, name, batch, threads):
     ours = compiled(program, x)
     peers = through_onnx(program, x, threads) | paddle(saved(name), x)
     agree(ours, peers)
-    race(ours, peers, TARGETS[name])
+    race(ours, peers, TARGETS[name], also=bare_product(program, x))
 
 
 @pytest.mark.parametrize("task", OCR)

@@ -1,6 +1,5 @@
 """Compiled networks of many families, as Paddle 2 exports them, at a small and a large size."""
 
-import os
 import subprocess
 
 import numpy as np
@@ -8,7 +7,7 @@ import pytest
 
 import gpugraph as gg
 from bench import engines
-from bench.test_inference import compiled, through_onnx
+from bench.test_inference import bare_product, compiled, through_onnx
 from bench.workloads import FULL, agree
 from tests.support import assert_close, normal
 
@@ -27,6 +26,7 @@ NETWORKS = {
     "mobilenet_v3_small": _PHOTOS,
     "shufflenet_v2_x1_0": _PHOTOS,
     "unet": ((1, 3, 128, 128), (1, 3, 384, 384)),
+    "deeplab": ((1, 3, 256, 256), (1, 3, 512, 512)),
     "encoder": ((1, 32, 384), (1, 128, 384), (1, 512, 384)),
     "bilstm": ((1, 32, 128), (16, 64, 128)),
     "yolov3": ((1, 3, 320, 320), (1, 3, 608, 608)),
@@ -54,7 +54,7 @@ def _rows(names):
 @pytest.fixture(scope="module")
 def exported(tmp_path_factory, sizes):
     """`exported(name, shape)` gives the prefix of the files, and an input."""
-    python = os.environ.get("PADDLE2_PYTHON") or pytest.skip("PADDLE2_PYTHON is not set")
+    python = engines.setting("PADDLE2_PYTHON")
     folder = tmp_path_factory.mktemp("networks")
 
     def export(name, shape):
@@ -83,7 +83,7 @@ def test_network(race, exported, threads, name, shape):
         ours = lambda: fast(x)[0].numpy()  # noqa: E731
     peers = through_onnx(program, x, threads)
     agree(ours, peers)
-    race(ours, peers, 1.0)
+    race(ours, peers, 1.0, also=bare_product(program, x))
 
 
 @_rows(["yolov3"])

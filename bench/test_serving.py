@@ -1,52 +1,23 @@
 """Predictors beside Paddle's own, and a compiled model under threads and changing shapes."""
 
 import itertools
-import os
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import gpugraph as gg
-from bench import engines
+from bench.engines import setting
 from bench.workloads import FULL, classifier
 
 one_thread = pytest.mark.parametrize("threads", [1], ids=["threads1"], indirect=True)
 
 
-def setting(name):
-    return os.environ.get(name) or pytest.skip(f"{name} is not set")
-
-
-@pytest.fixture
-def against(record, threads, pytestconfig):
-    """Races a function of `serving` under gpugraph and under the Paddle of a variable.
-
-    Each has a process of its own, since the source imports `paddle`.
-    """
-    blocks = 1 if pytestconfig.option.quick else pytestconfig.option.blocks
-
-    def run(variable, peer, job, target, check):
-        with ExitStack() as stack:
-            ours, theirs = both = [
-                stack.enter_context(closing(engines.Worker(python, "bench.serving", threads)))
-                for python in (engines.AS_PADDLE, setting(variable))
-            ]
-            ours.ask("load", *job), theirs.ask("load", *job)
-            for _ in range(4):
-                check(ours(), theirs())
-            times = [[worker.times(3) for worker in both] for _ in range(blocks)]
-        own, other = np.median(times, (0, 2))
-        record(own, {peer: other}, target)
-
-    return run
-
-
 def test_ocr_page(against, sizes):
     job = "page", setting("GPUGRAPH_PPOCR"), 1000 if sizes is FULL else 64
     against(
+        "bench.serving",
         "PADDLE3_PYTHON",
         "Paddle Inference",
         job,
@@ -59,7 +30,7 @@ def test_ocr_page(against, sizes):
 @pytest.mark.parametrize("mode", ["seg", "lac"])
 def test_lac(against, mode, batch):
     job = "lac", setting("GPUGRAPH_SEGMENTERS"), mode, batch
-    against("PADDLE_PYTHON", "Paddle 1.8.5", job, 0.7, np.testing.assert_equal)
+    against("bench.serving", "PADDLE_PYTHON", "Paddle 1.8.5", job, 0.7, np.testing.assert_equal)
 
 
 @one_thread

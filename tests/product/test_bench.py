@@ -19,6 +19,8 @@ ROWS = (
     " or test_operators.py and threads1"
     " or sparse and threads1 and lazy and ids256"
     " or static and threads1 and (perceptron64 or lod_tagger32) or two_callers"
+    " or loader and workers and side32 or test_files and static and load and perceptron"
+    " or test_command and infer and mobilenet"
 )
 
 
