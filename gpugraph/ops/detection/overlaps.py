@@ -132,12 +132,27 @@ def _within(points: Points, convex: Points) -> Points:
     return points
 
 
+def _convex_parts(points: Points) -> list[Points]:
+    """Polygons whose signed sum it is."""
+    if len(points) == 4:
+        (ax, ay), (bx, by), (cx, cy), (dx, dy) = points
+        down, up = (cx - ax, cy - ay), (dx - bx, dy - by)
+        # Each diagonal of a convex one parts the ends of the other.
+        if _parts(down, bx - ax, by - ay, up) and _parts(up, ax - bx, ay - by, down):
+            return [points]
+    return [[points[0], points[i], points[i + 1]] for i in range(1, len(points) - 1)]
+
+
+def _parts(line: tuple[float, float], x: float, y: float, other: tuple[float, float]) -> bool:
+    """Whether a line through the origin crosses the `other`, which starts at (x, y)."""
+    return (line[0] * y - line[1] * x) * (line[0] * (y + other[1]) - line[1] * (x + other[0])) < 0
+
+
 def _polygon_overlap(a: Points, b: Points) -> float:
-    """`b` is a signed sum of triangles, so it need not be convex."""
     shared = area = 0.0
-    for i in range(1, len(b) - 1):
-        if turn := _signed_area(triangle := [b[0], b[i], b[i + 1]]):
-            part = _signed_area(_within(a, triangle if turn > 0 else triangle[::-1]))
+    for convex in _convex_parts(b):
+        if turn := _signed_area(convex):
+            part = _signed_area(_within(a, convex if turn > 0 else convex[::-1]))
             shared, area = shared + (part if turn > 0 else -part), area + turn
     union = abs(_signed_area(a)) + abs(area) - abs(shared)
     return abs(shared) / union if union > 0 else 0.0

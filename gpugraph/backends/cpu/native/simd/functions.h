@@ -25,9 +25,11 @@ INLINE Vec polynomial(Vec x, float first, Floats... others) {
   return total;
 }
 
+INLINE Vec shifted_exponent(Vec x) { return fma(x, 1.44269504f, splat(kRounder)); }
+
 // Returns p and sets n so that exp(x) = 2^n * (1 + p).
 INLINE Vec split_exp(Vec x, Integers& n) {
-  Vec shifted = fma(x, 1.44269504f, splat(kRounder));
+  Vec shifted = shifted_exponent(x);
   n = Integers(Bits(shifted) - Bits(splat(kRounder)));
   Vec whole = shifted - kRounder;
   Vec r = fma(whole, -kLog2Low, fma(whole, -kLog2High, x));
@@ -50,19 +52,28 @@ INLINE Vec clip(Vec x, Vec low, Vec high) { return minimum(maximum(x, low), high
 INLINE Vec sqrt(Vec x) { return square_root(x); }
 INLINE Vec rsqrt(Vec x) { return 1 / square_root(x); }
 
-INLINE Vec exp(Vec x) {
-  Integers n;
-  Vec p = split_exp(at_most(at_least(x, splat(-105)), splat(89)), n);
-  // Two factors reach both the subnormal numbers and infinity.
-  Integers half = n >> 1;
-  return (p + 1) * power_of_two(half) * power_of_two(Integers(Bits(n) - Bits(half)));
-}
-
 // Where the result is a normal number, or NaN.
 INLINE Vec normal_exp(Vec x) {
   Integers n;
   Vec p = split_exp(x, n);
+#if GPUGRAPH_LANES == 16 && defined(X86)
+  return _mm512_scalef_ps(p + 1, shifted_exponent(x) - kRounder);
+#else
   return (p + 1) * power_of_two(n);
+#endif
+}
+
+INLINE Vec exp(Vec x) {
+  x = at_most(at_least(x, splat(-105)), splat(89));
+#if GPUGRAPH_LANES == 16 && defined(X86)
+  return normal_exp(x);
+#else
+  Integers n;
+  Vec p = split_exp(x, n);
+  // Two factors reach both the subnormal numbers and infinity.
+  Integers half = n >> 1;
+  return (p + 1) * power_of_two(half) * power_of_two(Integers(Bits(n) - Bits(half)));
+#endif
 }
 
 INLINE Vec log(Vec x) {
@@ -98,11 +109,9 @@ INLINE Vec erf(Vec x) {
   Vec size = at_most(abs(x), splat(4));
   Vec near = size * polynomial(size * size, 7.87587511e-5f, -8.0168643e-4f, 5.18908743e-3f,
                                -2.6854212e-2f, 0.112835947f, -0.376126267f, 1.12837917f);
-  Integers n;
-  Vec p = split_exp(polynomial(size - 1, 1.52217947e-4f, -1.69795867e-3f, 9.71476924e-3f,
-                               -4.13939953e-2f, -0.843146663f, -2.63896402f, -1.84960558f),
-                    n);
-  return with_sign(size >= 1 ? 1 - (p + 1) * power_of_two(n) : near, x);
+  Vec far = normal_exp(polynomial(size - 1, 1.52217947e-4f, -1.69795867e-3f, 9.71476924e-3f,
+                                  -4.13939953e-2f, -0.843146663f, -2.63896402f, -1.84960558f));
+  return with_sign(size >= 1 ? 1 - far : near, x);
 }
 
 // The largest whole number not above `size`, which is not negative.

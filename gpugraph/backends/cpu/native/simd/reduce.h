@@ -6,10 +6,11 @@
 namespace gpugraph {
 namespace {
 
-// `count` lanes of each of `Vectors` vectors, over a window that has been cut to the image.
+// `count` lanes of each of `Vectors` vectors, which lie `x_step` and `y_step` apart, over a window
+// that has been cut to the image.
 template <bool Max, int Vectors>
 INLINE void pool_channels(const Image& x, const float* corner, Int height, Int width, float divisor,
-                          float* y, Int count) {
+                          float* y, Int count, Int x_step = kLanes, Int y_step = kLanes) {
   Vec totals[Vectors];
   UNROLL for (int v = 0; v < Vectors; ++v) totals[v] = splat(Max ? -kInfinity : 0);
   for (Int i = 0; i < height; ++i) {
@@ -18,14 +19,14 @@ INLINE void pool_channels(const Image& x, const float* corner, Int height, Int w
     for (Int j = 0; j < width; ++j) {
       const float* from = corner + i * x.row_stride + j * x.pixel_stride;
       UNROLL for (int v = 0; v < Vectors; ++v) {
-        const Vec value = load(from + v * kLanes, count);
+        const Vec value = load(from + v * x_step, count);
         Max ? totals[v] = math::maximum(totals[v], value) : sums[v] += value;
       }
     }
     UNROLL for (int v = 0; v < (Max ? 0 : Vectors); ++v) totals[v] += sums[v];
   }
   UNROLL for (int v = 0; v < Vectors; ++v) {
-    store(y + v * kLanes, Max ? totals[v] : totals[v] / divisor, count);
+    store(y + v * y_step, Max ? totals[v] : totals[v] / divisor, count);
   }
 }
 
@@ -43,6 +44,16 @@ void pool_row(const Pool& job, Int n, Int row) {
     const float* corner = height && width ? pixel(x, n, first_row, first_column) : x.data;
     float* y = pixel(job.y, n, row, column);
     Int c = 0;
+    // With few channels, neighbouring pixels share the loops over the window.
+    const Int step = window.stride_x;
+    if (x.channels < 4 * kLanes && height && left >= 0 && column + 4 <= job.y.width &&
+        left + 3 * step + window.width <= x.width) {
+      for (; c < x.channels; c += kLanes) {
+        pool_channels<Max, 4>(x, corner + c, height, width, divisor, y + c, x.channels - c,
+                              step * x.pixel_stride, job.y.pixel_stride);
+      }
+      column += 3;
+    }
     for (; c + 4 * kLanes <= x.channels; c += 4 * kLanes) {
       pool_channels<Max, 4>(x, corner + c, height, width, divisor, y + c, kLanes);
     }
