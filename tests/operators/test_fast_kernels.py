@@ -116,6 +116,14 @@ def test_a_merged_batch_norm_keeps_only_its_input(idle_device):
     assert counts.kernels == {"batch_norm": 1}
 
 
+@pytest.mark.parametrize("activation", [L.gelu, L.softplus, L.elu])
+def test_a_formula_of_many_steps_and_its_gradient_are_a_launch_each(idle_device, activation):
+    x, seed = tensor(normal(*SHAPE)), gg.to_variable(normal(*SHAPE))
+    with idle_device.counting() as counts:
+        gg.fluid.dygraph.grad(activation(x), x, seed)
+    assert counts.kernels == {"elementwise": 2}
+
+
 def test_gradients_use_the_values_of_the_forward_pass(on_cpu):
     def gradient(change):
         values, layer = normal(*SHAPE), BatchNorm(8, "relu", use_global_stats=True)

@@ -1,10 +1,13 @@
 """Formulas and kernels that take another way once their input outgrows the samples."""
 
+import collections
+
 import numpy as np
 import pytest
 
 import gpugraph as gg
 from gpugraph.fluid import layers as L
+from gpugraph.ops.detection.overlaps import overlaps
 from tests.support import assert_close
 
 
@@ -64,3 +67,53 @@ def test_an_infinity_stays_in_its_adaptive_windows(place, kind):
     found = L.adaptive_pool2d(gg.to_variable(x), [3, 4], kind).numpy()
     assert (np.isinf(found) == np.isinf(expected)).all()
     assert_close(np.nan_to_num(found, posinf=0), np.nan_to_num(expected, posinf=0))
+
+
+@pytest.mark.parametrize(("dtype", "bits"), [("int32", 31), ("int64", 51), ("int64", 63)])
+def test_integer_quotients_of_many_divisors_are_exact(on_cpu, dtype, bits):
+    random = np.random.default_rng(0)
+    x, y = random.integers(1 - 2**bits, 2**bits - 1, (2, 1200))
+    y = (y >> random.integers(bits, size=1200)) | 1
+    x[:600] -= np.fmod(x[:600], y[:600]) + np.sign(x[:600])  # just short of a multiple
+    pairs = zip(x.tolist(), y.tolist(), strict=True)
+    expected = [abs(a) // abs(b) * (-1 if a * b < 0 else 1) for a, b in pairs]
+    found = L.elementwise_floordiv(*(gg.to_variable(each.astype(dtype)) for each in (x, y)))
+    assert found.numpy().tolist() == expected
+
+
+def test_choices_among_many_integers(on_cpu):
+    ids = np.random.default_rng(0).integers(100, size=(9000, 1))
+    found = L.shard_index(gg.to_variable(ids), 100, 4, 1, -7).numpy()
+    np.testing.assert_array_equal(found, np.where(ids // 25 == 1, ids - 25, -7))
+    drawn = L.randint(-3, 4, [9000]).numpy()
+    assert set(drawn.tolist()) == set(range(-3, 4))
+
+
+@pytest.mark.parametrize("spread", [1, 10**12])
+def test_unique_of_close_and_of_distant_integers(on_cpu, spread):
+    x = np.random.default_rng(0).integers(-200, 200, 500) * spread
+    values, index, counts = (y.numpy() for y in L.unique_with_counts(gg.to_variable(x)))
+    expected = collections.Counter(x.tolist())
+    assert (values.tolist(), counts.tolist()) == ([*expected], [*expected.values()])
+    np.testing.assert_array_equal(values[index], x)
+
+
+def test_crops_are_windows_of_their_own_images(place):
+    x = np.arange(4 * 3 * 9 * 14, dtype="float32").reshape(4, 3, 9, 14)
+
+    def crop(x):
+        return L.random_crop(x[:, :, :, ::2], [2, 5, 4])
+
+    for run in (crop, *[gg.compile_step(crop)] * 3):
+        for image, part in zip(x[..., ::2], run(gg.to_variable(x)).numpy(), strict=True):
+            ((c, i, j),) = np.argwhere(image == part[0, 0, 0])
+            np.testing.assert_array_equal(part, image[c : c + 2, i : i + 5, j : j + 4])
+
+
+@pytest.mark.parametrize("dent", [(3, 3), (1, 1)], ids=["convex", "concave"])
+@pytest.mark.parametrize("start", range(4))
+def test_the_overlap_of_quadrilaterals(dent, start):
+    square, kite = np.float32([0, 0, 4, 0, 4, 4, 0, 4]), np.float32([[0, 0], [4, 0], dent, [0, 4]])
+    for corners in (kite, kite[::-1]):
+        found = overlaps(square, np.roll(corners, start, 0).reshape(1, 8), True)
+        assert found == pytest.approx(4 * dent[0] / 16)
