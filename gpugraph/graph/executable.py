@@ -27,6 +27,7 @@ from gpugraph.graph.passes.memory import Workspace, lay_out
 from gpugraph.graph.passes.precision import narrow
 from gpugraph.graph.passes.recompute import recompute
 from gpugraph.graph.passes.shortcuts import absorb_shortcuts
+from gpugraph.graph.passes.siblings import join_siblings
 from gpugraph.graph.program import Op, Program
 from gpugraph.graph.recorder import (
     CONSTANT,
@@ -72,7 +73,7 @@ class Plan:
         values = recompute(absorb_sums(values, ends, backend), ends, backend)
         values = fuse(absorb_shortcuts(values, ends, backend), ends, backend)
         values = narrow(values, ends, precision, backend)
-        values = join_chains(values, ends, backend)
+        values = join_chains(join_siblings(values, ends, backend), ends, backend)
         self.draws = any(x.kernel == RANDOM for x in values)
         values = draw_inside(values, ends)
         values, final, outputs = store_last(values, outputs, writes)
