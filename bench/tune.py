@@ -15,7 +15,7 @@ from pathlib import Path
 import gpugraph as gg
 from bench import gpu_cases
 from gpugraph.backends.cuda.launch import autotune
-from gpugraph.backends.cuda.products import selection
+from gpugraph.backends.cuda.products import attention_vendors, selection
 from gpugraph.backends.cuda.products.tensor_tiling import copy_bytes
 from gpugraph.backends.cuda.runtime.library import VENDORS
 from gpugraph.backends.precision import name_of
@@ -28,19 +28,37 @@ COLUMNS = (
 OURS = "gpugraph"
 
 
-def _rows(result):
-    job, product = result.job, result.job.product
+def _sizes(job):
+    """Those of attention are its first product's."""
+    if isinstance(job, attention_vendors.Job):
+        q, k = job.problem[:2]
+        sizes = {"batches": q.shape[0] * q.shape[1], "m": q.shape[2], "n": k.shape[2]}
+        mask = "mask" if job.problem.mask else ""
+        return {
+            "kind": "Attention",
+            "format": name_of(q.dtype),
+            **sizes,
+            "k": q.shape[3],
+            "epilogue": mask,
+        }
+    product = job.product
     epilogue = ["bias"] * job.has_bias + ["residual"] * job.has_residual + [job.form.activation]
-    common = {
+    return {
         "kind": product.kind,
         "format": "tf32" if job.tf32 else name_of(product.dtype),
         **{size: getattr(product, size) for size in ("batches", "m", "n", "k")},
         "copy_bytes": copy_bytes(product),
         "epilogue": " ".join(filter(None, epilogue)),
     }
+
+
+def _rows(result):
+    common = _sizes(result.job)
     for rank, (name, found) in enumerate(result.entrants.items(), 1):
         maker = next((vendor for vendor in VENDORS if name.startswith(vendor)), OURS)
-        entrant, _, splits = name.rpartition(" x ") if maker == OURS else (name, "", "")
+        entrant, _, splits = (
+            name.rpartition(" x ") if maker == OURS and " x " in name else (name, "", "")
+        )
         outcome = (
             {"refusal": found} if isinstance(found, str) else {"nanoseconds": round(found * 1e9)}
         )

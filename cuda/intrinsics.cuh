@@ -32,6 +32,9 @@ INLINE void await_earlier_kernels() {
 INLINE float mad(float a, float b, float c) { return fmaf(a, b, c); }
 INLINE double mad(double a, double b, double c) { return fma(a, b, c); }
 
+// Good to about 17 bits down to exp(-64), for results that are then rounded to 16.
+INLINE float rough_exp(float x) { return __expf(x); }
+
 INLINE float half_bits_to_float(unsigned short bits) {
   float x;
   asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));

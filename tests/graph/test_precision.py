@@ -75,7 +75,10 @@ class TestWhatIsRounded:
             scores = layers.matmul(net.q(x), net.k(x), transpose_y=True)
             return layers.matmul(layers.softmax(scores), x)
 
-        steps = summary(attend, normal(2, 8, 16), q=Linear(16, 16), k=Linear(16, 16)).split()
+        x, parts = normal(2, 8, 16), {name: Linear(16, 16) for name in "qk"}
+        assert summary(attend, x, **parts) == "fused:16 matmul:16>16 attention:32"
+        # Heads too long for that kernel.
+        steps = summary(attend, x, **{name: Linear(16, 136) for name in "qk"}).split()
         assert steps[:4] == ["fused:16", "matmul:16>16", "matmul:16>16", "matmul:16>32"]
         assert {step[-2:] for step in steps[4:-2]} == {"32"}
         assert steps[-2:] == ["fused:16", "matmul:16>32"]

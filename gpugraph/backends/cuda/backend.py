@@ -21,7 +21,7 @@ from gpugraph.backends.cuda.launch.kernel import Launch, kernel
 from gpugraph.backends.cuda.ops import elementwise, folding, indexing, pooling, reductions, regions
 from gpugraph.backends.cuda.ops import updates as updating
 from gpugraph.backends.cuda.ops.norms import CudaNorms
-from gpugraph.backends.cuda.products import convolution, matmul, selection
+from gpugraph.backends.cuda.products import attention, convolution, matmul, selection
 from gpugraph.backends.cuda.runtime.nccl import NcclExchange
 from gpugraph.backends.formula import Scalar
 from gpugraph.backends.layout import DType, Shape
@@ -52,6 +52,8 @@ class CudaBackend(CudaNorms, Suppressing):
     suppress = regions.suppress
     argsort = indexing.argsort
     largest = indexing.largest
+    offers_attention = attention.offers
+    attention = attention.attention
     conv2d_data_grad = convolution.data_grad
     conv2d_weight_grad = convolution.weight_grad
     max_pool = pooling.max_pool

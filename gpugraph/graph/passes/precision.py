@@ -25,7 +25,8 @@ from gpugraph.graph.passes.fusion import PRODUCTS, find_readers, live
 from gpugraph.graph.recorder import CONSTANT, Value, constant, substitute
 from gpugraph.ops.declare import OPERATORS
 
-_PRODUCTS = frozenset({"matmul", "conv2d", "conv2d_data_grad"})
+#: With how many of their first arguments are factors.
+_PRODUCTS = {"matmul": 2, "conv2d": 2, "conv2d_data_grad": 2, "attention": 3}
 _VIEWS = frozenset({"reshape", "transpose", "broadcast_to"})
 #: Kernels that only move or pick elements, so that rounding before or after them is the same.
 _MOVES = _VIEWS | {"slice", "unslice", "concat", "copy", "gather", "max_pool"}
@@ -42,6 +43,15 @@ _WHOLE_NUMBERS = frozenset({"floor", "ceil", "round", "remainder"})
 
 def _floats(value: Value) -> list[Value]:
     return [x for x in value.operands if x.dtype == FLOAT32]
+
+
+def _factors(product: Value) -> tuple[Value, ...]:
+    return product.args[: _PRODUCTS[product.kernel]]
+
+
+def _addends(product: Value) -> list[Value]:
+    """A bias and a residual, or a mask."""
+    return product.operands[_PRODUCTS[product.kernel] :]
 
 
 def _is_of_a_layer(product: Value) -> bool:
@@ -86,7 +96,7 @@ def _index_arithmetic(values: Sequence[Value]) -> set[Value]:
     for value in reversed(values):
         if value.kernel in _PRODUCTS:
             if value in to_integers:  # its residual is added as it is
-                to_integers.update(set(_floats(value)) - set(value.args[:2]))
+                to_integers.update(set(_floats(value)) - set(_factors(value)))
         elif value in to_integers or _makes_whole_numbers(value):
             to_integers.update(_floats(value))
     return from_integers | to_integers
@@ -118,7 +128,7 @@ class _Choices:
             for value in values
             if value.kernel in _PRODUCTS and _is_of_a_layer(value)
             if value.dtype == FLOAT32 and value not in exact
-            if all(_fits(x, offer.factors, backend) for x in value.args[:2])
+            if all(_fits(x, offer.factors, backend) for x in _factors(value))
         }
         self._readers = find_readers(values)
         inner = [x for x in values if x.dtype == FLOAT32 and x not in outputs]
@@ -147,6 +157,10 @@ class _Choices:
     def _read_by_products(self, x: Value) -> bool:
         return self.products.issuperset(self._readers[x])
 
+    def _passes_on(self, reader: Value) -> bool:
+        """Whether an operand that is no factor may be rounded. A mask goes into a softmax."""
+        return reader.kernel != "attention" if reader in self.products else _is_mild(reader)
+
     def _by_use(self, inner: Sequence[Value]) -> tuple[set[Value], set[Value]]:
         """The values that end only as factors: unchanged, and after mild steps."""
         only_factors: set[Value] = set()
@@ -155,11 +169,11 @@ class _Choices:
             others = [
                 reader
                 for reader in self._readers[x]
-                if reader not in self.products or x in reader.operands[2:]  # as a residual
+                if reader not in self.products or x in _addends(reader)
             ]
             if all(reader.kernel in _MOVES and reader in only_factors for reader in others):
                 only_factors.add(x)
-            if all(r in tolerant and (r in self.products or _is_mild(r)) for r in others):
+            if all(r in tolerant and self._passes_on(r) for r in others):
                 tolerant.add(x)
         return only_factors, tolerant
 
@@ -234,10 +248,8 @@ def narrow(
             if dtype == FLOAT16 and value.kernel not in _MOVES:
                 value.narrowed = f"the result of {value.operator}"
         if value in chosen.products:
-            value.args = (
-                *(rewriter.cast(x, dtype, value) for x in value.args[:2]),
-                *value.args[2:],
-            )
+            factors = [rewriter.cast(x, dtype, value) for x in _factors(value)]
+            value.args = (*factors, *value.args[len(factors) :])
         elif value.kernel == "fused":
             operands, formula = value.args
             to = dtype if value in stored else FLOAT32

@@ -23,8 +23,8 @@ from gpugraph.backends.cuda.checks.library_cases import LIBRARIES
 from gpugraph.backends.cuda.emulator.streams import Stream
 from gpugraph.backends.cuda.launch import autotune
 from gpugraph.backends.cuda.products import selection
-from gpugraph.backends.cuda.runtime.library import CUBLASLT, CUDNN, Task
-from gpugraph.backends.layout import CHANNELS_LAST, Layout
+from gpugraph.backends.cuda.runtime.library import CUBLASLT, CUDNN, AttentionTask, Task
+from gpugraph.backends.layout import CHANNELS_LAST, HEADS_INSIDE, Layout
 from gpugraph.backends.precision import BFLOAT16, encoded, name_of
 from tests.backends.cuda import stand_ins
 from tests.backends.cuda.signatures import replace
@@ -70,6 +70,10 @@ def plant_cudnn(cudnn):
 
     def evaluate(node, inputs, shape):
         kind, given = node.node_type.name, node.params
+        if kind == "SDPA":
+            assert set(given) == {"attn_scale", "generate_stats"}
+            factors = (inputs[name] for name in "qkv")
+            return stand_ins.attention(*factors, inputs.get("bias", 0), given["attn_scale"])
         if kind == "POINTWISE":
             if len(inputs) == 2:
                 return np.add(*inputs.values())
@@ -106,7 +110,7 @@ def plant_cudnn(cudnn):
 
         def __init__(self, *, handle, **options):
             assert isinstance(handle, cudnn.Handle)
-            super().__init__(device_property=card, **options)
+            super().__init__(device_property=card, sm_version=90, **options)
 
         def create_execution_plans(self, modes):
             try:
@@ -128,9 +132,34 @@ def plant_cudnn(cudnn):
             finally:
                 vars(self)["_lowered_graph"] = lowered
 
+    class Attending(Graph):
+        """Every engine of attention compiles at run time, which needs the driver. So once cuDNN
+        has accepted such a graph, this has one plan."""
+
+        def create_execution_plans(self, modes):
+            with pytest.raises(cudnn.cudnnGraphNotSupportedError, match="No valid engine configs"):
+                super().create_execution_plans(modes)
+            assert "BAD_PARAM" not in Graph.refusals
+
+        def get_execution_plan_count(self):
+            return 1
+
+        def get_plan_name_at_index(self, index):
+            return "emulated"
+
+        def build_plan_at_index(self, index):
+            pass
+
+        def get_workspace_size_plan_at_index(self, index):
+            return 0
+
+        def execute_plan_at_index(self, operands, workspace, index, *, handle):
+            addresses = {tensor.uid: address for tensor, address in operands.items()}
+            device.queue(device.current_stream(), partial(compute, self, addresses), 0.1)
+
     replace(cudnn, create_handle=lambda: cudnn.Handle(None, 0, 0))
     cudnn.pygraph = Graph
-    return Graph
+    return Graph, Attending
 
 
 #: The shapes of images and weights, and the windows, of some layers of ResNet-50 and ResNeXt.
@@ -167,7 +196,8 @@ def built(offers):
 
 
 def check_cudnn():
-    graph = plant_cudnn(importlib.import_module("cudnn"))
+    cudnn = importlib.import_module("cudnn")
+    graph, attending = plant_cudnn(cudnn)
     library, stream = enter(CUDNN), device.current_stream()
     formats = (FLOAT, False), (FLOAT, True), (HALF, False), (BFLOAT16, False)
     for layer, format_ in itertools.product(LAYERS, formats):
@@ -197,6 +227,37 @@ def check_cudnn():
     wins("conv2d", x, weight, window, 2, Epilogue(zeros(32), None, "tanh"), out=y)
     wins("conv2d_data_grad", y, weight, window, 2, (6, 5), out=x)
     wins("conv2d_weight_grad", x, y, window, 2, out=weight)
+
+    cudnn.pygraph = attending
+    check_cudnn_attention(library, stream)
+
+
+def check_cudnn_attention(library, stream):
+    variant = LIBRARIES["cuDNN attention"]
+    assert [variant.fault(gpu, key) for key in variant.examples] == ["", ""]
+
+    # BERT-base on slices of one projection, long heads, and a step of decoding.
+    for dtype, (batch, heads, rows, keys, head) in itertools.product(
+        (HALF, BFLOAT16), [(1, 12, 128, 128, 64), (32, 8, 500, 512, 128), (4, 1, 1, 72, 40)]
+    ):
+        joined = layout.dense((batch, heads, keys, 3 * head), dtype, HEADS_INSIDE)
+        k = joined._replace(shape=(batch, heads, keys, head))
+        out = layout.dense((batch, heads, rows, head), dtype, HEADS_INSIDE)
+        padding, causal = (batch, 1, 1, keys), (1, 1, rows, keys)
+        for mask in (None, layout.dense(padding, FLOAT), layout.dense(causal, dtype)):
+            task = AttentionTask(out, k, k, mask, out, 0.125)
+            assert library.offers_attention(task, stream), task
+    # It does look at them.
+    odd = layout.dense((1, 2, 8, 15), HALF)
+    assert not library.offers_attention(AttentionTask(odd, odd, odd, None, odd, 1.0), stream)
+
+    q, k, v, out = (
+        gpu.fill(0, out=gpu.empty((2, 3, n, d), HALF, HEADS_INSIDE))
+        for n, d in ((5, 16), (24, 16), (24, 8), (5, 8))
+    )
+    padding = gpu.broadcast_to(gpu.full((2, 1, 1, 24), 0, FLOAT), (2, 3, 5, 24))
+    for mask in (None, padding):
+        wins("attention", q, k, v, mask, 0.25, -64.0, out=out)
 
 
 # cuBLASLt

@@ -16,7 +16,7 @@ from gpugraph.backends.cuda.emulator import compiler
 from gpugraph.backends.cuda.emulator.device import EmulatedDevice
 from gpugraph.backends.cuda.emulator.memory import live
 from gpugraph.backends.cuda.runtime.device import byte_range
-from gpugraph.backends.cuda.runtime.library import VENDORS, Method
+from gpugraph.backends.cuda.runtime.library import VENDORS, AttentionTask, Method
 from gpugraph.backends.precision import decoded, encoded
 from gpugraph.errors import DeviceError
 
@@ -115,6 +115,13 @@ def convolution(kind, a, b, shape, window, groups):
     return np.concatenate([convolved(*part, window)[which] for part in parts], int(which < 2))
 
 
+def attention(q, k, v, mask, scale):
+    """By the definition of an AttentionTask, whose scores are float32."""
+    scores = (scale * q @ k.swapaxes(2, 3) + mask).astype(np.float32).astype(np.float64)
+    powers = np.exp(scores - scores.max(3, keepdims=True))
+    return powers / powers.sum(3, keepdims=True) @ v
+
+
 class Library:
     """Right and fast, unless its options or a subclass say otherwise."""
 
@@ -129,6 +136,9 @@ class Library:
             return {}
         return {"only": partial(Method, self.workspace, partial(self.enqueue, task))}
 
+    def offers_attention(self, task, stream):
+        return {"only": partial(Method, self.workspace, partial(self.enqueue, task))}
+
     def enqueue(self, task, stream, addresses):
         assert not any(address % 16 for address in addresses)
         require_memory(addresses.workspace, self.workspace)
@@ -140,9 +150,19 @@ class Library:
             return a @ b
         return convolution(task.kind, a, b, task.out.shape, task.window, task.groups)
 
+    def attend(self, q, k, v, mask, scale):
+        return attention(q, k, v, mask, scale)
+
     def compute(self, task, addresses):
         if self.workspace:
             ctypes.memset(addresses.workspace, 0xFF, self.workspace)
+        if isinstance(task, AttentionTask):
+            given = (
+                read(*pair) if pair[0] else 0 for pair in zip(addresses, task[:4], strict=False)
+            )
+            result = self.attend(*given, task.scale)
+            at(addresses.out, task.out)[...] = encoded(result, task.out.dtype)
+            return
         sums = self.product(task, read(addresses.a, task.a), read(addresses.b, task.b))
         if task.bias is not None:
             shape = (task.out.shape[1], 1, 1) if task.window else task.out.shape[-1:]

@@ -123,7 +123,7 @@ WORK = {
 
 
 def test_no_kernel_is_left_out():
-    elsewhere = {"overflow"}  # in test_libraries.py
+    elsewhere = {"overflow", "attention"}  # in test_libraries.py and test_attention.py
     assert elsewhere.union(*WORK.values()) == {path.stem for path in source_folder().glob("*.cu")}
 
 

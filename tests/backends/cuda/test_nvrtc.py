@@ -3,6 +3,7 @@
 The slow tests take the targets in turns. GPUGRAPH_ALL_TARGETS=1 builds everything for every one.
 """
 
+import itertools
 import os
 import re
 import subprocess
@@ -66,6 +67,7 @@ def test_one_kernel_of_each_file_builds(monkeypatch):
         variants.norms,
         variants.depthwise,
         variants.products,
+        variants.attention,
         variants.after_a_library,
     ):
         kernels += collect(work, FLOAT)
@@ -94,6 +96,17 @@ def test_simple_kernels_build_without_spills():
 def test_the_norms_build_without_spills():
     for work in (variants.norms, variants.unusual_norms):
         check_in_turns(collect(work, FLOAT) + collect(work, HALF) + collect(work, BFLOAT16))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [FLOAT, HALF, BFLOAT16], ids=["float32", "float16", "bfloat16"])
+def test_attention_builds_without_spills(dtype):
+    cases = itertools.product((15, 32, 64, 80, 127, 128), (True, False))
+    for turn, (head, masked) in enumerate(cases):
+        kernels = collect(variants.attention, dtype, head, masked, FLOAT if turn % 3 else dtype)
+        assert {kernel.settings["KEY_WARPS"] for kernel in kernels} == {1, 4}
+        check_in_turns(kernels, tuple(TARGETS)[1:], turn)
+    check_builds(collect(variants.attention, dtype, capability=75), 75)
 
 
 @pytest.mark.slow
@@ -174,6 +187,7 @@ def build_for_old_cards():
         variants.norms,
         variants.depthwise,
         variants.products,
+        variants.attention,
     ):
         kernels += [x for dtype in (FLOAT, HALF) for x in collect(work, dtype, capability=60)]
     for tile in tiling.TILES:

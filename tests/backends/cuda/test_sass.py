@@ -71,6 +71,15 @@ def test_products_use_tensor_cores_and_asynchronous_copies(instructions, turn):
     assert total(found, r"(LDL|STL).*") == 0
 
 
+@pytest.mark.parametrize("dtype", [HALF, FLOAT], ids=str)
+def test_only_16_bit_attention_uses_tensor_cores(instructions, dtype):
+    for kernel in collect(variants.attention, dtype):
+        found, keys = instructions(kernel, 90), kernel.settings["WARP_KEYS"]
+        # Two products with heads of 64, and the sum of the weights.
+        assert total(found, r"HMMA.*") == (dtype == HALF) * (keys // 16) * (8 + 8 + 1)
+        assert total(found, r"LDGSTS\..*BYPASS.*\.128") == total(found, r"LDGSTS.*") > 0
+
+
 def dense_relu(gpu, dtype):
     gpu.elementwise("relu", 1)(gpu.empty((64,), dtype))
 
@@ -107,6 +116,7 @@ EARLY_STARTERS = [
     (variants.depthwise, FLOAT),
     (variants.products, FLOAT),
     (variants.products, HALF),
+    (variants.attention, HALF),
 ]
 
 

@@ -11,6 +11,7 @@ from gpugraph.backends.cuda.launch import autotune
 from gpugraph.backends.cuda.products import selection, tiling
 from tests.backends.cuda import stand_ins
 from tests.backends.cuda.stand_ins import Bench, Library
+from tests.backends.cuda.test_library_attention import planned
 
 CASE = "resnet50", "compiled,", "batch 1,", "float32"
 
@@ -41,6 +42,17 @@ def test_it_lists_every_entrant_whatever_the_disk_remembers(name, monkeypatch, t
             ("cuBLASLt sums only", cost + 1),
         ]
         assert f"won by {winner}" in capsys.readouterr().out
+
+
+def test_attention_has_a_row_for_each_tile(name, monkeypatch):
+    monkeypatch.setattr(autotune, "_REPEATS", 1)
+    monkeypatch.setattr(autotune, "BUDGET", 1e6)
+    with autotune.surveying() as results:
+        planned(Bench(name))
+    (result,) = results.values()
+    assert [[row[x] for x in ("kind", "m", "n", "k", "entrant")] for row in tune._rows(result)] == [
+        ["Attention", 5, 24, 16, tile] for tile in ("16 rows by 128 keys", "64 rows by 64 keys")
+    ]
 
 
 @pytest.mark.usefixtures("emulated")

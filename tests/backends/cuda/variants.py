@@ -158,6 +158,14 @@ def unusual_norms(gpu, dtype):
         rows(gpu, gpu.empty((4, length), dtype), soft)
 
 
+def attention(gpu, dtype, head=64, masked=True, result=None):
+    """Both tiles."""
+    for batch in (1, 256):
+        x = gpu.empty((batch, 2, 40, head), dtype)
+        mask = gpu.empty((batch, 2, 40, 40), FLOAT) if masked else None
+        gpu.attention(x, x, x, mask, 0.5, -64.0, out=gpu.empty(x.shape, result or dtype))
+
+
 def convolve(gpu, dtype, channels, window, groups=1, order=CHANNELS_LAST, size=8):
     x = gpu.empty((2, channels, size, size), dtype, order)
     weight = gpu.empty((16, channels // groups, *window.size), dtype, CHANNELS_LAST)

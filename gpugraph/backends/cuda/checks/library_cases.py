@@ -9,10 +9,10 @@ The factors have so few bits that sums in float32 are exact in any order, and so
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -55,12 +55,36 @@ class _Sample(NamedTuple):
     expected: Array
 
 
-def _numbers(gpu: Launcher, where: Layout, seed: int, reach: float) -> Array:
+def numbers(gpu: Launcher, where: Layout, seed: int, reach: float) -> Array:
     """Random whole numbers up to `reach`, divided by it if it is above 1."""
     count = len(byte_range(where)) // where.dtype.itemsize
     formula = Formula(4, (*_STEPPED, Step(f"to_{name_of(where.dtype)}", (6,))))
     operands = [gpu.uniform((count,), seed, 0), 2 * reach, -reach, 1 / max(reach, 1)]
     return gpu.view(gpu.fused(operands, formula), where)
+
+
+def anywhere(gpu: Launcher, formula: Formula, found: Array, expected: Array, *more: float) -> bool:
+    """Whether the formula holds for some element of two arrays that are dense in one order."""
+    flat = [gpu.view(x, layout.dense((math.prod(x.shape),), x.dtype)) for x in (found, expected)]
+    return bool(gpu.to_host(gpu.reduce(gpu.fused([*flat, *more], formula), "max", (0,)))[0])
+
+
+def fault_in(
+    gpu: Launcher, work: Callable[[], object], out: Array, is_wrong: Callable[[], bool]
+) -> str:
+    """What is wrong with the `out` of a library's work, called directly or in a CUDA Graph."""
+    recording = gpu.record(work)
+    starts = {"directly": gpu.device.one_by_one, "in a CUDA Graph": gpu.device.capture}
+    for how, start in starts.items():
+        # Or what an earlier run has left could pass for this one's work.
+        gpu.fill(math.nan, out=out)
+        for scratch in recording.scratch:
+            gpu.fill(0xFF, out=scratch)
+        replay = start(recording.commands)
+        replay()
+        if is_wrong():
+            return f"its result differs from ours when it is called {how}"
+    return ""
 
 
 def _reaches(job: Job) -> Iterator[tuple[float, float]]:
@@ -82,12 +106,12 @@ class Examiner:
 
     def _sample(self, plan: gemm.Plan, first: float, second: float) -> _Sample:
         gpu, job, form = self._gpu, self._job, self._job.form
-        a, b = _numbers(gpu, job.a, 1, first), _numbers(gpu, job.b, 2, second)
+        a, b = numbers(gpu, job.a, 1, first), numbers(gpu, job.b, 2, second)
         bias = residual = None
         if job.has_bias:
-            bias = _numbers(gpu, layout.dense((job.product.columns,), form.bias), 3, 8)
+            bias = numbers(gpu, layout.dense((job.product.columns,), form.bias), 3, 8)
         if job.has_residual:
-            residual = _numbers(gpu, layout.dense(job.out.shape, form.residual, job.order), 4, 8)
+            residual = numbers(gpu, layout.dense(job.out.shape, form.residual, job.order), 4, 8)
         if form.activation:  # some turn NaN into 0, which would hide a run that has diverged
             gpu.fill(math.nan, out=gpu.view(a, layout.dense((1,), a.dtype)))
         epilogue = Epilogue(bias, residual, form.activation, job.parameters)
@@ -98,37 +122,22 @@ class Examiner:
     def _blank(self) -> Array:
         return self._gpu.empty(self._job.out.shape, self._job.out.dtype, self._job.order)
 
-    def _differs(self, found: Array, expected: Array) -> bool:
-        gpu = self._gpu
-        flat = [
-            gpu.view(x, layout.dense((math.prod(x.shape),), x.dtype)) for x in (found, expected)
-        ]
-        return bool(gpu.to_host(gpu.reduce(gpu.fused(flat, _DIFFER), "max", (0,)))[0])
-
     def fault(self, way: Way) -> str:
-        """What is wrong with it, called directly or in a CUDA Graph; or nothing."""
+        """What is wrong with it, or nothing."""
         gpu, out, order = self._gpu, self._blank(), self._job.order
-        starts = {"directly": gpu.device.one_by_one, "in a CUDA Graph": gpu.device.capture}
         for a, b, epilogue, expected in self._samples:
-            recording = gpu.record(partial(vendors.run, gpu, way, a, b, epilogue, out, order))
-            for how, start in starts.items():
-                # Or what an earlier run has left could pass for this one's work.
-                gpu.fill(math.nan, out=out)
-                for scratch in recording.scratch:
-                    gpu.fill(0xFF, out=scratch)
-                replay = start(recording.commands)
-                replay()
-                if self._differs(out, expected):
-                    return f"its result differs from ours when it is called {how}"
+            work = partial(vendors.run, gpu, way, a, b, epilogue, out, order)
+            if fault := fault_in(gpu, work, out, partial(anywhere, gpu, _DIFFER, out, expected)):
+                return fault
         return ""
 
 
-def _dtype(name: str) -> DType:
+def dtype_of(name: str) -> DType:
     return FLOAT32 if name == "tf32" else BFLOAT16 if name == "bfloat16" else np.dtype(name)
 
 
 def _case(gpu: Launcher, kind: str, name: str) -> tuple[Job, list[Array], Epilogue, Outcome]:
-    dtype, random = _dtype(name), np.random.default_rng(0)
+    dtype, random = dtype_of(name), np.random.default_rng(0)
     order = None if kind == "Matmul" else CHANNELS_LAST
 
     def values(*shape: int) -> product_cases.Values:
@@ -211,26 +220,28 @@ class LibraryVariant(Variant):
 
         return check_all.try_apart(gpu.device, self.name, self.examples.index(key))
 
-    def bar(self, gpu: Launcher, job: Job, fault: str) -> None:
-        self.remember(gpu.device.identity, _key(job), fault)
+    def bar(self, gpu: Launcher, job: Any, fault: str) -> None:
+        self.remember(gpu.device.identity, self._key(job), fault)
 
-    def serves(self, gpu: Launcher, job: Job, may_try: bool) -> bool:
+    def _key(self, job: Any) -> tuple[str]:
+        return ("tf32" if job.tf32 else name_of(job.a.dtype),)
+
+    def _fits(self, job: Any) -> bool:
+        return job.kind in self.kinds or job.product.kind in self.kinds
+
+    def serves(self, gpu: Launcher, job: Any, may_try: bool) -> bool:
         """Unless `may_try`, it does so only if it has passed before."""
-        key = _key(job)
-        fits = job.kind in self.kinds or job.product.kind in self.kinds
-        if not (fits and key in self.examples and _has_format(gpu, *key)):
+        if not self._fits(job):
             return False
-        if self.name in gpu.dropped or not self.suits(gpu.device):
+        if (key := self._key(job)) not in self.examples or not _has_format(gpu, *key):
+            return False
+        if self.vendor.name in gpu.dropped or not self.suits(gpu.device):
             return False
         if not may_try and (self, key) not in gpu.verdicts:
             with suppress(KeyError):
                 return not self.recall(gpu.device.identity, key)
             return False
         return self.passes(gpu, *key)
-
-
-def _key(job: Job) -> tuple[str]:
-    return ("tf32" if job.tf32 else name_of(job.a.dtype),)
 
 
 def _has_format(gpu: Launcher, name: str) -> bool:

@@ -80,7 +80,7 @@ inline float __int_as_float(int bits) {
 MATH_1(ceil) MATH_1(cos) MATH_1(erf) MATH_1(exp) MATH_1(fabs) MATH_1(floor) MATH_1(log)
 MATH_1(log1p) MATH_1(round) MATH_1(sin) MATH_1(sqrt) MATH_1(tanh)
 MATH_1(acos) MATH_1(asin) MATH_1(atan)
-MATH_2(copysign) MATH_2(fmod) MATH_2(pow)
+MATH_2(copysign) MATH_2(fmax) MATH_2(fmin) MATH_2(fmod) MATH_2(pow)
 
 // The rest stands in for cuda/intrinsics.cuh.
 

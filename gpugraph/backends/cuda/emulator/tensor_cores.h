@@ -17,6 +17,8 @@ inline unsigned short to_bfloat_bits(float x) {
 
 template <class T> __forceinline__ T settled(T x) { return x; }
 
+inline float rough_exp(float x) { return exp(x); }
+
 inline unsigned to_tf32(unsigned bits) {
   if ((bits & 0x7fffffff) > 0x7f800000) return 0x7fffe000;
   return (bits + 0xfff + (bits >> 13 & 1)) & ~0x1fffu;

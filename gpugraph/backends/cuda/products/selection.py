@@ -23,8 +23,6 @@ from gpugraph.backends.cuda.products.problems import Product
 from gpugraph.backends.cuda.products.tensor_tiling import Card
 from gpugraph.backends.cuda.products.tiling import Choice
 from gpugraph.backends.cuda.products.vendors import Job, Way
-from gpugraph.backends.cuda.runtime.device import OutOfMemoryError
-from gpugraph.backends.cuda.runtime.library import LibraryError
 from gpugraph.backends.layout import DType, Layout, Order
 
 #: How many of the model's favourites are timed.
@@ -143,16 +141,8 @@ def _ran(gpu: Launcher, way: Way, a: Array, b: Array, epilogue: Epilogue, *resul
     """Whether the library has done the work. If not, it has changed nothing but the result."""
     residual = epilogue.residual
     in_place = residual is not None and residual.data.ptr == result[0].data.ptr
-    if in_place or way.vendor in gpu.dropped:
-        return False
-    try:
-        vendors.run(gpu, way, a, b, epilogue, *result)
-    except OutOfMemoryError:
-        return False
-    except LibraryError as error:
-        gpu.drop(way.vendor, error)
-        return False
-    return True
+    run = partial(vendors.run, gpu, way, a, b, epilogue, *result)
+    return not in_place and contest.served(gpu, way, run)
 
 
 def multiply(

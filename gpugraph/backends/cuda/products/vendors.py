@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from gpugraph.backends import layout
@@ -16,7 +15,14 @@ from gpugraph.backends.cuda.products import epilogue as epilogues
 from gpugraph.backends.cuda.products import gemm
 from gpugraph.backends.cuda.products.epilogue import Form
 from gpugraph.backends.cuda.products.problems import Product
-from gpugraph.backends.cuda.runtime.library import Addresses, LibraryError, Method, Task, Vendor
+from gpugraph.backends.cuda.runtime.library import (
+    Addresses,
+    LibraryError,
+    Method,
+    Offers,
+    Task,
+    Vendor,
+)
 from gpugraph.backends.layout import Layout, Order
 
 #: Of each form, so many of a library's favourites enter a contest.
@@ -64,24 +70,32 @@ def _tasks(job: Job) -> Iterator[Task]:
         yield Task("Matmul", a, layout.transposed(b, (0, 2, 1)), out, job.tf32)
 
 
+def overflow_watch(
+    gpu: Launcher, size: int, factor_sizes: tuple[int, int], form: Form, columns: int
+) -> Launch:
+    """overflow.cu, for a result of `size` elements."""
+    packs = size // _WATCHED_WIDTH
+    blocks = min(ceil_div(packs, THREADS), _WATCHING_BLOCKS * gpu.device.processors)
+    return kernel("overflow", Index=INT32, Bias=form.bias, Residual=form.residual).over(
+        blocks * THREADS,
+        packs=packs,
+        a_size=factor_sizes[0],
+        b_size=factor_sizes[1],
+        columns=columns,
+        threads=blocks * THREADS,
+    )
+
+
 def watching(gpu: Launcher, job: Job) -> Launch | None:
     """None where overflow.cu cannot read the arrays."""
-    packs, rest = divmod(math.prod(job.out.shape), _WATCHED_WIDTH)
-    factors = job.a, job.b
+    size, factors = math.prod(job.out.shape), (job.a, job.b)
     readable = (
         x.dtype == job.out.dtype and layout.is_dense(x, layout.order_of(x)) for x in factors
     )
-    if rest or not all(readable):
+    if size % _WATCHED_WIDTH or not all(readable):
         return None
-    blocks = min(ceil_div(packs, THREADS), _WATCHING_BLOCKS * gpu.device.processors)
-    return kernel("overflow", Index=INT32, Bias=job.form.bias, Residual=job.form.residual).over(
-        blocks * THREADS,
-        packs=packs,
-        a_size=math.prod(job.a.shape),
-        b_size=math.prod(job.b.shape),
-        columns=job.product.columns,
-        threads=blocks * THREADS,
-    )
+    sizes = math.prod(job.a.shape), math.prod(job.b.shape)
+    return overflow_watch(gpu, size, sizes, job.form, job.product.columns)
 
 
 def _forms(gpu: Launcher, job: Job) -> Iterator[tuple[str, Task, Launch | None, Launch | None]]:
@@ -110,28 +124,41 @@ def suits(job: Job) -> bool:
     return bool(job.kind) and plain and job.a.dtype == job.b.dtype and index_type(*arrays) == INT32
 
 
+def favourites(
+    gpu: Launcher, prefix: str, ask: Callable[[Any], Offers], only: str | None
+) -> Iterator[tuple[str, Method]]:
+    """The first methods that `ask(stream)` offers, or `only` the one of that name."""
+    if only is not None and not only.startswith(prefix):
+        return
+    with gpu.device.in_library() as stream:
+        offers, wanted = ask(stream), _METHODS
+    for name, build in offers.items():
+        if wanted and only in (None, prefix + name):
+            try:
+                with gpu.device.in_library():
+                    method = build()
+            except LibraryError:  # as libraries say that a method does not apply
+                continue
+            wanted -= 1
+            yield prefix + name, method
+
+
 def ways(gpu: Launcher, vendor: Vendor, job: Job, only: str | None = None) -> Iterator[Way]:
     """The library's favourites, or `only` the one of that name. It may raise a LibraryError."""
     library = gpu.device.library(vendor)
     for label, task, finish, watch in _forms(gpu, job):
-        prefix, wanted = f"{vendor.name} {label} ", _METHODS
-        if only is not None and not only.startswith(prefix):
-            continue
-        with gpu.device.in_library() as stream:
-            offers = library.offers(task, stream)
-        for name, build in offers.items():
-            if wanted and only in (None, prefix + name):
-                try:
-                    with gpu.device.in_library():
-                        method = build()
-                except LibraryError:  # as libraries say that a method does not apply
-                    continue
-                wanted -= 1
-                yield Way(prefix + name, vendor.name, method, finish, watch)
+
+        def ask(stream: Any, task: Task = task) -> Offers:
+            return library.offers(task, stream)
+
+        for name, method in favourites(gpu, f"{vendor.name} {label} ", ask, only):
+            yield Way(name, vendor.name, method, finish, watch)
 
 
-def _enqueue(method: Method, addresses: Addresses, stream: Any) -> None:
-    method.enqueue(stream, addresses)
+def call(gpu: Launcher, way: Way, names: Callable[..., Any], arrays: list[Array | None]) -> None:
+    """Queue the library's own part. `names` makes its addresses from those of the arrays."""
+    addresses = names(*(0 if x is None else gpu.address(x) for x in arrays))
+    gpu.call_library(way.vendor, lambda stream: way.method.enqueue(stream, addresses), arrays)
 
 
 def run(
@@ -155,8 +182,7 @@ def run(
         scratch = gpu.scratch(room + layout.byte_size(where.shape, where.dtype))
         operands[2:] = gpu.view(scratch, where._replace(offset=room)), None, None
     operands.append(scratch)
-    addresses = Addresses(*(0 if x is None else gpu.address(x) for x in operands))
-    gpu.call_library(way.vendor, partial(_enqueue, way.method, addresses), operands)
+    call(gpu, way, Addresses, operands)
     if way.finish is not None:
         gpu.run(way.finish, [bias, residual, operands[2], out, complaint], (what, *parameters))
     elif way.watch is not None and what:

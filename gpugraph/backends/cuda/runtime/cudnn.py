@@ -1,4 +1,4 @@
-"""The three passes of convolution in cuDNN, through the graphs of `nvidia-cudnn-frontend`."""
+"""Convolution and attention in cuDNN, through the graphs of `nvidia-cudnn-frontend`."""
 
 from __future__ import annotations
 
@@ -14,12 +14,13 @@ import numpy as np
 from gpugraph.backends import layout
 from gpugraph.backends.cuda.runtime.library import (
     MOST_WORKSPACE,
-    Addresses,
+    AttentionTask,
     LibraryError,
     Method,
+    Offers,
     Task,
 )
-from gpugraph.backends.layout import CHANNELS_LAST, DType, Shape
+from gpugraph.backends.layout import CHANNELS_LAST, DType, Layout, Shape
 from gpugraph.backends.precision import name_of
 
 _TYPES = {"bfloat16": "BFLOAT16", "float16": "HALF", "float32": "FLOAT"}
@@ -47,6 +48,15 @@ def _strides(shape: Shape) -> list[int]:
     return [rows * columns * channels, 1, columns * channels, channels]
 
 
+def _steps(x: Layout) -> list[int]:
+    """An axis of length 1 gets the step that it would have around the later ones."""
+    found = [1]
+    for axis in reversed(range(len(x.shape) - 1)):
+        around = max(n * step for n, step in zip(x.shape[axis + 1 :], found, strict=True))
+        found.insert(0, x.strides[axis] // x.dtype.itemsize if x.shape[axis] > 1 else around)
+    return found
+
+
 class Cudnn:
     def __init__(self, frontend: Any) -> None:
         self._frontend = frontend
@@ -56,20 +66,22 @@ class Cudnn:
         self._handle = frontend.create_handle()
         self._turn = threading.Lock()  # a handle has one stream at a time
 
-    def _graph(self, task: Task) -> tuple[Any, dict[str, Any]]:
-        """And its tensors, under the names of their addresses."""
-        frontend, window, tensors = self._frontend, task.window, {}
-        assert window is not None
-        wide = frontend.data_type.FLOAT
-        graph = frontend.pygraph(
+    def _new_graph(self) -> Any:
+        wide = self._frontend.data_type.FLOAT
+        return self._frontend.pygraph(
             intermediate_data_type=wide, compute_data_type=wide, handle=self._handle
         )
 
-        def data_type(dtype: DType) -> Any:
-            return getattr(frontend.data_type, _TYPES[name_of(dtype)])
+    def _type(self, dtype: DType) -> Any:
+        return getattr(self._frontend.data_type, _TYPES[name_of(dtype)])
+
+    def _convolution(self, task: Task) -> tuple[Any, dict[str, Any]]:
+        """A graph, and its tensors under the names of their addresses."""
+        graph, window, tensors = self._new_graph(), task.window, {}
+        assert window is not None
 
         def tensor(name: str, shape: Shape, dtype: DType) -> Any:
-            tensors[name] = graph.tensor(list(shape), _strides(shape), data_type(dtype), name=name)
+            tensors[name] = graph.tensor(list(shape), _strides(shape), self._type(dtype), name=name)
             return tensors[name]
 
         a, b = tensor("a", task.a.shape, task.a.dtype), tensor("b", task.b.shape, task.b.dtype)
@@ -91,23 +103,48 @@ class Cudnn:
         if task.bias is not None:
             y = graph.add(y, tensor("bias", (1, task.out.shape[1], 1, 1), task.bias))
         y = tensors["out"] = _ACTIVATIONS[task.activation](graph, y, *task.parameters)
-        y.set_output(True).set_data_type(data_type(task.out.dtype))
+        y.set_output(True).set_data_type(self._type(task.out.dtype))
         y.set_dim(list(task.out.shape)).set_stride(_strides(task.out.shape))
-        graph.validate()
         return graph, tensors
 
-    def offers(self, task: Task, stream: Any) -> dict[str, Callable[[], Method]]:
+    def _attention(self, task: AttentionTask) -> tuple[Any, dict[str, Any]]:
+        graph = self._new_graph()
+        tensors = {
+            name: graph.tensor(list(x.shape), _steps(x), self._type(x.dtype), name=name)
+            for name in ("q", "k", "v", "mask")
+            if (x := getattr(task, name)) is not None
+        }
+        y, _ = graph.sdpa(
+            **{name: tensors[name] for name in "qkv"},
+            bias=tensors.get("mask"),
+            attn_scale=task.scale,
+            generate_stats=False,
+        )
+        y.set_output(True).set_data_type(self._type(task.out.dtype))
+        y.set_dim(list(task.out.shape)).set_stride(_steps(task.out))
+        return graph, {**tensors, "out": y}
+
+    def offers(self, task: Task, stream: Any) -> Offers:
         known = name_of(task.a.dtype) in _TYPES and task.activation in _ACTIVATIONS
         dense = all(layout.is_dense(x, CHANNELS_LAST) for x in task[1:4] if len(x.shape) == 4)
         if task.window is None or not (known and dense):
             return {}
-        frontend = self._frontend
         exact = task.a.dtype == np.float32 and not task.tf32
         barred = (*_BARRED, "TENSOR_CORE") if exact else _BARRED
+        return self._plans(partial(self._convolution, task), barred, stream)
+
+    def offers_attention(self, task: AttentionTask, stream: Any) -> Offers:
+        return self._plans(partial(self._attention, task), _BARRED, stream)
+
+    def _plans(
+        self, state: Callable[[], tuple[Any, dict[str, Any]]], barred: tuple[str, ...], stream: Any
+    ) -> Offers:
+        frontend = self._frontend
         with self._turn:
             frontend.set_stream(self._handle, stream.ptr)
-            graph, tensors = self._graph(task)
+            graph, tensors = state()
             try:
+                graph.validate()
                 graph.build_operation_graph()
                 graph.create_execution_plans([frontend.heur_mode.A, frontend.heur_mode.FALLBACK])
             except frontend.cudnnGraphNotSupportedError:
@@ -128,7 +165,7 @@ class Cudnn:
         return Method(workspace, partial(self._enqueue, graph, tensors, index))
 
     def _enqueue(
-        self, graph: Any, tensors: dict[str, Any], index: int, stream: Any, addresses: Addresses
+        self, graph: Any, tensors: dict[str, Any], index: int, stream: Any, addresses: Any
     ) -> None:
         operands = {tensor: getattr(addresses, name) for name, tensor in tensors.items()}
         with self._turn:

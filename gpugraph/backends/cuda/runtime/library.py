@@ -61,12 +61,38 @@ class Addresses(NamedTuple):
     workspace: int
 
 
+class AttentionTask(NamedTuple):
+    """`out = softmax(scale * q @ k.T + mask) @ v` as in `Backend.attention`, in 16 bits, with
+    scores and sums in float32. Every row is whole packs of ALIGNMENT bytes. Only the mask may be
+    broadcast, and it then has length 1 there."""
+
+    q: Layout
+    k: Layout
+    v: Layout
+    mask: Layout | None
+    out: Layout
+    scale: float
+
+
+class AttentionAddresses(NamedTuple):
+    q: int
+    k: int
+    v: int
+    mask: int
+    out: int
+    workspace: int
+
+
 class Method(NamedTuple):
     """One way in which a library does one task."""
 
     workspace: int
-    #: Given a stream and the addresses. It only queues work, so a CUDA Graph can capture it.
-    enqueue: Callable[[Any, Addresses], None]
+    #: Given a stream and the task's addresses. It only queues work, so a CUDA Graph can capture it.
+    enqueue: Callable[[Any, Any], None]
+
+
+#: What builds each method, likeliest first. A name means the same in every process.
+Offers = Mapping[str, Callable[[], Method]]
 
 
 class Library(Protocol):
@@ -74,8 +100,11 @@ class Library(Protocol):
 
     version: str
 
-    def offers(self, task: Task, stream: Any) -> Mapping[str, Callable[[], Method]]:
-        """What builds each method, likeliest first. A name means the same in every process."""
+    def offers(self, task: Task, stream: Any) -> Offers: ...
+
+
+class AttentionLibrary(Library, Protocol):
+    def offers_attention(self, task: AttentionTask, stream: Any) -> Offers: ...
 
 
 class Vendor(NamedTuple):
