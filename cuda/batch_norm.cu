@@ -1,11 +1,15 @@
 // The passes of batch norm with its activation. See channels.cuh for the other settings.
 //
 // PASS        SUMS, then FORWARD; or GRADIENT_SUMS, then BACKWARD. Without `partials`, FORWARD uses
-//             the given statistics, and BACKWARD finds only the gradient of `x`
+//             the given statistics, and BACKWARD finds only the gradient of `x`. TALLIES does the
+//             work of SUMS from what a product has noted, and its positions are rows of `tallies`
 // ACTIVATION  Identity, Relu, Clip or LeakyRelu. Gradients recompute its input from `x`
+// SHORTCUT    whether FORWARD adds `other` before the activation; and whether GRADIENT_SUMS stores
+//             and then sums the gradient before such a relu: `dy + other`, where `gate` is positive
 #include "channels.cuh"
+#include "tally.cuh"
 
-enum { SUMS, FORWARD, GRADIENT_SUMS, BACKWARD };
+enum { SUMS, TALLIES, FORWARD, GRADIENT_SUMS, BACKWARD };
 
 struct Identity {
   INLINE static float of(float z, float) { return z; }
@@ -30,6 +34,9 @@ struct LeakyRelu {
 struct Args {
   const Value* x;
   const Value* dy;
+  const Value* other;
+  const Value* gate;
+  const Tally* tallies;
   Value* out;
   Sums* partials;
   const float* scale;
@@ -58,12 +65,20 @@ struct Lines {
 };
 
 struct Item {
-  Pack<Value, WIDTH> x, dy;
+  Pack<Value, WIDTH> x, dy, other, gate;
 };
+
+// What a separate launch would have stored.
+INLINE float rounded(float x) { return widen(convert<Value>(x)); }
 
 // The forward sums are measured from this, so that a mean far from zero does not cancel.
 INLINE double origin(const Seat<Args>& seat, Index channel) {
   return widen(seat.a.x[seat.offset(0, channel)]);
+}
+
+// The sums of `count` numbers, once each has grown by `shift`.
+INLINE Sums shifted(double first, double second, double count, double shift) {
+  return {first + count * shift, second + shift * (2 * first + count * shift)};
 }
 
 INLINE void measure(const Args& a, const Seat<Args>& seat, Board& board) {
@@ -85,10 +100,21 @@ INLINE void measure(const Args& a, const Seat<Args>& seat, Board& board) {
                      });
 #pragma unroll
     for (int i = 0; i < WIDTH; ++i) {
-      const double shift = pivots[i] - origin(seat, seat.channel() + owner(i)), first = firsts[i];
-      sums[owner(i)] += {first + count * shift, seconds[i] + shift * (2 * first + count * shift)};
+      const double shift = pivots[i] - origin(seat, seat.channel() + owner(i));
+      sums[owner(i)] += shifted(firsts[i], seconds[i], count, shift);
     }
   }
+  seat.publish(sums, board);
+}
+
+// A thread has one channel.
+INLINE void gather(const Args& a, const Seat<Args>& seat, Board& board) {
+  Sums sums[OWNED] = {};
+  const double from = seat.active() ? origin(seat, seat.channel()) : 0;
+  seat.walk<false>([&](Index at, Index) { return a.tallies[at]; },
+                   [&](const Tally& t, Index) {
+                     if (t.count > 0) sums[0] += shifted(t.first, t.second, t.count, t.pivot - from);
+                   });
   seat.publish(sums, board);
 }
 
@@ -136,8 +162,10 @@ INLINE void apply(const Args& a, const Seat<Args>& seat, Board& board, Lines& sh
 
   Floats firsts{}, seconds{};
   const auto fetch = [&](Index at, Index) {
-    Item item{load<WIDTH>(a.x + at), {}};
+    Item item{load<WIDTH>(a.x + at), {}, {}, {}};
     if constexpr (PASS != FORWARD) item.dy = load<WIDTH>(a.dy + at);
+    if (SHORTCUT && (PASS == FORWARD || a.other)) item.other = load<WIDTH>(a.other + at);
+    if constexpr (SHORTCUT && PASS != FORWARD) item.gate = load<WIDTH>(a.gate + at);
     return item;
   };
   seat.walk<PASS != GRADIENT_SUMS>(fetch, [&](const Item& item, Index at) {
@@ -147,8 +175,13 @@ INLINE void apply(const Args& a, const Seat<Args>& seat, Board& board, Lines& sh
       const Line& line = lines[owner(i)];
       const float d = widen(item.x[i]) - line.mean;
       // The activation sees what it would if the norm's result had been stored.
-      const float z = widen(convert<Value>(mad(d, line.factor, line.bias)));
-      const float g = ACTIVATION::passed(widen(item.dy[i]), z, a.parameter);
+      float z = rounded(mad(d, line.factor, line.bias)), dy = widen(item.dy[i]);
+      if constexpr (SHORTCUT && PASS == FORWARD) {
+        z = rounded(z + widen(item.other[i]));
+      } else if constexpr (SHORTCUT) {
+        results[i] = dy = Relu::passed(rounded(dy + widen(item.other[i])), widen(item.gate[i]), 0);
+      }
+      const float g = ACTIVATION::passed(dy, z, a.parameter);
       if constexpr (PASS == FORWARD) {
         results[i] = ACTIVATION::of(z, a.parameter);
       } else if constexpr (PASS == BACKWARD) {
@@ -158,7 +191,7 @@ INLINE void apply(const Args& a, const Seat<Args>& seat, Board& board, Lines& sh
         seconds[i] = mad(g, d, seconds[i]);
       }
     }
-    if (PASS != GRADIENT_SUMS) store(a.out + at, convert_all<Value>(results));
+    if (PASS != GRADIENT_SUMS || SHORTCUT) store(a.out + at, convert_all<Value>(results));
   });
 
   if constexpr (PASS == GRADIENT_SUMS) {
@@ -175,5 +208,6 @@ KERNEL __launch_bounds__(THREADS) NAME(const Args a) {
   SHARED(Lines, lines);
   const Seat<Args> seat(a);
   if constexpr (PASS == SUMS) measure(a, seat, board);
+  else if constexpr (PASS == TALLIES) gather(a, seat, board);
   else apply(a, seat, board, lines);
 }

@@ -123,6 +123,22 @@ struct Sums {
       }
     }
   }
+
+  // Each warp tallies its own rows, once they have their bias.
+  template <class Problem, class Arguments>
+  INLINE void tally(const Arguments& args, const Problem& problem, int top, int left) const {
+    const int set = top / TILE_M * (DOWN / 4) + threadIdx.x / 32 / (ACROSS / 8);
+#pragma unroll
+    for (int j = 0; j < OWN_N; ++j) {
+      Tally own{__shfl_sync(~0u, as_stored(items[0][j]), threadIdx.x % 8)};
+#pragma unroll
+      for (int i = 0; i < OWN_M; ++i)
+        if (top + row(i) < problem.m) own.add(as_stored(items[i][j]));
+      own.join(8);
+      own.join(16);
+      if (threadIdx.x % 32 < 8) store_tally(args, problem, set, left + column(j), own);
+    }
+  }
 };
 
 template <class Problem, class Arguments> INLINE void multiply(const Arguments& args) {
@@ -153,18 +169,7 @@ template <class Problem, class Arguments> INLINE void multiply(const Arguments& 
     sums.add_products(stages.a[stage], stages.b[stage]);
   }
 
-  using Row = Pack<Number, OUT_WIDTH>;
-  if (args.partials) {
-    Number* partials = args.partials + split * args.out_size;
-    sums.each(problem, top, left, args.n,
-              [&](Row& pack, int, Index offset) { store(partials + offset, pack); });
-    return;
-  }
-  if (args.bias || args.residual) {
-    sums.each(problem, top, left, args.n, [&](Row& pack, int column, Index offset) {
-      add_bias_and_residual(args, pack, problem.first_bias + column, offset);
-    });
-  }
-  sums.each(problem, top, left, args.n,
-            [&](Row& pack, int, Index offset) { activate_and_store(args, pack, offset); });
+  store_sums(args, problem, split,
+             [&](auto visit) { sums.each(problem, top, left, args.n, visit); });
+  if constexpr (TALLIED) sums.tally(args, problem, top, left);
 }

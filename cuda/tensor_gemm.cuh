@@ -286,7 +286,7 @@ INLINE void finish(const Arguments& args, const Problem& problem, const u8* boar
         for (int j = 0; j < OUT_WIDTH; ++j) sums[i][j] += widen(residuals[i][j]);
       }
     }
-    if (args.partials) {
+    if (!TALLIED && args.partials) {
 #pragma unroll
       for (int i = 0; i < TOGETHER; ++i)
         if (row(i) < problem.m)
@@ -298,6 +298,55 @@ INLINE void finish(const Arguments& args, const Problem& problem, const u8* boar
     }
   }
 }
+
+// Tallies the columns of the board. A thread takes four of them in every PARTS-th row, and those
+// with the same columns share a warp: the two lowest bits of a lane, and those above the third.
+struct Tallier {
+  static constexpr u32 PARTS = THREADS * 4 / TILE_N;
+  static_assert(PARTS >= 4 && PARTS <= 16, "a warp must have whole columns");
+
+  INLINE static constexpr u32 part(u32 thread) { return thread % 4 + thread / 8 % (PARTS / 4) * 4; }
+  INLINE static constexpr u32 column(u32 thread) {
+    return (thread / 4 % 2 + thread / (2 * PARTS) * 2) * 4;
+  }
+
+  template <class Problem, class Arguments>
+  INLINE static void run(const Arguments& args, const Problem& problem, const u8* board, int top,
+                         int left) {
+    const int own = column(threadIdx.x), rows = lesser(TILE_M, problem.m - top);
+    float bias[4] = {};
+#pragma unroll
+    for (int j = 0; j < 4; ++j)
+      if (args.bias && left + own + j < args.n)
+        bias[j] = widen(args.bias[problem.first_bias + left + own + j]);
+    const auto read = [&](int row) {
+      auto sums = load<4>(aligned_cast<const float>(board + Board::at(row, own)));
+#pragma unroll
+      for (int j = 0; j < 4; ++j) sums[j] = as_stored(sums[j] + bias[j]);
+      return sums;
+    };
+
+    const auto pivots = read(0);
+    Tally tallies[4] = {{pivots[0]}, {pivots[1]}, {pivots[2]}, {pivots[3]}};
+#pragma unroll 4
+    for (int row = part(threadIdx.x); row < rows; row += PARTS) {
+      const auto results = read(row);
+#pragma unroll
+      for (int j = 0; j < 4; ++j) tallies[j].add(results[j]);
+    }
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+#pragma unroll
+      for (int bit = 1; bit < 2 * PARTS; bit *= 2)
+        if (bit != 4) tallies[j].join(bit);
+      if (part(threadIdx.x) == j)
+        store_tally(args, problem, top / TILE_M, left + own + j, tallies[j]);
+    }
+  }
+};
+static_assert(conflict_free<16>([](u32 thread) {
+  return Board::at(Tallier::part(thread), Tallier::column(thread));
+}));
 
 template <class Problem, class Arguments> INLINE void multiply(const Arguments& args) {
   DYNAMIC_SHARED(Scratch, scratch);
@@ -316,4 +365,5 @@ template <class Problem, class Arguments> INLINE void multiply(const Arguments& 
   sums.write(scratch.bytes);
   __syncthreads();
   finish(args, problem, scratch.bytes, top, left, split);
+  if constexpr (TALLIED) Tallier::run(args, problem, scratch.bytes, top, left);
 }

@@ -70,6 +70,23 @@ def arrangement(shape: Shape, strides: Shape, dtype: DType, axis: int) -> Arrang
 class Norms(ABC):
     """What a backend implements in order to offer them."""
 
+    def offers_shortcuts(self, dtype: DType, gradient: bool) -> bool:
+        """Whether a backend whose `norms_take_residuals` does so in this dtype.
+
+        With `gradient`: whether a `batch_norm_grad` that gives all three takes a `gate`, and then
+        perhaps an `other`, as further arguments. In place of `dy` it then uses `dy + other` where
+        the gate is positive and 0 elsewhere, which is its fourth result and lies as the first.
+        """
+        return not gradient
+
+    def room_for_sums(self, image: Shape, dtype: DType) -> Shape | None:
+        """The shape of the float64 sums that `conv2d_with_sums` gives, if it has that kernel.
+
+        That takes the arguments of `conv2d`, with a bias in place of the epilogue. Its results are
+        the image and the sums, which `batch_norm_training` takes after a residual or None.
+        """
+        return None
+
     @abstractmethod
     def batch_norm(self, x: Array, norm: Norm, *, out: Array | None = None) -> Array: ...
 

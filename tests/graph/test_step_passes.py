@@ -78,7 +78,8 @@ def test_a_shortcut_and_its_gradient_take_no_call_of_their_own(place):
     arena = arena_of(residual_blocks(2), 2, 3, 5, 5)
     adding = [call for call in calls_of(arena, "conv2d") if call.args[4].residual is not None]
     assert len(adding) == (2 if place._backend.has_cheap_calls else 0)
-    adding = [call for call in calls_of(arena, "batch_norm_training") if len(call.args) == 4]
+    norms = calls_of(arena, "batch_norm_training")
+    adding = [call for call in norms if any(x is not None for x in call.args[3:4])]
     assert len(adding) == (2 if place._backend.norms_take_residuals else 0)
 
 

@@ -25,7 +25,7 @@ _ALIGNMENT = 256
 _WORTHWHILE = 0.95
 _WINDOWS = frozenset(
     {"conv2d", "conv2d_chain", "conv2d_data_grad", "max_pool", "max_pool_pick", "avg_pool"}
-    | {"conv2d_weight_grad", "max_pool_grad", "avg_pool_grad"}
+    | {"conv2d_with_sums", "conv2d_weight_grad", "max_pool_grad", "avg_pool_grad"}
 )
 _BATCH_NORMS = frozenset({"batch_norm", "batch_norm_training", "batch_norm_grad"})
 _VIEWS = {
@@ -187,8 +187,9 @@ class _Planner:
                 yield from zip(results, repeat(layout.order_like(job[0].shape, arrays)))
         else:
             first, *others = leaves(call.results or call)
-            yield first, self._order(call)
-            yield from zip(others, repeat(None))
+            yield first, (order := self._order(call))
+            for x in others:
+                yield x, order if call.kernel in _BATCH_NORMS and x.shape == first.shape else None
 
     def _allocate(self, value: Value, first: int, order: Order | None) -> None:
         if (home := value.home) is not None:

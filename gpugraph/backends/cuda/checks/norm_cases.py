@@ -5,7 +5,6 @@ One that fails is not offered, and its operator's formula runs. So a trial has n
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +15,7 @@ from numpy.typing import NDArray
 from gpugraph.backends.cuda.checks.selfcheck import Outcome, Variant, sample, variant
 from gpugraph.backends.layout import DType
 from gpugraph.backends.norms import Norm
-from gpugraph.backends.precision import BFLOAT16, decoded
+from gpugraph.backends.precision import BFLOAT16, decoded, encoded
 
 Values = NDArray[Any]
 #: Its backend is a CudaNorms, whose module imports this one.
@@ -30,14 +29,20 @@ _ROWS = {"short rows": (5, 1048), "long rows": (2, 8216)}
 _IMAGES = {"channels last": (301, 40), "planes": (7, 2, 1208)}
 
 
+def _variant(name: str, cases: dict[str, Any]) -> Callable[[Trial], Variant]:
+    def declare(trial: Trial) -> Variant:
+        @variant(name, list(itertools.product(_DTYPES, cases)))
+        def allowed(gpu: Any, dtype: DType, case: str) -> list[Outcome]:
+            return trial(gpu, dtype, cases[case]) if allowed.passes(gpu, dtype, case) else []
+
+        return allowed
+
+    return declare
+
+
 def _trial(name: str, cases: dict[str, Any]) -> Callable[[Trial], Trial]:
     def declare(trial: Trial) -> Trial:
-        @functools.wraps(trial)
-        def allowed(gpu: Any, dtype: DType, case: str) -> list[Outcome]:
-            wanted = BY_KERNEL[trial.__name__].passes(gpu, dtype, case)
-            return trial(gpu, dtype, cases[case]) if wanted else []
-
-        BY_KERNEL[trial.__name__] = variant(name, list(itertools.product(_DTYPES, cases)))(allowed)
+        BY_KERNEL[trial.__name__] = _variant(name, cases)(trial)
         return trial
 
     return declare
@@ -78,6 +83,34 @@ def batch_norm(gpu: Any, dtype: DType, shape: tuple[int, ...]) -> list[Outcome]:
     moved = 0.75 * mean + 0.25 * x.mean(axes), 0.75 * variance + 0.25 * x.var(axes)
     expected = np.maximum(unit * scale + bias, 0), *moved, dx, (g * unit).sum(axes), g.sum(axes)
     return list(map(Outcome, results, expected))
+
+
+@_variant("batch norm with a shortcut", _IMAGES)
+def shortcut(gpu: Any, dtype: DType, shape: tuple[int, ...]) -> list[Outcome]:
+    (given, residual, dy, other), (x, added, *terms) = _inputs(gpu, shape, dtype, 4)
+    vectors, (scale, bias, _, _) = _inputs(gpu, shape[1:2], _FLOAT32, 4)
+    axes, spread = (0, 2)[: len(shape) - 1], (-1, 1)[: len(shape) - 1]
+    scale, bias = scale.reshape(spread), bias.reshape(spread)
+    norm = Norm._make((1, *vectors, 0.5, "relu", 0.0))
+    y, found = gpu.batch_norm_training(given, norm, 0.75, residual)
+    norm = norm._replace(mean=found.mean, variance=found.variance, activation=None)
+    results = y, *gpu.batch_norm_grad(given, dy, norm, True, True, y, other)
+    g = decoded(encoded(np.add(*terms), dtype)).astype(np.float64) * (decoded(gpu.to_host(y)) > 0)
+    unit, dx = _normalised(x, g * scale, axes)
+    expected = np.maximum(unit * scale + bias + added, 0), dx, (g * unit).sum(axes), g.sum(axes), g
+    return list(map(Outcome, results, expected))
+
+
+@_variant("batch statistics from tallies", {"channels last": (301, 7, 20)})
+def tallies(gpu: Any, dtype: DType, shape: tuple[int, int, int]) -> list[Outcome]:
+    (given,), (x,) = _inputs(gpu, shape, dtype, 1)
+    d, channels = x - x[:, -1:], shape[2]
+    parts = x[:, -1], d.sum(1), (d * d).sum(1), np.full_like(x[:, 0], shape[1])
+    noted = gpu.from_host(np.stack(parts, -1).astype(_FLOAT32))
+    sums = gpu.sum_channels(given, noted, gpu.empty((3, channels, 2), np.dtype(np.float64)))
+    d = (x - x[0, 0]).reshape(-1, channels)
+    expected = np.stack([d.sum(0), (d * d).sum(0)], -1)
+    return [Outcome(gpu.from_host(gpu.to_host(sums).sum(0)), expected, 1e-6)]
 
 
 @_trial("fused layer norm", _ROWS)

@@ -17,13 +17,13 @@ from gpugraph.backends.base import Array, Epilogue, Window
 from gpugraph.backends.cuda.checks.selfcheck import Need, Outcome, Variant, variant
 from gpugraph.backends.cuda.launch.geometry import FLOAT32, ceil_div, placed, wide
 from gpugraph.backends.cuda.launch.launcher import Launcher
-from gpugraph.backends.cuda.products import gemm, problems, tensor_tiling, tiling
+from gpugraph.backends.cuda.products import gemm, problems, tensor_tiling, thin_tiling, tiling
 from gpugraph.backends.cuda.products.epilogue import Form
 from gpugraph.backends.cuda.products.gemm import Recipe
 from gpugraph.backends.cuda.products.problems import Access, Product
 from gpugraph.backends.formula import Formula
 from gpugraph.backends.layout import CHANNELS_LAST, DType, Order, Shape
-from gpugraph.backends.precision import BFLOAT16, encoded
+from gpugraph.backends.precision import BFLOAT16, decoded, encoded
 
 Values = NDArray[Any]
 
@@ -94,7 +94,7 @@ def convolved(x: Values, weight: Values, dy: Values, window: Window) -> tuple[Va
     return y, dx[..., top : top + x.shape[2], left : left + x.shape[3]], dw
 
 
-def _images(make: Maker, m: int, n: int, k: int) -> Case:
+def _images(make: Maker, m: int, n: int, k: int, groups: int = 1) -> Case:
     kind, dtype = make.recipe.kind, make.recipe.dtype
     window = Window((3, 2), (1, 1) if kind == "DataGrad" else (2, 1), (1, 2), (2, 0), (1, 2))
     if kind == "Forward":
@@ -104,10 +104,14 @@ def _images(make: Maker, m: int, n: int, k: int) -> Case:
     else:
         pixels, channels, filters = m, n, k // 6
     image = 5, ceil_div(pixels, 6)
-    x = make.values((2, make.size(channels), *image))
-    weight = make.values((make.size(filters), x.shape[1], *window.size))
+    x = make.values((2, groups * make.size(channels), *image))
+    weight = make.values((groups * make.size(filters), make.size(channels), *window.size))
     dy = make.values((2, len(weight), *window.positions(image)))
-    y, dx, dw = convolved(x, weight, dy, window)
+    parts = zip(
+        np.split(x, groups, 1), np.split(weight, groups), np.split(dy, groups, 1), strict=True
+    )
+    results = zip(*(convolved(*part, window) for part in parts), strict=True)
+    y, dx, dw = map(np.concatenate, results, (1, 1, 0))
     describe: Callable[..., Product]
     if kind == "Forward":
         describe, factors, sums = problems.forward, (x, weight), y
@@ -117,15 +121,21 @@ def _images(make: Maker, m: int, n: int, k: int) -> Case:
         describe, factors, sums = problems.data_grad, (dy, weight), dx
     a, b = (make.upload(factor, dtype, CHANNELS_LAST) for factor in factors)
     out = make.blank(sums.shape, CHANNELS_LAST)
-    return Case(describe(placed(a), placed(b), placed(out), window, 1), a, b, out, sums)
+    return Case(describe(placed(a), placed(b), placed(out), window, groups), a, b, out, sums)
+
+
+def _case(make: Maker) -> tuple[Case, Order | None]:
+    recipe, tile = make.recipe, make.recipe.tile
+    # More than one tile each way, and deep enough to go round the stages.
+    sizes = tile.m + 3, tile.n + 3, (getattr(tile, "stages", 2) + 1) * tile.depth(recipe.dtype) + 9
+    if recipe.kind == "Matmul":
+        return _matrices(make, *sizes), None
+    return _images(make, *sizes, 5 if isinstance(tile, tiling.ThinTile) else 1), CHANNELS_LAST
 
 
 def _trial(gpu: Launcher, recipe: Recipe) -> list[Outcome]:
-    make, tile, form = Maker(gpu, recipe, np.random.default_rng(0)), recipe.tile, recipe.form
-    # More than one tile each way, and deep enough to go round the stages.
-    sizes = tile.m + 3, tile.n + 3, (getattr(tile, "stages", 2) + 1) * tile.depth(recipe.dtype) + 9
-    order = None if recipe.kind == "Matmul" else CHANNELS_LAST
-    product, a, b, out, sums = (_images if order else _matrices)(make, *sizes)
+    make, form = Maker(gpu, recipe, np.random.default_rng(0)), recipe.form
+    (product, a, b, out, sums), order = _case(make)
     if not of(recipe).passes(gpu, recipe):
         recipe = recipe.plain()
 
@@ -155,14 +165,37 @@ def _trial(gpu: Launcher, recipe: Recipe) -> list[Outcome]:
     return [*outcomes, Outcome(flat, expected, _TOLERANCES.get(out.dtype))]
 
 
+def _tallied_trial(gpu: Launcher, recipe: Recipe) -> list[Outcome]:
+    """It has no reference: if it fails, the result is read again instead."""
+    if not of(recipe).passes(gpu, recipe):
+        return []
+    make, form = Maker(gpu, recipe, np.random.default_rng(0)), recipe.form
+    (product, a, b, out, sums), order = _case(make)
+    bias = make.values((product.columns,))
+    sums = (sums.transpose(order) if order else sums).reshape(-1, product.m, product.n) + bias
+    stored = decoded(encoded(sums, form.result)).astype(np.float64)
+    room = gpu.from_host(np.full((*sums.shape, gemm.TALLY), np.nan, FLOAT32))
+    plan = gemm.bind(recipe, product, placed(out), form, 1)
+    gemm.run(gpu, plan, a, b, Epilogue(make.upload(bias, form.bias)), out, order, room)
+
+    tallies = gpu.to_host(room)[:, : recipe.tally_rows(product.m)].astype(np.float64)
+    pivot, first, second, count = np.moveaxis(tallies, -1, 0)
+    powers = count, first + count * pivot, second + pivot * (2 * first + count * pivot)
+    return [
+        Outcome(gpu.view(out, layout.dense((sums.size,), out.dtype)), stored.ravel(), 0),
+        *(Outcome(gpu.from_host(x.sum(1)), (stored**n).sum(1), 0) for n, x in enumerate(powers)),
+    ]
+
+
 def _example(kind: str, dtype: DType, tile: tiling.AnyTile) -> tuple[Recipe]:
-    width = 16 // dtype.itemsize
+    width = 4 if isinstance(tile, tiling.ThinTile) else 16 // dtype.itemsize
     a, b = Access(kind != "WeightGrad", width), Access(kind == "Forward", width)
     return (Recipe(kind, dtype, tile, a, b, width, Form.plain(dtype)),)
 
 
 _KINDS = ("Matmul", "Forward", "DataGrad", "StridedDataGrad", "WeightGrad")
 _FORMATS: tuple[DType, ...] = (np.dtype(np.float16), BFLOAT16, FLOAT32)
+_SM_80 = Need("sm_80", lambda device: device.capability >= tensor_tiling.FIRST_CAPABILITY)
 _TILED = variant(
     "tiled product",
     [_example(kind, FLOAT32, tile) for kind, tile in zip(_KINDS, tiling.TILES, strict=True)],
@@ -173,8 +206,29 @@ _TENSOR = variant(
         _example(kind, dtype, tensor_tiling.TILES[16][1 + (i + j) % 5])
         for (i, kind), (j, dtype) in itertools.product(enumerate(_KINDS), enumerate(_FORMATS))
     ],
-    Need("sm_80", lambda device: device.capability >= tensor_tiling.FIRST_CAPABILITY),
+    _SM_80,
 )(_trial)
+_THIN = variant(
+    "product of thin groups",
+    [
+        _example(kind, dtype, thin_tiling.tile_for(kind))
+        for kind, dtype in zip(_KINDS[1:], itertools.cycle(_FORMATS))
+    ],
+)(_trial)
+
+
+def _tallied(kind: str, dtype: DType, tile: tiling.AnyTile) -> tuple[Recipe]:
+    return (_example(kind, dtype, tile)[0]._replace(tallied=True),)
+
+
+_TILED_TALLIES = variant(
+    "tiled product with statistics", [_tallied("Forward", FLOAT32, next(iter(tiling.TILES)))]
+)(_tallied_trial)
+_TENSOR_TALLIES = variant(
+    "tensor-core product with statistics",
+    [_tallied(kind, BFLOAT16, tensor_tiling.TILES[16][1 + i]) for i, kind in enumerate(_KINDS[:2])],
+    _SM_80,
+)(_tallied_trial)
 
 
 def passes(gpu: Launcher, plan: gemm.Plan) -> bool:
@@ -182,4 +236,8 @@ def passes(gpu: Launcher, plan: gemm.Plan) -> bool:
 
 
 def of(recipe: Recipe) -> Variant:
-    return _TENSOR if isinstance(recipe.tile, tiling.TensorTile) else _TILED
+    if isinstance(recipe.tile, tiling.TensorTile):
+        return _TENSOR_TALLIES if recipe.tallied else _TENSOR
+    if isinstance(recipe.tile, tiling.ThinTile):
+        return _THIN
+    return _TILED_TALLIES if recipe.tallied else _TILED

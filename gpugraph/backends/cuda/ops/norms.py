@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpugraph.backends.base import Array
+from gpugraph.backends.base import Array, Window
 from gpugraph.backends.cuda.checks import norm_cases
 from gpugraph.backends.cuda.launch.geometry import FLOAT32, ceil_div, index_type, power_of_two
 from gpugraph.backends.cuda.launch.kernel import THREADS, Launch, kernel
 from gpugraph.backends.cuda.launch.launcher import Launcher
 from gpugraph.backends.cuda.launch.signature import Fixed, Setting
-from gpugraph.backends.layout import DType, Shape
+from gpugraph.backends.cuda.products.tallies import convolve_and_sum
+from gpugraph.backends.layout import CHANNELS_LAST, DType, Order, Shape, dense
 from gpugraph.backends.norms import LONGEST_ROW, Gradients, Norm, Norms, Statistics, arrangement
 from gpugraph.backends.precision import HALVES
 
@@ -26,6 +27,8 @@ _HELD = 16
 #: channels.cuh's BATCH, and the most accesses that a thread should add up in float32.
 _FEWEST_ACCESSES, _MOST_ACCESSES = 4, 1024
 _BLOCKS_PER_PROCESSOR = 4
+#: The tallies in a cache line.
+_TALLY_LANES = 8
 
 
 def _width(length: int, dtype: DType) -> int:
@@ -80,6 +83,24 @@ class _Tiling(NamedTuple):
         span = ceil_div(positions, chunks * members) * members
         chunks = ceil_div(positions, span)
         index = index_type(outer * channels * inner, 2 * outer)
+        return _Tiling.cut(
+            dtype, index, channels, positions, span, chunks, lanes, width, packs, planes
+        )
+
+    @staticmethod
+    def cut(
+        dtype: DType,
+        index: DType,
+        channels: int,
+        positions: int,
+        span: int,
+        chunks: int,
+        lanes: int,
+        width: int = 1,
+        packs: int = 1,
+        planes: bool = False,
+    ) -> _Tiling:
+        tiles = channels if planes else ceil_div(channels, lanes * width)
         fixed: dict[str, Fixed] = {
             "channels": channels,
             "positions": positions,
@@ -111,19 +132,45 @@ class _Plan(NamedTuple):
 
 
 def _plan_batch_norm(
-    gpu: Launcher, sizes: tuple[int, int, int], dtype: DType, activation: str | None, gradient: bool
+    gpu: Launcher,
+    sizes: tuple[int, int, int],
+    dtype: DType,
+    activation: str | None,
+    gradient: bool,
+    shortcut: bool,
 ) -> _Plan:
     tiling, function = _Tiling.of(gpu, *sizes, dtype), _ACTIVATIONS[activation]
     passes = (
-        (("GRADIENT_SUMS", function), ("BACKWARD", function))
+        (("GRADIENT_SUMS", function, shortcut), ("BACKWARD", function, False))
         if gradient
-        else (("SUMS", "Identity"), ("FORWARD", function))
+        else (("SUMS", "Identity", False), ("FORWARD", function, shortcut))
     )
     first, second = (
-        tiling.launch("batch_norm", tiling.chunks, PASS=name, ACTIVATION=each)
-        for name, each in passes
+        tiling.launch("batch_norm", tiling.chunks, PASS=name, ACTIVATION=each, SHORTCUT=joins)
+        for name, each, joins in passes
     )
     return _Plan(first, second, tiling.partials)
+
+
+def _plan_tallies(rows: int, channels: int, chunks: int, dtype: DType) -> Launch:
+    """It fills as many chunks as the sums of the image itself would."""
+    lanes = min(power_of_two(channels), _TALLY_LANES)
+    tiling = _Tiling.cut(
+        dtype, index_type(rows * channels), channels, rows, ceil_div(rows, chunks), chunks, lanes
+    )
+    return tiling.launch(
+        "batch_norm", chunks, PASS="TALLIES", ACTIVATION="Identity", SHORTCUT=False
+    )
+
+
+class _Images(NamedTuple):
+    """The first pointers of batch_norm.cu."""
+
+    x: Array
+    dy: Array | None = None
+    other: Array | None = None
+    gate: Array | None = None
+    tallies: Array | None = None
 
 
 def _plan_affine(gpu: Launcher, rows: int, length: int, dtype: DType, weight: DType) -> _Plan:
@@ -134,6 +181,8 @@ def _plan_affine(gpu: Launcher, rows: int, length: int, dtype: DType, weight: DT
 
 
 class CudaNorms(Launcher, Norms):
+    norms_take_residuals = True
+
     def offers(self, kernel: str, x: Array, axis: int) -> bool:
         if x.dtype not in _DTYPES or kernel not in norm_cases.BY_KERNEL:
             return False
@@ -146,59 +195,122 @@ class CudaNorms(Launcher, Norms):
             return False
         return norm_cases.BY_KERNEL[kernel].passes(self, x.dtype, case)
 
-    def _given(self, x: Array | None) -> Array | None:
-        return None if x is None else self.packed(x)
+    def offers_shortcuts(self, dtype: DType, gradient: bool) -> bool:
+        cases = "channels last", "planes"
+        return all(norm_cases.shortcut.passes(self, dtype, case) for case in cases)
+
+    def _given(self, x: Array | None, order: Order | None = None) -> Array | None:
+        return None if x is None else self.packed(x, order)
+
+    def _plan_sums(self, image: Shape, dtype: DType) -> _Plan:
+        sizes = arrangement(image, dense(image, dtype, CHANNELS_LAST).strides, dtype, 1)[1:]
+        return self.planned(_plan_batch_norm, self, sizes, dtype, None, False, False)
+
+    def room_for_sums(self, image: Shape, dtype: DType) -> Shape | None:
+        passes = norm_cases.tallies.passes(self, dtype, "channels last")
+        return self._plan_sums(image, dtype).partials if passes else None
+
+    def sum_channels(self, y: Array, tallies: Array | None, sums: Array) -> Array:
+        """Of a dense channels-last image, which is read only if it has no tallies."""
+        if tallies is None:
+            launch = self._plan_sums(y.shape, y.dtype).first
+        else:
+            launch = self.planned(_plan_tallies, *tallies.shape[:2], sums.shape[0], y.dtype)
+        self.run(launch, [*_Images(y, tallies=tallies), None, sums, *[None] * 8], [0] * 5)
+        return sums
+
+    def conv2d_with_sums(
+        self,
+        x: Array,
+        weight: Array,
+        window: Window,
+        groups: int,
+        bias: Array | None,
+        *,
+        out: Any = None,
+    ) -> tuple[Array, Array]:
+        shape = (x.shape[0], weight.shape[0], *window.positions(x.shape[2:]))
+        y, sums = out or (
+            self.empty(shape, x.dtype, CHANNELS_LAST),
+            self.empty(self._plan_sums(shape, x.dtype).partials, _FLOAT64),
+        )
+        convolve_and_sum(self, x, weight, window, groups, bias, CudaNorms.sum_channels, y, sums)
+        return y, sums
 
     def _batch_norm(
         self,
-        x: Array,
-        dy: Array | None,
+        images: _Images,
         norm: Norm,
         results: int,
         out: Array | None,
         vectors: Sequence[Array] = (),
         momentum: float = 0.0,
         of_batch: bool = False,
+        sums: Array | None = None,
+        gated: Array | None = None,
     ) -> tuple[Array, Sequence[Array]]:
         """The result that is like `x`, and as many vectors as asked for, which take the sums."""
+        x, gradient = images.x, images.dy is not None
         found = arrangement(x.shape, x.strides, x.dtype, norm.axis)
-        order, gradient = found.order, dy is not None
-        plan = self.planned(_plan_batch_norm, self, found[1:], x.dtype, norm.activation, gradient)
+        order, shortcut = found.order, images.other is not None or images.gate is not None
+        key = found[1:], x.dtype, norm.activation, gradient, shortcut
+        plan = self.planned(_plan_batch_norm, self, *key)
         out = self.empty(x.shape, x.dtype, order) if out is None else out
         vectors = vectors or [self.empty((found.channels,), FLOAT32) for _ in range(results)]
-        arrays = [
-            self.packed(x, order),
-            self.packed(dy, order) if gradient else None,
-            out,
-            self.empty(plan.partials, _FLOAT64) if results else None,
-            *map(self.packed, norm[1:5]),
-            *vectors,
-            *[None] * (4 - results),
-        ]
+        images = _Images(*(self._given(each, order) for each in images))
+        if unsummed := results and sums is None:
+            sums = self.empty(plan.partials, _FLOAT64)
+        rest = [sums, *map(self.packed, norm[1:5]), *vectors, *[None] * (4 - results)]
         scalars = norm.epsilon, norm.parameter, momentum, 1 - momentum, of_batch
-        if results:
-            self.run(plan.first, arrays, scalars)
-        self.run(plan.second, arrays, scalars)
+        if unsummed:
+            self.run(plan.first, [*images, gated, *rest], scalars)
+        if gated is not None:
+            images = _Images(images.x, gated)
+        self.run(plan.second, [*images, out, *rest], scalars)
         return out, vectors
 
-    def batch_norm(self, x: Array, norm: Norm, *, out: Array | None = None) -> Array:
-        return self._batch_norm(x, None, norm, 0, out)[0]
+    def batch_norm(
+        self, x: Array, norm: Norm, residual: Array | None = None, *, out: Array | None = None
+    ) -> Array:
+        return self._batch_norm(_Images(x, other=residual), norm, 0, out)[0]
 
     def batch_norm_training(
-        self, x: Array, norm: Norm, momentum: float, *, out: Any = None
+        self,
+        x: Array,
+        norm: Norm,
+        momentum: float,
+        residual: Array | None = None,
+        sums: Array | None = None,
+        *,
+        out: Any = None,
     ) -> tuple[Array, Statistics]:
         y, vectors = out or (None, ())
-        y, vectors = self._batch_norm(x, None, norm, 4, y, vectors, momentum)
+        images = _Images(x, other=residual)
+        y, vectors = self._batch_norm(images, norm, 4, y, vectors, momentum, sums=sums)
         return y, Statistics(*vectors)
 
     def batch_norm_grad(
-        self, x: Array, dy: Array, norm: Norm, of_batch: bool, affine: bool, *, out: Any = None
-    ) -> Gradients:
-        dx, dscale, dbias = out or (None, None, None)
+        self,
+        x: Array,
+        dy: Array,
+        norm: Norm,
+        of_batch: bool,
+        affine: bool,
+        gate: Array | None = None,
+        other: Array | None = None,
+        *,
+        out: Any = None,
+    ) -> Any:
+        dx, dscale, dbias, *gated = out or (None, None, None)
+        if gate is not None and not gated:
+            order = arrangement(x.shape, x.strides, x.dtype, norm.axis).order
+            gated = [self.empty(x.shape, x.dtype, order)]
         count, given = 2 * (of_batch or affine), () if dscale is None else (dbias, dscale)
-        dx, vectors = self._batch_norm(x, dy, norm, count, dx, given, of_batch=of_batch)
+        dx, vectors = self._batch_norm(
+            _Images(x, dy, other, gate), norm, count, dx, given, 0.0, of_batch, None, *gated
+        )
         dbias, dscale = vectors or (None, None)
-        return dx, dscale, dbias
+        return dx, dscale, dbias, *gated
 
     def _layer_norm(self, x: Array, axis: int, weight: Array | None, gradient: bool) -> Launch:
         settings = ("Weight", x.dtype if weight is None else weight.dtype), ("GRADIENT", gradient)

@@ -56,6 +56,15 @@ def _padded(gpu: Launcher, x: Array, channels: int) -> Array:
     return gpu.derived(x, ("padded", channels), build)
 
 
+def factors(
+    gpu: Launcher, x: Array, weight: Array, window: Window, groups: int
+) -> tuple[Array, Array]:
+    """As the forward product takes them."""
+    if (room := _room_for_channels(gpu, x, window, groups)) > x.shape[1]:
+        return _padded(gpu, x, room), _padded(gpu, weight, room)
+    return _for_windows(gpu, x, groups), gpu.packed(weight, CHANNELS_LAST)
+
+
 def conv2d(
     gpu: Launcher,
     x: Array,
@@ -70,10 +79,7 @@ def conv2d(
         out = gpu.empty((x.shape[0], weight.shape[0], *positions), x.dtype, CHANNELS_LAST)
     if depthwise.serves(weight.shape, window, groups):
         return depthwise.forward(gpu, x, weight, window, epilogue, out)
-    if (room := _room_for_channels(gpu, x, window, groups)) > x.shape[1]:
-        x, weight = _padded(gpu, x, room), _padded(gpu, weight, room)
-    else:
-        x, weight = _for_windows(gpu, x, groups), gpu.packed(weight, CHANNELS_LAST)
+    x, weight = factors(gpu, x, weight, window, groups)
     return selection.multiply(
         gpu, problems.forward, x, weight, epilogue, out, CHANNELS_LAST, window, groups
     )

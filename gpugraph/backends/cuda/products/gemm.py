@@ -11,14 +11,18 @@ from gpugraph.backends.cuda.launch.kernel import THREADS, Kernel, Launch, kernel
 from gpugraph.backends.cuda.launch.launcher import Launcher
 from gpugraph.backends.cuda.launch.signature import Setting
 from gpugraph.backends.cuda.products import epilogue as epilogues
-from gpugraph.backends.cuda.products import tensor_tiling, tiling
+from gpugraph.backends.cuda.products import tensor_tiling, thin_tiling, tiling
 from gpugraph.backends.cuda.products.epilogue import Form
 from gpugraph.backends.cuda.products.problems import Access, Product
-from gpugraph.backends.cuda.products.tiling import AnyTile, Choice, TensorTile, Tile
+from gpugraph.backends.cuda.products.tiling import AnyTile, Choice, TensorTile, ThinTile, Tile
 from gpugraph.backends.layout import DType, Layout, Order, dense
 from gpugraph.backends.precision import name_of
 
 _ANY_ACCESS = Access(along_k=True, width=1)
+#: The floats of tally.cuh's Tally.
+TALLY = 4
+#: A tally is written and read, so it saves little unless it stands for this many bytes of results.
+_LEAST_TALLIED = 128
 
 
 class Recipe(NamedTuple):
@@ -32,24 +36,35 @@ class Recipe(NamedTuple):
     out_width: int
     form: Form
     index_type: DType = INT32
+    tallied: bool = False
 
     def __str__(self) -> str:
         loads = (f"{x.width} {'deep' if x.along_k else 'across'}" for x in (self.a, self.b))
         types = map(name_of, (self.dtype, *self.form[:3], self.index_type))
         activation = self.form.activation or "no activation"
-        stores = f"{self.out_width} out"
+        stores = f"{self.out_width} out{' and tallied' * self.tallied}"
         return ", ".join([self.kind, str(self.tile), *loads, stores, activation, *types])
 
     def plain(self) -> Recipe:
         """The reference for this variant."""
         return self._replace(tile=tiling.PLAIN_TILE, a=_ANY_ACCESS, b=_ANY_ACCESS, out_width=1)
 
+    def rows_per_tally(self) -> int:
+        """Those of a block or of a warp; none in an engine that keeps no tallies."""
+        if isinstance(self.tile, TensorTile):
+            return self.tile.m
+        return 4 * self.tile.own_m if isinstance(self.tile, Tile) else 0
+
+    def tally_rows(self, m: int) -> int:
+        return ceil_div(m, self.tile.m) * self.tile.m // self.rows_per_tally()
+
     def _resident(self) -> int:
         """Variants that keep more indices would spill at the tile's usual share of registers."""
         tile = self.tile
         if self.index_type != INT32 or (isinstance(tile, Tile) and self.a.width == 1):
             return 1
-        if self.kind == "StridedDataGrad" or (isinstance(tile, Tile) and self.b.width == 1):
+        one_by_one = isinstance(tile, Tile | ThinTile) and self.b.width == 1
+        if self.kind == "StridedDataGrad" or one_by_one:
             return max(tile.resident * 3 // 4, 1)
         return tile.resident
 
@@ -75,6 +90,9 @@ class Recipe(NamedTuple):
                 "SHARED_BYTES": tile.shared_bytes,
                 **common,
             }
+        if isinstance(tile, ThinTile):
+            own = {"OWN_M": tile.own_m, "WIDTH": self.a.width}
+            return {"ENGINE": '"thin_gemm.cuh"', **own, **common}
         return {"ENGINE": '"plain_gemm.cuh"'}
 
     def kernel(self) -> Kernel:
@@ -91,6 +109,7 @@ class Recipe(NamedTuple):
             TILE_K=self.tile.depth(self.dtype),
             RESIDENT=self._resident(),
             OUT_WIDTH=self.out_width,
+            TALLIED=self.tallied,
             **self._engine(),
             **self.form.settings(self.dtype),
             **problem,
@@ -114,6 +133,9 @@ def _recipe(product: Product, out: Layout, form: Form, choice: Choice) -> Recipe
         width = tensor_tiling.copy_bytes(product) // product.dtype.itemsize
         a, b = a._replace(width=width), b._replace(width=width)
         out_width = 16 // form.result.itemsize
+    elif isinstance(choice.tile, ThinTile):
+        width = min(a.width, b.width, 4)
+        a, b = Access(product.kind != "WeightGrad", width), Access(product.kind == "Forward", width)
     else:
         a, b = (x._replace(width=4 if x.width >= 4 else 1) for x in (a, b))
     index = index_type(*product.extents, math.prod(out.shape) * choice.splits)
@@ -131,9 +153,12 @@ def bind(recipe: Recipe, product: Product, out: Layout, form: Form, splits: int)
     split_depth, splits = _split(product, recipe.tile, splits)
     out_size = math.prod(out.shape)
     row_tiles, column_tiles = ceil_div(product.m, recipe.tile.m), ceil_div(product.n, recipe.tile.n)
+    blocks = product.batches * splits * row_tiles * column_tiles
+    if isinstance(recipe.tile, ThinTile):
+        blocks = thin_tiling.blocks(recipe.tile, product, splits)
     multiply = Launch(
         recipe.kernel(),
-        product.batches * splits * row_tiles * column_tiles,
+        blocks,
         {
             "m": product.m,
             "n": product.n,
@@ -166,6 +191,14 @@ def plan(product: Product, out: Layout, form: Form, choice: Choice) -> Plan:
     return bind(recipe, product, out, form, splits)
 
 
+def tallying(plan: Plan, product: Product, out: Layout) -> Plan | None:
+    """The same plan with tallies, where it can keep them and they pay."""
+    recipe = plan.recipe._replace(tallied=True)
+    if plan.splits > 1 or recipe.rows_per_tally() * out.dtype.itemsize < _LEAST_TALLIED:
+        return None
+    return bind(recipe, product, out, recipe.form, 1)
+
+
 def run(
     gpu: Launcher,
     plan: Plan,
@@ -174,12 +207,14 @@ def run(
     epilogue: Epilogue,
     out: Array,
     order: Order | None,
+    tallies: Array | None = None,
 ) -> Array:
+    """A plan that is tallied must be given `tallies`, and no other may."""
     bias, residual, parameters = epilogues.arguments(gpu, epilogue, order)
     complaint, what = gpu.complaints.thread.overflow
     scalars = what, *parameters
     if plan.finish is None:
-        gpu.run(plan.multiply, [a, b, bias, residual, None, out, complaint], scalars)
+        gpu.run(plan.multiply, [a, b, bias, residual, tallies, out, complaint], scalars)
     else:
         partials = gpu.empty((plan.splits, *out.shape), wide(out.dtype))
         gpu.run(plan.multiply, [a, b, None, None, partials, None, complaint], scalars)

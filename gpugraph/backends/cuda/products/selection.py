@@ -15,7 +15,15 @@ from gpugraph.backends.cuda.checks import product_cases
 from gpugraph.backends.cuda.launch import autotune
 from gpugraph.backends.cuda.launch.geometry import FLOAT32, INT32, index_type, placed, require_int
 from gpugraph.backends.cuda.launch.launcher import Launcher
-from gpugraph.backends.cuda.products import contest, gemm, problems, tensor_tiling, tiling, vendors
+from gpugraph.backends.cuda.products import (
+    contest,
+    gemm,
+    problems,
+    tensor_tiling,
+    thin_tiling,
+    tiling,
+    vendors,
+)
 from gpugraph.backends.cuda.products import epilogue as epilogues
 from gpugraph.backends.cuda.products.epilogue import Form
 from gpugraph.backends.cuda.products.gemm import Plan
@@ -47,17 +55,25 @@ def uses_tensor_cores(gpu: Launcher, dtype: DType, tf32: bool) -> bool:
     return capable and (dtype.itemsize == 2 or (tf32 and dtype == FLOAT32))
 
 
+def _tensor_choices(gpu: Launcher, product: Product, out: Layout) -> list[Choice]:
+    narrow = index_type(*product.extents, math.prod(out.shape)) == INT32
+    return tensor_tiling.ranked(product, narrow, Card(gpu.device.capability, gpu.device.processors))
+
+
 def _engines(gpu: Launcher, product: Product, out: Layout, tf32: bool) -> Iterator[list[Choice]]:
     """The choices of each fast engine that may serve, best first."""
     sizes = product.batches, product.m, product.n, product.k
     require_int(
         "matmul" if product.kind == "Matmul" else "conv", "each side of the product", *sizes[1:]
     )
-    card = Card(gpu.device.capability, gpu.device.processors)
-    if product.k and uses_tensor_cores(gpu, product.dtype, tf32):
-        narrow = index_type(*product.extents, math.prod(out.shape)) == INT32
-        yield tensor_tiling.ranked(product, narrow, card)
-    yield [tiling.choose(product.dtype, *sizes, card.processors)]
+    processors = gpu.device.processors
+    tensor_cores = product.k > 0 and uses_tensor_cores(gpu, product.dtype, tf32)
+    thin = thin_tiling.choices(product, processors)
+    if thin and thin_tiling.is_favourite(product, tensor_cores, processors):
+        yield thin
+    if tensor_cores:
+        yield _tensor_choices(gpu, product, out)
+    yield [tiling.choose(product.dtype, *sizes, processors)]
 
 
 def _choose(
@@ -77,12 +93,17 @@ def _choose(
 
 
 def _rivals(gpu: Launcher, usual: Plan, product: Product, out: Layout, form: Form) -> list[Plan]:
-    """The usual plan, and others of its engine, which round their factors as it does."""
-    if isinstance(usual.recipe.tile, tiling.TensorTile):
-        choices = next(_engines(gpu, product, out, True))
+    """The usual plan, and others of its engine, which round their factors as it does. The thin
+    engine rounds none, and meets the tiles that would run without it."""
+    tensor_cores = isinstance(usual.recipe.tile, tiling.TensorTile)
+    if isinstance(usual.recipe.tile, tiling.ThinTile):
+        tensor_cores = uses_tensor_cores(gpu, product.dtype, precision.switches.tf32)
+    choices = thin_tiling.choices(product, gpu.device.processors)
+    if tensor_cores:
+        choices += _tensor_choices(gpu, product, out)
     else:
         sizes = product.batches, product.m, product.n, product.k
-        choices = tiling.ranked(product.dtype, *sizes, gpu.device.processors)
+        choices += tiling.ranked(product.dtype, *sizes, gpu.device.processors)
     if autotune.is_surveying():
         every = [usual, *(gemm.plan(product, out, form, choice) for choice in choices)]
         return list({contest.name_of(plan): plan for plan in every}.values())
@@ -145,7 +166,7 @@ def _ran(gpu: Launcher, way: Way, a: Array, b: Array, epilogue: Epilogue, *resul
     return not in_place and contest.served(gpu, way, run)
 
 
-def multiply(
+def select(
     gpu: Launcher,
     describe: Callable[..., Product],
     a: Array,
@@ -153,9 +174,9 @@ def multiply(
     epilogue: Epilogue,
     out: Array,
     order: Order | None,
-    *details: Hashable,
-) -> Array:
-    """Run the product that `describe` makes of the layouts of `a`, `b` and `out`, and `details`."""
+    details: tuple[Hashable, ...],
+) -> tuple[Plan, Plan | Way]:
+    """The model's choice, and what should run: the same, unless a contest says otherwise."""
     form, problem = epilogues.form(epilogue, out), (placed(a), placed(b), placed(out), *details)
     tf32 = precision.switches.tf32
     plan, large = gpu.planned(_choose, gpu, tf32, form, describe, *problem)
@@ -175,8 +196,34 @@ def multiply(
                         gpu, plan, describe, problem, a, b, epilogue, form, order
                     )
         winner = history.winner
-    if isinstance(winner, Plan):
-        plan = winner
-    elif winner is not None and _ran(gpu, winner, a, b, epilogue, out, order):
+    return plan, winner or plan
+
+
+def run(
+    gpu: Launcher,
+    usual: Plan,
+    winner: Plan | Way,
+    a: Array,
+    b: Array,
+    epilogue: Epilogue,
+    out: Array,
+    order: Order | None,
+) -> Array:
+    if isinstance(winner, Way) and _ran(gpu, winner, a, b, epilogue, out, order):
         return out
-    return gemm.run(gpu, plan, a, b, epilogue, out, order)
+    return gemm.run(gpu, winner if isinstance(winner, Plan) else usual, a, b, epilogue, out, order)
+
+
+def multiply(
+    gpu: Launcher,
+    describe: Callable[..., Product],
+    a: Array,
+    b: Array,
+    epilogue: Epilogue,
+    out: Array,
+    order: Order | None,
+    *details: Hashable,
+) -> Array:
+    """Run the product that `describe` makes of the layouts of `a`, `b` and `out`, and `details`."""
+    usual, winner = select(gpu, describe, a, b, epilogue, out, order, details)
+    return run(gpu, usual, winner, a, b, epilogue, out, order)

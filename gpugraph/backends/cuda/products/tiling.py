@@ -53,6 +53,20 @@ class TensorTile(NamedTuple):
         return self.bytes // dtype.itemsize
 
 
+class ThinTile(NamedTuple):
+    """The settings of thin_gemm.cuh."""
+
+    m: int
+    n: int
+    k: int
+    own_m: int
+    threads: int = 128
+    resident: int = 3
+
+    def depth(self, dtype: DType) -> int:
+        return self.k
+
+
 class PlainTile(NamedTuple):
     """The settings of plain_gemm.cuh."""
 
@@ -65,7 +79,7 @@ class PlainTile(NamedTuple):
         return 1
 
 
-AnyTile = Tile | TensorTile | PlainTile
+AnyTile = Tile | TensorTile | ThinTile | PlainTile
 
 
 class Cost(NamedTuple):
