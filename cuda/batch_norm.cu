@@ -113,7 +113,8 @@ INLINE void gather(const Args& a, const Seat<Args>& seat, Board& board) {
   const double from = seat.active() ? origin(seat, seat.channel()) : 0;
   seat.walk<false>([&](Index at, Index) { return a.tallies[at]; },
                    [&](const Tally& t, Index) {
-                     if (t.count > 0) sums[0] += shifted(t.first, t.second, t.count, t.pivot - from);
+                     if (t.count == 0) return;
+                     sums[0] += shifted(t.first, t.second, t.count, t.pivot - from);
                    });
   seat.publish(sums, board);
 }

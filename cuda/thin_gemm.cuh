@@ -15,37 +15,58 @@
 constexpr int MEMBERS = TILE_M / OWN_M, LANES = THREADS / MEMBERS;
 static_assert(A_ALONG_K || MEMBERS == 1, "rows that are loaded together must be neighbours");
 
+// One load. Pairs of 16-bit elements stay in their word: as elements, they would be shuffled about.
+template <class T> struct Held {
+  static constexpr int PAIRED = sizeof(T) == 2 && WIDTH > 1;
+  using Unit = Either<PAIRED, u32, T>;
+
+  Pack<Unit, WIDTH / (1 + PAIRED)> units;
+
+  INLINE Number at(int i) const {
+    if constexpr (PAIRED) return widen(T{(unsigned short)(units[i / 2] >> i % 2 * 16)});
+    else return widen(units[i]);
+  }
+};
+
 // A thread's lines of one operand, and their factors for TILE_K depths.
 template <int LINES, bool ALONG_K> struct Strip {
   static constexpr int DEEP = ALONG_K ? WIDTH : 1, WIDE = ALONG_K ? 1 : WIDTH;
+  // Depths that A loads together are channels of one tap, and so are evenly spaced in B too.
+  static constexpr int RUN = A_ALONG_K ? WIDTH : 1;
 
+  const Value* data;
+  Index spacing;
   Spot lines[LINES / WIDE];
-  Pack<Value, WIDTH> held[TILE_K / DEEP][LINES / WIDE];
+  Held<Value> held[TILE_K / DEEP][LINES / WIDE];
 
   // Lines past the end repeat the last one: their sums are never stored.
   template <class Operand, class Numbering>
-  INLINE Strip(const Operand& operand, Numbering number, int count) {
+  INLINE Strip(const Operand& operand, Numbering number, int count)
+      : data(settled(operand.data)), spacing(RUN > DEEP ? operand.depth(1).offset : 0) {
 #pragma unroll
-    for (int i = 0; i < LINES / WIDE; ++i)
+    for (int i = 0; i < LINES / WIDE; ++i) {
       lines[i] = operand.line(lesser(number(i * WIDE), count - WIDE));
+      lines[i].offset = settled(lines[i].offset);
+    }
   }
 
   template <class Operand> INLINE void fetch(const Operand& operand, int first, int end) {
 #pragma unroll
-    for (int step = 0; step < TILE_K / DEEP; ++step) {
-      const int k = first + step * DEEP;
-      const Spot depth = operand.depth(k);
+    for (int k = 0; k < TILE_K; k += DEEP) {
+      const int start = first + k / RUN * RUN;
+      const Spot depth = operand.depth(start);
+      const Index offset = settled(depth.offset + k % RUN * spacing);
 #pragma unroll
       for (int i = 0; i < LINES / WIDE; ++i) {
-        held[step][i] = splat<WIDTH>(Value{});
-        if ((k < end) & operand.holds(lines[i], depth))
-          held[step][i] = load<WIDTH>(operand.data + (lines[i].offset + depth.offset));
+        auto& target = held[k / DEEP][i] = {};
+        if ((start < end) & operand.holds(lines[i], depth))
+          target = *aligned_cast<const Held<Value>>(data + (lines[i].offset + offset));
       }
     }
   }
 
   INLINE Number at(int line, int k) const {
-    return widen(held[k / DEEP][line / WIDE][ALONG_K ? k % DEEP : line % WIDE]);
+    return held[k / DEEP][line / WIDE].at(ALONG_K ? k % DEEP : line % WIDE);
   }
 };
 

@@ -8,6 +8,7 @@ import pytest
 import gpugraph as gg
 from gpugraph import fluid
 from gpugraph.backends.cpu import estimates
+from gpugraph.backends.cuda.products import gemm
 from gpugraph.fluid import layers as L
 from gpugraph.fluid import optimizer as M
 from gpugraph.fluid.dygraph import BatchNorm, Conv2D, Embedding, Linear, Pool2D, Sequential
@@ -136,6 +137,8 @@ def test_resnet_18(place, example, make_optimizer, monkeypatch):
     # not. Tiles round differently, and 18 layers of batch norm at this size magnify that.
     pick = estimates.winograd_tile
     monkeypatch.setattr(estimates, "winograd_tile", lambda *args: pick(*args[:4], False, args[5]))
+    # So do the statistics that only a plan takes from a convolution's tallies.
+    monkeypatch.setattr(gemm, "tallying", lambda *_: None)
     check(lambda: resnet(example), make_optimizer)
 
 

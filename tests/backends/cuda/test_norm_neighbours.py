@@ -300,25 +300,33 @@ def test_nothing_is_fused_that_fails_its_check(idle_device, monkeypatch):
     assert launches_of_a_step(gg.models.resnet18()) == expected
 
 
-def neighbours(gpu, dtype, window, order=CHANNELS_LAST):
-    x = gpu.empty((2, 16, 16, 16), dtype, order)
-    weight = gpu.empty((16, 16, *window.size), dtype, CHANNELS_LAST)
+def neighbours(gpu, dtype, window, order=CHANNELS_LAST, channels=16):
+    x = gpu.empty((2, channels, 16, 16), dtype, order)
+    weight = gpu.empty((16, channels, *window.size), dtype, CHANNELS_LAST)
     call = summing(gpu, x, weight, window, 1, None)
     gpu.conv2d_with_sums(*call.args, out=call.out)
-    norm = Norm(1, *[gpu.empty((16,), FLOAT)] * 4, 1e-5)
+    norm = Norm(1, *[gpu.empty((channels,), FLOAT)] * 4, 1e-5)
     gpu.batch_norm_training(x, norm._replace(activation="relu"), 0.9, x)
     gpu.batch_norm_grad(x, x, norm, True, True, x, x)
 
 
 @slow
 def test_they_build_without_spills(monkeypatch):
-    from tests.backends.cuda.test_nvrtc import check_in_turns
+    from tests.backends.cuda.test_nvrtc import TARGETS, check_in_turns
 
     kernels = []
     for dtype, tile in TALLYING:
         force(monkeypatch, tile)
         kernels += variants.collect(neighbours, dtype, SAME)
         kernels += variants.collect(neighbours, dtype, POINTWISE, None)
+    for copied, channels in ((8, 3), (4, 2), (2, 3)):  # stems, and channels that fill no pack
+        for tile in tensor_tiling.TILES[copied]:
+            force(monkeypatch, tile)
+            window = SAME if copied == 8 else POINTWISE
+            kernels += variants.collect(neighbours, HALF, window, CHANNELS_LAST, channels)
+    force(monkeypatch, TALLYING[0][1])
+    kernels += variants.collect(neighbours, FLOAT, SAME, None, 3)
+    force(monkeypatch, tensor_tiling.TILES[16][3])
     monkeypatch.setattr(geometry, "NARROW_LIMIT", 0)
     kernels += variants.collect(neighbours, BFLOAT16, SAME)
     new = [
@@ -327,4 +335,9 @@ def test_they_build_without_spills(monkeypatch):
         if any(map(kernel.settings.get, ("TALLIED", "SHORTCUT")))
         or kernel.settings.get("PASS") == "TALLIES"
     ]
-    check_in_turns(new, (80, 90, 100))
+    for turn, kernel in enumerate(new):
+        first = 80 if kernel.shared_bytes else 75  # which only the tensor-core engine has
+        able = [
+            n for n, room in TARGETS.items() if n >= first and kernel.shared_bytes <= room << 10
+        ]
+        check_in_turns([kernel], able, turn)
