@@ -43,6 +43,7 @@ RULES: dict[str, Callable[..., int]] = {
     "matmul": lambda out, a, *_: 2 * _size(out) * a.shape[-1],
     "attention": lambda out, q, k, *_: 2 * (_size(q) + _size(out)) * k.shape[2],
     "conv2d": lambda out, x, weight, *_: _convolution(out, weight),
+    "conv2d_with_sums": lambda out, x, weight, *_: _convolution(out[0], weight),
     "conv2d_chain": _chain,
     "conv2d_data_grad": lambda out, dy, weight, *_: _convolution(dy, weight),
     "conv2d_weight_grad": lambda out, x, dy, *_: _convolution(dy, out),

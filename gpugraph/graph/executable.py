@@ -28,6 +28,7 @@ from gpugraph.graph.passes.precision import narrow
 from gpugraph.graph.passes.recompute import recompute
 from gpugraph.graph.passes.shortcuts import absorb_shortcuts
 from gpugraph.graph.passes.siblings import join_siblings
+from gpugraph.graph.passes.statistics import sum_in_convolutions
 from gpugraph.graph.program import Op, Program
 from gpugraph.graph.recorder import (
     CONSTANT,
@@ -74,6 +75,7 @@ class Plan:
         values = fuse(absorb_shortcuts(values, ends, backend), ends, backend)
         values = narrow(values, ends, precision, backend)
         values = join_chains(join_siblings(values, ends, backend), ends, backend)
+        values = sum_in_convolutions(values, backend)
         self.draws = any(x.kernel == RANDOM for x in values)
         values = draw_inside(values, ends)
         values, final, outputs = store_last(values, outputs, writes)

@@ -15,6 +15,7 @@ def resnet50(idle_device):
 
 
 def test_each_request_is_counted(emulated_device):
+    fluid.layers.relu(gg.to_variable(np.ones(4, "float32")))  # a device's first launch sets it up
     with emulated_device.counting() as counts:
         x = gg.to_variable(np.ones(4, "float32"))
         assert fluid.layers.relu(x + x).numpy().tolist() == [2] * 4
