@@ -41,6 +41,7 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN gpugraph
   ${source}/queue_matmul.cpp
   ${source}/queue_norms.cpp
   ${source}/queue_selection.cpp
+  ${source}/queue_trellis.cpp
   ${source}/queue_windows.cpp
   ${source}/random.cpp
   ${source}/reductions.cpp

@@ -29,6 +29,11 @@ def _each(count: int) -> Callable[..., int]:
     return lambda out, x, *_: count * _size(x)
 
 
+def _moves(count: int) -> Callable[..., int]:
+    """So many for each way into each state at each step."""
+    return lambda out, scores, moves, *_: count * _size(scores) * (moves.shape[-2] - 2)
+
+
 def _chain(out: Any, x: Any, stages: Sequence[Sequence[Any]]) -> int:
     total, image = 0, x.shape[2:]
     for weight, window, *_ in stages:
@@ -56,6 +61,10 @@ RULES: dict[str, Callable[..., int]] = {
     "argmax": _each(1),
     "largest": _each(1),
     "running": _each(1),
+    "path_sums": _moves(2),
+    "path_sums_grad": _moves(6),
+    "best_path": _moves(2),
+    "edit_distance": lambda out, hyps, refs, *_: 4 * _size(hyps) * refs.shape[1],
     "scatter_add": _each(1),
     "merge_rows": lambda out, ids, rows, length: _size(rows),
     "batch_norm": _each(2),

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from gpugraph import fluid
+from gpugraph.backends import trellis
 from gpugraph.core.lod import from_lengths, with_lod
 from gpugraph.graph import chunks
 from gpugraph.graph.executable import Plan
@@ -46,6 +47,7 @@ def outcome(name, lengths, dtype):
 @pytest.mark.parametrize("name", LAYERS)
 @pytest.mark.parametrize("lengths", [[5], [0, 3, 21, 1, 17, 9], [6] * 9], ids=str)
 def test_chunks_give_what_steps_do(place, monkeypatch, name, lengths):
+    monkeypatch.setattr(trellis, "suits", lambda *_: False)  # as for a CRF with many tags
     monkeypatch.setattr(chunks, "_plans", chunks._Plans())
     found = [outcome(name, lengths, "float32") for _ in range(3)]
     assert any(isinstance(plan, Plan) for plan in chunks._plans.by_key.values())

@@ -125,6 +125,26 @@ class Queue:
     def region_product(self, factors: tuple[Array, ...], spans: Array, wanted: int, /) -> None:
         """Writes the wanted one of the four factors."""
 
+    def path_sums(
+        self, scores: Array, moves: Array, lengths: Array, totals: Array, alphas: Array, /
+    ) -> None:
+        """This and the next three are those of backends/trellis.py, on arrays in C order."""
+
+    def path_sums_grad(
+        self,
+        scores: Array,
+        moves: Array,
+        lengths: Array,
+        alphas: Array,
+        dy: Array,
+        dscores: Array,
+        /,
+        dmoves: Array | None = None,
+    ) -> None: ...
+    def best_path(self, scores: Array, moves: Array, lengths: Array, out: Array, /) -> None: ...
+    def edit_distance(
+        self, hyps: Array, refs: Array, hyps_lengths: Array, refs_lengths: Array, out: Array, /
+    ) -> None: ...
     def side_by_side(self, queues: tuple[Queue, ...], /) -> None:
         """Replay each queue on one thread. They must write to different memory."""
 

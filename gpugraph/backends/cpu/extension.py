@@ -14,7 +14,7 @@ from gpugraph.errors import ArgumentError
 
 NAME = "gpugraph.backends.cpu._native"
 #: Equal to kInterface in native/module.cpp.
-INTERFACE = 8
+INTERFACE = 9
 LEVELS = ("avx512", "avx2", "baseline", "none")
 
 

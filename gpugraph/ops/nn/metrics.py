@@ -19,10 +19,11 @@ from gpugraph.ops import checks
 from gpugraph.ops.declare import operator
 from gpugraph.ops.fast_kernels import offered
 from gpugraph.ops.losses.classification import total
-from gpugraph.ops.math.reductions import cumsum
+from gpugraph.ops.math.reductions import cumsum, pick
 from gpugraph.ops.sequence.layout import column, padded_tokens, same_lengths, sequences
 from gpugraph.ops.sequence.padded_sequences import length_column, token_matrix
 from gpugraph.ops.specs import spec
+from gpugraph.primitives import trellis
 from gpugraph.primitives.slicing import part
 from gpugraph.primitives.upcasting import upcast
 
@@ -246,6 +247,26 @@ def _running_minima(x: Tensor) -> Tensor:
     return x
 
 
+def _edits(guess: Tensor, truth: Tensor, guess_sizes: Tensor, truth_sizes: Tensor) -> Tensor:
+    """The formula of the kernel `edit_distance`."""
+    (batch, steps), width, place = guess._shape, truth._shape[1], guess._place
+    # The costs leave out the lengths of both prefixes. Insertions and deletions are then free, a
+    # substitution gains 1 and a match 2, and a step that gains nothing changes nothing.
+    wide = FLOAT32 if steps + width < 1 << 24 else FLOAT64
+    costs, edge = (P.full(place, (batch, n), 0, wide) for n in (width + 1, 1))
+    for start in range(0, steps if width else 0, _STEPS_AT_ONCE):
+        count = min(_STEPS_AT_ONCE, steps - start)
+        some = P.reshape(P.flip(part(guess, 1, start, start + count)), (count, batch, 1))
+        times = P.reshape(P.add(P.positions(place, count, INT64), start), (count, 1, 1))
+        live = P.negative(P.cast(P.less(times, guess_sizes), wide))
+        gains = P.multiply_add(P.cast(P.equal(some, truth), wide), live, live)
+        for gain in P.split(P.reshape(gains, (count * batch, width)), 0, [batch] * count):
+            diagonal = P.concat([edge, P.add(part(costs, 1, 0, width), gain)], 1)
+            costs = _running_minima(P.minimum(costs, diagonal))
+    found = pick(costs, truth_sizes, "edit_distance: RefsLength")
+    return P.cast(P.add(found, P.cast(P.add(guess_sizes, truth_sizes), wide)), FLOAT32)
+
+
 def _distances(hyps: Tensor, refs: Tensor, lengths: Any = None, *_: Any, **__: Any) -> list[Any]:
     return [spec(INT64, 1), spec(FLOAT32, *[None] if lengths is None else hyps._shape[:1], 1)]
 
@@ -276,26 +297,14 @@ def edit_distance(
         raise ShapeError(f"Refs has {rows} sequences, expected {batch} like Hyps")
     guess_sizes = length_column(hyps_length, batch, steps, "edit_distance: HypsLength")
     truth_sizes = length_column(refs_length, batch, width, "edit_distance: RefsLength")
-
-    # The costs leave out the lengths of both prefixes. Insertions and deletions are then free, a
-    # substitution gains 1 and a match 2, and a step that gains nothing changes nothing.
-    wide = FLOAT32 if steps + width < 1 << 24 else FLOAT64
-    costs, edge = (P.full(place, (batch, n), 0, wide) for n in (width + 1, 1))
-    for start in range(0, steps if width else 0, _STEPS_AT_ONCE):
-        count = min(_STEPS_AT_ONCE, steps - start)
-        some = P.reshape(P.flip(part(guess, 1, start, start + count)), (count, batch, 1))
-        times = P.reshape(P.add(P.positions(place, count, INT64), start), (count, 1, 1))
-        live = P.negative(P.cast(P.less(times, guess_sizes), wide))
-        gains = P.multiply_add(P.cast(P.equal(some, truth), wide), live, live)
-        for gain in P.split(P.reshape(gains, (count * batch, width)), 0, [batch] * count):
-            diagonal = P.concat([edge, P.add(part(costs, 1, 0, width), gain)], 1)
-            costs = _running_minima(P.minimum(costs, diagonal))
-    # A reference that is to be normalized needs a last token, which the gather then checks.
-    first = int(normalized)
-    what = "edit_distance: to be normalized, RefsLength less 1"
-    table = P.reshape(part(costs, 1, first, width + 1), (batch, width + 1 - first, 1))
-    found = P.reshape(P.gather(table, P.subtract(truth_sizes, first), what), (batch, 1))
-    distances = P.cast(P.add(found, P.cast(P.add(guess_sizes, truth_sizes), wide)), FLOAT32)
+    has_kernel = offered("edit_distance", guess, 1) and width
+    distances = (trellis.edit_distance if has_kernel else _edits)(
+        guess, truth, guess_sizes, truth_sizes
+    )
     if normalized:
-        distances = P.divide(distances, P.cast(truth_sizes, FLOAT32))
+        # That needs a last token, which the gather checks.
+        what = "edit_distance: to be normalized, RefsLength less 1"
+        counts = P.add(P.positions(place, width, FLOAT32), 1)
+        sizes = pick(counts, P.reshape(P.subtract(truth_sizes, 1), (batch,)), what)
+        distances = P.divide(distances, P.reshape(sizes, (batch, 1)))
     return P.full(place, (1,), batch, INT64), distances

@@ -54,5 +54,5 @@ def viterbi_decode(
     # As in Paddle, an empty sequence has the score of its first step.
     counted = P.maximum(lengths, 1)
     path = best_path(emission, moves, None, counted)
-    scores = P.reshape(path_score(emission, moves, path, counted), (batch,))
+    scores = P.cast(P.reshape(path_score(emission, moves, path, counted), (batch,)), moves._dtype)
     return scores, P.where(within(lengths, longest), part(path, 1, 0, longest), 0)

@@ -15,7 +15,7 @@
 namespace gpugraph {
 namespace {
 
-constexpr int kInterface = 8;
+constexpr int kInterface = 9;
 
 // The kernels that this processor can run, the widest first.
 std::vector<const Kernels*> usable_kernels() {
@@ -174,6 +174,11 @@ NB_MODULE(_native, m) {
       .def("largest", &Queue::largest)
       .def("running", &Queue::running)
       .def("region_product", &Queue::region_product)
+      .def("path_sums", &Queue::path_sums)
+      .def("path_sums_grad", &Queue::path_sums_grad, nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+           nb::arg(), nb::arg(), nb::arg("dmoves").none() = nb::none())
+      .def("best_path", &Queue::best_path)
+      .def("edit_distance", &Queue::edit_distance)
       .def("side_by_side", &Queue::side_by_side)
       .def("matmul", &Queue::matmul, nb::arg(), nb::arg(), nb::arg().none(), nb::arg(),
            nb::arg().none())

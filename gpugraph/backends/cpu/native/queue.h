@@ -52,6 +52,14 @@ class Queue {
   void running(Object x, bool least, Object out);
   void region_product(nb::tuple factors, Object spans, int wanted);
 
+  // queue_trellis.cpp
+  void path_sums(Object scores, Object moves, Object lengths, Object totals, Object alphas);
+  void path_sums_grad(Object scores, Object moves, Object lengths, Object alphas, Object dy,
+                      Object dscores, Object dmoves);
+  void best_path(Object scores, Object moves, Object lengths, Object out);
+  void edit_distance(Object hyps, Object refs, Object hyps_lengths, Object refs_lengths,
+                     Object out);
+
   // queue_norms.cpp
   void batch_norm(Object x, Object norm, Object residual, Int inner, Object out);
   void batch_norm_training(Object x, Object norm, Object residual, Int inner, double momentum,
