@@ -10,7 +10,7 @@ import itertools
 import math
 import threading
 import weakref
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -131,6 +131,24 @@ def _history(roots: Collection[Node], barriers: Collection[Node]) -> list[Node]:
     return found
 
 
+def leaves(root: Node) -> set[Node]:
+    """Those that gradients reach from `root`."""
+    return {node for node in _history([root], ()) if node.edges == ()}
+
+
+def _hastened(history: list[Node], early: Collection[Node]) -> list[Node]:
+    """The history with each of the `early` leaves just before the oldest node made from it."""
+    found: list[Node] = []
+    waiting = {node for node in history[:-1] if node in early}
+    for node in [node for node in history if node not in waiting]:
+        for parent, _, _ in node.edges or ():
+            if parent in waiting:
+                waiting.remove(parent)
+                found.append(parent)
+        found.append(node)
+    return [node for node in history if node in waiting] + found
+
+
 def is_whole(root: Node) -> bool:
     """Whether no walk has freed any of the graph that leads to `root`."""
     return root.edges is not None and all(x.edges is not None for x in _history([root], ()))
@@ -218,12 +236,14 @@ def walk(
     retain: bool,
     targets: Collection[Node] | None = None,
     barriers: Collection[Node] = (),
-) -> Iterator[tuple[Node, Any]]:
+    early: Collection[Node] = (),
+) -> Generator[tuple[Node, Any], None, None]:
     """Yield each node with its whole gradient, newest first.
 
     `carry(node, edge, gradient)` gives an input's share. With `targets`, only what leads to them
     is visited. Unless `retain`, saved values are freed as soon as they have been used. A node
-    behind a dropped one comes first, with `LOST`.
+    behind a dropped one comes first, with `LOST`. An `early` leaf comes as soon as its gradient
+    is whole.
     """
     open_spans.pop(threading.get_ident(), None)
     seen_since_walk.clear()
@@ -245,6 +265,8 @@ def walk(
             )
         # The other leaves get their gradients, as a head does that follows a frozen backbone.
         yield from ((node, LOST) for node in lost)
+    if early:
+        history = _hastened(history, early)
     # Each node's gradient so far; a node that is not here is not wanted.
     pending = dict.fromkeys(history) | seeds
     held, of_part = parts.held, parts.rule

@@ -29,6 +29,7 @@ from numpy.typing import NDArray
 
 from gpugraph.backends.peers import Combination
 from gpugraph.distributed import ranks
+from gpugraph.distributed.polls import Polls
 from gpugraph.distributed.saving import Saves
 from gpugraph.distributed.window import Window
 from gpugraph.errors import JobError
@@ -84,6 +85,9 @@ class Job:
         self._unfinished: list[Any] = []
         self._farewells = self._world.Dup()
         self._saves = Saves(self._world.Dup())
+        self._polls = Polls(self._world.Dup())
+        #: How often all ranks have met.
+        self.round = 0
         drafts.turn = self._turn
         self._window = self._shared_window()
         _unlink_scratch()
@@ -118,14 +122,15 @@ class Job:
                 time.sleep(0.001)
         self._unfinished.pop()
 
-    def _turn(self, path: Path) -> AbstractContextManager[bool]:
-        """A thread, a child or a rank that is out of step cannot ask the others, so it writes."""
+    def _can_ask(self) -> bool:
+        """A thread, a child or a rank that is out of step cannot ask the others."""
         in_charge = (
             os.getpid() == self._pid and threading.current_thread() is threading.main_thread()
         )
-        if not in_charge or self._exchanging or self._mpi.Is_finalized():
-            return nullcontext(True)
-        return self._saves.turn(path)
+        return in_charge and not self._exchanging and not self._mpi.Is_finalized()
+
+    def _turn(self, path: Path) -> AbstractContextManager[bool]:
+        return self._saves.turn(path) if self._can_ask() else nullcontext(True)
 
     @contextmanager
     def together(self, step: str, detail: str = "", note: int = 0) -> Iterator[list[int]]:
@@ -135,13 +140,28 @@ class Job:
                 f"Rank {self.rank} cannot enter {step}: its last exchange did not finish."
             )
         self._exchanging = True
-        own = np.array([zlib.crc32(step.encode()), zlib.crc32(detail.encode()), note], np.int64)
-        every = np.empty((self.size, 3), np.int64)
+        marks = zlib.crc32(step.encode()), zlib.crc32(detail.encode())
+        own = np.array([*marks, note, self._polls.sent], np.int64)
+        every = np.empty((self.size, len(own)), np.int64)
         self._wait(self._world.Iallgather(own, every), idle=self._saves.answer)
+        self.round += 1
         self._saves.next_round()
+        self._polls.next_round(every[:, 3].tolist())
         if (every[:, :2] != own[:2]).any():
             raise JobError(_disagreement(self.gather_objects((step, detail))))
         yield every[:, 2].tolist()
+        self._exchanging = False
+
+    def begin_if_all(self, offer: object) -> bool:
+        """Whether all ranks are making this offer now. If so, they are in an exchange until each
+        calls `end_agreed`. A rank that does not come is waited for only briefly."""
+        if not self._can_ask():
+            return False
+        self._exchanging = True
+        self._exchanging = self._polls.agree(offer)
+        return self._exchanging
+
+    def end_agreed(self) -> None:
         self._exchanging = False
 
     def _report(self, *error: Any) -> None:

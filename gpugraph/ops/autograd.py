@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -31,6 +32,14 @@ from gpugraph.primitives.calls import SavedOutput
 from gpugraph.primitives.slicing import slices_gradient
 
 Tensors = Tensor | Sequence[Tensor]
+Walk = Generator[tuple[Node, Any], None, None]
+
+
+class Hooks:
+    """What distributed/overlap.py provides, once a model is trained on several GPUs."""
+
+    #: `(root, walk)` stands for `walk()`, which takes further options of the tape's.
+    overlapped: Callable[[Node, Callable[..., Walk]], Walk] | None = None
 
 
 class BackwardStrategy:
@@ -69,7 +78,7 @@ def _carry_recording(node: Node, edge: Edge, g: Tensor) -> Tensor:
     return _carry(node, (edge[0], edge[1], saved), g)
 
 
-def _walk(what: str, seeds: dict[Node, Tensor], **options: Any) -> Iterator[tuple[Node, Tensor]]:
+def _walk(what: str, seeds: dict[Node, Tensor], **options: Any) -> Walk:
     current_place(what)
     if state.tracer is not None and state.tracing:
         raise ModeError(f"{what} cannot be traced: a Program holds forward operators only")
@@ -99,7 +108,7 @@ def _unscaled(g: Tensor, scale: Tensor) -> Tensor:
     return loss_scaling.unscaled([g], scale)[0]
 
 
-def _scaled_walk(loss: Tensor, scale: Tensor, retain: bool) -> Iterator[tuple[Node, Any]]:
+def _scaled_walk(loss: Tensor, scale: Tensor, retain: bool) -> Walk:
     """The walk from `scale` times the loss, whose gradients are then divided by it again.
 
     The leaves come last, after one kernel. Any other node gets a function, since few are read.
@@ -150,13 +159,15 @@ def backward(
         if (amp := state.amp) and amp.scaler and (scale := amp.scaler._seed()) is not None:
             walk = _scaled_walk(self, scale, retain_graph)
         else:
-            walk = _walk("backward", {root: _ones_like(self)}, retain=retain_graph)
-        for node, g in walk:
-            if not node.edges:
-                reached += getattr(node, "owners", ())
-            elif not retain_graph:
-                node.owners = reached
-            node.grad = _accumulate(node.grad, g) if accumulate else g
+            start = partial(_walk, "backward", {root: _ones_like(self)}, retain=retain_graph)
+            walk = start() if Hooks.overlapped is None else Hooks.overlapped(root, start)
+        with closing(walk):
+            for node, g in walk:
+                if not node.edges:
+                    reached += getattr(node, "owners", ())
+                elif not retain_graph:
+                    node.owners = reached
+                node.grad = _accumulate(node.grad, g) if accumulate else g
 
 
 def _as_list(name: str, value: Any, *, optional: bool = False) -> list[Any]:

@@ -88,6 +88,25 @@ def test_each_path_that_a_rank_saves_is_written_once(tmp_path, count):
     assert gg.read_weights(tmp_path / "after_the_others_ended")["weight"].item() == count - 1
 
 
+def overlapping(folder, count, *arguments):
+    script = str(Path(__file__).with_name("overlap_job.py"))
+    launch = "launch", "-n", str(count), "--place", "cuda"
+    return start(folder, *launch, script, *arguments, GPUGRAPH_CUDA="emulate")
+
+
+@pytest.mark.parametrize("count", [2, pytest.param(3, marks=pytest.mark.slow)])
+def test_gradients_are_summed_during_backward(tmp_path, count):
+    done = overlapping(tmp_path, count)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.slow
+def test_a_rank_that_has_ended_is_not_waited_for_during_backward(tmp_path):
+    done = overlapping(tmp_path, 2, "fewer")
+    assert done.returncode != 0
+    assert "Rank 0 is in apply_collective_grads, but rank 1 has ended" in done.stderr
+
+
 @pytest.mark.slow
 def test_paddles_launcher(tmp_path, alone):
     launcher = "-m", "paddle.distributed.launch", "--selected_gpus=1,0", "--log_dir=logs"

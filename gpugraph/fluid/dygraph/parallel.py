@@ -79,7 +79,8 @@ class DataParallel(Layer):
     def apply_collective_grads(self) -> None:
         """Sum each gradient over the processes."""
         if peers := job(self._gpugraph_ranks):
-            tensors.sum_gradients(peers, [p for p in self._layers.parameters() if p.trainable])
+            trainable = [p for p in self._layers.parameters() if p.trainable]
+            tensors.sum_gradients(peers, trainable, self)
 
     def state_dict(
         self,

@@ -221,6 +221,9 @@ def use_nccl(device):
         {"count": 24, "datatype": library.NCCL_UINT8, "root": 1, "stream": 7},
         {"count": 24, "datatype": library.NCCL_UINT8, "stream": 7},
     ]
+    assert exchange.start_sum(x) is x
+    exchange.join()
+    assert calls[-1]["sendbuf"] == calls[-1]["recvbuf"] == x.data.ptr
 
 
 def use_everything():

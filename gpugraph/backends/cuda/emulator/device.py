@@ -213,7 +213,7 @@ class EmulatedDevice(Device):
     # Launches
 
     def nccl(self, peers: Peers) -> EmulatedNccl:
-        return EmulatedNccl(peers, self._timeline.finish)
+        return EmulatedNccl(peers, self._timeline)
 
     def bus_id(self) -> str:
         return f"{os.getpid()}:{self.id}"  # each process has devices of its own

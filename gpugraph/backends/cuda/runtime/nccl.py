@@ -1,13 +1,15 @@
-"""Exchanges between GPUs through NCCL, on the stream that computes, so the host never waits."""
+"""Exchanges between GPUs through NCCL. They are queued on streams, so the host never waits."""
 
 from __future__ import annotations
 
 import math
 import socket
+from functools import cached_property
 from typing import Any
 
 from gpugraph.backends.base import Array
 from gpugraph.backends.cuda.launch.launcher import Launcher
+from gpugraph.backends.cuda.runtime.device import Stream
 from gpugraph.backends.peers import Combination, Peers
 from gpugraph.errors import DeviceError, DTypeError
 
@@ -19,6 +21,8 @@ REDUCTIONS = {"sum": 0, "prod": 1, "max": 2, "min": 3}
 class NcclExchange:
     def __init__(self, gpu: Launcher, peers: Peers) -> None:
         self._gpu, self._size = gpu, peers.size
+        #: What the side stream is summing. The pool must not hand it out again before `join`.
+        self._in_flight: list[Array] = []
         library = gpu.device.nccl(peers)
         with gpu.device.active():
             # Making an id starts a listener, which lives until all ranks have called on it.
@@ -41,10 +45,27 @@ class NcclExchange:
         return out
 
     def all_reduce(self, x: Array, how: Combination) -> Array:
-        if x.dtype.name not in TYPES:
-            raise DTypeError(f"NCCL cannot reduce {x.dtype}; convert it with .astype('int32')")
-        settings = math.prod(x.shape), TYPES[x.dtype.name], REDUCTIONS[how]
-        return self._call("allReduce", x, self._gpu.empty(x.shape, x.dtype), *settings)
+        return self._call("allReduce", x, self._gpu.empty(x.shape, x.dtype), *_reducing(x, how))
+
+    @cached_property
+    def _side(self) -> Stream:
+        return self._gpu.device.new_stream()
+
+    def start_sum(self, flat: Array) -> Array:
+        device = self._gpu.device
+        self._in_flight.append(flat)
+        with device.active():
+            self._side.wait_event(device.record())
+            with self._side:
+                return self._call("allReduce", flat, flat, *_reducing(flat, "sum"))
+
+    def join(self) -> None:
+        device = self._gpu.device
+        with device.active():
+            with self._side:
+                summed = device.record()
+            device.current_stream().wait_event(summed)
+        self._in_flight.clear()
 
     def broadcast(self, x: Array, root: int) -> Array:
         out = self._gpu.empty(x.shape, x.dtype)
@@ -53,6 +74,12 @@ class NcclExchange:
     def all_gather(self, x: Array) -> Array:
         out = self._gpu.empty((self._size, *x.shape), x.dtype)
         return self._call("allGather", x, out, *_as_bytes(x))
+
+
+def _reducing(x: Array, how: Combination) -> tuple[int, int, int]:
+    if x.dtype.name not in TYPES:
+        raise DTypeError(f"NCCL cannot reduce {x.dtype}; convert it with .astype('int32')")
+    return math.prod(x.shape), TYPES[x.dtype.name], REDUCTIONS[how]
 
 
 def _as_bytes(x: Array) -> tuple[int, int]:
