@@ -102,3 +102,21 @@ def test_an_index_out_of_range_is_reported_once(backend, bad):
 @pytest.mark.parametrize(("seed", "stream"), [(0, 0), (2**64 - 1, 2**63 + 5)])
 def test_uniform_has_the_bits_of_the_reference(backend, shape, seed, stream):
     check(backend, "uniform", shape, seed, stream, exact=True, takes_out=False)
+
+
+@pytest.mark.parametrize("axis", range(3))
+@pytest.mark.parametrize("dtype", ["float32", "int64", "bool"])
+def test_concat_of_many_parts_in_a_few_layouts(backend, rng, axis, dtype):
+    whole = sample(rng, (12, 12, 12), dtype)
+    x, back = backend.from_host(whole), range(11, -1, -1)
+    turned = backend.slice(backend.transpose(x, (2, 0, 1)), (back, back, back))
+    sources = (x, whole), (turned, whole.transpose(2, 0, 1)[::-1, ::-1, ::-1])
+    parts, expected = [], []
+    for i in [*range(10)] * 2:
+        (array, values), taken = sources[len(parts) % 2], range(i, i + i % 3)
+        parts.append(
+            backend.slice(array, tuple(taken if k == axis else range(12) for k in range(3)))
+        )
+        expected.append(values.take(taken, axis))
+    found = backend.to_host(backend.concat(parts, axis))
+    np.testing.assert_array_equal(found, np.concatenate(expected, axis))

@@ -17,6 +17,7 @@ from gpugraph.core.tensor import Tensor
 from gpugraph.ops.detection.box_ops import columns, like
 from gpugraph.ops.detection.roi_bins import Grid
 from gpugraph.ops.sequence.lod import rows_at
+from gpugraph.primitives.one_pass import one_pass
 
 MOST_SAMPLES = 1 << 12
 _CROWDED = f"a region, which is negative if a bin would take over {MOST_SAMPLES} samples a side,"
@@ -43,6 +44,41 @@ def integral_weights(
     return P.flip(P.where(solid, P.divide(shares, P.where(solid, step, 1)), 0)), edges
 
 
+@one_pass
+def _first_sample(start: Tensor, step: Tensor, count: Tensor, pixels: Tensor) -> Tensor:
+    """The number of the first of a bin's samples that may reach each pixel."""
+    gap = P.where(P.greater(count, 1), P.divide(step, P.maximum(count, 1)), np.inf)
+    before = P.divide(P.subtract(P.subtract(pixels, 1), start), gap)
+    return P.maximum(P.floor(P.subtract(before, 0.5)), 0)
+
+
+@one_pass
+def _sample_position(
+    first: Tensor, onward: float, start: Tensor, step: Tensor, shares: Tensor, count: Tensor
+) -> Tensor:
+    """Outside the image, if the bin has no such sample."""
+    number = P.add(first, onward)
+    at = P.add(start, P.divide(P.multiply(number, step), shares))
+    return P.where(P.less(number, count), at, -2)
+
+
+@one_pass
+def _with_sample(total: Tensor, at: Tensor, pixels: Tensor, length: int, last: int) -> Tensor:
+    inside = P.logical_and(P.greater_equal(at, -1), P.less_equal(at, length))
+    near = P.relu(P.subtract(1, P.abs(P.subtract(P.clip(at, 0, last), pixels))))
+    return P.add(total, P.where(inside, near, 0))
+
+
+@one_pass
+def _first_pixel(start: Tensor, end: Tensor, last: int) -> Tensor:
+    return P.clip(P.floor(P.minimum(start, end)), 0, last)
+
+
+@one_pass
+def _end_of_pixels(start: Tensor, end: Tensor, last: int) -> Tensor:
+    return P.add(P.clip(P.ceil(P.maximum(start, end)), 0, last), 1)
+
+
 class WeightedGrid(Grid):
     """A grid whose methods take the feature map itself."""
 
@@ -58,8 +94,7 @@ class WeightedGrid(Grid):
     def _reach(self, start: Tensor, end: Tensor, axis: int) -> tuple[Tensor, Tensor]:
         """The pixels that interpolation between two edges reads."""
         start, end, last = P.detach(start), P.detach(end), self._lengths[axis] - 1
-        low, high = P.floor(P.minimum(start, end)), P.ceil(P.maximum(start, end))
-        return P.clip(low, 0, last), P.add(P.clip(high, 0, last), 1)
+        return _first_pixel(start, end, last), _end_of_pixels(start, end, last)
 
     def _pooled(self, x: Tensor, sides: Sequence[Side], depth: int) -> Tensor:
         (sideways, *across), (downward, *down) = sides
@@ -83,16 +118,11 @@ class WeightedGrid(Grid):
             few = P.reshape(P.less_equal(step, MOST_SAMPLES), (self._count,))
             index = P.where(few, P.positions(low._place, self._count, INT64), -1)
             count = rows_at(P.ceil(step), index, _CROWDED)
-            gap = P.where(P.greater(count, 1), P.divide(step, P.maximum(count, 1)), np.inf)
-            before = P.divide(P.subtract(P.subtract(pixels, 1), start), gap)
-            first = P.maximum(P.floor(P.subtract(before, 0.5)), 0)
+            first = _first_sample(start, step, count, pixels)
         shares, total = P.maximum(count, 1), like(low, 0)
         for i in range(ratio if ratio > 0 else _NEARBY):
-            number = P.add(first, i + 0.5)
-            at = P.add(start, P.divide(P.multiply(number, step), shares))
-            inside = P.logical_and(P.greater_equal(at, -1), P.less_equal(at, length))
-            near = P.relu(P.subtract(1, P.abs(P.subtract(P.clip(at, 0, length - 1), pixels))))
-            total = P.add(total, P.where(P.logical_and(inside, P.less(number, count)), near, 0))
+            at = _sample_position(first, i + 0.5, start, step, shares, count)
+            total = _with_sample(total, at, pixels, length, length - 1)
         return P.divide(total, shares), *self._reach(start, end, axis)
 
     def sampled_means(self, x: Tensor, ratio: int, least: float | None) -> Tensor:

@@ -28,7 +28,25 @@ from gpugraph.ops.math.unary import soft_plus
 from gpugraph.ops.sequence.lod import rows_at
 from gpugraph.ops.specs import like_input, spec
 from gpugraph.primitives.declare import Spec
+from gpugraph.primitives.one_pass import one_pass
 from gpugraph.primitives.slicing import part
+
+
+@one_pass
+def _centre(shift: Tensor, scale: float, corner: Tensor, cells: int) -> Tensor:
+    return P.divide(P.multiply_add(P.sigmoid(shift), scale, corner), cells)
+
+
+_grown = one_pass(lambda growth, size: P.multiply(P.exp(growth), size))
+_log_ratio = one_pass(lambda size, anchor, real: P.log(P.where(real, P.divide(size, anchor), 1)))
+_smallness = one_pass(lambda width, height: P.subtract(2, P.multiply(width, height)))
+_is_near = one_pass(lambda within: P.less_equal(P.abs(within), 1))
+
+
+@one_pass
+def _objectness(marked: Tensor, score: Tensor, closest: Tensor, threshold: float) -> Tensor:
+    """The score of a cell that learns a box, -1 for one that is ignored, and else 0."""
+    return P.where(P.greater(marked, 0), score, P.where(P.greater(closest, threshold), -1, score))
 
 
 def _entropy(logits: Tensor, targets: Tensor) -> Tensor:
@@ -88,9 +106,9 @@ def _closest(
     centres, sizes = [], []
     for axis, steps in enumerate((np.arange(width), np.arange(height)[:, None])):
         shift, growth = (part(cells, 2, i, i + 1) for i in (axis, axis + 2))
-        spot = P.multiply_add(P.sigmoid(shift), scale_x_y, like(cells, steps - (scale_x_y - 1) / 2))
-        centres.append(P.divide(spot, len(steps)))
-        sizes.append(P.multiply(P.exp(growth), like(cells, shapes[:, axis, None, None, None])))
+        corner = like(cells, steps - (scale_x_y - 1) / 2)
+        centres.append(_centre(shift, scale_x_y, corner, len(steps)))
+        sizes.append(_grown(growth, like(cells, shapes[:, axis, None, None, None])))
     seen = [P.reshape(x, (batch, 1, anchors * height * width)) for x in _sides(centres, sizes)]
     return P.reduce(overlap(seen, truth), "max", (1,))
 
@@ -192,7 +210,7 @@ def yolov3_loss(
     position = P.multiply_add(
         P.multiply_add(match, height, columns(cell, 1, 2)), width, columns(cell, 0, 1)
     )
-    position = P.where(on_both_axes(P.less_equal(P.abs(within), 1)), position, -1)
+    position = P.where(on_both_axes(_is_near(within)), position, -1)
     index = P.reshape(P.cast(P.where(matched, position, 0), INT64), (batch, count))
     outside = "yolov3_loss: GTBox holds fractions of the image, but the cell of a centre"
 
@@ -208,9 +226,9 @@ def yolov3_loss(
     chosen = P.where(P.greater(last, 0), chosen, P.detach(chosen))
 
     weights = P.where(matched, P.reshape(scores, each), 0)
-    ratios = P.divide(sizes, rows_at(like(x, shapes), P.reshape(anchor, (batch, count))))
-    misses = P.abs(P.subtract(columns(chosen, 2, 4), P.log(P.where(real, ratios, 1))))
-    smallness = P.subtract(2, P.multiply(columns(sizes, 0, 1), columns(sizes, 1, 2)))
+    anchor_sizes = rows_at(like(x, shapes), P.reshape(anchor, (batch, count)))
+    misses = P.abs(P.subtract(columns(chosen, 2, 4), _log_ratio(sizes, anchor_sizes, real)))
+    smallness = _smallness(*_x_and_y(sizes))
     places = P.multiply(P.add(_entropy(columns(chosen, 0, 2), within), misses), smallness)
     doubt, classes = min(1 / class_num, 1 / 40) if use_label_smooth else 0, range(class_num)
     labels = P.where(matched, P.reshape(labels, each), 0)
@@ -219,8 +237,7 @@ def yolov3_loss(
     found = P.reduce(P.multiply(P.concat([places, kinds], 2), weights), "sum", (1, 2))
 
     marks = P.scatter_add(P.concat([last, P.multiply(last, weights)], 2), index, total, outside)
-    ignored = P.negative(P.cast(P.greater(closest, ignore_thresh), dtype))
-    mask = P.where(P.greater(columns(marks, 0, 1), 0), columns(marks, 1, 2), ignored)
+    mask = _objectness(columns(marks, 0, 1), columns(marks, 1, 2), closest, ignore_thresh)
     positive = P.greater(mask, 1e-5)
     objects = P.multiply(
         soft_plus(P.where(positive, P.negative(logits), logits)),

@@ -13,36 +13,57 @@ from gpugraph import primitives as P
 from gpugraph.backends.base import Pair, Window
 from gpugraph.backends.layout import CHANNELS_LAST
 from gpugraph.core.dtypes import INT64
+from gpugraph.core.places import CUDAPlace
 from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ShapeError
 from gpugraph.ops import checks
 from gpugraph.ops.declare import operator
 from gpugraph.ops.nn.convolution import channels_first, check_filter, sliding
+from gpugraph.primitives.one_pass import one_pass
 from gpugraph.primitives.slicing import part
 from gpugraph.primitives.upcasting import upcast
 
+#: For the pixel before a position and the one after: its distance from the first, and the slope
+#: and base of its weight.
+_SIDES = (0, 1), (-1, 1), (1, 0)
 
-def _neighbours(positions: Tensor, length: int) -> list[tuple[Tensor, Tensor]]:
-    """The pixel on either side of each position, and its weight: 0 outside the image."""
+
+@one_pass
+def _if_inside(pixel: Tensor, length: int, value: Tensor) -> Tensor:
+    return P.where(P.logical_and(P.greater_equal(pixel, 0), P.less(pixel, length)), value, 0)
+
+
+def _neighbours(positions: Tensor, length: int, axis: int) -> tuple[Tensor, Tensor]:
+    """The pixel on either side of each position, and its weight: 0 outside the image.
+
+    Both are [batch, down, across, count], with the two sides on `axis`.
+    """
+    batch, count = positions._shape
+    positions = P.reshape(positions, (batch, 1, 1, count))
+
+    sides = P.table(positions._place, (6,), positions._dtype, partial(np.array, _SIDES))
+    onward, slope, base = (P.reshape(x, (2, *[1] * (3 - axis))) for x in P.split(sides, 0, [2] * 3))
     low = P.floor(P.detach(positions))
-    share, found = P.subtract(positions, low), []
-    for pixel, weight in ((low, P.subtract(1, share)), (P.add(low, 1), share)):
-        inside = P.logical_and(P.greater_equal(pixel, 0), P.less(pixel, length))
-        index = P.cast(P.where(inside, pixel, 0), INT64)
-        found.append((index, P.multiply(weight, P.cast(inside, weight._dtype))))
-    return found
+    pixels = P.add(low, onward)
+    slope, base = (_if_inside(pixels, length, x) for x in (slope, base))
+    weights = P.multiply_add(P.subtract(positions, low), slope, base)
+    return P.cast(_if_inside(pixels, length, pixels), INT64), weights
 
 
 def _sample(x: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
     """Bilinear samples at [batch, count] positions, as [batch, count, channels]."""
-    batch, channels, height, width = x._shape
+    (batch, channels, height, width), count = x._shape, rows._shape[1]
     table = P.reshape(P.transpose(x, CHANNELS_LAST), (batch, height * width, channels))
-    total, sideways = P.full(x._place, (1,), 0, x._dtype), _neighbours(columns, width)
-    for row, down in _neighbours(rows, height):
-        for column, across in sideways:
-            pixels = P.gather(table, P.add(P.multiply(row, width), column), "a position")
-            weights = P.reshape(P.cast(P.multiply(down, across), x._dtype), (*rows._shape, 1))
-            total = P.multiply_add(pixels, weights, total)
+    (row, down), (column, across) = _neighbours(rows, height, 1), _neighbours(columns, width, 2)
+    index = P.reshape(P.add(P.multiply(row, width), column), (batch, 4 * count))
+    weights = P.reshape(P.cast(P.multiply(down, across), x._dtype), (batch, 4 * count, 1))
+    if isinstance(x._place, CUDAPlace):  # the gradient of each gather takes several launches
+        taps = P.multiply(P.gather(table, index, "a position"), weights)
+        total = P.reduce(P.reshape(taps, (batch, 4, count, channels)), "sum", (1,))
+        return P.reshape(total, (batch, count, channels))
+    total = P.full(x._place, (1,), 0, x._dtype)
+    for at, weight in zip(*(P.split(y, 1, [count] * 4) for y in (index, weights)), strict=True):
+        total = P.multiply_add(P.gather(table, at, "a position"), weight, total)
     return total
 
 

@@ -49,6 +49,12 @@ def transpose(gpu: Launcher, dtype: DType) -> list[Outcome]:
     return [Outcome(gpu.copy(gpu.transpose(gpu.from_host(x), (0, 2, 1))), x.swapaxes(1, 2), 0)]
 
 
+@variant("one-launch concat", [(dtype,) for dtype in _USUAL])
+def concat(gpu: Launcher, dtype: DType) -> list[Outcome]:
+    parts = [sample((5, 1 + seed % 2, 37), dtype, seed) for seed in range(9)]
+    return [Outcome(gpu.concat([*map(gpu.from_host, parts)], 1), np.concatenate(parts, 1), 0)]
+
+
 @variant("packed two-pass reduction", list(itertools.product(_ALL, ("rows", "columns"))))
 def reduction(gpu: Launcher, dtype: DType, direction: str) -> list[Outcome]:
     shape, axis = ((3, 40004), 1) if direction == "rows" else ((5003, 12), 0)
