@@ -105,6 +105,10 @@ FAULTS = {
         ("table_rows", "total[i], row[i]", "total[i], row[0]", is_packed),
         test_table_rows.check_table_rows,
     ),
+    "one-launch concat": (
+        ("concat", "a.parts[number]", "a.parts[0]"),
+        lambda gpu, rng: check(gpu, "concat", [sample(rng, (2, 3)) for _ in range(8)], 0),
+    ),
     "packed optimizer step": (
         ("update", "splat<N>(*x) : load<N>(x + i)", "splat<N>(*x) : load<N>(x)"),
         lambda gpu, rng: test_updates.test_update_all(gpu, rng, "float32"),
@@ -126,6 +130,23 @@ def test_a_faulty_variant_gives_way_to_the_reference(device, monkeypatch, rng, n
     intercept(monkeypatch, device, edited(*plant))
     with pytest.warns(PerformanceWarning, match=f"{name} .* fails its self-check.*doctor"):
         work(CudaBackend(device), rng)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "plant"),
+    [
+        ("path_sums", ("trellis", "i == -2 ? j", "i == -1 ? j")),
+        ("banded path_sums", ("trellis", "to - band + 1", "to - band + 2")),
+        ("best_path", ("trellis", "above(way, best)", "above(best, way)")),
+        ("edit_distance", ("edit_distance", "last[j - 1]) + 1", "last[j - 1])")),
+        ("running", ("running", "!TOTALS && start", "false")),
+    ],
+)
+def test_a_faulty_walk_is_not_offered(device, monkeypatch, kernel, plant):
+    intercept(monkeypatch, device, edited(*plant))
+    gpu = CudaBackend(device)
+    with pytest.warns(PerformanceWarning, match="fails its self-check"):
+        assert not gpu.offers(kernel, gpu.empty((2, 3, 4), FLOAT), 2)
 
 
 def test_a_variant_that_cannot_run_is_disabled(device, monkeypatch, rng):
