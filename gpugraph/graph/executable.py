@@ -19,6 +19,7 @@ from gpugraph.debug import profiler
 from gpugraph.graph.control import TensorArray
 from gpugraph.graph.passes.attention import join_attention
 from gpugraph.graph.passes.chains import join_chains
+from gpugraph.graph.passes.collectives import hasten_collectives
 from gpugraph.graph.passes.draws import draw_inside
 from gpugraph.graph.passes.fusion import fuse
 from gpugraph.graph.passes.gradient_sums import absorb_sums
@@ -79,6 +80,7 @@ class Plan:
         self.draws = any(x.kernel == RANDOM for x in values)
         values = draw_inside(values, ends)
         values, final, outputs = store_last(values, outputs, writes)
+        values = hasten_collectives(values)
         tables = [x for x in values if x.kernel == HOST]
         for x in tables:  # which are uploaded only when they change
             x.home = backend.empty(x.shape, x.dtype)

@@ -24,11 +24,11 @@ from gpugraph.backends.cpu._native import (
     trim_memory,
 )
 from gpugraph.backends.cpu.lowering import TINY_WEIGHT, Build, floats
-from gpugraph.backends.cpu.norms import NativeNorms
 from gpugraph.backends.cpu.programs import FLOAT32, programs_for, update_program
 from gpugraph.backends.cpu.reference import NumpyBackend
 from gpugraph.backends.cpu.scratch import Scratch
 from gpugraph.backends.cpu.selection import SelectionLowering
+from gpugraph.backends.cpu.trellis import NativeTrellises
 from gpugraph.backends.formula import Formula, Scalar
 from gpugraph.backends.layout import DType, Order, Shape
 from gpugraph.backends.precision import BFLOAT16, Precision
@@ -128,7 +128,7 @@ def _native_first(kernel: str) -> Any:
     return call
 
 
-class NativeBackend(NativeNorms, NumpyBackend):
+class NativeBackend(NativeTrellises, NumpyBackend):
     rescales = has_cheap_calls = norms_take_residuals = True
     overwriting = frozenset({"fused", "batch_norm", "batch_norm_grad"})
     storing_channels = frozenset({"conv2d", "max_pool", "avg_pool"})

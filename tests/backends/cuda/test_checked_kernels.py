@@ -8,6 +8,7 @@ import pytest
 
 from gpugraph.backends.base import Epilogue
 from gpugraph.backends.cuda.backend import CudaBackend
+from gpugraph.backends.cuda.checks import trellis_cases
 from gpugraph.backends.cuda.emulator.checked import CheckedDevice
 from gpugraph.backends.cuda.launch import geometry
 from gpugraph.backends.cuda.launch.kernel import source_folder
@@ -92,7 +93,22 @@ def padded_stem(gpu, rng, monkeypatch):
     check(gpu, "conv2d", x, weight, SAME, 1)
 
 
+def walks(gpu, rng, monkeypatch):
+    for kernel in ("path_sums", "banded path_sums", "best_path"):
+        assert not trellis_cases.paths.judge(gpu, (kernel, np.dtype("float32")))
+    assert not trellis_cases.edits.judge(gpu, ())
+    x, lengths = gpu.from_host(sample(rng, (3, 40, 2))), gpu.from_host(np.int64([[0], [-1], [99]]))
+    moves = gpu.from_host(sample(rng, (4, 2)))
+    totals, alphas = gpu.path_sums(x, moves, lengths)
+    gpu.path_sums_grad(x, moves, lengths, alphas, totals)
+    path = gpu.best_path(x, moves, lengths)
+    assert not gpu.to_host(gpu.edit_distance(path, path, lengths, lengths)).any()
+    least = np.minimum.accumulate(gpu.to_host(x), 1)
+    np.testing.assert_array_equal(gpu.to_host(gpu.running(x, "min", 1)), least)
+
+
 def tables(gpu, rng, monkeypatch):
+    check(gpu, "concat", [sample(rng, (5, i % 3, 37)) for i in range(9)], 1)
     test_folding.test_every_kind_of_fold_in_one_call(gpu, rng)
     test_updates.test_update_all(gpu, rng, "float32")
     test_updates.test_sums_of_squares(gpu, rng, "float32")
@@ -112,13 +128,14 @@ WORK = {
     reductions: {"reduce"},
     indexing: {"sort", "gather", "table_rows", "region_argmax", "region_product"},
     suppression: {"suppress"},
+    walks: {"trellis", "edit_distance", "running"},
     pooling: {"pool"},
     depthwise: {"depthwise"},
     tiled_products: {"conv", "matmul", "split_sum"},
     plain_products: {"conv"},
     padded_stem: {"pad_channels"},
     norms: {"batch_norm", "layer_norm", "affine_grad", "softmax", "cross_entropy"},
-    tables: {"fold", "update", "squares"},
+    tables: {"concat", "fold", "update", "squares"},
 }
 
 

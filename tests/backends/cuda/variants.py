@@ -86,6 +86,16 @@ def elementwise(gpu):
     gpu.uniform((9,), 1, 2)
 
 
+def walks(gpu, dtype):
+    x, lengths = gpu.empty((2, 40, 3), dtype), gpu.empty((2, 1), LONG)
+    for moves in (gpu.empty((2, 5, 3), dtype), gpu.empty((5, 3), dtype)):
+        totals, alphas = gpu.path_sums(x, moves, lengths)
+        gpu.path_sums_grad(x, moves, lengths, alphas, totals)
+    path = gpu.best_path(x, moves, lengths)
+    gpu.edit_distance(path, path, lengths, lengths)
+    gpu.running(x, "sum", 1)
+
+
 def reductions(gpu, dtype):
     x = gpu.empty((4, 16, 40, 40), dtype, CHANNELS_LAST)
     gpu.reduce(x, "mean", (0, 2, 3))
@@ -94,9 +104,11 @@ def reductions(gpu, dtype):
     gpu.argmax(gpu.empty((2, 50000), dtype), True)
     rows, index = gpu.empty((2, 9, 8), dtype), gpu.empty((2, 9), LONG)
     gpu.argsort(rows, False)
+    gpu.concat([rows] * 8, 1)
     gpu.region_argmax(gpu.empty((9, 8), dtype), gpu.empty((2, 3), LONG), 3)
     if dtype in (FLOAT, DOUBLE):
         gpu.suppress(gpu.empty((2, 9, 4), dtype), gpu.empty((2, 9), np.dtype(bool)), 0.5, 1, 0, 9)
+        walks(gpu, dtype)
     shapes = (2, 2, 3, 8), (1, 5, 7, 8), (2, 2, 5), (2, 3, 7)
     for wanted, shape in enumerate(shapes):
         given = [gpu.empty(other, dtype) for other in shapes if other != shape]
