@@ -15,9 +15,10 @@ from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError, DTypeError, ShapeError
 from gpugraph.ops import checks
 from gpugraph.ops.declare import operator
-from gpugraph.ops.math.reductions import running_sums
+from gpugraph.ops.math.reductions import pick, running_sums
 from gpugraph.ops.sequence.lod import rows_at
 from gpugraph.ops.tensor import creation
+from gpugraph.primitives.one_pass import one_pass
 from gpugraph.primitives.slicing import part, row
 
 #: A float32 draw has 24 random bits, and an integer is made of two.
@@ -114,6 +115,12 @@ def randperm(*, n: int, dtype: int = 3, seed: int = 0) -> Tensor:
     return _as_indices(P.argsort(_integers(checks.sizes("n", [n], 1), seed), False), dtype, 0, n)
 
 
+@one_pass
+def _passed(sums: Tensor, draws: Tensor, chances: Tensor) -> Tensor:
+    """1 or 0. Rounding can lift a sum where the class adds nothing, and it must not be drawn."""
+    return P.where(P.greater(sums, draws), P.sign(P.where(P.greater(chances, 0), chances, 0)), 0)
+
+
 @operator("sampling_id")
 def sampling_id(x: Tensor, *, min: float = 0.0, max: float = 1.0, seed: int = 0) -> Tensor:
     """The first class at which a row's running sum passes the draw, or else the last."""
@@ -125,10 +132,10 @@ def sampling_id(x: Tensor, *, min: float = 0.0, max: float = 1.0, seed: int = 0)
     rows, classes = x._shape
     sums = running_sums(P.cast(P.detach(x), np.promote_types(x._dtype, FLOAT32)), 1)
     draws = P.cast(P.uniform(x._place, (rows, 1), seed or None), sums._dtype)
-    # Rounding can lift a sum where the class adds nothing, and such a class must not be drawn.
-    passed = P.logical_and(P.greater(sums, P.multiply_add(draws, max - min, min)), P.greater(x, 0))
-    first = P.argmax(P.cast(passed, FLOAT32), False)
-    return P.reshape(P.where(P.reduce(passed, "max", (1,)), first, classes - 1), (rows,))
+    passed = _passed(sums, P.multiply_add(draws, max - min, min), P.cast(P.detach(x), sums._dtype))
+    first = P.argmax(passed, False)
+    found = P.greater(pick(passed, first, "a class"), 0)
+    return P.reshape(P.where(found, first, classes - 1), (rows,))
 
 
 @operator("random_crop", overrides={"Seed": "startup_seed"})

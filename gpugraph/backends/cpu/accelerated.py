@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -30,7 +30,7 @@ from gpugraph.backends.cpu.scratch import Scratch
 from gpugraph.backends.cpu.selection import SelectionLowering
 from gpugraph.backends.cpu.trellis import NativeTrellises
 from gpugraph.backends.formula import Formula, Scalar
-from gpugraph.backends.layout import DType, Order, Shape
+from gpugraph.backends.layout import DType, Layout, Order, Shape
 from gpugraph.backends.precision import BFLOAT16, Precision
 from gpugraph.backends.updates import Update
 
@@ -41,6 +41,11 @@ _SMALL_CONCAT = 1 << 17
 _SMALL_FILL = 1 << 16
 #: A product with no more rows than this reads its weights unpacked.
 _THIN_ROWS = 4
+
+
+@lru_cache(1024)
+def _takes_a_copy(x: Layout, shape: Shape) -> bool:
+    return layout.reshaped(x, shape) is None
 
 
 def _where(x: Array) -> Hashable:
@@ -171,7 +176,8 @@ class NativeBackend(NativeTrellises, NumpyBackend):
         return self.copy(np.asarray(x))
 
     def reshape(self, x: Array, shape: Shape) -> Array:
-        if x.size >= _SMALL_COPY and not x.flags.c_contiguous and layout.reshaped(x, shape) is None:
+        is_strided = x.size >= _SMALL_COPY and not x.flags.c_contiguous
+        if is_strided and _takes_a_copy(Layout(x.shape, x.strides, x.dtype), tuple(shape)):
             x = self.copy(x)
         return x.reshape(shape)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -46,6 +47,10 @@ _MOST_GATHERED = 1 << 22
 def _quiet() -> np.errstate:
     """Kernels return infinity and NaN without comment, as they do on a GPU."""
     return np.errstate(all="ignore")
+
+
+#: Stands in for that where only integers take part, which wrap without a warning.
+_SILENT = nullcontext()
 
 
 def _wide(x: Array) -> Array:
@@ -154,7 +159,8 @@ class NumpyBackend(Backend):
     ) -> Array:
         """`result` in the promised dtype and layout, copied only if it is not there yet."""
         if out is None:
-            if result.dtype == dtype and layout.is_dense(result, order):
+            lies_so = layout.is_dense(result, order) if order else result.flags.c_contiguous
+            if lies_so and result.dtype == dtype:
                 return result
             out = self.empty(result.shape, dtype, order)
         if out.dtype == BFLOAT16 != result.dtype:
@@ -208,7 +214,9 @@ class NumpyBackend(Backend):
                 ]
                 values.append(np.asarray(FUNCTIONS[function](*given), result))
         last = values[-1]
-        return self._store(last, last.dtype, out, layout.order_like(last.shape, arrays))
+        in_c_order = all(x.flags.c_contiguous for x in arrays)
+        order = None if in_c_order else layout.order_like(last.shape, arrays)
+        return self._store(last, last.dtype, out, order)
 
     def elementwise(self, function: str, arity: int) -> Callable[..., Array]:
         formula, ufunc = Formula.single(function, arity), FUNCTIONS.get(function)
@@ -228,8 +236,8 @@ class NumpyBackend(Backend):
                     or (dtype := x.dtype) == BFLOAT16
                 ):
                     return self.fused(operands, formula)
-            with _quiet():
-                given = given or tuple(np.asarray(x).astype(dtype, copy=False) for x in operands)
+            with _quiet() if dtype.kind == "f" else _SILENT:
+                given = given or tuple([np.asarray(x).astype(dtype, copy=False) for x in operands])
                 return ufunc(*given, order="C")
 
         return apply

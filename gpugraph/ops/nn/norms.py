@@ -21,6 +21,7 @@ from gpugraph.errors import ArgumentError, ShapeError
 from gpugraph.ops import checks, fast_kernels
 from gpugraph.ops.declare import operator
 from gpugraph.primitives.declare import chain
+from gpugraph.primitives.one_pass import one_pass
 from gpugraph.primitives.upcasting import upcast
 
 # Running statistics take no gradient. At small batches these few launches are most of the cost.
@@ -370,6 +371,9 @@ def instance_norm(
     return _normalised_in_groups(x, scale, bias, 1, x._shape[1], epsilon)
 
 
+_standardised = one_pass(lambda x, mean, factor: P.multiply(P.subtract(x, mean), factor))
+
+
 @operator(
     "data_norm",
     "X BatchSize BatchSum BatchSquareSum scale_w? bias?",
@@ -396,7 +400,7 @@ def data_norm(
     named = {"BatchSize": count, "BatchSum": total, "BatchSquareSum": squares}
     count, total, squares = (P.detach(per_channel(*each, x, 1)) for each in named.items())
     mean = P.divide(total, count)
-    y = P.multiply(P.subtract(x, mean), P.sqrt(P.divide(count, squares)))
+    y = _standardised(x, mean, P.sqrt(P.divide(count, squares)))
     if enable_scale_and_shift:
         if scale is None or bias is None:
             raise ArgumentError("enable_scale_and_shift needs scale_w and bias")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -70,7 +71,8 @@ def joined(like: Tensor, parts: Sequence[NDArray[Any]], dtype: Any = None) -> Te
 
 def counts_of(x: Tensor) -> Tensor:
     """The number of rows of each image, which Paddle 2 passes around in place of a LoD."""
-    return P.constant(x._place, np.diff(lod_of(x)[-1]).astype(np.int32))
+    lengths = [end - start for start, end in pairwise(lod_of(x)[-1])]
+    return P.constant(x._place, np.array(lengths, np.int32))
 
 
 def rows_at(x: Tensor, index: Tensor | NDArray[Any], what: str = "a row") -> Tensor:

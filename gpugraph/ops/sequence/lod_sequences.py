@@ -46,7 +46,7 @@ def _pooled(x: Tensor, given: Sequences, pooltype: str) -> Tensor:
     if pooltype == "MAX":
         return _maxima(x, given)
     chosen = given.starts if pooltype == "FIRST" else given.ends - 1
-    return rows_at(x, chosen.clip(0, given.rows - 1))
+    return rows_at(x, np.minimum(np.maximum(chosen, 0), given.rows - 1))
 
 
 @operator(

@@ -205,18 +205,24 @@ def addressed(x: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
         raise ShapeError("the last axis of Index decides the result's rank, so it cannot be free")
     if depth > len(x._shape):
         raise ShapeError(f"Index has {depth} coordinates, expected at most {len(x._shape)}")
-    lengths, last = x._shape[:depth], (len(outer),)
+    lengths = x._shape[:depth]
     table = P.reshape(x, (math.prod(lengths), *x._shape[depth:]))
     if depth == 0:
         return table, P.full(x._place, tuple(outer), 0, index._dtype)
     if depth == 1:
         return table, P.reshape(index, tuple(outer))
-    strides = P.numbers(x._place, [math.prod(lengths[i + 1 :]) for i in range(depth)], index._dtype)
-    limits = P.numbers(x._place, lengths, index._dtype)
+    # With the coordinates first, each step runs along all the positions.
+    count = math.prod(outer)
+    index = P.reshape(P.flip(P.reshape(index, (count, depth))), (depth * count,))
+    index = P.reshape(index, (depth, count))
+    steps = [math.prod(lengths[i + 1 :]) for i in range(depth)]
+    strides, limits = (
+        P.reshape(P.numbers(x._place, each, index._dtype), (depth, 1)) for each in (steps, lengths)
+    )
     inside = P.logical_and(P.greater_equal(index, 0), P.less(index, limits))
-    rows = P.reduce(P.multiply(index, strides), "sum", last)
+    rows = P.reduce(P.multiply(index, strides), "sum", (0,))
     # A coordinate outside its axis must not land in another row.
-    return table, P.reshape(P.where(P.reduce(inside, "min", last), rows, -1), tuple(outer))
+    return table, P.reshape(P.where(P.reduce(inside, "min", (0,)), rows, -1), tuple(outer))
 
 
 @operator("gather_nd", "X Index")

@@ -1,4 +1,4 @@
-// Copies between any two layouts. They wait on memory, so baseline instructions are enough.
+// Copies between any two layouts. Only transposes gain from more than baseline instructions.
 
 #include <cstring>
 
@@ -17,6 +17,13 @@ struct Block {
   char* to;
   Int rows, columns, from_row, from_column, to_row, to_column;
 };
+
+Block part_of(Block b, Int row, Int column, Int rows, Int columns) {
+  b.from += row * b.from_row + column * b.from_column;
+  b.to += row * b.to_row + column * b.to_column;
+  b.rows = rows, b.columns = columns;
+  return b;
+}
 
 template <class T>
 void copy_elements(const Block block) {
@@ -96,17 +103,27 @@ void transpose_block(const Block& block) {
     }
   }
   auto copy_edge = [&](Int r, Int j, Int height, Int width) {
-    if (height == 0 || width == 0) return;
-    copy_block<std::uint32_t>({b.from + r * 4 + j * b.from_column, b.to + r * b.to_row + j * 4,
-                               height, width, 4, b.from_column, b.to_row, 4});
+    if (height && width) copy_block<std::uint32_t>(part_of(b, r, j, height, width));
   };
   copy_edge(0, columns, rows, b.columns - columns);
   copy_edge(rows, 0, b.rows - rows, b.columns);
 }
 
+// The same, with the widest vectors as far as they fit.
+void transpose_wide(const Kernels& kernels, const Block& b) {
+  const Int rows = b.rows - b.rows % kernels.lanes, columns = b.columns - b.columns % kernels.lanes;
+  if (rows == 0 || columns == 0) return transpose_block(b);
+  kernels.transpose(b.from, b.from_column, b.to, b.to_row, rows, columns);
+  auto edge = [&](Int r, Int j, Int height, Int width) {
+    if (height && width) transpose_block(part_of(b, r, j, height, width));
+  };
+  edge(0, columns, rows, b.columns - columns);
+  edge(rows, 0, b.rows - rows, b.columns);
+}
+
 }  // namespace
 
-Task copy_task(const Strided& source, const Strided& target) {
+Task copy_task(const Kernels& kernels, const Strided& source, const Strided& target) {
   if (target.size() == 0) return [] {};
   Strided from = source, to = target;
   Int* strides[] = {to.strides, from.strides};
@@ -126,18 +143,18 @@ Task copy_task(const Strided& source, const Strided& target) {
               : to.itemsize == 2 ? copy_block<std::uint16_t>
               : to.itemsize == 4 ? copy_block<std::uint32_t>
                                  : copy_block<std::uint64_t>;
-  if (transposes && to.itemsize == 4 && from.strides[row] == 4 && to.strides[column] == 4) {
-    copy = transpose_block;
-  }
+  const bool in_squares =
+      transposes && to.itemsize == 4 && from.strides[row] == 4 && to.strides[column] == 4;
 
   const Int columns = smaller(to.shape[column], transposes ? kTransposedColumns : kTaskElements);
-  const Int rows = smaller(to.shape[row], round_up(ceil_div(kBlockElements, columns), 4));
+  const Int rows =
+      smaller(to.shape[row], round_up(ceil_div(kBlockElements, columns), transposes ? 16 : 4));
   const Int across = ceil_div(to.shape[column], columns), down = ceil_div(to.shape[row], rows);
   const Int blocks = to.size() / (to.shape[row] * to.shape[column]) * down * across;
   const Int per_task = ceil_div(kTaskElements, rows * columns);
   const Loop loop{ceil_div(blocks, per_task), to.size() / (transposes ? 1 : 2), 0};
 
-  return [=] {
+  return [=, &kernels] {
     parallel_for(loop, [&](Int task, Worker&) {
       for (Int index = task * per_task; index < smaller((task + 1) * per_task, blocks); ++index) {
         const Int j = index % across * columns, r = index / across % down * rows;
@@ -154,7 +171,7 @@ Task copy_task(const Strided& source, const Strided& target) {
           block.from += rest % to.shape[axis] * from.strides[axis];
           block.to += rest % to.shape[axis] * to.strides[axis];
         }
-        copy(block);
+        in_squares ? transpose_wide(kernels, block) : copy(block);
       }
     });
   };

@@ -23,21 +23,58 @@ Int checked(Int at, Int length, const std::string& what) {
                    std::to_string(at));
 }
 
+template <class Id>
+Id id_at(const char* at) {
+  return *reinterpret_cast<const Id*>(at);
+}
+
+// Whether any of a run of ids lies outside [0, length). Without a branch, the loop is vectorised.
+template <class Id>
+bool strays(const char* ids, Int count, Int stride, Int length) {
+  std::uint64_t signs = 0;
+  auto look = [&](Int step) {
+    for (Int k = 0; k < count; ++k) {
+      const std::uint64_t id = std::int64_t(id_at<Id>(ids + k * step));
+      signs |= id | (length - 1 - id);
+    }
+  };
+  stride == sizeof(Id) ? look(sizeof(Id)) : look(stride);
+  return signs >> 63;
+}
+
 void check_range(const Strided& index, Int length, const std::string& what) {
-  for (Int layer = 0; layer < (index.strides[0] ? index.shape[0] : 1); ++layer) {
-    for (Int k = 0; k < index.shape[1]; ++k) checked(position(index, layer, k), length, what);
+  Int layers = index.strides[0] ? index.shape[0] : 1, count = index.shape[1];
+  const Int stride = count == 1 ? index.strides[0] : index.strides[1];
+  if (index.strides[0] == count * stride) count *= layers, layers = 1;
+  const auto any = index.itemsize == 4 ? strays<std::int32_t> : strays<std::int64_t>;
+  for (Int layer = 0; layer < layers; ++layer) {
+    if (!any(index.data + layer * index.strides[0], count, stride, length)) continue;
+    for (Int i = 0; i < index.size(); ++i) {
+      checked(position(index, i / index.shape[1], i % index.shape[1]), length, what);
+    }
   }
 }
 
 // Rows [first, end) of the result. `Bytes` is their size, or 0 if it is not a common one.
-template <Int Bytes>
-void gather_rows(const Strided x, const Strided index, char* out, Int first, Int end) {
+template <class Id, Int Bytes>
+void gather_rows(const Strided& x, const Strided& index, char* out, Int first, Int end) {
   const Int bytes = Bytes ? Bytes : x.shape[2] * x.itemsize, count = index.shape[1];
-  for (Int row = first, layer = first / count, k = first % count; row < end; ++row) {
-    const char* from = x.data + layer * x.strides[0] + position(index, layer, k) * x.strides[1];
-    std::memcpy(out + row * bytes, from, bytes);
-    if (++k == count) k = 0, ++layer;
+  const Int step = x.strides[1], id_step = index.strides[1];
+  for (Int row = first, layer = first / count, k = first % count; row < end; ++layer, k = 0) {
+    const char* table = x.data + layer * x.strides[0];
+    const char* ids = index.data + layer * index.strides[0];
+    for (const Int stop = smaller(end, row + count - k); row < stop; ++row, ++k) {
+      std::memcpy(out + row * bytes, table + id_at<Id>(ids + k * id_step) * step, bytes);
+    }
   }
+}
+
+template <class Id>
+auto gather_of(Int bytes) {
+  return bytes == 4    ? gather_rows<Id, 4>
+         : bytes == 8  ? gather_rows<Id, 8>
+         : bytes == 16 ? gather_rows<Id, 16>
+                       : gather_rows<Id, 0>;
 }
 
 // Rows [first, end) of layers [top, bottom). Integers are unsigned, so that their sums wrap.
@@ -48,6 +85,15 @@ void scatter_rows(const Strided updates, const Strided index, Int top, Int botto
   Number* rows = reinterpret_cast<Number*>(out) + top * length * width;
   const bool whole = end - first == length;
   if (whole) std::fill_n(rows, (bottom - top) * length * width, Number(0));
+  if (whole && width == 1) {
+    for (Int layer = top; layer < bottom; ++layer, rows += length) {
+      const char* from = updates.data + layer * updates.strides[0];
+      for (Int k = 0; k < updates.shape[1]; ++k, from += updates.strides[1]) {
+        rows[position(index, layer, k)] += *reinterpret_cast<const Number*>(from);
+      }
+    }
+    return;
+  }
   for (Int layer = top; layer < bottom; ++layer, rows += length * width) {
     if (!whole) std::fill(rows + first * width, rows + end * width, Number(0));
     for (Int k = 0; k < updates.shape[1]; ++k) {
@@ -55,11 +101,7 @@ void scatter_rows(const Strided updates, const Strided index, Int top, Int botto
       if (row < first || row >= end) continue;
       const auto* from = reinterpret_cast<const Number*>(updates.data + layer * updates.strides[0] +
                                                          k * updates.strides[1]);
-      if (width == 1) {
-        rows[row] += *from;
-      } else {
-        for (Int j = 0; j < width; ++j) rows[row * width + j] += from[j];
-      }
+      for (Int j = 0; j < width; ++j) rows[row * width + j] += from[j];
     }
   }
 }
@@ -79,7 +121,8 @@ std::vector<std::int64_t> checked_labels(const Strided& index, Int length, std::
 Task gather_task(const Strided& x, const Strided& index, const std::string& what, char* out) {
   const Int rows = index.size(), bytes = x.shape[2] * x.itemsize;
   const Int step = ceil_div(kTaskBytes, bytes);
-  const auto gather = bytes == 4 ? gather_rows<4> : bytes == 8 ? gather_rows<8> : gather_rows<0>;
+  const auto gather =
+      index.itemsize == 4 ? gather_of<std::int32_t>(bytes) : gather_of<std::int64_t>(bytes);
   return [=] {
     check_range(index, x.shape[1], what);
     parallel_for({ceil_div(rows, step), rows * (bytes / 8 + 2), 0}, [&](Int task, Worker&) {

@@ -272,6 +272,7 @@ struct Kernels {
   void (*winograd_operands)(const WinogradGrad&, Int task);
   void (*winograd_sums)(const WinogradGrad&, Int task);
   void (*pool_grad)(const PoolGrad&, Int task);
+  void (*transpose)(const char* from, Int from_step, char* to, Int to_step, Int rows, Int columns);
 };
 
 extern const Kernels baseline_kernels, avx2_kernels, avx512_kernels;

@@ -93,7 +93,7 @@ Task pack_task(const Kernels& kernels, const Strided& weights, float* packed) {
         6,
         {groups, panels, shape[2], shape[3], shape[4], columns},
         {4 * group_size, depth * row, shape[3] * shape[4] * row, shape[4] * row, row, 4}};
-    return copy_task(from, to);
+    return copy_task(kernels, from, to);
   };
   const Int rest = outputs % kernels.panel, whole = outputs - rest;
   const Int zeroed = rest % kernels.lanes ? group_size - whole * depth : 0;

@@ -60,7 +60,7 @@ void Queue::copy(Object x, Object out) {
   require(same_shape(from, to) && from.itemsize == size &&
               (size == 1 || size == 2 || size == 4 || size == 8),
           "equal shapes and plain elements");
-  submit(copy_task(from, to), {x, out});
+  submit(copy_task(kernels, from, to), {x, out});
 }
 
 void Queue::gather(Object x, Object index, const std::string& what, Object out) {

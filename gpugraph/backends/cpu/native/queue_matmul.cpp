@@ -101,7 +101,7 @@ Task packing_product(const Kernels& kernels, const Conv& shape, const Strided& b
 
 nb::object Queue::copied(const Strided& x, Object owner) {
   nb::object copy = new_floats(x.rank, x.shape);
-  submit(copy_task(x, strided(copy)), {owner, copy});
+  submit(copy_task(kernels, x, strided(copy)), {owner, copy});
   return copy;
 }
 

@@ -31,7 +31,7 @@ struct Strided {
 
 // copy.cpp
 
-Task copy_task(const Strided& from, const Strided& to);
+Task copy_task(const Kernels&, const Strided& from, const Strided& to);
 
 // gradients.cpp
 

@@ -123,8 +123,19 @@ void planes(const BatchNorm job, const Block block) {
         if (Pass == BatchNorm::sums) {
           work.mean = splat(join_lanes(load(job.x + at, count), add) / smaller(count, kLanes));
         }
-        Vec first{}, second{};
-        each_vector(count, [&](Int i, Int n) LAMBDA { work.visit(job, at + i, n, first, second); });
+        // Four chains of sums, which do not wait for each other.
+        Vec firsts[4] = {}, seconds[4] = {};
+        Int i = 0;
+        for (; i + 4 * kLanes <= count; i += 4 * kLanes) {
+          UNROLL for (int v = 0; v < 4; ++v) {
+            if (Work::kSums) work.fetch(job, at + i + v * kLanes + kLeastAhead);
+            work.visit(job, at + i + v * kLanes, kLanes, firsts[v], seconds[v]);
+          }
+        }
+        Vec first = (firsts[0] + firsts[1]) + (firsts[2] + firsts[3]);
+        Vec second = (seconds[0] + seconds[1]) + (seconds[2] + seconds[3]);
+        each_vector(count - i,
+                    [&](Int j, Int n) LAMBDA { work.visit(job, at + i + j, n, first, second); });
         if (!Work::kSums) continue;
         const double shift =
             Pass == BatchNorm::sums ? double(work.mean[0]) - job.x[c * job.inner] : 0;

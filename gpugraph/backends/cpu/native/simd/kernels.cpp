@@ -10,6 +10,7 @@
 #include "reduce.h"
 #include "regions.h"
 #include "thin.h"
+#include "transposed.h"
 #include "unpool.h"
 #include "winograd.h"
 
@@ -44,6 +45,7 @@ const Kernels TABLE(GPUGRAPH_LEVEL) = {
     .winograd_operands = winograd_operands,
     .winograd_sums = winograd_sums,
     .pool_grad = pool_grad,
+    .transpose = transpose_squares,
 };
 
 }  // namespace gpugraph
