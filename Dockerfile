@@ -31,7 +31,8 @@ COPY --from=build /opt/venv /opt/venv
 RUN useradd --uid 1000 --non-unique bench && install -d -o bench /results
 WORKDIR /app
 COPY pyproject.toml .
-COPY tests/support.py tests/
+COPY tests tests
+COPY examples examples
 COPY bench bench
 # Everything that a run writes goes to /tmp or /results, so that any user can run it.
 ENV PATH=/opt/venv/bin:$PATH \

@@ -40,7 +40,12 @@ def test_command(race, on_cpu, saved, sizes, tmp_path, command, name):
     race(process(out, "-m", "gpugraph", *words), importing)
 
 
-@pytest.mark.parametrize("project", ["examples/classifier.py", "examples"])
-def test_check(race, tmp_path, project):
-    importing = {"the import alone": process(tmp_path, "-c", "import gpugraph")}
-    race(process(tmp_path, "-m", "gpugraph", "check", project), importing)
+@pytest.mark.parametrize("script", ["classifier.py", ""], ids=["script", "folder"])
+def test_check(race, tmp_path, script):
+    # Beside gpugraph's own source, it would follow the examples' imports into that.
+    project, out = (
+        shutil.copytree(engines.ROOT / "examples", tmp_path / "project"),
+        tmp_path / "out",
+    )
+    importing = {"the import alone": process(out, "-c", "import gpugraph")}
+    race(process(out, "-m", "gpugraph", "check", project / script), importing)

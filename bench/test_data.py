@@ -1,11 +1,11 @@
 """Loaders of JPEG files, and each form of saving and loading, against Paddle 1.8.5."""
 
 from functools import partial
+from importlib.resources import files
 
 import numpy as np
 import pytest
 
-from bench import engines
 from bench.workloads import FULL
 
 #: The side of a crop, with that of the files and their number.
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.parametrize("threads", [2], ids=["threads2"], indirect=
 @pytest.mark.parametrize("kind", ["generator", "threads", "workers"])
 def test_loader(against, sizes, tmp_path, kind, side):
     cv2 = pytest.importorskip("cv2")
-    (size, count), cat = PHOTOS[side], cv2.imread(str(engines.ROOT / "gpugraph/cli/cat.ppm"))
+    (size, count), cat = PHOTOS[side], cv2.imread(str(files("gpugraph.cli") / "cat.ppm"))
     for i in range(count if sizes is FULL else 32):
         photo = cv2.resize(np.roll(cat, i, 1), (size * 4 // 3, size))
         cv2.imwrite(str(tmp_path / f"{i}.jpg"), photo)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -34,3 +35,17 @@ def test_quick_run(tmp_path):
     assert kinds >= {"compiled", "eager", "train", "train_adam", "fold", "growth_with_length"}
     table = (tmp_path / "summary.md").read_text(encoding="utf-8")
     assert all(row["name"] in table for row in rows)
+
+
+def test_the_image_has_what_the_benchmarks_import(tmp_path):
+    root = Path(__file__).parents[2]
+    for line in (root / ".dockerignore").read_text().splitlines():
+        if line.startswith(("!bench", "!tests", "!pyproject")):
+            source, target = root / line[1:], tmp_path / line[1:]
+            target.parent.mkdir(parents=True, exist_ok=True)
+            (shutil.copytree if source.is_dir() else shutil.copy)(source, target)
+    command = [sys.executable, "-m", "pytest", "bench", "--collect-only", "-q"]
+    # An editable install would find the missing modules in the checkout.
+    hide = f"import sys\nsys.path[:] = [x for x in sys.path if x != {str(root)!r}]\n"
+    (tmp_path / "conftest.py").write_text(hide)
+    subprocess.run(command, cwd=tmp_path, check=True)
