@@ -43,9 +43,7 @@ def test_command(race, on_cpu, saved, sizes, tmp_path, command, name):
 @pytest.mark.parametrize("script", ["classifier.py", ""], ids=["script", "folder"])
 def test_check(race, tmp_path, script):
     # Beside gpugraph's own source, it would follow the examples' imports into that.
-    project, out = (
-        shutil.copytree(engines.ROOT / "examples", tmp_path / "project"),
-        tmp_path / "out",
-    )
+    project, out = tmp_path / "project", tmp_path / "out"
+    shutil.copytree(engines.ROOT / "examples", project)
     importing = {"the import alone": process(out, "-c", "import gpugraph")}
     race(process(out, "-m", "gpugraph", "check", project / script), importing)

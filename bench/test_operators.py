@@ -6,6 +6,7 @@
 import os
 import re
 import statistics
+import tracemalloc
 from contextlib import closing
 
 import numpy as np
@@ -100,6 +101,17 @@ GROWING = {
 }
 
 
+@switch_to_static_graph
+def peak_memory(case):
+    """The most that the arrays and objects of a call hold at once."""
+    with Runner(gg.fluid, settle).ways(case) as ways:
+        tracemalloc.start()
+        [*ways.values()][-1]()
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    return peak
+
+
 @pytest.mark.parametrize("threads", [1], ids=["threads1"], indirect=True)
 @pytest.mark.parametrize("name", GROWING)
 def test_operator_growth(record, pytestconfig, threads, name):
@@ -108,3 +120,5 @@ def test_operator_growth(record, pytestconfig, threads, name):
     measure = switch_to_static_graph(Runner(gg.fluid, settle, warming=5).measure)
     large, small = ([*measure(GROWING[name](n), budget).values()][-1][0] for n in (10, 1))
     record(large, {"a tenth": small})
+    large, small = (peak_memory(GROWING[name](n)) for n in (10, 1))
+    record(large, {"a tenth": small}, unit="B", detail="memory")
