@@ -9,7 +9,7 @@ import time
 import pytest
 
 import gpugraph as gg
-from bench import gpu_cases, gpu_check, gpu_work
+from bench import gpu_cases, gpu_check, gpu_paths, gpu_work
 from gpugraph.backends.cuda.checks import check_all, selfcheck
 from gpugraph.backends.cuda.launch import autotune
 
@@ -65,6 +65,27 @@ def test_the_cases_can_be_planned_at_full_size(idle_device, name):
         ours()
     assert counts.kernels.total() >= gpu_cases.ROUNDS
     assert not gg.set_tf32(False)
+
+
+#: Words of a path's name, and settings of kernels that it is there to run.
+WANTED = {
+    "attention in float32": [("ENGINE", '"mad_attention.cuh"'), ("KEY_WARPS", 1), ("KEY_WARPS", 4)],
+    "attention in float16": [("ENGINE", '"tensor_attention.cuh"'), ("MASKED", True)],
+    "narrow groups": [("ENGINE", '"thin_gemm.cuh"'), ("TALLIED", True), ("SHORTCUT", True)],
+    "CTC": [("BANDED", True), *(("family", x) for x in ("concat", "edit_distance", "running"))],
+}
+
+
+@pytest.mark.parametrize("words", WANTED)
+def test_a_path_reaches_its_kernels_on_a_large_card(idle_device, monkeypatch, words):
+    found = []
+    monkeypatch.setattr(gpu_paths.cuda, "emulating", lambda: False)
+    monkeypatch.setattr(idle_device, "processors", 132)
+    monkeypatch.setattr(idle_device, "launch", lambda kernel, *_: found.append(kernel))
+    (name,) = gpu_check.Wishes(words).among(gpu_paths.PATHS)
+    gpu_paths.PATHS[name][0]()
+    for key, value in WANTED[words]:
+        assert value in [{"family": kernel.family, **kernel.settings}.get(key) for kernel in found]
 
 
 def test_the_stages_fit_in_eight_minutes():
