@@ -137,9 +137,38 @@ def test_resnet_18(place, example, make_optimizer, monkeypatch):
     # not. Tiles round differently, and 18 layers of batch norm at this size magnify that.
     pick = estimates.winograd_tile
     monkeypatch.setattr(estimates, "winograd_tile", lambda *args: pick(*args[:4], False, args[5]))
-    # So do the statistics that only a plan takes from a convolution's tallies.
+    # So do the statistics that only a plan takes from a convolution's tallies. One relu that then
+    # falls on the other side of 0 changes a gradient by a tenth. The next test covers those.
     monkeypatch.setattr(gemm, "tallying", lambda *_: None)
     check(lambda: resnet(example), make_optimizer)
+
+
+@pytest.mark.slow
+def test_the_statistics_of_resnet_18_against_float64(cuda):
+    """The weights stay as they are, since only gradients jump where a relu's input passes 0."""
+
+    def statistics(place, dtype):
+        with gg.guard(place):
+            gg.seed(0)
+            model, loss_of, batch, _ = resnet(None)
+            for x in model.state_dict().values():
+                x._data = x.astype(dtype)._data
+
+            def step(x, label):
+                loss = loss_of(model, x, label)
+                loss.backward()
+                model.clear_gradients()
+                return loss
+
+            step = gg.compile_step(step) if place is cuda else step
+            losses = [step(x.astype(dtype), label) for x, label in map(batch, range(4))]
+            return step, [x.numpy() for x in (*losses, *model.state_dict().values())]
+
+    step, found = statistics(cuda, "float32")
+    ((replay,),) = (plan._replays.values() for plan in plans(step))
+    assert "TALLIES" in {x.kernel.settings.get("PASS") for x in replay.recording.commands}
+    for pair in zip(found, statistics(gg.CPUPlace(), "float64")[1], strict=True):
+        assert_close(*pair)
 
 
 class OnTheDevice(fluid.dygraph.LearningRateDecay):
