@@ -3,12 +3,21 @@ import pytest
 
 from gpugraph.backends import cuda
 from gpugraph.backends.cuda.backend import CudaBackend
+from gpugraph.backends.cuda.emulator.checked import CheckedDevice
 
 
 @pytest.fixture
 def fresh(gpu):
     """A backend that has planned nothing yet, for tests that change how it plans."""
     return CudaBackend(gpu.device)
+
+
+@pytest.fixture
+def strict(has_gpu, monkeypatch):
+    """A backend with no self-check to save it."""
+    device = cuda.open_backend(0).device if has_gpu else CheckedDevice(0)
+    monkeypatch.setattr(device, "identity", None)
+    return CudaBackend(device)
 
 
 @pytest.fixture

@@ -5,11 +5,10 @@ import itertools
 import numpy as np
 import pytest
 
-from gpugraph.backends import cuda, layout
+from gpugraph.backends import layout
 from gpugraph.backends.base import NarrowedCall
 from gpugraph.backends.cuda.backend import CudaBackend
 from gpugraph.backends.cuda.checks.selfcheck import VARIANTS
-from gpugraph.backends.cuda.emulator.checked import CheckedDevice
 from gpugraph.backends.cuda.emulator.device import IdleDevice
 from gpugraph.backends.cuda.products import attention_tiles
 from gpugraph.backends.cuda.products.attention_tiles import Problem
@@ -25,14 +24,6 @@ slow = pytest.mark.slow
 #: One rounding of the weights and one of the result; in float32, those of the scores too.
 TOLERANCES = {FLOAT: 4e-6, HALF: 2**-10, BFLOAT16: 2**-7}
 SCALE = 0.25
-
-
-@pytest.fixture
-def strict(has_gpu, monkeypatch):
-    """A backend with no self-check to save it."""
-    device = cuda.open_backend(0).device if has_gpu else CheckedDevice(0)
-    monkeypatch.setattr(device, "identity", None)
-    return CudaBackend(device)
 
 
 def force(monkeypatch, key_warps, **changes):

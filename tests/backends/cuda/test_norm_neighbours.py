@@ -9,11 +9,10 @@ import pytest
 
 import gpugraph as gg
 from gpugraph import fluid
-from gpugraph.backends import cuda, precision
+from gpugraph.backends import precision
 from gpugraph.backends.base import Call, Epilogue, Window
 from gpugraph.backends.cuda.backend import CudaBackend
 from gpugraph.backends.cuda.checks import check_all, norm_cases, product_cases
-from gpugraph.backends.cuda.emulator.checked import CheckedDevice
 from gpugraph.backends.cuda.launch import autotune, geometry
 from gpugraph.backends.cuda.products import selection, tensor_tiling, tiling
 from gpugraph.backends.layout import CHANNELS_LAST
@@ -41,14 +40,6 @@ TALLYING = [
     (FLOAT, tensor_tiling.TILES[16][1]),
     (FLOAT, tensor_tiling.TILES[16][5]),
 ]
-
-
-@pytest.fixture
-def strict(has_gpu, monkeypatch):
-    """A backend with no self-check to save it."""
-    device = cuda.open_backend(0).device if has_gpu else CheckedDevice(0)
-    monkeypatch.setattr(device, "identity", None)
-    return CudaBackend(device)
 
 
 def assert_close(gpu, result, expected):

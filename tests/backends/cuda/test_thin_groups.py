@@ -3,11 +3,10 @@
 import numpy as np
 import pytest
 
-from gpugraph.backends import cuda, precision
+from gpugraph.backends import precision
 from gpugraph.backends.base import NO_EPILOGUE, Call, Epilogue, Window
 from gpugraph.backends.cuda.backend import CudaBackend
 from gpugraph.backends.cuda.checks import check_all, product_cases
-from gpugraph.backends.cuda.emulator.checked import CheckedDevice
 from gpugraph.backends.cuda.launch import autotune, geometry
 from gpugraph.backends.cuda.products import selection, thin_tiling
 from gpugraph.backends.layout import CHANNELS_LAST
@@ -34,14 +33,12 @@ LAYERS = {
 
 
 @pytest.fixture
-def thin(has_gpu, monkeypatch):
+def thin(strict, monkeypatch):
     """A backend with no other engine, and no self-check to save it."""
-    device = cuda.open_backend(0).device if has_gpu else CheckedDevice(0)
-    monkeypatch.setattr(device, "identity", None)
     monkeypatch.setattr(
         selection, "_engines", lambda gpu, product, *_: [thin_tiling.choices(product, 2)]
     )
-    return CudaBackend(device)
+    return strict
 
 
 @slow
