@@ -160,7 +160,7 @@ def _is_chunked(sizes: Sequence[int], fed: Tensor, weights: Tensors) -> bool:
     backend = fed._place._backend
     if Hooks.replayed is None or not isinstance(backend, Backend) or len(sizes) < _SHORTEST_CHUNK:
         return False
-    if state.capture is not None or state.amp is not None:
+    if state.capture is not None or state.amp is not None or not sizes[0]:
         return False
     work = sum(sizes) / len(sizes) * sum(x._data.size for x in weights)
     return work < _SMALL_STEP or not backend.has_cheap_calls

@@ -113,6 +113,29 @@ def test_ctc_whose_likelihood_would_underflow_float64(place):
     assert_close(grad(loss, x)[0].numpy(), slopes, 1e-5)
 
 
+def test_ctc_has_no_gradient_for_a_long_label_that_does_not_fit(place):
+    x, label = variable(normal(200, 1, 7)), np.random.RandomState(0).randint(1, 7, (1, 300))
+    loss = crf_ctc.warpctc(x, gg.to_variable(label), column([200]), column([300]))
+    assert loss.numpy().tolist() == [[0]]
+    assert not grad(loss, x)[0].numpy().any()
+
+
+def test_the_chances_of_a_step_sum_to_one_after_a_huge_score(on_cpu):
+    scores = normal(1, 150, 9)
+    scores[0, 1] = -1e30  # from here on, float64 cannot tell the states apart
+    x, moves = variable(scores), gg.to_variable(np.zeros((1, 5, 9), "float32"))
+    (chances,) = grad(paths.banded_sums(x, moves, column([150])), x)
+    assert_close(chances.numpy().sum(2), np.ones((1, 150)), 1e-4)
+
+
+def test_a_batch_of_no_sequences(place):
+    x, moves, lengths = variable(normal(0, 9, 4)), variable(normal(6, 4)), column([])
+    loss = crf_ctc.linear_chain_crf(x, moves, gg.to_variable(np.zeros((0, 9), "int64")), lengths)[3]
+    assert loss.shape == [0, 1]
+    assert not grad(loss, moves)[0].numpy().any()
+    assert crf_ctc.crf_decoding(x, moves, None, lengths).shape == [0, 9]
+
+
 @pytest.mark.parametrize(("steps", "width"), [(5, 140), (140, 135), (3, 1)])
 def test_edit_distances(either, steps, width):
     random = np.random.RandomState(0)

@@ -41,13 +41,30 @@ Value share(double part, double whole) {
   return gap >= 0 ? Value(1) : std::exp(Value(gap));
 }
 
-template <class Value, class Term>
-double log_sum(Int count, const Term& term) {
+template <class Term>
+double greatest(Int count, const Term& term) {
   double top = kNever;
   for (Int k = 0; k < count; ++k) top = greater(top, term(k));
+  return top;
+}
+
+template <class Value, class Term>
+double log_sum(Int count, const Term& term) {
+  const double top = greatest(count, term);
   Value sum = 0;
   for (Int k = 0; k < count; ++k) sum += share<Value>(term(k), top);
   return sum == 1 ? top : top + std::log(sum);
+}
+
+// Divides `whole` in proportion to exp(term). Terms such as -1e30 round to their own log-sum, so
+// shares of that would add up to more than the whole, and grow at every step.
+template <class Value, class Term>
+void apportion(Value whole, Int count, const Term& term, Value* parts) {
+  const double top = greatest(count, term);
+  Value sum = 0;
+  for (Int k = 0; k < count; ++k) sum += parts[k] = share<Value>(term(k), top);
+  const Value scale = sum == 0 ? 0 : whole / sum;
+  for (Int k = 0; k < count; ++k) parts[k] *= scale;
 }
 
 template <class Value>
@@ -105,17 +122,12 @@ struct Factors {
 
   // Returns the logarithm of the scale that `weights` and `sums` lack.
   double step(const double* before, Value* weights, Value* sums) const {
-    const double top = std::accumulate(before, before + n, kNever, greater<double>);
+    const double top = greatest(n, [&](Int i) { return before[i]; });
     for (Int i = 0; i < n; ++i) weights[i] = share<Value>(before[i], top);
     multiply(weights, into.data(), sums);
     return top;
   }
 };
-
-template <class Value>
-double ending(const double* last, const Value* moves, Int n) {
-  return log_sum<Value>(n, [&](Int j) { return last[j] + moves[n + j]; });
-}
 
 template <class Value>
 double sum_paths(const Trellis<Value>& x, const Factors<Value>& factors, Int b, double* alphas,
@@ -136,7 +148,7 @@ double sum_paths(const Trellis<Value>& x, const Factors<Value>& factors, Int b, 
       alphas[at + j] = reached + scores[at + j];
     }
   }
-  return ending(alphas + (length - 1) * n, moves, n);
+  return log_sum<Value>(n, [&](Int j) { return alphas[(length - 1) * n + j] + moves[n + j]; });
 }
 
 // The probability of each state at each step, and how often each dense move is expected.
@@ -144,15 +156,12 @@ template <class Value>
 void expect(const Trellis<Value>& x, const Factors<Value>& factors, Int b, const double* alphas,
             Value* chances, Value* counts, Value* scratch) {
   const Int n = x.states, length = x.length(b), last = (length - 1) * n;
-  const Value *scores = x.scores + b * x.cells(), *moves = x.moves_of(b);
+  const Value* moves = x.moves_of(b);
   Value *weights = scratch, *sums = scratch + n, *ratios = scratch + 2 * n;
   std::fill_n(chances, x.cells(), 0);
   if (counts) std::fill_n(counts, x.move_count(), 0);
   if (!length) return;
-  const double total = ending(alphas + last, moves, n);
-  for (Int j = 0; j < n; ++j) {
-    chances[last + j] = share<Value>(alphas[last + j] + moves[n + j], total);
-  }
+  apportion(Value(1), n, [&](Int j) { return alphas[last + j] + moves[n + j]; }, chances + last);
   for (Int at = last; at > 0; at -= n) {
     const double* before = alphas + at - n;
     Value *now = chances + at, *earlier = now - n;
@@ -169,12 +178,11 @@ void expect(const Trellis<Value>& x, const Factors<Value>& factors, Int b, const
     }
     for (Int j = 0; j < n; ++j) {
       if (now[j] < kSound<Value> || (!x.banded && sums[j] > kSound<Value>)) continue;
-      const double reached = alphas[at + j] - scores[at + j];
+      auto way = [&](Int k) { return before[x.source(j, k)] + moves[(k + 2) * n + j]; };
+      apportion(now[j], x.ways_into(j), way, weights);
       for (Int k = 0; k < x.ways_into(j); ++k) {
-        const Int i = x.source(j, k), move = (k + 2) * n + j;
-        const Value part = now[j] * share<Value>(before[i] + moves[move], reached);
-        earlier[i] += part;
-        if (counts) counts[move] += part;
+        earlier[x.source(j, k)] += weights[k];
+        if (counts) counts[(k + 2) * n + j] += weights[k];
       }
     }
   }
