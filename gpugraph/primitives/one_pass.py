@@ -10,7 +10,7 @@ from gpugraph import primitives as P
 from gpugraph.backends.formula import Formula, Scalar
 from gpugraph.backends.updates import Term, Update
 from gpugraph.core.modes import recording, state
-from gpugraph.core.tape import Node
+from gpugraph.core.tape import Node, leaves
 from gpugraph.core.tensor import Tensor, wrap
 from gpugraph.primitives.calls import SavedOutput, saved
 
@@ -50,6 +50,15 @@ def _with_node(x: Tensor, node: Node) -> Tensor:
     return twin
 
 
+def _has_gradient(function: Function, arity: int, position: int) -> bool:
+    place: Any = _Tracing()
+    given, start = [wrap(Term(), place) for _ in range(arity)], Node(())
+    given[position]._node = start
+    with recording(True):
+        end = function(*given)._node
+    return end is not None and start in leaves(end)
+
+
 def _gradient(function: Function, position: int, g: Tensor, *operands: Tensor) -> Tensor:
     """That of one operand, by the primitives' rules. The tensors hold terms."""
     x, given = operands[position], list(operands)
@@ -57,17 +66,16 @@ def _gradient(function: Function, position: int, g: Tensor, *operands: Tensor) -
     given[position] = _with_node(x, start)
     with recording(True):
         end = function(*given)._node
-    pending = {end: g} if end is not None and end.time >= start.time else {}
-    while pending and (node := max(pending, key=lambda node: node.time)) is not start:
+    assert end is not None
+    pending = {end: g}
+    while (node := max(pending, key=lambda node: node.time)) is not start:
         gradient = pending.pop(node)
         for parent, rule, kept in node.edges or ():
             if parent.time >= start.time:
                 kept = [_with_node(y, node) if type(y) is SavedOutput else y for y in kept]
                 share = rule(gradient, *kept)
                 pending[parent] = P.add(pending[parent], share) if parent in pending else share
-    found = pending.get(start)
-    # A formula needs a step.
-    return P.multiply(g, int(found is not None)) if found is None or found is g else found
+    return P.multiply(g, 1) if pending[start] is g else pending[start]  # a formula needs a step
 
 
 def one_pass(function: Function) -> Function:
@@ -79,7 +87,10 @@ def one_pass(function: Function) -> Function:
     traced = functools.cache(functools.partial(_traced, function))
 
     @functools.cache
-    def gradient(position: int) -> Function:
+    def gradient(arity: int, position: int) -> Function | None:
+        """None for an operand that is only compared, so that no zeros flow through its history."""
+        if not _has_gradient(function, arity, position):
+            return None
         return one_pass(functools.partial(_gradient, function, position))
 
     @functools.wraps(function)
@@ -93,10 +104,14 @@ def one_pass(function: Function) -> Function:
             operands.append(x)
         update = traced(len(operands))
         out = wrap(place._backend.fused((*operands, *update.literals), update.formula), place)
-        if tracked and state.recording and out._data.dtype.kind != "b":
+        if tracked and state.recording:
             kept = [saved(x) if isinstance(x, Tensor) else x for x in (first, *others)]
             nodes = (getattr(x, "_node", None) for x in kept)
-            edges = [(x, gradient(i), kept) for i, x in enumerate(nodes) if x and not x.stopped]
+            edges = [
+                (x, rule, kept)
+                for i, x in enumerate(nodes)
+                if x and not x.stopped and (rule := gradient(len(kept), i))
+            ]
             if edges:
                 out._node = Node(out._data.shape, edges)
         return out

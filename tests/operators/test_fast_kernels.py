@@ -124,6 +124,21 @@ def test_a_formula_of_many_steps_and_its_gradient_are_a_launch_each(idle_device,
     assert counts.kernels == {"elementwise": 2}
 
 
+@pytest.mark.parametrize("activation", [L.leaky_relu, L.hard_shrink, L.hard_sigmoid])
+def test_no_second_gradient_reaches_an_operand_that_is_only_compared(on_cpu, activation):
+    x, seed = tensor(normal(*SHAPE)), tensor(normal(*SHAPE))
+    (first,) = grad(activation(x), x, seed, create_graph=True)
+    of_x, of_seed = grad(first, [x, seed], allow_unused=True)
+    assert of_x is None
+    assert_close(of_seed.numpy() * seed.numpy(), first.numpy())
+
+
+@pytest.mark.parametrize("loss", [lambda x, y: L.huber_loss(x, y, 1.0), L.smooth_l1])
+def test_an_infinite_miss_has_the_slope_of_the_linear_part(place, loss):
+    x = tensor(np.float32([[np.inf], [-np.inf], [0.5]]))
+    assert grad(loss(x, L.zeros_like(x)), x)[0].numpy().ravel().tolist() == [1, -1, 0.5]
+
+
 def test_gradients_use_the_values_of_the_forward_pass(on_cpu):
     def gradient(change):
         values, layer = normal(*SHAPE), BatchNorm(8, "relu", use_global_stats=True)

@@ -25,8 +25,9 @@ def _check_pair(name: str, x: Tensor, other_name: str, other: Tensor) -> None:
 @one_pass
 def _huber_curve(x: Tensor, delta: float, offset: float) -> Tensor:
     size = P.abs(x)
-    linear = P.multiply_add(size, delta, offset)
-    return P.where(P.less_equal(size, delta), P.multiply(P.multiply(x, 0.5), x), linear)
+    linear, is_small = P.multiply_add(size, delta, offset), P.less_equal(size, delta)
+    small = P.where(is_small, x, 0)  # or an infinity would make the gradient NaN
+    return P.where(is_small, P.multiply(P.multiply(small, 0.5), small), linear)
 
 
 def _huber(x: Tensor, delta: float) -> Tensor:
