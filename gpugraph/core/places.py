@@ -29,6 +29,8 @@ class Place:
     _backend: Backend
     #: Whether formulas run here only to infer shapes.
     _infers_shapes = False
+    #: Whether an array can be another view of the same memory.
+    _has_views = True
 
     @cached_property
     def _kernels(self) -> dict[str, Callable[..., Array]]:

@@ -157,9 +157,12 @@ def random_crop(x: Tensor, *, shape: Sequence[int], startup_seed: int = 0) -> Te
         if i < len(sizes) - 1:
             rows *= size
             starts = P.reshape(P.add(starts, P.positions(x._place, size, INT64)), (items, rows, 1))
-    runs = P.frames(P.reshape(P.detach(x), (math.prod(x._shape),)), sizes[-1])
-    out = rows_at(runs, starts, "random_crop: offsets")
-    return P.reshape(out, (*x._shape[:outer], *sizes))
+    table = P.reshape(P.detach(x), (math.prod(x._shape),))
+    if x._place._has_views:
+        table = P.frames(table, sizes[-1])
+    else:
+        starts = P.add(starts, P.positions(x._place, sizes[-1], INT64))
+    return P.reshape(rows_at(table, starts, "random_crop: offsets"), (*x._shape[:outer], *sizes))
 
 
 @operator("uniform_random_batch_size_like", "Input", shares_lod="")

@@ -8,7 +8,8 @@ import pytest
 import gpugraph as gg
 from gpugraph.fluid import layers as L
 from gpugraph.ops.detection.overlaps import overlaps
-from tests.support import assert_close
+from tests.files.onnx_runtime import Exported
+from tests.support import Net, assert_close
 
 
 def distance(guess, truth):
@@ -98,16 +99,27 @@ def test_unique_of_close_and_of_distant_integers(on_cpu, spread):
     np.testing.assert_array_equal(values[index], x)
 
 
+IMAGES = np.arange(4 * 3 * 9 * 14, dtype="float32").reshape(4, 3, 9, 14)
+
+
+def crop(x):
+    return L.random_crop(x[:, :, :, ::2], [2, 5, 4])
+
+
+def check_crops(parts):
+    for image, part in zip(IMAGES[..., ::2], parts, strict=True):
+        ((c, i, j),) = np.argwhere(image == part[0, 0, 0])
+        np.testing.assert_array_equal(part, image[c : c + 2, i : i + 5, j : j + 4])
+
+
 def test_crops_are_windows_of_their_own_images(place):
-    x = np.arange(4 * 3 * 9 * 14, dtype="float32").reshape(4, 3, 9, 14)
-
-    def crop(x):
-        return L.random_crop(x[:, :, :, ::2], [2, 5, 4])
-
     for run in (crop, *[gg.compile_step(crop)] * 3):
-        for image, part in zip(x[..., ::2], run(gg.to_variable(x)).numpy(), strict=True):
-            ((c, i, j),) = np.argwhere(image == part[0, 0, 0])
-            np.testing.assert_array_equal(part, image[c : c + 2, i : i + 5, j : j + 4])
+        check_crops(run(gg.to_variable(IMAGES)).numpy())
+
+
+def test_crops_export_with_a_free_batch(on_cpu, tmp_path):
+    _, program = gg.trace(Net(lambda _, x: crop(x)), [gg.to_variable(IMAGES[:2])])
+    check_crops(*Exported(program, tmp_path / "m.onnx")(IMAGES))
 
 
 @pytest.mark.parametrize("dent", [(3, 3), (1, 1)], ids=["convex", "concave"])

@@ -228,6 +228,8 @@ class Kernels:
 
 
 class ExportPlace(Place):
+    _has_views = False
+
     def __init__(self, g: Graph) -> None:
         self.kernels = Kernels(g)
         self._backend = cast(Backend, self.kernels)
