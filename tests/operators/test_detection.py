@@ -114,7 +114,7 @@ def test_labels_and_matches_out_of_range(place):
     labels, matches = tensor([[3]], dtype="int32"), tensor([[2], [0]], dtype="int32")
     with pytest.raises(OutOfRangeError, match="a label"):
         L.sigmoid_focal_loss(tensor([[0, 0]]), labels, tensor([1], dtype="int32")).numpy()
-    with pytest.raises(OutOfRangeError, match="a matched index"):
+    with pytest.raises(OutOfRangeError, match=r"a matched index, .* has no such row"):
         L.target_assign(tensor(ROIS[:, None], [2, 1]), matches)[0].numpy()
 
 

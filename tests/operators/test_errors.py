@@ -80,6 +80,16 @@ CASES = [
     (lambda: ones(2)[2], IndexError, "index 2 is outside axis 0"),
     (lambda: Embedding([3, 2])(ids(3)).numpy(), IndexError, r"Ids must lie in \[0, 3\)"),
     (lambda: layers.cross_entropy(ones(1, 3), ids(-1)).numpy(), IndexError, "Label must lie in"),
+    (
+        lambda: layers.gather_nd(ones(2, 3), ids([0, 3])).numpy(),
+        IndexError,
+        "gather_nd: .*a coordinate is outside its axis",
+    ),
+    (
+        lambda: layers.scatter_nd_add(ones(2, 3), ids([2, 0]), ones(1)).numpy(),
+        IndexError,
+        "scatter_nd_add: .*a coordinate is outside its axis",
+    ),
     (lambda: fluid.one_hot(ids(4), 4).numpy(), IndexError, "one_hot_v2: X must lie in"),
     (lambda: layers.relu(np.ones(2)), TypeError, "relu: X must be a Tensor.*to_variable"),
     (lambda: ones(2) + np.ones(2), TypeError, "convert it with to_variable"),

@@ -92,7 +92,8 @@ def target_assign(
         negative = P.greater(P.flip(P.reshape(marks, (count, batch))), 0)
         matched = P.logical_and(matched, P.logical_not(negative))
         learned = P.logical_or(learned, negative)
-    found = rows_at(table, P.where(matched, index, 0), "target_assign: a matched index")
+    what = "target_assign: a matched index, which becomes -1 if its image has no such row,"
+    found = rows_at(table, P.where(matched, index, 0), what)
     out = P.where(P.reshape(matched, (batch, count, 1)), found, mismatch_value)
     return out, P.reshape(P.cast(learned, FLOAT32), (batch, count, 1))
 

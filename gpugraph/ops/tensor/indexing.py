@@ -193,8 +193,8 @@ def gather(x: Tensor, index: Tensor, *, overwrite: bool = True) -> Tensor:
     return P.with_gradients(out, [(x, last_only)])
 
 
-def addressed(x: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
-    """`x` with its first axes merged, and the rows of that which `index` names.
+def addressed(type: str, x: Tensor, index: Tensor) -> tuple[Tensor, Tensor, str]:
+    """`x` with its first axes merged, the rows of that which `index` names, and an error's subject.
 
     The last axis of `index` holds positions on the first axes of `x`.
     """
@@ -207,10 +207,11 @@ def addressed(x: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
         raise ShapeError(f"Index has {depth} coordinates, expected at most {len(x._shape)}")
     lengths = x._shape[:depth]
     table = P.reshape(x, (math.prod(lengths), *x._shape[depth:]))
+    what = f"{type}: Index"
     if depth == 0:
-        return table, P.full(x._place, tuple(outer), 0, index._dtype)
+        return table, P.full(x._place, tuple(outer), 0, index._dtype), what
     if depth == 1:
-        return table, P.reshape(index, tuple(outer))
+        return table, P.reshape(index, tuple(outer)), what
     # With the coordinates first, each step runs along all the positions.
     count = math.prod(outer)
     index = P.reshape(P.flip(P.reshape(index, (count, depth))), (depth * count,))
@@ -222,13 +223,13 @@ def addressed(x: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
     inside = P.logical_and(P.greater_equal(index, 0), P.less(index, limits))
     rows = P.reduce(P.multiply(index, strides), "sum", (0,))
     # A coordinate outside its axis must not land in another row.
-    return table, P.reshape(P.where(P.reduce(inside, "min", (0,)), rows, -1), tuple(outer))
+    rows = P.reshape(P.where(P.reduce(inside, "min", (0,)), rows, -1), tuple(outer))
+    return table, rows, f"{what}, as a row that is -1 if a coordinate is outside its axis,"
 
 
 @operator("gather_nd", "X Index")
 def gather_nd(x: Tensor, index: Tensor) -> Tensor:
-    table, rows = addressed(x, index)
-    return rows_at(table, rows, "gather_nd: Index")
+    return rows_at(*addressed("gather_nd", x, index))
 
 
 @operator("where", "Condition X Y", shares_lod="X", precision="follow")

@@ -89,10 +89,10 @@ def scatter_nd_add(x: Tensor, index: Tensor, updates: Tensor) -> Tensor:
     checks.numbers("X", x)
     if x._place._infers_shapes and P.is_free(*index._shape[-1:]):
         return P.blank(x, x._shape)
-    table, rows = addressed(x, index)
+    table, rows, what = addressed("scatter_nd_add", x, index)
     if not rows._shape and updates._shape == (1, *table._shape[1:]):
         rows = P.reshape(rows, (1,))  # a single element has shape [1]
-    added = P.scatter_add(*_as_rows(table, updates, rows), table._shape[0], "scatter_nd_add: Index")
+    added = P.scatter_add(*_as_rows(table, updates, rows), table._shape[0], what)
     return P.add(x, P.reshape(added, x._shape))
 
 
