@@ -1,4 +1,4 @@
-"""Runs this folder's tests on an extension built with sanitizers: see `make test-sanitizers`."""
+"""Runs the CPU kernels' tests on an extension built with sanitizers: see `make test-sanitizers`."""
 
 import importlib.machinery
 import importlib.util
@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 
 NAME = "gpugraph.backends.cpu._native"
+#: Tests outside this folder, of kernels or of paths through them that it has no test of.
+OTHERS = ["operators/test_paths.py", "operators/test_large_inputs.py", "backends/test_movement.py"]
 
 if __name__ == "__main__":
     folder, *options = sys.argv[1:]
@@ -21,4 +23,5 @@ if __name__ == "__main__":
     here = Path(__file__).parent
     # A sanitizer's report goes straight to the file descriptor, and ends the process.
     options += ["--capture=sys", f"--ignore={here / 'test_setup.py'}"]
-    sys.exit(pytest.main([str(here), *options]))
+    others = [str(here.parents[1] / name) for name in OTHERS]
+    sys.exit(pytest.main([str(here), *others, "-k", "not cuda", *options]))
