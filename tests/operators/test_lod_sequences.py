@@ -9,7 +9,7 @@ import gpugraph as gg
 from gpugraph import errors, fluid
 from gpugraph.core.lod import from_lengths, lod_of, with_lod
 from gpugraph.fluid import layers as L
-from gpugraph.ops.sequence import lod_recurrent
+from gpugraph.ops.sequence import crf_ctc, layout, lod_recurrent
 from gpugraph.porting import paddle
 from tests.paddle import recordings
 from tests.paddle.scenarios import _lod
@@ -192,3 +192,54 @@ REFUSED = {
 def test_errors_name_their_cause(on_cpu, cause):
     with pytest.raises(errors.Error, match=cause):
         REFUSED[cause]()
+
+
+MOVES = normal(6, 4)
+PADDING = {
+    "softmax": lambda x, tags, w: [L.sequence_softmax(with_lod(x[:, :1], lod_of(x)))],
+    "crf": lambda x, tags, w: crf_ctc.linear_chain_crf(x, w, tags)[::-3],
+    "decoding": lambda x, tags, w: [crf_ctc.crf_decoding(x, w, each) for each in (None, tags)],
+    "ctc": lambda x, tags, w: [crf_ctc.warpctc(x, shorter(tags))],
+    "edits": lambda x, tags, w: L.edit_distance(tags, L.sequence_reverse(tags), False)[:1],
+}
+
+
+def shorter(tags):
+    lengths = np.diff(lod_of(tags)[0]) // 2
+    return rows(tags.numpy()[: lengths.sum()] % 3 + 1, lengths)
+
+
+def skewed(short):
+    """A long sequence among short ones, and some between."""
+    lengths = np.arange(short) % 4
+    lengths[[3, 7, 9]] = 100, 9, 20
+    tags = np.random.RandomState(0).randint(4, size=(lengths.sum(), 1))
+    x, w = floats(lengths, 4), gg.to_variable(MOVES)
+    x.stop_gradient = w.stop_gradient = False
+    return x, rows(tags, lengths), w
+
+
+@pytest.mark.parametrize("name", PADDING)
+def test_a_long_sequence_among_short_ones_is_padded_apart(on_cpu, name, monkeypatch):
+    padded, cells = layout.Sequences.padded, []
+
+    def counted(*arguments):
+        cells.append(np.prod((out := padded(*arguments)).shape[:2]))
+        return out
+
+    def results():
+        x, tags, w = skewed(300)
+        outputs = list(PADDING[name](x, tags, w))
+        if not outputs[0].stop_gradient:
+            outputs += fluid.dygraph.grad(L.square(outputs[0]), [x, w], allow_unused=True)
+        return [(y.numpy(), lod_of(y)) for y in outputs if y is not None]
+
+    monkeypatch.setattr(layout.Sequences, "padded", counted)
+    found = results()
+    assert max(cells) < 1000
+    # The way that Paddle's recordings check.
+    monkeypatch.setattr(layout, "_FEW_CELLS", 1 << 30)
+    for (ours, lod), (expected, expected_lod) in zip(found, results(), strict=True):
+        assert_close(ours, expected, 1e-5)
+        assert lod == expected_lod
+    assert max(cells) == 300 * 100

@@ -20,7 +20,15 @@ from gpugraph.ops.declare import operator
 from gpugraph.ops.fast_kernels import offered
 from gpugraph.ops.losses.classification import total
 from gpugraph.ops.math.reductions import cumsum, pick
-from gpugraph.ops.sequence.layout import column, padded_tokens, same_lengths, sequences
+from gpugraph.ops.sequence.layout import (
+    Sequences,
+    by_length,
+    column,
+    same_count,
+    same_lengths,
+    sequences,
+    token_rows,
+)
 from gpugraph.ops.sequence.padded_sequences import length_column, token_matrix
 from gpugraph.ops.specs import spec
 from gpugraph.primitives import trellis
@@ -229,11 +237,11 @@ def chunk_eval(
     return *scores, *(P.full(label._place, (1,), n, INT64) for n in (*sizes[:2], right))
 
 
-def _hypotheses(hyps: Tensor) -> tuple[Tensor, Tensor]:
-    """`padded_tokens`, without the lone -1 by which `ctc_align` says that nothing is left."""
+def _hypotheses(hyps: Tensor) -> tuple[Sequences, Tensor]:
+    """`token_rows`, without the lone -1 by which `ctc_align` says that nothing is left."""
     if (lod := lod_of(hyps)) and not lod[-1][-1] and hyps._shape == (1, 1):
         hyps = with_lod(part(hyps, 0, 0, 0), lod)
-    return padded_tokens("Hyps", hyps)
+    return token_rows("Hyps", hyps)
 
 
 def _running_minima(x: Tensor) -> Tensor:
@@ -288,13 +296,25 @@ def edit_distance(
     *,
     normalized: bool = False,
 ) -> tuple[Tensor, Tensor]:
+    def of_rows(guessed: Sequences, x: Tensor, true: Sequences, y: Tensor) -> list[Tensor]:
+        sizes = guessed.length_tensor(x), true.length_tensor(y)
+        return [_padded_edits(guessed.padded(x), true.padded(y), *sizes, normalized)]
+
     if hyps_length is None or refs_length is None:
-        hyps, hyps_length = _hypotheses(hyps)
-        refs, refs_length = padded_tokens("Refs", refs)
+        guesses, truths = _hypotheses(hyps), token_rows("Refs", refs)
+        same_count("Refs", truths[0].count, "Hyps", guesses[0].count)
+        (distances,) = by_length(of_rows, 0, guesses, truths)
+    else:
+        distances = _padded_edits(hyps, refs, hyps_length, refs_length, normalized)
+    return P.full(hyps._place, (1,), distances._shape[0], INT64), distances
+
+
+def _padded_edits(
+    hyps: Tensor, refs: Tensor, hyps_length: Tensor, refs_length: Tensor, normalized: bool
+) -> Tensor:
     guess, truth = (P.cast(token_matrix(*x), INT64) for x in (("Hyps", hyps), ("Refs", refs)))
     (batch, steps), (rows, width), place = guess._shape, truth._shape, hyps._place
-    if rows != batch:
-        raise ShapeError(f"Refs has {rows} sequences, expected {batch} like Hyps")
+    same_count("Refs", rows, "Hyps", batch)
     guess_sizes = length_column(hyps_length, batch, steps, "edit_distance: HypsLength")
     truth_sizes = length_column(refs_length, batch, width, "edit_distance: RefsLength")
     has_kernel = offered("edit_distance", guess, 1) and width
@@ -307,4 +327,4 @@ def edit_distance(
         counts = P.add(P.positions(place, width, FLOAT32), 1)
         sizes = pick(counts, P.reshape(P.subtract(truth_sizes, 1), (batch,)), what)
         distances = P.divide(distances, P.reshape(sizes, (batch, 1)))
-    return P.full(place, (1,), batch, INT64), distances
+    return distances

@@ -23,11 +23,12 @@ from gpugraph.ops.math.reductions import pick
 from gpugraph.ops.sequence import paths
 from gpugraph.ops.sequence.layout import (
     Sequences,
+    by_length,
     column,
-    padded_tokens,
     same_count,
     same_lengths,
     sequences,
+    token_rows,
 )
 from gpugraph.ops.sequence.padded_sequences import length_column, token_matrix, within
 from gpugraph.ops.sequence.paths import IMPOSSIBLE
@@ -76,10 +77,10 @@ def _emitted(emission: Tensor) -> Sequences:
     return sequences("Emission", emission)
 
 
-def _padded_tags(label: Tensor, given: Sequences) -> Tensor:
+def _tag_rows(label: Tensor, given: Sequences) -> tuple[Sequences, Tensor]:
     column("Label", label)
     same_lengths("Label", label, "Emission", given)
-    return given.padded(label)
+    return given, label
 
 
 def _likelihood(
@@ -103,11 +104,16 @@ def linear_chain_crf(
     emission: Tensor, transition: Tensor, label: Tensor, lengths: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The last output is minus the log-likelihood, whatever Paddle calls it."""
+
+    def of_rows(given: Sequences, x: Tensor, _: Sequences, tags: Tensor) -> list[Tensor]:
+        sizes = given.length_tensor(x)
+        alphas, loss = _padded_crf(given.padded(x), transition, given.padded(tags), sizes)
+        return [given.unpadded(alphas), loss]
+
     if lengths is None:
         given = _emitted(emission)
-        padded, label = given.padded(emission), _padded_tags(label, given)
-        alphas, loss = _padded_crf(padded, transition, label, given.length_tensor(label))
-        alphas = with_lod(given.unpadded(alphas), given.lod)
+        alphas, loss = by_length(of_rows, 1, (given, emission), _tag_rows(label, given))
+        alphas = with_lod(alphas, given.lod)
     else:
         alphas, loss = _padded_crf(emission, transition, label, lengths)
     powers = P.exp(P.subtract(P.detach(emission), paths.largest(emission)))
@@ -146,10 +152,15 @@ def crf_decoding(
     """The best tags, or with a label whether each equals it. Padding gives 0."""
     if lengths is not None:
         return best_path(emission, transition, label, lengths)
+
+    def of_rows(given: Sequences, x: Tensor, *labelled: Any) -> list[Tensor]:
+        tags = given.padded(labelled[1]) if labelled else None
+        path = best_path(given.padded(x), transition, tags, given.length_tensor(x))
+        return [given.unpadded(P.reshape(path, (*path._shape, 1)))]
+
     given = _emitted(emission)
-    tags = None if label is None else _padded_tags(label, given)
-    path = best_path(given.padded(emission), transition, tags, given.length_tensor(emission))
-    return with_lod(given.unpadded(P.reshape(path, (*path._shape, 1))), lod_of(emission))
+    labelled = [] if label is None else [_tag_rows(label, given)]
+    return with_lod(by_length(of_rows, 1, (given, emission), *labelled)[0], lod_of(emission))
 
 
 def best_path(
@@ -214,15 +225,28 @@ def warpctc(
 ) -> Tensor:
     """As in Paddle, a label that is too long for its sequence costs 0."""
     checks.floats("Logits", logits)
-    if logits_length is None or label_length is None:
-        checks.rank("Logits", logits, 2, 2, "[rows, classes], as it lacks one of the lengths")
-        given = sequences("Logits", logits)
-        logits, logits_length = (
-            P.transpose(given.padded(logits), (1, 0, 2)),
-            given.length_tensor(logits),
-        )
-        label, label_length = padded_tokens("Label", label)
-        same_count("Label", label._shape[0], "Logits", given.count)
+    if logits_length is not None and label_length is not None:
+        return _padded_ctc(logits, label, logits_length, label_length, blank, norm_by_times)
+
+    def of_rows(given: Sequences, x: Tensor, spelt: Sequences, tokens: Tensor) -> list[Tensor]:
+        padded = P.transpose(given.padded(x), (1, 0, 2)), spelt.padded(tokens)
+        sizes = given.length_tensor(x), spelt.length_tensor(tokens)
+        return [_padded_ctc(*padded, *sizes, blank, norm_by_times)]
+
+    checks.rank("Logits", logits, 2, 2, "[rows, classes], as it lacks one of the lengths")
+    given, (spelt, tokens) = sequences("Logits", logits), token_rows("Label", label)
+    same_count("Label", spelt.count, "Logits", given.count)
+    return by_length(of_rows, 0, (given, logits), (spelt, tokens))[0]
+
+
+def _padded_ctc(
+    logits: Tensor,
+    label: Tensor,
+    logits_length: Tensor,
+    label_length: Tensor,
+    blank: int,
+    norm_by_times: bool,
+) -> Tensor:
     checks.rank("Logits", logits, 3, 3, "[steps, batch, classes]")
     steps, batch, classes = logits._shape
     if not 0 <= blank < classes:

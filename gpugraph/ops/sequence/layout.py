@@ -6,7 +6,7 @@ The tables follow from the LoD alone, so a formula that gathers by them can be p
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -22,6 +22,9 @@ from gpugraph.ops import checks
 from gpugraph.ops.sequence.lod import rows_at
 
 Indices = NDArray[Any]
+
+#: Padding may multiply a batch's rows by this, or fill so many, before the batch is parted.
+_MOST_PADDING, _FEW_CELLS = 8, 1 << 14
 
 
 class Sequences:
@@ -84,6 +87,31 @@ class Sequences:
         return rows_at(filled, np.where(inside, np.arange(self.rows)[:, None] + shifts, self.rows))
 
 
+def by_length(
+    run: Callable[..., Sequence[Tensor]], by_row: int, *inputs: tuple[Sequences, Tensor]
+) -> Sequence[Tensor]:
+    """`run(sequences, tensor, ...)`, for a `run` that pads. Sequences of very different lengths in
+    the first input go to separate calls, or one long one would cost its length for all.
+
+    The first `by_row` results have a row for each of that input's, and the rest for each sequence.
+    """
+    given = inputs[0][0]
+    if given.count * given.longest <= max(_MOST_PADDING * (given.rows + given.count), _FEW_CELLS):
+        return run(*(each for pair in inputs for each in pair))
+    bands, found = np.frexp(given.lengths)[1] // 2, []
+    for band in np.unique(bands):
+        chosen, arguments = bands == band, list[Any]()
+        for own, x in inputs:
+            some = Sequences(own.lengths[chosen])
+            arguments += some, some.taken(x, own.starts[chosen])
+        found.append(run(*arguments))
+    rows, places = (np.argsort(np.argsort(x, kind="stable")) for x in (bands[given.owner], bands))
+    return [
+        rows_at(P.concat(list(parts), 0), rows if i < by_row else places)
+        for i, parts in enumerate(zip(*found, strict=True))
+    ]
+
+
 def summed_at(x: Tensor, index: Indices, count: int) -> Tensor:
     """`count` rows, each the sum of those of `x` that `index` sends to it."""
     rows, *rest = x._shape
@@ -136,9 +164,9 @@ def column(name: str, x: Tensor) -> None:
     checks.shape(name, x, (*x._shape[:1], 1)[: max(len(x._shape), 1)], "for one value a row")
 
 
-def padded_tokens(name: str, x: Tensor) -> tuple[Tensor, Tensor]:
-    """A column of integers with a LoD as [sequences, steps], and the lengths."""
+def token_rows(name: str, x: Tensor) -> tuple[Sequences, Tensor]:
+    """The sequences of a column of integers, and those as a vector."""
     checks.indices(name, x)
     column(name, x)
     found = sequences(name, x)
-    return found.padded(P.reshape(x, (found.rows,))), found.length_tensor(x)
+    return found, P.reshape(x, (found.rows,))

@@ -16,7 +16,7 @@ from gpugraph.errors import ArgumentError, OutOfRangeError
 from gpugraph.ops import checks
 from gpugraph.ops.declare import OPERATORS, operator
 from gpugraph.ops.facts import fixed_levels
-from gpugraph.ops.sequence.layout import Sequences, column, sequences, summed_at
+from gpugraph.ops.sequence.layout import Sequences, by_length, column, sequences, summed_at
 from gpugraph.ops.sequence.lod import rows_at
 from gpugraph.ops.specs import any_rows, like_input, spec
 from gpugraph.primitives.declare import Spec
@@ -75,12 +75,15 @@ def sequence_pool(x: Tensor, *, pooltype: str = "AVERAGE", pad_value: float = 0.
 def sequence_softmax(x: Tensor) -> Tensor:
     checks.floats("X", x)
     column("X", x)
-    given = sequences("X", x)
+    (shares,) = by_length(_shares, 1, (sequences("X", x), x))
+    return with_lod(P.reshape(shares, x._shape), lod_of(x))
+
+
+def _shares(given: Sequences, x: Tensor) -> list[Tensor]:
     scores = given.padded(P.reshape(x, (given.rows,)))
     live = P.constant(x._place, np.arange(scores._shape[1]) < given.lengths[:, None])
     lowest = float(np.finfo(x._dtype).min)
-    shares = OPERATORS["softmax"].formula(P.where(live, scores, lowest))
-    return with_lod(P.reshape(given.unpadded(shares), x._shape), lod_of(x))
+    return [given.unpadded(OPERATORS["softmax"].formula(P.where(live, scores, lowest)))]
 
 
 @operator(
