@@ -42,28 +42,36 @@ INLINE Value share(double part, double whole) {
   return part >= whole ? Value(1) : fn::exp(Value(part - whole));
 }
 
-template <class Term> INLINE double log_sum(Index first, Index end, const Term& term) {
+// The sum of exp(term) is exp(top) * sum.
+struct Powers {
   double top = lowest<double>();
-  for (Index i = first; i < end; ++i) top = fn::maximum(top, term(i));
   Value sum = 0;
-  for (Index i = first; i < end; ++i) sum += share(term(i), top);
-  return top + fn::log(sum);
+
+  template <class Term> INLINE Powers(Index first, Index end, const Term& term) {
+    for (Index i = first; i < end; ++i) top = fn::maximum(top, term(i));
+    for (Index i = first; i < end; ++i) sum += share(term(i), top);
+  }
+  INLINE double logarithm() const { return top + fn::log(sum); }
+  INLINE Value part(double term) const { return sum == 0 ? 0 : share(term, top) / sum; }
+};
+
+INLINE Powers ending(const Sequence& s, const double* alphas) {
+  return {0, s.n, [&](Index i) { return alphas[s.end - s.n + i] + s.moves[s.n + i]; }};
 }
 
-INLINE double ending(const Sequence& s, const double* alphas) {
-  return log_sum(0, s.n, [&](Index i) { return alphas[s.end - s.n + i] + s.moves[s.n + i]; });
+INLINE Powers ways_into(const Sequence& s, const double* before, Index j) {
+  return {s.first_source(j), s.end_of_sources(j), [&](Index i) { return before[i] + s.move(i, j); }};
 }
 
 INLINE void sum_paths(const Sequence& s, double* alphas, double* total) {
   for (Index at = 0; at < s.end; at += s.n) {
     for (Index j = threadIdx.x; j < s.n; j += THREADS) {
-      auto way = [&](Index i) { return alphas[at - s.n + i] + s.move(i, j); };
-      const double reached = at ? log_sum(s.first_source(j), s.end_of_sources(j), way) : s.moves[j];
+      const double reached = at ? ways_into(s, alphas + at - s.n, j).logarithm() : s.moves[j];
       alphas[at + j] = reached + s.scores[at + j];
     }
     __syncthreads();
   }
-  if (threadIdx.x == 0) *total = s.end ? ending(s, alphas) : 0;
+  if (threadIdx.x == 0) *total = s.end ? ending(s, alphas).logarithm() : 0;
 }
 
 // The part of the gradient of state j at a step that came by way of state i.
@@ -71,15 +79,18 @@ INLINE Value flow(const Sequence& s, const double* alphas, const Value* cells, I
                   Index j) {
   const Value whole = cells[at + j];
   if (whole == 0) return 0;
-  return whole * share(alphas[at - s.n + i] + s.move(i, j), alphas[at + j] - s.scores[at + j]);
+  const double way = alphas[at - s.n + i] + s.move(i, j), alpha = alphas[at + j];
+  // Sums as large as -1e30 have lost the digits that make the shares add up to 1.
+  if (alpha < -1e8 || alpha > 1e8) return whole * ways_into(s, alphas + at - s.n, j).part(way);
+  return whole * share(way, alpha - s.scores[at + j]);
 }
 
 INLINE void differentiate(const Sequence& s, const double* alphas, Value seed, Value* cells) {
   const Index last = s.end - s.n;
   if (Index(threadIdx.x) < s.n) {
-    const double total = ending(s, alphas);
+    const Powers total = ending(s, alphas);
     for (Index i = threadIdx.x; i < s.n; i += THREADS)
-      cells[last + i] = seed * share(alphas[last + i] + s.moves[s.n + i], total);
+      cells[last + i] = seed * total.part(alphas[last + i] + s.moves[s.n + i]);
   }
   __syncthreads();
   for (Index at = last; at > 0; at -= s.n) {

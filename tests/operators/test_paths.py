@@ -120,7 +120,7 @@ def test_ctc_has_no_gradient_for_a_long_label_that_does_not_fit(place):
     assert not grad(loss, x)[0].numpy().any()
 
 
-def test_the_chances_of_a_step_sum_to_one_after_a_huge_score(on_cpu):
+def test_the_chances_of_a_step_sum_to_one_after_a_huge_score(place):
     scores = normal(1, 150, 9)
     scores[0, 1] = -1e30  # from here on, float64 cannot tell the states apart
     x, moves = variable(scores), gg.to_variable(np.zeros((1, 5, 9), "float32"))
