@@ -75,6 +75,17 @@ template <class T> INLINE T hard_swish(T x, T threshold, T scale, T offset) {
   return x * clip(x + offset, T(0), threshold) / scale;
 }
 
+// These two only finish products. ops/math/unary.py has the formulas that they stand for.
+template <class T> INLINE T gelu(T x) {
+  return x * multiply_add(erf(x * T(0.7071067811865476)), T(0.5), T(0.5));
+}
+
+template <class T> INLINE T approximate_gelu(T x) {
+  constexpr double ROOT = 0.7978845608028654;  // of 2 / pi
+  const T curve = tanh(x * multiply_add(x * x, T(0.044715 * ROOT), T(ROOT)));
+  return x * multiply_add(curve, T(0.5), T(0.5));
+}
+
 INLINE bool logical_and(bool x, bool y) { return x && y; }
 INLINE bool logical_or(bool x, bool y) { return x || y; }
 INLINE bool logical_xor(bool x, bool y) { return x != y; }

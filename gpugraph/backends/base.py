@@ -59,7 +59,7 @@ class Epilogue(NamedTuple):
 
     bias: Array | None = None  # one value per output channel or column
     residual: Array | None = None  # the result's shape
-    activation: str | None = None  # one of formula.ACTIVATIONS
+    activation: str | None = None  # one of formula.ACTIVATIONS; see also `products_take_gelu`
     parameters: tuple[float, ...] = ()
     #: A scale and a shift for the activation's result; only for a backend that `rescales`.
     affine: tuple[float, float] | None = None
@@ -121,6 +121,8 @@ class Backend(ABC):
 
     #: Whether its products take an epilogue's `affine`.
     rescales = False
+    #: Whether its products take the activations "gelu" and "approximate_gelu".
+    products_take_gelu = False
     #: Whether its batch norms take one more argument, which they add before their activation.
     norms_take_residuals = False
     #: Whether a plan may take more calls in order to use less memory, or to move less of it.

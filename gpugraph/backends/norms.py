@@ -33,6 +33,15 @@ class Norm(NamedTuple):
     parameter: float = 0.0  # the slope, or the upper limit
 
 
+class RowNorm(NamedTuple):
+    """A layer norm over rows of this length, with float32 vectors."""
+
+    length: int
+    scale: Array | None
+    shift: Array | None
+    epsilon: float
+
+
 class Statistics(NamedTuple):
     """Those of a batch, and the running ones after it. Variances are biased."""
 
@@ -78,6 +87,15 @@ class Norms(ABC):
         the gate is positive and 0 elsewhere, which is its fourth result and lies as the first.
         """
         return not gradient
+
+    def offers_joined_norm(self, length: int, rounded: DType) -> bool:
+        """Whether its plans have two more kernels for float32 rows of this length.
+
+        `layer_norm_with_copy(x, norm)` takes a RowNorm. Its `out` is the result and a copy in the
+        dtype `rounded`, of which either may be None. `matmul_layer_norm(a, b, epilogue, norm)`
+        does the same to a product that adds at most a float32 bias and residual.
+        """
+        return False
 
     def room_for_sums(self, image: Shape, dtype: DType) -> Shape | None:
         """The shape of the float64 sums that `conv2d_with_sums` gives, if it has that kernel.

@@ -11,7 +11,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from gpugraph.backends.base import Epilogue
+from gpugraph.backends.base import Epilogue, leaves
 from gpugraph.backends.norms import Norm
 
 
@@ -71,6 +71,8 @@ RULES: dict[str, Callable[..., int]] = {
     "batch_norm_training": _each(6),
     "batch_norm_grad": _each(8),
     "layer_norm": _each(8),
+    "layer_norm_with_copy": _each(8),
+    "matmul_layer_norm": lambda out, a, *_: _size(leaves(out)[0]) * (2 * a.shape[-1] + 8),
     "layer_norm_grad": _each(12),
     "softmax": _each(5),
     "softmax_grad": _each(4),

@@ -24,6 +24,7 @@ from gpugraph.graph.passes.draws import draw_inside
 from gpugraph.graph.passes.fusion import fuse
 from gpugraph.graph.passes.gradient_sums import absorb_sums
 from gpugraph.graph.passes.in_place import store_last
+from gpugraph.graph.passes.layer_norms import join_layer_norms
 from gpugraph.graph.passes.memory import Workspace, lay_out
 from gpugraph.graph.passes.precision import narrow
 from gpugraph.graph.passes.recompute import recompute
@@ -76,7 +77,7 @@ class Plan:
         values = fuse(absorb_shortcuts(values, ends, backend), ends, backend)
         values = narrow(values, ends, precision, backend)
         values = join_chains(join_siblings(values, ends, backend), ends, backend)
-        values = sum_in_convolutions(values, backend)
+        values = sum_in_convolutions(join_layer_norms(values, ends, backend), backend)
         self.draws = any(x.kernel == RANDOM for x in values)
         values = draw_inside(values, ends)
         values, final, outputs = store_last(values, outputs, writes)

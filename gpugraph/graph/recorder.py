@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from gpugraph.backends.base import Array, Backend, Epilogue, leaves
 from gpugraph.backends.formula import Formula, Scalar
 from gpugraph.backends.layout import DType, Shape, byte_size, dense
-from gpugraph.backends.norms import Norm
+from gpugraph.backends.norms import Norm, RowNorm
 from gpugraph.backends.precision import Precision
 from gpugraph.core import random
 from gpugraph.core.dtypes import FLOAT32
@@ -27,7 +27,7 @@ INPUT, RANDOM, HOST, CONSTANT, RESULT = "input", "random", "host", "constant", "
 GIVEN = frozenset({INPUT, RANDOM, HOST})
 VIEWS = frozenset({"reshape", "transpose", "broadcast_to", "slice", "frames", "view"})
 #: The types of the arguments that may hold Values.
-_NESTING = frozenset({list, Epilogue, Norm})
+_NESTING = frozenset({list, Epilogue, Norm, RowNorm})
 #: The dtype of a call with several results, which has no elements itself.
 _NO_DTYPE = np.dtype(np.uint8)
 _UNKNOWN = "the size of its result depends on the values of the inputs"

@@ -21,8 +21,8 @@ from gpugraph.backends.cuda.launch.kernel import Launch, kernel
 from gpugraph.backends.cuda.ops import elementwise, folding, indexing, pooling, reductions, regions
 from gpugraph.backends.cuda.ops import updates as updating
 from gpugraph.backends.cuda.ops.joining import CudaJoining
-from gpugraph.backends.cuda.ops.norms import CudaNorms
 from gpugraph.backends.cuda.ops.running import CudaRunning
+from gpugraph.backends.cuda.ops.sum_norms import CudaSumNorms
 from gpugraph.backends.cuda.ops.trellis import CudaTrellises
 from gpugraph.backends.cuda.products import attention, convolution, matmul, selection
 from gpugraph.backends.cuda.runtime.nccl import NcclExchange
@@ -41,7 +41,9 @@ def _is_collective(call: Call) -> bool:
     return call.kernel == "collective"
 
 
-class CudaBackend(CudaJoining, CudaRunning, CudaTrellises, CudaNorms, Suppressing):
+class CudaBackend(CudaJoining, CudaRunning, CudaTrellises, CudaSumNorms, Suppressing):
+    products_take_gelu = True
+
     copy = elementwise.copy
     gather = indexing.gather
     scatter_add = indexing.scatter_add

@@ -5,13 +5,17 @@ from __future__ import annotations
 import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 from gpugraph.backends.base import NO_EPILOGUE, Backend, Epilogue
 from gpugraph.backends.formula import ACTIVATIONS, Formula, Step
-from gpugraph.graph.recorder import CONSTANT, GIVEN, Value, constant
+from gpugraph.core.dtypes import FLOAT32
+from gpugraph.core.tensor import wrap
+from gpugraph.graph.recorder import CONSTANT, GIVEN, RecordingPlace, Value, constant
+from gpugraph.ops.math.unary import GELUS
 
 #: Per kernel that takes an epilogue: its arguments before it, and its result's channel axis.
 PRODUCTS = {"conv2d": (4, 1), "matmul": (2, -1)}
@@ -65,6 +69,16 @@ def _per_channel(x: Value, like: Value, axis: int) -> bool:
     return x.kernel == CONSTANT and math.prod(shape) == shape[axis] == like.shape[axis]
 
 
+@cache
+def _gelus() -> dict[tuple[Any, ...], str]:
+    """Their names, by the formula and the numbers with which each is recorded."""
+    place, names = RecordingPlace(), {}
+    for name, function in GELUS.items():
+        operands, formula = function(wrap(place.given((1,), FLOAT32), place))._data.args
+        names[(formula, *operands[1:])] = name
+    return names
+
+
 class _Epilogues:
     """Moves a bias, a residual and an activation, in that order, into the product before them.
 
@@ -76,8 +90,14 @@ class _Epilogues:
         self.uses = count_uses(values, outputs)
         self.result: list[Value] = []
         for value in values:
-            if value.kernel == "fused" and value.args[1].is_single:
-                self._absorb(value)
+            if value.kernel == "fused":
+                operands, formula = value.args
+                if formula.is_single:
+                    self._absorb(value, formula.steps[0].function, operands)
+                elif backend.products_take_gelu and (
+                    name := _gelus().get((formula, *operands[1:]))
+                ):
+                    self._absorb(value, name, operands[:1])
             self.result.append(value)
 
     def _product_behind(self, x: Any, reader: Value) -> Value | None:
@@ -105,7 +125,8 @@ class _Epilogues:
         so_far: Epilogue = product.args[count] if len(product.args) > count else NO_EPILOGUE
         if so_far.activation is not None or so_far.affine is not None:
             return None
-        if function in ACTIVATIONS and not any(isinstance(x, Value) for x in others):
+        is_activation = function in ACTIVATIONS or function in GELUS
+        if is_activation and not any(isinstance(x, Value) for x in others):
             return so_far._replace(activation=function, parameters=tuple(map(float, others)))
         if function != "add" or not isinstance(other := others[0], Value):
             return None
@@ -157,10 +178,8 @@ class _Epilogues:
             bias = constant(self.backend.freeze(filled))
         return x, weight, *settings, epilogue._replace(bias=bias)
 
-    def _absorb(self, value: Value) -> None:
+    def _absorb(self, value: Value, function: str, operands: list[Any]) -> None:
         """Make `value` the product itself, which then runs late enough to have its residual."""
-        operands, formula = value.args
-        function = formula.steps[0].function
         commutes = function in ("add", "multiply")
         for position in range(2 if commutes else 1):
             if (product := self._product_behind(operands[position], value)) is None:

@@ -296,10 +296,10 @@ def lay_out(
 
     def call(value: Value) -> Call:
         args = tuple(substitute(arg, array) for arg in value.args)
+        out = substitute(value.results or value, array)
         if not value.narrowed:
-            kind = FinalCall if value in finals else Call
-            return kind(value.kernel, args, substitute(value.results or value, array))
-        narrowed = NarrowedCall(value.kernel, args, array(value))
+            return (FinalCall if value in finals else Call)(value.kernel, args, out)
+        narrowed = NarrowedCall(value.kernel, args, out)
         narrowed.what = value.narrowed
         return narrowed
 

@@ -193,6 +193,10 @@ def _approximate_gelu(x: Tensor) -> Tensor:
     return P.multiply(x, P.multiply_add(curve, 0.5, 0.5))
 
 
+#: By the names that a product's epilogue has for them.
+GELUS = {"gelu": _gelu, "approximate_gelu": _approximate_gelu}
+
+
 @operator("gelu", activation=True, precision="follow")
 def gelu(x: Tensor, *, approximate: bool = False) -> Tensor:
     checks.floats("X", x)

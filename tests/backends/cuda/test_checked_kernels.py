@@ -16,6 +16,7 @@ from gpugraph.backends.cuda.products import tiling
 from gpugraph.backends.formula import Formula
 from tests.backends import norm_checks, test_folding, test_table_rows, test_updates
 from tests.backends.checks import channels_last, check, sample, scattered
+from tests.backends.cuda.test_sum_norms import check_norm_of_sum
 from tests.backends.cuda.test_suppression import check_suppression
 from tests.backends.test_pooling import WINDOWS, check_pooling
 from tests.backends.test_products import CONVOLUTIONS, SAME, UNEVEN, check_convolution
@@ -120,6 +121,8 @@ def norms(gpu, rng, monkeypatch):
     norm_checks.check_layer_norm(gpu, rng, (131, 44))
     norm_checks.check_softmax(gpu, rng, (5, 1001), False)
     norm_checks.check_cross_entropy(gpu, rng, (3, 8204), "int64")
+    for shape in ((1, 131, 44), (2, 3, 4), (7, 3, 772), (5, 2, 4096)):
+        check_norm_of_sum(gpu, rng, shape)
 
 
 #: Each piece of work, with the files of `cuda/` that it must run.
@@ -134,7 +137,7 @@ WORK = {
     tiled_products: {"conv", "matmul", "split_sum"},
     plain_products: {"conv"},
     padded_stem: {"pad_channels"},
-    norms: {"batch_norm", "layer_norm", "affine_grad", "softmax", "cross_entropy"},
+    norms: {"batch_norm", "layer_norm", "sum_norm", "affine_grad", "softmax", "cross_entropy"},
     tables: {"concat", "fold", "update", "squares"},
 }
 

@@ -1,9 +1,12 @@
 """What whole models ask of the device, counted on one that runs nothing."""
 
+from collections import Counter
+
 import numpy as np
 import pytest
 
 import gpugraph as gg
+from bench import gpu_networks
 from gpugraph import fluid
 from tests.support import normal
 
@@ -34,6 +37,29 @@ def test_compiled_resnet50_is_one_small_graph(idle_device, resnet50):
     assert 54 <= counts.kernels.total() - counts.kernels["split_sum"] <= 60
     assert counts.allocations == 1  # the result, which the caller keeps
     assert (counts.synchronizations, counts.uploads, counts.downloads) == (0, 0, 0)
+
+
+def kernels_in_float16(device, model, values):
+    fast, x = gg.compile(model, "float16"), gg.to_variable(values)
+    fast(x)
+    with device.counting() as counts:
+        fast(x)
+    return counts.kernels
+
+
+def test_resnet50_in_float16_splits_only_its_deepest_products(idle_device, resnet50):
+    kernels = kernels_in_float16(idle_device, resnet50, normal(1, 3, 224, 224))
+    assert (kernels["split_sum"], kernels.total()) == (23, 83)
+
+
+def test_a_layer_of_bert_in_float16_is_seven_kernels(idle_device, monkeypatch):
+    idle_device.processors, depth = 132, 2
+    sizes = gpu_networks.BERTS["bert"]._replace(depth=depth, tables=(9, 128, 2))
+    monkeypatch.setitem(gpu_networks.BERTS, "bert", sizes)
+    kernels = kernels_in_float16(idle_device, gpu_networks.network("bert"), sizes.ids(1))
+    # The embeddings, the pooler, and the copies in and out.
+    ends = Counter(gather=3, elementwise=4, sum_norm=1, matmul=1, split_sum=1)
+    assert kernels == ends + Counter(matmul=4 * depth, attention=depth, sum_norm=2 * depth)
 
 
 def test_folding_resnet50_is_one_launch(idle_device, resnet50):

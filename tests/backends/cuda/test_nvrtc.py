@@ -18,6 +18,7 @@ from gpugraph.backends.cuda.products import tensor_tiling, tiling
 from gpugraph.backends.cuda.runtime import nvrtc
 from gpugraph.backends.precision import BFLOAT16
 from gpugraph.errors import DeviceError
+from gpugraph.ops.math.unary import GELUS
 from tests.backends.cuda import variants
 from tests.backends.cuda.formats import FORMATS
 from tests.backends.cuda.variants import DOUBLE, FLOAT, HALF, collect
@@ -122,6 +123,24 @@ def test_unusual_products_build_without_spills(monkeypatch, tile):
     force(monkeypatch, tile, splits=2)
     for first, dtype in enumerate((HALF, DOUBLE)):
         check_in_turns(collect(variants.ragged_products, dtype, capability=75), first=4 * first)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tile", [*tiling.TILES, tiling.GENERAL_TILE], ids=str)
+def test_gelu_builds_without_spills(monkeypatch, tile):
+    general = tile is tiling.GENERAL_TILE
+    force(monkeypatch, tile)
+    kernels = collect(variants.gelus, DOUBLE if general else FLOAT)
+    check_in_turns(kernels + collect(variants.gelus, HALF) * general, tuple(TARGETS)[1:])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tile", tensor_tiling.TILES[16], ids=lambda tile: f"{tile.m}x{tile.n}")
+def test_gelu_builds_without_spills_on_tensor_cores(tile):
+    recipes = variants.recipes(HALF, 16, tile)
+    for name, recipe in zip(GELUS, reversed([next(recipes), next(recipes)]), strict=True):
+        form = recipe.form._replace(result=HALF, activation=name)
+        check_in_turns([recipe._replace(form=form, out_width=8).kernel()], (90, 80))
 
 
 TENSOR_CORE_CASES = {

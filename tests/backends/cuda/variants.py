@@ -15,11 +15,12 @@ from gpugraph.backends.cuda.products.gemm import Recipe
 from gpugraph.backends.cuda.products.problems import Access
 from gpugraph.backends.formula import DTYPES, Formula, Step
 from gpugraph.backends.layout import CHANNELS_LAST
-from gpugraph.backends.norms import Norm
+from gpugraph.backends.norms import Norm, RowNorm
 from gpugraph.backends.precision import BFLOAT16, name_of
 from gpugraph.backends.updates import Update
 from gpugraph.fluid.optimizer._base import _whole
 from gpugraph.fluid.regularizer import L2Decay
+from gpugraph.ops.math.unary import GELUS
 from gpugraph.primitives import loss_scaling, update_rules
 from gpugraph.primitives.multi_tensor import _upcast_rule
 from gpugraph.primitives.update_rules import centered_rmsprop
@@ -158,9 +159,17 @@ def rows(gpu, x, soft):
     gpu.cross_entropy_grad(x, label, -100, statistics, loss)
 
 
+def sum_norms(gpu, rounded, shapes=((1, 4, 64), (3, 4, 64))):
+    for shape in shapes:
+        results = (gpu.empty(shape[1:], dtype) for dtype in (FLOAT, rounded))
+        norm = RowNorm(shape[2], None, None, 1e-5)
+        gpu.norm_of_sum(gpu.empty(shape, FLOAT), Epilogue(), norm, *results)
+
+
 def norms(gpu, dtype):
     batch_norm(gpu, gpu.empty((2, 16, 8, 8), dtype, CHANNELS_LAST), "relu")
     rows(gpu, gpu.empty((4, 64), dtype), False)
+    sum_norms(gpu, dtype)
 
 
 def unusual_norms(gpu, dtype):
@@ -168,6 +177,7 @@ def unusual_norms(gpu, dtype):
     batch_norm(gpu, gpu.empty((9, 5), dtype), "leaky_relu")
     for length, soft in ((63, True), (8000, True), (8001, False)):
         rows(gpu, gpu.empty((4, length), dtype), soft)
+    sum_norms(gpu, dtype, [(3, 4, 2048), (3, 4, 4096)])
 
 
 def attention(gpu, dtype, head=64, masked=True, result=None):
@@ -203,6 +213,17 @@ def ragged_products(gpu, dtype):
     convolve(gpu, dtype, 5, SAME)
     a = gpu.empty((7, 7), dtype)
     gpu.matmul(a, a, Epilogue(activation="hard_swish", parameters=(6, 6, 3)))
+
+
+def gelus(gpu, dtype):
+    a = gpu.empty((64, 64), dtype)
+    x = gpu.empty((2, 16, 8, 8), dtype, CHANNELS_LAST)
+    for name in GELUS:
+        epilogue = Epilogue(activation=name)
+        gpu.matmul(a, a, epilogue)
+        for channels in (1, 4, 16):
+            weight = gpu.empty((16, channels, 3, 3), dtype, CHANNELS_LAST)
+            gpu.conv2d(x, weight, SAME, 16 // channels, epilogue)
 
 
 def between_products(gpu, dtype):

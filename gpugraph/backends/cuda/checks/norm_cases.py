@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from gpugraph.backends.base import Epilogue
 from gpugraph.backends.cuda.checks.selfcheck import Outcome, Variant, sample, variant
 from gpugraph.backends.layout import DType
-from gpugraph.backends.norms import Norm
+from gpugraph.backends.norms import Norm, RowNorm
 from gpugraph.backends.precision import BFLOAT16, decoded, encoded
 
 Values = NDArray[Any]
@@ -121,6 +122,21 @@ def layer_norm(gpu: Any, dtype: DType, shape: tuple[int, ...]) -> list[Outcome]:
     results = y, *gpu.layer_norm_grad(given, dy, vectors[0], 1, 0.5, dtype)
     unit, dx = _normalised(x, g * scale, (1,))
     return list(map(Outcome, results, (unit * scale + bias, dx, (g * unit).sum(0), g.sum(0))))
+
+
+@_variant("layer norm of a product's parts", {"short rows": ((1, 5, 1048), (6, 5, 520))})
+def sum_norm(gpu: Any, rounded: DType, shapes: tuple[tuple[int, ...], ...]) -> list[Outcome]:
+    outcomes = []
+    for shape in shapes:
+        (parts,), (x,) = _inputs(gpu, shape, _FLOAT32, 1)
+        (_, residual), (_, added) = _inputs(gpu, shape[1:], _FLOAT32, 2)
+        (bias, *vectors), (offset, scale, shift) = _inputs(gpu, shape[2:], _FLOAT32, 3)
+        results = [gpu.empty(shape[1:], dtype) for dtype in (_FLOAT32, rounded)]
+        norm = RowNorm._make((shape[2], *vectors, 0.5))
+        gpu.norm_of_sum(parts, Epilogue(bias, residual), norm, *results)
+        unit, _ = _normalised(x.sum(0) + offset + added, added, (1,))
+        outcomes += [Outcome(y, unit * scale + shift) for y in results]
+    return outcomes
 
 
 @_trial("fused softmax", _ROWS)

@@ -35,20 +35,24 @@ def _width(length: int, dtype: DType) -> int:
     return 1 if length % (16 // dtype.itemsize) else 16 // dtype.itemsize
 
 
-def _is_long(length: int) -> bool:
+def is_long(length: int) -> bool:
     return length > _HELD * THREADS
+
+
+def team_for(length: int, width: int, threads: int) -> int:
+    """The threads that serve a row. They are at least enough to read whole cache lines."""
+    least = min(power_of_two(length // width), 8 if width > 1 else 32)
+    return min(max(power_of_two(ceil_div(length, _HELD)), least), threads)
 
 
 def _plan_rows(
     family: str, shape: Shape, axis: int, dtype: DType, *settings: tuple[str, Setting]
 ) -> Launch:
     rows, length = math.prod(shape[:axis]), math.prod(shape[axis:])
-    width, long = _width(length, dtype), _is_long(length)
+    width, long = _width(length, dtype), is_long(length)
     # Few large blocks keep all the long rows that are in progress within the second-level cache.
     threads = 2 * THREADS if long else THREADS
-    # A team is at least large enough to read whole cache lines.
-    least = min(power_of_two(length // width), 8 if width > 1 else 32)
-    team = min(max(power_of_two(ceil_div(length, _HELD)), least), threads)
+    team = team_for(length, width, threads)
     index = index_type(rows * length, 2 * rows)
     chosen = kernel(
         family, threads, Index=index, Value=dtype, WIDTH=width, LONG=long, **dict(settings)
@@ -190,7 +194,7 @@ class CudaNorms(Launcher, Norms):
             planes = arrangement(x.shape, x.strides, x.dtype, axis).inner > 1
             case = "planes" if planes else "channels last"
         elif (length := math.prod(x.shape[axis:])) <= LONGEST_ROW:
-            case = "long rows" if _is_long(length) else "short rows"
+            case = "long rows" if is_long(length) else "short rows"
         else:
             return False
         return norm_cases.BY_KERNEL[kernel].passes(self, x.dtype, case)

@@ -13,8 +13,10 @@ from gpugraph.backends.cuda.checks import library_cases, product_cases
 from gpugraph.backends.cuda.checks.library_cases import LibraryVariant
 from gpugraph.backends.cuda.launch import autotune
 from gpugraph.backends.cuda.launch.autotune import Entrant, RefusedError
+from gpugraph.backends.cuda.launch.geometry import index_type
 from gpugraph.backends.cuda.launch.launcher import Launcher
-from gpugraph.backends.cuda.products import gemm, vendors
+from gpugraph.backends.cuda.products import gemm, tiling, vendors
+from gpugraph.backends.cuda.products.epilogue import NO_PARAMETERS
 from gpugraph.backends.cuda.products.gemm import Plan
 from gpugraph.backends.cuda.products.vendors import Job, Way
 from gpugraph.backends.cuda.runtime.device import OutOfMemoryError
@@ -165,7 +167,18 @@ class _OfProduct(Contest[Plan]):
         job = self.job
         out = scratch.empty(job.out.shape, job.out.dtype, job.order)
         run: Callable[..., Array] = vendors.run if isinstance(entrant, Way) else gemm.run
-        return partial(run, scratch, entrant, *self._operands, out, job.order)
+        multiply = partial(run, scratch, entrant, *self._operands, out, job.order)
+        is_split = isinstance(entrant, Plan) and tiling.reader_can_add(entrant.splits)
+        if is_split or not job.product.summed_by_reader:
+            return multiply
+        # The launch that adds a split's parts stands for the reader, so the others get one too.
+        reader = gemm.finishing(job.product, job.out, job.form, 1, index_type(job.out))
+        result = scratch.empty(job.out.shape, job.out.dtype, job.order)
+
+        def multiply_and_read() -> None:
+            scratch.run(reader, [None, None, multiply(), result, None], (0, *NO_PARAMETERS))
+
+        return multiply_and_read
 
 
 def winner(

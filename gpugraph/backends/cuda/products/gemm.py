@@ -199,6 +199,12 @@ def tallying(plan: Plan, product: Product, out: Layout) -> Plan | None:
     return bind(recipe, product, out, recipe.form, 1)
 
 
+def store_parts(gpu: Launcher, plan: Plan, a: Array, b: Array, partials: Array) -> Array:
+    """Run only the first launch of a split plan."""
+    gpu.run(plan.multiply, [a, b, None, None, partials, None, None], (0, *epilogues.NO_PARAMETERS))
+    return partials
+
+
 def run(
     gpu: Launcher,
     plan: Plan,
@@ -216,8 +222,9 @@ def run(
     if plan.finish is None:
         gpu.run(plan.multiply, [a, b, bias, residual, tallies, out, complaint], scalars)
     else:
-        partials = gpu.empty((plan.splits, *out.shape), wide(out.dtype))
-        gpu.run(plan.multiply, [a, b, None, None, partials, None, complaint], scalars)
+        partials = store_parts(
+            gpu, plan, a, b, gpu.empty((plan.splits, *out.shape), wide(out.dtype))
+        )
         if plan.splits > tiling.FEW_SPLITS and not what and epilogues.does_nothing(epilogue):
             gpu.reduce(partials, "sum", (0,), out=gpu.view(out, dense((1, *out.shape), out.dtype)))
         else:

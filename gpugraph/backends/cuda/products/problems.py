@@ -38,6 +38,8 @@ class Product(NamedTuple):
     columns: int  # the length of the bias
     extents: tuple[Layout | int, ...]  # what an Index must reach, beside the output
     fixed: Mapping[str, Fixed]
+    #: Whether the kernel that reads the result adds the parts of a split, at no further launch.
+    summed_by_reader: bool = False
 
 
 def _dividing(length: int) -> int:
@@ -65,6 +67,10 @@ def matmul(a: Layout, b: Layout, out: Layout) -> Product:
     if len(out.shape) == 2:
         a, b = (x._replace(shape=(1, *x.shape), strides=(0, *x.strides)) for x in (a, b))
     return of_matrices(a, layout.transposed(b, (0, 2, 1))._replace(offset=b.offset))
+
+
+def matmul_in_parts(a: Layout, b: Layout, out: Layout) -> Product:
+    return matmul(a, b, out)._replace(summed_by_reader=True)
 
 
 def _is_pointwise(images: Layout, window: Window, groups: int) -> bool:

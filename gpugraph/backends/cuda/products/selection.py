@@ -40,6 +40,7 @@ LARGE = 2**30
 #: The call of one shape at which eager mode holds its contest.
 _RECURRING = 3
 _KINDS = {describe: kind for kind, describe in problems.PASSES.items()}
+_KINDS[problems.matmul_in_parts] = _KINDS[problems.matmul]
 
 
 class _History:

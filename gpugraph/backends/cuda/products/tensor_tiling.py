@@ -35,6 +35,8 @@ TILES = {
 #: shared memory, from the second-level cache and to global memory.
 _MULTIPLIED, _SHARED, _LOADED, _STORED = 4400, 220, 48, 22
 _LATENCY = 600
+#: What one more kernel is taken to add to a graph, beside its work.
+_LAUNCH = 2000
 
 
 class Card(NamedTuple):
@@ -77,6 +79,11 @@ def _time(tile: TensorTile, blocks: int, steps: int, card: Card) -> float:
     return max(busy, waiting) + min(busy, waiting) / 4
 
 
+def _time_to_add(product: Product, splits: int) -> float:
+    launch = 0 if product.summed_by_reader and tiling.reader_can_add(splits) else _LAUNCH
+    return tiling.time_to_add(splits, product.batches * product.m * product.n, launch)
+
+
 def ranked(product: Product, narrow_index: bool, card: Card) -> list[Choice]:
     """From the fastest to the slowest."""
     batches, m, n, k = product.batches, product.m, product.n, product.k
@@ -88,5 +95,5 @@ def ranked(product: Product, narrow_index: bool, card: Card) -> list[Choice]:
         step = tile.depth(product.dtype)
         for depth, splits in tiling.ways_to_split(k, step, tiles, card.processors):
             time = _time(tile, tiles * splits, depth // step, card)
-            times[Choice(tile, splits)] = time + tiling.time_to_add(splits, batches * m * n)
+            times[Choice(tile, splits)] = time + _time_to_add(product, splits)
     return sorted(times, key=times.__getitem__)

@@ -125,10 +125,14 @@ def ways_to_split(k: int, step: int, tiles: int, processors: int) -> list[tuple[
     return [split(k, step, wanted) for wanted in sorted(options - {0})]
 
 
-def time_to_add(splits: int, size: int) -> float:
+def reader_can_add(splits: int) -> bool:
+    return 1 < splits <= FEW_SPLITS
+
+
+def time_to_add(splits: int, size: int, launch: float = _SUM_START) -> float:
     if splits == 1:
         return 0
-    return _SUM_START + _SUM_PER_SPLIT * min(splits, FEW_SPLITS) + _SUM_PER_ELEMENT * splits * size
+    return launch + _SUM_PER_SPLIT * min(splits, FEW_SPLITS) + _SUM_PER_ELEMENT * splits * size
 
 
 def ranked(dtype: DType, batches: int, m: int, n: int, k: int, processors: int) -> list[Choice]:

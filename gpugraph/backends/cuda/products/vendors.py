@@ -161,6 +161,17 @@ def call(gpu: Launcher, way: Way, names: Callable[..., Any], arrays: list[Array 
     gpu.call_library(way.vendor, lambda stream: way.method.enqueue(stream, addresses), arrays)
 
 
+def _workspace(way: Way) -> int:
+    return ceil_div(way.method.workspace, _WORKSPACE_ALIGNMENT) * _WORKSPACE_ALIGNMENT
+
+
+def in_scratch(gpu: Launcher, where: Layout, way: Way | None = None) -> Array:
+    """A dense array for the next launch to read, beyond the workspace that `way` will take."""
+    start = 0 if way is None else _workspace(way)
+    scratch = gpu.scratch(start + layout.byte_size(where.shape, where.dtype))
+    return gpu.view(scratch, where._replace(offset=start))
+
+
 def run(
     gpu: Launcher,
     way: Way,
@@ -173,15 +184,11 @@ def run(
     """As `gemm.run`. After a LibraryError or an OutOfMemoryError, that may still do the work."""
     bias, residual, parameters = epilogues.arguments(gpu, epilogue, order)
     complaint, what = gpu.complaints.thread.overflow
-    room = ceil_div(way.method.workspace, _WORKSPACE_ALIGNMENT) * _WORKSPACE_ALIGNMENT
     operands = [a, b, out, bias, residual]
-    if way.finish is None:
-        scratch = gpu.scratch(room) if room else None
-    else:
-        where = layout.dense(out.shape, wide(out.dtype), order)
-        scratch = gpu.scratch(room + layout.byte_size(where.shape, where.dtype))
-        operands[2:] = gpu.view(scratch, where._replace(offset=room)), None, None
-    operands.append(scratch)
+    if way.finish is not None:
+        sums = in_scratch(gpu, layout.dense(out.shape, wide(out.dtype), order), way)
+        operands[2:] = sums, None, None
+    operands.append(gpu.scratch(room) if (room := _workspace(way)) else None)
     call(gpu, way, Addresses, operands)
     if way.finish is not None:
         gpu.run(way.finish, [bias, residual, operands[2], out, complaint], (what, *parameters))
