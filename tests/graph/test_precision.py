@@ -85,12 +85,15 @@ class TestWhatIsRounded:
 
     def test_a_norm_and_its_residual_stream_stay_float32(self):
         def block(net, x):
-            return net.g(net.norm(x + net.f(x)))
+            y = net.norm(x + net.f(x))
+            return y + net.g(y)
 
-        parts = {"f": Linear(16, 16), "g": Linear(16, 8), "norm": LayerNorm(16)}
-        steps = summary(block, normal(4, 16), **parts).split()
-        assert steps[:2] == ["fused:16", "matmul:16>32"]
-        assert {step[-2:] for step in steps[2:-2]} == {"32"}
+        parts = {"f": Linear(16, 16), "g": Linear(16, 16), "norm": LayerNorm(16)}
+        _, joined, last = calls(Net(block, **parts), normal(4, 16))
+        assert joined.kernel == "matmul_layer_norm"
+        assert [x.dtype for x in joined.out] == [np.float32, np.float16]
+        for factor, _, epilogue, *_ in (joined.args, last.args):
+            assert (factor.dtype, epilogue.residual.dtype) == (np.float16, np.float32)
 
     def test_sums_and_outputs_stay_float32(self):
         def forward(net, x):

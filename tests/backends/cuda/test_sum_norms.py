@@ -16,7 +16,7 @@ from gpugraph.backends.cuda.products import selection, tiling
 from gpugraph.backends.norms import RowNorm
 from gpugraph.errors import OutOfRangeError, PerformanceWarning
 from gpugraph.fluid import layers
-from gpugraph.fluid.dygraph import LayerNorm, Linear
+from gpugraph.fluid.dygraph import LayerNorm, Linear, Sequential
 from tests.backends.cuda import stand_ins
 from tests.backends.cuda.stand_ins import Bench, Library
 from tests.backends.cuda.variants import FLOAT, HALF
@@ -153,11 +153,11 @@ def test_an_overflow_of_its_copy_is_reported(emulated_device):
 
 
 def test_a_training_step_gives_it_weights_that_change(emulated_device):
-    def losses(place, wrap):
+    def losses(place, wrap, dtype):
         with gg.guard(place):
-            net = network(lambda net, x: net.norm(net.first(x)))
+            net = Sequential(Linear(WIDTH, WIDTH, dtype=dtype), LayerNorm(WIDTH, dtype=dtype))
             for i, parameter in enumerate(net.parameters()):
-                parameter.set_value(normal(*parameter.shape, seed=i))
+                parameter.set_value(normal(*parameter.shape, seed=i).astype(dtype))
             optimizer = fluid.optimizer.SGD(0.5, net.parameters())
 
             def step(x):
@@ -169,13 +169,15 @@ def test_a_training_step_gives_it_weights_that_change(emulated_device):
                 net.clear_gradients()
                 return loss
 
-            run, x = wrap(step), gg.to_variable(normal(5, WIDTH))
+            run, x = wrap(step), gg.to_variable(normal(5, WIDTH).astype(dtype))
             return [float(run(x)) for _ in range(4)]
 
     with emulated_device.counting() as counts:
-        found = losses(gg.CUDAPlace(0), gg.compile_step)
+        found = losses(gg.CUDAPlace(0), gg.compile_step, "float32")
     assert counts.kernels["sum_norm"]
-    np.testing.assert_allclose(found, losses(gg.CPUPlace(), lambda step: step), rtol=1e-4)
+    np.testing.assert_allclose(
+        found, losses(gg.CPUPlace(), lambda step: step, "float64"), rtol=1e-4
+    )
 
 
 def test_the_self_check_finds_a_dropped_part(name, monkeypatch):
