@@ -19,8 +19,9 @@ from gpugraph.backends.cuda.runtime import nvrtc
 from gpugraph.backends.precision import BFLOAT16
 from gpugraph.errors import DeviceError
 from gpugraph.ops.math.unary import GELUS
-from tests.backends.cuda import variants
+from tests.backends.cuda import test_thin_groups, variants
 from tests.backends.cuda.formats import FORMATS
+from tests.backends.cuda.test_norm_neighbours import POINTWISE, neighbours
 from tests.backends.cuda.variants import DOUBLE, FLOAT, HALF, collect
 
 pytest.importorskip("cuda.bindings.nvrtc")
@@ -213,6 +214,15 @@ def build_for_old_cards():
         with pytest.MonkeyPatch.context() as monkeypatch:
             force(monkeypatch, tile, splits=2)
             kernels += collect(variants.products, FLOAT, capability=60)
+    for dtype, window in itertools.product((FLOAT, HALF), (variants.SAME, variants.HALVING)):
+        kernels += collect(test_thin_groups.passes, dtype, 4, window, capability=60)
+    for tile, window in itertools.product(tiling.TILES, (variants.SAME, POINTWISE)):
+        if tile.own_m == 8:  # the others keep no tallies
+            with pytest.MonkeyPatch.context() as monkeypatch:
+                force(monkeypatch, tile)
+                kernels += collect(neighbours, FLOAT, window, capability=60)
+    assert any(kernel.settings.get("TALLIED") for kernel in kernels)
+    assert any(kernel.settings.get("ENGINE") == test_thin_groups.THIN for kernel in kernels)
     check_in_turns(list(dict.fromkeys(kernels)), tuple(OLD_TARGETS))
 
 
