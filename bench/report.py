@@ -36,8 +36,8 @@ class Row(NamedTuple):
     @property
     def met(self):
         if self.limit is not None:
-            return self.ours <= self.limit
-        return None if None in (self.ratio, self.target) else self.ratio <= self.target
+            return bool(self.ours <= self.limit)
+        return None if None in (self.ratio, self.target) else bool(self.ratio <= self.target)
 
 
 def _amount(value, unit):
