@@ -17,7 +17,7 @@ from bench import engines
 from bench.operator_cases import CASES
 from bench.operator_cases.dense import RANDOM, steps
 from bench.operator_cases.sizing import Sequences, fixed, like
-from bench.operator_cases.structured import BINS, FEATURES, WRONG_GRADIENTS
+from bench.operator_cases.structured import BINS, FEATURES, RACES, WRONG_GRADIENTS
 from bench.operator_runs import Runner
 from gpugraph.backends import layout
 from gpugraph.core.modes import switch_to_static_graph
@@ -59,13 +59,14 @@ def peer(threads):
         yield worker
 
 
-def test_operators(record, peer, pytestconfig):
+def test_operators(record, peer, threads, pytestconfig):
     chosen, budget = pytestconfig.option.operators, 0 if pytestconfig.option.quick else BUDGET
     measure, rows = switch_to_static_graph(Runner(gg.fluid, settle, warming=5).measure), []
     for name in (name for name in CASES if re.search(chosen, name)):
         theirs = peer and peer.ask("measure", name, budget)
         for way, (seconds, results) in measure(name, budget).items():
-            if theirs and not (way == "backward" and name in WRONG_GRADIENTS):
+            is_wrong = name in (WRONG_GRADIENTS if way == "backward" else ())
+            if theirs and not (is_wrong or (threads > 1 and name in RACES)):
                 compare(name, results, theirs[way][1])
             rows.append((seconds, {PEER: theirs[way][0]} if theirs else {}, f"{name}, {way}"))
     # Without a peer, the slowest come first.

@@ -232,3 +232,5 @@ SEQUENCES = [
 
 #: At a size that is a multiple of 8, Paddle's gradient is zero for three of the four gates.
 WRONG_GRADIENTS = {"dynamic_lstm", "dynamic_lstmp"}
+#: On several threads, Paddle's results differ from call to call.
+RACES = {"density_prior_box"}
