@@ -1,5 +1,6 @@
 import os
 import runpy
+import signal
 import sys
 from types import SimpleNamespace
 
@@ -10,6 +11,11 @@ from gpugraph.backends import cuda as cuda_backend
 from gpugraph.backends.cuda.backend import CudaBackend
 from gpugraph.backends.cuda.emulator.device import IdleDevice
 from tests.examples.harness import EXAMPLES
+
+
+def pytest_configure():
+    # A shell starts its background jobs deaf to Ctrl-C, which some tests send.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")
