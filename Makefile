@@ -33,7 +33,7 @@ test-slow: $(call with,dev) $(VENV)/ppocr $(VENV)/cupy/cuda12 $(VENV)/cupy/cuda1
 		GPUGRAPH_VENDORS=$(abspath $(VENV)/vendors) \
 		GPUGRAPH_PADDLEX=$(abspath $(PADDLEX)/site-packages) \
 		GPUGRAPH_PADDLEX_37=$(abspath $(PADDLEX)-37/site-packages) \
-		$(BIN)/pytest -n 2 --dist loadfile -m slow
+		$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder -m slow
 
 # The CPU kernels under AddressSanitizer and UBSan, built with GCC beside the ordinary extension.
 test-sanitizers: $(call with,dev) $(VENV)/sanitized

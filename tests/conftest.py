@@ -18,6 +18,11 @@ def pytest_configure():
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_collection_modifyitems(items):
+    # It takes minutes, in which the other worker would be idle if it came last.
+    items.sort(key=lambda item: item.path.name != "test_docstrings.py")
+
+
 @pytest.fixture(scope="session")
 def has_gpu():
     return os.environ.get("GPUGRAPH_CUDA") is None and gg.fluid.is_compiled_with_cuda()
