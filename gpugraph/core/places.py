@@ -33,7 +33,7 @@ class Place:
     _has_views = True
 
     @cached_property
-    def _kernels(self) -> dict[str, Callable[..., Array]]:
+    def _kernels(self) -> dict[object, Callable[..., Array]]:
         """Each primitive's kernel, bound at its first use here."""
         return {}
 

@@ -103,7 +103,11 @@ def one_pass(function: Function) -> Function:
                 x, tracked = x._data, tracked or x._node
             operands.append(x)
         update = traced(len(operands))
-        out = wrap(place._backend.fused((*operands, *update.literals), update.formula), place)
+        try:
+            kernel = place._kernels[update]
+        except KeyError:
+            kernel = place._kernels[update] = place._backend.chained(update.formula)
+        out = wrap(kernel(*operands, *update.literals), place)
         if tracked and state.recording:
             kept = [saved(x) if isinstance(x, Tensor) else x for x in (first, *others)]
             nodes = (getattr(x, "_node", None) for x in kept)

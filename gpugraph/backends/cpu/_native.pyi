@@ -17,6 +17,7 @@ MAX_RANK: int
 MAX_OPERANDS: int
 MAX_DEPTH: int
 FUNCTIONS: list[str]
+INTEGER_FUNCTIONS: list[str]
 
 def levels() -> list[str]:
     """The SIMD levels that this processor runs, the widest first."""
@@ -48,11 +49,22 @@ class Pooling(enum.Enum):
     AVERAGE = 1
     EXCLUSIVE_AVERAGE = 2
 
+class Type(enum.Enum):
+    FLOAT32 = 0
+    INT32 = 1
+    INT64 = 2
+    BOOL = 3
+
 class Program:
-    """A formula. `kinds` has "f" (float32), "b" (bool) or "s" (scalar) for each operand."""
+    """A formula. A step has the type that it computes in. Its first values are the `sources`, each
+    with its position among a call's operands, its type, and whether it is a scalar."""
 
     def __init__(
-        self, steps: Sequence[tuple[str, Sequence[int]]], kinds: str, boolean_result: bool, /
+        self,
+        steps: Sequence[tuple[str, Type, Sequence[int]]],
+        sources: Sequence[tuple[int, Type, bool]],
+        result: Type,
+        /,
     ) -> None: ...
 
 class Queue:
@@ -243,9 +255,9 @@ class Queue:
         be one of its job's operands. It records all the jobs, or none."""
 
     def eager(
-        self, programs: Sequence[Program], fallback: Callable[..., Array], /
+        self, translate: Callable[[str], Program | None], fallback: Callable[..., Array], /
     ) -> Callable[..., Array]:
-        """A function that runs the first program to take its operands, or else `fallback`."""
+        """A function that runs the program for the kinds of its operands, or else `fallback`."""
 
     def replay(self) -> None: ...
     def __len__(self) -> int: ...

@@ -24,7 +24,7 @@ from gpugraph.backends.cpu._native import (
     trim_memory,
 )
 from gpugraph.backends.cpu.lowering import TINY_WEIGHT, Build, floats
-from gpugraph.backends.cpu.programs import FLOAT32, programs_for, update_program
+from gpugraph.backends.cpu.programs import FLOAT32, translate, update_program
 from gpugraph.backends.cpu.reference import NumpyBackend
 from gpugraph.backends.cpu.scratch import Scratch
 from gpugraph.backends.cpu.selection import SelectionLowering
@@ -237,11 +237,11 @@ class NativeBackend(NativeTrellises, NumpyBackend):
         return super().fused(operands, formula, out=out) if result is None else result
 
     def elementwise(self, function: str, arity: int) -> Callable[..., Array]:
-        programs = programs_for(Formula.single(function, arity))
+        programs = partial(translate, Formula.single(function, arity))
         return self._queue.eager(programs, super().elementwise(function, arity))
 
     def chained(self, formula: Formula) -> Callable[..., Array]:
-        return self._queue.eager(programs_for(formula), super().chained(formula))
+        return self._queue.eager(partial(translate, formula), super().chained(formula))
 
     def update_all(
         self, jobs: Sequence[Sequence[Array | Scalar]], update: Update, *, out: Any = None

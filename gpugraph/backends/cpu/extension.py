@@ -14,7 +14,7 @@ from gpugraph.errors import ArgumentError
 
 NAME = "gpugraph.backends.cpu._native"
 #: Equal to kInterface in native/module.cpp.
-INTERFACE = 9
+INTERFACE = 10
 LEVELS = ("avx512", "avx2", "baseline", "none")
 
 

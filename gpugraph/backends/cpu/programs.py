@@ -1,54 +1,72 @@
-"""Translates formulas for the native interpreter, which computes in float32."""
+"""Translates formulas for the native interpreter, which computes in float32, int32 and int64."""
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 from functools import lru_cache
 
 import numpy as np
 
 from gpugraph.backends.base import Array
-from gpugraph.backends.cpu._native import FUNCTIONS, MAX_OPERANDS, Program
+from gpugraph.backends.cpu._native import FUNCTIONS, INTEGER_FUNCTIONS, MAX_OPERANDS, Program, Type
 from gpugraph.backends.formula import BOOL, RESULT_DTYPES, Formula, Scalar
 from gpugraph.backends.updates import Update
 
 FLOAT32 = np.dtype(np.float32)
 
-_KINDS = {FLOAT32: "f", BOOL: "b"}
-#: Functions that mean the same on booleans as on the floats 0 and 1.
-_ON_BOOLEANS = {"logical_and", "logical_or", "logical_xor", "logical_not", "to_float32", "to_bool"}
+#: An operand's kind is one of these, "s" for a scalar, or "?" for any other array.
+_KINDS = {FLOAT32: "f", np.dtype(np.int32): "i", np.dtype(np.int64): "l", BOOL: "b"}
+_TYPES = {"f": Type.FLOAT32, "i": Type.INT32, "l": Type.INT64, "b": Type.BOOL}
+_CASTS = {f"to_{dtype.name}" for dtype in _KINDS}
+#: By the kind that they compute in. Booleans are the floats 0 and 1.
+_FUNCTIONS = {
+    "f": {*FUNCTIONS, *_CASTS},
+    "i": set(INTEGER_FUNCTIONS),
+    "l": set(INTEGER_FUNCTIONS),
+    "b": {"logical_and", "logical_or", "logical_xor", "logical_not", *_CASTS},
+}
 
 
 def program_for(formula: Formula, operands: Sequence[Array | Scalar]) -> Program | None:
     kinds = [_KINDS.get(x.dtype, "?") if isinstance(x, np.ndarray) else "s" for x in operands]
-    return _translate(formula, "".join(kinds))
-
-
-def programs_for(formula: Formula) -> list[Program]:
-    """A formula's programs for the usual mixes of operands, the likeliest first."""
-    kinds = "fsb" if formula.arity <= 3 else "fs" if formula.arity <= 5 else "f"
-    mixes = map("".join, itertools.product(kinds, repeat=formula.arity))
-    return [program for kinds in mixes if (program := _translate(formula, kinds)) is not None]
+    return translate(formula, "".join(kinds))
 
 
 @lru_cache(maxsize=256)
 def update_program(update: Update, types: tuple[type, ...]) -> Program | None:
     """For jobs whose operands have these types. It declines arrays that are not float32."""
     kinds = "".join("f" if issubclass(kind, np.ndarray) else "s" for kind in types)
-    return _translate(update.formula, kinds + "s" * len(update.literals))
+    return translate(update.formula, kinds + "s" * len(update.literals))
 
 
 @lru_cache(maxsize=4096)
-def _translate(formula: Formula, kinds: str) -> Program | None:
-    if "?" in kinds or len(kinds) > MAX_OPERANDS:
-        return None
-    values = list(kinds)
+def translate(formula: Formula, kinds: str) -> Program | None:
+    """None if the interpreter lacks a step for operands of these kinds."""
+    values, workings = list(kinds), []
     for function, args in formula.steps:
-        numbers = {values[a] for a in (args[1:] if function == "where" else args)}
-        on_floats = numbers - {"s"} == {"f"}
-        on_booleans = numbers == {"b"} and function in _ON_BOOLEANS
-        if function not in FUNCTIONS or not (on_floats or on_booleans):
+        numbers = {values[a] for a in args[function == "where" :]} - {"s"}
+        if len(numbers) != 1 or function not in _FUNCTIONS.get(working := numbers.pop(), ()):
             return None
-        values.append(_KINDS[RESULT_DTYPES.get(function, FLOAT32)])
-    return Program(formula.steps, kinds, values[-1] == "b")
+        if function == "where" and values[args[0]] not in "fb":
+            return None
+        values.append(_KINDS[RESULT_DTYPES[function]] if function in RESULT_DTYPES else working)
+        workings.append("f" if working == "b" else working)
+
+    # A scalar is a float in its own place, and comes again for each integer type that reads it.
+    sources = [(i, "f" if kind == "s" else kind) for i, kind in enumerate(kinds)]
+    for (_, args), working in zip(formula.steps, workings, strict=True):
+        sources += [(a, working) for a in args if values[a] == "s" and (a, working) not in sources]
+    if "?" in kinds or len(sources) > MAX_OPERANDS:
+        return None
+
+    def number(value: int, working: str) -> int:
+        if value >= len(kinds):
+            return value + len(sources) - len(kinds)
+        return sources.index((value, working)) if kinds[value] == "s" else value
+
+    steps = [
+        (function, _TYPES[working], [number(a, working) for a in args])
+        for (function, args), working in zip(formula.steps, workings, strict=True)
+    ]
+    described = [(i, _TYPES[kind], kinds[i] == "s") for i, kind in sources]
+    return Program(steps, described, _TYPES[values[-1]])

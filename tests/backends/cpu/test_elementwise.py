@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 
 from gpugraph.backends import layout
+from gpugraph.backends.base import Call
 from gpugraph.backends.cpu.functions import FUNCTIONS
 from gpugraph.backends.formula import Formula, Step
+from gpugraph.errors import ArgumentError
 from tests.backends.cpu.support import (
     REFERENCE,
     check,
@@ -135,3 +137,85 @@ def test_scalars_are_rounded_to_float32_first(native):
 def test_shapes_that_do_not_broadcast_are_refused(native, rng):
     with pytest.raises(ValueError, match="broadcast"):
         native.elementwise("add", 2)(normal(rng, (3,)), normal(rng, (4,)))
+
+
+def edges_of(dtype):
+    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    return np.array([low, low + 1, -(high // 3), -7, -2, -1, 0, 1, 2, 7, high // 3, high], dtype)
+
+
+def exactly(native, operands, formula):
+    expected = REFERENCE.fused(operands, formula)
+    with numpy_forbidden("fused"):
+        found = native.fused(operands, formula), native.chained(formula)(*operands)
+    for actual in found:
+        assert actual.dtype == expected.dtype
+        np.testing.assert_array_equal(actual, expected, err_msg=str(formula))
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+def test_every_integer_function_on_the_ends_of_its_range(native, dtype):
+    from gpugraph.backends.cpu._native import INTEGER_FUNCTIONS
+
+    for name in INTEGER_FUNCTIONS:
+        arity = arity_of(name)
+        operands = list(np.array(list(itertools.product(edges_of(dtype), repeat=arity)), dtype).T)
+        if name == "where":
+            operands[0] = operands[0] > 0
+        if name in ("divide", "remainder"):
+            operands = [x[operands[1] != 0] for x in operands]
+        exactly(native, operands, Formula.single(name, arity))
+
+
+@pytest.mark.parametrize("bits", [8, 31, 52, 53, 63])
+def test_quotients_are_exact_beside_whole_multiples(native, rng, bits):
+    y = rng.integers(1, 2 ** rng.integers(1, bits, 3000)) * rng.choice([-1, 1], 3000)
+    x = rng.integers(2 - 2**bits, 2**bits - 1, 3000)
+    x = x - np.fmod(x, y) + rng.integers(-1, 2, 3000)
+    pairs = list(zip(x.tolist(), y.tolist(), strict=True))
+    quotients = [abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1) for a, b in pairs]
+    assert native.elementwise("divide", 2)(x, y).tolist() == quotients
+    assert native.elementwise("remainder", 2)(x, y).tolist() == [a % b for a, b in pairs]
+
+
+@pytest.mark.parametrize("name", ["divide", "remainder"])
+def test_a_zero_divisor_is_refused_at_once_and_in_a_plan(native, name):
+    x, y = np.ones((2, 100_000), np.int64)
+    replay = native.plan([Call("fused", ([x, y], Formula.single(name, 2)), np.empty_like(x))])
+    replay()
+    y[-1] = 0
+    for run in (replay, lambda: native.elementwise(name, 2)(x, y)):
+        with pytest.raises(ArgumentError, match="divide integers by zero"):
+            run()
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+def test_floats_are_cut_toward_zero(native, dtype):
+    x = np.array([-2147483520, -2.9, -0.5, 0, 0.99, 1, 16777218, 2147483520], np.float32)
+    exactly(native, [x], Formula.single(f"to_{dtype}", 1))
+    exactly(native, [x > 0], Formula.single(f"to_{dtype}", 1))
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+def test_a_formula_mixes_types_and_shares_its_scalars(native, rng, dtype):
+    steps = (
+        Step("greater", (0, 3)),
+        Step("multiply_add", (0, 1, 3)),
+        Step("to_float32", (5,)),
+        Step("add", (6, 2)),
+        Step("where", (4, 7, 3)),
+        Step("to_int64", (8,)),
+    )
+    for _ in range(40):
+        shape = [pick(rng, (1, 2, 3, 19)), pick(rng, (1, 5, 70)), pick(rng, (1, 2, 4, 33, 1100))]
+        shapes = [[n if rng.integers(3) else 1 for n in shape] for _ in range(3)]
+        ids = [scrambled(rng, rng.integers(-9, 9, own).astype(dtype)) for own in shapes[:2]]
+        operands = [*ids, operand(rng, shapes[2]), 2]
+        exactly(native, operands, Formula(4, steps[: pick(rng, (5, 6))]))
+
+
+def test_scalars_that_integers_cannot_hold_go_to_numpy(native):
+    x = np.array([1, 2], np.int32)
+    for number in (2.5, 2**32 + 1):
+        expected = REFERENCE.fused([x, number], Formula.single("add", 2))
+        np.testing.assert_array_equal(native.elementwise("add", 2)(x, number), expected)

@@ -3,6 +3,7 @@
 #include "arrays.h"
 
 #include <algorithm>
+#include <cstring>
 #include <memory>
 #include <stdexcept>
 
@@ -49,15 +50,25 @@ nb::object new_block(std::size_t bytes) {
   return nb::steal(capsule);
 }
 
-bool read_scalar(PyObject* object, float& value) {
-  if (PyFloat_Check(object)) {
-    value = float(PyFloat_AS_DOUBLE(object));
-    return true;
-  }
+constexpr int kNumpyTypes[] = {NPY_FLOAT, NPY_INT32, NPY_INT64, NPY_BOOL};
+
+template <class Number>
+bool put(Number value, Operand& operand) {
+  std::memcpy(operand.scalar, &value, sizeof value);
+  return true;
+}
+
+// An integer operand takes only whole numbers that it can hold.
+bool read_scalar(PyObject* object, Operand& operand) {
+  const bool is_float = operand.type == Type::float32;
+  if (PyFloat_Check(object)) return is_float && put(float(PyFloat_AS_DOUBLE(object)), operand);
   if (!PyLong_Check(object)) return false;
   int overflow;
-  value = float(PyLong_AsLongLongAndOverflow(object, &overflow));
-  return !overflow;
+  const std::int64_t value = PyLong_AsLongLongAndOverflow(object, &overflow);
+  if (overflow) return false;
+  if (is_float) return put(float(value), operand);
+  if (operand.type == Type::int64) return put(value, operand);
+  return value == std::int32_t(value) && put(std::int32_t(value), operand);
 }
 
 // If an operand with these broadcast strides is dense and has the whole shape, writes its axes
@@ -93,7 +104,7 @@ void choose_strides(Formula& formula, PyArrayObject* const* arrays) {
       break;
     }
   }
-  Int step = formula.result.boolean ? 1 : sizeof(float);
+  Int step = size_of(formula.result.type);
   for (int i = 0; i < formula.rank; ++i) {
     const int axis = c_order ? formula.rank - 1 - i : order[i];
     formula.result.strides[axis] = step;
@@ -101,22 +112,51 @@ void choose_strides(Formula& formula, PyArrayObject* const* arrays) {
   }
 }
 
+// A letter for each operand, as programs.py has them.
+std::string kinds_of(PyObject* const* operands, size_t count) {
+  std::string kinds(count, 's');
+  for (size_t i = 0; i < count; ++i) {
+    if (!PyArray_Check(operands[i])) continue;
+    const int type = PyArray_TYPE(as_array(operands[i]));
+    kinds[i] = "filb?"[std::find(kNumpyTypes, kNumpyTypes + 4, type) - kNumpyTypes];
+  }
+  return kinds;
+}
+
 struct EagerFunction {
+  struct Known {
+    std::string kinds;
+    nb::object owner;
+    const Program* program;  // null if there is none
+  };
+
   const Kernels& kernels;
-  std::vector<Program> programs;
-  nb::object fallback;
+  nb::object translate, fallback;
+  std::vector<Known> known;
+
+  const Program* program_for(const std::string& kinds) {
+    for (const Known& each : known) {
+      if (each.kinds == kinds) return each.program;
+    }
+    const nb::object found = translate(nb::str(kinds.c_str()));
+    known.push_back({kinds, found, found.is_none() ? nullptr : nb::cast<const Program*>(found)});
+    return known.back().program;
+  }
 };
 
 PyObject* call_eager(PyObject* self, PyObject* const* operands, Py_ssize_t count) {
-  const auto& function = *static_cast<EagerFunction*>(PyCapsule_GetPointer(self, nullptr));
+  auto& function = *static_cast<EagerFunction*>(PyCapsule_GetPointer(self, nullptr));
   try {
     Formula formula;
-    for (const Program& program : function.programs) {
-      if (nb::object result = program.bind(operands, count, nb::handle(), formula)) {
+    if (const Program* program = function.program_for(kinds_of(operands, count))) {
+      if (nb::object result = program->bind(operands, count, nb::handle(), formula)) {
         evaluate(function.kernels, formula);
         return result.release().ptr();
       }
     }
+  } catch (const Refusal& error) {
+    set_error(error);
+    return nullptr;
   } catch (nb::python_error& error) {
     error.restore();
     return nullptr;
@@ -127,6 +167,11 @@ PyObject* call_eager(PyObject* self, PyObject* const* operands, Py_ssize_t count
 }
 
 }  // namespace
+
+void set_error(const Refusal& error) {
+  const nb::object kind = nb::module_::import_("gpugraph.errors").attr(error.kind);
+  PyErr_SetString(kind.ptr(), error.what());
+}
 
 nb::object new_array(PyArray_Descr* dtype, int rank, const Int* shape, const Int* strides) {
   double bytes = double(PyDataType_ELSIZE(dtype));
@@ -153,23 +198,26 @@ nb::object new_array(PyArray_Descr* dtype, int rank, const Int* shape, const Int
 
 nb::object Program::bind(PyObject* const* operands, size_t count, nb::handle out,
                          Formula& formula) const {
-  if (count != kinds.size()) return {};
+  if (count != given) return {};
+  count = sources.size();
   formula.steps = steps.data();
   formula.step_count = int(steps.size());
   formula.arity = int(count);
-  formula.result.boolean = boolean;
+  formula.words = words;
+  formula.result.type = result;
 
   PyArrayObject* arrays[kMaxOperands];
   int rank = 0;
   for (size_t i = 0; i < count; ++i) {
     Operand& operand = formula.operands[i];
-    operand.boolean = kinds[i] == 'b';
-    if (kinds[i] == 's') {
+    PyObject* object = operands[sources[i].position];
+    operand.type = sources[i].type;
+    if (sources[i].is_scalar) {
       arrays[i] = nullptr;
       operand.data = nullptr;
-      if (!read_scalar(operands[i], operand.scalar)) return {};
+      if (!read_scalar(object, operand)) return {};
     } else {
-      arrays[i] = array_of(operands[i], operand.boolean ? NPY_BOOL : NPY_FLOAT);
+      arrays[i] = array_of(object, kNumpyTypes[int(operand.type)]);
       if (!arrays[i]) return {};
       operand.data = PyArray_BYTES(arrays[i]);
       rank = std::max(rank, PyArray_NDIM(arrays[i]));
@@ -192,9 +240,10 @@ nb::object Program::bind(PyObject* const* operands, size_t count, nb::handle out
     }
   }
 
-  nb::object result;
+  const int type = kNumpyTypes[int(result)];
+  nb::object made;
   if (out && !out.is_none()) {
-    PyArrayObject* array = array_of(out.ptr(), boolean ? NPY_BOOL : NPY_FLOAT);
+    PyArrayObject* array = array_of(out.ptr(), type);
     int order[kMaxRank];
     if (!array || !PyArray_ISWRITEABLE(array) || PyArray_NDIM(array) != rank ||
         !std::equal(formula.shape, formula.shape + rank, PyArray_DIMS(array)) ||
@@ -202,22 +251,23 @@ nb::object Program::bind(PyObject* const* operands, size_t count, nb::handle out
       return {};
     }
     std::copy_n(PyArray_STRIDES(array), rank, formula.result.strides);
-    result = nb::borrow(out);
+    made = nb::borrow(out);
   } else {
-    static PyArray_Descr* const floats = PyArray_DescrFromType(NPY_FLOAT);
-    static PyArray_Descr* const booleans = PyArray_DescrFromType(NPY_BOOL);
     choose_strides(formula, arrays);
-    result = new_array(boolean ? booleans : floats, rank, formula.shape, formula.result.strides);
+    PyArray_Descr* dtype = PyArray_DescrFromType(type);
+    const nb::object reference = nb::steal(reinterpret_cast<PyObject*>(dtype));
+    made = new_array(dtype, rank, formula.shape, formula.result.strides);
   }
-  formula.result.data = PyArray_BYTES(as_array(result));
+  formula.result.data = PyArray_BYTES(as_array(made));
   prepare_formula(formula);
-  return result;
+  return made;
 }
 
 Function function_named(const std::string& name) {
 #define X(function) \
   if (name == #function) return Function::function;
   GPUGRAPH_FUNCTIONS(X)
+  GPUGRAPH_INTEGER_FUNCTIONS(X)
 #undef X
   throw std::invalid_argument("no vector form of " + name);
 }
@@ -229,12 +279,11 @@ void evaluate(const Kernels& kernels, Formula& formula) {
   without_gil([&] { run_formula(kernels, formula); });
 }
 
-nb::object eager_function(const Kernels& kernels, std::vector<Program> programs,
-                          nb::object fallback) {
+nb::object eager_function(const Kernels& kernels, nb::object translate, nb::object fallback) {
   static PyMethodDef method{"elementwise", PyCFunction(reinterpret_cast<void*>(call_eager)),
                             METH_FASTCALL, nullptr};
   auto function = std::make_unique<EagerFunction>(
-      EagerFunction{kernels, std::move(programs), std::move(fallback)});
+      EagerFunction{kernels, std::move(translate), std::move(fallback), {}});
   nb::object capsule = checked(PyCapsule_New(function.get(), nullptr, [](PyObject* self) {
     delete static_cast<EagerFunction*>(PyCapsule_GetPointer(self, nullptr));
   }));

@@ -64,11 +64,23 @@ void without_gil(const Work& work) {
 // A dense array with these strides, or else in C order. A large one starts on a cache line.
 nb::object new_array(PyArray_Descr* dtype, int rank, const Int* shape, const Int* strides);
 
-// A formula of formula.py, for operands that are float32 arrays, boolean arrays or scalars.
+// Makes it Python's current error.
+void set_error(const Refusal&);
+
+// A formula of formula.py, for operands of certain types.
 struct Program {
+  // One of the operands that a call gives. A scalar is a source for each type that it is used in.
+  struct Source {
+    int position;
+    Type type;
+    bool is_scalar;
+  };
+
   std::vector<Step> steps;
-  std::string kinds;  // 'f', 'b' or 's' for each operand
-  bool boolean;       // whether the result is
+  std::vector<Source> sources;
+  Type result;
+  size_t given;  // operands in a call
+  Int words;
 
   // Fills in `formula` and returns the result, allocated unless `out` is an array. Returns an
   // empty object if the operands are not of the right kinds or do not broadcast.
@@ -81,8 +93,8 @@ Function function_named(const std::string& name);
 // Runs a bound formula, without the GIL unless it is tiny.
 void evaluate(const Kernels& kernels, Formula& formula);
 
-// A function of positional operands that runs the first program to accept them, or `fallback`.
-nb::object eager_function(const Kernels& kernels, std::vector<Program> programs,
-                          nb::object fallback);
+// A function of positional operands. It runs the program that `translate` gives for their kinds,
+// which it asks for once, or else `fallback`.
+nb::object eager_function(const Kernels& kernels, nb::object translate, nb::object fallback);
 
 }  // namespace gpugraph

@@ -1,5 +1,7 @@
 // Cuts a formula's arrays into blocks.
 
+#include <atomic>
+
 #include "axes.h"
 #include "tasks.h"
 #include "threads.h"
@@ -23,12 +25,13 @@ struct Blocks {
 
     const Int elements = formula.block_rows * formula.block_columns;
     per_task = ceil_div(task_elements, elements);
-    loop = {ceil_div(count, per_task), count * elements * (formula.step_count + 1) / 4,
-            (formula.arity + formula.step_count) * (round_up(elements, kLine) + kLine)};
+    loop = {
+        ceil_div(count, per_task), count * elements * (formula.step_count + 1) / 4,
+        (formula.arity + formula.step_count) * (round_up(elements * formula.words, kLine) + kLine)};
   }
 
-  void run(const Kernels& kernels, const Formula& formula, Int task, Worker& worker) const {
-    kernels.formula(formula, task * per_task, smaller((task + 1) * per_task, count), worker);
+  bool run(const Kernels& kernels, const Formula& formula, Int task, Worker& worker) const {
+    return kernels.formula(formula, task * per_task, smaller((task + 1) * per_task, count), worker);
   }
 };
 
@@ -43,7 +46,7 @@ void prepare_formula(Formula& formula) {
   formula.rank = simplify_axes(formula.rank, formula.shape, strides, arrays);
 
   const Int height = formula.shape[formula.rank - 2], width = formula.shape[formula.rank - 1];
-  const Int values = formula.arity + formula.step_count;
+  const Int values = (formula.arity + formula.step_count) * formula.words;
   const Int capacity = std::clamp<Int>(kCachedFloats / values / 64 * 64, 256, 1024);
   // A row is cut only if it is much too long, since whole rows can reuse per-channel operands.
   formula.block_columns = width <= 2 * capacity ? width : capacity;
@@ -52,8 +55,13 @@ void prepare_formula(Formula& formula) {
 
 void run_formula(const Kernels& kernels, const Formula& formula) {
   const Blocks blocks(formula, kTaskElements);
-  parallel_for(blocks.loop,
-               [&](Int task, Worker& worker) { blocks.run(kernels, formula, task, worker); });
+  std::atomic<bool> failed{false};
+  parallel_for(blocks.loop, [&](Int task, Worker& worker) {
+    if (!blocks.run(kernels, formula, task, worker)) failed = true;
+  });
+  if (failed) {
+    throw Refusal("ArgumentError", "cannot divide integers by zero, but the divisor holds 0");
+  }
 }
 
 void run_formulas(const Kernels& kernels, const std::vector<Formula>& formulas) {

@@ -19,8 +19,8 @@ Int position(const Strided& index, Int layer, Int k) {
 
 Int checked(Int at, Int length, const std::string& what) {
   if (at >= 0 && at < length) return at;
-  throw OutOfRange(what + " must lie in [0, " + std::to_string(length) + "), but holds " +
-                   std::to_string(at));
+  throw Refusal("OutOfRangeError", what + " must lie in [0, " + std::to_string(length) +
+                                       "), but holds " + std::to_string(at));
 }
 
 template <class Id>

@@ -35,13 +35,26 @@ static constexpr Int round_up(Int a, Int b) { return ceil_div(a, b) * b; }
   X(floor) X(ceil) X(round) X(sigmoid) X(leaky_relu) X(swish) X(hard_swish) X(logical_and) \
   X(logical_or) X(logical_xor) X(logical_not) X(equal) X(not_equal) X(less) X(less_equal) \
   X(greater) X(greater_equal) X(where) X(to_bool) X(log1p)
+// Those that give integers alone, and the others that integers have.
+#define GPUGRAPH_INTEGER_FUNCTIONS(X) X(to_int32) X(to_int64) X(remainder)
+#define GPUGRAPH_SHARED_FUNCTIONS(X) \
+  X(add) X(subtract) X(multiply) X(divide) X(multiply_add) X(negative) X(abs) X(sign) X(maximum) \
+  X(minimum) X(relu) X(clip) X(where) X(equal) X(not_equal) X(less) X(less_equal) X(greater) \
+  X(greater_equal) X(to_bool) X(to_float32)
 // clang-format on
 
 enum class Function {
 #define X(name) name,
-  GPUGRAPH_FUNCTIONS(X)
+  GPUGRAPH_FUNCTIONS(X) GPUGRAPH_INTEGER_FUNCTIONS(X)
 #undef X
 };
+
+// The elements of a formula's arrays. Its steps compute in the first three.
+enum class Type { float32, int32, int64, boolean };
+
+static constexpr Int size_of(Type type) {
+  return type == Type::boolean ? 1 : type == Type::int64 ? 8 : 4;
+}
 
 // One thread's state during one parallel loop.
 struct Worker {
@@ -222,14 +235,15 @@ struct RegionProduct {
 // Values are numbered: the operands, then the steps' results.
 struct Step {
   Function function;
+  Type type;  // of its arguments, but for a condition
   int args[4];
 };
 
 // Array operands have strides in bytes.
 struct Operand {
-  char* data;  // null for a scalar
-  float scalar;
-  bool boolean;
+  char* data;      // null for a scalar
+  char scalar[8];  // one element
+  Type type;
   Int strides[kMaxRank];
 };
 
@@ -240,6 +254,7 @@ struct Formula {
   int step_count, arity, rank;
   Int shape[kMaxRank];
   Int block_rows, block_columns;
+  Int words;  // floats of scratch memory for an element: 2 if any value is an int64
   Operand result, operands[kMaxOperands];
   // Earlier steps whose values are stored too, in arrays that lie as `result` does.
   int kept_count = 0;
@@ -260,7 +275,8 @@ struct Kernels {
   void (*thin_matmul)(const ThinMatmul&, Int task);
   const NormKernels* norms;
   void (*pool)(const Pool&, Int task);
-  void (*formula)(const Formula&, Int first_block, Int end_block, Worker&);
+  // False if an integer was to be divided by zero.
+  bool (*formula)(const Formula&, Int first_block, Int end_block, Worker&);
   double (*sum)(const float* x, Int count);
   void (*add_rows)(const float* x, Int rows, Int stride, Int columns, double* totals);
   float (*extreme)(const float* x, Int count, bool largest);

@@ -3,6 +3,7 @@
 #define GPUGRAPH_IMPORTS_NUMPY
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
@@ -15,7 +16,7 @@
 namespace gpugraph {
 namespace {
 
-constexpr int kInterface = 9;
+constexpr int kInterface = 10;
 
 // The kernels that this processor can run, the widest first.
 std::vector<const Kernels*> usable_kernels() {
@@ -25,7 +26,9 @@ std::vector<const Kernels*> usable_kernels() {
 #ifdef GPUGRAPH_EMULATE_AVX512
   const bool avx512 = avx2;
 #else
-  const bool avx512 = avx2 && __builtin_cpu_supports("avx512f");
+  const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") &&
+                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw") &&
+                      __builtin_cpu_supports("avx512vl");
 #endif
   if (avx512) found.push_back(&avx512_kernels);
   if (avx2) found.push_back(&avx2_kernels);
@@ -47,24 +50,30 @@ const Kernels& kernels_named(const std::string& level) {
   throw std::invalid_argument("this processor cannot run the " + level + " kernels");
 }
 
-using NamedStep = std::pair<std::string, std::vector<int>>;
+using NamedStep = std::tuple<std::string, Type, std::vector<int>>;
+using Source = std::tuple<int, Type, bool>;
 
-void make_program(Program* self, const std::vector<NamedStep>& named, const std::string& kinds,
-                  bool boolean) {
-  if (named.empty() || kinds.empty() || kinds.size() > kMaxOperands) {
-    throw std::invalid_argument("a formula needs steps, and not too many operands");
+void make_program(Program* self, const std::vector<NamedStep>& named,
+                  const std::vector<Source>& sources, Type result) {
+  require(!named.empty() && !sources.empty() && sources.size() <= kMaxOperands,
+          "steps, and not too many operands");
+  Program program{{}, {}, result, 0, result == Type::int64 ? 2 : 1};
+  for (const auto& [position, type, is_scalar] : sources) {
+    require(position >= 0, "the positions of its operands");
+    program.sources.push_back({position, type, is_scalar});
+    program.given = std::max<size_t>(program.given, position + 1);
+    if (type == Type::int64) program.words = 2;
   }
-  std::vector<Step> steps;
-  for (const auto& [name, args] : named) {
-    const int known = int(kinds.size() + steps.size());
-    if (args.size() > 4 ||
-        std::any_of(args.begin(), args.end(), [&](int a) { return a < 0 || a >= known; })) {
-      throw std::invalid_argument("a step of a formula reads a value that does not exist");
-    }
-    Step& step = steps.emplace_back(Step{function_named(name), {}});
+  for (const auto& [name, type, args] : named) {
+    const int known = int(sources.size() + program.steps.size());
+    require(args.size() <= 4 &&
+                std::all_of(args.begin(), args.end(), [&](int a) { return a >= 0 && a < known; }),
+            "steps that read earlier values");
+    Step& step = program.steps.emplace_back(Step{function_named(name), type, {}});
     std::copy(args.begin(), args.end(), step.args);
+    if (step.function == Function::to_int64) program.words = 2;
   }
-  new (self) Program{std::move(steps), kinds, boolean};
+  new (self) Program(std::move(program));
 }
 
 nb::object empty(const std::vector<Int>& shape, nb::handle dtype, const std::vector<int>& order) {
@@ -117,6 +126,8 @@ NB_MODULE(_native, m) {
   m.attr("MAX_DEPTH") = kMaxDepth;
 #define X(name) #name,
   m.attr("FUNCTIONS") = std::vector<std::string>{GPUGRAPH_FUNCTIONS(X)};
+  m.attr("INTEGER_FUNCTIONS") =
+      std::vector<std::string>{GPUGRAPH_INTEGER_FUNCTIONS(X) GPUGRAPH_SHARED_FUNCTIONS(X)};
 #undef X
 
   m.def("levels", levels);
@@ -132,9 +143,8 @@ NB_MODULE(_native, m) {
   nb::register_exception_translator([](const std::exception_ptr& thrown, void*) {
     try {
       std::rethrow_exception(thrown);
-    } catch (const OutOfRange& error) {
-      const nb::object kind = nb::module_::import_("gpugraph.errors").attr("OutOfRangeError");
-      PyErr_SetString(kind.ptr(), error.what());
+    } catch (const Refusal& error) {
+      set_error(error);
     }
   });
 
@@ -142,6 +152,12 @@ NB_MODULE(_native, m) {
       .value("MAX", Pooling::max)
       .value("AVERAGE", Pooling::average)
       .value("EXCLUSIVE_AVERAGE", Pooling::exclusive_average);
+
+  nb::enum_<Type>(m, "Type")
+      .value("FLOAT32", Type::float32)
+      .value("INT32", Type::int32)
+      .value("INT64", Type::int64)
+      .value("BOOL", Type::boolean);
 
   nb::class_<Program>(m, "Program").def("__init__", make_program);
 
@@ -188,8 +204,8 @@ NB_MODULE(_native, m) {
       .def("update", &Queue::update, nb::arg(), nb::arg(), nb::arg(), nb::arg(),
            nb::arg("outs").none() = nb::none())
       .def("eager",
-           [](const Queue& queue, std::vector<Program> programs, nb::object fallback) {
-             return eager_function(queue.kernels, std::move(programs), std::move(fallback));
+           [](const Queue& queue, nb::object translate, nb::object fallback) {
+             return eager_function(queue.kernels, std::move(translate), std::move(fallback));
            })
       .def("replay", &Queue::replay)
       .def("__len__", &Queue::size);

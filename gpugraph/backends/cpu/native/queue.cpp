@@ -175,7 +175,7 @@ nb::object Queue::fused(const Program& program, nb::tuple operands, Object out) 
 
 nb::object Queue::update(const Program& program, nb::list jobs, nb::tuple literals,
                          nb::tuple results, Object outs) {
-  const bool fits = !program.boolean && results.size() <= kMaxKept;
+  const bool fits = program.result == Type::float32 && results.size() <= kMaxKept;
   size_t final = 0;  // the position of the last step among the results
   for (size_t i = 1; i < results.size(); ++i) {
     if (nb::cast<int>(results[i]) > nb::cast<int>(results[final])) final = i;

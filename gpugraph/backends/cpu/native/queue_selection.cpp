@@ -80,7 +80,7 @@ void check_spans(const RegionProduct& job, Int regions) {
     for (Int i = 0; i < job.down + job.across; ++i, range += 2) {
       inside &= range[0] >= 0 && range[1] <= (i < job.down ? job.pixels.height : job.pixels.width);
     }
-    if (!inside) throw OutOfRange("a region's bins must lie within its image");
+    if (!inside) throw Refusal("OutOfRangeError", "a region's bins must lie within its image");
   }
 }
 
@@ -118,7 +118,7 @@ void Queue::region_argmax(Object pixels, Object windows, Int width, Object out) 
       if (w[1] <= 0 || w[2] <= 0) continue;
       if (w[0] < 0 || larger(w[0], larger(w[1], w[2])) > total ||
           w[0] + (w[1] - 1) * width + w[2] > total) {
-        throw OutOfRange("a window must lie within the pixels");
+        throw Refusal("OutOfRangeError", "a window must lie within the pixels");
       }
       area += w[1] * w[2];
     }

@@ -13,6 +13,12 @@ namespace gpugraph {
 
 using Task = std::function<void()>;
 
+// Python sees it as the error of that name in gpugraph.errors.
+struct Refusal : std::runtime_error {
+  Refusal(const char* kind, const std::string& what) : std::runtime_error(what), kind(kind) {}
+  const char* kind;
+};
+
 // An array of any type, with strides in bytes.
 struct Strided {
   char* data;
@@ -41,11 +47,6 @@ Task winograd_grad_task(const Kernels&, const WeightGrad& direct, Int tile);
 Task pool_grad_task(const Kernels&, PoolGrad);
 
 // indexing.cpp
-
-// Python sees it as gpugraph.errors.OutOfRangeError.
-struct OutOfRange : std::runtime_error {
-  using std::runtime_error::runtime_error;
-};
 
 // A copy of an index of one row, in which all but `ignored` lie in [0, length).
 std::vector<std::int64_t> checked_labels(const Strided& index, Int length, std::int64_t ignored,
@@ -97,7 +98,7 @@ Task extreme_task(const Kernels&, const Strided& x, bool largest, float* out);
 // `formula` comes with the result's shape and with strides for each of its axes.
 void prepare_formula(Formula& formula);
 void run_formula(const Kernels&, const Formula& formula);
-// In one loop, so that even small ones are shared among threads.
+// Formulas of floats, in one loop, so that even small ones are shared among threads.
 void run_formulas(const Kernels&, const std::vector<Formula>& formulas);
 
 }  // namespace gpugraph

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "functions.h"
+#include "integers.h"
 
 namespace gpugraph {
 namespace {
@@ -39,38 +40,86 @@ constexpr void (*kLoops[])(const float* const*, float*, Int) = {
 #undef X
 };
 
-// May write up to a vector past the end.
-INLINE void fill(float* to, float value, Int count) {
-  for (Int i = 0; i < count; i += kLanes) store(to + i, splat(value));
+// The bits of one element, all along a vector.
+template <Int Words>
+INLINE Vec repeated(const char* element) {
+  typedef std::uint64_t Pairs __attribute__((vector_size(4 * kLanes)));
+  std::uint32_t word;
+  std::uint64_t pair;
+  if constexpr (Words == 1) {
+    __builtin_memcpy(&word, element, 4);
+    return Vec(Bits{} + word);
+  } else {
+    __builtin_memcpy(&pair, element, 8);
+    return Vec(Pairs{} + pair);
+  }
 }
 
-// Copies a block of an operand into dense floats.
-void gather(const char* from, bool boolean, Int row_stride, Int stride, Int rows, Int columns,
-            float* __restrict to) {
-  for (Int r = 0; r < rows; ++r, to += columns) {
+// Copies a block of an operand whose elements take this many floats.
+template <Int Words>
+void gather_numbers(const char* from, Int row_stride, Int stride, Int rows, Int columns,
+                    float* __restrict to) {
+  const Int length = columns * Words;
+  for (Int r = 0; r < rows; ++r, to += length) {
     const char* row = from + r * row_stride;
-    if (boolean && stride == 1) {
-      for (Int j = 0; j < columns; ++j) to[j] = row[j] != 0;
-    } else if (boolean && stride == 0) {
-      fill(to, *row != 0, columns);
-    } else if (boolean) {
-      for (Int j = 0; j < columns; ++j) to[j] = row[j * stride] != 0;
-    } else if (stride == 0) {
-      fill(to, *reinterpret_cast<const float*>(row), columns);
-    } else if (stride == sizeof(float)) {
+    if (stride == 0) {
+      const Vec value = repeated<Words>(row);
+      for (Int j = 0; j < length; j += kLanes) store(to + j, value);
+    } else if (stride == 4 * Words) {
       const float* floats = reinterpret_cast<const float*>(row);
-      for (Int j = 0; j < columns; j += kLanes) store(to + j, load(floats + j, columns - j));
+      for (Int j = 0; j < length; j += kLanes) store(to + j, load(floats + j, length - j));
     } else {
-      for (Int j = 0; j < columns; ++j) to[j] = *reinterpret_cast<const float*>(row + j * stride);
+      for (Int j = 0; j < columns; ++j)
+        __builtin_memcpy(to + j * Words, row + j * stride, 4 * Words);
     }
   }
 }
 
+void gather_truths(const char* from, Int row_stride, Int stride, Int rows, Int columns,
+                   float* __restrict to) {
+  for (Int r = 0; r < rows; ++r, to += columns) {
+    const char* row = from + r * row_stride;
+    if (stride == 1) {
+      for (Int j = 0; j < columns; ++j) to[j] = row[j] != 0;
+    } else if (stride == 0) {
+      const Vec value = splat(*row != 0);
+      for (Int j = 0; j < columns; j += kLanes) store(to + j, value);
+    } else {
+      for (Int j = 0; j < columns; ++j) to[j] = row[j * stride] != 0;
+    }
+  }
+}
+
+// Makes a block dense. May write up to a vector past the end.
+INLINE void gather(Type type, const char* from, Int row_stride, Int stride, Int rows, Int columns,
+                   float* to) {
+  if (row_stride == stride * columns) columns *= rows, rows = 1;
+  (type == Type::boolean ? gather_truths
+   : type == Type::int64 ? gather_numbers<2>
+                         : gather_numbers<1>)(from, row_stride, stride, rows, columns, to);
+}
+
+INLINE bool apply(const Step& step, const float* const* args, float* y, Int count) {
+  if (step.type == Type::int32)
+    return apply_to_integers<std::int32_t>(step.function, args, y, count);
+  if (step.type == Type::int64)
+    return apply_to_integers<std::int64_t>(step.function, args, y, count);
+  if (step.function == Function::to_int32) {
+    truncate<std::int32_t>(args[0], y, count);
+  } else if (step.function == Function::to_int64) {
+    truncate<std::int64_t>(args[0], y, count);
+  } else {
+    kLoops[int(step.function)](args, y, count);
+  }
+  return true;
+}
+
 // The scratch memory holds a padded block for every value.
-void evaluate(const Formula& formula, Int first_block, Int end_block, Worker& worker) {
+bool evaluate(const Formula& formula, Int first_block, Int end_block, Worker& worker) {
   const int arity = formula.arity, row_axis = formula.rank - 2, column_axis = formula.rank - 1;
   const Int height = formula.shape[row_axis], width = formula.shape[column_axis];
-  const Int capacity = round_up(formula.block_rows * formula.block_columns, kLine) + kLine;
+  const Int elements = formula.block_rows * formula.block_columns;
+  const Int capacity = round_up(elements * formula.words, kLine) + kLine;
   auto buffer = [&](int value) { return worker.scratch + value * capacity; };
 
   // A broadcast operand is gathered again only when the block needs another part of it.
@@ -79,8 +128,9 @@ void evaluate(const Formula& formula, Int first_block, Int end_block, Worker& wo
   Int gathered_rows = 0, gathered_columns = 0;
   for (int i = 0; i < arity; ++i) {
     sources[i] = buffer(i);
-    if (!formula.operands[i].data && worker.memo < 0) {
-      fill(buffer(i), formula.operands[i].scalar, capacity - kLine);
+    const Operand& operand = formula.operands[i];
+    if (!operand.data && worker.memo < 0) {
+      gather(operand.type, operand.scalar, 0, 0, 1, elements, buffer(i));
     }
   }
   worker.memo = 0;
@@ -116,10 +166,12 @@ void evaluate(const Formula& formula, Int first_block, Int end_block, Worker& wo
       if (!operand.data) continue;
       const char* from = address(operand);
       const Int row_stride = operand.strides[row_axis], stride = operand.strides[column_axis];
-      if (!operand.boolean && stride == 4 && (rows == 1 || row_stride == 4 * columns)) {
+      const bool dense =
+          stride == size_of(operand.type) && (rows == 1 || row_stride == stride * columns);
+      if (dense && operand.type != Type::boolean) {
         sources[i] = reinterpret_cast<const float*>(from);
       } else if (from != gathered_from[i]) {
-        gather(from, operand.boolean, row_stride, stride, rows, columns, buffer(i));
+        gather(operand.type, from, row_stride, stride, rows, columns, buffer(i));
         sources[i] = buffer(i);
         gathered_from[i] = from;
       }
@@ -130,18 +182,18 @@ void evaluate(const Formula& formula, Int first_block, Int end_block, Worker& wo
     for (int s = 0; s <= last; ++s) {
       const Step& step = formula.steps[s];
       const float* args[4];
-  UNROLL for (int a = 0; a < 4; ++a) {
+      UNROLL for (int a = 0; a < 4; ++a) {
         args[a] = step.args[a] < arity ? sources[step.args[a]] : buffer(step.args[a]);
       }
-      const bool direct = s == last && !formula.result.boolean;
+      const bool direct = s == last && formula.result.type != Type::boolean;
       float* y = direct ? reinterpret_cast<float*>(result) : buffer(arity + s);
-      kLoops[int(step.function)](args, y, count);
+      if (!apply(step, args, y, count)) return false;
     }
     for (int k = 0; k < formula.kept_count; ++k) {
       __builtin_memcpy(formula.kept[k] + (result - formula.result.data),
                        buffer(arity + formula.kept_steps[k]), count * sizeof(float));
     }
-    if (formula.result.boolean) {
+    if (formula.result.type == Type::boolean) {
       const float* __restrict truths = buffer(arity + last);
       for (Int i = 0; i < count; ++i) result[i] = truths[i] != 0;
     }
@@ -151,6 +203,7 @@ void evaluate(const Formula& formula, Int first_block, Int end_block, Worker& wo
       index[axis] = 0;
     }
   }
+  return true;
 }
 
 }  // namespace
