@@ -48,7 +48,7 @@ from gpugraph.primitives.declare import SHAPE_RULES
 #: What a backend is asked, with no array being read or made.
 _QUERIES = frozenset({"precision", "rescales", "is_frozen", "device", "level"})
 #: Other ranks wait for a collective, and the others raise for an index that is out of range.
-_WITH_EFFECTS = frozenset({"collective", "gather", "scatter_add", "cross_entropy"})
+_WITH_EFFECTS = frozenset({"collective", "gather", "gather_joined", "scatter_add", "cross_entropy"})
 #: Captures take turns, since each stands in for its place's backend.
 _lock = fork_safe_lock()
 #: By thread.

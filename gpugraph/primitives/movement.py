@@ -120,17 +120,22 @@ def _concat_shape(parts: Sequence[Operand], axis: int) -> Spec:
 SHAPE_RULES["concat"] = _concat_shape
 
 
-def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
-    place = parts[0]._place
-    out = wrap(place._backend.concat([part._data for part in parts], axis), place)
+def _edges_to(parts: Sequence[Tensor], axis: int, shape: Shape) -> list[Edge]:
+    """From their concatenation, which has this shape."""
     edges: list[Edge] = []
     start = 0
     for part in parts:
         length = part._shape[axis]
         if part._node is not None:
-            edges.append((part._node, slice, [along(out._shape, axis, span(start, length))]))
+            edges.append((part._node, slice, [along(shape, axis, span(start, length))]))
         start += length
-    return _on_tape(out, edges)
+    return edges
+
+
+def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
+    place = parts[0]._place
+    out = wrap(place._backend.concat([part._data for part in parts], axis), place)
+    return _on_tape(out, _edges_to(parts, axis, out._shape))
 
 
 def split(x: Tensor, axis: int, lengths: Sequence[int]) -> list[Tensor]:
@@ -266,3 +271,22 @@ def largest(x: Operand, count: int) -> Spec:
 @primitive()
 def running(x: Operand, how: Reduction, axis: int) -> Spec:
     return Spec(x.shape, x.dtype)
+
+
+SHAPE_RULES["gather_joined"] = lambda tables, index, what: Spec(
+    (index.shape[1], tables[0].shape[1]), tables[0].dtype
+)
+
+
+def _joined_gradient(g: Tensor, index: Tensor, shape: Shape, what: str) -> Tensor:
+    return reshape(scatter_add(reshape(g, (1, *g._shape)), index, shape[0], what), shape)
+
+
+def gather_joined(tables: Sequence[Tensor], index: Tensor, what: str) -> Tensor:
+    """The rows at `index`, which is [1, n], of a concatenation of matrices that is never made."""
+    place, shape = index._place, _concat_shape([x._data for x in tables], 0).shape
+    backend: Any = place._backend
+    out = wrap(backend.gather_joined([x._data for x in tables], index._data, what), place)
+    if state.recording and (edges := _edges_to(tables, 0, shape)):
+        _on_tape(out, [(Node(shape, edges), _joined_gradient, (detach(index), shape, what))])
+    return out

@@ -115,6 +115,11 @@ class Queue:
     def gather(self, x: Array, index: Array, what: str, out: Array, /) -> None:
         """For any dtype. The last axis is adjacent, here and in `scatter_add`."""
 
+    def gather_joined(
+        self, tables: tuple[Array, ...], index: Array, what: str, out: Array, /
+    ) -> None:
+        """Rows of matrices of any one dtype, numbered through them all. `index` has one row."""
+
     def scatter_add(self, updates: Array, index: Array, what: str, out: Array, /) -> None: ...
     def merge_rows(self, ids: Array, rows: Array, n: int, kept: Array, sums: Array, /) -> None: ...
     def put_rows(self, ids: Array, rows: Array, table: Array, /) -> None: ...

@@ -201,9 +201,17 @@ class NativeBackend(NativeTrellises, NumpyBackend):
     def offers(self, kernel: str, x: Array, axis: int) -> bool:
         if kernel in ("largest", "running"):
             return x.dtype == FLOAT32 and len(x.shape) <= MAX_RANK and x.shape[axis] < 2**31
+        if kernel == "gather_joined":
+            return True
         if kernel == "regions":  # every backend has them, but here they beat a gather
             return bool(x.dtype == FLOAT32)
         return super().offers(kernel, x, axis)
+
+    def gather_joined(
+        self, tables: Sequence[Array], index: Array, what: str, *, out: Array | None = None
+    ) -> Array:
+        """Rows of the matrices, numbered through them all, for a non-empty `index` of one row."""
+        return self._native.gather_joined(tables, index, what, out=out)
 
     def largest(self, x: Array, count: int, *, out: Array | None = None) -> Array:
         """The first `count` of a descending `argsort`."""

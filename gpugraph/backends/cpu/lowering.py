@@ -144,7 +144,9 @@ class Lowering(NativeNorms):
         return out
 
     def fill(self, value: Scalar, *, out: Array) -> Array | None:
-        return self.copy(np.broadcast_to(zero_dimensional(value, out.dtype), out.shape), out=out)
+        return self.copy(
+            self.backend.broadcast_to(zero_dimensional(value, out.dtype), out.shape), out=out
+        )
 
     def unslice(self, x: Array, shape: Shape, index: Index, *, out: Array) -> Array | None:
         if self.fill(0, out=out) is None:
@@ -171,6 +173,15 @@ class Lowering(NativeNorms):
             x = self.copy(x)
         out = empty((*index.shape, x.shape[2]), x.dtype, ()) if out is None else out
         self.queue.gather(x, index, what, out)
+        return out
+
+    def gather_joined(
+        self, tables: Sequence[Array], index: Array, what: str, *, out: Array | None = None
+    ) -> Array:
+        first = tables[0]
+        out = empty((index.shape[1], first.shape[1]), first.dtype, ()) if out is None else out
+        dense = [x if adjacent(x, 1) else self.copy(x) for x in tables if x.size]
+        self.queue.gather_joined(tuple(dense), index, what, out)
         return out
 
     def scatter_add(

@@ -29,8 +29,10 @@ def stable_order(x: NDArray[Any]) -> NDArray[Any]:
     shift = (length - 1).bit_length()
     if x.dtype == np.float32 and shift <= 32:
         x = _ranks(x)
-    elif x.dtype.kind == "f" or max(-int(x.min()), int(x.max())) >> (63 - shift):
-        order = np.argsort(x)
+    elif x.dtype.kind == "f" or (widest := max(-int(x.min()), int(x.max()))) >> (63 - shift):
+        # The leading bits of integers seldom tie, unless the integers do.
+        spare = 0 if x.dtype.kind == "f" else widest.bit_length() + shift - 63
+        order = stable_order(x >> spare + 1) if spare else np.argsort(x)
         ranked = np.take_along_axis(x, order, -1)
         distinct = (ranked[..., :-1] < ranked[..., 1:]).all()
         return order if distinct else np.argsort(x, kind="stable")

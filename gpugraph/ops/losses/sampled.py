@@ -18,6 +18,7 @@ from gpugraph.ops.declare import operator
 from gpugraph.ops.losses.classification import with_gradient_of
 from gpugraph.ops.math.reductions import pick
 from gpugraph.ops.math.unary import soft_plus
+from gpugraph.ops.sequence.lod import in_range
 from gpugraph.primitives.declare import Spec
 from gpugraph.primitives.slicing import part, row
 
@@ -137,7 +138,7 @@ def nce(
 
 def _heap_paths(label: Tensor, classes: int, what: str) -> tuple[Tensor, Tensor]:
     """The nodes above each leaf of a complete binary tree, then -1; and the turn at each."""
-    leaf = _looked_up(P.add(P.positions(label._place, classes, INT64), classes), label, what)
+    leaf = P.add(in_range(P.cast(label, INT64), classes, what), classes)
     shifts = 2 ** np.arange((classes - 1).bit_length(), dtype=INT64)
     below = P.divide(leaf, P.constant(label._place, shifts))
     above = P.divide(below, 2)

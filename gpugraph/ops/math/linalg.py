@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 
 from gpugraph import primitives as P
 from gpugraph.backends.layout import Shape
@@ -12,6 +13,7 @@ from gpugraph.ops import checks
 from gpugraph.ops.declare import operator
 from gpugraph.ops.math.binary import align
 from gpugraph.ops.math.unary import dead_end, squared
+from gpugraph.primitives.one_pass import one_pass
 from gpugraph.primitives.slicing import part
 from gpugraph.primitives.upcasting import upcast
 
@@ -102,6 +104,9 @@ def norm(x: Tensor, *, axis: int, epsilon: float = 1e-10) -> tuple[Tensor, Tenso
     return P.cast(P.divide(wide, length), x._dtype), P.cast(P.detach(length), x._dtype)
 
 
+_difference = one_pass(lambda a, b, c, d: P.subtract(P.multiply(a, b), P.multiply(c, d)))
+
+
 @operator("cos_sim", "X Y", "Out XNorm YNorm", paddle_dtypes="float32")
 def cos_sim(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     _check_pair(x, y)
@@ -112,7 +117,16 @@ def cos_sim(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     squares = (P.reduce(squared(v), "sum", (1,)) for v in (a, b))
     # With Paddle's length for it, a row of zeros has similarity 0.
     first, second = (P.sqrt(P.where(P.equal(total, 0), 1e-8, total)) for total in squares)
-    out = P.divide(P.reduce(P.multiply(a, b), "sum", (1,)), P.multiply(first, second))
+    both = P.multiply(first, second)
+    cosine = P.divide(P.reduce(P.multiply(a, b), "sum", (1,)), both)
+
+    def gradient(own: Tensor, other: Tensor, length: Tensor, g: Tensor) -> Tensor:
+        """In one pass, where the tape would take three."""
+        along = P.divide(P.multiply(g, cosine), P.multiply(length, length))
+        return _difference(other, P.divide(g, both), own, along)
+
+    rules = (a, partial(gradient, a, b, first)), (b, partial(gradient, b, a, second))
+    out = P.with_gradients(cosine, rules)
     first, second = (P.cast(P.detach(length), x._dtype) for length in (first, second))
     return P.cast(out, x._dtype), first, second
 

@@ -13,7 +13,9 @@ from gpugraph.errors import ArgumentError, OutOfRangeError, ShapeError
 from gpugraph.ops import checks
 from gpugraph.ops.declare import operator
 from gpugraph.ops.nn._xxhash import xxh64
+from gpugraph.ops.sequence.lod import in_range
 from gpugraph.ops.specs import like_input, spec
+from gpugraph.primitives.one_pass import one_pass
 from gpugraph.primitives.slicing import part
 
 
@@ -26,14 +28,13 @@ def shard_index(
     if not 0 <= shard_id < nshards:
         raise ArgumentError(f"shard_id is {shard_id}, expected 0 to {nshards - 1}")
     size = -(-index_num // nshards)
-    # Gathering from a table of that length, which takes no memory, checks the range.
-    first = P.full(x._place, (1, 1, 1), shard_id * size, x._dtype)
-    ids = P.reshape(x, (1, math.prod(x._shape)))
-    firsts = P.gather(P.broadcast_to(first, (1, index_num, 1)), ids, "shard_index: X")
-    local = P.subtract(x, P.reshape(firsts, x._shape))
-    return P.where(
-        P.logical_and(P.greater_equal(local, 0), P.less(local, size)), local, ignore_value
-    )
+    return _local(in_range(x, index_num, "shard_index: X"), shard_id * size, size, ignore_value)
+
+
+@one_pass
+def _local(x: Tensor, first: int, size: int, outside: int) -> Tensor:
+    local = P.subtract(x, first)
+    return P.where(P.logical_and(P.greater_equal(local, 0), P.less(local, size)), local, outside)
 
 
 @operator(

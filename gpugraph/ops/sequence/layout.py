@@ -19,7 +19,7 @@ from gpugraph.core.lod import Lod, lod_of, with_lod
 from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError, ShapeError
 from gpugraph.ops import checks
-from gpugraph.ops.sequence.lod import rows_at
+from gpugraph.ops.sequence.lod import rows_among, rows_at
 
 Indices = NDArray[Any]
 
@@ -59,7 +59,8 @@ class Sequences:
 
     def taken(self, x: Tensor, firsts: Indices) -> Tensor:
         """These sequences, filled with the rows of `x` from each one's row in `firsts` on."""
-        return with_lod(rows_at(x, firsts[self.owner] + self.position), self.lod)
+        index = np.repeat(firsts - self.starts, self.lengths) + np.arange(self.rows)
+        return with_lod(rows_at(x, index), self.lod)
 
     def where(self, kept: Indices) -> Sequences:
         """What is left of the sequences, given whether each row is kept."""
@@ -83,8 +84,10 @@ class Sequences:
         """[rows, length, ...]: for each row, those from `start` rows after it, or else `fill`."""
         shifts = np.arange(start, start + length)
         inside = (-self.position[:, None] <= shifts) & (shifts <= self.remaining[:, None])
-        filled = P.concat([x, P.full(x._place, (1, *x._shape[1:]), fill, x._dtype)], 0)
-        return rows_at(filled, np.where(inside, np.arange(self.rows)[:, None] + shifts, self.rows))
+        filled = [x, P.full(x._place, (1, *x._shape[1:]), fill, x._dtype)]
+        return rows_among(
+            filled, np.where(inside, np.arange(self.rows)[:, None] + shifts, self.rows)
+        )
 
 
 def by_length(

@@ -16,6 +16,7 @@ from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError, ShapeError
 from gpugraph.ops import checks
 from gpugraph.ops.declare import numbers_in, operator
+from gpugraph.ops.fast_kernels import offered
 from gpugraph.ops.specs import like_input
 
 
@@ -82,6 +83,26 @@ def rows_at(x: Tensor, index: Tensor | NDArray[Any], what: str = "a row") -> Ten
     width, count = math.prod(x._shape[1:]), math.prod(index._shape)
     found = P.gather(P.reshape(x, (1, x._shape[0], width)), P.reshape(index, (1, count)), what)
     return P.reshape(found, (*index._shape, *x._shape[1:]))
+
+
+def rows_among(xs: Sequence[Tensor], index: Tensor | NDArray[Any], what: str = "a row") -> Tensor:
+    """`concat(xs)[index]`."""
+    first = xs[0]
+    if not isinstance(index, Tensor):
+        index = P.constant(first._place, index.astype(np.int64))
+    width, count = math.prod(first._shape[1:]), math.prod(index._shape)
+    if not (offered("gather_joined", first, 0) and count):
+        return rows_at(P.concat(xs, 0), index, what)
+    tables = [P.reshape(x, (x._shape[0], width)) for x in xs]
+    found = P.gather_joined(tables, P.reshape(index, (1, count)), what)
+    return P.reshape(found, (*index._shape, *first._shape[1:]))
+
+
+def in_range(index: Tensor, length: int, what: str) -> Tensor:
+    """`index`, once a lookup in a table of zeros, which takes no memory, has checked its range."""
+    zeros = P.broadcast_to(P.full(index._place, (1, 1, 1), 0, index._dtype), (1, length, 1))
+    found = P.gather(zeros, P.reshape(index, (1, math.prod(index._shape))), what)
+    return P.add(index, P.reshape(found, index._shape))
 
 
 def _reset_levels(levels: Mapping[str, list[int]], attrs: Mapping[str, Any]) -> dict[str, int]:

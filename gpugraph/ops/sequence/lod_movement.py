@@ -24,7 +24,7 @@ from gpugraph.ops.sequence.layout import (
     same_count,
     sequences,
 )
-from gpugraph.ops.sequence.lod import rows_at
+from gpugraph.ops.sequence.lod import rows_among, rows_at
 from gpugraph.ops.specs import any_rows, like_input, spec
 from gpugraph.primitives.declare import Spec
 
@@ -82,7 +82,7 @@ def sequence_concat(xs: Sequence[Tensor]) -> Tensor:
         same_count(f"X[{i}]", part.count, "X[0]", parts[0].count)
     order = np.argsort(np.concatenate([part.owner for part in parts]), kind="stable")
     joined = Sequences(np.sum([part.lengths for part in parts], 0))
-    return with_lod(rows_at(P.concat(xs, 0), order), joined.lod)
+    return with_lod(rows_among(xs, order), joined.lod)
 
 
 @operator(
@@ -151,9 +151,10 @@ def sequence_pad(x: Tensor, pad_value: Tensor, *, padded_length: int = -1) -> tu
     steps = given.longest if padded_length == -1 else padded_length
     if steps < given.longest:
         raise ArgumentError(f"maxlen is {steps}, but the longest sequence has {given.longest} rows")
-    live = np.arange(steps) < given.lengths[:, None]
-    mask = P.constant(x._place, live.reshape(live.shape + (1,) * (len(x._shape) - 1)))
-    return P.where(mask, given.padded(x, steps), P.detach(pad_value)), given.length_tensor(x)
+    index = np.full(given.count * steps, given.rows)
+    index[given.owner * steps + given.position] = np.arange(given.rows)
+    padding = P.broadcast_to(P.detach(pad_value), (1, *x._shape[1:]))
+    return rows_among([x, padding], index.reshape(given.count, steps)), given.length_tensor(x)
 
 
 @operator(

@@ -21,7 +21,7 @@ from gpugraph.ops import checks
 from gpugraph.ops.declare import numbers_in, operator
 from gpugraph.ops.math.reductions import pick
 from gpugraph.ops.sequence.layout import column, sequences, summed_at
-from gpugraph.ops.sequence.lod import rows_at
+from gpugraph.ops.sequence.lod import in_range, rows_at
 from gpugraph.ops.specs import like_input, spec
 from gpugraph.primitives.declare import Spec
 from gpugraph.primitives.slicing import part
@@ -76,16 +76,22 @@ def gather_tree(ids: Tensor, parents: Tensor) -> Tensor:
     checks.shape("Parents", parents, ids._shape, "like Ids")
     if 0 in ids._shape:
         return P.identity(ids)
-    steps, what = ids._shape[0], "gather_tree: Parents"
-    last = P.positions(ids._place, ids._shape[2], parents._dtype)
-    beams = P.concat([part(parents, 0, 1, steps), P.broadcast_to(last, (1, *ids._shape[1:]))], 0)
-    # `beams` leads to each step from the one `reach` later. Every round doubles that.
-    reach = 1
-    while reach < steps - 1:
-        early, late = part(beams, 0, 0, steps - reach), part(beams, 0, reach, steps)
-        beams = P.concat([pick(early, late, what), part(beams, 0, steps - reach, steps)], 0)
-        reach *= 2
-    return pick(ids, beams, what)
+    (steps, batch, beams), place, what = ids._shape, ids._place, "gather_tree: Parents"
+    width = batch * beams
+    size = steps * width
+    # Cells are numbered through all the steps. Those of the first step lead to themselves.
+    own = P.reshape(P.positions(place, size, INT64), ids._shape)
+    moves = in_range(P.cast(part(parents, 0, 1, steps), INT64), beams, what)
+    back = P.add(P.slice(own, (range(steps - 1), range(batch), range(1))), moves)
+    path = part(own, 0, steps - 1, steps)
+    jumps = P.concat([part(own, 0, 0, 1), back], 0)
+    # A jump passes as many steps as the path has so far. Every round doubles both.
+    while (reach := path._shape[0]) < steps:
+        table = P.reshape(jumps, (size,))
+        path = P.concat([rows_at(table, path), path], 0)
+        if 2 * reach < steps:
+            jumps = rows_at(table, jumps)
+    return rows_at(P.reshape(ids, (size,)), part(path, 0, reach - steps, reach))
 
 
 @operator("add_position_encoding", result=like_input)

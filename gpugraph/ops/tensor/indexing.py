@@ -10,16 +10,16 @@ from typing import Any
 
 from gpugraph import primitives as P
 from gpugraph.backends.layout import FreeLength, Index, Shape
-from gpugraph.core.dtypes import numpy_dtype
+from gpugraph.core.dtypes import FLOAT32, INT64, numpy_dtype
 from gpugraph.core.modes import state
 from gpugraph.core.tensor import Tensor, wrap
 from gpugraph.errors import ArgumentError, ArgumentTypeError, OutOfRangeError, ShapeError
 from gpugraph.ops import checks
 from gpugraph.ops.declare import operator
-from gpugraph.ops.math.reductions import pick
-from gpugraph.ops.sequence.lod import rows_at
+from gpugraph.ops.sequence.lod import in_range, rows_at
 from gpugraph.primitives import table_rows
 from gpugraph.primitives.calls import saved
+from gpugraph.primitives.one_pass import one_pass
 from gpugraph.primitives.slicing import part
 
 _WHOLE = (int, Integral, FreeLength)
@@ -152,23 +152,18 @@ def check_positions(name: str, index: Tensor) -> None:
         raise ShapeError(f"{name} has shape {list(index._shape)}, expected [n] or [n, 1]")
 
 
-def last_writers(rows: Tensor, length: int, what: str) -> Tensor:
-    """For each of `length` rows, its last position in `rows` counted from 1, or else 0."""
-    count = rows._shape[1]
-    order = P.argsort(rows, False)
-    ranked = pick(rows, order, what)
-    following = P.concat(
-        [part(ranked, 1, 1, count), P.full(rows._place, (1, 1), -1, rows._dtype)], 1
-    )
-    writers = P.where(P.equal(ranked, following), 0, P.add(order, 1))
-    return P.scatter_add(P.reshape(writers, (1, count, 1)), ranked, length, what)
-
-
 def without_repeats(rows: Tensor, length: int, what: str) -> Tensor:
-    """`rows`, as [1, n], with `length` in the place of each that comes again later."""
-    last = P.reshape(P.gather(last_writers(rows, length, what), rows, what), rows._shape)
-    own = P.positions(rows._place, rows._shape[1], last._dtype)
-    return P.where(P.equal(P.subtract(last, 1), own), rows, length)
+    """The vector `rows` as int64, with `length` in the place of each that comes again later."""
+    (count,), place = rows._shape, rows._place
+    backwards = (P.span(count - 1, count, -1),)
+    ids = in_range(P.cast(P.slice(rows, backwards), INT64), length, what)
+    firsts, _ = place._backend.merge_rows(
+        ids._data, P.full(place, (count, 1), 0, FLOAT32)._data, length
+    )
+    return _or_spare(P.slice(wrap(firsts, place), backwards), length)
+
+
+_or_spare = one_pass(lambda rows, spare: P.where(P.less(rows, 0), spare, rows))
 
 
 @operator("gather", "X Index", precision="follow", shares_lod="")
@@ -185,12 +180,22 @@ def gather(x: Tensor, index: Tensor, *, overwrite: bool = True) -> Tensor:
 
     def last_only(g: Tensor) -> Tensor:
         """The other uses add to a spare row."""
-        line, length, width = P.reshape(fixed, (1, count)), shape[0], math.prod(shape[1:])
-        updates = P.reshape(g, (1, count, width))
-        total = P.scatter_add(updates, without_repeats(line, length, what), length + 1, what)
+        length, updates = shape[0], P.reshape(g, (1, count, math.prod(shape[1:])))
+        line = P.reshape(without_repeats(fixed, length, what), (1, count))
+        total = P.scatter_add(updates, line, length + 1, what)
         return P.reshape(part(total, 1, 0, length), shape)
 
     return P.with_gradients(out, [(x, last_only)])
+
+
+@one_pass
+def _further(rows: Tensor, count: int, coordinate: Tensor, length: int) -> Tensor:
+    """Merges one more axis into `count` rows. What is outside its axis must not land in another."""
+    inside = (
+        P.logical_and(P.greater_equal(x, 0), P.less(x, n))
+        for x, n in ((rows, count), (coordinate, length))
+    )
+    return P.where(P.logical_and(*inside), P.multiply_add(rows, length, coordinate), -1)
 
 
 def addressed(type: str, x: Tensor, index: Tensor) -> tuple[Tensor, Tensor, str]:
@@ -212,18 +217,10 @@ def addressed(type: str, x: Tensor, index: Tensor) -> tuple[Tensor, Tensor, str]
         return table, P.full(x._place, tuple(outer), 0, index._dtype), what
     if depth == 1:
         return table, P.reshape(index, tuple(outer)), what
-    # With the coordinates first, each step runs along all the positions.
-    count = math.prod(outer)
-    index = P.reshape(P.flip(P.reshape(index, (count, depth))), (depth * count,))
-    index = P.reshape(index, (depth, count))
-    steps = [math.prod(lengths[i + 1 :]) for i in range(depth)]
-    strides, limits = (
-        P.reshape(P.numbers(x._place, each, index._dtype), (depth, 1)) for each in (steps, lengths)
-    )
-    inside = P.logical_and(P.greater_equal(index, 0), P.less(index, limits))
-    rows = P.reduce(P.multiply(index, strides), "sum", (0,))
-    # A coordinate outside its axis must not land in another row.
-    rows = P.reshape(P.where(P.reduce(inside, "min", (0,)), rows, -1), tuple(outer))
+    rows, *others = P.split(index, len(outer), [1] * depth)
+    for axis, coordinate in enumerate(others, 1):
+        rows = _further(rows, math.prod(lengths[:axis]), coordinate, lengths[axis])
+    rows = P.reshape(rows, tuple(outer))
     return table, rows, f"{what}, as a row that is -1 if a coordinate is outside its axis,"
 
 

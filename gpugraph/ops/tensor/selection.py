@@ -17,6 +17,7 @@ from gpugraph.errors import DTypeError
 from gpugraph.ops import checks
 from gpugraph.ops.declare import operator
 from gpugraph.ops.math.reductions import pick
+from gpugraph.ops.sequence.lod import in_range, rows_among
 from gpugraph.ops.tensor.indexing import addressed, check_positions, without_repeats
 from gpugraph.primitives import table_rows
 from gpugraph.primitives.declare import Spec
@@ -47,8 +48,9 @@ def multiplex(xs: Sequence[Tensor], ids: Tensor) -> Tensor:
         checks.shape(f"X[{i}]", x, shape, "like X[0]")
     checks.indices("Ids", ids)
     checks.shape("Ids", ids, (shape[0], 1), "for one choice per row")
-    choices = P.concat([P.reshape(x, (shape[0], 1, math.prod(shape[1:]))) for x in xs], 1)
-    return P.reshape(P.gather(choices, ids, "multiplex: Ids"), shape)
+    count, own = shape[0], P.positions(ids._place, shape[0], INT64)
+    chosen = in_range(P.cast(P.reshape(ids, (count,)), INT64), len(xs), "multiplex: Ids")
+    return rows_among(xs, P.multiply_add(chosen, count, own))
 
 
 def _as_rows(x: Tensor, updates: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
@@ -73,7 +75,7 @@ def scatter(x: Tensor, ids: Tensor, updates: Tensor, *, overwrite: bool = True) 
         return P.identity(x)
     old, fixed = P.reshape(x, (1, length, parts._shape[2])), P.detach(parts)
     if overwrite:
-        at = P.cast(P.reshape(without_repeats(rows, length, what), (count,)), INT64)
+        at = without_repeats(P.reshape(rows, (count,)), length, what)
         table, new = (P.reshape(P.detach(y), y._shape[1:]) for y in (old, fixed))
         out = P.reshape(table_rows.put(table, at, new), old._shape)
     else:

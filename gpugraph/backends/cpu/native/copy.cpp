@@ -1,4 +1,4 @@
-// Copies between any two layouts. Only transposes gain from more than baseline instructions.
+// Copies between any two layouts. Only transposes and fills gain from wide instructions.
 
 #include <cstring>
 
@@ -121,6 +121,19 @@ void transpose_wide(const Kernels& kernels, const Block& b) {
   edge(rows, 0, b.rows - rows, b.columns);
 }
 
+// Each row repeats one element. The C library writes zeros without first reading their lines.
+void fill_rows(const Kernels& kernels, const Block& b) {
+  constexpr char kZero[8] = {};
+  for (Int r = 0; r < b.rows; ++r) {
+    const char* element = b.from + r * b.from_row;
+    if (std::memcmp(element, kZero, b.to_column)) {
+      kernels.repeat(element, b.to_column, b.columns, b.to + r * b.to_row);
+    } else {
+      std::memset(b.to + r * b.to_row, 0, b.columns * b.to_column);
+    }
+  }
+}
+
 }  // namespace
 
 Task copy_task(const Kernels& kernels, const Strided& source, const Strided& target) {
@@ -145,6 +158,9 @@ Task copy_task(const Kernels& kernels, const Strided& source, const Strided& tar
                                  : copy_block<std::uint64_t>;
   const bool in_squares =
       transposes && to.itemsize == 4 && from.strides[row] == 4 && to.strides[column] == 4;
+
+  const bool fills = to.itemsize >= 4 && from.strides[column] == 0 &&
+                     to.strides[column] == to.itemsize && to.shape[column] >= 4 * kLine;
 
   const Int columns = smaller(to.shape[column], transposes ? kTransposedColumns : kTaskElements);
   const Int rows =
@@ -171,7 +187,11 @@ Task copy_task(const Kernels& kernels, const Strided& source, const Strided& tar
           block.from += rest % to.shape[axis] * from.strides[axis];
           block.to += rest % to.shape[axis] * to.strides[axis];
         }
-        in_squares ? transpose_wide(kernels, block) : copy(block);
+        if (fills) {
+          fill_rows(kernels, block);
+        } else {
+          in_squares ? transpose_wide(kernels, block) : copy(block);
+        }
       }
     });
   };

@@ -1,4 +1,4 @@
-// Gathering and scattering of rows. They wait on memory, so baseline instructions are enough.
+// Gathering and scattering of rows.
 
 #include <algorithm>
 #include <cstring>
@@ -79,8 +79,8 @@ auto gather_of(Int bytes) {
 
 // Rows [first, end) of layers [top, bottom). Integers are unsigned, so that their sums wrap.
 template <class Number>
-void scatter_rows(const Strided updates, const Strided index, Int top, Int bottom, Int first,
-                  Int end, Int length, char* out) {
+void scatter_rows(const Kernels& kernels, const Strided updates, const Strided index, Int top,
+                  Int bottom, Int first, Int end, Int length, char* out) {
   const Int width = updates.shape[2];
   Number* rows = reinterpret_cast<Number*>(out) + top * length * width;
   const bool whole = end - first == length;
@@ -101,6 +101,12 @@ void scatter_rows(const Strided updates, const Strided index, Int top, Int botto
       if (row < first || row >= end) continue;
       const auto* from = reinterpret_cast<const Number*>(updates.data + layer * updates.strides[0] +
                                                          k * updates.strides[1]);
+      if constexpr (std::is_same_v<Number, float>) {
+        if (width >= kLine) {
+          kernels.add_to(from, width, rows + row * width);
+          continue;
+        }
+      }
       for (Int j = 0; j < width; ++j) rows[row * width + j] += from[j];
     }
   }
@@ -131,9 +137,28 @@ Task gather_task(const Strided& x, const Strided& index, const std::string& what
   };
 }
 
+Task gather_joined_task(const std::vector<Strided>& tables, const Strided& index,
+                        const std::string& what, char* out) {
+  const Int rows = index.size(), bytes = tables[0].shape[1] * tables[0].itemsize;
+  const Int step = ceil_div(kTaskBytes, bytes);
+  std::vector<Int> starts{0};
+  for (const Strided& table : tables) starts.push_back(starts.back() + table.shape[0]);
+  return [=] {
+    check_range(index, starts.back(), what);
+    parallel_for({ceil_div(rows, step), rows * (bytes / 8 + 8), 0}, [&](Int task, Worker&) {
+      for (Int k = task * step; k < smaller((task + 1) * step, rows); ++k) {
+        const Int row = position(index, 0, k);
+        const Int own = std::upper_bound(starts.begin(), starts.end(), row) - starts.begin() - 1;
+        const char* from = tables[own].data + (row - starts[own]) * tables[own].strides[0];
+        std::memcpy(out + k * bytes, from, bytes);
+      }
+    });
+  };
+}
+
 // A task owns some rows of the result, and looks through the index for the updates to them.
-Task scatter_add_task(const Strided& updates, const Strided& index, Int length,
-                      const std::string& what, bool integers, char* out) {
+Task scatter_add_task(const Kernels& kernels, const Strided& updates, const Strided& index,
+                      Int length, const std::string& what, bool integers, char* out) {
   const Int layers = updates.shape[0], count = updates.shape[1], width = updates.shape[2];
   const Int cycles = layers * (length + count) * (width / 2 + 1);
   // Narrow rows cost less to add than to pass over, and threads would share their cache lines.
@@ -144,11 +169,11 @@ Task scatter_add_task(const Strided& updates, const Strided& index, Int length,
   const auto scatter = !integers               ? scatter_rows<float>
                        : updates.itemsize == 4 ? scatter_rows<std::uint32_t>
                                                : scatter_rows<std::uint64_t>;
-  return [=] {
+  return [=, &kernels] {
     check_range(index, length, what);
     parallel_for({ceil_div(layers, together) * pieces, cycles, 0}, [&](Int task, Worker&) {
       const Int top = task / pieces * together, first = task % pieces * step;
-      scatter(updates, index, top, smaller(top + together, layers), first,
+      scatter(kernels, updates, index, top, smaller(top + together, layers), first,
               smaller(first + step, length), length, out);
     });
   };

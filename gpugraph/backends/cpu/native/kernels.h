@@ -279,6 +279,9 @@ struct Kernels {
   bool (*formula)(const Formula&, Int first_block, Int end_block, Worker&);
   double (*sum)(const float* x, Int count);
   void (*add_rows)(const float* x, Int rows, Int stride, Int columns, double* totals);
+  void (*add_to)(const float* x, Int count, float* totals);
+  void (*repeat)(const char* element, Int size, Int count, char* to);  // of 4 or 8 bytes
+  void (*running_sums)(const float* x, Int lines, Int length, float* out);
   float (*extreme)(const float* x, Int count, bool largest);
   void (*extreme_rows)(const float* x, Int rows, Int stride, Int columns, bool largest, float* out);
   void (*search)(const Search&, const float* x, Int channels, std::int64_t* out);

@@ -178,6 +178,7 @@ NB_MODULE(_native, m) {
       .def("pool_grad", &Queue::pool_grad)
       .def("conv_pairs", &Queue::conv_pairs)
       .def("gather", &Queue::gather)
+      .def("gather_joined", &Queue::gather_joined)
       .def("scatter_add", &Queue::scatter_add)
       .def("merge_rows", &Queue::merge_rows)
       .def("put_rows", &Queue::put_rows)

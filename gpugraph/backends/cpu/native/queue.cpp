@@ -74,6 +74,22 @@ void Queue::gather(Object x, Object index, const std::string& what, Object out) 
          {x, index, out});
 }
 
+void Queue::gather_joined(nb::tuple tables, Object index, const std::string& what, Object out) {
+  const Strided to = strided(writable(out));
+  require(tables.size() && to.rank == 2 && to.size() > 0 &&
+              PyArray_IS_C_CONTIGUOUS(reinterpret_cast<PyArrayObject*>(out.ptr())),
+          "tables, and a dense matrix for its result");
+  std::vector<Strided> from;
+  for (nb::handle table : tables) {
+    const Strided& x = from.emplace_back(strided(table));
+    require(x.rank == 2 && x.itemsize == to.itemsize && x.shape[1] == to.shape[1] &&
+                (x.shape[1] == 1 || x.strides[1] == x.itemsize),
+            "matching dense rows");
+  }
+  submit(gather_joined_task(from, index_of(index, 1, to.shape[0]), what, to.data),
+         {tables, index, out});
+}
+
 void Queue::scatter_add(Object updates, Object index, const std::string& what, Object out) {
   const Strided from = strided(updates), to = strided(writable(out));
   auto* array = reinterpret_cast<PyArrayObject*>(out.ptr());
@@ -84,8 +100,8 @@ void Queue::scatter_add(Object updates, Object index, const std::string& what, O
               (integers || takes(out)) && array_of(updates.ptr(), PyArray_TYPE(array)) &&
               PyArray_ISCARRAY(array),
           "matching dense rows");
-  submit(scatter_add_task(from, index_of(index, from.shape[0], from.shape[1]), to.shape[1], what,
-                          integers, to.data),
+  submit(scatter_add_task(kernels, from, index_of(index, from.shape[0], from.shape[1]), to.shape[1],
+                          what, integers, to.data),
          {updates, index, out});
 }
 

@@ -16,6 +16,7 @@ class Queue {
 
   void copy(Object x, Object out);
   void gather(Object x, Object index, const std::string& what, Object out);
+  void gather_joined(nb::tuple tables, Object index, const std::string& what, Object out);
   void scatter_add(Object updates, Object index, const std::string& what, Object out);
   void merge_rows(Object ids, Object rows, Int length, Object distinct, Object sums);
   void put_rows(Object ids, Object rows, Object table);

@@ -199,8 +199,18 @@ void Queue::running(Object x, bool least, Object out) {
   float* to = dense_floats(writable(out), from.size());
   auto lower = [](float total, float next) { return next < total || next != next ? next : total; };
   auto sum = [](double total, float value) { return total + value; };
-  submit(least ? running_task<float>(from, to, lower)
-               : running_task<double>(from, to, sum),
+  auto along_rows = [=, &kernels = kernels] {
+    const Int lines = from.shape[0], length = from.shape[1], lanes = kernels.lanes;
+    in_runs(ceil_div(lines, lanes), lanes * length / 2, 0, [&](Int first, Int end, Worker&) {
+      for (Int line = first * lanes; line < end * lanes; line += lanes) {
+        kernels.running_sums(from.floats() + line * length, smaller(lanes, lines - line), length,
+                             to + line * length);
+      }
+    });
+  };
+  submit(least                ? running_task<float>(from, to, lower)
+         : from.shape[2] == 1 ? Task(along_rows)
+                              : running_task<double>(from, to, sum),
          {x, out});
 }
 

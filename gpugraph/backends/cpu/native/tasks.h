@@ -54,8 +54,11 @@ std::vector<std::int64_t> checked_labels(const Strided& index, Int length, std::
 
 // Arrays of rank 3 whose last axis is adjacent, an index of rank 2, and a C-ordered result.
 Task gather_task(const Strided& x, const Strided& index, const std::string& what, char* out);
-Task scatter_add_task(const Strided& updates, const Strided& index, Int length,
+Task scatter_add_task(const Kernels&, const Strided& updates, const Strided& index, Int length,
                       const std::string& what, bool integers, char* out);
+// Matrices of one width whose last axis is adjacent, and an index of one row.
+Task gather_joined_task(const std::vector<Strided>& tables, const Strided& index,
+                        const std::string& what, char* out);
 // Matrices whose last axis is adjacent, and an int64 id for each of `rows`.
 Task merge_rows_task(const std::int64_t* ids, const Strided& rows, Int length,
                      std::int64_t* distinct, float* sums);

@@ -55,6 +55,13 @@ INLINE Vec repeated(const char* element) {
   }
 }
 
+void repeat(const char* element, Int size, Int count, char* to) {
+  const Vec value = size == 4 ? repeated<1>(element) : repeated<2>(element);
+  const Int bytes = size * count, whole = bytes - bytes % Int(sizeof value);
+  for (Int at = 0; at < whole; at += sizeof value) __builtin_memcpy(to + at, &value, sizeof value);
+  __builtin_memcpy(to + whole, &value, bytes - whole);
+}
+
 // Copies a block of an operand whose elements take this many floats.
 template <Int Words>
 void gather_numbers(const char* from, Int row_stride, Int stride, Int rows, Int columns,

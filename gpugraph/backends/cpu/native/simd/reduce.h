@@ -72,24 +72,26 @@ INLINE Vec better(Vec a, Vec b, bool largest) {
   return largest ? math::maximum(a, b) : math::minimum(a, b);
 }
 
-float extreme(const float* x, Int count, bool largest) {
-  float best = x[0];
-  auto consider = [&](float value) {
-    if ((largest ? value > best : value < best) || value != value) best = value;
-  };
-  if (count < kLanes) {
-    for (Int i = 1; i < count; ++i) consider(x[i]);
-    return best;
-  }
-  // The last vectors may overlap the ones before them.
-  Vec even = load(x + count - kLanes), odd = load(x + larger(count - 2 * kLanes, 0));
+template <bool Largest>
+INLINE float extreme_of(const float* x, Int count) {
+  // The last vectors may overlap the ones before them, and spare lanes repeat the first element.
+  Vec even = lane_numbers() < std::int32_t(smaller(count, kLanes))
+                 ? load(x + larger(count - kLanes, 0), count)
+                 : splat(x[0]);
+  Vec odd = count > kLanes ? load(x + larger(count - 2 * kLanes, 0)) : even;
   for (Int i = 0; i + 2 * kLanes < count; i += 2 * kLanes) {
-    even = better(even, load(x + i), largest);
-    odd = better(odd, load(x + i + kLanes), largest);
+    even = better(even, load(x + i), Largest);
+    odd = better(odd, load(x + i + kLanes), Largest);
   }
-  even = better(even, odd, largest);
-  UNROLL for (Int i = 0; i < kLanes; ++i) consider(even[i]);
-  return best;
+  even = better(even, odd, Largest);
+  UNROLL for (int apart = kLanes / 2; apart; apart /= 2) {
+    even = better(even, permuted(even, lane_numbers() ^ apart), Largest);
+  }
+  return even[0];
+}
+
+float extreme(const float* x, Int count, bool largest) {
+  return largest ? extreme_of<true>(x, count) : extreme_of<false>(x, count);
 }
 
 // Improves on what `out` holds.
@@ -98,6 +100,33 @@ void extreme_rows(const float* x, Int rows, Int stride, Int columns, bool larges
     for (Int j = 0; j < columns; j += kLanes) {
       const Int count = columns - j;
       store(out + j, better(load(out + j, count), load(x + r * stride + j, count), largest), count);
+    }
+  }
+}
+
+void add_to(const float* x, Int count, float* totals) {
+  for (Int j = 0; j < count; j += kLanes) {
+    store(totals + j, load(totals + j, count - j) + load(x + j, count - j), count - j);
+  }
+}
+
+// Up to a vector of dense lines. Squares are transposed, so that each line has a lane.
+void running_sums(const float* x, Int lines, Int length, float* out) {
+  typedef double Totals __attribute__((vector_size(8 * kLanes)));
+  Totals totals = -Totals{};
+  for (Int j = 0; j < length; j += kLanes) {
+    Vec square[kLanes];
+    UNROLL for (int i = 0; i < kLanes; ++i) {
+      square[i] = load(x + smaller(i, lines - 1) * length + j, length - j);
+    }
+    transpose(square);
+    UNROLL for (int i = 0; i < kLanes; ++i) {
+      totals += __builtin_convertvector(square[i], Totals);
+      square[i] = __builtin_convertvector(totals, Vec);
+    }
+    transpose(square);
+    UNROLL for (int i = 0; i < kLanes; ++i) {
+      store(out + smaller(i, lines - 1) * length + j, square[i], length - j);
     }
   }
 }
