@@ -133,7 +133,7 @@ class Profile:
         #: For each thread's operators, the tape's times before and after it, and its type.
         self._origins: dict[int, list[tuple[int, int, str]]] = {}
         #: The places whose kernels are counted, and the bound kernels that they had before.
-        self._places: dict[Place, dict[str, Any]] = {}
+        self._places: dict[Place, dict[object, Any]] = {}
         self._lock = fork_safe_lock()
 
     def _count_on(self, place: Place) -> None:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import lru_cache
 from typing import Any, cast
 
 import numpy as np
@@ -148,6 +149,9 @@ def detach(self: Tensor) -> Tensor:
         return unary.assign(self)
 
 
+_PLAIN = {int, type(None), type(Ellipsis)}
+
+
 def _position(value: Any) -> Any:
     """An integer, or a static graph's variable, which the operator reads as it runs."""
     if isinstance(value, int) and not isinstance(value, bool):
@@ -166,12 +170,12 @@ def _is_step(step: Any) -> bool:
     return step is not None and (isinstance(step := _position(step), Tensor) or step != 1)
 
 
-def _getitem(self: Tensor, key: Any) -> Tensor:
-    items = list(key) if isinstance(key, tuple) else [key]
-    rank = len(self._shape)
+def _parsed(rank: int, keeps_picked: bool, items: Iterable[Any]) -> tuple[Any, Any, list[int]]:
+    """The operator that takes these items of a key, its attributes, and the axes to add then."""
+    items = list(items)
     spare = rank - sum(item is not None and item is not Ellipsis for item in items)
     if spare < 0 or sum(item is Ellipsis for item in items) > 1:
-        raise OutOfRangeError(f"too many indices for a tensor of shape {list(self._shape)}")
+        raise OutOfRangeError(f"too many indices for a tensor of {rank} axes")
     axes, starts, ends, strides = [], [], [], []
     dropped: list[int] = []
     added: list[int] = []
@@ -199,22 +203,42 @@ def _getitem(self: Tensor, key: Any) -> Tensor:
             step, start = 1, _position(item)
             starts.append(start)
             ends.append(_FAR if isinstance(start, int) and start == -1 else start + 1)
-            if stepped and (not self._is_symbolic or state.translation is not None):
+            if stepped and keeps_picked:
                 added.append(axis - len(dropped) + len(added))
             dropped.append(axis)
         axes.append(axis)
         strides.append(step)
         axis += 1
-    if not axes:
-        out = unary.assign(self)
-    elif not stepped:
-        out = indexing.slice(self, axes=axes, starts=starts, ends=ends, decrease_axis=dropped)
-    else:
-        out = indexing.strided_slice(
-            self, axes=axes, starts=starts, ends=ends, strides=strides, decrease_axis=dropped
-        )
     if dropped and len(dropped) == rank:
         added = added[:-1]  # a single element has shape [1] already
+    attrs = {"axes": axes, "starts": starts, "ends": ends, "decrease_axis": dropped}
+    if stepped:
+        return indexing.strided_slice, attrs | {"strides": strides}, added
+    return (indexing.slice, attrs, added) if axes else (unary.assign, {}, added)
+
+
+@lru_cache(4096)
+def _parsed_plain(rank: int, *items: Any) -> tuple[Any, Any, list[int]]:
+    return _parsed(rank, True, (slice(*x) if type(x) is tuple else x for x in items))
+
+
+def _getitem(self: Tensor, key: Any) -> Tensor:
+    items, rank = key if isinstance(key, tuple) else (key,), len(self._shape)
+    # A loop over time takes the same slices at every step.
+    plain, types = [], set[type]()
+    for item in items:
+        if type(item) is slice:
+            item = item.start, item.stop, item.step
+            types.update(map(type, item))
+        else:
+            types.add(type(item))
+        plain.append(item)
+    if types <= _PLAIN and state.tracer is None and not self._is_symbolic:
+        operator, attrs, added = _parsed_plain(rank, *plain)
+    else:
+        keeps_picked = not self._is_symbolic or state.translation is not None
+        operator, attrs, added = _parsed(rank, keeps_picked, items)
+    out: Tensor = operator(self, **attrs)
     return shapes.unsqueeze2(out, axes=added) if added else out
 
 

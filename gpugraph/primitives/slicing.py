@@ -31,6 +31,11 @@ def stack_rows(xs: Sequence[Tensor]) -> Tensor:
     return P.concat([P.reshape(x, (1, *x._shape)) for x in xs], 0)
 
 
+def in_c_order(x: Tensor) -> Tensor:
+    """The same values, lying as the axes come. A vector can view no others, so they are copied."""
+    return P.reshape(P.reshape(x, (math.prod(x._shape),)), x._shape)
+
+
 def take(x: Tensor, axis: int, index: Tensor | NDArray[Any], what: str = "a position") -> Tensor:
     """The slices on `axis` at a vector of positions. `what` names those in an error."""
     if not isinstance(index, Tensor):

@@ -127,5 +127,5 @@ def test_crops_export_with_a_free_batch(on_cpu, tmp_path):
 def test_the_overlap_of_quadrilaterals(dent, start):
     square, kite = np.float32([0, 0, 4, 0, 4, 4, 0, 4]), np.float32([[0, 0], [4, 0], dent, [0, 4]])
     for corners in (kite, kite[::-1]):
-        found = overlaps(square, np.roll(corners, start, 0).reshape(1, 8), True)
+        found = overlaps(square[None], np.roll(corners, start, 0).reshape(1, 8), True)
         assert found == pytest.approx(4 * dent[0] / 16)

@@ -10,12 +10,18 @@ import numpy as np
 from gpugraph.backends.base import Array
 from gpugraph.backends.cpu._native import FUNCTIONS, INTEGER_FUNCTIONS, MAX_OPERANDS, Program, Type
 from gpugraph.backends.formula import BOOL, RESULT_DTYPES, Formula, Scalar
+from gpugraph.backends.layout import DType
 from gpugraph.backends.updates import Update
 
 FLOAT32 = np.dtype(np.float32)
 
 #: An operand's kind is one of these, "s" for a scalar, or "?" for any other array.
-_KINDS = {FLOAT32: "f", np.dtype(np.int32): "i", np.dtype(np.int64): "l", BOOL: "b"}
+_KINDS: dict[DType, str] = {
+    FLOAT32: "f",
+    np.dtype(np.int32): "i",
+    np.dtype(np.int64): "l",
+    BOOL: "b",
+}
 _TYPES = {"f": Type.FLOAT32, "i": Type.INT32, "l": Type.INT64, "b": Type.BOOL}
 _CASTS = {f"to_{dtype.name}" for dtype in _KINDS}
 #: By the kind that they compute in. Booleans are the floats 0 and 1.

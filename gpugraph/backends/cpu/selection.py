@@ -75,7 +75,8 @@ class SelectionLowering(GradientLowering):
             return None
         if not layout.is_dense(x, CHANNELS_LAST):
             x = self._copied(x, CHANNELS_LAST)
-        if values.strides[2] != values.shape[3] * values.strides[3]:
+        is_even = values.strides[2] == values.shape[3] * values.strides[3]
+        if not (is_even and values.strides[1] in (0, values.itemsize)):
             values = self._copied(values, CHANNELS_LAST)
         self.queue.pool_pick(x, values, window, out)
         return out

@@ -17,7 +17,7 @@ from gpugraph.formats.onnx.primitives import LARGEST
 from gpugraph.formats.onnx.rules import rule
 from gpugraph.formats.paddle.exporters.builder import Inexpressible
 from gpugraph.graph.symbolic import Extent, is_fixed
-from gpugraph.ops.detection.box_ops import clip_to_images
+from gpugraph.ops.detection.box_ops import clip_to, limits_of
 
 NEEDS_LOD = "it needs a LoD that follows the inputs"
 #: Their rules also take rows whose LoD is constant.
@@ -100,5 +100,5 @@ def _for_each_row(g: Graph, x: OnnxValue, y: OnnxValue, *, ref_level: int = 0) -
 @rule("box_clip")
 def _box_clip(g: Graph, x: OnnxValue, image_info: OnnxValue) -> OnnxValue:
     info = g("Gather", image_info, images_of(g, x, image_info.shape[0]).owners)
-    out: OnnxValue = clip_to_images(g.tensor(x), g.tensor(info))._data
+    out: OnnxValue = clip_to(g.tensor(x), limits_of(g.tensor(info)))._data
     return out

@@ -20,7 +20,7 @@ from gpugraph.formats.onnx.images import grouped, images_of, tally, vector
 from gpugraph.formats.onnx.rules import RULES, rule
 from gpugraph.formats.paddle.exporters.builder import Inexpressible
 from gpugraph.graph.symbolic import Extent, is_fixed, same
-from gpugraph.ops.detection.box_ops import clip_to_images, decode_boxes
+from gpugraph.ops.detection.box_ops import clip_to, decode_boxes, limits_of
 
 
 def upcast(g: Graph, x: OnnxValue) -> OnnxValue:
@@ -316,7 +316,7 @@ def _retinanet(
         parts.append((boxes, g("Where", above, values, -np.inf), g("Mod", at, classes)))
     boxes, values, labels = (g("Concat", *each, axis=1) for each in zip(*parts, strict=True))
     boxes = g("Div", boxes, g.reshape(columns(g, image_info, 2, 3), [batch, 1, 1]))
-    boxes = clip_to_images(g.tensor(boxes), g.tensor(image_info))._data
+    boxes = clip_to(g.tensor(boxes), limits_of(g.tensor(image_info)))._data
     # Classes count from 1.
     values, labels = (
         g.reshape(x, [batch, 1, boxes.shape[1]]) for x in (values, g("Add", labels, 1))

@@ -20,6 +20,7 @@ from gpugraph.ops.detection.overlaps import MATCHING, rounded
 from gpugraph.ops.sequence.lod import offsets, owners, rows_at
 from gpugraph.ops.specs import like_input, spec
 from gpugraph.primitives.declare import Spec, chain
+from gpugraph.primitives.one_pass import one_pass
 from gpugraph.primitives.slicing import part
 
 _MOST_BOXES_IN_A_CELL = 10_000
@@ -338,14 +339,25 @@ def _boxes(name: str, x: Tensor) -> Tensor:
     return P.detach(x)
 
 
+@one_pass
+def _corner(
+    side: Tensor, low: Tensor, high: Tensor, shift: Tensor, growth: Tensor, extra: int, most: float
+) -> Tensor:
+    """`side` is -0.5 for the near corner, and 0.5 for the far one."""
+    size = P.add(P.subtract(high, low), extra)
+    centre = P.multiply_add(shift, size, P.multiply_add(size, 0.5, low))
+    corner = P.multiply_add(P.multiply(P.exp(P.minimum(growth, most)), size), side, centre)
+    return P.where(P.greater(side, 0), P.subtract(corner, extra), corner)
+
+
 def decode_boxes(priors: Tensor, deltas: Tensor, extra: int, most_growth: float) -> Tensor:
-    """Boxes, moved and grown. `extra` is 1 if a box includes both of its ends."""
-    (low, high), (shifts, growth) = corners_of(priors), corners_of(deltas)
-    sizes = P.add(P.subtract(high, low), extra)
-    centres = P.multiply_add(shifts, sizes, P.multiply_add(sizes, 0.5, low))
-    reach = P.multiply(P.multiply(P.exp(P.minimum(growth, most_growth)), sizes), 0.5)
-    sides = [P.subtract(centres, reach), P.subtract(P.add(centres, reach), extra)]
-    return P.concat(sides, len(deltas._shape) - 1)
+    """Boxes of one rank, moved and grown. `extra` is 1 if a box includes both of its ends."""
+    # With the corners first, the arithmetic runs along the boxes.
+    last = len(deltas._shape) - 1
+    planes = (P.split(P.transpose(x, (last, *range(last))), 0, [2, 2]) for x in (priors, deltas))
+    sides = like(deltas, np.reshape([-0.5, 0.5], (2, *[1] * (last + 1))))
+    found = _corner(sides, *next(planes), *next(planes), extra, most_growth)
+    return P.transpose(P.reshape(found, (4, *found._shape[2:])), (*range(1, last + 1), 0))
 
 
 _overlap: Callable[..., Tensor] = chain(
@@ -382,16 +394,22 @@ def box_clip(x: Tensor, image_info: Tensor) -> Tensor:
         raise ShapeError(f"Input has shape {list(x._shape)}, expected rows of four corners")
     images = image_info._shape[0]
     checks.shape("ImInfo", image_info, (images, 3), "for each image's height, width and scale")
-    return clip_to_images(x, rows_at(P.detach(image_info), owners(offsets("Input", x, images))))
+    return clip_to(x, rows_at(limits_of(image_info), owners(offsets("Input", x, images))))
 
 
-def clip_to_images(x: Tensor, info: Tensor) -> Tensor:
-    """`info` has the height, width and scale for each row."""
-    sizes = P.round(P.divide(columns(info, 0, 2), columns(info, 2, 3)))
-    limits = P.subtract(P.concat([columns(sizes, 1, 2), columns(sizes, 0, 1)], 1), 1)
-    points = P.reshape(P.detach(x), (x._shape[0], math.prod(x._shape[1:]) // 2, 2))
-    inside = P.maximum(P.minimum(points, P.reshape(limits, (x._shape[0], 1, 2))), 0)
-    return P.reshape(inside, x._shape)
+def limits_of(info: Tensor) -> Tensor:
+    """The greatest value of each corner, from rows of an image's height, width and scale."""
+    sizes = P.round(P.divide(columns(P.detach(info), 0, 2), columns(P.detach(info), 2, 3)))
+    return P.subtract(P.concat([columns(sizes, 1, 2), columns(sizes, 0, 1)] * 2, 1), 1)
+
+
+def clip_to(x: Tensor, limits: Tensor) -> Tensor:
+    """Each row of `x` holds boxes, which are cut to 0 and that row of `limits`."""
+    boxes = P.reshape(P.detach(x), (x._shape[0], math.prod(x._shape[1:]) // 4, 4))
+    return P.reshape(_inside(boxes, P.reshape(limits, (x._shape[0], 1, 4))), x._shape)
+
+
+_inside = one_pass(lambda x, limit: P.maximum(P.minimum(x, limit), 0))
 
 
 @operator(
@@ -407,10 +425,11 @@ def polygon_box_transform(x: Tensor) -> Tensor:
     """Offsets (x, y) from each cell of a map at a quarter of the image's size, as positions."""
     checks.floats("Input", x)
     checks.rank("Input", x, 4, 4, "[batch, channels, height, width]")
-    cells = np.stack(np.meshgrid(*map(np.arange, x._shape[:1:-1])))
-    if x._shape[1] % 2:
-        raise ShapeError(f"Input has {x._shape[1]} channels, expected pairs of x and y")
-    return P.subtract(like(x, np.tile(4 * cells, (x._shape[1] // 2, 1, 1))), P.detach(x))
+    batch, channels, *image = x._shape
+    if channels % 2:
+        raise ShapeError(f"Input has {channels} channels, expected pairs of x and y")
+    pairs = P.reshape(P.detach(x), (batch, channels // 2, 2, *image))
+    return P.reshape(P.subtract(like(x, 4 * np.indices(image)[::-1]), pairs), x._shape)
 
 
 @operator(
@@ -433,11 +452,12 @@ def box_decoder_and_assign(
     checks.shape("BoxScore", scores, (count, classes), "for each prior box")
     checks.shape("TargetBox", targets, (count, 4 * classes), "for each prior box and class")
     priors = P.reshape(priors, (count, 1, 4))
-    deltas = P.multiply(P.reshape(P.detach(targets), (count, classes, 4)), P.detach(variances))
-    boxes = decode_boxes(priors, deltas, 1, box_clip)
+    scales = P.reshape(P.broadcast_to(P.detach(variances), (classes, 4)), (4 * classes,))
+    deltas = P.reshape(P.multiply(P.detach(targets), scales), (count, classes, 4))
+    boxes = P.reshape(decode_boxes(priors, deltas, 1, box_clip), targets._shape)
     # The prior box stands in for the background, and wins if no score is above -1.
     floor = P.full(scores._place, (count, 1), -1, scores._dtype)
     winners = P.argmax(P.concat([floor, columns(P.detach(scores), 1, classes)], 1), False)
-    others = part(boxes, 1, 1, classes)
-    assigned = P.gather(P.concat([priors, others], 1), winners, "a class")
-    return P.reshape(boxes, targets._shape), P.reshape(assigned, (count, 4))
+    chosen = P.gather(P.reshape(boxes, deltas._shape), winners, "a class")
+    assigned = P.where(P.equal(P.reshape(winners, (count, 1, 1)), 0), priors, chosen)
+    return boxes, P.reshape(assigned, (count, 4))

@@ -1,34 +1,22 @@
-"""Geometry of boxes and polygons in NumPy, for the detection operators that run on the host."""
+"""Geometry of boxes in NumPy, for the detection operators that run on the host."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gpugraph.backends.updates import Term, Update
-from gpugraph.core.modes import state
-from gpugraph.core.places import CPUPlace
-from gpugraph.core.tensor import Tensor
+from gpugraph.ops.detection.polygons import bounds_of, polygon_overlaps
+from gpugraph.ops.host import computed
 
 Floats = NDArray[Any]
-Points = list[list[float]]
+Rows = NDArray[Any]
 
 #: How many boxes are compared with each other at once.
 BLOCK = 192
-
-
-def is_at_hand(x: Tensor) -> bool:
-    """Whether reading `x` is free: it is on the CPU, and no plan is being recorded there."""
-    return isinstance(x._place, CPUPlace) and state.capture is None
-
-
-def host_view(x: Tensor) -> Floats:
-    """The values, which may not be a copy, and so must only be read."""
-    values: Floats = x._data if is_at_hand(x) else x._host()
-    return values
 
 
 def rounded(x: Floats) -> Floats:
@@ -87,10 +75,7 @@ def solid_planes(boxes: Floats, normalized: bool) -> Floats:
 
 
 def _pairwise(rule: Update, a: Floats, b: Floats, normalized: bool) -> Floats:
-    operands = [float(not normalized), *a[:, :, None], *b, *rule.literals]
-    cpu = CPUPlace()._backend
-    table: Floats = cpu.fused(operands, rule.formula)
-    return table if state.capture is None else cpu.to_host(table)
+    return computed(rule, float(not normalized), *a[:, :, None], *b)
 
 
 def matching_table(a: Floats, b: Floats) -> Floats:
@@ -103,74 +88,12 @@ def suppression_table(a: Floats, b: Floats, normalized: bool) -> Floats:
     return _pairwise(_SUPPRESSION, a, b, normalized)
 
 
-def _signed_area(points: Points) -> float:
-    total, (px, py) = 0.0, points[-1] if points else (0, 0)
-    for x, y in points:
-        total += px * y - py * x
-        px, py = x, y
-    return total / 2
-
-
-def _within(points: Points, convex: Points) -> Points:
-    """The part of a polygon in a convex one that runs anticlockwise."""
-    sx, sy = convex[-1]
-    for ex, ey in convex:
-        dx, dy, kept, (px, py) = ex - sx, ey - sy, [], points[-1]
-        before = dx * (py - sy) - dy * (px - sx)
-        for point in points:
-            x, y = point
-            side = dx * (y - sy) - dy * (x - sx)
-            if before * side < 0:
-                share = before / (before - side)
-                kept.append([px + (x - px) * share, py + (y - py) * share])
-            if side >= 0:
-                kept.append(point)
-            px, py, before = x, y, side
-        if not (points := kept):
-            break
-        sx, sy = ex, ey
-    return points
-
-
-def _convex_parts(points: Points) -> list[Points]:
-    """Polygons whose signed sum it is."""
-    if len(points) == 4:
-        (ax, ay), (bx, by), (cx, cy), (dx, dy) = points
-        down, up = (cx - ax, cy - ay), (dx - bx, dy - by)
-        # Each diagonal of a convex one parts the ends of the other.
-        if _parts(down, bx - ax, by - ay, up) and _parts(up, ax - bx, ay - by, down):
-            return [points]
-    return [[points[0], points[i], points[i + 1]] for i in range(1, len(points) - 1)]
-
-
-def _parts(line: tuple[float, float], x: float, y: float, other: tuple[float, float]) -> bool:
-    """Whether a line through the origin crosses the `other`, which starts at (x, y)."""
-    return (line[0] * y - line[1] * x) * (line[0] * (y + other[1]) - line[1] * (x + other[0])) < 0
-
-
-def _polygon_overlap(a: Points, b: Points) -> float:
-    shared = area = 0.0
-    for convex in _convex_parts(b):
-        if turn := _signed_area(convex):
-            part = _signed_area(_within(a, convex if turn > 0 else convex[::-1]))
-            shared, area = shared + (part if turn > 0 else -part), area + turn
-    union = abs(_signed_area(a)) + abs(area) - abs(shared)
-    return abs(shared) / union if union > 0 else 0.0
-
-
-def overlaps(one: Floats, others: Floats, normalized: bool) -> Floats:
-    """Intersection over union of one box or polygon with others."""
-    if len(one) == 4:
-        planes = solid_planes(np.concatenate([one[None], others]), normalized)
-        return np.ravel(suppression_table(planes[:, :1], planes[:, 1:], normalized))
-    one, others = with_room(one).reshape(-1, 2), with_room(others).reshape(-1, len(one) // 2, 2)
-    found, points = np.zeros(len(others), others.dtype), one.tolist()
-    if len(others) == 1:  # sooner done than ruled out
-        found[0] = _polygon_overlap(points, others[0].tolist())
-        return found
-    near = ((others.min(1) < one.max(0)) & (others.max(1) > one.min(0))).all(1)
-    found[near] = [_polygon_overlap(points, other) for other in others[near].tolist()]
-    return found
+def overlaps(a: Floats, b: Floats, normalized: bool) -> Floats:
+    """Intersection over union, for each box or polygon of `a` with the same row of `b`."""
+    if a.shape[1] != 4:
+        return polygon_overlaps(with_room(a), with_room(b))
+    planes = solid_planes(np.concatenate([a, b]), normalized)
+    return computed(_SUPPRESSION, float(not normalized), *planes[:, : len(a)], *planes[:, len(a) :])
 
 
 def best(scores: Floats, most: int = -1) -> NDArray[Any]:
@@ -191,7 +114,9 @@ def _one_by_one(
     while len(left) and len(kept) != most:
         kept.append(left[0])
         left = left[1:]
-        worst = np.maximum(worst[1:], overlaps(boxes[kept[-1]], boxes.take(left, 0), normalized))
+        rivals = boxes.take(left, 0)
+        found = overlaps(np.broadcast_to(boxes[kept[-1]], rivals.shape), rivals, normalized)
+        worst = np.maximum(worst[1:], found)
         if eta < 1 and limit > 0.5:
             limit *= np.float32(eta)
         alive = worst <= limit
@@ -212,6 +137,26 @@ def _unsuppressed(clashes: NDArray[Any]) -> NDArray[Any]:
     return np.logical_not(np.unpackbits(marks, count=len(clashes), bitorder="little"))
 
 
+def _tabulating(boxes: Floats, normalized: bool) -> Callable[[Rows, Rows], Floats]:
+    """A function that gives the overlap of some of the boxes or polygons with some others."""
+    if boxes.shape[1] == 4:
+        planes = solid_planes(boxes, normalized)
+        return lambda a, b: suppression_table(planes.take(a, 1), planes.take(b, 1), normalized)
+    low, high = bounds_of(boxes)
+
+    def of_polygons(a: Rows, b: Rows) -> Floats:
+        near = ((low[:, a, None] < high[:, None, b]) & (high[:, a, None] > low[:, None, b])).all(0)
+        # Measuring each pair once keeps a square table symmetric.
+        i, j = np.nonzero(near & (a[:, None] < b))
+        found = np.zeros(near.shape)
+        found[i, j] = overlaps(boxes.take(a[i], 0), boxes.take(b[j], 0), normalized)
+        if a is b:
+            found[j, i] = found[i, j]
+        return found
+
+    return of_polygons
+
+
 def survivors(
     boxes: Floats,
     threshold: float,
@@ -224,17 +169,16 @@ def survivors(
 
     With `classes`, which ascend, each class has its own run of boxes and leaves the others alone.
     """
-    if boxes.shape[1] != 4 or (eta < 1 and threshold > 0.5):
+    if eta < 1 and threshold > 0.5:
         cuts = np.flatnonzero(np.diff([0] if classes is None else classes)) + 1
         runs = np.split(np.arange(len(boxes)), cuts)
         return np.concatenate(
             [run[_one_by_one(boxes[run], threshold, eta, normalized, most)] for run in runs]
         )
-    planes, limit = solid_planes(boxes, normalized), np.float32(threshold)
+    table, limit = _tabulating(boxes, normalized), np.float32(threshold)
 
     def clashes(a: NDArray[Any], b: NDArray[Any]) -> NDArray[Any]:
-        table = suppression_table(planes.take(a, 1), planes.take(b, 1), normalized)
-        found: NDArray[Any] = np.logical_not(table <= limit)  # NaN too
+        found: NDArray[Any] = np.logical_not(table(a, b) <= limit)  # NaN too
         return found if classes is None else found & (classes[a, None] == classes[b])
 
     kept = np.empty(0, np.int64)

@@ -28,9 +28,10 @@ from gpugraph.ops.detection.box_ops import (
     like,
     on_both_axes,
 )
-from gpugraph.ops.detection.overlaps import best, host_view, is_at_hand
+from gpugraph.ops.detection.overlaps import best
 from gpugraph.ops.detection.suppression import surviving
 from gpugraph.ops.facts import fixed_levels
+from gpugraph.ops.host import host_view, is_at_hand
 from gpugraph.ops.sequence.lod import counts_of, offsets, owners, rows_at
 from gpugraph.ops.specs import spec
 from gpugraph.ops.tensor.selection import true_positions

@@ -18,20 +18,20 @@ from gpugraph.errors import ShapeError
 from gpugraph.ops import checks
 from gpugraph.ops.declare import operator
 from gpugraph.ops.detection.box_ops import corners_of, detach_and_upcast, on_both_axes
+from gpugraph.ops.detection.merging import merge_neighbours
 from gpugraph.ops.detection.overlaps import (
     BLOCK,
     Floats,
     best,
     clip_boxes,
     decode_boxes,
-    host_view,
-    overlaps,
     rounded,
     solid_planes,
     suppression_table,
     survivors,
 )
 from gpugraph.ops.facts import fixed_levels
+from gpugraph.ops.host import host_view
 from gpugraph.ops.sequence.lod import joined, offsets
 from gpugraph.ops.specs import spec
 from gpugraph.ops.tensor.selection import true_positions
@@ -278,15 +278,7 @@ def locality_aware_nms(
     _check_shared(boxes, scores, polygons=True)
     merged, tables = boxes._host(), scores._host()
     for own, (row,) in zip(merged, tables, strict=True):
-        head = 0
-        for i in range(1, len(row)):
-            if overlaps(own[i], own[head : head + 1], normalized)[0] > np.float32(nms_threshold):
-                total = row[head] + row[i]
-                if total:
-                    own[head] = (own[i] * row[i] + own[head] * row[head]) / total
-                row[head], row[i] = total, -np.inf
-            else:
-                head = i
+        merge_neighbours(own, row, nms_threshold, normalized)
     keep, table = _greedy(nms_threshold, nms_eta, normalized), merged.reshape(-1, merged.shape[2])
     images = _by_image(tables, score_threshold, background_label)
     rows, _ = _detections(table, images, keep, nms_top_k, keep_top_k, "class")

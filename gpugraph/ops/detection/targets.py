@@ -20,11 +20,11 @@ from gpugraph.ops.detection.overlaps import (
     Floats,
     best,
     encode_boxes,
-    host_view,
     matching_table,
     planes_of,
 )
 from gpugraph.ops.facts import fixed_levels
+from gpugraph.ops.host import host_view
 from gpugraph.ops.sequence.lod import by_image, joined, offsets, rows_at
 from gpugraph.ops.specs import spec
 from gpugraph.primitives.declare import Spec

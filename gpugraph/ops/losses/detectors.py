@@ -23,7 +23,7 @@ from gpugraph.ops.detection.box_ops import (
     overlap,
     wide_type,
 )
-from gpugraph.ops.detection.overlaps import is_at_hand
+from gpugraph.ops.host import is_at_hand
 from gpugraph.ops.math.unary import soft_plus
 from gpugraph.ops.sequence.lod import rows_at
 from gpugraph.ops.specs import like_input, spec

@@ -12,35 +12,41 @@ _P4, _P5 = np.array([0x85EBCA77C2B2AE63, 0x27D4EB2F165667C5], np.uint64)
 
 
 def _rotated(x: Words, bits: int) -> Words:
-    return (x << np.uint64(bits)) | (x >> np.uint64(64 - bits))
+    high: Words = x << np.uint64(bits)
+    high |= x >> np.uint64(64 - bits)
+    return high
 
 
-def _mixed(lane: Words, word: Words) -> Words:
-    mixed: Words = _rotated(lane + word * _P2, 31) * _P1
+def _mixed(word: Words, lane: Words | None = None) -> Words:
+    mixed = _rotated(word * _P2 if lane is None else lane + word * _P2, 31)
+    mixed *= _P1
     return mixed
 
 
 def xxh64(rows: NDArray[np.uint32], seeds: Words) -> Words:
     """[rows, seeds] hashes of [rows, n] little-endian 32-bit words."""
     count = rows.shape[1]
-    halves = rows.T.astype(np.uint64, order="C")
-    words = halves[: count // 2 * 2 : 2] | (halves[1::2] << np.uint64(32))
+    words = np.ascontiguousarray(rows[:, : count // 2 * 2]).view(np.uint64).T
     # Rows lie along the last axis, and what is the same under every seed is computed once.
-    zero, start, striped = np.zeros(1, np.uint64), seeds[:, None], len(words) // 4 * 4
-    h = np.broadcast_to(start + _P5, (len(seeds), len(rows)))
+    start, striped = seeds[:, None], len(words) // 4 * 4
+    h = start + _P5
     if striped:
         lanes = [start + _P1 + _P2, start + _P2, start, start - _P1]
         for i in range(striped):
-            lanes[i % 4] = _mixed(lanes[i % 4], words[i])
-        h = sum(map(_rotated, lanes, (1, 7, 12, 18)), zero)
+            lanes[i % 4] = _mixed(words[i], lanes[i % 4])
+        h = sum(map(_rotated, lanes, (1, 7, 12, 18)), np.zeros(1, np.uint64))
         for lane in lanes:
-            h = (h ^ _mixed(zero, lane)) * _P1 + _P4
+            h = (h ^ _mixed(lane)) * _P1 + _P4
     h = h + np.uint64(4 * count)
-    for word in words[striped:]:
-        h = _rotated(h ^ _mixed(zero, word), 27) * _P1 + _P4
+    tail = [(_mixed(word), 27, _P1, _P4) for word in words[striped:]]
     if count % 2:
-        h = _rotated(h ^ (halves[-1] * _P1), 23) * _P2 + _P3
+        tail.append((rows[:, -1].astype(np.uint64) * _P1, 23, _P2, _P3))
+    for value, bits, factor, offset in tail:
+        h = _rotated(h ^ value, bits)
+        h *= factor
+        h += offset
     for shift, prime in ((33, _P2), (29, _P3)):
-        h = (h ^ (h >> np.uint64(shift))) * prime
-    hashes: Words = h ^ (h >> np.uint64(32))
-    return hashes.T
+        h ^= h >> np.uint64(shift)
+        h *= prime
+    h ^= h >> np.uint64(32)
+    return np.broadcast_to(h, (len(seeds), len(rows))).T

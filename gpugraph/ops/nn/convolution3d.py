@@ -30,7 +30,7 @@ from gpugraph.ops.nn.convolution import (
     unextended,
 )
 from gpugraph.ops.tensor.shapes import pad_constant
-from gpugraph.primitives.slicing import part
+from gpugraph.primitives.slicing import in_c_order, part
 from gpugraph.primitives.upcasting import upcast
 
 _LAST, _FIRST = (0, 2, 3, 4, 1), (0, 4, 1, 2, 3)
@@ -240,7 +240,7 @@ def pool3d(
     return from_channels_last(P.identity(out), data_format)
 
 
-# Pooling with indices. The positions travel with the values, as a second half of the batch.
+# Pooling with indices. Through adaptive windows, the positions are a second half of the batch.
 
 
 def _halves(both: Tensor) -> tuple[Tensor, Tensor]:
@@ -248,10 +248,17 @@ def _halves(both: Tensor) -> tuple[Tensor, Tensor]:
     return part(both, 0, 0, n), P.detach(part(both, 0, n, 2 * n))
 
 
+def _pool_pair(values: Tensor, positions: Tensor, window: Window) -> tuple[Tensor, Tensor]:
+    return pool_window(values, window, "max"), P.max_pool_pick(P.detach(values), positions, window)
+
+
 def _pool_both(both: Tensor, window: Window) -> Tensor:
-    values, positions = _halves(both)
-    picked = P.max_pool_pick(P.detach(values), positions, window)
-    return P.concat([pool_window(values, window, "max"), picked], 0)
+    return P.concat(_pool_pair(*_halves(both), window), 0)
+
+
+def _channels_adjacent(x: Tensor) -> Tensor:
+    """As the pooling kernels want it, so that each need not copy it for itself."""
+    return P.transpose(in_c_order(P.transpose(x, CHANNELS_LAST)), (0, 3, 1, 2))
 
 
 def _numbered(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -284,8 +291,8 @@ def max_pool2d_with_index(
         return _with_index(x, lambda both: pool_adaptive(both, _pool_both, counts))
     settings = tuple(ksize), tuple(strides), tuple(paddings), (1, 1), "EXPLICIT"
     window, (wide, positions) = sliding(x._shape[2:], *settings), _numbered(x)
-    found = P.max_pool_pick(P.detach(wide), positions, window)
-    return P.cast(pool_window(wide, window, "max"), x._dtype), P.cast(found, INT32)
+    values, found = _pool_pair(_channels_adjacent(wide), positions, window)
+    return P.cast(values, x._dtype), P.cast(found, INT32)
 
 
 @operator("max_pool3d_with_index", "X", "Out Mask", shares_lod="")
@@ -305,4 +312,24 @@ def max_pool3d_with_index(
         settings = ksize, global_pooling, adaptive, strides, paddings
         return P.transpose(_pool_volume(P.transpose(both, _LAST), _pool_both, *settings), _FIRST)
 
-    return _with_index(x, pool)
+    if global_pooling or adaptive:
+        return _with_index(x, pool)
+    across, within = _windows(
+        sliding, x._shape[2:], ksize, strides, paddings, (1, 1, 1), "EXPLICIT"
+    )
+    (batch, channels, depth, height, width), (wide, positions) = x._shape, _numbered(x)
+
+    def images(y: Tensor, *shape: int) -> Tensor:
+        """Of a tensor whose channels are last."""
+        return P.transpose(P.reshape(y, (*shape, y._shape[-1])), (0, 3, 1, 2))
+
+    planes = images(in_c_order(P.transpose(wide, _LAST)), batch * depth, height, width)
+    numbers = images(P.transpose(part(positions, 1, 0, 1), _LAST), batch * depth, height, width)
+    pair = _pool_pair(planes, P.broadcast_to(numbers, planes._shape), within)
+    image = pair[0]._shape[2:]
+    values, found = (
+        images(P.transpose(y, CHANNELS_LAST), batch, depth, math.prod(image)) for y in pair
+    )
+    values, found = _pool_pair(values, found, across)
+    shape = batch, channels, values._shape[2], *image
+    return P.cast(P.reshape(values, shape), x._dtype), P.cast(P.reshape(found, shape), INT32)

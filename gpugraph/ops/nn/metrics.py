@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from gpugraph.errors import OutOfRangeError, ShapeError
 from gpugraph.ops import checks
 from gpugraph.ops.declare import operator
 from gpugraph.ops.fast_kernels import offered
+from gpugraph.ops.host import host_view
 from gpugraph.ops.losses.classification import total
 from gpugraph.ops.math.reductions import cumsum, pick
 from gpugraph.ops.sequence.layout import (
@@ -160,36 +162,28 @@ def auc(
     return P.divide(total(P.multiply(above, misses)), pairs), positives, negatives
 
 
-def _on_host(x: Tensor, lengths: Tensor, name: str, what: str) -> tuple[NDArray[Any], NDArray[Any]]:
-    """Tokens as [batch, steps], and their lengths as [batch]."""
-    tokens = token_matrix(name, x)._host()
-    return tokens, length_column(lengths, len(tokens), tokens.shape[1], what)._host()[:, 0]
+@lru_cache(16)
+def _roles(scheme: str, kinds: int, excluded: tuple[int, ...]) -> tuple[NDArray[Any], ...]:
+    """By token: its type, and whether it counts, opens a chunk, and closes one."""
+    tags, opening, closing = _SCHEMES[scheme]
+    kind, tag = np.divmod(np.arange(kinds * tags + 1), tags)
+    return kind, ~np.isin(kind, [kinds, *excluded]), np.isin(tag, opening), np.isin(tag, closing)
 
 
 def _chunks(
-    name: str, x: Tensor, lengths: Tensor, scheme: str, kinds: int, excluded: Sequence[int]
+    name: str, tokens: NDArray[Any], ends: NDArray[Any], roles: Sequence[NDArray[Any]]
 ) -> NDArray[Any]:
     """For each position at which a chunk starts, a number for its end and its type; elsewhere 0."""
-    tags, opening, closing = _SCHEMES[scheme]
-    tokens, sizes = _on_host(x, lengths, name, "chunk_eval: SeqLength")
-    outside = kinds * tags
-    tokens = np.where(np.arange(tokens.shape[1]) < sizes[:, None], tokens, outside)
-    if (bad := tokens[(tokens < 0) | (tokens > outside)]).size:
-        raise OutOfRangeError(f"{name} has the tag {bad[0]}, expected 0 to {outside}")
-    padded = np.full((len(tokens), tokens.shape[1] + 2), outside)
-    padded[:, 1:-1] = tokens
-    # These tables by token are much shorter than the batch.
-    kind_of, tag_of = np.divmod(np.arange(outside + 1), tags)
-    flat = padded.ravel()
-    kind, skipped = kind_of[flat], np.isin(kind_of, [kinds, *excluded], kind="sort")[flat]
-    opens, closes = (np.isin(tag_of, some, kind="sort")[flat] for some in (opening, closing))
-    breaks = (kind[1:] != kind[:-1]) | opens[1:] | closes[:-1]
-    firsts, lasts = (
-        np.flatnonzero(breaks & ~skipped[1:]) + 1,
-        np.flatnonzero(breaks & ~skipped[:-1]),
-    )
-    found = np.zeros(len(kind), INT64)
-    found[firsts] = lasts * kinds + kind[firsts] + 1
+    count = len(roles[0])
+    if (bad := tokens[(tokens < 0) | (tokens >= count)]).size:
+        raise OutOfRangeError(f"{name} has the tag {bad[0]}, expected 0 to {count - 1}")
+    kind, counts, opens, closes = (table.take(tokens) for table in roles)
+    breaks = np.ones(len(tokens) + 1, bool)
+    breaks[1:-1] = (kind[1:] != kind[:-1]) | opens[1:] | closes[:-1]
+    breaks[ends] = True
+    firsts, lasts = np.flatnonzero(breaks[:-1] & counts), np.flatnonzero(breaks[1:] & counts)
+    found = np.zeros(len(tokens), INT64)
+    found[firsts] = lasts * count + kind[firsts] + 1
     return found
 
 
@@ -214,20 +208,22 @@ def chunk_eval(
 ) -> tuple[Tensor, ...]:
     checks.one_of("chunk_scheme", chunk_scheme, *_SCHEMES)
     if lengths is None:
-        given = sequences("Label", label)
-        column("Label", label)
+        ends = token_rows("Label", label)[0].ends
+        checks.indices("Inference", inferred)
         column("Inference", inferred)
-        same_lengths("Inference", inferred, "Label", given)
-        inferred, label, lengths = (
-            given.padded(inferred),
-            given.padded(label),
-            given.length_tensor(label),
-        )
-    elif label._shape[:2] != inferred._shape[:2]:
+        same_lengths("Inference", inferred, "Label", sequences("Label", label))
+        tokens = [host_view(x).ravel() for x in (inferred, label)]
+    else:
+        inferred, label = token_matrix("Inference", inferred), token_matrix("Label", label)
         checks.shape("Label", label, inferred._shape, "like Inference")
+        batch, steps = label._shape
+        counts = host_view(length_column(lengths, batch, steps, "chunk_eval: SeqLength"))
+        ends, live = np.cumsum(counts), np.arange(steps) < counts
+        tokens = [host_view(x)[live] for x in (inferred, label)]
+    roles = _roles(chunk_scheme, num_chunk_types, tuple(excluded_chunk_types))
     found, wanted = (
-        _chunks(name, x, lengths, chunk_scheme, num_chunk_types, excluded_chunk_types)
-        for name, x in (("Inference", inferred), ("Label", label))
+        _chunks(name, own, ends, roles)
+        for name, own in zip(("Inference", "Label"), tokens, strict=True)
     )
     guessed, true, right = (
         int(np.count_nonzero(x)) for x in (found, wanted, found * (found == wanted))

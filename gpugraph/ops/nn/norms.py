@@ -312,7 +312,10 @@ def affine_channel(
     if (scale._node or bias._node) and state.recording and _is_fast((x, scale, bias), axis, False):
         # A batch norm finds all three gradients without storing a product.
         mean, variance = (P.full(x._place, scale._shape, n, FLOAT32) for n in (0, 1))
-        return _fast_by_statistics(x, scale, bias, mean, variance, _Settings(axis, 0.0, None, 0))
+        y: Tensor = _fast_by_statistics(
+            x, scale, bias, mean, variance, _Settings(axis, 0.0, None, 0)
+        )
+        return y
     return P.multiply_add(x, factor, shift)
 
 

@@ -12,6 +12,7 @@ from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError, OutOfRangeError, ShapeError
 from gpugraph.ops import checks
 from gpugraph.ops.declare import operator
+from gpugraph.ops.host import adopted, host_view
 from gpugraph.ops.nn._xxhash import xxh64
 from gpugraph.ops.sequence.lod import in_range
 from gpugraph.ops.specs import like_input, spec
@@ -48,10 +49,12 @@ def hash(x: Tensor, *, num_hash: int = 1, mod_by: int = 100000) -> Tensor:
     checks.rank("X", x, 2, None, "[batch, identifiers]")
     checks.sizes("num_hash and hash_size", [num_hash, mod_by], 1)
     *batch, width = x._shape
-    rows = x._host().reshape(math.prod(batch), width).view(np.uint32)
+    rows = np.ascontiguousarray(host_view(x)).reshape(math.prod(batch), width).view(np.uint32)
     hashes = xxh64(rows, np.arange(num_hash, dtype=np.uint64))
-    hashes -= hashes // np.uint64(mod_by) * np.uint64(mod_by)  # sooner than NumPy's remainder
-    return P.constant(x._place, hashes.astype(x._dtype).reshape(*batch, num_hash, 1))
+    whole = hashes // np.uint64(mod_by)  # sooner than NumPy's remainder
+    whole *= np.uint64(mod_by)
+    found = np.subtract(hashes, whole, out=whole).astype(x._dtype, order="C")
+    return adopted(x, found.reshape(*batch, num_hash, 1))
 
 
 @operator("cvm", "X CVM", "Y")

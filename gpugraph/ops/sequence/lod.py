@@ -17,6 +17,7 @@ from gpugraph.errors import ArgumentError, ShapeError
 from gpugraph.ops import checks
 from gpugraph.ops.declare import numbers_in, operator
 from gpugraph.ops.fast_kernels import offered
+from gpugraph.ops.host import adopted
 from gpugraph.ops.specs import like_input
 
 
@@ -66,8 +67,8 @@ def by_image(name: str, x: Tensor, images: int | None = None) -> list[NDArray[An
 
 def joined(like: Tensor, parts: Sequence[NDArray[Any]], dtype: Any = None) -> Tensor:
     """Each image's rows as one tensor with their LoD, on the place and in the type of `like`."""
-    values = np.concatenate(parts).astype(dtype or like._dtype)
-    return with_lod(P.constant(like._place, values), from_lengths(map(len, parts)))
+    values = np.concatenate(parts, dtype=dtype or like._dtype, casting="unsafe")
+    return with_lod(adopted(like, np.ascontiguousarray(values)), from_lengths(map(len, parts)))
 
 
 def counts_of(x: Tensor) -> Tensor:

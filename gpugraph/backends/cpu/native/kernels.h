@@ -220,6 +220,14 @@ struct Search {
   bool smallest;
 };
 
+// Takes from `values` where `x` has each window's first maximum. In both, a row's pixels follow
+// those of the row before. A task is one row of the output.
+struct PoolPick {
+  Image x, values, y;
+  Window window;
+  bool shared;  // whether a pixel has one value for all its channels
+};
+
 // The factors of Backend.region_product, of which the wanted one is written. All but the pixels
 // are dense.
 struct RegionProduct {
@@ -285,6 +293,7 @@ struct Kernels {
   float (*extreme)(const float* x, Int count, bool largest);
   void (*extreme_rows)(const float* x, Int rows, Int stride, Int columns, bool largest, float* out);
   void (*search)(const Search&, const float* x, Int channels, std::int64_t* out);
+  void (*pool_pick)(const PoolPick&, Int task);
   Int (*first_above)(const float* x, Int count, float limit);  // or NaN; `count` if there is none
   void (*region_product)(const RegionProduct&, Int region, Int first_channel, Int end_channel);
   void (*weight_grad)(const WeightGrad&, Int task, Worker&);

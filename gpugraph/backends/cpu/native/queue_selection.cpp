@@ -144,34 +144,21 @@ void Queue::pool_pick(Object x, Object values, Object window, Object out) {
   require(is_dense(from) && same_shape(strided(x), other) && from.batch == to.batch &&
               from.channels == to.channels && from.height * from.width <= INT32_MAX,
           "a dense image, and values and a result that match it");
+  const bool shared = other.strides[1] == 0;
+  require((shared || adjacent(other, 1)) && (from.height == 1 || from.width == 1 ||
+                                             other.strides[2] == from.width * other.strides[3]),
+          "values with even pixels, whose channels are adjacent or the same");
+  PoolPick job{from, from, to, w, shared};
+  job.x.pixel_stride = from.channels;
+  job.values.data = other.floats();
+  job.values.batch_stride = other.float_stride(0);
+  job.values.row_stride = other.float_stride(2);
+  job.values.pixel_stride = other.float_stride(from.width == 1 ? 2 : 3);
+  const Int rows = to.batch * to.height;
+  const Loop loop{rows, rows * to.width * to.channels * w.height * w.width / 2, 0};
   auto task = [=, &kernels = kernels] {
-    const Int channels = to.channels, cycles = to.width * channels * (w.height * w.width / 4 + 2);
-    in_runs(to.batch * to.height, cycles, 2 * channels, [&](Int row, Int end, Worker& worker) {
-      auto* found = reinterpret_cast<std::int64_t*>(worker.scratch);
-      for (; row < end; ++row) {
-        const Int n = row / to.height, y = row % to.height * w.stride_y - w.top, top = larger(y, 0);
-        const Int rows = smaller(y + w.height, from.height) - top;
-        for (Int column = 0; column < to.width; ++column) {
-          const Int at = column * w.stride_x - w.left, left = larger(at, 0);
-          const Int columns = smaller(at + w.width, from.width) - left;
-          float* result = to.data + n * to.batch_stride + row % to.height * to.row_stride +
-                          column * to.pixel_stride;
-          if (rows <= 0 || columns <= 0) {
-            std::fill_n(result, channels, 0.0f);
-            continue;
-          }
-          const Int first = top * from.width + left;
-          kernels.search({channels, rows, columns, from.width, first, false},
-                         from.data + (n * from.height * from.width + first) * channels, channels,
-                         found);
-          const float* picked = other.floats() + n * other.float_stride(0);
-          const Int apart = other.float_stride(1), step = other.float_stride(3);
-          for (Int c = 0; c < channels; ++c) result[c] = picked[c * apart + found[c] * step];
-        }
-      }
-    });
+    parallel_for(loop, [&](Int row, Worker&) { kernels.pool_pick(job, row); });
   };
-  require(from.height == 1 || other.strides[2] == from.width * other.strides[3], "even pixels");
   submit(task, {x, values, out});
 }
 

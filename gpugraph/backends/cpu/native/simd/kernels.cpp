@@ -42,6 +42,7 @@ const Kernels TABLE(GPUGRAPH_LEVEL) = {
     .extreme = extreme,
     .extreme_rows = extreme_rows,
     .search = search,
+    .pool_pick = pool_pick,
     .first_above = first_above,
     .region_product = region_product,
     .weight_grad = weight_grad,

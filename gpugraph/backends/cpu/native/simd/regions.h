@@ -6,13 +6,13 @@
 namespace gpugraph {
 namespace {
 
-// `count` lanes of each of `Vectors` vectors. Minima are the maxima of the negated values.
-template <int Vectors>
-INLINE void search_channels(const Search& job, const float* x, std::int64_t* out, Int count) {
+// `count` lanes of each of `Vectors` vectors. Minima are the maxima of the negated values. Each
+// lane of `found` gets the `label(pixel, vector)` of its extreme.
+template <int Vectors, class Label>
+INLINE void find_extremes(const Search& job, const float* x, Int count, Vec* found, Label label) {
   const std::uint32_t sign = job.smallest ? math::kSignBit : 0;
   Vec best[Vectors];
-  Integers found[Vectors] = {};
-  UNROLL for (int v = 0; v < Vectors; ++v) best[v] = splat(-kInfinity);
+  UNROLL for (int v = 0; v < Vectors; ++v) best[v] = splat(-kInfinity), found[v] = label(0, v);
   for (Int i = 0; i < job.rows; ++i) {
     for (Int at = i * job.width, end = at + job.columns; at < end; ++at) {
       UNROLL for (int v = 0; v < Vectors; ++v) {
@@ -20,16 +20,48 @@ INLINE void search_channels(const Search& job, const float* x, std::int64_t* out
         // A NaN beats every number, and nothing beats a NaN.
         const Vec rival = best[v] == best[v] ? value : splat(-kInfinity);
         const Vec bar = best[v] == best[v] ? best[v] : splat(kInfinity);
-        found[v] = rival <= bar ? found[v] : Integers{} + std::int32_t(at);
+        const Vec own = label(at, v);
+        found[v] = rival <= bar ? found[v] : own;
         best[v] = rival <= bar ? best[v] : value;
       }
     }
   }
+}
+
+template <int Vectors>
+INLINE void search_channels(const Search& job, const float* x, std::int64_t* out, Int count) {
+  Vec found[Vectors];
+  find_extremes<Vectors>(job, x, count, found,
+                         [](Int at, int) { return Vec(Integers{} + std::int32_t(at)); });
   const Int first = job.first;
   UNROLL for (int v = 0; v < Vectors; ++v) {
     std::int32_t lanes[kLanes];
     __builtin_memcpy(lanes, &found[v], sizeof lanes);
     for (Int k = 0; k < smaller(count, kLanes); ++k) out[v * kLanes + k] = first + lanes[k];
+  }
+}
+
+void pool_pick(const PoolPick& job, Int task) {
+  const Image x = job.x, values = job.values, y = job.y;
+  const Window w = job.window;
+  const Int n = task / y.height, row = task % y.height, start = row * w.stride_y - w.top;
+  const Int top = larger(start, 0), rows = smaller(start + w.height, x.height) - top;
+  for (Int column = 0; column < y.width; ++column) {
+    const Int at = column * w.stride_x - w.left, left = larger(at, 0);
+    const Int columns = smaller(at + w.width, x.width) - left;
+    const Search window{x.pixel_stride, rows, columns, x.width, 0, false};
+    for (Int c = 0; c < x.channels; c += kLanes) {
+      const Int count = x.channels - c;
+      Vec found{};
+      if (rows > 0 && columns > 0) {
+        const float* corner = pixel(values, n, top, left);
+        find_extremes<1>(window, pixel(x, n, top, left) + c, count, &found, [&](Int k, int) {
+          const float* own = corner + k * values.pixel_stride;
+          return job.shared ? splat(*own) : load(own + c, count);
+        });
+      }
+      store(pixel(y, n, row, column) + c, found, count);
+    }
   }
 }
 
