@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from gpugraph.backends import precision
-from gpugraph.backends.layout import DType
+from gpugraph.backends.layout import DType, Shape
 from gpugraph.core.collector import collector_paused
 from gpugraph.core.display import counted
 from gpugraph.core.dtypes import FLOAT32
@@ -30,7 +30,8 @@ class Signature(NamedTuple):
 
     form: Hashable
     switches: Hashable
-    feeds: tuple[Spec, ...]
+    #: The shape and the dtype of each.
+    feeds: tuple[tuple[Shape, DType], ...]
     lods: tuple[Lod, ...]
 
 
@@ -62,8 +63,8 @@ class CompiledModel(Compiled, ABC):
         """The results of a call that nothing records."""
 
     def _signature(self, feeds: Sequence[Tensor], form: Hashable = None) -> Signature:
-        specs = tuple([Spec(x._data.shape, x._data.dtype) for x in feeds])
-        return Signature(form, precision.switches, specs, tuple(map(lod_of, feeds)))
+        specs = tuple([(x._data.shape, x._data.dtype) for x in feeds])
+        return Signature._make((form, precision.switches, specs, tuple(map(lod_of, feeds))))
 
     def _plan(
         self,
@@ -73,7 +74,8 @@ class CompiledModel(Compiled, ABC):
         make: Callable[..., Executable] = Executable,
     ) -> Executable:
         with switched(place=self.place, recording=False), collector_paused():
-            given = signature.feeds, self._allowed, signature.lods, shelf.workspace
+            feeds = list(map(Spec._make, signature.feeds))
+            given = feeds, self._allowed, signature.lods, shelf.workspace
             return shelf.put(signature, make(program, self.place, *given))
 
     def _unplanned(self, program: Program, feeds: Sequence[Tensor]) -> list[Tensor]:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from gpugraph.backends import cuda
 from gpugraph.backends.base import Array
 from gpugraph.backends.precision import BFLOAT16
-from gpugraph.core.dtypes import FLOAT16, is_bfloat16, numpy_dtype
+from gpugraph.core.dtypes import FLOAT16, FLOAT32, is_bfloat16, numpy_dtype
 from gpugraph.core.places import CPUPlace, Place
 from gpugraph.errors import ArgumentError, ArgumentTypeError, DTypeError, Error, ZeroCopyError
 
@@ -62,6 +62,9 @@ def _obstacle(x: NDArray[Any], place: Place) -> str | None:
 
 
 def _from_numpy(x: NDArray[Any], place: Place, zero_copy: bool | None) -> tuple[Array, bool]:
+    may_share = zero_copy is None and isinstance(place, CPUPlace)
+    if may_share and type(x) is np.ndarray and x.dtype is FLOAT32 and x.flags.carray:
+        return x.view(), True  # the usual case, which passes all that follows
     if x.dtype.kind == "V" and is_bfloat16(x.dtype) and not zero_copy:  # of the package ml_dtypes
         return place._upload(np.asarray(x).view(BFLOAT16)), False
     obstacle = _obstacle(x, place)

@@ -11,6 +11,8 @@ from itertools import chain
 from os import PathLike
 from typing import TYPE_CHECKING, Any, ClassVar
 
+import numpy as np
+
 from gpugraph.backends.layout import DType, Shape
 from gpugraph.core import random
 from gpugraph.core.display import bounded, counted, html_table, printable, shortened
@@ -367,6 +369,8 @@ class Program:
 
     def _in_feed_order(self, inputs: Sequence[Any]) -> list[Any]:
         """The leaves of the inputs. Those in dicts go by their traced keys, or by feed name."""
+        if len(inputs) == len(self._feeds) and {Tensor, np.ndarray}.issuperset(map(type, inputs)):
+            return list(inputs)
         given = list(keyed_leaves(inputs))
         if len(given) != len(self._feeds):
             raise ArgumentError(

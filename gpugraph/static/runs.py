@@ -76,7 +76,8 @@ def interpret(
         if is_late and not any(op.has_effect for op in schedule.ops):
             return interpret(schedule, place, scope, feeds, waits=True)
         raise
-    uninterrupted(frame.commit, schedule.writes)
+    if schedule.writes:
+        uninterrupted(frame.commit, schedule.writes)
     return fetched
 
 

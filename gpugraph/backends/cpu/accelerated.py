@@ -134,7 +134,7 @@ def _native_first(kernel: str) -> Any:
 
 
 class NativeBackend(NativeTrellises, NumpyBackend):
-    rescales = has_cheap_calls = norms_take_residuals = True
+    rescales = has_cheap_calls = norms_take_residuals = products_take_gelu = True
     overwriting = frozenset({"fused", "batch_norm", "batch_norm_grad"})
     storing_channels = frozenset({"conv2d", "max_pool", "avg_pool"})
     gather = _native_first("gather")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -182,10 +183,12 @@ def survivors(
         return found if classes is None else found & (classes[a, None] == classes[b])
 
     kept = np.empty(0, np.int64)
-    for start in range(0, len(boxes), BLOCK):
+    # Polygons cost more to compare, so a few of the best first clear away their rivals.
+    starts = range(BLOCK if boxes.shape[1] == 4 else BLOCK // 8, len(boxes), BLOCK)
+    for start, end in pairwise([0, *starts, len(boxes)] if len(boxes) else []):
         if 0 <= most <= len(kept):
             break
-        block = np.arange(start, min(start + BLOCK, len(boxes)))
+        block = np.arange(start, end)
         rivals = kept if classes is None else kept[classes[kept] == classes[start]]
         if len(rivals):
             block = block[~clashes(rivals, block).any(0)]

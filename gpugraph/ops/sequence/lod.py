@@ -20,6 +20,8 @@ from gpugraph.ops.fast_kernels import offered
 from gpugraph.ops.host import adopted
 from gpugraph.ops.specs import like_input
 
+_WIDE_ROW = 16
+
 
 def offsets(
     name: str,
@@ -92,7 +94,8 @@ def rows_among(xs: Sequence[Tensor], index: Tensor | NDArray[Any], what: str = "
     if not isinstance(index, Tensor):
         index = P.constant(first._place, index.astype(np.int64))
     width, count = math.prod(first._shape[1:]), math.prod(index._shape)
-    if not (offered("gather_joined", first, 0) and count):
+    # Finding each row's tensor costs more than joining narrow rows.
+    if not (offered("gather_joined", first, 0) and count and width >= _WIDE_ROW):
         return rows_at(P.concat(xs, 0), index, what)
     tables = [P.reshape(x, (x._shape[0], width)) for x in xs]
     found = P.gather_joined(tables, P.reshape(index, (1, count)), what)

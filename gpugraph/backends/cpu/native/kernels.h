@@ -34,7 +34,7 @@ static constexpr Int round_up(Int a, Int b) { return ceil_div(a, b) * b; }
   X(abs) X(sign) X(multiply_add) X(relu) X(clip) X(exp) X(log) X(sqrt) X(rsqrt) X(tanh) X(erf) \
   X(floor) X(ceil) X(round) X(sigmoid) X(leaky_relu) X(swish) X(hard_swish) X(logical_and) \
   X(logical_or) X(logical_xor) X(logical_not) X(equal) X(not_equal) X(less) X(less_equal) \
-  X(greater) X(greater_equal) X(where) X(to_bool) X(log1p)
+  X(greater) X(greater_equal) X(where) X(to_bool) X(log1p) X(gelu) X(approximate_gelu)
 // Those that give integers alone, and the others that integers have.
 #define GPUGRAPH_INTEGER_FUNCTIONS(X) X(to_int32) X(to_int64) X(remainder)
 #define GPUGRAPH_SHARED_FUNCTIONS(X) \
@@ -96,6 +96,7 @@ struct Conv {
   Int x_group, y_group, weights_group, bias_group;
   Int slab, slabs, block, blocks;
   bool few_weights;  // they stay in the cache, and need no prefetching
+  bool twins;        // slabs are pairs of rows, with no padding and at most half a panel of outputs
   bool backwards;    // the blocks are taken from the last to the first
 };
 

@@ -19,7 +19,7 @@ void cut(Conv& conv, Int rows, Int panels, Int groups, Int cycles, Int least_sla
          auto prefer_blocks) {
   const int threads = threads_for(cycles);
   while (true) {
-    conv.slab = even_piece(rows, conv.slab, kTileRows);
+    conv.slab = even_piece(rows, conv.slab, conv.twins ? 2 * conv.y.width : kTileRows);
     conv.block = even_piece(panels, conv.block);
     conv.slabs = ceil_div(rows, conv.slab);
     conv.blocks = ceil_div(panels, conv.block);
@@ -48,6 +48,14 @@ void flatten(Conv& conv) {
   }
   x.width = y.width = x.height * x.width;
   x.height = y.height = 1;
+}
+
+bool is_padded(const Conv& conv) {
+  const Window& w = conv.window;
+  return w.top > 0 || w.left > 0 ||
+         (conv.y.height - 1) * w.stride_y - w.top + (w.height - 1) * w.dilation_y >=
+             conv.x.height ||
+         (conv.y.width - 1) * w.stride_x - w.left + (w.width - 1) * w.dilation_x >= conv.x.width;
 }
 
 }  // namespace
@@ -119,9 +127,10 @@ Task conv_task(const Kernels& kernels, Conv whole, Int groups) {
   whole.block = cache_floats() / 4 / (smaller(depth, kMaxDepth) * kernels.panel);
   whole.slab = std::clamp<Int>(cache_floats() / 4 / whole.x.channels, 60, 240);
   whole.few_weights = panels <= whole.block;
+  whole.twins = 2 * whole.y.channels <= kernels.panel && whole.y.height > 1 && !is_padded(whole);
   return [=, &kernels] {
     Conv conv = whole;
-    cut(conv, pixels, panels, groups, cycles, 2 * kTileRows,
+    cut(conv, pixels, panels, groups, cycles, conv.twins ? 2 * conv.y.width : 2 * kTileRows,
         [&] { return conv.block * kernels.panel > conv.slab; });
     // The steps of a recurrence take the same weights, which may not all fit the cache. So each
     // starts with those that the one before it ended with.

@@ -55,8 +55,6 @@ void convolve_pass(const Conv& conv, const Image x, const Pass pass, Strip& stri
 
   const bool activates = last && conv.epilogue.activation != Function::to_float32;
   const bool sweeps = conv.few_weights && last && !strip.accumulate;
-  const EvenStrips strips(pixels);
-  Prefetch prefetch(prefetch_distance, pass.taps * pass.channels, strips.count);
   Position at(first, y.height, y.width);
   Int top, left, corner, offset;
   auto locate = [&]() __attribute__((always_inline)) {
@@ -64,6 +62,26 @@ void convolve_pass(const Conv& conv, const Image x, const Pass pass, Strip& stri
     corner = at.n * x.batch_stride + top * x.row_stride + left * x.pixel_stride;
     offset = pixel(y, at.n, at.y, at.x) - y.data;
   };
+  for (; conv.twins && sweeps && pixels >= 2 * y.width; pixels -= 2 * y.width) {
+    locate();
+    const Sweep sweep{x.data + corner, shift, offset, step, y.pixel_stride, y.width};
+    at.advance(y.height, y.width, y.width);
+    locate();
+    at.advance(y.height, y.width, y.width);
+    const Int x_twin = x.data + corner - sweep.x, y_twin = offset - sweep.offset;
+    if (strip.columns <= kLanes) {
+      multiply_twins<1>(strip, sweep, x_twin, y_twin);
+    } else {
+      multiply_twins<kTileVectors / 2>(strip, sweep, x_twin, y_twin);
+    }
+    for (Int i = 0; activates && i < 2; ++i) {
+      activate(conv.epilogue, strip.y + offset - i * y_twin, strip.columns, y.width,
+               y.pixel_stride);
+    }
+  }
+  if (!pixels) return;
+  const EvenStrips strips(pixels);
+  Prefetch prefetch(prefetch_distance, pass.taps * pass.channels, strips.count);
   for (Int index = 0; index < strips.count;) {
     locate();
     // Most strips lie within one row and clear of the padding.

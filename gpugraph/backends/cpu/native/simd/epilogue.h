@@ -31,6 +31,10 @@ NOINLINE void activate_in_place(const Epilogue& epilogue, float* y, Int count) {
       return apply([](Vec x) { return math::sigmoid(x); });
     case Function::tanh:
       return apply([](Vec x) { return math::tanh(x); });
+    case Function::gelu:
+      return apply([](Vec x) { return math::gelu(x); });
+    case Function::approximate_gelu:
+      return apply([](Vec x) { return math::approximate_gelu(x); });
     default:
       return apply([](Vec x) { return x; });
   }

@@ -136,6 +136,18 @@ INLINE Vec hard_swish(Vec x, Vec threshold, Vec scale, Vec offset) {
   return x * minimum(relu(x + offset), threshold) / scale;
 }
 
+INLINE Vec gelu(Vec x) {
+  // A fit of the logarithm of the normal distribution's tail, as far as that counts beside 1.
+  const Vec size = at_most(abs(x), splat(5.8f));
+  const Vec fit = polynomial(size, 3.5957472e-6f, -1.5766236e-5f, -3.69856763e-4f, 5.25614979e-3f,
+                             -3.66368401e-2f, -0.318216746f, -0.797895216f, -0.69314699f);
+  const Vec tail = size < 5.8f ? normal_exp(fit) : Vec{};
+  return x * (x > 0 ? 1 - tail : tail);
+}
+INLINE Vec approximate_gelu(Vec x) {
+  return x * sigmoid(x * fma(x * x, 0.0713548163f, splat(1.59576912f)));
+}
+
 INLINE Vec logical_and(Vec x, Vec y) { return truth((x != 0) & (y != 0)); }
 INLINE Vec logical_or(Vec x, Vec y) { return truth((x != 0) | (y != 0)); }
 INLINE Vec logical_xor(Vec x, Vec y) { return truth((x != 0) ^ (y != 0)); }

@@ -80,6 +80,45 @@ INLINE void multiply_rest(const Strip& strip, const Sweep& sweep, Int first) {
   }
 }
 
+// Rows [row, end_row) of a sweep, and as many that lie `x_twin` and `y_twin` further on.
+template <int Rows, int Vectors>
+NOINLINE void multiply_twin_rows(const Strip& strip, const Sweep& sweep, Int x_twin, Int y_twin,
+                                 Int row, Int end_row) {
+  const Int x_step = sweep.x_step, y_step = sweep.y_step;
+  auto offset = [&](int r) { return r % Rows * y_step + r / Rows * y_twin; };
+  for (; row < end_row; row += Rows) {
+    const float* weights = strip.weights;
+    Sums<2 * Rows, Vectors> tile(strip.bias, 0, strip.columns - (Vectors - 1) * kLanes);
+    Int segment = 0;
+    do {
+      const float* rows[Rows] = {sweep.x + (row * x_step + sweep.shifts[segment])};
+      UNROLL for (int r = 1; r < Rows; ++r) rows[r] = opaque(rows[r - 1] + x_step);
+      Int near = 0, far = x_twin;
+      auto x = [&](int r, Int) { return rows[r % Rows][r < Rows ? near : far]; };
+      ROLLED for (; near < strip.length; ++near, ++far, weights += Vectors * kLanes) {
+        tile.add_step(x, near, weights);
+      }
+    } while (++segment < strip.segments);
+    const Int corner = sweep.offset + row * y_step;
+    if (strip.residual) tile.add(strip.residual + corner, offset);
+    tile.clamp_into(strip.y + corner, offset, *opaque(&strip.low), *opaque(&strip.high));
+  }
+}
+
+// Two whole rows of an image, of any length, by at most half a panel. Side by side they have enough
+// sums to keep the multipliers busy.
+template <int Vectors, int Rows = kTileRows>
+INLINE void multiply_twins(const Strip& strip, const Sweep& sweep, Int x_twin, Int y_twin,
+                           Int row = 0) {
+  // As many strips of this height as leave a whole number of the next lower.
+  const Int left = sweep.rows - row, strips = ceil_div(left, Rows);
+  const Int end = row + larger(left - strips * (Rows - 1), 0) * Rows;
+  if (end > row) multiply_twin_rows<Rows, Vectors>(strip, sweep, x_twin, y_twin, row, end);
+  if constexpr (Rows > 1) {
+    if (end < sweep.rows) multiply_twins<Vectors, Rows - 1>(strip, sweep, x_twin, y_twin, end);
+  }
+}
+
 void multiply(const Strip& strip, const Sweep& sweep) {
   const Int whole = strip.columns / kPanel * kPanel;
   if (whole) multiply_rows<kTileRows, kTileVectors>(strip, sweep, 0, sweep.rows, 0, whole);
