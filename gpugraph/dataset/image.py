@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from gpugraph.batch import batch
 from gpugraph.dataset import _archives, _codecs
-from gpugraph.errors import ShapeError
-from gpugraph.formats.files import PathLike, existing, writing
+from gpugraph.errors import MissingFileError, ShapeError
+from gpugraph.formats.files import PathLike, as_path, writing
 
 __all__ = [
     "batch_images_from_tar",
@@ -38,7 +38,13 @@ def load_image_bytes(bytes: bytes, is_color: bool = True) -> _Image:
 
 def load_image(file: PathLike, is_color: bool = True) -> _Image:
     """Decode an image file."""
-    return _codecs.decode(existing(file).read_bytes(), file, "COLOR" if is_color else "GRAYSCALE")
+    # Each system call hands Python to another thread, so a buffer's extra ones slow small images.
+    try:
+        with open(as_path(file), "rb", buffering=0) as opened:
+            data = opened.read()
+    except FileNotFoundError:
+        raise MissingFileError(f"there is no file {file}") from None
+    return _codecs.decode(data, file, "COLOR" if is_color else "GRAYSCALE")
 
 
 def resize_short(im: _Image, size: int) -> _Image:

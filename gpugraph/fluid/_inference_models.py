@@ -120,7 +120,7 @@ def _from_files(dirname: PathLike, model_filename: Any, params_filename: Any) ->
         if model is None:
             raise programs.no_program(found)
         if params_filename is None and model.has_separate_files():
-            model = programs.ModelFiles(model.model, model.model.parent)
+            model.parameters = model.model.parent
         frozen = model.program()
     for name, weight in frozen._weights.items():
         global_scope().var(name).get_tensor()._take(weight)

@@ -89,16 +89,16 @@ def head(path: Path, size: int = 512) -> bytes:
         return file.read(size)
 
 
-def refuse_foreign(path: Path) -> None:
-    if kind := foreign.described(head(path), suffix_of(path)):
+def refuse_foreign(path: Path, start: bytes | None = None) -> None:
+    if kind := foreign.described(head(path) if start is None else start, suffix_of(path)):
         raise FormatError(f"{path} is {kind}")
 
 
 def refuse_placeholder(path: Path) -> None:
     """Name the things that are often found in place of a model file."""
-    refuse_foreign(path)
-    start = head(path).removeprefix(b"\xef\xbb\xbf").lstrip().lower()
-    if not path.stat().st_size:
+    refuse_foreign(path, first := head(path))
+    start = first.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    if not first:
         raise FormatError(f"{path} is empty")
     if start.startswith(b"version https://git-lfs"):
         raise FormatError(f"{path} is a Git LFS pointer, not the data; run `git lfs pull`")

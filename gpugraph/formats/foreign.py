@@ -29,6 +29,7 @@ _STARTS = {
     rb"7z\xbc\xaf\x27\x1c": ("a 7z archive", _UNPACKED),
     rb"\x28\xb5\x2f\xfd": ("a Zstandard archive", _UNPACKED),
 }
+_ANY_START = b"|".join(_STARTS)
 #: Kinds with no mark of their own.
 _SUFFIXES = {
     ".caffemodel": ("a Caffe model", "convert it with X2Paddle"),
@@ -42,7 +43,8 @@ def described(start: bytes, suffix: str) -> str | None:
     # Paddle 1.6's checkpoints start with stray bytes, and tar files with a name.
     if start[256:260] == b"TNUM" or start[257:262] == b"ustar":
         return None
-    found = next((kind for mark, kind in _STARTS.items() if re.match(mark, start, re.DOTALL)), None)
+    marks = _STARTS.items() if re.match(_ANY_START, start, re.DOTALL) else ()
+    found = next((kind for mark, kind in marks if re.match(mark, start, re.DOTALL)), None)
     if found is None and any(start[:4]):  # unlike a tensor, whose file may have any name
         found = _SUFFIXES.get(suffix)
     return found and f"{found[0]}, which gpugraph does not read; {found[1]}"

@@ -28,7 +28,7 @@ from gpugraph.errors import (
 )
 from gpugraph.ops.mixing import converted
 from gpugraph.primitives import loss_scaling, table_rows
-from gpugraph.primitives.calls import SavedOutput
+from gpugraph.primitives.calls import restored
 from gpugraph.primitives.slicing import slices_gradient
 
 Tensors = Tensor | Sequence[Tensor]
@@ -67,15 +67,7 @@ def _carry(node: Node, edge: Edge, g: Tensor) -> Tensor:
 
 
 def _carry_recording(node: Node, edge: Edge, g: Tensor) -> Tensor:
-    """For a second derivative, a saved output needs its node back."""
-
-    def restored(output: Tensor) -> Tensor:
-        tensor = wrap(output._data, output._place)
-        tensor._node = node
-        return tensor
-
-    saved = [restored(x) if isinstance(x, SavedOutput) else x for x in edge[2]]
-    return _carry(node, (edge[0], edge[1], saved), g)
+    return _carry(node, (edge[0], edge[1], restored(edge[2], node)), g)
 
 
 def _walk(what: str, seeds: dict[Node, Tensor], **options: Any) -> Walk:

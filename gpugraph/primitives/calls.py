@@ -28,6 +28,17 @@ class SavedOutput(Tensor):
     __slots__ = ()
 
 
+def with_node(x: Tensor, node: Node) -> Tensor:
+    twin = wrap(x._data, x._place)
+    twin._node = node
+    return twin
+
+
+def restored(kept: Sequence[Any], node: Node) -> list[Any]:
+    """What an edge of `node` saved. For a second derivative, an output needs its node back."""
+    return [with_node(x, node) if isinstance(x, SavedOutput) else x for x in kept]
+
+
 class Shared(NamedTuple):
     """A step that the result's gradient takes once, before the rules of the arguments."""
 

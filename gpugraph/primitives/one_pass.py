@@ -12,7 +12,7 @@ from gpugraph.backends.updates import Term, Update
 from gpugraph.core.modes import recording, state
 from gpugraph.core.tape import Node, leaves
 from gpugraph.core.tensor import Tensor, wrap
-from gpugraph.primitives.calls import SavedOutput, saved
+from gpugraph.primitives.calls import restored, saved, with_node
 
 Function = Callable[..., Tensor]
 
@@ -44,12 +44,6 @@ def _traced(function: Function, arity: int) -> Update:
         return Update(lambda *terms: [function(*(wrap(x, place) for x in terms))._data], arity)
 
 
-def _with_node(x: Tensor, node: Node) -> Tensor:
-    twin = wrap(x._data, x._place)
-    twin._node = node
-    return twin
-
-
 def _has_gradient(function: Function, arity: int, position: int) -> bool:
     place: Any = _Tracing()
     given, start = [wrap(Term(), place) for _ in range(arity)], Node(())
@@ -63,7 +57,7 @@ def _gradient(function: Function, position: int, g: Tensor, *operands: Tensor) -
     """That of one operand, by the primitives' rules. The tensors hold terms."""
     x, given = operands[position], list(operands)
     start = Node((), [(x._node, lambda g: g, ())] if x._node else [])
-    given[position] = _with_node(x, start)
+    given[position] = with_node(x, start)
     with recording(True):
         end = function(*given)._node
     assert end is not None
@@ -72,8 +66,7 @@ def _gradient(function: Function, position: int, g: Tensor, *operands: Tensor) -
         gradient = pending.pop(node)
         for parent, rule, kept in node.edges or ():
             if parent.time >= start.time:
-                kept = [_with_node(y, node) if type(y) is SavedOutput else y for y in kept]
-                share = rule(gradient, *kept)
+                share = rule(gradient, *restored(kept, node))
                 pending[parent] = P.add(pending[parent], share) if parent in pending else share
     return P.multiply(g, 1) if pending[start] is g else pending[start]  # a formula needs a step
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import threading
 import time
 import weakref
@@ -24,31 +25,40 @@ class _Channel:
 
     def __init__(self, capacity: int, writers: int) -> None:
         self._items: deque[Any] = deque()
-        self._capacity = capacity if capacity > 0 else float("inf")
+        self._capacity = capacity if capacity > 0 else sys.maxsize
         self._writers = writers
         self._written = 0
         self._open = True
         self._error: BaseException | None = None
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()
+        self._room, self._filled = threading.Condition(self._lock), threading.Condition(self._lock)
+
+    def _wake_all(self) -> None:
+        self._room.notify_all()
+        self._filled.notify_all()
 
     def put(self, item: Any, turn: int | None = None) -> bool:
         """Wait for room, and until `turn` items have been put. False if nobody will read it."""
-        with self._changed:
+        with self._lock:
             while self._open:
                 if len(self._items) < self._capacity and turn in (None, self._written):
                     self._items.append(item)
                     self._written += 1
-                    self._changed.notify_all()
+                    self._filled.notify()
+                    if turn is not None:
+                        self._room.notify_all()
                     break
-                self._changed.wait()
+                self._room.wait()
             return self._open
 
     def get(self) -> Any:
-        with self._changed:
+        with self._lock:
             while not self._items and self._open and self._writers:
-                self._changed.wait()
+                self._filled.wait()
             if self._items:
-                self._changed.notify_all()
+                # Waking a writer for each small item would take longer than making it.
+                if len(self._items) <= self._capacity - self._capacity // 4:
+                    self._room.notify_all()
                 return self._items.popleft()
             try:
                 raise self._error or StopIteration
@@ -56,17 +66,17 @@ class _Channel:
                 self._error = None
 
     def leave(self, error: BaseException | None = None) -> None:
-        with self._changed:
+        with self._lock:
             self._writers -= 1
             if error is not None and self._open:
                 self._error, self._open = error, False
-            self._changed.notify_all()
+            self._wake_all()
 
     def close(self) -> None:
-        with self._changed:
+        with self._lock:
             self._open = False
             self._items.clear()
-            self._changed.notify_all()
+            self._wake_all()
 
 
 def _pump(source: Reader, channel: _Channel, numbered: bool, modes: dict[str, Any]) -> None:

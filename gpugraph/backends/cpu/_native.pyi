@@ -28,6 +28,15 @@ def has_bfloat16() -> bool:
 def cache_floats() -> int:
     """The size of a core's second-level cache."""
 
+def has_tiles(tile: int, height: int, width: int, /) -> bool:
+    """Whether Winograd's tiles of so many outputs a side serve a window of this size."""
+
+def tile_elements(tile: int, height: int, width: int, /) -> int:
+    """The products in such a tile. A tile of 1 is the direct sum."""
+
+def tile_count(outputs: int, tile: int, dilation: int, /) -> int:
+    """How many tiles cover an axis."""
+
 def reserved_memory() -> int:
     """The bytes that are mapped for large arrays, in use or not."""
 

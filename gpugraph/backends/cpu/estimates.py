@@ -2,37 +2,31 @@
 
 from __future__ import annotations
 
-import math
-
 from gpugraph.backends.base import Array, Window
-from gpugraph.backends.cpu._native import MAX_DEPTH
+from gpugraph.backends.cpu import _native
 from gpugraph.backends.layout import Shape
 
 #: Cycles to transform a vector of channels, for each element of a tile, by the tile's size.
 _TRANSFORM_CYCLES = {0: 0, 2: 50 / 16, 4: 150 / 36}
-#: The tiles of each window, as in native/kernels.h.
-_TILES: dict[Shape, Shape] = dict.fromkeys([(3, 3), (1, 3), (3, 1), (1, 5), (5, 1)], (2, 4))
-_TILES |= dict.fromkeys([(5, 5), (1, 7), (7, 1)], (2,))
 _MEMORY_FLOATS_PER_CYCLE = 1.5
 _VECTORS_PER_CYCLE = 2
 
 
 def _tiles(window: Window, groups: int, inputs: int, lanes: int) -> Shape:
-    plain = window.stride == (1, 1) and groups == 1 and lanes <= inputs <= MAX_DEPTH
-    return _TILES.get(window.size, ()) if plain else ()
+    plain = window.stride == (1, 1) and groups == 1 and lanes <= inputs <= _native.MAX_DEPTH
+    return tuple(n for n in (2, 4) if _native.has_tiles(n, *window.size)) if plain else ()
 
 
 def tile_elements(size: Shape, tile: int) -> int:
     """The products in a tile of a window of this size. A tile of 0 is the direct sum."""
-    return math.prod(taps + tile - 1 if tile and taps > 1 else taps for taps in size)
+    return _native.tile_elements(tile or 1, *size)
 
 
 def _tiling(image: Array, window: Window, tile: int) -> tuple[int, int, float]:
     """How many tiles there are, the products in each, and the cycles of all their transforms."""
     count, products = len(image), tile_elements(window.size, tile)
     for length, taps, dilation in zip(image.shape[2:], window.size, window.dilation, strict=True):
-        whole, rest = divmod(length, dilation * (tile if tile and taps > 1 else 1))
-        count *= whole * dilation + min(rest, dilation)
+        count *= _native.tile_count(length, tile if tile and taps > 1 else 1, dilation)
     return count, products, count * products * _TRANSFORM_CYCLES[tile]
 
 
@@ -64,7 +58,7 @@ def weight_grad_tile(x: Array, dy: Array, window: Window, groups: int, lanes: in
     """Likewise for the weights' gradient, whose transformed operands and sums go to memory."""
     inputs, outputs = x.shape[1], dy.shape[1]
     whole_vectors = inputs % lanes == outputs % lanes == 0
-    plain = window.size == (3, 3) and window.dilation == (1, 1) and outputs <= MAX_DEPTH
+    plain = window.size == (3, 3) and window.dilation == (1, 1) and outputs <= _native.MAX_DEPTH
     if not (whole_vectors and plain and _tiles(window, groups, inputs, lanes)):
         return 0
 

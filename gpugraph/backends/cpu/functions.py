@@ -123,8 +123,6 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "leaky_relu": lambda x, slope: np.where(x > 0, x, x * slope),
     "swish": lambda x, beta: x * _sigmoid(x * beta),
     "hard_swish": _hard_swish,
-    "gelu": lambda x: x * ((np.asarray(_erf(x * math.sqrt(0.5)), x.dtype) + 1) / 2),
-    "approximate_gelu": lambda x: x * _sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3)),
     # Booleans
     "logical_and": np.logical_and,
     "logical_or": np.logical_or,
@@ -139,4 +137,11 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "greater_equal": np.greater_equal,
     "where": _where,
     **{f"to_{dtype.name}": _cast_to(dtype) for dtype in DTYPES},
+}
+
+#: What an epilogue may apply.
+EPILOGUE_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **FUNCTIONS,
+    "gelu": lambda x: x * ((np.asarray(_erf(x * math.sqrt(0.5)), x.dtype) + 1) / 2),
+    "approximate_gelu": lambda x: x * _sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3)),
 }

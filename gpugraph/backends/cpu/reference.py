@@ -22,7 +22,7 @@ from gpugraph.backends.base import (
     zero_dimensional,
 )
 from gpugraph.backends.cpu import windows
-from gpugraph.backends.cpu.functions import FUNCTIONS
+from gpugraph.backends.cpu.functions import EPILOGUE_FUNCTIONS, FUNCTIONS
 from gpugraph.backends.cpu.sorting import stable_order
 from gpugraph.backends.formula import Formula, Scalar
 from gpugraph.backends.layout import CHANNELS_LAST, DType, Layout, Order, Shape
@@ -322,7 +322,7 @@ class NumpyBackend(Backend):
             product += decoded(epilogue.residual)
         if epilogue.activation is not None:
             parameters = (zero_dimensional(p, product.dtype) for p in epilogue.parameters)
-            product = FUNCTIONS[epilogue.activation](product, *parameters)
+            product = EPILOGUE_FUNCTIONS[epilogue.activation](product, *parameters)
         if epilogue.affine is None:
             return product
         scale, shift = (zero_dimensional(p, product.dtype) for p in epilogue.affine)

@@ -20,6 +20,8 @@ ACTIVATIONS = {
     "swish": (1.5,),
     "sigmoid": (),
     "tanh": (),
+    "gelu": (),
+    "approximate_gelu": (),
 }
 
 

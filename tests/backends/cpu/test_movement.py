@@ -6,6 +6,7 @@ import pytest
 from gpugraph.backends import layout
 from gpugraph.backends.base import Window
 from gpugraph.backends.layout import CHANNELS_LAST
+from gpugraph.errors import OutOfRangeError
 from tests.backends.cpu.support import (
     check,
     normal,
@@ -83,3 +84,33 @@ def test_large_arrays_start_on_a_cache_line(native):
         assert layout.is_dense(x, CHANNELS_LAST)
     with pytest.raises((MemoryError, ValueError)):
         native.empty((1 << 40, 1 << 40), np.dtype(np.float32))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int64", "float16"])
+@pytest.mark.parametrize("value", [0, -0.0, 7])
+def test_large_fills_keep_their_bits_and_their_bounds(native, dtype, value):
+    room = np.ones((3, 30_011), dtype)
+    native.fill(value, out=room[:, 5:-3])
+    expected = np.ones_like(room)
+    expected[:, 5:-3] = value
+    assert room.tobytes() == expected.tobytes()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int64", "bool"])
+def test_rows_are_gathered_from_several_tables(native, rng, dtype):
+    tables = [scrambled(rng, normal(rng, (n, 37), 9).astype(dtype)) for n in (5, 0, 900, 1)]
+    index = rng.integers(906, size=(1, 2000)).astype(pick(rng, ("int32", "int64")))
+    found = native.gather_joined(tables, index, "a row")
+    np.testing.assert_array_equal(found, np.concatenate(tables)[index[0]], strict=True)
+    index[0, 7] = 906
+    with pytest.raises(OutOfRangeError, match=r"a row must lie in \[0, 906\), but holds 906"):
+        native.gather_joined(tables, index, "a row")
+
+
+@pytest.mark.parametrize("how", ["max", "min"])
+def test_extremes_of_rows_of_every_short_length(native, rng, how):
+    for length in range(2, 70):
+        x = normal(rng, (length + 2, length)) + (-9 if how == "max" else 9)
+        np.fill_diagonal(x, 0.5)
+        x[-1, rng.integers(length)] = np.nan
+        check(native, "reduce", x, how, (1,))

@@ -9,6 +9,7 @@ import pytest
 from gpugraph.backends.base import Epilogue, Window
 from gpugraph.backends.formula import ACTIVATIONS as FUSABLE
 from gpugraph.backends.layout import CHANNELS_LAST
+from gpugraph.ops.math.unary import GELUS
 from tests.backends.cpu.support import (
     ACTIVATIONS,
     ANY_ORDER,
@@ -47,7 +48,7 @@ def winograd(request, native, monkeypatch):
 
 
 def test_every_activation_is_covered():
-    assert set(ACTIVATIONS) == {None, *FUSABLE}
+    assert set(ACTIVATIONS) == {None, *FUSABLE, *GELUS}
 
 
 def test_random_convolutions(native, rng):
@@ -55,6 +56,27 @@ def test_random_convolutions(native, rng):
         inputs, outputs = pick(rng, (1, 3, 7, 16, 21)), pick(rng, (1, 5, 8, 16, 24, 48, 67, 96))
         groups = pick(rng, (1, 1, 2, 3))
         check_convolution(native, rng, *random_window(rng), groups, inputs, outputs)
+
+
+@pytest.mark.parametrize("outputs", [3, 8, 16, 32])
+def test_narrow_convolutions_without_padding_at_every_width(native, rng, outputs):
+    for width in [*range(1, 20), 131]:
+        window = Window(pick(rng, [(1, 1), (3, 3), (2, 5)]), pick(rng, [(1, 1), (2, 2), (1, 3)]))
+        counts = pick(rng, (2, 3, 9)), width
+        image = [
+            (n - 1) * s + k for n, s, k in zip(counts, window.stride, window.size, strict=True)
+        ]
+        check_convolution(native, rng, window, tuple(image), 1, pick(rng, (1, 3, 9)), outputs, 3)
+
+
+@pytest.mark.parametrize("name", GELUS)
+def test_gelu_in_an_epilogue_is_accurate(native, name):
+    sizes = np.concatenate([np.geomspace(1e-30, 1e30, 2000), np.linspace(0, 7, 20_000)])
+    x, one = np.concatenate([sizes, -sizes]).astype(np.float32)[None], np.ones((1, 1), np.float32)
+    epilogue = Epilogue(activation=name)
+    expected = REFERENCE.matmul(one.astype(np.float64), x.astype(np.float64), epilogue)
+    errors = abs(native.matmul(one, x, epilogue) - expected)
+    assert (errors <= 2e-7 * abs(x)).all()
 
 
 def test_random_depthwise_convolutions(native, rng):

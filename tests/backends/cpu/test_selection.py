@@ -90,3 +90,16 @@ def test_stable_order(rng):
     floats = awkward(rng, (700, 3)).T
     for x in (floats, floats.astype("f8"), rng.random(900), few, few << 53, few << 49, wide):
         np.testing.assert_array_equal(stable_order(x), np.argsort(x, kind="stable"))
+
+
+def test_running_sums_along_rows_of_any_count_and_length(native, rng):
+    for shape in [(1, 1), (3, 15), (17, 16), (40, 1001)]:
+        x = normal(rng, shape)
+        expected = np.cumsum(x, 1, np.float64).astype(np.float32)
+        np.testing.assert_array_equal(native.running(x, "sum", 1), expected)
+
+
+def test_wide_integers_whose_leading_bits_tie_are_still_in_order(rng):
+    x = rng.integers(-(2**62), 2**62, 5000)
+    for keys in (x, np.concatenate([x + 1, x])):
+        np.testing.assert_array_equal(stable_order(keys), np.argsort(keys, kind="stable"))

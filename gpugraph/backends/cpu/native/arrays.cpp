@@ -268,6 +268,7 @@ Function function_named(const std::string& name) {
   if (name == #function) return Function::function;
   GPUGRAPH_FUNCTIONS(X)
   GPUGRAPH_INTEGER_FUNCTIONS(X)
+  GPUGRAPH_EPILOGUE_FUNCTIONS(X)
 #undef X
   throw std::invalid_argument("no vector form of " + name);
 }

@@ -9,7 +9,7 @@
 namespace gpugraph {
 namespace {
 
-constexpr Int kCachedFloats = 4096;  // all the values of a block, in half a first-level cache
+constexpr Int kCachedFloats = 6144;  // all the values of a block, within a first-level cache
 constexpr Int kTaskElements = 16384;
 
 // A formula's blocks, grouped into tasks of about `task_elements`.

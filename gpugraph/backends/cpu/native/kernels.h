@@ -34,7 +34,9 @@ static constexpr Int round_up(Int a, Int b) { return ceil_div(a, b) * b; }
   X(abs) X(sign) X(multiply_add) X(relu) X(clip) X(exp) X(log) X(sqrt) X(rsqrt) X(tanh) X(erf) \
   X(floor) X(ceil) X(round) X(sigmoid) X(leaky_relu) X(swish) X(hard_swish) X(logical_and) \
   X(logical_or) X(logical_xor) X(logical_not) X(equal) X(not_equal) X(less) X(less_equal) \
-  X(greater) X(greater_equal) X(where) X(to_bool) X(log1p) X(gelu) X(approximate_gelu)
+  X(greater) X(greater_equal) X(where) X(to_bool) X(log1p)
+// Those that only an epilogue has.
+#define GPUGRAPH_EPILOGUE_FUNCTIONS(X) X(gelu) X(approximate_gelu)
 // Those that give integers alone, and the others that integers have.
 #define GPUGRAPH_INTEGER_FUNCTIONS(X) X(to_int32) X(to_int64) X(remainder)
 #define GPUGRAPH_SHARED_FUNCTIONS(X) \
@@ -45,7 +47,7 @@ static constexpr Int round_up(Int a, Int b) { return ceil_div(a, b) * b; }
 
 enum class Function {
 #define X(name) name,
-  GPUGRAPH_FUNCTIONS(X) GPUGRAPH_INTEGER_FUNCTIONS(X)
+  GPUGRAPH_FUNCTIONS(X) GPUGRAPH_INTEGER_FUNCTIONS(X) GPUGRAPH_EPILOGUE_FUNCTIONS(X)
 #undef X
 };
 

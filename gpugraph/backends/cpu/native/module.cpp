@@ -137,6 +137,14 @@ NB_MODULE(_native, m) {
   m.def("are_dense", are_dense);
   m.def("has_bfloat16", has_bfloat16);
   m.def("cache_floats", cache_floats);
+  m.def("has_tiles",
+        [](Int tile, Int height, Int width) { return has_tiles({tile, height, width}); });
+  m.def("tile_elements",
+        [](Int tile, Int height, Int width) { return tile_elements({tile, height, width}); });
+  m.def("tile_count", [](Int outputs, Int tile, Int dilation) {
+    require(tile > 0 && dilation > 0, "a positive tile and dilation");
+    return tile_count(outputs, tile, dilation);
+  });
   m.def("trim_memory", trim_memory);
   m.def("reserved_memory", reserved_memory);
 

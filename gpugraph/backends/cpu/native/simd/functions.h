@@ -114,18 +114,18 @@ INLINE Vec erf(Vec x) {
   return with_sign(size >= 1 ? 1 - far : near, x);
 }
 
-// The largest whole number not above `size`, which is not negative.
-INLINE Vec whole_part(Vec size) {
-  Vec nearest = size < 0x1p23f ? (size + 0x1p23f) - 0x1p23f : size;
-  return nearest - truth(nearest > size);
-}
 INLINE Vec floor(Vec x) {
-  Vec truncated = with_sign(whole_part(abs(x)), x);
-  return truncated - truth(truncated > x);
+#if defined(X86) && GPUGRAPH_LANES > 4
+  return X86(floor)(x);
+#else
+  Vec size = abs(x), nearest = size < 0x1p23f ? (size + 0x1p23f) - 0x1p23f : size;
+  nearest = with_sign(nearest, x);
+  return nearest - truth(nearest > x);
+#endif
 }
 INLINE Vec ceil(Vec x) { return -floor(-x); }
 INLINE Vec round(Vec x) {
-  Vec size = abs(x), whole = whole_part(size);
+  Vec size = abs(x), whole = floor(size);
   return with_sign(whole + truth(size - whole >= 0.5f), x);
 }
 
