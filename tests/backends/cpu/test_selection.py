@@ -94,7 +94,7 @@ def test_stable_order(rng):
 
 def test_running_sums_along_rows_of_any_count_and_length(native, rng):
     for shape in [(1, 1), (3, 15), (17, 16), (40, 1001)]:
-        x = normal(rng, shape)
+        x = sample(rng, shape)
         expected = np.cumsum(x, 1, np.float64).astype(np.float32)
         np.testing.assert_array_equal(native.running(x, "sum", 1), expected)
 
