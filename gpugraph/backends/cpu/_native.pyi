@@ -18,6 +18,7 @@ MAX_OPERANDS: int
 MAX_DEPTH: int
 FUNCTIONS: list[str]
 INTEGER_FUNCTIONS: list[str]
+FLOAT64_FUNCTIONS: list[str]
 
 def levels() -> list[str]:
     """The SIMD levels that this processor runs, the widest first."""
@@ -62,7 +63,8 @@ class Type(enum.Enum):
     FLOAT32 = 0
     INT32 = 1
     INT64 = 2
-    BOOL = 3
+    FLOAT64 = 3
+    BOOL = 4
 
 class Program:
     """A formula. A step has the type that it computes in. Its first values are the `sources`, each
@@ -90,6 +92,9 @@ class Queue:
 
     def conv(self, x: Array, packed: Array, w: Window, e: Epilogue, out: Array, /) -> None:
         """The shape of `out` takes the place of the window's trailing padding."""
+
+    def conv_dots(self, x: Array, weights: Array, w: Window, e: Epilogue, out: Array, /) -> None:
+        """The same for one group of at most a vector of outputs. Its weights are C-ordered."""
 
     def winograd_pack(self, weights: Array, tile: int, packed: Array, /) -> None: ...
     def winograd(

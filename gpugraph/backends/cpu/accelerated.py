@@ -41,6 +41,8 @@ _SMALL_CONCAT = 1 << 17
 _SMALL_FILL = 1 << 16
 #: A product with no more rows than this reads its weights unpacked.
 _THIN_ROWS = 4
+#: Running totals need no wider type for these.
+_EXACT_TOTALS = frozenset(map(np.dtype, ("int32", "int64", "float64")))
 
 
 @lru_cache(1024)
@@ -199,6 +201,8 @@ class NativeBackend(NativeTrellises, NumpyBackend):
         return out
 
     def offers(self, kernel: str, x: Array, axis: int) -> bool:
+        if kernel == "running" and x.dtype in _EXACT_TOTALS:
+            return True
         if kernel in ("largest", "running"):
             return x.dtype == FLOAT32 and len(x.shape) <= MAX_RANK and x.shape[axis] < 2**31
         if kernel == "gather_joined":
@@ -219,7 +223,11 @@ class NativeBackend(NativeTrellises, NumpyBackend):
 
     def running(self, x: Array, how: str, axis: int, *, out: Array | None = None) -> Array:
         """The "sum" or "min" of each element and those before it on `axis`."""
-        return self._native.running(x, how, axis, out=out)
+        if (result := self._native.running(x, how, axis, out=out)) is not None:
+            return result
+        out = self.empty(x.shape, x.dtype) if out is None else out
+        with np.errstate(all="ignore"):
+            return (np.add if how == "sum" else np.minimum).accumulate(x, axis, x.dtype, out)
 
     def precision(self, allowed: DType) -> Precision:
         if allowed == BFLOAT16 and self.level == "avx512" and has_bfloat16():

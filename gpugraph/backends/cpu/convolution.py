@@ -58,9 +58,25 @@ def _phases(size: int, stride: int, before: int, dilation: int) -> Iterator[_Pha
         )
 
 
+def _without_overlap(window: Window, counts: Shape, image: Pair) -> Window:
+    """A lone window on an axis may as well stride past itself, so that no tap meets only zeros."""
+    down, across = (
+        size if count == dilation == 1 and length > 1 else stride
+        for size, stride, dilation, count, length in zip(
+            window.size, window.stride, window.dilation, counts, image, strict=True
+        )
+    )
+    return window._replace(stride=(down, across))
+
+
 def _by_group(weight: Array, groups: int) -> Array:
     """A view as [groups, outputs, height, width, inputs]."""
     return weight.reshape(groups, -1, *weight.shape[1:]).transpose(0, 1, 3, 4, 2)
+
+
+def _dense_copy(weights: Array, queue: Queue, room: Room) -> Array:
+    queue.copy(weights, dense := room(weights.shape))
+    return dense
 
 
 def _by_turn(weights: Array, queue: Queue, room: Room) -> Array:
@@ -133,7 +149,10 @@ class ConvolutionLowering(Lowering):
             self.queue.depthwise(x, taps, window, epilogue, out)
             return
 
-        if tile := estimates.winograd_tile(weights, window, out, self.queue.lanes, kept, pairs):
+        if not pairs and estimates.takes_dots(weights, self.queue.lanes):
+            dense = self._prepared(owner, (key, "dots"), partial(_dense_copy, weights))
+            self.queue.conv_dots(x, dense, window, epilogue, out)
+        elif tile := estimates.winograd_tile(weights, window, out, self.queue.lanes, kept, pairs):
 
             def transformed(queue: Queue, room: Room) -> Array:
                 packed = room((self._winograd_size(weights, tile),))
@@ -185,23 +204,6 @@ class ConvolutionLowering(Lowering):
             self.queue.conv(runs, packed, narrow, epilogue, out)
         return out
 
-    def _spread_patches(self, dy: Array, weight: Array, out: Array) -> None:
-        """Windows that tile the image: each of their rows is one 1x1 convolution's pixel."""
-        inputs, outputs, height, width = weight.shape
-
-        def build(row: int, queue: Queue, room: Room) -> Array:
-            taps = room((inputs, width, outputs))
-            queue.copy(weight[:, :, row].transpose(0, 2, 1), taps)
-            return packed_weights(taps.reshape(1, inputs, 1, 1, -1).swapaxes(1, 4), queue, room)
-
-        pixels = out.transpose(CHANNELS_LAST).reshape(
-            len(dy), -1, height, dy.shape[3], width * outputs
-        )
-        for row in range(height):
-            packed = self._prepared(weight, ("patches", row), partial(build, row))
-            part = pixels[:, :, row].transpose(0, 3, 1, 2)
-            self.queue.conv(dy, packed, Window((1, 1)), NO_EPILOGUE, part)
-
     def conv2d_data_grad(
         self,
         dy: Array,
@@ -217,24 +219,31 @@ class ConvolutionLowering(Lowering):
             out = floats((len(dy), groups * weight.shape[1], *image), CHANNELS_LAST)
         if not takes(dy, weight, out):
             return None
-        dy = self._image(dy)
-        (height, width), (rows, columns) = window.size, dy.shape[2:]
-        tiles = window == Window(window.size, window.size) and width > 1
-        if tiles and groups == 1 and tuple(image) == (rows * height, columns * width):
-            self._spread_patches(dy, weight, out)
-            return out
+        dy, target = self._image(dy), out
+        swapped = _by_group(weight, groups).transpose(0, 4, 2, 3, 1)
+        window = _without_overlap(window, dy.shape[2:], image)
+        width, columns = window.size[1], dy.shape[3]
+        is_tiled = window.stride[1] == width > 1 and image[1] == columns * width
+        if is_tiled and groups == 1 and not window.before[1] and window.dilation[1] == 1:
+            # Windows that tile each row: the pixels under one are the channels of a wider pixel.
+            taps = partial(_dense_copy, swapped[0].transpose(2, 0, 1, 3))
+            swapped = self._prepared(weight, "wide pixels", taps)
+            swapped = swapped.reshape(1, -1, window.size[0], 1, len(weight))
+            wide = (len(out), width * out.shape[1], image[0], columns)
+            strides = (out.strides[0], out.itemsize, out.strides[2], wide[1] * out.itemsize)
+            target = self.backend.view(out, Layout(wide, strides, out.dtype))
+            window = window._replace(size=(window.size[0], 1), stride=(window.stride[0], 1))
         # Outside a plan this is a training step, whose weights are replaced before the next.
         kept = self.queue is not self.immediate and self.backend.is_frozen(weight)
-        swapped = _by_group(weight, groups).transpose(0, 4, 2, 3, 1)
         axes = map(_phases, window.size, window.stride, window.before, window.dilation)
         for index, (down, across) in enumerate(itertools.product(*axes)):
-            part = out[:, :, down.inputs, across.inputs]
+            part = target[:, :, down.inputs, across.inputs]
             weights = swapped[:, :, down.taps, across.taps]
             if not weights.size:
                 self.fill(0, out=part)
             elif part.size:
                 before, dilation = (down.before, across.before), (down.dilation, across.dilation)
                 phase = Window(weights.shape[2:4], before=before, dilation=dilation)
-                source = (weight, ("data_grad", groups, window, index))
+                source = (weight, ("data_grad", groups, window, target is out, index))
                 self._convolve(dy, weights, source, phase, NO_EPILOGUE, part, kept)
         return out

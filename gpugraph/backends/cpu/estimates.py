@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from gpugraph.backends.base import Array, Window
 from gpugraph.backends.cpu import _native
 from gpugraph.backends.layout import Shape
@@ -10,6 +12,7 @@ from gpugraph.backends.layout import Shape
 _TRANSFORM_CYCLES = {0: 0, 2: 50 / 16, 4: 150 / 36}
 _MEMORY_FLOATS_PER_CYCLE = 1.5
 _VECTORS_PER_CYCLE = 2
+_VECTORS_TO_SUM_LANES = 6
 
 
 def _tiles(window: Window, groups: int, inputs: int, lanes: int) -> Shape:
@@ -52,6 +55,14 @@ def winograd_tile(
         return float(max(rows * size / lanes / _VECTORS_PER_CYCLE, fetching) + transforms + packing)
 
     return min((0, *tiles), key=cycles)
+
+
+def takes_dots(weights: Array, lanes: int) -> bool:
+    """Whether the outputs would fill so little of a vector that it should lie along the inputs."""
+    groups, outputs, height, width, inputs = weights.shape
+    taps = height * width
+    dots = outputs * (taps * math.ceil(inputs / lanes) + _VECTORS_TO_SUM_LANES)
+    return bool(groups == 1 and 2 * outputs <= lanes and 2 * dots <= taps * inputs)
 
 
 def weight_grad_tile(x: Array, dy: Array, window: Window, groups: int, lanes: int) -> int:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
+
 from gpugraph.backends.base import Array, Pair, Window
 from gpugraph.backends.cpu import estimates
 from gpugraph.backends.cpu._native import Pooling, takes
@@ -14,10 +16,20 @@ from gpugraph.backends.layout import CHANNELS_LAST
 
 #: Floats of transformed images that a Winograd weight gradient holds at a time.
 _TRANSFORMED_FLOATS = 1 << 22
+#: With no more pairs of an output and an input, a product for each group leaves most lanes idle.
+_TINY_GROUP = 4
 _ADD = Formula.single("add", 2)
 
 
 class GradientLowering(ConvolutionLowering):
+    def _by_pair(self, x: Array, own: Pair, pairs: Pair) -> Array:
+        """An image whose channels come in groups of shape `own`, each broadcast to `pairs`."""
+        if own == pairs:
+            return self._image(x)
+        grouped = self._image(x).transpose(CHANNELS_LAST).reshape(len(x), *x.shape[2:], -1, *own)
+        spread = self._copied(np.broadcast_to(grouped, (*grouped.shape[:4], *pairs)))
+        return spread.reshape(*spread.shape[:3], -1).transpose(0, 3, 1, 2)
+
     def conv2d_weight_grad(
         self, x: Array, dy: Array, window: Window, groups: int, *, out: Array | None = None
     ) -> Array | None:
@@ -28,6 +40,16 @@ class GradientLowering(ConvolutionLowering):
         if groups == channels == outputs:
             out = floats(shape) if out is None else out
             self.queue.depthwise_grad(self._image(x), dy, window, out)
+            return out
+
+        if groups > 1 and outputs * channels <= _TINY_GROUP * groups**2:
+            # Each pair of a group's output and input becomes a channel of its own.
+            out = floats(shape) if out is None else out
+            pairs = outputs // groups, channels // groups
+            x, dy = self._by_pair(x, (1, pairs[1]), pairs), self._by_pair(dy, (pairs[0], 1), pairs)
+            sums = self.room((x.shape[1], 1, *window.size))
+            self.queue.depthwise_grad(x, dy, window, sums)
+            self.queue.copy(sums.reshape(shape), out)
             return out
 
         x, window = self._runs(x, window) if reads_runs(x, window, groups) else (x, window)

@@ -13,6 +13,9 @@ from gpugraph.backends.cpu.programs import FLOAT32
 from gpugraph.backends.layout import DType, Order
 from gpugraph.backends.norms import LONGEST_ROW, Gradients, Norm, Norms, Statistics, arrangement
 
+#: Many rows this short go faster by their formula, whose vectors lie across the rows.
+_SHORT_ROW, _MANY = 4, 1 << 13
+
 
 def _vectors(count: int, length: int) -> list[Array]:
     return [np.empty(length, FLOAT32) for _ in range(count)]
@@ -22,7 +25,10 @@ class NativeNorms(Norms):
     queue: Queue
 
     def offers(self, kernel: str, x: Array, axis: int) -> bool:
-        fits = kernel == "batch_norm" or math.prod(x.shape[axis:]) <= LONGEST_ROW
+        if kernel in ("softmax", "cross_entropy") and x.shape[axis] <= _SHORT_ROW:
+            fits = math.prod(x.shape) < _MANY
+        else:
+            fits = kernel == "batch_norm" or math.prod(x.shape[axis:]) <= LONGEST_ROW
         return fits and x.dtype == FLOAT32 and len(x.shape) <= MAX_RANK
 
     def _dense(self, x: Array | None) -> Array:

@@ -1,4 +1,4 @@
-"""Translates formulas for the native interpreter, which computes in float32, int32 and int64."""
+"""Translates formulas for the native interpreter, whose floats and integers have 32 or 64 bits."""
 
 from __future__ import annotations
 
@@ -8,7 +8,14 @@ from functools import lru_cache
 import numpy as np
 
 from gpugraph.backends.base import Array
-from gpugraph.backends.cpu._native import FUNCTIONS, INTEGER_FUNCTIONS, MAX_OPERANDS, Program, Type
+from gpugraph.backends.cpu._native import (
+    FLOAT64_FUNCTIONS,
+    FUNCTIONS,
+    INTEGER_FUNCTIONS,
+    MAX_OPERANDS,
+    Program,
+    Type,
+)
 from gpugraph.backends.formula import BOOL, RESULT_DTYPES, Formula, Scalar
 from gpugraph.backends.layout import DType
 from gpugraph.backends.updates import Update
@@ -20,15 +27,17 @@ _KINDS: dict[DType, str] = {
     FLOAT32: "f",
     np.dtype(np.int32): "i",
     np.dtype(np.int64): "l",
+    np.dtype(np.float64): "d",
     BOOL: "b",
 }
-_TYPES = {"f": Type.FLOAT32, "i": Type.INT32, "l": Type.INT64, "b": Type.BOOL}
+_TYPES = {"f": Type.FLOAT32, "i": Type.INT32, "l": Type.INT64, "d": Type.FLOAT64, "b": Type.BOOL}
 _CASTS = {f"to_{dtype.name}" for dtype in _KINDS}
 #: By the kind that they compute in. Booleans are the floats 0 and 1.
 _FUNCTIONS = {
     "f": {*FUNCTIONS, *_CASTS},
     "i": set(INTEGER_FUNCTIONS),
     "l": set(INTEGER_FUNCTIONS),
+    "d": set(FLOAT64_FUNCTIONS),
     "b": {"logical_and", "logical_or", "logical_xor", "logical_not", *_CASTS},
 }
 
@@ -48,6 +57,9 @@ def update_program(update: Update, types: tuple[type, ...]) -> Program | None:
 @lru_cache(maxsize=4096)
 def translate(formula: Formula, kinds: str) -> Program | None:
     """None if the interpreter lacks a step for operands of these kinds."""
+    functions = {step.function for step in formula.steps}
+    if "d" in kinds and "exp" in functions and "erf" not in functions:
+        return None  # NumPy has float64's exp in vectors, though its erf only through Python
     values, workings = list(kinds), []
     for function, args in formula.steps:
         numbers = {values[a] for a in args[function == "where" :]} - {"s"}
@@ -58,7 +70,7 @@ def translate(formula: Formula, kinds: str) -> Program | None:
         values.append(_KINDS[RESULT_DTYPES[function]] if function in RESULT_DTYPES else working)
         workings.append("f" if working == "b" else working)
 
-    # A scalar is a float in its own place, and comes again for each integer type that reads it.
+    # A scalar is a float32 in its own place, and comes again for each other type that reads it.
     sources = [(i, "f" if kind == "s" else kind) for i, kind in enumerate(kinds)]
     for (_, args), working in zip(formula.steps, workings, strict=True):
         sources += [(a, working) for a in args if values[a] == "s" and (a, working) not in sources]

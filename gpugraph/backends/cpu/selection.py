@@ -111,7 +111,9 @@ class SelectionLowering(GradientLowering):
         self.queue.largest(rows, count, target.reshape(-1))
         return self._deliver(target, out)
 
-    def running(self, x: Array, how: str, axis: int, *, out: Array | None = None) -> Array:
+    def running(self, x: Array, how: str, axis: int, *, out: Array | None = None) -> Array | None:
+        if x.dtype != np.float32:
+            return None
         out = floats(x.shape) if out is None else out
         target, lines = self._target(out), self._in_c_order(x).reshape(_around(x.shape, axis))
         self.queue.running(lines, how == "min", target)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,10 +19,11 @@ from gpugraph.ops import checks
 from gpugraph.ops.declare import numbers_in, operator
 from gpugraph.ops.nn.convolution import channels_first
 from gpugraph.ops.nn.convolution3d import from_channels_last, to_channels_last
-from gpugraph.primitives.slicing import take
+from gpugraph.primitives.slicing import in_c_order, take
 
 #: The slope of Keys' cubic at a distance of one pixel.
 _CUBIC = -0.75
+_FEW_CHANNELS = 4
 
 
 def _cubic_taps(source: NDArray[Any]) -> list[tuple[NDArray[Any], NDArray[Any]]]:
@@ -39,8 +41,6 @@ def _resize_axis(
     x: Tensor, axis: int, length: int, method: str, corners: bool, mode: int
 ) -> Tensor:
     """Positions are worked out in float32, since Paddle's rounding decides the nearest pixel."""
-    if x._place._infers_shapes:
-        return P.blank(x, (*x._shape[:axis], length, *x._shape[axis + 1 :]))
     old, steps = x._shape[axis], np.arange(length, dtype=np.float32)
     if old == length:
         return P.identity(x)
@@ -67,6 +67,20 @@ def _resize_axis(
         )
     assert total is not None
     return total
+
+
+def _resized(x: Tensor, lengths: Sequence[int], resize: Callable[..., Tensor]) -> Tensor:
+    """Of images or volumes whose channels are last."""
+    if x._place._infers_shapes:
+        return P.blank(x, (x._shape[0], *lengths, x._shape[-1]))
+    # A few channels would fill little of a vector, so they go first and vectors lie along rows.
+    axes, first = range(1, len(lengths) + 1), int(x._shape[-1] <= _FEW_CHANNELS)
+    x = in_c_order(P.transpose(x, (0, len(axes) + 1, *axes)) if first else x)
+    # The last axis moves the shortest runs, so it is resized when the others are at their smallest.
+    shrinking = [i for i in axes if lengths[i - 1] < x._shape[i + first]]
+    for axis in (*shrinking, *(i for i in reversed(axes) if i not in shrinking)):
+        x = resize(x, axis + first, lengths[axis - 1])
+    return P.transpose(x, (0, *(i + 1 for i in axes), 1)) if first else x
 
 
 def _scale_length(n: int, scale: float) -> Any:
@@ -115,10 +129,8 @@ def _interpolation(type: str, **facts: Any) -> Callable[..., Tensor]:
         lengths = checks.sizes("the output's size", size, 1)
         if 0 in image:
             raise ShapeError(f"the image is {list(image)}, expected at least one pixel")
-        for axis in range(len(image), 0, -1):
-            out = _resize_axis(
-                out, axis, lengths[axis - 1], interp_method, align_corners, align_mode
-            )
+        resize = partial(_resize_axis, method=interp_method, corners=align_corners, mode=align_mode)
+        out = _resized(out, lengths, resize)
         if volume:
             return from_channels_last(out, data_layout)
         return P.cast(out if data_layout == "NHWC" else P.transpose(out, (0, 3, 1, 2)), dtype)

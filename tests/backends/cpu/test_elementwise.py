@@ -219,3 +219,20 @@ def test_scalars_that_integers_cannot_hold_go_to_numpy(native):
     for number in (2.5, 2**32 + 1):
         expected = REFERENCE.fused([x, number], Formula.single("add", 2))
         np.testing.assert_array_equal(native.elementwise("add", 2)(x, number), expected)
+
+
+def test_every_float64_function_on_special_values(native):
+    from gpugraph.backends.cpu._native import FLOAT64_FUNCTIONS
+
+    special = np.append(SPECIAL.astype(np.float64), [0.1, 1e300, -1e-310])
+    for name in {*FLOAT64_FUNCTIONS} - {"exp", "to_int32", "to_int64"}:
+        arity = arity_of(name)
+        operands = list(np.array(list(itertools.product(special, repeat=arity))).T)
+        if name == "where":
+            operands[0] = operands[0] > 0
+        exactly(native, operands, Formula.single(name, arity))
+    exactly(native, [special, 0.1], Formula.single("add", 2))
+    exactly(native, [np.array([-2.9, 2.0**40])], Formula.single("to_int64", 1))
+    steps = Step("erf", (0,)), Step("exp", (1,))
+    found = native.fused([special], Formula(1, steps))
+    np.testing.assert_allclose(found, REFERENCE.fused([special], Formula(1, steps)), rtol=4e-16)

@@ -79,6 +79,31 @@ def test_gelu_in_an_epilogue_is_accurate(native, name):
     assert (errors <= 2e-7 * abs(x)).all()
 
 
+@pytest.mark.parametrize("outputs", [1, 2, 3, 4, 7])
+def test_convolutions_with_few_outputs(native, rng, outputs):
+    for inputs in (16, 37, 64, 64, 1100):
+        check_convolution(native, rng, *random_window(rng), 1, inputs, outputs)
+
+
+@pytest.mark.parametrize(("inputs", "outputs"), [(1, 2), (2, 1), (2, 2), (1, 4), (3, 1)])
+def test_convolutions_in_tiny_groups(native, rng, inputs, outputs):
+    for groups in (2, 9, 32):
+        check_convolution(native, rng, *random_window(rng), groups, inputs, outputs)
+
+
+@pytest.mark.parametrize("inputs", [1, 5])
+def test_windows_as_wide_or_as_tall_as_the_image(native, rng, inputs):
+    for _ in range(30):
+        window, image = random_window(rng)
+        whole = pick(rng, [(0,), (1,), (0, 1)])
+        size = tuple(n if i in whole else window.size[i] for i, n in enumerate(image))
+        keeps = [int(i not in whole or rng.integers(4) == 0) for i in (0, 1)]
+        before, after = ((pads[0] * keeps[0], pads[1] * keeps[1]) for pads in window[2:4])
+        dilation = tuple(1 if i in whole else n for i, n in enumerate(window.dilation))
+        window = Window(size, window.stride, before, after, dilation)
+        check_convolution(native, rng, window, image, 1, inputs, 20)
+
+
 def test_random_depthwise_convolutions(native, rng):
     for _ in range(60):
         check_convolution(native, rng, *random_window(rng), pick(rng, (2, 7, 16, 19, 40)), 1, 1)

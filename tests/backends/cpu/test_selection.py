@@ -1,9 +1,11 @@
 """Searches, running totals and region products at every level, against NumPy."""
 
+from itertools import accumulate
+
 import numpy as np
 import pytest
 
-from gpugraph.backends.base import Window
+from gpugraph.backends.base import Call, Window
 from gpugraph.backends.cpu.sorting import stable_order
 from gpugraph.errors import OutOfRangeError
 from tests.backends.checks import REFERENCE, channels_last, check, sample, scattered
@@ -103,3 +105,12 @@ def test_wide_integers_whose_leading_bits_tie_are_still_in_order(rng):
     x = rng.integers(-(2**62), 2**62, 5000)
     for keys in (x, np.concatenate([x + 1, x])):
         np.testing.assert_array_equal(stable_order(keys), np.argsort(keys, kind="stable"))
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int64", "float64"])
+def test_running_totals_of_other_types_at_once_and_in_a_plan(native, rng, dtype):
+    x = rng.integers(-99, 99, (5, 40)).astype(dtype)
+    out, expected = np.empty_like(x), np.array([list(accumulate(row)) for row in x.tolist()], dtype)
+    native.plan([Call("running", (x, "sum", 1), out)])()
+    for found in (out, native.running(x, "sum", 1)):
+        np.testing.assert_array_equal(found, expected, strict=True)

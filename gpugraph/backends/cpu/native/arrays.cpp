@@ -50,7 +50,7 @@ nb::object new_block(std::size_t bytes) {
   return nb::steal(capsule);
 }
 
-constexpr int kNumpyTypes[] = {NPY_FLOAT, NPY_INT32, NPY_INT64, NPY_BOOL};
+constexpr int kNumpyTypes[] = {NPY_FLOAT, NPY_INT32, NPY_INT64, NPY_DOUBLE, NPY_BOOL};
 
 template <class Number>
 bool put(Number value, Operand& operand) {
@@ -61,12 +61,17 @@ bool put(Number value, Operand& operand) {
 // An integer operand takes only whole numbers that it can hold.
 bool read_scalar(PyObject* object, Operand& operand) {
   const bool is_float = operand.type == Type::float32;
-  if (PyFloat_Check(object)) return is_float && put(float(PyFloat_AS_DOUBLE(object)), operand);
+  const bool is_double = operand.type == Type::float64;
+  if (PyFloat_Check(object)) {
+    const double value = PyFloat_AS_DOUBLE(object);
+    return is_double ? put(value, operand) : is_float && put(float(value), operand);
+  }
   if (!PyLong_Check(object)) return false;
   int overflow;
   const std::int64_t value = PyLong_AsLongLongAndOverflow(object, &overflow);
   if (overflow) return false;
   if (is_float) return put(float(value), operand);
+  if (is_double) return put(double(value), operand);
   if (operand.type == Type::int64) return put(value, operand);
   return value == std::int32_t(value) && put(std::int32_t(value), operand);
 }
@@ -118,7 +123,7 @@ std::string kinds_of(PyObject* const* operands, size_t count) {
   for (size_t i = 0; i < count; ++i) {
     if (!PyArray_Check(operands[i])) continue;
     const int type = PyArray_TYPE(as_array(operands[i]));
-    kinds[i] = "filb?"[std::find(kNumpyTypes, kNumpyTypes + 4, type) - kNumpyTypes];
+    kinds[i] = "fildb?"[std::find(kNumpyTypes, kNumpyTypes + 5, type) - kNumpyTypes];
   }
   return kinds;
 }
@@ -267,7 +272,7 @@ Function function_named(const std::string& name) {
 #define X(function) \
   if (name == #function) return Function::function;
   GPUGRAPH_FUNCTIONS(X)
-  GPUGRAPH_INTEGER_FUNCTIONS(X)
+  GPUGRAPH_OTHER_FUNCTIONS(X)
   GPUGRAPH_EPILOGUE_FUNCTIONS(X)
 #undef X
   throw std::invalid_argument("no vector form of " + name);

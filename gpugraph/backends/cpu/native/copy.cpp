@@ -33,6 +33,11 @@ void copy_elements(const Block block) {
     char* to = block.to + r * block.to_row;
     if (block.to_column == kSize && block.from_column == kSize && block.columns * kSize == 64) {
       std::memcpy(to, from, 64);  // a row of a weight panel, too short to be worth a call
+    } else if (const Int bytes = block.columns * kSize; block.to_column == kSize &&
+                                                        block.from_column == kSize && bytes >= 16 &&
+                                                        bytes < 64) {
+      for (Int at = 0; at < bytes - 16; at += 16) std::memcpy(to + at, from + at, 16);
+      std::memcpy(to + bytes - 16, from + bytes - 16, 16);
     } else if (block.to_column == kSize && block.from_column == kSize) {
       std::memcpy(to, from, block.columns * kSize);
     } else if (block.to_column == kSize && block.from_column == 0) {

@@ -105,7 +105,9 @@ Task winograd_grad_task(const Kernels& kernels, const WeightGrad& direct, Int ti
 
 Task pool_grad_task(const Kernels& kernels, PoolGrad job) {
   const Image& dx = job.dx;
-  job.band = even_piece(dx.height, kPoolBand, job.window.stride_y);
+  // Each band that meets a window searches all of it for its maximum.
+  const Int least = job.how == Pooling::max ? 2 * job.window.height : 0;
+  job.band = even_piece(dx.height, larger(kPoolBand, least), job.window.stride_y);
   const Loop loop{dx.batch * ceil_div(dx.height, job.band),
                   dx.batch * dx.height * dx.width * dx.channels / 2, 0};
   return [&kernels, job, loop] {

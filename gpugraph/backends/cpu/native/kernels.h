@@ -37,25 +37,26 @@ static constexpr Int round_up(Int a, Int b) { return ceil_div(a, b) * b; }
   X(greater) X(greater_equal) X(where) X(to_bool) X(log1p)
 // Those that only an epilogue has.
 #define GPUGRAPH_EPILOGUE_FUNCTIONS(X) X(gelu) X(approximate_gelu)
-// Those that give integers alone, and the others that integers have.
-#define GPUGRAPH_INTEGER_FUNCTIONS(X) X(to_int32) X(to_int64) X(remainder)
+// Those that only other types have, or that give one.
+#define GPUGRAPH_OTHER_FUNCTIONS(X) X(to_int32) X(to_int64) X(to_float64) X(remainder)
+// Those that every type of number has.
 #define GPUGRAPH_SHARED_FUNCTIONS(X) \
   X(add) X(subtract) X(multiply) X(divide) X(multiply_add) X(negative) X(abs) X(sign) X(maximum) \
   X(minimum) X(relu) X(clip) X(where) X(equal) X(not_equal) X(less) X(less_equal) X(greater) \
-  X(greater_equal) X(to_bool) X(to_float32)
+  X(greater_equal) X(to_bool) X(to_float32) X(to_int32) X(to_int64) X(to_float64)
 // clang-format on
 
 enum class Function {
 #define X(name) name,
-  GPUGRAPH_FUNCTIONS(X) GPUGRAPH_INTEGER_FUNCTIONS(X) GPUGRAPH_EPILOGUE_FUNCTIONS(X)
+  GPUGRAPH_FUNCTIONS(X) GPUGRAPH_OTHER_FUNCTIONS(X) GPUGRAPH_EPILOGUE_FUNCTIONS(X)
 #undef X
 };
 
-// The elements of a formula's arrays. Its steps compute in the first three.
-enum class Type { float32, int32, int64, boolean };
+// The elements of a formula's arrays. Its steps compute in all but the last.
+enum class Type { float32, int32, int64, float64, boolean };
 
 static constexpr Int size_of(Type type) {
-  return type == Type::boolean ? 1 : type == Type::int64 ? 8 : 4;
+  return type == Type::boolean ? 1 : type == Type::int64 || type == Type::float64 ? 8 : 4;
 }
 
 // One thread's state during one parallel loop.
@@ -98,6 +99,7 @@ struct Conv {
   Int x_group, y_group, weights_group, bias_group;
   Int slab, slabs, block, blocks;
   bool few_weights;  // they stay in the cache, and need no prefetching
+  bool dots;         // at most a vector of outputs, whose weights are [output][tap][input]
   bool twins;        // slabs are pairs of rows, with no padding and at most half a panel of outputs
   bool backwards;    // the blocks are taken from the last to the first
 };
@@ -265,7 +267,7 @@ struct Formula {
   int step_count, arity, rank;
   Int shape[kMaxRank];
   Int block_rows, block_columns;
-  Int words;  // floats of scratch memory for an element: 2 if any value is an int64
+  Int words;  // floats of scratch memory for an element: 2 if any value has 64 bits
   Operand result, operands[kMaxOperands];
   // Earlier steps whose values are stored too, in arrays that lie as `result` does.
   int kept_count = 0;

@@ -57,12 +57,12 @@ void make_program(Program* self, const std::vector<NamedStep>& named,
                   const std::vector<Source>& sources, Type result) {
   require(!named.empty() && !sources.empty() && sources.size() <= kMaxOperands,
           "steps, and not too many operands");
-  Program program{{}, {}, result, 0, result == Type::int64 ? 2 : 1};
+  Program program{{}, {}, result, 0, 1};
   for (const auto& [position, type, is_scalar] : sources) {
     require(position >= 0, "the positions of its operands");
     program.sources.push_back({position, type, is_scalar});
     program.given = std::max<size_t>(program.given, position + 1);
-    if (type == Type::int64) program.words = 2;
+    if (size_of(type) == 8) program.words = 2;
   }
   for (const auto& [name, type, args] : named) {
     const int known = int(sources.size() + program.steps.size());
@@ -71,7 +71,8 @@ void make_program(Program* self, const std::vector<NamedStep>& named,
             "steps that read earlier values");
     Step& step = program.steps.emplace_back(Step{function_named(name), type, {}});
     std::copy(args.begin(), args.end(), step.args);
-    if (step.function == Function::to_int64) program.words = 2;
+    if (step.function == Function::to_int64 || step.function == Function::to_float64)
+      program.words = 2;
   }
   new (self) Program(std::move(program));
 }
@@ -126,8 +127,8 @@ NB_MODULE(_native, m) {
   m.attr("MAX_DEPTH") = kMaxDepth;
 #define X(name) #name,
   m.attr("FUNCTIONS") = std::vector<std::string>{GPUGRAPH_FUNCTIONS(X)};
-  m.attr("INTEGER_FUNCTIONS") =
-      std::vector<std::string>{GPUGRAPH_INTEGER_FUNCTIONS(X) GPUGRAPH_SHARED_FUNCTIONS(X)};
+  m.attr("INTEGER_FUNCTIONS") = std::vector<std::string>{GPUGRAPH_SHARED_FUNCTIONS(X) "remainder"};
+  m.attr("FLOAT64_FUNCTIONS") = std::vector<std::string>{GPUGRAPH_SHARED_FUNCTIONS(X) "erf", "exp"};
 #undef X
 
   m.def("levels", levels);
@@ -165,6 +166,7 @@ NB_MODULE(_native, m) {
       .value("FLOAT32", Type::float32)
       .value("INT32", Type::int32)
       .value("INT64", Type::int64)
+      .value("FLOAT64", Type::float64)
       .value("BOOL", Type::boolean);
 
   nb::class_<Program>(m, "Program").def("__init__", make_program);
@@ -184,6 +186,7 @@ NB_MODULE(_native, m) {
       .def("depthwise_grad", &Queue::depthwise_grad)
       .def("weight_grad", &Queue::weight_grad)
       .def("pool_grad", &Queue::pool_grad)
+      .def("conv_dots", &Queue::conv_dots)
       .def("conv_pairs", &Queue::conv_pairs)
       .def("gather", &Queue::gather)
       .def("gather_joined", &Queue::gather_joined)

@@ -32,6 +32,7 @@ class Queue {
   // queue_windows.cpp
   void pack(Object weights, Object packed);
   void conv(Object x, Object packed, Object window, Object epilogue, Object out);
+  void conv_dots(Object x, Object weights, Object window, Object epilogue, Object out);
   void conv_pairs(Object x, Object packed, Object window, Object epilogue, Object out);
   void winograd_pack(Object weights, Int tile, Object packed);
   void winograd(Object x, Object packed, Int tile, Object weights, Object window, Object epilogue,

@@ -50,6 +50,20 @@ void largest_of_row(const Kernels& kernels, const float* x, Int length, Int coun
 template <class Total, class Combine>
 Task running_task(const Strided& x, float* to, Combine combine) {
   const Int length = x.shape[1], inner = x.shape[2], lines = x.shape[0] * inner;
+  if ((inner == 1 && length < kLine) || lines < kLines) {
+    return [=, from = x.floats()] {
+      in_runs(lines, 2 * length, 0, [&](Int line, Int end, Worker&) {
+        for (; line < end; ++line) {
+          Int at = inner == 1 ? line * length : line / inner * length * inner + line % inner;
+          Total total = to[at] = from[at];
+          for (Int k = 1; k < length; ++k) {
+            at += inner;
+            to[at] = float(total = combine(total, from[at]));
+          }
+        }
+      });
+    };
+  }
   return [=, from = x.floats()] {
     in_runs(ceil_div(lines, kLines), kLines * length, 0, [&](Int first, Int end, Worker&) {
       for (Int group = first; group < end; ++group) {
@@ -186,6 +200,7 @@ void Queue::running(Object x, bool least, Object out) {
   float* to = dense_floats(writable(out), from.size());
   auto lower = [](float total, float next) { return next < total || next != next ? next : total; };
   auto sum = [](double total, float value) { return total + value; };
+  const bool in_squares = from.shape[2] == 1 && from.shape[0] >= kLines && from.shape[1] >= kLine;
   auto along_rows = [=, &kernels = kernels] {
     const Int lines = from.shape[0], length = from.shape[1], lanes = kernels.lanes;
     in_runs(ceil_div(lines, lanes), lanes * length / 2, 0, [&](Int first, Int end, Worker&) {
@@ -195,9 +210,9 @@ void Queue::running(Object x, bool least, Object out) {
       }
     });
   };
-  submit(least                ? running_task<float>(from, to, lower)
-         : from.shape[2] == 1 ? Task(along_rows)
-                              : running_task<double>(from, to, sum),
+  submit(least        ? running_task<float>(from, to, lower)
+         : in_squares ? Task(along_rows)
+                      : running_task<double>(from, to, sum),
          {x, out});
 }
 

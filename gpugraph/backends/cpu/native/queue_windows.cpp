@@ -50,6 +50,15 @@ void Queue::conv(Object x, Object packed, Object window, Object epilogue, Object
   submit(conv_task(kernels, conv, groups), {x, packed, epilogue, out});
 }
 
+void Queue::conv_dots(Object x, Object weights, Object window, Object epilogue, Object out) {
+  Conv conv = conv_of(x, window, epilogue, out);
+  require(conv.y.channels <= kernels.lanes, "few outputs");
+  conv.dots = true;
+  conv.weights = dense_floats(
+      weights, conv.y.channels * conv.window.height * conv.window.width * conv.x.channels);
+  submit(conv_task(kernels, conv, 1), {x, weights, epilogue, out});
+}
+
 void Queue::conv_pairs(Object x, Object packed, Object window, Object epilogue, Object out) {
   require(has_bfloat16() && kernels.lanes == 16, "AVX-512 BF16");
   Conv conv = conv_of(x, window, epilogue, out);

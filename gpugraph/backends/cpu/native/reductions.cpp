@@ -1,6 +1,8 @@
 // Shares pooling and sums among threads.
 
 #include <algorithm>
+#include <limits>
+#include <numeric>
 #include <vector>
 
 #include "tasks.h"
@@ -10,6 +12,22 @@ namespace gpugraph {
 namespace {
 
 constexpr Int kTaskElements = 16384, kColumns = 512, kMostParts = 64;
+
+// So short that a kernel's call for each would cost more than its elements.
+bool has_short_rows(const Strided& x, Int longest) {
+  return x.shape[0] == 1 && x.shape[3] == 1 && x.shape[2] <= longest;
+}
+
+template <class Fold>
+Task short_rows_task(const Strided& x, float* out, Fold fold) {
+  const Int rows = x.shape[1], length = x.shape[2], step = kTaskElements / length;
+  return [=, data = x.floats()] {
+    parallel_for({ceil_div(rows, step), rows * (length + 2), 0}, [&](Int task, Worker&) {
+      const Int end = smaller((task + 1) * step, rows);
+      for (Int k = task * step; k < end; ++k) out[k] = fold(data + k * length, length);
+    });
+  };
+}
 
 }  // namespace
 
@@ -23,6 +41,11 @@ Task pool_task(const Kernels& kernels, const Pool& job) {
 
 // x is [layers, kept, rows, columns], and the result [kept, columns].
 Task sum_task(const Kernels& kernels, const Strided& x, double divisor, float* out) {
+  if (has_short_rows(x, 31)) {
+    return short_rows_task(x, out, [=](const float* row, Int length) {
+      return float(std::accumulate(row, row + length, 0.0) / divisor);
+    });
+  }
   const Int layers = x.shape[0], kept = x.shape[1], rows = x.shape[2], columns = x.shape[3];
   const Int terms = layers * rows, results = kept * columns;
 
@@ -73,6 +96,17 @@ Task sum_task(const Kernels& kernels, const Strided& x, double divisor, float* o
 
 // Shaped as for a sum. A task takes a block of results.
 Task extreme_task(const Kernels& kernels, const Strided& x, bool largest, float* out) {
+  if (has_short_rows(x, 6)) {
+    return short_rows_task(x, out, [sign = largest ? 1.0f : -1.0f](const float* row, Int length) {
+      float best = -kInfinity;
+      bool unordered = false;
+      for (Int i = 0; i < length; ++i) {
+        best = std::max(best, sign * row[i]);
+        unordered |= row[i] != row[i];
+      }
+      return unordered ? std::numeric_limits<float>::quiet_NaN() : sign * best;
+    });
+  }
   const Int layers = x.shape[0], kept = x.shape[1], rows = x.shape[2], columns = x.shape[3];
   const Int width = smaller(columns, kColumns), across = ceil_div(columns, width);
   const Int height = std::clamp<Int>(kTaskElements / (layers * rows * width), 1, kept);

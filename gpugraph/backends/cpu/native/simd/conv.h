@@ -1,6 +1,7 @@
 // Direct convolution. Each tap of each pixel is a pointer into the image, or to zeros.
 #pragma once
 
+#include "dots.h"
 #include "sweep.h"
 
 namespace gpugraph {
@@ -54,7 +55,7 @@ void convolve_pass(const Conv& conv, const Image x, const Pass pass, Strip& stri
   strip.length = pass.channels;
 
   const bool activates = last && conv.epilogue.activation != Function::to_float32;
-  const bool sweeps = conv.few_weights && last && !strip.accumulate;
+  const bool sweeps = conv.few_weights && !conv.dots && last && !strip.accumulate;
   Position at(first, y.height, y.width);
   Int top, left, corner, offset;
   auto locate = [&]() __attribute__((always_inline)) {
@@ -115,7 +116,7 @@ void convolve_pass(const Conv& conv, const Image x, const Pass pass, Strip& stri
       }
     }
     prefetch.assign(strip, index++);
-    multiply(strip, rows);
+    conv.dots ? multiply_by_dots(strip, rows) : multiply(strip, rows);
     for (Int r = 0; activates && r < rows; ++r) {
       activate(conv.epilogue, strip.y + strip.offsets[r], strip.columns);
     }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "functions.h"
-#include "integers.h"
+#include "numbers.h"
 
 namespace gpugraph {
 namespace {
@@ -67,6 +67,16 @@ template <Int Words>
 void gather_numbers(const char* from, Int row_stride, Int stride, Int rows, Int columns,
                     float* __restrict to) {
   const Int length = columns * Words;
+  if (length <= 4 && (stride == 0 || stride == 4 * Words)) {
+    // Whole vectors would each be stored across two cache lines.
+    for (Int r = 0; r < rows; ++r) {
+      const char* row = from + r * row_stride;
+      const Vec value =
+          stride ? load(reinterpret_cast<const float*>(row), length) : repeated<Words>(row);
+      __builtin_memcpy(to + r * length, &value, 16);
+    }
+    return;
+  }
   for (Int r = 0; r < rows; ++r, to += length) {
     const char* row = from + r * row_stride;
     if (stride == 0) {
@@ -102,23 +112,19 @@ INLINE void gather(Type type, const char* from, Int row_stride, Int stride, Int 
                    float* to) {
   if (row_stride == stride * columns) columns *= rows, rows = 1;
   (type == Type::boolean ? gather_truths
-   : type == Type::int64 ? gather_numbers<2>
+   : size_of(type) == 8  ? gather_numbers<2>
                          : gather_numbers<1>)(from, row_stride, stride, rows, columns, to);
 }
 
 INLINE bool apply(const Step& step, const float* const* args, float* y, Int count) {
-  if (step.type == Type::int32)
-    return apply_to_integers<std::int32_t>(step.function, args, y, count);
-  if (step.type == Type::int64)
-    return apply_to_integers<std::int64_t>(step.function, args, y, count);
-  if (step.function == Function::to_int32) {
-    truncate<std::int32_t>(args[0], y, count);
-  } else if (step.function == Function::to_int64) {
-    truncate<std::int64_t>(args[0], y, count);
-  } else {
+  if (step.type == Type::float32 && step.function < Function::to_int32) {
     kLoops[int(step.function)](args, y, count);
+    return true;
   }
-  return true;
+  return (step.type == Type::int32     ? apply_to_numbers<std::int32_t>
+          : step.type == Type::int64   ? apply_to_numbers<std::int64_t>
+          : step.type == Type::float64 ? apply_to_numbers<double>
+                                       : convert<float>)(step.function, args, y, count);
 }
 
 // The scratch memory holds a padded block for every value.

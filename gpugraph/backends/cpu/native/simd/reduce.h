@@ -96,10 +96,15 @@ float extreme(const float* x, Int count, bool largest) {
 
 // Improves on what `out` holds.
 void extreme_rows(const float* x, Int rows, Int stride, Int columns, bool largest, float* out) {
-  for (Int r = 0; r < rows; ++r) {
+  const Int together = columns < kLine ? 256 : 4;
+  for (Int first = 0; first < rows; first += together) {
     for (Int j = 0; j < columns; j += kLanes) {
       const Int count = columns - j;
-      store(out + j, better(load(out + j, count), load(x + r * stride + j, count), largest), count);
+      Vec best = load(out + j, count);
+      for (Int r = first; r < smaller(first + together, rows); ++r) {
+        best = better(best, load(x + r * stride + j, count), largest);
+      }
+      store(out + j, best, count);
     }
   }
 }

@@ -83,6 +83,12 @@ INLINE void softmax_row(const float* x, float* y, Int length, float floor, bool 
     return each_vector(length,
                        [=](Int i, Int n) LAMBDA { store(y + i, shifted(i, n) - level, n); });
   }
+  if (length <= kLanes) {  // in a register, so that no row waits for its own stores
+    const Vec powers =
+        first_lanes_of(math::exp(first_lanes_of(shifted(0, length), length)), length);
+    return store(y, powers * (1 / join_lanes(powers, [](auto a, auto b) { return a + b; })),
+                 length);
+  }
   auto store_powers = [=](auto exp) LAMBDA {
     return sum_run(length, [=](Int i, Int n) LAMBDA {
       const Vec power = exp(first_lanes_of(shifted(i, n), n));

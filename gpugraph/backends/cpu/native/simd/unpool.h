@@ -6,6 +6,8 @@
 namespace gpugraph {
 namespace {
 
+constexpr int kFewChannels = 4;
+
 // Numbers each lane's first maximum or NaN, row by row, in a window that has been cut to the image.
 INLINE Integers winners(const Image& x, const float* corner, Int height, Int width, Int count) {
   Vec best = load(corner, count);
@@ -48,7 +50,15 @@ void pool_grad(const PoolGrad& job, Int task) {
             float* to = pixel(dx, n, i, left) + c;
             for (Int j = 0; j < width; ++j) {
               float* at = to + j * dx.pixel_stride;
-              store(at, load(at, count) + share(std::int32_t((i - top) * width + j)), count);
+              const Vec part = share(std::int32_t((i - top) * width + j));
+              // A load would wait for the last partial store that it overlaps.
+              if (dx.channels > kFewChannels) {
+                store(at, load(at, count) + part, count);
+              } else {
+                UNROLL for (int k = 0; k < kFewChannels; ++k) {
+                  if (k < count) at[k] += part[k];
+                }
+              }
             }
           }
         };
