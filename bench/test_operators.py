@@ -7,6 +7,7 @@ import os
 import re
 import statistics
 import tracemalloc
+from collections import defaultdict
 from contextlib import closing
 
 import numpy as np
@@ -27,6 +28,8 @@ from tests.operators.samples.record import function, real, whole
 PEER = "Paddle 1.8.5"
 #: For each direction of a case, in seconds.
 BUDGET = 0.02
+#: Of the whole sweep. A row shows its median pass, since a shared machine changes its pace.
+PASSES = 3
 #: Rows that meet their target are shown until there are this many.
 SHOWN = 20
 
@@ -62,13 +65,18 @@ def peer(threads):
 def test_operators(record, peer, threads, pytestconfig):
     chosen, budget = pytestconfig.option.operators, 0 if pytestconfig.option.quick else BUDGET
     measure, rows = switch_to_static_graph(Runner(gg.fluid, settle, warming=5).measure), []
-    for name in (name for name in CASES if re.search(chosen, name)):
-        theirs = peer and peer.ask("measure", name, budget)
-        for way, (seconds, results) in measure(name, budget).items():
-            is_wrong = name in (WRONG_GRADIENTS if way == "backward" else ())
-            if theirs and not (is_wrong or (threads > 1 and name in RACES)):
-                compare(name, results, theirs[way][1])
-            rows.append((seconds, {PEER: theirs[way][0]} if theirs else {}, f"{name}, {way}"))
+    times = defaultdict(list)
+    for _ in range(PASSES if budget else 1):
+        for name in (name for name in CASES if re.search(chosen, name)):
+            theirs = peer and peer.ask("measure", name, budget)
+            for way, (seconds, results) in measure(name, budget).items():
+                is_wrong = name in (WRONG_GRADIENTS if way == "backward" else ())
+                if theirs and not (is_wrong or (threads > 1 and name in RACES)):
+                    compare(name, results, theirs[way][1])
+                times[f"{name}, {way}"].append((seconds, theirs[way][0] if theirs else 1))
+    for detail, pairs in times.items():
+        ours, theirs = sorted(pairs, key=lambda pair: pair[0] / pair[1])[len(pairs) // 2]
+        rows.append((ours, {PEER: theirs} if peer else {}, detail))
     # Without a peer, the slowest come first.
     ratios = [seconds / peers.get(PEER, 1) for seconds, peers, _ in rows]
     for rank, i in enumerate(np.argsort(ratios)[::-1]):

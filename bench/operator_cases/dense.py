@@ -38,6 +38,8 @@ DENSE = [
         for case, dim in (("of channels", 1), ("of pixels", [2, 3]))
     ),
     function("reduce_prod", between(0.99, 1.01, 256, 1280), dim=1),
+    function("reduce_sum", real(20_000, 4), case="of corners", dim=1),
+    function("softmax", real(20_000, 2), case="of two classes"),
     function("argmax", fixed(256, 1000), axis=1),
     function("argmax", fixed(2, 19, 256, 512), case="of channels", axis=1),
     function("argsort", real(64, 1000)),
@@ -97,6 +99,9 @@ LAYERS = [
     layers.conv("pointwise", 64, 256, (1, 1), image=(28, 28)),
     layers.conv("groups", 128, 128, (3, 3), image=(28, 28), padding=1, groups=32),
     layers.conv("depthwise", 128, 128, (3, 3), image=(28, 28), padding=1, groups=128),
+    layers.conv("to colours", 64, 3, (3, 3), image=(64, 64), padding=1),
+    layers.conv("over words", 1, 128, (3, 128), image=(50, 128)),
+    layers.conv("over sound", 1, 64, (1, 400), image=(1, 4000), stride=160),
     layers.conv("plain", 64, 32, (4, 4), "Conv2DTranspose", (28, 28), stride=2, padding=1),
     layers.conv("depthwise", 64, 64, (4, 4), "Conv2DTranspose", (28, 28), stride=2, groups=64),
     volumes.conv("plain", 16, 16, (3, 3, 3), volume=(8, 14, 14), padding=1),
@@ -138,6 +143,7 @@ LAYERS = [
         function("pool2d", MAP, case=how, pool_size=3, pool_type=how, pool_stride=2, pool_padding=1)
         for how in ("max", "avg")
     ),
+    function("pool2d", real(64, 128, 100, 1), case="over words", pool_size=[100, 1]),
     function("pool2d", SMALL_MAP, case="global", pool_type="avg", global_pooling=True),
     *(
         function("adaptive_pool2d", real(2, 256, 65, 65), case=how, pool_size=6, pool_type=how)
@@ -155,6 +161,7 @@ LAYERS = [
     ),
     function("resize_nearest", SMALL_MAP, scale=2, align_corners=False),
     function("resize_bilinear", real(2, 19, 64, 64), scale=4),
+    function("resize_bilinear", real(1, 3, 512, 512), case="of a photo", scale=0.5),
     function("interpolate", real(2, 19, 64, 64), scale=2, resample="BICUBIC"),
     function("resize_trilinear", real(2, 8, 8, 28, 28), scale=2),
     function("grid_sampler", real(4, 32, 64, 64), between(-1.1, 1.1, 4, 64, 64, 2)),

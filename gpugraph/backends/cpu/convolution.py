@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from functools import partial
 from typing import NamedTuple
+
+from numpy.lib.stride_tricks import as_strided
 
 from gpugraph.backends.base import NO_EPILOGUE, Array, Epilogue, Pair, Window
 from gpugraph.backends.cpu import estimates
@@ -39,23 +41,30 @@ def output_blocks(outputs: int, inputs: int, size: Shape, tile: int) -> list[sli
 class _Phase(NamedTuple):
     """Along one axis, the inputs that are a stride apart and so meet the same taps."""
 
-    inputs: slice
-    taps: slice  # backwards
+    inputs: range
+    taps: range  # backwards
     before: int
     dilation: int
+    #: How many neighbouring phases it stands for. Each has the next inputs and the next taps.
+    width: int = 1
 
 
-def _phases(size: int, stride: int, before: int, dilation: int) -> Iterator[_Phase]:
+def _phases(length: int, size: int, stride: int, before: int, dilation: int) -> Iterator[_Phase]:
     common = math.gcd(stride, dilation)
-    for start in range(stride):
-        taps = [tap for tap in range(size) if (start + before - tap * dilation) % stride == 0]
-        last = taps[-1] if taps else 0
-        yield _Phase(
-            slice(start, None, stride),
-            slice(last, None, -(stride // common)) if taps else slice(0),
-            (last * dilation - start - before) // stride,
-            dilation // common,
-        )
+    period = stride // common
+    inverse = pow(dilation // common, -1, period)
+    for start in range(min(stride, length)):
+        steps, rest = divmod(start + before, common)
+        taps = range(0) if rest else range(steps * inverse % period, size, period)[::-1]
+        reach = (taps.start * dilation - start - before) // stride
+        yield _Phase(range(start, length, stride), taps, reach, dilation // common)
+
+
+def _side_by_side(phases: Iterable[_Phase]) -> Iterator[_Phase]:
+    """Joins the undilated phases that read the same gradients, as the channels of wider pixels."""
+    for _, run in itertools.groupby(phases, lambda x: (len(x.inputs), len(x.taps), x.before)):
+        first, *others = run
+        yield first._replace(width=1 + len(others))
 
 
 def _without_overlap(window: Window, counts: Shape, image: Pair) -> Window:
@@ -219,31 +228,31 @@ class ConvolutionLowering(Lowering):
             out = floats((len(dy), groups * weight.shape[1], *image), CHANNELS_LAST)
         if not takes(dy, weight, out):
             return None
-        dy, target = self._image(dy), out
-        swapped = _by_group(weight, groups).transpose(0, 4, 2, 3, 1)
-        window = _without_overlap(window, dy.shape[2:], image)
-        width, columns = window.size[1], dy.shape[3]
-        is_tiled = window.stride[1] == width > 1 and image[1] == columns * width
-        if is_tiled and groups == 1 and not window.before[1] and window.dilation[1] == 1:
-            # Windows that tile each row: the pixels under one are the channels of a wider pixel.
-            taps = partial(_dense_copy, swapped[0].transpose(2, 0, 1, 3))
-            swapped = self._prepared(weight, "wide pixels", taps)
-            swapped = swapped.reshape(1, -1, window.size[0], 1, len(weight))
-            wide = (len(out), width * out.shape[1], image[0], columns)
-            strides = (out.strides[0], out.itemsize, out.strides[2], wide[1] * out.itemsize)
-            target = self.backend.view(out, Layout(wide, strides, out.dtype))
-            window = window._replace(size=(window.size[0], 1), stride=(window.stride[0], 1))
+        dy, window = self._image(dy), _without_overlap(window, dy.shape[2:], image)
         # Outside a plan this is a training step, whose weights are replaced before the next.
         kept = self.queue is not self.immediate and self.backend.is_frozen(weight)
-        axes = map(_phases, window.size, window.stride, window.before, window.dilation)
-        for index, (down, across) in enumerate(itertools.product(*axes)):
-            part = target[:, :, down.inputs, across.inputs]
-            weights = swapped[:, :, down.taps, across.taps]
-            if not weights.size:
+        swapped = _by_group(weight, groups).transpose(0, 4, 2, 3, 1)
+        rows, columns = map(_phases, image, *window[:3], window.dilation)
+        is_narrow = out.shape[1] <= _BLOCK_UNIT and out.strides[3] == out.shape[1] * out.itemsize
+        if is_narrow and groups == 1 == window.dilation[1]:
+            columns = _side_by_side(columns)
+        for down, across in itertools.product(rows, columns):
+            part = self.backend.slice(out, (*map(range, out.shape[:2]), down.inputs, across.inputs))
+            if across.width > 1:
+                wide = len(part), across.width * part.shape[1], *part.shape[2:]
+                part = as_strided(part, wide, (part.strides[0], part.itemsize, *part.strides[2:]))
+            if not (down.taps and across.taps):
                 self.fill(0, out=part)
-            elif part.size:
-                before, dilation = (down.before, across.before), (down.dilation, across.dilation)
-                phase = Window(weights.shape[2:4], before=before, dilation=dilation)
-                source = (weight, ("data_grad", groups, window, target is out, index))
-                self._convolve(dy, weights, source, phase, NO_EPILOGUE, part, kept)
+                continue
+            key = "data_grad", groups, down.taps, across.taps, across.width
+            taps = (*map(range, swapped.shape[:2]), down.taps, across.taps, range(swapped.shape[4]))
+            weights = self.backend.slice(swapped, taps)
+            if across.width > 1:
+                shape, strides = weights.shape[1:], (swapped.strides[3], *weights.strides[1:])
+                weights = as_strided(weights, (across.width, *shape), strides)
+                weights = self._prepared(weight, (key, "wide"), partial(_dense_copy, weights))
+                weights = weights.reshape(1, -1, *shape[1:])
+            before, dilation = (down.before, across.before), (down.dilation, across.dilation)
+            phase = Window(weights.shape[2:4], before=before, dilation=dilation)
+            self._convolve(dy, weights, (weight, key), phase, NO_EPILOGUE, part, kept)
         return out

@@ -104,6 +104,14 @@ def test_windows_as_wide_or_as_tall_as_the_image(native, rng, inputs):
         check_convolution(native, rng, window, image, 1, inputs, 20)
 
 
+def test_long_windows_with_long_strides(native, rng):
+    for _ in range(40):
+        size, stride, before, after = (rng.integers(low, [4, 24]) for low in (1, 1, 0, 0))
+        window = Window(*(tuple(x.tolist()) for x in (size, stride, before, after)))
+        image = tuple((size + rng.integers(0, [5, 70])).tolist())
+        check_convolution(native, rng, window, image, 1, pick(rng, (1, 3, 16)), 20)
+
+
 def test_random_depthwise_convolutions(native, rng):
     for _ in range(60):
         check_convolution(native, rng, *random_window(rng), pick(rng, (2, 7, 16, 19, 40)), 1, 1)

@@ -119,7 +119,9 @@ nb::object Queue::matmul(Object a, Object b, Object packed, Object epilogue, Obj
   const Epilogue after = epilogue_of(epilogue, result, columns);
 
   nb::object of_left = nb::borrow(a), of_right = nb::borrow(b);
-  if (!adjacent(left, 2)) {
+  // A single column would use one lane of each vector; transposed, it is a single row.
+  const bool is_column = columns == 1 && rows > kThinRows && does_nothing(after) && adjacent(y, 1);
+  if (!adjacent(left, 2) && !(is_column && adjacent(left, 1))) {
     if (does_nothing(after) && adjacent(left, 1) && adjacent(right, 2)) {
       submit(outer_product(kernels, left, right, dense_floats(result, y.size())), {a, b, result});
       return result;
@@ -128,8 +130,7 @@ nb::object Queue::matmul(Object a, Object b, Object packed, Object epilogue, Obj
   }
 
   Task task;
-  if (columns == 1 && rows > kThinRows && does_nothing(after) && adjacent(y, 1)) {
-    // A single column would use one lane of each vector; transposed, it is a single row.
+  if (is_column) {
     if (!adjacent(right, 1)) right = strided(of_right = copied(right, b));
     task = thin_product(kernels, transposed(right), transposed(left), after, transposed(y));
   } else if (packed.is_none() && rows <= kThinRows && (adjacent(right, 1) || adjacent(right, 2))) {
