@@ -67,6 +67,8 @@ def translate(formula: Formula, kinds: str) -> Program | None:
             return None
         if function == "where" and values[args[0]] not in "fb":
             return None
+        if working == "b" and any(values[a] == "s" for a in args):
+            return None  # a tiny number is true, but not as a float32
         values.append(_KINDS[RESULT_DTYPES[function]] if function in RESULT_DTYPES else working)
         workings.append("f" if working == "b" else working)
 

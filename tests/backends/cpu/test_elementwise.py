@@ -221,6 +221,11 @@ def test_scalars_that_integers_cannot_hold_go_to_numpy(native):
         np.testing.assert_array_equal(native.elementwise("add", 2)(x, number), expected)
 
 
+def test_a_number_too_small_for_float32_is_true(native):
+    found = native.elementwise("logical_and", 2)(np.array([False, True]), 1e-50)
+    assert found.tolist() == [False, True]
+
+
 def test_every_float64_function_on_special_values(native):
     from gpugraph.backends.cpu._native import FLOAT64_FUNCTIONS
 
