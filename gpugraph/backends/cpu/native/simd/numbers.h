@@ -26,7 +26,7 @@ template <class Result, class T>
 INLINE Result converted(T x) {
   if constexpr (kIsFloat<T> && !kIsFloat<Result>) {
     constexpr T kLimit = sizeof(Result) == 4 ? 0x1p31 : 0x1p63;
-    return Result((x > -kLimit) & (x < kLimit) ? x : -kLimit);
+    return Result(((x > -kLimit) & (x < kLimit)) ? x : -kLimit);
   } else {
     return Result(x);
   }
@@ -71,8 +71,8 @@ NOINLINE bool apply_to_numbers(Function function, const float* const* args, void
   const T *a = reinterpret_cast<const T*>(args[0]), *b = reinterpret_cast<const T*>(args[1]),
           *c = reinterpret_cast<const T*>(args[2]);
   const float* condition = args[0];
-  auto most = [](T x, T z) { return (x > z) | (x != x) ? x : z; };
-  auto least = [](T x, T z) { return (x < z) | (x != x) ? x : z; };
+  auto most = [](T x, T z) { return ((x > z) | (x != x)) ? x : z; };
+  auto least = [](T x, T z) { return ((x < z) | (x != x)) ? x : z; };
   auto choose = [](bool first, T x, T z) { return first ? x : z; };
 #define CASE(name, Result, element) \
   case Function::name:              \
