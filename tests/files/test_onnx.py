@@ -227,6 +227,16 @@ def test_a_free_length_that_python_used_is_named_and_checked(path, function):
         model(normal(2, 8))
 
 
+def test_gather_tree_takes_any_batch(path):
+    ids, parents = np.random.default_rng(0).integers(0, 3, (2, 5, 4, 3))
+    program = traced(lambda x, y: L.gather_tree(x, y), ids[:, :2], parents[:, :2])
+    (out,) = Exported(program, path, x=[5, -1, 3], y=[5, -1, 3])(ids, parents)
+    rows, beams = np.indices((4, 3))
+    for step in reversed(range(5)):
+        np.testing.assert_array_equal(out[step], ids[step, rows, beams])
+        beams = parents[step, rows, beams]
+
+
 @pytest.mark.parametrize("end", [2**31 - 1, 5, 1])
 def test_a_backward_slice_does_not_pass_its_end(path, end):
     def cut(x, ends):

@@ -164,6 +164,21 @@ def test_values_out_of_range_raise(place, culprit):
         OUT_OF_RANGE[culprit]().numpy()
 
 
+def test_gather_tree_checks_only_the_parents_on_a_path(on_cpu):
+    ids, parents = ints(np.arange(8).reshape(4, 1, 2)), [[[9, 9]], [[0, -1]], [[0, 7]], [[0, 0]]]
+    from_paddle = [[[0, 0]], [[2, 2]], [[4, 4]], [[6, 7]]]
+    assert L.gather_tree(ids, ints(parents)).numpy().tolist() == from_paddle
+    with pytest.raises(errors.OutOfRangeError, match=r"Parents must lie in \[0, 2\)"):
+        L.gather_tree(ids, ints([*parents[:3], [[0, 1]]]))
+
+
+def test_gather_tree_takes_three_launches_to_double_its_reach(idle_device):
+    ids = ints(np.zeros((9, 2, 3)))
+    with idle_device.counting() as counts:
+        L.gather_tree(ids, ids)
+    assert counts.launches <= 3 * 4
+
+
 REFUSED = {
     "Emission has no LoD": lambda: L.linear_chain_crf(floats(2, 3), ints([[0], [1]])),
     "given to linear_chain_crf": lambda: L.crf_decoding(floats(1, 2, 3), "w", None, ints([2])),

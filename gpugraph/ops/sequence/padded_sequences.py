@@ -5,6 +5,7 @@ Some also take rows with a LoD.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,15 +16,17 @@ from gpugraph.backends.base import Window
 from gpugraph.backends.layout import CHANNELS_LAST
 from gpugraph.core.dtypes import INT32, INT64, numpy_dtype
 from gpugraph.core.lod import lod_of, with_lod
+from gpugraph.core.places import CPUPlace
 from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError, ShapeError
 from gpugraph.ops import checks
 from gpugraph.ops.declare import numbers_in, operator
 from gpugraph.ops.math.reductions import pick
 from gpugraph.ops.sequence.layout import column, sequences, summed_at
-from gpugraph.ops.sequence.lod import in_range, rows_at
+from gpugraph.ops.sequence.lod import rows_at
 from gpugraph.ops.specs import like_input, spec
 from gpugraph.primitives.declare import Spec
+from gpugraph.primitives.one_pass import one_pass
 from gpugraph.primitives.slicing import part
 
 
@@ -68,6 +71,27 @@ def sequence_mask(x: Tensor, *, maxlen: int = -1, out_dtype: int) -> Tensor:
     return P.cast(within(P.reshape(wide, (*x._shape, 1)), maxlen), numpy_dtype(out_dtype))
 
 
+_cell = one_pass(lambda first, beam, last: P.add(first, P.minimum(P.maximum(beam, 0), last)))
+
+
+def _cells_read(chosen: Tensor) -> Tensor:
+    """For each step and final beam, the cell of `chosen` that names its beam at that step."""
+    (steps, batch, beams), size = chosen._shape, math.prod(chosen._shape)
+    own = P.reshape(P.positions(chosen._place, size, INT64), chosen._shape)
+    # A beam that does not exist is an error only on a path, so here it is merely kept inside.
+    firsts = P.slice(own, (range(steps - 1), range(batch), range(1)))
+    back = _cell(firsts, P.cast(part(chosen, 0, 1, steps), INT64), beams - 1)
+    # Cells are numbered through all the steps. Those of the first step lead to themselves.
+    jumps, path = P.concat([part(own, 0, 0, 1), back], 0), part(own, 0, steps - 1, steps)
+    # A jump passes as many steps as the path has so far. Every round doubles both.
+    while (reach := path._shape[0]) < steps:
+        table = P.reshape(jumps, (size,))
+        path = P.concat([rows_at(table, path), path], 0)
+        if 2 * reach < steps:
+            jumps = rows_at(table, jumps)
+    return part(path, 0, reach - steps, reach)
+
+
 @operator("gather_tree", "Ids Parents", result=like_input, shares_lod="")
 def gather_tree(ids: Tensor, parents: Tensor) -> Tensor:
     checks.indices("Ids", ids)
@@ -77,21 +101,19 @@ def gather_tree(ids: Tensor, parents: Tensor) -> Tensor:
     if 0 in ids._shape:
         return P.identity(ids)
     (steps, batch, beams), place, what = ids._shape, ids._place, "gather_tree: Parents"
-    width = batch * beams
-    size = steps * width
-    # Cells are numbered through all the steps. Those of the first step lead to themselves.
-    own = P.reshape(P.positions(place, size, INT64), ids._shape)
-    moves = in_range(P.cast(part(parents, 0, 1, steps), INT64), beams, what)
-    back = P.add(P.slice(own, (range(steps - 1), range(batch), range(1))), moves)
-    path = part(own, 0, steps - 1, steps)
-    jumps = P.concat([part(own, 0, 0, 1), back], 0)
-    # A jump passes as many steps as the path has so far. Every round doubles both.
-    while (reach := path._shape[0]) < steps:
-        table = P.reshape(jumps, (size,))
-        path = P.concat([rows_at(table, path), path], 0)
-        if 2 * reach < steps:
-            jumps = rows_at(table, jumps)
-    return rows_at(P.reshape(ids, (size,)), part(path, 0, reach - steps, reach))
+    last = P.broadcast_to(P.positions(place, beams, parents._dtype), (1, batch, beams))
+    # For each cell of a step, the beam that the same cell of the next step came from.
+    chosen = P.concat([part(parents, 0, 1, steps), last], 0)
+    if steps > 2 and isinstance(place, CPUPlace):  # long lookups, but twice as many kernels
+        cells = P.reshape(chosen, (steps * batch * beams,))
+        return pick(ids, rows_at(cells, _cells_read(chosen)), what)
+    # `chosen` leads to each step from the one `reach` later. Every round doubles that.
+    reach = 1
+    while reach < steps - 1:
+        early, late = part(chosen, 0, 0, steps - reach), part(chosen, 0, reach, steps)
+        chosen = P.concat([pick(early, late, what), part(chosen, 0, steps - reach, steps)], 0)
+        reach *= 2
+    return pick(ids, chosen, what)
 
 
 @operator("add_position_encoding", result=like_input)
