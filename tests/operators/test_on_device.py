@@ -94,3 +94,10 @@ def test_float16_follows_float32(on_cpu, sample):
 def test_float16_on_cuda(cuda, sample):
     with gg.guard(cuda):
         check_halves(sample)
+
+
+def test_multiplex_joins_its_inputs_and_gathers_once(idle_device):
+    x, ids = gg.to_variable(np.ones((4, 20), "float32")), gg.to_variable(np.ones((4, 1), "int32"))
+    with idle_device.counting() as counts:
+        fluid.layers.multiplex([x, x, x], ids)
+    assert (counts.launches, counts.uploads) == (3 + 1, 0)

@@ -16,6 +16,7 @@ from gpugraph.core.tensor import Tensor
 from gpugraph.errors import DTypeError
 from gpugraph.ops import checks
 from gpugraph.ops.declare import operator
+from gpugraph.ops.fast_kernels import offered
 from gpugraph.ops.math.reductions import pick
 from gpugraph.ops.sequence.lod import in_range, rows_among
 from gpugraph.ops.tensor.indexing import addressed, check_positions, without_repeats
@@ -48,9 +49,13 @@ def multiplex(xs: Sequence[Tensor], ids: Tensor) -> Tensor:
         checks.shape(f"X[{i}]", x, shape, "like X[0]")
     checks.indices("Ids", ids)
     checks.shape("Ids", ids, (shape[0], 1), "for one choice per row")
-    count, own = shape[0], P.positions(ids._place, shape[0], INT64)
-    chosen = in_range(P.cast(P.reshape(ids, (count,)), INT64), len(xs), "multiplex: Ids")
-    return rows_among(xs, P.multiply_add(chosen, count, own))
+    count, what = shape[0], "multiplex: Ids"
+    if not offered("gather_joined", xs[0], 0):
+        # Joined side by side, they need no kernels that number the rows.
+        choices = P.concat([P.reshape(x, (count, 1, math.prod(shape[1:]))) for x in xs], 1)
+        return P.reshape(P.gather(choices, ids, what), shape)
+    chosen = in_range(P.cast(P.reshape(ids, (count,)), INT64), len(xs), what)
+    return rows_among(xs, P.multiply_add(chosen, count, P.positions(ids._place, count, INT64)))
 
 
 def _as_rows(x: Tensor, updates: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
