@@ -85,3 +85,10 @@ def test_runs_merge_as_they_would_one_by_one(monkeypatch, window, stride):
     np.testing.assert_allclose(scores, totals, rtol=1e-5)
     np.testing.assert_allclose(boxes, means, atol=1e-3)
     assert 3 < np.isfinite(totals).sum() < 200
+
+
+@pytest.mark.parametrize("corners", [4, 8])
+def test_a_threshold_of_one_keeps_equal_polygons(corners):
+    rng = np.random.default_rng(0)
+    boxes = np.repeat(polygons(rng, rng.uniform(0, 900, (40, 2)), corners), 2, 0)
+    assert survivors(boxes, 1, 1, True).tolist() == list(range(80))

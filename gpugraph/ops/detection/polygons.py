@@ -68,7 +68,7 @@ def polygon_overlaps(a: Floats, b: Floats) -> Floats:
         # What rounding leaves of terms that cancel is no overlap, even for a threshold of 0.
         noise = abs(terms).sum(0) * (4 * np.finfo(a.dtype).eps)
         union = _area(*own) + _area(*other) - shared
-        return np.where((shared > noise) & (union > 0), shared / union, 0)
+        return np.where((shared > noise) & (union > 0), np.minimum(shared / union, 1), 0)
 
 
 def bounds_of(polygons: Floats) -> tuple[Floats, Floats]:
