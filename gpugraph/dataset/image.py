@@ -42,7 +42,7 @@ def load_image(file: PathLike, is_color: bool = True) -> _Image:
     try:
         with open(as_path(file), "rb", buffering=0) as opened:
             data = opened.read()
-    except FileNotFoundError:
+    except (FileNotFoundError, NotADirectoryError):
         raise MissingFileError(f"there is no file {file}") from None
     return _codecs.decode(data, file, "COLOR" if is_color else "GRAYSCALE")
 

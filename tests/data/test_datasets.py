@@ -141,3 +141,10 @@ def test_a_bad_matlab_file_is_named(tmp_path, content):
     path.write_bytes(content)
     with pytest.raises(FormatError, match=r"a\.mat is not a whole MATLAB file that holds labels"):
         flowers.reader_creator("unread.tgz", path, path, "valid", flowers.test_mapper)
+
+
+@pytest.mark.parametrize("name", ["absent.png", "file/inside.png"])
+def test_a_missing_image_is_named(tmp_path, name):
+    (tmp_path / "file").touch()
+    with pytest.raises(gg.errors.MissingFileError, match="there is no file"):
+        gg.dataset.image.load_image(tmp_path / name)
