@@ -5,28 +5,27 @@ Some also take rows with a LoD.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gpugraph import primitives as P
 from gpugraph.backends.base import Window
 from gpugraph.backends.layout import CHANNELS_LAST
 from gpugraph.core.dtypes import INT32, INT64, numpy_dtype
 from gpugraph.core.lod import lod_of, with_lod
-from gpugraph.core.places import CPUPlace
 from gpugraph.core.tensor import Tensor
 from gpugraph.errors import ArgumentError, ShapeError
 from gpugraph.ops import checks
 from gpugraph.ops.declare import numbers_in, operator
+from gpugraph.ops.host import adopted, is_at_hand
 from gpugraph.ops.math.reductions import pick
 from gpugraph.ops.sequence.layout import column, sequences, summed_at
 from gpugraph.ops.sequence.lod import rows_at
 from gpugraph.ops.specs import like_input, spec
 from gpugraph.primitives.declare import Spec
-from gpugraph.primitives.one_pass import one_pass
 from gpugraph.primitives.slicing import part
 
 
@@ -71,25 +70,16 @@ def sequence_mask(x: Tensor, *, maxlen: int = -1, out_dtype: int) -> Tensor:
     return P.cast(within(P.reshape(wide, (*x._shape, 1)), maxlen), numpy_dtype(out_dtype))
 
 
-_cell = one_pass(lambda first, beam, last: P.add(first, P.minimum(P.maximum(beam, 0), last)))
-
-
-def _cells_read(chosen: Tensor) -> Tensor:
-    """For each step and final beam, the cell of `chosen` that names its beam at that step."""
-    (steps, batch, beams), size = chosen._shape, math.prod(chosen._shape)
-    own = P.reshape(P.positions(chosen._place, size, INT64), chosen._shape)
-    # A beam that does not exist is an error only on a path, so here it is merely kept inside.
-    firsts = P.slice(own, (range(steps - 1), range(batch), range(1)))
-    back = _cell(firsts, P.cast(part(chosen, 0, 1, steps), INT64), beams - 1)
-    # Cells are numbered through all the steps. Those of the first step lead to themselves.
-    jumps, path = P.concat([part(own, 0, 0, 1), back], 0), part(own, 0, steps - 1, steps)
-    # A jump passes as many steps as the path has so far. Every round doubles both.
-    while (reach := path._shape[0]) < steps:
-        table = P.reshape(jumps, (size,))
-        path = P.concat([rows_at(table, path), path], 0)
-        if 2 * reach < steps:
-            jumps = rows_at(table, jumps)
-    return part(path, 0, reach - steps, reach)
+def _followed(chosen: NDArray[Any]) -> NDArray[Any]:
+    """The beams of each path, a step at a time. One that does not exist is left to be refused."""
+    steps, batch, beams = chosen.shape
+    firsts = np.repeat(np.arange(batch) * beams, beams)
+    cells = firsts + chosen.reshape(steps, -1).clip(0, beams - 1)
+    read = [np.arange(batch * beams)]
+    for step in cells[:0:-1]:
+        read.append(step[read[-1]])
+    at = np.array(read[::-1]) + np.arange(steps)[:, None] * (batch * beams)
+    return np.reshape(chosen.take(at), chosen.shape)
 
 
 @operator("gather_tree", "Ids Parents", result=like_input, shares_lod="")
@@ -104,9 +94,8 @@ def gather_tree(ids: Tensor, parents: Tensor) -> Tensor:
     last = P.broadcast_to(P.positions(place, beams, parents._dtype), (1, batch, beams))
     # For each cell of a step, the beam that the same cell of the next step came from.
     chosen = P.concat([part(parents, 0, 1, steps), last], 0)
-    if steps > 2 and isinstance(place, CPUPlace):  # long lookups, but twice as many kernels
-        cells = P.reshape(chosen, (steps * batch * beams,))
-        return pick(ids, rows_at(cells, _cells_read(chosen)), what)
+    if is_at_hand(chosen):
+        return pick(ids, adopted(chosen, _followed(chosen._data)), what)
     # `chosen` leads to each step from the one `reach` later. Every round doubles that.
     reach = 1
     while reach < steps - 1:
