@@ -53,8 +53,9 @@ def test_memory_is_flat_over_a_thousand_steps(on_cpu, training):
     gc.disable()
     tracemalloc.start()
     try:
-        before = run(50)
-        size, objects, *names = run(1000) - before
+        # A table that earlier tests have filled counts as new when Python rebuilds it, but only
+        # once. What piles up does so in both stretches.
+        size, objects, *names = np.diff([run(50), run(1000), run(1000)], axis=0).min(0)
     finally:
         tracemalloc.stop()
         gc.enable()
