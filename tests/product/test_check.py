@@ -167,14 +167,14 @@ def project(tmp_path, capsys, monkeypatch):
 
 MAIN = "\nif __name__ == '__main__': pass"
 FILES = {
-    "app__train": "import sys\nsys.path.append('../shared')\nimport nets.deep, common" + MAIN,
+    "app__train": "import sys\nsys.path.append('../lib')\nimport nets.deep, common" + MAIN,
     "app__predict": "import paddle.fluid" + MAIN,
     "app__nets__INIT": "",
     "app__nets__deep": "def f():\n from . import block",
     "app__nets__block": "import importlib, paddle.fluid.gone\nimportlib.import_module('late')",
     "app__late": "import paddle.fluid.gone, train",
     "app__prune": "from paddle.fluid.contrib.slim import Compressor",
-    "shared__common": "import paddle.fluid as F\nF.layers.relu(x=1, slope=1)",
+    "lib__common": "import paddle.fluid as F\nF.layers.relu(x=1, slope=1)",
 }
 
 
@@ -185,7 +185,7 @@ def test_a_script_is_checked_with_what_it_imports(project):
         "",
         "app/late.py",
         "app/nets/block.py",
-        "shared/common.py",
+        "lib/common.py",
     ]
     assert project("app/predict.py") == (0, ["0 problems in 1 file"])
 
