@@ -64,7 +64,7 @@ class CompiledModel(Compiled, ABC):
 
     def _signature(self, feeds: Sequence[Tensor], form: Hashable = None) -> Signature:
         specs = tuple([(x._data.shape, x._data.dtype) for x in feeds])
-        return Signature._make((form, precision.switches, specs, tuple(map(lod_of, feeds))))
+        return Signature(form, precision.switches, specs, tuple(map(lod_of, feeds)))
 
     def _plan(
         self,

@@ -28,7 +28,8 @@ class SavedOutput(Tensor):
     __slots__ = ()
 
 
-def with_node(x: Tensor, node: Node) -> Tensor:
+def with_node(x: Tensor, node: Node | None) -> Tensor:
+    """Another tensor over the same array, which does not count as shared."""
     twin = wrap(x._data, x._place)
     twin._node = node
     return twin

@@ -29,14 +29,6 @@ def _divide(x: Values, y: Values) -> Any:
     if x.dtype.kind == "f":
         return x / y
     _divisor(x, y)
-    if x.size > _MANY and y.size:
-        lowest = int(x.min())
-        if y.size == 1 and lowest >= 0 and y.min() > 0:
-            return x // y  # by one divisor, NumPy multiplies instead
-        # Vectors divide floats, and rounding cannot carry such a quotient to the next integer.
-        if x.dtype.kind == "i" and np.iinfo(x.dtype).min < lowest > -(2**52) and x.max() < 2**52:
-            shape = np.broadcast_shapes(x.shape, y.shape)
-            return np.divide(x, y, np.empty(shape, x.dtype), dtype=np.float64, casting="unsafe")
     return (x - np.fmod(x, y)) // y
 
 
@@ -47,17 +39,7 @@ def _remainder(x: Values, y: Values) -> Any:
         if max(times.max(), -times.min()) < 2**28 and np.isfinite(y).all():
             times *= y
             return np.copysign(np.subtract(x, times, out=times).astype(np.float32), y)
-    if x.dtype.kind in "iu" and x.size > _MANY and y.size == 1:
-        whole = x // _divisor(x, y)
-        whole *= y
-        return np.subtract(x, whole, out=whole)
     return np.remainder(x, _divisor(x, y))
-
-
-def _where(condition: Values, x: Values, y: Values) -> Any:
-    if x.dtype.kind in "iu" and x.dtype == y.dtype and condition.size > 16 * _MANY:
-        return (x ^ y) * condition.astype(bool, copy=False) ^ y  # NumPy's branches on each element
-    return np.where(condition, x, y)
 
 
 def _power(x: Values, y: Values) -> Any:
@@ -135,7 +117,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "less_equal": np.less_equal,
     "greater": np.greater,
     "greater_equal": np.greater_equal,
-    "where": _where,
+    "where": np.where,
     **{f"to_{dtype.name}": _cast_to(dtype) for dtype in DTYPES},
 }
 

@@ -20,6 +20,12 @@ def _ranks(x: NDArray[Any]) -> NDArray[Any]:
     return bits
 
 
+def _unless_tied(x: NDArray[Any], order: NDArray[Any]) -> NDArray[Any]:
+    """`order` if it makes `x` ascend strictly, or else the order of a slow, stable sort."""
+    ranked = np.take_along_axis(x, order, -1)
+    return order if (ranked[..., :-1] < ranked[..., 1:]).all() else np.argsort(x, kind="stable")
+
+
 def stable_order(x: NDArray[Any]) -> NDArray[Any]:
     """`np.argsort(x, kind="stable")`."""
     length = x.shape[-1]
@@ -29,13 +35,11 @@ def stable_order(x: NDArray[Any]) -> NDArray[Any]:
     shift = (length - 1).bit_length()
     if x.dtype == np.float32 and shift <= 32:
         x = _ranks(x)
-    elif x.dtype.kind == "f" or (widest := max(-int(x.min()), int(x.max()))) >> (63 - shift):
+    elif x.dtype.kind == "f":
+        return _unless_tied(x, np.argsort(x))
+    elif (spare := max(-int(x.min()), int(x.max())).bit_length() + shift - 63) > 0:
         # The leading bits of integers seldom tie, unless the integers do.
-        spare = 0 if x.dtype.kind == "f" else widest.bit_length() + shift - 63
-        order = stable_order(x >> spare + 1) if spare else np.argsort(x)
-        ranked = np.take_along_axis(x, order, -1)
-        distinct = (ranked[..., :-1] < ranked[..., 1:]).all()
-        return order if distinct else np.argsort(x, kind="stable")
+        return _unless_tied(x, stable_order(x >> spare + 1))
     # With its position in the low bits, no key equals another.
     keys = x.astype(np.int64, order="C")
     keys <<= shift

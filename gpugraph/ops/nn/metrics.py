@@ -28,7 +28,6 @@ from gpugraph.ops.sequence.layout import (
     column,
     same_count,
     same_lengths,
-    sequences,
     token_rows,
 )
 from gpugraph.ops.sequence.padded_sequences import length_column, token_matrix
@@ -208,11 +207,11 @@ def chunk_eval(
 ) -> tuple[Tensor, ...]:
     checks.one_of("chunk_scheme", chunk_scheme, *_SCHEMES)
     if lengths is None:
-        ends = token_rows("Label", label)[0].ends
+        given, _ = token_rows("Label", label)
         checks.indices("Inference", inferred)
         column("Inference", inferred)
-        same_lengths("Inference", inferred, "Label", sequences("Label", label))
-        tokens = [host_view(x).ravel() for x in (inferred, label)]
+        same_lengths("Inference", inferred, "Label", given)
+        ends, tokens = given.ends, [host_view(x).ravel() for x in (inferred, label)]
     else:
         inferred, label = token_matrix("Inference", inferred), token_matrix("Label", label)
         checks.shape("Label", label, inferred._shape, "like Inference")

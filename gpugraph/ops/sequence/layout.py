@@ -69,9 +69,9 @@ class Sequences:
     def length_tensor(self, like: Tensor) -> Tensor:
         return P.constant(like._place, self.lengths)
 
-    def padded(self, x: Tensor, steps: int | None = None) -> Tensor:
+    def padded(self, x: Tensor) -> Tensor:
         """The rows of `x` as [sequences, steps, ...], with zeros after each one's end."""
-        steps = max(self.longest, 1) if steps is None else steps
+        steps = max(self.longest, 1)
         cells = summed_at(x, self.owner * steps + self.position, self.count * steps)
         return P.reshape(cells, (self.count, steps, *x._shape[1:]))
 

@@ -18,7 +18,7 @@ from gpugraph.ops import checks
 from gpugraph.ops.declare import operator
 from gpugraph.ops.sequence.lod import in_range, rows_at
 from gpugraph.primitives import table_rows
-from gpugraph.primitives.calls import saved
+from gpugraph.primitives.calls import saved, with_node
 from gpugraph.primitives.one_pass import one_pass
 from gpugraph.primitives.slicing import part
 
@@ -99,9 +99,7 @@ def _slice(
     is_plain = not x._place._infers_shapes and {int}.issuperset(map(type, settings))
     index, shape = (_known_selection if is_plain else _selection)(x._shape, len(axes), *settings)
     if x._shared is True:  # a view would copy all of the caller's array, not just this part
-        alias = wrap(x._data, x._place)
-        alias._node = x._node
-        out = P.slice(alias, index)
+        out = P.slice(with_node(x, x._node), index)
         out._data = x._place._backend.copy(out._data)
     else:
         out = P.slice(x, index)
@@ -253,9 +251,7 @@ def lookup_table_v2(
         )
     else:
         # Nothing keeps this alias, so a table that is updated in place need not be copied for it.
-        alias = wrap(table._data, table._place)
-        alias._node = node
-        out = rows_at(alias, ids, what)
+        out = rows_at(with_node(table, node), ids, what)
     if padding_idx == -1:
         return out
     return P.where(P.equal(P.reshape(ids, (*ids._shape, 1)), padding_idx), 0, out)
